@@ -1,0 +1,13 @@
+"""Mixture-of-experts models on JAX meshes: a Flax layer, the models built from it, and an engine that runs them."""
+
+from moe_jax.checkpoint.load import load
+from moe_jax.engine.llm import LLM
+from moe_jax.engine.params import SamplingParams
+from moe_jax.errors import MoEJaxError
+from moe_jax.moe.config import MoEConfig
+from moe_jax.moe.layer import MoE
+from moe_jax.moe.routing import Routing
+from moe_jax.sharding import Layout, simulate_devices
+
+__all__ = ["LLM", "Layout", "MoE", "MoEConfig", "MoEJaxError", "Routing", "SamplingParams", "load", "simulate_devices"]
+__version__ = "0.1.0"

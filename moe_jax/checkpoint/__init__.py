@@ -1,0 +1,1 @@
+"""Reading published checkpoints straight into their sharding."""

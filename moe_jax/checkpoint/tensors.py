@@ -1,0 +1,73 @@
+"""A checkpoint's safetensors files, as memory-mapped arrays: reading a slice reads only that slice."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from moe_jax.checkpoint.source import Source, read_json
+from moe_jax.errors import MoEJaxError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+
+
+class Tensor(NamedTuple):
+    name: str
+    kind: str  # The type, as safetensors spells it.
+    shape: tuple[int, ...]
+    data: np.ndarray  # Bytes.
+
+    def array(self) -> np.ndarray:
+        if self.kind not in _DTYPES:
+            raise MoEJaxError(f"Tensor {self.name} has type {self.kind}; the supported ones are {', '.join(_DTYPES)}.")
+        return self.data.view(_DTYPES[self.kind]).reshape(self.shape)
+
+
+def open_tensors(source: Source) -> dict[str, Tensor]:
+    names = _file_names(source.folder)
+    source.fetch(names)
+    if names == [_SINGLE] and not (source.folder / _SINGLE).exists():
+        raise MoEJaxError(
+            f"{source.folder} has neither {_SINGLE} nor {_INDEX}. Pickle files (.bin, .pt) are never read, because "
+            "they can run code: convert them to safetensors."
+        )
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        for tensor in _read_file(source.folder / name):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise MoEJaxError(f"Tensor {tensor.name} is in two files of {source.folder}; the second is {name}.")
+    return tensors
+
+
+def _file_names(folder: Path) -> list[str]:
+    if (folder / _SINGLE).exists() or not (folder / _INDEX).exists():
+        return [_SINGLE]
+    index = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise MoEJaxError(f"{folder / _INDEX} must have a 'weight_map' from tensor names to file names.")
+    for name in index.values():
+        # Judged by name, since the hub's cache is made of links that lead out of the folder.
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise MoEJaxError(f"{folder / _INDEX} points outside its folder, at {name!r}.")
+    return sorted({Path(name).as_posix() for name in index.values()})
+
+
+def _read_file(path: Path) -> list[Tensor]:
+    try:
+        with safetensors.safe_open(path, framework="numpy"):  # Checks the header against the file's length.
+            data = np.asarray(np.memmap(path, np.uint8, mode="r"))
+    except FileNotFoundError:
+        raise MoEJaxError(f"{path} is missing, though {_INDEX} lists it.") from None
+    except (safetensors.SafetensorError, OSError) as error:
+        raise MoEJaxError(f"{path} is cut off or is not a safetensors file ({error}). Download it again.") from None
+    # The library's own reader copies whole slices, and has no NumPy type for 8-bit floats.
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    return [
+        Tensor(name, entry["dtype"], tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])])
+        for name, entry in json.loads(data[8:start].tobytes()).items()
+        if name != "__metadata__"
+    ]

@@ -1,0 +1,57 @@
+"""What generation returns."""
+
+import dataclasses
+from typing import Literal
+
+type FinishReason = Literal["stop", "length"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability, and its place among all tokens; 1 is the likeliest."""
+
+    logprob: float
+    rank: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """One sample. A token that ended it is in `token_ids` but not in `text`, which is empty with no tokenizer."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[dict[int, Logprob]] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class RequestOutput:
+    """One prompt's samples. `text`, `token_ids` and `finish_reason` are the first sample's."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.outputs[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.outputs[0].finish_reason
+
+
+@dataclasses.dataclass(frozen=True)
+class Delta:
+    """One new token of sample `sample` of prompt `index`, and the text that it made certain, which may be none."""
+
+    index: int
+    sample: int
+    text: str
+    token_id: int
+    logprobs: dict[int, Logprob] | None
+    finish_reason: FinishReason | None

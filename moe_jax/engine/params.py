@@ -1,0 +1,44 @@
+"""`SamplingParams`: how to continue one prompt."""
+
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import Field
+
+from moe_jax.options import Count, Options, Real, Whole
+
+MAX_LOGPROBS = 20
+
+
+class SamplingParams(Options):
+    """vLLM's names, meanings and defaults.
+
+    Attributes:
+        n: Samples for each prompt.
+        max_tokens: The most tokens to generate. None leaves only the engine's `max_seq_len`.
+        temperature: 0 takes the likeliest token.
+        top_k: Sample among this many of the likeliest tokens. 0 or -1 for all.
+        top_p: Then among the fewest whose probabilities add up to this.
+        seed: Makes a prompt's samples the same whatever it is batched with.
+        stop: Strings that end a sample. They are cut from its text.
+        stop_token_ids: Tokens that end a sample, besides the model's end-of-sequence tokens.
+        ignore_eos: Go on past end-of-sequence tokens.
+        logprobs: Report each chosen token's log-probability, and those of this many of the likeliest, up to 20. They
+            are the model's own, before temperature.
+    """
+
+    n: Annotated[Count, Field(le=4096)] = 1
+    max_tokens: Count | None = 16
+    temperature: Annotated[Real, Field(ge=0)] = 1.0
+    top_k: Annotated[Whole, Field(ge=-1)] = 0
+    top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    seed: Annotated[Whole, Field(ge=0)] | None = None
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: tuple[Annotated[Whole, Field(ge=0)], ...] = ()
+    ignore_eos: bool = False
+    logprobs: Annotated[Whole, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+
+    @pydantic.field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _as_several(cls, value: Any) -> Any:
+        return () if value is None else (value,) if isinstance(value, str | int) else value

@@ -1,0 +1,102 @@
+"""Checking and encoding prompts. A call's prompts are all checked before any of them runs."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.params import SamplingParams
+from moe_jax.engine.tokenizer import Tokenizer
+from moe_jax.errors import MoEJaxError
+from moe_jax.models.config import ModelConfig
+
+type Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    ids: list[int]
+    params: SamplingParams
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptReader:
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_seq_len: int
+    limited_by: str
+
+    @classmethod
+    def open(cls, folder: Path | None, model: ModelConfig, engine: EngineConfig) -> "PromptReader":
+        limit, cause = engine.seq_len_limit(model.max_positions)
+        return cls(Tokenizer(folder), model.vocab_size, limit, cause)
+
+    def completions(self, prompts: Any, params: Params) -> list[Prompt]:
+        """One prompt or several, each a string or token ids."""
+        several = _as_list(prompts, "prompts")
+        if isinstance(prompts, str) or (several and isinstance(several[0], Integral)):
+            several = [prompts if isinstance(prompts, str) else several]
+        return [self._prompt(i, *pair) for i, pair in enumerate(zip(several, _each(params, len(several)), strict=True))]
+
+    def chats(self, conversations: Any, params: Params, template_kwargs: Mapping[str, Any] | None) -> list[Prompt]:
+        """One conversation or several, each a list of messages."""
+        several = _as_list(conversations, "conversations")
+        several = [several] if several and isinstance(several[0], Mapping) else several
+        for i, conversation in enumerate(several):
+            _check_conversation(i, conversation)
+        texts = [self.tokenizer.render_chat(conversation, template_kwargs or {}) for conversation in several]
+        pairs = zip(texts, _each(params, len(texts)), strict=True)
+        return [self._prompt(i, *pair, templated=True) for i, pair in enumerate(pairs)]
+
+    def _prompt(self, index: int, prompt: Any, params: SamplingParams, *, templated: bool = False) -> Prompt:
+        text = prompt if isinstance(prompt, str) else None
+        name = f"Prompt {index}" + (f" ({text[:30]!r}{'...' * (len(text) > 30)})" if text and not templated else "")
+        if text and any("\ud800" <= character <= "\udfff" for character in text):
+            raise MoEJaxError(f"{name} is not valid Unicode text.")
+        # A template writes its own special tokens.
+        ids = self.tokenizer.encode(text, add_special_tokens=not templated) if text else _as_list(prompt, name)
+        if not ids:
+            raise MoEJaxError(f"{name} is empty. Give it at least one token.")
+        if len(ids) >= self.max_seq_len:
+            raise MoEJaxError(
+                f"{name} is too long: it has {len(ids)} tokens, and at most {self.max_seq_len - 1} leave room for an "
+                f"answer. The limit comes from {self.limited_by}."
+            )
+        for what, tokens in ((name, ids), ("stop_token_ids", params.stop_token_ids)):
+            for token in tokens:
+                if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < self.vocab_size:
+                    raise MoEJaxError(f"{what} holds {token!r}, but token ids are from 0 to {self.vocab_size - 1}.")
+        if params.stop:
+            self.tokenizer.require("A stop string")
+        return Prompt(text, [int(token) for token in ids], params)
+
+
+def _as_list(values: Any, name: str) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Iterable) or isinstance(values, Mapping | bytes):
+        raise MoEJaxError(f"{name} must be a string or a list, not a {type(values).__name__}.")
+    return list(values)
+
+
+def _each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, Sequence) or not all(isinstance(one, SamplingParams) for one in params):
+        raise MoEJaxError(f"Sampling values must be a moe_jax.SamplingParams or a list of them, not {params!r}.")
+    if len(params) != count:
+        raise MoEJaxError(f"There are {len(params)} SamplingParams for {count} prompts. Give one for all, or one each.")
+    return params
+
+
+def _check_conversation(index: int, conversation: Any) -> None:
+    if not (
+        isinstance(conversation, list | tuple)
+        and all(isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in conversation)
+    ):
+        raise MoEJaxError(
+            f"Conversation {index} must be a list of messages such as {{'role': 'user', 'content': 'Hi'}}."
+        )
+    if not any(message.get("content") for message in conversation):
+        raise MoEJaxError(f"Conversation {index} is empty. Give it a message with some content.")

@@ -1,0 +1,53 @@
+"""The dense matmul, and the activations of gated MLPs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+# Without these, XLA:CPU copies a weight to float32 before the one-row form of `project` reads it. Only an outermost
+# `jit` can take them.
+CPU_COMPILER_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def precision(dtype: DTypeLike) -> lax.Precision:
+    """A GPU would multiply float32 as tf32 unless told otherwise."""
+    return lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else lax.Precision.DEFAULT
+
+
+def einsum(formula: str, a: Array, b: Array) -> Array:
+    """A product of two arrays of one type, accumulated and returned in float32."""
+    return jnp.einsum(formula, a, b, precision=precision(a.dtype), preferred_element_type=jnp.float32)
+
+
+def project(
+    x: Float[Array, "rows in"], weight: Float[Array, "out in"], *, matvec: bool = False
+) -> Float[Array, "rows out"]:
+    """`x @ weight.T` in the type of `x`, accumulated and returned in float32.
+
+    `matvec` spells it as a multiply and a sum, which a CPU runs twice as fast for a single row.
+    """
+    weight = weight.astype(x.dtype)
+    if matvec:
+        return (x.astype(jnp.float32)[:, None] * weight.astype(jnp.float32)).sum(-1)
+    return einsum("ri,oi->ro", x, weight)
+
+
+def _clamped_swiglu(gate: Array, up: Array) -> Array:
+    gate = jnp.minimum(gate, 7.0)
+    return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7.0, 7.0) + 1)
+
+
+# Each runs inside the grouped matmul too, so it may use only what Pallas can lower.
+ACTIVATIONS: dict[str, Callable[[Array, Array], Array]] = {
+    "silu": lambda gate, up: gate * jax.nn.sigmoid(gate) * up,
+    "gelu_tanh": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
+    "clamped_swiglu": _clamped_swiglu,  # gpt-oss
+}

@@ -1,0 +1,44 @@
+"""The row order of a grouped matmul: pairs sorted by expert, in tiles that each belong to one expert."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.pairing import Pairing, sort_into_groups
+
+
+class Projection(NamedTuple):
+    """One linear map for each expert."""
+
+    weight: Float[Array, "experts out in"]
+    bias: Float[Array, "experts out"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """The first `occupied` tiles hold every pair. Rows of later tiles are never read or written."""
+
+    pairing: Pairing
+    expert: Int[Array, " tiles"]
+    occupied: Int[Array, ""]
+    rows: int = dataclasses.field(metadata={"static": True})  # Per tile.
+
+    @property
+    def total_rows(self) -> int:
+        return len(self.pairing.pair)
+
+
+def plan_tiles(ids: Int[Array, "tokens k"], num_experts: int, rows: int) -> Tiles:
+    """Tiles of `rows` rows, with room for the worst routing. A token's ids are distinct, or -1."""
+    tokens, k = ids.shape
+    pairs = tokens * min(k, num_experts)
+    # At worst every expert ends with a tile of one row; and no expert has more rows than there are tokens.
+    capacity = min(pairs, (pairs + num_experts * (rows - 1)) // rows, num_experts * -(-tokens // rows))
+    pairing, sizes = sort_into_groups(ids, num_experts, num_rows=capacity * rows, align=rows)
+    ends = jnp.cumsum(-(-sizes // rows))
+    expert = (ends[:-1] <= jnp.arange(capacity)[:, None]).sum(1, dtype=jnp.int32)
+    return Tiles(pairing, expert, ends[-1], rows)

@@ -1,0 +1,85 @@
+"""The fused router for Pallas's Triton lowering: one program takes one token from logits to ids and weights."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.router.rule import GUARD, LOWEST_KEY, Rule
+
+_NO_ID = 2**30
+
+
+def route(
+    logits: Float[Array, "tokens experts"], bias: Float[Array, " experts"] | None, rule: Rule, *, interpret: bool
+) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
+    tokens, experts = logits.shape
+    groups = rule.num_groups if rule.grouped else 1
+    lanes = pl.next_power_of_2(groups) * pl.next_power_of_2(experts // groups)
+    return pl.pallas_call(
+        functools.partial(_kernel, rule=rule, groups=groups),
+        out_shape=tuple(jax.ShapeDtypeStruct((tokens, rule.top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
+        grid=(tokens,),
+        compiler_params=plt.CompilerParams(num_warps=max(1, lanes // 512), num_stages=1),
+        interpret=interpret,
+        name="moe_router",
+    )(logits, bias)
+
+
+def _kernel(logits_ref: Any, bias_ref: Any, ids_ref: Any, weights_ref: Any, *, rule: Rule, groups: int) -> None:
+    # Experts lie on a [group, member] grid whose sides are rounded up to powers of two.
+    token, members = pl.program_id(0), logits_ref.shape[1] // groups
+    group = jnp.arange(pl.next_power_of_2(groups), dtype=jnp.int32)
+    member = jnp.arange(pl.next_power_of_2(members), dtype=jnp.int32)
+    real = (group < groups)[:, None] & (member < members)[None, :]
+    expert = jnp.where(real, group[:, None] * members + member[None, :], _NO_ID)
+
+    logits = plt.load(logits_ref.at[token, expert], mask=real, other=-jnp.inf)
+    scores = _softmax(logits) if rule.scoring == "softmax" else jax.nn.sigmoid(logits)
+    keys = logits if rule.ranks_by_logit(bias_ref is not None) else scores
+    if bias_ref is not None:
+        keys += plt.load(bias_ref.at[expert], mask=real, other=0.0)
+    keys = jnp.where(real, jnp.where(keys > LOWEST_KEY, keys, LOWEST_KEY), -jnp.inf)
+    if rule.grouped:
+        keys = jnp.where(_best_groups(keys, group, member, members, rule.top_k_groups)[:, None], keys, -jnp.inf)
+
+    softmax_last = rule.scoring == "softmax" and rule.renormalize
+    values = logits if softmax_last else scores
+    choice = jnp.arange(pl.next_power_of_2(rule.top_k), dtype=jnp.int32)
+
+    def take_best(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        keys, ids, weights = carry
+        best = jnp.where(keys == keys.max(), expert, _NO_ID).min()
+        value = jnp.where(expert == best, values, 0.0).sum()
+        keys = jnp.where(expert == best, -jnp.inf, keys)
+        return keys, jnp.where(choice == j, best, ids), jnp.where(choice == j, value, weights)
+
+    nothing = jnp.full(choice.shape, -jnp.inf if softmax_last else 0.0, jnp.float32)
+    _, ids, weights = lax.fori_loop(0, rule.top_k, take_best, (keys, jnp.zeros_like(choice), nothing))
+    if rule.renormalize:
+        weights = _softmax(weights) if softmax_last else weights / (weights.sum() + GUARD)
+    plt.store(ids_ref.at[token, choice], ids, mask=choice < rule.top_k)
+    plt.store(weights_ref.at[token, choice], weights * rule.scale, mask=choice < rule.top_k)
+
+
+def _softmax(x: Array) -> Array:
+    shifted = jnp.exp(x - x.max())
+    return shifted / shifted.sum()
+
+
+def _best_groups(keys: Array, group: Array, member: Array, members: int, count: int) -> Array:
+    """Which groups have the largest sums of their two best keys."""
+    totals = keys.max(1)
+    if members > 1:
+        first = jnp.where(keys == totals[:, None], member[None, :], _NO_ID).min(1)
+        totals += jnp.where(member[None, :] == first[:, None], -jnp.inf, keys).max(1)
+
+    def strike_best(_: Array, left: Array) -> Array:
+        return jnp.where(group == jnp.where(left == left.max(), group, _NO_ID).min(), -jnp.inf, left)
+
+    return lax.fori_loop(0, count, strike_best, totals) != totals

@@ -1,0 +1,92 @@
+"""The first-use check: a GPU kernel must match the `xla` backend on the user's own GPU before it is used."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
+
+# The largest error, as a share of the largest value. tf32 in place of float32 gives about 1e-3, and must fail.
+_TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
+
+
+class Trial(NamedTuple):
+    """A kernel's name, and `run(backend, dtype)`, which returns its results on a small fixed input."""
+
+    name: str
+    run: Callable[[Any, np.dtype], Any]
+
+
+def cache_folder() -> Path:
+    """Where the package keeps what it can recompute."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe_jax"
+    return Path(os.environ.get("MOE_JAX_CACHE") or default)
+
+
+def find_fault(trial: Trial, dtype: DTypeLike, device: jax.Device) -> str | None:
+    """Why the Pallas kernel may not be used, or None. Every host gives the same answer."""
+    if device not in jax.local_devices():
+        return None  # A program compiled for absent GPUs is never run.
+    return _verdict(trial, jnp.dtype(dtype), device)
+
+
+@functools.cache
+def _verdict(trial: Trial, dtype: np.dtype, device: jax.Device) -> str | None:
+    # First use is inside the caller's trace. JAX's trace and mesh contexts are per thread, so a new thread has none.
+    with ThreadPoolExecutor(1) as worker:
+        fault = worker.submit(lambda: _on_any_host(_on_this_host(trial, dtype, device))).result()
+    return fault and f"the {dtype} {trial.name} kernel failed its check against xla ({fault})"
+
+
+def _on_any_host(fault: str | None) -> str | None:
+    if jax.process_count() > 1:
+        failed = np.flatnonzero(multihost_utils.process_allgather(np.int32(fault is not None)))
+        if failed.size:
+            return fault or f"on process {failed[0]}"
+    return fault
+
+
+def _on_this_host(trial: Trial, dtype: np.dtype, device: jax.Device) -> str | None:
+    # Only passes are kept on disk: a failure may be passing, such as a lack of memory. A pass is an empty file.
+    key = (device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__, _source_digest())
+    record = cache_folder() / "checks" / f"{trial.name}-{dtype}-{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
+    if os.path.exists(record):
+        return None
+    with jax.default_device(device):
+        fault = compare(trial, "pallas", dtype)
+    if fault is None:
+        with contextlib.suppress(OSError):  # With no cache, the next process checks again.
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.touch()
+    return fault
+
+
+def compare(trial: Trial, backend: str, dtype: np.dtype) -> str | None:
+    """How a backend departs from `xla` in a trial, or None."""
+    expected = jax.tree.leaves(trial.run("xla", dtype))
+    try:
+        actual = jax.device_get(jax.tree.leaves(trial.run(backend, dtype)))
+    except Exception as error:  # A kernel that does not compile or launch is as unusable as a wrong one.
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    for got, want in zip(actual, expected, strict=True):
+        error_size = np.abs(np.asarray(got, np.float64) - np.asarray(want, np.float64)).max()
+        exact = jnp.issubdtype(want.dtype, jnp.integer)
+        allowed = 0 if exact else _TOLERANCE[dtype.name] * float(np.abs(np.asarray(want, np.float64)).max())
+        if not error_size <= allowed:
+            return f"error {error_size:.3g}, allowed {allowed:.3g}"
+    return None
+
+
+@functools.cache
+def _source_digest() -> str:
+    return hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob("*.py")))).hexdigest()

@@ -1,0 +1,1 @@
+"""One decoder, its parts, and the families that configure it."""

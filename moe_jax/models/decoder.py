@@ -1,0 +1,177 @@
+"""The one decoder that every family is a configuration of."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.models.attention import Attention
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.context import Context, Sequences
+from moe_jax.models.parts import RMSNorm, Vocabulary
+from moe_jax.moe.checks import as_array, check_ids, check_shape
+from moe_jax.moe.layer import MoE, MoEAux
+from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.weights import WeightMaker
+from moe_jax.sharding import Layout
+from moe_jax.sharding.partition import leading_spec
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, maker: WeightMaker) -> None:
+        runtime = maker.runtime
+        self.residual_scale = config.residual_scale
+        self.attention_norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
+        self.attention = Attention(config.attention, config.hidden_size, maker)
+        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
+        self.moe = MoE(
+            config.moe,
+            rngs=maker.rngs,
+            layout=runtime.layout,
+            dtype=runtime.dtype,
+            param_dtype=runtime.param_dtype,
+            kernels=runtime.kernels_choice,
+            exchange=runtime.exchange,
+            moe_max_num_tokens=runtime.moe_max_num_tokens,
+        )
+
+
+@jax.jit  # Blocks of one kind have one tree structure, so they are traced once.
+def _run_block(block: Block, x: Array, context: Context, pages: Any, routes: Array | None) -> tuple[Array, Any, MoEAux]:
+    update, pages = block.attention(block.attention_norm(x), context, pages)
+    x = _add(x, update, block.residual_scale)
+    update, aux = block.moe(block.mlp_norm(x), mask=context.real, routed_experts=routes, return_aux=True)
+    return _add(x, update, block.residual_scale), pages, aux
+
+
+def _add(x: Array, update: Array, scale: float) -> Array:
+    return (x + update.astype(jnp.float32) * scale).astype(x.dtype)  # A bfloat16 product would round the scale.
+
+
+class Model(nnx.Module):
+    """A causal language model. `moe_jax.load` makes one.
+
+    Attributes:
+        config: Its sizes.
+        layers: The blocks. `layers[i].moe` is an `MoE` for each `i` in `moe_layer_ids`.
+        folder: Where it was loaded from, and where `LLM` finds its tokenizer.
+    """
+
+    def __init__(self, config: ModelConfig, runtime: Runtime, rngs: nnx.Rngs, folder: Path | None = None) -> None:
+        self.config, self.runtime, self.folder = config, runtime, folder
+        maker = WeightMaker(runtime, rngs)
+        self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker)
+        self.layers = nnx.List([Block(config, maker) for _ in range(config.num_layers)])
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
+        self.head = None if config.tie_embeddings else Vocabulary(config.vocab_size, config.hidden_size, maker)
+
+    @property
+    def layout(self) -> Layout:
+        return self.runtime.layout
+
+    @property
+    def moe_layer_ids(self) -> tuple[int, ...]:
+        return tuple(range(self.config.num_layers))
+
+    def __call__(
+        self,
+        input_ids: Int[ArrayLike, "batch length"],
+        *,
+        attention_mask: ArrayLike | None = None,
+        positions: Int[ArrayLike, "batch length"] | None = None,
+        segment_ids: Int[ArrayLike, "batch length"] | None = None,
+        routed_experts: Int[ArrayLike, "batch length moe_layers k"] | None = None,
+        return_aux: bool = False,
+    ) -> Any:
+        """Float32 logits `[batch, length, vocab]`, with no cache. Differentiable.
+
+        Args:
+            attention_mask: Zero for padding, on either side. Padding is not attended to, routed or counted.
+            positions: For the rotary embedding. 0, 1, 2, ... by default.
+            segment_ids: For packed sequences: a token attends only to its own segment.
+            routed_experts: Expert ids to replay, as in `aux.ids`.
+            return_aux: Also return a `MoEAux` over the MoE layers: `ids` is `[batch, length, moe_layers, k]`, and
+                `counts` is `[moe_layers, experts]`.
+        """
+        ids = as_array("input_ids", input_ids)
+        if ids.ndim != 2 or not ids.size:
+            raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] and not empty.")
+        per_token = {"attention_mask": attention_mask, "positions": positions, "segment_ids": segment_ids}
+        extras = {name: as_array(name, value) for name, value in per_token.items() if value is not None}
+        for name, value in extras.items():
+            check_shape(name, value, ids.shape)
+        # Padding may hold any id, so with a mask the range is left to the embedding.
+        check_ids(
+            "input_ids",
+            ids * (extras["attention_mask"] != 0) if "attention_mask" in extras else ids,
+            0,
+            self.config.vocab_size,
+        )
+        if routed_experts is not None:
+            routes = extras["routed_experts"] = as_array("routed_experts", routed_experts)
+            check_shape("routed_experts", routes, (*ids.shape, len(self.moe_layer_ids), self.config.moe.top_k))
+            check_ids("routed_experts", routes, -1, self.config.moe.num_experts)
+        return _forward(self, ids, extras, return_aux)
+
+
+def run_blocks(
+    model: Model,
+    ids: Int[Array, " tokens"],
+    context: Context,
+    cache: Sequence[Any],
+    routes: Int[Array, "tokens moe_layers k"] | None = None,
+) -> tuple[Float[Array, "tokens hidden"], list[Any], list[MoEAux]]:
+    """A packed batch through every block: its hidden states, each block's new pages, and each MoE layer's routing."""
+    x = model.embedding.embed(jnp.where(context.real, ids, 0)).astype(jnp.float32) * model.config.embedding_scale
+    x = x.astype(model.runtime.dtype)
+    new_cache, auxes = [], list[MoEAux]()
+    for block, pages in zip(model.layers, cache, strict=True):
+        x, pages, aux = _run_block(block, x, context, pages, None if routes is None else routes[:, len(auxes)])
+        new_cache.append(pages)
+        auxes.append(aux)
+    return x, new_cache, auxes
+
+
+def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+    """Logits, from the last block's output."""
+    head = model.embedding if model.head is None else model.head
+    return head.exact(model.norm(x))[:, : head.size] * model.config.logit_scale
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _forward(model: Model, ids: Array, extras: dict[str, Array], return_aux: bool) -> Any:
+    partition = model.runtime.partition
+    batch, length = ids.shape
+
+    def pack(x: Array) -> Array:
+        padded = partition.pad_tokens(x)  # Whole sequences, so that each stays on one rank.
+        return partition.constrain(padded.reshape(-1, *x.shape[2:]), "tokens")
+
+    def unpack(x: Array) -> Array:
+        return x.reshape(-1, length, *x.shape[1:])[:batch]
+
+    def run(model: Model, ids: Array, extras: dict[str, Array]) -> Any:
+        context = Sequences(
+            pack(extras.get("positions", jnp.broadcast_to(jnp.arange(length), ids.shape))),
+            pack(extras.get("attention_mask", jnp.ones_like(ids)) != 0),
+            partition.pad_tokens(extras.get("segment_ids", jnp.zeros_like(ids))),
+        )
+        routes = pack(extras["routed_experts"]) if "routed_experts" in extras else None
+        x, _, auxes = run_blocks(model, pack(ids.astype(jnp.int32)), context, [None] * len(model.layers), routes)
+        logits = unpack(score(model, x))
+        if not return_aux:
+            return logits
+        by_token = jax.tree.map(lambda *layers: unpack(jnp.stack(layers, 1)), *(aux[:4] for aux in auxes))
+        totals = jax.tree.map(lambda *layers: jnp.stack(layers), *(aux[4:] for aux in auxes))
+        return logits, MoEAux(*by_token, *totals)
+
+    spec = leading_spec(ids, 2)
+    specs = (spec, MoEAux._make([spec] * 4 + [partition.spec()] * 2)) if return_aux else spec
+    return partition.automatic(run, specs)(model, ids, extras)

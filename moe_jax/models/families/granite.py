@@ -1,0 +1,43 @@
+"""IBM Granite MoE."""
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.families import common
+from moe_jax.models.families.family import Family, Fields, Stored
+from moe_jax.moe.config import MoEConfig
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    if not (logit_divisor := fields.number("logits_scaling", default=1.0)):
+        raise MoEJaxError("logits_scaling must be above 0.")
+    return ModelConfig(
+        **common.read_decoder(fields),
+        attention=common.read_attention(fields, scale=fields.number("attention_multiplier", default=1.0)),
+        moe=MoEConfig(
+            fields.count("hidden_size"),
+            fields.count("intermediate_size"),
+            fields.count("num_local_experts"),
+            fields.count("num_experts_per_tok"),
+            activation=common.read_activation(fields),
+        ),
+        embedding_scale=fields.number("embedding_multiplier", default=1.0),
+        residual_scale=fields.number("residual_multiplier", default=1.0),
+        logit_scale=1 / logit_divisor,
+    )
+
+
+def _either(*names: str, part: str | None = None) -> list[Stored]:
+    return [Stored._make([f"block_sparse_moe.{name}", part]) for name in names]
+
+
+# The published names, then those that transformers 5 uses in memory.
+_MOE = common.in_block(
+    {
+        "moe.router.weight": _either("router.layer.weight", "router.weight"),
+        "moe.experts.gate": _either("input_linear.weight", "experts.gate_up_proj", part="first_half"),
+        "moe.experts.up": _either("input_linear.weight", "experts.gate_up_proj", part="second_half"),
+        "moe.experts.down": _either("output_linear.weight", "experts.down_proj"),
+    }
+)
+
+FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _MOE)

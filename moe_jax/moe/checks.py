@@ -1,0 +1,80 @@
+"""Refusing what a layer cannot run, with the reason."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.moe.config import MoEConfig
+from moe_jax.moe.routing import Routing
+from moe_jax.sharding import Layout, Partition
+
+
+def check_layout(config: MoEConfig, layout: Layout) -> None:
+    if not isinstance(config, MoEConfig):
+        raise MoEJaxError(f"config must be a moe_jax.MoEConfig, not a {type(config).__name__}.")
+    partition = Partition(layout)
+    partition.check_divides("experts", config.num_experts, "num_experts")
+    partition.check_divides("expert_width", config.intermediate_size, "intermediate_size")
+    partition.check_divides("dense", config.shared_intermediate_size, "shared_intermediate_size")
+    partition.check_divides("stored", config.hidden_size, "hidden_size")
+
+
+def as_router(router: Any) -> Callable[..., Routing]:
+    if isinstance(router, type) or not callable(router):
+        raise MoEJaxError(f"router must be a module instance that is called as router(x, mask=mask), not {router!r}.")
+    return router
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise MoEJaxError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise MoEJaxError(f"{name} has shape {array.shape}, but must have shape {shape}.")
+
+
+def check_ids(name: str, ids: Array, lowest: int, count: int) -> None:
+    """Check the type, and the range too if the values are at hand."""
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise MoEJaxError(f"{name} must hold integers, not {ids.dtype}.")
+    if isinstance(ids, jax.core.Tracer) or (isinstance(ids, jax.Array) and not ids.is_fully_addressable):
+        return
+    values = np.asarray(ids)
+    if (outside := values[(values < lowest) | (values >= count)]).size:
+        raise MoEJaxError(f"{name} holds {outside[0]}, but ids must be from {lowest} to {count - 1}.")
+
+
+def as_inputs(config: MoEConfig, x: Any, mask: Any, routed_experts: Any) -> tuple[Array, Array | None, Array | None]:
+    x = as_array("x", x)
+    if x.shape[-1:] != (config.hidden_size,) or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise MoEJaxError(f"x is {x.dtype}{list(x.shape)}, but must be floats of shape [..., {config.hidden_size}].")
+    if mask is not None:
+        check_shape("mask", mask := as_array("mask", mask), x.shape[:-1])
+    if routed_experts is not None:
+        routed_experts = as_array("routed_experts", routed_experts)
+        check_shape("routed_experts", routed_experts, (*x.shape[:-1], config.top_k))
+        check_ids("routed_experts", routed_experts, -1, config.num_experts)
+        routed_experts = routed_experts.astype(jnp.int32)
+    return x, mask, routed_experts
+
+
+def check_routing(config: MoEConfig, routing: Any, tokens: int, *, replaying: bool) -> None:
+    if not isinstance(routing, Routing):
+        raise MoEJaxError(f"The router returned a {type(routing).__name__}; it must return a moe_jax.Routing.")
+    check_shape("The router's ids", routing.ids, (tokens, config.top_k))
+    check_shape("The router's weights", routing.weights, (tokens, config.top_k))
+    check_ids("The router's ids", routing.ids, -1, config.num_experts)
+    for name in ("logits", "probs"):
+        if (scores := getattr(routing, name)) is not None:
+            check_shape(f"The router's {name}", scores, (tokens, config.num_experts))
+    if replaying and routing.logits is None:
+        raise MoEJaxError("routed_experts are weighted from the router's logits, so its Routing must include them.")

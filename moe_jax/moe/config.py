@@ -1,0 +1,85 @@
+"""`MoEConfig`: what a layer computes."""
+
+import dataclasses
+import math
+from numbers import Real
+from typing import Literal
+
+from moe_jax.errors import MoEJaxError, check_choice, check_count, divisors
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.router import MAX_EXPERTS, Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class MoEConfig:
+    """The sizes and routing of one layer. The defaults are top-k, then a softmax over the chosen logits.
+
+    Attributes:
+        hidden_size: The width of the input and output.
+        intermediate_size: The inner width of one expert.
+        num_experts: Routed experts, at most 1,024.
+        top_k: Experts for each token.
+        scoring: How logits become scores.
+        renormalize: Scale each token's chosen scores to sum to one.
+        selection_bias: Keep a bias for each expert that is added to the scores for choosing, but not for weighting.
+        num_groups: Cut the experts into this many consecutive groups, each scored by its two best experts.
+        top_k_groups: Choose experts only from this many of the best groups.
+        routed_scaling_factor: Multiplies the weights, after any renormalising.
+        shared_intermediate_size: The total inner width of the shared experts, which every token uses. 0 for none.
+        activation: `silu`, `gelu_tanh` or gpt-oss's `clamped_swiglu`.
+        router_bias: Add a learned bias to the logits.
+        expert_bias: Add learned biases to the routed experts' projections.
+    """
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    _: dataclasses.KW_ONLY
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    selection_bias: bool = False
+    num_groups: int = 1
+    top_k_groups: int = 1
+    routed_scaling_factor: float = 1.0
+    shared_intermediate_size: int = 0
+    activation: str = "silu"
+    router_bias: bool = False
+    expert_bias: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("hidden_size", "intermediate_size", "num_experts", "top_k", "num_groups", "top_k_groups"):
+            check_count(name, getattr(self, name))
+        check_count("shared_intermediate_size", self.shared_intermediate_size, minimum=0)
+        for name in ("renormalize", "selection_bias", "router_bias", "expert_bias"):
+            if not isinstance(getattr(self, name), bool):
+                raise MoEJaxError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        check_choice("activation", self.activation, ACTIVATIONS)
+        scale = self.routed_scaling_factor
+        if not isinstance(scale, Real) or not 0 < scale < math.inf:
+            raise MoEJaxError(f"routed_scaling_factor must be a positive number such as 1.0, not {scale!r}.")
+        self._check_routing()
+
+    def _check_routing(self) -> None:
+        experts, groups, kept = self.num_experts, self.num_groups, self.top_k_groups
+        if experts > MAX_EXPERTS:
+            raise MoEJaxError(f"num_experts = {experts} is above the limit of {MAX_EXPERTS}.")
+        if self.top_k > experts:
+            raise MoEJaxError(f"top_k = {self.top_k} is more than num_experts. Choose at most {experts}.")
+        if experts % groups:
+            raise MoEJaxError(
+                f"num_groups = {groups} does not divide num_experts = {experts}. Choose from: {divisors(experts)}."
+            )
+        if kept > groups:
+            raise MoEJaxError(f"top_k_groups = {kept} is more than num_groups. Choose at most {groups}.")
+        if self.top_k > kept * experts // groups:
+            raise MoEJaxError(
+                f"top_k = {self.top_k} is more than the {kept * experts // groups} experts in top_k_groups = {kept} of "
+                f"num_groups = {groups}. Lower top_k, or keep at least {math.ceil(self.top_k * groups / experts)} groups."
+            )
+
+
+def routing_rule(config: MoEConfig) -> Rule:
+    scale = float(config.routed_scaling_factor)
+    return Rule(config.top_k, config.scoring, config.renormalize, config.num_groups, config.top_k_groups, scale)

@@ -1,0 +1,79 @@
+"""The experts' weights, and what one rank computes with its share of them."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.dense import ACTIVATIONS, project
+from moe_jax.kernels.grouped_matmul import Projection, grouped_matmul, plan_tiles, tile_rows
+from moe_jax.kernels.pairing import collect
+from moe_jax.moe.config import MoEConfig
+from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.weights import WeightMaker
+
+
+class Gated(NamedTuple):
+    """The three projections of `down(activation(gate(x), up(x)))`, as variables, arrays or specs."""
+
+    gate: Any
+    up: Any
+    down: Any
+
+
+class Experts(nnx.Module):
+    """The routed experts. Matrices are `[experts, out, in]`."""
+
+    def __init__(self, config: MoEConfig, maker: WeightMaker) -> None:
+        experts, hidden, width = config.num_experts, config.hidden_size, config.intermediate_size
+        self.gate = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"))
+        self.up = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"))
+        self.down = maker.matrix((experts, hidden, width), ("experts", "stored", "expert_width"))
+        biased = config.expert_bias
+        self.gate_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
+        self.up_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
+        self.down_bias = maker.vector((experts, hidden), ("experts", None)) if biased else None
+
+
+class GatedMLP(nnx.Module):
+    """The weights of one dense gated MLP. Several shared experts are one wide one."""
+
+    def __init__(self, hidden: int, width: int, maker: WeightMaker) -> None:
+        self.gate = maker.matrix((width, hidden), ("dense", "stored"))
+        self.up = maker.matrix((width, hidden), ("dense", "stored"))
+        self.down = maker.matrix((hidden, width), ("stored", "dense"))
+
+
+def projections(module: Experts | GatedMLP) -> Gated:
+    if isinstance(module, GatedMLP):
+        return Gated(module.gate, module.up, module.down)
+    return Gated(*(Projection(getattr(module, name), getattr(module, f"{name}_bias")) for name in Gated._fields))
+
+
+def run_experts(
+    experts: Gated,
+    config: MoEConfig,
+    runtime: Runtime,
+    x: Float[Array, "rows hidden"],
+    ids: Int[Array, "rows k"],
+    weights: Float[Array, "rows k"],
+) -> Float[Array, "rows hidden"]:
+    """This rank's part of each row's weighted sum: its own experts, and its own slice of their width."""
+    partition, kernels = runtime.partition, runtime.kernels
+    gate, up, down = experts
+    held = len(gate.weight)
+    local = ids - partition.rank("experts") * held
+    local = jnp.where((local >= 0) & (local < held), local, -1)
+    if down.bias is not None:  # The slices are summed later, so only one may add the bias.
+        down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
+
+    tiles = plan_tiles(local, held, tile_rows(len(x), ids.size / config.num_experts, x.dtype, kernels))
+    inner = grouped_matmul(x, (gate, up), tiles, kernels, gather=True, activation=config.activation)
+    return collect(grouped_matmul(inner, (down,), tiles, kernels), tiles.pairing, weights)
+
+
+def run_mlp(mlp: Gated, activation: str, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+    """This rank's part of a dense MLP's output."""
+    inner = ACTIVATIONS[activation](project(x, mlp.gate), project(x, mlp.up))
+    return project(inner.astype(x.dtype), mlp.down).astype(x.dtype)

@@ -1,0 +1,189 @@
+"""`MoE`: the Flax module."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.nn.initializers import Initializer
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from moe_jax.kernels.pairing import repeats
+from moe_jax.kernels.router import weigh
+from moe_jax.moe import checks
+from moe_jax.moe.chunking import map_chunks
+from moe_jax.moe.config import MoEConfig, routing_rule
+from moe_jax.moe.exchange import exchange
+from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
+from moe_jax.moe.routing import Router, Routing
+from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
+from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, WeightMaker, specs_in_use, values_of
+from moe_jax.sharding import Layout
+from moe_jax.sharding.layout import as_layout
+from moe_jax.sharding.partition import leading_spec
+
+
+class MoEAux(NamedTuple):
+    """What a call routed. Padding has ids of -1 and weights of 0, and is not counted."""
+
+    ids: Int[Array, "... k"]
+    weights: Float[Array, "... k"]
+    logits: Float[Array, "... experts"] | None
+    probs: Float[Array, "... experts"] | None
+    counts: Int[Array, " experts"]  # The tokens that each expert got.
+    rank_counts: Int[Array, " ep"]  # The (token, expert) pairs that each expert-parallel rank computed.
+
+
+class MoE(nnx.Module):
+    """A mixture of gated MLPs that drops no token, on one device or on a mesh.
+
+    Args:
+        config: Sizes and routing.
+        layout: A `Layout` or its name. One device by default.
+        router: A module of your own, called as `router(x, mask=mask)` with `[tokens, hidden]` and `[tokens]` arrays,
+            that returns a `Routing`.
+        dtype: The compute type. By default, the wider of the input's and the parameters'.
+        param_dtype: The parameters' type. By default `dtype`, or else float32.
+        kernel_init: Draws each `[in, out]` matrix.
+        kernels: `auto`, `xla`, `pallas`, or `interpret` for the Pallas kernels on a CPU.
+        exchange: `all_to_all`, `allgather`, or `auto`, which takes all-to-all when `ep > top_k`.
+        moe_max_num_tokens: The most token rows that a rank receives at once. Larger batches run in chunks.
+    """
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        *,
+        rngs: nnx.Rngs,
+        layout: Layout | str | None = None,
+        router: Callable[..., Routing] | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        kernels: str = "auto",
+        exchange: str = "auto",
+        moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
+    ) -> None:
+        compute = None if dtype is None else as_dtype("dtype", dtype)
+        stored = as_dtype("param_dtype", next(d for d in (param_dtype, dtype, jnp.float32) if d is not None))
+        layout = as_layout(layout)
+        checks.check_layout(config, layout)
+        self.config = config
+        self.runtime = Runtime(layout, compute, stored, kernels, exchange, moe_max_num_tokens)
+        maker = WeightMaker(self.runtime, rngs, kernel_init)
+        self.experts = Experts(config, maker)
+        shared = config.shared_intermediate_size
+        self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
+        self.router = Router(config, maker) if router is None else checks.as_router(router)
+
+    @property
+    def layout(self) -> Layout:
+        return self.runtime.layout
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "... hidden"],
+        *,
+        mask: Bool[ArrayLike, "..."] | None = None,
+        routed_experts: Int[ArrayLike, "... k"] | None = None,
+        return_aux: bool = False,
+    ) -> Any:
+        """The layer's output, shaped like `x`; with `return_aux`, also a `MoEAux`.
+
+        Args:
+            mask: False for padding, which may hold anything, is sent nowhere and comes back as zeros.
+            routed_experts: Ids to use in place of the router's. Their weights are recomputed from its logits.
+        """
+        x, mask, routed_experts = checks.as_inputs(self.config, x, mask, routed_experts)
+        # The router runs in the caller's own trace, so one that draws random numbers or keeps state works as usual.
+        tokens, real = _flatten(self.runtime, not isinstance(self.router, Router), x, mask)
+        routing = self.router(tokens, mask=real)
+        checks.check_routing(self.config, routing, len(tokens), replaying=routed_experts is not None)
+        variables = projections(self.experts), self.shared_experts and projections(self.shared_experts)
+        trusted = type(self.router) is Router and routed_experts is None
+        y, aux = _apply(self.config, self.runtime, trusted, variables, x, real, routing, routed_experts)
+        return (y, aux) if return_aux else y
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _flatten(runtime: Runtime, zero_padding: bool, x: Array, mask: Array | None) -> tuple[Array, Array]:
+    """A router's inputs. A caller's router gets zeros for padding, so that NaN there cannot reach its gradients."""
+
+    def run(x: Array, mask: Array | None) -> tuple[Array, Array]:
+        tokens = x.reshape(-1, x.shape[-1])
+        real = jnp.ones(len(tokens), bool) if mask is None else mask.reshape(-1).astype(bool)
+        return jnp.where(real[:, None], tokens, 0) if zero_padding else tokens, real
+
+    partition = runtime.partition
+    even = x.size // x.shape[-1] % partition.size("tokens") == 0
+    return partition.automatic(run, partition.spec("tokens" if even else None))(x, mask)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _apply(
+    config: MoEConfig,
+    runtime: Runtime,
+    trusted: bool,
+    variables: tuple[Gated, Gated | None],
+    x: Array,
+    real: Array,
+    routing: Routing,
+    replayed: Array | None,
+) -> tuple[Array, MoEAux]:
+    partition = runtime.partition
+
+    def run(variables: Any, x: Array, real: Array, routing: Routing, replayed: Array | None) -> tuple[Array, MoEAux]:
+        if replayed is not None:
+            assert routing.logits is not None
+            ids = replayed.reshape(len(real), replayed.shape[-1])
+            routing = routing._replace(ids=ids, weights=weigh(routing.logits, ids, routing_rule(config)))
+        ids = jnp.where(real[:, None], routing.ids.astype(jnp.int32), -1)
+        weights = jnp.where(ids >= 0, routing.weights.astype(jnp.float32), 0)
+        routes = (ids, weights) if trusted else _made_safe(ids, weights, config.num_experts)
+
+        dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
+        rows, tokens = x.reshape(-1, x.shape[-1]), partition.spec("tokens")
+        local = functools.partial(_apply_locally, config, runtime, dtype)
+        y = partition.per_rank(local, (specs_in_use(variables, partition), *[tokens] * 4), tokens)(
+            values_of(variables), *map(partition.pad_tokens, (rows, real, routes[0], routes[1]), (0, 0, -1, 0))
+        )
+
+        counts = (routes[0][:, :, None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
+        by_token = (y[: len(rows)], ids, weights, routing.logits, routing.probs)
+        y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), by_token)
+        return y, MoEAux._make([*fields, counts, counts.reshape(runtime.layout.ep, -1).sum(1)])
+
+    specs = MoEAux._make([leading_spec(x, x.ndim - 1)] * 4 + [partition.spec()] * 2)
+    return partition.automatic(run, (leading_spec(x, x.ndim), specs))(variables, x, real, routing, replayed)
+
+
+def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Array]:
+    """Routes from outside, with each token's ids distinct and in range, as the buffers' bounds assume.
+
+    A repeated id's weights are added. A traced id out of range cannot raise, so it makes its token's output NaN.
+    """
+    invalid = (ids < -1) | (ids >= num_experts)
+    ids, weights = jnp.where(invalid, 0, ids), jnp.where(invalid, jnp.nan, weights)
+    merged = jnp.where(ids[:, :, None] == ids[:, None, :], weights[:, None, :], 0).sum(-1)
+    return jnp.where(repeats(ids), -1, ids), merged
+
+
+def _apply_locally(
+    config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, parameters: tuple[Gated, Gated | None], *arrays: Array
+) -> Array:
+    """One rank's tokens through the layer."""
+    experts, shared = parameters
+    compute = functools.partial(run_experts, experts, config, runtime)
+
+    def one_chunk(x: Array, real: Array, ids: Array, weights: Array) -> Array:
+        x = x.astype(dtype)
+        y = exchange(compute, runtime, config.num_experts, x, ids, weights)
+        if shared is not None:
+            y += run_mlp(shared, config.activation, jnp.where(real[:, None], x, 0))
+        return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
+
+    return map_chunks(one_chunk, runtime, *arrays)

@@ -1,0 +1,76 @@
+"""The built-in router, and what any router returns."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from moe_jax.kernels import router as kernel
+from moe_jax.kernels.dense import project
+from moe_jax.moe.chunking import map_chunks
+from moe_jax.moe.config import MoEConfig, routing_rule
+from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.weights import WeightMaker, specs_in_use, values_of
+from moe_jax.sharding.partition import leading_spec
+
+
+class Routing(NamedTuple):
+    """A router's choices. An id of -1 leaves that choice unrouted. Replaying routes needs `logits`."""
+
+    ids: Int[Array, "tokens k"]
+    weights: Float[Array, "tokens k"]
+    logits: Float[Array, "tokens experts"] | None = None
+    probs: Float[Array, "tokens experts"] | None = None
+
+
+class SelectionBias(nnx.Variable):
+    """It sways which experts are chosen and has no gradient, so it is not a `Param`."""
+
+
+class Router(nnx.Module):
+    """A linear map to logits, then the routing that the config describes, in float32."""
+
+    def __init__(self, config: MoEConfig, maker: WeightMaker) -> None:
+        self.rule, self.runtime = routing_rule(config), maker.runtime
+        experts = config.num_experts
+        self.weight = maker.matrix((experts, config.hidden_size), (None, "stored"))
+        self.bias = maker.vector((experts,), (None,)) if config.router_bias else None
+        self.selection_bias = (
+            SelectionBias(maker.full((experts,), (None,), 0, jnp.float32), dims=(None,))
+            if config.selection_bias
+            else None
+        )
+
+    def __call__(self, x: Float[Array, "tokens hidden"], *, mask: Bool[Array, " tokens"] | None = None) -> Routing:
+        """Rows where `mask` is false are never read: their ids are -1, and the rest of their routing is zero."""
+        return _route(self, x, mask)
+
+
+@jax.jit
+def _route(router: Router, x: Array, mask: Array | None) -> Routing:
+    partition = router.runtime.partition
+
+    def run(variables: tuple, x: Array, mask: Array | None) -> Routing:
+        tokens = partition.spec("tokens")
+        local = functools.partial(_route_locally, router.rule, router.runtime)
+        route = partition.per_rank(local, (specs_in_use(variables, partition), tokens, tokens), tokens)
+        mask = jnp.ones(len(x), bool) if mask is None else mask
+        routing = route(values_of(variables), partition.pad_tokens(x), partition.pad_tokens(mask))
+        return jax.tree.map(lambda field: field[: len(x)], routing)
+
+    return partition.automatic(run, leading_spec(x, 1))((router.weight, router.bias, router.selection_bias), x, mask)
+
+
+def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Array, mask: Array) -> Routing:
+    weight, bias, selection_bias = parameters
+    # Products of 16-bit floats are exact in float32, so equal types need no widening.
+    dtype = jnp.promote_types(x.dtype, weight.dtype)
+    logits = map_chunks(lambda x, mask: project(jnp.where(mask[:, None], x, 0).astype(dtype), weight), runtime, x, mask)
+    if bias is not None:
+        logits += bias.astype(jnp.float32)
+    ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels)
+    floats = (jnp.where(mask[:, None], field, 0) for field in (weights, logits, kernel.scores(logits, rule)))
+    return Routing(jnp.where(mask[:, None], ids, -1), *floats)

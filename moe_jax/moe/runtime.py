@@ -1,0 +1,56 @@
+"""`Runtime`: how a layer or a model runs, as against what it computes."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
+from moe_jax.kernels.backend import Kernels
+from moe_jax.sharding import Layout, Partition
+
+DTYPES = ("bfloat16", "float16", "float32")
+EXCHANGES = ("auto", "all_to_all", "allgather")
+DEFAULT_MAX_NUM_TOKENS = 16_384
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """The options of `MoE` that do not change its maths, checked. It is a static argument of every pure function."""
+
+    layout: Layout
+    dtype: np.dtype | None
+    param_dtype: np.dtype
+    kernels_choice: str
+    exchange: str
+    moe_max_num_tokens: int
+
+    def __post_init__(self) -> None:
+        check_choice("exchange", self.exchange, EXCHANGES)
+        partition = self.partition
+        if self.exchange == "all_to_all" and partition.size("senders") < partition.size("replica"):
+            raise MoEJaxError(
+                f"exchange='all_to_all' has nothing to send under layout {self.layout}, where every rank already holds "
+                f"every token. Use exchange='auto', or layout {dataclasses.replace(self.layout, attention_dp=True)}."
+            )
+        check_count("moe_max_num_tokens", self.moe_max_num_tokens, minimum=partition.size("senders"))
+        _ = self.kernels  # Too few devices, or kernels that cannot run on them, are refused now.
+
+    @property
+    def partition(self) -> Partition:
+        return Partition(self.layout)
+
+    @property
+    def kernels(self) -> Kernels:
+        return Kernels(self.kernels_choice, self.partition.device)
+
+
+def as_dtype(name: str, value: DTypeLike) -> np.dtype:
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype.name not in DTYPES:
+        raise MoEJaxError(f"Unsupported {name} {value if dtype is None else dtype.name!r}. {suggest(value, DTYPES)}")
+    return dtype

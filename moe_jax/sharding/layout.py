@@ -1,0 +1,144 @@
+"""`Layout`: how many devices play each of the four roles, and on which mesh."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
+from moe_jax.sharding.devices import first_devices
+
+# Slowest to fastest, so that `tp`, which talks the most, joins neighbouring devices.
+ROLES = ("dp", "fsdp", "ep", "tp")
+
+_NAME = re.compile(
+    r"(?:dp(?P<dp>\d+)-)?(?:fsdp(?P<fsdp>\d+)-)?(?:(?P<attention>[dt])(?=[te])(?:tp(?P<tp>\d+))?(?:ep(?P<ep>\d+))?-)?"
+)
+
+type AxisNames = str | Sequence[str] | None
+
+
+class _Binding(NamedTuple):
+    mesh: Mesh
+    axes: tuple[tuple[str, ...], ...]  # The mesh axes of each role, in the order of ROLES.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a model is spread over `dp * fsdp * ep * tp` devices. `Layout()` is one device and makes no mesh.
+
+    Attributes:
+        dp: Replicas of the whole model, each with its own tokens.
+        fsdp: As `dp`, but the weights are split too, and gathered for each use.
+        ep: Ranks that the experts are dealt to.
+        tp: Ranks that each expert's width is cut over.
+        attention_dp: If true, every device has its own tokens and all attention heads. If false, the `ep * tp`
+            devices of a replica share their tokens and split the heads.
+    """
+
+    dp: int = 1
+    fsdp: int = 1
+    ep: int = 1
+    tp: int = 1
+    attention_dp: bool = True
+    _binding: _Binding | None = dataclasses.field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for role in ROLES:
+            check_count(f"Layout's {role}", getattr(self, role))
+        if not isinstance(self.attention_dp, bool):
+            raise MoEJaxError(f"Layout's attention_dp must be True or False, not {self.attention_dp!r}.")
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        """Read a name such as `dep8`, `tep8`, `dtp8`, `ttp8`, `dtp2ep4`, `ttp2ep4`, `dp2-dep4` or `single`.
+
+        The first letter says whether attention is data-parallel or tensor-parallel; the rest sizes the experts' axes.
+        """
+        text = str(name).strip().lower()
+        if text == "single":
+            return cls()
+        if not (match := _NAME.fullmatch(text + "-")):
+            raise MoEJaxError(
+                f"Unknown layout {name!r}. Write one like dep8, tep8, dtp8, ttp8, dtp2ep4, ttp2ep4, dp2-dep4 or single."
+            )
+        dp, fsdp, ep, tp = (int(match[role] or 1) for role in ROLES)
+        return cls(dp, fsdp, ep, tp, attention_dp=match["attention"] != "t")
+
+    @classmethod
+    def from_mesh(
+        cls,
+        mesh: Mesh,
+        *,
+        dp: AxisNames = None,
+        fsdp: AxisNames = None,
+        ep: AxisNames = None,
+        tp: AxisNames = None,
+        attention_dp: bool = True,
+    ) -> Self:
+        """Give roles to the axes of your own mesh, Auto or Explicit. Axes with no role hold copies."""
+        if not isinstance(mesh, Mesh):
+            raise MoEJaxError(f"from_mesh needs a jax.sharding.Mesh with devices, not a {type(mesh).__name__}.")
+        axes = tuple((names,) if isinstance(names, str) else tuple(names or ()) for names in (dp, fsdp, ep, tp))
+        used = [name for names in axes for name in names]
+        for name in used:
+            if name not in mesh.axis_names:
+                raise MoEJaxError(f"The mesh has no axis {name!r}. {suggest(name, mesh.axis_names)}")
+            if used.count(name) > 1:
+                raise MoEJaxError(f"Mesh axis {name!r} is given two roles. Give each axis at most one.")
+        sizes = {role: math.prod(mesh.shape[name] for name in names) for role, names in zip(ROLES, axes, strict=True)}
+        layout = cls(**sizes, attention_dp=attention_dp)
+        object.__setattr__(layout, "_binding", _Binding(mesh, axes))
+        return layout
+
+    @property
+    def num_devices(self) -> int:
+        return self.dp * self.fsdp * self.ep * self.tp
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The caller's mesh, or one with Auto axes `dp`, `fsdp`, `ep` and `tp` over the first devices."""
+        if self._binding:
+            return self._binding.mesh
+        return _own_mesh(self, first_devices(self.num_devices, f"Layout {self}")) if self.num_devices > 1 else None
+
+    def __str__(self) -> str:
+        parts = [f"{role}{size}" for role in ("dp", "fsdp") if (size := getattr(self, role)) > 1]
+        if experts := "".join(f"{role}{size}" for role in ("tp", "ep") if (size := getattr(self, role)) > 1):
+            parts.append(("d" if self.attention_dp else "t") + experts)
+        return "-".join(parts) or "single"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # It is immutable, and devices cannot be copied.
+
+
+def _own_mesh(layout: Layout, devices: Sequence[jax.Device]) -> Mesh:
+    return Mesh(np.array(devices).reshape([getattr(layout, role) for role in ROLES]), ROLES)
+
+
+def on_devices(layout: Layout, devices: Sequence[jax.Device]) -> Layout:
+    """The same layout over the given devices."""
+    return Layout.from_mesh(_own_mesh(layout, devices), **{r: r for r in ROLES}, attention_dp=layout.attention_dp)
+
+
+def role_axes(layout: Layout, role: str) -> tuple[str, ...]:
+    """The mesh axes that play a role. A role of size one has none, so it costs no collective."""
+    if getattr(layout, role) == 1:
+        return ()
+    return layout._binding.axes[ROLES.index(role)] if layout._binding else (role,)
+
+
+def as_layout(layout: Layout | str | Mapping[str, Any] | None) -> Layout:
+    """A layout from its name, or from its fields as a YAML file gives them."""
+    if isinstance(layout, Layout):
+        return layout
+    if isinstance(layout, Mapping):
+        for name in layout:
+            check_choice("layout field", name, (*ROLES, "attention_dp"))
+        return Layout(**layout)
+    return Layout() if layout is None else Layout.parse(layout)

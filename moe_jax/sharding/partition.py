@@ -1,0 +1,137 @@
+"""The only table of partition specs: which roles split each kind of dimension, and the helpers that apply it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from moe_jax.errors import MoEJaxError, divisors
+from moe_jax.sharding.layout import Layout, role_axes
+
+type Dim = Literal["tokens", "senders", "experts", "expert_width", "replica", "dense", "stored"]
+type Dims = tuple[Dim | None, ...]
+
+# For each dimension, the roles that split it: (with attention DP, without).
+_SPLIT_OVER: dict[Dim, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "tokens": (("dp", "fsdp", "ep", "tp"), ("dp", "fsdp")),  # Also sequences and cache pages.
+    "senders": (("ep", "tp"), ()),  # The ranks of one replica that hold different tokens.
+    "experts": (("ep",), ("ep",)),
+    "expert_width": (("tp",), ("tp",)),
+    "replica": (("ep", "tp"), ("ep", "tp")),  # All the ranks that hold one copy of the experts.
+    "dense": ((), ("ep", "tp")),  # Attention heads, the vocabulary, and the width of dense MLPs.
+    "stored": (("fsdp",), ("fsdp",)),  # A weight's hidden dimension: split at rest, whole in use.
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """A layout, asked about by dimension. On one device every helper does nothing."""
+
+    layout: Layout
+
+    def _roles(self, dim: Dim) -> tuple[str, ...]:
+        return _SPLIT_OVER[dim][not self.layout.attention_dp]
+
+    def axes(self, dim: Dim) -> tuple[str, ...]:
+        return tuple(axis for role in self._roles(dim) for axis in role_axes(self.layout, role))
+
+    def size(self, dim: Dim) -> int:
+        return math.prod(getattr(self.layout, role) for role in self._roles(dim))
+
+    def spec(self, *dims: Dim | None) -> PartitionSpec:
+        return PartitionSpec(*((self.axes(dim) or None) if dim else None for dim in dims))
+
+    def spec_in_use(self, dims: Dims) -> PartitionSpec:
+        """A weight's spec while it is computed with."""
+        return self.spec(*(None if dim == "stored" else dim for dim in dims))
+
+    def sharding(self, *dims: Dim | None) -> NamedSharding | None:
+        mesh = self.layout.mesh
+        return None if mesh is None else NamedSharding(mesh, self.spec(*dims))
+
+    @property
+    def device(self) -> jax.Device:
+        """A device that stands for them all: one of this process's, unless the program is for absent ones."""
+        mesh, local = self.layout.mesh, jax.local_devices()
+        if mesh is not None:
+            return next((device for device in mesh.devices.flat if device in local), mesh.devices.flat[0])
+        chosen = jax.config.jax_default_device
+        return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen or local[0]
+
+    def check_divides(self, dim: Dim, size: int, what: str) -> None:
+        if size % self.size(dim):
+            roles = " x ".join(role for role in self._roles(dim) if getattr(self.layout, role) > 1)
+            raise MoEJaxError(
+                f"Layout {self.layout} cannot split {what} = {size} over {roles} = {self.size(dim)} ranks. "
+                f"Choose {roles} from: {divisors(size)}."
+            )
+
+    def rank(self, dim: Dim) -> jax.Array:
+        """Which share of `dim` this device holds. For use under `per_rank`."""
+        return jax.lax.axis_index(axes) if (axes := self.axes(dim)) else jnp.int32(0)
+
+    def pad_tokens(self, x: jax.Array, fill: int = 0) -> jax.Array:
+        """Lengthen the first axis until every token-holding rank gets the same number of rows, at least one."""
+        extra = -len(x) % self.size("tokens") if len(x) else self.size("tokens")
+        return jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1), constant_values=fill) if extra else x
+
+    def constrain(self, x: jax.Array, *dims: Dim | None) -> jax.Array:
+        """Pin the sharding of `x`. For use under `automatic`."""
+        mesh = self._mesh_in_context()
+        return x if mesh is None else jax.lax.with_sharding_constraint(x, NamedSharding(mesh, self.spec(*dims)))
+
+    def per_rank(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """`fn`, run by each rank on its own shards. For use under `automatic`."""
+        mesh = self._mesh_in_context()
+        if mesh is None:
+            return fn
+        # Pallas kernels cannot be interpreted with the varying-axes check on.
+        return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def automatic(self, fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+        """`fn`, traced with every mesh axis Auto, whatever the caller's are. For use under `jit`.
+
+        This is the one place that knows of Explicit axes: over those, the results take `out_specs`.
+        """
+
+        def run(*args: Any) -> Any:
+            mesh = self._callers_mesh(args)
+            if not mesh.explicit_axes:
+                return fn(*args)
+            specs = jax.tree.map(lambda spec: _restricted(spec, mesh.explicit_axes), out_specs)
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+
+        return run
+
+    def _callers_mesh(self, args: Any) -> AbstractMesh:
+        if (mesh := self._mesh_in_context()) is not None:
+            return mesh.abstract_mesh
+        context = jax.sharding.get_abstract_mesh()
+        typed = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+        return next((mesh for mesh in typed if mesh.explicit_axes), context) if context.empty else context
+
+    def _mesh_in_context(self) -> Mesh | None:
+        mesh, context = self.layout.mesh, jax.sharding.get_abstract_mesh()
+        if mesh is None or context.empty:
+            return mesh
+        if context.shape_tuple != mesh.shape_tuple:
+            raise MoEJaxError(
+                f"Layout {self.layout} is on a mesh with axes {dict(mesh.shape)}, but the call is under one with axes "
+                f"{dict(context.shape)}. Build the layout with Layout.from_mesh(that mesh, ...)."
+            )
+        return mesh.update(axis_types=context.axis_types)
+
+
+def _restricted(spec: PartitionSpec, axes: tuple[str, ...]) -> PartitionSpec:
+    entries = ((entry,) if isinstance(entry, str) else entry or () for entry in spec)
+    return PartitionSpec(*(tuple(axis for axis in entry if axis in axes) or None for entry in entries))
+
+
+def leading_spec(x: jax.Array, ndim: int) -> PartitionSpec:
+    """How Explicit axes split the first `ndim` dimensions of `x`, for results that should follow it."""
+    return PartitionSpec(*tuple(jax.typeof(x).sharding.spec)[:ndim])
