@@ -82,6 +82,14 @@ def _encode(args: argparse.Namespace, reader: PromptReader, params: SamplingPara
     return [chat._replace(text=text) for chat, text in zip(chats, texts, strict=True)]
 
 
+def _cache_tokens(prompts: list[Prompt], engine: EngineConfig) -> int:
+    """No more cache than the job can use. Powers of two let later runs reuse this one's compilations."""
+    longest = engine.kv_cache.max_tokens
+    each = (len(ids) + (params.max_tokens or longest) + engine.kv_cache.tokens_per_block for _, ids, params in prompts)
+    needed = max(sum(each) * prompts[0].params.n, engine.max_seq_len or 0, 1024)
+    return min(longest, 1 << (needed - 1).bit_length())
+
+
 def _print(output: RequestOutput, args: argparse.Namespace, has_text: bool) -> None:
     if args.json:
         first = {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
@@ -123,6 +131,8 @@ def main(argv: list[str] | None = None) -> None:
     reader = PromptReader.open(source.folder, source.config, engine)
     prompts = _encode(args, reader, params)
     cli.provide_devices(options["layout"])
+    if "max_tokens" not in engine.kv_cache.model_fields_set:
+        options["kv_cache"] = engine.kv_cache.model_copy(update={"max_tokens": _cache_tokens(prompts, engine)})
 
     llm = LLM(args.model, **{"progress": True, **options})
     cli.logger.info(cli.describe_devices(options["layout"]))

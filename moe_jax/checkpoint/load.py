@@ -80,12 +80,12 @@ def _match(model: Model, source: Source) -> list[tuple[nnx.Variable, View]]:
         path: (variable, matcher.view(path, table if path in ("embedding.weight", "head.weight") else variable.shape))
         for path, variable in variables(model)
     }
-    if config.tie_embeddings and matcher.has("head.weight"):
-        if not np.array_equal(matcher.view("head.weight", table), views["embedding.weight"][1]):
-            raise MoEJaxError(
-                "config.json ties the output head to the embeddings, but the checkpoint holds a different head. Set "
-                "tie_word_embeddings to false to use it."
-            )
+    spare_head = config.tie_embeddings and matcher.has("head.weight")
+    if spare_head and not np.array_equal(matcher.view("head.weight", table), views["embedding.weight"][1]):
+        raise MoEJaxError(
+            "config.json ties the output head to the embeddings, but the checkpoint holds a different head. Set "
+            "tie_word_embeddings to false to use it."
+        )
     matcher.check_all_used()
     return list(views.values())
 

@@ -93,7 +93,7 @@ class LLM:
         return self._stream(self._reader.chats(conversations, sampling_params, chat_template_kwargs))
 
     def warm_up(self) -> None:
-        """Compile the step for every batch size now, rather than each on first use. Generation then compiles nothing."""
+        """Compile the step for every batch size now, not each on first use. Generation then compiles nothing."""
         self._runner.read_weights()
         for bucket in track(self._runner.buckets, "Compiling", self._progress):
             self._runner.program(bucket)

@@ -37,8 +37,7 @@ class Runner:
             self._signature, self._programs = signature, {}
 
     def reset_cache(self) -> None:
-        # Never cleared: attention reads only written rows, and a CPU commits memory only for pages that are used.
-        self._cache = []
+        self._cache = []  # Free the old one first. The new one may hold anything: only written rows are read.
         self._cache = jax.tree.map(
             lambda like: jax.jit(lax.empty, static_argnums=(0, 1), out_shardings=like.sharding)(like.shape, like.dtype),
             cache_shapes(self._model, self._config),

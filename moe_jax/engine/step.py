@@ -9,12 +9,20 @@ from jaxtyping import Array, Int
 
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.sampler import Draws, Samples, sample
-from moe_jax.kernels.dense import CPU_COMPILER_OPTIONS
 from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.models.context import Paged
 from moe_jax.models.decoder import Model, run_blocks, score
 
 type Cache = list[Any]
+
+_CPU_COMPILER_OPTIONS = {
+    # Let a one-row matmul stay one fused loop, which reads its weights once, and let that loop use every core.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
+    "xla_cpu_prefer_vector_width": 512,
+    # The default schedule makes every layer's buffers at the start.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 
 
 class Bucket(NamedTuple):
@@ -88,7 +96,7 @@ def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages
         step,
         donate_argnums=1,
         out_shardings=(partition.sharding("tokens", "dense"), partition.sharding("tokens")),
-        compiler_options=CPU_COMPILER_OPTIONS if model.runtime.kernels.on_cpu else None,
+        compiler_options=_CPU_COMPILER_OPTIONS if model.runtime.kernels.on_cpu else None,
     ).lower(weights, cache, inputs)
 
 

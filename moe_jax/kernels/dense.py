@@ -8,14 +8,6 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-# Without these, XLA:CPU copies a weight to float32 before the one-row form of `project` reads it. Only an outermost
-# `jit` can take them.
-CPU_COMPILER_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
-    "xla_cpu_prefer_vector_width": 512,
-}
-
 
 def precision(dtype: DTypeLike) -> lax.Precision:
     """A GPU would multiply float32 as tf32 unless told otherwise."""

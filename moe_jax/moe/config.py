@@ -76,7 +76,7 @@ class MoEConfig:
         if self.top_k > kept * experts // groups:
             raise MoEJaxError(
                 f"top_k = {self.top_k} is more than the {kept * experts // groups} experts in top_k_groups = {kept} of "
-                f"num_groups = {groups}. Lower top_k, or keep at least {math.ceil(self.top_k * groups / experts)} groups."
+                f"num_groups = {groups}. Lower top_k, or keep {math.ceil(self.top_k * groups / experts)} groups."
             )
 
 
