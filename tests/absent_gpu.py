@@ -1,5 +1,6 @@
 """Compiling for H100s that are not there. It needs JAX's CUDA plugin and ptxas, but no GPU or driver."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -26,10 +27,13 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 """
 
 
+@functools.cache
 def on_h100s(layout):
     layout = as_layout(layout)
     topology = f"1x{-(-layout.num_devices // 8)}x{min(8, layout.num_devices)}"
-    return on_devices(layout, topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=topology).devices)
+    return on_devices(
+        layout, topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=topology).devices
+    )
 
 
 class Kernel(NamedTuple):
@@ -52,7 +56,9 @@ def compile_for(layout, lower):
     """Compile what `lower()` returns, and assemble each of our kernels again to learn of its registers."""
     with tempfile.TemporaryDirectory() as dump, jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
         compiled = lower().compile(compiler_options={"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
-        found = [(path, re.search(r"\.entry (moe_[a-z_]*[a-z])", path.read_text())) for path in Path(dump).glob("*.ptx")]
+        found = [
+            (path, re.search(r"\.entry (moe_[a-z_]*[a-z])", path.read_text())) for path in Path(dump).glob("*.ptx")
+        ]
         kernels = [Kernel(entry[1], _spilled_bytes(path), path.read_text()) for path, entry in found if entry]
     return Program(compiled.as_text(), compiled.memory_analysis(), kernels)
 

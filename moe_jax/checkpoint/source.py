@@ -36,7 +36,7 @@ def open_source(name: SourceName) -> Source:
     if not isinstance(name, str | os.PathLike):
         raise MoEJaxError(f"A model is named by a folder or a hub id, not by a {type(name).__name__}.")
     path, hub_id = Path(name).expanduser(), None
-    if not os.path.isdir(path):
+    if name == "" or not os.path.isdir(path):
         if not isinstance(name, str) or name.count("/") != 1 or name.startswith((".", "/", "~")) or path.exists():
             raise MoEJaxError(
                 f"Unknown model {os.fspath(name)!r}: it is not a folder, nor a hub id such as "

@@ -11,9 +11,10 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._decode, self._stops = decode, stops
-        self._window = list(prompt[-_CONTEXT:])
+        context = list(prompt[-_CONTEXT:])
+        self._window = [] if decode(context).endswith(_INCOMPLETE) else context
         self._settled = len(self._window)  # Tokens at the window's start that are there only as context.
-        self._read = len(decode(self._window).rstrip(_INCOMPLETE))  # Characters of its text already taken.
+        self._read = len(decode(self._window))  # Characters of its text already taken.
         self._held = ""
         self.stopped = False
 

@@ -62,9 +62,8 @@ def blank_inputs(model: Model, config: EngineConfig, bucket: Bucket) -> Any:
         return np.zeros((ranks * bucket.sequences, *shape), dtype)
 
     batch = PagedBatch(column(np.int32, pages), column(np.int32), column(np.int32), page_size, bucket.decode_only)
-    draws = Draws(
-        *map(column, (np.float32, np.int32, np.float32)), column(np.uint32, 2), column(np.int32), column(bool)
-    )
+    floats, ints = np.float32, np.int32
+    draws = Draws(column(floats), column(ints), column(floats), column(np.uint32, 2), column(ints), column(bool))
     return StepInputs._make([np.zeros(ranks * bucket.tokens, np.int32), batch, draws])
 
 

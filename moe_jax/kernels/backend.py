@@ -42,12 +42,14 @@ class Kernels:
             return "interpret"
         if self.choice == "xla":
             return "xla"
-        reason = _obstacle(self.device) or find_fault(trial, dtype, self.device)
+        obstacle = _obstacle(self.device)
+        reason = obstacle or find_fault(trial, dtype, self.device)
         if not reason:
             return "pallas"
         if self.choice == "pallas":
             raise MoEJaxError(f"kernels='pallas' cannot run: {reason}. Use 'auto' or 'xla'.")
-        _log_once(logging.INFO if self.on_cpu else logging.WARNING, f"Using xla in place of Pallas: {reason}.")
+        expected = obstacle and self.on_cpu
+        _log_once(logging.INFO if expected else logging.WARNING, f"Using xla in place of Pallas: {reason}.")
         return "xla"
 
 

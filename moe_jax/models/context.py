@@ -31,8 +31,8 @@ class Sequences(NamedTuple):
 
     def attend(self, q: Array, k: Array, v: Array, pages: None, scale: float, runtime: Runtime) -> tuple[Array, None]:
         def local(q: Array, k: Array, v: Array, real: Array, segments: Array) -> Array:
-            by_sequence = (x.reshape(*segments.shape, *x.shape[1:]) for x in (q, k, v, real))
-            return jax.vmap(functools.partial(_attend_sequence, scale))(*by_sequence, segments).reshape(q.shape)
+            by_sequence = [*(x.reshape(*segments.shape, *x.shape[1:]) for x in (q, k, v, real)), segments]
+            return jax.vmap(functools.partial(_attend_sequence, scale))(*by_sequence).reshape(q.shape)
 
         partition = runtime.partition
         tokens, heads = partition.spec("tokens"), partition.spec("tokens", "dense")

@@ -97,7 +97,7 @@ def _trial(backend: Backend, dtype: np.dtype) -> list[Array]:
     rng = np.random.default_rng(0)
     experts, hidden, width = 4, 416, 160  # Several steps of the pipeline, and a ragged edge on both sides.
     x = rng.normal(size=(150, hidden)).astype(dtype)
-    ids = rng.permuted(np.tile(np.int32([-1, 0, 1, 3]), (len(x), 1)), axis=1)[:, :2]
+    ids = rng.permuted(np.tile(np.array([-1, 0, 1, 3], np.int32), (len(x), 1)), axis=1)[:, :2]
     gate, up, down = (
         Projection(*(jnp.asarray(rng.normal(0, 0.05, (experts, *dims)), dtype) for dims in (shape, shape[:1])))
         for shape in [(width, hidden), (width, hidden), (hidden, width)]

@@ -24,12 +24,12 @@ class PagedBatch:
 
 
 class QueryBlocks(NamedTuple):
-    """Runs of consecutive queries, each within one sequence. Blocks with a count of 0 come last."""
+    """Runs of consecutive queries, each within one sequence. Blocks of length 0 come last."""
 
     sequence: Int[Array, " blocks"]
     first_token: Int[Array, " blocks"]
     first_position: Int[Array, " blocks"]
-    count: Int[Array, " blocks"]
+    length: Int[Array, " blocks"]
 
 
 def query_blocks(batch: PagedBatch, tokens: int, size: int) -> QueryBlocks:
@@ -59,5 +59,5 @@ def cache_rows(batch: PagedBatch, sequence: Int[Array, "..."], position: Int[Arr
 def locate_tokens(batch: PagedBatch, tokens: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
     """Each packed token's position in its sequence, and its row of the cache. Padding gets 0 and -1."""
     each = query_blocks(batch, tokens, 1)
-    position = jnp.where(each.count > 0, each.first_position, 0)
-    return position, jnp.where(each.count > 0, cache_rows(batch, each.sequence, position), -1)
+    position = jnp.where(each.length > 0, each.first_position, 0)
+    return position, jnp.where(each.length > 0, cache_rows(batch, each.sequence, position), -1)

@@ -48,7 +48,7 @@ def attend(
     return pl.pallas_call(
         functools.partial(_kernel, blocks=blocks, page_size=batch.page_size, scale=scale),
         out_shape=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        grid=(len(work.count), kv_heads, pl.cdiv(group, blocks.heads)),
+        grid=(len(work.length), kv_heads, pl.cdiv(group, blocks.heads)),
         compiler_params=plt.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="moe_paged_attention",
@@ -69,7 +69,7 @@ def _kernel(
 ) -> None:
     block, kv_head, head_block = pl.program_id(0), pl.program_id(1), pl.program_id(2)
     group, dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2]
-    count = work.count[block]
+    count = work.length[block]
 
     @pl.when(count > 0)
     def _() -> None:

@@ -34,7 +34,7 @@ def attend(
         rows = _attend_blocks(queries[None], keys, values, batch, block, scale)[0]
         return lax.dynamic_update_slice_in_dim(out, rows, block.first_token[0], 0)
 
-    return lax.fori_loop(0, (blocks.count > 0).sum(), one_block, jnp.zeros_like(padded))[: len(q)]
+    return lax.fori_loop(0, (blocks.length > 0).sum(), one_block, jnp.zeros_like(padded))[: len(q)]
 
 
 def _attend_blocks(
@@ -49,7 +49,7 @@ def _attend_blocks(
     kv_heads = keys.shape[1]
     grouped = q.reshape(count, size, kv_heads, heads // kv_heads, dim)
     position = blocks.first_position[:, None] + jnp.arange(size)
-    end = jnp.where(blocks.count > 0, blocks.first_position + blocks.count, 0)
+    end = jnp.where(blocks.length > 0, blocks.first_position + blocks.length, 0)
 
     def add_keys(step: Array, running: Running) -> Running:
         key_position = step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)

@@ -1,0 +1,57 @@
+comma := ,
+GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+EXTRAS := dev$(if $(filter 0,$(GPUS)),,$(comma)cuda12)
+# Four simulated devices, or the most GPUs that divide the demo model's 32 experts.
+DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); done; [ $(GPUS) = 0 ] && n=4; echo $$n)
+PROMPT := Explain what a mixture-of-experts model is in two sentences.
+PYTEST := -m pytest -q -n 2 --dist worksteal
+
+.PHONY: setup demo test lint test-h100 test-oldest test-hub lock
+
+setup: .venv/installed
+
+demo: setup
+	.venv/bin/python -m moe_jax.generate --model ibm-granite/granite-3.1-1b-a400m-instruct \
+		--layout dep$(DEMO_RANKS) --exchange all_to_all --dtype bfloat16 --temperature 0 --prompt "$(PROMPT)"
+
+test: setup
+	.venv/bin/python $(PYTEST)
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# Compile for absent H100s with the locked JAX and CUDA 13.
+test-h100: .venv-h100/installed
+	.venv-h100/bin/python $(PYTEST) -m h100
+
+# The same with the oldest supported JAX and CUDA 12, then the kernels and whole models on the CPU.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python $(PYTEST) -m h100
+	.venv-oldest/bin/python $(PYTEST) tests/test_backends.py tests/test_layer.py tests/test_model.py
+
+# Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.
+test-hub: setup
+	.venv/bin/python -m pytest -q -m hub
+
+# Needs uv.
+lock:
+	uv pip compile -q pyproject.toml --extra dev --extra cuda12 --universal --python-version 3.12 \
+		--no-header --no-annotate -o requirements.lock
+
+.venv/installed: pyproject.toml requirements.lock
+	@scripts/make-env .venv -c requirements.lock -e ".[$(EXTRAS)]"
+	@touch $@
+
+.venv-h100/installed: pyproject.toml requirements.lock
+	@scripts/make-env .venv-h100 -c requirements.lock -e . pytest pytest-xdist \
+		jax-cuda13-plugin==$$(sed -n 's/^jax==//p' requirements.lock) nvidia-cuda-nvcc==13.5.37
+	@touch $@
+
+.venv-oldest/installed: pyproject.toml requirements.lock
+	@mkdir -p build && grep -vE '^jax(lib|-cuda.*)?==' requirements.lock > build/oldest.lock
+	@scripts/make-env .venv-oldest -c build/oldest.lock -e . pytest pytest-xdist \
+		jax==0.11.2 jax-cuda12-plugin==0.11.2 nvidia-cuda-nvcc-cu12
+	@touch $@

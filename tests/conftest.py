@@ -1,0 +1,51 @@
+"""Every test runs on 64 simulated CPU devices, with fresh buffers full of NaN and `ragged_all_to_all` available."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax._src.lax.parallel import ragged_all_to_all_p
+from jax.interpreters import mlir
+
+import moe_jax
+
+
+def pytest_configure(config):
+    if "not h100 and not hub" in config.option.markexpr:  # Tiny programs take far longer to optimise than to run.
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+    moe_jax.simulate_devices(64)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hostile_memory(tmp_path_factory):
+    """A CPU hands out zeros where a GPU hands out garbage, which would hide reads of rows that nobody wrote."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lax, "empty", lambda shape, dtype: jnp.full(shape, jnp.nan, dtype))
+        patch.setenv("MOE_JAX_CACHE", os.fspath(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_programs():
+    """Thousands of compiled programs would use up the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+def ragged_all_to_all_on_cpu(operand, output, starts, sizes, targets, received, *, axis_name, axis_index_groups):
+    """The documented meaning of the collective, from all-gathers. Sizes that the two ends disagree on give NaN."""
+    assert axis_index_groups is None
+    me, row = lax.axis_index(axis_name), jnp.arange(len(output))
+    operands, starts, sizes, targets = lax.all_gather((operand, starts, sizes, targets), axis_name)
+    for peer in range(len(operands)):
+        offset = row - targets[peer, me]
+        inside = ((offset >= 0) & (offset < sizes[peer, me])).reshape(-1, *[1] * (output.ndim - 1))
+        output = jnp.where(inside, operands[peer].at[starts[peer, me] + offset].get(mode="clip"), output)
+    return jnp.where((received == sizes[:, me]).all(), output, jnp.nan)
+
+
+mlir.register_lowering(
+    ragged_all_to_all_p, mlir.lower_fun(ragged_all_to_all_on_cpu, multiple_results=False), platform="cpu"
+)

@@ -1,0 +1,63 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+import moe_jax
+from moe_jax.kernels.backend import Kernels
+
+FIXTURES = Path(__file__).parent / "fixtures"
+GRANITE = FIXTURES / "granite"
+BACKENDS = ["xla", "interpret"]
+
+
+def kernels(name):
+    return Kernels(name, jax.devices()[0])
+
+
+def expected(name):
+    return dict(np.load(FIXTURES / name / "expected.npz"))
+
+
+def greedy(max_tokens=8, **values):
+    return moe_jax.SamplingParams(**{"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True} | values)
+
+
+def assert_close(actual, wanted, tolerance=1e-5):
+    """Within `tolerance` of the largest wanted value. NaN never passes."""
+    wanted = np.asarray(wanted, np.float64)
+    allowed = tolerance * np.abs(wanted).max(initial=0)
+    np.testing.assert_allclose(np.asarray(actual, np.float64), wanted, rtol=0, atol=allowed, equal_nan=False)
+
+
+def variables(module):
+    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
+
+
+def arrays(module):
+    return {path: np.asarray(variable[...], np.float64) for path, variable in variables(module).items()}
+
+
+def assign(variable, value):
+    old = variable.get_value()
+    variable.set_value(jax.device_put(np.broadcast_to(value, old.shape).astype(old.dtype), old.sharding))
+
+
+def make_layer(config, **options):
+    """A layer whose biases are random too."""
+    layer, rng = moe_jax.MoE(config, rngs=nnx.Rngs(0), **options), np.random.default_rng(1)
+    for path, variable in variables(layer).items():
+        if path.endswith("bias"):
+            assign(variable, rng.normal(0, 0.2, variable.shape))
+    return layer
+
+
+def copy_checkpoint(source, folder, **changes):
+    """A copy with some fields of its config changed. `...` removes a field."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
+    return folder

@@ -1,0 +1,90 @@
+"""The maths in float64 NumPy, one token at a time. Nothing here comes from the package."""
+
+import math
+
+import numpy as np
+
+
+def softmax(x):
+    shifted = np.exp(x - x.max())
+    return shifted / shifted.sum()
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def best(values, count):
+    return np.argsort(-values, kind="stable")[:count]
+
+
+def route_token(config, logits, bias=None, ids=None):
+    scores = softmax(logits) if config.scoring == "softmax" else sigmoid(logits)
+    if ids is None:
+        groups = (scores if bias is None else scores + bias).reshape(config.num_groups, -1)
+        kept = best(np.sort(groups, 1)[:, -2:].sum(1), config.top_k_groups)
+        keys = np.full_like(groups, -np.inf)
+        keys[kept] = groups[kept]
+        ids = best(keys.ravel(), config.top_k)
+    weights = np.where(ids >= 0, scores[ids], 0)
+    if config.renormalize:
+        weights = weights / (weights.sum() + 1e-20)
+    return ids, weights * config.routed_scaling_factor
+
+
+def route(config, logits, bias=None):
+    ids, weights = zip(*(route_token(config, row, bias) for row in np.float64(logits)), strict=True)
+    return np.array(ids), np.array(weights)
+
+
+def activate(name, gate, up):
+    if name == "clamped_swiglu":
+        gate = np.minimum(gate, 7)
+        return (np.clip(up, -7, 7) + 1) * gate * sigmoid(1.702 * gate)
+    if name == "gelu_tanh":
+        return up * gate / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)))
+    return gate * sigmoid(gate) * up
+
+
+def moe(config, w, x, mask=None, routes=None):
+    """`w` maps paths such as "experts.gate" to arrays. Returns the output and the ids."""
+
+    def mlp(owner, index, token):
+        def linear(name, value):
+            bias = w.get(f"{owner}.{name}_bias")
+            return w[f"{owner}.{name}"][index] @ value + (0 if bias is None else bias[index])
+
+        return linear("down", activate(config.activation, linear("gate", token), linear("up", token)))
+
+    y, chosen = np.zeros(x.shape), np.full((len(x), config.top_k), -1)
+    for t in range(len(x)) if mask is None else np.flatnonzero(mask):
+        logits = w["router.weight"] @ x[t] + w.get("router.bias", 0)
+        ids, weights = route_token(
+            config, logits, w.get("router.selection_bias"), None if routes is None else routes[t]
+        )
+        chosen[t] = ids
+        y[t] = sum(weight * mlp("experts", e, x[t]) for e, weight in zip(ids, weights, strict=True) if e >= 0)
+        if config.shared_intermediate_size:
+            y[t] += mlp("shared_experts", ..., x[t])
+    return y, chosen
+
+
+def attention(q, k, v, scale):
+    """Causal attention of the last `len(q)` positions. Arrays are [positions, heads, dim]."""
+    out = np.zeros((*q.shape[:2], v.shape[-1]))
+    for i, head in np.ndindex(q.shape[:2]):
+        seen, shared = slice(len(k) - len(q) + i + 1), head * k.shape[1] // q.shape[1]
+        out[i, head] = softmax(k[seen, shared] @ q[i, head] * scale) @ v[seen, shared]
+    return out
+
+
+def check_gradients(loss, values, gradients, tolerance=2e-4):
+    """Compare each gradient with central differences of `loss(values)`, along random directions."""
+    rng, step = np.random.default_rng(0), 1e-7
+    for name, gradient in gradients.items():
+        gradient = np.asarray(gradient, np.float64)
+        assert np.isfinite(gradient).all(), name
+        for direction in rng.normal(size=(2, *gradient.shape)):
+            ahead, behind = (loss(values | {name: values[name] + sign * step * direction}) for sign in (1, -1))
+            error = abs((gradient * direction).sum() - (ahead - behind) / (2 * step))
+            assert error <= tolerance * np.linalg.norm(gradient) + 1e-5, name

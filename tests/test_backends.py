@@ -1,0 +1,110 @@
+"""Choosing a backend, and the check that a GPU kernel passes on first use."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax import MoEJaxError
+from moe_jax.kernels import backend, grouped_matmul, paged_attention, router, trust
+from tests.helpers import kernels
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(backend, "_obstacle", lambda device: None)
+    monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path))
+
+
+def fake_trial(kernel, calls=None):
+    def run(name, dtype):
+        x = jnp.linspace(1, 2, 8, dtype=dtype)
+        if name == "xla":
+            return x
+        if calls is not None:
+            calls.append(dtype.name)
+        return kernel(x)
+
+    return trust.Trial("fake", run)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [(router, "float32"), (grouped_matmul, "float32"), (grouped_matmul, "bfloat16"), (paged_attention, "bfloat16")],
+)
+def test_the_real_kernels_pass_their_trials_when_interpreted(kernel, dtype):
+    assert trust.compare(kernel.TRIAL, "interpret", jnp.dtype(dtype)) is None
+
+
+def test_a_cpu_gets_xla_and_a_named_gpu_backend_is_an_error():
+    assert kernels("auto").backend(router.TRIAL, jnp.float32) == "xla"
+    with pytest.raises(MoEJaxError, match=r"'pallas' cannot run: the kernels need an NVIDIA GPU.*'interpret'"):
+        kernels("pallas")
+    with pytest.raises(MoEJaxError, match="Unknown kernels 'palas'. Did you mean 'pallas'"):
+        kernels("palas")
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (jnp.zeros_like, "error 2"),
+        (lambda x: x.at[3].set(jnp.nan), "error nan"),
+        (lambda x: x * (1 + 2**-11), "error 0.000977"),  # As tf32 would.
+        (lambda x: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_faulty_kernel_is_never_used(kernel, reason, caplog, tmp_path):
+    trial = fake_trial(kernel)
+    with caplog.at_level(logging.WARNING):
+        assert kernels("auto").backend(trial, jnp.float32) == "xla"
+    assert reason in caplog.text
+    with pytest.raises(MoEJaxError, match=f"float32 fake kernel failed its check.*{reason}"):
+        kernels("pallas").backend(trial, jnp.float32)
+    assert not list(tmp_path.rglob("fake*"))
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_the_check_runs_inside_the_callers_trace_and_mesh():
+    trial, chosen = fake_trial(lambda x: x), []
+    mesh = jax.make_mesh((2,), ("x",))
+
+    @jax.shard_map(in_specs=jax.P(), out_specs=jax.P())
+    def body(x):
+        chosen.append(kernels("auto").backend(trial, x.dtype))
+        return x
+
+    with jax.set_mesh(mesh):
+        jax.jit(jax.grad(body))(1.0)
+    assert chosen == ["pallas"]
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_a_pass_is_remembered_by_format_and_version(monkeypatch):
+    calls = []
+
+    def new_process(dtype):
+        assert kernels("auto").backend(fake_trial(lambda x: x, calls), dtype) == "pallas"
+
+    for dtype in (jnp.float32, jnp.float32, jnp.bfloat16):
+        new_process(dtype)
+    monkeypatch.setattr(jax, "__version__", "99")
+    new_process(jnp.float32)
+    assert calls == ["float32", "bfloat16", "float32"]
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_a_cache_that_cannot_be_written_does_no_harm(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path / "file"))
+    assert kernels("auto").backend(fake_trial(lambda x: x), jnp.float32) == "pallas"
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_a_failure_on_another_host_counts_here(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(trust.multihost_utils, "process_allgather", lambda mine: np.array([mine, 1]))
+    with pytest.raises(MoEJaxError, match="on process 1"):
+        kernels("pallas").backend(fake_trial(lambda x: x), jnp.float32)

@@ -1,0 +1,120 @@
+"""`python -m moe_jax.generate`."""
+
+import io
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from moe_jax import MoEJaxError, generate
+from moe_jax.engine import llm
+from tests.helpers import GRANITE, expected
+
+MODEL = ["--model", str(GRANITE)]
+
+
+def command(*args, stdin=""):
+    line = [sys.executable, "-m", "moe_jax.generate", *MODEL, *args]
+    return subprocess.run(line, input=stdin, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The prompts and options that the command would run with."""
+
+    def read(*args, stdin=b""):
+        seen = {}
+
+        def stop(engine, prompts, *_):
+            raise StopIteration([prompt.text for prompt in prompts], [prompt.ids for prompt in prompts], seen)
+
+        monkeypatch.setattr(generate, "LLM", lambda source, **options: seen.update(options))
+        monkeypatch.setattr(generate, "_generate", stop)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(StopIteration) as stopped:
+            generate.main([*MODEL, *map(str, args)])
+        return stopped.value.args
+
+    return read
+
+
+def test_it_simulates_devices_and_keeps_results_apart_from_notes():
+    wanted = expected("granite")
+    prompts = [word for ids in wanted["input_ids"] for word in ("--prompt-ids", ",".join(map(str, ids)))]
+    flags = "--layout dep4 --exchange all_to_all --dtype float32 --temperature 0 --max-tokens 8 --json"
+    result = command(*prompts, *flags.split())
+    assert [json.loads(line)["token_ids"] for line in result.stdout.splitlines()] == wanted["greedy"].tolist()
+    assert "simulating 4 CPU devices" in result.stderr
+    assert re.match(r"48 prompt tokens and 16 new tokens in .* tokens/s", result.stderr.splitlines()[-1])
+
+
+def test_a_fault_is_one_line_and_status_two():
+    result = command("--prompt", "Hi", "--layout", "dep3")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert re.fullmatch(r"error: Layout dep3 cannot split .*\n", result.stderr)
+
+
+def test_one_prompt_is_streamed_as_plain_text(capsys, monkeypatch):
+    engines = []
+    monkeypatch.setattr(
+        generate, "LLM", lambda *args, **options: engines.append(llm.LLM(*args, **options)) or engines[0]
+    )
+    generate.main([*MODEL, "--prompt", "Hi", "--seed", "3", "--max-tokens", "9"])
+    (answer,) = engines[0].chat([{"role": "user", "content": "Hi"}], generate.SamplingParams(seed=3, max_tokens=9))
+    assert capsys.readouterr().out == answer.text + "\n"
+
+
+def test_a_prompt_is_a_chat_turn_unless_raw(read):
+    assert len(read("--prompt", "Hi")[1][0]) == 1 + len("[user]Hi[assistant]")
+    assert len(read("--prompt", "Hi", "--system", "Be")[1][0]) == 1 + len("[system]Be[user]Hi[assistant]")
+    assert len(read("--prompt", "Hi", "--raw")[1][0]) == 1 + len("Hi")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "one\n 界 two".encode(),
+        "one\r\n 界 two\r\n".encode("utf-8-sig"),
+        "\n\none\n \t\n 界 two\n\n".encode(),
+        "one\r 界 two\r".encode(),
+        "one\r\n 界 two\r\n".encode("utf-16"),
+    ],
+)
+def test_prompt_files_read_alike_however_they_were_saved(read, tmp_path, data):
+    (path := tmp_path / "prompts.txt").write_bytes(data)
+    assert read("--prompt-file", path)[0] == read(stdin=data)[0] == ["one", " 界 two"]
+
+
+def test_flags_override_the_config_file(read, tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text(
+        "layout: {dp: 2, ep: 2}\ndtype: float16\nkv_cache:\n  tokens_per_block: 8"
+    )
+    options = read("--prompt", "Hi", "--config", path, "--dtype", "float32", "--kv-cache-tokens", 96)[2]
+    assert (str(options["layout"]), options["dtype"]) == ("dp2-dep2", "float32")
+    assert options["kv_cache"] == {"tokens_per_block": 8, "max_tokens": 96}
+
+
+@pytest.mark.parametrize(
+    ("args", "data", "message"),
+    [
+        (["--prompt", " "], b"", "Prompt 0 is empty"),
+        (["--prompt", "a" * 600], b"", "Prompt 0 is too long.*context length"),
+        (["--prompt", "a", "--temperature", "-1"], b"", "Invalid temperature -1.0"),
+        (["--prompt", "a", "--max-tokens", "many"], b"", "--max-tokens: invalid int value: 'many'"),
+        (["--prompt", "a", "--layout", "dp512"], b"", "at most 256 can be simulated"),
+        (["--prompt-ids", "1,x"], b"", "--prompt-ids must be whole numbers"),
+        (["--prompt-file", "absent.txt"], b"", "Cannot read absent.txt"),
+        (["--prompt-file", "FILE"], b"\n \n", "There is no prompt in"),
+        (["--prompt-file", "FILE"], b"fine\ncaf\xe9", r"not UTF-8 text \(line 2\)"),
+        (["--config", "FILE"], b"layuot: dep2", "Unknown option 'layuot'. Did you mean 'layout'"),
+        (["--config", "FILE"], b"layout: dep2\nlayout: dep4", "line 2.*'layout' is given twice"),
+        (["--config", "FILE"], b"layout: [", "not valid YAML"),
+        (["--config", "FILE"], b"- dep2", "must hold lines of the form"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_is_loaded(read, tmp_path, args, data, message):
+    (path := tmp_path / "input").write_bytes(data)
+    with pytest.raises(MoEJaxError, match=message):
+        read(*(path if word == "FILE" else word for word in args))

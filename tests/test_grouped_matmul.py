@@ -1,0 +1,102 @@
+"""The grouped matmul, on every backend."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax.kernels.grouped_matmul import Projection, grouped_matmul, plan_tiles
+from moe_jax.kernels.pairing import take
+from tests import oracle
+from tests.helpers import BACKENDS, assert_close, kernels
+
+
+def reference(values, ids, activation):
+    out = np.zeros((*ids.shape, values["w0"].shape[1]))
+    for t, j in zip(*np.nonzero(ids >= 0), strict=True):
+        first, second = (values[f"w{i}"][ids[t, j]] @ values["x"][t] + values[f"b{i}"][ids[t, j]] for i in (0, 1))
+        out[t, j] = oracle.activate(activation, first, second) if activation else first
+    return out
+
+
+def example(tokens, inputs, outputs, dtype):
+    rng = np.random.default_rng(0)
+    ids = rng.permuted(np.tile([-1, 0, 2, 3], (tokens, 1)), axis=1)[:, :2].astype(np.int32)  # Expert 1 gets no row.
+    values = {"x": rng.normal(size=(tokens, inputs))}
+    for i in (0, 1):
+        values[f"w{i}"] = rng.normal(0, 4 * inputs**-0.5, (4, outputs, inputs))  # Large enough to be clamped.
+        values[f"b{i}"] = rng.normal(size=(4, outputs))
+    return {name: value.astype(dtype) for name, value in values.items()}, ids
+
+
+def run(values, ids, rows, activation, backend):
+    tiles = plan_tiles(ids, 4, rows)
+    projections = [Projection(values[f"w{i}"], values[f"b{i}"]) for i in range(2 if activation else 1)]
+    out = grouped_matmul(values["x"], projections, tiles, kernels(backend), gather=True, activation=activation)
+    return take(out, tiles.pairing.row)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "rows", "activation", "dtype"),
+    [
+        (1, 8, 8, 1, None, "float32"),
+        (45, 50, 70, 16, "silu", "float32"),
+        (45, 50, 70, 32, "gelu_tanh", "float32"),
+        (9, 2880, 90, 16, "clamped_swiglu", "bfloat16"),
+        (150, 90, 2880, 64, None, "bfloat16"),
+        (300, 130, 70, 128, "silu", "float16"),
+    ],
+)
+def test_each_row_meets_its_own_expert(backend, tokens, inputs, outputs, rows, activation, dtype):
+    values, ids = example(tokens, inputs, outputs, jnp.dtype(dtype))
+    out = jax.jit(run, static_argnums=(2, 3, 4))(values, ids, rows, activation, backend)
+    assert out.dtype == dtype
+    wanted = reference(jax.tree.map(np.float64, values), ids, activation)
+    assert_close(out, wanted, 1e-5 if dtype == "float32" else 5e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
+def test_gradients_match_the_oracle(backend, activation):
+    values, ids = example(37, 20, 24, np.float32)
+    pull = np.random.default_rng(1).normal(size=(37, 2, 24))
+    gradients = jax.jit(jax.grad(lambda v: (run(v, ids, 16, activation, backend) * pull).sum()))(values)
+    wide = jax.tree.map(np.float64, values)
+    oracle.check_gradients(lambda v: (reference(v, ids, activation) * pull).sum(), wide, gradients)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_unwritten_rows_stay_out_of_the_gradients(backend):
+    tiles = plan_tiles(jnp.array([0] * 5 + [2] * 3 + [-1] * 8)[:, None], 4, 16)
+    x = jnp.where(tiles.pairing.pair[:, None] >= 0, jnp.ones((1, 6)), jnp.nan)
+    _, pull_back = jax.vjp(
+        lambda x, w: grouped_matmul(x, [Projection(w)], tiles, kernels(backend)), x, jnp.ones((4, 6, 6))
+    )
+    grad_x, grad_w = pull_back(x)
+    np.testing.assert_array_equal(grad_w, np.broadcast_to(np.array([5, 0, 3, 0])[:, None, None], (4, 6, 6)))
+    np.testing.assert_array_equal(grad_x, np.nan_to_num(x) * 6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_only_occupied_tiles_are_computed(backend):
+    tiles = plan_tiles(jnp.array([3] * 17 + [-1] * 83)[:, None], 4, 16)
+    out = grouped_matmul(jnp.ones((100, 8)), [Projection(jnp.ones((4, 8, 8)))], tiles, kernels(backend), gather=True)
+    assert (out[:17] == 8).all()
+    assert len(out) > 32
+    assert np.isnan(out[32:]).all()
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_the_buffer_holds_every_routing_of_five_tokens(rows):
+    choices = [(0, 1), (2, 0), (1, 2), (1, -1), (-1, -1)]
+    ids = np.array(list(itertools.product(choices, repeat=5)), np.int32)
+    tiles = jax.device_get(jax.jit(jax.vmap(lambda ids: plan_tiles(ids, 3, rows)))(ids))
+    case, token, choice = np.nonzero(ids >= 0)
+    row = tiles.pairing.row[case, token, choice]
+    np.testing.assert_array_equal(tiles.pairing.pair[case, row], token * 2 + choice)
+    np.testing.assert_array_equal(tiles.expert[case, row // rows], ids[ids >= 0])
+    assert (row // rows < tiles.occupied[case]).all()
+    assert (tiles.pairing.pair >= 0).sum() == len(row)

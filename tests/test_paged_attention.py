@@ -1,0 +1,70 @@
+"""Paged attention, on every backend."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax.kernels.paged_attention import PagedBatch, locate_tokens, paged_attention
+from tests import oracle
+from tests.helpers import BACKENDS, assert_close, kernels
+
+
+def scatter_into_pages(rng, sequences, page_size):
+    """A cache that is NaN wherever nothing was written, and a table of shuffled pages."""
+    width = max(-(-len(rows) // page_size) for rows in sequences)
+    table = rng.permutation(len(sequences) * width).reshape(-1, width).astype(np.int32)
+    cache = np.full((table.size * page_size, *sequences[0].shape[1:]), np.nan, sequences[0].dtype)
+    for pages, rows in zip(table, sequences, strict=True):
+        for position, row in enumerate(rows):
+            cache[pages[position // page_size] * page_size + position % page_size] = row
+    return cache, table
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("query_lens", "kv_lens", "tokens", "heads", "kv_heads", "dim", "page_size", "dtype"),
+    [
+        ([1], [5], 1, 2, 2, 8, 4, "float32"),
+        ([1, 1, 1, 0], [1, 140, 33, 0], 4, 6, 2, 24, 32, "float32"),
+        ([1, 1], [70, 129], 2, 40, 1, 16, 16, "float32"),
+        ([1, 1, 0], [200, 64, 0], 3, 16, 2, 64, 16, "bfloat16"),
+        ([5], [5], 8, 2, 1, 8, 4, "float32"),
+        ([1, 70, 1, 19, 0], [37, 70, 1, 150, 0], 96, 6, 2, 24, 7, "float32"),
+        ([65, 63], [200, 63], 128, 8, 2, 64, 32, "bfloat16"),
+        ([0, 0], [0, 0], 8, 2, 1, 8, 4, "float32"),
+    ],
+)
+def test_it_equals_dense_attention(backend, query_lens, kv_lens, tokens, heads, kv_heads, dim, page_size, dtype):
+    rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
+    sequences = [rng.normal(size=(max(length, 1), 2, kv_heads, dim)).astype(dtype) for length in kv_lens]
+    cache, table = scatter_into_pages(rng, sequences, page_size)
+    q = rng.normal(size=(tokens, heads, dim)).astype(dtype)
+    q[sum(query_lens) :] = np.nan
+    batch = PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), page_size, tokens == len(query_lens))
+    attend = functools.partial(paged_attention, kernels=kernels(backend), scale=0.3)
+    out = jax.jit(attend)(q, cache[:, 0], cache[:, 1], batch)
+
+    wanted, start = np.zeros(q.shape), 0
+    for length, rows in zip(query_lens, map(np.float64, sequences), strict=True):
+        own = slice(start, start := start + length)
+        wanted[own] = oracle.attention(np.float64(q[own]), rows[:, 0], rows[:, 1], 0.3)
+    assert_close(out, wanted, 1e-5 if dtype == np.float32 else 1e-2)
+
+
+def test_tokens_are_located_in_their_own_pages():
+    batch = PagedBatch(jnp.array([[5, 2], [7, 0], [0, 0]]), jnp.array([3, 1, 0]), jnp.array([6, 1, 0]), 4, False)
+    positions, rows = locate_tokens(batch, 6)
+    assert positions.tolist() == [3, 4, 5, 0, 0, 0]
+    assert rows.tolist() == [23, 8, 9, 28, -1, -1]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_length_by_length_matrix_is_made(backend):
+    length = 8192
+    rows, ints = jax.ShapeDtypeStruct((length, 1, 16), jnp.float32), np.zeros(1, np.int32)
+    batch = PagedBatch(np.zeros((1, length // 32), np.int32), ints, ints, 32, False)
+    attend = jax.jit(functools.partial(paged_attention, kernels=kernels(backend), scale=1.0))
+    assert attend.lower(rows, rows, rows, batch).compile().memory_analysis().temp_size_in_bytes < length**2 / 8
