@@ -10,14 +10,18 @@ from typing import Any, NoReturn
 
 import jax
 
-from moe_jax.engine.llm import check_option_names
-from moe_jax.errors import MoEJaxError
+from moe_jax.catalog import presets, recipes
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.llm import OPTIONS, check_option_names
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.quant.quantize import QUANTIZERS
+from moe_jax.sizing.gpus import MEMORY_FRACTION
 from moe_jax.kernels import backend
 from moe_jax.kernels.trust import cache_folder
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
 from moe_jax.options import read_yaml
 from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES, reserve_cpu_devices
-from moe_jax.sharding.layout import Layout, as_layout
+from moe_jax.sharding.layout import Layout
 
 logger = logging.getLogger("moe_jax")
 
@@ -34,7 +38,7 @@ def run(main: Callable[[], None]) -> NoReturn:
     logger.propagate = False
     # JAX's default of 75% is too little for the largest models that fit. It has two names for the setting.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would ask for torch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -53,33 +57,45 @@ def run(main: Callable[[], None]) -> NoReturn:
     sys.exit(0)
 
 
-def add_engine_flags(parser: Parser) -> None:
+def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
     group = parser.add_argument_group("model and engine (a flag overrides --config)")
-    group.add_argument("--model", required=True, help="a checkpoint's folder, or its id on the Hugging Face hub")
-    group.add_argument("--config", metavar="FILE", help="a YAML file of LLM's options")
-    group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2 or dp2-dep4 (default: one device)")
+    group.add_argument("--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}")
+    group.add_argument("--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}")
+    group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2, dp2-dep4 or single")
     group.add_argument("--exchange", help=", ".join(EXCHANGES))
     group.add_argument("--kernels", help=", ".join(backend.CHOICES))
     group.add_argument("--dtype", help=", ".join(["auto", *DTYPES]))
-    group.add_argument("--kv-cache-tokens", type=int, metavar="N", help="kv_cache.max_tokens on each rank (8192)")
-    group.add_argument("--max-batch-size", type=int, metavar="N", help="sequences at once on each rank (64)")
-    group.add_argument("--max-num-tokens", type=int, metavar="N", help="tokens in one step on each rank (512)")
+    group.add_argument("--quantize", help=f"pack the weights as they are read: {', '.join(QUANTIZERS)}")
+    group.add_argument("--random-weights", action="store_true", default=None, help="make weights up; a preset has none")
+    for flag, text in {
+        "--num-layers": "keep only the first N layers",
+        "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens})",
+        "--max-batch-size": f"sequences at once on each rank ({defaults.max_batch_size})",
+        "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens})",
+    }.items():
+        group.add_argument(flag, type=int, metavar="N", help=text)
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    path = Path(os.path.expanduser(name))
+    if not os.path.exists(path) and not name.endswith((".yaml", ".yml")) and len(path.parts) < 2:
+        check_choice("recipe", name, recipes())
+        path = recipes()[name]
+    options = read_yaml(path)
+    try:
+        check_option_names(options)
+    except MoEJaxError as error:
+        raise MoEJaxError(f"{name}: {error}") from None
+    return options
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """`LLM`'s options, from the file and then the flags."""
-    options: dict[str, Any] = {}
-    if args.config is not None:
-        options = read_yaml(Path(args.config))
-        try:
-            check_option_names(options)
-        except MoEJaxError as error:
-            raise MoEJaxError(f"{args.config}: {error}") from None
-    flags = ("layout", "exchange", "kernels", "dtype", "max_batch_size", "max_num_tokens")
-    options |= {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
+    options = {} if args.config is None else _read_config(args.config)
+    options |= {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
     if args.kv_cache_tokens is not None and isinstance(cache := options.get("kv_cache", {}), dict):
         options["kv_cache"] = cache | {"max_tokens": args.kv_cache_tokens}
-    return options | {"layout": as_layout(options.get("layout"))}
+    return options
 
 
 def provide_devices(layout: Layout) -> None:

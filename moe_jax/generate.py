@@ -18,6 +18,7 @@ from moe_jax.engine.prompts import Prompt, PromptReader
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import check_layout
 from moe_jax.options import decode_text, read_text
+from moe_jax.sharding.layout import as_layout
 
 
 def _parser() -> cli.Parser:
@@ -32,7 +33,7 @@ def _parser() -> cli.Parser:
     prompts.add_argument("--raw", action="store_true", help="continue the text as it is, not as a chat turn")
     prompts.add_argument("--system", metavar="TEXT", help="a system message before each chat turn")
     prompts.add_argument("--json", action="store_true", help="print one line of JSON for each prompt")
-    cli.add_engine_flags(parser)
+    cli.add_engine_flags(parser, EngineConfig())
     sampling = parser.add_argument_group("sampling")
     sampling.add_argument("--max-tokens", type=int, default=128, metavar="N", help="(128)")
     sampling.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token (1)")
@@ -126,7 +127,8 @@ def main(argv: list[str] | None = None) -> None:
     engine = EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
 
     # Everything that the user typed is checked before any weights are read.
-    source = open_source(args.model)
+    source = open_source(args.model, options.get("num_layers"))
+    options["layout"] = as_layout(options.get("layout"))
     check_layout(source.config, options["layout"])
     reader = PromptReader.open(source.folder, source.config, engine)
     prompts = _encode(args, reader, params)

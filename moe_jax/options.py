@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
@@ -33,6 +33,14 @@ class Options(pydantic.BaseModel):
             super().__init__(**values)
         except pydantic.ValidationError as error:
             raise MoEJaxError(self._explain(error.errors()[0])) from None
+
+    def over(self, defaults: Self) -> Self:
+        """These options, with those of `defaults` wherever none was given, at any depth."""
+        values = {name: getattr(defaults, name) for name in defaults.model_fields_set}
+        for name in self.model_fields_set:
+            own, below = getattr(self, name), values.get(name)
+            values[name] = own.over(below) if isinstance(own, Options) and isinstance(below, Options) else own
+        return type(self)(**values)
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:

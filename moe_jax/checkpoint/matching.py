@@ -1,66 +1,132 @@
 """Matching the model's weights to a checkpoint's tensors, so that every one on each side is accounted for."""
 
+import dataclasses
+import math
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
-from moe_jax.checkpoint.tensors import Tensor
+from moe_jax.checkpoint.source import Source
+from moe_jax.checkpoint.tensors import FLOATS, Tensor
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.families import Family, Stored
+from moe_jax.models.families import Stored
+from moe_jax.quant.packed import FORMATS, Packed
 
-# One array, or one for each expert.
-type View = np.ndarray | list[np.ndarray]
-
-_RECOMPUTED = re.compile(r".*rotary_emb\.inv_freq")
+# Memory-mapped, so nothing has been read yet.
+type View = np.ndarray | Packed
 
 
 class Matcher:
-    def __init__(self, family: Family, tensors: dict[str, Tensor]) -> None:
-        self._family, self._tensors = family, tensors
+    def __init__(self, source: Source, tensors: dict[str, Tensor]) -> None:
+        self._source, self._tensors = source, tensors
         self._used: set[str] = set()
-
-    def view(self, path: str, shape: tuple[int, ...]) -> View:
-        """The stored values of the weight at `path`, checked but not yet read."""
-        place = self._find(path)
-        if "{expert}" in place.name:
-            return [self._view(place._replace(name=place.name.format(expert=e)), shape[1:]) for e in range(shape[0])]
-        return self._view(place, shape)
 
     def has(self, path: str) -> bool:
         return any(self._exists(place) for place in self._places(path))
 
+    def view(self, path: str, shape: tuple[int, ...]) -> View:
+        """The stored values of the weight at `path`."""
+        place = self._find(path)
+        return _part(self._whole(place, (), shape), place.part)
+
+    def expert_views(self, path: str, shape: tuple[int, ...]) -> list[View]:
+        """The same for a weight whose first axis is the experts: one view for each."""
+        place, (count, *each) = self._find(path), shape
+        if "{expert}" in place.name:
+            places = (place._replace(name=place.name.replace("{expert}", str(e))) for e in range(count))
+            views = [self._whole(one, (), tuple(each)) for one in places]
+        else:
+            stack = self._whole(place, (count,), tuple(each))
+            views = [stack[expert] for expert in range(count)]
+        if len({view.format if isinstance(view, Packed) else None for view in views}) > 1:
+            raise MoEJaxError(f"The tensors {place.name} are not all stored in one format.")
+        return [_part(view, place.part) for view in views]
+
     def check_all_used(self) -> None:
-        if left := sorted(name for name in self._tensors.keys() - self._used if not _RECOMPUTED.fullmatch(name)):
-            raise MoEJaxError(
-                f"The checkpoint has {len(left)} tensor(s) that its config.json does not explain: {_some(left)}."
-            )
+        source = self._source
+        # Draft layers for speculative decoding are stored after the last one.
+        stored = source.fields.count("num_hidden_layers", default=source.config.num_layers)
+        drafts = source.fields.count("num_nextn_predict_layers", default=0, minimum=0)
+        unread = (f"{source.family.prefix}model.layers.{i}." for i in range(source.config.num_layers, stored + drafts))
+        skipped = (*source.family.skipped, *unread)
+        left = sorted(
+            name
+            for name in self._tensors.keys() - self._used
+            if not name.startswith(skipped) and not name.endswith("rotary_emb.inv_freq")
+        )
+        if left:
+            some = ", ".join(left[:3]) + ", ..." * (len(left) > 3)
+            raise MoEJaxError(f"The checkpoint has {len(left)} tensor(s) that its config.json does not explain: {some}.")
 
     def _places(self, path: str) -> list[Stored]:
-        layer = re.match(r"layers\.(\d+)\.", path)
+        family, layer = self._source.family, re.match(r"layers\.(\d+)\.", path)
         key = path.replace(layer[0], "layers.{layer}.", 1) if layer else path
-        if key not in self._family.tensors:
+        if not family.tensors.get(key):
             raise MoEJaxError(f"The model family's table of tensors has no entry for {key!r}.")
         number = layer[1] if layer else ""
-        return [place._replace(name=place.name.replace("{layer}", number)) for place in self._family.tensors[key]]
+        return [p._replace(name=family.prefix + p.name.replace("{layer}", number)) for p in family.tensors[key]]
 
     def _exists(self, place: Stored) -> bool:
-        return place.name.format(expert=0) in self._tensors
+        return any(place.name.replace("{expert}", "0") + end in self._tensors for end in ("", "_packed", "_blocks"))
 
     def _find(self, path: str) -> Stored:
         places = self._places(path)
         return next(filter(self._exists, places), places[0])
 
-    def _view(self, place: Stored, shape: tuple[int, ...]) -> np.ndarray:
-        if place.name not in self._tensors:
-            raise MoEJaxError(f"The checkpoint has no tensor {place.name}, which its config.json calls for.")
-        self._used.add(place.name)
-        array = self._tensors[place.name].array()
-        expected = (*shape[:-2], 2 * shape[-2], shape[-1]) if place.part else shape
-        if array.shape != expected:
-            raise MoEJaxError(f"Tensor {place.name} has shape {array.shape}, but config.json calls for {expected}.")
-        return np.split(array, 2, axis=-2)[place.part == "second_half"] if place.part else array
+    def _whole(self, place: Stored, stack: tuple[int, ...], shape: tuple[int, ...]) -> View:
+        """A tensor as `[*stack, out, ...]`, in whichever format it is stored."""
+        name, shape = place.name, (*stack, shape[0] * (2 if place.part else 1), *shape[1:])
+        if len(shape) == len(stack) + 2 and (packed := self._packed(name, shape)) is not None:
+            return packed
+        if place.transposed:
+            return self._array(name, (*shape[:-2], shape[-1], shape[-2]), FLOATS).swapaxes(-1, -2)
+        return self._array(name, shape, FLOATS)
+
+    def _packed(self, name: str, shape: tuple[int, ...]) -> Packed | None:
+        *rows, inputs = shape
+        if name in self._tensors and self._tensors[name].kind == "F8_E4M3":
+            format, codes = "fp8", self._array(name, shape, ["F8_E4M3"])
+            blocks = (*shape[:-2], math.ceil(shape[-2] / 128), math.ceil(inputs / 128))
+            scales = self._array(name + "_scale_inv", blocks, [*FLOATS, "F8_E8M0"]).astype(np.float32)
+        elif name + "_packed" in self._tensors:
+            format, codes = "int4", self._array(name + "_packed", (*rows, inputs // 8), ["I32"])
+            scales = self._array(name + "_scale", (*rows, inputs // 32), ["BF16", "F16", "F32"])
+            if name + "_shape" in self._tensors:
+                stated = tuple(self._array(name + "_shape", (len(shape),), ["I32", "I64"]).tolist())
+                _check_shape(name, stated, shape)
+        elif name + "_blocks" in self._tensors:
+            format = "mxfp4"
+            codes = self._array(name + "_blocks", (*rows, inputs // 32, 16), ["U8"]).reshape(*rows, -1)
+            scales = self._array(name + "_scales", (*rows, inputs // 32), ["U8", "F8_E8M0"]).view(np.uint8)
+        else:
+            return None
+        if inputs % (4 if format == "fp8" else 32):
+            raise MoEJaxError(f"Tensor {name} has {inputs} inputs, which do not fill whole {format} groups.")
+        return Packed(codes.view(np.int32), scales, format, FORMATS[format].block)
+
+    def _array(self, name: str, shape: tuple[int, ...], kinds: list[str]) -> np.ndarray:
+        if (tensor := self._tensors.get(name)) is None:
+            raise MoEJaxError(f"The checkpoint has no tensor {name}, which its config.json calls for.")
+        if tensor.kind not in kinds:
+            raise MoEJaxError(f"Tensor {name} has type {tensor.kind}, but must have one of {', '.join(kinds)}.")
+        _check_shape(name, tensor.shape, shape)
+        self._used.add(name)
+        return tensor.array()
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+def _check_shape(name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if stored != wanted:
+        raise MoEJaxError(f"Tensor {name} has shape {stored}, but config.json calls for {wanted}.")
+
+
+def _part(view: View, part: str | None) -> View:
+    """Half of the outputs of one matrix or bias."""
+    if part is None:
+        return view
+    half = len(view) // 2
+    rows = {"first_half": np.s_[:half], "second_half": np.s_[half:], "even": np.s_[::2], "odd": np.s_[1::2]}[part]
+    if not isinstance(view, Packed):
+        return view[rows]
+    height = 1 if rows.step else math.gcd(view.block[0], half)  # Blocks must not straddle the two parts.
+    scales = view.scales if view.block[0] == 1 else view.scales[np.arange(2 * half) // view.block[0]]
+    return dataclasses.replace(view, words=view.words[rows], scales=scales[rows][::height], block=(height, view.block[1]))

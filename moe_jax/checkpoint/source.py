@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_jax.errors import MoEJaxError
+from moe_jax.catalog import presets
+from moe_jax.checkpoint.storage import declared_format
+from moe_jax.errors import MoEJaxError, check_count, suggest
+from moe_jax.models import families
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.families import Family, Fields, family_of
-from moe_jax.options import read_text
+from moe_jax.models.families import Family
+from moe_jax.models.families.family import Fields
+from moe_jax.options import read_text, read_yaml
 
 type SourceName = str | os.PathLike[str]
 
@@ -19,36 +23,64 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    folder: Path
+    """A preset has no folder, and `hub_id` says where its weights are published."""
+
+    folder: Path | None
     hub_id: str | None
     fields: Fields
     family: Family
     config: ModelConfig
+    format: str | None
 
     def fetch(self, names: Sequence[str]) -> None:
         """Make sure that a hub model's files are in the folder."""
-        if self.hub_id and not all((self.folder / name).exists() for name in names):
+        if self.hub_id and self.folder and not all((self.folder / name).exists() for name in names):
             _download(self.hub_id, names, revision=self.folder.name)  # The folder is named after its commit.
 
 
-def open_source(name: SourceName) -> Source:
-    """A folder, or else a hub id."""
+def open_source(name: SourceName, num_layers: int | None = None) -> Source:
+    """A folder or a config file if one has that name, else a preset, else a hub id."""
     if not isinstance(name, str | os.PathLike):
         raise MoEJaxError(f"A model is named by a folder or a hub id, not by a {type(name).__name__}.")
-    path, hub_id = Path(name).expanduser(), None
-    if name == "" or not os.path.isdir(path):
-        if not isinstance(name, str) or name.count("/") != 1 or name.startswith((".", "/", "~")) or path.exists():
-            raise MoEJaxError(
-                f"Unknown model {os.fspath(name)!r}: it is not a folder, nor a hub id such as "
-                "'ibm-granite/granite-3.1-1b-a400m-instruct'."
-            )
-        path, hub_id = _download(name, _SMALL_FILES), name
-    fields = Fields(read_json(path / "config.json"))
+    text, hub_id = os.fspath(name), None
+    path, preset = Path(os.path.expanduser(text)), presets().get(text.lower().replace("_", "-"))
+    folder: Path | None
+    if text and os.path.isdir(path):
+        folder, path = path.absolute(), path / "config.json"
+    elif text.endswith(".json") or os.path.isfile(path):
+        folder = path.parent.absolute() if path.name == "config.json" else None
+    elif preset:
+        folder, path = None, preset
+    elif isinstance(name, str) and text.count("/") == 1 and not text.startswith((".", "/", "~")):
+        folder, hub_id = _download(text, _SMALL_FILES), text
+        path = folder / "config.json"
+    else:
+        raise MoEJaxError(
+            f"Unknown model {text!r}: it is not a folder, a hub id such as "
+            f"'ibm-granite/granite-3.1-1b-a400m-instruct', or a preset. {suggest(text, presets())}"
+        )
+    if path == preset:
+        content = read_yaml(path)
+        hub_id, fields = content["hub_id"], Fields(content["config"])
+    else:
+        fields = Fields(read_json(path))
     try:
-        family = family_of(fields)
-        return Source(path.absolute(), hub_id, fields, family, family.read_config(fields))
+        # A multimodal model nests its language model's fields, which win over the outer ones.
+        fields = Fields(fields | fields.section("text_config") | {"model_type": fields.get("model_type")})
+        family = families.get(fields["model_type"])
+        config, format = family.read_config(fields), declared_format(fields)
     except MoEJaxError as error:
-        raise MoEJaxError(f"{path / 'config.json'}: {error}") from None
+        raise MoEJaxError(f"{path}: {error}") from None
+    return Source(folder, hub_id, fields, family, _first_layers(config, num_layers), format)
+
+
+def _first_layers(config: ModelConfig, count: int | None) -> ModelConfig:
+    if count is None:
+        return config
+    check_count("num_layers", count)
+    if count > config.num_layers:
+        raise MoEJaxError(f"num_layers = {count} is more than the model's {config.num_layers}.")
+    return dataclasses.replace(config, num_layers=count)
 
 
 def read_json(path: Path) -> dict[str, Any]:

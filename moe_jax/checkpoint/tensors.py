@@ -12,7 +12,11 @@ from moe_jax.checkpoint.source import Source, read_json
 from moe_jax.errors import MoEJaxError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES: dict[str, Any] = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+FLOATS = ["BF16", "F16", "F32", "F64"]
+_DTYPES: dict[str, Any] = {
+    **dict(zip(FLOATS, (jnp.bfloat16, np.float16, np.float32, np.float64), strict=True)),
+    **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu, "U8": np.uint8, "I32": np.int32, "I64": np.int64},
+}
 
 
 class Tensor(NamedTuple):
@@ -22,12 +26,15 @@ class Tensor(NamedTuple):
     data: np.ndarray  # Bytes.
 
     def array(self) -> np.ndarray:
-        if self.kind not in _DTYPES:
-            raise MoEJaxError(f"Tensor {self.name} has type {self.kind}; the supported ones are {', '.join(_DTYPES)}.")
         return self.data.view(_DTYPES[self.kind]).reshape(self.shape)
 
 
 def open_tensors(source: Source) -> dict[str, Tensor]:
+    if source.folder is None:
+        published = f", or name the published model, {source.hub_id}" if source.hub_id else ""
+        raise MoEJaxError(
+            f"A preset or a lone config has no weights. Pass random_weights=True (--random-weights){published}."
+        )
     names = _file_names(source.folder)
     source.fetch(names)
     if names == [_SINGLE] and not (source.folder / _SINGLE).exists():

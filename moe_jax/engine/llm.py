@@ -22,18 +22,19 @@ from moe_jax.progress import progress_bar, track
 type Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 
 LOAD_OPTIONS = tuple(inspect.signature(load).parameters)[1:]
+OPTIONS = (*LOAD_OPTIONS, *EngineConfig.model_fields)
 
 
 def check_option_names(options: Mapping[str, Any]) -> None:
     for name in options:
-        check_choice("option", name, (*LOAD_OPTIONS, *EngineConfig.model_fields))
+        check_choice("option", name, OPTIONS)
 
 
 class LLM:
     """Generates text with continuous batching, chunked prefill and a paged KV cache. Use it from one thread.
 
     Args:
-        source: A folder or a hub id, as for `load`; or a loaded model, whose weights are then shared, not copied.
+        source: A folder, a hub id or a preset, as for `load`; or a loaded model, whose weights are then shared, not copied.
         **options: Those of `load`, and:
 
             - `kv_cache`: a mapping with `max_tokens` on each rank (8,192) and `tokens_per_block` (32).
@@ -58,7 +59,7 @@ class LLM:
                 )
             self.model, self._reader = source, PromptReader.open(source.folder, source.config, self.config)
         else:
-            opened = open_source(source)
+            opened = open_source(source, load_options.get("num_layers"))
             self._reader = PromptReader.open(opened.folder, opened.config, self.config)
             self.model = load(source, **load_options)
         self._runner = Runner(self.model, self.config)

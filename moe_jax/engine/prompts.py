@@ -14,6 +14,8 @@ from moe_jax.models.config import ModelConfig
 
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
+_TEXT_ONLY = "Only text is supported: the vision part of a model such as Kimi-K2.5 is not loaded."
+
 
 class Prompt(NamedTuple):
     text: str | None
@@ -68,6 +70,8 @@ class PromptReader:
             for token in tokens:
                 if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < self.vocab_size:
                     raise MoEJaxError(f"{what} holds {token!r}, but token ids are from 0 to {self.vocab_size - 1}.")
+        if not self.tokenizer.media_ids.isdisjoint(ids):
+            raise MoEJaxError(f"{name} holds the placeholder token of an image. {_TEXT_ONLY}")
         if params.stop:
             self.tokenizer.require("A stop string")
         return Prompt(text, [int(token) for token in ids], params)
@@ -75,6 +79,8 @@ class PromptReader:
 
 def _as_list(values: Any, name: str) -> list[Any]:
     values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, Mapping) and "multi_modal_data" in values:
+        raise MoEJaxError(f"{name} has multi_modal_data, such as an image. {_TEXT_ONLY}")
     if not isinstance(values, Iterable) or isinstance(values, Mapping | bytes):
         raise MoEJaxError(f"{name} must be a string or a list, not a {type(values).__name__}.")
     return list(values)
@@ -98,5 +104,10 @@ def _check_conversation(index: int, conversation: Any) -> None:
         raise MoEJaxError(
             f"Conversation {index} must be a list of messages such as {{'role': 'user', 'content': 'Hi'}}."
         )
+    for content in (message.get("content") for message in conversation):
+        for part in content if isinstance(content, list | tuple) else [content]:
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            if kind not in ("text", "str", "NoneType"):
+                raise MoEJaxError(f"Conversation {index} has content of type {kind!r}. {_TEXT_ONLY}")
     if not any(message.get("content") for message in conversation):
         raise MoEJaxError(f"Conversation {index} is empty. Give it a message with some content.")

@@ -9,11 +9,11 @@ from jaxtyping import Array, Int
 
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.sampler import Draws, Samples, sample
-from moe_jax.kernels.paged_attention import PagedBatch
-from moe_jax.models.context import Paged
+from moe_jax.kernels.paged_attention import PagedBatch, Pages
+from moe_jax.models.context import Paged, cached_heads
 from moe_jax.models.decoder import Model, run_blocks, score
 
-type Cache = list[Any]
+type Cache = list[Pages]
 
 _CPU_COMPILER_OPTIONS = {
     # Let a one-row matmul stay one fused loop, which reads its weights once, and let that loop use every core.
@@ -68,13 +68,14 @@ def blank_inputs(model: Model, config: EngineConfig, bucket: Bucket) -> Any:
 
 
 def cache_shapes(model: Model, config: EngineConfig) -> Cache:
-    partition = model.runtime.partition
-    rows = partition.size("tokens") * config.kv_cache.num_pages * config.kv_cache.tokens_per_block
-    sharding = partition.sharding("tokens", "dense")
-    return [
-        row._make(jax.ShapeDtypeStruct((rows, *shape), model.runtime.dtype, sharding=sharding) for shape in row)
-        for row in (block.attention.cache_row() for block in model.layers)
-    ]
+    runtime = model.runtime
+    rows = runtime.partition.size("tokens") * config.kv_cache.num_pages * config.kv_cache.tokens_per_block
+    sharding = runtime.partition.sharding("tokens", "dense")
+
+    def shape(heads: int, dim: int) -> Any:
+        return jax.ShapeDtypeStruct((rows, cached_heads(heads, runtime), dim), runtime.dtype, sharding=sharding)
+
+    return [Pages(**{name: shape(*row) for name, row in block.attention.cache_row().items()}) for block in model.layers]
 
 
 def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages.Lowered:

@@ -10,7 +10,7 @@ from moe_jax.errors import MoEJaxError
 
 type Conversation = Sequence[Mapping[str, Any]]
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
 
 class Tokenizer:
@@ -51,21 +51,39 @@ class Tokenizer:
     @functools.cached_property
     def eos_ids(self) -> frozenset[int]:
         """Checkpoints name them in three places, which often differ. All of them count."""
-        found = [self._backend.eos_token_id] if self._backend is not None else []
+        own = None if self._backend is None else self._backend.eos_token_id
+        return self._configured("eos_token_id") | _as_ids(own, "The tokenizer's eos_token_id")
+
+    @functools.cached_property
+    def media_ids(self) -> frozenset[int]:
+        """The tokens that a multimodal model would replace with an image."""
+        return self._configured("media_placeholder_token_id")
+
+    def _configured(self, field: str) -> frozenset[int]:
+        found = frozenset[int]()
         for name in ("config.json", "generation_config.json"):
             if self._folder and (path := self._folder / name).exists():
-                value = read_json(path).get("eos_token_id")
-                ids = value if isinstance(value, list) else [value]
-                if not all(token is None or type(token) is int for token in ids):
-                    raise MoEJaxError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}.")
-                found += ids
-        return frozenset(token for token in found if token is not None)
+                fields = read_json(path)
+                for section in (fields, fields.get("text_config") or {}):
+                    found |= _as_ids(section.get(field), f"{path}: {field}")
+        return found
+
+
+def _as_ids(value: Any, name: str) -> frozenset[int]:
+    ids = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
+    if not all(type(token) is int for token in ids):
+        raise MoEJaxError(f"{name} must be an id or a list of ids, not {value!r}.")
+    return frozenset(ids)
 
 
 def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
     try:
+        if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+            from moe_jax.engine.kimi_tokenizer import KimiTokenizer
+
+            return KimiTokenizer(folder)
         # An empty config keeps transformers from reading config.json, which it may not know, or may want to run.
         return AutoTokenizer.from_pretrained(folder, config=PreTrainedConfig(), trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exceptions.

@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 from jax.typing import DTypeLike
 
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.trust import Trial, find_fault
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,6 @@ class Kernels:
     device: jax.Device
 
     def __post_init__(self) -> None:
-        check_choice("kernels", self.choice, CHOICES)
         if self.choice == "pallas" and (obstacle := _obstacle(self.device)):
             raise MoEJaxError(
                 f"kernels='pallas' cannot run: {obstacle}. Use 'auto' or 'xla', or 'interpret' to run the same "

@@ -1,43 +1,44 @@
-"""Grouped-query attention."""
+"""Grouped-query attention, with optional sliding window, sinks and QK norm."""
 
-import math
-from typing import Any
-
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.config import AttentionConfig
-from moe_jax.models.context import Context, Pages
-from moe_jax.models.parts import Linear
-from moe_jax.models.rope import rotate
+from moe_jax.models.context import Context, attend, cached_heads
+from moe_jax.models.parts import Linear, RMSNorm
 from moe_jax.moe.weights import WeightMaker
 
 
 class Attention(nnx.Module):
-    """Where the ranks do not divide the KV heads, every rank holds all of `k` and `v`, and caches the heads it needs.
+    """Where the ranks do not divide the KV heads, every rank holds all of `k` and `v`.
 
-    Copying the weights instead would let the copies drift apart in training.
+    Repeating their weights instead would let the copies drift apart in training.
     """
 
-    def __init__(self, config: AttentionConfig, hidden: int, maker: WeightMaker) -> None:
-        self.config, self.runtime = config, maker.runtime
-        self.cached_heads = math.lcm(config.num_kv_heads, maker.runtime.partition.size("dense"))
+    def __init__(self, config: AttentionConfig, hidden: int, window: int | None, eps: float, maker: WeightMaker) -> None:
+        self.config, self.runtime, self.variant = config, maker.runtime, Variant(config.scale, window)
         width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        split_kv = self.cached_heads == config.num_kv_heads
-        self.q = Linear(hidden, width, maker, split_out=True, bias=config.bias)
-        self.k = Linear(hidden, kv_width, maker, split_out=split_kv, bias=config.bias)
-        self.v = Linear(hidden, kv_width, maker, split_out=split_kv, bias=config.bias)
-        self.out = Linear(width, hidden, maker, split_in=True, bias=config.bias)
+        split_kv = cached_heads(config.num_kv_heads, maker.runtime) == config.num_kv_heads
+        self.q = Linear(hidden, width, maker, split="out", bias=config.bias)
+        self.k = Linear(hidden, kv_width, maker, split="out" if split_kv else None, bias=config.bias)
+        self.v = Linear(hidden, kv_width, maker, split="out" if split_kv else None, bias=config.bias)
+        self.out = Linear(width, hidden, maker, split="in", bias=config.bias)
+        self.q_norm = RMSNorm(config.head_dim, eps, maker) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_dim, eps, maker) if config.qk_norm else None
+        self.sinks = maker.vector((config.num_heads,), ("dense",)) if config.sinks else None
 
-    def cache_row(self) -> Any:
-        """The shape of what one token leaves in each array of the cache."""
-        return Pages._make([(self.cached_heads, self.config.head_dim)] * 2)
+    def cache_row(self) -> dict[str, tuple[int, int]]:
+        """The heads and lanes that a token leaves in each field of `Pages`."""
+        return dict.fromkeys(("keys", "values"), (self.config.num_kv_heads, self.config.head_dim))
 
-    def __call__(self, x: Float[Array, "tokens hidden"], context: Context, pages: Any) -> tuple[Array, Any]:
-        config = self.config
-        q, k, v = (linear(x).reshape(len(x), -1, config.head_dim) for linear in (self.q, self.k, self.v))
-        q, k = (rotate(heads, context.positions, config.rope_theta) for heads in (q, k))
-        k, v = (jnp.repeat(heads, self.cached_heads // config.num_kv_heads, axis=1) for heads in (k, v))
-        mixed, pages = context.attend(q, k, v, pages, config.scale, self.runtime)
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None
+    ) -> tuple[Float[Array, "tokens hidden"], Pages | None]:
+        q, k, v = (linear(x).reshape(len(x), -1, self.config.head_dim) for linear in (self.q, self.k, self.v))
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = (self.config.rope.rotate(heads, context.positions) for heads in (q, k))
+        sinks = None if self.sinks is None else self.sinks[...]
+        mixed, pages = attend(context, self.variant, self.runtime, Queries(q), Pages(k, v), pages, sinks)
         return self.out(mixed.reshape(len(x), -1)), pages

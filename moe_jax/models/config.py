@@ -3,40 +3,87 @@
 import dataclasses
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.models.rope import Rope
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
 from moe_jax.sharding import Layout, Partition
 
 
+def _check_rotary(dim: int) -> None:
+    if dim % 2 or not dim:
+        raise MoEJaxError(f"Rotary embeddings need an even number of lanes, not {dim}.")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
-    """Grouped-query attention. `scale` multiplies the scores."""
+    """Grouped-query attention. `scale` multiplies the scores, and `qk_norm` normalises each head before RoPE."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
     scale: float
-    rope_theta: float
+    rope: Rope
     bias: bool = False
+    qk_norm: bool = False
+    sinks: bool = False
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise MoEJaxError(f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads evenly.")
-        if self.head_dim % 2:
-            raise MoEJaxError(f"Rotary embeddings need an even head size, not {self.head_dim}.")
+        _check_rotary(self.head_dim)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """A small attention of its own, which chooses the `top_k` keys that each query sees."""
+
+    num_heads: int
+    head_dim: int
+    top_k: int
+    rope: Rope
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentAttentionConfig:
+    """DeepSeek's multi-head latent attention. A head's query and key have `nope_dim + rope_dim` lanes."""
+
+    num_heads: int
+    q_rank: int | None
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    scale: float
+    rope: Rope
+    bias: bool = False
+    indexer: IndexerConfig | None = None
+
+    def __post_init__(self) -> None:
+        _check_rotary(self.rope_dim)
+        if self.indexer and (self.q_rank is None or self.indexer.head_dim < self.rope_dim):
+            raise MoEJaxError("An indexer needs q_lora_rank, and an index_head_dim of at least qk_rope_head_dim.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """A pre-norm decoder. The three scales multiply the embeddings, each block's output, and the logits."""
+    """A pre-norm decoder. The three scales multiply the embeddings, each block's output, and the logits.
+
+    Attributes:
+        dense_layers: The blocks that have an MLP of `dense_width` in place of experts.
+        windowed_layers: The blocks whose queries see only the last `window` positions.
+    """
 
     vocab_size: int
     num_layers: int
     max_positions: int
-    attention: AttentionConfig
+    attention: AttentionConfig | LatentAttentionConfig
     moe: MoEConfig
     norm_eps: float
     tie_embeddings: bool = False
+    dense_layers: tuple[int, ...] = ()
+    dense_width: int = 0
+    windowed_layers: tuple[int, ...] = ()
+    window: int | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -49,3 +96,4 @@ class ModelConfig:
 def check_layout(config: ModelConfig, layout: Layout) -> None:
     checks.check_layout(config.moe, layout)
     Partition(layout).check_divides("dense", config.attention.num_heads, "num_attention_heads")
+    Partition(layout).check_divides("dense", config.dense_width, "the dense layers' intermediate_size")

@@ -13,10 +13,12 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.attention import Attention
-from moe_jax.models.config import ModelConfig
+from moe_jax.models.config import AttentionConfig, ModelConfig
 from moe_jax.models.context import Context, Sequences
-from moe_jax.models.parts import RMSNorm, Vocabulary
+from moe_jax.models.latent_attention import LatentAttention
+from moe_jax.models.parts import MLP, RMSNorm, Vocabulary
 from moe_jax.moe.checks import as_array, check_ids, check_shape
+from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
@@ -25,29 +27,47 @@ from moe_jax.sharding.partition import leading_spec
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, maker: WeightMaker) -> None:
-        runtime = maker.runtime
+    """Attention, then either `moe` or, in a dense block, `mlp`. The other is None."""
+
+    def __init__(self, config: ModelConfig, index: int, maker: WeightMaker) -> None:
+        runtime, hidden, dense = maker.runtime, config.hidden_size, index in config.dense_layers
+        window = config.window if index in config.windowed_layers else None
         self.residual_scale = config.residual_scale
-        self.attention_norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
-        self.attention = Attention(config.attention, config.hidden_size, maker)
-        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
-        self.moe = MoE(
-            config.moe,
-            rngs=maker.rngs,
-            layout=runtime.layout,
-            dtype=runtime.dtype,
-            param_dtype=runtime.param_dtype,
-            kernels=runtime.kernels_choice,
-            exchange=runtime.exchange,
-            moe_max_num_tokens=runtime.moe_max_num_tokens,
+        self.attention_norm = RMSNorm(hidden, config.norm_eps, maker)
+        self.attention = (
+            Attention(config.attention, hidden, window, config.norm_eps, maker)
+            if isinstance(config.attention, AttentionConfig)
+            else LatentAttention(config.attention, hidden, maker)
         )
+        self.mlp_norm = RMSNorm(hidden, config.norm_eps, maker)
+        self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None
+        self.moe = None if dense else _make_moe(config.moe, runtime, maker.rngs)
+
+
+def _make_moe(config: MoEConfig, runtime: Runtime, rngs: nnx.Rngs) -> MoE:
+    return MoE(
+        config,
+        rngs=rngs,
+        layout=runtime.layout,
+        dtype=runtime.dtype,
+        param_dtype=runtime.param_dtype,
+        kernels=runtime.kernels_choice,
+        exchange=runtime.exchange,
+        moe_max_num_tokens=runtime.moe_max_num_tokens,
+    )
 
 
 @jax.jit  # Blocks of one kind have one tree structure, so they are traced once.
-def _run_block(block: Block, x: Array, context: Context, pages: Any, routes: Array | None) -> tuple[Array, Any, MoEAux]:
+def _run_block(
+    block: Block, x: Array, context: Context, pages: Any, routes: Array | None
+) -> tuple[Array, Any, MoEAux | None]:
     update, pages = block.attention(block.attention_norm(x), context, pages)
     x = _add(x, update, block.residual_scale)
-    update, aux = block.moe(block.mlp_norm(x), mask=context.real, routed_experts=routes, return_aux=True)
+    if block.moe is not None:
+        update, aux = block.moe(block.mlp_norm(x), mask=context.real, routed_experts=routes, return_aux=True)
+    else:
+        assert block.mlp is not None
+        update, aux = block.mlp(block.mlp_norm(x)), None
     return _add(x, update, block.residual_scale), pages, aux
 
 
@@ -68,7 +88,7 @@ class Model(nnx.Module):
         self.config, self.runtime, self.folder = config, runtime, folder
         maker = WeightMaker(runtime, rngs)
         self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker)
-        self.layers = nnx.List([Block(config, maker) for _ in range(config.num_layers)])
+        self.layers = nnx.List([Block(config, i, maker) for i in range(config.num_layers)])
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
         self.head = None if config.tie_embeddings else Vocabulary(config.vocab_size, config.hidden_size, maker)
 
@@ -78,7 +98,7 @@ class Model(nnx.Module):
 
     @property
     def moe_layer_ids(self) -> tuple[int, ...]:
-        return tuple(range(self.config.num_layers))
+        return tuple(i for i, block in enumerate(self.layers) if block.moe is not None)
 
     def __call__(
         self,
@@ -118,6 +138,8 @@ class Model(nnx.Module):
             routes = extras["routed_experts"] = as_array("routed_experts", routed_experts)
             check_shape("routed_experts", routes, (*ids.shape, len(self.moe_layer_ids), self.config.moe.top_k))
             check_ids("routed_experts", routes, -1, self.config.moe.num_experts)
+        if return_aux and not self.moe_layer_ids:
+            raise MoEJaxError("return_aux has nothing to return: the model is cut off before its first MoE layer.")
         return _forward(self, ids, extras, return_aux)
 
 
@@ -133,16 +155,17 @@ def run_blocks(
     x = x.astype(model.runtime.dtype)
     new_cache, auxes = [], list[MoEAux]()
     for block, pages in zip(model.layers, cache, strict=True):
-        x, pages, aux = _run_block(block, x, context, pages, None if routes is None else routes[:, len(auxes)])
+        replayed = None if routes is None or block.moe is None else routes[:, len(auxes)]
+        x, pages, aux = _run_block(block, x, context, pages, replayed)
         new_cache.append(pages)
-        auxes.append(aux)
+        auxes += [aux] if aux else []
     return x, new_cache, auxes
 
 
 def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
     """Logits, from the last block's output."""
     head = model.embedding if model.head is None else model.head
-    return head.exact(model.norm(x))[:, : head.size] * model.config.logit_scale
+    return head(model.norm(x), jnp.float32)[:, : head.size] * model.config.logit_scale
 
 
 @functools.partial(jax.jit, static_argnums=3)

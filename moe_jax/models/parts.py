@@ -1,18 +1,22 @@
-"""The decoder's small parts: linear maps, norms and the vocabulary's table."""
+"""The decoder's small parts: linear maps, the dense MLP, norms and the vocabulary's table."""
+
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.dense import project
+from moe_jax.kernels.grouped_matmul import linear
 from moe_jax.kernels.pairing import take
-from moe_jax.moe.weights import WeightMaker
+from moe_jax.moe.experts import GatedMLP, projections, run_mlp
+from moe_jax.moe.weights import WeightMaker, specs_in_use, values_of
 from moe_jax.sharding import Dim
 
 
 class Linear(nnx.Module):
-    """`x @ weight.T + bias`, split over its outputs or its inputs if `split_out` or `split_in` says so."""
+    """`x @ weight.T + bias`. Without attention DP, the ranks share out its outputs or inputs as `split` says."""
 
     def __init__(
         self,
@@ -20,40 +24,62 @@ class Linear(nnx.Module):
         outputs: int,
         maker: WeightMaker,
         *,
-        split_out: bool = False,
-        split_in: bool = False,
+        split: Literal["out", "in"] | None = None,
         bias: bool = False,
+        packable: bool = True,
     ) -> None:
         self.runtime = maker.runtime
-        self.out_dim: Dim | None = "dense" if split_out else None
-        self.weight = maker.matrix((outputs, inputs), ("stored", "dense") if split_in else (self.out_dim, "stored"))
+        self.out_dim: Dim | None = "dense" if split == "out" else None
+        self.in_dim: Dim | None = "dense" if split == "in" else None
+        dims: tuple[Dim | None, Dim] = ("stored", "dense") if split == "in" else (self.out_dim, "stored")
+        self.weight = maker.matrix((outputs, inputs), dims, kind="dense" if packable else None)
         self.bias = maker.vector((outputs,), (self.out_dim,)) if bias else None
 
-    def __call__(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
-        return self.exact(x).astype(x.dtype)
-
-    def exact(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
-        """The result before it is rounded from float32."""
+    def __call__(self, x: Float[Array, "tokens in"], dtype: DTypeLike | None = None) -> Float[Array, "tokens out"]:
+        """The result has the type of `x` unless another is given."""
         partition = self.runtime.partition
-        matvec = self.runtime.kernels.on_cpu and len(x) == partition.size("tokens")
-        y = partition.constrain(project(x, self.weight[...], matvec=matvec), "tokens", self.out_dim)
-        return y if self.bias is None else y + self.bias[...].astype(jnp.float32)
+
+        def local(x: Array, weight: Any) -> Array:
+            y = linear(x, weight, self.runtime.kernels).astype(dtype or x.dtype)
+            return lax.psum(y, partition.axes(self.in_dim)) if self.in_dim else y
+
+        specs = partition.spec("tokens", self.in_dim), specs_in_use(self.weight, partition)
+        y = partition.per_rank(local, specs, partition.spec("tokens", self.out_dim))(x, values_of(self.weight))
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
 class Vocabulary(Linear):
-    """A row for each token: `embed` looks rows up, and `exact` scores against them.
+    """A row for each token: `embed` looks rows up, and a call scores against them.
 
     Rows are added so that the table splits evenly. No id reaches them, and callers cut their logits off.
     """
 
     def __init__(self, size: int, hidden: int, maker: WeightMaker) -> None:
-        super().__init__(hidden, size + -size % maker.runtime.partition.size("dense"), maker, split_out=True)
+        rows = size + -size % maker.runtime.partition.size("dense")
+        super().__init__(hidden, rows, maker, split="out", packable=False)
         self.size = size
 
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         """A traced id out of range cannot raise, so it gives NaN."""
         rows = take(self.weight[...], jnp.where(ids < self.size, ids, -1), jnp.nan)
         return self.runtime.partition.constrain(rows, "tokens", None)
+
+
+class MLP(GatedMLP):
+    """What a dense block has in place of experts."""
+
+    def __init__(self, hidden: int, width: int, activation: str, maker: WeightMaker) -> None:
+        super().__init__(hidden, width, maker)
+        self.activation, self.runtime = activation, maker.runtime
+
+    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+        partition, variables = self.runtime.partition, projections(self)
+
+        def local(weights: Any, x: Array) -> Array:
+            return lax.psum(run_mlp(weights, self.activation, self.runtime, x), partition.axes("dense"))
+
+        tokens = partition.spec("tokens")
+        return partition.per_rank(local, (specs_in_use(variables, partition), tokens), tokens)(values_of(variables), x)
 
 
 class RMSNorm(nnx.Module):
@@ -65,3 +91,13 @@ class RMSNorm(nnx.Module):
         wide = x.astype(jnp.float32)
         wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
         return (wide * self.weight[...].astype(jnp.float32)).astype(x.dtype)
+
+
+class LayerNorm(RMSNorm):
+    def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
+        super().__init__(size, eps, maker)
+        self.bias = maker.vector((size,), (None,))
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        wide = x.astype(jnp.float32)
+        return (super().__call__(wide - wide.mean(-1, keepdims=True)) + self.bias[...]).astype(x.dtype)

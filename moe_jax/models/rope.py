@@ -1,17 +1,57 @@
-"""Rotary position embeddings."""
+"""Rotary position embeddings, with YaRN's extension of the context."""
+
+import dataclasses
+import math
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 
-def rotate(
-    x: Float[Array, "tokens heads dim"], positions: Int[Array, " tokens"], theta: float
-) -> Float[Array, "tokens heads dim"]:
-    """Turn each pair (i, i + dim / 2) by an angle proportional to the position."""
-    dim = x.shape[-1]
-    frequencies = (theta ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
-    angles = positions.astype(jnp.float32)[:, None, None] * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Yarn:
+    """Pairs that turn fewer than `beta_slow` times over `original_length` are slowed by `factor`; those that turn
+    more than `beta_fast` times are left alone; a ramp joins the two. `amplitude` multiplies the rotated lanes.
+    """
+
+    factor: float
+    original_length: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    amplitude: float
+
+    def ramp_limits(self, dim: int, theta: float) -> tuple[float, float]:
+        low, high = (
+            dim * math.log(self.original_length / (2 * math.pi * turns)) / (2 * math.log(theta))
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        return max(low, 0), min(high, dim - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Lanes are paired as (i, i + dim / 2), or as (2i, 2i + 1) if `interleaved`."""
+
+    theta: float
+    yarn: Yarn | None = None
+    interleaved: bool = False
+
+    def frequencies(self, dim: int) -> np.ndarray:
+        frequencies = self.theta ** -(np.arange(0, dim, 2) / dim)
+        if self.yarn:
+            low, high = self.yarn.ramp_limits(dim, self.theta)
+            slowed = np.clip((np.arange(dim // 2) - low) / (high - low or 1e-3), 0, 1)
+            frequencies *= 1 - slowed + slowed / self.yarn.factor
+        return frequencies.astype(np.float32)
+
+    def rotate(self, x: Float[Array, "tokens heads dim"], positions: Int[Array, " tokens"]) -> Array:
+        """The result's lanes are always in halves, which no product of a query and a key can tell."""
+        angles = positions.astype(jnp.float32)[:, None, None] * self.frequencies(x.shape[-1])
+        amplitude = self.yarn.amplitude if self.yarn else 1.0
+        cos, sin = jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
+        wide = x.astype(jnp.float32)
+        first, second = (wide[..., 0::2], wide[..., 1::2]) if self.interleaved else jnp.split(wide, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

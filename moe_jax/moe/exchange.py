@@ -25,9 +25,7 @@ def exchange(
 ) -> Float[Array, "tokens hidden"]:
     """The routed output of this rank's tokens. Where ranks share their tokens, it is this rank's part of it."""
     partition, ranks = runtime.partition, runtime.layout.ep
-    # With more ranks than choices, gathering sends every token to ranks that have no use for it.
-    all_to_all = ranks > ids.shape[1] if runtime.exchange == "auto" else runtime.exchange == "all_to_all"
-    if not (all_to_all and ranks > 1 and runtime.layout.attention_dp):
+    if not runtime.uses_all_to_all(ids.shape[1]):
         return _gathered(compute, partition.axes("senders"), x, ids, weights)
 
     def across_ranks(x: Array, ids: Array, weights: Array) -> Array:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.dense import ACTIVATIONS, project
-from moe_jax.kernels.grouped_matmul import Projection, grouped_matmul, plan_tiles, tile_rows
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.grouped_matmul import Projection, grouped_matmul, linear, plan_tiles, tile_rows
 from moe_jax.kernels.pairing import collect
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import Runtime
@@ -27,9 +27,9 @@ class Experts(nnx.Module):
 
     def __init__(self, config: MoEConfig, maker: WeightMaker) -> None:
         experts, hidden, width = config.num_experts, config.hidden_size, config.intermediate_size
-        self.gate = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"))
-        self.up = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"))
-        self.down = maker.matrix((experts, hidden, width), ("experts", "stored", "expert_width"))
+        self.gate = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"), "experts")
+        self.up = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"), "experts")
+        self.down = maker.matrix((experts, hidden, width), ("experts", "stored", "expert_width"), "experts")
         biased = config.expert_bias
         self.gate_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
         self.up_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
@@ -40,9 +40,9 @@ class GatedMLP(nnx.Module):
     """The weights of one dense gated MLP. Several shared experts are one wide one."""
 
     def __init__(self, hidden: int, width: int, maker: WeightMaker) -> None:
-        self.gate = maker.matrix((width, hidden), ("dense", "stored"))
-        self.up = maker.matrix((width, hidden), ("dense", "stored"))
-        self.down = maker.matrix((hidden, width), ("stored", "dense"))
+        self.gate = maker.matrix((width, hidden), ("dense", "stored"), "dense")
+        self.up = maker.matrix((width, hidden), ("dense", "stored"), "dense")
+        self.down = maker.matrix((hidden, width), ("stored", "dense"), "dense")
 
 
 def projections(module: Experts | GatedMLP) -> Gated:
@@ -68,12 +68,13 @@ def run_experts(
     if down.bias is not None:  # The slices are summed later, so only one may add the bias.
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
-    tiles = plan_tiles(local, held, tile_rows(len(x), ids.size / config.num_experts, x.dtype, kernels))
+    rows = tile_rows(len(x), ids.size / config.num_experts, [part.weight for part in experts], x.dtype, kernels)
+    tiles = plan_tiles(local, held, rows)
     inner = grouped_matmul(x, (gate, up), tiles, kernels, gather=True, activation=config.activation)
     return collect(grouped_matmul(inner, (down,), tiles, kernels), tiles.pairing, weights)
 
 
-def run_mlp(mlp: Gated, activation: str, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+def run_mlp(mlp: Gated, activation: str, runtime: Runtime, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
     """This rank's part of a dense MLP's output."""
-    inner = ACTIVATIONS[activation](project(x, mlp.gate), project(x, mlp.up))
-    return project(inner.astype(x.dtype), mlp.down).astype(x.dtype)
+    inner = ACTIVATIONS[activation](linear(x, mlp.gate, runtime.kernels), linear(x, mlp.up, runtime.kernels))
+    return linear(inner.astype(x.dtype), mlp.down, runtime.kernels).astype(x.dtype)

@@ -21,7 +21,7 @@ from moe_jax.moe.exchange import exchange
 from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
 from moe_jax.moe.routing import Router, Routing
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
-from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, WeightMaker, specs_in_use, values_of
+from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, values_of
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sharding.partition import leading_spec
@@ -74,6 +74,8 @@ class MoE(nnx.Module):
         checks.check_layout(config, layout)
         self.config = config
         self.runtime = Runtime(layout, compute, stored, kernels, exchange, moe_max_num_tokens)
+        if not isinstance(rngs, ShapesOnly):
+            self.runtime.check_devices()
         maker = WeightMaker(self.runtime, rngs, kernel_init)
         self.experts = Experts(config, maker)
         shared = config.shared_intermediate_size
@@ -183,7 +185,7 @@ def _apply_locally(
         x = x.astype(dtype)
         y = exchange(compute, runtime, config.num_experts, x, ids, weights)
         if shared is not None:
-            y += run_mlp(shared, config.activation, jnp.where(real[:, None], x, 0))
+            y += run_mlp(shared, config.activation, runtime, jnp.where(real[:, None], x, 0))
         return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
     return map_chunks(one_chunk, runtime, *arrays)

@@ -38,11 +38,8 @@ class Router(nnx.Module):
         experts = config.num_experts
         self.weight = maker.matrix((experts, config.hidden_size), (None, "stored"))
         self.bias = maker.vector((experts,), (None,)) if config.router_bias else None
-        self.selection_bias = (
-            SelectionBias(maker.full((experts,), (None,), 0, jnp.float32), dims=(None,))
-            if config.selection_bias
-            else None
-        )
+        selects = config.selection_bias
+        self.selection_bias = maker.vector((experts,), (None,), 0, jnp.float32, SelectionBias) if selects else None
 
     def __call__(self, x: Float[Array, "tokens hidden"], *, mask: Bool[Array, " tokens"] | None = None) -> Routing:
         """Rows where `mask` is false are never read: their ids are -1, and the rest of their routing is zero."""

@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
-from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.backend import CHOICES, Kernels
 from moe_jax.sharding import Layout, Partition
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -35,7 +35,16 @@ class Runtime:
                 f"every token. Use exchange='auto', or layout {dataclasses.replace(self.layout, attention_dp=True)}."
             )
         check_count("moe_max_num_tokens", self.moe_max_num_tokens, minimum=partition.size("senders"))
-        _ = self.kernels  # Too few devices, or kernels that cannot run on them, are refused now.
+        check_choice("kernels", self.kernels_choice, CHOICES)
+
+    def check_devices(self) -> None:
+        """Refuse too few devices, or kernels that cannot run on them."""
+        _ = self.kernels
+
+    def uses_all_to_all(self, top_k: int) -> bool:
+        # With more ranks than choices, gathering sends every token to ranks that have no use for it.
+        wanted = self.layout.ep > top_k if self.exchange == "auto" else self.exchange == "all_to_all"
+        return wanted and self.layout.ep > 1 and self.layout.attention_dp
 
     @property
     def partition(self) -> Partition:

@@ -1,7 +1,8 @@
 """Making weights where they will live. Each variable's `dims` name its dimensions, and so give its sharding."""
 
 import dataclasses
-from typing import Any
+import math
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,20 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
+from moe_jax.errors import MoEJaxError
 from moe_jax.moe.runtime import Runtime
+from moe_jax.quant.packed import FORMATS, Packed
 from moe_jax.sharding import Dims, Partition
 
 DEFAULT_KERNEL_INIT = jax.nn.initializers.lecun_normal()
+
+
+class PackedWeight(nnx.Variable):
+    """A matrix that stays quantised. Gradients pass through it but not to it, so it is not a `Param`."""
+
+
+class ShapesOnly(nnx.Rngs):
+    """Given in place of random numbers, it makes every weight a bare shape. That needs no devices."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,17 +34,30 @@ class WeightMaker:
     rngs: nnx.Rngs
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
 
-    def matrix(self, shape: tuple[int, ...], dims: Dims) -> nnx.Param:
-        """`[out, in]` or `[experts, out, in]`. `kernel_init` sees one matrix at a time, as Flax's `[in, out]`."""
+    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Literal["experts", "dense"] | None = None) -> nnx.Param:
+        """`[out, in]` or `[experts, out, in]`. `kernel_init` sees one matrix at a time, as Flax's `[in, out]`.
+
+        A matrix with a `kind` may be replaced by a `PackedWeight`.
+        """
+        dtype = self.runtime.param_dtype
+        if isinstance(self.rngs, ShapesOnly):
+            return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), dims=dims, kind=kind)
         draw = jax.jit(_draw, static_argnums=(1, 2, 3), out_shardings=self.runtime.partition.sharding(*dims))
-        return nnx.Param(draw(self.rngs.params(), self.kernel_init, shape, self.runtime.param_dtype), dims=dims)
+        return nnx.Param(draw(self.rngs.params(), self.kernel_init, shape, dtype), dims=dims, kind=kind)
 
-    def vector(self, shape: tuple[int, ...], dims: Dims, fill: float = 0) -> nnx.Param:
-        return nnx.Param(self.full(shape, dims, fill, self.runtime.param_dtype), dims=dims)
-
-    def full(self, shape: tuple[int, ...], dims: Dims, fill: float, dtype: DTypeLike) -> jax.Array:
+    def vector(
+        self,
+        shape: tuple[int, ...],
+        dims: Dims,
+        fill: float = 0,
+        dtype: DTypeLike | None = None,
+        holder: type[nnx.Variable] = nnx.Param,
+    ) -> nnx.Variable:
+        dtype = dtype or self.runtime.param_dtype
+        if isinstance(self.rngs, ShapesOnly):
+            return holder(jax.ShapeDtypeStruct(shape, dtype), dims=dims, fill=fill)
         make = jax.jit(jnp.full, static_argnums=(0, 1, 2), out_shardings=self.runtime.partition.sharding(*dims))
-        return make(shape, fill, dtype)
+        return holder(make(shape, fill, dtype), dims=dims, fill=fill)
 
 
 def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
@@ -41,6 +65,33 @@ def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTyp
         return init(key, (shape[-1], shape[-2]), dtype).T
 
     return one(key) if len(shape) == 2 else jax.vmap(one)(jax.random.split(key, shape[0]))
+
+
+def packed_shapes(
+    name: str,
+    variable: nnx.Variable,
+    partition: Partition,
+    format: str,
+    block: tuple[int, int] | None = None,
+    scale_dtype: DTypeLike | None = None,
+) -> PackedWeight:
+    """The shapes of a matrix once packed. Where a shard cuts through FP8 blocks, they are made smaller."""
+    (*stack, outputs, inputs), details = variable.shape, FORMATS[format]
+    ranks = [partition.size(dim) if dim else 1 for dim in variable.dims[-2:]]
+    unit = details.per_word if format == "fp8" else details.block[1]
+    if inputs // ranks[1] % unit:
+        cut = f", which layout {partition.layout} cuts to {inputs // ranks[1]} on a rank" if ranks[1] > 1 else ""
+        raise MoEJaxError(
+            f"{name} has {inputs} inputs{cut}, but {format} packs them in groups of {unit}. "
+            + ("Choose a layout that cuts it into fewer parts." if ranks[1] > 1 else "Leave it unquantised.")
+        )
+    height, width = (
+        math.gcd(side, size // count) if count > 1 else side
+        for side, size, count in zip(block or details.block, (outputs, inputs), ranks, strict=True)
+    )
+    words = jax.ShapeDtypeStruct((*stack, outputs, inputs // details.per_word), jnp.int32)
+    scales = jax.ShapeDtypeStruct((*stack, -(-outputs // height), -(-inputs // width)), scale_dtype or details.scale_dtype)
+    return PackedWeight(Packed(words, scales, format, (height, width)), dims=variable.dims, kind=variable.kind)
 
 
 def _is_variable(node: Any) -> bool:

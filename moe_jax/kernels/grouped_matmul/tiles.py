@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.pairing import Pairing, sort_into_groups
+from moe_jax.quant.packed import Packed
 
 
 class Projection(NamedTuple):
     """One linear map for each expert."""
 
-    weight: Float[Array, "experts out in"]
+    weight: Float[Array, "experts out in"] | Packed
     bias: Float[Array, "experts out"] | None = None
 
 
@@ -42,3 +43,11 @@ def plan_tiles(ids: Int[Array, "tokens k"], num_experts: int, rows: int) -> Tile
     ends = jnp.cumsum(-(-sizes // rows))
     expert = (ends[:-1] <= jnp.arange(capacity)[:, None]).sum(1, dtype=jnp.int32)
     return Tiles(pairing, expert, ends[-1], rows)
+
+
+def one_expert_tiles(tokens: int, rows: int) -> Tiles:
+    """Every token once, in order."""
+    count = -(-tokens // rows)
+    row = jnp.arange(count * rows, dtype=jnp.int32)
+    pairing = Pairing(row[:tokens, None], jnp.where(row < tokens, row, -1))
+    return Tiles(pairing, jnp.zeros(count, jnp.int32), jnp.int32(count), rows)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.dense import ACTIVATIONS, einsum, project
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
 from moe_jax.kernels.pairing import take
+from moe_jax.quant.packed import Packed, expand
 
 
 def matmul(
@@ -36,7 +37,7 @@ def input_gradient(
 ) -> Float[Array, "rows in"]:
     def compute(tile: Array, expert: Array) -> Array:
         parts = [
-            einsum("ro,oi->ri", _read_tile(grad, tiles, tile, False), projection.weight[expert].astype(grad.dtype))
+            einsum("ro,oi->ri", _read_tile(grad, tiles, tile, False), expand(projection.weight[expert], grad.dtype))
             for grad, projection in zip(grads, projections, strict=True)
         ]
         return sum(parts[1:], parts[0])
@@ -51,25 +52,28 @@ def projection_gradient(
     tiles: Tiles,
     *,
     gather: bool,
-) -> Projection:
-    """Exactly zero for an expert with no rows."""
+) -> tuple[Array | None, Array | None]:
+    """The gradients of the weight, unless it is packed, and of any bias. Exactly zero for an expert with no rows."""
     live = jnp.arange(len(tiles.expert)) < tiles.occupied
 
     def add_tile(tile: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, grad_rows = _read_tile(x, tiles, tile, gather), _read_tile(grad, tiles, tile, False)
         return sums[0] + einsum("ro,ri->oi", grad_rows, rows), sums[1] + grad_rows.sum(0, dtype=jnp.float32)
 
-    def one_expert(expert: Array) -> Projection:
+    def one_expert(expert: Array) -> tuple[Array | None, Array | None]:
         first, end = (live & (tiles.expert < expert)).sum(), (live & (tiles.expert <= expert)).sum()
         zeros = jnp.zeros(like.weight.shape[1:], jnp.float32), jnp.zeros(grad.shape[1], jnp.float32)
         weight, bias = lax.fori_loop(first, end, add_tile, zeros)
-        return Projection(weight.astype(like.weight.dtype), None if like.bias is None else bias.astype(like.bias.dtype))
+        return (
+            None if isinstance(like.weight, Packed) else weight.astype(like.weight.dtype),
+            None if like.bias is None else bias.astype(like.bias.dtype),
+        )
 
     return lax.map(one_expert, jnp.arange(len(like.weight)))
 
 
 def _apply(rows: Array, projection: Projection, expert: Array, on_cpu: bool) -> Array:
-    weight = projection.weight[expert].astype(rows.dtype)
+    weight = expand(projection.weight[expert], rows.dtype)
     if on_cpu and len(rows) > 1:
         # The slice is a copy anyway, so widen it on the way. On the left, the CPU's matmul need not repack it.
         out = lax.optimization_barrier(project(weight.astype(jnp.float32), rows)).T

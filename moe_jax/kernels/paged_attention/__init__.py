@@ -1,5 +1,7 @@
 """Causal attention of a packed batch over cached pages, for decode and for prefill, in memory linear in length."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,46 +10,68 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.backend import Backend, Kernels
 from moe_jax.kernels.paged_attention import xla
 from moe_jax.kernels.paged_attention.batch import PagedBatch, locate_tokens
+from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant, index_scores
 from moe_jax.kernels.trust import Trial
 
-__all__ = ["TRIAL", "PagedBatch", "locate_tokens", "paged_attention"]
+__all__ = ["PagedBatch", "Pages", "Queries", "Variant", "index_scores", "locate_tokens", "paged_attention"]
 
 
 def paged_attention(
-    q: Float[Array, "tokens heads dim"],
-    keys: Float[Array, "rows kv_heads dim"],
-    values: Float[Array, "rows kv_heads dim"],
+    queries: Queries,
+    pages: Pages,
     batch: PagedBatch,
-    kernels: Kernels,
+    sinks: Float[Array, " heads"] | None = None,
     *,
-    scale: float,
-) -> Float[Array, "tokens heads dim"]:
-    """Attend to each sequence's pages, which already hold its new tokens. Padding tokens get zeros."""
-    return _attend(q, keys, values, batch, scale, kernels.backend(TRIAL, q.dtype))
+    variant: Variant,
+    kernels: Kernels,
+) -> Float[Array, "tokens heads value_dim"]:
+    """Attend to each sequence's pages, which already hold its new tokens. Padding tokens get zeros.
+
+    A head's sink joins its softmax as one more score, with no value.
+    """
+    trial = TRIALS["latent" if pages.values is None else "grouped"]
+    return _attend(queries, pages, batch, sinks, variant, kernels.backend(trial, queries.heads.dtype))
 
 
-def _attend(q: Array, keys: Array, values: Array, batch: PagedBatch, scale: float, backend: Backend) -> Array:
+def _attend(
+    queries: Queries, pages: Pages, batch: PagedBatch, sinks: Array | None, variant: Variant, backend: Backend
+) -> Array:
+    chosen = None
+    if variant.top_k is not None and variant.top_k < batch.page_table.shape[1] * batch.page_size:
+        assert pages.index_keys is not None
+        assert variant.window is None
+        chosen = xla.choose_keys(queries, pages.index_keys, batch, variant.top_k)
     if backend == "xla":
-        out = xla.attend(q, keys, values, batch, scale)
+        out = xla.attend(queries.heads, pages, batch, variant, sinks, chosen)
     else:
         from moe_jax.kernels.paged_attention import pallas
 
-        out = pallas.attend(q, keys, values, batch, scale, interpret=backend == "interpret")
-    return jnp.where((jnp.arange(len(q)) < batch.query_lens.sum())[:, None, None], out, 0)
+        out = pallas.attend(queries.heads, pages, batch, variant, sinks, chosen, interpret=backend == "interpret")
+    return jnp.where((jnp.arange(len(out)) < batch.query_lens.sum())[:, None, None], out, 0)
 
 
-def _trial(backend: Backend, dtype: np.dtype) -> list[Array]:
+def _trial(latent: bool, backend: Backend, dtype: np.dtype) -> list[Array]:
     rng = np.random.default_rng(0)
-    keys, values = rng.normal(size=(2, 40 * 16, 2, 64)).astype(dtype)
+
+    def draw(*shape: int) -> Array:
+        return jnp.asarray(rng.normal(size=shape), dtype)
+
     table, kv_lens = jnp.int32(rng.permutation(40).reshape(4, 10)), jnp.int32([150, 70, 1, 0])
+    decode = PagedBatch(table, jnp.int32([1, 1, 1, 0]), kv_lens, 16, decode_only=True)
+    mixed = PagedBatch(table, jnp.int32([20, 70, 1, 0]), kv_lens, 16, decode_only=False)
+    if latent:
+        pages, sinks = Pages(draw(640, 1, 576), None, draw(640, 1, 16)), None
+        plain, special = Variant(0.05, value_dim=512), Variant(0.05, value_dim=512, top_k=80)
+    else:
+        pages, sinks = Pages(draw(640, 2, 64), draw(640, 2, 64)), draw(6)
+        plain, special = Variant(0.125), Variant(0.125, window=80)
     run = jax.jit(_attend, static_argnums=(4, 5))
     return [
-        run(rng.normal(size=(tokens, 6, 64)).astype(dtype), keys, values, batch, 0.125, backend)
-        for tokens, batch in [
-            (4, PagedBatch(table, jnp.int32([1, 1, 1, 0]), kv_lens, 16, decode_only=True)),
-            (96, PagedBatch(table, jnp.int32([20, 70, 1, 0]), kv_lens, 16, decode_only=False)),
-        ]
+        run(Queries(draw(n, 6, pages.keys.shape[2]), draw(n, 2, 16), draw(n, 2)), pages, batch, sinks, variant, backend)
+        for n, batch, variant in [(4, decode, plain), (96, mixed, plain), (96, mixed, special)]
     ]
 
 
-TRIAL = Trial("paged_attention", _trial)
+TRIALS = {
+    kind: Trial(f"paged_attention_{kind}", functools.partial(_trial, kind == "latent")) for kind in ("grouped", "latent")
+}

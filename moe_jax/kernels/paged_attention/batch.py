@@ -31,6 +31,11 @@ class QueryBlocks(NamedTuple):
     first_position: Int[Array, " blocks"]
     length: Int[Array, " blocks"]
 
+    @property
+    def end(self) -> Int[Array, " blocks"]:
+        """One past the last position that the block can see."""
+        return jnp.where(self.length > 0, self.first_position + self.length, 0)
+
 
 def query_blocks(batch: PagedBatch, tokens: int, size: int) -> QueryBlocks:
     """Cut each sequence's queries into blocks of at most `size`, with room for the worst batch of `tokens`."""

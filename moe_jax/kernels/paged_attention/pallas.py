@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.paged_attention.batch import PagedBatch, query_blocks
 from moe_jax.kernels.paged_attention.softmax import Running
+from moe_jax.kernels.paged_attention.variant import Pages, Variant
 
 _MIN_SIDE = 16  # Of a matmul in Triton.
 
@@ -23,36 +24,48 @@ class _Blocks(NamedTuple):
     tokens: int
     heads: int
     keys: int
+    warps: int
 
 
-def _blocks(group: int, dtype: jnp.dtype, decode_only: bool) -> _Blocks:
-    exact = dtype == jnp.float32  # No tensor cores, so the operands take registers too.
-    rows, keys = (16, 16) if exact else (64, 64)
-    heads = min(pl.next_power_of_2(group), rows)
-    return _Blocks(1, max(heads, _MIN_SIDE), keys) if decode_only else _Blocks(rows // heads, heads, keys)
+def _blocks(group: int, value_dim: int, dtype: jnp.dtype, one_token: bool) -> _Blocks:
+    """Sizes whose accumulator stays in registers."""
+    wide = value_dim > 128
+    if dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
+        rows, keys = 16, 16
+    else:
+        rows, keys = (32, 32) if wide else (64, 64)
+    heads, warps = min(pl.next_power_of_2(group), rows), 8 if wide else 4
+    return _Blocks(1, max(heads, _MIN_SIDE), keys, warps) if one_token else _Blocks(rows // heads, heads, keys, warps)
 
 
 def attend(
     q: Float[Array, "tokens heads dim"],
-    keys: Float[Array, "rows kv_heads dim"],
-    values: Float[Array, "rows kv_heads dim"],
+    pages: Pages,
     batch: PagedBatch,
-    scale: float,
+    variant: Variant,
+    sinks: Float[Array, " heads"] | None,
+    chosen: Int[Array, "tokens top_k"] | None,
     *,
     interpret: bool,
-) -> Float[Array, "tokens heads dim"]:
-    kv_heads = keys.shape[1]
-    group = q.shape[1] // kv_heads
-    blocks = _blocks(group, q.dtype, batch.decode_only)
-    work = query_blocks(batch, len(q), blocks.tokens)
+) -> Float[Array, "tokens heads value_dim"]:
+    (tokens, heads, dim), kv_heads = q.shape, pages.keys.shape[1]
+    group, value_dim = heads // kv_heads, variant.value_dim or dim
+    blocks = _blocks(group, value_dim, q.dtype, one_token=batch.decode_only or chosen is not None)
+    work = query_blocks(batch, tokens, blocks.tokens)
     return pl.pallas_call(
-        functools.partial(_kernel, blocks=blocks, page_size=batch.page_size, scale=scale),
-        out_shape=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        functools.partial(_kernel, blocks=blocks, page_size=batch.page_size, variant=variant),
+        out_shape=jax.ShapeDtypeStruct((tokens, heads, value_dim), q.dtype),
         grid=(len(work.length), kv_heads, pl.cdiv(group, blocks.heads)),
-        compiler_params=plt.CompilerParams(num_warps=4, num_stages=2),
+        compiler_params=plt.CompilerParams(num_warps=blocks.warps, num_stages=2),
         interpret=interpret,
         name="moe_paged_attention",
-    )(work, batch.page_table, q, keys, values)
+    )(work, batch.page_table, q, pages.keys, pages.values, sinks, chosen)
+
+
+def _lanes(start: int, end: int) -> tuple[Array, Array]:
+    """A power of two of lanes that covers a range, and which of them are in it."""
+    lane = start + jnp.arange(max(_MIN_SIDE, pl.next_power_of_2(end - start)), dtype=jnp.int32)[None, :]
+    return lane, lane < end
 
 
 def _kernel(
@@ -61,40 +74,52 @@ def _kernel(
     q_ref: Any,
     keys_ref: Any,
     values_ref: Any,
+    sinks_ref: Any,
+    chosen_ref: Any,
     out_ref: Any,
     *,
     blocks: _Blocks,
     page_size: int,
-    scale: float,
+    variant: Variant,
 ) -> None:
     block, kv_head, head_block = pl.program_id(0), pl.program_id(1), pl.program_id(2)
-    group, dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2]
-    count = work.length[block]
+    group, dim, value_dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2], out_ref.shape[2]
+    length = work.length[block]
 
-    @pl.when(count > 0)
+    @pl.when(length > 0)
     def _() -> None:
-        sequence, first_position = work.sequence[block], work.first_position[block]
+        sequence, first_token, first_position = (ref[block] for ref in work[:3])
         row = jnp.arange(blocks.tokens * blocks.heads, dtype=jnp.int32)
         offset = lax.div(row, jnp.int32(blocks.heads))
         member = head_block * blocks.heads + lax.rem(row, jnp.int32(blocks.heads))
-        lane = jnp.arange(max(_MIN_SIDE, pl.next_power_of_2(dim)), dtype=jnp.int32)[None, :]
-        place = ((work.first_token[block] + offset)[:, None], (kv_head * group + member)[:, None], lane)
-        real = ((offset < count) & (member < group))[:, None] & (lane < dim)
-        q = plt.load(q_ref.at[place], mask=real, other=0.0)
-        end = first_position + count
+        token, head, real = first_token + offset, kv_head * group + member, (offset < length) & (member < group)
+        # A latent key of 512 + 64 lanes is taken in two parts, of which the first is also the value.
+        parts = [_lanes(0, value_dim)] + [_lanes(value_dim, dim)] * (dim > value_dim)
+
+        def load(ref: Any, first: Array, second: Array, valid: Array, part: tuple[Array, Array]) -> Array:
+            return plt.load(ref.at[first[:, None], second, part[0]], mask=valid[:, None] & part[1], other=0.0)
+
+        q = [load(q_ref, token, head[:, None], real, part) for part in parts]
+        start, end = variant.first_key(first_position), first_position + length
+        if chosen_ref is not None:
+            end = jnp.minimum(end, chosen_ref.shape[1])
 
         def add_keys(step: Array, running: Running) -> Running:
-            position = step * blocks.keys + jnp.arange(blocks.keys, dtype=jnp.int32)
-            page = plt.load(
-                table_ref.at[sequence, lax.div(position, jnp.int32(page_size))], mask=position < end, other=0
-            )
-            cached = (page * page_size + lax.rem(position, jnp.int32(page_size)))[:, None]
-            written = (position < end)[:, None] & (lane < dim)
-            k, v = (plt.load(ref.at[cached, kv_head, lane], mask=written, other=0.0) for ref in (keys_ref, values_ref))
-            visible = position[None, :] <= (first_position + offset)[:, None]
-            scores = einsum("qd,kd->qk", q, k) * scale
-            return running.add(scores, visible, lambda weights: einsum("qk,kd->qd", weights.astype(v.dtype), v))
+            position = start + step * blocks.keys + jnp.arange(blocks.keys, dtype=jnp.int32)
+            written = position < end
+            if chosen_ref is not None:
+                position = plt.load(chosen_ref.at[first_token, position], mask=written, other=-1)
+                written = position >= 0
+            page = plt.load(table_ref.at[sequence, lax.div(position, jnp.int32(page_size))], mask=written, other=0)
+            cached = page * page_size + lax.rem(position, jnp.int32(page_size))
+            k = [load(keys_ref, cached, kv_head, written, part) for part in parts]
+            v = k[0] if values_ref is None else load(values_ref, cached, kv_head, written, parts[0])
+            scores = functools.reduce(jnp.add, (einsum("qd,kd->qk", *pair) for pair in zip(q, k, strict=True)))
+            visible = written[None, :] & variant.sees((first_position + offset)[:, None], position[None, :])
+            return running.add(scores * variant.scale, visible, lambda w: einsum("qk,kd->qd", w.astype(v.dtype), v))
 
-        steps = lax.div(end + (blocks.keys - 1), jnp.int32(blocks.keys))
-        running = lax.fori_loop(0, steps, add_keys, Running.start(row.shape, lane.size))
-        plt.store(out_ref.at[place], running.result().astype(out_ref.dtype), mask=real)
+        lane, inside = parts[0]
+        sink = None if sinks_ref is None else plt.load(sinks_ref.at[head], mask=real, other=0.0)
+        steps = lax.div(end - start + (blocks.keys - 1), jnp.int32(blocks.keys))
+        out = lax.fori_loop(0, steps, add_keys, Running.start(row.shape, lane.size, sink)).result()
+        plt.store(out_ref.at[token[:, None], head[:, None], lane], out.astype(out_ref.dtype), mask=real[:, None] & inside)

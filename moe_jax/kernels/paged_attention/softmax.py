@@ -15,10 +15,13 @@ class Running(NamedTuple):
     values: Float[Array, "*queries dim"]
 
     @classmethod
-    def start(cls, queries: tuple[int, ...], dim: int) -> "Running":
-        # A finite peak keeps -inf - -inf out of a query that sees no key.
-        peak = jnp.full(queries, -1e30, jnp.float32)
-        return cls(peak, jnp.zeros(queries, jnp.float32), jnp.zeros((*queries, dim), jnp.float32))
+    def start(cls, queries: tuple[int, ...], dim: int, sink: Float[Array, "..."] | None) -> "Running":
+        """A sink is a first key that has no value."""
+        zeros = jnp.zeros(queries, jnp.float32)
+        values = jnp.zeros((*queries, dim), jnp.float32)
+        if sink is not None:
+            return cls(zeros + sink.astype(jnp.float32), zeros + 1, values)
+        return cls(zeros - 1e30, zeros, values)  # A finite peak keeps -inf - -inf out of a query that sees no key.
 
     def add(
         self, scores: Float[Array, "*queries keys"], visible: Bool[Array, "..."], mix: Callable[[Array], Array]

@@ -1,13 +1,16 @@
-"""The reference paged attention: loops over blocks of queries and of keys."""
+"""The reference paged attention, and the indexer's choice of keys: loops over blocks of queries and of keys."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.paged_attention.batch import PagedBatch, QueryBlocks, cache_rows, query_blocks
 from moe_jax.kernels.paged_attention.softmax import Running
+from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant, index_scores
 from moe_jax.kernels.pairing import take
 
 _QUERY_BLOCK, _KEY_BLOCK = 64, 128
@@ -15,55 +18,89 @@ _QUERY_BLOCK, _KEY_BLOCK = 64, 128
 
 def attend(
     q: Float[Array, "tokens heads dim"],
-    keys: Float[Array, "rows kv_heads dim"],
-    values: Float[Array, "rows kv_heads dim"],
+    pages: Pages,
     batch: PagedBatch,
-    scale: float,
-) -> Float[Array, "tokens heads dim"]:
-    size = 1 if batch.decode_only else min(_QUERY_BLOCK, len(q))
-    blocks = query_blocks(batch, len(q), size)
+    variant: Variant,
+    sinks: Float[Array, " heads"] | None,
+    chosen: Int[Array, "tokens top_k"] | None,
+) -> Float[Array, "tokens heads value_dim"]:
+    def attend_blocks(blocks: QueryBlocks, q: Array, chosen: Array | None = None) -> Array:
+        count, size, heads, dim = q.shape
+        kv_heads = pages.keys.shape[1]
+        grouped = q.reshape(count, size, kv_heads, heads // kv_heads, dim)
+        position = blocks.first_position[:, None] + jnp.arange(size)
+        start, end = variant.first_key(blocks.first_position), blocks.end
+
+        def add_keys(step: Array, running: Running) -> Running:
+            key_position = start[:, None] + step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
+            if chosen is not None:
+                key_position = jnp.take_along_axis(chosen, key_position, 1, mode="fill", fill_value=-1)
+            written = (key_position >= 0) & (key_position < end[:, None])
+            # Unwritten rows may hold NaN, which a weight of zero would not hide.
+            rows = jnp.where(written, cache_rows(batch, blocks.sequence[:, None], key_position), -1)
+            keys = take(pages.keys, rows)
+            values = keys[..., : variant.value_dim] if pages.values is None else take(pages.values, rows)
+            visible = written[:, None] & variant.sees(position[:, :, None], key_position[:, None])
+            return running.add(
+                einsum("bqhgd,bkhd->bhqgk", grouped, keys) * variant.scale,
+                visible[:, None, :, None],
+                lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), values),
+            )
+
+        span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
+        sink = None if sinks is None else sinks.reshape(kv_heads, 1, -1)
+        running = Running.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
+        running = lax.fori_loop(0, -(-span // _KEY_BLOCK), add_keys, running)
+        return running.result().swapaxes(1, 2).reshape(count, size, heads, -1).astype(q.dtype)
+
+    if chosen is not None:  # No two queries share their keys, so each is a block.
+        return attend_blocks(query_blocks(batch, len(q), 1), q[:, None], chosen)[:, 0]
+    return _map_blocks(attend_blocks, batch, q)
+
+
+def choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Int[Array, "tokens top_k"]:
+    """The positions that the indexer scores highest for each token, then -1s. Ties go to the earlier position."""
+    stride = max(top_k, _KEY_BLOCK)
+
+    def choose_blocks(blocks: QueryBlocks, heads: Array, weights: Array) -> Array:
+        position = blocks.first_position[:, None] + jnp.arange(heads.shape[1])
+
+        def merge_keys(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            key_position = step * stride + jnp.arange(stride, dtype=jnp.int32)
+            keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
+            scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys)
+            visible = key_position <= position[:, :, None]
+            scores, kept = lax.top_k(jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], -1), top_k)
+            positions = jnp.concatenate([best[1], jnp.where(visible, key_position, -1)], -1)
+            return scores, jnp.take_along_axis(positions, kept, -1)
+
+        shape = (*position.shape, top_k)
+        none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
+        return lax.fori_loop(0, -(-blocks.end.max() // stride), merge_keys, none)[1]
+
+    assert queries.index_heads is not None
+    assert queries.index_weights is not None
+    return _map_blocks(choose_blocks, batch, queries.index_heads, queries.index_weights)
+
+
+def _map_blocks(fn: Callable[..., Array], batch: PagedBatch, *arrays: Array) -> Array:
+    """A row for each token, from `fn(blocks, *arrays)`, whose arrays and result are `[blocks, queries, ...]`."""
+    tokens = len(arrays[0])
+    size = 1 if batch.decode_only else min(_QUERY_BLOCK, tokens)
+    blocks = query_blocks(batch, tokens, size)
     if batch.decode_only:
-        return _attend_blocks(q[:, None], keys, values, batch, blocks, scale)[:, 0]
+        return fn(blocks, *(x[:, None] for x in arrays))[:, 0]
 
-    # A block's unused rows spill over the next block's, which is written after it.
-    padded = jnp.pad(q, [(0, size), (0, 0), (0, 0)])
+    padded = [jnp.pad(x, [(0, size)] + [(0, 0)] * (x.ndim - 1)) for x in arrays]
 
-    def one_block(i: Array, out: Array) -> Array:
+    def one_block(i: Array) -> Array:
         block = jax.tree.map(lambda field: field[i][None], blocks)
-        queries = lax.dynamic_slice_in_dim(padded, block.first_token[0], size)
-        rows = _attend_blocks(queries[None], keys, values, batch, block, scale)[0]
-        return lax.dynamic_update_slice_in_dim(out, rows, block.first_token[0], 0)
+        return fn(block, *(lax.dynamic_slice_in_dim(x, block.first_token[0], size)[None] for x in padded))[0]
 
-    return lax.fori_loop(0, (blocks.length > 0).sum(), one_block, jnp.zeros_like(padded))[: len(q)]
+    def write_block(i: Array, out: Array) -> Array:
+        # A block's unused rows spill over the next block's, which is written after it.
+        return lax.dynamic_update_slice_in_dim(out, one_block(i), blocks.first_token[i], 0)
 
-
-def _attend_blocks(
-    q: Float[Array, "blocks size heads dim"],
-    keys: Array,
-    values: Array,
-    batch: PagedBatch,
-    blocks: QueryBlocks,
-    scale: float,
-) -> Float[Array, "blocks size heads dim"]:
-    count, size, heads, dim = q.shape
-    kv_heads = keys.shape[1]
-    grouped = q.reshape(count, size, kv_heads, heads // kv_heads, dim)
-    position = blocks.first_position[:, None] + jnp.arange(size)
-    end = jnp.where(blocks.length > 0, blocks.first_position + blocks.length, 0)
-
-    def add_keys(step: Array, running: Running) -> Running:
-        key_position = step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
-        written = key_position < end[:, None]
-        # Unwritten rows may hold NaN, which a weight of zero would not hide.
-        rows = jnp.where(written, cache_rows(batch, blocks.sequence[:, None], key_position), -1)
-        visible = written[:, None] & (key_position <= position[:, :, None])
-        scores = einsum("bqhgd,bkhd->bhqgk", grouped, take(keys, rows)) * scale
-        return running.add(
-            scores,
-            visible[:, None, :, None],
-            lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), take(values, rows)),
-        )
-
-    start = Running.start((count, kv_heads, size, heads // kv_heads), dim)
-    running = lax.fori_loop(0, -(-end.max() // _KEY_BLOCK), add_keys, start)
-    return running.result().swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+    like = jax.eval_shape(one_block, 0)
+    out = jnp.zeros((tokens + size, *like.shape[1:]), like.dtype)
+    return lax.fori_loop(0, (blocks.length > 0).sum(), write_block, out)[:tokens]

@@ -13,7 +13,7 @@ from moe_jax.kernels.router.rule import Rule
 from moe_jax.kernels.router.xla import scores, weigh
 from moe_jax.kernels.trust import Trial
 
-__all__ = ["MAX_EXPERTS", "TRIAL", "Rule", "route", "scores", "weigh"]
+__all__ = ["MAX_EXPERTS", "Rule", "route", "scores", "weigh"]
 
 # The kernel holds one token's scores in registers.
 MAX_EXPERTS = 1024

@@ -1,14 +1,33 @@
 """The model families, by the `model_type` in their `config.json`."""
 
-from moe_jax.errors import check_choice
-from moe_jax.models.families import granite
-from moe_jax.models.families.family import Family, Fields, Stored
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.models.families import deepseek, glm, gpt_oss, granite, kimi, mixtral, qwen3
+from moe_jax.models.families.family import Family, Stored
 
-__all__ = ["Family", "Fields", "Stored", "family_of"]
+__all__ = ["Family", "Stored", "get", "register"]
 
-_FAMILIES: dict[str, Family] = {"granitemoe": granite.FAMILY}
+_FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek.V3,
+    "deepseek_v32": deepseek.V32,
+    "glm_moe_dsa": glm.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "granitemoe": granite.FAMILY,
+    "kimi_k2": kimi.K2,
+    "kimi_k25": kimi.K25,
+    "mixtral": mixtral.FAMILY,
+    "qwen3_moe": qwen3.FAMILY,
+}
 
 
-def family_of(fields: Fields) -> Family:
-    check_choice("model_type", fields.get("model_type"), sorted(_FAMILIES))
-    return _FAMILIES[fields["model_type"]]
+def get(model_type: str) -> Family:
+    check_choice("model_type", model_type, sorted(_FAMILIES))
+    return _FAMILIES[model_type]
+
+
+def register(model_type: str, family: Family, *, replace: bool = False) -> None:
+    """Make `load` and `LLM` accept checkpoints of another `model_type`."""
+    if not isinstance(model_type, str) or not isinstance(family, Family):
+        raise MoEJaxError(f"register takes a model_type and a Family, not {model_type!r} and a {type(family).__name__}.")
+    if model_type in _FAMILIES and not replace:
+        raise MoEJaxError(f"model_type {model_type!r} is already registered. Pass replace=True to override it.")
+    _FAMILIES[model_type] = family

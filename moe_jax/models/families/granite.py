@@ -1,6 +1,5 @@
 """IBM Granite MoE."""
 
-from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.families import common
 from moe_jax.models.families.family import Family, Fields, Stored
@@ -8,8 +7,6 @@ from moe_jax.moe.config import MoEConfig
 
 
 def read_config(fields: Fields) -> ModelConfig:
-    if not (logit_divisor := fields.number("logits_scaling", default=1.0)):
-        raise MoEJaxError("logits_scaling must be above 0.")
     return ModelConfig(
         **common.read_decoder(fields),
         attention=common.read_attention(fields, scale=fields.number("attention_multiplier", default=1.0)),
@@ -22,12 +19,12 @@ def read_config(fields: Fields) -> ModelConfig:
         ),
         embedding_scale=fields.number("embedding_multiplier", default=1.0),
         residual_scale=fields.number("residual_multiplier", default=1.0),
-        logit_scale=1 / logit_divisor,
+        logit_scale=1 / fields.number("logits_scaling", default=1.0, above=0),
     )
 
 
 def _either(*names: str, part: str | None = None) -> list[Stored]:
-    return [Stored._make([f"block_sparse_moe.{name}", part]) for name in names]
+    return [Stored._make([f"block_sparse_moe.{name}", part, False]) for name in names]
 
 
 # The published names, then those that transformers 5 uses in memory.

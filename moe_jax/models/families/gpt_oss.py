@@ -1,0 +1,42 @@
+"""OpenAI's gpt-oss."""
+
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.families import common
+from moe_jax.models.families.family import Family, Fields, Stored
+from moe_jax.moe.config import MoEConfig
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    fields.require("swiglu_limit", 7)
+    fields.require("swiglu_alpha", 1.702)
+    kinds = fields.by_layer("layer_types", ["sliding_attention", "full_attention"])
+    layers = range(fields.count("num_hidden_layers"))
+    return ModelConfig(
+        **common.read_decoder(fields),
+        **common.read_window(fields, [i for i in layers if kinds[i] == "sliding_attention"] if kinds else layers[::2]),
+        attention=common.read_attention(fields, sinks=True, bias=fields.flag("attention_bias", default=True)),
+        moe=MoEConfig(
+            fields.count("hidden_size"),
+            fields.count("intermediate_size"),
+            fields.count("num_local_experts", "num_experts"),
+            fields.count("num_experts_per_tok", "experts_per_token"),
+            activation="clamped_swiglu",
+            router_bias=True,
+            expert_bias=True,
+        ),
+    )
+
+
+_OWN = common.linears({"moe.router": "mlp.router"}) | common.in_block(
+    {
+        "attention.sinks": "self_attn.sinks",
+        "moe.experts.gate": [Stored("mlp.experts.gate_up_proj", "even", transposed=True)],
+        "moe.experts.up": [Stored("mlp.experts.gate_up_proj", "odd", transposed=True)],
+        "moe.experts.down": [Stored("mlp.experts.down_proj", transposed=True)],
+        "moe.experts.gate_bias": [Stored("mlp.experts.gate_up_proj_bias", "even")],
+        "moe.experts.up_bias": [Stored("mlp.experts.gate_up_proj_bias", "odd")],
+        "moe.experts.down_bias": "mlp.experts.down_proj_bias",
+    }
+)
+
+FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _OWN)

@@ -1,0 +1,34 @@
+"""Qwen3-MoE."""
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.families import common
+from moe_jax.models.families.family import Family, Fields
+from moe_jax.moe.config import MoEConfig
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    step, named = fields.count("decoder_sparse_step", default=1), fields.get("mlp_only_layers") or []
+    if not isinstance(named, list):
+        raise MoEJaxError(f"mlp_only_layers must be a list of layer numbers, not {named!r}.")
+    dense = tuple(i for i in range(fields.count("num_hidden_layers")) if i in named or (i + 1) % step)
+    return ModelConfig(
+        **common.read_decoder(fields),
+        **(common.read_window(fields) if fields.flag("use_sliding_window", default=False) else {}),
+        attention=common.read_attention(fields, qk_norm=True),
+        moe=MoEConfig(
+            fields.count("hidden_size"),
+            fields.count("moe_intermediate_size"),
+            fields.count("num_experts", "num_local_experts"),
+            fields.count("num_experts_per_tok"),
+            renormalize=fields.flag("norm_topk_prob", default=False),
+            activation=common.read_activation(fields),
+        ),
+        dense_layers=dense,
+        dense_width=fields.count("intermediate_size") if dense else 0,
+    )
+
+
+_NORMS = common.linears({"attention.q_norm": "self_attn.q_norm", "attention.k_norm": "self_attn.k_norm"})
+
+FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _NORMS | common.experts("mlp") | common.mlp("mlp", "mlp"))

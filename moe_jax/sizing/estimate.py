@@ -1,0 +1,138 @@
+"""One GPU's memory, from shapes alone, and the most tokens a second that its memory and tensor cores allow."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+
+from moe_jax.checkpoint.skeleton import Slot, skeleton, slots
+from moe_jax.engine.config import EngineConfig
+from moe_jax.models.config import AttentionConfig, ModelConfig
+from moe_jax.models.context import cached_heads
+from moe_jax.models.decoder import Model
+from moe_jax.moe.chunking import count_chunks
+from moe_jax.moe.runtime import Runtime
+from moe_jax.sizing.gpus import Gpu
+
+
+class Deployment(NamedTuple):
+    """A model, its storage format, and how it is run."""
+
+    config: ModelConfig
+    format: str | None
+    runtime: Runtime
+    engine: EngineConfig
+
+    @property
+    def value_bytes(self) -> int:
+        assert self.runtime.dtype is not None
+        return self.runtime.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """Bytes are those of one GPU.
+
+    Attributes:
+        parameters: Of the whole model, by kind: `experts`, `embedding`, and the `other` ones that every token meets.
+        weight_bytes: By the same kinds.
+        token_bytes: The cache that one token takes, over all layers, by field of `Pages`.
+    """
+
+    deployment: Deployment
+    parameters: dict[str, int]
+    weight_bytes: dict[str, int]
+    token_bytes: dict[str, int]
+    temporary_bytes: int
+
+    @property
+    def active_parameters(self) -> int:
+        moe = self.deployment.config.moe
+        return sum(self.parameters.values()) - self.parameters["experts"] // moe.num_experts * (moe.num_experts - moe.top_k)
+
+    @property
+    def cache_bytes(self) -> int:
+        cache = self.deployment.engine.kv_cache
+        return cache.num_pages * cache.tokens_per_block * sum(self.token_bytes.values())
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.weight_bytes.values()) + self.cache_bytes + self.temporary_bytes
+
+    def max_cache_tokens(self, gpu: Gpu) -> int:
+        """On each rank, if the cache took all that is left."""
+        page = self.deployment.engine.kv_cache.tokens_per_block
+        return max(0, gpu.budget - self.total_bytes + self.cache_bytes) // sum(self.token_bytes.values()) // page * page
+
+    def concurrent_requests(self, gpu: Gpu, length: int) -> int:
+        """How many requests of `length` tokens all the GPUs can cache at once."""
+        page = self.deployment.engine.kv_cache.tokens_per_block
+        return self.deployment.runtime.partition.size("tokens") * (self.max_cache_tokens(gpu) // (length + -length % page))
+
+    def decode_bound(self, gpu: Gpu, length: int) -> float:
+        """Tokens a second with that many requests decoding, if a step cost only its memory reads or its matmuls."""
+        config, _, runtime, _ = self.deployment
+        if not (requests := self.concurrent_requests(gpu, length)):
+            return 0.0
+        sharing = requests / (runtime.layout.dp * runtime.layout.fsdp)
+        touched = 1 - (1 - config.moe.top_k / config.moe.num_experts) ** sharing
+        read = self.weight_bytes["other"] + touched * self.weight_bytes["experts"]
+        read += requests / runtime.partition.size("tokens") * self._cache_read(length)
+        flops = 2 * (self.active_parameters - self.parameters["embedding"]) * requests / runtime.layout.num_devices
+        return requests / max(read / gpu.bandwidth, flops / gpu.flops)
+
+    def _cache_read(self, length: int) -> float:
+        config, index = self.deployment.config, self.token_bytes.get("index_keys", 0)
+        indexer = getattr(config.attention, "indexer", None)
+        reach = indexer.top_k if indexer else length
+        seen = [min(length, config.window or 0 if i in config.windowed_layers else reach) for i in range(config.num_layers)]
+        return index * length + (sum(self.token_bytes.values()) - index) * sum(seen) / len(seen)
+
+
+def estimate(deployment: Deployment) -> Estimate:
+    config, format, runtime, _ = deployment
+    partition = runtime.partition
+    # One block of each kind stands for them all, which keeps a search over layouts quick.
+    dense = sum(i < config.num_layers for i in config.dense_layers)
+    sample = dataclasses.replace(config, num_layers=1 + bool(dense), dense_layers=(1,))
+    model = skeleton(sample, runtime, format)
+    parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
+    for slot, kind, copies in _classified(model, (config.num_layers - dense, dense)):
+        weight, dims = slot.variable.get_value(), slot.variable.dims
+        table = slot.path in ("embedding.weight", "head.weight")  # Its padding takes memory, but is no parameter.
+        parameters[kind] += copies * (config.vocab_size * config.hidden_size if table else math.prod(weight.shape))
+        whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
+        weight_bytes[kind] += copies * whole // math.prod(partition.size(dim) for dim in dims if dim)
+    token_bytes = {
+        name: config.num_layers * cached_heads(heads, runtime) // partition.size("dense") * dim * deployment.value_bytes
+        for name, (heads, dim) in model.layers[0].attention.cache_row().items()
+    }
+    return Estimate(deployment, parameters, weight_bytes, token_bytes, _temporary_bytes(deployment))
+
+
+def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tuple[Slot, str, int]]:
+    for slot in slots(model):
+        first, second, *_ = slot.path.split(".")
+        kind = "experts" if slot.variable.dims[0] == "experts" else "other"
+        if first == "embedding" and model.head is not None:
+            kind = "embedding"
+        yield slot, kind, copies_of_block[int(second)] if first == "layers" else 1
+
+
+def _temporary_bytes(deployment: Deployment) -> int:
+    """The fullest prefill step holds the residual stream, and the buffers of its largest phase."""
+    config, _, runtime, engine = deployment
+    partition, moe, attention, size = runtime.partition, config.moe, config.attention, deployment.value_bytes
+    tokens, hidden = engine.max_num_tokens, config.hidden_size
+
+    received = partition.size("senders") * -(-tokens // count_chunks(tokens, runtime))
+    pairs = received * min(moe.top_k, moe.num_experts // runtime.layout.ep)
+    experts = (received * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
+    lanes = attention.head_dim if isinstance(attention, AttentionConfig) else attention.kv_rank + attention.rope_dim
+    heads = tokens * attention.num_heads // partition.size("dense") * lanes * (4 + 2 * size)
+    mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
+    logits = 4 * min(tokens, engine.max_batch_size) * config.vocab_size * 4
+    return 4 * tokens * hidden * size + max(experts, heads, mlp, logits)

@@ -1,0 +1,72 @@
+"""The GPUs that can be planned for, and their stand-ins for the compiler."""
+
+import dataclasses
+import functools
+
+import jax
+from jax.experimental import topologies
+
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.sharding import Layout
+from moe_jax.sharding.layout import on_devices
+
+MEMORY_FRACTION = 0.92  # What the entry points ask JAX for. The rest is left to CUDA and NCCL.
+PER_MACHINE = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """An SXM card, by NVIDIA's figures. `flops` is dense bfloat16, and `bandwidth` is memory bytes a second."""
+
+    name: str
+    memory: int
+    bandwidth: float
+    flops: float
+    capability: int
+    cores: int
+    shared_memory: int
+    l2_cache: int
+
+    @property
+    def budget(self) -> int:
+        return int(self.memory * MEMORY_FRACTION)
+
+
+GPUS = {
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 84_942_979_072, 3.35e12, 989e12, 9, 132, 227 * 2**10, 50 * 2**20),
+    "h200": Gpu("NVIDIA H200", 150_000_000_000, 4.8e12, 989e12, 9, 132, 227 * 2**10, 50 * 2**20),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 84_942_979_072, 2.039e12, 312e12, 8, 108, 163 * 2**10, 40 * 2**20),
+}
+
+
+def find_gpu(name: str) -> Gpu:
+    check_choice("GPU", name.lower(), GPUS)
+    return GPUS[name.lower()]
+
+
+@functools.cache
+def on_absent_gpus(layout: Layout, gpu: Gpu) -> Layout:
+    """The layout over devices that can be compiled for but not run. It needs JAX's CUDA plugin, and no driver."""
+    features = "feature_extension: ACCELERATED_FEATURES" if gpu.capability == 9 else ""
+    description = f"""
+        platform_name: "CUDA"  device_description_str: "{gpu.name}"
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {gpu.capability} minor: 0 {features} }}
+          core_count: {gpu.cores}  fpus_per_core: 128  clock_rate_ghz: 1.98
+          threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+          registers_per_block_limit: 65536  registers_per_core_limit: 65536
+          shared_memory_per_block: 49152  shared_memory_per_block_optin: {gpu.shared_memory}
+          shared_memory_per_core: {gpu.shared_memory + 1024}  l2_cache_size: {gpu.l2_cache}
+          block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+          device_memory_size: {gpu.memory}  memory_bandwidth: {int(gpu.bandwidth)}
+        }}"""
+    count = layout.num_devices
+    topology = f"1x{-(-count // PER_MACHINE)}x{min(PER_MACHINE, count)}"
+    try:
+        devices = topologies.get_topology_desc("absent", "cuda", target_config=description, topology=topology).devices
+    except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        raise MoEJaxError(
+            f"Compiling for absent GPUs needs JAX's CUDA plugin ({error}). Install this package's cuda12 or cuda13 "
+            "extra; no GPU or driver is needed."
+        ) from None
+    return on_devices(layout, devices[:count])

@@ -1,0 +1,40 @@
+"""Ranking the layouts that a model fits on."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.sharding import Layout
+from moe_jax.sizing.estimate import Deployment, Estimate, estimate
+from moe_jax.sizing.gpus import PER_MACHINE, Gpu
+
+MAX_GPUS = 1024
+
+
+def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | None) -> list[Estimate]:
+    """Those that fit, most requests first. With no `num_gpus`: on the fewest of 1, 2, 4, 8, or whole machines."""
+    weights = sum(estimate(deployment).weight_bytes.values()) * deployment.runtime.layout.num_devices
+    for count in [num_gpus] if num_gpus else [1, 2, 4, *range(PER_MACHINE, MAX_GPUS // 4 + 1, PER_MACHINE)]:
+        if count * gpu.budget < weights:
+            continue
+        fitting = [one for one in _estimates(deployment, count) if one.total_bytes <= gpu.budget]
+        if fitting:
+            # Among equals, the layout that cuts the experts' width least has the best matmuls.
+            return sorted(fitting, key=lambda e: (-e.concurrent_requests(gpu, length), e.deployment.runtime.layout.tp))
+    return []
+
+
+def _estimates(deployment: Deployment, count: int) -> Iterator[Estimate]:
+    for layout in _layouts(count):
+        with contextlib.suppress(MoEJaxError):  # A layout that this model cannot be cut into.
+            yield estimate(deployment._replace(runtime=dataclasses.replace(deployment.runtime, layout=layout)))
+
+
+def _layouts(count: int) -> Iterator[Layout]:
+    """Tensor parallelism talks in every layer, so the experts' width is cut only within a machine."""
+    for tp in range(1, PER_MACHINE + 1):
+        for ep in range(1, count // tp + 1):
+            if count % (ep * tp) == 0:
+                for attention_dp in (True, False) if ep * tp > 1 else (True,):
+                    yield Layout(dp=count // (ep * tp), ep=ep, tp=tp, attention_dp=attention_dp)

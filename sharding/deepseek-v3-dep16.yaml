@@ -1,0 +1,6 @@
+# DeepSeek-V3 or R1, in FP8, on two machines of 8 H100s.
+layout: dep16
+max_batch_size: 32
+max_num_tokens: 2048
+kv_cache:
+  max_tokens: 65536

@@ -1,0 +1,6 @@
+# Kimi-K2.5, with INT4 experts, on two machines of 8 H100s.
+layout: dep16
+max_batch_size: 32
+max_num_tokens: 2048
+kv_cache:
+  max_tokens: 65536
