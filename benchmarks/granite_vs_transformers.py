@@ -62,7 +62,7 @@ def theirs(repeats: int, dtype: str, experts: str) -> list[float]:
     def steps(prompts: np.ndarray, count: int) -> Iterator[object]:
         ids, cache = torch.as_tensor(prompts, device=device), None
         for _ in range(count):
-            out = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+            out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
             ids, cache = out.logits.argmax(-1), out.past_key_values
             yield ids.tolist()
 

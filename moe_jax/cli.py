@@ -14,14 +14,14 @@ from moe_jax.catalog import presets, recipes
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.llm import OPTIONS, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.quant.quantize import QUANTIZERS
-from moe_jax.sizing.gpus import MEMORY_FRACTION
 from moe_jax.kernels import backend
 from moe_jax.kernels.trust import cache_folder
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
 from moe_jax.options import read_yaml
+from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES, reserve_cpu_devices
 from moe_jax.sharding.layout import Layout
+from moe_jax.sizing.gpus import MEMORY_FRACTION
 
 logger = logging.getLogger("moe_jax")
 
@@ -59,8 +59,12 @@ def run(main: Callable[[], None]) -> NoReturn:
 
 def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
     group = parser.add_argument_group("model and engine (a flag overrides --config)")
-    group.add_argument("--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}")
-    group.add_argument("--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}")
+    group.add_argument(
+        "--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
+    )
+    group.add_argument(
+        "--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}"
+    )
     group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2, dp2-dep4 or single")
     group.add_argument("--exchange", help=", ".join(EXCHANGES))
     group.add_argument("--kernels", help=", ".join(backend.CHOICES))

@@ -1,6 +1,5 @@
 """See whether a model fits, with no GPU and no weights: `python -m moe_jax.fit --model kimi-k2.5 --layout dep16`."""
 
-import argparse
 import json
 from typing import Any
 
@@ -9,18 +8,14 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from moe_jax import cli
-from moe_jax.checkpoint.load import RUNTIME_OPTIONS, make_runtime, storage_format
-from moe_jax.checkpoint.source import open_source
-from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.sizing.compiled import compile_step, largest_steps
-from moe_jax.sizing.estimate import Deployment, Estimate, estimate
+from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
+from moe_jax.sizing.estimate import Estimate, estimate
 from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
 from moe_jax.sizing.search import MAX_GPUS, rank_layouts
 from moe_jax.sizing.traffic import bytes_sent
 
-# A serving load, larger than the defaults of `LLM`.
-_LOAD = EngineConfig(max_batch_size=32, max_num_tokens=2048, kv_cache={"max_tokens": 65_536})
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
 
 type Report = dict[str, Any]
@@ -36,16 +31,8 @@ def _parser() -> cli.Parser:
     parser.add_argument("--request-tokens", type=int, default=8192, metavar="N", help="a request's length (8192)")
     parser.add_argument("--compile", action="store_true", help="also compile the steps; needs JAX's CUDA plugin")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    cli.add_engine_flags(parser, _LOAD)
+    cli.add_engine_flags(parser, SERVING_LOAD)
     return parser
-
-
-def _deployment(model: str, options: dict[str, Any]) -> Deployment:
-    source = open_source(model, options.get("num_layers"))
-    runtime = make_runtime(source, **{name: options[name] for name in RUNTIME_OPTIONS if name in options})
-    given = EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
-    format = storage_format(source, options.get("quantize"), from_shapes=True)
-    return Deployment(source.config, format, runtime, given.over(_LOAD))
 
 
 def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
@@ -114,14 +101,16 @@ def _print_layout(console: Console, report: Report) -> None:
         console.print(compiled)
     console.print(
         f"\n{'It fits' if report['fits'] else 'It does not fit'}. There is room for {report['max_cache_tokens']:,} "
-        f"cached tokens on each rank: {report['concurrent_requests']:,} requests of {report['request_tokens']:,} tokens "
-        f"in all, decoding at most {report['tokens_per_second_upper_bound']:,} tokens/s.\n{_BOUND}"
+        f"cached tokens on each rank: {report['concurrent_requests']:,} requests of {report['request_tokens']:,} "
+        f"tokens in all, decoding at most {report['tokens_per_second_upper_bound']:,} tokens/s.\n{_BOUND}"
     )
 
 
 def _print_ranking(console: Console, reports: list[Report]) -> None:
     title = f"Layouts that fit on {reports[0]['num_gpus']} x {reports[0]['gpu']}"
-    table = _table(title, "Layout", "weights, GB", f"requests of {reports[0]['request_tokens']:,}", "tokens/s, upper bound")
+    table = _table(
+        title, "Layout", "weights, GB", f"requests of {reports[0]['request_tokens']:,}", "tokens/s, upper bound"
+    )
     for report in reports:
         counts = (f"{report[name]:,}" for name in ("concurrent_requests", "tokens_per_second_upper_bound"))
         table.add_row(report["layout"], f"{report['weight_bytes_per_device'] / 1e9:.1f}", *counts)
@@ -132,7 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     gpu, options, length = find_gpu(args.gpu), cli.engine_options(args), args.request_tokens
     check_count("--request-tokens", length)
-    deployment = _deployment(args.model, options)
+    deployment = plan_deployment(args.model, options)
     layout, searching = deployment.runtime.layout, "layout" not in options
     check_count("--num-gpus", count := layout.num_devices if args.num_gpus is None else args.num_gpus)
     if count > MAX_GPUS:
@@ -155,7 +144,9 @@ def main(argv: list[str] | None = None) -> None:
         print(json.dumps(best | ({"layouts": [best, *others]} if searching else {}), indent=1))
         return
     console = Console(highlight=False, markup=False)
-    console.print(f"{args.model}: {best['parameters'] / 1e9:,.1f}B parameters, {best['active_parameters'] / 1e9:,.1f}B active")
+    console.print(
+        f"{args.model}: {best['parameters'] / 1e9:,.1f}B parameters, {best['active_parameters'] / 1e9:,.1f}B active"
+    )
     if searching:
         _print_ranking(console, [best, *others])
     _print_layout(console, best)

@@ -1,6 +1,5 @@
 """Compiling for H100s that are not there. It needs JAX's CUDA plugin and ptxas, but no GPU or driver."""
 
-import functools
 import re
 import subprocess
 import tempfile
@@ -8,32 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-from jax.experimental import topologies
 
-from moe_jax.sharding.layout import as_layout, on_devices
-
-H100 = """
-gpu_device_info {
-  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  device_memory_size: 84942979072  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
-}
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-"""
+from moe_jax.sharding.layout import as_layout
+from moe_jax.sizing.gpus import GPUS, on_absent_gpus
 
 
-@functools.cache
 def on_h100s(layout):
-    layout = as_layout(layout)
-    topology = f"1x{-(-layout.num_devices // 8)}x{min(8, layout.num_devices)}"
-    return on_devices(
-        layout, topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=topology).devices
-    )
+    return on_absent_gpus(as_layout(layout), GPUS["h100"])
 
 
 class Kernel(NamedTuple):

@@ -61,3 +61,12 @@ def copy_checkpoint(source, folder, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
     return folder
+
+
+def check_against_transformers(model, name):
+    wanted = expected(name)
+    assert_close(model(wanted["input_ids"]), wanted["logits"], 1e-4)
+    outputs = moe_jax.LLM(model, kv_cache={"max_tokens": 128}, max_num_tokens=32).generate(
+        wanted["input_ids"], greedy()
+    )
+    assert [output.token_ids for output in outputs] == wanted["greedy"].tolist()

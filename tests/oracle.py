@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 
@@ -69,13 +70,30 @@ def moe(config, w, x, mask=None, routes=None):
     return y, chosen
 
 
-def attention(q, k, v, scale):
-    """Causal attention of the last `len(q)` positions. Arrays are [positions, heads, dim]."""
+def attention(q, k, v, scale, window=None, sinks=None, worth=None, top_k=None):
+    """Causal attention of the last `len(q)` positions. Arrays are [positions, heads, dim]; `worth` ranks the keys."""
     out = np.zeros((*q.shape[:2], v.shape[-1]))
     for i, head in np.ndindex(q.shape[:2]):
-        seen, shared = slice(len(k) - len(q) + i + 1), head * k.shape[1] // q.shape[1]
-        out[i, head] = softmax(k[seen, shared] @ q[i, head] * scale) @ v[seen, shared]
+        seen, shared = np.arange(len(k) - len(q) + i + 1), head * k.shape[1] // q.shape[1]
+        seen = seen[-window:] if window else best(worth[i, seen], top_k) if top_k else seen
+        scores = np.append(k[seen, shared] @ q[i, head] * scale, -np.inf if sinks is None else sinks[head])
+        out[i, head] = softmax(scores)[:-1] @ v[seen, shared]
     return out
+
+
+def unpack(packed):
+    """The values of FP8, MXFP4 or INT4 weights, by the formats' definitions."""
+    codes, scales = np.ascontiguousarray(packed.words).view(np.uint8), np.asarray(packed.scales, np.float64)
+    nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)
+    if packed.format == "fp8":
+        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    elif packed.format == "mxfp4":
+        values = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()[nibbles]
+        scales = 2 ** (scales - 127)
+    else:
+        values = nibbles - 8.0
+    each = scales.repeat(packed.block[0], -2).repeat(packed.block[1], -1)
+    return values * each[..., : values.shape[-2], : values.shape[-1]]
 
 
 def check_gradients(loss, values, gradients, tolerance=2e-4):

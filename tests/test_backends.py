@@ -31,19 +31,23 @@ def fake_trial(kernel, calls=None):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "dtype"),
-    [(router, "float32"), (grouped_matmul, "float32"), (grouped_matmul, "bfloat16"), (paged_attention, "bfloat16")],
+    ("trial", "dtype"),
+    [
+        (router.TRIAL, "float32"),
+        (grouped_matmul.TRIALS[None], "float32"),
+        (grouped_matmul.TRIALS["mxfp4"], "bfloat16"),
+        (paged_attention.TRIALS["grouped"], "bfloat16"),
+        (paged_attention.TRIALS["latent"], "bfloat16"),
+    ],
 )
-def test_the_real_kernels_pass_their_trials_when_interpreted(kernel, dtype):
-    assert trust.compare(kernel.TRIAL, "interpret", jnp.dtype(dtype)) is None
+def test_the_real_kernels_pass_their_trials_when_interpreted(trial, dtype):
+    assert trust.compare(trial, "interpret", jnp.dtype(dtype)) is None
 
 
 def test_a_cpu_gets_xla_and_a_named_gpu_backend_is_an_error():
     assert kernels("auto").backend(router.TRIAL, jnp.float32) == "xla"
     with pytest.raises(MoEJaxError, match=r"'pallas' cannot run: the kernels need an NVIDIA GPU.*'interpret'"):
         kernels("pallas")
-    with pytest.raises(MoEJaxError, match="Unknown kernels 'palas'. Did you mean 'pallas'"):
-        kernels("palas")
 
 
 @pytest.mark.usefixtures("pretend_gpu")

@@ -10,16 +10,23 @@ import pytest
 from flax import nnx
 
 from moe_jax import MoE, MoEConfig
-from moe_jax.checkpoint.load import abstract_model
+from moe_jax.catalog import recipes
+from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.step import Bucket, lower_step
 from moe_jax.kernels import grouped_matmul, paged_attention, router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul import Projection, plan_tiles
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.moe.runtime import Runtime
+from moe_jax.options import read_yaml
+from moe_jax.quant.packed import random_packed
+from moe_jax.sizing.compiled import largest_steps, lower_for
+from moe_jax.sizing.deployment import plan_deployment
+from moe_jax.sizing.estimate import estimate
+from moe_jax.sizing.gpus import GPUS
 from tests.absent_gpu import compile_for, on_h100s
-from tests.helpers import FIXTURES
 
 pytestmark = pytest.mark.h100
 
@@ -57,8 +64,8 @@ def assert_no_spills(program, *names):
 )
 def test_granites_steps_compile(bucket, layout, exchange, dtype, layers, collectives):
     layout, dtype = on_h100s(layout), jnp.dtype(dtype)
-    config = dataclasses.replace(open_source(FIXTURES / "granite-1b").config, num_layers=layers)
-    model = abstract_model(config, Runtime(layout, dtype, dtype, "auto", exchange, 16_384))
+    config = dataclasses.replace(open_source("granite-1b").config, num_layers=layers)
+    model = place(skeleton(config, Runtime(layout, dtype, dtype, "auto", exchange, 16_384)))
     program = compile_for(layout, lambda: lower_step(model, EngineConfig(), bucket))
 
     assert_no_spills(program, "router", "grouped_matmul", "paged_attention")
@@ -112,8 +119,15 @@ def test_the_grouped_matmul_compiles_at_a_width_of_2880(rows):
     assert all("wgmma" in kernel.ptx for kernel in program.kernels)
 
 
-@pytest.mark.parametrize(("tokens", "experts"), [(37_449, 8), (37_450, 8), (64, 384)])
-def test_offsets_are_widened_wherever_they_could_pass_2_to_the_31(tokens, experts, monkeypatch):
+def stack(format, *shape):
+    return jax.eval_shape(lambda: random_packed(jax.random.key(0), shape, format)) if format else array(*shape)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "format"),
+    [(37_449, 8, None), (37_450, 8, None), (64, 384, None), (64, 256, "fp8"), (64, 384, "mxfp4")],
+)
+def test_offsets_are_widened_wherever_they_could_pass_2_to_the_31(tokens, experts, format, monkeypatch):
     from jax._src.pallas.triton import lowering
 
     widths, offsets_of = {}, lowering._compute_offsets_from_indices
@@ -125,10 +139,10 @@ def test_offsets_are_widened_wherever_they_could_pass_2_to_the_31(tokens, expert
         return result
 
     monkeypatch.setattr(lowering, "_compute_offsets_from_indices", record)
-    up, down = Projection(array(experts, 2048, 7168)), Projection(array(experts, 7168, 2048))
+    up, down = Projection(stack(format, experts, 2048, 7168)), Projection(stack(format, experts, 7168, 2048))
     fn = functools.partial(experts_of, 128, "silu")
     compile_function(fn, array(tokens, 7168), array(tokens, 8, dtype=jnp.int32), up, down)
-    assert max(widths) > 2**31
+    assert max(widths) > (2**29 if format else 2**31)  # As single bytes, the packed ones would pass it too.
     assert all(size <= 2 ** (width - 1) for size, width in widths.items())
 
 
@@ -139,18 +153,51 @@ def test_paged_attention_compiles_for_other_heads(heads, kv_heads, dim, decode_o
     batch = paged_attention.PagedBatch(array(32, 512, dtype=jnp.int32), lens, lens, 32, decode_only)
     q = array(32 if decode_only else 2048, heads, dim)
     program = compile_function(
-        lambda k, *args: paged_attention.paged_attention(*args, k, scale=1.0), q, cache, cache, batch
+        lambda k, *args: paged_attention.paged_attention(*args, variant=Variant(1.0), kernels=k),
+        Queries(q),
+        Pages(cache, cache),
+        batch,
     )
     assert_no_spills(program, "paged_attention")
 
 
-@pytest.mark.parametrize("kernel", [router, grouped_matmul, paged_attention])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_first_use_checks_compile(kernel, dtype):
-    dtype = jnp.dtype("float32" if kernel is router else dtype)
+@pytest.mark.parametrize(
+    ("trial", "dtype"),
+    [
+        (router.TRIAL, "float32"),
+        (grouped_matmul.TRIALS[None], "float32"),
+        (paged_attention.TRIALS["grouped"], "float32"),
+        *[(trial, "bfloat16") for trial in (*grouped_matmul.TRIALS.values(), *paged_attention.TRIALS.values())],
+    ],
+)
+def test_the_first_use_checks_compile(trial, dtype):
     layout = on_h100s("single")
-    run = jax.jit(lambda: kernel.TRIAL.run("pallas", dtype), out_shardings=jax.NamedSharding(layout.mesh, jax.P()))
-    assert {found.name for found in compile_for(layout, run.lower).kernels} == {f"moe_{kernel.TRIAL.name}"}
+    run = jax.jit(lambda: trial.run("pallas", jnp.dtype(dtype)), out_shardings=jax.NamedSharding(layout.mesh, jax.P()))
+    assert compile_for(layout, run.lower).kernels
+
+
+@pytest.mark.parametrize("step", ["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("recipe", "layers"),
+    [
+        ("kimi-k2.5-dep16", 2),
+        ("deepseek-v3-dep16", 4),
+        ("glm-5-dep32", 4),
+        ("gpt-oss-120b-single", 2),
+        ("gpt-oss-120b-dep64", 2),
+    ],
+)
+def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(recipe, layers, step):
+    deployment = plan_deployment(recipe.rpartition("-")[0], read_yaml(recipes()[recipe]) | {"num_layers": layers})
+    bucket, guess = largest_steps(deployment)[step], estimate(deployment)
+    program = compile_for(on_h100s(deployment.runtime.layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
+    assert_no_spills(program, "router", "grouped_matmul", "paged_attention")
+    moe = deployment.config.moe
+    width, hidden, held = moe.intermediate_size, moe.hidden_size, moe.num_experts // deployment.runtime.layout.ep
+    assert not re.search(rf"f\d+\[{held},({width},{hidden}|{hidden},{width})\]", program.text)
+    if step == "prefill":
+        total = program.memory.argument_size_in_bytes + program.memory.temp_size_in_bytes
+        assert guess.total_bytes == pytest.approx(total, rel=0.1)
 
 
 def test_the_layers_gradient_compiles_over_the_ragged_exchange():

@@ -142,6 +142,7 @@ def test_a_call_under_an_unrelated_mesh_points_to_from_mesh():
         ({"layout": "tep4", "exchange": "all_to_all"}, "nothing to send under layout tep4.*dep4"),
         ({"exchange": "alltoall"}, "Did you mean 'all_to_all'"),
         ({"kernels": "pallas"}, "NVIDIA GPU"),
+        ({"kernels": "palas"}, "Unknown kernels 'palas'. Did you mean 'pallas'"),
         ({"dtype": "int8"}, "Unsupported dtype 'int8'.*bfloat16"),
         ({"param_dtype": "bf16"}, "Unsupported param_dtype 'bf16'"),
         ({"layout": "dep4", "moe_max_num_tokens": 3}, "moe_max_num_tokens must be a whole number of at least 4"),

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.checkpoint import load as load_module
-from tests.helpers import GRANITE, arrays, copy_checkpoint
+from tests.helpers import FIXTURES, GRANITE, arrays, copy_checkpoint
 
 NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
 
@@ -22,10 +22,9 @@ def folder(tmp_path):
 
 @pytest.fixture
 def refused(monkeypatch):
-    monkeypatch.setattr(load_module, "_read", lambda *args: pytest.fail("A weight was read."))
-
     def refused(source, message, **options):
-        with pytest.raises(MoEJaxError, match=message):
+        with monkeypatch.context() as patch, pytest.raises(MoEJaxError, match=message):
+            patch.setattr(load_module, "read_weight", lambda *args: pytest.fail("A weight was read."))
             moe_jax.load(source, **options)
 
     return refused
@@ -66,6 +65,40 @@ def test_newer_config_spellings_and_a_bom_load_alike(tmp_path):
 def test_a_tied_checkpoint_may_repeat_its_embedding_as_a_head(folder):
     rewrite(folder, lambda tensors: tensors | {"lm_head.weight": tensors[EMBEDDING]})
     assert_loads_alike(folder)
+
+
+def test_fused_experts_load_like_a_tensor_for_each(tmp_path):
+    def fuse(tensors):
+        for mlp in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
+            gate, up, down = (
+                np.stack([tensors.pop(f"{mlp}.{e}.{part}_proj.weight") for e in range(8)])
+                for part in ("gate", "up", "down")
+            )
+            tensors |= {f"{mlp}.gate_up_proj": np.concatenate([gate, up], 1), f"{mlp}.down_proj": down}
+        return tensors
+
+    rewrite(copy_checkpoint(FIXTURES / "qwen3", tmp_path), fuse)
+    assert_loads_alike(tmp_path, FIXTURES / "qwen3")
+
+
+def test_a_tie_in_the_nested_text_config_counts(tmp_path, refused):
+    folder = copy_checkpoint(FIXTURES / "kimi_k25_int4", tmp_path)
+    rewrite(folder, lambda tensors: {k: v for k, v in tensors.items() if "lm_head" not in k})
+    refused(folder, "no tensor language_model.lm_head.weight")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["tie_word_embeddings"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+    assert moe_jax.load(folder).head is None  # One weight, so training cannot untie it.
+
+
+def test_a_draft_layer_is_skipped_only_if_the_config_declares_it(tmp_path, refused):
+    rewrite(
+        copy_checkpoint(GRANITE, tmp_path), lambda tensors: tensors | {"model.layers.2.enorm.weight": tensors[NORM]}
+    )
+    refused(tmp_path, "does not explain: model.layers.2.enorm.weight")
+    config = json.loads((tmp_path / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_loads_alike(tmp_path)
 
 
 def test_a_model_does_not_depend_on_its_files_afterwards(folder):
@@ -111,6 +144,7 @@ def test_an_unknown_model_is_named(refused, name):
         ({"rope_scaling": {"type": "longrope"}}, "RoPE type 'longrope'"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, r"weight_block_size is None, not \[128, 128\]"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"num_hidden_layers": 1}, "9 tensor.s. that its config.json does not explain: model.layers.1"),
         ({"vocab_size": 260}, r"embed_tokens.weight has shape \(259, 64\), but config.json calls for \(260, 64\)"),

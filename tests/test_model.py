@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import Layout, MoEJaxError
-from tests.helpers import GRANITE, arrays, assert_close, assign, expected, greedy
+from tests.helpers import GRANITE, arrays, assert_close, assign, check_against_transformers, expected
 
 WANTED = expected("granite")
 IDS, LOGITS = WANTED["input_ids"], WANTED["logits"]
@@ -19,12 +19,6 @@ def model():
     return moe_jax.load(GRANITE, dtype="float32")
 
 
-def check_against_transformers(model):
-    assert_close(model(IDS), LOGITS, 1e-4)
-    outputs = moe_jax.LLM(model, kv_cache={"max_tokens": 128}).generate(IDS, greedy())
-    assert [output.token_ids for output in outputs] == WANTED["greedy"].tolist()
-
-
 @pytest.mark.parametrize(
     ("layout", "kernels"),
     [
@@ -33,7 +27,7 @@ def check_against_transformers(model):
     ],
 )
 def test_logits_and_greedy_tokens_match_transformers(layout, kernels):
-    check_against_transformers(moe_jax.load(GRANITE, layout=layout, dtype="float32", kernels=kernels))
+    check_against_transformers(moe_jax.load(GRANITE, layout=layout, dtype="float32", kernels=kernels), "granite")
 
 
 def test_a_model_runs_on_a_callers_explicit_mesh():
@@ -42,7 +36,7 @@ def test_a_model_runs_on_a_callers_explicit_mesh():
         model = moe_jax.load(GRANITE, layout=layout, dtype="float32")
         logits = model(jax.device_put(IDS, jax.P("data")))
     assert logits.sharding.spec[0] == "data"
-    check_against_transformers(model)
+    check_against_transformers(model, "granite")
 
 
 def test_the_checkpoints_own_type_is_the_default():

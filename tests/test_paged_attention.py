@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.paged_attention import PagedBatch, locate_tokens, paged_attention
+from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, locate_tokens, paged_attention
 from tests import oracle
 from tests.helpers import BACKENDS, assert_close, kernels
 
@@ -44,14 +44,44 @@ def test_it_equals_dense_attention(backend, query_lens, kv_lens, tokens, heads, 
     q = rng.normal(size=(tokens, heads, dim)).astype(dtype)
     q[sum(query_lens) :] = np.nan
     batch = PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), page_size, tokens == len(query_lens))
-    attend = functools.partial(paged_attention, kernels=kernels(backend), scale=0.3)
-    out = jax.jit(attend)(q, cache[:, 0], cache[:, 1], batch)
+    attend = functools.partial(paged_attention, kernels=kernels(backend), variant=Variant(0.3))
+    out = jax.jit(attend)(Queries(q), Pages(cache[:, 0], cache[:, 1]), batch)
 
     wanted, start = np.zeros(q.shape), 0
     for length, rows in zip(query_lens, map(np.float64, sequences), strict=True):
         own = slice(start, start := start + length)
         wanted[own] = oracle.attention(np.float64(q[own]), rows[:, 0], rows[:, 1], 0.3)
     assert_close(out, wanted, 1e-5 if dtype == np.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("query_lens", [[1, 1], [3, 37]])
+@pytest.mark.parametrize("variant", [Variant(0.3, window=20), Variant(0.3, value_dim=16), Variant(0.3, None, 16, 24)])
+def test_windows_sinks_latents_and_chosen_keys_equal_dense_attention(backend, query_lens, variant):
+    rng, tokens = np.random.default_rng(0), sum(query_lens)
+    sequences = [rng.normal(size=(length, 3, 1, 24)).astype(np.float32) for length in (9, 150)]
+    cache, table = scatter_into_pages(rng, sequences, 8)
+    q, index_q, index_weights, sinks = (
+        rng.normal(size=shape).astype(np.float32) for shape in [(tokens, 4, 24), (tokens, 16, 24), (tokens, 16), 4]
+    )
+    pages = Pages(cache[:, 0], None if variant.value_dim else cache[:, 1], cache[:, 2])
+    batch = PagedBatch(table, np.int32(query_lens), np.int32([9, 150]), 8, tokens == 2)
+    attend = functools.partial(paged_attention, kernels=kernels(backend), variant=variant)
+    out = jax.jit(attend)(Queries(q, index_q, index_weights), pages, batch, sinks)
+    for own, rows in zip(np.split(np.arange(tokens), query_lens[:1]), sequences, strict=True):
+        worth = np.einsum("qhk,qh->qk", np.maximum(index_q[own] @ rows[:, 2, 0].T, 0), index_weights[own])
+        values = rows[:, 0, :, :16] if variant.value_dim else rows[:, 1]
+        wanted = oracle.attention(q[own], rows[:, 0], values, 0.3, variant.window, sinks, worth, variant.top_k)
+        assert_close(out[own], wanted)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("new", [1, 3, 10])
+def test_a_window_of_four_holds_the_query_and_three_before_it(backend, new):
+    values = jnp.arange(12.0)[:, None, None]
+    batch = PagedBatch(jnp.array([[0, 1, 2]]), jnp.array([new]), jnp.array([10]), 4, new == 1)
+    queries, pages = Queries(jnp.zeros((new, 1, 1))), Pages(values, values)
+    assert paged_attention(queries, pages, batch, variant=Variant(1.0, 4), kernels=kernels(backend))[-1, 0, 0] == 7.5
 
 
 def test_tokens_are_located_in_their_own_pages():
@@ -66,5 +96,6 @@ def test_no_length_by_length_matrix_is_made(backend):
     length = 8192
     rows, ints = jax.ShapeDtypeStruct((length, 1, 16), jnp.float32), np.zeros(1, np.int32)
     batch = PagedBatch(np.zeros((1, length // 32), np.int32), ints, ints, 32, False)
-    attend = jax.jit(functools.partial(paged_attention, kernels=kernels(backend), scale=1.0))
-    assert attend.lower(rows, rows, rows, batch).compile().memory_analysis().temp_size_in_bytes < length**2 / 8
+    attend = jax.jit(functools.partial(paged_attention, kernels=kernels(backend), variant=Variant(1.0)))
+    program = attend.lower(Queries(rows), Pages(rows, rows), batch).compile()
+    assert program.memory_analysis().temp_size_in_bytes < length**2 / 8

@@ -56,7 +56,9 @@ class Matcher:
         )
         if left:
             some = ", ".join(left[:3]) + ", ..." * (len(left) > 3)
-            raise MoEJaxError(f"The checkpoint has {len(left)} tensor(s) that its config.json does not explain: {some}.")
+            raise MoEJaxError(
+                f"The checkpoint has {len(left)} tensor(s) that its config.json does not explain: {some}."
+            )
 
     def _places(self, path: str) -> list[Stored]:
         family, layer = self._source.family, re.match(r"layers\.(\d+)\.", path)
@@ -129,4 +131,6 @@ def _part(view: View, part: str | None) -> View:
         return view[rows]
     height = 1 if rows.step else math.gcd(view.block[0], half)  # Blocks must not straddle the two parts.
     scales = view.scales if view.block[0] == 1 else view.scales[np.arange(2 * half) // view.block[0]]
-    return dataclasses.replace(view, words=view.words[rows], scales=scales[rows][::height], block=(height, view.block[1]))
+    return dataclasses.replace(
+        view, words=view.words[rows], scales=scales[rows][::height], block=(height, view.block[1])
+    )

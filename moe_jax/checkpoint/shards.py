@@ -62,7 +62,9 @@ def _quantize_around(matrix: np.ndarray, format: str, index: Index) -> tuple[Pac
         slice(part.start // side * side, -(-part.stop // side) * side)
         for part, side in zip(index, FORMATS[format].block, strict=True)
     )
-    inside = tuple(slice(part.start - big.start, part.stop - big.start) for part, big in zip(index, around, strict=True))
+    inside = tuple(
+        slice(part.start - big.start, part.stop - big.start) for part, big in zip(index, around, strict=True)
+    )
     return quantize(matrix[around], format), inside
 
 

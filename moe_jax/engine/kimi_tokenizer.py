@@ -38,7 +38,9 @@ class KimiTokenizer:
         added = {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
         reserved = range(len(ranks), len(ranks) + _RESERVED)
         names = {added[id]["content"] if id in added else f"<|reserved_token_{id}|>": id for id in reserved}
-        self._encoding = tiktoken.Encoding("kimi", pat_str="|".join(_PIECES), mergeable_ranks=ranks, special_tokens=names)
+        self._encoding = tiktoken.Encoding(
+            "kimi", pat_str="|".join(_PIECES), mergeable_ranks=ranks, special_tokens=names
+        )
         self._ordinary = len(ranks)
         self._visible = {id for id, token in added.items() if not token.get("special", True)}  # Such as <think>.
 

@@ -34,7 +34,7 @@ class LLM:
     """Generates text with continuous batching, chunked prefill and a paged KV cache. Use it from one thread.
 
     Args:
-        source: A folder, a hub id or a preset, as for `load`; or a loaded model, whose weights are then shared, not copied.
+        source: A folder, a hub id or a preset, as for `load`; or a loaded model, whose weights are then shared.
         **options: Those of `load`, and:
 
             - `kv_cache`: a mapping with `max_tokens` on each rank (8,192) and `tokens_per_block` (32).

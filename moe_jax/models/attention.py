@@ -16,7 +16,9 @@ class Attention(nnx.Module):
     Repeating their weights instead would let the copies drift apart in training.
     """
 
-    def __init__(self, config: AttentionConfig, hidden: int, window: int | None, eps: float, maker: WeightMaker) -> None:
+    def __init__(
+        self, config: AttentionConfig, hidden: int, window: int | None, eps: float, maker: WeightMaker
+    ) -> None:
         self.config, self.runtime, self.variant = config, maker.runtime, Variant(config.scale, window)
         width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         split_kv = cached_heads(config.num_kv_heads, maker.runtime) == config.num_kv_heads

@@ -92,6 +92,13 @@ class ModelConfig:
     def hidden_size(self) -> int:
         return self.moe.hidden_size
 
+    @property
+    def moe_layer_ids(self) -> tuple[int, ...]:
+        return tuple(i for i in range(self.num_layers) if i not in self.dense_layers)
+
+    def window_of(self, layer: int) -> int | None:
+        return self.window if layer in self.windowed_layers else None
+
 
 def check_layout(config: ModelConfig, layout: Layout) -> None:
     checks.check_layout(config.moe, layout)

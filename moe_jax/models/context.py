@@ -89,7 +89,9 @@ class Paged(NamedTuple):
     def attend(
         self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages, sinks: Array | None, pages: Any
     ) -> tuple[Array, Pages]:
-        pages = jax.tree.map(lambda old, x: old.at[self.rows].set(x, mode="drop", wrap_negative_indices=False), pages, new)
+        pages = jax.tree.map(
+            lambda old, x: old.at[self.rows].set(x, mode="drop", wrap_negative_indices=False), pages, new
+        )
         return paged_attention(queries, pages, self.batch, sinks, variant=variant, kernels=kernels), pages
 
 

@@ -31,11 +31,10 @@ class Block(nnx.Module):
 
     def __init__(self, config: ModelConfig, index: int, maker: WeightMaker) -> None:
         runtime, hidden, dense = maker.runtime, config.hidden_size, index in config.dense_layers
-        window = config.window if index in config.windowed_layers else None
         self.residual_scale = config.residual_scale
         self.attention_norm = RMSNorm(hidden, config.norm_eps, maker)
         self.attention = (
-            Attention(config.attention, hidden, window, config.norm_eps, maker)
+            Attention(config.attention, hidden, config.window_of(index), config.norm_eps, maker)
             if isinstance(config.attention, AttentionConfig)
             else LatentAttention(config.attention, hidden, maker)
         )
@@ -98,7 +97,7 @@ class Model(nnx.Module):
 
     @property
     def moe_layer_ids(self) -> tuple[int, ...]:
-        return tuple(i for i, block in enumerate(self.layers) if block.moe is not None)
+        return self.config.moe_layer_ids
 
     def __call__(
         self,

@@ -75,6 +75,8 @@ class LatentAttention(nnx.Module):
         key = jnp.concatenate([self.kv_norm(latent), config.rope.rotate(k_rope, positions)], -1)
 
         *index_query, index_key = self.indexer(x, q_latent, positions) if self.indexer else (None, None, None)
-        mixed, pages = attend(context, self.variant, self.runtime, Queries(q, *index_query), Pages(key, None, index_key), pages)
+        mixed, pages = attend(
+            context, self.variant, self.runtime, Queries(q, *index_query), Pages(key, None, index_key), pages
+        )
         values = einsum("thr,hvr->thv", mixed, value_up).astype(x.dtype)
         return self.out(values.reshape(len(x), -1)), pages

@@ -74,7 +74,9 @@ def run_experts(
     return collect(grouped_matmul(inner, (down,), tiles, kernels), tiles.pairing, weights)
 
 
-def run_mlp(mlp: Gated, activation: str, runtime: Runtime, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+def run_mlp(
+    mlp: Gated, activation: str, runtime: Runtime, x: Float[Array, "tokens hidden"]
+) -> Float[Array, "tokens hidden"]:
     """This rank's part of a dense MLP's output."""
     inner = ACTIVATIONS[activation](linear(x, mlp.gate, runtime.kernels), linear(x, mlp.up, runtime.kernels))
     return linear(inner.astype(x.dtype), mlp.down, runtime.kernels).astype(x.dtype)

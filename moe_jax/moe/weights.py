@@ -90,7 +90,9 @@ def packed_shapes(
         for side, size, count in zip(block or details.block, (outputs, inputs), ranks, strict=True)
     )
     words = jax.ShapeDtypeStruct((*stack, outputs, inputs // details.per_word), jnp.int32)
-    scales = jax.ShapeDtypeStruct((*stack, -(-outputs // height), -(-inputs // width)), scale_dtype or details.scale_dtype)
+    scales = jax.ShapeDtypeStruct(
+        (*stack, -(-outputs // height), -(-inputs // width)), scale_dtype or details.scale_dtype
+    )
     return PackedWeight(Packed(words, scales, format, (height, width)), dims=variable.dims, kind=variable.kind)
 
 

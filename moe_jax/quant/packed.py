@@ -98,4 +98,6 @@ def random_packed(key: Array, shape: tuple[int, ...], format: str, block: tuple[
     scales /= details.spread * inputs**0.5
     if details.scale_dtype == jnp.uint8:
         scales = jnp.round(jnp.log2(scales)) + 127
-    return Packed(lax.bitcast_convert_type(words, jnp.int32), scales.astype(details.scale_dtype), format, (height, width))
+    return Packed(
+        lax.bitcast_convert_type(words, jnp.int32), scales.astype(details.scale_dtype), format, (height, width)
+    )

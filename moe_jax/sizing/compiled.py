@@ -8,7 +8,7 @@ import jax
 
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.engine.step import Bucket, buckets, lower_step
-from moe_jax.sizing.estimate import Deployment
+from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 
 

@@ -4,32 +4,16 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 
 from moe_jax.checkpoint.skeleton import Slot, skeleton, slots
-from moe_jax.engine.config import EngineConfig
-from moe_jax.models.config import AttentionConfig, ModelConfig
+from moe_jax.models.config import AttentionConfig
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
 from moe_jax.moe.chunking import count_chunks
-from moe_jax.moe.runtime import Runtime
+from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.gpus import Gpu
-
-
-class Deployment(NamedTuple):
-    """A model, its storage format, and how it is run."""
-
-    config: ModelConfig
-    format: str | None
-    runtime: Runtime
-    engine: EngineConfig
-
-    @property
-    def value_bytes(self) -> int:
-        assert self.runtime.dtype is not None
-        return self.runtime.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +35,9 @@ class Estimate:
     @property
     def active_parameters(self) -> int:
         moe = self.deployment.config.moe
-        return sum(self.parameters.values()) - self.parameters["experts"] // moe.num_experts * (moe.num_experts - moe.top_k)
+        return sum(self.parameters.values()) - self.parameters["experts"] // moe.num_experts * (
+            moe.num_experts - moe.top_k
+        )
 
     @property
     def cache_bytes(self) -> int:
@@ -70,7 +56,9 @@ class Estimate:
     def concurrent_requests(self, gpu: Gpu, length: int) -> int:
         """How many requests of `length` tokens all the GPUs can cache at once."""
         page = self.deployment.engine.kv_cache.tokens_per_block
-        return self.deployment.runtime.partition.size("tokens") * (self.max_cache_tokens(gpu) // (length + -length % page))
+        return self.deployment.runtime.partition.size("tokens") * (
+            self.max_cache_tokens(gpu) // (length + -length % page)
+        )
 
     def decode_bound(self, gpu: Gpu, length: int) -> float:
         """Tokens a second with that many requests decoding, if a step cost only its memory reads or its matmuls."""
@@ -88,7 +76,7 @@ class Estimate:
         config, index = self.deployment.config, self.token_bytes.get("index_keys", 0)
         indexer = getattr(config.attention, "indexer", None)
         reach = indexer.top_k if indexer else length
-        seen = [min(length, config.window or 0 if i in config.windowed_layers else reach) for i in range(config.num_layers)]
+        seen = [min(length, config.window_of(i) or reach) for i in range(config.num_layers)]
         return index * length + (sum(self.token_bytes.values()) - index) * sum(seen) / len(seen)
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.sharding import Layout
-from moe_jax.sizing.estimate import Deployment, Estimate, estimate
+from moe_jax.sizing.deployment import Deployment
+from moe_jax.sizing.estimate import Estimate, estimate
 from moe_jax.sizing.gpus import PER_MACHINE, Gpu
+from moe_jax.sizing.traffic import bytes_sent
 
 MAX_GPUS = 1024
 
@@ -20,9 +22,18 @@ def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | 
             continue
         fitting = [one for one in _estimates(deployment, count) if one.total_bytes <= gpu.budget]
         if fitting:
-            # Among equals, the layout that cuts the experts' width least has the best matmuls.
-            return sorted(fitting, key=lambda e: (-e.concurrent_requests(gpu, length), e.deployment.runtime.layout.tp))
+            return _ranked(fitting, gpu, length)
     return []
+
+
+def _ranked(fitting: list[Estimate], gpu: Gpu, length: int) -> list[Estimate]:
+    """The estimate cannot tell apart those within a tenth of the best, so among them the least traffic wins."""
+    close = 0.9 * max(one.concurrent_requests(gpu, length) for one in fitting)
+
+    def key(one: Estimate) -> tuple[float, int]:
+        return -min(one.concurrent_requests(gpu, length), close), sum(bytes_sent(one, 1, 1).values())
+
+    return sorted(fitting, key=key)
 
 
 def _estimates(deployment: Deployment, count: int) -> Iterator[Estimate]:

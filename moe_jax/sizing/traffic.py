@@ -10,7 +10,7 @@ def bytes_sent(estimate: Estimate, tokens: int, sequences: int) -> dict[str, int
     config, _, runtime, _ = deployment = estimate.deployment
     moe, layout, partition = config.moe, runtime.layout, runtime.partition
     row, route = config.hidden_size * deployment.value_bytes, 8 * moe.top_k
-    moe_layers = sum(i not in config.dense_layers for i in range(config.num_layers))
+    moe_layers = len(config.moe_layer_ids)
     sent: dict[str, float] = {}
 
     all_to_all = runtime.uses_all_to_all(moe.top_k)

@@ -35,7 +35,9 @@ def _backend(weights: Sequence[Matrix], dtype: DTypeLike, kernels: Kernels) -> B
     return "xla" if "xla" in backends else backends[0]
 
 
-def tile_rows(tokens: int, rows_per_expert: float, weights: Sequence[Matrix], dtype: DTypeLike, kernels: Kernels) -> int:
+def tile_rows(
+    tokens: int, rows_per_expert: float, weights: Sequence[Matrix], dtype: DTypeLike, kernels: Kernels
+) -> int:
     """The height of a tile, given the rows that an expert gets on average.
 
     A short tile reads an expert's weights once more; a tall one multiplies padding.
@@ -129,5 +131,6 @@ def _trial(format: str | None, backend: Backend, dtype: np.dtype) -> list[Array]
 
 
 TRIALS = {
-    format: Trial(f"grouped_matmul_{format or 'plain'}", functools.partial(_trial, format)) for format in (None, *FORMATS)
+    format: Trial(f"grouped_matmul_{format or 'plain'}", functools.partial(_trial, format))
+    for format in (None, *FORMATS)
 }

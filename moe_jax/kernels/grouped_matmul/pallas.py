@@ -132,4 +132,6 @@ def _load_weights(weight: Any, expert: Array, outputs: Array, valid: Array, star
     per_word, (height, width) = FORMATS[weight.format].per_word, weight.block
     words = _load(weight.words, (expert,), outputs, valid, lax.div(start, jnp.int32(per_word)), count // per_word)
     blocks, first_block = lax.div(outputs, jnp.int32(height)), lax.div(start, jnp.int32(width))
-    return unpack(weight.format, words, _load(weight.scales, (expert,), blocks, valid, first_block, max(1, count // width)))
+    return unpack(
+        weight.format, words, _load(weight.scales, (expert,), blocks, valid, first_block, max(1, count // width))
+    )

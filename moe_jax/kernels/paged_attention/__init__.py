@@ -73,5 +73,6 @@ def _trial(latent: bool, backend: Backend, dtype: np.dtype) -> list[Array]:
 
 
 TRIALS = {
-    kind: Trial(f"paged_attention_{kind}", functools.partial(_trial, kind == "latent")) for kind in ("grouped", "latent")
+    kind: Trial(f"paged_attention_{kind}", functools.partial(_trial, kind == "latent"))
+    for kind in ("grouped", "latent")
 }

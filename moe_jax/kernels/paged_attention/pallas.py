@@ -122,4 +122,6 @@ def _kernel(
         sink = None if sinks_ref is None else plt.load(sinks_ref.at[head], mask=real, other=0.0)
         steps = lax.div(end - start + (blocks.keys - 1), jnp.int32(blocks.keys))
         out = lax.fori_loop(0, steps, add_keys, Running.start(row.shape, lane.size, sink)).result()
-        plt.store(out_ref.at[token[:, None], head[:, None], lane], out.astype(out_ref.dtype), mask=real[:, None] & inside)
+        plt.store(
+            out_ref.at[token[:, None], head[:, None], lane], out.astype(out_ref.dtype), mask=real[:, None] & inside
+        )

@@ -27,7 +27,9 @@ def get(model_type: str) -> Family:
 def register(model_type: str, family: Family, *, replace: bool = False) -> None:
     """Make `load` and `LLM` accept checkpoints of another `model_type`."""
     if not isinstance(model_type, str) or not isinstance(family, Family):
-        raise MoEJaxError(f"register takes a model_type and a Family, not {model_type!r} and a {type(family).__name__}.")
+        raise MoEJaxError(
+            f"register takes a model_type and a Family, not {model_type!r} and a {type(family).__name__}."
+        )
     if model_type in _FAMILIES and not replace:
         raise MoEJaxError(f"model_type {model_type!r} is already registered. Pass replace=True to override it.")
     _FAMILIES[model_type] = family

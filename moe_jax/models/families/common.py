@@ -54,7 +54,9 @@ def read_rope(fields: Fields, *, interleaved: bool = False) -> tuple[Rope, float
         beta_fast=rope.number("beta_fast", default=32, above=0),
         beta_slow=rope.number("beta_slow", default=1, above=0),
         truncate=rope.flag("truncate", default=True),
-        amplitude=rope.number("attention_factor", default=gain(rotary) / gain(overall) if rotary and overall else gain(1)),
+        amplitude=rope.number(
+            "attention_factor", default=gain(rotary) / gain(overall) if rotary and overall else gain(1)
+        ),
     )
     return Rope(theta, yarn, interleaved), gain(overall) ** 2
 

@@ -31,4 +31,6 @@ def read_config(fields: Fields) -> ModelConfig:
 
 _NORMS = common.linears({"attention.q_norm": "self_attn.q_norm", "attention.k_norm": "self_attn.k_norm"})
 
-FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _NORMS | common.experts("mlp") | common.mlp("mlp", "mlp"))
+FAMILY = Family(
+    read_config, common.DECODER | common.ATTENTION | _NORMS | common.experts("mlp") | common.mlp("mlp", "mlp")
+)

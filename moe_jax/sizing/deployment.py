@@ -1,0 +1,33 @@
+"""`Deployment`: a model and the way that it is run, with no weights and no devices."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from moe_jax.checkpoint.load import RUNTIME_OPTIONS, make_runtime, storage_format
+from moe_jax.checkpoint.source import SourceName, open_source
+from moe_jax.engine.config import EngineConfig
+from moe_jax.models.config import ModelConfig
+from moe_jax.moe.runtime import Runtime
+
+SERVING_LOAD = EngineConfig(max_batch_size=32, max_num_tokens=2048, kv_cache={"max_tokens": 65_536})
+
+
+class Deployment(NamedTuple):
+    config: ModelConfig
+    format: str | None
+    runtime: Runtime
+    engine: EngineConfig
+
+    @property
+    def value_bytes(self) -> int:
+        assert self.runtime.dtype is not None
+        return self.runtime.dtype.itemsize
+
+
+def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment:
+    """From `LLM`'s options, with `SERVING_LOAD` for the sizes that they leave out."""
+    source = open_source(model, options.get("num_layers"))
+    runtime = make_runtime(source, **{name: options[name] for name in RUNTIME_OPTIONS if name in options})
+    given = EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
+    format = storage_format(source, options.get("quantize"), from_shapes=True)
+    return Deployment(source.config, format, runtime, given.over(SERVING_LOAD))
