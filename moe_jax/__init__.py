@@ -1,5 +1,6 @@
 """Mixture-of-experts models on JAX meshes: a Flax layer, the models built from it, and an engine that runs them."""
 
+from moe_jax import balance
 from moe_jax.checkpoint.load import load
 from moe_jax.engine.llm import LLM
 from moe_jax.engine.params import SamplingParams
@@ -9,5 +10,16 @@ from moe_jax.moe.layer import MoE
 from moe_jax.moe.routing import Routing
 from moe_jax.sharding import Layout, simulate_devices
 
-__all__ = ["LLM", "Layout", "MoE", "MoEConfig", "MoEJaxError", "Routing", "SamplingParams", "load", "simulate_devices"]
+__all__ = [
+    "LLM",
+    "Layout",
+    "MoE",
+    "MoEConfig",
+    "MoEJaxError",
+    "Routing",
+    "SamplingParams",
+    "balance",
+    "load",
+    "simulate_devices",
+]
 __version__ = "0.1.0"

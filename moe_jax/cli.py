@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
+from rich.table import Column, Table
 
+from moe_jax.balance.config import read_balancer
 from moe_jax.catalog import presets, recipes
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.llm import OPTIONS, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.files import read_yaml
 from moe_jax.kernels import backend
 from moe_jax.kernels.trust import cache_folder
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
-from moe_jax.options import read_yaml
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES, reserve_cpu_devices
 from moe_jax.sharding.layout import Layout
@@ -71,8 +73,11 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
     group.add_argument("--dtype", help=", ".join(["auto", *DTYPES]))
     group.add_argument("--quantize", help=f"pack the weights as they are read: {', '.join(QUANTIZERS)}")
     group.add_argument("--random-weights", action="store_true", default=None, help="make weights up; a preset has none")
+    group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
     for flag, text in {
         "--num-layers": "keep only the first N layers",
+        "--num-slots": "expert slots over all ranks; spare ones hold replicas",
+        "--layer-updates-per-iter": "layers to rebalance after each step (0)",
         "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens})",
         "--max-batch-size": f"sequences at once on each rank ({defaults.max_batch_size})",
         "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens})",
@@ -97,6 +102,11 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """`LLM`'s options, from the file and then the flags."""
     options = {} if args.config is None else _read_config(args.config)
     options |= {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
+    balancing = {
+        name: value for name in ("num_slots", "layer_updates_per_iter") if (value := getattr(args, name)) is not None
+    }
+    if balancing:
+        options["load_balancer"] = dict(read_balancer(options.get("load_balancer")) or {}) | balancing
     if args.kv_cache_tokens is not None and isinstance(cache := options.get("kv_cache", {}), dict):
         options["kv_cache"] = cache | {"max_tokens": args.kv_cache_tokens}
     return options
@@ -122,3 +132,8 @@ def describe_devices(layout: Layout) -> str:
         if count > 1
         else "No GPU found: using the CPU."
     )
+
+
+def table(title: str, first: str, *numeric: str) -> Table:
+    columns = (Column(name, justify="right") for name in numeric)
+    return Table(first, *columns, title=f"\n{title}", title_justify="left", box=None, min_width=60)

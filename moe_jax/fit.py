@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 from rich.console import Console
-from rich.table import Column, Table
 
 from moe_jax import cli
 from moe_jax.errors import MoEJaxError, check_count
@@ -13,7 +12,7 @@ from moe_jax.sizing.compiled import compile_step, largest_steps
 from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
 from moe_jax.sizing.estimate import Estimate, estimate
 from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
-from moe_jax.sizing.search import MAX_GPUS, rank_layouts
+from moe_jax.sizing.search import MAX_GPUS, estimate_whole, rank_layouts
 from moe_jax.sizing.traffic import bytes_sent
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
@@ -41,6 +40,7 @@ def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "layout": str(deployment.runtime.layout),
         "num_gpus": deployment.runtime.layout.num_devices,
         "gpu": gpu.name,
+        "num_slots": deployment.slots_per_rank * deployment.runtime.layout.ep,
         "format": deployment.format or deployment.runtime.param_dtype.name,
         "parameters": sum(found.parameters.values()),
         "active_parameters": found.active_parameters,
@@ -69,15 +69,10 @@ def _add_compiled(report: Report, deployment: Deployment, gpu: Gpu) -> None:
     report["fits"] = all(step["compiled"]["total_bytes"] <= gpu.budget for step in report["steps"].values())
 
 
-def _table(title: str, first: str, *numeric: str) -> Table:
-    columns = (Column(name, justify="right") for name in numeric)
-    return Table(first, *columns, title=f"\n{title}", title_justify="left", box=None, min_width=60)
-
-
 def _print_layout(console: Console, report: Report) -> None:
-    memory = _table(f"Layout {report['layout']} on {report['num_gpus']} x {report['gpu']}", "Each GPU", "GB")
+    memory = cli.table(f"Layout {report['layout']} on {report['num_gpus']} x {report['gpu']}", "Each GPU", "GB")
     for name, label in {
-        "weight": f"weights ({report['format']})",
+        "weight": f"weights ({report['format']}, {report['num_slots']} expert slots in all)",
         "cache": f"cache of {report['cache_tokens']:,} tokens",
         "temporary": f"temporaries for {report['steps']['prefill']['tokens']:,} tokens",
         "total": "total",
@@ -89,12 +84,12 @@ def _print_layout(console: Console, report: Report) -> None:
     steps = report["steps"]
     headings = [f"{name}, {step['tokens']:,} tokens" for name, step in steps.items()]
     if collectives := steps["decode"]["bytes_sent"]:
-        traffic = _table("MB that each GPU sends in a step", "Collective", *headings)
+        traffic = cli.table("MB that each GPU sends in a step", "Collective", *headings)
         for name in collectives:
             traffic.add_row(name, *(f"{step['bytes_sent'][name] / 1e6:,.1f}" for step in steps.values()))
         console.print(traffic)
     if "compiled" in steps["decode"]:
-        compiled = _table("The compiler's figures", "Each GPU", *headings)
+        compiled = cli.table("The compiler's figures", "Each GPU", *headings)
         for name in ("argument", "temporary", "total"):
             compiled.add_row(f"{name} GB", *(f"{s['compiled'][f'{name}_bytes'] / 1e9:.2f}" for s in steps.values()))
         compiled.add_row("seconds to compile", *(f"{s['compiled']['compile_seconds']:.0f}" for s in steps.values()))
@@ -108,7 +103,7 @@ def _print_layout(console: Console, report: Report) -> None:
 
 def _print_ranking(console: Console, reports: list[Report]) -> None:
     title = f"Layouts that fit on {reports[0]['num_gpus']} x {reports[0]['gpu']}"
-    table = _table(
+    table = cli.table(
         title, "Layout", "weights, GB", f"requests of {reports[0]['request_tokens']:,}", "tokens/s, upper bound"
     )
     for report in reports:
@@ -132,9 +127,14 @@ def main(argv: list[str] | None = None) -> None:
     ranked = rank_layouts(deployment, gpu, length, args.num_gpus) if searching else [estimate(deployment)]
     if not ranked:
         where = f"{count} x {gpu.name}" if args.num_gpus else f"up to {MAX_GPUS // 4} x {gpu.name}"
-        whole = _report(estimate(deployment), gpu, length)
+        whole = _report(estimate_whole(deployment), gpu, length)
         weights = f"The weights take {whole['weight_bytes_per_device'] / 1e9:,.0f} GB in all."
-        none = {"parameters": whole["parameters"], "weight_bytes_per_device": None, "fits": False, "layouts": []}
+        none: Report = {
+            "parameters": whole["parameters"],
+            "weight_bytes_per_device": None,
+            "fits": False,
+            "layouts": [],
+        }
         print(json.dumps(none) if args.json else f"No layout fits on {where}. {weights}")
         return
     best, *others = (_report(found, gpu, length) for found in ranked)

@@ -16,8 +16,8 @@ from moe_jax.engine.outputs import RequestOutput
 from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.prompts import Prompt, PromptReader
 from moe_jax.errors import MoEJaxError
+from moe_jax.files import decode_text, read_text
 from moe_jax.models.config import check_layout
-from moe_jax.options import decode_text, read_text
 from moe_jax.sharding.layout import as_layout
 
 

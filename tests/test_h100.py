@@ -15,12 +15,12 @@ from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.step import Bucket, lower_step
+from moe_jax.files import read_yaml
 from moe_jax.kernels import grouped_matmul, paged_attention, router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul import Projection, plan_tiles
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.moe.runtime import Runtime
-from moe_jax.options import read_yaml
 from moe_jax.quant.packed import random_packed
 from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment

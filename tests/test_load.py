@@ -23,9 +23,10 @@ def folder(tmp_path):
 @pytest.fixture
 def refused(monkeypatch):
     def refused(source, message, **options):
-        with monkeypatch.context() as patch, pytest.raises(MoEJaxError, match=message):
+        with monkeypatch.context() as patch:
             patch.setattr(load_module, "read_weight", lambda *args: pytest.fail("A weight was read."))
-            moe_jax.load(source, **options)
+            with pytest.raises(MoEJaxError, match=message):
+                moe_jax.load(source, **options)
 
     return refused
 

@@ -7,12 +7,13 @@ from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.matching import Matcher, View
 from moe_jax.checkpoint.shards import read_weight
-from moe_jax.checkpoint.skeleton import Slot, place, random_weight, skeleton, slots
+from moe_jax.checkpoint.skeleton import Site, place, random_weight, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import open_tensors
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models.decoder import Model
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
+from moe_jax.moe.slots import first_placement
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
 from moe_jax.quant.quantize import QUANTIZERS
@@ -30,6 +31,8 @@ def load(
     kernels: str = "auto",
     exchange: str = "auto",
     moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
+    num_slots: int | None = None,
+    replica_split: str = "auto",
     random_weights: bool = False,
     num_layers: int | None = None,
     progress: bool = False,
@@ -51,19 +54,21 @@ def load(
     opened = open_source(source, num_layers)
     if not isinstance(random_weights, bool):
         raise MoEJaxError(f"random_weights must be True or False, not {random_weights!r}.")
-    runtime = make_runtime(opened, layout, dtype, param_dtype, kernels, exchange, moe_max_num_tokens)
-    model = skeleton(opened.config, runtime, storage_format(opened, quantize, from_shapes=random_weights))
+    runtime = make_runtime(opened, layout, dtype, param_dtype, kernels, exchange, moe_max_num_tokens, replica_split)
+    model = skeleton(opened.config, runtime, storage_format(opened, quantize, from_shapes=random_weights), num_slots)
+    placed = first_placement(opened.config.moe.num_experts, runtime.layout.ep, num_slots)
+    slot_to_expert = np.arange(opened.config.moe.num_experts) if placed is None else placed
     runtime.check_devices()
     if random_weights:
-        for seed, slot in track(list(enumerate(slots(place(model)))), "Making weights", progress):
-            slot.variable.set_value(random_weight(slot.variable, seed))
+        for seed, site in track(list(enumerate(sites(place(model)))), "Making weights", progress):
+            site.variable.set_value(random_weight(site.variable, seed, slot_to_expert))
     else:
         # The tensors say which weights are packed, not the config.
-        model = model if quantize else skeleton(opened.config, runtime)
-        views = _match(model, opened)
+        model = model if quantize else skeleton(opened.config, runtime, None, num_slots)
+        views = _match(model, opened, slot_to_expert)
         place(model)
-        for slot, view in track(views, "Loading weights", progress):
-            slot.variable.set_value(read_weight(view, slot.variable.get_value()))
+        for site, view in track(views, "Loading weights", progress):
+            site.variable.set_value(read_weight(view, site.variable.get_value()))
     model.folder = opened.folder
     return model
 
@@ -76,12 +81,13 @@ def make_runtime(
     kernels: str = "auto",
     exchange: str = "auto",
     moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
+    replica_split: str = "auto",
 ) -> Runtime:
     if isinstance(dtype, str) and dtype == "auto":
         dtype = source.fields.get("dtype") or source.fields.get("torch_dtype") or "bfloat16"
     compute = as_dtype("dtype", dtype)
     stored = compute if param_dtype is None else as_dtype("param_dtype", param_dtype)
-    return Runtime(as_layout(layout), compute, stored, kernels, exchange, moe_max_num_tokens)
+    return Runtime(as_layout(layout), compute, stored, kernels, exchange, moe_max_num_tokens, replica_split)
 
 
 RUNTIME_OPTIONS = tuple(inspect.signature(make_runtime).parameters)[1:]
@@ -96,19 +102,24 @@ def storage_format(source: Source, quantize: str | None, *, from_shapes: bool) -
     return quantize
 
 
-def _match(model: Model, source: Source) -> list[tuple[Slot, View | list[View]]]:
+def _match(model: Model, source: Source, slot_to_expert: np.ndarray) -> list[tuple[Site, View | list[View]]]:
     """Every fault of the checkpoint's shows here, before any weight is read. Weights that are stored packed stay so."""
     config, matcher = model.config, Matcher(source, open_tensors(source))
     table = (config.vocab_size, config.hidden_size)  # Without the model's padding.
-    views: list[tuple[Slot, View | list[View]]] = []
-    for slot in slots(model):
-        variable = slot.variable
-        shape = table if slot.path in ("embedding.weight", "head.weight") else variable.get_value().shape
-        view = (matcher.expert_views if variable.dims[0] == "experts" else matcher.view)(slot.path, shape)
+    views: list[tuple[Site, View | list[View]]] = []
+    for site in sites(model):
+        variable = site.variable
+        shape = table if site.path in ("embedding.weight", "head.weight") else variable.get_value().shape
+        view: View | list[View]
+        if variable.dims[0] == "experts":
+            each = matcher.expert_views(site.path, (config.moe.num_experts, *shape[1:]))
+            view = [each[expert] for expert in slot_to_expert]  # No token goes to an empty slot, whatever it holds.
+        else:
+            view = matcher.view(site.path, shape)
         first = view[0] if isinstance(view, list) else view
         if isinstance(first, Packed) and variable.kind:
-            slot.pack(model.runtime, first.format, first.block, first.scales.dtype)
-        views.append((slot, view))
+            site.pack(model.runtime, first.format, first.block, first.scales.dtype)
+        views.append((site, view))
     if config.tie_embeddings and matcher.has("head.weight"):
         head, embedding = (matcher.view(path, table) for path in ("head.weight", "embedding.weight"))
         if isinstance(head, Packed) or isinstance(embedding, Packed) or not np.array_equal(head, embedding):

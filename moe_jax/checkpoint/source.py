@@ -1,20 +1,18 @@
 """Finding a checkpoint and reading its config. Weights are not touched, or downloaded, until they are asked for."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from moe_jax.catalog import presets
 from moe_jax.checkpoint.storage import declared_format
 from moe_jax.errors import MoEJaxError, check_count, suggest
+from moe_jax.files import read_json, read_yaml
 from moe_jax.models import families
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.families import Family
 from moe_jax.models.families.family import Fields
-from moe_jax.options import read_text, read_yaml
 
 type SourceName = str | os.PathLike[str]
 
@@ -81,16 +79,6 @@ def _first_layers(config: ModelConfig, count: int | None) -> ModelConfig:
     if count > config.num_layers:
         raise MoEJaxError(f"num_layers = {count} is more than the model's {config.num_layers}.")
     return dataclasses.replace(config, num_layers=count)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise MoEJaxError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise MoEJaxError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
-    return value
 
 
 def _download(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:

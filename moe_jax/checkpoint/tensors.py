@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from moe_jax.checkpoint.source import Source, read_json
+from moe_jax.checkpoint.source import Source
 from moe_jax.errors import MoEJaxError
+from moe_jax.files import read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ["BF16", "F16", "F32", "F64"]

@@ -1,5 +1,11 @@
 """The engine's sizes."""
 
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import pydantic
+
+from moe_jax.balance.config import BalancerConfig, read_balancer
 from moe_jax.errors import MoEJaxError
 from moe_jax.options import Count, Options
 
@@ -29,6 +35,7 @@ class EngineConfig(Options):
     max_batch_size: Count = 64
     max_num_tokens: Count = 512
     max_seq_len: Count | None = None
+    load_balancer: Annotated[BalancerConfig | None, pydantic.BeforeValidator(read_balancer)] = None
 
     def seq_len_limit(self, max_positions: int) -> tuple[int, str]:
         """The longest sequence, and the name of what limits it."""
@@ -39,3 +46,8 @@ class EngineConfig(Options):
         if self.max_seq_len > limit:
             raise MoEJaxError(f"max_seq_len = {self.max_seq_len} is more than {cause}, which is {limit}.")
         return self.max_seq_len, "max_seq_len"
+
+
+def engine_config(options: Mapping[str, Any]) -> EngineConfig:
+    """The engine's share of `LLM`'s options."""
+    return EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})

@@ -8,8 +8,7 @@ import tiktoken
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from moe_jax.checkpoint.source import read_json
-from moe_jax.options import read_text
+from moe_jax.files import read_json, read_text
 
 _RESERVED = 256  # Ids that follow the ranks.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

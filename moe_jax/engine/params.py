@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import Field
 
-from moe_jax.options import Count, Options, Real, Whole
+from moe_jax.options import Count, Natural, Options, Real, Whole
 
 MAX_LOGPROBS = 20
 
@@ -32,9 +32,9 @@ class SamplingParams(Options):
     temperature: Annotated[Real, Field(ge=0)] = 1.0
     top_k: Annotated[Whole, Field(ge=-1)] = 0
     top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
-    seed: Annotated[Whole, Field(ge=0)] | None = None
+    seed: Natural | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    stop_token_ids: tuple[Annotated[Whole, Field(ge=0)], ...] = ()
+    stop_token_ids: tuple[Natural, ...] = ()
     ignore_eos: bool = False
     logprobs: Annotated[Whole, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_jax.checkpoint.source import read_json
 from moe_jax.errors import MoEJaxError
+from moe_jax.files import read_json
 
 type Conversation = Sequence[Mapping[str, Any]]
 

@@ -29,7 +29,7 @@ from moe_jax.sharding.partition import leading_spec
 class Block(nnx.Module):
     """Attention, then either `moe` or, in a dense block, `mlp`. The other is None."""
 
-    def __init__(self, config: ModelConfig, index: int, maker: WeightMaker) -> None:
+    def __init__(self, config: ModelConfig, index: int, maker: WeightMaker, num_slots: int | None) -> None:
         runtime, hidden, dense = maker.runtime, config.hidden_size, index in config.dense_layers
         self.residual_scale = config.residual_scale
         self.attention_norm = RMSNorm(hidden, config.norm_eps, maker)
@@ -40,10 +40,10 @@ class Block(nnx.Module):
         )
         self.mlp_norm = RMSNorm(hidden, config.norm_eps, maker)
         self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None
-        self.moe = None if dense else _make_moe(config.moe, runtime, maker.rngs)
+        self.moe = None if dense else _make_moe(config.moe, runtime, maker.rngs, num_slots)
 
 
-def _make_moe(config: MoEConfig, runtime: Runtime, rngs: nnx.Rngs) -> MoE:
+def _make_moe(config: MoEConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None) -> MoE:
     return MoE(
         config,
         rngs=rngs,
@@ -53,6 +53,8 @@ def _make_moe(config: MoEConfig, runtime: Runtime, rngs: nnx.Rngs) -> MoE:
         kernels=runtime.kernels_choice,
         exchange=runtime.exchange,
         moe_max_num_tokens=runtime.moe_max_num_tokens,
+        num_slots=num_slots,
+        replica_split=runtime.replica_split,
     )
 
 
@@ -83,11 +85,12 @@ class Model(nnx.Module):
         folder: Where it was loaded from, and where `LLM` finds its tokenizer.
     """
 
-    def __init__(self, config: ModelConfig, runtime: Runtime, rngs: nnx.Rngs, folder: Path | None = None) -> None:
-        self.config, self.runtime, self.folder = config, runtime, folder
+    def __init__(self, config: ModelConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None = None) -> None:
+        self.config, self.runtime = config, runtime
+        self.folder: Path | None = None
         maker = WeightMaker(runtime, rngs)
         self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker)
-        self.layers = nnx.List([Block(config, i, maker) for i in range(config.num_layers)])
+        self.layers = nnx.List([Block(config, i, maker, num_slots) for i in range(config.num_layers)])
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
         self.head = None if config.tie_embeddings else Vocabulary(config.vocab_size, config.hidden_size, maker)
 

@@ -18,7 +18,6 @@ def check_layout(config: MoEConfig, layout: Layout) -> None:
     if not isinstance(config, MoEConfig):
         raise MoEJaxError(f"config must be a moe_jax.MoEConfig, not a {type(config).__name__}.")
     partition = Partition(layout)
-    partition.check_divides("experts", config.num_experts, "num_experts")
     partition.check_divides("expert_width", config.intermediate_size, "intermediate_size")
     partition.check_divides("dense", config.shared_intermediate_size, "shared_intermediate_size")
     partition.check_divides("stored", config.hidden_size, "hidden_size")

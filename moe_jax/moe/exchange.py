@@ -18,19 +18,22 @@ type Compute = Callable[[Array, Array, Array], Array]
 def exchange(
     compute: Compute,
     runtime: Runtime,
-    num_experts: int,
+    held: int,
     x: Float[Array, "tokens hidden"],
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
 ) -> Float[Array, "tokens hidden"]:
-    """The routed output of this rank's tokens. Where ranks share their tokens, it is this rank's part of it."""
-    partition, ranks = runtime.partition, runtime.layout.ep
+    """The routed output of this rank's tokens. Where ranks share their tokens, it is this rank's part of it.
+
+    `ids` are slots, of which each rank has `held`.
+    """
+    partition = runtime.partition
     if not runtime.uses_all_to_all(ids.shape[1]):
         return _gathered(compute, partition.axes("senders"), x, ids, weights)
 
     def across_ranks(x: Array, ids: Array, weights: Array) -> Array:
         move = _padded_move if runtime.kernels.on_cpu else _ragged_move
-        return _all_to_all(compute, move, partition.axes("experts"), num_experts // ranks, x, ids, weights)
+        return _all_to_all(compute, move, partition.axes("experts"), held, x, ids, weights)
 
     return _gathered(across_ranks, partition.axes("expert_width"), x, ids, weights)
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -23,13 +24,13 @@ class Gated(NamedTuple):
 
 
 class Experts(nnx.Module):
-    """The routed experts. Matrices are `[experts, out, in]`."""
+    """The routed experts. Matrices are `[slots, out, in]`; with no placement, slot `e` is expert `e`."""
 
-    def __init__(self, config: MoEConfig, maker: WeightMaker) -> None:
-        experts, hidden, width = config.num_experts, config.hidden_size, config.intermediate_size
-        self.gate = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"), "experts")
-        self.up = maker.matrix((experts, width, hidden), ("experts", "expert_width", "stored"), "experts")
-        self.down = maker.matrix((experts, hidden, width), ("experts", "stored", "expert_width"), "experts")
+    def __init__(self, config: MoEConfig, slot_to_expert: np.ndarray, maker: WeightMaker) -> None:
+        experts, hidden, width = len(slot_to_expert), config.hidden_size, config.intermediate_size
+        self.gate = maker.stack(slot_to_expert, (width, hidden), ("expert_width", "stored"))
+        self.up = maker.stack(slot_to_expert, (width, hidden), ("expert_width", "stored"))
+        self.down = maker.stack(slot_to_expert, (hidden, width), ("stored", "expert_width"))
         biased = config.expert_bias
         self.gate_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
         self.up_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
@@ -59,7 +60,7 @@ def run_experts(
     ids: Int[Array, "rows k"],
     weights: Float[Array, "rows k"],
 ) -> Float[Array, "rows hidden"]:
-    """This rank's part of each row's weighted sum: its own experts, and its own slice of their width."""
+    """This rank's part of each row's weighted sum: its own slots, and its own slice of their width."""
     partition, kernels = runtime.partition, runtime.kernels
     gate, up, down = experts
     held = len(gate.weight)

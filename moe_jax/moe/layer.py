@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.nn.initializers import Initializer
@@ -19,9 +20,12 @@ from moe_jax.moe.chunking import map_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.exchange import exchange
 from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
+from moe_jax.moe.replicas import has_spare_slots, tied, to_slots
 from moe_jax.moe.routing import Router, Routing
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
+from moe_jax.moe.slots import SlotTables, Tables, first_placement
 from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, values_of
+from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sharding.partition import leading_spec
@@ -52,6 +56,9 @@ class MoE(nnx.Module):
         kernels: `auto`, `xla`, `pallas`, or `interpret` for the Pallas kernels on a CPU.
         exchange: `all_to_all`, `allgather`, or `auto`, which takes all-to-all when `ep > top_k`.
         moe_max_num_tokens: The most token rows that a rank receives at once. Larger batches run in chunks.
+        num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.
+        replica_split: How an expert's tokens go to its replicas. `level` evens out the ranks from each step's counts,
+            `even` takes the replicas in turn and needs no collective, and `auto` is `even` only for small steps.
     """
 
     def __init__(
@@ -67,17 +74,21 @@ class MoE(nnx.Module):
         kernels: str = "auto",
         exchange: str = "auto",
         moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
+        num_slots: int | None = None,
+        replica_split: str = "auto",
     ) -> None:
         compute = None if dtype is None else as_dtype("dtype", dtype)
         stored = as_dtype("param_dtype", next(d for d in (param_dtype, dtype, jnp.float32) if d is not None))
         layout = as_layout(layout)
         checks.check_layout(config, layout)
         self.config = config
-        self.runtime = Runtime(layout, compute, stored, kernels, exchange, moe_max_num_tokens)
+        self.runtime = Runtime(layout, compute, stored, kernels, exchange, moe_max_num_tokens, replica_split)
+        placed = first_placement(config.num_experts, layout.ep, num_slots)
         if not isinstance(rngs, ShapesOnly):
             self.runtime.check_devices()
         maker = WeightMaker(self.runtime, rngs, kernel_init)
-        self.experts = Experts(config, maker)
+        self.experts = Experts(config, np.arange(config.num_experts) if placed is None else placed, maker)
+        self.slots = None if placed is None else maker.tables(placed, config.num_experts)
         shared = config.shared_intermediate_size
         self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
         self.router = Router(config, maker) if router is None else checks.as_router(router)
@@ -105,7 +116,7 @@ class MoE(nnx.Module):
         tokens, real = _flatten(self.runtime, not isinstance(self.router, Router), x, mask)
         routing = self.router(tokens, mask=real)
         checks.check_routing(self.config, routing, len(tokens), replaying=routed_experts is not None)
-        variables = projections(self.experts), self.shared_experts and projections(self.shared_experts)
+        variables = projections(self.experts), self.shared_experts and projections(self.shared_experts), self.slots
         trusted = type(self.router) is Router and routed_experts is None
         y, aux = _apply(self.config, self.runtime, trusted, variables, x, real, routing, routed_experts)
         return (y, aux) if return_aux else y
@@ -130,7 +141,7 @@ def _apply(
     config: MoEConfig,
     runtime: Runtime,
     trusted: bool,
-    variables: tuple[Gated, Gated | None],
+    variables: tuple[Gated, Gated | None, SlotTables | None],
     x: Array,
     real: Array,
     routing: Routing,
@@ -150,14 +161,16 @@ def _apply(
         dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
         rows, tokens = x.reshape(-1, x.shape[-1]), partition.spec("tokens")
         local = functools.partial(_apply_locally, config, runtime, dtype)
-        y = partition.per_rank(local, (specs_in_use(variables, partition), *[tokens] * 4), tokens)(
+        y, slots = partition.per_rank(local, (specs_in_use(variables, partition), *[tokens] * 4), tokens)(
             values_of(variables), *map(partition.pad_tokens, (rows, real, routes[0], routes[1]), (0, 0, -1, 0))
         )
 
         counts = (routes[0][:, :, None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
+        ranks = slots // (len(variables[0].gate.weight.get_value()) // runtime.layout.ep)
+        rank_counts = (ranks[:, :, None] == jnp.arange(runtime.layout.ep)).sum((0, 1), dtype=jnp.int32)
         by_token = (y[: len(rows)], ids, weights, routing.logits, routing.probs)
         y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), by_token)
-        return y, MoEAux._make([*fields, counts, counts.reshape(runtime.layout.ep, -1).sum(1)])
+        return y, MoEAux._make([*fields, counts, rank_counts])
 
     specs = MoEAux._make([leading_spec(x, x.ndim - 1)] * 4 + [partition.spec()] * 2)
     return partition.automatic(run, (leading_spec(x, x.ndim), specs))(variables, x, real, routing, replayed)
@@ -175,17 +188,30 @@ def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Arr
 
 
 def _apply_locally(
-    config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, parameters: tuple[Gated, Gated | None], *arrays: Array
-) -> Array:
-    """One rank's tokens through the layer."""
-    experts, shared = parameters
+    config: MoEConfig,
+    runtime: Runtime,
+    dtype: jnp.dtype,
+    parameters: tuple[Gated, Gated | None, Tables | None],
+    x: Array,
+    real: Array,
+    ids: Array,
+    weights: Array,
+) -> tuple[Array, Array]:
+    """One rank's tokens through the layer, and the slots that they went to."""
+    experts, shared, tables = parameters
+    slots = ids if tables is None else to_slots(ids, tables, runtime)
+    if tables is not None and has_spare_slots(tables):
+        tie = functools.partial(tied, runtime.partition, tables)
+        experts = jax.tree.map(
+            lambda x: x if isinstance(x, Packed) else tie(x), experts, is_leaf=lambda x: isinstance(x, Packed)
+        )
     compute = functools.partial(run_experts, experts, config, runtime)
 
-    def one_chunk(x: Array, real: Array, ids: Array, weights: Array) -> Array:
+    def one_chunk(x: Array, real: Array, slots: Array, weights: Array) -> Array:
         x = x.astype(dtype)
-        y = exchange(compute, runtime, config.num_experts, x, ids, weights)
+        y = exchange(compute, runtime, len(experts.gate.weight), x, slots, weights)
         if shared is not None:
             y += run_mlp(shared, config.activation, runtime, jnp.where(real[:, None], x, 0))
         return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
-    return map_chunks(one_chunk, runtime, *arrays)
+    return map_chunks(one_chunk, runtime, x, real, slots, weights), slots

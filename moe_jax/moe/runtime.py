@@ -12,6 +12,7 @@ from moe_jax.sharding import Layout, Partition
 
 DTYPES = ("bfloat16", "float16", "float32")
 EXCHANGES = ("auto", "all_to_all", "allgather")
+SPLITS = ("auto", "level", "even")
 DEFAULT_MAX_NUM_TOKENS = 16_384
 
 
@@ -25,9 +26,11 @@ class Runtime:
     kernels_choice: str
     exchange: str
     moe_max_num_tokens: int
+    replica_split: str = "auto"
 
     def __post_init__(self) -> None:
         check_choice("exchange", self.exchange, EXCHANGES)
+        check_choice("replica_split", self.replica_split, SPLITS)
         partition = self.partition
         if self.exchange == "all_to_all" and partition.size("senders") < partition.size("replica"):
             raise MoEJaxError(

@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.slots import SlotTables, make_tables
 from moe_jax.quant.packed import FORMATS, Packed
 from moe_jax.sharding import Dims, Partition
 
@@ -34,16 +37,20 @@ class WeightMaker:
     rngs: nnx.Rngs
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
 
-    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Literal["experts", "dense"] | None = None) -> nnx.Param:
-        """`[out, in]` or `[experts, out, in]`. `kernel_init` sees one matrix at a time, as Flax's `[in, out]`.
+    def stack(self, slot_to_expert: np.ndarray, shape: tuple[int, int], dims: Dims) -> nnx.Param:
+        """A matrix for each slot. An expert's values do not depend on where it is, or on how many times."""
+        return self._drawn((len(slot_to_expert), *shape), ("experts", *dims), "experts", slot_to_expert)
 
-        A matrix with a `kind` may be replaced by a `PackedWeight`.
-        """
+    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Literal["dense"] | None = None) -> nnx.Param:
+        """`[out, in]`, which `kernel_init` sees as Flax's `[in, out]`. One with a `kind` may be packed later."""
+        return self._drawn(shape, dims, kind, None)
+
+    def _drawn(self, shape: tuple[int, ...], dims: Dims, kind: str | None, experts: np.ndarray | None) -> nnx.Param:
         dtype = self.runtime.param_dtype
         if isinstance(self.rngs, ShapesOnly):
             return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), dims=dims, kind=kind)
         draw = jax.jit(_draw, static_argnums=(1, 2, 3), out_shardings=self.runtime.partition.sharding(*dims))
-        return nnx.Param(draw(self.rngs.params(), self.kernel_init, shape, dtype), dims=dims, kind=kind)
+        return nnx.Param(draw(self.rngs.params(), self.kernel_init, shape, dtype, experts), dims=dims, kind=kind)
 
     def vector(
         self,
@@ -59,12 +66,24 @@ class WeightMaker:
         make = jax.jit(jnp.full, static_argnums=(0, 1, 2), out_shardings=self.runtime.partition.sharding(*dims))
         return holder(make(shape, fill, dtype), dims=dims, fill=fill)
 
+    def tables(self, slot_to_expert: np.ndarray, num_experts: int) -> SlotTables:
+        """Among shapes they stay NumPy arrays, which need no device."""
+        tables = make_tables(slot_to_expert, num_experts, self.runtime.layout.ep)
+        if not isinstance(self.rngs, ShapesOnly):
+            tables = jax.device_put(tables, self.runtime.partition.sharding())
+        return SlotTables(tables, dims=())
 
-def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+
+def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTypeLike, experts: Any) -> jax.Array:
     def one(key: jax.Array) -> jax.Array:
         return init(key, (shape[-1], shape[-2]), dtype).T
 
-    return one(key) if len(shape) == 2 else jax.vmap(one)(jax.random.split(key, shape[0]))
+    return for_each_expert(one, key, experts)
+
+
+def for_each_expert(draw: Callable[[jax.Array], Any], key: jax.Array, experts: Any) -> Any:
+    """`draw(key)`, or a stack of them if there are `experts`. Replicas come out equal."""
+    return draw(key) if experts is None else jax.vmap(lambda expert: draw(jax.random.fold_in(key, expert)))(experts)
 
 
 def packed_shapes(

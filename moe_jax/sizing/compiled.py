@@ -27,7 +27,7 @@ def largest_steps(deployment: Deployment) -> dict[str, Bucket]:
 
 def lower_for(deployment: Deployment, gpu: Gpu, bucket: Bucket) -> jax.stages.Lowered:
     runtime = dataclasses.replace(deployment.runtime, layout=on_absent_gpus(deployment.runtime.layout, gpu))
-    model = place(skeleton(deployment.config, runtime, deployment.format))
+    model = place(skeleton(deployment.config, runtime, deployment.format, deployment.num_slots))
     assert runtime.layout.mesh is not None
     with jax.sharding.use_abstract_mesh(runtime.layout.mesh.abstract_mesh):
         return lower_step(model, deployment.engine, bucket)

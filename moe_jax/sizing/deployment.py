@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from moe_jax.checkpoint.load import RUNTIME_OPTIONS, make_runtime, storage_format
 from moe_jax.checkpoint.source import SourceName, open_source
-from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.config import EngineConfig, KVCacheConfig, engine_config
 from moe_jax.models.config import ModelConfig
 from moe_jax.moe.runtime import Runtime
 
-SERVING_LOAD = EngineConfig(max_batch_size=32, max_num_tokens=2048, kv_cache={"max_tokens": 65_536})
+SERVING_LOAD = EngineConfig(max_batch_size=32, max_num_tokens=2048, kv_cache=KVCacheConfig(max_tokens=65_536))
 
 
 class Deployment(NamedTuple):
@@ -17,6 +17,14 @@ class Deployment(NamedTuple):
     format: str | None
     runtime: Runtime
     engine: EngineConfig
+
+    @property
+    def num_slots(self) -> int | None:
+        return self.engine.load_balancer and self.engine.load_balancer.num_slots
+
+    @property
+    def slots_per_rank(self) -> int:
+        return -(-(self.num_slots or self.config.moe.num_experts) // self.runtime.layout.ep)
 
     @property
     def value_bytes(self) -> int:
@@ -28,6 +36,6 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment
     """From `LLM`'s options, with `SERVING_LOAD` for the sizes that they leave out."""
     source = open_source(model, options.get("num_layers"))
     runtime = make_runtime(source, **{name: options[name] for name in RUNTIME_OPTIONS if name in options})
-    given = EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
+    given = engine_config(options)
     format = storage_format(source, options.get("quantize"), from_shapes=True)
     return Deployment(source.config, format, runtime, given.over(SERVING_LOAD))

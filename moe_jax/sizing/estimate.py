@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import jax
 
-from moe_jax.checkpoint.skeleton import Slot, skeleton, slots
+from moe_jax.checkpoint.skeleton import Site, sites, skeleton
 from moe_jax.models.config import AttentionConfig
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
@@ -86,12 +86,13 @@ def estimate(deployment: Deployment) -> Estimate:
     # One block of each kind stands for them all, which keeps a search over layouts quick.
     dense = sum(i < config.num_layers for i in config.dense_layers)
     sample = dataclasses.replace(config, num_layers=1 + bool(dense), dense_layers=(1,))
-    model = skeleton(sample, runtime, format)
+    model = skeleton(sample, runtime, format, deployment.num_slots)
     parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
-    for slot, kind, copies in _classified(model, (config.num_layers - dense, dense)):
-        weight, dims = slot.variable.get_value(), slot.variable.dims
-        table = slot.path in ("embedding.weight", "head.weight")  # Its padding takes memory, but is no parameter.
-        parameters[kind] += copies * (config.vocab_size * config.hidden_size if table else math.prod(weight.shape))
+    for site, kind, copies in _classified(model, (config.num_layers - dense, dense)):
+        weight, dims = site.variable.get_value(), site.variable.dims
+        table = site.path in ("embedding.weight", "head.weight")  # Its padding takes memory, but is no parameter.
+        shape = (config.moe.num_experts, *weight.shape[1:]) if kind == "experts" else weight.shape  # Nor are replicas.
+        parameters[kind] += copies * (config.vocab_size * config.hidden_size if table else math.prod(shape))
         whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
         weight_bytes[kind] += copies * whole // math.prod(partition.size(dim) for dim in dims if dim)
     token_bytes = {
@@ -101,13 +102,13 @@ def estimate(deployment: Deployment) -> Estimate:
     return Estimate(deployment, parameters, weight_bytes, token_bytes, _temporary_bytes(deployment))
 
 
-def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tuple[Slot, str, int]]:
-    for slot in slots(model):
-        first, second, *_ = slot.path.split(".")
-        kind = "experts" if slot.variable.dims[0] == "experts" else "other"
+def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tuple[Site, str, int]]:
+    for site in sites(model):
+        first, second, *_ = site.path.split(".")
+        kind = "experts" if site.variable.dims[0] == "experts" else "other"
         if first == "embedding" and model.head is not None:
             kind = "embedding"
-        yield slot, kind, copies_of_block[int(second)] if first == "layers" else 1
+        yield site, kind, copies_of_block[int(second)] if first == "layers" else 1
 
 
 def _temporary_bytes(deployment: Deployment) -> int:
@@ -117,7 +118,7 @@ def _temporary_bytes(deployment: Deployment) -> int:
     tokens, hidden = engine.max_num_tokens, config.hidden_size
 
     received = partition.size("senders") * -(-tokens // count_chunks(tokens, runtime))
-    pairs = received * min(moe.top_k, moe.num_experts // runtime.layout.ep)
+    pairs = received * min(moe.top_k, deployment.slots_per_rank)
     experts = (received * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
     lanes = attention.head_dim if isinstance(attention, AttentionConfig) else attention.kv_rank + attention.rope_dim
     heads = tokens * attention.num_heads // partition.size("dense") * lanes * (4 + 2 * size)

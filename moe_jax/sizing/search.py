@@ -16,7 +16,7 @@ MAX_GPUS = 1024
 
 def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | None) -> list[Estimate]:
     """Those that fit, most requests first. With no `num_gpus`: on the fewest of 1, 2, 4, 8, or whole machines."""
-    weights = sum(estimate(deployment).weight_bytes.values()) * deployment.runtime.layout.num_devices
+    weights = sum(estimate_whole(deployment).weight_bytes.values())
     for count in [num_gpus] if num_gpus else [1, 2, 4, *range(PER_MACHINE, MAX_GPUS // 4 + 1, PER_MACHINE)]:
         if count * gpu.budget < weights:
             continue
@@ -24,6 +24,11 @@ def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | 
         if fitting:
             return _ranked(fitting, gpu, length)
     return []
+
+
+def estimate_whole(deployment: Deployment) -> Estimate:
+    """One copy of every expert, on one device."""
+    return estimate(deployment._replace(engine=deployment.engine.model_copy(update={"load_balancer": None})))
 
 
 def _ranked(fitting: list[Estimate], gpu: Gpu, length: int) -> list[Estimate]:

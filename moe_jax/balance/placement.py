@@ -1,0 +1,103 @@
+"""`Placement`: the expert in every slot of every layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.kernels.router import MAX_EXPERTS
+from moe_jax.moe.slots import check_slots
+
+
+class Placement:
+    """Every expert is in at least one slot of each layer. Rank `r` of `ep` owns the `r`th run of slots.
+
+    Attributes:
+        slot_to_expert: Read-only integers, `[layers, slots]`, with -1 for an empty slot.
+        num_experts: By default, one more than the largest id.
+    """
+
+    def __init__(self, slot_to_expert: ArrayLike, ep: int, num_experts: int | None = None) -> None:
+        table = as_layers("slot_to_expert", slot_to_expert, "slots")
+        if not np.issubdtype(table.dtype, np.integer):
+            raise MoEJaxError(f"slot_to_expert must hold integers, not {table.dtype}.")
+        self.ep, self.num_experts = ep, int(table.max()) + 1 if num_experts is None else num_experts
+        check_sizes(self.num_experts, table.shape[1], ep)
+        for layer, row in enumerate(table):
+            check_row(f"Layer {layer} of the placement", row.tolist(), self.num_experts)
+        self.slot_to_expert = table.astype(np.int32)
+        self.slot_to_expert.flags.writeable = False
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.slot_to_expert)
+
+    @property
+    def num_slots(self) -> int:
+        return self.slot_to_expert.shape[1]
+
+    def __getitem__(self, layers: Any) -> "Placement":
+        """Some of its layers."""
+        return Placement(self.slot_to_expert[layers], self.ep, self.num_experts)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Placement)
+            and self.ep == other.ep
+            and np.array_equal(self.slot_to_expert, other.slot_to_expert)
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Placement({self.num_layers} layers, {self.num_experts} experts in {self.num_slots} slots, ep={self.ep})"
+        )
+
+    def require(self, whose: str, **sizes: int) -> None:
+        for name, size in sizes.items():
+            if getattr(self, name) != size:
+                raise MoEJaxError(f"The placement has {name} = {getattr(self, name)}, but {whose} {name} = {size}.")
+
+
+def check_sizes(num_experts: int, num_slots: int, ep: int) -> None:
+    check_count("ep", ep)
+    check_count("num_experts", num_experts)
+    if num_experts > MAX_EXPERTS:
+        raise MoEJaxError(f"There are {num_experts} experts, which is above the limit of {MAX_EXPERTS}.")
+    check_slots(num_slots, num_experts, ep)
+
+
+def check_row(place: str, row: Sequence[int], num_experts: int) -> None:
+    for slot, expert in enumerate(row):
+        if not -1 <= expert < num_experts:
+            raise MoEJaxError(f"{place} has expert {expert} in slot {slot}, but ids are from 0 to {num_experts - 1}.")
+    if missing := sorted(set(range(num_experts)).difference(row)):
+        raise MoEJaxError(f"{place} has no slot for expert {missing[0]}. Each of the {num_experts} needs at least one.")
+
+
+def as_placement(value: Any) -> Placement:
+    if not isinstance(value, Placement):
+        raise MoEJaxError(f"Expected a moe_jax.balance.Placement, not a {type(value).__name__}.")
+    return value
+
+
+def as_layers(name: str, value: ArrayLike, columns: str) -> np.ndarray:
+    """`[layers, columns]`, from that or from one layer's row."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise MoEJaxError(f"{name} must be a rectangular array, [layers, {columns}].") from None
+    if array.ndim not in (1, 2) or not array.size or not np.can_cast(array.dtype, np.float64):
+        raise MoEJaxError(f"{name} must be numbers of shape [layers, {columns}], not {array.dtype}{list(array.shape)}.")
+    return np.atleast_2d(array)
+
+
+def as_loads(name: str, value: ArrayLike) -> np.ndarray:
+    loads = as_layers(name, value, "experts").astype(np.float64)
+    if (faults := np.argwhere(~(np.isfinite(loads) & (loads >= 0)))).size:
+        layer, expert = faults[0]
+        raise MoEJaxError(
+            f"{name} has {loads[layer, expert]} for expert {expert} of layer {layer}. Each must be finite and >= 0."
+        )
+    return loads

@@ -1,0 +1,77 @@
+"""Counts of tokens: their running total, and how they fall on slots and ranks."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+from numpy.typing import ArrayLike
+
+from moe_jax.balance.placement import Placement, as_loads, as_placement
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.kernels.backend import CHOICES, Kernels
+from moe_jax.kernels.pairing import take
+from moe_jax.moe.checks import as_array
+from moe_jax.moe.replicas import levelled
+from moe_jax.moe.slots import Tables, make_tables
+from moe_jax.sharding import Layout, Partition
+
+DECAY = 0.95
+
+
+def accumulate(loads: Any, counts: Any, decay: float = DECAY) -> Any:
+    """`loads * decay + counts`, for a step's `aux.counts`, which leave padding out. Start from None."""
+    if not 0 <= decay <= 1:
+        raise MoEJaxError(f"decay must be from 0 to 1, not {decay!r}.")
+    if loads is not None and np.ndim(loads) and np.shape(loads) != np.shape(counts):
+        raise MoEJaxError(f"loads have shape {np.shape(loads)}, but counts have shape {np.shape(counts)}.")
+    return (0.0 if loads is None else loads) * decay + counts
+
+
+def split(
+    counts: ArrayLike, placement: Placement, *, even: bool = False, kernels: str = "auto"
+) -> Int[Array, "layers slots"]:
+    """The whole tokens that each slot gets in a step with these `[layers, experts]` counts, as the layer deals them.
+
+    Args:
+        even: Share each expert evenly among its slots, whatever their ranks' loads.
+    """
+    check_choice("kernels", kernels, CHOICES)
+    if not isinstance(counts, jax.core.Tracer):
+        values = as_loads("counts", counts)
+        if (values % 1).any() or values.sum(1).max() >= 2**31:
+            raise MoEJaxError("counts must be whole numbers of tokens, fewer than 2**31 in a layer.")
+    whole = jnp.atleast_2d(as_array("counts", counts)).astype(jnp.int32)
+    as_placement(placement).require("the counts have", num_layers=len(whole), num_experts=whole.shape[-1])
+    tables = [make_tables(row, placement.num_experts, placement.ep) for row in placement.slot_to_expert]
+    stacked = jax.tree.map(lambda *layers: np.stack(layers), *tables)
+    return _split(whole, stacked, even, Kernels(kernels, Partition(Layout()).device))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _split(counts: Array, tables: Tables, even: bool, kernels: Kernels) -> Array:
+    def one_layer(counts: Array, tables: Tables) -> Array:
+        if even:
+            copies = jnp.cumsum(tables.copies_on_rank, 1)
+            each, extra = jnp.divmod(take(counts, tables.replicated)[:, None], jnp.maximum(copies[:, -1:], 1))
+            ends = each * copies + jnp.minimum(copies, extra)
+        else:
+            ends = levelled(counts, tables, kernels)
+        alone = take(jnp.where(tables.row < 0, counts, 0), tables.slot_to_expert)
+        return alone.at[tables.slot_on_rank].set(jnp.diff(ends, prepend=0), mode="drop", wrap_negative_indices=False)
+
+    return jax.lax.map(lambda layer: one_layer(*layer), (counts, tables))
+
+
+def imbalance(counts: ArrayLike, placement: Placement, *, even: bool = False) -> np.ndarray:
+    """Each layer's busiest rank over its mean rank, for one step's counts. 1 is level."""
+    slots = np.asarray(split(counts, placement, even=even))
+    return busiest_over_mean(slots.reshape(len(slots), placement.ep, -1).sum(2))
+
+
+def busiest_over_mean(loads: np.ndarray) -> np.ndarray:
+    """Over the last axis. With no load at all, it is 1."""
+    mean = loads.mean(-1)
+    return np.divide(loads.max(-1), mean, out=np.ones(mean.shape), where=mean > 0)

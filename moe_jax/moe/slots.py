@@ -1,0 +1,73 @@
+"""Which expert each slot holds, as tables of fixed shape. Rank `r` owns the `r`th run of slots."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from moe_jax.errors import MoEJaxError, check_count
+
+
+class Tables(NamedTuple):
+    """One layer's placement, and what the host works out from it to spare the device. -1 means none.
+
+    Attributes:
+        slot_to_expert: `[slots]`.
+        home: `[experts]`, each one's first slot.
+        row: `[experts]`, each one's row in the next three, if it has replicas.
+        replicated: `[rows]`, the expert of each row.
+        slot_on_rank: `[rows, ranks]`. A rank that holds an expert twice computes with its first copy.
+        copies_on_rank: `[rows, ranks]`.
+    """
+
+    slot_to_expert: Any
+    home: Any
+    row: Any
+    replicated: Any
+    slot_on_rank: Any
+    copies_on_rank: Any
+
+
+class SlotTables(nnx.Variable):
+    """It holds `Tables`. They are data, so a new placement compiles nothing; and they are not a `Param`."""
+
+
+def make_tables(slot_to_expert: np.ndarray, num_experts: int, ep: int) -> Tables:
+    slots = len(slot_to_expert)
+    holds = slot_to_expert == np.arange(num_experts)[:, None]
+    several = np.flatnonzero(holds.sum(1) > 1)
+    replicated, row = np.full(max(1, min(num_experts, slots - num_experts)), -1), np.full(num_experts, -1)
+    replicated[: len(several)], row[several] = several, np.arange(len(several))
+    by_rank = (holds[replicated] & (replicated >= 0)[:, None]).reshape(len(replicated), ep, -1)
+    first = np.where(by_rank.any(2), by_rank.argmax(2) + np.arange(0, slots, slots // ep), -1)
+    fields = slot_to_expert, holds.argmax(1), row, replicated, first, by_rank.sum(2)
+    return Tables._make(field.astype(np.int32) for field in fields)
+
+
+def check_slots(num_slots: int, num_experts: int, ep: int) -> None:
+    check_count("num_slots", num_slots)
+    least, most = num_experts + -num_experts % ep, num_experts * ep
+    if least <= num_slots <= most and num_slots % ep == 0:
+        return
+    if num_slots < num_experts:
+        fault = f"cannot hold the {num_experts} experts"
+    elif num_slots > most:
+        fault = f"is more than ep = {ep} rank(s) can use, with each holding all {num_experts} experts"
+    else:
+        fault = f"cannot be shared evenly among ep = {ep} ranks, for the {num_experts} experts"
+    nearest = sorted(sorted(range(least, most + 1, ep), key=lambda count: abs(count - num_slots))[:3])
+    raise MoEJaxError(f"num_slots = {num_slots} {fault}. The nearest valid counts are {', '.join(map(str, nearest))}.")
+
+
+def first_placement(num_experts: int, ep: int, num_slots: int | None) -> np.ndarray | None:
+    """Experts in order, or None where a slot is simply an expert.
+
+    Slots that were asked for repeat the next rank's experts. Those added only to make the count divide are empty.
+    """
+    if num_slots is not None:
+        check_slots(num_slots, num_experts, ep)
+        return ((np.arange(ep) * num_experts // ep)[:, None] + np.arange(num_slots // ep)).ravel() % num_experts
+    if num_experts % ep == 0:
+        return None
+    runs = np.array_split(np.arange(num_experts), ep)
+    return np.concatenate([np.pad(run, (0, len(runs[0]) - len(run)), constant_values=-1) for run in runs])
