@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,18 +15,24 @@ from rich.table import Column, Table
 from moe_jax.balance.config import read_balancer
 from moe_jax.catalog import presets, recipes
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.llm import OPTIONS, check_option_names
+from moe_jax.engine.setup import OPTIONS, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.files import read_yaml
+from moe_jax.files import cache_folder, read_yaml
 from moe_jax.kernels import backend
-from moe_jax.kernels.trust import cache_folder
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
+from moe_jax.options import Options
 from moe_jax.quant.quantize import QUANTIZERS
-from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES, reserve_cpu_devices
-from moe_jax.sharding.layout import Layout
 from moe_jax.sizing.gpus import MEMORY_FRACTION
 
 logger = logging.getLogger("moe_jax")
+
+NESTED_FLAGS = {
+    "kv_cache_tokens": ("kv_cache", "max_tokens"),
+    "kv_cache_manager": ("kv_cache", "manager"),
+    "num_slots": ("load_balancer", "num_slots"),
+    "layer_updates_per_iter": ("load_balancer", "layer_updates_per_iter"),
+    "prefill_address": ("disaggregation", "addresses"),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,6 +58,15 @@ def run(main: Callable[[], None]) -> NoReturn:
     except MoEJaxError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not jax.distributed.is_initialized() or not re.search("gloo|nccl|coordination", str(error), re.IGNORECASE):
+            raise
+        print(
+            f"error: A peer was lost, so this process stops. Results written so far are whole. ({error})",
+            file=sys.stderr,
+        )
+        sys.stderr.flush()
+        os._exit(1)  # A normal exit would wait for that peer.
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
@@ -73,6 +89,7 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
     group.add_argument("--dtype", help=", ".join(["auto", *DTYPES]))
     group.add_argument("--quantize", help=f"pack the weights as they are read: {', '.join(QUANTIZERS)}")
     group.add_argument("--random-weights", action="store_true", default=None, help="make weights up; a preset has none")
+    group.add_argument("--kv-cache-manager", metavar="NAME", help="auto, v1, v2")
     group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
     for flag, text in {
         "--num-layers": "keep only the first N layers",
@@ -85,7 +102,10 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
         group.add_argument(flag, type=int, metavar="N", help=text)
 
 
-def _read_config(name: str) -> dict[str, Any]:
+def config_options(args: argparse.Namespace) -> dict[str, Any]:
+    """`LLM`'s options, from `--config`."""
+    if (name := args.config) is None:
+        return {}
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path) and not name.endswith((".yaml", ".yml")) and len(path.parts) < 2:
         check_choice("recipe", name, recipes())
@@ -98,40 +118,15 @@ def _read_config(name: str) -> dict[str, Any]:
     return options
 
 
-def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """`LLM`'s options, from the file and then the flags."""
-    options = {} if args.config is None else _read_config(args.config)
-    options |= {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
-    balancing = {
-        name: value for name in ("num_slots", "layer_updates_per_iter") if (value := getattr(args, name)) is not None
-    }
-    if balancing:
-        options["load_balancer"] = dict(read_balancer(options.get("load_balancer")) or {}) | balancing
-    if args.kv_cache_tokens is not None and isinstance(cache := options.get("kv_cache", {}), dict):
-        options["kv_cache"] = cache | {"max_tokens": args.kv_cache_tokens}
+def with_flags(options: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    options = options | {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
+    for flag, (section, name) in NESTED_FLAGS.items():
+        if (value := getattr(args, flag, None)) is not None:
+            given = options.get(section)
+            given = read_balancer(given) if section == "load_balancer" else given
+            given = given.model_dump(exclude_unset=True) if isinstance(given, Options) else given or {}
+            options[section] = given | {name: value} if isinstance(given, dict) else given
     return options
-
-
-def provide_devices(layout: Layout) -> None:
-    """With no GPU, simulate as many CPU devices as the layout needs."""
-    if 1 < layout.num_devices <= MAX_SIMULATED_DEVICES:
-        reserve_cpu_devices(layout.num_devices)
-    if jax.default_backend() == "cpu" and layout.num_devices > MAX_SIMULATED_DEVICES:
-        raise MoEJaxError(
-            f"Layout {layout} needs {layout.num_devices} devices. There is no GPU, and at most "
-            f"{MAX_SIMULATED_DEVICES} can be simulated."
-        )
-
-
-def describe_devices(layout: Layout) -> str:
-    count = layout.num_devices
-    if jax.default_backend() != "cpu":
-        return f"Running layout {layout} on {count} x {jax.devices()[0].device_kind}."
-    return (
-        f"No GPU found: simulating {count} CPU devices for layout {layout}."
-        if count > 1
-        else "No GPU found: using the CPU."
-    )
 
 
 def table(title: str, first: str, *numeric: str) -> Table:

@@ -14,6 +14,12 @@ from moe_jax.errors import MoEJaxError
 type PathName = str | os.PathLike[str]
 
 
+def cache_folder() -> Path:
+    """Where the package keeps what it can recompute."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe_jax"
+    return Path(os.environ.get("MOE_JAX_CACHE") or default)
+
+
 def decode_text(data: bytes, origin: object) -> str:
     """Text with Unix line ends, from UTF-8 or from UTF-16 with a byte-order mark."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -68,6 +74,31 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise MoEJaxError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def read_json_lines(path: Path) -> list[tuple[int, dict[str, Any]]]:
+    """Each line's number and object. Blank lines are passed over."""
+    rows = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not (line := line.lstrip("\ufeff").strip()):  # Files joined end to end have a mark at each start.
+            continue
+        try:
+            row = json.loads(line, object_pairs_hook=_without_repeats)
+        except ValueError as error:
+            raise MoEJaxError(f"{path}, line {number} is not valid JSON: {getattr(error, 'msg', error)}.") from None
+        if not isinstance(row, dict):
+            raise MoEJaxError(f"{path}, line {number} must be a JSON object, not a {type(row).__name__}.")
+        rows.append((number, row))
+    if not rows:
+        raise MoEJaxError(f"{path} has no rows.")
+    return rows
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(row := dict(pairs)) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise ValueError(f"{max(names, key=names.count)!r} is given twice")
+    return row
 
 
 def make_folder(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """See whether a model fits, with no GPU and no weights: `python -m moe_jax.fit --model kimi-k2.5 --layout dep16`."""
 
+import argparse
 import json
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 from rich.console import Console
 
 from moe_jax import cli
+from moe_jax.engine.setup import prefill_options
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.sizing.compiled import compile_step, largest_steps
 from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
@@ -112,11 +114,31 @@ def _print_ranking(console: Console, reports: list[Report]) -> None:
     console.print(table)
 
 
+def _show_instances(instances: dict[str, Deployment], gpu: Gpu, args: argparse.Namespace) -> None:
+    reports: list[Report] = [
+        {"instance": name} | _report(estimate(one), gpu, args.request_tokens) for name, one in instances.items()
+    ]
+    for report, deployment in zip(reports, instances.values(), strict=True) if args.compile else ():
+        _add_compiled(report, deployment, gpu)
+    if args.json:
+        print(json.dumps(reports[0] | {"fits": all(one["fits"] for one in reports), "instances": reports}, indent=1))
+        return
+    console = Console(highlight=False, markup=False)
+    console.print(f"{args.model}: {len(reports)} instances on {sum(one['num_gpus'] for one in reports)} GPUs")
+    for report in reports:
+        console.rule(report["instance"], align="left")
+        _print_layout(console, report)
+
+
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    gpu, options, length = find_gpu(args.gpu), cli.engine_options(args), args.request_tokens
+    gpu, options, length = find_gpu(args.gpu), cli.with_flags(cli.config_options(args), args), args.request_tokens
     check_count("--request-tokens", length)
     deployment = plan_deployment(args.model, options)
+    if deployment.engine.disaggregation:
+        prefill = (plan_deployment(args.model, own) for own in prefill_options(options, deployment.engine))
+        _show_instances({"decode": deployment} | {f"prefill {i}": one for i, one in enumerate(prefill)}, gpu, args)
+        return
     layout, searching = deployment.runtime.layout, "layout" not in options
     check_count("--num-gpus", count := layout.num_devices if args.num_gpus is None else args.num_gpus)
     if count > MAX_GPUS:

@@ -52,3 +52,11 @@ class Options(pydantic.BaseModel):
         name += "".join(f"[{key}]" for key in fault["loc"][1:] if isinstance(key, int))
         reason = fault["msg"].removeprefix("Value error, ")
         return f"Invalid {name} {fault['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat

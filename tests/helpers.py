@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax.kernels.backend import Kernels
+from moe_jax.moe.slots import SlotTables
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GRANITE = FIXTURES / "granite"
@@ -34,7 +36,8 @@ def assert_close(actual, wanted, tolerance=1e-5):
 
 
 def variables(module):
-    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
+    flat = nnx.to_flat_state(nnx.state(module, nnx.Not(SlotTables)))
+    return {".".join(map(str, path)): variable for path, variable in flat}
 
 
 def arrays(module):
@@ -50,7 +53,7 @@ def make_layer(config, **options):
     """A layer whose biases are random too."""
     layer, rng = moe_jax.MoE(config, rngs=nnx.Rngs(0), **options), np.random.default_rng(1)
     for path, variable in variables(layer).items():
-        if path.endswith("bias"):
+        if path.endswith("bias") and not options.get("num_slots"):  # Replicas must stay equal.
             assign(variable, rng.normal(0, 0.2, variable.shape))
     return layer
 
@@ -70,3 +73,22 @@ def check_against_transformers(model, name):
         wanted["input_ids"], greedy()
     )
     assert [output.token_ids for output in outputs] == wanted["greedy"].tolist()
+
+
+def tokens_of(outputs):
+    return [output.token_ids for output in outputs]
+
+
+@contextlib.contextmanager
+def compilations():
+    """The list of what is compiled in the block."""
+    names = []
+
+    def listen(event, duration, **details):
+        names.extend([details.get("fun_name")] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -4,7 +4,6 @@ import logging
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from moe_jax import MoEJaxError
@@ -108,7 +107,6 @@ def test_a_cache_that_cannot_be_written_does_no_harm(monkeypatch, tmp_path):
 
 @pytest.mark.usefixtures("pretend_gpu")
 def test_a_failure_on_another_host_counts_here(monkeypatch):
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr(trust.multihost_utils, "process_allgather", lambda mine: np.array([mine, 1]))
+    monkeypatch.setattr(trust.hosts, "gather", lambda mine: [mine, "error 1"])
     with pytest.raises(MoEJaxError, match="on process 1"):
         kernels("pallas").backend(fake_trial(lambda x: x), jnp.float32)

@@ -16,7 +16,7 @@ from tests.helpers import FIXTURES, assert_close, check_against_transformers, co
 @pytest.mark.parametrize(
     ("name", "layout", "kernels"),
     [
-        ("mixtral", "single", "auto"),
+        ("mixtral", "dep4", "auto"),
         ("qwen3", "tep4", "auto"),
         ("gpt_oss", "dep4", "auto"),
         ("gpt_oss_mxfp4", "ttp2ep2", "interpret"),

@@ -64,6 +64,21 @@ def test_each_models_recipe_fits(report, recipe):
     assert report(recipe.rpartition("-")[0], "--config", recipe)["fits"]
 
 
+def test_spare_slots_take_memory_but_are_not_parameters(report):
+    plain, spare = (report("kimi-k2.5", "--layout", "dep16", "--num-slots", slots) for slots in ("384", "416"))
+    assert spare["parameters"] == plain["parameters"]
+    assert spare["weight_bytes_per_device"] - plain["weight_bytes_per_device"] == 2 * 60 * 3 * 7168 * 2048 * 18 // 32
+
+
+def test_each_instance_of_a_disaggregated_recipe_is_reported(report):
+    instances = report("kimi-k2.5", "--config", "ctx2_gen1_dep16")["instances"]
+    assert [(one["instance"], one["num_slots"], one["fits"]) for one in instances] == [
+        ("decode", 416, True),
+        ("prefill 0", 384, True),
+        ("prefill 1", 384, True),
+    ]
+
+
 def test_the_tables_label_the_bound(capsys):
     fit.main(["--model", "gpt-oss-120b", "--num-gpus", "2"])
     text = " ".join(capsys.readouterr().out.split())

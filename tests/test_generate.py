@@ -51,9 +51,9 @@ def test_it_simulates_devices_and_keeps_results_apart_from_notes():
 
 
 def test_a_fault_is_one_line_and_status_two():
-    result = command("--prompt", "Hi", "--layout", "dep3")
+    result = command("--prompt", "Hi", "--layout", "dtp3")
     assert (result.returncode, result.stdout) == (2, "")
-    assert re.fullmatch(r"error: Layout dep3 cannot split .*\n", result.stderr)
+    assert re.fullmatch(r"error: Layout dtp3 cannot split .*\n", result.stderr)
 
 
 def test_one_prompt_is_streamed_as_plain_text(capsys, monkeypatch):
@@ -92,7 +92,7 @@ def test_flags_override_the_config_file(read, tmp_path):
         "layout: {dp: 2, ep: 2}\ndtype: float16\nkv_cache:\n  tokens_per_block: 8"
     )
     options = read("--prompt", "Hi", "--config", path, "--dtype", "float32", "--kv-cache-tokens", 96)[2]
-    assert (str(options["layout"]), options["dtype"]) == ("dp2-dep2", "float32")
+    assert (options["layout"], options["dtype"]) == ({"dp": 2, "ep": 2}, "float32")
     assert options["kv_cache"] == {"tokens_per_block": 8, "max_tokens": 96}
 
 

@@ -136,8 +136,8 @@ def test_a_call_under_an_unrelated_mesh_points_to_from_mesh():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"layout": "dep3"}, "cannot split num_experts = 8 over ep = 3 ranks. Choose ep from: 1, 2, 4, 8"),
-        ({"layout": "dtp16"}, "intermediate_size = 8 over tp = 16"),
+        ({"layout": "dtp3"}, "cannot split intermediate_size = 8 over tp = 3 ranks. Choose tp from: 1, 2, 4, 8"),
+        ({"layout": "dep2", "num_slots": 9}, "nearest valid counts are 8, 10, 12"),
         ({"layout": "dp128"}, "simulate_devices"),
         ({"layout": "tep4", "exchange": "all_to_all"}, "nothing to send under layout tep4.*dep4"),
         ({"exchange": "alltoall"}, "Did you mean 'all_to_all'"),

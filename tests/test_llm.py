@@ -8,8 +8,7 @@ import pytest
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, SamplingParams
-from moe_jax.engine.scheduler import Scheduler
-from tests.helpers import GRANITE, assert_close, assign, copy_checkpoint, expected, greedy
+from tests.helpers import GRANITE, assert_close, assign, compilations, copy_checkpoint, expected, greedy, tokens_of
 
 WANTED = expected("granite")
 PROMPT, ANSWER = WANTED["input_ids"][0].tolist(), WANTED["greedy"][0].tolist()
@@ -22,21 +21,15 @@ def llm():
     return LLM(GRANITE, dtype="float32", **SMALL)
 
 
-def tokens_of(outputs):
-    return [output.token_ids for output in outputs]
-
-
 def text_of(llm, ids):
     return llm._reader.tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize("layout", ["single", "dep2"])
-def test_batching_chunking_and_preemption_leave_greedy_output_alone(llm, layout, monkeypatch):
-    preempted, preempt = [], Scheduler._preempt_youngest
-    monkeypatch.setattr(Scheduler, "_preempt_youngest", lambda *args: preempted.append(preempt(*args)))
+def test_batching_chunking_and_preemption_leave_greedy_output_alone(llm, layout):
     engine = llm if layout == "single" else LLM(GRANITE, layout=layout, dtype="float32", **SMALL)
     outputs = engine.generate(PROMPTS, greedy(20, logprobs=2))
-    assert preempted
+    assert engine.stats().preemptions
     whole = [np.resize(output.prompt_token_ids + output.token_ids, 60) for output in outputs]
     for prompt, output, logits in zip(PROMPTS, outputs, llm.model(np.array(whole)), strict=True):
         logprobs = np.asarray(jax.nn.log_softmax(logits))[len(prompt) - 1 :][:20]
@@ -53,6 +46,20 @@ def test_a_seed_gives_the_same_samples_alone_or_batched(llm):
     assert llm.generate(PROMPTS[1], params[0])[0].token_ids != batched[1].token_ids
 
 
+def test_the_next_step_is_launched_before_the_last_is_read(llm, monkeypatch):
+    llm.warm_up()
+    llm.stats(reset=True)
+    launch, read_before = llm._engine.runner.launch, []
+    monkeypatch.setattr(
+        llm._engine.runner, "launch", lambda *a, **k: read_before.append(llm.stats().steps) or launch(*a, **k)
+    )
+    llm.generate([4, 5], greedy(4))
+    assert read_before == [0, 0, 1, 2]
+    stats = llm.stats()
+    assert (stats.prompt_tokens, stats.generated_tokens, stats.rank_imbalance) == (2, 4, 1)
+    assert min(stats.tokens_per_second, stats.time_to_first_token) > 0
+
+
 def test_unseeded_samples_differ(llm):
     first, second = tokens_of(llm.generate([PROMPT] * 2, SamplingParams(temperature=5, ignore_eos=True)))
     assert first != second
@@ -60,20 +67,12 @@ def test_unseeded_samples_differ(llm):
 
 def test_after_warm_up_nothing_is_compiled(llm):
     llm.warm_up()
-    compiled = []
-
-    def listen(event, duration, **details):
-        compiled.extend([event] * ("compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as compiled:
         llm.generate(PROMPTS, SamplingParams(top_k=3, top_p=0.5, logprobs=1))
         llm.chat([{"role": "user", "content": "Hi"}], greedy())
         assert not compiled
         jax.jit(lambda x: x + 1)(1)
         assert compiled
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_text_prompts_get_special_tokens_once_and_only_chat_gets_the_template(llm):
@@ -151,18 +150,18 @@ def test_a_stream_survives_other_calls_and_an_interrupt(llm, monkeypatch):
     abandoned = llm.stream([5] * 20, greedy(None))
     next(abandoned)
     abandoned.close()
-    run = llm._runner.run
+    run = llm._engine.runner.launch
 
-    def interrupted(plan):
-        run(plan)
+    def interrupted(*args, **options):
+        run(*args, **options)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._runner, "run", interrupted)
+        patch.setattr(llm._engine.runner, "launch", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(PROMPTS, greedy())
     assert tokens + [delta.token_id for delta in stream] == ANSWER
-    assert llm._scheduler.schedule() == [[]]
+    assert llm._engine.scheduler.is_idle
 
 
 def test_each_call_uses_the_models_present_weights(llm):

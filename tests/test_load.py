@@ -117,7 +117,7 @@ def test_a_hub_model_downloads_its_weights_only_once_the_options_are_good(monkey
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(MoEJaxError, match="cannot split"):
-        moe_jax.load("someone/tiny", layout="dep3")
+        moe_jax.load("someone/tiny", layout="dtp3")
     assert not (tmp_path / "model.safetensors").exists()
     assert_loads_alike("someone/tiny")
 

@@ -67,9 +67,7 @@ def _plan(args: argparse.Namespace, statistics: Statistics, unbalanced: balance.
         args.output, planned, statistics.layer_ids, layer_updates_per_iter=args.layer_updates_per_iter
     )
     before, after = (busiest_over_mean(_rank_loads(statistics, one)).mean() for one in (unbalanced, planned))
-    print(
-        f"{slots} slots on {ep} ranks. Busiest rank over mean goes from {before:.3f} to {after:.3f}."
-    )
+    print(f"{slots} slots on {ep} ranks. Busiest rank over mean goes from {before:.3f} to {after:.3f}.")
 
 
 def main(argv: list[str] | None = None) -> None:

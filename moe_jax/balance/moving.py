@@ -15,7 +15,7 @@ from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.slots import SlotTables, make_tables
-from moe_jax.sharding import Dims, Partition
+from moe_jax.sharding import Dims, Partition, hosts
 
 type Path = tuple[Any, ...]
 
@@ -74,16 +74,19 @@ def _optimizer_state(path: Path, layer: MoE, state: Sequence[tuple[Path, Any]]) 
                 raise MoEJaxError(f"The optimiser's state of shape {variable.shape} mixes experts, so it cannot move.")
 
 
-def move_layer(layer: MoE, new: np.ndarray, followers: Sequence[tuple[nnx.Variable, Dims]] = ()) -> None:
+def move_layer(
+    layer: MoE, new: np.ndarray, followers: Sequence[tuple[nnx.Variable, Dims]] = (), *, always: bool = False
+) -> None:
+    """With `always`, the program runs even if nothing changes, so that it is compiled."""
     old, partition = slots_of(layer), layer.runtime.partition
-    if layer.slots is not None and np.array_equal(old, new):
+    if layer.slots is not None and np.array_equal(old, new) and not always:
         return
     moved = [*((weight, weight.dims) for _, weight in nnx.to_flat_state(nnx.state(layer.experts))), *followers]
     values = [variable.get_value() for variable, _ in moved]
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
         raise MoEJaxError("Weights are moved between steps, not inside jit or grad.")
-    tables = jax.device_put(make_tables(new, layer.config.num_experts, layer.layout.ep), partition.sharding())
-    if not np.array_equal(old, new):
+    tables = hosts.put(make_tables(new, layer.config.num_experts, layer.layout.ep), partition.sharding())
+    if always or not np.array_equal(old, new):
         move = mover(partition, tuple(dims for _, dims in moved), in_place=len(old) == len(new))
         values = jax.block_until_ready(move(values, find_sources(old, new, layer.layout.ep)))
     for (variable, _), value in zip(moved, values, strict=True):

@@ -69,7 +69,7 @@ def load(
         place(model)
         for site, view in track(views, "Loading weights", progress):
             site.variable.set_value(read_weight(view, site.variable.get_value()))
-    model.folder = opened.folder
+    model.folder, model.model_type = opened.folder, opened.fields["model_type"]
     return model
 
 

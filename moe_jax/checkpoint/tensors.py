@@ -1,5 +1,6 @@
 """A checkpoint's safetensors files, as memory-mapped arrays: reading a slice reads only that slice."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,3 +80,11 @@ def _read_file(path: Path) -> list[Tensor]:
         for name, entry in json.loads(data[8:start].tobytes()).items()
         if name != "__metadata__"
     ]
+
+
+def fingerprint(source: Source) -> str:
+    """Tells checkpoints apart by a little of up to 256 of their tensors, however they are cut into files."""
+    tensors, digest = open_tensors(source), hashlib.sha256()
+    for name in sorted(tensors)[:: -(-len(tensors) // 256) or 1]:
+        digest.update(name.encode() + tensors[name].data[:256].tobytes())
+    return digest.hexdigest()[:12]

@@ -35,24 +35,32 @@ class Balancer:
             balance.apply(model, first)
         self._loads = np.zeros((len(self._layers), self._experts))
         self._next = 0
-        self._pending: tuple[np.ndarray, Future[Placement]] | None = None
+        self._pending: tuple[list[int], Future[Placement]] | None = None
         self._worker = ThreadPoolExecutor(1, "moe_jax-planner")
 
-    def after_step(self, counts: np.ndarray) -> int:
-        """Take in a step's `[layers, experts]` counts. Returns how many slots changed."""
-        config, moved = self._config, 0
-        if not config.layer_updates_per_iter:
-            return 0
-        self._loads = balance.accumulate(self._loads, counts, config.decay)
-        if self._pending:
-            (turn, plan), self._pending = self._pending, None
-            for index, row in zip(turn, plan.result().slot_to_expert, strict=True):
-                moved += int((row != slots_of(self._layers[index])).sum())
-                move_layer(self._layers[index], row)
-        turn = (self._next + np.arange(min(config.layer_updates_per_iter, len(self._layers)))) % len(self._layers)
+    def warm_up(self) -> None:
+        if self._config.layer_updates_per_iter:
+            move_layer(self._layers[0], slots_of(self._layers[0]), always=True)
+
+    def after_step(self, counts: np.ndarray) -> dict[int, np.ndarray]:
+        """Take in a step's `[layers, experts]` counts. Returns the slots of the layers whose plans are due."""
+        if not self._config.layer_updates_per_iter:
+            return {}
+        self._loads = balance.accumulate(self._loads, counts, self._config.decay)
+        pending, self._pending = self._pending, None
+        due = dict(zip(pending[0], pending[1].result().slot_to_expert, strict=True)) if pending else {}
+        count = min(self._config.layer_updates_per_iter, len(self._layers))
+        turn = [(self._next + i) % len(self._layers) for i in range(count)]
         self._next = turn[-1] + 1
-        previous = Placement([slots_of(self._layers[index]) for index in turn], self._ep, self._experts)
+        previous = Placement([due[i] if i in due else slots_of(self._layers[i]) for i in turn], self._ep, self._experts)
         self._pending = turn, self._worker.submit(self._plan, self._loads[turn], previous)
+        return due
+
+    def move(self, due: dict[int, np.ndarray]) -> int:
+        """Returns how many slots changed."""
+        moved = sum(int((row != slots_of(self._layers[index])).sum()) for index, row in due.items())
+        for index, row in due.items():
+            move_layer(self._layers[index], row)
         return moved
 
     def _plan(self, loads: np.ndarray, previous: Placement) -> Placement:

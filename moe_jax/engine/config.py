@@ -1,27 +1,54 @@
-"""The engine's sizes."""
+"""The engine's options, and their three sources: the library, the model's family, and the user."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
+from pydantic import Field
 
 from moe_jax.balance.config import BalancerConfig, read_balancer
 from moe_jax.errors import MoEJaxError
-from moe_jax.options import Count, Options
+from moe_jax.options import Count, Natural, Options, Real, flatten
 
 
 class KVCacheConfig(Options):
-    """Attributes:
-    tokens_per_block: Tokens in one page.
-    max_tokens: Tokens cached on each rank that holds tokens of its own, rounded up to whole pages.
+    """Sizes are those of each rank that holds tokens of its own.
+
+    Attributes:
+        manager: `v1` has device pages only, and recomputes a preempted request. `v2` also frees the pages behind a
+            sliding window, has host and disk tiers, and suspends requests. `auto` takes the model's preference.
+        tokens_per_block: Tokens in one page.
+        max_tokens: The pool has the bytes of this many tokens in every layer.
+        free_gpu_memory_fraction: Size the pool as this share of the memory that the weights leave free. If
+            `max_tokens` is given too, the smaller wins.
+        enable_block_reuse: Keep finished requests' pages, for later prompts that start the same way.
+        host_cache_size: Bytes of host memory for evicted pages. Only `v2` uses it.
+        disk_cache_size: Bytes of disk for the pages that the host tier evicts. Only `v2` uses it.
+        disk_cache_path: A folder on that disk. By default, the package's cache folder.
     """
 
+    manager: Literal["auto", "v1", "v2"] = "v1"
     tokens_per_block: Count = 32
     max_tokens: Count = 8192
+    free_gpu_memory_fraction: Annotated[Real, Field(gt=0, lt=1)] | None = None
+    enable_block_reuse: bool = True
+    host_cache_size: Natural = 2**30
+    disk_cache_size: Natural = 0
+    disk_cache_path: Annotated[str, pydantic.BeforeValidator(str)] | None = None
 
-    @property
-    def num_pages(self) -> int:
-        return -(-self.max_tokens // self.tokens_per_block)
+
+class DisaggregationConfig(Options):
+    """Attributes:
+    prefill: For each prefill instance, the options in which it differs from the decode instance.
+    addresses: Where each one listens, if they are other processes. Otherwise they take this process's next devices.
+    timeout_seconds: A prompt that is not back by then is computed by the decode instance.
+    max_tokens_in_buffer: The most prompt tokens that each instance may have on their way, or arrived and waiting.
+    """
+
+    prefill: list[dict[str, Any]] = Field([])
+    addresses: list[str] = Field([])
+    timeout_seconds: Annotated[Real, Field(gt=0, le=10**6)] = 300.0
+    max_tokens_in_buffer: Count = 32_768
 
 
 class EngineConfig(Options):
@@ -29,6 +56,7 @@ class EngineConfig(Options):
     max_batch_size: Sequences running at once on each rank.
     max_num_tokens: Tokens in one step on each rank. Longer prompts are read in chunks.
     max_seq_len: The longest prompt and completion together.
+    load_balancer: Its options, or the name of a file of them.
     """
 
     kv_cache: KVCacheConfig = KVCacheConfig()
@@ -36,18 +64,24 @@ class EngineConfig(Options):
     max_num_tokens: Count = 512
     max_seq_len: Count | None = None
     load_balancer: Annotated[BalancerConfig | None, pydantic.BeforeValidator(read_balancer)] = None
-
-    def seq_len_limit(self, max_positions: int) -> tuple[int, str]:
-        """The longest sequence, and the name of what limits it."""
-        limits = [(max_positions, "the model's context length"), (self.kv_cache.max_tokens, "kv_cache.max_tokens")]
-        limit, cause = min(limits, key=lambda pair: pair[0])
-        if self.max_seq_len is None:
-            return limit, cause
-        if self.max_seq_len > limit:
-            raise MoEJaxError(f"max_seq_len = {self.max_seq_len} is more than {cause}, which is {limit}.")
-        return self.max_seq_len, "max_seq_len"
+    disaggregation: DisaggregationConfig | None = None
 
 
-def engine_config(options: Mapping[str, Any]) -> EngineConfig:
-    """The engine's share of `LLM`'s options."""
-    return EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
+def resolve(options: Mapping[str, Any], model_defaults: Mapping[str, Any]) -> tuple[EngineConfig, dict[str, str]]:
+    """The engine's share of `LLM`'s options over the model's defaults, and where each dotted name's value came from."""
+    user = EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
+    cache = user.kv_cache.model_dump(exclude_unset=True)
+    if cache.get("manager") == "auto":
+        del cache["manager"]
+    user, model = user.model_copy(update={"kv_cache": KVCacheConfig(**cache)}), EngineConfig(**model_defaults)
+    origins = dict.fromkeys(flatten(user.over(model).model_dump()), "library")
+    for origin, given in (("model", model), ("user", user)):
+        origins |= {name: origin for name in flatten(given.model_dump(exclude_unset=True)) if name in origins}
+    if cache.get("disk_cache_path") and not cache.get("disk_cache_size"):
+        raise MoEJaxError("kv_cache.disk_cache_path needs a disk_cache_size, in bytes.")
+    if tier := next((name for name in ("host_cache_size", "disk_cache_size") if cache.get(name)), None):
+        if cache.get("manager") == "v1":
+            raise MoEJaxError(f"kv_cache.{tier} needs manager 'v2', since 'v1' has no tiers.")
+        if "manager" not in cache:
+            model, origins["kv_cache.manager"] = EngineConfig(kv_cache=KVCacheConfig(manager="v2")).over(model), tier
+    return user.over(model), origins

@@ -1,61 +1,81 @@
-"""One sample in progress: its random stream, its text, and when it ends."""
+"""One sample in progress: its random stream, its text, its routes, and when it ends."""
 
-import collections
+import time
+from collections.abc import Callable
 
 import numpy as np
 
 from moe_jax.engine.detokenize import Detokenizer
-from moe_jax.engine.outputs import Delta, FinishReason, Logprob
-from moe_jax.engine.prompts import Prompt, PromptReader
+from moe_jax.engine.outputs import Completion, FinishReason, Logprob
+from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.sampler import Samples
 from moe_jax.engine.scheduler import Request
-from moe_jax.errors import MoEJaxError
+from moe_jax.engine.tokenizer import Tokenizer
 
 
 class Generation(Request):
-    """Sample `sample` of prompt `index`. Each token that it accepts becomes a `Delta` in `outbox`."""
+    """`listener(generation)` is called after each token, and when it fails.
+
+    Its `note` is the list of its tokens' routes, which cached pages pass on to whoever reuses them.
+    """
 
     def __init__(
         self,
         prompt: Prompt,
-        index: int,
         sample: int,
-        reader: PromptReader,
-        outbox: collections.deque[Delta | Exception],
+        seed: int,
+        salt: bytes,
+        tokenizer: Tokenizer,
+        listener: Callable[["Generation"], None],
     ) -> None:
-        super().__init__(list(prompt.ids))
         params = self.params = prompt.params
-        self.key = np.random.SeedSequence(params.seed, spawn_key=(sample,)).generate_state(2)
-        self.generated = 0
-        self.finished = False
-        self._index, self._sample, self._outbox = index, sample, outbox
-        self._limit = min(params.max_tokens or reader.max_seq_len, reader.max_seq_len - len(prompt.ids))
-        self._stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else reader.tokenizer.eos_ids)
-        self._text = Detokenizer(reader.tokenizer.decode, prompt.ids, params.stop)
+        super().__init__(list(prompt.ids), salt, [] if params.routed_experts else None, prompt.max_length)
+        self.prompt, self.sample, self._listener = prompt, sample, listener
+        self.random_key = np.random.SeedSequence(seed, spawn_key=(sample,)).generate_state(2)
+        self.row = 0  # On its rank, in the last step that ran it.
+        self.created = time.perf_counter()
+        self.finish_reason: FinishReason | None = None
+        self.pieces: list[str] = []
+        self.logprobs: list[dict[int, Logprob]] = []
+        self._stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else tokenizer.eos_ids)
+        self._text = Detokenizer(tokenizer.decode, prompt.ids, params.stop)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.prompt.ids)
+
+    def start_again(self) -> None:
+        """Keep only the tokens."""
+        self.forget()
+        self.unread, self.suspended_at, self.handoff = 0, 0, None
+        self.note = [] if self.params.routed_experts else None
+
+    def record_routes(self, start: int, routes: np.ndarray) -> None:
+        if len(self.note) < start:  # What came before was found in the cache.
+            self.note += self.inherited[len(self.note) : start]
+        self.note[start : start + len(routes)] = routes.copy()
 
     def accept(self, samples: Samples, row: int) -> None:
-        token = int(samples.tokens[row])
-        if token < 0:
-            self.finished = True
-            message = f"The logits for prompt {self._index} are not finite. Check the weights, or use a wider dtype."
-            self._outbox.append(MoEJaxError(message))
-            return
-        self.tokens.append(token)
-        self.generated += 1
-        text = "" if token in self._stop_ids else self._text.push(token)
-        reason: FinishReason | None = None
-        if token in self._stop_ids or self._text.stopped:
-            reason = "stop"
-        elif self.generated == self._limit:
-            reason = "length"
-        if reason:
-            self.finished = True
-            text += self._text.flush()
-        self._outbox.append(Delta(self._index, self._sample, text, token, self._logprobs(samples, row), reason))
+        if (token := int(samples.tokens[row])) < 0:
+            self.finish_reason = "error"
+        else:
+            self.tokens.append(token)
+            text = "" if token in self._stop_ids else self._text.push(token)
+            if token in self._stop_ids or self._text.stopped:
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.max_length:
+                self.finish_reason = "length"
+            self.pieces.append(text + self._text.flush() if self.finish_reason else text)
+            if self.params.logprobs is not None:
+                best = zip(samples.top_tokens[row, : self.params.logprobs], samples.top_logprobs[row], strict=False)
+                chosen = {token: Logprob(float(samples.logprob[row]), int(samples.rank[row]))}
+                self.logprobs.append(
+                    chosen | {int(t): Logprob(float(value), i + 1) for i, (t, value) in enumerate(best)}
+                )
+        self._listener(self)
 
-    def _logprobs(self, samples: Samples, row: int) -> dict[int, Logprob] | None:
-        if self.params.logprobs is None:
-            return None
-        best = zip(samples.top_tokens[row, : self.params.logprobs], samples.top_logprobs[row], strict=False)
-        chosen = {self.tokens[-1]: Logprob(float(samples.logprob[row]), int(samples.rank[row]))}
-        return chosen | {int(token): Logprob(float(value), i + 1) for i, (token, value) in enumerate(best)}
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        routes = np.array(self.note[: len(self.tokens) - 1], np.int32) if self.note else None
+        ids = self.tokens[len(self.prompt.ids) :]
+        return Completion("".join(self.pieces), ids, self.finish_reason, self.logprobs or None, routes)

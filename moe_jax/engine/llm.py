@@ -2,68 +2,72 @@
 
 import collections
 import contextlib
-import inspect
+import copy
+import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from moe_jax.checkpoint.load import load
-from moe_jax.checkpoint.source import SourceName, open_source
-from moe_jax.engine.config import EngineConfig
+from moe_jax.checkpoint.copying import copy_weights
+from moe_jax.checkpoint.source import SourceName
+from moe_jax.engine.balancing import Recorder
+from moe_jax.engine.disaggregation.instances import start_disaggregated
+from moe_jax.engine.disaggregation.prefill import PrefillInstance
 from moe_jax.engine.generation import Generation
-from moe_jax.engine.outputs import Completion, Delta, RequestOutput
+from moe_jax.engine.outputs import Delta, RequestOutput
+from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.prompts import Params, Prompt, PromptReader
-from moe_jax.engine.runner import Runner
-from moe_jax.engine.scheduler import Scheduler
+from moe_jax.engine.requests import NOT_FINITE, Requests, output_of, require_same_prompts
+from moe_jax.engine.setup import adopt, prepare
+from moe_jax.engine.stats import Stats
 from moe_jax.engine.tokenizer import Conversation
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import PathName
 from moe_jax.models.decoder import Model
-from moe_jax.progress import progress_bar, track
+from moe_jax.progress import progress_bar
 
 type Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 
-LOAD_OPTIONS = tuple(inspect.signature(load).parameters)[1:]
-OPTIONS = (*LOAD_OPTIONS, *EngineConfig.model_fields)
-
-
-def check_option_names(options: Mapping[str, Any]) -> None:
-    for name in options:
-        check_choice("option", name, OPTIONS)
-
 
 class LLM:
-    """Generates text with continuous batching, chunked prefill and a paged KV cache. Use it from one thread.
+    """Generates text with continuous batching, chunked prefill and a paged KV cache.
+
+    Use it from one thread. On several hosts, every process makes the same calls and gets the same results.
 
     Args:
-        source: A folder, a hub id or a preset, as for `load`; or a loaded model, whose weights are then shared.
+        source: A folder, a hub id or a preset, as for `load`; or a loaded model, which is then shared, not copied.
         **options: Those of `load`, and:
 
-            - `kv_cache`: a mapping with `max_tokens` on each rank (8,192) and `tokens_per_block` (32).
+            - `kv_cache`: a mapping with `manager`, `max_tokens` on each rank (8,192) and more.
             - `max_batch_size`: sequences running at once on each rank (64).
             - `max_num_tokens`: tokens in one step on each rank (512).
             - `max_seq_len`: the longest prompt and completion together (what the model and the cache allow).
+            - `load_balancer`: a mapping with `num_slots` and `layer_updates_per_iter`, or a file's name.
+            - `disaggregation`: a mapping with a list of `prefill` instances' options.
 
     Attributes:
-        model: The model. Each call uses its weights as they are when the call starts.
-        config: The engine's options.
+        model: The model. A call that adds prompts uses its weights as they are then.
+        config: The engine's options, with the model's defaults filled in.
     """
 
     def __init__(self, source: SourceName | Model, **options: Any) -> None:
-        check_option_names(options)
-        load_options = {name: options.pop(name) for name in LOAD_OPTIONS if name in options}
-        self._progress = load_options.get("progress", False)
-        self.config = EngineConfig(**options)
+        self._progress = options.get("progress", False)
+        self._prefill: list[PrefillInstance] = []
         if isinstance(source, Model):
-            if fixed := sorted(load_options.keys() - {"progress"}):
-                raise MoEJaxError(
-                    f"{fixed[0]} cannot be changed for a model that is loaded. Pass it to load() instead."
-                )
-            self.model, self._reader = source, PromptReader.open(source.folder, source.config, self.config)
+            engine = adopt(source, options)
+            reader = PromptReader.open(source.folder, source.config, engine.config)
         else:
-            opened = open_source(source, load_options.get("num_layers"))
-            self._reader = PromptReader.open(opened.folder, opened.config, self.config)
-            self.model = load(source, **load_options)
-        self._runner = Runner(self.model, self.config)
-        self._scheduler = Scheduler[Generation](self.config, self.model.runtime.partition.size("tokens"))
+            setup = prepare(source, options)
+            reader = setup.reader()
+            engine, self._prefill = (
+                start_disaggregated(setup, options) if setup.config.disaggregation else (setup.start(), [])
+            )
+        self._engine, self.model, self.config = engine, engine.model, engine.config
+        self._reader = reader.for_engine(self.config)
+        self._requests = Requests(engine, self._reader)
+        self._open: dict[str | int, list[Generation]] = {}
+        self._finished: dict[str | int, None] = {}
+        self._ids = itertools.count()
 
     def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
         """Continue each prompt, a string or a list of token ids, as it is. Results are in the prompts' order."""
@@ -93,73 +97,140 @@ class LLM:
         """`chat`, a token at a time."""
         return self._stream(self._reader.chats(conversations, sampling_params, chat_template_kwargs))
 
+    def add_request(
+        self,
+        prompt: str | Sequence[int] | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str | int | None = None,
+    ) -> str | int:
+        """Queue a string, token ids or a conversation for `step`. Returns its id, which by default is a new number."""
+        checked = self._reader.single(prompt, sampling_params)
+        if request_id is None:
+            request_id = next(number for number in self._ids if number not in self._open)
+        if not isinstance(request_id, str | int) or request_id in self._open:
+            raise MoEJaxError(f"request_id must be a string or a number that no open request has, not {request_id!r}.")
+
+        def note_end(generation: Generation) -> None:
+            if generation.finish_reason and all(sample.finish_reason for sample in self._open[request_id]):
+                self._finished[request_id] = None
+
+        require_same_prompts([checked])
+        self._engine.read_weights()
+        self._open[request_id] = self._requests.start(checked, note_end)
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Run one step, and return the added requests that have finished. One that failed has an `error`."""
+        if self._engine.unfinished:
+            self._engine.step()
+        outputs = [output_of(self._open[request_id], request_id) for request_id in self._finished]
+        for request_id in list(self._finished):
+            self.abort(request_id)
+        return outputs
+
+    def abort(self, request_id: str | int) -> bool:
+        """Cancel an added request, so that `step` never returns it. False if it is not open."""
+        samples = self._open.pop(request_id, [])
+        self._finished.pop(request_id, None)
+        for generation in samples:
+            self._engine.remove(generation)
+        return bool(samples)
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether `step` has still to return any added request."""
+        return bool(self._open)
+
+    def update_weights(self, other: Model) -> None:
+        """Copy the weights of a model of the same shapes, on any layout. Cached prefixes are dropped.
+
+        Unfinished requests keep their tokens and go on under the new weights. No step is compiled again.
+        """
+        if self.config.disaggregation and not self._prefill:
+            raise MoEJaxError("update_weights cannot reach prefill instances in other processes. Restart them all.")
+        if other is not self.model:
+            copy_weights(other, self.model)
+        for instance in self._prefill:
+            with instance.lock:
+                copy_weights(other, instance.engine.model)
+        self._engine.runner.read_weights()
+        self._engine.restart()
+
+    def release_cache(self) -> None:
+        """Free the cache's memory, on the devices and in its tiers. Unfinished requests will be recomputed."""
+        self._engine.restart()
+        for instance in self._prefill:
+            with instance.lock:
+                instance.engine.restart()
+
+    def restore_cache(self) -> None:
+        """Take the cache's device memory back now. The next step would do it too."""
+        _ = self._engine.runner.cache.buffers
+
+    def stats(self, *, reset: bool = False) -> Stats:
+        """Throughput, time to first token, cache hits, rank imbalance and the counts behind them."""
+        stats = copy.copy(self._engine.stats)
+        if reset:
+            vars(self._engine.stats).update(vars(Stats()))
+        return stats
+
+    @contextlib.contextmanager
+    def record_statistics(self, folder: PathName, steps: range = range(1000)) -> Iterator[None]:
+        """Count the experts' tokens in these steps of the block, and write them for `python -m moe_jax.balance`."""
+        recorder = self._engine.recorder = Recorder(self.model, Path(folder), steps)
+        try:
+            yield
+        finally:
+            self._engine.recorder = None
+            recorder.write()
+
     def warm_up(self) -> None:
         """Compile the step for every batch size now, not each on first use. Generation then compiles nothing."""
-        self._runner.read_weights()
-        for bucket in track(self._runner.buckets, "Compiling", self._progress):
-            self._runner.program(bucket)
+        for engine in (self._engine, *(instance.engine for instance in self._prefill)):
+            engine.read_weights()
+            engine.warm_up(self._progress)
 
     @property
     def compile_seconds(self) -> float:
         """The time spent compiling steps so far."""
-        return self._runner.compile_seconds
+        return self._engine.runner.compile_seconds
 
     def _complete(self, prompts: list[Prompt]) -> list[RequestOutput]:
-        deltas: list[list[list[Delta]]] = [[[] for _ in range(prompt.params.n)] for prompt in prompts]
+        ended = collections.deque[tuple[int, Generation]]()
+        total = sum(prompt.params.n for prompt in prompts)
+        require_same_prompts(prompts)
         with (
-            progress_bar("Generating", sum(map(len, deltas)), self._progress) as advance,
-            contextlib.closing(self._stream(prompts)) as stream,
+            progress_bar("Generating", total, self._progress) as advance,
+            self._requests.running(
+                prompts, lambda *pair: ended.append(pair) if pair[1].finish_reason else None
+            ) as started,
         ):
-            for delta in stream:
-                deltas[delta.index][delta.sample].append(delta)
-                if delta.finish_reason:
-                    advance()
-        return [
-            RequestOutput(prompt.text, prompt.ids, [_joined(sample) for sample in samples])
-            for prompt, samples in zip(prompts, deltas, strict=True)
-        ]
+            for _ in range(total):
+                while not ended:
+                    self._engine.step()
+                index, generation = ended.popleft()
+                _check_finite(index, generation.finish_reason)
+                advance()
+        return [output_of(samples) for samples in started]
 
     def _stream(self, prompts: list[Prompt]) -> Generator[Delta]:
-        # Streams that are open together share steps, so each has an outbox of its own.
-        outbox = collections.deque[Delta | Exception]()
-        generations = [
-            Generation(prompt, index, sample, self._reader, outbox)
-            for index, prompt in enumerate(prompts)
-            for sample in range(prompt.params.n)
-        ]
-        self._runner.read_weights()
-        unfinished = len(generations)
-        try:
-            for generation in generations:
-                self._scheduler.add(generation)
+        outbox = collections.deque[Delta]()  # Streams that are open together share steps, so each has its own.
+
+        def post(index: int, new: Generation) -> None:
+            text, logprobs = "".join(new.pieces[-1:]), new.logprobs[-1] if new.logprobs else None
+            outbox.append(Delta(index, new.sample, text, new.tokens[-1], logprobs, new.finish_reason))
+
+        unfinished = sum(prompt.params.n for prompt in prompts)
+        require_same_prompts(prompts)
+        with self._requests.running(prompts, post):
             while unfinished:
                 while not outbox:
-                    self._step()
-                if isinstance(delta := outbox.popleft(), Exception):
-                    raise delta
+                    self._engine.step()
+                _check_finite((delta := outbox.popleft()).index, delta.finish_reason)
                 unfinished -= delta.finish_reason is not None
                 yield delta
-        finally:
-            for generation in generations:
-                self._scheduler.remove(generation)
-
-    def _step(self) -> None:
-        try:
-            samples, rows = self._runner.run(self._scheduler.schedule())
-            for row, (generation, length) in rows:
-                generation.cached += length
-                if not generation.pending:
-                    generation.accept(samples, row)
-                if generation.finished:
-                    self._scheduler.remove(generation)
-        except BaseException:  # An interrupt too: the step may have consumed the cache that it was given.
-            self._scheduler.forget_cache()
-            self._runner.reset_cache()
-            raise
 
 
-def _joined(deltas: Sequence[Delta]) -> Completion:
-    reason = deltas[-1].finish_reason
-    assert reason is not None
-    logprobs = [delta.logprobs for delta in deltas if delta.logprobs is not None]
-    return Completion("".join(d.text for d in deltas), [d.token_id for d in deltas], reason, logprobs or None)
+def _check_finite(index: int, finish_reason: str | None) -> None:
+    if finish_reason == "error":
+        raise MoEJaxError(f"The logits for prompt {index} {NOT_FINITE}")

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Literal
 
-type FinishReason = Literal["stop", "length"]
+import numpy as np
+
+type FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,21 +18,31 @@ class Logprob:
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
-    """One sample. A token that ended it is in `token_ids` but not in `text`, which is empty with no tokenizer."""
+    """One sample. A token that ended it is in `token_ids` but not in `text`, which is empty with no tokenizer.
+
+    `routed_experts` is `[tokens, moe_layers, k]`, for the prompt and every new token but the last, which was not run.
+    """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[dict[int, Logprob]] | None
+    routed_experts: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class RequestOutput:
-    """One prompt's samples. `text`, `token_ids` and `finish_reason` are the first sample's."""
+    """One prompt's samples. `text`, `token_ids`, `finish_reason` and `num_cached_tokens` are the first sample's.
+
+    Only `LLM.step` gives a `request_id`, or an `error`. The other calls raise.
+    """
 
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[Completion]
+    num_cached_tokens: int = dataclasses.field(default=0, compare=False)
+    request_id: str | int | None = None
+    error: str | None = None
 
     @property
     def text(self) -> str:

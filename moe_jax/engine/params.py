@@ -25,6 +25,8 @@ class SamplingParams(Options):
         ignore_eos: Go on past end-of-sequence tokens.
         logprobs: Report each chosen token's log-probability, and those of this many of the likeliest, up to 20. They
             are the model's own, before temperature.
+        routed_experts: Report the experts that each token chose.
+        cache_salt: Share cached prefixes only with requests that have the same salt.
     """
 
     n: Annotated[Count, Field(le=4096)] = 1
@@ -37,6 +39,8 @@ class SamplingParams(Options):
     stop_token_ids: tuple[Natural, ...] = ()
     ignore_eos: bool = False
     logprobs: Annotated[Whole, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    routed_experts: bool = False
+    cache_salt: str | None = None
 
     @pydantic.field_validator("stop", "stop_token_ids", mode="before")
     @classmethod

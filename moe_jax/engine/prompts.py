@@ -6,7 +6,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.cache.plan import seq_len_limit
+from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.tokenizer import Tokenizer
 from moe_jax.errors import MoEJaxError
@@ -21,19 +22,39 @@ class Prompt(NamedTuple):
     text: str | None
     ids: list[int]
     params: SamplingParams
+    max_length: int  # Of the prompt and its completion.
 
 
 @dataclasses.dataclass(frozen=True)
 class PromptReader:
     tokenizer: Tokenizer
-    vocab_size: int
+    model: ModelConfig
     max_seq_len: int
     limited_by: str
 
     @classmethod
     def open(cls, folder: Path | None, model: ModelConfig, engine: EngineConfig) -> "PromptReader":
-        limit, cause = engine.seq_len_limit(model.max_positions)
-        return cls(Tokenizer(folder), model.vocab_size, limit, cause)
+        """A pool that is sized from free memory sets no limit until `for_engine` is told its size."""
+        if engine.kv_cache.free_gpu_memory_fraction and "max_tokens" not in engine.kv_cache.model_fields_set:
+            engine = EngineConfig(kv_cache=KVCacheConfig(max_tokens=model.max_positions)).over(engine)
+        return cls(Tokenizer(folder), model, *seq_len_limit(model, engine))
+
+    def for_engine(self, engine: EngineConfig) -> "PromptReader":
+        return PromptReader(self.tokenizer, self.model, *seq_len_limit(self.model, engine))
+
+    def single(self, prompt: Any, params: SamplingParams | None) -> Prompt:
+        """A string, token ids or a conversation."""
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        return (self.chats([prompt], params, None) if is_chat else self.completions([prompt], params))[0]
+
+    def turns(self, texts: Sequence[str], params: Params, system: str | None) -> list[Prompt]:
+        """Each text as a user's turn in a chat."""
+        for index, text in enumerate(texts):
+            if not text.strip():
+                raise MoEJaxError(f"Prompt {index} is empty. Give it some text.")
+        before = [] if system is None else [{"role": "system", "content": system}]
+        chats = self.chats([[*before, {"role": "user", "content": text}] for text in texts], params, None)
+        return [chat._replace(text=text) for chat, text in zip(chats, texts, strict=True)]
 
     def completions(self, prompts: Any, params: Params) -> list[Prompt]:
         """One prompt or several, each a string or token ids."""
@@ -66,15 +87,17 @@ class PromptReader:
                 f"{name} is too long: it has {len(ids)} tokens, and at most {self.max_seq_len - 1} leave room for an "
                 f"answer. The limit comes from {self.limited_by}."
             )
+        vocab = self.model.vocab_size
         for what, tokens in ((name, ids), ("stop_token_ids", params.stop_token_ids)):
             for token in tokens:
-                if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < self.vocab_size:
-                    raise MoEJaxError(f"{what} holds {token!r}, but token ids are from 0 to {self.vocab_size - 1}.")
+                if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < vocab:
+                    raise MoEJaxError(f"{what} holds {token!r}, but token ids are from 0 to {vocab - 1}.")
         if not self.tokenizer.media_ids.isdisjoint(ids):
             raise MoEJaxError(f"{name} holds the placeholder token of an image. {_TEXT_ONLY}")
         if params.stop:
             self.tokenizer.require("A stop string")
-        return Prompt(text, [int(token) for token in ids], params)
+        longest = min(len(ids) + (params.max_tokens or self.max_seq_len), self.max_seq_len)
+        return Prompt(text, [int(token) for token in ids], params, longest)
 
 
 def _as_list(values: Any, name: str) -> list[Any]:

@@ -2,85 +2,111 @@
 
 import logging
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax import lax
+import numpy as np
 
+from moe_jax.engine.cache.pages import DeviceCache
+from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.generation import Generation
 from moe_jax.engine.sampler import Samples
 from moe_jax.engine.scheduler import Work
-from moe_jax.engine.step import Bucket, blank_inputs, buckets, cache_shapes, lower_step
+from moe_jax.engine.step import Bucket, Routes, blank_inputs, buckets, lower_step, table_shape
 from moe_jax.models.decoder import Model
+from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
+
+type Plan = list[list[Work[Generation]]]
+
+
+class Flight(NamedTuple):
+    """A launched step. Each piece of work has its row of the samples, and its first row of the routes."""
+
+    work: list[tuple[Work[Generation], int, int]]
+    samples: Samples
+    routes: Routes | None  # The fields that nobody wants are None.
 
 
 class Runner:
     """Owns the cache and one compiled program for each bucket."""
 
     def __init__(self, model: Model, config: EngineConfig) -> None:
-        self._model, self._config = model, config
+        self._model, self._config, self._table_shape = model, config, table_shape(model, config)
         self.buckets = buckets(config)
+        self.cache = DeviceCache(model, plan_cache(model.config, config))
         self.compile_seconds = 0.0
-        self._programs: dict[Bucket, jax.stages.Compiled] = {}
+        self.programs: dict[Bucket, jax.stages.Compiled] = {}
+        self._weights: list[Any] = []
         self._signature: Any = None
+        self._sharding = model.runtime.partition.sharding("tokens")
         self.read_weights()
-        self.reset_cache()
+        self.reset()
 
-    def read_weights(self) -> None:
-        """Take the model's present weights. Walking its tree costs too much to do in every step."""
-        self._weights, structure = jax.tree.flatten(self._model)
+    def read_weights(self) -> bool:
+        """Take the model's present weights, and say whether any is new. That costs too much to do in every step."""
+        old, (self._weights, structure) = self._weights, jax.tree.flatten(self._model)
         signature = structure, [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self._weights]
         if signature != self._signature:
-            self._signature, self._programs = signature, {}
+            self._signature, self.programs = signature, {}
+            return True
+        return any(before is not after for before, after in zip(old, self._weights, strict=True))
 
-    def reset_cache(self) -> None:
-        self._cache = []  # Free the old one first. The new one may hold anything: only written rows are read.
-        self._cache = jax.tree.map(
-            lambda like: jax.jit(lax.empty, static_argnums=(0, 1), out_shardings=like.sharding)(like.shape, like.dtype),
-            cache_shapes(self._model, self._config),
-        )
+    def reset(self) -> None:
+        """Free the cache, and drop whatever a failed step left."""
+        self.cache.buffers = None
+        rows = self._model.runtime.partition.size("tokens") * self._config.max_batch_size
+        self._drawn = hosts.put(np.zeros(rows, np.int32), self._sharding)
 
     def program(self, bucket: Bucket) -> jax.stages.Compiled:
-        if bucket not in self._programs:
+        if bucket not in self.programs:
             logger.info("Compiling the %d-token %s step", bucket.tokens, "decode" if bucket.decode_only else "prefill")
             start = time.perf_counter()
-            self._programs[bucket] = lower_step(self._model, self._config, bucket).compile()
+            self.programs[bucket] = lower_step(self._model, self._config, bucket).compile()
             self.compile_seconds += time.perf_counter() - start
-        return self._programs[bucket]
+        return self.programs[bucket]
 
-    def run(self, plan: list[list[Work[Generation]]]) -> tuple[Samples, list[tuple[int, Work[Generation]]]]:
-        """Run one step. Returns the samples, and each piece of work with its row in them."""
-        bucket = self._bucket_for(plan)
-        inputs = blank_inputs(self._model, self._config, bucket)
-        rows = []
-        for rank, share in enumerate(plan):
-            start = rank * bucket.tokens
-            for row, work in enumerate(share, rank * bucket.sequences):
-                self._fill(inputs, row, start, work)
-                start += work.length
-                rows.append((row, work))
-        inputs = jax.device_put(inputs, self._model.runtime.partition.sharding("tokens"))
-        self._cache, samples = self.program(bucket)(self._weights, self._cache, inputs)
-        return jax.device_get(samples), rows
-
-    def _bucket_for(self, plan: list[list[Work[Generation]]]) -> Bucket:
+    def bucket_for(self, plan: Plan) -> Bucket:
         decode_only = all(work.length == 1 for share in plan for work in share)
         tokens = max(sum(work.length for work in share) for share in plan)
         return next(bucket for bucket in self.buckets if bucket.decode_only == decode_only and bucket.tokens >= tokens)
 
-    def _fill(self, inputs: Any, row: int, start: int, work: Work[Generation]) -> None:
-        request, length = work
-        inputs.tokens[start : start + length] = request.tokens[request.cached : request.cached + length]
-        inputs.batch.page_table[row, : len(request.pages)] = request.pages
-        inputs.batch.query_lens[row] = length
-        inputs.batch.kv_lens[row] = request.cached + length
+    def launch(self, plan: Plan, *, wants_counts: bool) -> Flight:
+        """Start one step, and the fetch of its results. It does not wait for either."""
+        bucket = self.bucket_for(plan)
+        inputs, placed = blank_inputs(len(plan), bucket, self._table_shape), []
+        for rank, share in enumerate(plan):
+            first = rank * bucket.tokens
+            for own_row, work in enumerate(share):
+                self._fill(inputs, row := rank * bucket.sequences + own_row, first, work)
+                placed.append((work, row, first))
+                work.request.row = own_row
+                first += work.length
+        run = self.program(bucket)
+        self.cache.buffers, self._drawn, samples, routes = run(
+            self._weights, self.cache.buffers, self._drawn, hosts.put(inputs, self._sharding)
+        )
+        if routes is not None:
+            wants_ids = any(work.request.params.routed_experts for work, *_ in placed)
+            routes = routes._replace(
+                ids=routes.ids if wants_ids else None, counts=routes.counts if wants_counts else None
+            )
+        return Flight(placed, *hosts.start_fetch((samples, routes)))
+
+    def _fill(self, inputs: Any, row: int, first: int, work: Work[Generation]) -> None:
+        request, start, length, _ = work
+        inputs.tokens[first : first + length] = (
+            -1 - request.row if request.unread else request.tokens[start : start + length]
+        )
+        for group, pages in enumerate(request.pages):
+            inputs.page_tables[row, group, : len(pages)] = pages
+        inputs.query_lens[row], inputs.kv_lens[row] = length, start + length
         params, draws = request.params, inputs.draws
         draws.temperature[row] = min(params.temperature, 1e30)
         draws.top_k[row] = params.top_k if 0 < params.top_k < self._model.config.vocab_size else 0
         draws.top_p[row] = params.top_p
-        draws.key[row] = request.key
-        draws.step[row] = request.generated
+        draws.key[row] = request.random_key
+        draws.step[row] = request.generated + request.unread
         draws.wants_logprobs[row] = params.logprobs is not None

@@ -1,5 +1,6 @@
-"""One step of the engine as a compiled program: its shapes, its cache and its body."""
+"""One step of the engine as a compiled program: its shapes and its body."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,22 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from moe_jax.engine.cache.pages import Cache, cache_shapes
+from moe_jax.engine.cache.plan import CachePlan, plan_cache, seq_len_limit
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.sampler import Draws, Samples, sample
-from moe_jax.kernels.paged_attention import PagedBatch, Pages
-from moe_jax.models.context import Paged, cached_heads
+from moe_jax.kernels.dense import CPU_COMPILER_OPTIONS
+from moe_jax.kernels.paged_attention import PagedBatch
+from moe_jax.kernels.pairing import take
+from moe_jax.models.context import Paged
 from moe_jax.models.decoder import Model, run_blocks, score
-
-type Cache = list[Pages]
-
-_CPU_COMPILER_OPTIONS = {
-    # Let a one-row matmul stay one fused loop, which reads its weights once, and let that loop use every core.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
-    "xla_cpu_prefer_vector_width": 512,
-    # The default schedule makes every layer's buffers at the start.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-}
 
 
 class Bucket(NamedTuple):
@@ -34,11 +28,30 @@ class Bucket(NamedTuple):
 
 
 class StepInputs(NamedTuple):
-    """Every field is the ranks' shares, end to end."""
+    """Every field is the ranks' shares, end to end.
+
+    A token of `-1 - i` stands for the one that the last step drew in the rank's row `i`. So a step can be launched
+    before the host has seen the results of the one before.
+    """
 
     tokens: Int[Array, " tokens"]
-    batch: PagedBatch
+    page_tables: Int[Array, "sequences groups pages"]
+    query_lens: Int[Array, " sequences"]
+    kv_lens: Int[Array, " sequences"]
     draws: Draws
+
+
+class Routes(NamedTuple):
+    ids: Int[Array, "tokens moe_layers k"]
+    counts: Int[Array, "ranks moe_layers experts"]  # Of each token-holding rank's own tokens.
+    rank_counts: Int[Array, "moe_layers ep"]
+
+
+class StepOutputs(NamedTuple):
+    cache: Cache
+    drawn: Int[Array, " rows"]  # The samples' tokens, in a shape that no bucket changes.
+    samples: Samples
+    routes: Routes | None
 
 
 def buckets(config: EngineConfig) -> list[Bucket]:
@@ -53,58 +66,72 @@ def buckets(config: EngineConfig) -> list[Bucket]:
     ]
 
 
-def blank_inputs(model: Model, config: EngineConfig, bucket: Bucket) -> Any:
+def blank_inputs(ranks: int, bucket: Bucket, table_shape: tuple[int, int]) -> Any:
     """`StepInputs` that are all padding, as NumPy arrays to fill in."""
-    ranks, page_size = model.runtime.partition.size("tokens"), config.kv_cache.tokens_per_block
-    pages = -(-config.seq_len_limit(model.config.max_positions)[0] // page_size)
 
     def column(dtype: Any, *shape: int) -> Any:
         return np.zeros((ranks * bucket.sequences, *shape), dtype)
 
-    batch = PagedBatch(column(np.int32, pages), column(np.int32), column(np.int32), page_size, bucket.decode_only)
     floats, ints = np.float32, np.int32
     draws = Draws(column(floats), column(ints), column(floats), column(np.uint32, 2), column(ints), column(bool))
-    return StepInputs._make([np.zeros(ranks * bucket.tokens, np.int32), batch, draws])
+    return StepInputs._make(
+        [np.zeros(ranks * bucket.tokens, ints), column(ints, *table_shape), column(ints), column(ints), draws]
+    )
 
 
-def cache_shapes(model: Model, config: EngineConfig) -> Cache:
-    runtime = model.runtime
-    rows = runtime.partition.size("tokens") * config.kv_cache.num_pages * config.kv_cache.tokens_per_block
-    sharding = runtime.partition.sharding("tokens", "dense")
-
-    def shape(heads: int, dim: int) -> Any:
-        return jax.ShapeDtypeStruct((rows, cached_heads(heads, runtime), dim), runtime.dtype, sharding=sharding)
-
-    return [Pages(**{name: shape(*row) for name, row in block.attention.cache_row().items()}) for block in model.layers]
+def table_shape(model: Model, config: EngineConfig) -> tuple[int, int]:
+    plan = plan_cache(model.config, config)
+    return len(plan.groups), plan.pages(seq_len_limit(model.config, config)[0])
 
 
 def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages.Lowered:
-    """The program `(the model's leaves, cache, inputs) -> (cache, samples)`. The model may be abstract."""
-    partition = model.runtime.partition
-    weights, structure = jax.tree.flatten(model)
-    cache = cache_shapes(model, config)
-    inputs = jax.tree.map(
+    """The program `(the model's leaves, cache, drawn, inputs) -> StepOutputs`. The model may be abstract."""
+    partition, plan = model.runtime.partition, plan_cache(model.config, config)
+    ranks, (weights, structure) = partition.size("tokens"), jax.tree.flatten(model)
+    drawn, inputs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=partition.sharding("tokens")),
-        blank_inputs(model, config, bucket),
+        (np.zeros(ranks * config.max_batch_size, np.int32), blank_inputs(ranks, bucket, table_shape(model, config))),
     )
 
-    def step(weights: list[Array], cache: Cache, inputs: StepInputs) -> tuple[Cache, Samples]:
-        run = partition.automatic(_step, (partition.spec("tokens", "dense"), partition.spec("tokens")))
-        return run(jax.tree.unflatten(structure, weights), cache, inputs)
+    def arranged(place: Any) -> StepOutputs:
+        routes = Routes(place("tokens"), place("tokens"), place()) if model.moe_layer_ids else None
+        return StepOutputs(place("tokens", "dense"), place("tokens"), place("tokens"), routes)
+
+    def step(weights: list[Array], *args: Any) -> StepOutputs:
+        run = partition.automatic(functools.partial(_step, plan, bucket), arranged(partition.spec))
+        return run(jax.tree.unflatten(structure, weights), *args)
 
     return jax.jit(
         step,
         donate_argnums=1,
-        out_shardings=(partition.sharding("tokens", "dense"), partition.sharding("tokens")),
-        compiler_options=_CPU_COMPILER_OPTIONS if model.runtime.kernels.on_cpu else None,
-    ).lower(weights, cache, inputs)
+        out_shardings=arranged(partition.sharding),
+        compiler_options=CPU_COMPILER_OPTIONS if model.runtime.kernels.on_cpu else None,
+    ).lower(weights, cache_shapes(model, plan), drawn, inputs)
 
 
-def _step(model: Model, cache: Cache, inputs: StepInputs) -> tuple[Cache, Samples]:
+def _step(plan: CachePlan, bucket: Bucket, model: Model, cache: Cache, drawn: Array, inputs: StepInputs) -> StepOutputs:
     partition = model.runtime.partition
-    tokens = partition.spec("tokens")
-    x, cache, _ = run_blocks(model, inputs.tokens, Paged.locate(inputs.batch, len(inputs.tokens), model.runtime), cache)
-    if not inputs.batch.decode_only:
-        last_of_each = partition.per_rank(lambda x, lens: x[jnp.maximum(jnp.cumsum(lens) - 1, 0)], tokens, tokens)
-        x = last_of_each(x, inputs.batch.query_lens)
-    return cache, partition.per_rank(sample, tokens, tokens)(score(model, x), inputs.draws)
+
+    def on_ranks(fn: Any, *args: Any) -> Any:
+        return partition.per_rank(fn, partition.spec("tokens"), partition.spec("tokens"))(*args)
+
+    ids = on_ranks(lambda ids, drawn: jnp.maximum(ids, take(drawn, -1 - ids)).clip(0), inputs.tokens, drawn)
+    places: dict[int, tuple[Paged, int]] = {}
+    for g, group in enumerate(plan.groups):
+        batch = PagedBatch(
+            inputs.page_tables[:, g], inputs.query_lens, inputs.kv_lens, plan.page_size, bucket.decode_only
+        )
+        context = Paged.locate(batch, len(ids), model.runtime)
+        places |= {layer: (context, buffer) for buffer, layer in enumerate(group.layers)}
+    x, cache, auxes = run_blocks(model, ids, [places[layer] for layer in sorted(places)], cache)
+    if not bucket.decode_only:
+        x = on_ranks(lambda x, lens: x[jnp.maximum(jnp.cumsum(lens) - 1, 0)], x, inputs.query_lens)
+    samples = on_ranks(sample, score(model, x), inputs.draws)
+    drawn = on_ranks(lambda old, new: jnp.pad(new, (0, len(old) - len(new))), drawn, samples.tokens)
+    if not auxes:
+        return StepOutputs(cache, drawn, samples, None)
+    chosen, experts = jnp.stack([aux.ids for aux in auxes], 1), jnp.arange(model.config.moe.num_experts)
+    counts = on_ranks(lambda ids: (ids[..., None] == experts).sum((0, 2), dtype=jnp.int32)[None], chosen)
+    return StepOutputs(
+        cache, drawn, samples, Routes(chosen.astype(jnp.int16), counts, jnp.stack([aux.rank_counts for aux in auxes]))
+    )

@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
+
+from moe_jax.files import cache_folder
+from moe_jax.sharding import hosts
 
 # The largest error, as a share of the largest value. tf32 in place of float32 gives about 1e-3, and must fail.
 _TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
@@ -25,12 +27,6 @@ class Trial(NamedTuple):
 
     name: str
     run: Callable[[Any, np.dtype], Any]
-
-
-def cache_folder() -> Path:
-    """Where the package keeps what it can recompute."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe_jax"
-    return Path(os.environ.get("MOE_JAX_CACHE") or default)
 
 
 def find_fault(trial: Trial, dtype: DTypeLike, device: jax.Device) -> str | None:
@@ -49,11 +45,8 @@ def _verdict(trial: Trial, dtype: np.dtype, device: jax.Device) -> str | None:
 
 
 def _on_any_host(fault: str | None) -> str | None:
-    if jax.process_count() > 1:
-        failed = np.flatnonzero(multihost_utils.process_allgather(np.int32(fault is not None)))
-        if failed.size:
-            return fault or f"on process {failed[0]}"
-    return fault
+    faults = (f"on process {process}: {found}" for process, found in enumerate(hosts.gather(fault)) if found)
+    return next(faults, None) if fault is None else fault
 
 
 def _on_this_host(trial: Trial, dtype: np.dtype, device: jax.Device) -> str | None:

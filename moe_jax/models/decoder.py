@@ -83,11 +83,13 @@ class Model(nnx.Module):
         config: Its sizes.
         layers: The blocks. `layers[i].moe` is an `MoE` for each `i` in `moe_layer_ids`.
         folder: Where it was loaded from, and where `LLM` finds its tokenizer.
+        model_type: Its family's name.
     """
 
     def __init__(self, config: ModelConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None = None) -> None:
         self.config, self.runtime = config, runtime
         self.folder: Path | None = None
+        self.model_type: str | None = None
         maker = WeightMaker(runtime, rngs)
         self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker)
         self.layers = nnx.List([Block(config, i, maker, num_slots) for i in range(config.num_layers)])
@@ -148,20 +150,22 @@ class Model(nnx.Module):
 def run_blocks(
     model: Model,
     ids: Int[Array, " tokens"],
-    context: Context,
+    places: Sequence[tuple[Context, int]],
     cache: Sequence[Any],
     routes: Int[Array, "tokens moe_layers k"] | None = None,
 ) -> tuple[Float[Array, "tokens hidden"], list[Any], list[MoEAux]]:
-    """A packed batch through every block: its hidden states, each block's new pages, and each MoE layer's routing."""
-    x = model.embedding.embed(jnp.where(context.real, ids, 0)).astype(jnp.float32) * model.config.embedding_scale
+    """A packed batch through every block: its hidden states, the new cache, and each MoE layer's routing.
+
+    `places` has each block's context, and which of the cache's buffers it uses.
+    """
+    x = model.embedding.embed(jnp.where(places[0][0].real, ids, 0)).astype(jnp.float32) * model.config.embedding_scale
     x = x.astype(model.runtime.dtype)
-    new_cache, auxes = [], list[MoEAux]()
-    for block, pages in zip(model.layers, cache, strict=True):
+    cache, auxes = list(cache), list[MoEAux]()
+    for block, (context, buffer) in zip(model.layers, places, strict=True):
         replayed = None if routes is None or block.moe is None else routes[:, len(auxes)]
-        x, pages, aux = _run_block(block, x, context, pages, replayed)
-        new_cache.append(pages)
+        x, cache[buffer], aux = _run_block(block, x, context, cache[buffer], replayed)
         auxes += [aux] if aux else []
-    return x, new_cache, auxes
+    return x, cache, auxes
 
 
 def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
@@ -189,7 +193,7 @@ def _forward(model: Model, ids: Array, extras: dict[str, Array], return_aux: boo
             partition.pad_tokens(extras.get("segment_ids", jnp.zeros_like(ids))),
         )
         routes = pack(extras["routed_experts"]) if "routed_experts" in extras else None
-        x, _, auxes = run_blocks(model, pack(ids.astype(jnp.int32)), context, [None] * len(model.layers), routes)
+        x, _, auxes = run_blocks(model, pack(ids.astype(jnp.int32)), [(context, 0)] * len(model.layers), [None], routes)
         logits = unpack(score(model, x))
         if not return_aux:
             return logits

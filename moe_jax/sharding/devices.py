@@ -48,4 +48,6 @@ def first_devices(count: int, purpose: str) -> list[jax.Device]:
             f"{purpose} needs {count} devices, but JAX has {len(devices)} ({jax.default_backend()}). Choose a smaller "
             f"layout, or call moe_jax.simulate_devices({count}) before anything else uses JAX."
         )
+    if devices[count - 1].process_index < devices[-1].process_index:
+        raise MoEJaxError(f"{purpose} leaves a process with no device. Choose one for all {len(devices)} devices.")
     return devices[:count]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from moe_jax.checkpoint.load import RUNTIME_OPTIONS, make_runtime, storage_format
 from moe_jax.checkpoint.source import SourceName, open_source
-from moe_jax.engine.config import EngineConfig, KVCacheConfig, engine_config
+from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.models.config import ModelConfig
 from moe_jax.moe.runtime import Runtime
 
@@ -17,10 +17,7 @@ class Deployment(NamedTuple):
     format: str | None
     runtime: Runtime
     engine: EngineConfig
-
-    @property
-    def num_slots(self) -> int | None:
-        return self.engine.load_balancer and self.engine.load_balancer.num_slots
+    num_slots: int | None
 
     @property
     def slots_per_rank(self) -> int:
@@ -36,6 +33,7 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment
     """From `LLM`'s options, with `SERVING_LOAD` for the sizes that they leave out."""
     source = open_source(model, options.get("num_layers"))
     runtime = make_runtime(source, **{name: options[name] for name in RUNTIME_OPTIONS if name in options})
-    given = engine_config(options)
+    engine = resolve(options, source.family.defaults)[0].over(SERVING_LOAD)
     format = storage_format(source, options.get("quantize"), from_shapes=True)
-    return Deployment(source.config, format, runtime, given.over(SERVING_LOAD))
+    num_slots = engine.load_balancer.num_slots if engine.load_balancer else options.get("num_slots")
+    return Deployment(source.config, format, runtime, engine, num_slots)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
+from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.models.config import AttentionConfig
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
@@ -42,7 +43,7 @@ class Estimate:
     @property
     def cache_bytes(self) -> int:
         cache = self.deployment.engine.kv_cache
-        return cache.num_pages * cache.tokens_per_block * sum(self.token_bytes.values())
+        return (cache.max_tokens + -cache.max_tokens % cache.tokens_per_block) * sum(self.token_bytes.values())
 
     @property
     def total_bytes(self) -> int:
@@ -55,14 +56,13 @@ class Estimate:
 
     def concurrent_requests(self, gpu: Gpu, length: int) -> int:
         """How many requests of `length` tokens all the GPUs can cache at once."""
-        page = self.deployment.engine.kv_cache.tokens_per_block
-        return self.deployment.runtime.partition.size("tokens") * (
-            self.max_cache_tokens(gpu) // (length + -length % page)
-        )
+        plan = plan_cache(self.deployment.config, self.deployment.engine)
+        pages = self.max_cache_tokens(gpu) // plan.page_size * len(plan.groups)
+        return self.deployment.runtime.partition.size("tokens") * (pages // plan.pages_to_decode(length))
 
     def decode_bound(self, gpu: Gpu, length: int) -> float:
         """Tokens a second with that many requests decoding, if a step cost only its memory reads or its matmuls."""
-        config, _, runtime, _ = self.deployment
+        config, _, runtime, _, _ = self.deployment
         if not (requests := self.concurrent_requests(gpu, length)):
             return 0.0
         sharing = requests / (runtime.layout.dp * runtime.layout.fsdp)
@@ -81,7 +81,7 @@ class Estimate:
 
 
 def estimate(deployment: Deployment) -> Estimate:
-    config, format, runtime, _ = deployment
+    config, format, runtime, _, _ = deployment
     partition = runtime.partition
     # One block of each kind stands for them all, which keeps a search over layouts quick.
     dense = sum(i < config.num_layers for i in config.dense_layers)
@@ -113,7 +113,7 @@ def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tupl
 
 def _temporary_bytes(deployment: Deployment) -> int:
     """The fullest prefill step holds the residual stream, and the buffers of its largest phase."""
-    config, _, runtime, engine = deployment
+    config, _, runtime, engine, _ = deployment
     partition, moe, attention, size = runtime.partition, config.moe, config.attention, deployment.value_bytes
     tokens, hidden = engine.max_num_tokens, config.hidden_size
 

@@ -28,7 +28,7 @@ def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | 
 
 def estimate_whole(deployment: Deployment) -> Estimate:
     """One copy of every expert, on one device."""
-    return estimate(deployment._replace(engine=deployment.engine.model_copy(update={"load_balancer": None})))
+    return estimate(deployment._replace(num_slots=None))
 
 
 def _ranked(fitting: list[Estimate], gpu: Gpu, length: int) -> list[Estimate]:

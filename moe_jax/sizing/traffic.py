@@ -7,7 +7,7 @@ from moe_jax.sizing.estimate import Estimate
 
 def bytes_sent(estimate: Estimate, tokens: int, sequences: int) -> dict[str, int]:
     """For a step with `tokens` from `sequences` on each rank that holds tokens of its own."""
-    config, _, runtime, _ = deployment = estimate.deployment
+    config, _, runtime, _, _ = deployment = estimate.deployment
     moe, layout, partition = config.moe, runtime.layout, runtime.partition
     row, route = config.hidden_size * deployment.value_bytes, 8 * moe.top_k
     moe_layers = len(config.moe_layer_ids)

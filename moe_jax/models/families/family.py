@@ -86,9 +86,11 @@ class Family:
             checkpoints keep it. The first that exists is used.
         prefix: What every one of those names starts with in this family's checkpoints.
         skipped: The starts of the names of tensors that are knowingly left unread.
+        defaults: The engine options that this family prefers, unless the user sets them.
     """
 
     read_config: Callable[[Fields], ModelConfig]
     tensors: Mapping[str, Sequence[Stored]]
     prefix: str = ""
     skipped: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -39,4 +39,5 @@ _OWN = common.linears({"moe.router": "mlp.router"}) | common.in_block(
     }
 )
 
-FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _OWN)
+# Half its layers have a short window, whose old pages only v2 gives back.
+FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _OWN, defaults={"kv_cache": {"manager": "v2"}})

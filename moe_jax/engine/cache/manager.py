@@ -1,0 +1,213 @@
+"""One rank's pages: who holds each, and which prefixes can be found again. Host code, with no device in it."""
+
+import array
+import collections
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.engine.cache.tiers import Tiers
+
+_serials = itertools.count()
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    """Growing tokens, of which the first `cached` are in `pages`, or will be once the launched steps have run.
+
+    Attributes:
+        salt: Only sequences with one salt share pages.
+        note: Kept with the pages that this sequence writes, and handed to later ones as their `inherited`.
+        pages: For each group, the page of each block, or -1 where it has been given back.
+        windows_from: Before this position, windowed layers hold nothing, so their pages are not offered to others.
+    """
+
+    tokens: list[int]
+    salt: bytes = b""
+    note: Any = None
+
+    def __post_init__(self) -> None:
+        self._keys: list[bytes] = []
+        self._serial = next(_serials)
+        self.suspended_at = 0
+        self.inherited: Any = None
+        self.forget()
+
+    def forget(self) -> None:
+        self.cached = self.published = self.windows_from = 0
+        self.pages: list[list[int]] = []
+
+    def key(self, block: int, size: int) -> bytes:
+        """It stands for the salt and every token up to the end of a whole block."""
+        for i in range(len(self._keys), block + 1):
+            before = self._keys[-1] if i else hashlib.sha256(self.salt).digest()
+            self._keys.append(
+                hashlib.sha256(before + array.array("i", self.tokens[i * size : (i + 1) * size])).digest()
+            )
+        return self._keys[block]
+
+    def tail_key(self) -> bytes:
+        """For the partial last block of a suspended sequence, which no other may share."""
+        return b"%d:%d" % (self._serial, self.suspended_at)
+
+
+class CacheManager:
+    """A page is free, in use by some sequences, or idle: unused but findable, until it is evicted oldest first.
+
+    A page is found by its entry: its group and its block's key. Evicting to `tiers` and coming back are left in
+    `outgoing` and `incoming`, for the caller to carry out, in that order, before the next step.
+    """
+
+    def __init__(self, plan: CachePlan, tiers: Tiers | None = None, *, reuse: bool = True) -> None:
+        self.plan, self.tiers, self._reuse = plan, tiers, reuse
+        self.free = list(reversed(range(plan.num_pages)))
+        self.users = collections.Counter[int]()
+        self.idle = collections.OrderedDict[int, None]()
+        self._page: dict[bytes, int] = {}
+        self._entry: dict[int, tuple[bytes, Any]] = {}  # With its note.
+        self.outgoing: dict[bytes, tuple[int, Any]] = {}
+        self.incoming: dict[bytes, int] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.idle)
+
+    def match(self, sequence: Sequence) -> int:
+        """How many tokens need no computing. The last one always does, for its logits."""
+        plan, size = self.plan, self.plan.page_size
+        if (paused := sequence.suspended_at) and all(self._has(e) for *_, e in self._entries(sequence, paused, paused)):
+            return paused
+        best, runs = 0, [0] * len(plan.groups)  # For each group, its unbroken run of pages up to this block.
+        for block in range((len(sequence.tokens) - 1) // size):
+            key = sequence.key(block, size)
+            runs = [run + 1 if self._has(b"%d:" % g + key) else 0 for g, run in enumerate(runs)]
+            if all(
+                run > block - plan.first_page(group, (block + 1) * size)
+                for run, group in zip(runs, plan.groups, strict=True)
+            ):
+                best = (block + 1) * size
+            elif any(not run and group.window is None for run, group in zip(runs, plan.groups, strict=True)):
+                break
+        return best
+
+    def cost(self, sequence: Sequence, hit: int, start: int) -> int:
+        """The available pages that `admit` would use up."""
+        shared = sum(self._page.get(entry) in self.users for *_, entry in self._entries(sequence, hit, start))
+        ends = self._ends(start, len(sequence.tokens))
+        return sum(end - self.plan.first_page(g, start) for g, end in zip(self.plan.groups, ends, strict=True)) - shared
+
+    def admit(self, sequence: Sequence, hit: int, start: int) -> None:
+        """Give it the pages of a `match`, and room to go on from `start`. The caller fills any gap between the two."""
+        plan, entries = self.plan, list(self._entries(sequence, hit, start))
+        for page in (
+            self._page[entry] for *_, entry in entries if entry in self._page
+        ):  # First, or they may be evicted.
+            self.idle.pop(page, None)
+            self.users[page] += 1
+        sequence.pages = [[-1] * plan.first_page(group, start) for group in plan.groups]
+        for group, block, entry in entries:
+            if entry not in self._page:
+                note = self.outgoing[entry][1] if entry in self.outgoing else self.tiers and self.tiers.notes[entry]
+                self.incoming[entry] = self._take_page()
+                self._register(self.incoming[entry], entry, note)
+            sequence.pages[group].append(page := self._page[entry])
+            if block == plan.pages(hit) - 1:
+                sequence.inherited = self._entry[page][1]
+            if block == hit // plan.page_size:
+                self._unregister(page)  # A partial block, which is about to grow.
+        sequence.cached, sequence.published, sequence.suspended_at = start, hit // plan.page_size, 0
+        self.grow(sequence, len(sequence.tokens))
+
+    def shortfall(self, sequence: Sequence, length: int) -> int:
+        ends = self._ends(sequence.cached, length)
+        return sum(max(0, end - len(pages)) for end, pages in zip(ends, sequence.pages, strict=True))
+
+    def grow(self, sequence: Sequence, length: int) -> None:
+        for end, pages in zip(self._ends(sequence.cached, length), sequence.pages, strict=True):
+            pages += [self._take_page() for _ in range(end - len(pages))]
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """A launched step writes `count` more tokens. Only now are whole pages offered to others."""
+        plan, before = self.plan, sequence.cached
+        sequence.cached += count
+        whole = min(sequence.cached, len(sequence.tokens)) // plan.page_size
+        for block in range(sequence.published, whole):
+            self._publish(sequence, block, sequence.key(block, plan.page_size))
+        sequence.published = whole
+        for group, pages in zip(plan.groups, sequence.pages, strict=True):
+            for block in range(plan.first_page(group, before), plan.first_page(group, sequence.cached)):
+                self._let_go(pages[block], keep=self._reuse)
+                pages[block] = -1
+
+    def release(self, sequence: Sequence, *, suspend: bool = False) -> None:
+        """Take back its pages. If it is suspended, `match` will find all its work for as long as some tier holds it."""
+        self.advance(sequence, 0)
+        if suspend and sequence.cached % self.plan.page_size:
+            sequence.suspended_at = sequence.cached
+            self._publish(sequence, sequence.published, sequence.tail_key())
+        for pages in reversed(list(itertools.zip_longest(*sequence.pages, fillvalue=-1))):  # The end is evicted first.
+            for page in pages:
+                self._let_go(page, keep=self._reuse or suspend)
+        sequence.forget()
+
+    def discard(self, pages: Collection[int]) -> None:
+        """These pages did not come back intact. The caller must release every sequence that holds one."""
+        for page in pages:
+            self._unregister(page)
+
+    def _entries(self, sequence: Sequence, hit: int, start: int) -> Iterator[tuple[int, int, bytes]]:
+        """The group, block and entry of each page of the first `hit` tokens that is read from `start` on."""
+        size = self.plan.page_size
+        for g, group in enumerate(self.plan.groups):
+            for block in range(self.plan.first_page(group, start), self.plan.pages(hit)):
+                yield g, block, b"%d:" % g + (sequence.key(block, size) if block < hit // size else sequence.tail_key())
+
+    def _ends(self, cached: int, length: int) -> list[int]:
+        """How many blocks each group must reach. A windowed one looks only a step ahead."""
+        return [
+            self.plan.pages(min(length, cached + self.plan.chunk) if g.window else length) for g in self.plan.groups
+        ]
+
+    def _has(self, entry: bytes) -> bool:
+        return entry in self._page or entry in self.outgoing or (self.tiers is not None and entry in self.tiers.notes)
+
+    def _publish(self, sequence: Sequence, block: int, key: bytes) -> None:
+        complete = block * self.plan.page_size >= sequence.windows_from
+        for g, (group, pages) in enumerate(zip(self.plan.groups, sequence.pages, strict=True)):
+            entry = b"%d:" % g + key
+            if pages[block] >= 0 and entry not in self._page and (complete or not group.has_windowed_layer):
+                self._register(pages[block], entry, sequence.note)
+
+    def _register(self, page: int, entry: bytes, note: Any) -> None:
+        self._page[entry], self._entry[page] = page, (entry, note)
+
+    def _unregister(self, page: int) -> None:
+        if page in self._entry:
+            del self._page[self._entry.pop(page)[0]]
+
+    def _take_page(self) -> int:
+        if self.free:
+            page = self.free.pop()
+        else:
+            page, _ = self.idle.popitem(last=False)
+            if self.tiers is not None:
+                entry, note = self._entry[page]
+                self.outgoing[entry] = page, note
+            self._unregister(page)
+        self.users[page] = 1
+        return page
+
+    def _let_go(self, page: int, *, keep: bool) -> None:
+        if page < 0:
+            return
+        self.users[page] -= 1
+        if not self.users[page]:
+            del self.users[page]
+            if keep and page in self._entry:
+                self.idle[page] = None
+            else:
+                self._unregister(page)
+                self.free.append(page)

@@ -1,0 +1,164 @@
+"""The cache's buffers on the devices, and copying rows out of them and into them."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+
+from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.kernels.paged_attention import Pages
+from moe_jax.kernels.pairing import take
+from moe_jax.models.context import cached_heads
+from moe_jax.models.decoder import Model
+from moe_jax.sharding import Partition, hosts
+
+type Cache = list[Pages]
+
+_BATCH = 8  # Pages that each rank moves in one call, so that there is one program each way.
+
+
+def cache_shapes(model: Model, plan: CachePlan) -> Cache:
+    runtime = model.runtime
+    rows = runtime.partition.size("tokens") * plan.num_pages * plan.page_size
+    sharding = runtime.partition.sharding("tokens", "dense")
+
+    def shape(heads: int, dim: int) -> Any:
+        return jax.ShapeDtypeStruct((rows, cached_heads(heads, runtime), dim), runtime.dtype, sharding=sharding)
+
+    return [Pages(**{name: shape(*row) for name, row in model.layers[0].attention.cache_row().items()})] * len(
+        plan.groups[0].layers
+    )
+
+
+def page_bytes(model: Model, plan: CachePlan) -> int:
+    """Over all the devices of a rank."""
+    leaves = jax.tree.leaves(cache_shapes(model, plan))
+    return plan.page_size * sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def free_bytes(partition: Partition) -> int:
+    """On the fullest device of any host. Simulated devices share the host's memory."""
+    mesh = partition.layout.mesh
+    devices = [partition.device] if mesh is None else mesh.local_devices
+    if stats := [found for device in devices if (found := device.memory_stats())]:
+        free = min(found["bytes_limit"] - found["bytes_in_use"] for found in stats)
+    else:
+        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
+    return min(hosts.gather(free))
+
+
+def take_rows(cache: Cache, rows: Int[Array, " rows"]) -> Pages:
+    """Fields of `[buffers, rows, heads, lanes]`, with zeros for a row of -1. For use under `shard_map`."""
+    return jax.tree.map(lambda *buffers: jnp.stack([take(buffer, rows) for buffer in buffers]), *cache)
+
+
+def put_rows(cache: Cache, rows: Int[Array, " rows"], data: Pages) -> Cache:
+    def put(j: int, buffer: Array, values: Array) -> Array:
+        return buffer.at[rows].set(values[j], mode="drop", wrap_negative_indices=False)
+
+    return [jax.tree.map(functools.partial(put, j), pages, data) for j, pages in enumerate(cache)]
+
+
+def on_ranks(
+    partition: Partition, fn: Callable[..., Any], in_specs: tuple, out_spec: Any, *, donate: bool = False
+) -> Any:
+    """`fn` under `jit` and `shard_map`."""
+    mesh = partition.layout.mesh
+    run = partition.automatic(lambda *args: partition.per_rank(fn, in_specs, out_spec)(*args), out_spec)
+    return jax.jit(run, donate_argnums=(0,) * donate, out_shardings=mesh and jax.NamedSharding(mesh, out_spec))
+
+
+class DeviceCache:
+    """A rank's page, as bytes, is what this host's devices hold of it: none, if the rank is on another host."""
+
+    def __init__(self, model: Model, plan: CachePlan) -> None:
+        self.plan, self.shapes = plan, cache_shapes(model, plan)
+        self.partition = partition = model.runtime.partition
+        self._buffers: Cache | None = None
+        whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
+        some = partition.spec(None, "tokens", "dense")
+        self._take = on_ranks(partition, take_rows, (whole, rows), some)
+        self._put = on_ranks(partition, put_rows, (whole, rows, some), whole, donate=True)
+        self._empty = jax.jit(lax.empty, static_argnums=(0, 1), out_shardings=partition.sharding("tokens", "dense"))
+
+    @property
+    def buffers(self) -> Cache:
+        """Made on demand. New ones may hold anything: only written rows are read."""
+        if self._buffers is None:
+            self._buffers = jax.tree.map(lambda like: self._empty(like.shape, like.dtype), self.shapes)
+        return self._buffers
+
+    @buffers.setter
+    def buffers(self, buffers: Cache | None) -> None:
+        self._buffers = buffers
+
+    def read(self, pages: Sequence[Sequence[int]]) -> Callable[[], list[list[bytes]]]:
+        """Start copying some pages of each rank to the host. The function that is returned waits for them."""
+        batches = [self._take(self.buffers, rows) for rows in self._batches(pages)]
+        parts = [
+            [
+                (rank, jax.copy_to_host_async(shard.data))
+                for leaf in jax.tree.leaves(batch)
+                for rank, shard in self._shards(leaf)
+            ]
+            for batch in batches
+        ]
+
+        def page(rank: int, i: int) -> bytes:
+            rows = self._rows_of(i % _BATCH)
+            return b"".join(np.asarray(data)[:, rows].tobytes() for owner, data in parts[i // _BATCH] if owner == rank)
+
+        return functools.cache(lambda: [[page(rank, i) for i in range(len(own))] for rank, own in enumerate(pages)])
+
+    def write(self, pages: Sequence[dict[int, bytes]]) -> None:
+        """For each rank, the bytes that `read` gave, by the page that they go to."""
+        streams = [[memoryview(data) for data in own.values()] for own in pages]
+        for number, rows in enumerate(self._batches([list(own) for own in pages])):
+            data = jax.tree.map(functools.partial(self._assemble, streams, number * _BATCH), self.shapes[0])
+            self.buffers = self._put(self.buffers, rows, data)
+
+    def _assemble(self, streams: list[list[memoryview]], first: int, like: Any) -> Array:
+        """One field of a batch, from the front of each page's bytes, which are then consumed."""
+        sharding = self.partition.sharding(None, "tokens", "dense") or jax.sharding.make_single_device_sharding(
+            self.partition.device
+        )
+        shape = (len(self.shapes), len(streams) * _BATCH * self.plan.page_size, *like.shape[1:])
+        arrays = []
+        for device, index in sorted(
+            sharding.addressable_devices_indices_map(shape).items(), key=lambda pair: pair[0].id
+        ):
+            own, shard = streams[self._rank_of(index)], np.zeros(sharding.shard_shape(shape), like.dtype)
+            for i in range(first, min(first + _BATCH, len(own))):
+                target = shard[:, self._rows_of(i - first)]
+                target[...] = np.frombuffer(own[i], like.dtype, target.size).reshape(target.shape)
+                own[i] = own[i][target.nbytes :]
+            arrays.append(jax.device_put(shard, device))
+        return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+
+    def _shards(self, leaf: Array) -> list[tuple[int, Any]]:
+        return [
+            (self._rank_of(shard.index), shard) for shard in sorted(leaf.addressable_shards, key=lambda s: s.device.id)
+        ]
+
+    def _rank_of(self, index: Any) -> int:
+        return (index[1].start or 0) // (_BATCH * self.plan.page_size)
+
+    def _rows_of(self, i: int) -> slice:
+        return slice(i * self.plan.page_size, (i + 1) * self.plan.page_size)
+
+    def _batches(self, pages: Sequence[Sequence[int]]) -> list[Array]:
+        table = np.full((len(pages), -(-max(map(len, pages)) // _BATCH) * _BATCH), -1, np.int32)
+        for rank, own in enumerate(pages):
+            table[rank, : len(own)] = own
+        rows = table[..., None] * self.plan.page_size + np.arange(
+            self.plan.page_size, dtype=np.int32
+        )  # Negative for -1.
+        sharding = self.partition.sharding("tokens")
+        return [hosts.put(rows[:, i : i + _BATCH].ravel(), sharding) for i in range(0, table.shape[1], _BATCH)]

@@ -1,0 +1,101 @@
+"""Where evicted pages go: host memory, then disk, then nowhere. A page is bytes, whatever kind of layer made it."""
+
+import collections
+import logging
+import os
+import tempfile
+import weakref
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import make_folder
+
+logger = logging.getLogger(__name__)
+
+
+class _OnDisk(NamedTuple):
+    place: int
+    size: int
+    checksum: int | None  # None if the write failed.
+
+
+class Tiers:
+    """One rank's spilled pages, oldest out first.
+
+    Every host keeps the same index, and holds only its own devices' bytes. So a failed write stays in the index, and
+    shows when the page is taken. The disk tier is one file with no name, so a killed process leaves nothing behind.
+    """
+
+    def __init__(self, page_bytes: int, host_bytes: int, disk_bytes: int = 0, folder: Path | None = None) -> None:
+        self._page_bytes, self._host_pages, self._disk_pages = (
+            page_bytes,
+            host_bytes // page_bytes,
+            disk_bytes // page_bytes,
+        )
+        self._host = collections.OrderedDict[bytes, bytes]()
+        self._disk = collections.OrderedDict[bytes, _OnDisk]()
+        self._vacant: list[int] = []
+        self.notes: dict[bytes, Any] = {}  # For every page that is held.
+        self._warned = False
+        if self._disk_pages:
+            assert folder is not None
+            make_folder(folder)
+            try:
+                self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            except OSError as error:
+                raise MoEJaxError(f"Cannot write in kv_cache.disk_cache_path {folder}: {error.strerror}.") from None
+            weakref.finalize(self, self._file.close)
+
+    def on_disk(self, key: bytes) -> bool:
+        return key in self._disk
+
+    def put(self, key: bytes, data: bytes, note: Any) -> None:
+        self.drop(key)
+        self._host[key], self.notes[key] = data, note
+        if len(self._host) > self._host_pages:
+            self._demote(*self._host.popitem(last=False))
+
+    def take(self, key: bytes) -> bytes | None:
+        """Remove a page and return it, or None if it cannot be read back intact."""
+        data = self._read(self._disk[key]) if key in self._disk else self._host[key]
+        self.drop(key)
+        return data
+
+    def drop(self, key: bytes) -> None:
+        self.notes.pop(key, None)
+        self._host.pop(key, None)
+        if key in self._disk:
+            self._vacant.append(self._disk.pop(key).place)
+
+    def _demote(self, key: bytes, data: bytes) -> None:
+        if not self._disk_pages:
+            self.drop(key)
+            return
+        if len(self._disk) == self._disk_pages:
+            self.drop(next(iter(self._disk)))
+        place = self._vacant.pop() if self._vacant else len(self._disk)
+        try:
+            if os.pwrite(self._file.fileno(), data, place * self._page_bytes) < len(data):
+                raise OSError("a write was cut short")
+            self._disk[key] = _OnDisk(place, len(data), zlib.crc32(data))
+        except OSError as error:
+            self._disk[key] = _OnDisk(place, len(data), None)
+            self._warn(error)
+
+    def _read(self, page: _OnDisk) -> bytes | None:
+        try:
+            data = os.pread(self._file.fileno(), page.size, page.place * self._page_bytes)
+        except OSError as error:
+            self._warn(error)
+            return None
+        if zlib.crc32(data) == page.checksum:
+            return data
+        self._warn("a page is damaged")
+        return None
+
+    def _warn(self, cause: object) -> None:
+        if not self._warned:
+            logger.warning("The KV cache's disk tier is losing pages (%s). They will be recomputed.", cause)
+        self._warned = True

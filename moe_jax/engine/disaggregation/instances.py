@@ -1,0 +1,62 @@
+"""Starting or reaching a decode instance's prefill instances."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from moe_jax.engine.core import Engine
+from moe_jax.engine.disaggregation.dispatch import Dispatcher
+from moe_jax.engine.disaggregation.prefill import PrefillInstance
+from moe_jax.engine.disaggregation.remote import RemoteInstance
+from moe_jax.engine.setup import Setup, prefill_options, prepare
+from moe_jax.errors import MoEJaxError
+from moe_jax.sharding import hosts
+from moe_jax.sharding.devices import first_devices
+from moe_jax.sharding.layout import as_layout, on_devices
+
+
+def devices_needed(setup: Setup, options: Mapping[str, Any]) -> int:
+    """By the decode instance, and by the prefill instances that share its process."""
+    split, own = setup.config.disaggregation, prefill_options(options, setup.config)
+    local = [] if split and split.addresses else own
+    return setup.runtime.layout.num_devices + sum(as_layout(one.get("layout")).num_devices for one in local)
+
+
+def start_disaggregated(setup: Setup, options: Mapping[str, Any]) -> tuple[Engine, list[PrefillInstance]]:
+    """The decode engine, and the prefill instances that are in this process."""
+    split = setup.config.disaggregation
+    assert split is not None
+    setups = [] if split.addresses else _place(setup, options)
+    remote = [RemoteInstance(address, setup.description(), split.timeout_seconds) for address in split.addresses]
+    fault = None
+    try:
+        for instance in remote if jax.process_index() == 0 else ():
+            instance.greet()
+    except MoEJaxError as error:
+        fault = str(error)
+    if fault := hosts.gather(fault)[0]:
+        raise MoEJaxError(fault)
+    engine = setup.start()
+    for instance in remote:
+        instance.model = engine.model
+    local = [PrefillInstance(one.start(), one.reader()) for one in setups]
+    engine.dispatcher = Dispatcher([*local, *remote], split, engine.stats)
+    return engine, local
+
+
+def _place(setup: Setup, options: Mapping[str, Any]) -> list[Setup]:
+    if jax.process_count() > 1:
+        raise MoEJaxError(
+            "On several hosts, each prefill instance is a job of its own. Start them with python -m moe_jax.prefill, "
+            "and give disaggregation.addresses (--prefill-address)."
+        )
+    mesh = setup.runtime.layout.mesh
+    first_devices(devices_needed(setup, options), "This disaggregation")
+    taken = {setup.runtime.partition.device} if mesh is None else set(mesh.devices.flat)
+    left, setups = [device for device in jax.devices() if device not in taken], []
+    for own in prefill_options(options, setup.config):
+        layout = as_layout(own.get("layout"))
+        setups.append(prepare(setup.name, own | {"layout": on_devices(layout, left[: layout.num_devices])}))
+        left = left[layout.num_devices :]
+    return setups

@@ -1,0 +1,126 @@
+"""From `LLM`'s options to an engine. All that can be checked is checked before any weights are read."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from moe_jax.checkpoint.load import RUNTIME_OPTIONS, load, make_runtime
+from moe_jax.checkpoint.source import Source, SourceName, open_source
+from moe_jax.checkpoint.tensors import fingerprint
+from moe_jax.engine.cache.pages import free_bytes, page_bytes
+from moe_jax.engine.cache.plan import plan_cache
+from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
+from moe_jax.engine.core import Engine
+from moe_jax.engine.prompts import PromptReader
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.models import families
+from moe_jax.models.config import check_layout
+from moe_jax.models.decoder import Model
+from moe_jax.moe.runtime import Runtime
+from moe_jax.options import flatten
+from moe_jax.sharding import hosts
+
+LOAD_DEFAULTS = {name: parameter.default for name, parameter in list(inspect.signature(load).parameters.items())[1:]}
+OPTIONS = (*LOAD_DEFAULTS, *EngineConfig.model_fields)
+# These decide what is in the cache, so every instance must share them.
+_MODEL_OPTIONS = ("dtype", "param_dtype", "quantize", "random_weights", "num_layers", "adapter")
+
+
+def check_option_names(options: Mapping[str, Any]) -> None:
+    for name in options:
+        check_choice("option", name, OPTIONS)
+
+
+class Setup(NamedTuple):
+    """One instance's options, checked. `origins` says where each of `config`'s values came from."""
+
+    name: SourceName
+    source: Source
+    load_options: dict[str, Any]
+    runtime: Runtime
+    config: EngineConfig
+    origins: dict[str, str]
+
+    def reader(self) -> PromptReader:
+        return PromptReader.open(self.source.folder, self.source.config, self.config)
+
+    def description(self) -> dict[str, str]:
+        """What makes two instances one model. Paths are left out, since hosts may differ in them."""
+        options = (
+            LOAD_DEFAULTS | self.load_options | {"dtype": self.runtime.dtype, "param_dtype": self.runtime.param_dtype}
+        )
+        values = flatten(dataclasses.asdict(self.source.config)) | {name: options.get(name) for name in _MODEL_OPTIONS}
+        values["adapter"] = bool(values["adapter"])
+        values["weights' digest"] = None if options["random_weights"] else fingerprint(self.source)
+        return {name: str(value) for name, value in values.items()}
+
+    def start(self) -> Engine:
+        if jax.process_count() > 1:
+            hosts.require_same(_describe_run(self.runtime, self.config))
+            hosts.require_same(self.description())
+        return start_engine(load(self.name, **self.load_options), self.config)
+
+
+def prepare(name: SourceName, options: Mapping[str, Any]) -> Setup:
+    check_option_names(options)
+    load_options = {key: options[key] for key in LOAD_DEFAULTS if key in options}
+    source = open_source(name, options.get("num_layers"))
+    runtime = make_runtime(source, **{key: options[key] for key in RUNTIME_OPTIONS if key in options})
+    check_layout(source.config, runtime.layout)
+    config, origins = resolve(options, source.family.defaults)
+    if balancer := config.load_balancer:
+        if load_options.setdefault("num_slots", balancer.num_slots) != balancer.num_slots:
+            raise MoEJaxError(f"num_slots is {options['num_slots']}, but the load_balancer's is {balancer.num_slots}.")
+        balancer.assignments(source.config.moe_layer_ids, source.config.moe.num_experts, runtime.layout.ep)
+    return Setup(name, source, load_options, runtime, config, origins)
+
+
+def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[dict[str, Any]]:
+    """Each prefill instance's options: the decode instance's but for its balancing, under the instance's own."""
+    if (split := config.disaggregation) is None:
+        return []
+    if not split.prefill and not split.addresses:
+        raise MoEJaxError("disaggregation needs a list of prefill instances, or of their addresses.")
+    for own in split.prefill:
+        check_option_names(own)
+        if shared := [name for name in (*_MODEL_OPTIONS, "disaggregation") if name in own]:
+            raise MoEJaxError(f"A prefill instance cannot have its own {shared[0]}. Give it once, for all instances.")
+    inherited = {
+        name: value for name, value in options.items() if name not in ("load_balancer", "num_slots", "disaggregation")
+    }
+    return [inherited | own for own in split.prefill]
+
+
+def adopt(model: Model, options: Mapping[str, Any]) -> Engine:
+    """An engine for a model that is already loaded."""
+    check_option_names(options)
+    if fixed := sorted(options.keys() & LOAD_DEFAULTS.keys() - {"progress"}):
+        raise MoEJaxError(f"{fixed[0]} cannot be changed for a model that is loaded. Pass it to load() instead.")
+    config, _ = resolve(options, families.get(model.model_type).defaults if model.model_type else {})
+    if config.disaggregation:
+        raise MoEJaxError(
+            "disaggregation loads the model for each instance, so LLM needs its name, not a loaded model."
+        )
+    hosts.require_same(_describe_run(model.runtime, config))
+    return start_engine(model, config)
+
+
+def start_engine(model: Model, config: EngineConfig) -> Engine:
+    cache, partition = config.kv_cache, model.runtime.partition
+    if fraction := cache.free_gpu_memory_fraction:
+        plan, free = plan_cache(model.config, config), free_bytes(partition)
+        block = page_bytes(model, plan) * len(plan.groups) // partition.size("dense")
+        if not (tokens := min(int(free * fraction) // block * plan.page_size, 2**30 // len(plan.groups))):
+            raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page of {block:,}.")
+        tokens = min(tokens, cache.max_tokens) if "max_tokens" in cache.model_fields_set else tokens
+        config = EngineConfig(kv_cache=KVCacheConfig(max_tokens=tokens)).over(config)
+    return Engine(model, config)
+
+
+def _describe_run(runtime: Runtime, config: EngineConfig) -> dict[str, str]:
+    values = vars(runtime) | flatten(config.model_dump()) | {"JAX's version": jax.__version__}
+    values.pop("kv_cache.disk_cache_path")
+    return {name: str(getattr(value, "__qualname__", value)) for name, value in values.items()}

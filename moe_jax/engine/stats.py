@@ -1,0 +1,61 @@
+"""What an engine has done."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class Stats:
+    """Totals since the engine started, or since they were reset. Each of a prompt's `n` samples counts as a request.
+
+    Attributes:
+        cached_tokens: The prompt tokens that were found in the cache.
+        recomputed_tokens: Tokens that were computed again after a preemption, an interrupt or a lost page.
+        seconds: Time spent stepping, less compiling.
+        first_token_seconds: The sum over `first_tokens` requests of the wait from being added to a first token.
+        busiest_rank_pairs: Over all steps and layers, the (token, expert) pairs of the busiest expert-parallel rank.
+        mean_rank_pairs: The same for the mean rank.
+        handoffs: Prompts that a prefill instance computed.
+        failed_handoffs: Attempts at that which failed or were late.
+    """
+
+    steps: int = 0
+    finished_requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    pages_from_host: int = 0
+    pages_from_disk: int = 0
+    pages_lost: int = 0
+    slots_moved: int = 0
+    handoffs: int = 0
+    failed_handoffs: int = 0
+    seconds: float = 0.0
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0
+    busiest_rank_pairs: int = 0
+    mean_rank_pairs: float = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.generated_tokens / self.seconds if self.seconds else 0.0
+
+    @property
+    def time_to_first_token(self) -> float:
+        """The mean, in seconds."""
+        return self.first_token_seconds / max(1, self.first_tokens)
+
+    @property
+    def cache_hit_rate(self) -> float:
+        return self.cached_tokens / max(1, self.prompt_tokens)
+
+    @property
+    def rank_imbalance(self) -> float:
+        """The busiest rank's load over the mean. 1 is level."""
+        return self.busiest_rank_pairs / self.mean_rank_pairs if self.mean_rank_pairs else 1.0
+
+    def __repr__(self) -> str:
+        rates = ("tokens_per_second", "time_to_first_token", "cache_hit_rate", "rank_imbalance")
+        shown = {name: getattr(self, name) for name in rates} | {name: v for name, v in vars(self).items() if v}
+        return "Stats(" + ", ".join(f"{name}={round(value, 3)}" for name, value in shown.items()) + ")"

@@ -1,0 +1,80 @@
+"""Prefill instances that feed a decode instance in one process."""
+
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from moe_jax import LLM, MoEJaxError
+from tests.helpers import FIXTURES, expected, greedy, tokens_of
+
+SMALL = {"dtype": "float32", "max_batch_size": 1, "max_num_tokens": 16}
+
+
+def cache(manager, page=4):
+    return {"manager": manager, "tokens_per_block": page, "max_tokens": 64}
+
+
+@pytest.mark.parametrize(
+    ("name", "decode", "prefill"), [("gpt_oss", "v1", "v2"), ("gpt_oss", "v2", "v1"), ("kimi_k25_int4", "v2", "v2")]
+)
+def test_two_prefill_instances_on_tep2_feed_one_on_dep4(name, decode, prefill):
+    instances = [{"layout": "tep2", "kv_cache": cache(prefill, page)} for page in (4, 3)]
+    llm = LLM(FIXTURES / name, layout="dep4", kv_cache=cache(decode), disaggregation={"prefill": instances}, **SMALL)
+    wanted = expected(name)
+    outputs = llm.generate(wanted["input_ids"], greedy(routed_experts=True))
+    assert tokens_of(outputs) == wanted["greedy"].tolist()
+    assert (llm.stats().handoffs, llm.stats().failed_handoffs, llm.stats().steps) == (2, 0, pytest.approx(12, abs=4))
+    assert all(instance.engine.stats.prompt_tokens == 23 for instance in llm._prefill)
+    routes = outputs[0].outputs[0].routed_experts
+    assert routes.shape == (31, len(llm.model.moe_layer_ids), 2)
+
+    # What a window had left behind was never sent, so it must not be offered for reuse.
+    llm._engine.dispatcher = None
+    (short,) = llm.generate(wanted["input_ids"][0, :14], greedy(1, routed_experts=True))
+    assert short.token_ids == [wanted["logits"][0, 13].argmax()]
+    np.testing.assert_array_equal(short.outputs[0].routed_experts, routes[:14])
+
+
+def test_a_failed_or_late_handoff_is_retried_or_recomputed_and_never_decoded_from(caplog):
+    wanted, split = expected("mixtral"), {"prefill": [{}, {}]}
+    llm = LLM(FIXTURES / "mixtral", kv_cache=cache("v2") | {"enable_block_reuse": False}, disaggregation=split, **SMALL)
+    dispatcher, late = llm._engine.dispatcher, threading.Event()
+    first, second = dispatcher._lanes
+
+    def broken(orders):
+        raise OSError("The link is down.")
+
+    def late_and_wrong(orders):
+        handoffs = llm._prefill[1](orders)
+        for handoff in handoffs:
+            handoff.chunks = jax.tree.map(lambda x: x * np.nan, handoff.chunks)
+        late.wait()
+        return handoffs
+
+    first.instance = broken
+    assert llm.generate(wanted["input_ids"][0], greedy())[0].token_ids == wanted["greedy"][0].tolist()
+    assert (llm.stats().failed_handoffs, llm.stats().handoffs) == (1, 1)
+    second.instance, dispatcher._config = late_and_wrong, dispatcher._config.model_copy(update={"timeout_seconds": 0.2})
+    stream = llm.stream(wanted["input_ids"][1], greedy())
+    tokens = [next(stream).token_id]
+    late.set()
+    assert tokens + [delta.token_id for delta in stream] == wanted["greedy"][1].tolist()
+    assert llm.generate(wanted["input_ids"][1], greedy())[0].token_ids == wanted["greedy"][1].tolist()
+    assert "The link is down" in caplog.text
+    assert "no answer in 0.2 s" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("split", "message"),
+    [
+        ({}, "needs a list of prefill instances"),
+        ({"prefill": [{"dtype": "float16"}]}, "cannot have its own dtype"),
+        ({"prefill": [{"layout": "dp64"}]}, "needs 65 devices"),
+        ({"addresses": ["nowhere"]}, "'nowhere' is not an address"),
+    ],
+)
+def test_bad_arrangements_are_refused(split, message):
+    with pytest.raises(MoEJaxError, match=message):
+        LLM(FIXTURES / "mixtral", disaggregation=split)

@@ -1,0 +1,135 @@
+"""A layer whose experts have replicas and move."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from moe_jax import Layout, MoEConfig, MoEJaxError, balance
+from moe_jax.balance import Placement, moving
+from moe_jax.moe.weights import PackedWeight
+from moe_jax.quant.packed import FORMATS, random_packed
+from tests import oracle
+from tests.helpers import arrays, assert_close, assign, compilations, make_layer
+
+CONFIG = MoEConfig(12, 8, 6, 2, selection_bias=True, expert_bias=True)
+X = np.random.default_rng(0).normal(size=(62, 12)).astype(np.float32)
+MASK = np.arange(62) % 9 != 0
+TWO = [Placement([0, 0, 1, 2, 3, 4, 5, 0, 1, -1], ep=2), Placement([5, 4, 3, 2, 2, 0, 1, 5, 4, 3], ep=2)]
+FOUR = [Placement([0, 1, 2, 0, 3, 4, 0, 5, 1, 3, 0, -1], ep=4), Placement([5, 1, 0, 2, 5, 3, 4, 2, 1, 0, 3, 5], ep=4)]
+
+
+@jax.jit
+def forward(layer, x, mask=None):
+    return layer(x, mask=mask, return_aux=True)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("dep2", {"exchange": "all_to_all", "replica_split": "level", "kernels": "interpret"}),
+        ("dep2", {"exchange": "allgather", "replica_split": "even"}),
+        ("tep2", {"replica_split": "level"}),
+        ("dp2-ttp2ep2", {"replica_split": "even"}),
+        ("fsdp2-dtp2ep2", {"replica_split": "level", "moe_max_num_tokens": 16}),
+    ],
+)
+def test_outputs_and_summed_gradients_equal_the_oracle_on_every_placement(layout, options):
+    layer = make_layer(CONFIG, layout=layout, **options)
+    logical = arrays(layer)
+    wanted, ids = oracle.moe(CONFIG, logical, X, MASK)
+
+    @nnx.jit
+    @lambda fn: nnx.grad(fn, has_aux=True)
+    def step(layer):
+        y, aux = layer(X, mask=MASK, return_aux=True)
+        return (y**2).sum(), (y, aux)
+
+    for placement in TWO:
+        balance.apply(layer, placement)
+        assert balance.placement_of(layer) == placement
+        gradients, (y, aux) = step(layer)
+        assert_close(y, wanted)
+        np.testing.assert_array_equal(aux.ids, ids)
+        assert aux.counts.sum() == aux.rank_counts.sum() == 2 * MASK.sum()
+        (row,), gradients = placement.slot_to_expert, arrays(gradients)
+        for name in (name for name in gradients if name.startswith("experts")):
+            first = gradients[name][[row.tolist().index(expert) for expert in range(6)]]
+            np.testing.assert_array_equal(gradients[name][row >= 0], first[row[row >= 0]])
+            gradients[name] = first
+        oracle.check_gradients(lambda w: (oracle.moe(CONFIG, w, X, MASK)[0] ** 2).sum(), logical, gradients)
+
+
+@pytest.mark.parametrize("layout", ["dep4", "tep4"])
+def test_the_layer_deals_tokens_as_split_says_and_moves_compile_nothing(layout):
+    layer = make_layer(CONFIG, layout=layout, num_slots=12, replica_split="level")
+    for first, placement in zip([True, False], FOUR, strict=True):
+        with compilations() as compiled:
+            balance.apply(layer, placement)
+            aux = forward(layer, X, MASK)[1]
+        assert bool(compiled) == first
+        np.testing.assert_array_equal(aux.rank_counts, balance.split(aux.counts, placement).reshape(4, -1).sum(1))
+
+
+def test_an_expert_count_that_does_not_divide_gets_empty_slots():
+    layer = make_layer(CONFIG, layout="dep4")
+    assert balance.placement_of(layer).slot_to_expert.tolist() == [[0, 1, 2, 3, 4, -1, 5, -1]]
+    logical = {name: x[[0, 1, 2, 3, 4, 6]] if name.startswith("experts") else x for name, x in arrays(layer).items()}
+    np.testing.assert_array_equal(logical["experts.up"], arrays(make_layer(CONFIG))["experts.up"])
+    assert_close(layer(X), oracle.moe(CONFIG, logical, X)[0])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_scales_and_biases_move_with_their_experts_and_the_router_stays(format):
+    layer = make_layer(MoEConfig(32, 32, 4, 2, selection_bias=True, expert_bias=True), layout="dep2")
+    packed = random_packed(jax.random.key(0), (4, 32, 32), format)
+    factor = np.arange(4)[:, None, None]
+    scales = packed.scales + factor if format == "mxfp4" else packed.scales * 2**factor
+    packed = type(packed)(packed.words, scales.astype(packed.scales.dtype), format, packed.block)
+    assign(layer.experts.down_bias, factor[:, 0])
+    logical, x = arrays(layer) | {"experts.down": oracle.unpack(packed)}, np.resize(X, (8, 32))
+    dims = layer.experts.down.dims
+    layer.experts.down = PackedWeight(jax.device_put(packed, layer.runtime.partition.sharding(*dims)), dims=dims)
+    for row in ([0, 1, 2, 3, 0, 1], [3, 2, 0, 1, 2, 3], [1, 0, 3, 2, 1, 0]):
+        balance.apply(layer, Placement(row, ep=2))
+        assert_close(forward(layer, x)[0], oracle.moe(layer.config, logical, x)[0])
+
+
+def test_the_ragged_move_that_gpus_use_sends_only_the_slots_that_change(monkeypatch):
+    sent = []
+
+    def ragged(x, out, sources, partition):
+        jax.debug.callback(lambda sources: sent.append(int((sources >= 0).sum())), sources)
+        return moving._send_ragged(x, out, sources, partition)
+
+    monkeypatch.setattr(moving, "_send_singly", ragged)
+    layer = make_layer(CONFIG, layout=Layout.from_mesh(jax.make_mesh((2,), ("x",)), ep="x"))
+    logical = arrays(layer)["experts.gate"]
+    for row in ([0, 1, 2, 3, 3, 4, 5, 0], [4, 1, 2, 3, 3, 0, 5, 2]):
+        sent.clear()
+        balance.apply(layer, Placement(row, ep=2))
+        np.testing.assert_array_equal(layer.experts.gate[...], np.float32(logical[row]))
+    assert set(sent) == {3}
+
+
+def test_a_move_is_in_place_with_less_than_a_layer_to_spare():
+    layer = make_layer(MoEConfig(64, 64, 32, 2), layout="dep4", num_slots=40)
+    variables = [layer.experts.gate, layer.experts.up, layer.experts.down]
+    move = moving.mover(layer.runtime.partition, tuple(v.dims for v in variables), in_place=True)
+    memory = move.lower([v[...] for v in variables], np.zeros(40, np.int32)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes <= memory.alias_size_in_bytes == 3 * 10 * 64 * 64 * 4
+
+
+def test_padding_is_not_load_and_no_load_is_a_valid_plan():
+    layer = make_layer(CONFIG, layout="dep2", num_slots=8)
+    for real in (3, 0):
+        aux = forward(layer, X[:8], jnp.arange(8) < real)[1]
+        assert aux.counts.sum() == aux.rank_counts.sum() == 2 * real
+    balance.apply(layer, balance.plan(aux.counts, 8, 2))
+    assert np.isfinite(forward(layer, X[:8], jnp.arange(8) < 8)[0]).all()
+
+
+def test_a_placement_for_another_model_is_refused():
+    with pytest.raises(MoEJaxError, match="ep = 4, but the model has ep = 2"):
+        balance.apply(make_layer(CONFIG, layout="dep2"), FOUR[0])
