@@ -4,6 +4,7 @@ import os
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax._src.lax.parallel import ragged_all_to_all_p
@@ -39,11 +40,12 @@ def ragged_all_to_all_on_cpu(operand, output, starts, sizes, targets, received, 
     assert axis_index_groups is None
     me, row = lax.axis_index(axis_name), jnp.arange(len(output))
     operands, starts, sizes, targets = lax.all_gather((operand, starts, sizes, targets), axis_name)
-    for peer in range(len(operands)):
-        offset = row - targets[peer, me]
-        inside = ((offset >= 0) & (offset < sizes[peer, me])).reshape(-1, *[1] * (output.ndim - 1))
-        output = jnp.where(inside, operands[peer].at[starts[peer, me] + offset].get(mode="clip"), output)
-    return jnp.where((received == sizes[:, me]).all(), output, jnp.nan)
+    slices = len(received) // len(operands)
+    for peer, i in np.ndindex(len(operands), slices):
+        offset = row - targets[peer, me * slices + i]
+        inside = ((offset >= 0) & (offset < sizes[peer, me * slices + i])).reshape(-1, *[1] * (output.ndim - 1))
+        output = jnp.where(inside, operands[peer].at[starts[peer, me * slices + i] + offset].get(mode="clip"), output)
+    return jnp.where((received == sizes.reshape(len(operands), -1, slices)[:, me].ravel()).all(), output, jnp.nan)
 
 
 mlir.register_lowering(

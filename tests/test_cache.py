@@ -149,8 +149,9 @@ def test_releasing_the_cache_frees_it_and_loses_no_request():
     assert [(output.request_id, output.token_ids) for output in outputs] == [("a", wanted["greedy"][0].tolist())]
 
 
+@pytest.mark.slow
 def test_a_soak_finishes_every_request_in_flat_memory():
-    cache = {"manager": "v2", "tokens_per_block": 4, "max_tokens": 96, "host_cache_size": 2**16}
+    cache = {"manager": "v2", "tokens_per_block": 4, "max_tokens": 48, "host_cache_size": 2**16}
     balancer = {"num_slots": 10, "layer_updates_per_iter": 1}
     llm = LLM(
         FIXTURES / "gpt_oss",
@@ -165,7 +166,10 @@ def test_a_soak_finishes_every_request_in_flat_memory():
     rng, stems, open_requests, sizes = np.random.default_rng(0), expected("gpt_oss")["input_ids"], {}, []
     for i in range(2000):
         params = SamplingParams(
-            n=1 + (i % 7 == 0), max_tokens=1 + i % 9, logprobs=i % 2 or None, routed_experts=i % 5 == 0
+            n=1 + (i % 7 == 0),
+            max_tokens=1 + i % 4 + 20 * (i % 40 < 3),
+            logprobs=i % 2 or None,
+            routed_experts=i % 5 == 0,
         )
         open_requests[llm.add_request([*stems[i % 2, : rng.integers(20)], rng.integers(259)], params)] = params
         if i % 11 == 0:

@@ -63,8 +63,8 @@ def test_twins_and_empty_slots_from_elsewhere_are_put_to_use():
 def test_the_split_levels_what_can_be_levelled(kernels):
     # Expert 0 is on ranks 0 and 1, and expert 3 on ranks 1 and 2: one chain. In the second layer rank 0 is past help.
     placement = Placement([[0, 1, 0, 3, 3, 2]] * 2, ep=3)
-    slots = balance.split([[130, 20, 60, 90], [30, 500, 10, 20]], placement, kernels=kernels)
-    assert slots.tolist() == [[80, 20, 50, 50, 40, 60], [0, 500, 30, 0, 20, 10]]
+    slots = balance.split([[130, 20, 60, 90], [30, 150, 10, 20]], placement, kernels=kernels)
+    assert slots.tolist() == [[80, 20, 50, 50, 40, 60], [0, 150, 30, 0, 20, 10]]
 
 
 @pytest.mark.parametrize(("kernels", "even"), [("xla", False), ("interpret", False), ("xla", True)])

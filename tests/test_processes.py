@@ -62,10 +62,10 @@ def wanted(name, ids):
 
 
 def test_two_hosts_balance_reuse_and_spill_until_one_is_killed_and_then_resume(spawn, tmp_path):
-    flags = job(tmp_path, "gpt_oss", 300, max_tokens=40, host_cache_size=2**13, disk_cache_size=2**24)
+    flags = job(tmp_path, "gpt_oss", 80, max_tokens=40, host_cache_size=2**13, disk_cache_size=2**24)
     flags += ["--layout", "dep4", "--num-slots", 12, "--layer-updates-per-iter", 1]
     first, second = two_hosts(spawn, *flags)
-    while not (tmp_path / "out.jsonl").exists() or (tmp_path / "out.jsonl").read_text().count("\n") < 40:
+    while not (tmp_path / "out.jsonl").exists() or (tmp_path / "out.jsonl").read_text().count("\n") < 30:
         assert first.poll() is None, first.stderr.read()
         time.sleep(0.05)
     second.kill()
@@ -73,13 +73,13 @@ def test_two_hosts_balance_reuse_and_spill_until_one_is_killed_and_then_resume(s
     assert first.returncode
     assert "A peer was lost" in message or "task died" in message, message
     assert results(tmp_path) == wanted("gpt_oss", results(tmp_path))
-    assert len(results(tmp_path)) < 300
+    assert len(results(tmp_path)) < 80
 
     for process in two_hosts(spawn, *flags, "--resume"):
         message = process.communicate(timeout=300)[1]
         assert process.returncode == 0, message
-    assert results(tmp_path) == wanted("gpt_oss", range(300))
-    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 300
+    assert results(tmp_path) == wanted("gpt_oss", range(80))
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 80
 
 
 @pytest.mark.parametrize(

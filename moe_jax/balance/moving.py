@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.errors import MoEJaxError
+from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.slots import SlotTables, make_tables
 from moe_jax.sharding import Dims, Partition, hosts
@@ -120,17 +121,18 @@ def mover(partition: Partition, dims: tuple[Dims, ...], *, in_place: bool) -> An
             out = x if in_place else jnp.zeros((len(sources) // partition.size("experts"), *x.shape[1:]), x.dtype)
             return send(x, out, sources, partition)
 
-        leaves, structure = jax.tree.flatten(weights)
-        for i in range(len(leaves)):  # One after another, so that only one needs a spare copy.
-            leaves[i] = move(leaves[i])
-            leaves, sources = lax.optimization_barrier((leaves, sources))
-        return jax.tree.unflatten(structure, leaves)
+        return jax.tree.map(move, weights)
 
     def run(weights: list[Any], sources: Array) -> list[Any]:
         return partition.per_rank(locally, (specs, partition.spec()), specs)(weights, sources)
 
     shardings = [partition.sharding(*each) for each in dims]
-    return jax.jit(partition.automatic(run, specs), donate_argnums=(0,) * in_place, out_shardings=shardings)
+    return jax.jit(
+        partition.automatic(run, specs),
+        donate_argnums=(0,) * in_place,
+        out_shardings=shardings,
+        compiler_options=compiler_options(partition.device),
+    )
 
 
 def _send_ragged(x: Array, out: Array, sources: Int[Array, " slots"], partition: Partition) -> Array:

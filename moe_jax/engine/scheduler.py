@@ -136,9 +136,11 @@ class Scheduler[R: Request]:
         It has no start yet if it should wait for that rank, or for pages about to be written. None if no rank has room.
         """
         config, loads = self._config, [len(running) for running in self._running]
+        # One that was suspended waits for the rank that still has all its work.
+        bound = 0 < request.furthest <= self.managers[request.rank].match(request)
         options = []
         for rank, (cache, running) in enumerate(zip(self.managers, self._running, strict=True)):
-            if loads[rank] >= config.max_batch_size:
+            if loads[rank] >= config.max_batch_size or (bound and rank != request.rank):
                 continue
             backlog, hit = sum(other.pending for other in running), cache.match(request)
             start = max(hit, request.handoff.length if request.handoff else 0)

@@ -12,7 +12,7 @@ from moe_jax.engine.cache.pages import Cache, cache_shapes
 from moe_jax.engine.cache.plan import CachePlan, plan_cache, seq_len_limit
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.sampler import Draws, Samples, sample
-from moe_jax.kernels.dense import CPU_COMPILER_OPTIONS
+from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.kernels.pairing import take
 from moe_jax.models.context import Paged
@@ -105,7 +105,7 @@ def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages
         step,
         donate_argnums=1,
         out_shardings=arranged(partition.sharding),
-        compiler_options=CPU_COMPILER_OPTIONS if model.runtime.kernels.on_cpu else None,
+        compiler_options=compiler_options(partition.device),
     ).lower(weights, cache_shapes(model, plan), drawn, inputs)
 
 

@@ -1,6 +1,7 @@
 """The dense matmul, and the activations of gated MLPs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,12 +45,16 @@ ACTIVATIONS: dict[str, Callable[[Array, Array], Array]] = {
     "clamped_swiglu": _clamped_swiglu,  # gpt-oss
 }
 
-# For the outermost `jit` on a CPU.
-CPU_COMPILER_OPTIONS = {
-    # Let a one-row matmul stay one fused loop, which reads its weights once, and let that loop use every core.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
-    "xla_cpu_prefer_vector_width": 512,
-    # The default schedule makes every layer's buffers at the start.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-}
+
+def compiler_options(device: jax.Device) -> dict[str, Any] | None:
+    """For an outermost `jit`."""
+    if device.platform != "cpu":
+        return None
+    return {
+        # Let a one-row matmul stay one fused loop, which reads its weights once, and let that loop use every core.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
+        "xla_cpu_prefer_vector_width": 512,
+        # The default schedule makes every layer's buffers at the start.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }

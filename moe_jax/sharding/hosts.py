@@ -75,11 +75,16 @@ def put(tree: Any, sharding: Sharding | None) -> Any:
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
 
 
+def in_turn(results: Any) -> Any:
+    """Wrap a call that has collectives. CPU hosts run independent programs in any order, and would deadlock."""
+    return jax.block_until_ready(results) if jax.process_count() > 1 and jax.default_backend() == "cpu" else results
+
+
 def start_fetch(tree: Any) -> Any:
     """The same arrays, on their way to every host. `jax.device_get` finishes the fetch."""
     leaves = jax.tree.leaves(tree)
     if not all(leaf.is_fully_addressable for leaf in leaves):
-        tree = _replicator(leaves[0].sharding.mesh)(tree)
+        tree = in_turn(_replicator(leaves[0].sharding.mesh)(tree))
     return jax.copy_to_host_async(tree)
 
 

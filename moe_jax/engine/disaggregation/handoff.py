@@ -63,7 +63,8 @@ class Courier:
     def pack(self, generation: Generation) -> Handoff:
         plan, length = self._cache.plan, generation.cached
         chunks = [
-            self._pack(self._cache.buffers, self._rows(generation, first, 0)) for first in range(0, length, CHUNK)
+            hosts.in_turn(self._pack(self._cache.buffers, self._rows(generation, first, 0)))
+            for first in range(0, length, CHUNK)
         ]
         windows_from = max(plan.first_page(group, length) for group in plan.groups) * plan.page_size
         return Handoff(length, windows_from, jax.tree.map(lambda x: x.addressable_data(0), chunks))
