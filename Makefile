@@ -25,12 +25,18 @@ lint: setup
 
 # Compile for absent H100s with the locked JAX and CUDA 13.
 test-h100: .venv-h100/installed
-	.venv-h100/bin/python $(PYTEST) -m h100
+	.venv-h100/bin/python $(PYTEST) -m "h100 and not matrix"
 
-# The same with the oldest supported JAX and CUDA 12, then the kernels and whole models on the CPU.
+# The same with the oldest supported JAX and CUDA 12, then the jax-triton router.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) -m h100
-	.venv-oldest/bin/python $(PYTEST) tests/test_backends.py tests/test_layer.py tests/test_model.py
+	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix"
+	.venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
+	TRITON_INTERPRET=1 .venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
+
+# The kernel configurations that those two leave out.
+test-gpu-matrix: .venv-h100/installed .venv-oldest/installed
+	.venv-h100/bin/python $(PYTEST) -m "h100 and matrix"
+	.venv-oldest/bin/python $(PYTEST) -m "h100 and matrix"
 
 # Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.
 test-hub: setup
@@ -52,6 +58,6 @@ lock:
 
 .venv-oldest/installed: pyproject.toml requirements.lock
 	@mkdir -p build && grep -vE '^jax(lib|-cuda.*)?==' requirements.lock > build/oldest.lock
-	@scripts/make-env .venv-oldest -c build/oldest.lock -e . pytest pytest-xdist \
+	@scripts/make-env .venv-oldest -c build/oldest.lock -e ".[triton]" pytest pytest-xdist \
 		jax==0.11.2 jax-cuda12-plugin==0.11.2 nvidia-cuda-nvcc-cu12
 	@touch $@

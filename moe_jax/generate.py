@@ -47,6 +47,9 @@ def _parser() -> cli.Parser:
     prompts.add_argument("--system", metavar="TEXT", help="a system message before each chat turn")
     prompts.add_argument("--json", action="store_true", help="print one line of JSON for each prompt")
     cli.add_engine_flags(parser, EngineConfig())
+    parser.add_argument(
+        "--autotune", action="store_true", default=None, help="tune the kernels first, if they are not yet"
+    )
     parser.add_argument("--print-config", action="store_true", help="print each option's value and source, and stop")
     parser.add_argument(
         "--prefill-address", action="append", metavar="HOST:PORT", help="of a prefill instance; may be repeated"

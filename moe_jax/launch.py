@@ -27,6 +27,9 @@ def provide_devices(count: int, args: argparse.Namespace | None = None) -> None:
         processes = hosts.join(args.coordinator, args.num_processes, args.process_id, args.bind, slurm=args.slurm)
     if 1 < (own := -(-count // processes)) <= MAX_SIMULATED_DEVICES:
         reserve_cpu_devices(own)
+    if jax.default_backend() == "cpu" and processes > 1:
+        # Only the first process writes that cache, and on a CPU its stored program hangs beside a peer's fresh one.
+        jax.config.update("jax_enable_compilation_cache", False)
     if jax.default_backend() == "cpu" and own > MAX_SIMULATED_DEVICES:
         raise MoEJaxError(
             f"This needs {count} devices. There is no GPU, and at most {MAX_SIMULATED_DEVICES} can be simulated."

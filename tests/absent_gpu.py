@@ -1,19 +1,33 @@
-"""Compiling for H100s that are not there. It needs JAX's CUDA plugin and ptxas, but no GPU or driver."""
+"""Compiling for GPUs that are not there. It needs JAX's CUDA plugin and ptxas, but no GPU or driver."""
 
+import functools
+import os
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 
+from moe_jax.kernels.backend import Kernels
+from moe_jax.quant.packed import random_packed
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
 
 
 def on_h100s(layout):
     return on_absent_gpus(as_layout(layout), GPUS["h100"])
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def stack(format, *shape):
+    return jax.eval_shape(lambda: random_packed(jax.random.key(0), shape, format)) if format else array(*shape)
 
 
 class Kernel(NamedTuple):
@@ -34,19 +48,43 @@ class Program(NamedTuple):
 
 def compile_for(layout, lower):
     """Compile what `lower()` returns, and assemble each of our kernels again to learn of its registers."""
-    with tempfile.TemporaryDirectory() as dump, jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+    with (
+        tempfile.TemporaryDirectory() as dump,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump, MOSAIC_GPU_DUMP_PTX="1"),
+        jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh),
+    ):
         compiled = lower().compile(compiler_options={"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
         found = [
-            (path, re.search(r"\.entry (moe_[a-z_]*[a-z])", path.read_text())) for path in Path(dump).glob("*.ptx")
+            (path, re.search(r"\.entry (moe_[a-z_]*?)(_mosaic_gpu_kernel|_*\d|\()", path.read_text()))
+            for path in Path(dump).glob("*.ptx")
         ]
-        kernels = [Kernel(entry[1], _spilled_bytes(path), path.read_text()) for path, entry in found if entry]
+        kernels = [Kernel(entry[1], spilled_bytes(path), path.read_text()) for path, entry in found if entry]
     return Program(compiled.as_text(), compiled.memory_analysis(), kernels)
 
 
-def _spilled_bytes(path):
+def compile_function(fn, *args, layout="single", backend="pallas", gpu="h100"):
+    """`fn(kernels, *args)`."""
+    layout = on_absent_gpus(as_layout(layout), GPUS[gpu])
+    sharding = jax.NamedSharding(layout.mesh, jax.P())
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    kernels = Kernels(backend, layout.mesh.devices.flat[0])
+    return compile_for(layout, lambda: jax.jit(functools.partial(fn, kernels)).lower(*args))
+
+
+def assert_no_spills(program, *names):
+    """Of any of our kernels, which include these."""
+    assert {kernel.name for kernel in program.kernels} >= {f"moe_{name}" for name in names}
+    assert not {kernel.name: kernel.spilled_bytes for kernel in program.kernels if kernel.spilled_bytes}
+
+
+def ptxas():
     import nvidia
 
-    ptxas = next(tool for folder in nvidia.__path__ for tool in Path(folder).glob("*/bin/ptxas"))
-    command = [ptxas, "-v", "-arch=sm_90a", path, "-o", path.with_suffix(".cubin")]
+    return next(tool for folder in nvidia.__path__ for tool in Path(folder).glob("*/bin/ptxas"))
+
+
+def spilled_bytes(path):
+    target = re.search(r"\.target (\w+)", path.read_text())[1]
+    command = [ptxas(), "-v", f"-arch={target}", path, "-o", os.devnull]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))

@@ -14,7 +14,7 @@ import moe_jax
 
 
 def pytest_configure(config):
-    if config.option.markexpr not in ("h100", "hub"):  # Tiny programs take far longer to optimise than to run.
+    if not config.option.markexpr.startswith(("h100", "hub")):  # Tiny programs take far longer to optimise than to run.
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
     moe_jax.simulate_devices(64)
 

@@ -9,6 +9,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.grouped_matmul import Choice, Mode, matmul
 from moe_jax.moe.slots import SlotTables
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -92,3 +93,7 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def gathered_matmul(x, projections, tiles, backend, activation=None, gather=True, **blocks):
+    return matmul(Mode(Choice(backend, tiles.rows, **blocks), True, gather, activation), x, tuple(projections), tiles)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 from moe_jax import MoEJaxError
-from moe_jax.kernels import backend, grouped_matmul, paged_attention, router, trust
+from moe_jax.kernels import backend, grouped_matmul, paged_attention, router, split, trust
 from tests.helpers import kernels
 
 
 @pytest.fixture
 def pretend_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(backend, "_obstacle", lambda device: None)
+    monkeypatch.setattr(backend, "_obstacle", lambda backend, device: None)
     monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path))
 
 
@@ -33,7 +33,7 @@ def fake_trial(kernel, calls=None):
     ("trial", "dtype"),
     [
         (router.TRIAL, "float32"),
-        (grouped_matmul.TRIALS[None], "float32"),
+        (split.TRIAL, "float32"),
         (grouped_matmul.TRIALS["mxfp4"], "bfloat16"),
         (paged_attention.TRIALS["grouped"], "bfloat16"),
         (paged_attention.TRIALS["latent"], "bfloat16"),

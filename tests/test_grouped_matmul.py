@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.grouped_matmul import Projection, grouped_matmul, plan_tiles
+from moe_jax.kernels.grouped_matmul import Choice, Projection, pallas_pairing
+from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
 from moe_jax.kernels.pairing import take
 from tests import oracle
-from tests.helpers import BACKENDS, assert_close, kernels
+from tests.helpers import BACKENDS, assert_close, gathered_matmul
 
 
 def reference(values, ids, activation):
@@ -31,10 +32,10 @@ def example(tokens, inputs, outputs, dtype):
     return {name: value.astype(dtype) for name, value in values.items()}, ids
 
 
-def run(values, ids, rows, activation, backend):
+def run(values, ids, rows, activation, backend, **blocks):
     tiles = plan_tiles(ids, 4, rows)
     projections = [Projection(values[f"w{i}"], values[f"b{i}"]) for i in range(2 if activation else 1)]
-    out = grouped_matmul(values["x"], projections, tiles, kernels(backend), gather=True, activation=activation)
+    out = gathered_matmul(values["x"], projections, tiles, backend, activation, **blocks)
     return take(out, tiles.pairing.row)
 
 
@@ -73,7 +74,7 @@ def test_unwritten_rows_stay_out_of_the_gradients(backend):
     tiles = plan_tiles(jnp.array([0] * 5 + [2] * 3 + [-1] * 8)[:, None], 4, 16)
     x = jnp.where(tiles.pairing.pair[:, None] >= 0, jnp.ones((1, 6)), jnp.nan)
     _, pull_back = jax.vjp(
-        lambda x, w: grouped_matmul(x, [Projection(w)], tiles, kernels(backend)), x, jnp.ones((4, 6, 6))
+        lambda x, w: gathered_matmul(x, [Projection(w)], tiles, backend, gather=False), x, jnp.ones((4, 6, 6))
     )
     grad_x, grad_w = pull_back(x)
     np.testing.assert_array_equal(grad_w, np.broadcast_to(np.array([5, 0, 3, 0])[:, None, None], (4, 6, 6)))
@@ -83,7 +84,7 @@ def test_unwritten_rows_stay_out_of_the_gradients(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_only_occupied_tiles_are_computed(backend):
     tiles = plan_tiles(jnp.array([3] * 17 + [-1] * 83)[:, None], 4, 16)
-    out = grouped_matmul(jnp.ones((100, 8)), [Projection(jnp.ones((4, 8, 8)))], tiles, kernels(backend), gather=True)
+    out = gathered_matmul(jnp.ones((100, 8)), [Projection(jnp.ones((4, 8, 8)))], tiles, backend)
     assert (out[:17] == 8).all()
     assert len(out) > 32
     assert np.isnan(out[32:]).all()
@@ -100,3 +101,34 @@ def test_the_buffer_holds_every_routing_of_five_tokens(rows):
     np.testing.assert_array_equal(tiles.expert[case, row // rows], ids[ids >= 0])
     assert (row // rows < tiles.occupied[case]).all()
     assert (tiles.pairing.pair >= 0).sum() == len(row)
+
+
+@pytest.mark.parametrize(
+    ("backend", "tokens", "rows", "blocks"),
+    [
+        ("interpret", 20, 16, {"split": 4}),
+        ("xla", 45, 4, {"run": 3}),
+        ("xla", 200, 32, {"run": 8}),
+        ("xla", 1, 1, {"run": 0}),
+    ],
+)
+def test_splits_and_runs_change_nothing(backend, tokens, rows, blocks):
+    values, ids = example(tokens, 1600, 24, np.float32)
+    out = jax.jit(lambda values: run(values, ids, rows, "silu", backend, **blocks))(values)
+    assert_close(out, reference(jax.tree.map(np.float64, values), ids, "silu"))
+
+
+@pytest.mark.parametrize(("tokens", "experts", "share"), [(1, 5, 1), (90, 5, 0.7), (40, 70, 1), (9, 3, 0)])
+def test_the_sorting_kernel_is_a_stable_sort(tokens, experts, share):
+    rng = np.random.default_rng(0)
+    ids = np.where(rng.random((tokens, 3)) < share, rng.random((tokens, experts)).argsort(1)[:, :3], -1).astype(
+        np.int32
+    )
+    tiles = pallas_pairing.plan_tiles(jnp.asarray(ids), experts, Choice("interpret", 16))
+    groups = [np.flatnonzero(ids == expert) for expert in range(experts)]
+    pairs = np.concatenate([np.pad(group, (0, -len(group) % 16), constant_values=-1) for group in groups])
+    assert tiles.pairing.pair.tolist() == pairs.tolist() + [-1] * (tiles.total_rows - len(pairs))
+    assert tiles.expert[: tiles.occupied].tolist() == ids.ravel()[pairs[::16]].tolist()
+    assert tiles.pairing.row.ravel().tolist() == [
+        pairs.tolist().index(i) if e >= 0 else -1 for i, e in enumerate(ids.flat)
+    ]

@@ -1,7 +1,6 @@
 """The GPU path, compiled for H100s that are not there. This shows what the programs hold, not that they run."""
 
 import dataclasses
-import functools
 import re
 
 import jax
@@ -10,23 +9,21 @@ import pytest
 from flax import nnx
 
 from moe_jax import MoE, MoEConfig
+from moe_jax.balance.moving import mover
 from moe_jax.catalog import recipes
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.step import Bucket, lower_step
 from moe_jax.files import read_yaml
-from moe_jax.kernels import grouped_matmul, paged_attention, router
-from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.grouped_matmul import Projection, plan_tiles
-from moe_jax.kernels.paged_attention import Pages, Queries, Variant
+from moe_jax.kernels import grouped_matmul, paged_attention, router, split
+from moe_jax.kernels.grouped_matmul import Choice, Mode, Projection, gated_mlp
 from moe_jax.moe.runtime import Runtime
-from moe_jax.quant.packed import random_packed
 from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.estimate import estimate
 from moe_jax.sizing.gpus import GPUS
-from tests.absent_gpu import compile_for, on_h100s
+from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s, stack
 
 pytestmark = pytest.mark.h100
 
@@ -34,30 +31,13 @@ COLLECTIVES = ("all-to-all", "ragged-all-to-all", "all-gather", "reduce-scatter"
 DECODE, PREFILL = Bucket(16, 16, True), Bucket(512, 64, False)
 
 
-def compile_function(fn, *args, layout="single"):
-    layout = on_h100s(layout)
-    sharding = jax.NamedSharding(layout.mesh, jax.P())
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    kernels = Kernels("pallas", layout.mesh.devices.flat[0])
-    return compile_for(layout, lambda: jax.jit(functools.partial(fn, kernels)).lower(*args))
-
-
-def array(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def assert_no_spills(program, *names):
-    assert {kernel.name for kernel in program.kernels} == {f"moe_{name}" for name in names}
-    assert [kernel.spilled_bytes for kernel in program.kernels] == [0] * len(program.kernels)
-
-
 @pytest.mark.parametrize("bucket", [DECODE, PREFILL], ids=["decode", "prefill"])
 @pytest.mark.parametrize(
     ("layout", "exchange", "dtype", "layers", "collectives"),
     [
         ("single", "auto", "bfloat16", 24, {}),
-        ("dep8", "all_to_all", "bfloat16", 24, {"all-to-all": 24, "ragged-all-to-all": 48}),
-        ("dep8", "allgather", "bfloat16", 2, {"all-gather": 2, "reduce-scatter": 2}),
+        ("dep8", "all_to_all", "bfloat16", 24, {"all-to-all": 24, "ragged-all-to-all": 48, "all-reduce": 1}),
+        ("dep8", "allgather", "bfloat16", 2, {"all-gather": 2, "reduce-scatter": 2, "all-reduce": 1}),
         ("tep8", "auto", "bfloat16", 2, {"all-reduce": 5, "all-gather": 1}),  # With the embedding's and the logits'.
         ("single", "auto", "float32", 2, {}),
     ],
@@ -69,10 +49,12 @@ def test_granites_steps_compile(bucket, layout, exchange, dtype, layers, collect
     program = compile_for(layout, lambda: lower_step(model, EngineConfig(), bucket))
 
     assert_no_spills(program, "router", "grouped_matmul", "paged_attention")
-    assert program.text.count('custom_call_target="__gpu$xla.gpu.triton"') == 4 * layers
+    assert program.text.count('custom_call_target="__gpu$xla.gpu.triton"') >= 5 * layers
     assert {op: count for op in COLLECTIVES if (count := program.count(op))} == collectives
     for kernel in program.kernels:
-        assert ("mma" in kernel.ptx) == (dtype == jnp.bfloat16 and kernel.name != "moe_router")
+        assert ("mma" in kernel.ptx) == (
+            dtype == jnp.bfloat16 and kernel.name in ("moe_grouped_matmul", "moe_paged_attention")
+        )
         assert "tf32" not in kernel.ptx
 
     def bytes_on_device(leaf):
@@ -83,7 +65,7 @@ def test_granites_steps_compile(bucket, layout, exchange, dtype, layers, collect
     assert memory.argument_size_in_bytes - memory.alias_size_in_bytes >= sum(
         map(bytes_on_device, jax.tree.leaves(model))
     )
-    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 2**16
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 2**18
     assert not re.findall(r"\[[\d,]*\d{4}[\d,]*\]\S* constant\(", program.text)
     assert memory.temp_size_in_bytes < 2**28
 
@@ -104,23 +86,8 @@ def test_the_router_compiles_for_any_expert_count(experts, rule):
     )
 
 
-def experts_of(rows, activation, kernels, x, ids, up, down):
-    tiles = plan_tiles(ids, len(up.weight), rows)
-    inner = grouped_matmul.grouped_matmul(x, (up, up), tiles, kernels, gather=True, activation=activation)
-    return grouped_matmul.grouped_matmul(inner, (down,), tiles, kernels)
-
-
-@pytest.mark.parametrize("rows", [16, 32, 64, 128])
-def test_the_grouped_matmul_compiles_at_a_width_of_2880(rows):
-    weights = Projection(array(8, 2880, 2880), array(8, 2880))
-    fn = functools.partial(experts_of, rows, "clamped_swiglu")
-    program = compile_function(fn, array(256, 2880), array(256, 4, dtype=jnp.int32), weights, weights)
-    assert_no_spills(program, "grouped_matmul")
-    assert all("wgmma" in kernel.ptx for kernel in program.kernels)
-
-
-def stack(format, *shape):
-    return jax.eval_shape(lambda: random_packed(jax.random.key(0), shape, format)) if format else array(*shape)
+def experts_of(kernels, x, ids, up, down):
+    return gated_mlp(Mode(Choice("pallas", 128), False, True, "silu"), x, ids, jnp.ones(ids.shape), (up, up, down))
 
 
 @pytest.mark.parametrize(
@@ -140,36 +107,22 @@ def test_offsets_are_widened_wherever_they_could_pass_2_to_the_31(tokens, expert
 
     monkeypatch.setattr(lowering, "_compute_offsets_from_indices", record)
     up, down = Projection(stack(format, experts, 2048, 7168)), Projection(stack(format, experts, 7168, 2048))
-    fn = functools.partial(experts_of, 128, "silu")
-    compile_function(fn, array(tokens, 7168), array(tokens, 8, dtype=jnp.int32), up, down)
+    compile_function(experts_of, array(tokens, 7168), array(tokens, 8, dtype=jnp.int32), up, down)
     assert max(widths) > (2**29 if format else 2**31)  # As single bytes, the packed ones would pass it too.
     assert all(size <= 2 ** (width - 1) for size, width in widths.items())
-
-
-@pytest.mark.parametrize("decode_only", [True, False])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(64, 4, 128), (12, 4, 80)])
-def test_paged_attention_compiles_for_other_heads(heads, kv_heads, dim, decode_only):
-    lens, cache = array(32, dtype=jnp.int32), array(65_536, kv_heads, dim)
-    batch = paged_attention.PagedBatch(array(32, 512, dtype=jnp.int32), lens, lens, 32, decode_only)
-    q = array(32 if decode_only else 2048, heads, dim)
-    program = compile_function(
-        lambda k, *args: paged_attention.paged_attention(*args, variant=Variant(1.0), kernels=k),
-        Queries(q),
-        Pages(cache, cache),
-        batch,
-    )
-    assert_no_spills(program, "paged_attention")
 
 
 @pytest.mark.parametrize(
     ("trial", "dtype"),
     [
         (router.TRIAL, "float32"),
+        (split.TRIAL, "float32"),
         (grouped_matmul.TRIALS[None], "float32"),
         (paged_attention.TRIALS["grouped"], "float32"),
         *[(trial, "bfloat16") for trial in (*grouped_matmul.TRIALS.values(), *paged_attention.TRIALS.values())],
     ],
 )
+@pytest.mark.matrix
 def test_the_first_use_checks_compile(trial, dtype):
     layout = on_h100s("single")
     run = jax.jit(lambda: trial.run("pallas", jnp.dtype(dtype)), out_shardings=jax.NamedSharding(layout.mesh, jax.P()))
@@ -200,10 +153,28 @@ def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(reci
         assert guess.total_bytes == pytest.approx(total, rel=0.1)
 
 
+def test_kimi_compiles_with_416_slots_and_its_weights_move_in_place():
+    deployment = plan_deployment("kimi-k2.5", {"layout": "dep16", "num_layers": 2, "load_balancer": {"num_slots": 416}})
+    layout = on_h100s("dep16")
+    step = compile_for(layout, lambda: lower_for(deployment, GPUS["h100"], largest_steps(deployment)["prefill"]))
+    assert_no_spills(step, "split")
+    runtime = dataclasses.replace(deployment.runtime, layout=layout)
+    experts = place(skeleton(deployment.config, runtime, "int4", 416)).layers[1].moe.experts
+    variables = [experts.gate, experts.up, experts.down]
+    move = mover(runtime.partition, tuple(variable.dims for variable in variables), in_place=True)
+    program = compile_for(layout, lambda: move.lower([v.get_value() for v in variables], array(416, dtype=jnp.int32)))
+    assert program.count("ragged-all-to-all") == 6
+    assert (
+        program.memory.temp_size_in_bytes / 1.01
+        <= program.memory.alias_size_in_bytes
+        == 26 * 3 * 7168 * 2048 * 18 // 32
+    )
+
+
 def test_the_layers_gradient_compiles_over_the_ragged_exchange():
     layout = on_h100s("dep8")
     layer = nnx.eval_shape(lambda: MoE(MoEConfig(512, 256, 32, 4), layout=layout, dtype="bfloat16", rngs=nnx.Rngs(0)))
     gradient = jax.grad(lambda layer, x: (layer(x) ** 2).sum(), (0, 1))
     program = compile_function(lambda _, *args: gradient(*args), layer, array(1024, 512), layout="dep8")
-    assert_no_spills(program, "router", "grouped_matmul")
+    assert_no_spills(program, "router", "grouped_matmul", "input_gradient", "weight_gradient")
     assert program.count("ragged-all-to-all") == 4

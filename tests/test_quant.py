@@ -10,14 +10,15 @@ from safetensors.numpy import load_file
 import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.checkpoint.shards import read_weight
-from moe_jax.kernels.grouped_matmul import Projection, grouped_matmul, plan_tiles
+from moe_jax.kernels.grouped_matmul import Projection
+from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
 from moe_jax.kernels.pairing import take
 from moe_jax.moe.weights import packed_shapes
 from moe_jax.quant.packed import FORMATS, Packed, expand, random_packed
 from moe_jax.quant.quantize import quantize
 from moe_jax.sharding import Layout, Partition
 from tests import oracle
-from tests.helpers import BACKENDS, FIXTURES, GRANITE, assert_close, expected, kernels
+from tests.helpers import BACKENDS, FIXTURES, GRANITE, assert_close, expected, gathered_matmul
 
 
 def ones(format, outputs, inputs, scales):
@@ -41,7 +42,7 @@ def test_the_matmul_and_its_input_gradient_use_the_formats_values(backend, forma
 
     def run(x):
         tiles = plan_tiles(ids, 3, 16)
-        return take(grouped_matmul(x, [Projection(weight)], tiles, kernels(backend), gather=True), tiles.pairing.row)
+        return take(gathered_matmul(x, [Projection(weight)], tiles, backend), tiles.pairing.row)
 
     values = oracle.unpack(weight)[ids[:, 0]]
     assert_close(jax.jit(run)(x)[:, 0], np.einsum("toi,ti->to", values, x))

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.matching import Matcher, View
 from moe_jax.checkpoint.shards import read_weight
-from moe_jax.checkpoint.skeleton import Site, place, random_weight, sites, skeleton
+from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import open_tensors
 from moe_jax.errors import MoEJaxError, check_choice
@@ -60,8 +60,7 @@ def load(
     slot_to_expert = np.arange(opened.config.moe.num_experts) if placed is None else placed
     runtime.check_devices()
     if random_weights:
-        for seed, site in track(list(enumerate(sites(place(model)))), "Making weights", progress):
-            site.variable.set_value(random_weight(site.variable, seed, slot_to_expert))
+        fill_randomly(place(model), progress)
     else:
         # The tensors say which weights are packed, not the config.
         model = model if quantize else skeleton(opened.config, runtime, None, num_slots)

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
+from moe_jax.balance.moving import slots_of
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
+from moe_jax.moe.layer import MoE
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import SlotTables
 from moe_jax.moe.weights import ShapesOnly, for_each_expert, packed_shapes
+from moe_jax.progress import track
 from moe_jax.quant.packed import Packed, random_packed
+from moe_jax.sharding import hosts
 
 
 class Site(NamedTuple):
@@ -31,7 +34,7 @@ class Site(NamedTuple):
         setattr(self.module, self.name, packed_shapes(self.path, self.variable, runtime.partition, format, *details))
 
 
-def sites(model: Model) -> Iterator[Site]:
+def sites(model: nnx.Module) -> Iterator[Site]:
     for path, module in nnx.iter_modules(model):
         for name, value in list(vars(module).items()):
             if isinstance(value, nnx.Variable) and not isinstance(value, SlotTables):
@@ -39,41 +42,44 @@ def sites(model: Model) -> Iterator[Site]:
 
 
 def skeleton(config: ModelConfig, runtime: Runtime, format: str | None = None, num_slots: int | None = None) -> Model:
-    """It needs no devices. As in the published checkpoints, FP8 packs dense layers too, and 4 bits only the experts."""
+    """It needs no devices."""
     check_layout(config, runtime.layout)
-    model = Model(config, runtime, ShapesOnly(), num_slots)
-    if format:
-        for site in sites(model):
-            if site.variable.get_metadata().get("kind") in (("experts", "dense") if format == "fp8" else ("experts",)):
-                site.pack(runtime, format)
+    return pack_all(Model(config, runtime, ShapesOnly(), num_slots), format)
+
+
+def pack_all[M: (Model, MoE)](model: M, format: str | None) -> M:
+    """As in the published checkpoints, FP8 packs dense layers too, and 4 bits only the experts."""
+    for site in sites(model) if format else ():
+        if site.variable.get_metadata().get("kind") in (("experts", "dense") if format == "fp8" else ("experts",)):
+            site.pack(model.runtime, str(format))
     return model
 
 
-def place(model: Model) -> Model:
+def place[M: (Model, MoE)](model: M) -> M:
     """Give a skeleton's shapes their shardings. Its slot tables go to the devices, unless those are absent."""
-    for site in sites(model):
-        sharding = model.runtime.partition.sharding(*site.variable.dims)
-        site.variable.set_value(jax.tree.map(lambda x, s=sharding: x.update(sharding=s), site.variable.get_value()))
     partition = model.runtime.partition
-    for tables in (block.moe.slots for block in model.layers if block.moe and block.moe.slots is not None):
-        if partition.device in jax.local_devices():
-            tables.set_value(jax.device_put(tables.get_value(), partition.sharding()))
+    for _, variable in nnx.to_flat_state(nnx.state(model)):
+        value = variable.get_value()
+        sharding = partition.sharding(*variable.dims)
+        if isinstance(variable, SlotTables) and partition.device in jax.local_devices():
+            variable.set_value(hosts.put(value, sharding))
         else:
-            shapes = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=partition.sharding()), tables.get_value()
+            variable.set_value(
+                jax.tree.map(lambda x, s=sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), value)
             )
-            tables.set_value(shapes)
     return model
 
 
-def random_weight(variable: nnx.Variable, seed: int, slot_to_expert: np.ndarray) -> Any:
-    """Made where it will live, and already packed if it is to be."""
-    like = variable.get_value()
-    packing = (like.format, like.block) if isinstance(like, Packed) else None
-    leaf = jax.tree.leaves(like)[0]
-    make = jax.jit(_random, static_argnums=(1, 2, 3, 4), out_shardings=leaf.sharding)
-    fill, experts = variable.get_metadata().get("fill"), slot_to_expert if variable.dims[0] == "experts" else None
-    return jax.block_until_ready(make(seed, like.shape, leaf.dtype, packing, fill, experts))
+def fill_randomly(model: nnx.Module, progress: bool = False) -> None:
+    """Each weight is made where it will live, and already packed if it is to be."""
+    slots = {id(layer.experts): slots_of(layer) for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)}
+    for seed, site in track(list(enumerate(sites(model))), "Making weights", progress):
+        like, fill = site.variable.get_value(), site.variable.get_metadata().get("fill")
+        packing, leaf = (like.format, like.block) if isinstance(like, Packed) else None, jax.tree.leaves(like)[0]
+        make = jax.jit(_random, static_argnums=(1, 2, 3, 4), out_shardings=leaf.sharding)
+        site.variable.set_value(
+            jax.block_until_ready(make(seed, like.shape, leaf.dtype, packing, fill, slots.get(id(site.module))))
+        )
 
 
 def _random(

@@ -56,6 +56,7 @@ class EngineConfig(Options):
     max_batch_size: Sequences running at once on each rank.
     max_num_tokens: Tokens in one step on each rank. Longer prompts are read in chunks.
     max_seq_len: The longest prompt and completion together.
+    autotune: Tune the experts' kernels for every step size when the engine starts.
     load_balancer: Its options, or the name of a file of them.
     """
 
@@ -63,6 +64,7 @@ class EngineConfig(Options):
     max_batch_size: Count = 64
     max_num_tokens: Count = 512
     max_seq_len: Count | None = None
+    autotune: bool = False
     load_balancer: Annotated[BalancerConfig | None, pydantic.BeforeValidator(read_balancer)] = None
     disaggregation: DisaggregationConfig | None = None
 

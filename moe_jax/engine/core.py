@@ -21,6 +21,7 @@ from moe_jax.engine.scheduler import Scheduler, Work
 from moe_jax.engine.stats import Stats
 from moe_jax.models.decoder import Model
 from moe_jax.progress import track
+from moe_jax.tune import autotune
 
 
 class Engine:
@@ -35,6 +36,8 @@ class Engine:
         self.model, self.config, self.stats = model, config, Stats()
         self.balancer = config.load_balancer and Balancer(model, config.load_balancer)
         self.runner = Runner(model, config)
+        if config.autotune:
+            autotune(model, [bucket.tokens for bucket in self.runner.buckets])
         self.courier = Courier(model, self.runner.cache)
         self.recorder: Recorder | None = None
         self.dispatcher: Dispatcher | None = None

@@ -42,6 +42,7 @@ class LLM:
             - `max_batch_size`: sequences running at once on each rank (64).
             - `max_num_tokens`: tokens in one step on each rank (512).
             - `max_seq_len`: the longest prompt and completion together (what the model and the cache allow).
+            - `autotune`: tune the kernels at the start (False). Choices tuned earlier are used either way.
             - `load_balancer`: a mapping with `num_slots` and `layer_updates_per_iter`, or a file's name.
             - `disaggregation`: a mapping with a list of `prefill` instances' options.
 

@@ -71,7 +71,7 @@ def _collect_forward(rows: Array, pairing: Pairing, weights: Array | None) -> tu
     return collect(rows, pairing, weights), (None if weights is None else rows, pairing, weights)
 
 
-def _collect_backward(saved: tuple, grad: Array) -> tuple[Array, None, Array | None]:
+def collect_backward(saved: tuple, grad: Array) -> tuple[Array, None, Array | None]:
     rows, pairing, weights = saved
     grad_rows = spread(grad, pairing)
     if weights is None:
@@ -82,4 +82,4 @@ def _collect_backward(saved: tuple, grad: Array) -> tuple[Array, None, Array | N
 
 
 spread.defvjp(lambda x, pairing: (spread(x, pairing), pairing), lambda pairing, grad: (collect(grad, pairing), None))
-collect.defvjp(_collect_forward, _collect_backward)
+collect.defvjp(_collect_forward, collect_backward)

@@ -29,18 +29,18 @@ class Trial(NamedTuple):
     run: Callable[[Any, np.dtype], Any]
 
 
-def find_fault(trial: Trial, dtype: DTypeLike, device: jax.Device) -> str | None:
-    """Why the Pallas kernel may not be used, or None. Every host gives the same answer."""
+def find_fault(trial: Trial, backend: str, dtype: DTypeLike, device: jax.Device) -> str | None:
+    """Why a GPU kernel may not be used, or None. Every host gives the same answer."""
     if device not in jax.local_devices():
         return None  # A program compiled for absent GPUs is never run.
-    return _verdict(trial, jnp.dtype(dtype), device)
+    return _verdict(trial, backend, jnp.dtype(dtype), device)
 
 
 @functools.cache
-def _verdict(trial: Trial, dtype: np.dtype, device: jax.Device) -> str | None:
+def _verdict(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device) -> str | None:
     # First use is inside the caller's trace. JAX's trace and mesh contexts are per thread, so a new thread has none.
     with ThreadPoolExecutor(1) as worker:
-        fault = worker.submit(lambda: _on_any_host(_on_this_host(trial, dtype, device))).result()
+        fault = worker.submit(lambda: _on_any_host(_on_this_host(trial, backend, dtype, device))).result()
     return fault and f"the {dtype} {trial.name} kernel failed its check against xla ({fault})"
 
 
@@ -49,14 +49,18 @@ def _on_any_host(fault: str | None) -> str | None:
     return next(faults, None) if fault is None else fault
 
 
-def _on_this_host(trial: Trial, dtype: np.dtype, device: jax.Device) -> str | None:
+def _on_this_host(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device) -> str | None:
     # Only passes are kept on disk: a failure may be passing, such as a lack of memory. A pass is an empty file.
-    key = (device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__, _source_digest())
-    record = cache_folder() / "checks" / f"{trial.name}-{dtype}-{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
+    key = (device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__, source_digest())
+    record = (
+        cache_folder()
+        / "checks"
+        / f"{trial.name}-{backend}-{dtype}-{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
+    )
     if os.path.exists(record):
         return None
     with jax.default_device(device):
-        fault = compare(trial, "pallas", dtype)
+        fault = compare(trial, backend, dtype)
     if fault is None:
         with contextlib.suppress(OSError):  # With no cache, the next process checks again.
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -66,12 +70,15 @@ def _on_this_host(trial: Trial, dtype: np.dtype, device: jax.Device) -> str | No
 
 def compare(trial: Trial, backend: str, dtype: np.dtype) -> str | None:
     """How a backend departs from `xla` in a trial, or None."""
-    expected = jax.tree.leaves(trial.run("xla", dtype))
+    return departure(lambda: trial.run(backend, dtype), trial.run("xla", dtype), dtype)
+
+
+def departure(run: Callable[[], Any], expected: Any, dtype: np.dtype) -> str | None:
     try:
-        actual = jax.device_get(jax.tree.leaves(trial.run(backend, dtype)))
+        actual = jax.device_get(jax.tree.leaves(run()))
     except Exception as error:  # A kernel that does not compile or launch is as unusable as a wrong one.
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    for got, want in zip(actual, expected, strict=True):
+    for got, want in zip(actual, jax.tree.leaves(expected), strict=True):
         error_size = np.abs(np.asarray(got, np.float64) - np.asarray(want, np.float64)).max()
         exact = jnp.issubdtype(want.dtype, jnp.integer)
         allowed = 0 if exact else _TOLERANCE[dtype.name] * float(np.abs(np.asarray(want, np.float64)).max())
@@ -81,5 +88,5 @@ def compare(trial: Trial, backend: str, dtype: np.dtype) -> str | None:
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     return hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob("*.py")))).hexdigest()

@@ -19,6 +19,10 @@ def count_chunks(tokens_per_rank: int, runtime: Runtime) -> int:
     return -(-tokens_per_rank // (runtime.moe_max_num_tokens // runtime.partition.size("senders")))
 
 
+def received_rows(tokens_per_rank: int, runtime: Runtime) -> int:
+    return runtime.partition.size("senders") * -(-tokens_per_rank // count_chunks(tokens_per_rank, runtime))
+
+
 def map_chunks(fn: Callable[..., Array], runtime: Runtime, *arrays: Array) -> Array:
     """`fn(*arrays)`, for a `fn` that treats rows independently. Added rows are 0, False, or the integer -1."""
     tokens = len(arrays[0])

@@ -8,8 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Projection, grouped_matmul, linear, plan_tiles, tile_rows
-from moe_jax.kernels.pairing import collect
+from moe_jax.kernels.grouped_matmul import Mode, Projection, choose, gated_mlp, linear, problem_of
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
@@ -69,10 +68,9 @@ def run_experts(
     if down.bias is not None:  # The slices are summed later, so only one may add the bias.
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
-    rows = tile_rows(len(x), ids.size / config.num_experts, [part.weight for part in experts], x.dtype, kernels)
-    tiles = plan_tiles(local, held, rows)
-    inner = grouped_matmul(x, (gate, up), tiles, kernels, gather=True, activation=config.activation)
-    return collect(grouped_matmul(inner, (down,), tiles, kernels), tiles.pairing, weights)
+    problem = problem_of(gate.weight, len(x), ids.shape[1], held * runtime.layout.ep, x.dtype)
+    mode = Mode(choose(problem, kernels, str(runtime.layout)), kernels.on_cpu, activation=config.activation)
+    return gated_mlp(mode, x, local, weights, (gate, up, down))
 
 
 def run_mlp(

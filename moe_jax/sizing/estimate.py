@@ -12,7 +12,7 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.models.config import AttentionConfig
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
-from moe_jax.moe.chunking import count_chunks
+from moe_jax.moe.chunking import received_rows
 from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.gpus import Gpu
 
@@ -117,7 +117,7 @@ def _temporary_bytes(deployment: Deployment) -> int:
     partition, moe, attention, size = runtime.partition, config.moe, config.attention, deployment.value_bytes
     tokens, hidden = engine.max_num_tokens, config.hidden_size
 
-    received = partition.size("senders") * -(-tokens // count_chunks(tokens, runtime))
+    received = received_rows(tokens, runtime)
     pairs = received * min(moe.top_k, deployment.slots_per_rank)
     experts = (received * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
     lanes = attention.head_dim if isinstance(attention, AttentionConfig) else attention.kv_rank + attention.rope_dim

@@ -1,8 +1,8 @@
 """The grouped matmul for Pallas's Triton lowering: one program makes one block of one tile's output."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +13,39 @@ from jaxtyping import Array, Float
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import ACTIVATIONS, project
+from moe_jax.kernels.grouped_matmul.choice import Choice
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
 from moe_jax.quant.packed import FORMATS, Packed, unpack
 
-
-class _Blocks(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-    warps: int
-    transposed: bool  # Multiply weights by rows, not rows by weights.
+_BAND = 8  # Tiles whose programs run side by side, so that they share an expert's weights through the L2 cache.
+_LEAST_SHARE = 512  # Of the inputs, for one program of a split.
 
 
-def _blocks(rows: int, dtype: jnp.dtype, gated: bool, packed: bool) -> _Blocks:
-    """Sizes whose accumulators, two when gated, stay in registers."""
-    if dtype == jnp.float32:  # Exact float32 gets no tensor cores, so the operands take registers too.
-        return _Blocks(rows, 32, 16, 4, transposed=rows < 64)
-    # Hopper's wgmma wants 64 rows on its left, and takes only that side from registers. So the weights go there if
-    # the tile is short, or if they are unpacked in registers.
-    if packed:
-        return _Blocks(rows, 128, 64, 8, True) if rows > 64 else _Blocks(rows, 64, 64, 4, True)
-    if rows < 64:
-        return _Blocks(rows, 64, 128, 4, transposed=True)
-    return _Blocks(rows, 64 if gated else 128, 64, rows // 16, transposed=False)
+def launch(kernel: Callable[..., None], name: str, out: Any, grid: tuple[int, ...], choice: Choice, warps: int) -> Any:
+    params = plt.CompilerParams(num_warps=warps, num_stages=choice.stages)
+    return pl.pallas_call(
+        kernel, out, grid=grid, compiler_params=params, interpret=choice.backend == "interpret", name=name
+    )
+
+
+def lanes(block: Array | int, count: int) -> Array:
+    return block * count + jnp.arange(count, dtype=jnp.int32)
+
+
+def div(x: Array, by: int) -> Array:
+    """For numbers that are not negative, where `//` would spend instructions on the sign."""
+    return lax.div(x, jnp.int32(by))
+
+
+def banded_grid(tiles: Tiles, blocks: int) -> int:
+    band = min(_BAND, len(tiles.expert))
+    return pl.cdiv(len(tiles.expert), band) * band * blocks
+
+
+def tile_and_block(tiles: int, blocks: int) -> tuple[Array, Array]:
+    band, program = min(_BAND, tiles), pl.program_id(0)
+    within = lax.rem(program, jnp.int32(band * blocks))
+    return div(program, band * blocks) * band + lax.rem(within, jnp.int32(band)), div(within, band)
 
 
 def _check_offsets(projections: Sequence[Projection]) -> None:
@@ -52,86 +62,96 @@ def matmul(
     x: Float[Array, "tokens_or_rows in"],
     projections: Sequence[Projection],
     tiles: Tiles,
+    choice: Choice,
     *,
     gather: bool,
     activation: str | None,
-    interpret: bool,
 ) -> Float[Array, "rows out"]:
-    width = projections[0].weight.shape[1]
-    packed = any(isinstance(projection.weight, Packed) for projection in projections)
-    blocks = _blocks(tiles.rows, x.dtype, activation is not None, packed)
     _check_offsets(projections)
-    return pl.pallas_call(
-        functools.partial(_kernel, blocks=blocks, gather=gather, activation=activation),
-        out_shape=jax.ShapeDtypeStruct((tiles.total_rows, width), x.dtype),
-        grid=(len(tiles.expert) * pl.cdiv(width, blocks.outputs),),
-        compiler_params=plt.CompilerParams(num_warps=blocks.warps, num_stages=3),
-        interpret=interpret,
-        name="moe_grouped_matmul",
-    )(tiles.occupied[None], tiles.expert, tiles.pairing.token, x, tuple(projections))
+    width, warps = projections[0].weight.shape[1], 8 if tiles.rows * choice.outputs >= 128 * 128 else 4
+    # Hopper's wgmma wants 64 rows on its left, and takes only that side from registers. So the weights go there if
+    # the tile is short, or if they are unpacked or narrowed in registers.
+    transposed = tiles.rows < 64 or any(isinstance(p.weight, Packed) or p.weight.dtype != x.dtype for p in projections)
+    outputs = choice.outputs // 2 if activation and not transposed else choice.outputs
+    split = max(1, min(choice.split, x.shape[1] // _LEAST_SHARE))
+    choice = choice._replace(outputs=outputs, split=split)
+    kernel = functools.partial(
+        _kernel, choice=choice, k=tiles.pairing.row.shape[1] * gather, activation=activation, transposed=transposed
+    )
+    shape = (split, len(projections)) * (split > 1) + (tiles.total_rows, width)
+    out = jax.ShapeDtypeStruct(shape, x.dtype if split == 1 else jnp.float32)
+    run = launch(kernel, "moe_grouped_matmul", out, (banded_grid(tiles, pl.cdiv(width, outputs)), split), choice, warps)
+    result = run(tiles.occupied[None], tiles.expert, tiles.pairing.pair, x, tuple(projections))
+    if split == 1:
+        return result
+    sums = result.sum(0)  # In a fixed order, which atomic adds would not keep.
+    return (ACTIVATIONS[activation](*sums) if activation else sums[0]).astype(x.dtype)
 
 
 def _kernel(
     occupied_ref: Any,
     expert_ref: Any,
-    token_ref: Any,
+    pair_ref: Any,
     x_ref: Any,
     projections: Sequence[Any],
     out_ref: Any,
     *,
-    blocks: _Blocks,
-    gather: bool,
+    choice: Choice,
+    k: int,
     activation: str | None,
+    transposed: bool,
 ) -> None:
-    depth, width = x_ref.shape[1], out_ref.shape[1]
-    # Neighbouring programs share a tile's rows, and neighbouring tiles an expert's weights, through the L2 cache.
-    per_tile = jnp.int32(pl.cdiv(width, blocks.outputs))
-    tile, block = lax.div(pl.program_id(0), per_tile), lax.rem(pl.program_id(0), per_tile)
-    transposed = blocks.transposed
+    """`k` is the choices that a token has, or 0 if `x` is already in the tiles' order."""
+    width, steps = out_ref.shape[-1], pl.cdiv(pl.cdiv(x_ref.shape[1], choice.inputs), choice.split)
+    (tile, block), share = tile_and_block(expert_ref.shape[0], pl.cdiv(width, choice.outputs)), pl.program_id(1)
 
     @pl.when(tile < occupied_ref[0])
     def _() -> None:
-        expert = expert_ref[tile]
-        row = tile * blocks.rows + jnp.arange(blocks.rows, dtype=jnp.int32)
-        column = block * blocks.outputs + jnp.arange(blocks.outputs, dtype=jnp.int32)
-        token = token_ref[row]
-        source = token if gather else row
+        expert, row, column = expert_ref[tile], lanes(tile, choice.rows), lanes(block, choice.outputs)
+        pair = pair_ref[row]
 
         def accumulate(step: Array, sums: list[Array]) -> list[Array]:
-            start = step * blocks.inputs
-            rows = _load(x_ref, (), source, token >= 0, start, blocks.inputs)
+            start = (share * steps + step) * choice.inputs if choice.split > 1 else step * choice.inputs
+            rows = load(x_ref, (), div(pair, k) if k else row, pair >= 0, start, choice.inputs)
             weights = [
-                _load_weights(p.weight, expert, column, column < width, start, blocks.inputs).astype(rows.dtype)
+                load_weights(p.weight, expert, column, column < width, start, choice.inputs).astype(rows.dtype)
                 for p in projections
             ]
             products = [project(weight, rows) if transposed else project(rows, weight) for weight in weights]
             return [total + product for total, product in zip(sums, products, strict=True)]
 
-        zeros = jnp.zeros((blocks.outputs, blocks.rows) if transposed else (blocks.rows, blocks.outputs), jnp.float32)
-        sums = lax.fori_loop(0, pl.cdiv(depth, blocks.inputs), accumulate, [zeros] * len(projections))
+        zeros = jnp.zeros((choice.outputs, choice.rows) if transposed else (choice.rows, choice.outputs), jnp.float32)
+        sums = lax.fori_loop(0, steps, accumulate, [zeros] * len(projections))
         for i, projection in enumerate(projections):
             if projection.bias is not None:
-                bias = plt.load(projection.bias.at[expert, column], mask=column < width, other=0.0).astype(jnp.float32)
-                sums[i] += bias[:, None] if transposed else bias[None, :]
-        out = (ACTIVATIONS[activation](*sums) if activation else sums[0]).astype(out_ref.dtype)
-        inside = jnp.broadcast_to((column < width)[None, :], (blocks.rows, blocks.outputs))
-        plt.store(out_ref.at[row[:, None], column[None, :]], out.T if transposed else out, mask=inside)
+                bias = plt.load(projection.bias.at[expert, column], mask=(column < width) & (share == 0), other=0.0)
+                sums[i] += (bias[:, None] if transposed else bias[None, :]).astype(jnp.float32)
+        places: list[tuple[tuple, Array]]
+        if choice.split == 1:
+            places = [((), (ACTIVATIONS[activation](*sums) if activation else sums[0]).astype(out_ref.dtype))]
+        else:
+            places = [((share, i), total) for i, total in enumerate(sums)]
+        for leading, out in places:
+            store(out_ref, leading, row, column, out.T if transposed else out)
 
 
-def _load(ref: Any, leading: tuple[Array, ...], rows: Array, valid: Array, start: Array, count: int) -> Array:
+def load(ref: Any, leading: tuple[Array, ...], rows: Array, valid: Array, start: Array, count: int) -> Array:
     """`count` columns of the given rows, with zeros for invalid rows and past the last column."""
     columns = (start + jnp.arange(count, dtype=jnp.int32))[None, :]
     mask = valid[:, None] & (columns < ref.shape[-1])
     return plt.load(ref.at[*leading, rows[:, None], columns], mask=mask, other=0)
 
 
-def _load_weights(weight: Any, expert: Array, outputs: Array, valid: Array, start: Array, count: int) -> Array:
+def store(ref: Any, leading: tuple[Any, ...], rows: Array, columns: Array, values: Array) -> None:
+    mask = (rows < ref.shape[-2])[:, None] & (columns < ref.shape[-1])[None, :]
+    plt.store(ref.at[*leading, rows[:, None], columns[None, :]], values.astype(ref.dtype), mask=mask)
+
+
+def load_weights(weight: Any, expert: Array, outputs: Array, valid: Array, start: Array, count: int) -> Array:
     """An `[outputs, count]` block. Packed weights cross the memory bus packed, and are expanded in registers."""
     if not isinstance(weight, Packed):
-        return _load(weight, (expert,), outputs, valid, start, count)
+        return load(weight, (expert,), outputs, valid, start, count)
     per_word, (height, width) = FORMATS[weight.format].per_word, weight.block
-    words = _load(weight.words, (expert,), outputs, valid, lax.div(start, jnp.int32(per_word)), count // per_word)
-    blocks, first_block = lax.div(outputs, jnp.int32(height)), lax.div(start, jnp.int32(width))
-    return unpack(
-        weight.format, words, _load(weight.scales, (expert,), blocks, valid, first_block, max(1, count // width))
-    )
+    words = load(weight.words, (expert,), outputs, valid, div(start, per_word), count // per_word)
+    scales = load(weight.scales, (expert,), div(outputs, height), valid, div(start, width), max(1, count // width))
+    return unpack(weight.format, words, scales)

@@ -33,12 +33,15 @@ class Tiles:
         return len(self.pairing.pair)
 
 
+def count_tiles(tokens: int, k: int, num_experts: int, rows: int) -> int:
+    """At worst every expert ends with a tile of one row; and no expert has more rows than there are tokens."""
+    pairs = tokens * min(k, num_experts)
+    return min(pairs, (pairs + num_experts * (rows - 1)) // rows, num_experts * -(-tokens // rows))
+
+
 def plan_tiles(ids: Int[Array, "tokens k"], num_experts: int, rows: int) -> Tiles:
     """Tiles of `rows` rows, with room for the worst routing. A token's ids are distinct, or -1."""
-    tokens, k = ids.shape
-    pairs = tokens * min(k, num_experts)
-    # At worst every expert ends with a tile of one row; and no expert has more rows than there are tokens.
-    capacity = min(pairs, (pairs + num_experts * (rows - 1)) // rows, num_experts * -(-tokens // rows))
+    capacity = count_tiles(len(ids), ids.shape[1], num_experts, rows)
     pairing, sizes = sort_into_groups(ids, num_experts, num_rows=capacity * rows, align=rows)
     ends = jnp.cumsum(-(-sizes // rows))
     expert = (ends[:-1] <= jnp.arange(capacity)[:, None]).sum(1, dtype=jnp.int32)

@@ -1,6 +1,7 @@
 """Paged attention for Pallas's Triton lowering: one program serves one block of queries under one KV head."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +11,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
+from moe_jax.kernels.backend import PROGRAMS_TO_FILL_A_GPU
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.paged_attention.batch import PagedBatch, query_blocks
 from moe_jax.kernels.paged_attention.softmax import Running
 from moe_jax.kernels.paged_attention.variant import Pages, Variant
 
 _MIN_SIDE = 16  # Of a matmul in Triton.
+_MAX_SPLITS, _LEAST_SHARE = 32, 64  # A share is counted in keys.
 
 
 class _Blocks(NamedTuple):
@@ -52,14 +55,26 @@ def attend(
     group, value_dim = heads // kv_heads, variant.value_dim or dim
     blocks = _blocks(group, value_dim, q.dtype, one_token=batch.decode_only or chosen is not None)
     work = query_blocks(batch, tokens, blocks.tokens)
-    return pl.pallas_call(
-        functools.partial(_kernel, blocks=blocks, page_size=batch.page_size, variant=variant),
-        out_shape=jax.ShapeDtypeStruct((tokens, heads, value_dim), q.dtype),
-        grid=(len(work.length), kv_heads, pl.cdiv(group, blocks.heads)),
+    grid = len(work.length), kv_heads, pl.cdiv(group, blocks.heads)
+    reach = variant.window or variant.top_k or batch.page_table.shape[1] * batch.page_size
+    # A few decoding sequences would leave most of a GPU idle, so their keys are shared out among programs too.
+    splits = (
+        min(_MAX_SPLITS, PROGRAMS_TO_FILL_A_GPU // math.prod(grid), reach // _LEAST_SHARE) if batch.decode_only else 1
+    )
+    out: Any = jax.ShapeDtypeStruct((tokens, heads, value_dim), q.dtype)
+    if splits > 1:
+        out = Running._make(
+            jax.ShapeDtypeStruct((splits, tokens, heads, *rest), jnp.float32) for rest in ((), (), (value_dim,))
+        )
+    result = pl.pallas_call(
+        functools.partial(_kernel, blocks=blocks, page_size=batch.page_size, variant=variant, splits=max(1, splits)),
+        out_shape=out,
+        grid=(grid[0] * max(1, splits), *grid[1:]),
         compiler_params=plt.CompilerParams(num_warps=blocks.warps, num_stages=2),
         interpret=interpret,
         name="moe_paged_attention",
     )(work, batch.page_table, q, pages.keys, pages.values, sinks, chosen)
+    return result.merged().result().astype(q.dtype) if splits > 1 else result
 
 
 def _lanes(start: int, end: int) -> tuple[Array, Array]:
@@ -81,9 +96,11 @@ def _kernel(
     blocks: _Blocks,
     page_size: int,
     variant: Variant,
+    splits: int,
 ) -> None:
-    block, kv_head, head_block = pl.program_id(0), pl.program_id(1), pl.program_id(2)
-    group, dim, value_dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2], out_ref.shape[2]
+    block, share = (op(pl.program_id(0), jnp.int32(splits)) for op in (lax.div, lax.rem))
+    kv_head, head_block = pl.program_id(1), pl.program_id(2)
+    group, dim, value_dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2], variant.value_dim or q_ref.shape[2]
     length = work.length[block]
 
     @pl.when(length > 0)
@@ -119,9 +136,15 @@ def _kernel(
             return running.add(scores * variant.scale, visible, lambda w: einsum("qk,kd->qd", w.astype(v.dtype), v))
 
         lane, inside = parts[0]
-        sink = None if sinks_ref is None else plt.load(sinks_ref.at[head], mask=real, other=0.0)
+        sink = None if sinks_ref is None else plt.load(sinks_ref.at[head], mask=real, other=0.0).astype(jnp.float32)
+        sink = None if sink is None else jnp.where(share == 0, sink, -1e30)  # It counts once.
         steps = lax.div(end - start + (blocks.keys - 1), jnp.int32(blocks.keys))
-        out = lax.fori_loop(0, steps, add_keys, Running.start(row.shape, lane.size, sink)).result()
-        plt.store(
-            out_ref.at[token[:, None], head[:, None], lane], out.astype(out_ref.dtype), mask=real[:, None] & inside
-        )
+        first, last = (lax.div(steps * edge, jnp.int32(splits)) for edge in (share, share + 1))
+        running = lax.fori_loop(first, last, add_keys, Running.start(row.shape, lane.size, sink))
+        place, mask = (token[:, None], head[:, None], lane), real[:, None] & inside
+        if splits == 1:
+            plt.store(out_ref.at[place], running.result().astype(out_ref.dtype), mask=mask)
+        else:
+            plt.store(out_ref.peak.at[share, token, head], running.peak, mask=real)
+            plt.store(out_ref.total.at[share, token, head], running.total, mask=real)
+            plt.store(out_ref.values.at[share, *place], running.values, mask=mask)

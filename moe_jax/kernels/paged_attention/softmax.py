@@ -32,5 +32,11 @@ class Running(NamedTuple):
         weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(self.peak - peak)
         return Running(peak, self.total * decay + weights.sum(-1), self.values * decay[..., None] + mix(weights))
 
+    def merged(self) -> "Running":
+        """The whole, from states over separate keys that are stacked along the first axis."""
+        peak = self.peak.max(0)
+        decay = jnp.exp(self.peak - peak)
+        return Running(peak, (self.total * decay).sum(0), (self.values * decay[..., None]).sum(0))
+
     def result(self) -> Float[Array, "*queries dim"]:
         return self.values / jnp.where(self.total == 0, 1.0, self.total)[..., None]

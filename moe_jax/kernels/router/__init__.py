@@ -26,23 +26,32 @@ def route(
 
     A row's ids are distinct and in range whatever its logits, and ties go to the lower id.
     """
-    return _route(logits, bias, rule, kernels.backend(TRIAL, jnp.float32))
+    return _route(logits, bias, rule, kernels.backend(TRIAL, jnp.float32, "triton"), kernels.device)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _route(logits: Array, bias: Array | None, rule: Rule, backend: Backend) -> tuple[Array, Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
+def _route(logits: Array, bias: Array | None, rule: Rule, backend: Backend, device: jax.Device) -> tuple[Array, Array]:
     if backend == "xla":
         ids = xla.choose(logits, bias, rule)
         return ids, weigh(logits, ids, rule)
+    if backend == "triton":
+        from jax_triton import triton_call
+
+        from moe_jax.kernels.router import triton
+
+        capability = int(device.compute_capability.replace(".", ""))  # It would ask a driver, which may be absent.
+        return triton.route(logits, bias, rule, functools.partial(triton_call, compute_capability=capability))
     from moe_jax.kernels.router import pallas
 
     return pallas.route(logits, bias, rule, interpret=backend == "interpret")
 
 
 @_route.defjvp
-def _route_jvp(rule: Rule, backend: Backend, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+def _route_jvp(
+    rule: Rule, backend: Backend, device: jax.Device, primals: tuple, tangents: tuple
+) -> tuple[tuple, tuple]:
     logits, bias = primals
-    ids, weights = _route(logits, bias, rule, backend)
+    ids, weights = _route(logits, bias, rule, backend, device)
     _, change = jax.jvp(lambda z: weigh(z, ids, rule), (logits,), (tangents[0],))
     return (ids, weights), (np.zeros(ids.shape, jax.dtypes.float0), change)
 
@@ -51,7 +60,7 @@ def _trial(backend: Backend, dtype: np.dtype) -> list[tuple[Array, Array]]:
     rng = np.random.default_rng(0)
     logits, bias = rng.normal(size=(16, 120)).astype(dtype), rng.normal(-1, 0.1, 120).astype(dtype)
     logits[0] = 0  # Ties.
-    run = jax.jit(_route, static_argnums=(2, 3))
+    run = jax.jit(lambda *args: _route(*args, jax.local_devices()[0]), static_argnums=(2, 3))
     return [run(logits, None, Rule(6), backend), run(logits, bias, Rule(6, "sigmoid", True, 6, 3, 2.5), backend)]
 
 

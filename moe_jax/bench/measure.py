@@ -1,0 +1,155 @@
+"""Building and timing one case."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from moe_jax import balance
+from moe_jax.bench.skew import skewed_ids
+from moe_jax.checkpoint.skeleton import fill_randomly, pack_all, place
+from moe_jax.engine.cache.pages import free_bytes
+from moe_jax.errors import MoEJaxError
+from moe_jax.kernels.dense import compiler_options, project
+from moe_jax.moe.config import MoEConfig
+from moe_jax.moe.layer import MoE
+from moe_jax.moe.routing import Routing
+from moe_jax.moe.weights import ShapesOnly
+from moe_jax.quant.packed import FORMATS
+from moe_jax.tune import autotune
+from moe_jax.tune.timing import seconds_for
+
+
+class Case(NamedTuple):
+    """`tokens` are those of all ranks together."""
+
+    tokens: int
+    layout: str
+    exchange: str
+    kernels: str
+    format: str
+    num_slots: int | None
+    routing: str
+    gradients: bool
+
+
+class Ceiling(NamedTuple):
+    """What one device does at its best: a large dense matmul, and a sum over a large array."""
+
+    flops: float
+    bandwidth: float
+
+
+@functools.cache
+def measure_ceiling() -> Ceiling:
+    device = jax.local_devices()[0]
+    side, dtype, words = (1024, jnp.float32, 2**25) if device.platform == "cpu" else (8192, jnp.bfloat16, 2**29)
+    square, array = (
+        jax.random.normal(jax.random.key(0), (side, side), dtype),
+        jnp.ones((words // 1024, 1024), jnp.float32),
+    )
+    multiply = jax.jit(lambda x: project(x, x).astype(dtype))
+    read = jax.jit(lambda x: x.sum(1), compiler_options=compiler_options(device))
+    return Ceiling(2 * side**3 / seconds_for(lambda: multiply(square)), array.nbytes / seconds_for(lambda: read(array)))
+
+
+class _Steered(nnx.Module):
+    """The model's own router does all its work, and then its ids are replaced."""
+
+    def __init__(self, router: Any, ids: Any) -> None:
+        self.router, self.ids = router, nnx.Variable(ids, dims=(None, None))
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array) -> Routing:
+        return self.router(x, mask=mask)._replace(ids=self.ids[...])
+
+
+def _forward(layer: MoE, x: jax.Array) -> jax.Array:
+    return layer(x)
+
+
+def _backward(layer: MoE, x: jax.Array) -> Any:
+    graph, params, rest = nnx.split(layer, nnx.Param, ...)  # type: ignore[misc]
+    return jax.grad(lambda params, x: (nnx.merge(graph, params, rest)(x).astype(jnp.float32) ** 2).sum(), (0, 1))(
+        params, x
+    )
+
+
+def _check_memory(needed: int, layer: MoE) -> None:
+    if needed > (free := free_bytes(layer.runtime.partition)):
+        raise MoEJaxError(f"It needs {needed / 1e9:,.1f} GB on each device, and {free / 1e9:,.1f} GB are free.")
+
+
+def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int, *, tune: bool) -> dict[str, Any]:
+    """It raises `MoEJaxError` for a case that cannot run, by the layer's own rules, or that would not fit."""
+    dtype = "bfloat16" if case.format in FORMATS else case.format
+    options = {"layout": case.layout, "exchange": case.exchange, "kernels": case.kernels, "num_slots": case.num_slots}
+    layer = MoE(config, rngs=ShapesOnly(), dtype=dtype, **options)  # type: ignore[arg-type]
+    pack_all(layer, case.format if case.format in FORMATS else None)
+    layer.runtime.check_devices()
+    partition, layout, row = layer.runtime.partition, layer.layout, config.hidden_size * jnp.dtype(dtype).itemsize
+    whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(layer))
+    weights = whole // (partition.size("replica") * layout.fsdp)
+    _check_memory(2 * weights + 4 * case.tokens * row // partition.size("tokens"), layer)  # Making them takes room too.
+    if tune:
+        autotune(layer, [-(-case.tokens // partition.size("tokens"))])
+    fill_randomly(place(layer))
+
+    sharding = partition.sharding("tokens" if case.tokens % partition.size("tokens") == 0 else None)
+    x = jax.jit(
+        lambda: jax.random.normal(jax.random.key(0), (case.tokens, config.hidden_size), dtype), out_shardings=sharding
+    )()
+    if isinstance(skew, np.ndarray) or skew != "router":
+        ids = skewed_ids(skew, case.tokens, config.num_experts, config.top_k, layout.ep)
+        layer.router = _Steered(layer.router, jax.device_put(ids, sharding))
+    else:
+        ids = np.asarray(layer.router(x, mask=jnp.ones(len(x), bool)).ids)
+    counts = np.bincount(ids.ravel(), minlength=config.num_experts)
+    if case.num_slots:
+        balance.apply(layer, balance.plan(counts, case.num_slots, layout.ep))
+
+    run = jax.jit(_backward if case.gradients else _forward, compiler_options=compiler_options(partition.device))
+    program = run.lower(layer, x).compile()
+    if memory := program.memory_analysis():
+        _check_memory(memory.temp_size_in_bytes + memory.output_size_in_bytes, layer)
+    seconds = seconds_for(lambda: program(layer, x), repeats)
+    if not all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(program(layer, x))):
+        raise FloatingPointError("The result is not finite.")
+    return _rates(config, case, layer, counts, seconds, row)
+
+
+def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, seconds: float, row: int) -> dict[str, Any]:
+    """The work that no implementation could avoid, over the time taken. Backward counts as two forward passes."""
+    layout, passes = layer.layout, 3 if case.gradients else 1
+    slots = np.asarray(balance.split(counts, placement := balance.placement_of(layer)))[0]
+    experts, others = (
+        sum(x.nbytes for x in jax.tree.leaves(part)) for part in (layer.experts, (layer.shared_experts, layer.router))
+    )
+    width = 3 * (config.top_k * config.intermediate_size + config.shared_intermediate_size) + config.num_experts
+    flops = passes * 2 * case.tokens * config.hidden_size * width
+    moved = passes * (layout.dp * layout.fsdp * (experts * (slots > 0).mean() + others) + 2 * case.tokens * row)
+    ceiling, devices = (
+        measure_ceiling(),
+        1 if layer.runtime.kernels.on_cpu else layout.num_devices,
+    )  # Simulated ones share a CPU.
+    return {
+        "latency_ms": seconds * 1e3,
+        "tflops": flops / seconds / 1e12,
+        "gb_per_second": float(moved / seconds / 1e9),
+        "share_of_ceiling": float(max(flops / ceiling.flops, moved / ceiling.bandwidth) / seconds / devices),
+        "rank_imbalance": float(balance.imbalance(counts, placement)[0]),
+    }
+
+
+def shrink(config: MoEConfig, **sizes: int | None) -> MoEConfig:
+    """Other sizes. The shared experts keep their number."""
+    given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
+    shared = (
+        config.shared_intermediate_size
+        // config.intermediate_size
+        * given.get("intermediate_size", config.intermediate_size)
+    )
+    return dataclasses.replace(config, **given, shared_intermediate_size=shared)

@@ -1,0 +1,89 @@
+"""Into the tiles' order and out of it, each in one launch, for Pallas's Triton lowering."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.grouped_matmul.choice import Choice
+from moe_jax.kernels.grouped_matmul.pallas import div, lanes, launch, load
+from moe_jax.kernels.grouped_matmul.tiles import Tiles, count_tiles
+from moe_jax.kernels.pairing import Pairing
+
+MAX_SORTED = 2**19  # Pairs times experts. Every program reads all the pairs, so larger steps are sorted by XLA.
+_BLOCK = 128
+
+
+def plan_tiles(ids: Int[Array, "tokens k"], num_experts: int, choice: Choice) -> Tiles:
+    """A counting sort with a program for each expert, and one more that marks what is left over."""
+    capacity = count_tiles(len(ids), ids.shape[1], num_experts, choice.rows)
+    out = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in (ids.size, capacity * choice.rows, capacity, 1)]
+    kernel = functools.partial(_sort_kernel, experts=num_experts, rows=choice.rows)
+    row, pair, expert, occupied = launch(kernel, "moe_sort", out, (num_experts + 1,), choice._replace(stages=1), 4)(
+        ids.ravel()
+    )
+    return Tiles(Pairing(row.reshape(ids.shape), pair), expert, occupied[0], choice.rows)
+
+
+def _sort_kernel(
+    ids_ref: Any, row_ref: Any, pair_ref: Any, expert_ref: Any, occupied_ref: Any, *, experts: int, rows: int
+) -> None:
+    own, pairs, expert = pl.program_id(0), ids_ref.shape[0], lanes(0, pl.next_power_of_2(experts))
+    is_last, width = own == experts, min(_BLOCK, 4096 // expert.size)
+
+    def read(block: Array, size: int) -> tuple[Array, Array]:
+        return (pair := lanes(block, size)), plt.load(ids_ref.at[pair], mask=pair < pairs, other=-2)
+
+    def count(block: Array, sizes: Array) -> Array:
+        return sizes + (read(block, width)[1][:, None] == expert[None, :]).astype(jnp.int32).sum(0)
+
+    spans = div(lax.fori_loop(0, pl.cdiv(pairs, width), count, jnp.zeros_like(expert)) + (rows - 1), rows)
+    first = jnp.where(expert < own, spans, 0).sum()
+    end = jnp.where(is_last, expert_ref.shape[0], jnp.where(expert <= own, spans, 0).sum())
+
+    def place(block: Array, next_row: Array) -> Array:
+        pair, ids = read(block, _BLOCK)
+        mine = (ids == own).astype(jnp.int32)
+        row = next_row + jnp.cumsum(mine) - 1
+        plt.store(row_ref.at[pair], jnp.where(is_last, -1, row), mask=ids == jnp.where(is_last, -1, own))
+        plt.store(pair_ref.at[jnp.where(ids == own, row, pair_ref.shape[0])], pair, mask=ids == own)
+        return next_row + mine.sum()
+
+    def fill(ref: Any, start: Array, stop: Array, value: Array | int) -> None:
+        def one_block(block: Array, _: None) -> None:
+            index = start + lanes(block, _BLOCK)
+            plt.store(ref.at[index], jnp.full(_BLOCK, value, jnp.int32), mask=index < stop)
+
+        lax.fori_loop(0, div(stop - start + (_BLOCK - 1), _BLOCK), one_block, None)
+
+    fill(pair_ref, lax.fori_loop(0, pl.cdiv(pairs, _BLOCK), place, first * rows), end * rows, -1)
+    fill(expert_ref, first, end, jnp.minimum(own, experts - 1))
+    fill(occupied_ref, jnp.int32(0), is_last.astype(jnp.int32), first)
+
+
+def combine(
+    rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"], choice: Choice
+) -> Float[Array, "tokens d"]:
+    """Each token's weighted sum of its rows. Choices that are another rank's read nothing."""
+    block = min(1024, pl.next_power_of_2(rows.shape[1]), 8192 // pl.next_power_of_2(weights.shape[1]))
+    out, grid = (
+        jax.ShapeDtypeStruct((len(weights), rows.shape[1]), rows.dtype),
+        (len(weights), pl.cdiv(rows.shape[1], block)),
+    )
+    return launch(functools.partial(_combine_kernel, block=block), "moe_combine", out, grid, choice, 4)(
+        rows, pairing.row, weights
+    )
+
+
+def _combine_kernel(rows_ref: Any, row_ref: Any, weights_ref: Any, out_ref: Any, *, block: int) -> None:
+    token, part, k = pl.program_id(0), pl.program_id(1), row_ref.shape[1]
+    choice, column = lanes(0, pl.next_power_of_2(k)), lanes(part, block)
+    row = plt.load(row_ref.at[token, choice], mask=choice < k, other=-1)
+    weights = plt.load(weights_ref.at[token, choice], mask=row >= 0, other=0.0)
+    total = (load(rows_ref, (), row, row >= 0, part * block, block).astype(jnp.float32) * weights[:, None]).sum(0)
+    plt.store(out_ref.at[token, column], total.astype(out_ref.dtype), mask=column < out_ref.shape[1])

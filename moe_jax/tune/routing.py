@@ -1,0 +1,21 @@
+"""Made-up routing that is shaped like the real thing."""
+
+import numpy as np
+
+from moe_jax.errors import check_choice
+
+KINDS = ("random", "balanced")
+
+
+def dummy_ids(tokens: int, top_k: int, slots: int, local: range, kind: str = "random") -> np.ndarray:
+    """What a rank receives: each row has `top_k` distinct slots, of which as many as possible are its own."""
+    check_choice("routing", kind, KINDS)
+    rng, inside = np.random.default_rng(0), min(top_k, len(local))
+
+    def pick(options: np.ndarray, count: int) -> np.ndarray:
+        if kind == "random":
+            return options[rng.random((tokens, len(options))).argsort(1)[:, :count]]
+        return options[np.arange(tokens * count).reshape(tokens, count) % max(1, len(options))]
+
+    others = np.setdiff1d(np.arange(slots), local)
+    return np.concatenate([pick(np.array(local), inside), pick(others, top_k - inside)], 1).astype(np.int32)

@@ -1,0 +1,107 @@
+"""The autotuner and its table."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax import MoEConfig, MoEJaxError
+from moe_jax.kernels import grouped_matmul, tuned
+from moe_jax.kernels.grouped_matmul import Choice, Problem, choose, tuning_key
+from moe_jax.moe import experts
+from moe_jax.tune import autotune, search
+from moe_jax.tune.__main__ import main
+from moe_jax.tune.routing import KINDS, dummy_ids
+from tests import oracle
+from tests.helpers import FIXTURES, arrays, assert_close, kernels, make_layer
+
+PROBLEM = Problem(64, 2, 4, 8, 256, 128, "bfloat16", "fp8 128x128")
+RIGHT = jnp.arange(1.0, 5)
+
+
+@pytest.fixture(autouse=True)
+def new_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path))
+    tuned._table.cache_clear()
+    yield tuned._table.cache_clear
+    tuned._table.cache_clear()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("slots", "local"), [(128, range(6, 8)), (128, range(32, 48)), (4, range(4))])
+def test_dummy_rows_have_distinct_ids_and_as_many_local_ones_as_can_be(kind, slots, local):
+    ids = dummy_ids(64, 4, slots, local, kind)
+    assert all(len(set(row) & set(range(slots))) == 4 for row in ids)
+    assert (np.isin(ids, local).sum(1) == min(4, len(local))).all()
+    assert kind == "random" or np.ptp(np.bincount(ids.ravel())[local]) == 0
+
+
+def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_process, monkeypatch):
+    layer, x = make_layer(MoEConfig(16, 8, 8, 2), layout="dep2"), np.random.default_rng(0).normal(size=(12, 16))
+    monkeypatch.setattr(search, "pick_fastest", lambda *args, real=search.pick_fastest: (1, real(*args)[1]))
+    (result,) = autotune(layer, [6, 7])
+    assert (result.rows, result.choice) == (14, Choice("xla", 4))
+    assert 0 < result.seconds < np.inf
+    new_process()
+    monkeypatch.setattr(search, "_search", None)
+    assert autotune(layer, [6])[0].seconds is None
+    used = []
+    monkeypatch.setattr(
+        experts, "gated_mlp", lambda mode, *a: used.append(mode.choice) or grouped_matmul.gated_mlp(mode, *a)
+    )
+    assert_close(layer(x), oracle.moe(layer.config, arrays(layer), x)[0])
+    assert used == [result.choice]
+
+
+def test_the_command_tunes_for_a_layout_that_is_not_here(capsys):
+    main(["--model", str(FIXTURES / "gpt_oss_mxfp4"), "--layout", "dp128-dep4", "--tokens", "1"])
+    assert capsys.readouterr().out.split()[-5:-3] == ["xla", "4"]
+
+
+def test_every_setting_has_an_entry_of_its_own(new_process, monkeypatch):
+    changes = [{}, {"dtype": "float16"}, {"storage": "int4 1x32"}, {"storage": "fp8 128x64"}, {"tokens": 128}]
+    cases = [(PROBLEM._replace(**change), "dep2") for change in changes] + [(PROBLEM, "tep2")]
+    for rows, (problem, layout) in enumerate(cases, 100):
+        tuned.store(tuning_key(problem, kernels("xla"), layout), Choice("xla", rows)._asdict())
+    tuned.store(tuning_key(PROBLEM, kernels("xla"), "dep2") | {"device": "H100"}, Choice("xla", 1)._asdict())
+    new_process()
+    assert [choose(problem, kernels("xla"), layout).rows for problem, layout in cases] == list(range(100, 106))
+    assert choose(PROBLEM._replace(tokens=127), kernels("xla"), "dep2").rows == 100
+    monkeypatch.setattr(jax, "__version__", "99")
+    assert choose(PROBLEM, kernels("xla"), "dep2").rows < 100
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: "", lambda text: text[:40], lambda text: text.replace('"rows": 7', '"rows": 0')]
+)
+def test_a_damaged_entry_is_dropped_with_a_warning_and_two_writers_keep_theirs(new_process, tmp_path, caplog, damage):
+    for name, rows in (("a", 7), ("b", 8), ("c", 9)):
+        tuned._table().clear()  # As if this writer had read the folder before the others wrote.
+        tuned.store({"name": name}, {"rows": rows})
+    path = next(path for path in tmp_path.rglob("*.json") if json.loads(path.read_text())["key"]["name"] == "a")
+    path.write_text(damage(path.read_text()))
+    new_process()
+    assert [tuned.find({"name": name}) for name in "abc"] == [None, {"rows": 8}, {"rows": 9}]
+    assert "ignored until it is tuned again" in caplog.text
+
+
+def test_only_a_right_candidate_is_timed_or_chosen():
+    programs = [lambda: RIGHT * 0, lambda: RIGHT * jnp.nan, lambda: 1 / 0, lambda: RIGHT]
+    assert search.pick_fastest(programs, RIGHT, programs.index) == (3, [np.inf] * 3 + [3])
+    with pytest.raises(MoEJaxError, match="No way of running the experts matched"):
+        search.pick_fastest(programs[:3], RIGHT, programs.index)
+
+
+def test_hosts_agree_whatever_their_timings_and_their_disks(new_process, monkeypatch):
+    programs, timings = [lambda: RIGHT, lambda: RIGHT + 0], [[1.0, 1.3], [1.5, 1.0]]
+    for host in (0, 1):
+        monkeypatch.setattr(
+            search.hosts, "gather", lambda own, h=host: [own, timings[1]] if h == 0 else [timings[0], own]
+        )
+        assert search.pick_fastest(programs, RIGHT, lambda p, h=host: timings[h][programs.index(p)])[0] == 1
+    monkeypatch.setattr(search.hosts, "gather", lambda own: [{}, own])  # Only the second host's disk is warm.
+    tuned.store({"name": "a"}, {"rows": 7})
+    new_process()
+    assert tuned.find({"name": "a"}) is None
