@@ -55,7 +55,7 @@ def compile_for(layout, lower):
     ):
         compiled = lower().compile(compiler_options={"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
         found = [
-            (path, re.search(r"\.entry (moe_[a-z_]*?)(_mosaic_gpu_kernel|_*\d|\()", path.read_text()))
+            (path, re.search(r"\.entry \w*?(moe_[a-z_]*?)(_mosaic_gpu_kernel|_kernel|_*\d|\()", path.read_text()))
             for path in Path(dump).glob("*.ptx")
         ]
         kernels = [Kernel(entry[1], spilled_bytes(path), path.read_text()) for path, entry in found if entry]

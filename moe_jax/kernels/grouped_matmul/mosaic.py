@@ -31,6 +31,8 @@ def matmul(
     (_, width, depth), height = projections[0].weight.shape, tiles.rows
     # One warpgroup's registers hold 128 x 128 sums.
     outputs = 64 if width % choice.outputs or height * choice.outputs * len(projections) > 128 * 128 else choice.outputs
+    if projections[0].bias is not None and height * outputs * len(projections) == 128 * 128:
+        outputs //= 2  # The biases need registers too.
     blocks = width // outputs
 
     def body(

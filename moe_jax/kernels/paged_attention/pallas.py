@@ -91,8 +91,7 @@ def _kernel(
     values_ref: Any,
     sinks_ref: Any,
     chosen_ref: Any,
-    out_ref: Any,
-    *,
+    *outputs: Any,
     blocks: _Blocks,
     page_size: int,
     variant: Variant,
@@ -143,8 +142,9 @@ def _kernel(
         running = lax.fori_loop(first, last, add_keys, Running.start(row.shape, lane.size, sink))
         place, mask = (token[:, None], head[:, None], lane), real[:, None] & inside
         if splits == 1:
-            plt.store(out_ref.at[place], running.result().astype(out_ref.dtype), mask=mask)
+            plt.store(outputs[0].at[place], running.result().astype(outputs[0].dtype), mask=mask)
         else:
+            out_ref = Running._make(outputs)
             plt.store(out_ref.peak.at[share, token, head], running.peak, mask=real)
             plt.store(out_ref.total.at[share, token, head], running.total, mask=real)
             plt.store(out_ref.values.at[share, *place], running.values, mask=mask)
