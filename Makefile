@@ -25,11 +25,11 @@ lint: setup
 
 # Compile for absent H100s with the locked JAX and CUDA 13.
 test-h100: .venv-h100/installed
-	.venv-h100/bin/python $(PYTEST) -m "h100 and not matrix"
+	.venv-h100/bin/python $(PYTEST) -m "h100 and not matrix and not full_size"
 
 # The same with the oldest supported JAX and CUDA 12, then the jax-triton router.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix"
+	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix and not full_size"
 	.venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 	TRITON_INTERPRET=1 .venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 

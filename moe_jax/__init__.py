@@ -1,6 +1,6 @@
 """Mixture-of-experts models on JAX meshes: a Flax layer, the models built from it, and an engine that runs them."""
 
-from moe_jax import balance, tune
+from moe_jax import balance, train, tune
 from moe_jax.checkpoint.load import load
 from moe_jax.engine.llm import LLM
 from moe_jax.engine.params import SamplingParams
@@ -21,6 +21,7 @@ __all__ = [
     "balance",
     "load",
     "simulate_devices",
+    "train",
     "tune",
 ]
 __version__ = "0.1.0"

@@ -26,6 +26,7 @@ from moe_jax.sizing.gpus import MEMORY_FRACTION
 
 logger = logging.getLogger("moe_jax")
 
+MODEL_FLAGS = ("layout", "exchange", "kernels", "dtype", "quantize", "random_weights", "num_layers", "num_slots")
 NESTED_FLAGS = {
     "kv_cache_tokens": ("kv_cache", "max_tokens"),
     "kv_cache_manager": ("kv_cache", "manager"),
@@ -75,25 +76,33 @@ def run(main: Callable[[], None]) -> NoReturn:
     sys.exit(0)
 
 
-def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
-    group = parser.add_argument_group("model and engine (a flag overrides --config)")
+def add_model_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("model")
     group.add_argument(
         "--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
     )
-    group.add_argument(
-        "--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}"
-    )
-    group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2, dp2-dep4 or single")
+    group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2, fsdp2-dep4 or single")
     group.add_argument("--exchange", help=", ".join(EXCHANGES))
     group.add_argument("--kernels", help=", ".join(backend.CHOICES))
     group.add_argument("--dtype", help=", ".join(["auto", *DTYPES]))
     group.add_argument("--quantize", help=f"pack the weights as they are read: {', '.join(QUANTIZERS)}")
     group.add_argument("--random-weights", action="store_true", default=None, help="make weights up; a preset has none")
-    group.add_argument("--kv-cache-manager", metavar="NAME", help="auto, v1, v2")
+    group.add_argument("--num-layers", type=int, metavar="N", help="keep only the first N layers")
+    group.add_argument(
+        "--num-slots", type=int, metavar="N", help="expert slots over all ranks; spare ones hold replicas"
+    )
+
+
+def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
+    add_model_flags(parser)
+    group = parser.add_argument_group("engine (any flag overrides --config)")
+    group.add_argument(
+        "--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}"
+    )
+    group.add_argument("--adapter", metavar="FOLDER", help="the --output of python -m moe_jax.finetune")
     group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
+    group.add_argument("--kv-cache-manager", metavar="NAME", help="auto, v1, v2")
     for flag, text in {
-        "--num-layers": "keep only the first N layers",
-        "--num-slots": "expert slots over all ranks; spare ones hold replicas",
         "--layer-updates-per-iter": "layers to rebalance after each step (0)",
         "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens})",
         "--max-batch-size": f"sequences at once on each rank ({defaults.max_batch_size})",

@@ -10,7 +10,7 @@ from flax import nnx
 import moe_jax
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul import Choice, Mode, matmul
-from moe_jax.moe.slots import SlotTables
+from moe_jax.moe.slots import Table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GRANITE = FIXTURES / "granite"
@@ -37,7 +37,7 @@ def assert_close(actual, wanted, tolerance=1e-5):
 
 
 def variables(module):
-    flat = nnx.to_flat_state(nnx.state(module, nnx.Not(SlotTables)))
+    flat = nnx.to_flat_state(nnx.state(module, nnx.Not(Table)))
     return {".".join(map(str, path)): variable for path, variable in flat}
 
 

@@ -36,7 +36,7 @@ def test_what_cannot_run_is_skipped_with_the_layers_own_reason(sweep, capsys):
 def test_spare_slots_level_a_hot_rank_with_gradients(sweep):
     rows = sweep(
         "--num-experts 8 --top-k 2 --tokens 256 999999999 "
- "--layout dep4 --routing hot_rank --num-slots 12 --mode gradients"
+        "--layout dep4 --routing hot_rank --num-slots 12 --mode gradients"
     )
     assert rows["results"][0]["rank_imbalance"] < 1.1
     assert "GB are free" in rows["results"][1]["reason"]

@@ -8,7 +8,7 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError, fit
 from moe_jax.catalog import recipes
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, variables
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_parameter_counts_are_the_publishers(report, preset, billions, within):
     ("name", "layout"), [("kimi_k25_int4", "dep4"), ("deepseek_v3_fp8", "ttp2"), ("glm_5", "tep2")]
 )
 def test_weight_bytes_are_those_of_the_loaded_model(report, name, layout):
-    leaves = jax.tree.leaves(moe_jax.load(FIXTURES / name, layout=layout))
+    leaves = jax.tree.leaves(variables(moe_jax.load(FIXTURES / name, layout=layout)))
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
     assert report(FIXTURES / name / "config.json", "--layout", layout)["weight_bytes_per_device"] == held
 

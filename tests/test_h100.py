@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 
@@ -23,6 +24,7 @@ from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.estimate import estimate
 from moe_jax.sizing.gpus import GPUS
+from moe_jax.train.step import Batch, TrainConfig, lower_train_step
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s, stack
 
 pytestmark = pytest.mark.h100
@@ -178,3 +180,25 @@ def test_the_layers_gradient_compiles_over_the_ragged_exchange():
     program = compile_function(lambda _, *args: gradient(*args), layer, array(1024, 512), layout="dep8")
     assert_no_spills(program, "router", "grouped_matmul", "input_gradient", "weight_gradient")
     assert program.count("ragged-all-to-all") == 4
+
+
+@pytest.mark.parametrize("layers", [1, pytest.param(48, marks=pytest.mark.full_size)])
+def test_a_training_step_of_qwen3_compiles_through_our_gradient_kernels(layers):
+    layout, config = on_h100s("dep16"), open_source("qwen3-30b-a3b", layers).config
+    model = place(
+        skeleton(config, Runtime(layout, jnp.dtype("bfloat16"), jnp.dtype("float32"), "auto", "auto", 16_384))
+    )
+    optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, optax.adamw(1e-5), wrt=nnx.Param), model)
+    ids = array(16, 4096, dtype=jnp.int32)
+    batch, options = Batch(ids, array(16, 4096, dtype=bool), ids, ids), TrainConfig(balance_loss=0.001, clip_norm=1)
+    program = compile_for(layout, lambda: lower_train_step(model, optimizer, options, batch))
+    assert_no_spills(program, "grouped_matmul", "input_gradient", "weight_gradient")
+    memory = program.memory
+    total = (
+        memory.argument_size_in_bytes
+        + memory.temp_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+    )
+    print(f"{memory.argument_size_in_bytes / 1e9:.1f} GB of arguments, {total / 1e9:.1f} GB in all")
+    assert total < 78e9

@@ -1,9 +1,9 @@
 """Copying weights between two models of the same shapes, whatever their layouts, placements and float types."""
 
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.balance.moving import slots_of
@@ -49,7 +49,10 @@ def copy_weights(source: Model, target: Model) -> None:
             index = first_rows(given_rows)[wanted_rows]
 
         def copy(new: Any, old: Any, index: np.ndarray | None = index) -> Any:
-            new = new if index is None else _take(new, index)
+            if index is not None:
+                own = new.sharding
+                own = own.update(spec=jax.P(None, *own.spec[1:])) if isinstance(own, jax.NamedSharding) else own
+                new = take_rows(new, index, own)
             return jax.device_put(
                 new.astype(old.dtype) if new.dtype != old.dtype else new, old.sharding, may_alias=False
             )
@@ -59,11 +62,14 @@ def copy_weights(source: Model, target: Model) -> None:
         )
 
 
-@jax.jit
-def _take(x: jax.Array, index: np.ndarray) -> jax.Array:
-    sharding = jax.typeof(x).sharding
-    explicit = sharding.update(spec=jax.P(None, *sharding.spec[1:])) if sharding.mesh.explicit_axes else None
-    return jnp.asarray(x).at[index].get(out_sharding=explicit)
+def take_rows(x: jax.Array, index: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    return _taker(sharding)(x, index)
+
+
+@functools.cache
+def _taker(sharding: jax.sharding.Sharding) -> Any:
+    explicit = sharding if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes else None
+    return jax.jit(lambda x, index: x.at[index].get(out_sharding=explicit), out_shardings=sharding)
 
 
 def _form(model: Model, site: Site | None) -> str:

@@ -10,7 +10,9 @@ from moe_jax.checkpoint.shards import read_weight
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import open_tensors
+from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.files import PathName
 from moe_jax.models.decoder import Model
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
 from moe_jax.moe.slots import first_placement
@@ -33,6 +35,7 @@ def load(
     moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
     num_slots: int | None = None,
     replica_split: str = "auto",
+    adapter: PathName | None = None,
     random_weights: bool = False,
     num_layers: int | None = None,
     progress: bool = False,
@@ -45,6 +48,7 @@ def load(
         dtype: The compute type. `auto` is the checkpoint's.
         param_dtype: The type of the weights that are not packed. By default, `dtype`.
         quantize: `fp8` or `int4`, to pack an unquantised checkpoint as it is read.
+        adapter: A folder of training checkpoints, whose last step is put over the weights.
         random_weights: Make up weights of the right shapes and formats, the same each time.
         num_layers: Keep only this many of the first layers.
         progress: Show a bar on stderr.
@@ -59,6 +63,9 @@ def load(
     placed = first_placement(opened.config.moe.num_experts, runtime.layout.ep, num_slots)
     slot_to_expert = np.arange(opened.config.moe.num_experts) if placed is None else placed
     runtime.check_devices()
+    trained = None if adapter is None else Checkpoints(adapter, read_only=True)
+    if trained:
+        trained.extra()  # A fault shows before the weights are read.
     if random_weights:
         fill_randomly(place(model), progress)
     else:
@@ -69,6 +76,9 @@ def load(
         for site, view in track(views, "Loading weights", progress):
             site.variable.set_value(read_weight(view, site.variable.get_value()))
     model.folder, model.model_type = opened.folder, opened.fields["model_type"]
+    if trained:
+        with trained:
+            trained.restore(model)
     return model
 
 

@@ -26,12 +26,12 @@ class Matcher:
 
     def view(self, path: str, shape: tuple[int, ...]) -> View:
         """The stored values of the weight at `path`."""
-        place = self._find(path)
+        place = self.find(path)
         return _part(self._whole(place, (), shape), place.part)
 
     def expert_views(self, path: str, shape: tuple[int, ...]) -> list[View]:
         """The same for a weight whose first axis is the experts: one view for each."""
-        place, (count, *each) = self._find(path), shape
+        place, (count, *each) = self.find(path), shape
         if "{expert}" in place.name:
             places = (place._replace(name=place.name.replace("{expert}", str(e))) for e in range(count))
             views = [self._whole(one, (), tuple(each)) for one in places]
@@ -71,7 +71,7 @@ class Matcher:
     def _exists(self, place: Stored) -> bool:
         return any(place.name.replace("{expert}", "0") + end in self._tensors for end in ("", "_packed", "_blocks"))
 
-    def _find(self, path: str) -> Stored:
+    def find(self, path: str) -> Stored:
         places = self._places(path)
         return next(filter(self._exists, places), places[0])
 
@@ -121,12 +121,16 @@ def _check_shape(name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) ->
         raise MoEJaxError(f"Tensor {name} has shape {stored}, but config.json calls for {wanted}.")
 
 
+def rows_of_part(part: str, half: int) -> slice:
+    return {"first_half": np.s_[:half], "second_half": np.s_[half:], "even": np.s_[::2], "odd": np.s_[1::2]}[part]
+
+
 def _part(view: View, part: str | None) -> View:
     """Half of the outputs of one matrix or bias."""
     if part is None:
         return view
     half = len(view) // 2
-    rows = {"first_half": np.s_[:half], "second_half": np.s_[half:], "even": np.s_[::2], "odd": np.s_[1::2]}[part]
+    rows = rows_of_part(part, half)
     if not isinstance(view, Packed):
         return view[rows]
     height = 1 if rows.step else math.gcd(view.block[0], half)  # Blocks must not straddle the two parts.

@@ -12,7 +12,7 @@ from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.slots import SlotTables
+from moe_jax.moe.slots import Table
 from moe_jax.moe.weights import ShapesOnly, for_each_expert, packed_shapes
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed, random_packed
@@ -37,7 +37,7 @@ class Site(NamedTuple):
 def sites(model: nnx.Module) -> Iterator[Site]:
     for path, module in nnx.iter_modules(model):
         for name, value in list(vars(module).items()):
-            if isinstance(value, nnx.Variable) and not isinstance(value, SlotTables):
+            if isinstance(value, nnx.Variable) and not isinstance(value, Table):
                 yield Site(".".join(map(str, (*path, name))), module, name)
 
 
@@ -56,12 +56,12 @@ def pack_all[M: (Model, MoE)](model: M, format: str | None) -> M:
 
 
 def place[M: (Model, MoE)](model: M) -> M:
-    """Give a skeleton's shapes their shardings. Its slot tables go to the devices, unless those are absent."""
+    """Give a skeleton's shapes their shardings. Its tables go to the devices, unless those are absent."""
     partition = model.runtime.partition
     for _, variable in nnx.to_flat_state(nnx.state(model)):
         value = variable.get_value()
         sharding = partition.sharding(*variable.dims)
-        if isinstance(variable, SlotTables) and partition.device in jax.local_devices():
+        if isinstance(variable, Table) and partition.device in jax.local_devices():
             variable.set_value(hosts.put(value, sharding))
         else:
             variable.set_value(

@@ -16,7 +16,7 @@ from moe_jax.models.families.family import Fields
 
 type SourceName = str | os.PathLike[str]
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ def open_source(name: SourceName, num_layers: int | None = None) -> Source:
     elif preset:
         folder, path = None, preset
     elif isinstance(name, str) and text.count("/") == 1 and not text.startswith((".", "/", "~")):
-        folder, hub_id = _download(text, _SMALL_FILES), text
+        folder, hub_id = _download(text, SMALL_FILES), text
         path = folder / "config.json"
     else:
         raise MoEJaxError(

@@ -13,7 +13,7 @@ from moe_jax.checkpoint.source import Source
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ["BF16", "F16", "F32", "F64"]
 _DTYPES: dict[str, Any] = {
     **dict(zip(FLOATS, (jnp.bfloat16, np.float16, np.float32, np.float64), strict=True)),
@@ -41,7 +41,7 @@ def open_tensors(source: Source) -> dict[str, Tensor]:
     source.fetch(names)
     if names == [_SINGLE] and not (source.folder / _SINGLE).exists():
         raise MoEJaxError(
-            f"{source.folder} has neither {_SINGLE} nor {_INDEX}. Pickle files (.bin, .pt) are never read, because "
+            f"{source.folder} has neither {_SINGLE} nor {INDEX}. Pickle files (.bin, .pt) are never read, because "
             "they can run code: convert them to safetensors."
         )
     tensors: dict[str, Tensor] = {}
@@ -53,15 +53,15 @@ def open_tensors(source: Source) -> dict[str, Tensor]:
 
 
 def _file_names(folder: Path) -> list[str]:
-    if (folder / _SINGLE).exists() or not (folder / _INDEX).exists():
+    if (folder / _SINGLE).exists() or not (folder / INDEX).exists():
         return [_SINGLE]
-    index = read_json(folder / _INDEX).get("weight_map")
+    index = read_json(folder / INDEX).get("weight_map")
     if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
-        raise MoEJaxError(f"{folder / _INDEX} must have a 'weight_map' from tensor names to file names.")
+        raise MoEJaxError(f"{folder / INDEX} must have a 'weight_map' from tensor names to file names.")
     for name in index.values():
         # Judged by name, since the hub's cache is made of links that lead out of the folder.
         if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise MoEJaxError(f"{folder / _INDEX} points outside its folder, at {name!r}.")
+            raise MoEJaxError(f"{folder / INDEX} points outside its folder, at {name!r}.")
     return sorted({Path(name).as_posix() for name in index.values()})
 
 
@@ -70,7 +70,7 @@ def _read_file(path: Path) -> list[Tensor]:
         with safetensors.safe_open(path, framework="numpy"):  # Checks the header against the file's length.
             data = np.asarray(np.memmap(path, np.uint8, mode="r"))
     except FileNotFoundError:
-        raise MoEJaxError(f"{path} is missing, though {_INDEX} lists it.") from None
+        raise MoEJaxError(f"{path} is missing, though {INDEX} lists it.") from None
     except (safetensors.SafetensorError, OSError) as error:
         raise MoEJaxError(f"{path} is cut off or is not a safetensors file ({error}). Download it again.") from None
     # The library's own reader copies whole slices, and has no NumPy type for 8-bit floats.

@@ -68,7 +68,7 @@ class PromptReader:
         several = _as_list(conversations, "conversations")
         several = [several] if several and isinstance(several[0], Mapping) else several
         for i, conversation in enumerate(several):
-            _check_conversation(i, conversation)
+            check_conversation(f"Conversation {i}", conversation)
         texts = [self.tokenizer.render_chat(conversation, template_kwargs or {}) for conversation in several]
         pairs = zip(texts, _each(params, len(texts)), strict=True)
         return [self._prompt(i, *pair, templated=True) for i, pair in enumerate(pairs)]
@@ -119,18 +119,16 @@ def _each(params: Params, count: int) -> Sequence[SamplingParams]:
     return params
 
 
-def _check_conversation(index: int, conversation: Any) -> None:
+def check_conversation(name: str, conversation: Any) -> None:
     if not (
         isinstance(conversation, list | tuple)
         and all(isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in conversation)
     ):
-        raise MoEJaxError(
-            f"Conversation {index} must be a list of messages such as {{'role': 'user', 'content': 'Hi'}}."
-        )
+        raise MoEJaxError(f"{name} must be a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
     for content in (message.get("content") for message in conversation):
         for part in content if isinstance(content, list | tuple) else [content]:
             kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
             if kind not in ("text", "str", "NoneType"):
-                raise MoEJaxError(f"Conversation {index} has content of type {kind!r}. {_TEXT_ONLY}")
+                raise MoEJaxError(f"{name} has content of type {kind!r}. {_TEXT_ONLY}")
     if not any(message.get("content") for message in conversation):
-        raise MoEJaxError(f"Conversation {index} is empty. Give it a message with some content.")
+        raise MoEJaxError(f"{name} is empty. Give it a message with some content.")

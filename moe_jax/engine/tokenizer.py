@@ -54,6 +54,12 @@ class Tokenizer:
         own = None if self._backend is None else self._backend.eos_token_id
         return self._configured("eos_token_id") | _as_ids(own, "The tokenizer's eos_token_id")
 
+    @property
+    def document_end(self) -> list[int]:
+        """The token that ends a text in training, if there is one."""
+        own = self.require("Text").eos_token_id
+        return (own if isinstance(own, list) else [own] * (own is not None))[:1]
+
     @functools.cached_property
     def media_ids(self) -> frozenset[int]:
         """The tokens that a multimodal model would replace with an image."""

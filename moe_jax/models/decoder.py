@@ -1,7 +1,7 @@
 """The one decoder that every family is a configuration of."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,11 @@ from moe_jax.moe.checks import as_array, check_ids, check_shape
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.weights import WeightMaker
+from moe_jax.moe.weights import WeightMaker, summary
 from moe_jax.sharding import Layout
 from moe_jax.sharding.partition import leading_spec
+
+_SCORED_AT_ONCE = 512  # Tokens on a rank.
 
 
 class Block(nnx.Module):
@@ -72,6 +74,9 @@ def _run_block(
     return _add(x, update, block.residual_scale), pages, aux
 
 
+_rerun_block = jax.checkpoint(_run_block)
+
+
 def _add(x: Array, update: Array, scale: float) -> Array:
     return (x + update.astype(jnp.float32) * scale).astype(x.dtype)  # A bfloat16 product would round the scale.
 
@@ -84,12 +89,14 @@ class Model(nnx.Module):
         layers: The blocks. `layers[i].moe` is an `MoE` for each `i` in `moe_layer_ids`.
         folder: Where it was loaded from, and where `LLM` finds its tokenizer.
         model_type: Its family's name.
+        lora: The rank, alpha and targets of its adapters, if it has any.
     """
 
     def __init__(self, config: ModelConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None = None) -> None:
         self.config, self.runtime = config, runtime
         self.folder: Path | None = None
         self.model_type: str | None = None
+        self.lora: tuple[int, float, tuple[str, ...]] | None = None
         maker = WeightMaker(runtime, rngs)
         self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker)
         self.layers = nnx.List([Block(config, i, maker, num_slots) for i in range(config.num_layers)])
@@ -113,6 +120,7 @@ class Model(nnx.Module):
         segment_ids: Int[ArrayLike, "batch length"] | None = None,
         routed_experts: Int[ArrayLike, "batch length moe_layers k"] | None = None,
         return_aux: bool = False,
+        remat: bool = False,
     ) -> Any:
         """Float32 logits `[batch, length, vocab]`, with no cache. Differentiable.
 
@@ -123,11 +131,47 @@ class Model(nnx.Module):
             routed_experts: Expert ids to replay, as in `aux.ids`.
             return_aux: Also return a `MoEAux` over the MoE layers: `ids` is `[batch, length, moe_layers, k]`, and
                 `counts` is `[moe_layers, experts]`.
+            remat: For the gradient, keep only each block's input, and compute the rest again.
         """
+        given = {"attention_mask": attention_mask, "positions": positions, "segment_ids": segment_ids}
+        return _forward(self, *self._checked(input_ids, given, routed_experts, return_aux), return_aux, remat, False)
+
+    def log_probs(
+        self,
+        input_ids: Int[ArrayLike, "batch length"],
+        *,
+        attention_mask: ArrayLike | None = None,
+        positions: Int[ArrayLike, "batch length"] | None = None,
+        segment_ids: Int[ArrayLike, "batch length"] | None = None,
+        routed_experts: Int[ArrayLike, "batch length moe_layers k"] | None = None,
+        return_aux: bool = False,
+        remat: bool = False,
+    ) -> Any:
+        """Each next token's log-probability, `[batch, length - 1]`, without ever holding all the logits.
+
+        It is zero where either token is padding, or the two are in different segments. The arguments are a call's.
+        """
+        given = {"attention_mask": attention_mask, "positions": positions, "segment_ids": segment_ids}
+        return _forward(self, *self._checked(input_ids, given, routed_experts, return_aux), return_aux, remat, True)
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        config, moe = self.config, self.config.moe
+        return summary(
+            self,
+            model_type=self.model_type,
+            layers=f"{config.num_layers} ({len(self.moe_layer_ids)} with experts), {config.hidden_size} wide",
+            experts=f"{moe.top_k} of {moe.num_experts}, {moe.intermediate_size} wide",
+            layout=self.layout,
+            dtype=self.runtime.dtype,
+            lora=self.lora,
+        )
+
+    def _checked(
+        self, input_ids: Any, per_token: dict[str, Any], routed_experts: Any, return_aux: bool
+    ) -> tuple[Array, dict[str, Array]]:
         ids = as_array("input_ids", input_ids)
         if ids.ndim != 2 or not ids.size:
             raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] and not empty.")
-        per_token = {"attention_mask": attention_mask, "positions": positions, "segment_ids": segment_ids}
         extras = {name: as_array(name, value) for name, value in per_token.items() if value is not None}
         for name, value in extras.items():
             check_shape(name, value, ids.shape)
@@ -144,7 +188,7 @@ class Model(nnx.Module):
             check_ids("routed_experts", routes, -1, self.config.moe.num_experts)
         if return_aux and not self.moe_layer_ids:
             raise MoEJaxError("return_aux has nothing to return: the model is cut off before its first MoE layer.")
-        return _forward(self, ids, extras, return_aux)
+        return ids, extras
 
 
 def run_blocks(
@@ -153,6 +197,8 @@ def run_blocks(
     places: Sequence[tuple[Context, int]],
     cache: Sequence[Any],
     routes: Int[Array, "tokens moe_layers k"] | None = None,
+    *,
+    remat: bool = False,
 ) -> tuple[Float[Array, "tokens hidden"], list[Any], list[MoEAux]]:
     """A packed batch through every block: its hidden states, the new cache, and each MoE layer's routing.
 
@@ -163,7 +209,7 @@ def run_blocks(
     cache, auxes = list(cache), list[MoEAux]()
     for block, (context, buffer) in zip(model.layers, places, strict=True):
         replayed = None if routes is None or block.moe is None else routes[:, len(auxes)]
-        x, cache[buffer], aux = _run_block(block, x, context, cache[buffer], replayed)
+        x, cache[buffer], aux = (_rerun_block if remat else _run_block)(block, x, context, cache[buffer], replayed)
         auxes += [aux] if aux else []
     return x, cache, auxes
 
@@ -174,8 +220,35 @@ def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "token
     return head(model.norm(x), jnp.float32)[:, : head.size] * model.config.logit_scale
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _forward(model: Model, ids: Array, extras: dict[str, Array], return_aux: bool) -> Any:
+def _log_probs(
+    model: Model, x: Float[Array, "tokens hidden"], ids: Int[Array, "batch length"]
+) -> Float[Array, "batch length"]:
+    """A few positions of every sequence at a time, so that no token changes rank."""
+    partition, (batch, length) = model.runtime.partition, ids.shape
+    size = min(length, max(1, _SCORED_AT_ONCE * partition.size("tokens") // batch))
+
+    def cut(x: Array) -> Array:
+        padded = jnp.pad(x.reshape(batch, length, -1), [(0, 0), (0, -length % size), (0, 0)])
+        chunks = padded.reshape(batch, -1, size, padded.shape[2]).swapaxes(0, 1)
+        return partition.constrain(chunks.reshape(len(chunks), batch * size, -1), None, "tokens")
+
+    @jax.checkpoint
+    def one_chunk(chunk: tuple[Array, Array]) -> Array:
+        logits = score(model, chunk[0])
+        return jnp.where(chunk[1] == jnp.arange(logits.shape[1]), logits, 0).sum(1) - jax.nn.logsumexp(logits, 1)
+
+    return (
+        jax.lax.map(one_chunk, (cut(x), cut(ids)))
+        .reshape(-1, batch, size)
+        .swapaxes(0, 1)
+        .reshape(batch, -1)[:, :length]
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _forward(
+    model: Model, ids: Array, extras: dict[str, Array], return_aux: bool, remat: bool, next_tokens: bool
+) -> Any:
     partition = model.runtime.partition
     batch, length = ids.shape
 
@@ -193,8 +266,16 @@ def _forward(model: Model, ids: Array, extras: dict[str, Array], return_aux: boo
             partition.pad_tokens(extras.get("segment_ids", jnp.zeros_like(ids))),
         )
         routes = pack(extras["routed_experts"]) if "routed_experts" in extras else None
-        x, _, auxes = run_blocks(model, pack(ids.astype(jnp.int32)), [(context, 0)] * len(model.layers), [None], routes)
-        logits = unpack(score(model, x))
+        x, _, auxes = run_blocks(
+            model, pack(ids.astype(jnp.int32)), [(context, 0)] * len(model.layers), [None], routes, remat=remat
+        )
+        if next_tokens:
+            segments, real = context.segments[:batch], unpack(context.real)
+            follows = real[:, 1:] & real[:, :-1] & (segments[:, 1:] == segments[:, :-1])
+            nexts = partition.pad_tokens(jnp.pad(jnp.where(follows, ids[:, 1:], 0), [(0, 0), (0, 1)]))
+            logits = jnp.where(follows, _log_probs(model, x, nexts)[:batch, :-1], 0)
+        else:
+            logits = unpack(score(model, x))
         if not return_aux:
             return logits
         by_token = jax.tree.map(lambda *layers: unpack(jnp.stack(layers, 1)), *(aux[:4] for aux in auxes))

@@ -8,10 +8,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from moe_jax.kernels.dense import project
 from moe_jax.kernels.grouped_matmul import linear
 from moe_jax.kernels.pairing import take
 from moe_jax.moe.experts import GatedMLP, projections, run_mlp
-from moe_jax.moe.weights import WeightMaker, specs_in_use, values_of
+from moe_jax.moe.weights import Adapter, WeightMaker, specs_in_use, values_of
 from moe_jax.sharding import Dim
 
 
@@ -34,6 +35,7 @@ class Linear(nnx.Module):
         dims: tuple[Dim | None, Dim] = ("stored", "dense") if split == "in" else (self.out_dim, "stored")
         self.weight = maker.matrix((outputs, inputs), dims, kind="dense" if packable else None)
         self.bias = maker.vector((outputs,), (self.out_dim,)) if bias else None
+        self.lora: Adapter | None = None
 
     def __call__(self, x: Float[Array, "tokens in"], dtype: DTypeLike | None = None) -> Float[Array, "tokens out"]:
         """The result has the type of `x` unless another is given."""
@@ -45,6 +47,9 @@ class Linear(nnx.Module):
 
         specs = partition.spec("tokens", self.in_dim), specs_in_use(self.weight, partition)
         y = partition.per_rank(local, specs, partition.spec("tokens", self.out_dim))(x, values_of(self.weight))
+        if (lora := self.lora) is not None:
+            change = project(project(x, lora.a[...]).astype(x.dtype), lora.b[...])
+            y = partition.constrain((y + lora.scale * change).astype(y.dtype), "tokens", self.out_dim)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 

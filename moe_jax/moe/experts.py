@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Mode, Projection, choose, gated_mlp, linear, problem_of
+from moe_jax.kernels.grouped_matmul.low_rank import LowRank, adapted_mlp
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
@@ -34,6 +35,11 @@ class Experts(nnx.Module):
         self.gate_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
         self.up_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
         self.down_bias = maker.vector((experts, hidden), ("experts", None)) if biased else None
+        self.lora: nnx.Dict | None = None
+
+    def adapters(self) -> list[LowRank]:
+        lora = [] if self.lora is None else [self.lora[name] for name in Gated._fields]
+        return [LowRank(adapter.a, adapter.b, adapter.scale) for adapter in lora]
 
 
 class GatedMLP(nnx.Module):
@@ -53,6 +59,7 @@ def projections(module: Experts | GatedMLP) -> Gated:
 
 def run_experts(
     experts: Gated,
+    adapters: list[LowRank],
     config: MoEConfig,
     runtime: Runtime,
     x: Float[Array, "rows hidden"],
@@ -70,6 +77,8 @@ def run_experts(
 
     problem = problem_of(gate.weight, len(x), ids.shape[1], held * runtime.layout.ep, x.dtype)
     mode = Mode(choose(problem, kernels, str(runtime.layout)), kernels.on_cpu, activation=config.activation)
+    if adapters:
+        return adapted_mlp(mode, x, local, weights, (gate, up, down), adapters)
     return gated_mlp(mode, x, local, weights, (gate, up, down))
 
 

@@ -1,7 +1,7 @@
 """`MoE`: the Flax module."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.kernels.grouped_matmul.low_rank import LowRank
 from moe_jax.kernels.pairing import repeats
 from moe_jax.kernels.router import weigh
 from moe_jax.moe import checks
@@ -23,8 +24,8 @@ from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_exper
 from moe_jax.moe.replicas import has_spare_slots, tied, to_slots
 from moe_jax.moe.routing import Router, Routing
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
-from moe_jax.moe.slots import SlotTables, Tables, first_placement
-from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, values_of
+from moe_jax.moe.slots import SlotTables, first_placement, make_tables
+from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, summary, values_of
 from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
@@ -40,6 +41,15 @@ class MoEAux(NamedTuple):
     probs: Float[Array, "... experts"] | None
     counts: Int[Array, " experts"]  # The tokens that each expert got.
     rank_counts: Int[Array, " ep"]  # The (token, expert) pairs that each expert-parallel rank computed.
+
+
+class _Weights(NamedTuple):
+    """As variables, arrays or specs."""
+
+    experts: Gated
+    adapters: list[LowRank]
+    shared: Gated | None
+    tables: Any
 
 
 class MoE(nnx.Module):
@@ -88,7 +98,9 @@ class MoE(nnx.Module):
             self.runtime.check_devices()
         maker = WeightMaker(self.runtime, rngs, kernel_init)
         self.experts = Experts(config, np.arange(config.num_experts) if placed is None else placed, maker)
-        self.slots = None if placed is None else maker.tables(placed, config.num_experts)
+        self.slots = (
+            None if placed is None else maker.table(SlotTables, make_tables(placed, config.num_experts, layout.ep))
+        )
         shared = config.shared_intermediate_size
         self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
         self.router = Router(config, maker) if router is None else checks.as_router(router)
@@ -96,6 +108,9 @@ class MoE(nnx.Module):
     @property
     def layout(self) -> Layout:
         return self.runtime.layout
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        return summary(self, config=self.config, slots=len(self.experts.gate.get_value()), layout=str(self.layout))
 
     def __call__(
         self,
@@ -116,7 +131,8 @@ class MoE(nnx.Module):
         tokens, real = _flatten(self.runtime, not isinstance(self.router, Router), x, mask)
         routing = self.router(tokens, mask=real)
         checks.check_routing(self.config, routing, len(tokens), replaying=routed_experts is not None)
-        variables = projections(self.experts), self.shared_experts and projections(self.shared_experts), self.slots
+        shared = self.shared_experts and projections(self.shared_experts)
+        variables = _Weights(projections(self.experts), self.experts.adapters(), shared, self.slots)
         trusted = type(self.router) is Router and routed_experts is None
         y, aux = _apply(self.config, self.runtime, trusted, variables, x, real, routing, routed_experts)
         return (y, aux) if return_aux else y
@@ -141,7 +157,7 @@ def _apply(
     config: MoEConfig,
     runtime: Runtime,
     trusted: bool,
-    variables: tuple[Gated, Gated | None, SlotTables | None],
+    variables: _Weights,
     x: Array,
     real: Array,
     routing: Routing,
@@ -166,7 +182,7 @@ def _apply(
         )
 
         counts = (routes[0][:, :, None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
-        ranks = slots // (len(variables[0].gate.weight.get_value()) // runtime.layout.ep)
+        ranks = slots // (len(variables.experts.gate.weight.get_value()) // runtime.layout.ep)
         rank_counts = (ranks[:, :, None] == jnp.arange(runtime.layout.ep)).sum((0, 1), dtype=jnp.int32)
         by_token = (y[: len(rows)], ids, weights, routing.logits, routing.probs)
         y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), by_token)
@@ -191,21 +207,22 @@ def _apply_locally(
     config: MoEConfig,
     runtime: Runtime,
     dtype: jnp.dtype,
-    parameters: tuple[Gated, Gated | None, Tables | None],
+    parameters: _Weights,
     x: Array,
     real: Array,
     ids: Array,
     weights: Array,
 ) -> tuple[Array, Array]:
     """One rank's tokens through the layer, and the slots that they went to."""
-    experts, shared, tables = parameters
+    experts, adapters, shared, tables = parameters
     slots = ids if tables is None else to_slots(ids, tables, runtime)
     if tables is not None and has_spare_slots(tables):
         tie = functools.partial(tied, runtime.partition, tables)
+        adapters = jax.tree.map(tie, adapters)
         experts = jax.tree.map(
             lambda x: x if isinstance(x, Packed) else tie(x), experts, is_leaf=lambda x: isinstance(x, Packed)
         )
-    compute = functools.partial(run_experts, experts, config, runtime)
+    compute = functools.partial(run_experts, experts, adapters, config, runtime)
 
     def one_chunk(x: Array, real: Array, slots: Array, weights: Array) -> Array:
         x = x.astype(dtype)

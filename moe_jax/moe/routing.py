@@ -1,20 +1,28 @@
 """The built-in router, and what any router returns."""
 
 import functools
+from collections.abc import Iterable
+from numbers import Integral
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels import router as kernel
 from moe_jax.kernels.dense import project
 from moe_jax.moe.chunking import map_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.slots import Table
 from moe_jax.moe.weights import WeightMaker, specs_in_use, values_of
+from moe_jax.sharding import hosts
 from moe_jax.sharding.partition import leading_spec
+
+_OFF = -1e30
 
 
 class Routing(NamedTuple):
@@ -30,6 +38,10 @@ class SelectionBias(nnx.Variable):
     """It sways which experts are chosen and has no gradient, so it is not a `Param`."""
 
 
+class Disabled(Table):
+    """1 for each expert that is switched off. They are floats, so that `jax.grad` can take a whole layer."""
+
+
 class Router(nnx.Module):
     """A linear map to logits, then the routing that the config describes, in float32."""
 
@@ -40,6 +52,18 @@ class Router(nnx.Module):
         self.bias = maker.vector((experts,), (None,)) if config.router_bias else None
         selects = config.selection_bias
         self.selection_bias = maker.vector((experts,), (None,), 0, jnp.float32, SelectionBias) if selects else None
+        self.disabled = maker.table(Disabled, np.zeros(experts, np.float32))
+
+    def disable_experts(self, experts: Iterable[int]) -> None:
+        """Route around these experts, and no others, from now on. An empty list restores all. Nothing recompiles."""
+        flags = np.zeros(self.disabled.shape, np.float32)
+        for expert in experts:
+            if isinstance(expert, bool) or not isinstance(expert, Integral) or not 0 <= int(expert) < len(flags):
+                raise MoEJaxError(f"There is no expert {expert!r}. Ids are from 0 to {len(flags) - 1}.")
+            flags[expert] = 1
+        if len(flags) - flags.sum() < self.rule.top_k:
+            raise MoEJaxError(f"At least top_k = {self.rule.top_k} of the {len(flags)} experts must stay on.")
+        self.disabled.set_value(hosts.put(flags, self.runtime.partition.sharding()))
 
     def __call__(self, x: Float[Array, "tokens hidden"], *, mask: Bool[Array, " tokens"] | None = None) -> Routing:
         """Rows where `mask` is false are never read: their ids are -1, and the rest of their routing is zero."""
@@ -58,16 +82,21 @@ def _route(router: Router, x: Array, mask: Array | None) -> Routing:
         routing = route(values_of(variables), partition.pad_tokens(x), partition.pad_tokens(mask))
         return jax.tree.map(lambda field: field[: len(x)], routing)
 
-    return partition.automatic(run, leading_spec(x, 1))((router.weight, router.bias, router.selection_bias), x, mask)
+    return partition.automatic(run, leading_spec(x, 1))(
+        (router.weight, router.bias, router.selection_bias, router.disabled), x, mask
+    )
 
 
 def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Array, mask: Array) -> Routing:
-    weight, bias, selection_bias = parameters
+    weight, bias, selection_bias, disabled = parameters
     # Products of 16-bit floats are exact in float32, so equal types need no widening.
     dtype = jnp.promote_types(x.dtype, weight.dtype)
     logits = map_chunks(lambda x, mask: project(jnp.where(mask[:, None], x, 0).astype(dtype), weight), runtime, x, mask)
     if bias is not None:
         logits += bias.astype(jnp.float32)
+    logits = jnp.where(disabled > 0, _OFF, logits)
+    if selection_bias is not None:  # A score of zero could still win by its bias.
+        selection_bias = jnp.where(disabled > 0, _OFF, selection_bias)
     ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels)
     floats = (jnp.where(mask[:, None], field, 0) for field in (weights, logits, kernel.scores(logits, rule)))
     return Routing(jnp.where(mask[:, None], ids, -1), *floats)

@@ -28,7 +28,11 @@ class Tables(NamedTuple):
     copies_on_rank: Any
 
 
-class SlotTables(nnx.Variable):
+class Table(nnx.Variable):
+    """A setting that is held as an array, whole on every device. It is no weight, and no checkpoint holds it."""
+
+
+class SlotTables(Table):
     """It holds `Tables`. They are data, so a new placement compiles nothing; and they are not a `Param`."""
 
 

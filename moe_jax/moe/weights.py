@@ -2,19 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.nnx import reprlib
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.slots import SlotTables, make_tables
+from moe_jax.moe.slots import Table
 from moe_jax.quant.packed import FORMATS, Packed
 from moe_jax.sharding import Dims, Partition
 
@@ -23,6 +24,13 @@ DEFAULT_KERNEL_INIT = jax.nn.initializers.lecun_normal()
 
 class PackedWeight(nnx.Variable):
     """A matrix that stays quantised. Gradients pass through it but not to it, so it is not a `Param`."""
+
+
+class Adapter(nnx.Module):
+    """LoRA: it adds `scale * b @ a` to a matrix, or to each of a stack."""
+
+    def __init__(self, a: nnx.LoRAParam, b: nnx.LoRAParam, scale: float) -> None:
+        self.a, self.b, self.scale = a, b, scale
 
 
 class ShapesOnly(nnx.Rngs):
@@ -66,12 +74,11 @@ class WeightMaker:
         make = jax.jit(jnp.full, static_argnums=(0, 1, 2), out_shardings=self.runtime.partition.sharding(*dims))
         return holder(make(shape, fill, dtype), dims=dims, fill=fill)
 
-    def tables(self, slot_to_expert: np.ndarray, num_experts: int) -> SlotTables:
+    def table[T: Table](self, holder: type[T], arrays: Any) -> T:
         """Among shapes they stay NumPy arrays, which need no device."""
-        tables = make_tables(slot_to_expert, num_experts, self.runtime.layout.ep)
         if not isinstance(self.rngs, ShapesOnly):
-            tables = jax.device_put(tables, self.runtime.partition.sharding())
-        return SlotTables(tables, dims=())
+            arrays = jax.device_put(arrays, self.runtime.partition.sharding())
+        return holder(arrays, dims=())
 
 
 def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTypeLike, experts: Any) -> jax.Array:
@@ -125,3 +132,11 @@ def values_of(variables: Any) -> Any:
 
 def specs_in_use(variables: Any, partition: Partition) -> Any:
     return jax.tree.map(lambda variable: partition.spec_in_use(variable.dims), variables, is_leaf=_is_variable)
+
+
+def summary(module: nnx.Module, **facts: Any) -> Iterator[Any]:
+    """What a module prints as, in place of all its arrays. `nnx.display` still shows those."""
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(module) if hasattr(leaf, "dtype"))
+    yield reprlib.Object(type(module))
+    for name, fact in (facts | {"weights": f"{size / 1e6:,.1f} MB"}).items():
+        yield reprlib.Attr(name, str(fact), use_raw_value=True)

@@ -1,0 +1,135 @@
+"""`Trainer`: a model, its optimiser, and the steps between them."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax.typing import ArrayLike
+
+from moe_jax import balance
+from moe_jax.balance.statistics import busiest_over_mean
+from moe_jax.errors import MoEJaxError
+from moe_jax.models.decoder import Model
+from moe_jax.moe.checks import check_ids, check_shape
+from moe_jax.sharding import hosts
+from moe_jax.train.step import Batch, TrainConfig, lower_train_step, placed_like, summed_loss
+
+_evaluate = jax.jit(lambda model, batch: summed_loss(model, batch)[0])
+
+
+class Trainer:
+    """Next-token training of a model, in place: of its LoRA adapters if it has any, or else of every `nnx.Param`.
+
+    Args:
+        tx: Any optax transformation. With replicas, use `clip_norm` in place of optax's clipping, which counts each.
+        **options: `balance_loss`, `z_loss`, `bias_update_rate`, `clip_norm`, `accumulate`, `remat`, `rebalance_every`.
+
+    Attributes:
+        optimizer: An `nnx.Optimizer`, whose state is sharded like the weights.
+    """
+
+    def __init__(self, model: Model, tx: optax.GradientTransformation, **options: Any) -> None:
+        self.model, self.config = model, TrainConfig(**options)
+        if not isinstance(model, Model) or not model.moe_layer_ids:
+            raise MoEJaxError("Trainer takes a model from moe_jax.load, with at least one MoE layer.")
+        if self.config.bias_update_rate and not model.config.moe.selection_bias:
+            raise MoEJaxError("bias_update_rate needs a selection bias, which this model lacks. Use balance_loss.")
+        if self.config.rebalance_every:
+            balance.apply(model, balance.placement_of(model))  # Tables from the start, so that nothing compiles twice.
+        self.optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param if model.lora is None else nnx.LoRAParam)
+        if model.layout.mesh is not None:
+            state = nnx.state(self.optimizer)
+            nnx.update(self.optimizer, jax.device_put(state, placed_like(state, model.runtime.partition.sharding)))
+        self._loads: np.ndarray | None = None
+        self._programs: dict[Any, jax.stages.Compiled] = {}
+
+    @property
+    def steps(self) -> int:
+        return int(self.optimizer.step[...])
+
+    def step(
+        self,
+        input_ids: ArrayLike,
+        *,
+        loss_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+    ) -> dict[str, float]:
+        """One update from `[batch, length]` tokens, the same on every host. If the loss is not finite, it raises and
+        changes nothing.
+
+        Args:
+            loss_mask: Zero for tokens that are not to be predicted.
+            segment_ids: For packed sequences. -1 marks padding.
+
+        Returns:
+            `loss`, the mean negative log-likelihood; `balance_loss`, `z_loss`, `grad_norm` and `rank_imbalance`.
+        """
+        batch, state = (
+            self._batch(input_ids, loss_mask, segment_ids, positions),
+            nnx.state((self.model, self.optimizer)),
+        )
+        if len(batch.input_ids) % self.config.accumulate:
+            raise MoEJaxError(
+                f"A batch of {len(batch.input_ids)} cannot be cut into {self.config.accumulate} equal parts."
+            )
+        leaves, structure = jax.tree.flatten((state, batch))
+        if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._programs:
+            self._programs[key] = lower_train_step(self.model, self.optimizer, self.config, batch).compile()
+        state, metrics = self._programs[key](state, batch)
+        nnx.update((self.model, self.optimizer), state)
+        metrics = jax.device_get(metrics)
+        counts, rank_counts = metrics.pop("counts"), metrics.pop("rank_counts")
+        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            raise MoEJaxError(
+                f"Step {self.steps + 1} has loss {metrics['loss']:.4g} and gradient norm {metrics['grad_norm']:.4g}, so "
+                "it was not applied. Lower the learning rate, or use a wider dtype."
+            )
+        self._rebalance(counts)
+        return {name: float(value) for name, value in metrics.items()} | {
+            "rank_imbalance": float(busiest_over_mean(rank_counts).mean())
+        }
+
+    def evaluate(
+        self,
+        input_ids: ArrayLike,
+        *,
+        loss_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+    ) -> tuple[float, int]:
+        """The summed negative log-likelihood of a batch, and how many tokens it is over."""
+        batch = self._batch(input_ids, loss_mask, segment_ids, positions)
+        return float(_evaluate(self.model, batch)), int(np.asarray(batch.targets)[:, 1:].sum())
+
+    def _batch(self, input_ids: Any, loss_mask: Any, segment_ids: Any, positions: Any) -> Batch:
+        if (ids := np.asarray(input_ids)).ndim != 2 or ids.shape[1] < 2 or not len(ids):
+            raise MoEJaxError(
+                f"input_ids has shape {ids.shape}, but must be [batch, length] with a length of 2 or more."
+            )
+        given = {
+            "loss_mask": (loss_mask, 1),
+            "segment_ids": (segment_ids, 0),
+            "positions": (positions, np.arange(ids.shape[1])),
+        }
+        arrays: dict[str, Any] = {
+            name: np.broadcast_to(default, ids.shape) if x is None else np.asarray(x)
+            for name, (x, default) in given.items()
+        }
+        for name, array in arrays.items():
+            check_shape(name, array, ids.shape)
+        segments = arrays["segment_ids"].astype(np.int32)
+        check_ids("input_ids", ids * (segments >= 0), 0, self.model.config.vocab_size)
+        targets = (arrays["loss_mask"] != 0) & (segments >= 0) & (segments == np.roll(segments, 1, 1))
+        batch = Batch(ids.astype(np.int32), targets, segments, arrays["positions"].astype(np.int32))
+        return hosts.put(batch, self.model.runtime.partition.sharding())
+
+    def _rebalance(self, counts: np.ndarray) -> None:
+        if every := self.config.rebalance_every:
+            self._loads = balance.accumulate(self._loads, counts)
+            if self.steps % every == 0:
+                old = balance.placement_of(self.model)
+                balance.apply(self.model, balance.plan(self._loads, old.num_slots, old.ep, old), self.optimizer)
