@@ -6,7 +6,7 @@ DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); 
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: setup demo test lint test-h100 test-oldest test-hub lock
+.PHONY: setup demo test test-slow lint test-h100 test-oldest test-gpu-matrix test-hub lock
 
 setup: .venv/installed
 
@@ -16,6 +16,10 @@ demo: setup
 
 test: setup
 	.venv/bin/python $(PYTEST)
+
+# Several processes, the soak, the notebooks, the docs' examples and the wheel.
+test-slow: setup
+	.venv/bin/python $(PYTEST) -m slow
 
 lint: setup
 	.venv/bin/ruff check .

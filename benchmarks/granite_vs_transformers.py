@@ -9,8 +9,11 @@ of its own, after a warm-up, and transformers is credited with its best setting 
 
 import argparse
 import itertools
+import json
 import multiprocessing
+import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -26,8 +29,8 @@ COLUMNS = ("decode, batch 1", "decode, batch 16", "prefill, 512")
 type Steps = Callable[[np.ndarray, int], Iterator[object]]
 
 
-def measure(steps: Steps, repeats: int) -> list[float]:
-    """Tokens per second for each column."""
+def measure(steps: Steps, repeats: int, columns: int = 3) -> list[float]:
+    """Tokens per second for the first columns."""
     rng = np.random.default_rng(0)
 
     def step_times(batch: int, length: int, count: int) -> list[float]:
@@ -36,7 +39,9 @@ def measure(steps: Steps, repeats: int) -> list[float]:
         return [after - before for before, after in itertools.pairwise(marks)]
 
     # The first steps, and the first prefill, are the warm-up.
-    decode = [batch / statistics.median(step_times(batch, 32, 3 + 3 * repeats)[3:]) for batch in (1, 16)]
+    decode = [batch / statistics.median(step_times(batch, 32, 3 + 3 * repeats)[3:]) for batch in (1, 16)[:columns]]
+    if columns < 3:
+        return decode + [np.nan] * (3 - columns)
     return [*decode, 512 / statistics.median([step_times(1, 512, 1)[0] for _ in range(1 + repeats)][1:])]
 
 
@@ -52,7 +57,7 @@ def ours(repeats: int) -> list[float]:
     return measure(steps, repeats)
 
 
-def theirs(repeats: int, dtype: str, experts: str) -> list[float]:
+def theirs(repeats: int, dtype: str, experts: str, columns: int) -> list[float]:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -67,7 +72,27 @@ def theirs(repeats: int, dtype: str, experts: str) -> list[float]:
             yield ids.tolist()
 
     with torch.inference_mode():
-        return measure(steps, repeats)
+        return measure(steps, repeats, columns)
+
+
+def llama_cpp(path: str, repeats: int) -> list[float]:
+    command = [
+        "llama-bench",
+        "-m",
+        path,
+        "-p",
+        "512",
+        "-n",
+        "32",
+        "-r",
+        str(repeats),
+        "-t",
+        str(os.cpu_count()),
+        "-o",
+        "json",
+    ]
+    prefill, decode = (row["avg_ts"] for row in json.loads(subprocess.check_output(command)))
+    return [decode, np.nan, prefill]
 
 
 def isolated(fn: Callable[..., list[float]], *args: object) -> list[float]:
@@ -78,14 +103,25 @@ def isolated(fn: Callable[..., list[float]], *args: object) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=5, help="timed prefills; three times as many decode steps")
-    repeats = parser.parse_args().repeats
+    parser.add_argument(
+        "--no-native-bfloat16",
+        action="store_true",
+        help="time torch's bfloat16 only at batch 1; larger ones take minutes on such CPUs",
+    )
+    parser.add_argument("--gguf", help="the model as a GGUF file, to time llama.cpp too; needs llama-bench on the PATH")
+    args = parser.parse_args()
+    repeats, narrow = args.repeats, 1 if args.no_native_bfloat16 else 3
     rows = {
-        f"transformers, {dtype}, {experts}": isolated(theirs, repeats, dtype, experts)
+        f"transformers, {dtype}, {experts}": isolated(
+            theirs, repeats, dtype, experts, 3 if dtype == "float32" else narrow
+        )
         for dtype in ("float32", "bfloat16")
         for experts in ("eager", "grouped_mm")
     }
-    best = np.max(list(rows.values()), axis=0)
+    best = np.nanmax(list(rows.values()), axis=0)
     rows["moe_jax, bfloat16"] = rates = isolated(ours, repeats)
+    if args.gguf:
+        rows["llama.cpp"] = llama_cpp(args.gguf, repeats)
     table = Table("tokens/s", *COLUMNS)
     for name, row in rows.items():
         table.add_row(name, *(f"{rate:.1f}" for rate in row))

@@ -74,7 +74,7 @@ def compile_function(fn, *args, layout="single", backend="pallas", gpu="h100"):
 def assert_no_spills(program, *names):
     """Of any of our kernels, which include these."""
     assert {kernel.name for kernel in program.kernels} >= {f"moe_{name}" for name in names}
-    assert not {kernel.name: kernel.spilled_bytes for kernel in program.kernels if kernel.spilled_bytes}
+    assert not (spills := [kernel[:2] for kernel in program.kernels if kernel.spilled_bytes]), spills
 
 
 def ptxas():

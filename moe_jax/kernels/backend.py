@@ -43,6 +43,10 @@ class Kernels:
     def on_cpu(self) -> bool:
         return self.device.platform == "cpu"
 
+    @property
+    def on_hopper(self) -> bool:
+        return _capability(self.device) == 9
+
     def fault(self, backend: Backend, trial: Trial, dtype: DTypeLike) -> str | None:
         """Why a GPU backend may not be used, or None."""
         return _obstacle(backend, self.device) or find_fault(trial, backend, dtype, self.device)
@@ -63,9 +67,13 @@ class Kernels:
         return "xla"
 
 
-def _obstacle(backend: str, device: jax.Device) -> str | None:
+def _capability(device: jax.Device) -> float:
     text = str(getattr(device, "compute_capability", ""))  # AMD GPUs report a name such as gfx942 here.
-    capability = float(text) if device.platform == "gpu" and text.replace(".", "").isdigit() else 0
+    return float(text) if device.platform == "gpu" and text.replace(".", "").isdigit() else 0
+
+
+def _obstacle(backend: str, device: jax.Device) -> str | None:
+    capability = _capability(device)
     if capability < 8 or (backend == "mosaic" and capability != 9):
         needed = "9.0" if backend == "mosaic" else "8.0 or later"
         return f"the kernels need an NVIDIA GPU of compute capability {needed}, and the device is {device.device_kind}"

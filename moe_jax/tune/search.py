@@ -108,7 +108,7 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
         and not kernels.fault("mosaic", trial_for(problem), problem.dtype)
     ):
         backends.append("mosaic")
-    choices = [choice for backend in backends for choice in candidates(problem, backend, on_cpu=kernels.on_cpu)]
+    choices = [choice for backend in backends for choice in candidates(problem, backend, kernels)]
 
     # Every row that is used has as many local choices as it can, so fewer are used, to give the rank its usual load.
     ids = dummy_ids(problem.tokens, problem.top_k, problem.slots, range(problem.held), routing)
@@ -124,7 +124,7 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
             jax.jit(functools.partial(gated_mlp, mode), compiler_options=compiler_options(kernels.device)), *args
         )
 
-    expected = program(default_choice(problem, "xla", on_cpu=kernels.on_cpu))()
+    expected = program(default_choice(problem, "xla", kernels))()
     best, seconds = pick_fastest([program(choice) for choice in choices], expected)
     return Tuned(problem.tokens, choices[best], seconds[best], seconds[0])
 

@@ -51,7 +51,7 @@ def choose(problem: Problem, kernels: Kernels, layout: str) -> Choice:
         choice = Choice(**found)
         if choice.backend in ("xla", backend) or not kernels.fault(choice.backend, trial_for(problem), problem.dtype):
             return choice
-    return default_choice(problem, backend, on_cpu=kernels.on_cpu)
+    return default_choice(problem, backend, kernels)
 
 
 def linear(x: Float[Array, "tokens in"], weight: Matrix, kernels: Kernels) -> Float[Array, "tokens out"]:
@@ -59,7 +59,7 @@ def linear(x: Float[Array, "tokens in"], weight: Matrix, kernels: Kernels) -> Fl
     if isinstance(weight, Packed):
         problem = problem_of(weight[None], len(x), 1, 1, x.dtype)
         problem = problem._replace(inputs=problem.outputs)  # There is no second matmul, whose outputs would be fewer.
-        if (choice := default_choice(problem, backend_for(problem, kernels), on_cpu=kernels.on_cpu)).backend != "xla":
+        if (choice := default_choice(problem, backend_for(problem, kernels), kernels)).backend != "xla":
             out = matmul(
                 Mode(choice, False, gather=True), x, (Projection(weight[None]),), one_expert_tiles(len(x), choice.rows)
             )
@@ -70,9 +70,7 @@ def linear(x: Float[Array, "tokens in"], weight: Matrix, kernels: Kernels) -> Fl
 def _trial(format: str | None, backend: Backend, dtype: np.dtype) -> list[Any]:
     """The short tiles with a split, and the tall ones with their gradients."""
     rng = np.random.default_rng(0)
-    # Several steps of the pipeline, and a ragged edge on both sides where the backend allows one.
-    ragged = format is not None or dtype == jnp.float32
-    experts, hidden, width = 4, 1056 if ragged else 1088, 160 if ragged else 192
+    experts, hidden, width = 4, 1088, 192  # Several steps of the pipeline, and a ragged edge on both sides.
     x, shares = rng.normal(size=(150, hidden)).astype(dtype), rng.random((150, 2), np.float32)
     ids = rng.permuted(np.tile(np.array([-1, 0, 1, 3], np.int32), (len(x), 1)), axis=1)[:, :2]
 

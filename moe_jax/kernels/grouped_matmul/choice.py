@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from moe_jax.kernels.backend import PROGRAMS_TO_FILL_A_GPU, Backend
+from moe_jax.kernels.backend import PROGRAMS_TO_FILL_A_GPU, Backend, Kernels
 
 
 class Problem(NamedTuple):
@@ -57,15 +57,18 @@ def mosaic_obstacle(problem: Problem) -> str | None:
     return None
 
 
-def default_choice(problem: Problem, backend: Backend, *, on_cpu: bool) -> Choice:
+def default_choice(problem: Problem, backend: Backend, kernels: Kernels) -> Choice:
     wanted = 2 ** math.ceil(math.log2(max(1, min(problem.tokens, 2 * problem.rows_per_slot))))
-    if backend == "xla" and not on_cpu:
+    if backend == "xla" and not kernels.on_cpu:
         return Choice(backend, min(wanted, 512))
     if backend == "xla":
         if problem.tokens == 1 and problem.held == problem.slots and not problem.packed:  # Every tile is occupied.
             return Choice(backend, 1, run=0)
         return Choice(backend, min(wanted, 32), run=8 if problem.rows_per_slot > 32 else 1)
-    return with_rows(problem, backend, max(16, min(wanted, 32 if problem.dtype == "float32" else 128)))
+    # Only Hopper's tensor cores read shared memory. Elsewhere both operands take registers, so blocks are smaller.
+    tallest = 32 if problem.dtype == "float32" else 64 if problem.packed and not kernels.on_hopper else 128
+    choice = with_rows(problem, backend, max(16, min(wanted, tallest)))
+    return choice if kernels.on_hopper else choice._replace(inputs=min(choice.inputs, 64))
 
 
 def with_rows(problem: Problem, backend: Backend, rows: int) -> Choice:
@@ -84,9 +87,9 @@ def with_rows(problem: Problem, backend: Backend, rows: int) -> Choice:
     return Choice(backend, rows, outputs, inputs, 3, split)
 
 
-def candidates(problem: Problem, backend: Backend, *, on_cpu: bool) -> list[Choice]:
+def candidates(problem: Problem, backend: Backend, kernels: Kernels) -> list[Choice]:
     """The default first, then its neighbours."""
-    base = default_choice(problem, backend, on_cpu=on_cpu)
+    base = default_choice(problem, backend, kernels)
     heights = [
         rows for rows in (base.rows // 2, base.rows * 2, base.rows * 4) if 1 <= rows < 2 * max(32, problem.tokens)
     ]

@@ -1,0 +1,121 @@
+"""Replay a real model's routing through the balancer, beside a plain greedy planner.
+
+    python benchmarks/balance.py traces.npz [--record TEXT_FILE ...]
+
+With --record, it first runs the Granite model on the first 8,192 tokens of each file and writes their expert ids, as
+an array of [tokens, layers, k] for each. A plan comes from the first half of a text, and the second half is replayed
+in steps of 512 tokens. The figure is the busiest rank's load over the mean, averaged over steps and layers. "Moved"
+is the share of slots whose expert is new to its rank, after replanning for another text.
+"""
+
+import argparse
+import itertools
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+import moe_jax
+from moe_jax import balance
+
+MODEL, EXPERTS, STEP = "ibm-granite/granite-3.1-1b-a400m-instruct", 32, 512
+
+
+def record(files: list[Path], tokens: int) -> dict[str, np.ndarray]:
+    from transformers import AutoTokenizer
+
+    llm, tokenizer, traces = moe_jax.LLM(MODEL, progress=True), AutoTokenizer.from_pretrained(MODEL), {}
+    for file in files:
+        if len(ids := tokenizer.encode(file.read_text("utf-8-sig"))[:tokens]) < tokens:
+            raise SystemExit(f"{file} has only {len(ids)} of the {tokens} tokens that are needed.")
+        outputs = llm.generate(np.reshape(ids, (-1, STEP)), moe_jax.SamplingParams(max_tokens=1, routed_experts=True))
+        traces[file.stem] = np.concatenate([output.outputs[0].routed_experts for output in outputs]).astype(np.uint8)
+    return traces
+
+
+def greedy(loads: np.ndarray, num_slots: int, ep: int, previous: object = None) -> balance.Placement:
+    """Replicate the expert with the most load on each copy; then give the heaviest copies to the lightest ranks."""
+    rows = []
+    for load in loads:
+        copies, ranks, totals = np.ones(len(load), int), [[] for _ in range(ep)], np.zeros(ep)
+        for _ in range(num_slots - len(load)):
+            copies[(load / copies).argmax()] += 1
+        for expert in sorted(np.repeat(np.arange(len(load)), copies), key=lambda e: -load[e] / copies[e]):
+            rank = min((r for r in range(ep) if len(ranks[r]) < num_slots // ep), key=totals.__getitem__)
+            ranks[rank].append(expert)
+            totals[rank] += load[expert] / copies[expert]
+        rows.append(np.concatenate(ranks))
+    return balance.Placement(rows, ep)
+
+
+def moved(old: balance.Placement, new: balance.Placement) -> float:
+    before, after = (one.slot_to_expert.reshape(one.num_layers, one.ep, -1) for one in (old, new))
+    return 1 - (after[..., None] == before[..., None, :]).any(-1).mean()
+
+
+def replay(
+    steps: dict[str, np.ndarray], planner: Callable[..., balance.Placement], slots: int, ep: int, even: bool
+) -> list[str]:
+    def score(placement: balance.Placement, text: str) -> float:
+        return np.mean([balance.imbalance(counts, placement, even=even) for counts in np.split(steps[text], 2)[1]])
+
+    loads = {text: np.split(counts, 2)[0].sum(0) for text, counts in steps.items()}
+    plans = {text: planner(loads[text], slots, ep) for text in steps}
+    cells = [f"{score(plans[text], text):.3f}" for text in steps]
+    if pairs := [(plans[a], planner(loads[b], slots, ep, plans[a]), b) for a, b in itertools.permutations(steps, 2)]:
+        scores = [score(new, text) for _, new, text in pairs]
+        cells += [
+            f"{np.mean(scores):.3f}",
+            f"{max(scores):.3f}",
+            f"{np.mean([moved(*pair[:2]) for pair in pairs]):.0%}",
+        ]
+    return cells
+
+
+def time_planning() -> str:
+    first, second = np.random.default_rng(0).lognormal(size=(2, 58, 256))
+    previous, times = balance.plan(first, 288, 32), []
+    for planner, args in (
+        (balance.plan, (first, 288, 32)),
+        (balance.plan, (second, 288, 32, previous)),
+        (greedy, (first, 288, 32)),
+    ):
+        start = time.perf_counter()
+        planner(*args)
+        times.append(time.perf_counter() - start)
+    return "58 layers x 256 experts, 288 slots, 32 ranks: plan {:.2f} s, replan {:.2f} s, greedy {:.2f} s".format(
+        *times
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("traces", type=Path)
+    parser.add_argument("--record", type=Path, nargs="+", metavar="TEXT_FILE")
+    parser.add_argument("--tokens", type=int, default=8192, help="to record from each file; a multiple of 1,024")
+    args = parser.parse_args()
+    if args.record:
+        np.savez_compressed(args.traces, **record(args.record, args.tokens))
+    steps = {
+        text: (ids.reshape(-1, STEP, *ids.shape[1:], 1) == np.arange(EXPERTS)).sum((1, 3))
+        for text, ids in np.load(args.traces).items()
+    }
+    table = Table("ranks", "planner", *steps, "replanned: mean", "worst", "moved")
+    for ep, slots in ((8, 40), (16, 48)):
+        rows = {
+            "none": (lambda loads, _, ep, *rest: balance.Placement([range(EXPERTS)] * len(loads), ep), True),
+            "greedy, even split": (greedy, True),
+            "greedy, level split": (greedy, False),
+            "moe_jax, even split": (balance.plan, True),
+            "moe_jax, level split": (balance.plan, False),
+        }
+        for name, (planner, even) in rows.items():
+            table.add_row(f"{ep}, {slots} slots", name, *replay(steps, planner, slots, ep, even))
+    Console(width=120).print(table, time_planning())
+
+
+if __name__ == "__main__":
+    main()
