@@ -27,11 +27,11 @@ lint: setup
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# Compile for absent H100s with the locked JAX and CUDA 13.
+# Compile for absent H100s with the locked JAX and CUDA 12.
 test-h100: .venv-h100/installed
 	.venv-h100/bin/python $(PYTEST) -m "h100 and not matrix and not full_size"
 
-# The same with the oldest supported JAX and CUDA 12, then the jax-triton router.
+# The same with the oldest supported JAX and CUDA 13, then the jax-triton router.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix and not full_size"
 	.venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
@@ -57,11 +57,11 @@ lock:
 
 .venv-h100/installed: pyproject.toml requirements.lock
 	@scripts/make-env .venv-h100 -c requirements.lock -e . pytest pytest-xdist \
-		jax-cuda13-plugin==$$(sed -n 's/^jax==//p' requirements.lock) nvidia-cuda-nvcc==13.5.37
+		jax-cuda12-plugin nvidia-cuda-nvcc-cu12
 	@touch $@
 
 .venv-oldest/installed: pyproject.toml requirements.lock
 	@mkdir -p build && grep -vE '^jax(lib|-cuda.*)?==' requirements.lock > build/oldest.lock
 	@scripts/make-env .venv-oldest -c build/oldest.lock -e ".[triton]" pytest pytest-xdist \
-		jax==0.11.2 jax-cuda12-plugin==0.11.2 nvidia-cuda-nvcc-cu12
+		jax==0.11.2 jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc==13.5.37
 	@touch $@

@@ -86,5 +86,9 @@ def ptxas():
 def spilled_bytes(path):
     target = re.search(r"\.target (\w+)", path.read_text())[1]
     command = [ptxas(), "-v", f"-arch={target}", path, "-o", os.devnull]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if older := re.search(r"current version is '([\d.]+)'", result.stderr):  # Mosaic may use the machine's own toolkit.
+        path.write_text(re.sub(r"\.version .*", f".version {older[1]}", path.read_text()))
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", result.stderr)))

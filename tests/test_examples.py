@@ -1,4 +1,4 @@
-"""The notebooks, the docs' examples, the GPU script's dry run and the wheel, each with a tiny model in Granite's place."""
+"""The notebooks, the docs' examples, the GPU script's dry run and the wheel, with a tiny model for Granite."""
 
 import os
 import re

@@ -73,9 +73,7 @@ class Trainer:
             nnx.state((self.model, self.optimizer)),
         )
         if len(batch.input_ids) % self.config.accumulate:
-            raise MoEJaxError(
-                f"A batch of {len(batch.input_ids)} cannot be cut into {self.config.accumulate} equal parts."
-            )
+            raise MoEJaxError(f"accumulate = {self.config.accumulate} must divide the batch of {len(batch.input_ids)}.")
         leaves, structure = jax.tree.flatten((state, batch))
         if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._programs:
             self._programs[key] = lower_train_step(self.model, self.optimizer, self.config, batch).compile()
@@ -85,8 +83,8 @@ class Trainer:
         counts, rank_counts = metrics.pop("counts"), metrics.pop("rank_counts")
         if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
             raise MoEJaxError(
-                f"Step {self.steps + 1} has loss {metrics['loss']:.4g} and gradient norm {metrics['grad_norm']:.4g}, so "
-                "it was not applied. Lower the learning rate, or use a wider dtype."
+                f"Step {self.steps + 1} has loss {metrics['loss']:.4g} and gradient norm {metrics['grad_norm']:.4g}, "
+                "so it was not applied. Lower the learning rate, or use a wider dtype."
             )
         self._rebalance(counts)
         return {name: float(value) for name, value in metrics.items()} | {
