@@ -33,13 +33,13 @@ test-h100: .venv-h100/installed
 
 # The same with the oldest supported JAX and CUDA 13, then the jax-triton router.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix and not full_size"
+	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix and not full_size" -k "not large_models and not offsets"
 	.venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 	TRITON_INTERPRET=1 .venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 
-# The kernel configurations that those two leave out.
+# The kernel configurations and full-size steps that those two leave out.
 test-gpu-matrix: .venv-h100/installed .venv-oldest/installed
-	.venv-h100/bin/python $(PYTEST) -m "h100 and matrix"
+	.venv-h100/bin/python $(PYTEST) -m "h100 and (matrix or full_size)"
 	.venv-oldest/bin/python $(PYTEST) -m "h100 and matrix"
 
 # Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.

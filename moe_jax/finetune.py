@@ -98,7 +98,8 @@ def _split(args: argparse.Namespace, setup: Setup, recipe: _Recipe) -> tuple[Row
 
 def _trainer(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: TrainConfig) -> train.Trainer:
     wide = {} if recipe.lora_rank else {"param_dtype": "float32"}  # Small updates would vanish in 16 bits.
-    model = load(args.model, **{"progress": True} | wide | setup.load_options)
+    options: dict[str, Any] = {"progress": True, **wide, **setup.load_options}
+    model = load(args.model, **options)
     if recipe.lora_rank:
         train.add_lora(model, recipe.lora_rank, targets=args.lora_targets, seed=recipe.seed)
     peak = recipe.learning_rate or (2e-4 if recipe.lora_rank else 2e-5)
@@ -131,7 +132,7 @@ def _evaluate(trainer: train.Trainer, held_out: Rows, size: int, log: _Log) -> N
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     recipe = _Recipe(**_given(args, _Recipe.model_fields))
-    config = TrainConfig(**{"clip_norm": 1} | _given(args, TrainConfig.model_fields))
+    config = TrainConfig(**_given(args, TrainConfig.model_fields))
     if args.save_every < 1 or recipe.batch_size % config.accumulate:
         raise MoEJaxError("--save-every must be at least 1, and --accumulate must divide --batch-size.")
     setup = prepare(args.model, _given(args, cli.MODEL_FLAGS))

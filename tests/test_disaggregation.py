@@ -17,7 +17,12 @@ def cache(manager, page=4):
 
 
 @pytest.mark.parametrize(
-    ("name", "decode", "prefill"), [("gpt_oss", "v1", "v2"), ("gpt_oss", "v2", "v1"), ("kimi_k25_int4", "v2", "v2")]
+    ("name", "decode", "prefill"),
+    [
+        ("gpt_oss", "v1", "v2"),
+        pytest.param("gpt_oss", "v2", "v1", marks=pytest.mark.slow),
+        ("kimi_k25_int4", "v2", "v2"),
+    ],
 )
 def test_two_prefill_instances_on_tep2_feed_one_on_dep4(name, decode, prefill):
     instances = [{"layout": "tep2", "kv_cache": cache(prefill, page)} for page in (4, 3)]

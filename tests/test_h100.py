@@ -33,15 +33,21 @@ COLLECTIVES = ("all-to-all", "ragged-all-to-all", "all-gather", "reduce-scatter"
 DECODE, PREFILL = Bucket(16, 16, True), Bucket(512, 64, False)
 
 
+def exchanges(layers):
+    """The one all-reduce adds up every layer's rank loads."""
+    return {"all-to-all": layers, "ragged-all-to-all": 2 * layers, "all-reduce": 1}
+
+
 @pytest.mark.parametrize("bucket", [DECODE, PREFILL], ids=["decode", "prefill"])
 @pytest.mark.parametrize(
     ("layout", "exchange", "dtype", "layers", "collectives"),
     [
-        ("single", "auto", "bfloat16", 24, {}),
-        ("dep8", "all_to_all", "bfloat16", 24, {"all-to-all": 24, "ragged-all-to-all": 48, "all-reduce": 1}),
+        pytest.param("single", "auto", "bfloat16", 24, {}, marks=pytest.mark.full_size),
+        pytest.param("dep8", "all_to_all", "bfloat16", 24, exchanges(24), marks=pytest.mark.full_size),
+        ("dep8", "all_to_all", "bfloat16", 2, exchanges(2)),
         ("dep8", "allgather", "bfloat16", 2, {"all-gather": 2, "reduce-scatter": 2, "all-reduce": 1}),
         ("tep8", "auto", "bfloat16", 2, {"all-reduce": 5, "all-gather": 1}),  # With the embedding's and the logits'.
-        ("single", "auto", "float32", 2, {}),
+        ("single", "auto", "float32", 1, {}),
     ],
 )
 def test_granites_steps_compile(bucket, layout, exchange, dtype, layers, collectives):
@@ -131,7 +137,7 @@ def test_the_first_use_checks_compile(trial, dtype):
     assert compile_for(layout, run.lower).kernels
 
 
-@pytest.mark.parametrize("step", ["decode", "prefill"])
+@pytest.mark.parametrize("step", [pytest.param("decode", marks=pytest.mark.matrix), "prefill"])
 @pytest.mark.parametrize(
     ("recipe", "layers"),
     [

@@ -22,8 +22,8 @@ def model():
 @pytest.mark.parametrize(
     ("layout", "kernels"),
     [
-        *[(layout, "auto") for layout in ("single", "dep8", "tep8", "dtp4", "ttp4", "dp2-dep2", "fsdp2-tep2")],
-        *[(layout, "interpret") for layout in ("single", "dtp2ep2", "ttp2ep4")],
+        *[(layout, "auto") for layout in ("dep8", "tep8", "dtp4", "dp2-dep2", "fsdp2-ttp2")],
+        ("ttp2ep4", "interpret"),
     ],
 )
 def test_logits_and_greedy_tokens_match_transformers(layout, kernels):

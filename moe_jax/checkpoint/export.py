@@ -52,7 +52,7 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) ->
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
             (draft := Path(scratch) / "model").mkdir()
-            index = {}
+            index: dict[str, str] = {}
             for number, (_, group) in enumerate(itertools.groupby(weights, lambda site: site.path.split(".")[:2]), 1):
                 tensors, name = _as_stored(model, matcher, group, kind), f"model-{number:05}.safetensors"
                 index |= dict.fromkeys(tensors, name)
@@ -86,7 +86,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
 
 def _as_stored(model: Model, matcher: Matcher, group: Iterable[Site], dtype: np.dtype) -> dict[str, np.ndarray]:
     """Under the names, and in the arrangement, of the checkpoint that the model came from."""
-    tensors, transposed = {}, set()
+    tensors, transposed = dict[str, np.ndarray](), set[str]()
     for site in group:
         place, values = matcher.find(site.path), _values(model, site)
         values = values if isinstance(site.variable, SelectionBias) else values.astype(dtype)

@@ -60,7 +60,7 @@ def place[M: (Model, MoE)](model: M) -> M:
     partition = model.runtime.partition
     for _, variable in nnx.to_flat_state(nnx.state(model)):
         value = variable.get_value()
-        sharding = partition.sharding(*variable.dims)
+        sharding: Any = partition.sharding(*variable.dims)
         if isinstance(variable, Table) and partition.device in jax.local_devices():
             variable.set_value(hosts.put(value, sharding))
         else:

@@ -12,73 +12,18 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.attention import Attention
-from moe_jax.models.config import AttentionConfig, ModelConfig
+from moe_jax.models.block import Block, rerun_block, run_block
+from moe_jax.models.config import ModelConfig
 from moe_jax.models.context import Context, Sequences
-from moe_jax.models.latent_attention import LatentAttention
-from moe_jax.models.parts import MLP, RMSNorm, Vocabulary
+from moe_jax.models.parts import RMSNorm, Vocabulary
 from moe_jax.moe.checks import as_array, check_ids, check_shape
-from moe_jax.moe.config import MoEConfig
-from moe_jax.moe.layer import MoE, MoEAux
+from moe_jax.moe.layer import MoEAux
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker, summary
 from moe_jax.sharding import Layout
 from moe_jax.sharding.partition import leading_spec
 
 _SCORED_AT_ONCE = 512  # Tokens on a rank.
-
-
-class Block(nnx.Module):
-    """Attention, then either `moe` or, in a dense block, `mlp`. The other is None."""
-
-    def __init__(self, config: ModelConfig, index: int, maker: WeightMaker, num_slots: int | None) -> None:
-        runtime, hidden, dense = maker.runtime, config.hidden_size, index in config.dense_layers
-        self.residual_scale = config.residual_scale
-        self.attention_norm = RMSNorm(hidden, config.norm_eps, maker)
-        self.attention = (
-            Attention(config.attention, hidden, config.window_of(index), config.norm_eps, maker)
-            if isinstance(config.attention, AttentionConfig)
-            else LatentAttention(config.attention, hidden, maker)
-        )
-        self.mlp_norm = RMSNorm(hidden, config.norm_eps, maker)
-        self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None
-        self.moe = None if dense else _make_moe(config.moe, runtime, maker.rngs, num_slots)
-
-
-def _make_moe(config: MoEConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None) -> MoE:
-    return MoE(
-        config,
-        rngs=rngs,
-        layout=runtime.layout,
-        dtype=runtime.dtype,
-        param_dtype=runtime.param_dtype,
-        kernels=runtime.kernels_choice,
-        exchange=runtime.exchange,
-        moe_max_num_tokens=runtime.moe_max_num_tokens,
-        num_slots=num_slots,
-        replica_split=runtime.replica_split,
-    )
-
-
-@jax.jit  # Blocks of one kind have one tree structure, so they are traced once.
-def _run_block(
-    block: Block, x: Array, context: Context, pages: Any, routes: Array | None
-) -> tuple[Array, Any, MoEAux | None]:
-    update, pages = block.attention(block.attention_norm(x), context, pages)
-    x = _add(x, update, block.residual_scale)
-    if block.moe is not None:
-        update, aux = block.moe(block.mlp_norm(x), mask=context.real, routed_experts=routes, return_aux=True)
-    else:
-        assert block.mlp is not None
-        update, aux = block.mlp(block.mlp_norm(x)), None
-    return _add(x, update, block.residual_scale), pages, aux
-
-
-_rerun_block = jax.checkpoint(_run_block)
-
-
-def _add(x: Array, update: Array, scale: float) -> Array:
-    return (x + update.astype(jnp.float32) * scale).astype(x.dtype)  # A bfloat16 product would round the scale.
 
 
 class Model(nnx.Module):
@@ -209,7 +154,7 @@ def run_blocks(
     cache, auxes = list(cache), list[MoEAux]()
     for block, (context, buffer) in zip(model.layers, places, strict=True):
         replayed = None if routes is None or block.moe is None else routes[:, len(auxes)]
-        x, cache[buffer], aux = (_rerun_block if remat else _run_block)(block, x, context, cache[buffer], replayed)
+        x, cache[buffer], aux = (rerun_block if remat else run_block)(block, x, context, cache[buffer], replayed)
         auxes += [aux] if aux else []
     return x, cache, auxes
 

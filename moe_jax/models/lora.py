@@ -26,11 +26,12 @@ def add_lora(
 
     Args:
         alpha: Each adapter is scaled by `alpha / rank`. By default, twice the rank.
-        targets: `attention` is every linear map of the attention but an indexer's, and `experts` the routed experts.
+        targets: `attention` is the attention's projections, but for an indexer's and the absorbed `kv_up`.
+            `experts` is the routed experts.
     """
     check_count("LoRA's rank", rank)
     targets = [targets] if isinstance(targets, str) else list(targets)
-    for target in targets or [None]:
+    for target in targets or [""]:
         check_choice("LoRA target", target, TARGETS)
     if not isinstance(alpha := 2 * rank if alpha is None else alpha, Real) or not 0 < alpha < math.inf:
         raise MoEJaxError(f"LoRA's alpha must be a positive number, not {alpha!r}.")

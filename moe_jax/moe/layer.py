@@ -131,7 +131,7 @@ class MoE(nnx.Module):
         tokens, real = _flatten(self.runtime, not isinstance(self.router, Router), x, mask)
         routing = self.router(tokens, mask=real)
         checks.check_routing(self.config, routing, len(tokens), replaying=routed_experts is not None)
-        shared = self.shared_experts and projections(self.shared_experts)
+        shared = None if self.shared_experts is None else projections(self.shared_experts)
         variables = _Weights(projections(self.experts), self.experts.adapters(), shared, self.slots)
         trusted = type(self.router) is Router and routed_experts is None
         y, aux = _apply(self.config, self.runtime, trusted, variables, x, real, routing, routed_experts)

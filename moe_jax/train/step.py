@@ -99,7 +99,7 @@ def _step(config: TrainConfig, graph: Any, state: nnx.State, batch: Batch) -> tu
     shrink = 1 if config.clip_norm is None else config.clip_norm / jnp.maximum(norm, config.clip_norm)
     optimizer.update(model, jax.tree.map(lambda grad, like: (grad * shrink).astype(like.dtype), grads, params))
     for (_, layer), counts in zip(moe_layers(model), metrics["counts"], strict=True) if config.bias_update_rate else ():
-        bias = layer.router.selection_bias  # type: ignore[union-attr]
+        bias: Any = layer.router.selection_bias  # type: ignore[union-attr]
         bias[...] = losses.nudged_bias(bias[...], counts, config.bias_update_rate)
     finite = jnp.isfinite(metrics["loss"] + norm)
 
@@ -126,5 +126,5 @@ def lower_train_step(model: Model, optimizer: nnx.Optimizer, config: TrainConfig
         functools.partial(_step, config, graph), (placed_like(state, partition.spec), partition.spec())
     )
     shardings = partition.layout.mesh and (placed_like(state, partition.sharding), partition.sharding())
-    options = {"donate_argnums": 0, "compiler_options": compiler_options(partition.device)}
-    return jax.jit(step, in_shardings=shardings, out_shardings=shardings, **options).lower(state, batch)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"donate_argnums": 0, "compiler_options": compiler_options(partition.device)}
+    return jax.jit(step, in_shardings=shardings, out_shardings=shardings, **options).lower(state, batch)

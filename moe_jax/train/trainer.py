@@ -106,7 +106,7 @@ class Trainer:
     def _batch(self, input_ids: Any, loss_mask: Any, segment_ids: Any, positions: Any) -> Batch:
         if (ids := np.asarray(input_ids)).ndim != 2 or ids.shape[1] < 2 or not len(ids):
             raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] with a length above 1.")
-        given = {
+        given: dict[str, Any] = {
             "loss_mask": (loss_mask, 1),
             "segment_ids": (segment_ids, 0),
             "positions": (positions, np.arange(ids.shape[1])),

@@ -144,7 +144,7 @@ def _kernel(
         if splits == 1:
             plt.store(outputs[0].at[place], running.result().astype(outputs[0].dtype), mask=mask)
         else:
-            out_ref = Running._make(outputs)
-            plt.store(out_ref.peak.at[share, token, head], running.peak, mask=real)
-            plt.store(out_ref.total.at[share, token, head], running.total, mask=real)
-            plt.store(out_ref.values.at[share, *place], running.values, mask=mask)
+            peak_ref, total_ref, mixed_ref = outputs
+            plt.store(peak_ref.at[share, token, head], running.peak, mask=real)
+            plt.store(total_ref.at[share, token, head], running.total, mask=real)
+            plt.store(mixed_ref.at[share, *place], running.values, mask=mask)
