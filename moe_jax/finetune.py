@@ -76,6 +76,7 @@ def _parser() -> cli.Parser:
     parser.add_argument(
         "--no-remat", dest="remat", action="store_false", help="keep activations: faster, in more memory"
     )
+    parser.set_defaults(clip_norm=1)
     cli.add_model_flags(parser)
     add_host_flags(parser)
     return parser
