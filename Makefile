@@ -6,7 +6,7 @@ DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); 
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: setup demo test test-slow lint test-h100 test-oldest test-gpu-matrix test-hub lock
+.PHONY: setup demo test test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub lock
 
 setup: .venv/installed
 
@@ -19,7 +19,11 @@ test: setup
 
 # Several processes, the soak, the notebooks, the docs' examples and the wheel.
 test-slow: setup
-	.venv/bin/python $(PYTEST) -m slow
+	.venv/bin/python $(PYTEST) -m "slow and not matrix"
+
+# More layouts and formats for those two.
+test-matrix: setup
+	.venv/bin/python $(PYTEST) -m "matrix and not h100"
 
 lint: setup
 	.venv/bin/ruff check .
@@ -52,7 +56,7 @@ lock:
 		--no-header --no-annotate -o requirements.lock
 
 .venv/installed: pyproject.toml requirements.lock
-	@scripts/make-env .venv -c requirements.lock -e ".[$(EXTRAS)]"
+	@scripts/make-env .venv --compile-bytecode -c requirements.lock -e ".[$(EXTRAS)]"
 	@touch $@
 
 .venv-h100/installed: pyproject.toml requirements.lock

@@ -28,8 +28,10 @@ def provide_devices(count: int, args: argparse.Namespace | None = None) -> None:
     if 1 < (own := -(-count // processes)) <= MAX_SIMULATED_DEVICES:
         reserve_cpu_devices(own)
     if jax.default_backend() == "cpu" and processes > 1:
-        # Only the first process writes that cache, and on a CPU its stored program hangs beside a peer's fresh one.
+        # CPU collectives hang unless the hosts' programs are alike to the byte. One that comes from the cache is not,
+        # and nor is one that records other source lines, as a prefill instance's first host would.
         jax.config.update("jax_enable_compilation_cache", False)
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     if jax.default_backend() == "cpu" and own > MAX_SIMULATED_DEVICES:
         raise MoEJaxError(
             f"This needs {count} devices. There is no GPU, and at most {MAX_SIMULATED_DEVICES} can be simulated."

@@ -1,5 +1,6 @@
 """Every test runs on 64 simulated CPU devices, with fresh buffers full of NaN and `ragged_all_to_all` available."""
 
+import gc
 import os
 
 import jax
@@ -16,6 +17,8 @@ import moe_jax
 def pytest_configure(config):
     if not config.option.markexpr.startswith(("h100", "hub")):  # Tiny programs take far longer to optimise than to run.
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and by default a tenth of its time goes on them.
     moe_jax.simulate_devices(64)
 
 

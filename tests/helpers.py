@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 
 import moe_jax
@@ -15,6 +16,11 @@ from moe_jax.moe.slots import Table
 FIXTURES = Path(__file__).parent / "fixtures"
 GRANITE = FIXTURES / "granite"
 BACKENDS = ["xla", "interpret"]
+
+
+def extra(*values):
+    """A further case of a test, which only `make test-matrix` runs."""
+    return pytest.param(*values, marks=pytest.mark.matrix)
 
 
 def kernels(name):
@@ -68,11 +74,11 @@ def copy_checkpoint(source, folder, **changes):
 
 
 def check_against_transformers(model, name):
+    """Both prompts run in the same steps, so that only two are compiled."""
     wanted = expected(name)
     assert_close(model(wanted["input_ids"]), wanted["logits"], 1e-4)
-    outputs = moe_jax.LLM(model, kv_cache={"max_tokens": 128}, max_num_tokens=32).generate(
-        wanted["input_ids"], greedy()
-    )
+    llm = moe_jax.LLM(model, kv_cache={"max_tokens": 128}, max_num_tokens=64, max_batch_size=2)
+    outputs = llm.generate(wanted["input_ids"], greedy())
     assert [output.token_ids for output in outputs] == wanted["greedy"].tolist()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from moe_jax import MoEJaxError
 from moe_jax.kernels import backend, grouped_matmul, paged_attention, router, split, trust
-from tests.helpers import kernels
+from tests.helpers import extra, kernels
 
 
 @pytest.fixture
@@ -34,9 +34,9 @@ def fake_trial(kernel, calls=None):
     [
         (router.TRIAL, "float32"),
         (split.TRIAL, "float32"),
-        (grouped_matmul.TRIALS["mxfp4"], "bfloat16"),
+        extra(grouped_matmul.TRIALS["mxfp4"], "bfloat16"),
         (paged_attention.TRIALS["grouped"], "bfloat16"),
-        (paged_attention.TRIALS["latent"], "bfloat16"),
+        extra(paged_attention.TRIALS["latent"], "bfloat16"),
     ],
 )
 def test_the_real_kernels_pass_their_trials_when_interpreted(trial, dtype):

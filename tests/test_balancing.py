@@ -11,13 +11,13 @@ import moe_jax
 from moe_jax import LLM, MoEJaxError, balance, generate
 from moe_jax.balance.__main__ import main
 from moe_jax.engine import setup
-from tests.helpers import FIXTURES, GRANITE, assign, compilations, expected, greedy, tokens_of
+from tests.helpers import FIXTURES, GRANITE, assign, compilations, expected, extra, greedy, tokens_of
 
 SMALL = {"dtype": "float32", "max_num_tokens": 32, "max_batch_size": 1, "kv_cache": {"max_tokens": 64}}
 ROWS = {1: [*range(12), 0, 0], 2: [*range(11, -1, -1), 3, 9]}
 
 
-@pytest.mark.parametrize(("name", "layout"), [("kimi_k25_int4", "dep4"), ("gpt_oss_mxfp4", "tep2")])
+@pytest.mark.parametrize(("name", "layout"), [("kimi_k25_int4", "dep4"), extra("gpt_oss_mxfp4", "tep2")])
 def test_rebalancing_after_every_step_changes_no_token_and_compiles_nothing(name, layout):
     llm = LLM(FIXTURES / name, layout=layout, load_balancer={"num_slots": 12, "layer_updates_per_iter": 2}, **SMALL)
     llm.warm_up()

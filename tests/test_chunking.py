@@ -7,7 +7,7 @@ import pytest
 
 from moe_jax import MoEConfig
 from tests import oracle
-from tests.helpers import arrays, assert_close, make_layer
+from tests.helpers import arrays, assert_close, extra, make_layer
 
 
 @pytest.mark.parametrize("layout", ["dep4", "dtp4"])
@@ -20,7 +20,7 @@ def test_one_busy_rank_makes_four_chunks_for_all(layout):
     assert_close(traced.lower().compile()(layer, x, mask), oracle.moe(layer.config, arrays(layer), x, mask)[0])
 
 
-@pytest.mark.parametrize("layout", ["dep4", "dtp4"])
+@pytest.mark.parametrize("layout", ["dep4", extra("dtp4")])
 def test_temporary_memory_follows_the_chunk_and_not_the_batch(layout):
     def temporary(tokens, limit, gradient=False):
         layer = make_layer(MoEConfig(256, 128, 8, 2), layout=layout, moe_max_num_tokens=limit)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from moe_jax import LLM, MoEJaxError
-from tests.helpers import FIXTURES, expected, greedy, tokens_of
+from tests.helpers import FIXTURES, expected, extra, greedy, tokens_of
 
 SMALL = {"dtype": "float32", "max_batch_size": 1, "max_num_tokens": 16}
 
@@ -20,8 +20,9 @@ def cache(manager, page=4):
     ("name", "decode", "prefill"),
     [
         ("gpt_oss", "v1", "v2"),
-        pytest.param("gpt_oss", "v2", "v1", marks=pytest.mark.slow),
+        extra("gpt_oss", "v2", "v1"),
         ("kimi_k25_int4", "v2", "v2"),
+        extra("kimi_k25_int4", "v1", "v1"),
     ],
 )
 def test_two_prefill_instances_on_tep2_feed_one_on_dep4(name, decode, prefill):

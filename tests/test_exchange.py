@@ -12,14 +12,15 @@ from jax.sharding import AxisType
 from moe_jax import Layout, MoEConfig
 from moe_jax.moe import exchange as exchange_module
 from tests import oracle
-from tests.helpers import arrays, assert_close, assign, make_layer, variables
+from tests.helpers import arrays, assert_close, assign, extra, make_layer, variables
 
 CONFIG = MoEConfig(
     12, 8, 8, 2, scoring="sigmoid", selection_bias=True, shared_intermediate_size=8, router_bias=True, expert_bias=True
 )
-SPLIT = ["dep4", "dep8", "dtp4", "dtp2ep2", "dp2-dep2", "fsdp2-dtp2ep2"]
+SPLIT = ["dep4", "dtp4", "dtp2ep2", "dp2-dep2", "fsdp2-dtp2ep2"]
 PAIRS = [(layout, exchange) for layout in SPLIT for exchange in ("all_to_all", "allgather")]
 PAIRS += [(layout, "auto") for layout in ("single", "dp4", "tep4", "ttp4", "ttp2ep4", "dp2-tep2")]
+PAIRS += [extra("dep8", exchange) for exchange in ("all_to_all", "allgather")]
 
 
 def check_layer(layer, x, masks, biases=(), place=jnp.asarray):
@@ -118,8 +119,8 @@ def test_64_ranks_with_fewer_local_experts_than_top_k(exchange):
     [
         ((AxisType.Auto,) * 2, {"dp": "a", "ep": "b"}, 2),
         ((AxisType.Explicit,) * 2, {"fsdp": "a", "ep": "b", "attention_dp": False}, 2),
-        ((AxisType.Explicit,) * 2, {"ep": ("b", "a")}, 8),
-        ((AxisType.Explicit, AxisType.Auto), {"ep": "b"}, 2),
+        extra((AxisType.Explicit,) * 2, {"ep": ("b", "a")}, 8),
+        extra((AxisType.Explicit, AxisType.Auto), {"ep": "b"}, 2),
     ],
 )
 def test_a_callers_mesh_with_or_without_set_mesh(types, roles, batch, surrounded):

@@ -40,6 +40,7 @@ def read(monkeypatch):
     return read
 
 
+@pytest.mark.slow
 def test_it_simulates_devices_and_keeps_results_apart_from_notes():
     wanted = expected("granite")
     prompts = [word for ids in wanted["input_ids"] for word in ("--prompt-ids", ",".join(map(str, ids)))]

@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import Layout, MoEJaxError
-from tests.helpers import GRANITE, arrays, assert_close, assign, check_against_transformers, expected
+from tests.helpers import GRANITE, arrays, assert_close, assign, check_against_transformers, expected, extra
 
 WANTED = expected("granite")
 IDS, LOGITS = WANTED["input_ids"], WANTED["logits"]
@@ -22,8 +22,10 @@ def model():
 @pytest.mark.parametrize(
     ("layout", "kernels"),
     [
-        *[(layout, "auto") for layout in ("dep8", "tep8", "dtp4", "dp2-dep2", "fsdp2-ttp2")],
+        *[(layout, "auto") for layout in ("dep8", "fsdp2-ttp2")],
         ("ttp2ep4", "interpret"),
+        *[extra(layout, "auto") for layout in ("tep8", "dtp4", "ttp4", "dtp2ep2", "dp2-dep2")],
+        *[extra(layout, "interpret") for layout in ("single", "dep4")],
     ],
 )
 def test_logits_and_greedy_tokens_match_transformers(layout, kernels):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from moe_jax import LLM, MoEJaxError, generate
-from tests.helpers import FIXTURES, GRANITE, expected, greedy, tokens_of
+from tests.helpers import FIXTURES, GRANITE, expected, extra, greedy, tokens_of
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +97,10 @@ def test_hosts_that_differ_refuse_to_run(spawn, second, message):
         assert process.returncode == 2
 
 
-@pytest.mark.parametrize(("name", "manager"), [("gpt_oss", "v2"), ("kimi_k25_int4", "v1")])
+@pytest.mark.parametrize(
+    ("name", "manager"),
+    [("gpt_oss", "v2"), ("kimi_k25_int4", "v1"), extra("gpt_oss", "v1"), extra("kimi_k25_int4", "v2")],
+)
 def test_a_prefill_process_feeds_a_decode_process_until_it_is_killed(spawn, name, manager):
     server = spawn(
         "prefill",

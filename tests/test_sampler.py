@@ -58,7 +58,7 @@ def test_logprobs_are_from_before_the_temperature():
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value):
-    with pytest.raises(MoEJaxError, match=f"Invalid {name} "):
+    with pytest.raises(MoEJaxError, match=rf"Invalid {name}(\[0\])? "):
         SamplingParams(**{name: value})
 
 

@@ -19,6 +19,7 @@ from tests.helpers import (
     assign,
     copy_checkpoint,
     expected,
+    extra,
     make_layer,
     variables,
 )
@@ -41,9 +42,7 @@ def on_one_device():
     return history(trainer_on("single", remat=False))
 
 
-@pytest.mark.parametrize(
-    "layout", ["tep4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dep4", "dtp2ep2", "fsdp2-dep2"))]
-)
+@pytest.mark.parametrize("layout", ["tep4", "fsdp2-dep2", extra("dep4"), extra("dtp2ep2")])
 def test_twenty_steps_give_the_same_losses_on_every_layout(on_one_device, layout):
     trainer = trainer_on(layout)
     np.testing.assert_allclose(history(trainer), on_one_device, atol=1e-4)
@@ -111,7 +110,7 @@ def test_log_probs_need_no_array_of_all_the_logits():
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("gpt_oss_mxfp4", {"layout": "ttp2ep2", "num_slots": 10}), ("kimi_k25_int4", {})]
+    ("name", "options"), [("gpt_oss_mxfp4", {"layout": "ttp2ep2", "num_slots": 10}), extra("kimi_k25_int4", {})]
 )
 def test_lora_trains_over_packed_weights_and_equals_its_merged_export(name, options, tmp_path):
     model, ids = moe_jax.load(FIXTURES / name, dtype="float32", **options), expected(name)["input_ids"]
