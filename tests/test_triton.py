@@ -65,7 +65,7 @@ def test_it_equals_the_oracle_with_ties_negative_biases_and_nan(config):
 @pytest.mark.parametrize("config", CONFIGS)
 def test_it_compiles_for_the_h100_with_its_gradient(config, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{ptxas().parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("jax_triton.triton_lib._JAX_TRITON_DUMP_DIR", str(tmp_path))  # Its variable is read on import.
     mesh = on_h100s("single").mesh
     kernels, rule = Kernels("triton", mesh.devices.flat[0]), routing_rule(config)
     logits = jax.ShapeDtypeStruct((64, config.num_experts), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
