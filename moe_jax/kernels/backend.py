@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import logging
+from pathlib import Path
 from typing import Literal
 
 import jax
@@ -85,3 +86,10 @@ def _obstacle(backend: str, device: jax.Device) -> str | None:
 @functools.cache
 def _log_once(level: int, message: str) -> None:
     logger.log(level, message)
+
+
+@functools.cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether Linux lists bfloat16 instructions for this CPU. Only speed depends on the answer."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "bf16" in info.read_text()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from moe_jax.kernels.backend import PROGRAMS_TO_FILL_A_GPU, Backend, Kernels
+from moe_jax.kernels.backend import PROGRAMS_TO_FILL_A_GPU, Backend, Kernels, cpu_multiplies_bfloat16
 
 
 class Problem(NamedTuple):
@@ -36,6 +36,7 @@ class Choice(NamedTuple):
     inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
     split: The most programs that share one output's inputs, to keep a GPU full when tiles are few.
     run: The most tiles of one expert that `xla` multiplies at once. 0 fuses all tiles, which must have one row.
+    widen: Whether `xla` converts an expert's weights to float32 first, which is faster on some CPUs.
     """
 
     backend: Backend
@@ -45,6 +46,7 @@ class Choice(NamedTuple):
     stages: int = 3
     split: int = 1
     run: int = 1
+    widen: bool = False
 
 
 def mosaic_obstacle(problem: Problem) -> str | None:
@@ -64,7 +66,8 @@ def default_choice(problem: Problem, backend: Backend, kernels: Kernels) -> Choi
     if backend == "xla":
         if problem.tokens == 1 and problem.held == problem.slots and not problem.packed:  # Every tile is occupied.
             return Choice(backend, 1, run=0)
-        return Choice(backend, min(wanted, 32), run=8 if problem.rows_per_slot > 32 else 1)
+        widen = wanted > 1 and not (problem.dtype == "bfloat16" and cpu_multiplies_bfloat16())
+        return Choice(backend, min(wanted, 32), run=8 if problem.rows_per_slot > 32 else 1, widen=widen)
     # Only Hopper's tensor cores read shared memory. Elsewhere both operands take registers, so blocks are smaller.
     tallest = 32 if problem.dtype == "float32" else 64 if problem.packed and not kernels.on_hopper else 128
     choice = with_rows(problem, backend, max(16, min(wanted, tallest)))

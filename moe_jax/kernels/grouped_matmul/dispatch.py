@@ -43,7 +43,7 @@ def matmul(
     """Apply to each row of `tiles` its expert's projection. Rows that hold no pair come back as garbage."""
     choice, on_cpu, gather, activation = mode
     if choice.backend == "xla":
-        return xla.matmul(x, projections, tiles, choice.run, gather=gather, activation=activation, on_cpu=on_cpu)
+        return xla.matmul(x, projections, tiles, choice, gather=gather, activation=activation, on_cpu=on_cpu)
     if choice.backend == "mosaic":
         from moe_jax.kernels.grouped_matmul import mosaic
 

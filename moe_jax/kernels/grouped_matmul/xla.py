@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.dense import ACTIVATIONS, einsum, project
+from moe_jax.kernels.grouped_matmul.choice import Choice
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
 from moe_jax.kernels.pairing import take
 from moe_jax.quant.packed import Packed, expand
@@ -22,13 +23,14 @@ def matmul(
     x: Float[Array, "tokens_or_rows in"],
     projections: Sequence[Projection],
     tiles: Tiles,
-    run: int,
+    choice: Choice,
     *,
     gather: bool,
     activation: str | None,
     on_cpu: bool,
 ) -> Float[Array, "rows out"]:
-    """Each matmul takes up to `run` tiles of one expert. With 0, tiles of one row are all done in one fused loop."""
+    """Each matmul takes up to `choice.run` tiles of one expert."""
+    run = min(choice.run, len(tiles.expert))
 
     def finish(products: list[Array], expert: Array) -> Array:
         parts = zip(products, projections, strict=True)
@@ -49,7 +51,7 @@ def matmul(
     def next_run(state: tuple[Array, Array]) -> tuple[Array, Array]:
         tile, out = state
         weights = [expand(projection.weight[tiles.expert[tile]], x.dtype) for projection in projections]
-        if on_cpu and tiles.rows > 1:  # The slice is a copy anyway, so widen it on the way.
+        if choice.widen:  # The slice is a copy anyway, so this costs little.
             weights = [weight.astype(jnp.float32) for weight in weights]
         ahead = tile + jnp.arange(run)
         count = (
@@ -59,13 +61,13 @@ def matmul(
         # A short run's padding spills over the next one's rows, which are written after it.
         return tile + count, lax.dynamic_update_slice_in_dim(out, rows, tile * tiles.rows, 0)
 
-    run = min(run, len(tiles.expert))
     out = lax.empty((tiles.total_rows + (run - 1) * tiles.rows, projections[0].weight.shape[1]), x.dtype)
     return lax.while_loop(lambda state: state[0] < tiles.occupied, next_run, (jnp.int32(0), out))[1][: tiles.total_rows]
 
 
 def _product(rows: Array, weight: Array, on_cpu: bool) -> Array:
-    if on_cpu and 1 < len(rows) <= SHORT:  # On the left, the CPU's matmul need not repack the weights.
+    # On the left, the CPU's float32 matmul need not repack the weights.
+    if on_cpu and weight.dtype == jnp.float32 and 1 < len(rows) <= SHORT:
         return lax.optimization_barrier(project(weight, rows)).T
     return project(rows.astype(weight.dtype), weight, matvec=on_cpu and len(rows) == 1)
 
