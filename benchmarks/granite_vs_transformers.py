@@ -67,8 +67,8 @@ def theirs(repeats: int, dtype: str, experts: str, columns: int) -> list[float]:
     def steps(prompts: np.ndarray, count: int) -> Iterator[object]:
         ids, cache = torch.as_tensor(prompts, device=device), None
         for _ in range(count):
-            out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            ids, cache = out.logits.argmax(-1), out.past_key_values
+            out = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+            ids, cache = out.logits.argmax(-1), out.cache
             yield ids.tolist()
 
     with torch.inference_mode():
@@ -76,21 +76,7 @@ def theirs(repeats: int, dtype: str, experts: str, columns: int) -> list[float]:
 
 
 def llama_cpp(path: str, repeats: int) -> list[float]:
-    command = [
-        "llama-bench",
-        "-m",
-        path,
-        "-p",
-        "512",
-        "-n",
-        "32",
-        "-r",
-        str(repeats),
-        "-t",
-        str(os.cpu_count()),
-        "-o",
-        "json",
-    ]
+    command = ["llama-bench", "-m", path, *f"-p 512 -n 32 -r {repeats} -t {os.cpu_count()} -o json".split()]
     prefill, decode = (row["avg_ts"] for row in json.loads(subprocess.check_output(command)))
     return [decode, np.nan, prefill]
 

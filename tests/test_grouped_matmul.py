@@ -109,6 +109,7 @@ def test_the_buffer_holds_every_routing_of_five_tokens(rows):
         ("interpret", 20, 16, {"split": 4}),
         ("xla", 45, 4, {"run": 3}),
         ("xla", 200, 32, {"run": 8}),
+        ("xla", 45, 4, {"run": 3, "widen": True}),
         ("xla", 1, 1, {"run": 0}),
     ],
 )

@@ -42,7 +42,7 @@ def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_proces
     layer, x = make_layer(MoEConfig(16, 8, 8, 2), layout="dep2"), np.random.default_rng(0).normal(size=(12, 16))
     monkeypatch.setattr(search, "pick_fastest", lambda *args, real=search.pick_fastest: (1, real(*args)[1]))
     (result,) = autotune(layer, [6, 7])
-    assert (result.rows, result.choice) == (14, Choice("xla", 4))
+    assert (result.rows, result.choice) == (14, Choice("xla", 4, widen=True))
     assert 0 < result.seconds < np.inf
     new_process()
     monkeypatch.setattr(search, "_search", None)
