@@ -10,6 +10,7 @@ cache, for one write and one read. Weight bytes are those of the dense weights a
 import math
 import re
 
+import jax
 import numpy as np
 from rich.console import Console
 from rich.table import Table
@@ -43,6 +44,7 @@ def totals(model: str, layers: int, options: dict) -> list[float]:
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")  # Leave any real GPU alone.
     table = Table("One token on each rank", "launches", "activations, MB", "weights, MB")
     for model, layers, options in CASES:
         figures = np.subtract(totals(model, layers + 1, options), totals(model, layers, options))
