@@ -74,6 +74,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
     layers = model.config.num_layers
     for section in (fields, fields.get("text_config") or {}):
         section.pop("quantization_config", None)
+        section.pop("auto_map", None)  # It names the publisher's code, which is not copied.
         changes = {"num_hidden_layers": layers, "num_nextn_predict_layers": 0, "torch_dtype": dtype, "dtype": dtype}
         section |= {name: value for name, value in changes.items() if name in section}
         section |= {
@@ -81,6 +82,8 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
             for name, value in section.items()
             if name.endswith("_types") and isinstance(value, list)
         }
+    if fields["model_type"] == "kimi_k2":  # transformers knows this architecture only by DeepSeek's name.
+        fields["model_type"] = "deepseek_v3"
     return fields
 
 
