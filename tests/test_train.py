@@ -145,7 +145,7 @@ def test_kimi_k2_is_exported_under_the_name_that_transformers_knows(tmp_path):
     assert type(AutoConfig.from_pretrained(tmp_path / "copy")).__name__ == "DeepseekV3Config"
     wanted = expected("kimi_k2")
     logits = moe_jax.load(tmp_path / "copy", dtype="float32")(wanted["input_ids"])
-    np.testing.assert_allclose(logits, wanted["logits"], atol=1e-4 * abs(wanted["logits"]).max())
+    assert_close(logits, wanted["logits"], 1e-4)
 
 
 def test_a_version_1_checkpoint_still_opens_whole():
