@@ -1,0 +1,118 @@
+"""What a release offered still works, and what it wrote still opens. `tests/released` has each release's record."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import moe_jax
+from moe_jax import balance, finetune, generate
+from moe_jax.bench import __main__ as bench
+from tests.helpers import GRANITE
+from tests.released import interface
+
+MODEL = ["--model", str(GRANITE), "--dtype", "float32"]
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("released/*.*.*/")), ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def breaks(old, new):
+    """How a call that fitted the parameters `old` could fail or change under `new`."""
+    faults = [
+        f"{name} was {was}, and is {new.get(name)}" for name, was in old.items() if not still_takes(was, new.get(name))
+    ]
+    faults += [
+        f"{name} is new and required"
+        for name, now in new.items()
+        if name not in old and len(now) == 1 and "VAR_" not in now[0]
+    ]
+    before, after = ([name for name, (kind, *_) in each.items() if "POSITIONAL" in kind] for each in (old, new))
+    return faults + ["the positional parameters moved"] * (after[: len(before)] != before)
+
+
+def still_takes(was, now):
+    return now is not None and now[0] in (was[0], "POSITIONAL_OR_KEYWORD") and was[1:] in ([], now[1:])
+
+
+def test_every_name_parameter_and_flag_is_still_there(release):
+    released, present = json.loads((release / "interface.json").read_text()), interface.describe()
+    assert sorted(released.keys() - present.keys()) == []
+    assert {name: faults for name, old in released.items() if (faults := breaks(old, present[name]))} == {}
+
+
+@pytest.mark.parametrize(
+    ("changed", "broken"),
+    [
+        (lambda a, b=1, d=0, *, c=2, e=0, **rest: 0, False),
+        (lambda a=0, b=1, c=2: 0, False),
+        (lambda a, b=2, *, c=2: 0, True),
+        (lambda a, d=0, b=1, *, c=2: 0, True),
+        (lambda a, *, b=1, c=2: 0, True),
+        (lambda a, b=1, *, c=2, d: 0, True),
+        (lambda a, b=1: 0, True),
+    ],
+)
+def test_the_comparison_tells_a_break_from_an_addition(changed, broken):
+    assert bool(breaks(interface.parameters(lambda a, b=1, *, c=2: 0), interface.parameters(changed))) == broken
+
+
+def test_a_training_run_resumes_with_the_same_losses(release):
+    wanted = json_lines(release / "run/loss.jsonl")
+    settings = "--num-layers 1 --steps 6 --save-every 2 --seq-len 16 --batch-size 2 --lora-rank 2 --learning-rate 0.01"
+    finetune.main([*MODEL, *settings.split(), f"--data={release}/data.jsonl", f"--output={release}/run", "--resume"])
+    assert (release / "run/6").is_dir()
+    for row, old in zip(json_lines(release / "run/loss.jsonl"), wanted, strict=True):
+        assert {name: row[name] for name in old} == pytest.approx(old, rel=1e-4)
+
+
+def test_a_job_resumes_with_the_same_results(release):
+    results = release / "results.jsonl"
+    wanted = json_lines(results)
+    results.write_text("".join(results.read_text().splitlines(keepends=True)[:2]))
+    generate.main([*MODEL, "--seed=1", f"--input={release}/job.jsonl", f"--output={results}", "--resume"])
+    for row, old in zip(json_lines(results), wanted, strict=True):
+        assert (row["id"], row["text"], row["token_ids"]) == (old["id"], old["text"], old["token_ids"])
+        assert row.keys() >= old.keys()
+
+
+def test_statistics_read_whole(release):
+    statistics = balance.read_statistics(release / "statistics")
+    ranks = [load_file(path) for path in release.glob("statistics/*.safetensors")]
+    assert (statistics.num_ranks, statistics.counts[..., 0].size) == (2, len(ranks[0]))
+    for (i, j), _ in np.ndenumerate(statistics.counts[..., 0]):
+        name = f"{statistics.iterations[i]}_{statistics.layer_ids[j]}"
+        np.testing.assert_array_equal(statistics.counts[i, j], sum(rank[name] for rank in ranks))
+
+
+def test_a_balancer_file_places_the_experts(release):
+    llm = moe_jax.LLM(GRANITE, layout="dep2", dtype="float32", load_balancer=str(release / "balancer.yaml"))
+    rows = [json.loads(line.partition(":")[2]) for line in (release / "balancer.yaml").read_text().splitlines()[3:]]
+    assert balance.placement_of(llm.model).slot_to_expert.tolist() == rows
+    assert balance.read_placement(release / "balancer.yaml", 2).slot_to_expert.tolist() == rows
+    assert llm.config.load_balancer.layer_updates_per_iter == 1
+
+
+def fields(value, path=""):
+    """The names and types in a JSON value."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {field for name, item in items for field in fields(item, f"{path}/{name}")}
+    return {(path, type(value))}
+
+
+def test_a_program_that_read_benchmark_results_reads_todays(release):
+    sizes = "--hidden-size 32 --intermediate-size 32 --num-experts 4 --top-k 2 --tokens 2 --repeats 1"
+    bench.main([*sizes.split(), "--kernels", "xla", "pallas", f"--output={release}/new.json"])
+    old, new = (json.loads((release / name).read_text()) for name in ("bench.json", "new.json"))
+    assert (new["format_version"], fields(old) - fields(new)) == (old["format_version"], set())
+    assert moe_jax.MoEConfig(**old["config"]) == moe_jax.MoEConfig(32, 32, 4, 2)
