@@ -5,8 +5,10 @@ EXTRAS := dev$(if $(filter 0,$(GPUS)),,$(comma)cuda12)
 DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); done; [ $(GPUS) = 0 ] && n=4; echo $$n)
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
+SPECIAL := h100 or hub or slow or triton or matrix
+GPU_TESTS := $(foreach name,gpu router grouped_matmul linear paged_attention quant layer model llm sampler train,tests/test_$(name).py)
 
-.PHONY: setup demo test test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub lock
+.PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub lock
 
 setup: .venv/installed
 
@@ -30,6 +32,10 @@ lint: setup
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# The kernel, layer and model tests on this machine's real GPUs. It fails if there are none.
+test-gpu: setup
+	.venv/bin/python -m pytest -q --gpu -n auto --maxprocesses 12 --dist worksteal -m "not ($(SPECIAL))" $(GPU_TESTS)
 
 # Compile for absent H100s with the locked JAX and CUDA 12.
 test-h100: .venv-h100/installed
@@ -55,8 +61,8 @@ lock:
 	uv pip compile -q pyproject.toml --extra dev --extra cuda12 --universal --python-version 3.12 \
 		--no-header --no-annotate -o requirements.lock
 
-.venv/installed: pyproject.toml requirements.lock
-	@scripts/make-env .venv --compile-bytecode -c requirements.lock -e ".[$(EXTRAS)]"
+.venv/installed: pyproject.toml requirements.lock hatch_build.py $(wildcard moe_jax/kernels/native/src/*)
+	@scripts/make-env .venv --reinstall-package moe-jax --compile-bytecode -c requirements.lock -e ".[$(EXTRAS)]"
 	@touch $@
 
 .venv-h100/installed: pyproject.toml requirements.lock

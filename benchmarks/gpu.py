@@ -30,6 +30,7 @@ import moe_jax
 from moe_jax.bench.measure import measure_ceiling
 from moe_jax.kernels import grouped_matmul, paged_attention, router, split, trust
 from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.table import REFERENCE
 from moe_jax.tune.timing import seconds_for
 
 SHAPES = {"qwen3-30b-a3b": (2048, 768, 128, 8), "kimi-k2, one rank of 16": (7168, 2048, 24, 8)}
@@ -38,26 +39,15 @@ TOY_SHAPES = {"toy": (64, 32, 4, 2)}
 
 def check_kernels(dry_run: bool) -> bool:
     """The reference is `xla` in float32, on inputs from the same seed."""
-    cases = [(trial, "pallas", "float32") for trial in (router.TRIAL, split.TRIAL)]
+    device, passed = jax.devices()[0], True
+    cases = [(router.TRIAL, "float32"), (split.TRIAL, "float32")]
     if not dry_run:
-        cases += [
-            (trial, "pallas", "bfloat16")
-            for trial in (*grouped_matmul.TRIALS.values(), *paged_attention.TRIALS.values())
-        ]
-        cases += [
-            (grouped_matmul.TRIALS[None], "pallas", "float32"),
-            (grouped_matmul.TRIALS[None], "mosaic", "bfloat16"),
-        ]
-        cases += [(paged_attention.TRIALS["grouped"], "pallas", "float32"), (router.TRIAL, "triton", "float32")]
-    passed = True
-    for trial, backend, dtype in cases:
-        try:
-            backend = Kernels("interpret" if dry_run else backend, jax.devices()[0]).choice
-        except moe_jax.MoEJaxError as error:
-            print(f"{trial.name}, {backend}: left out. {error}")
-            continue
-        run = functools.partial(trial.run, backend, jnp.dtype(dtype))
-        fault = trust.departure(run, trial.run("xla", jnp.dtype("float32")), jnp.dtype(dtype))
+        cases += [(trial, "bfloat16") for trial in (*grouped_matmul.TRIALS.values(), *paged_attention.TRIALS.values())]
+        cases += [(grouped_matmul.TRIALS[None], "float32"), (paged_attention.TRIALS["grouped"], "float32")]
+    for trial, dtype in cases:
+        backend = Kernels("interpret" if dry_run else "pallas", device).choice
+        run = functools.partial(trial.results, backend, dtype, device)
+        fault = trust.departure(run, trial.results(REFERENCE, "float32", device), jnp.dtype(dtype))
         print(f"{trial.name}, {backend}, {dtype}: {fault or 'ok'}", flush=True)
         passed &= not fault
     return passed

@@ -18,7 +18,7 @@ from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import OPTIONS, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import cache_folder, read_yaml
-from moe_jax.kernels import backend
+from moe_jax.kernels.table import CHOICES
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
 from moe_jax.options import Options
 from moe_jax.quant.quantize import QUANTIZERS
@@ -83,7 +83,7 @@ def add_model_flags(parser: Parser) -> None:
     )
     group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2, fsdp2-dep4 or single")
     group.add_argument("--exchange", help=", ".join(EXCHANGES))
-    group.add_argument("--kernels", help=", ".join(backend.CHOICES))
+    group.add_argument("--kernels", help=", ".join(CHOICES))
     group.add_argument("--dtype", help=", ".join(["auto", *DTYPES]))
     group.add_argument("--quantize", help=f"pack the weights as they are read: {', '.join(QUANTIZERS)}")
     group.add_argument("--random-weights", action="store_true", default=None, help="make weights up; a preset has none")

@@ -1,4 +1,4 @@
-"""Every test runs on 64 simulated CPU devices, with fresh buffers full of NaN and `ragged_all_to_all` available."""
+"""Tests run on 64 simulated CPU devices, or with `--gpu` on the machine's GPUs. Fresh buffers are full of NaN."""
 
 import gc
 import os
@@ -14,20 +14,47 @@ from jax.interpreters import mlir
 import moe_jax
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on this machine's GPUs, and not on simulated devices")
+
+
 def pytest_configure(config):
+    gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and by default a tenth of its time goes on them.
+    if config.option.gpu:
+        use_gpus()
+        return
     if not config.option.markexpr.startswith(("h100", "hub")):  # Tiny programs take far longer to optimise than to run.
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
         jax.config.update("jax_traceback_in_locations_limit", 0)
-    gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and by default a tenth of its time goes on them.
     moe_jax.simulate_devices(64)
 
 
+def use_gpus():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share each GPU.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
+    if jax.default_backend() != "gpu":
+        pytest.exit("These tests need an NVIDIA GPU, and JAX finds none.", returncode=1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test for more GPUs than the machine has is skipped."""
+    try:
+        return (yield)
+    except moe_jax.MoEJaxError as error:
+        if item.config.option.gpu and "devices, but JAX has" in str(error):
+            pytest.skip(str(error).partition(". ")[0])
+        raise
+
+
 @pytest.fixture(scope="session", autouse=True)
-def hostile_memory(tmp_path_factory):
+def hostile_memory(request, tmp_path_factory):
     """A CPU hands out zeros where a GPU hands out garbage, which would hide reads of rows that nobody wrote."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lax, "empty", lambda shape, dtype: jnp.full(shape, jnp.nan, dtype))
-        patch.setenv("MOE_JAX_CACHE", os.fspath(tmp_path_factory.mktemp("cache")))
+        # On GPUs the workers share one cache, so that each kernel has its first-use trial once.
+        cache = tmp_path_factory.getbasetemp().parent if request.config.option.gpu else tmp_path_factory.mktemp("cache")
+        patch.setenv("MOE_JAX_CACHE", os.fspath(cache))
         yield
 
 

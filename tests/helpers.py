@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -9,13 +10,17 @@ import pytest
 from flax import nnx
 
 import moe_jax
+from moe_jax.kernels import table
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.grouped_matmul import Choice, Mode, matmul
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.grouped_matmul import mlp, problem_of
 from moe_jax.moe.slots import Table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GRANITE = FIXTURES / "granite"
-BACKENDS = ["xla", "interpret"]
+ON_GPU = jax.default_backend() == "gpu"
+PALLAS = "pallas" if ON_GPU else "interpret"
+CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"))
 
 
 def extra(*values):
@@ -25,6 +30,21 @@ def extra(*values):
 
 def kernels(name):
     return Kernels(name, jax.devices()[0])
+
+
+def backends_of(operation):
+    """The table's rows that this machine can run. With a GPU, the Pallas kernels are not also interpreted."""
+    runnable = [name for name in table.OPERATIONS[operation] if not table.BACKENDS[name].obstacle(jax.devices()[0])]
+    return [name for name in runnable if not (ON_GPU and name == "interpret")]
+
+
+def kernels_of(operation):
+    """A test parameter for each of their variants, such as the native backend's vector paths."""
+    return [
+        pytest.param(kernel, id=f"{name}{index or ''}")
+        for name in backends_of(operation)
+        for index, kernel in enumerate(table.kernel_class(operation, name).variants())
+    ]
 
 
 def expected(name):
@@ -101,5 +121,10 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def gathered_matmul(x, projections, tiles, backend, activation=None, gather=True, **blocks):
-    return matmul(Mode(Choice(backend, tiles.rows, **blocks), True, gather, activation), x, tuple(projections), tiles)
+def gathered_matmul(x, projections, tiles, kernel, activation=None, gather=True):
+    """`activation` is a name or a function. A problem that the kernel refuses is skipped."""
+    weight = projections[0].weight
+    if obstacle := kernel.obstacle(problem_of(weight, len(x), 1, len(weight), x.dtype)):
+        pytest.skip(obstacle)
+    kernel, activation = dataclasses.replace(kernel, rows=tiles.rows), ACTIVATIONS.get(activation, activation)
+    return mlp.matmul(kernel, x, projections, tiles, gather=gather, activation=activation)

@@ -1,32 +1,37 @@
 """Choosing a backend, and the check that a GPU kernel passes on first use."""
 
+import ast
+import dataclasses
 import logging
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+import moe_jax
 from moe_jax import MoEJaxError
-from moe_jax.kernels import backend, grouped_matmul, paged_attention, router, split, trust
+from moe_jax.kernels import grouped_matmul, linear, paged_attention, router, split, table, trust
 from tests.helpers import extra, kernels
 
 
 @pytest.fixture
 def pretend_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(backend, "_obstacle", lambda backend, device: None)
+    monkeypatch.setitem(table.BACKENDS, "pallas", table.BACKENDS["pallas"]._replace(obstacle=lambda device: None))
+    monkeypatch.setitem(table.DEFAULT_ON_PLATFORM, "cpu", "pallas")
     monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path))
 
 
 def fake_trial(kernel, calls=None):
-    def run(name, dtype):
+    def run(kernel_class, dtype, device):
         x = jnp.linspace(1, 2, 8, dtype=dtype)
-        if name == "xla":
+        if kernel_class.backend == "xla":
             return x
         if calls is not None:
             calls.append(dtype.name)
         return kernel(x)
 
-    return trust.Trial("fake", run)
+    return trust.Trial("router", "fake", run)
 
 
 @pytest.mark.parametrize(
@@ -35,16 +40,18 @@ def fake_trial(kernel, calls=None):
         (router.TRIAL, "float32"),
         (split.TRIAL, "float32"),
         extra(grouped_matmul.TRIALS["mxfp4"], "bfloat16"),
+        (linear.TRIALS["int4"], "bfloat16"),
         (paged_attention.TRIALS["grouped"], "bfloat16"),
         extra(paged_attention.TRIALS["latent"], "bfloat16"),
     ],
 )
 def test_the_real_kernels_pass_their_trials_when_interpreted(trial, dtype):
-    assert trust.compare(trial, "interpret", jnp.dtype(dtype)) is None
+    assert trust.compare(trial, "interpret", jnp.dtype(dtype), jax.devices()[0]) is None
 
 
-def test_a_cpu_gets_xla_and_a_named_gpu_backend_is_an_error():
-    assert kernels("auto").backend(router.TRIAL, jnp.float32) == "xla"
+def test_a_cpu_gets_native_or_its_base_and_a_named_gpu_backend_is_an_error():
+    assert kernels("auto").pick(paged_attention.TRIALS["grouped"], jnp.float32).backend == "native"
+    assert kernels("auto").pick(split.TRIAL, jnp.float32).backend == "xla"
     with pytest.raises(MoEJaxError, match=r"'pallas' cannot run: the kernels need an NVIDIA GPU.*'interpret'"):
         kernels("pallas")
 
@@ -62,11 +69,11 @@ def test_a_cpu_gets_xla_and_a_named_gpu_backend_is_an_error():
 def test_a_faulty_kernel_is_never_used(kernel, reason, caplog, tmp_path):
     trial = fake_trial(kernel)
     with caplog.at_level(logging.WARNING):
-        assert kernels("auto").backend(trial, jnp.float32) == "xla"
+        assert kernels("auto").pick(trial, jnp.float32).backend == "xla"
     assert reason in caplog.text
-    with pytest.raises(MoEJaxError, match=f"float32 fake kernel failed its check.*{reason}"):
-        kernels("pallas").backend(trial, jnp.float32)
-    assert not list(tmp_path.rglob("fake*"))
+    with pytest.raises(MoEJaxError, match=f"float32 router-fake kernel failed its check.*{reason}"):
+        kernels("pallas").pick(trial, jnp.float32)
+    assert not list(tmp_path.rglob("*fake*"))
 
 
 @pytest.mark.usefixtures("pretend_gpu")
@@ -76,7 +83,7 @@ def test_the_check_runs_inside_the_callers_trace_and_mesh():
 
     @jax.shard_map(in_specs=jax.P(), out_specs=jax.P())
     def body(x):
-        chosen.append(kernels("auto").backend(trial, x.dtype))
+        chosen.append(kernels("auto").pick(trial, x.dtype).backend)
         return x
 
     with jax.set_mesh(mesh):
@@ -89,7 +96,7 @@ def test_a_pass_is_remembered_by_format_and_version(monkeypatch):
     calls = []
 
     def new_process(dtype):
-        assert kernels("auto").backend(fake_trial(lambda x: x, calls), dtype) == "pallas"
+        assert kernels("auto").pick(fake_trial(lambda x: x, calls), dtype).backend == "pallas"
 
     for dtype in (jnp.float32, jnp.float32, jnp.bfloat16):
         new_process(dtype)
@@ -102,11 +109,32 @@ def test_a_pass_is_remembered_by_format_and_version(monkeypatch):
 def test_a_cache_that_cannot_be_written_does_no_harm(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path / "file"))
-    assert kernels("auto").backend(fake_trial(lambda x: x), jnp.float32) == "pallas"
+    assert kernels("auto").pick(fake_trial(lambda x: x), jnp.float32).backend == "pallas"
 
 
 @pytest.mark.usefixtures("pretend_gpu")
-def test_a_failure_on_another_host_counts_here(monkeypatch):
+def test_a_failure_on_another_host_counts_only_if_the_mesh_spans_it(monkeypatch):
     monkeypatch.setattr(trust.hosts, "gather", lambda mine: [mine, "error 1"])
+    trial = fake_trial(lambda x: x)
+    assert kernels("pallas").pick(trial, jnp.float32).backend == "pallas"
     with pytest.raises(MoEJaxError, match="on process 1"):
-        kernels("pallas").backend(fake_trial(lambda x: x), jnp.float32)
+        dataclasses.replace(kernels("pallas"), spans_hosts=True).pick(trial, jnp.float32)
+
+
+def test_every_row_of_the_table_is_its_backends_kernel():
+    rows = [(operation, name) for operation, own in table.OPERATIONS.items() for name in own if name != "triton"]
+    assert [table.kernel_class(*row).backend for row in rows] == [name for _, name in rows]
+    assert all(table.REFERENCE in own for own in table.OPERATIONS.values())
+
+
+def test_no_backends_name_is_compared_outside_the_table():
+    def names_a_backend(node):
+        return any(isinstance(part, ast.Constant) and part.value in table.BACKENDS for part in ast.walk(node))
+
+    found = [
+        f"{path}:{node.lineno}"
+        for path in Path(moe_jax.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare | ast.MatchValue) and names_a_backend(node)
+    ]
+    assert not found

@@ -7,7 +7,8 @@ import pytest
 
 from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels import router
-from moe_jax.kernels.grouped_matmul import Mode, Projection, choose, gated_mlp, problem_of
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, paged_attention
 from moe_jax.models.config import AttentionConfig
 from moe_jax.moe.config import routing_rule
@@ -31,7 +32,7 @@ def cases(*settings):
 def layer(config, kernels, x, logits, mlp):
     ids, weights = router.route(logits, logits[0] if config.selection_bias else None, routing_rule(config), kernels)
     problem = problem_of(mlp[0].weight, len(x), config.top_k, config.num_experts, x.dtype)
-    return gated_mlp(Mode(choose(problem, kernels, "single"), False, True, config.activation), x, ids, weights, mlp)
+    return expert_mlp(choose(problem, kernels, "single"), ACTIVATIONS[config.activation], x, ids, weights, mlp)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The grouped matmul, on every backend."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -7,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.grouped_matmul import Choice, Projection, pallas_pairing
+from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
 from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
 from moe_jax.kernels.pairing import take
+from moe_jax.kernels.table import kernel_class
 from tests import oracle
-from tests.helpers import BACKENDS, assert_close, gathered_matmul
+from tests.helpers import ON_GPU, PALLAS, assert_close, gathered_matmul, kernels_of
+
+every_kernel = pytest.mark.parametrize("kernel", kernels_of("grouped_matmul"))
 
 
 def reference(values, ids, activation):
@@ -32,14 +36,14 @@ def example(tokens, inputs, outputs, dtype):
     return {name: value.astype(dtype) for name, value in values.items()}, ids
 
 
-def run(values, ids, rows, activation, backend, **blocks):
+def run(values, ids, rows, activation, kernel):
     tiles = plan_tiles(ids, 4, rows)
     projections = [Projection(values[f"w{i}"], values[f"b{i}"]) for i in range(2 if activation else 1)]
-    out = gathered_matmul(values["x"], projections, tiles, backend, activation, **blocks)
+    out = gathered_matmul(values["x"], projections, tiles, kernel, activation)
     return take(out, tiles.pairing.row)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_kernel
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs", "rows", "activation", "dtype"),
     [
@@ -49,45 +53,69 @@ def run(values, ids, rows, activation, backend, **blocks):
         (9, 2880, 90, 16, "clamped_swiglu", "bfloat16"),
         (150, 90, 2880, 64, None, "bfloat16"),
         (300, 130, 70, 128, "silu", "float16"),
+        (5, 33, 1, 16, "silu", "bfloat16"),
+        (450, 1, 33, 32, None, "float32"),
+        (70, 384, 128, 64, "silu", "bfloat16"),
     ],
 )
-def test_each_row_meets_its_own_expert(backend, tokens, inputs, outputs, rows, activation, dtype):
+def test_each_row_meets_its_own_expert(kernel, tokens, inputs, outputs, rows, activation, dtype):
     values, ids = example(tokens, inputs, outputs, jnp.dtype(dtype))
-    out = jax.jit(run, static_argnums=(2, 3, 4))(values, ids, rows, activation, backend)
+    out = jax.jit(run, static_argnums=(2, 3, 4))(values, ids, rows, activation, kernel)
     assert out.dtype == dtype
     wanted = reference(jax.tree.map(np.float64, values), ids, activation)
     assert_close(out, wanted, 1e-5 if dtype == "float32" else 5e-3)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_kernel
 @pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
-def test_gradients_match_the_oracle(backend, activation):
+def test_gradients_match_the_oracle(kernel, activation):
     values, ids = example(37, 20, 24, np.float32)
     pull = np.random.default_rng(1).normal(size=(37, 2, 24))
-    gradients = jax.jit(jax.grad(lambda v: (run(v, ids, 16, activation, backend) * pull).sum()))(values)
+    gradients = jax.jit(jax.grad(lambda v: (run(v, ids, 16, activation, kernel) * pull).sum()))(values)
     wide = jax.tree.map(np.float64, values)
     oracle.check_gradients(lambda v: (reference(v, ids, activation) * pull).sum(), wide, gradients)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_unwritten_rows_stay_out_of_the_gradients(backend):
+@every_kernel
+def test_unwritten_rows_stay_out_of_the_gradients(kernel):
     tiles = plan_tiles(jnp.array([0] * 5 + [2] * 3 + [-1] * 8)[:, None], 4, 16)
     x = jnp.where(tiles.pairing.pair[:, None] >= 0, jnp.ones((1, 6)), jnp.nan)
     _, pull_back = jax.vjp(
-        lambda x, w: gathered_matmul(x, [Projection(w)], tiles, backend, gather=False), x, jnp.ones((4, 6, 6))
+        lambda x, w: gathered_matmul(x, [Projection(w)], tiles, kernel, gather=False), x, jnp.ones((4, 6, 6))
     )
     grad_x, grad_w = pull_back(x)
     np.testing.assert_array_equal(grad_w, np.broadcast_to(np.array([5, 0, 3, 0])[:, None, None], (4, 6, 6)))
     np.testing.assert_array_equal(grad_x, np.nan_to_num(x) * 6)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_only_occupied_tiles_are_computed(backend):
-    tiles = plan_tiles(jnp.array([3] * 17 + [-1] * 83)[:, None], 4, 16)
-    out = gathered_matmul(jnp.ones((100, 8)), [Projection(jnp.ones((4, 8, 8)))], tiles, backend)
-    assert (out[:17] == 8).all()
-    assert len(out) > 32
-    assert np.isnan(out[32:]).all()
+@every_kernel
+def test_only_occupied_tiles_are_computed(kernel):
+    """The later tiles are given pairs too, so a kernel that ran them would leave their products."""
+    tiles = dataclasses.replace(plan_tiles(jnp.full((100, 1), 3), 4, 16), occupied=jnp.int32(2))
+    value = float(np.random.default_rng().integers(1, 2**20))  # No earlier buffer holds this.
+    out = gathered_matmul(jnp.full((100, 8), value), [Projection(jnp.ones((4, 8, 8)))], tiles, kernel)
+    assert (out[:32] == 8 * value).all()
+    assert not (out[32:100] == 8 * value).any()
+
+
+@every_kernel
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("routed", [True, False])
+def test_the_mlp_takes_any_activation_with_or_without_a_gate(kernel, gated, routed):
+    values, ids = example(21, 37, 19, np.float32)
+    ids, rng = ids if routed else np.full_like(ids, -1), np.random.default_rng(1)
+    down, shares = rng.normal(size=(4, 37, 19)).astype(np.float32), rng.random(ids.shape, np.float32)
+    if obstacle := kernel.obstacle(problem_of(down, 21, 2, 4, np.float32)):
+        pytest.skip(obstacle)
+    first = [values["w0"], values["w1"]][: 1 + gated]
+
+    def activation(*parts):
+        return parts[0] * parts[-1] * (parts[0] > 0)
+
+    projections = [Projection(weight) for weight in (*first, down)]
+    out = jax.jit(expert_mlp, static_argnums=(0, 1))(kernel, activation, values["x"], ids, shares, projections)
+    inner = activation(*(np.einsum("tkoi,ti->tko", np.float64(weight[ids]), values["x"]) for weight in first))
+    assert_close(out, np.einsum("tkio,tko,tk->ti", down[ids], inner, shares * (ids >= 0)))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 4])
@@ -106,26 +134,28 @@ def test_the_buffer_holds_every_routing_of_five_tokens(rows):
 @pytest.mark.parametrize(
     ("backend", "tokens", "rows", "blocks"),
     [
-        ("interpret", 20, 16, {"split": 4}),
+        (PALLAS, 20, 16, {"split": 4}),
         ("xla", 45, 4, {"run": 3}),
         ("xla", 200, 32, {"run": 8}),
-        ("xla", 45, 4, {"run": 3, "widen": True}),
+        ("xla", 45, 4, {"run": 3, "widen": True, "on_cpu": not ON_GPU}),
         ("xla", 1, 1, {"run": 0}),
     ],
 )
 def test_splits_and_runs_change_nothing(backend, tokens, rows, blocks):
     values, ids = example(tokens, 1600, 24, np.float32)
-    out = jax.jit(lambda values: run(values, ids, rows, "silu", backend, **blocks))(values)
+    kernel = kernel_class("grouped_matmul", backend)(**blocks)
+    out = jax.jit(lambda values: run(values, ids, rows, "silu", kernel))(values)
     assert_close(out, reference(jax.tree.map(np.float64, values), ids, "silu"))
 
 
+@every_kernel
 @pytest.mark.parametrize(("tokens", "experts", "share"), [(1, 5, 1), (90, 5, 0.7), (40, 70, 1), (9, 3, 0)])
-def test_the_sorting_kernel_is_a_stable_sort(tokens, experts, share):
+def test_the_sort_is_stable(kernel, tokens, experts, share):
     rng = np.random.default_rng(0)
     ids = np.where(rng.random((tokens, 3)) < share, rng.random((tokens, experts)).argsort(1)[:, :3], -1).astype(
         np.int32
     )
-    tiles = pallas_pairing.plan_tiles(jnp.asarray(ids), experts, Choice("interpret", 16))
+    tiles = jax.jit(dataclasses.replace(kernel, rows=16).sort, static_argnums=1)(ids, experts)
     groups = [np.flatnonzero(ids == expert) for expert in range(experts)]
     pairs = np.concatenate([np.pad(group, (0, -len(group) % 16), constant_values=-1) for group in groups])
     assert tiles.pairing.pair.tolist() == pairs.tolist() + [-1] * (tiles.total_rows - len(pairs))

@@ -17,8 +17,10 @@ from moe_jax.checkpoint.source import open_source
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.step import Bucket, lower_step
 from moe_jax.files import read_yaml
-from moe_jax.kernels import grouped_matmul, paged_attention, router, split
-from moe_jax.kernels.grouped_matmul import Choice, Mode, Projection, gated_mlp
+from moe_jax.kernels import grouped_matmul, linear, paged_attention, router, split
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.grouped_matmul import Projection, expert_mlp
+from moe_jax.kernels.grouped_matmul.pallas import Pallas
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
@@ -95,7 +97,7 @@ def test_the_router_compiles_for_any_expert_count(experts, rule):
 
 
 def experts_of(kernels, x, ids, up, down):
-    return gated_mlp(Mode(Choice("pallas", 128), False, True, "silu"), x, ids, jnp.ones(ids.shape), (up, up, down))
+    return expert_mlp(Pallas(rows=128), ACTIVATIONS["silu"], x, ids, jnp.ones(ids.shape), (up, up, down))
 
 
 @pytest.mark.parametrize(
@@ -127,13 +129,17 @@ def test_offsets_are_widened_wherever_they_could_pass_2_to_the_31(tokens, expert
         (split.TRIAL, "float32"),
         (grouped_matmul.TRIALS[None], "float32"),
         (paged_attention.TRIALS["grouped"], "float32"),
+        (linear.TRIALS["fp8"], "bfloat16"),
         *[(trial, "bfloat16") for trial in (*grouped_matmul.TRIALS.values(), *paged_attention.TRIALS.values())],
     ],
 )
 @pytest.mark.matrix
 def test_the_first_use_checks_compile(trial, dtype):
     layout = on_h100s("single")
-    run = jax.jit(lambda: trial.run("pallas", jnp.dtype(dtype)), out_shardings=jax.NamedSharding(layout.mesh, jax.P()))
+    run = jax.jit(
+        lambda: trial.results("pallas", dtype, layout.mesh.devices.flat[0]),
+        out_shardings=jax.NamedSharding(layout.mesh, jax.P()),
+    )
     assert compile_for(layout, run.lower).kernels
 
 

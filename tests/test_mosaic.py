@@ -7,8 +7,9 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax import MoEConfig, MoEJaxError
-from moe_jax.kernels import backend
-from moe_jax.kernels.grouped_matmul import Choice, Projection, mosaic
+from moe_jax.kernels import table
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.grouped_matmul import Projection, mosaic
 from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
 from moe_jax.kernels.pairing import take
 from tests.helpers import assert_close, make_layer
@@ -23,8 +24,12 @@ def test_it_is_right_and_has_no_race(activation, outputs, rows):
     projections = [
         Projection(*map(jnp.asarray, (values[f"w{i}"], values[f"b{i}"]))) for i in range(2 if activation else 1)
     ]
-    options = {"gather": True, "activation": activation, "interpret": plgpu.InterpretGPUParams(detect_races=True)}
-    out = mosaic.matmul(jnp.asarray(values["x"]), projections, tiles, Choice("mosaic", rows, 128, 64, 4), **options)
+    options = {
+        "gather": True,
+        "activation": ACTIVATIONS.get(activation),
+        "interpret": plgpu.InterpretGPUParams(detect_races=True),
+    }
+    out = mosaic.matmul(jnp.asarray(values["x"]), projections, tiles, mosaic.Mosaic(rows), **options)
     assert_close(take(out, tiles.pairing.row), reference(jax.tree.map(np.float64, values), ids, activation), 5e-3)
 
 
@@ -32,8 +37,10 @@ def test_it_is_right_and_has_no_race(activation, outputs, rows):
     ("width", "dtype", "message"), [(64, "float32", "16-bit weights"), (96, "bfloat16", "multiples of 64")]
 )
 def test_what_it_cannot_run_is_an_error(monkeypatch, width, dtype, message):
-    monkeypatch.setattr(backend.Kernels, "fault", lambda *args: None)
-    monkeypatch.setattr(backend, "_obstacle", lambda *args: None)
+    for name in ("pallas", "mosaic"):
+        monkeypatch.setitem(
+            table.BACKENDS, name, table.BACKENDS[name]._replace(obstacle=lambda _: None, on_trial=False)
+        )
     layer = make_layer(MoEConfig(64, width, 4, 2), dtype=dtype, kernels="mosaic")
     with pytest.raises(MoEJaxError, match=f"kernels='mosaic' cannot run: .*{message}"):
         jax.eval_shape(layer, np.zeros((4, 64), np.float32))

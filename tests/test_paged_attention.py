@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, locate_tokens, paged_attention
+from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with, locate_tokens
 from tests import oracle
-from tests.helpers import BACKENDS, assert_close, kernels
+from tests.helpers import assert_close, kernels_of
+
+every_kernel = pytest.mark.parametrize("kernel", kernels_of("paged_attention"))
 
 
 def scatter_into_pages(rng, sequences, page_size):
@@ -23,7 +25,7 @@ def scatter_into_pages(rng, sequences, page_size):
     return cache, table
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_kernel
 @pytest.mark.parametrize(
     ("query_lens", "kv_lens", "tokens", "heads", "kv_heads", "dim", "page_size", "dtype"),
     [
@@ -34,17 +36,18 @@ def scatter_into_pages(rng, sequences, page_size):
         ([5], [5], 8, 2, 1, 8, 4, "float32"),
         ([1, 70, 1, 19, 0], [37, 70, 1, 150, 0], 96, 6, 2, 24, 7, "float32"),
         ([65, 63], [200, 63], 128, 8, 2, 64, 32, "bfloat16"),
+        ([3, 1], [131, 2], 4, 3, 3, 35, 5, "float16"),
         ([0, 0], [0, 0], 8, 2, 1, 8, 4, "float32"),
     ],
 )
-def test_it_equals_dense_attention(backend, query_lens, kv_lens, tokens, heads, kv_heads, dim, page_size, dtype):
+def test_it_equals_dense_attention(kernel, query_lens, kv_lens, tokens, heads, kv_heads, dim, page_size, dtype):
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
     sequences = [rng.normal(size=(max(length, 1), 2, kv_heads, dim)).astype(dtype) for length in kv_lens]
     cache, table = scatter_into_pages(rng, sequences, page_size)
     q = rng.normal(size=(tokens, heads, dim)).astype(dtype)
     q[sum(query_lens) :] = np.nan
     batch = PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), page_size, tokens == len(query_lens))
-    attend = functools.partial(paged_attention, kernels=kernels(backend), variant=Variant(0.3))
+    attend = functools.partial(attend_with, kernel, Variant(0.3))
     out = jax.jit(attend)(Queries(q), Pages(cache[:, 0], cache[:, 1]), batch)
 
     wanted, start = np.zeros(q.shape), 0
@@ -54,10 +57,10 @@ def test_it_equals_dense_attention(backend, query_lens, kv_lens, tokens, heads, 
     assert_close(out, wanted, 1e-5 if dtype == np.float32 else 1e-2)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_kernel
 @pytest.mark.parametrize("query_lens", [[1, 1], [3, 37]])
 @pytest.mark.parametrize("variant", [Variant(0.3, window=20), Variant(0.3, value_dim=16), Variant(0.3, None, 16, 24)])
-def test_windows_sinks_latents_and_chosen_keys_equal_dense_attention(backend, query_lens, variant):
+def test_windows_sinks_latents_and_chosen_keys_equal_dense_attention(kernel, query_lens, variant):
     rng, tokens = np.random.default_rng(0), sum(query_lens)
     sequences = [rng.normal(size=(length, 3, 1, 24)).astype(np.float32) for length in (9, 150)]
     cache, table = scatter_into_pages(rng, sequences, 8)
@@ -66,7 +69,7 @@ def test_windows_sinks_latents_and_chosen_keys_equal_dense_attention(backend, qu
     )
     pages = Pages(cache[:, 0], None if variant.value_dim else cache[:, 1], cache[:, 2])
     batch = PagedBatch(table, np.int32(query_lens), np.int32([9, 150]), 8, tokens == 2)
-    attend = functools.partial(paged_attention, kernels=kernels(backend), variant=variant)
+    attend = functools.partial(attend_with, kernel, variant)
     out = jax.jit(attend)(Queries(q, index_q, index_weights), pages, batch, sinks)
     for own, rows in zip(np.split(np.arange(tokens), query_lens[:1]), sequences, strict=True):
         worth = np.einsum("qhk,qh->qk", np.maximum(index_q[own] @ rows[:, 2, 0].T, 0), index_weights[own])
@@ -75,13 +78,13 @@ def test_windows_sinks_latents_and_chosen_keys_equal_dense_attention(backend, qu
         assert_close(out[own], wanted)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_kernel
 @pytest.mark.parametrize("new", [1, 3, 10])
-def test_a_window_of_four_holds_the_query_and_three_before_it(backend, new):
+def test_a_window_of_four_holds_the_query_and_three_before_it(kernel, new):
     values = jnp.arange(12.0)[:, None, None]
     batch = PagedBatch(jnp.array([[0, 1, 2]]), jnp.array([new]), jnp.array([10]), 4, new == 1)
     queries, pages = Queries(jnp.zeros((new, 1, 1))), Pages(values, values)
-    assert paged_attention(queries, pages, batch, variant=Variant(1.0, 4), kernels=kernels(backend))[-1, 0, 0] == 7.5
+    assert attend_with(kernel, Variant(1.0, 4), queries, pages, batch)[-1, 0, 0] == 7.5
 
 
 def test_tokens_are_located_in_their_own_pages():
@@ -91,11 +94,11 @@ def test_tokens_are_located_in_their_own_pages():
     assert rows.tolist() == [23, 8, 9, 28, -1, -1]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_no_length_by_length_matrix_is_made(backend):
+@every_kernel
+def test_no_length_by_length_matrix_is_made(kernel):
     length = 8192
     rows, ints = jax.ShapeDtypeStruct((length, 1, 16), jnp.float32), np.zeros(1, np.int32)
     batch = PagedBatch(np.zeros((1, length // 32), np.int32), ints, ints, 32, False)
-    attend = jax.jit(functools.partial(paged_attention, kernels=kernels(backend), variant=Variant(1.0)))
+    attend = jax.jit(functools.partial(attend_with, kernel, Variant(1.0)))
     program = attend.lower(Queries(rows), Pages(rows, rows), batch).compile()
     assert program.memory_analysis().temp_size_in_bytes < length**2 / 8

@@ -5,7 +5,7 @@ import pytest
 
 from moe_jax import MoEJaxError, balance
 from moe_jax.balance import Placement
-from tests.helpers import BACKENDS
+from tests.helpers import backends_of
 
 
 def assert_valid(placement, experts):
@@ -59,7 +59,7 @@ def test_twins_and_empty_slots_from_elsewhere_are_put_to_use():
     assert_valid(balance.plan([[9, 1, 1, 1]] * 2, 6, 2, previous, max_moves=2), 4)
 
 
-@pytest.mark.parametrize("kernels", BACKENDS)
+@pytest.mark.parametrize("kernels", backends_of("split"))
 def test_the_split_levels_what_can_be_levelled(kernels):
     # Expert 0 is on ranks 0 and 1, and expert 3 on ranks 1 and 2: one chain. In the second layer rank 0 is past help.
     placement = Placement([[0, 1, 0, 3, 3, 2]] * 2, ep=3)

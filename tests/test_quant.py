@@ -18,7 +18,7 @@ from moe_jax.quant.packed import FORMATS, Packed, expand, random_packed
 from moe_jax.quant.quantize import quantize
 from moe_jax.sharding import Layout, Partition
 from tests import oracle
-from tests.helpers import BACKENDS, FIXTURES, GRANITE, assert_close, expected, gathered_matmul
+from tests.helpers import FIXTURES, GRANITE, assert_close, expected, gathered_matmul, kernels_of
 
 
 def ones(format, outputs, inputs, scales):
@@ -34,15 +34,15 @@ def cut_inputs_in_two(view):
     return read_weight(view, jax.tree.map(lambda x: x.update(sharding=partition.sharding(*dims)), like))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kernel", kernels_of("grouped_matmul"))
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_matmul_and_its_input_gradient_use_the_formats_values(backend, format):
+def test_the_matmul_and_its_input_gradient_use_the_formats_values(kernel, format):
     weight, rng = random_packed(jax.random.key(0), (3, 136, 160), format), np.random.default_rng(0)
     x, ids = rng.normal(size=(20, 160)).astype(np.float32), rng.integers(3, size=(20, 1))
 
     def run(x):
         tiles = plan_tiles(ids, 3, 16)
-        return take(gathered_matmul(x, [Projection(weight)], tiles, backend), tiles.pairing.row)
+        return take(gathered_matmul(x, [Projection(weight)], tiles, kernel), tiles.pairing.row)
 
     values = oracle.unpack(weight)[ids[:, 0]]
     assert_close(jax.jit(run)(x)[:, 0], np.einsum("toi,ti->to", values, x))

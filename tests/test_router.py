@@ -9,10 +9,10 @@ from moe_jax import MoEConfig, MoEJaxError
 from moe_jax.kernels import router
 from moe_jax.moe.config import routing_rule
 from tests import oracle
-from tests.helpers import BACKENDS, assert_close, kernels
+from tests.helpers import assert_close, backends_of, kernels
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=backends_of("router"))
 def route(request):
     def route(logits, top_k, bias=None, **fields):
         logits = jnp.atleast_2d(jnp.asarray(logits, jnp.float32))

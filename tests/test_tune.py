@@ -1,6 +1,7 @@
 """The autotuner and its table."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,17 @@ import pytest
 
 from moe_jax import MoEConfig, MoEJaxError
 from moe_jax.kernels import grouped_matmul, tuned
-from moe_jax.kernels.grouped_matmul import Choice, Problem, choose, tuning_key
+from moe_jax.kernels.grouped_matmul import Problem, choose, store_tuned, tuning_key
+from moe_jax.kernels.grouped_matmul.xla import Xla
 from moe_jax.moe import experts
+from moe_jax.quant.packed import Storage
 from moe_jax.tune import autotune, search
 from moe_jax.tune.__main__ import main
 from moe_jax.tune.routing import KINDS, dummy_ids
 from tests import oracle
 from tests.helpers import FIXTURES, arrays, assert_close, kernels, make_layer
 
-PROBLEM = Problem(64, 2, 4, 8, 256, 128, "bfloat16", "fp8 128x128")
+PROBLEM = Problem(64, 2, 4, 8, 256, 128, "bfloat16", Storage("fp8", (128, 128)))
 RIGHT = jnp.arange(1.0, 5)
 
 
@@ -40,16 +43,16 @@ def test_dummy_rows_have_distinct_ids_and_as_many_local_ones_as_can_be(kind, slo
 
 def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_process, monkeypatch):
     layer, x = make_layer(MoEConfig(16, 8, 8, 2), layout="dep2"), np.random.default_rng(0).normal(size=(12, 16))
-    monkeypatch.setattr(search, "pick_fastest", lambda *args, real=search.pick_fastest: (1, real(*args)[1]))
+    monkeypatch.setattr(search, "pick_fastest", lambda *args, real=search.pick_fastest, **kw: (1, real(*args)[1]))
     (result,) = autotune(layer, [6, 7])
-    assert (result.rows, result.choice) == (14, Choice("xla", 4, widen=True))
+    assert (result.rows, result.choice) == (14, Xla(8, widen=True, on_cpu=True))
     assert 0 < result.seconds < np.inf
     new_process()
     monkeypatch.setattr(search, "_search", None)
     assert autotune(layer, [6])[0].seconds is None
     used = []
     monkeypatch.setattr(
-        experts, "gated_mlp", lambda mode, *a: used.append(mode.choice) or grouped_matmul.gated_mlp(mode, *a)
+        experts, "expert_mlp", lambda kernel, *a: used.append(kernel) or grouped_matmul.expert_mlp(kernel, *a)
     )
     assert_close(layer(x), oracle.moe(layer.config, arrays(layer), x)[0])
     assert used == [result.choice]
@@ -57,15 +60,22 @@ def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_proces
 
 def test_the_command_tunes_for_a_layout_that_is_not_here(capsys):
     main(["--model", str(FIXTURES / "gpt_oss_mxfp4"), "--layout", "dp128-dep4", "--tokens", "1"])
-    assert capsys.readouterr().out.split()[-5:-3] == ["xla", "4"]
+    assert re.search(r"(native|xla) +4 +rows", capsys.readouterr().out)
 
 
 def test_every_setting_has_an_entry_of_its_own(new_process, monkeypatch):
-    changes = [{}, {"dtype": "float16"}, {"storage": "int4 1x32"}, {"storage": "fp8 128x64"}, {"tokens": 128}]
+    changes = [
+        {},
+        {"dtype": "float16"},
+        {"storage": Storage("int4", (1, 32))},
+        {"storage": Storage("fp8", (128, 64))},
+        {"tokens": 128},
+    ]
     cases = [(PROBLEM._replace(**change), "dep2") for change in changes] + [(PROBLEM, "tep2")]
     for rows, (problem, layout) in enumerate(cases, 100):
-        tuned.store(tuning_key(problem, kernels("xla"), layout), Choice("xla", rows)._asdict())
-    tuned.store(tuning_key(PROBLEM, kernels("xla"), "dep2") | {"device": "H100"}, Choice("xla", 1)._asdict())
+        store_tuned(problem, kernels("xla"), layout, Xla(rows))
+    elsewhere = tuning_key(PROBLEM, kernels("xla"), "dep2") | {"device": "H100"}
+    tuned.store(elsewhere, {"backend": "xla", "settings": {"rows": 1}}, False)
     new_process()
     assert [choose(problem, kernels("xla"), layout).rows for problem, layout in cases] == list(range(100, 106))
     assert choose(PROBLEM._replace(tokens=127), kernels("xla"), "dep2").rows == 100
@@ -78,12 +88,12 @@ def test_every_setting_has_an_entry_of_its_own(new_process, monkeypatch):
 )
 def test_a_damaged_entry_is_dropped_with_a_warning_and_two_writers_keep_theirs(new_process, tmp_path, caplog, damage):
     for name, rows in (("a", 7), ("b", 8), ("c", 9)):
-        tuned._table().clear()  # As if this writer had read the folder before the others wrote.
-        tuned.store({"name": name}, {"rows": rows})
+        tuned._table(False).clear()  # As if this writer had read the folder before the others wrote.
+        tuned.store({"name": name}, {"rows": rows}, False)
     path = next(path for path in tmp_path.rglob("*.json") if json.loads(path.read_text())["key"]["name"] == "a")
     path.write_text(damage(path.read_text()))
     new_process()
-    assert [tuned.find({"name": name}) for name in "abc"] == [None, {"rows": 8}, {"rows": 9}]
+    assert [tuned.find({"name": name}, False) for name in "abc"] == [None, {"rows": 8}, {"rows": 9}]
     assert "ignored until it is tuned again" in caplog.text
 
 
@@ -100,8 +110,12 @@ def test_hosts_agree_whatever_their_timings_and_their_disks(new_process, monkeyp
         monkeypatch.setattr(
             search.hosts, "gather", lambda own, h=host: [own, timings[1]] if h == 0 else [timings[0], own]
         )
-        assert search.pick_fastest(programs, RIGHT, lambda p, h=host: timings[h][programs.index(p)])[0] == 1
+        assert (
+            search.pick_fastest(programs, RIGHT, lambda p, h=host: timings[h][programs.index(p)], spans_hosts=True)[0]
+            == 1
+        )
     monkeypatch.setattr(search.hosts, "gather", lambda own: [{}, own])  # Only the second host's disk is warm.
-    tuned.store({"name": "a"}, {"rows": 7})
+    tuned.store({"name": "a"}, {"rows": 7}, True)
     new_process()
-    assert tuned.find({"name": "a"}) is None
+    assert tuned.find({"name": "a"}, True) is None
+    assert tuned.find({"name": "a"}, False) == {"rows": 7}  # A layer on this host alone asks no other.

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from moe_jax.balance.placement import Placement, as_loads, as_placement
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.kernels.backend import CHOICES, Kernels
+from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.pairing import take
+from moe_jax.kernels.table import CHOICES
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.replicas import levelled
 from moe_jax.moe.slots import Tables, make_tables

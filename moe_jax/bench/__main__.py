@@ -13,7 +13,7 @@ from moe_jax.bench.measure import Case, measure, shrink
 from moe_jax.bench.skew import SKEWS, read_trace
 from moe_jax.checkpoint.source import open_source
 from moe_jax.errors import MoEJaxError, check_choice, check_count
-from moe_jax.kernels.backend import CHOICES
+from moe_jax.kernels.table import CHOICES
 from moe_jax.launch import provide_devices
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import DTYPES, EXCHANGES

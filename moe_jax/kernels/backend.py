@@ -1,95 +1,92 @@
-"""Which implementation of a kernel runs."""
+"""Picking from the table the kernel that runs a call."""
 
 import dataclasses
 import functools
-import importlib.util
 import logging
-from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import jax
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.kernels.table import AUTO, BACKENDS, DEFAULT_ON_PLATFORM, OPERATIONS, REFERENCE, kernel_class
 from moe_jax.kernels.trust import Trial, find_fault
 
 logger = logging.getLogger(__name__)
 
-type Backend = Literal["xla", "pallas", "mosaic", "triton", "interpret"]
-CHOICES = ("auto", "xla", "pallas", "mosaic", "triton", "interpret")
-_GPU_BACKENDS: tuple[Backend, ...] = ("pallas", "mosaic", "triton")
-
-# A GPU with fewer programs than this to run leaves cores idle: an H100 has 132, and each can hold two.
-PROGRAMS_TO_FILL_A_GPU = 256
-
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The user's choice of kernels, and the device that they will run on.
+    """The user's choice of kernels, and where they will run.
 
-    `mosaic` has only a grouped matmul and `triton` only a router. Their other kernels are those of `pallas`.
+    Attributes:
+        spans_hosts: Whether other processes run the same program, and so must pick the same kernels.
     """
 
     choice: str
     device: jax.Device
+    spans_hosts: bool = False
 
     def __post_init__(self) -> None:
-        if self.choice in _GPU_BACKENDS and (obstacle := _obstacle(self.choice, self.device)):
-            raise MoEJaxError(
-                f"kernels={self.choice!r} cannot run: {obstacle}. Use 'auto' or 'xla', or 'interpret' to run the "
-                "Pallas kernels slowly on a CPU."
-            )
+        if not self.automatic and (obstacle := BACKENDS[self.choice].obstacle(self.device)):
+            raise self._refusal(obstacle)
+
+    def __str__(self) -> str:
+        """The backend that is used wherever it has a kernel, such as `native (avx2)`."""
+        name = REFERENCE if BACKENDS[self._wanted].obstacle(self.device) else self._wanted
+        return f"{name} ({detail})" if (detail := BACKENDS[name].detail()) else name
+
+    @property
+    def automatic(self) -> bool:
+        return self.choice == AUTO
 
     @property
     def on_cpu(self) -> bool:
         return self.device.platform == "cpu"
 
     @property
-    def on_hopper(self) -> bool:
-        return _capability(self.device) == 9
+    def _wanted(self) -> str:
+        return DEFAULT_ON_PLATFORM.get(self.device.platform, REFERENCE) if self.automatic else self.choice
 
-    def fault(self, backend: Backend, trial: Trial, dtype: DTypeLike) -> str | None:
-        """Why a GPU backend may not be used, or None."""
-        return _obstacle(backend, self.device) or find_fault(trial, backend, dtype, self.device)
+    def pick(self, trial: Trial, dtype: DTypeLike, problem: Any = None) -> Any:
+        """The kernel for a trial's operation, with its default settings.
 
-    def backend(self, trial: Trial, dtype: DTypeLike, special: Backend | None = None) -> Backend:
-        """The backend for one kernel, which also exists in `special`. A GPU kernel has to pass its trial first."""
-        if self.choice == "interpret":
-            return "interpret"
-        if self.choice == "xla":
-            return "xla"
-        wanted: Backend = special if special is not None and self.choice == special else "pallas"
-        if not (reason := self.fault(wanted, trial, dtype)):
-            return wanted
-        if self.choice != "auto":
-            raise MoEJaxError(f"kernels={self.choice!r} cannot run: {reason}. Use 'auto' or 'xla'.")
-        expected = self.on_cpu and _obstacle(wanted, self.device)
-        _log_once(logging.INFO if expected else logging.WARNING, f"Using xla in place of Pallas: {reason}.")
-        return "xla"
+        It is the wanted backend's, or its base's where it has none that suits. One that cannot run is an error if the
+        user named its backend. Otherwise the reference runs, with a warning.
+        """
+        name, fault = self._wanted, BACKENDS[self._wanted].obstacle(self.device)
+        if not fault:
+            while not self._suits(name, trial.operation, problem):
+                name = BACKENDS[name].base or REFERENCE
+            fault = self.fault(name, trial, dtype, problem)
+        if fault:
+            if not self.automatic:
+                raise self._refusal(fault)
+            _warn_once(f"Using the {REFERENCE} kernels in place of {name}: {fault}.")
+            name = REFERENCE
+        return kernel_class(trial.operation, name).default(problem, self.device)
 
+    def fault(self, name: str, trial: Trial, dtype: DTypeLike, problem: Any = None) -> str | None:
+        """Why a backend's kernel may not be used for a problem, or None."""
+        backend = BACKENDS[name]
+        if obstacle := backend.obstacle(self.device) or kernel_class(trial.operation, name).obstacle(problem):
+            return obstacle
+        return find_fault(trial, name, dtype, self.device, self.spans_hosts) if backend.on_trial else None
 
-def _capability(device: jax.Device) -> float:
-    text = str(getattr(device, "compute_capability", ""))  # AMD GPUs report a name such as gfx942 here.
-    return float(text) if device.platform == "gpu" and text.replace(".", "").isdigit() else 0
+    def rivals(self, trial: Trial, dtype: DTypeLike, problem: Any) -> list[str]:
+        """The backends that the autotuner may choose among."""
+        if not self.automatic:
+            return [self.pick(trial, dtype, problem).backend]
+        names = (name for name in OPERATIONS[trial.operation] if not BACKENDS[name].by_name_only)
+        return [name for name in names if not self.fault(name, trial, dtype, problem)]
 
+    def _suits(self, name: str, operation: str, problem: Any) -> bool:
+        return name in OPERATIONS[operation] and kernel_class(operation, name).suits(problem, self.device)
 
-def _obstacle(backend: str, device: jax.Device) -> str | None:
-    capability = _capability(device)
-    if capability < 8 or (backend == "mosaic" and capability != 9):
-        needed = "9.0" if backend == "mosaic" else "8.0 or later"
-        return f"the kernels need an NVIDIA GPU of compute capability {needed}, and the device is {device.device_kind}"
-    if backend == "triton" and (jax.__version_info__ >= (0, 12) or not importlib.util.find_spec("jax_triton")):
-        return "it needs this package's triton extra, which installs jax-triton and a JAX older than 0.12"
-    return None
+    def _refusal(self, reason: str) -> MoEJaxError:
+        return MoEJaxError(f"kernels={self.choice!r} cannot run: {reason}. Use {AUTO!r} or {REFERENCE!r}.")
 
 
 @functools.cache
-def _log_once(level: int, message: str) -> None:
-    logger.log(level, message)
-
-
-@functools.cache
-def cpu_multiplies_bfloat16() -> bool:
-    """Whether Linux lists bfloat16 instructions for this CPU. Only speed depends on the answer."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "bf16" in info.read_text()
+def _warn_once(message: str) -> None:
+    logger.warning(message)

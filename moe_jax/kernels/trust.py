@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.files import cache_folder
+from moe_jax.kernels.table import REFERENCE, kernel_class
 from moe_jax.sharding import hosts
 
 # The largest error, as a share of the largest value. tf32 in place of float32 gives about 1e-3, and must fail.
@@ -23,25 +24,37 @@ _TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 
 
 class Trial(NamedTuple):
-    """A kernel's name, and `run(backend, dtype)`, which returns its results on a small fixed input."""
+    """`run(kernel_class, dtype, device)` returns an operation's results on a small fixed input of one `case`."""
 
-    name: str
-    run: Callable[[Any, np.dtype], Any]
+    operation: str
+    case: str
+    run: Callable[[Any, np.dtype, jax.Device], Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation}-{self.case}"
+
+    def results(self, backend: str, dtype: DTypeLike, device: jax.Device) -> Any:
+        return self.run(kernel_class(self.operation, backend), jnp.dtype(dtype), device)
 
 
-def find_fault(trial: Trial, backend: str, dtype: DTypeLike, device: jax.Device) -> str | None:
-    """Why a GPU kernel may not be used, or None. Every host gives the same answer."""
+def find_fault(trial: Trial, backend: str, dtype: DTypeLike, device: jax.Device, spans_hosts: bool) -> str | None:
+    """Why a GPU kernel may not be used, or None. With `spans_hosts` every host must ask, and all get one answer."""
     if device not in jax.local_devices():
         return None  # A program compiled for absent GPUs is never run.
-    return _verdict(trial, backend, jnp.dtype(dtype), device)
+    return _verdict(trial, backend, jnp.dtype(dtype), device, spans_hosts)
 
 
 @functools.cache
-def _verdict(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device) -> str | None:
+def _verdict(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device, spans_hosts: bool) -> str | None:
+    def check() -> str | None:
+        fault = _on_this_host(trial, backend, dtype, device)
+        return _on_any_host(fault) if spans_hosts else fault
+
     # First use is inside the caller's trace. JAX's trace and mesh contexts are per thread, so a new thread has none.
     with ThreadPoolExecutor(1) as worker:
-        fault = worker.submit(lambda: _on_any_host(_on_this_host(trial, backend, dtype, device))).result()
-    return fault and f"the {dtype} {trial.name} kernel failed its check against xla ({fault})"
+        fault = worker.submit(check).result()
+    return fault and f"the {dtype} {trial.name} kernel failed its check against {REFERENCE} ({fault})"
 
 
 def _on_any_host(fault: str | None) -> str | None:
@@ -60,7 +73,7 @@ def _on_this_host(trial: Trial, backend: str, dtype: np.dtype, device: jax.Devic
     if os.path.exists(record):
         return None
     with jax.default_device(device):
-        fault = compare(trial, backend, dtype)
+        fault = compare(trial, backend, dtype, device)
     if fault is None:
         with contextlib.suppress(OSError):  # With no cache, the next process checks again.
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -68,9 +81,9 @@ def _on_this_host(trial: Trial, backend: str, dtype: np.dtype, device: jax.Devic
     return fault
 
 
-def compare(trial: Trial, backend: str, dtype: np.dtype) -> str | None:
-    """How a backend departs from `xla` in a trial, or None."""
-    return departure(lambda: trial.run(backend, dtype), trial.run("xla", dtype), dtype)
+def compare(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device) -> str | None:
+    """How a backend departs from the reference in a trial, or None."""
+    return departure(lambda: trial.results(backend, dtype, device), trial.results(REFERENCE, dtype, device), dtype)
 
 
 def departure(run: Callable[[], Any], expected: Any, dtype: np.dtype) -> str | None:
@@ -89,4 +102,5 @@ def departure(run: Callable[[], Any], expected: Any, dtype: np.dtype) -> str | N
 
 @functools.cache
 def source_digest() -> str:
-    return hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.rglob("*.py")))).hexdigest()
+    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cc", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

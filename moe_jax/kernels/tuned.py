@@ -42,18 +42,20 @@ def _read_all() -> dict[str, Entry]:
 
 
 @functools.cache
-def _table() -> dict[str, Entry]:
-    """The first host's, on every host: they must build the same program, whatever their own disks hold."""
+def _table(spans_hosts: bool) -> dict[str, Entry]:
+    """Hosts that run one program all use the first one's table, whatever their own disks hold."""
+    if not spans_hosts:
+        return _read_all()
     with ThreadPoolExecutor(1) as worker:  # The caller may be tracing, and a new thread is not.
         return worker.submit(lambda: hosts.gather(_read_all())[0]).result()
 
 
-def find(key: Entry) -> Entry | None:
-    return _table().get(_name(key))
+def find(key: Entry, spans_hosts: bool) -> Entry | None:
+    return _table(spans_hosts).get(_name(key))
 
 
-def store(key: Entry, choice: Entry) -> None:
-    _table()[name := _name(key)] = choice
+def store(key: Entry, choice: Entry, spans_hosts: bool) -> None:
+    _table(spans_hosts)[name := _name(key)] = choice
     entry = {"key": key, "choice": choice, "checksum": _checksum(name, choice)}
     try:
         write_atomically(cache_folder() / "tuned" / f"{name}.json", json.dumps(entry, indent=1).encode())

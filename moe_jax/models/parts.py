@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import project
-from moe_jax.kernels.grouped_matmul import linear
+from moe_jax.kernels.linear import linear
 from moe_jax.kernels.pairing import take
 from moe_jax.moe.experts import GatedMLP, projections, run_mlp
 from moe_jax.moe.weights import Adapter, WeightMaker, specs_in_use, values_of
@@ -42,7 +42,7 @@ class Linear(nnx.Module):
         partition = self.runtime.partition
 
         def local(x: Array, weight: Any) -> Array:
-            y = linear(x, weight, self.runtime.kernels).astype(dtype or x.dtype)
+            y = linear(x, weight, self.runtime.kernels, dtype or x.dtype)
             return lax.psum(y, partition.axes(self.in_dim)) if self.in_dim else y
 
         specs = partition.spec("tokens", self.in_dim), specs_in_use(self.weight, partition)

@@ -8,8 +8,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Mode, Projection, choose, gated_mlp, linear, problem_of
+from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.kernels.grouped_matmul.low_rank import LowRank, adapted_mlp
+from moe_jax.kernels.linear import linear
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
@@ -76,10 +77,10 @@ def run_experts(
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
     problem = problem_of(gate.weight, len(x), ids.shape[1], held * runtime.layout.ep, x.dtype)
-    mode = Mode(choose(problem, kernels, str(runtime.layout)), kernels.on_cpu, activation=config.activation)
+    kernel, activation = choose(problem, kernels, str(runtime.layout)), ACTIVATIONS[config.activation]
     if adapters:
-        return adapted_mlp(mode, x, local, weights, (gate, up, down), adapters)
-    return gated_mlp(mode, x, local, weights, (gate, up, down))
+        return adapted_mlp(kernel, activation, x, local, weights, (gate, up, down), adapters)
+    return expert_mlp(kernel, activation, x, local, weights, (gate, up, down))
 
 
 def run_mlp(
@@ -87,4 +88,4 @@ def run_mlp(
 ) -> Float[Array, "tokens hidden"]:
     """This rank's part of a dense MLP's output."""
     inner = ACTIVATIONS[activation](linear(x, mlp.gate, runtime.kernels), linear(x, mlp.up, runtime.kernels))
-    return linear(inner.astype(x.dtype), mlp.down, runtime.kernels).astype(x.dtype)
+    return linear(inner.astype(x.dtype), mlp.down, runtime.kernels, x.dtype)

@@ -63,7 +63,7 @@ class MoE(nnx.Module):
         dtype: The compute type. By default, the wider of the input's and the parameters'.
         param_dtype: The parameters' type. By default `dtype`, or else float32.
         kernel_init: Draws each `[in, out]` matrix.
-        kernels: `auto`, `xla`, `pallas`, `mosaic`, `triton`, or `interpret` for the Pallas kernels on a CPU.
+        kernels: `auto`, `xla`, `native`, `pallas`, `mosaic`, `triton`, or `interpret` for the Pallas kernels on a CPU.
         exchange: `all_to_all`, `allgather`, or `auto`, which takes all-to-all when `ep > top_k`.
         moe_max_num_tokens: The most token rows that a rank receives at once. Larger batches run in chunks.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.

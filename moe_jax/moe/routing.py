@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels import router as kernel
-from moe_jax.kernels.dense import project
+from moe_jax.kernels.linear import linear
 from moe_jax.moe.chunking import map_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.runtime import Runtime
@@ -91,7 +91,11 @@ def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Ar
     weight, bias, selection_bias, disabled = parameters
     # Products of 16-bit floats are exact in float32, so equal types need no widening.
     dtype = jnp.promote_types(x.dtype, weight.dtype)
-    logits = map_chunks(lambda x, mask: project(jnp.where(mask[:, None], x, 0).astype(dtype), weight), runtime, x, mask)
+
+    def multiply(x: Array, mask: Array) -> Array:
+        return linear(jnp.where(mask[:, None], x, 0).astype(dtype), weight, runtime.kernels)
+
+    logits = map_chunks(multiply, runtime, x, mask)
     if bias is not None:
         logits += bias.astype(jnp.float32)
     logits = jnp.where(disabled > 0, _OFF, logits)

@@ -7,7 +7,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
-from moe_jax.kernels.backend import CHOICES, Kernels
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.table import CHOICES
 from moe_jax.sharding import Layout, Partition
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -55,7 +56,7 @@ class Runtime:
 
     @property
     def kernels(self) -> Kernels:
-        return Kernels(self.kernels_choice, self.partition.device)
+        return Kernels(self.kernels_choice, self.partition.device, self.partition.spans_hosts)
 
 
 def as_dtype(name: str, value: DTypeLike) -> np.dtype:

@@ -66,6 +66,21 @@ class Packed:
 type Matrix = Array | Packed
 
 
+class Storage(NamedTuple):
+    """How a matrix is stored: a float type, or a packed format and the block that shares a scale."""
+
+    format: str
+    block: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, weight: Matrix) -> "Storage":
+        return cls(weight.format, weight.block) if isinstance(weight, Packed) else cls(weight.dtype.name)
+
+    @property
+    def packed_format(self) -> str | None:
+        return None if self.block is None else self.format
+
+
 def unpack(format: str, words: Int[Array, "out words"], scales: Array) -> Float[Array, "out in"]:
     """The values of a tile whose `scales` are `[out, groups]`, for groups of one width. Pallas can lower this."""
     bits, count = FORMATS[format].bits, FORMATS[format].per_word

@@ -62,6 +62,11 @@ class Partition:
         chosen = jax.config.jax_default_device
         return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen or local[0]
 
+    @property
+    def spans_hosts(self) -> bool:
+        mesh = self.layout.mesh
+        return mesh is not None and jax.process_count() > 1 and mesh.is_multi_process
+
     def check_divides(self, dim: Dim, size: int, what: str) -> None:
         if size % self.size(dim):
             roles = " x ".join(role for role in self._roles(dim) if getattr(self.layout, role) > 1)

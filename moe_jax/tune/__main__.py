@@ -1,5 +1,7 @@
 """Tune a model's kernels ahead of time, with one device and no weights: `python -m moe_jax.tune --model kimi-k2.5`."""
 
+import dataclasses
+
 from rich.console import Console
 
 from moe_jax import cli
@@ -24,13 +26,11 @@ def main(argv: list[str] | None = None) -> None:
     model = skeleton(setup.source.config, setup.runtime, format, setup.load_options.get("num_slots"))
     tokens = args.tokens or sorted(bucket.tokens for bucket in buckets(setup.config))
     table = cli.table(
-        f"Choices are kept in {cache_folder() / 'tuned'}", "Backend", "rows received", "tile", "ms", "default's ms"
+        f"Choices are kept in {cache_folder() / 'tuned'}", "Backend", "rows received", "settings", "ms", "default's ms"
     )
     for rows, choice, *times in autotune(model, tokens, routing=args.routing, progress=True):
-        blocks = "" if choice.backend == "xla" else " x {} x {}, {} stages, split {}".format(*choice[2:6])
-        table.add_row(
-            choice.backend, str(rows), f"{choice.rows}{blocks}", *(f"{t * 1e3:.3f}" if t else "kept" for t in times)
-        )
+        settings = ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(choice).items())
+        table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
     Console().print(table)
 
 

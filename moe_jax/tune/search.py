@@ -14,21 +14,21 @@ from flax import nnx
 
 from moe_jax.balance.moving import moe_layers
 from moe_jax.errors import MoEJaxError, check_choice, check_count
-from moe_jax.kernels import tuned
-from moe_jax.kernels.backend import Backend, Kernels
-from moe_jax.kernels.dense import compiler_options
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.dense import ACTIVATIONS, compiler_options
 from moe_jax.kernels.grouped_matmul import (
-    Choice,
-    Mode,
+    OPERATION,
+    GroupedMatmul,
     Problem,
     Projection,
-    backend_for,
-    gated_mlp,
+    expert_mlp,
+    find_tuned,
     problem_of,
+    store_tuned,
     trial_for,
     tuning_key,
 )
-from moe_jax.kernels.grouped_matmul.choice import candidates, default_choice, mosaic_obstacle
+from moe_jax.kernels.table import REFERENCE, kernel_class
 from moe_jax.kernels.trust import departure
 from moe_jax.moe.chunking import received_rows
 from moe_jax.moe.layer import MoE
@@ -47,7 +47,7 @@ class Tuned(NamedTuple):
     """The choice for a rank that receives `rows` rows. The times are None if it was already in the table."""
 
     rows: int
-    choice: Choice
+    choice: GroupedMatmul
     seconds: float | None
     default_seconds: float | None
 
@@ -57,28 +57,32 @@ def autotune(
 ) -> list[Tuned]:
     """Tune a model's or a layer's experts for these numbers of tokens on each rank, and keep the results on disk.
 
-    Call it before compiling, and on every host. Only the weights' shapes are used, and only one device.
+    Call it before compiling, on every host that the model spans. It uses only the weights' shapes, and one device.
     """
     check_choice("routing", routing, KINDS)
     for count in (counts := list(tokens)):
         check_count("A token count", count)
     work = {}
     for _, layer in moe_layers(model):
-        kernels = Kernels(layer.runtime.kernels_choice, jax.local_devices()[0])
+        kernels = Kernels(layer.runtime.kernels_choice, jax.local_devices()[0], _spans_hosts(layer))
         for problem in (_problem(layer, count) for count in counts):
-            key = tuning_key(problem, kernels, str(layer.layout))
-            work[repr(key)] = key, problem, kernels, layer
+            work[repr(tuning_key(problem, kernels, str(layer.layout)))] = problem, kernels, layer
     results = []
-    for key, problem, kernels, layer in track(list(work.values()), "Tuning", progress):
-        if found := tuned.find(key):
-            results.append(Tuned(problem.tokens, Choice(**found), None, None))
+    for problem, kernels, layer in track(list(work.values()), "Tuning", progress):
+        if found := find_tuned(problem, kernels, str(layer.layout)):
+            results.append(Tuned(problem.tokens, found, None, None))
             continue
         with ThreadPoolExecutor(1) as worker:  # A new thread is outside the caller's mesh.
             results.append(result := worker.submit(_search, problem, kernels, layer, routing).result())
-        tuned.store(key, result.choice._asdict())
+        store_tuned(problem, kernels, str(layer.layout), result.choice)
     if any(result.seconds for result in results):
         jax.clear_caches()  # Earlier traces hold the earlier choices.
     return results
+
+
+def _spans_hosts(layer: MoE) -> bool:
+    """A layout may be tuned for where its devices are absent, and then it has no mesh."""
+    return layer.layout.num_devices <= jax.device_count() and layer.runtime.partition.spans_hosts
 
 
 def _local_shape(layer: MoE, name: str) -> tuple[int, ...]:
@@ -100,16 +104,16 @@ def _problem(layer: MoE, tokens: int) -> Problem:
     return problem_of(gate, received_rows(tokens, runtime), layer.config.top_k, len(gate) * runtime.layout.ep, dtype)
 
 
-def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
-    backends: list[Backend] = [backend_for(problem, kernels)]
-    if (
-        kernels.choice == "auto"
-        and not mosaic_obstacle(problem)
-        and not kernels.fault("mosaic", trial_for(problem), problem.dtype)
-    ):
-        backends.append("mosaic")
-    choices = [choice for backend in backends for choice in candidates(problem, backend, kernels)]
+def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
+    """The default, then every rival backend's settings."""
+    trial = trial_for(problem)
+    choices = [kernels.pick(trial, problem.dtype, problem)]
+    for name in kernels.rivals(trial, problem.dtype, problem):
+        choices += kernel_class(OPERATION, name).candidates(problem, kernels.device)
+    return list(dict.fromkeys(choices))
 
+
+def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
     # Every row that is used has as many local choices as it can, so fewer are used, to give the rank its usual load.
     ids = dummy_ids(problem.tokens, problem.top_k, problem.slots, range(problem.held), routing)
     used = math.ceil(problem.rows_per_slot * problem.held / min(problem.top_k, problem.held))
@@ -118,19 +122,22 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
     mlp = [Projection(jax.jit(functools.partial(_draw, layer, name))()) for name in ("gate", "up", "down")]
     args = x, jnp.asarray(ids), jnp.ones(ids.shape, jnp.float32), mlp
 
-    def program(choice: Choice) -> Callable[[], Any]:
-        mode = Mode(choice, kernels.on_cpu, True, layer.config.activation)
-        return functools.partial(
-            jax.jit(functools.partial(gated_mlp, mode), compiler_options=compiler_options(kernels.device)), *args
-        )
+    def program(kernel: GroupedMatmul) -> Callable[[], Any]:
+        run = functools.partial(expert_mlp, kernel, ACTIVATIONS[layer.config.activation])
+        return functools.partial(jax.jit(run, compiler_options=compiler_options(kernels.device)), *args)
 
-    expected = program(default_choice(problem, "xla", kernels))()
-    best, seconds = pick_fastest([program(choice) for choice in choices], expected)
+    choices = _candidates(problem, kernels)
+    expected = program(kernel_class(OPERATION, REFERENCE).default(problem, kernels.device))()
+    best, seconds = pick_fastest([program(choice) for choice in choices], expected, spans_hosts=kernels.spans_hosts)
     return Tuned(problem.tokens, choices[best], seconds[best], seconds[0])
 
 
 def pick_fastest(
-    programs: Sequence[Callable[[], Any]], expected: Any, timer: Callable[[Callable[[], Any]], float] = seconds_for
+    programs: Sequence[Callable[[], Any]],
+    expected: Any,
+    timer: Callable[[Callable[[], Any]], float] = seconds_for,
+    *,
+    spans_hosts: bool = False,
 ) -> tuple[int, list[float]]:
     """Which program to use, and each one's time on the slowest host. One that is wrong on any host is never timed."""
 
@@ -140,7 +147,8 @@ def pick_fastest(
             return math.inf
         return timer(program)
 
-    seconds = np.max(hosts.gather([measure(program) for program in programs]), 0)
+    own = [measure(program) for program in programs]
+    seconds = np.max(hosts.gather(own) if spans_hosts else [own], 0)
     if not np.isfinite(seconds).any():
         raise MoEJaxError("No way of running the experts matched the reference, so none was chosen. Use kernels='xla'.")
     best = int(seconds.argmin())

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.dense import ACTIVATIONS, einsum
-from moe_jax.kernels.grouped_matmul.dispatch import Mode, combine, matmul, sort_into_tiles
+from moe_jax.kernels.dense import Activation, einsum
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul
+from moe_jax.kernels.grouped_matmul.mlp import combine, matmul
 from moe_jax.kernels.grouped_matmul.tiles import Projection
 from moe_jax.kernels.pairing import spread
 
@@ -25,21 +26,21 @@ class LowRank:
 
 
 def adapted_mlp(
-    mode: Mode,
+    kernel: GroupedMatmul,
+    activation: Activation,
     x: Float[Array, "tokens hidden"],
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     mlp: Sequence[Projection],
     adapters: Sequence[LowRank],
 ) -> Float[Array, "tokens hidden"]:
-    """`gated_mlp`, with an adapter on each of its three projections."""
-    assert mode.activation is not None
-    tiles = sort_into_tiles(ids, len(mlp[0].weight), mode.choice)
+    """`expert_mlp`, with an adapter on each of its projections."""
+    tiles = kernel.sort(ids, len(mlp[0].weight))
     # Picked by a matmul, because the gradient of a gather would be a scatter-add, whose order varies.
     owner = jax.nn.one_hot(tiles.expert, len(mlp[0].weight), dtype=x.dtype)
 
     def project(rows: Array, i: int) -> Array:
-        base = matmul(Mode(mode.choice, mode.on_cpu), rows, (mlp[i],), tiles)
+        base = matmul(kernel, rows, [mlp[i]], tiles)
         change = rows.reshape(len(owner), tiles.rows, -1)
         for factor in (adapters[i].a, adapters[i].b):
             each = einsum("te,eoi->toi", owner, factor.astype(x.dtype)).astype(x.dtype)
@@ -47,5 +48,5 @@ def adapted_mlp(
         return jnp.where((tiles.pairing.pair >= 0)[:, None], base + adapters[i].scale * change.reshape(base.shape), 0)
 
     rows = spread(x, tiles.pairing)
-    inner = ACTIVATIONS[mode.activation](project(rows, 0), project(rows, 1)).astype(x.dtype)
-    return combine(mode.choice, project(inner, 2).astype(x.dtype), tiles.pairing, weights)
+    inner = activation(*(project(rows, i) for i in range(len(mlp) - 1))).astype(x.dtype)
+    return combine(kernel, project(inner, -1).astype(x.dtype), tiles.pairing, weights)

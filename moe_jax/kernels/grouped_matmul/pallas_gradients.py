@@ -12,15 +12,22 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.dense import einsum
-from moe_jax.kernels.grouped_matmul import pallas
-from moe_jax.kernels.grouped_matmul.choice import Choice
-from moe_jax.kernels.grouped_matmul.pallas import div, lanes, load, load_weights, store
+from moe_jax.kernels.grouped_matmul.pallas_blocks import (
+    banded_grid,
+    div,
+    lanes,
+    launch,
+    load,
+    load_weights,
+    store,
+    tile_and_block,
+)
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
 from moe_jax.quant.packed import Packed
 
 
 def input_gradient(
-    grads: Sequence[Float[Array, "rows out"]], projections: Sequence[Projection], tiles: Tiles, choice: Choice
+    grads: Sequence[Float[Array, "rows out"]], projections: Sequence[Projection], tiles: Tiles, *, interpret: bool
 ) -> Float[Array, "rows in"]:
     """One program makes one block of one tile's gradient."""
     exact, width = grads[0].dtype == jnp.float32, projections[0].weight.shape[2]
@@ -28,9 +35,9 @@ def input_gradient(
     kernel = functools.partial(_input_kernel, rows=tiles.rows, block=block, depth=depth)
     out, grid = (
         jax.ShapeDtypeStruct((tiles.total_rows, width), grads[0].dtype),
-        (pallas.banded_grid(tiles, pl.cdiv(width, block)),),
+        (banded_grid(tiles, pl.cdiv(width, block)),),
     )
-    run = pallas.launch(kernel, "moe_input_gradient", out, grid, choice._replace(stages=3), 8 if block == 128 else 4)
+    run = launch(kernel, "moe_input_gradient", out, grid, warps=8 if block == 128 else 4, stages=3, interpret=interpret)
     return run(
         tiles.occupied[None], tiles.expert, tiles.pairing.pair, tuple(grads), tuple(p.weight for p in projections)
     )
@@ -48,7 +55,7 @@ def _input_kernel(
     block: int,
     depth: int,
 ) -> None:
-    tile, part = pallas.tile_and_block(expert_ref.shape[0], pl.cdiv(out_ref.shape[1], block))
+    tile, part = tile_and_block(expert_ref.shape[0], pl.cdiv(out_ref.shape[1], block))
     outputs = grads[0].shape[1]
 
     @pl.when(tile < occupied_ref[0])
@@ -72,9 +79,9 @@ def projection_gradient(
     grad: Float[Array, "rows out"],
     like: Projection,
     tiles: Tiles,
-    choice: Choice,
     *,
     gather: bool,
+    interpret: bool,
 ) -> tuple[Array | None, Array | None]:
     """One program makes one block of one expert's gradient, from all that expert's rows."""
     (experts, outputs, inputs), side = like.weight.shape, 32 if x.dtype == jnp.float32 else 128
@@ -87,8 +94,14 @@ def projection_gradient(
     depth = min(tiles.rows, side // 2)
     kernel = functools.partial(_weight_kernel, side=side, depth=depth, k=tiles.pairing.row.shape[1] * gather)
     grid = (1 if weight is None else pl.cdiv(inputs, side), pl.cdiv(outputs, side), experts)
-    run = pallas.launch(
-        kernel, "moe_weight_gradient", (weight, bias), grid, choice._replace(stages=3), 8 if side == 128 else 4
+    run = launch(
+        kernel,
+        "moe_weight_gradient",
+        (weight, bias),
+        grid,
+        warps=8 if side == 128 else 4,
+        stages=3,
+        interpret=interpret,
     )
     return run(bounds, tiles.pairing.pair, x, grad)
 

@@ -10,8 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.grouped_matmul.choice import Choice
-from moe_jax.kernels.grouped_matmul.pallas import div, lanes, launch, load
+from moe_jax.kernels.grouped_matmul.pallas_blocks import div, lanes, launch, load
 from moe_jax.kernels.grouped_matmul.tiles import Tiles, count_tiles
 from moe_jax.kernels.pairing import Pairing
 
@@ -19,15 +18,14 @@ MAX_SORTED = 2**19  # Pairs times experts. Every program reads all the pairs, so
 _BLOCK = 128
 
 
-def plan_tiles(ids: Int[Array, "tokens k"], num_experts: int, choice: Choice) -> Tiles:
+def plan_tiles(ids: Int[Array, "tokens k"], num_experts: int, rows: int, *, interpret: bool) -> Tiles:
     """A counting sort with a program for each expert, and one more that marks what is left over."""
-    capacity = count_tiles(len(ids), ids.shape[1], num_experts, choice.rows)
-    out = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in (ids.size, capacity * choice.rows, capacity, 1)]
-    kernel = functools.partial(_sort_kernel, experts=num_experts, rows=choice.rows)
-    row, pair, expert, occupied = launch(kernel, "moe_sort", out, (num_experts + 1,), choice._replace(stages=1), 4)(
-        ids.ravel()
-    )
-    return Tiles(Pairing(row.reshape(ids.shape), pair), expert, occupied[0], choice.rows)
+    capacity = count_tiles(len(ids), ids.shape[1], num_experts, rows)
+    out = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in (ids.size, capacity * rows, capacity, 1)]
+    kernel = functools.partial(_sort_kernel, experts=num_experts, rows=rows)
+    run = launch(kernel, "moe_sort", out, (num_experts + 1,), warps=4, stages=1, interpret=interpret)
+    row, pair, expert, occupied = run(ids.ravel())
+    return Tiles(Pairing(row.reshape(ids.shape), pair), expert, occupied[0], rows)
 
 
 def _sort_kernel(
@@ -67,7 +65,7 @@ def _sort_kernel(
 
 
 def combine(
-    rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"], choice: Choice
+    rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"], *, interpret: bool
 ) -> Float[Array, "tokens d"]:
     """Each token's weighted sum of its rows. Choices that are another rank's read nothing."""
     block = min(1024, pl.next_power_of_2(rows.shape[1]), 8192 // pl.next_power_of_2(weights.shape[1]))
@@ -75,9 +73,8 @@ def combine(
         jax.ShapeDtypeStruct((len(weights), rows.shape[1]), rows.dtype),
         (len(weights), pl.cdiv(rows.shape[1], block)),
     )
-    return launch(functools.partial(_combine_kernel, block=block), "moe_combine", out, grid, choice, 4)(
-        rows, pairing.row, weights
-    )
+    kernel = functools.partial(_combine_kernel, block=block)
+    return launch(kernel, "moe_combine", out, grid, warps=4, stages=3, interpret=interpret)(rows, pairing.row, weights)
 
 
 def _combine_kernel(rows_ref: Any, row_ref: Any, weights_ref: Any, out_ref: Any, *, block: int) -> None:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.pairing import Pairing, sort_into_groups
+from moe_jax.kernels.pairing import Pairing, sort_into_groups, take
 from moe_jax.quant.packed import Packed
 
 
@@ -54,3 +55,11 @@ def one_expert_tiles(tokens: int, rows: int) -> Tiles:
     row = jnp.arange(count * rows, dtype=jnp.int32)
     pairing = Pairing(row[:tokens, None], jnp.where(row < tokens, row, -1))
     return Tiles(pairing, jnp.zeros(count, jnp.int32), jnp.int32(count), rows)
+
+
+def read_rows(x: Array, tiles: Tiles, tile: Array | int, count: int, gather: bool) -> Array:
+    """Rows of `x` from the start of a tile, with zeros for padding."""
+    token = lax.dynamic_slice_in_dim(tiles.pairing.token, tile * tiles.rows, count)
+    if gather:
+        return take(x, token)
+    return jnp.where((token >= 0)[:, None], lax.dynamic_slice_in_dim(x, tile * tiles.rows, count), 0)

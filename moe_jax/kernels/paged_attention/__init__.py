@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.backend import Backend, Kernels
+from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.paged_attention import xla
 from moe_jax.kernels.paged_attention.batch import PagedBatch, locate_tokens
+from moe_jax.kernels.paged_attention.interface import PagedAttention
 from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant, index_scores
 from moe_jax.kernels.trust import Trial
 
@@ -30,27 +31,27 @@ def paged_attention(
     A head's sink joins its softmax as one more score, with no value.
     """
     trial = TRIALS["latent" if pages.values is None else "grouped"]
-    return _attend(queries, pages, batch, sinks, variant, kernels.backend(trial, queries.heads.dtype))
+    return attend_with(kernels.pick(trial, queries.heads.dtype), variant, queries, pages, batch, sinks)
 
 
-def _attend(
-    queries: Queries, pages: Pages, batch: PagedBatch, sinks: Array | None, variant: Variant, backend: Backend
+def attend_with(
+    kernel: PagedAttention,
+    variant: Variant,
+    queries: Queries,
+    pages: Pages,
+    batch: PagedBatch,
+    sinks: Array | None = None,
 ) -> Array:
     chosen = None
     if variant.top_k is not None and variant.top_k < batch.page_table.shape[1] * batch.page_size:
         assert pages.index_keys is not None
         assert variant.window is None
         chosen = xla.choose_keys(queries, pages.index_keys, batch, variant.top_k)
-    if backend == "xla":
-        out = xla.attend(queries.heads, pages, batch, variant, sinks, chosen)
-    else:
-        from moe_jax.kernels.paged_attention import pallas
-
-        out = pallas.attend(queries.heads, pages, batch, variant, sinks, chosen, interpret=backend == "interpret")
+    out = kernel.attend(queries.heads, pages, batch, variant, sinks, chosen)
     return jnp.where((jnp.arange(len(out)) < batch.query_lens.sum())[:, None, None], out, 0)
 
 
-def _trial(latent: bool, backend: Backend, dtype: np.dtype) -> list[Array]:
+def _trial(latent: bool, kernel: type[PagedAttention], dtype: np.dtype, device: jax.Device) -> list[Array]:
     rng = np.random.default_rng(0)
 
     def draw(*shape: int) -> Array:
@@ -65,14 +66,13 @@ def _trial(latent: bool, backend: Backend, dtype: np.dtype) -> list[Array]:
     else:
         pages, sinks = Pages(draw(640, 2, 64), draw(640, 2, 64)), draw(6)
         plain, special = Variant(0.125), Variant(0.125, window=80)
-    run = jax.jit(_attend, static_argnums=(4, 5))
+    run = jax.jit(functools.partial(attend_with, kernel.default(None, device)), static_argnums=0)
     return [
-        run(Queries(draw(n, 6, pages.keys.shape[2]), draw(n, 2, 16), draw(n, 2)), pages, batch, sinks, variant, backend)
+        run(variant, Queries(draw(n, 6, pages.keys.shape[2]), draw(n, 2, 16), draw(n, 2)), pages, batch, sinks)
         for n, batch, variant in [(4, decode, plain), (96, mixed, plain), (96, mixed, special)]
     ]
 
 
 TRIALS = {
-    kind: Trial(f"paged_attention_{kind}", functools.partial(_trial, kind == "latent"))
-    for kind in ("grouped", "latent")
+    kind: Trial("paged_attention", kind, functools.partial(_trial, kind == "latent")) for kind in ("grouped", "latent")
 }

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from moe_jax.kernels.backend import PROGRAMS_TO_FILL_A_GPU
 from moe_jax.kernels.dense import einsum
+from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
 from moe_jax.kernels.paged_attention.batch import PagedBatch, query_blocks
+from moe_jax.kernels.paged_attention.interface import PagedAttention
 from moe_jax.kernels.paged_attention.softmax import Running
 from moe_jax.kernels.paged_attention.variant import Pages, Variant
 
@@ -41,40 +42,46 @@ def _blocks(group: int, value_dim: int, dtype: jnp.dtype, one_token: bool) -> _B
     return _Blocks(1, max(heads, _MIN_SIDE), keys, warps) if one_token else _Blocks(rows // heads, heads, keys, warps)
 
 
-def attend(
-    q: Float[Array, "tokens heads dim"],
-    pages: Pages,
-    batch: PagedBatch,
-    variant: Variant,
-    sinks: Float[Array, " heads"] | None,
-    chosen: Int[Array, "tokens top_k"] | None,
-    *,
-    interpret: bool,
-) -> Float[Array, "tokens heads value_dim"]:
-    (tokens, heads, dim), kv_heads = q.shape, pages.keys.shape[1]
-    group, value_dim = heads // kv_heads, variant.value_dim or dim
-    blocks = _blocks(group, value_dim, q.dtype, one_token=batch.decode_only or chosen is not None)
-    work = query_blocks(batch, tokens, blocks.tokens)
-    grid = len(work.length), kv_heads, pl.cdiv(group, blocks.heads)
-    reach = variant.window or variant.top_k or batch.page_table.shape[1] * batch.page_size
-    # A few decoding sequences would leave most of a GPU idle, so their keys are shared out among programs too.
-    splits = (
-        min(_MAX_SPLITS, PROGRAMS_TO_FILL_A_GPU // math.prod(grid), reach // _LEAST_SHARE) if batch.decode_only else 1
-    )
-    out: Any = jax.ShapeDtypeStruct((tokens, heads, value_dim), q.dtype)
-    if splits > 1:
-        out = Running._make(
-            jax.ShapeDtypeStruct((splits, tokens, heads, *rest), jnp.float32) for rest in ((), (), (value_dim,))
+class Pallas(PagedAttention):
+    backend = "pallas"
+    interpret = False
+
+    def attend(
+        self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
+    ) -> Array:
+        (tokens, heads, dim), kv_heads = q.shape, pages.keys.shape[1]
+        group, value_dim = heads // kv_heads, variant.value_dim or dim
+        blocks = _blocks(group, value_dim, q.dtype, one_token=batch.decode_only or chosen is not None)
+        work = query_blocks(batch, tokens, blocks.tokens)
+        grid = len(work.length), kv_heads, pl.cdiv(group, blocks.heads)
+        reach = variant.window or variant.top_k or batch.page_table.shape[1] * batch.page_size
+        # A few decoding sequences would leave most of a GPU idle, so their keys are shared out among programs too.
+        splits = (
+            min(_MAX_SPLITS, PROGRAMS_TO_FILL_A_GPU // math.prod(grid), reach // _LEAST_SHARE)
+            if batch.decode_only
+            else 1
         )
-    result = pl.pallas_call(
-        functools.partial(_kernel, blocks=blocks, page_size=batch.page_size, variant=variant, splits=max(1, splits)),
-        out_shape=out,
-        grid=(grid[0] * max(1, splits), *grid[1:]),
-        compiler_params=plt.CompilerParams(num_warps=blocks.warps, num_stages=2),
-        interpret=interpret,
-        name="moe_paged_attention",
-    )(work, batch.page_table, q, pages.keys, pages.values, sinks, chosen)
-    return result.merged().result().astype(q.dtype) if splits > 1 else result
+        out: Any = jax.ShapeDtypeStruct((tokens, heads, value_dim), q.dtype)
+        if splits > 1:
+            out = Running._make(
+                jax.ShapeDtypeStruct((splits, tokens, heads, *rest), jnp.float32) for rest in ((), (), (value_dim,))
+            )
+        result = pl.pallas_call(
+            functools.partial(
+                _kernel, blocks=blocks, page_size=batch.page_size, variant=variant, splits=max(1, splits)
+            ),
+            out_shape=out,
+            grid=(grid[0] * max(1, splits), *grid[1:]),
+            compiler_params=plt.CompilerParams(num_warps=blocks.warps, num_stages=2),
+            interpret=self.interpret,
+            name="moe_paged_attention",
+        )(work, batch.page_table, q, pages.keys, pages.values, sinks, chosen)
+        return result.merged().result().astype(q.dtype) if splits > 1 else result
+
+
+class Interpreted(Pallas):
+    backend = "interpret"
+    interpret = True
 
 
 def _lanes(start: int, end: int) -> tuple[Array, Array]:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.paged_attention.batch import PagedBatch, QueryBlocks, cache_rows, query_blocks
+from moe_jax.kernels.paged_attention.interface import PagedAttention
 from moe_jax.kernels.paged_attention.softmax import Running
 from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant, index_scores
 from moe_jax.kernels.pairing import take
@@ -16,46 +17,44 @@ from moe_jax.kernels.pairing import take
 _QUERY_BLOCK, _KEY_BLOCK = 64, 128
 
 
-def attend(
-    q: Float[Array, "tokens heads dim"],
-    pages: Pages,
-    batch: PagedBatch,
-    variant: Variant,
-    sinks: Float[Array, " heads"] | None,
-    chosen: Int[Array, "tokens top_k"] | None,
-) -> Float[Array, "tokens heads value_dim"]:
-    def attend_blocks(blocks: QueryBlocks, q: Array, chosen: Array | None = None) -> Array:
-        count, size, heads, dim = q.shape
-        kv_heads = pages.keys.shape[1]
-        grouped = q.reshape(count, size, kv_heads, heads // kv_heads, dim)
-        position = blocks.first_position[:, None] + jnp.arange(size)
-        start, end = variant.first_key(blocks.first_position), blocks.end
+class Xla(PagedAttention):
+    backend = "xla"
 
-        def add_keys(step: Array, running: Running) -> Running:
-            key_position = start[:, None] + step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
-            if chosen is not None:
-                key_position = jnp.take_along_axis(chosen, key_position, 1, mode="fill", fill_value=-1)
-            written = (key_position >= 0) & (key_position < end[:, None])
-            # Unwritten rows may hold NaN, which a weight of zero would not hide.
-            rows = jnp.where(written, cache_rows(batch, blocks.sequence[:, None], key_position), -1)
-            keys = take(pages.keys, rows)
-            values = keys[..., : variant.value_dim] if pages.values is None else take(pages.values, rows)
-            visible = written[:, None] & variant.sees(position[:, :, None], key_position[:, None])
-            return running.add(
-                einsum("bqhgd,bkhd->bhqgk", grouped, keys) * variant.scale,
-                visible[:, None, :, None],
-                lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), values),
-            )
+    def attend(
+        self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
+    ) -> Array:
+        def attend_blocks(blocks: QueryBlocks, q: Array, chosen: Array | None = None) -> Array:
+            count, size, heads, dim = q.shape
+            kv_heads = pages.keys.shape[1]
+            grouped = q.reshape(count, size, kv_heads, heads // kv_heads, dim)
+            position = blocks.first_position[:, None] + jnp.arange(size)
+            start, end = variant.first_key(blocks.first_position), blocks.end
 
-        span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
-        sink = None if sinks is None else sinks.reshape(kv_heads, 1, -1)
-        running = Running.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
-        running = lax.fori_loop(0, -(-span // _KEY_BLOCK), add_keys, running)
-        return running.result().swapaxes(1, 2).reshape(count, size, heads, -1).astype(q.dtype)
+            def add_keys(step: Array, running: Running) -> Running:
+                key_position = start[:, None] + step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
+                if chosen is not None:
+                    key_position = jnp.take_along_axis(chosen, key_position, 1, mode="fill", fill_value=-1)
+                written = (key_position >= 0) & (key_position < end[:, None])
+                # Unwritten rows may hold NaN, which a weight of zero would not hide.
+                rows = jnp.where(written, cache_rows(batch, blocks.sequence[:, None], key_position), -1)
+                keys = take(pages.keys, rows)
+                values = keys[..., : variant.value_dim] if pages.values is None else take(pages.values, rows)
+                visible = written[:, None] & variant.sees(position[:, :, None], key_position[:, None])
+                return running.add(
+                    einsum("bqhgd,bkhd->bhqgk", grouped, keys) * variant.scale,
+                    visible[:, None, :, None],
+                    lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), values),
+                )
 
-    if chosen is not None:  # No two queries share their keys, so each is a block.
-        return attend_blocks(query_blocks(batch, len(q), 1), q[:, None], chosen)[:, 0]
-    return _map_blocks(attend_blocks, batch, q)
+            span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
+            sink = None if sinks is None else sinks.reshape(kv_heads, 1, -1)
+            running = Running.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
+            running = lax.fori_loop(0, -(-span // _KEY_BLOCK), add_keys, running)
+            return running.result().swapaxes(1, 2).reshape(count, size, heads, -1).astype(q.dtype)
+
+        if chosen is not None:  # No two queries share their keys, so each is a block.
+            return attend_blocks(query_blocks(batch, len(q), 1), q[:, None], chosen)[:, 0]
+        return _map_blocks(attend_blocks, batch, q)
 
 
 def choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Int[Array, "tokens top_k"]:

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.backend import Backend, Kernels
-from moe_jax.kernels.router import xla
-from moe_jax.kernels.router.rule import Rule
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.router.interface import Router, Rule
 from moe_jax.kernels.router.xla import scores, weigh
 from moe_jax.kernels.trust import Trial
 
@@ -26,42 +25,29 @@ def route(
 
     A row's ids are distinct and in range whatever its logits, and ties go to the lower id.
     """
-    return _route(logits, bias, rule, kernels.backend(TRIAL, jnp.float32, "triton"), kernels.device)
+    return route_with(kernels.pick(TRIAL, jnp.float32), rule, logits, bias)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
-def _route(logits: Array, bias: Array | None, rule: Rule, backend: Backend, device: jax.Device) -> tuple[Array, Array]:
-    if backend == "xla":
-        ids = xla.choose(logits, bias, rule)
-        return ids, weigh(logits, ids, rule)
-    if backend == "triton":
-        from jax_triton import triton_call
-
-        from moe_jax.kernels.router import triton
-
-        capability = int(device.compute_capability.replace(".", ""))  # It would ask a driver, which may be absent.
-        return triton.route(logits, bias, rule, functools.partial(triton_call, compute_capability=capability))
-    from moe_jax.kernels.router import pallas
-
-    return pallas.route(logits, bias, rule, interpret=backend == "interpret")
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def route_with(kernel: Router, rule: Rule, logits: Array, bias: Array | None) -> tuple[Array, Array]:
+    return kernel.route(logits, bias, rule)
 
 
-@_route.defjvp
-def _route_jvp(
-    rule: Rule, backend: Backend, device: jax.Device, primals: tuple, tangents: tuple
-) -> tuple[tuple, tuple]:
+@route_with.defjvp
+def _route_jvp(kernel: Router, rule: Rule, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     logits, bias = primals
-    ids, weights = _route(logits, bias, rule, backend, device)
+    ids, weights = route_with(kernel, rule, logits, bias)
     _, change = jax.jvp(lambda z: weigh(z, ids, rule), (logits,), (tangents[0],))
     return (ids, weights), (np.zeros(ids.shape, jax.dtypes.float0), change)
 
 
-def _trial(backend: Backend, dtype: np.dtype) -> list[tuple[Array, Array]]:
+def _trial(kernel: type[Router], dtype: np.dtype, device: jax.Device) -> list[tuple[Array, Array]]:
     rng = np.random.default_rng(0)
     logits, bias = rng.normal(size=(16, 120)).astype(dtype), rng.normal(-1, 0.1, 120).astype(dtype)
     logits[0] = 0  # Ties.
-    run = jax.jit(lambda *args: _route(*args, jax.local_devices()[0]), static_argnums=(2, 3))
-    return [run(logits, None, Rule(6), backend), run(logits, bias, Rule(6, "sigmoid", True, 6, 3, 2.5), backend)]
+    run = jax.jit(kernel.default(None, device).route, static_argnums=2)
+    grouped = Rule(6, "sigmoid", num_groups=6, top_k_groups=3, scale=2.5)
+    return [run(logits, None, Rule(6)), run(logits, bias, grouped)]
 
 
-TRIAL = Trial("router", _trial)
+TRIAL = Trial("router", "plain", _trial)

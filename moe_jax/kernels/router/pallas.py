@@ -8,27 +8,34 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from moe_jax.kernels.router.rule import GUARD, LOWEST_KEY, Rule
+from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, Router, Rule
 
 _NO_ID = 2**30
 
 
-def route(
-    logits: Float[Array, "tokens experts"], bias: Float[Array, " experts"] | None, rule: Rule, *, interpret: bool
-) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-    tokens, experts = logits.shape
-    groups = rule.num_groups if rule.grouped else 1
-    lanes = pl.next_power_of_2(groups) * pl.next_power_of_2(experts // groups)
-    return pl.pallas_call(
-        functools.partial(_kernel, rule=rule, groups=groups),
-        out_shape=tuple(jax.ShapeDtypeStruct((tokens, rule.top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
-        grid=(tokens,),
-        compiler_params=plt.CompilerParams(num_warps=max(1, lanes // 512), num_stages=1),
-        interpret=interpret,
-        name="moe_router",
-    )(logits, bias)
+class Pallas(Router):
+    backend = "pallas"
+    interpret = False
+
+    def route(self, logits: Array, bias: Array | None, rule: Rule) -> tuple[Array, Array]:
+        tokens, experts = logits.shape
+        groups = rule.num_groups if rule.grouped else 1
+        lanes = pl.next_power_of_2(groups) * pl.next_power_of_2(experts // groups)
+        return pl.pallas_call(
+            functools.partial(_kernel, rule=rule, groups=groups),
+            out_shape=tuple(jax.ShapeDtypeStruct((tokens, rule.top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
+            grid=(tokens,),
+            compiler_params=plt.CompilerParams(num_warps=max(1, lanes // 512), num_stages=1),
+            interpret=self.interpret,
+            name="moe_router",
+        )(logits, bias)
+
+
+class Interpreted(Pallas):
+    backend = "interpret"
+    interpret = True
 
 
 def _kernel(logits_ref: Any, bias_ref: Any, ids_ref: Any, weights_ref: Any, *, rule: Rule, groups: int) -> None:

@@ -1,7 +1,9 @@
 """The fused router in Triton itself, called through jax-triton: one program takes one token."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,23 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.router.rule import GUARD, LOWEST_KEY, Rule
+from moe_jax.kernels import devices
+from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, Router, Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Triton(Router):
+    backend = "triton"
+    capability: int | None = None  # Without it jax-triton asks the driver, which may be absent.
+
+    @classmethod
+    def default(cls, problem: None, device: jax.Device) -> Self:
+        return cls(round(10 * devices.capability(device)))
+
+    def route(self, logits: Array, bias: Array | None, rule: Rule) -> tuple[Array, Array]:
+        from jax_triton import triton_call
+
+        return route(logits, bias, rule, functools.partial(triton_call, compute_capability=self.capability))
 
 
 def route(

@@ -5,7 +5,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.router.rule import GUARD, LOWEST_KEY, Rule
+from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, Router, Rule
+
+
+class Xla(Router):
+    backend = "xla"
+
+    def route(self, logits: Array, bias: Array | None, rule: Rule) -> tuple[Array, Array]:
+        ids = choose(logits, bias, rule)
+        return ids, weigh(logits, ids, rule)
 
 
 def scores(logits: Float[Array, "tokens experts"], rule: Rule) -> Float[Array, "tokens experts"]:

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from moe_jax.kernels.backend import Backend, Kernels
-from moe_jax.kernels.split import xla
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.split.interface import Split
 from moe_jax.kernels.trust import Trial
 
 
@@ -19,23 +19,15 @@ def level(
         fixed: Each rank's tokens for the experts that have no replica.
         counts: The tokens of each replicated expert.
     """
-    return _level(fixed, counts, holds, kernels.backend(TRIAL, jnp.float32))
+    return kernels.pick(TRIAL, jnp.float32).level(fixed, counts, holds)
 
 
-def _level(fixed: Array, counts: Array, holds: Array, backend: Backend) -> Array:
-    if backend == "xla":
-        return xla.level(fixed, counts, holds, len(fixed))
-    from moe_jax.kernels.split import pallas
-
-    return pallas.level(fixed, counts, holds, interpret=backend == "interpret")
-
-
-def _trial(backend: Backend, dtype: np.dtype) -> list[Array]:
+def _trial(kernel: type[Split], dtype: np.dtype, device: jax.Device) -> list[Array]:
     rng = np.random.default_rng(0)
     fixed, counts, holds = rng.integers(10**5, size=12), rng.integers(10**5, size=7), rng.random((7, 12)) < 0.4
-    ends = jax.jit(_level, static_argnums=3)(fixed, counts, holds, backend)
+    ends = jax.jit(kernel.default(None, device).level)(fixed, counts, holds)
     # Rounding may move a token between holders, but none may be lost or go to any other rank.
     return [ends.astype(dtype), ends[:, -1], jnp.diff(ends, prepend=0) * ~holds]
 
 
-TRIAL = Trial("split", _trial)
+TRIAL = Trial("split", "plain", _trial)

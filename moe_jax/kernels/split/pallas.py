@@ -9,17 +9,27 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
 from moe_jax.kernels.split import xla
+from moe_jax.kernels.split.interface import Split
 
 
-def level(fixed: Array, counts: Array, holds: Array, *, interpret: bool) -> Array:
-    lanes = pl.next_power_of_2(len(counts)) * pl.next_power_of_2(len(fixed))
-    return pl.pallas_call(
-        _kernel,
-        out_shape=jax.ShapeDtypeStruct(holds.shape, jnp.int32),
-        compiler_params=plt.CompilerParams(num_warps=min(16, max(1, lanes // 256)), num_stages=1),
-        interpret=interpret,
-        name="moe_split",
-    )(fixed, counts, holds.astype(jnp.int32))
+class Pallas(Split):
+    backend = "pallas"
+    interpret = False
+
+    def level(self, fixed: Array, counts: Array, holds: Array) -> Array:
+        lanes = pl.next_power_of_2(len(counts)) * pl.next_power_of_2(len(fixed))
+        return pl.pallas_call(
+            _kernel,
+            out_shape=jax.ShapeDtypeStruct(holds.shape, jnp.int32),
+            compiler_params=plt.CompilerParams(num_warps=min(16, max(1, lanes // 256)), num_stages=1),
+            interpret=self.interpret,
+            name="moe_split",
+        )(fixed, counts, holds.astype(jnp.int32))
+
+
+class Interpreted(Pallas):
+    backend = "interpret"
+    interpret = True
 
 
 def _kernel(fixed_ref: Any, counts_ref: Any, holds_ref: Any, out_ref: Any) -> None:

@@ -4,7 +4,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from moe_jax.kernels.split.interface import Split
+
 ROUNDS = 30
+
+
+class Xla(Split):
+    backend = "xla"
+
+    def level(self, fixed: Array, counts: Array, holds: Array) -> Array:
+        return level(fixed, counts, holds, len(fixed))
 
 
 def level(

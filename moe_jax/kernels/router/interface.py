@@ -1,7 +1,11 @@
-"""What a router computes from its logits."""
+"""What a router computes from its logits, and what a backend implements to do it."""
 
 import dataclasses
 from typing import Literal
+
+from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.table import Kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,3 +32,10 @@ class Rule:
 GUARD = 1e-20
 # Every candidate's key is at least this, so that -inf can mean "not a candidate".
 LOWEST_KEY = -1e38
+
+
+class Router(Kernel):
+    def route(
+        self, logits: Float[Array, "tokens experts"], bias: Float[Array, " experts"] | None, rule: Rule
+    ) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
+        raise NotImplementedError

@@ -1,0 +1,33 @@
+"""The native CPU kernel, which reads the weights where they lie and skips rows of zeros."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from moe_jax.kernels import native
+from moe_jax.kernels.devices import cpu_has
+from moe_jax.kernels.linear.interface import Linear, Problem
+from moe_jax.kernels.native import matmul
+from moe_jax.quant.packed import Matrix
+
+_ROWS_WORTH_AMX = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Native(native.VectorPath, Linear):
+    @classmethod
+    def obstacle(cls, problem: Problem) -> str | None:
+        return matmul.obstacle(problem.storage)
+
+    @classmethod
+    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+        # XLA's bfloat16 matmul uses Intel's matrix unit where there is one, and the native kernels do not.
+        plain_bfloat16 = problem.dtype == problem.storage.format == "bfloat16"
+        return problem.tokens > 0 and not (plain_bfloat16 and problem.tokens >= _ROWS_WORTH_AMX and cpu_has("amx_bf16"))
+
+    def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
+        out = native.result((len(x), weight.shape[0]), dtype)
+        options = matmul.attributes([weight])
+        return native.call("linear", out, x, *matmul.operands(weight), path=self.path, **options).astype(dtype)

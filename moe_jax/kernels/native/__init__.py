@@ -1,0 +1,81 @@
+"""The compiled CPU kernels: loading their library, and calling them through XLA's foreign function interface."""
+
+import ctypes
+import dataclasses
+import functools
+import itertools
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+LIBRARY = Path(__file__).with_name("libkernels.so")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(LIBRARY)
+    library.moe_jax_path_name.restype = ctypes.c_char_p
+    return library
+
+
+def obstacle(device: jax.Device) -> str | None:
+    if device.platform != "cpu":
+        return f"they run on CPUs, and the device is {device.device_kind}"
+    return _missing()
+
+
+@functools.cache
+def _missing() -> str | None:
+    cost = "Without them decoding is about half as fast, and many times slower with packed weights"
+    if not LIBRARY.exists():
+        return f"they are not built. Install a C++ compiler (GCC 11 or Clang 17), then this package again. {cost}"
+    try:
+        _library()
+    except OSError as error:
+        return f"their library does not load ({error}). Install this package again, from source. {cost}"
+    return None
+
+
+@functools.cache
+def paths() -> tuple[str, ...]:
+    """The instruction sets that the library has code for and this CPU can run, the fastest first."""
+    names = itertools.takewhile(bool, map(_library().moe_jax_path_name, itertools.count()))
+    return tuple(name.decode() for name in names)
+
+
+@functools.cache
+def _target(handler: str) -> str:
+    name = f"moe_jax_{handler}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(_library(), name)), platform="cpu")
+    return name
+
+
+def call(handler: str, results: Any, *arrays: Any, **attributes: Any) -> Any:
+    """Run a function of `src/handlers.cc`. None among the arrays is passed as an empty one."""
+    given = (np.zeros(0, np.float32) if array is None else array for array in arrays)
+    return jax.ffi.ffi_call(_target(handler), results, vmap_method="sequential")(*given, **attributes)
+
+
+def result(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """The kernels write bfloat16 or float32, so a caller that wants float16 converts it."""
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class VectorPath:
+    """The tuning record of every native kernel.
+
+    Attributes:
+        path: An index into `paths()`. So 0 is the fastest on whichever machine runs the program.
+    """
+
+    backend = "native"
+    path: int = 0
+
+    @classmethod
+    def variants(cls) -> list[Self]:
+        return [cls(path=index) for index in range(len(paths()))]

@@ -1,0 +1,123 @@
+// Turning stored numbers into float32, in registers.
+//
+// Weights are read as a vector of 32-bit words, each of which holds `kParts` of them. `part(words, p)` gives weight `p`
+// of every word. No weight changes lane, so they come out in another order than they are stored in. A dot product
+// allows any order, and `arrange` in products.h puts the activations in the same one.
+#pragma once
+
+#include "simd.h"
+
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+#endif
+
+namespace moe_jax {
+namespace {
+
+// The value of a small float in the top bits of each word. No step makes a float32 subnormal, which XLA's threads would
+// flush to zero.
+template <int kExponentBits, int kMantissaBits>
+INLINE Floats small_float(Words top) {
+  constexpr std::uint32_t kBias = (1 << (kExponentBits - 1)) - 1;
+  constexpr std::uint32_t kFields = ((1u << (kExponentBits + kMantissaBits)) - 1) << (23 - kMantissaBits);
+  constexpr float kLeastNormal = 2.f / (1 << kBias);
+  Floats as_normal = Floats((top >> (8 - kExponentBits) & kFields) + ((127 - kBias) << 23));
+  Floats as_subnormal = as_normal * 2 - kLeastNormal;  // It is the smaller of the two just when the code is subnormal.
+  return Floats(Words(min(as_normal, as_subnormal)) | (top & 0x80000000u));
+}
+
+template <int kPartsInWord, bool kHasScales = false>
+struct Format {
+  static constexpr int kParts = kPartsInWord;
+  static constexpr bool kScaled = kHasScales;
+  static constexpr bool kPaired = false;  // Whether a lane of a part, and of the activations, is two bfloat16s.
+};
+
+struct Float32 : Format<1> {
+  static INLINE Floats part(Words words, int) { return Floats(words); }
+};
+
+struct Bfloat16 : Format<2> {
+  static INLINE Floats part(Words words, int p) { return Floats(p ? words & 0xFFFF0000u : words << 16); }
+};
+
+struct Float16 : Format<2> {
+  static INLINE Floats part(Words words, int p) {
+    Words top = p ? words & 0xFFFF0000u : words << 16;
+    Floats infinite_or_nan = Floats((top & 0x80000000u) | (top >> 3 & 0x007FE000u) | 0x7F800000u);
+    return (top & 0x7C000000u) == 0x7C000000u ? infinite_or_nan : small_float<5, 10>(top);
+  }
+};
+
+struct Fp8 : Format<4, true> {
+  static INLINE Floats part(Words words, int p) { return small_float<4, 3>(words << (24 - 8 * p)); }
+};
+
+// With 16 lanes, one register holds the values of all 4-bit codes.
+struct Int4 : Format<8, true> {
+  static INLINE Floats part(Words words, int p) {
+#if defined(__AVX512F__)
+    return permute(Floats{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}, words >> 4 * p);
+#else
+    Words twos_complement = words ^ 0x88888888u;
+    return __builtin_convertvector(Ints(twos_complement << (28 - 4 * p)) >> 28, Floats);
+#endif
+  }
+};
+
+struct Mxfp4 : Format<8, true> {
+  static INLINE Floats part(Words words, int p) {
+#if defined(__AVX512F__)
+    return permute(Floats{0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6}, words >> 4 * p);
+#else
+    return small_float<2, 1>(words << (28 - 4 * p));
+#endif
+  }
+};
+
+// For bfloat16 weights and activations, where one instruction multiplies them a pair at a time.
+struct Bfloat16Pairs : Float32 {
+  static constexpr bool kPaired = true;
+};
+
+template <bool kPaired>
+INLINE Floats multiply_add(Floats weights, Floats x, Floats sum) {
+#if defined(__AVX512BF16__)
+  if (kPaired) return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(x));
+#endif
+  return weights * x + sum;
+}
+
+// Calls `use` with the format for these weights and activations.
+template <class Use>
+void with_format(Type weights, [[maybe_unused]] Type activations, Use use) {
+#if defined(__AVX512BF16__)
+  if (weights == Type::bf16 && activations == Type::bf16) return use(Bfloat16Pairs{});
+#endif
+  switch (weights) {
+    case Type::bf16: return use(Bfloat16{});
+    case Type::f16: return use(Float16{});
+    case Type::fp8: return use(Fp8{});
+    case Type::int4: return use(Int4{});
+    case Type::mxfp4: return use(Mxfp4{});
+    default: return use(Float32{});
+  }
+}
+
+// The next `count` activations, scales or biases in their stored order, or as many as a vector holds.
+INLINE Floats widen(Type type, const char* from, Size count) {
+  if (type == Type::f32) return load<Floats>(from, 4 * count);
+  if (type == Type::e8m0) return Floats(__builtin_convertvector(load<Bytes>(from, count), Words) << 23);
+  Words words = __builtin_convertvector(load<Halves>(from, 2 * count), Words);
+  return type == Type::bf16 ? Bfloat16::part(words, 0) : Float16::part(words, 0);
+}
+
+// Stores `count` values as float32, or as bfloat16 rounded to the nearest even.
+INLINE void narrow(Type type, char* to, Floats values, Size count) {
+  if (type == Type::f32) return store(to, values, 4 * count);
+  Words bits = Words(values), rounded = values == values ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x00400000u;
+  store(to, __builtin_convertvector(rounded >> 16, Halves), 2 * count);
+}
+
+}  // namespace
+}  // namespace moe_jax

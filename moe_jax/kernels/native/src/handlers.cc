@@ -1,0 +1,222 @@
+// The entry points that XLA calls. They describe its buffers to the vector code, and share the work among threads.
+//
+// Shapes are checked in Python, where these calls are made. Indices come from data, so they are checked here.
+#include <cstring>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "kernels.h"
+#include "threads.h"
+
+namespace moe_jax {
+namespace {
+
+namespace ffi = xla::ffi;
+using Index = std::int32_t;
+using Indices = ffi::Buffer<ffi::S32>;
+
+// An absent array is passed as an empty one. Words of int32 hold weights of the type `packed`.
+Rows rows_of(const ffi::AnyBuffer& buffer, Type packed = Type::f32) {
+  Size size = buffer.element_count();
+  if (!size) return {};
+  Size length = buffer.dimensions().back();
+  Rows rows{static_cast<char*>(buffer.untyped_data()), Type::f32, size / length, length};
+  switch (buffer.element_type()) {
+    case ffi::BF16: rows.type = Type::bf16; break;
+    case ffi::F16: rows.type = Type::f16; break;
+    case ffi::U8: rows.type = Type::e8m0; break;
+    case ffi::S32: rows.type = packed, rows.length *= 32 / bits_of(packed); break;
+    default: break;
+  }
+  return rows;
+}
+
+// `arrays` are the weights, scales and bias of each projection.
+Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out, const ffi::Dictionary& options) {
+  static const std::map<std::string_view, Type> kFormats = {
+      {"", Type::f32}, {"fp8", Type::fp8}, {"int4", Type::int4}, {"mxfp4", Type::mxfp4}};
+  static const std::map<std::string_view, Activation> kActivations = {{"", Activation::none},
+                                                                      {"silu", Activation::silu},
+                                                                      {"gelu_tanh", Activation::gelu_tanh},
+                                                                      {"clamped_swiglu", Activation::clamped_swiglu}};
+  Matmul matmul{rows_of(x), rows_of(out), {}, *options.get<Size>("block_outputs"), *options.get<Size>("block_inputs"),
+                kActivations.at(*options.get<std::string_view>("activation"))};
+  Type packed = kFormats.at(*options.get<std::string_view>("format"));
+  auto array = [&](Size i) { return rows_of(*arrays.get<ffi::AnyBuffer>(i), packed); };
+  for (Size i = 0; i < Size(arrays.size()); i += 3) matmul.projections[i / 3] = {array(i), array(i + 1), array(i + 2)};
+  return matmul;
+}
+
+// The rows of a matmul, added in order of their experts.
+class RowsByExpert {
+ public:
+  void add(Size expert, Index x_row, Index out_row) {
+    if (runs_.empty() || runs_.back().expert != expert) runs_.push_back({expert, Size(x_rows_.size()), 0});
+    runs_.back().count++;
+    x_rows_.push_back(x_row);
+    out_rows_.push_back(out_row);
+  }
+
+  void multiply(ffi::ThreadPool& pool, const Path& path, const Matmul& matmul) const {
+    std::vector<Group> groups;
+    for (auto [expert, first, count] : runs_) {
+      for (Size left = ceil_div(count, kMaxGroupRows); left; left--) {  // In equal parts.
+        Size taken = ceil_div(count, left);
+        groups.push_back({expert, taken, &x_rows_[first], &out_rows_[first]});
+        first += taken, count -= taken;
+      }
+    }
+    Size outputs = matmul.out.length, units = ceil_div(outputs, kOutputUnit);
+    Size work = (x_rows_.size() + kWorkOfReading * groups.size()) * outputs * matmul.x.length;
+    parallel_for(pool, groups.size() * units, work, [&](Size first, Size end) {
+      while (first < end) {
+        Size group = first / units, unit = first % units, taken = std::min(end - first, units - unit);
+        path.multiply(matmul, groups[group], unit * kOutputUnit, std::min(outputs, (unit + taken) * kOutputUnit));
+        first += taken;
+      }
+    });
+  }
+
+ private:
+  struct Run {
+    Size expert, first, count;
+  };
+  std::vector<Run> runs_;
+  std::vector<Index> x_rows_, out_rows_;
+};
+
+const Path& path_of(const ffi::Dictionary& options) { return find_path(*options.get<Size>("path")); }
+
+// Rows of zeros, which is what the engine's padding is, cost no arithmetic. If all rows are, no weight is read.
+ffi::Error linear(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out,
+                  ffi::Dictionary options) {
+  Matmul matmul = describe(x, arrays, *out, options);
+  RowsByExpert rows;
+  for (Size row = 0; row < matmul.out.count; row++) {
+    if (std::any_of(matmul.x.at(row), matmul.x.at(row + 1), [](char byte) { return byte; })) rows.add(0, row, row);
+    else std::memset(matmul.out.at(row), 0, matmul.out.row_bytes());
+  }
+  rows.multiply(pool, path_of(options), matmul);
+  return ffi::Error::Success();
+}
+
+// Row `r` of the result is for row `pair[r] / k` of `x`, or if `k` is 0 for row `r`. Rows with no pair are not written.
+ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, Indices pair, Indices tile_expert, Indices occupied,
+                          ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
+  Matmul matmul = describe(x, arrays, *out, options);
+  Size k = *options.get<Size>("k"), tiles = tile_expert.element_count(), height = pair.element_count() / tiles;
+  Size experts = matmul.projections[0].weights.count / matmul.out.length;
+  RowsByExpert rows;
+  for (Size row = 0; row < std::min<Size>(*occupied.typed_data(), tiles) * height; row++) {
+    if (pair.typed_data()[row] < 0) continue;
+    Size expert = tile_expert.typed_data()[row / height], x_row = k ? pair.typed_data()[row] / k : row;
+    if (expert < 0 || expert >= experts || x_row >= matmul.x.count) {
+      return ffi::Error::InvalidArgument("A tile names an expert or a token that does not exist.");
+    }
+    rows.add(expert, x_row, row);
+  }
+  rows.multiply(pool, path_of(options), matmul);
+  return ffi::Error::Success();
+}
+
+// A stable counting sort of (token, choice) pairs into tiles, as `plan_tiles` in Python.
+ffi::Error sort_into_tiles(Indices ids, ffi::Result<Indices> row, ffi::Result<Indices> pair,
+                           ffi::Result<Indices> tile_expert, ffi::Result<Indices> occupied, Size experts) {
+  Size pairs = ids.element_count(), capacity = tile_expert->element_count(), height = pair->element_count() / capacity;
+  auto routed = [&](Size i) { return ids.typed_data()[i] >= 0 && ids.typed_data()[i] < experts; };
+  std::vector<Size> sizes(experts), next_row(experts);
+  for (Size i = 0; i < pairs; i++) {
+    if (routed(i)) sizes[ids.typed_data()[i]]++;
+  }
+  std::fill_n(tile_expert->typed_data(), capacity, experts - 1);
+  Size tiles = 0;
+  for (Size expert = 0; expert < experts; expert++) {
+    Size needed = ceil_div(sizes[expert], height);
+    if (tiles + needed > capacity) return ffi::Error::InvalidArgument("A token names one expert more than once.");
+    next_row[expert] = tiles * height;
+    std::fill_n(tile_expert->typed_data() + tiles, needed, expert);
+    tiles += needed;
+  }
+  *occupied->typed_data() = tiles;
+  std::fill_n(pair->typed_data(), pair->element_count(), -1);
+  for (Size i = 0; i < pairs; i++) {
+    row->typed_data()[i] = routed(i) ? next_row[ids.typed_data()[i]]++ : -1;
+    if (routed(i)) pair->typed_data()[row->typed_data()[i]] = i;
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error combine(ffi::ThreadPool pool, ffi::AnyBuffer results, Indices row, ffi::Buffer<ffi::F32> weights,
+                   ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
+  const Path& path = path_of(options);
+  Rows from = rows_of(results), to = rows_of(*out);
+  Size k = row.dimensions().back();
+  parallel_for(pool, to.count, kWorkOfReading * to.count * k * to.length, [&](Size token, Size end) {
+    for (; token < end; token++) path.combine(from, row.typed_data(), weights.typed_data(), k, to, token);
+  });
+  return ffi::Error::Success();
+}
+
+// The arrays are those of `PagedBatch` and `Pages` in Python. Padding tokens get zeros.
+ffi::Error paged_attention(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
+                           Indices page_table, Indices query_lens, Indices kv_lens, Indices chosen,
+                           ffi::Buffer<ffi::F32> sinks, ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
+  Attention attention{rows_of(queries), rows_of(*out), rows_of(keys), rows_of(values),
+                      sinks.element_count() ? sinks.typed_data() : nullptr, queries.dimensions()[1],
+                      keys.dimensions()[1], *options.get<Size>("page_size"), *options.get<Size>("window"),
+                      *options.get<float>("scale")};
+  Size tokens = queries.dimensions()[0], pages = page_table.dimensions()[1];
+  Size top_k = chosen.element_count() / tokens;  // With chosen keys, no two queries share theirs.
+  Size block_size = top_k ? 1 : ceil_div(kAttentionRows, attention.heads / attention.kv_heads);
+  bool token_per_sequence = *options.get<bool>("decode_only");
+  std::memset(out->untyped_data(), 0, out->size_bytes());
+
+  std::vector<QueryBlock> blocks;
+  Size work = 0;
+  for (Size sequence = 0, token = 0; sequence < Size(query_lens.element_count()); sequence++) {
+    Size count = query_lens.typed_data()[sequence], end = kv_lens.typed_data()[sequence];
+    if (token_per_sequence) token = sequence;
+    if (count <= 0) continue;
+    if (token + count > tokens || end < count || end > pages * attention.page_size) {
+      return ffi::Error::InvalidArgument("A sequence is longer than its queries or its page table.");
+    }
+    for (Size head = 0; head < attention.kv_heads; head++) {
+      for (Size i = 0; i < count; i += block_size) {
+        blocks.push_back({token + i, end - count + i, std::min(block_size, count - i), head,
+                          page_table.typed_data() + sequence * pages,
+                          top_k ? chosen.typed_data() + (token + i) * top_k : nullptr, top_k});
+      }
+    }
+    work += 2 * (count * attention.heads + kWorkOfReading * attention.kv_heads) * end * attention.keys.length;
+    token += count;
+  }
+  const Path& path = path_of(options);
+  parallel_for(pool, blocks.size(), work, [&](Size first, Size end) {
+    for (; first < end; first++) path.attend(attention, blocks[first]);
+  });
+  return ffi::Error::Success();
+}
+
+using Any = ffi::AnyBuffer;
+using Floats = ffi::Buffer<ffi::F32>;
+auto threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_linear, linear, threaded().Arg<Any>().RemainingArgs().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    moe_jax_grouped_matmul, grouped_matmul,
+    threaded().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>().RemainingArgs().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    moe_jax_sort_into_tiles, sort_into_tiles,
+    ffi::Ffi::Bind().Arg<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Attr<Size>("experts"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
+                              threaded().Arg<Any>().Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_paged_attention, paged_attention,
+                              threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
+                                  .Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
+#pragma GCC visibility pop
+
+}  // namespace moe_jax

@@ -1,0 +1,90 @@
+// What the handlers (handlers.cc) ask of the vector code (path.cc), which is compiled once for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace moe_jax {
+
+using Size = std::int64_t;
+
+// e8m0 is a bare exponent, the type of MXFP4's scales.
+enum class Type { f32, bf16, f16, e8m0, fp8, int4, mxfp4 };
+enum class Activation { none, silu, gelu_tanh, clamped_swiglu };
+
+constexpr Size bits_of(Type type) {
+  if (type == Type::int4 || type == Type::mxfp4) return 4;
+  if (type == Type::fp8 || type == Type::e8m0) return 8;
+  return type == Type::f32 ? 32 : 16;
+}
+
+constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
+
+// An array read as rows of equal length. `data` is null if the array is absent.
+struct Rows {
+  char* data = nullptr;
+  Type type = Type::f32;
+  Size count = 0, length = 0;
+
+  Size row_bytes() const { return length * bits_of(type) / 8; }
+  char* at(Size row, Size column = 0) const { return data + (row * length + column) * bits_of(type) / 8; }
+};
+
+// One linear map for each expert.
+struct Projection {
+  Rows weights;  // [experts * outputs, inputs]
+  Rows scales;   // [experts * outputs / block_outputs, inputs / block_inputs], both rounded up
+  Rows bias;     // [experts, outputs]
+};
+
+// `out = activation(x @ projections[0].T, x @ projections[1].T)`. With no activation there is one projection.
+struct Matmul {
+  Rows x, out;
+  Projection projections[2];
+  Size block_outputs, block_inputs;  // The weights that share a scale.
+  Activation activation;
+};
+
+// Rows that are multiplied by the same expert.
+constexpr Size kMaxGroupRows = 192;
+struct Group {
+  Size expert, count;
+  const std::int32_t* x_rows;
+  const std::int32_t* out_rows;
+};
+
+// Threads share out a group's outputs in multiples of this.
+constexpr Size kOutputUnit = 32;
+
+struct Attention {
+  Rows queries, out;  // [tokens * heads, dim]
+  Rows keys, values;  // [cache rows * kv_heads, dim]. Only the first `out.length` lanes of a value are used.
+  const float* sinks;
+  Size heads, kv_heads, page_size, window;
+  float scale;
+};
+
+// Consecutive queries of one sequence, which attend to the keys of one KV head. Their heads make about this many rows.
+constexpr Size kAttentionRows = 96;
+struct QueryBlock {
+  Size first_token, first_position, count, kv_head;
+  const std::int32_t* pages;
+  const std::int32_t* chosen;  // If not null, the only positions that are attended to.
+  Size num_chosen;
+};
+
+// Each function runs on one thread, and no output's value depends on how the work was shared out.
+struct Path {
+  void (*multiply)(const Matmul&, const Group&, Size first_output, Size end_output);
+  void (*attend)(const Attention&, const QueryBlock&);
+  // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
+  void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
+};
+
+// The paths that this CPU can run are ranked from 0, the fastest. A rank past the last gives the last.
+const Path& find_path(Size rank);
+
+// Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
+enum class Buffer { activations, scales, scale_lanes, attention, count };
+void* scratch(Buffer buffer, Size bytes);
+
+}  // namespace moe_jax

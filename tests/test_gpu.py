@@ -1,0 +1,96 @@
+"""What only a real GPU can show: its kernels' results, in whole models and at the published sizes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moe_jax
+from moe_jax.checkpoint.source import open_source
+from moe_jax.kernels import grouped_matmul, linear, paged_attention, router, split, trust
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
+from moe_jax.quant.packed import FORMATS, Packed, random_packed
+from tests import oracle
+from tests.helpers import (
+    CHECKPOINTS,
+    FIXTURES,
+    assert_close,
+    backends_of,
+    check_against_transformers,
+    expected,
+    kernels,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+TRIALS = [
+    router.TRIAL,
+    split.TRIAL,
+    *grouped_matmul.TRIALS.values(),
+    *paged_attention.TRIALS.values(),
+    *(linear.TRIALS[format] for format in FORMATS),
+]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.name)
+def test_the_first_use_trials_pass(trial, dtype):
+    if trial in (router.TRIAL, split.TRIAL) and dtype != "float32":
+        pytest.skip("It runs only in float32.")
+    assert trust.compare(trial, "pallas", jnp.dtype(dtype), jax.devices()[0]) is None
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_logits_and_greedy_tokens_match_transformers(name):
+    check_against_transformers(moe_jax.load(FIXTURES / name, dtype="float32", kernels="pallas"), name)
+
+
+@pytest.mark.parametrize("name", ["granite", "gpt_oss_mxfp4", "glm_5"])
+def test_bfloat16_is_close_to_transformers(name):
+    wanted = expected(name)
+    logits = moe_jax.load(FIXTURES / name, dtype="bfloat16", kernels="pallas")(wanted["input_ids"])
+    # A few tokens are routed differently after rounding.
+    assert np.median(np.abs(logits - wanted["logits"])) < 0.01 * np.abs(wanted["logits"]).max()
+
+
+def values(weight):
+    return oracle.unpack(weight) if isinstance(weight, Packed) else np.float64(weight)
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 700])
+@pytest.mark.parametrize(
+    ("model", "backend"),
+    [
+        ("qwen3-30b-a3b", "mosaic"),
+        *[(m, "auto") for m in ("qwen3-30b-a3b", "deepseek-v3", "kimi-k2.5", "gpt-oss-120b")],
+    ],
+)
+def test_experts_of_the_published_sizes_match_the_oracle(model, backend, tokens):
+    if backend != "auto" and backend not in backends_of("grouped_matmul"):
+        pytest.skip(f"This GPU cannot run {backend}.")
+    source, rng, experts = open_source(model), np.random.default_rng(0), 3
+    config, format = source.config.moe, source.format
+
+    def draw(seed, *shape):
+        key, shape = jax.random.key(seed), (experts, *shape)
+        weight = random_packed(key, shape, format) if format else jax.random.normal(key, shape, "bfloat16") / 64
+        return Projection(weight, jax.random.normal(key, shape[:2], "bfloat16") if config.expert_bias else None)
+
+    hidden, width = config.hidden_size, config.intermediate_size
+    mlp = [draw(0, width, hidden), draw(1, width, hidden), draw(2, hidden, width)]
+    x, shares = rng.normal(size=(tokens, hidden)).astype(jnp.bfloat16), rng.random((tokens, 2), np.float32)
+    ids = rng.permuted(np.tile(np.int32([-1, 0, 2]), (tokens, 1)), axis=1)[:, :2]
+    choice = choose(problem_of(mlp[0].weight, tokens, 2, experts, x.dtype), kernels(backend), "single")
+    y = jax.jit(expert_mlp, static_argnums=(0, 1))(choice, ACTIVATIONS[config.activation], x, ids, shares, mlp)
+
+    wanted = np.zeros(x.shape)
+    for expert in (0, 2):
+
+        def project(rows, p, expert=expert):
+            return rows @ values(p.weight[expert]).T + (0 if p.bias is None else np.float64(p.bias[expert]))
+
+        inner = oracle.activate(config.activation, project(np.float64(x), mlp[0]), project(np.float64(x), mlp[1]))
+        wanted += project(inner, mlp[2]) * (shares * (ids == expert)).sum(1, keepdims=True)
+    assert_close(y, wanted, 2e-2)
