@@ -27,9 +27,16 @@ SOURCES = ROOT / LIBRARY.with_name("src")
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-Wall", "-Wextra"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+VNNI = [*AVX512, "-mavx512vnni"]
 # Each machine's vector paths and their flags. `cpu.cc` chooses among them at run time.
 PATHS: dict[str, dict[str, list[str]]] = {
-    "x86_64": {"portable": [], "avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]},
+    "x86_64": {
+        "portable": [],
+        "avx2": AVX2,
+        "avx512": AVX512,
+        "avx512_vnni": VNNI,
+        "avx512_bf16": [*VNNI, "-mavx512bf16"],
+    },
     "aarch64": {"neon": []},
     "arm64": {"neon": []},
 }

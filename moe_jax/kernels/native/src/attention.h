@@ -1,9 +1,11 @@
 // Causal attention over cached pages, a span of keys at a time with a running softmax.
 //
-// The keys take the place of a matmul's weights. Its rows are the heads, of all a block's queries, that share a KV head.
+// The keys take the place of a matmul's weights. Its rows are the heads, of all a block's queries, that share a KV
+// head.
 #pragma once
 
-#include "products.h"
+#include "panel.h"
+#include "stream.h"
 
 namespace moe_jax {
 namespace {
@@ -100,7 +102,8 @@ void attend_as(const Attention& attention, const QueryBlock& block) {
     keys.row_bytes = attention.keys.row_bytes();
     for (Size first = 0; first < span.count; first += kBlockRows) {
       for (int i = 0; i < kBlockRows; i++) keys.rows[i] = attention.keys.at(span.rows[min(first + i, span.count - 1)]);
-      products<F>(keys, queries, scores);
+      if (rows <= most_streamed_rows(false)) stream<F>(keys, queries, scores);
+      else through_panels<F>(keys, queries, scores);
       for (Size r = 0; r < rows; r++) std::memcpy(weights.at(r, first), scores[r], sizeof *scores);
     }
     for (Size r = 0; r < rows; r++) {
@@ -126,9 +129,8 @@ void attend_as(const Attention& attention, const QueryBlock& block) {
 }
 
 void attend(const Attention& attention, const QueryBlock& block) {
-  with_format(attention.keys.type, attention.queries.type, [&](auto format) {
-    if constexpr (!decltype(format)::kScaled) attend_as<decltype(format)>(attention, block);
-  });
+  with_float_format(attention.keys.type, attention.queries.type,
+                    [&](auto format) { attend_as<decltype(format)>(attention, block); });
 }
 
 }  // namespace

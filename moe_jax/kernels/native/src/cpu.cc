@@ -7,7 +7,7 @@
 namespace moe_jax {
 
 namespace paths {
-extern const Path portable, avx2, avx512, avx512_bf16, neon;
+extern const Path portable, avx2, avx512, avx512_vnni, avx512_bf16, neon;
 }
 
 namespace {
@@ -24,7 +24,9 @@ std::vector<NamedPath> detect() {
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                 __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", &paths::avx512_bf16});
+  bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", &paths::avx512_bf16});
+  if (vnni) found.push_back({"avx512_vnni", &paths::avx512_vnni});
   if (avx512) found.push_back({"avx512", &paths::avx512});
   if (avx2) found.push_back({"avx2", &paths::avx2});
 #endif

@@ -2,14 +2,10 @@
 //
 // Weights are read as a vector of 32-bit words, each of which holds `kParts` of them. `part(words, p)` gives weight `p`
 // of every word. No weight changes lane, so they come out in another order than they are stored in. A dot product
-// allows any order, and `arrange` in products.h puts the activations in the same one.
+// allows any order, and `arrange` in operands.h puts the activations in the same one.
 #pragma once
 
 #include "simd.h"
-
-#if defined(__AVX512BF16__)
-#include <immintrin.h>
-#endif
 
 namespace moe_jax {
 namespace {
@@ -26,11 +22,11 @@ INLINE Floats small_float(Words top) {
   return Floats(Words(min(as_normal, as_subnormal)) | (top & 0x80000000u));
 }
 
-template <int kPartsInWord, bool kHasScales = false>
+template <int kWeightsInWord, bool kHasScales = false>
 struct Format {
-  static constexpr int kParts = kPartsInWord;
+  static constexpr int kPerWord = kWeightsInWord, kParts = kWeightsInWord;
   static constexpr bool kScaled = kHasScales;
-  static constexpr bool kPaired = false;  // Whether a lane of a part, and of the activations, is two bfloat16s.
+  static constexpr bool kPaired = false, kFixedPoint = false;  // See `Paired`, and fixed_point.h.
 };
 
 struct Float32 : Format<1> {
@@ -75,10 +71,29 @@ struct Mxfp4 : Format<8, true> {
   }
 };
 
-// For bfloat16 weights and activations, where one instruction multiplies them a pair at a time.
-struct Bfloat16Pairs : Float32 {
+// Two values in each lane, rounded to bfloat16.
+INLINE Floats pair(Floats low, Floats high) {
+  return Floats((Words(low) + 0x8000) >> 16 | ((Words(high) + 0x8000) & 0xFFFF0000u));
+}
+
+// With bfloat16 activations, some CPUs multiply two pairs of them in each lane. Part `p` of this format then holds
+// parts `p` and `p + kParts` of `F`, whose values must be exact in bfloat16.
+template <class F>
+struct Paired : F {
+  using Unpaired = F;
+  static constexpr int kParts = F::kParts / 2;
   static constexpr bool kPaired = true;
+
+  static INLINE Floats part(Words words, int) { return Floats(words); }  // For bfloat16 weights. Others have scales.
 };
+
+// `F::part` times its scales.
+template <class F>
+INLINE Floats scaled_part(Words words, int p, Floats scales) {
+  if constexpr (!F::kScaled) return F::part(words, p);
+  else if constexpr (!F::kPaired) return F::part(words, p) * scales;
+  else return pair(F::Unpaired::part(words, p) * scales, F::Unpaired::part(words, p + F::kParts) * scales);
+}
 
 template <bool kPaired>
 INLINE Floats multiply_add(Floats weights, Floats x, Floats sum) {
@@ -88,27 +103,21 @@ INLINE Floats multiply_add(Floats weights, Floats x, Floats sum) {
   return weights * x + sum;
 }
 
-// Calls `use` with the format for these weights and activations.
+// Calls `use` with the format for weights of a float type.
 template <class Use>
-void with_format(Type weights, [[maybe_unused]] Type activations, Use use) {
+void with_float_format(Type weights, [[maybe_unused]] Type activations, Use use) {
 #if defined(__AVX512BF16__)
-  if (weights == Type::bf16 && activations == Type::bf16) return use(Bfloat16Pairs{});
+  if (weights == Type::bf16 && activations == Type::bf16) return use(Paired<Bfloat16>{});
 #endif
-  switch (weights) {
-    case Type::bf16: return use(Bfloat16{});
-    case Type::f16: return use(Float16{});
-    case Type::fp8: return use(Fp8{});
-    case Type::int4: return use(Int4{});
-    case Type::mxfp4: return use(Mxfp4{});
-    default: return use(Float32{});
-  }
+  if (weights == Type::bf16) return use(Bfloat16{});
+  return weights == Type::f16 ? use(Float16{}) : use(Float32{});
 }
 
 // The next `count` activations, scales or biases in their stored order, or as many as a vector holds.
 INLINE Floats widen(Type type, const char* from, Size count) {
   if (type == Type::f32) return load<Floats>(from, 4 * count);
-  if (type == Type::e8m0) return Floats(__builtin_convertvector(load<Bytes>(from, count), Words) << 23);
-  Words words = __builtin_convertvector(load<Halves>(from, 2 * count), Words);
+  if (type == Type::e8m0) return Floats(extend(load<Bytes>(from, count)) << 23);
+  Words words = extend(load<Halves>(from, 2 * count));
   return type == Type::bf16 ? Bfloat16::part(words, 0) : Float16::part(words, 0);
 }
 

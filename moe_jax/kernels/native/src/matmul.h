@@ -1,7 +1,9 @@
 // One expert's rows through a matmul, with its bias and activation; and the weighted sum of a token's results.
 #pragma once
 
-#include "products.h"
+#include "fixed_point.h"
+#include "panel.h"
+#include "stream.h"
 
 namespace moe_jax {
 namespace {
@@ -54,14 +56,16 @@ void select_outputs(const Matmul& matmul, const Projection& projection, Size exp
   }
 }
 
+using Products = void (*)(const Block&, const Arranged&, Floats (*)[2]);
+
 template <class F>
-void multiply_as(const Matmul& matmul, const Group& group, Size first_output, Size end_output) {
+void multiply_as(Products products, const Matmul& matmul, const Group& group, Size first_output, Size end_output) {
   Arranged x{static_cast<float*>(scratch(Buffer::activations, Arranged::bytes(group.count, matmul.x.length))),
              group.count};
   for (Size r = 0; r < group.count; r++) arrange<F>(matmul.x, group.x_rows[r], x, r);
   Block block;
   block.row_bytes = matmul.projections[0].weights.row_bytes();
-  if (F::kScaled) block.step_scales = locate_scales(block.row_bytes, matmul.block_inputs / F::kParts);
+  if (F::kScaled) block.step_scales = locate_scales(block.row_bytes, matmul.block_inputs / F::kPerWord);
 
   bool gated = matmul.activation != Activation::none;
   for (Size first = first_output; first < end_output; first += kBlockRows) {
@@ -69,7 +73,7 @@ void multiply_as(const Matmul& matmul, const Group& group, Size first_output, Si
     Floats sums[2][kMaxGroupRows][2];
     for (int i = 0; i < 1 + gated; i++) {
       select_outputs(matmul, matmul.projections[i], group.expert, first, count, block);
-      products<F>(block, x, sums[i]);
+      products(block, x, sums[i]);
     }
     for (Size half = 0; half * kLanes < count; half++) {
       Size output = first + half * kLanes, left = end_output - output;
@@ -87,9 +91,33 @@ void multiply_as(const Matmul& matmul, const Group& group, Size first_output, Si
   }
 }
 
+// Picks the format and the method for these types and this many rows.
 void multiply(const Matmul& matmul, const Group& group, Size first_output, Size end_output) {
-  with_format(matmul.projections[0].weights.type, matmul.x.type,
-              [&](auto format) { multiply_as<decltype(format)>(matmul, group, first_output, end_output); });
+  Type weights = matmul.projections[0].weights.type, activations = matmul.x.type;
+  bool few_rows = group.count <= most_streamed_rows(matmul.projections[0].scales.data);
+  auto streamed = [&](auto format) {
+    multiply_as<decltype(format)>(stream<decltype(format)>, matmul, group, first_output, end_output);
+  };
+  auto panelled = [&](auto format) {
+    multiply_as<decltype(format)>(through_panels<decltype(format)>, matmul, group, first_output, end_output);
+  };
+  auto either = [&](auto format) { few_rows ? streamed(format) : panelled(format); };
+#if defined(__AVX2__)
+  if (few_rows && activations != Type::f32) {
+    if (weights == Type::int4) return streamed(FixedPoint<Int4Integers>{});
+    if (weights == Type::mxfp4) return streamed(FixedPoint<Mxfp4Integers>{});
+  }
+#endif
+#if defined(__AVX512BF16__)
+  if (activations == Type::bf16) {
+    if (weights == Type::int4) return panelled(Paired<Int4>{});
+    if (weights == Type::mxfp4) return panelled(Paired<Mxfp4>{});
+  }
+#endif
+  if (weights == Type::int4) return either(Int4{});
+  if (weights == Type::mxfp4) return either(Mxfp4{});
+  if (weights == Type::fp8) return either(Fp8{});
+  with_float_format(weights, activations, either);
 }
 
 void combine(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token) {

@@ -6,6 +6,10 @@
 
 #include "kernels.h"
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 // The loops over registers have to be unrolled and inlined, or the arrays that they index would live in memory.
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -55,6 +59,18 @@ INLINE void store(void* to, Vector vector, Size bytes) {
   if (bytes >= Size{sizeof vector}) std::memcpy(to, &vector, sizeof vector);
   else std::memcpy(to, &vector, bytes);
 }
+
+// Each lane, as 32 bits. GCC would convert half of a vector at a time.
+#if defined(__AVX512F__)
+INLINE Words extend(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x))); }
+INLINE Words extend(Bytes x) { return Words(_mm512_maskz_cvtepu8_epi32(0xFFFF, __m128i(x))); }
+#elif defined(__AVX2__)
+INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+INLINE Words extend(Bytes x) { return Words(_mm256_cvtepu8_epi32(__m128i{(long long)x, 0})); }
+#else
+INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+INLINE Words extend(Bytes x) { return __builtin_convertvector(x, Words); }
+#endif
 
 // Lane `i` of the result is `table[index[i] % kLanes]`.
 INLINE Floats permute(Floats table, Words index) {
@@ -127,10 +143,11 @@ INLINE Floats sum_each(const Floats* rows) {
   return sums[0];
 }
 
+constexpr float kRounder = 0x1.8p23f;  // Adding this leaves the nearest integer in the low bits.
+
 // e^x = 2^n * e^r, where |r| <= ln(2) / 2 and Taylor's series gives e^r to float32's precision.
 INLINE Floats exp(Floats x) {
   constexpr float kLowest = -87, kHighest = 88;
-  constexpr float kRounder = 0x1.8p23f;  // Adding this leaves the nearest integer in the low bits.
   Floats bounded = min(max(x, splat(kLowest)), splat(kHighest));
   Floats rounded = bounded * 1.44269504f + kRounder, n = rounded - kRounder;
   Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, of which the first is exact.

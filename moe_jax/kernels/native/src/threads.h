@@ -17,8 +17,8 @@ namespace moe_jax {
 constexpr Size kWorkWorthAThread = 1 << 19;
 constexpr Size kWorkOfReading = 4;
 
-// Calls `run(first, end)` on ranges that together cover [0, count). The ranges start long, so that a thread reads memory
-// in order, and get shorter, so that the threads finish together.
+// Calls `run(first, end)` on ranges that together cover [0, count). The ranges start long, so that a thread reads
+// memory in order, and get shorter, so that the threads finish together.
 //
 // The caller works too, and waits only for ranges that a helper has begun. So a busy pool cannot deadlock it.
 inline void parallel_for(xla::ffi::ThreadPool& pool, Size count, Size work, std::function<void(Size, Size)> run) {

@@ -1,0 +1,73 @@
+// The products of a few rows with a block of weights. Memory is the limit, so the weights pass through registers once.
+#pragma once
+
+#include "operands.h"
+
+namespace moe_jax {
+namespace {
+
+constexpr int most_streamed_rows(bool scaled) { return kRegisters == 32 && !scaled ? 12 : 6; }
+
+// Adds one step's products to `totals[output][row]`.
+template <class F, int kRows, int kOutputs>
+INLINE void add_products(const Words* words, const Floats* scales, const float* inputs, Floats (*totals)[kRows]) {
+  Floats unscaled[kOutputs][kRows] = {};  // A word has one scale, so it multiplies the sum of the word's products.
+  UNROLL for (int o = 0; o < kOutputs; o++) {
+    if constexpr (F::kFixedPoint) {
+      UNROLL for (int r = 0; r < kRows; r++) totals[o][r] += F::dot(words[o], inputs + r * kPanelDepth) * scales[o];
+    } else {
+      UNROLL for (int p = 0; p < F::kParts; p++) {
+        Floats weights = F::part(words[o], p);
+        UNROLL for (int r = 0; r < kRows; r++) {
+          Floats& total = F::kScaled ? unscaled[o][r] : totals[o][r];
+          total = multiply_add<F::kPaired>(weights, load<Floats>(inputs + r * kPanelDepth + p * kLanes), total);
+        }
+      }
+      UNROLL for (int r = 0; r < F::kScaled * kRows; r++) totals[o][r] += unscaled[o][r] * scales[o];
+    }
+  }
+}
+
+// Leaves in `sums[row][output]` a vector whose lanes add up to the product, for `kOutputs` evenly spaced outputs.
+//
+// So each of them, from one call to the next, reads memory in order. Neighbouring rows read side by side would defeat
+// the CPU's prefetcher.
+template <class F, int kRows, int kOutputs>
+INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Floats (*sums)[kBlockRows]) {
+  constexpr int kSpacing = kBlockRows / kOutputs;
+  Size ahead = kBlockRows * block.row_bytes;  // The same place in the next block.
+  Floats totals[kOutputs][kRows] = {};
+  auto add_step = [&](Size step, Size bytes) __attribute__((always_inline)) {
+    Words words[kOutputs];
+    Floats scales[kOutputs] = {};
+    UNROLL for (int o = 0; o < kOutputs; o++) {
+      const char* from = block.rows[first + o * kSpacing] + step * kStepBytes;
+      words[o] = load<Words>(from, bytes);
+      __builtin_prefetch(from + ahead, 0, 2);
+      if (F::kScaled) scales[o] = block.scales_of(first + o * kSpacing, step);
+    }
+    add_products<F, kRows, kOutputs>(words, scales, x.at(0, step * F::kParts * kLanes), totals);
+  };
+  Size whole = block.row_bytes / kStepBytes;
+  for (Size step = 0; step < whole; step++) add_step(step, kStepBytes);
+  if (Size rest = block.row_bytes % kStepBytes) add_step(whole, rest);
+  UNROLL for (int o = 0; o < kOutputs; o++) {
+    UNROLL for (int r = 0; r < kRows; r++) sums[r][first + o * kSpacing] = totals[o][r];
+  }
+}
+
+// `out[row] = x[row] @ block.T`, for at most `kRows` rows.
+template <class F, int kRows = most_streamed_rows(F::kScaled)>
+void stream(const Block& block, const Arranged& x, Floats (*out)[2]) {
+  if constexpr (kRows > 1) {
+    if (x.count < kRows) return stream<F, kRows - 1>(block, x, out);
+  }
+  constexpr int kThatFit = kRegisters * 3 / 4 / (F::kScaled ? 2 * kRows + 2 : kRows);
+  constexpr int kOutputs = kThatFit >= 4 ? 4 : kThatFit >= 2 ? 2 : 1;
+  Floats sums[kRows][kBlockRows];
+  for (int first = 0; first < kBlockRows / kOutputs; first++) stream_outputs<F, kRows, kOutputs>(block, first, x, sums);
+  for (int i = 0; i < 2 * kRows; i++) out[i / 2][i % 2] = sum_each(sums[i / 2] + i % 2 * kLanes);
+}
+
+}  // namespace
+}  // namespace moe_jax
