@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError
@@ -18,7 +18,16 @@ from moe_jax.quant.packed import FORMATS, Packed, expand, random_packed
 from moe_jax.quant.quantize import quantize
 from moe_jax.sharding import Layout, Partition
 from tests import oracle
-from tests.helpers import FIXTURES, GRANITE, assert_close, expected, gathered_matmul, kernels_of
+from tests.helpers import (
+    FIXTURES,
+    GRANITE,
+    assert_close,
+    copy_checkpoint,
+    expected,
+    gathered_matmul,
+    kernels_of,
+    variables,
+)
 
 
 def ones(format, outputs, inputs, scales):
@@ -75,14 +84,33 @@ def test_blocks_of_zeros_stay_zero(format):
     assert values[3, 5] == pytest.approx(1, abs=0.07)
 
 
-@pytest.mark.parametrize(("format", "error"), [("fp8", 0.04), ("int4", 0.11)])
-def test_quantising_at_load_is_close_and_the_same_on_every_layout(format, error):
-    whole, cut = (moe_jax.load(GRANITE, quantize=format, layout=name, dtype="float32") for name in ("single", "tep4"))
+@pytest.mark.parametrize(
+    ("format", "layout", "error"), [("fp8", "tep4", 0.04), ("int4", "tep4", 0.11), ("int4-all", "tep2", 0.11)]
+)
+def test_quantising_at_load_is_close_and_the_same_on_every_layout(format, layout, error):
+    whole, cut = (moe_jax.load(GRANITE, quantize=format, layout=name, dtype="float32") for name in ("single", layout))
     stored = load_file(GRANITE / "model.safetensors")["model.layers.1.block_sparse_moe.output_linear.weight"]
     values = oracle.unpack(whole.layers[1].moe.experts.down.get_value())
     assert 0 < np.linalg.norm(values - np.float64(stored)) < error * np.linalg.norm(np.float64(stored))
     ids = expected("granite")["input_ids"]
     assert_close(cut(ids), whole(ids), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("format", "tied", "dense"),
+    [("int4", True, ""), ("int4-all", True, "q k v out embedding"), ("int4-all", False, "q k v out head")],
+)
+def test_a_packed_model_computes_what_its_expanded_weights_do(format, tied, dense, tmp_path):
+    folder = copy_checkpoint(GRANITE, tmp_path / "model", tie_word_embeddings=tied)
+    tensors = load_file(GRANITE / "model.safetensors")
+    head = {} if tied else {"lm_head.weight": tensors["model.embed_tokens.weight"][::-1].copy()}
+    save_file(tensors | head, folder / "model.safetensors")
+    model = moe_jax.load(folder, quantize=format, dtype="float32")
+    paths = [path for path, variable in variables(model).items() if isinstance(variable.get_value(), Packed)]
+    assert {path.removesuffix(".weight").split(".")[-1] for path in paths} == {"gate", "up", "down", *dense.split()}
+    moe_jax.train.export(model, tmp_path / "expanded")
+    ids = expected("granite")["input_ids"]
+    assert_close(model(ids), moe_jax.load(tmp_path / "expanded", kernels="xla")(ids), 1e-4)
 
 
 def test_a_quantised_checkpoint_stays_packed_and_cannot_be_quantised_again():

@@ -20,7 +20,7 @@ def rows_of(model: Model, site: Site) -> np.ndarray | None:
         assert layer is not None
         return slots_of(layer)
     if site.path in ("embedding.weight", "head.weight"):
-        rows = np.arange(site.variable.shape[0])
+        rows = np.arange(site.variable.get_value().shape[0])
         return np.where(rows < model.config.vocab_size, rows, -1)
     return None
 

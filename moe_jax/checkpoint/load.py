@@ -47,7 +47,8 @@ def load(
             `config.json`.
         dtype: The compute type. `auto` is the checkpoint's.
         param_dtype: The type of the weights that are not packed. By default, `dtype`.
-        quantize: `fp8` or `int4`, to pack an unquantised checkpoint as it is read.
+        quantize: Pack an unquantised checkpoint as it is read. `int4` packs the experts, `fp8` the dense layers too,
+            and `int4-all` both and the output head.
         adapter: A folder of training checkpoints, whose last step is put over the weights.
         random_weights: Make up weights of the right shapes and formats, the same each time.
         num_layers: Keep only this many of the first layers.
@@ -126,7 +127,7 @@ def _match(model: Model, source: Source, slot_to_expert: np.ndarray) -> list[tup
         else:
             view = matcher.view(site.path, shape)
         first = view[0] if isinstance(view, list) else view
-        if isinstance(first, Packed) and variable.kind:
+        if isinstance(first, Packed) and variable.kind in ("experts", "dense"):
             site.pack(model.runtime, first.format, first.block, first.scales.dtype)
         views.append((site, view))
     if config.tie_embeddings and matcher.has("head.weight"):

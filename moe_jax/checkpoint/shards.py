@@ -51,9 +51,12 @@ def _part(view: View, like: Any, index: Index) -> Any:
     if isinstance(view, Packed):  # A matrix that the model uses only expanded.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             view = np.asarray(jax.jit(expand, static_argnums=1)(view, np.float32))
-    part = view[index].astype(like.dtype, copy=False)
-    missing = index[0].stop - index[0].start - len(part)  # The vocabulary's padding.
-    return np.pad(part, [(0, missing), (0, 0)]) if missing else part
+    return _padded(view[index].astype(like.dtype, copy=False), index[0].stop - index[0].start)
+
+
+def _padded(part: np.ndarray, rows: int) -> np.ndarray:
+    """A vocabulary has more rows in the model than in the checkpoint."""
+    return np.pad(part, [(0, rows - len(part)), (0, 0)]) if rows > len(part) else part
 
 
 def _quantize_around(matrix: np.ndarray, format: str, index: Index) -> tuple[Packed, Index]:
@@ -65,7 +68,7 @@ def _quantize_around(matrix: np.ndarray, format: str, index: Index) -> tuple[Pac
     inside = tuple(
         slice(part.start - big.start, part.stop - big.start) for part, big in zip(index, around, strict=True)
     )
-    return quantize(matrix[around], format), inside
+    return quantize(_padded(matrix[around], inside[0].stop), format), inside
 
 
 def _cut(view: Packed, like: Packed, index: Index) -> Packed:

@@ -16,6 +16,7 @@ from moe_jax.moe.slots import Table
 from moe_jax.moe.weights import ShapesOnly, for_each_expert, packed_shapes
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed, random_packed
+from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding import hosts
 
 
@@ -48,10 +49,11 @@ def skeleton(config: ModelConfig, runtime: Runtime, format: str | None = None, n
 
 
 def pack_all[M: (Model, MoE)](model: M, format: str | None) -> M:
-    """As in the published checkpoints, FP8 packs dense layers too, and 4 bits only the experts."""
-    for site in sites(model) if format else ():
-        if site.variable.get_metadata().get("kind") in (("experts", "dense") if format == "fp8" else ("experts",)):
-            site.pack(model.runtime, str(format))
+    """`format` is a checkpoint's, or a value of `quantize`. Published 4-bit checkpoints pack only the experts."""
+    formats = {} if format is None else QUANTIZERS.get(format, {"experts": format})
+    for site in sites(model):
+        if own := formats.get(site.variable.get_metadata().get("kind", "")):
+            site.pack(model.runtime, own)
     return model
 
 

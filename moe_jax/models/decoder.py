@@ -43,10 +43,12 @@ class Model(nnx.Module):
         self.model_type: str | None = None
         self.lora: tuple[int, float, tuple[str, ...]] | None = None
         maker = WeightMaker(runtime, rngs)
-        self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker)
+        self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker, is_head=config.tie_embeddings)
         self.layers = nnx.List([Block(config, i, maker, num_slots) for i in range(config.num_layers)])
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, maker)
-        self.head = None if config.tie_embeddings else Vocabulary(config.vocab_size, config.hidden_size, maker)
+        self.head = (
+            None if config.tie_embeddings else Vocabulary(config.vocab_size, config.hidden_size, maker, is_head=True)
+        )
 
     @property
     def layout(self) -> Layout:
@@ -149,8 +151,9 @@ def run_blocks(
 
     `places` has each block's context, and which of the cache's buffers it uses.
     """
-    x = model.embedding.embed(jnp.where(places[0][0].real, ids, 0)).astype(jnp.float32) * model.config.embedding_scale
-    x = x.astype(model.runtime.dtype)
+    real = places[0][0].real
+    x = model.embedding.embed(jnp.where(real, ids, 0)).astype(jnp.float32) * model.config.embedding_scale
+    x = jnp.where(real[:, None], x, 0).astype(model.runtime.dtype)  # The native kernels skip rows of zeros.
     cache, auxes = list(cache), list[MoEAux]()
     for block, (context, buffer) in zip(model.layers, places, strict=True):
         replayed = None if routes is None or block.moe is None else routes[:, len(auxes)]

@@ -23,7 +23,7 @@ class Indexer(nnx.Module):
         self.q = Linear(q_rank, config.num_heads * config.head_dim, maker)
         self.k = Linear(hidden, config.head_dim, maker)
         self.k_norm = LayerNorm(config.head_dim, _EPS, maker)
-        self.head_weights = Linear(hidden, config.num_heads, maker, packable=False)
+        self.head_weights = Linear(hidden, config.num_heads, maker, kind=None)
 
     def __call__(self, x: Array, q_latent: Array, positions: Int[Array, " tokens"]) -> tuple[Array, Array, Array]:
         """Its queries, their heads' weights, and its keys. The published scale factors cannot change a ranking."""

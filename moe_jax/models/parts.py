@@ -13,11 +13,15 @@ from moe_jax.kernels.linear import linear
 from moe_jax.kernels.pairing import take
 from moe_jax.moe.experts import GatedMLP, projections, run_mlp
 from moe_jax.moe.weights import Adapter, WeightMaker, specs_in_use, values_of
+from moe_jax.quant.packed import Packed, expand
 from moe_jax.sharding import Dim
 
 
 class Linear(nnx.Module):
-    """`x @ weight.T + bias`. Without attention DP, the ranks share out its outputs or inputs as `split` says."""
+    """`x @ weight.T + bias`. Without attention DP, the ranks share out its outputs or inputs as `split` says.
+
+    `kind` tells `quantize` what the weight is. With None it is never packed.
+    """
 
     def __init__(
         self,
@@ -27,13 +31,13 @@ class Linear(nnx.Module):
         *,
         split: Literal["out", "in"] | None = None,
         bias: bool = False,
-        packable: bool = True,
+        kind: Literal["dense", "head"] | None = "dense",
     ) -> None:
         self.runtime = maker.runtime
         self.out_dim: Dim | None = "dense" if split == "out" else None
         self.in_dim: Dim | None = "dense" if split == "in" else None
         dims: tuple[Dim | None, Dim] = ("stored", "dense") if split == "in" else (self.out_dim, "stored")
-        self.weight = maker.matrix((outputs, inputs), dims, kind="dense" if packable else None)
+        self.weight = maker.matrix((outputs, inputs), dims, kind)
         self.bias = maker.vector((outputs,), (self.out_dim,)) if bias else None
         self.lora: Adapter | None = None
 
@@ -59,14 +63,19 @@ class Vocabulary(Linear):
     Rows are added so that the table splits evenly. No id reaches them, and callers cut their logits off.
     """
 
-    def __init__(self, size: int, hidden: int, maker: WeightMaker) -> None:
+    def __init__(self, size: int, hidden: int, maker: WeightMaker, *, is_head: bool) -> None:
         rows = size + -size % maker.runtime.partition.size("dense")
-        super().__init__(hidden, rows, maker, split="out", packable=False)
+        super().__init__(hidden, rows, maker, split="out", kind="head" if is_head else None)
         self.size = size
 
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         """A traced id out of range cannot raise, so it gives NaN."""
-        rows = take(self.weight[...], jnp.where(ids < self.size, ids, -1), jnp.nan)
+        table, ids = self.weight.get_value(), jnp.where(ids < self.size, ids, -1)
+        if isinstance(table, Packed):
+            scales = take(table.scales, ids // table.block[0], jnp.nan)
+            rows = expand(Packed(take(table.words, ids), scales, table.format, (1, table.block[1])), jnp.float32)
+        else:
+            rows = take(table, ids, jnp.nan)
         return self.runtime.partition.constrain(rows, "tokens", None)
 
 

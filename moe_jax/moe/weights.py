@@ -49,7 +49,7 @@ class WeightMaker:
         """A matrix for each slot. An expert's values do not depend on where it is, or on how many times."""
         return self._drawn((len(slot_to_expert), *shape), ("experts", *dims), "experts", slot_to_expert)
 
-    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Literal["dense"] | None = None) -> nnx.Param:
+    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Literal["dense", "head"] | None = None) -> nnx.Param:
         """`[out, in]`, which `kernel_init` sees as Flax's `[in, out]`. One with a `kind` may be packed later."""
         return self._drawn(shape, dims, kind, None)
 

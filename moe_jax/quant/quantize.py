@@ -5,7 +5,12 @@ import numpy as np
 
 from moe_jax.quant.packed import FORMATS, Packed
 
-QUANTIZERS = ("fp8", "int4")
+# For each value of `quantize`, the format of each kind of weight that it packs.
+QUANTIZERS = {
+    "fp8": {"experts": "fp8", "dense": "fp8"},
+    "int4": {"experts": "int4"},
+    "int4-all": {"experts": "int4", "dense": "int4", "head": "int4"},
+}
 _LARGEST_CODE = {"fp8": 448.0, "int4": 7.5}  # INT4 runs from -8 to 7.
 
 
