@@ -1,6 +1,7 @@
 """Fine-tune a model on a file: `python -m moe_jax.finetune --model NAME --data notes.txt --output run`."""
 
 import argparse
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -20,6 +21,7 @@ from moe_jax.files import write_atomically
 from moe_jax.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.models.lora import TARGETS
 from moe_jax.options import Count, Natural, Options, Real
+from moe_jax.profiling import add_profile_flag, profiled
 from moe_jax.progress import track
 from moe_jax.sharding import hosts
 from moe_jax.train.data import Rows, read_rows
@@ -78,6 +80,7 @@ def _parser() -> cli.Parser:
     )
     parser.set_defaults(clip_norm=1)
     cli.add_model_flags(parser)
+    add_profile_flag(parser)
     add_host_flags(parser)
     return parser
 
@@ -147,7 +150,7 @@ def main(argv: list[str] | None = None) -> None:
     settings |= {"the weights' digest": setup.description()["weights' digest"]}
     hosts.require_same(settings | {"layout": str(setup.runtime.layout)})
 
-    with train.Checkpoints(args.output) as checkpoints:
+    with train.Checkpoints(args.output) as checkpoints, contextlib.ExitStack() as stack:
         if (last := checkpoints.latest_step) is not None:
             if not args.resume:
                 raise MoEJaxError(
@@ -158,7 +161,7 @@ def main(argv: list[str] | None = None) -> None:
         trainer = _trainer(args, setup, recipe, config)
         cli.logger.info(
             "%s Training on %d rows, with %d held out.",
-            describe_devices(trainer.model.layout),
+            describe_devices(setup.runtime),
             rows.size,
             held_out.size,
         )
@@ -166,6 +169,7 @@ def main(argv: list[str] | None = None) -> None:
         log = _Log(args.output / "loss.jsonl", trainer.steps)
         if last is None:
             _evaluate(trainer, held_out, recipe.batch_size, log)
+        stack.enter_context(profiled(args.profile))
         for step in track(range(trainer.steps + 1, recipe.steps + 1), "Training", True):
             log.add(
                 step=step, **trainer.step(**rows.shuffled_batch(position, recipe.batch_size, recipe.seed)._asdict())

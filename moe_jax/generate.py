@@ -27,6 +27,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.files import decode_text, read_text
 from moe_jax.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.options import flatten
+from moe_jax.profiling import add_profile_flag, profiled
 
 _SHOWN = ("prompt", "prompt_token_ids", "num_cached_tokens")
 
@@ -56,6 +57,7 @@ def _parser() -> cli.Parser:
     )
     parser.add_argument("--record-statistics", type=Path, metavar="FOLDER", help="write the experts' token counts here")
     parser.add_argument("--record-steps", type=_parse_steps, default=range(1000), metavar="A-B", help="(0-1000)")
+    add_profile_flag(parser)
     add_host_flags(parser)
     sampling = parser.add_argument_group("sampling")
     sampling.add_argument("--max-tokens", type=int, default=128, metavar="N", help="(128)")
@@ -197,7 +199,8 @@ def main(argv: list[str] | None = None) -> None:
             if len(results.done) == len(rows):
                 return
         llm = LLM(args.model, **{"progress": True, **options})
-        cli.logger.info(describe_devices(setup.runtime.layout))
+        cli.logger.info(describe_devices(setup.runtime))
+        stack.enter_context(profiled(args.profile))
         if args.record_statistics:
             stack.enter_context(llm.record_statistics(args.record_statistics, args.record_steps))
         if not rows:

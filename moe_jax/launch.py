@@ -5,7 +5,8 @@ import argparse
 import jax
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.sharding import Layout, hosts
+from moe_jax.moe.runtime import Runtime
+from moe_jax.sharding import hosts
 from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES, reserve_cpu_devices
 
 
@@ -38,12 +39,10 @@ def provide_devices(count: int, args: argparse.Namespace | None = None) -> None:
         )
 
 
-def describe_devices(layout: Layout) -> str:
+def describe_devices(runtime: Runtime) -> str:
+    layout, kernels = runtime.layout, f"Kernels: {runtime.kernels}."
     count, hosts = layout.num_devices, f" in {jax.process_count()} processes" * (jax.process_count() > 1)
     if jax.default_backend() != "cpu":
-        return f"Running layout {layout} on {count} x {jax.devices()[0].device_kind}{hosts}."
-    return (
-        f"No GPU found: simulating {count} CPU devices{hosts} for layout {layout}."
-        if count > 1
-        else "No GPU found: using the CPU."
-    )
+        return f"Running layout {layout} on {count} x {jax.devices()[0].device_kind}{hosts}. {kernels}"
+    using = f"simulating {count} CPU devices{hosts} for layout {layout}" if count > 1 else "using the CPU"
+    return f"No GPU found: {using}. {kernels}"

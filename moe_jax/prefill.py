@@ -7,6 +7,7 @@ from moe_jax.engine.disaggregation.remote import serve
 from moe_jax.engine.setup import prefill_options, prepare
 from moe_jax.errors import MoEJaxError
 from moe_jax.launch import add_host_flags, describe_devices, provide_devices
+from moe_jax.profiling import add_profile_flag, profiled
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -18,6 +19,7 @@ def main(argv: list[str] | None = None) -> None:
         "--instance", type=int, default=0, metavar="N", help="which of --config's prefill instances (0)"
     )
     cli.add_engine_flags(parser, EngineConfig())
+    add_profile_flag(parser)
     add_host_flags(parser)
     args = parser.parse_args(argv)
     options = cli.config_options(args)
@@ -27,12 +29,15 @@ def main(argv: list[str] | None = None) -> None:
     setup = prepare(
         args.model, {"progress": True} | cli.with_flags(instances[args.instance], args) | {"disaggregation": None}
     )
-    reader, layout = setup.reader(), setup.runtime.layout
-    provide_devices(layout.num_devices, args)
+    reader = setup.reader()
+    provide_devices(setup.runtime.layout.num_devices, args)
     engine = setup.start()
-    cli.logger.info(describe_devices(layout))
+    cli.logger.info(describe_devices(setup.runtime))
     instance = PrefillInstance(engine, reader.for_engine(engine.config))
-    serve(instance, setup.description(), args.bind, args.port, lambda port: print(f"{args.bind}:{port}", flush=True))
+    with profiled(args.profile):
+        serve(
+            instance, setup.description(), args.bind, args.port, lambda port: print(f"{args.bind}:{port}", flush=True)
+        )
 
 
 if __name__ == "__main__":

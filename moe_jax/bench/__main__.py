@@ -17,6 +17,7 @@ from moe_jax.kernels.table import CHOICES
 from moe_jax.launch import provide_devices
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
+from moe_jax.profiling import add_profile_flag, profiled
 from moe_jax.progress import track
 from moe_jax.quant.packed import FORMATS
 from moe_jax.sharding import Layout
@@ -50,6 +51,7 @@ def _parser() -> cli.Parser:
     parser.add_argument(
         "--output", type=Path, metavar="JSON", help="write the rows here, and a plot beside them as PNG"
     )
+    add_profile_flag(parser)
     return parser
 
 
@@ -97,13 +99,13 @@ def main(argv: list[str] | None = None) -> None:
         args.routing,
         [mode == "gradients" for mode in args.mode],
     )
+    cases = [Case._make(values) for values in itertools.product(args.tokens, map(str, layouts), *axes)]
     rows: list[report.Row] = []
-    for case in track(
-        [Case._make(values) for values in itertools.product(args.tokens, map(str, layouts), *axes)], "Timing", True
-    ):
-        rows.append(case._asdict() | _run(config, case, skews[case.routing], args))
-        if args.output:  # After every row, so that an interrupted sweep keeps what it has.
-            report.write_json(args.output, args.model, config, rows)
+    with profiled(args.profile):
+        for case in track(cases, "Timing", True):
+            rows.append(case._asdict() | _run(config, case, skews[case.routing], args))
+            if args.output:  # After every row, so that an interrupted sweep keeps what it has.
+                report.write_json(args.output, args.model, config, rows)
     report.print_table(rows)
     if args.output:
         report.write_plot(args.output.with_suffix(".png"), args.model, rows)

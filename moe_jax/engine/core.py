@@ -5,8 +5,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
+from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from moe_jax.engine.balancing import Balancer, Recorder
 from moe_jax.engine.cache.manager import CacheManager
@@ -99,7 +101,8 @@ class Engine:
     def step(self) -> None:
         started = time.perf_counter() - self.runner.compile_seconds
         try:
-            self._step()
+            with StepTraceAnnotation("step", step_num=self.stats.steps):
+                self._step()
         except BaseException:  # An interrupt too: a step may have consumed the cache, or a move the weights.
             with _uninterrupted():
                 self.runner.read_weights()
@@ -111,26 +114,31 @@ class Engine:
     def _step(self) -> None:
         scheduler, earlier = self.scheduler, self._flight
         if self.dispatcher:
-            for generation in self.dispatcher.poll(self.unfinished, wait=earlier is None and scheduler.is_idle):
-                scheduler.add(generation)
-        # A request is preempted only when the host knows all its tokens.
-        admitted = scheduler.admit() if (grown := scheduler.grow(may_preempt=earlier is None)) else []
-        lost, store_evicted = move_pages(scheduler.managers, self.runner.cache, self.stats)
-        for rank, pages in enumerate(lost):
-            if pages:
-                scheduler.discard(rank, pages)
-        for generation, hit in admitted:
-            if generation.pages:
-                self._welcome(generation, hit)
+            with TraceAnnotation("poll_prefill"):
+                for generation in self.dispatcher.poll(self.unfinished, wait=earlier is None and scheduler.is_idle):
+                    scheduler.add(generation)
+        with TraceAnnotation("schedule"):
+            # A request is preempted only when the host knows all its tokens.
+            admitted = scheduler.admit() if (grown := scheduler.grow(may_preempt=earlier is None)) else []
+        with TraceAnnotation("move_pages"):
+            lost, store_evicted = move_pages(scheduler.managers, self.runner.cache, self.stats)
+            for rank, pages in enumerate(lost):
+                if pages:
+                    scheduler.discard(rank, pages)
+            for generation, hit in admitted:
+                if generation.pages:
+                    self._welcome(generation, hit)
 
         self._flight, plan = None, scheduler.plan() if grown else []
         # Results that are due do not wait for a compilation.
         if any(plan) and (earlier is None or self.runner.bucket_for(plan) in self.runner.programs):
-            self._flight = self.runner.launch(plan, wants_counts=bool(self.balancer or self.recorder))
-            scheduler.launched(plan)
-            for work, *_ in self._flight.work:
-                self.on_launch(work)
-        store_evicted()
+            with TraceAnnotation("launch"):
+                self._flight = self.runner.launch(plan, wants_counts=bool(self.balancer or self.recorder))
+                scheduler.launched(plan)
+                for work, *_ in self._flight.work:
+                    self.on_launch(work)
+        with TraceAnnotation("store_pages"):
+            store_evicted()
         if earlier:
             self._read(earlier)
         if self._flight and not self.unfinished:
@@ -148,9 +156,10 @@ class Engine:
         generation.handoff = None
 
     def _read(self, flight: Flight) -> None:
-        samples, routes = jax.device_get((flight.samples, flight.routes))
+        with TraceAnnotation("wait"):
+            samples, routes = jax.device_get((flight.samples, flight.routes))
         stats = self.stats
-        with _uninterrupted():
+        with _uninterrupted(), TraceAnnotation("accept_tokens"):
             stats.steps += 1
             for (generation, start, length, draws), row, first in flight.work:
                 if routes is not None and generation.params.routed_experts:  # Its pages may outlive it.
@@ -171,11 +180,16 @@ class Engine:
         stats.mean_rank_pairs += float(routes.rank_counts.mean(1).sum())
         if self.recorder and routes.counts is not None:
             self.recorder.after_step(routes.counts)
-        if self.balancer and (plan := self.balancer.after_step(routes.counts.sum(0))):
-            with _uninterrupted():
-                stats.slots_moved += (moved := self.balancer.move(plan))
-                if moved:
-                    self.runner.read_weights()
+        if self.balancer:
+            self._rebalance(self.balancer, routes.counts.sum(0))
+
+    def _rebalance(self, balancer: Balancer, counts: Any) -> None:
+        with TraceAnnotation("rebalance"):
+            if plan := balancer.after_step(counts):
+                with _uninterrupted():
+                    self.stats.slots_moved += (moved := balancer.move(plan))
+                    if moved:
+                        self.runner.read_weights()
 
 
 @contextlib.contextmanager

@@ -64,7 +64,8 @@ class Runner:
         if bucket not in self.programs:
             logger.info("Compiling the %d-token %s step", bucket.tokens, "decode" if bucket.decode_only else "prefill")
             start = time.perf_counter()
-            self.programs[bucket] = lower_step(self._model, self._config, bucket).compile()
+            with jax.profiler.TraceAnnotation("compile"):
+                self.programs[bucket] = lower_step(self._model, self._config, bucket).compile()
             self.compile_seconds += time.perf_counter() - start
         return self.programs[bucket]
 

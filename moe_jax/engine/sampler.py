@@ -33,6 +33,7 @@ class Samples(NamedTuple):
     top_tokens: Int[Array, "sequences top"]
 
 
+@jax.named_scope("sample")
 def sample(logits: Float[Array, "sequences vocab"], draws: Draws) -> Samples:
     peak = logits.max(-1, keepdims=True)
     likeliest = logits.argmax(-1).astype(jnp.int32)

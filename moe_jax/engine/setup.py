@@ -122,5 +122,6 @@ def start_engine(model: Model, config: EngineConfig) -> Engine:
 
 def _describe_run(runtime: Runtime, config: EngineConfig) -> dict[str, str]:
     values = vars(runtime) | flatten(config.model_dump()) | {"JAX's version": jax.__version__}
+    values["the kernels' backend"] = runtime.kernels.backend
     values.pop("kv_cache.disk_cache_path")
     return {name: str(getattr(value, "__qualname__", value)) for name, value in values.items()}

@@ -32,9 +32,13 @@ class Kernels:
             raise self._refusal(obstacle)
 
     def __str__(self) -> str:
-        """The backend that is used wherever it has a kernel, such as `native (avx2)`."""
-        name = REFERENCE if BACKENDS[self._wanted].obstacle(self.device) else self._wanted
-        return f"{name} ({detail})" if (detail := BACKENDS[name].detail()) else name
+        """Such as `native (avx2)`."""
+        return f"{self.backend} ({detail})" if (detail := BACKENDS[self.backend].detail()) else self.backend
+
+    @property
+    def backend(self) -> str:
+        """The one that is used wherever it has a kernel."""
+        return REFERENCE if BACKENDS[self._wanted].obstacle(self.device) else self._wanted
 
     @property
     def automatic(self) -> bool:

@@ -54,13 +54,16 @@ def _make_moe(config: MoEConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: in
 def run_block(
     block: Block, x: Array, context: Context, pages: Any, routes: Array | None
 ) -> tuple[Array, Any, MoEAux | None]:
-    update, pages = block.attention(block.attention_norm(x), context, pages)
-    x = _add(x, update, block.residual_scale)
+    with jax.named_scope("attention"):
+        update, pages = block.attention(block.attention_norm(x), context, pages)
+        x = _add(x, update, block.residual_scale)
     if block.moe is not None:
-        update, aux = block.moe(block.mlp_norm(x), mask=context.real, routed_experts=routes, return_aux=True)
+        with jax.named_scope("moe"):
+            update, aux = block.moe(block.mlp_norm(x), mask=context.real, routed_experts=routes, return_aux=True)
     else:
         assert block.mlp is not None
-        update, aux = block.mlp(block.mlp_norm(x)), None
+        with jax.named_scope("mlp"):
+            update, aux = block.mlp(block.mlp_norm(x)), None
     return _add(x, update, block.residual_scale), pages, aux
 
 

@@ -162,6 +162,7 @@ def run_blocks(
     return x, cache, auxes
 
 
+@jax.named_scope("head")
 def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
     """Logits, from the last block's output."""
     head = model.embedding if model.head is None else model.head

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -68,6 +69,7 @@ class Vocabulary(Linear):
         super().__init__(hidden, rows, maker, split="out", kind="head" if is_head else None)
         self.size = size
 
+    @jax.named_scope("embed")
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         """A traced id out of range cannot raise, so it gives NaN."""
         table, ids = self.weight.get_value(), jnp.where(ids < self.size, ids, -1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -42,8 +43,11 @@ def _gathered(compute: Compute, axes: Axes, x: Array, ids: Array, weights: Array
     """All-gather, compute, reduce-scatter."""
     if not axes:
         return compute(x, ids, weights)
-    x, routes = lax.all_gather((x, _pack(ids, weights)), axes, tiled=True)
-    return lax.psum_scatter(compute(x, *_unpack(routes)), axes, tiled=True)
+    with jax.named_scope("dispatch"):
+        x, routes = lax.all_gather((x, _pack(ids, weights)), axes, tiled=True)
+    y = compute(x, *_unpack(routes))
+    with jax.named_scope("return"):
+        return lax.psum_scatter(y, axes, tiled=True)
 
 
 class _Runs(NamedTuple):
@@ -63,25 +67,29 @@ def _all_to_all(
     cannot overflow.
     """
     (tokens, k), ranks = ids.shape, lax.axis_size(axes)
-    owner = ids // held
-    pairing, sizes = sort_into_groups(jnp.where(repeats(owner), -1, owner), ranks, num_rows=tokens * min(k, ranks))
-    starts = jnp.cumsum(sizes) - sizes
+    with jax.named_scope("dispatch"):
+        owner = ids // held
+        pairing, sizes = sort_into_groups(jnp.where(repeats(owner), -1, owner), ranks, num_rows=tokens * min(k, ranks))
+        starts = jnp.cumsum(sizes) - sizes
 
-    # Routes are small, so they travel padded, under a header that saves exchanging the sizes and starts apart.
-    routes = spread(_pack(ids, weights), pairing)
-    header = (
-        jnp.zeros((ranks, 1, 2 * k), jnp.float32).at[:, 0, :2].set(jnp.stack([sizes, starts], 1).astype(jnp.float32))
-    )
-    letters = jnp.concatenate([header, take(routes, _block_rows(starts, sizes, tokens))], 1)
-    letters = lax.all_to_all(letters, axes, 0, 0, tiled=True)
-    their_sizes, their_starts = letters[:, 0, :2].astype(jnp.int32).T
+        # Routes are small, so they travel padded, under a header that saves exchanging the sizes and starts apart.
+        routes = spread(_pack(ids, weights), pairing)
+        header = (
+            jnp.zeros((ranks, 1, 2 * k), jnp.float32)
+            .at[:, 0, :2]
+            .set(jnp.stack([sizes, starts], 1).astype(jnp.float32))
+        )
+        letters = jnp.concatenate([header, take(routes, _block_rows(starts, sizes, tokens))], 1)
+        letters = lax.all_to_all(letters, axes, 0, 0, tiled=True)
+        their_sizes, their_starts = letters[:, 0, :2].astype(jnp.int32).T
 
-    blocks = jnp.arange(ranks, dtype=jnp.int32) * tokens
-    sent = _Runs(starts, sizes, jnp.full(ranks, lax.axis_index(axes) * tokens))
-    received = _Runs(blocks, their_sizes, their_starts)
-    rows = move(spread(x, pairing), sent, received, ranks * tokens, tokens, axes)
+        blocks = jnp.arange(ranks, dtype=jnp.int32) * tokens
+        sent = _Runs(starts, sizes, jnp.full(ranks, lax.axis_index(axes) * tokens))
+        received = _Runs(blocks, their_sizes, their_starts)
+        rows = move(spread(x, pairing), sent, received, ranks * tokens, tokens, axes)
     rows = compute(rows, *_unpack(letters[:, 1:].reshape(ranks * tokens, 2 * k)))
-    return collect(move(rows, received, sent, len(pairing.pair), tokens, axes), pairing)
+    with jax.named_scope("return"):
+        return collect(move(rows, received, sent, len(pairing.pair), tokens, axes), pairing)
 
 
 def _ragged_move(x: Array, source: _Runs, target: _Runs, rows: int, longest: int, axes: Axes) -> Array:

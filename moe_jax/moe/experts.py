@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -58,6 +59,7 @@ def projections(module: Experts | GatedMLP) -> Gated:
     return Gated(*(Projection(getattr(module, name), getattr(module, f"{name}_bias")) for name in Gated._fields))
 
 
+@jax.named_scope("experts")
 def run_experts(
     experts: Gated,
     adapters: list[LowRank],

@@ -181,9 +181,10 @@ def _apply(
             values_of(variables), *map(partition.pad_tokens, (rows, real, routes[0], routes[1]), (0, 0, -1, 0))
         )
 
-        counts = (routes[0][:, :, None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
-        ranks = slots // (len(variables.experts.gate.weight.get_value()) // runtime.layout.ep)
-        rank_counts = (ranks[:, :, None] == jnp.arange(runtime.layout.ep)).sum((0, 1), dtype=jnp.int32)
+        with jax.named_scope("count"):
+            counts = (routes[0][:, :, None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
+            ranks = slots // (len(variables.experts.gate.weight.get_value()) // runtime.layout.ep)
+            rank_counts = (ranks[:, :, None] == jnp.arange(runtime.layout.ep)).sum((0, 1), dtype=jnp.int32)
         by_token = (y[: len(rows)], ids, weights, routing.logits, routing.probs)
         y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), by_token)
         return y, MoEAux._make([*fields, counts, rank_counts])
@@ -228,7 +229,9 @@ def _apply_locally(
         x = x.astype(dtype)
         y = exchange(compute, runtime, len(experts.gate.weight), x, slots, weights)
         if shared is not None:
-            y += run_mlp(shared, config.activation, runtime, jnp.where(real[:, None], x, 0))
-        return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
+            with jax.named_scope("shared_experts"):
+                y += run_mlp(shared, config.activation, runtime, jnp.where(real[:, None], x, 0))
+        with jax.named_scope("sum_parts"):
+            return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
     return map_chunks(one_chunk, runtime, x, real, slots, weights), slots

@@ -29,6 +29,7 @@ def levelled(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -
     return level(fixed, take(counts, tables.replicated), tables.slot_on_rank >= 0, kernels)
 
 
+@jax.named_scope("pick_replicas")
 def to_slots(ids: Int[Array, "tokens k"], tables: Tables, runtime: Runtime) -> Int[Array, "tokens k"]:
     """A slot for each of this rank's choices. Ranks that share their tokens agree. For use under `shard_map`."""
     home, partition = take(tables.home, ids, -1), runtime.partition

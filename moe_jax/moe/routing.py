@@ -71,6 +71,7 @@ class Router(nnx.Module):
 
 
 @jax.jit
+@jax.named_scope("route")
 def _route(router: Router, x: Array, mask: Array | None) -> Routing:
     partition = router.runtime.partition
 

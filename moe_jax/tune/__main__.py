@@ -11,6 +11,7 @@ from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import prepare
 from moe_jax.engine.step import buckets
 from moe_jax.files import cache_folder
+from moe_jax.profiling import add_profile_flag, profiled
 from moe_jax.tune import autotune
 from moe_jax.tune.routing import KINDS
 
@@ -20,6 +21,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, nargs="+", metavar="N", help="on each rank (the engine's step sizes)")
     parser.add_argument("--routing", default="random", help=", ".join(KINDS))
     cli.add_engine_flags(parser, EngineConfig())
+    add_profile_flag(parser)
     args = parser.parse_args(argv)
     setup = prepare(args.model, options := cli.with_flags(cli.config_options(args), args))
     format = storage_format(setup.source, options.get("quantize"), from_shapes=True)
@@ -28,7 +30,9 @@ def main(argv: list[str] | None = None) -> None:
     table = cli.table(
         f"Choices are kept in {cache_folder() / 'tuned'}", "Backend", "rows received", "settings", "ms", "default's ms"
     )
-    for rows, choice, *times in autotune(model, tokens, routing=args.routing, progress=True):
+    with profiled(args.profile):
+        tuned = autotune(model, tokens, routing=args.routing, progress=True)
+    for rows, choice, *times in tuned:
         settings = ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(choice).items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
     Console().print(table)

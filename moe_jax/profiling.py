@@ -1,0 +1,37 @@
+"""`--profile FOLDER`: a trace of a command's work, for XProf or Perfetto."""
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from moe_jax.files import make_folder
+
+logger = logging.getLogger(__name__)
+
+
+def add_profile_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--profile", type=_folder, metavar="FOLDER", help="write a trace here, for XProf or Perfetto")
+
+
+def _folder(name: str) -> Path:
+    """It is made at once, so that a bad name shows before the work is done."""
+    make_folder(folder := Path(name).expanduser())
+    return folder
+
+
+@contextlib.contextmanager
+def profiled(folder: Path | None) -> Iterator[None]:
+    """Trace the block, if there is a folder. This starts JAX's backend, so the devices must be provided first."""
+    if folder is None:
+        yield
+        return
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Python's calls would bury the rest, and slow the host's side of a step.
+    own = folder / f"process-{jax.process_index()}" if jax.process_count() > 1 else folder
+    with jax.profiler.trace(own, profiler_options=options):
+        yield
+    logger.info("The profile is in %s.", own)
