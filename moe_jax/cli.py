@@ -1,6 +1,7 @@
 """What the `python -m` entry points share: errors, logs, process settings, and options from flags and a file."""
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -46,6 +47,9 @@ def run(main: Callable[[], None]) -> NoReturn:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # Importing and tracing make many objects that live on, and by default the collector would keep walking them.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
     # JAX's default of 75% is too little for the largest models that fit. It has two names for the setting.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))

@@ -22,7 +22,7 @@ from moe_jax.engine.outputs import RequestOutput
 from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.prompts import Prompt, PromptReader
 from moe_jax.engine.requests import require_same_prompts
-from moe_jax.engine.setup import LOAD_DEFAULTS, Setup, prepare
+from moe_jax.engine.setup import LOAD_DEFAULTS, Job, Setup, prepare
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import decode_text, read_text
 from moe_jax.launch import add_host_flags, describe_devices, provide_devices
@@ -198,7 +198,7 @@ def main(argv: list[str] | None = None) -> None:
             cli.logger.info("%d of %d rows are left to do.", len(rows) - len(results.done), len(rows))
             if len(results.done) == len(rows):
                 return
-        llm = LLM(args.model, **{"progress": True, **options})
+        llm = LLM(Job(args.model, reader, prompts), **{"progress": True, **options})
         cli.logger.info(describe_devices(setup.runtime))
         stack.enter_context(profiled(args.profile))
         if args.record_statistics:

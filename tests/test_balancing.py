@@ -71,7 +71,7 @@ def test_a_balancer_file_sets_the_placement_and_is_written_back_alike(tmp_path):
     ],
 )
 def test_a_faulty_balancer_file_is_refused_before_loading(tmp_path, monkeypatch, changes, message):
-    monkeypatch.setattr(setup, "load", None)
+    monkeypatch.setattr(setup, "Loader", None)
     (path := tmp_path / "eplb.yaml").write_text(yaml.safe_dump({"num_slots": 14} | changes))
     with pytest.raises(MoEJaxError, match=message):
         LLM(FIXTURES / "kimi_k2", layout="dep2", load_balancer=path)

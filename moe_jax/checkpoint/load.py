@@ -1,6 +1,7 @@
 """`load`: from a checkpoint to a sharded model, a slice at a time."""
 
 import inspect
+import mmap
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -9,7 +10,7 @@ from moe_jax.checkpoint.matching import Matcher, View
 from moe_jax.checkpoint.shards import read_weight
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
-from moe_jax.checkpoint.tensors import open_tensors
+from moe_jax.checkpoint.tensors import Tensor, open_tensors
 from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName
@@ -57,30 +58,52 @@ def load(
     The other arguments are those of `MoE`.
     """
     opened = open_source(source, num_layers)
-    if not isinstance(random_weights, bool):
-        raise MoEJaxError(f"random_weights must be True or False, not {random_weights!r}.")
     runtime = make_runtime(opened, layout, dtype, param_dtype, kernels, exchange, moe_max_num_tokens, replica_split)
-    model = skeleton(opened.config, runtime, storage_format(opened, quantize, from_shapes=random_weights), num_slots)
-    placed = first_placement(opened.config.moe.num_experts, runtime.layout.ep, num_slots)
-    slot_to_expert = np.arange(opened.config.moe.num_experts) if placed is None else placed
-    runtime.check_devices()
-    trained = None if adapter is None else Checkpoints(adapter, read_only=True)
-    if trained:
-        trained.extra()  # A fault shows before the weights are read.
-    if random_weights:
-        fill_randomly(place(model), progress)
-    else:
-        # The tensors say which weights are packed, not the config.
-        model = model if quantize else skeleton(opened.config, runtime, None, num_slots)
-        views = _match(model, opened, slot_to_expert)
-        place(model)
-        for site, view in track(views, "Loading weights", progress):
-            site.variable.set_value(read_weight(view, site.variable.get_value()))
-    model.folder, model.model_type = opened.folder, opened.fields["model_type"]
-    if trained:
-        with trained:
-            trained.restore(model)
-    return model
+    return Loader(opened, runtime, quantize, num_slots, adapter, random_weights).read(progress)
+
+
+class Loader:
+    """`load` in two stages. The first checks everything and makes `model`, whose weights are shapes until `read`."""
+
+    def __init__(
+        self,
+        source: Source,
+        runtime: Runtime,
+        quantize: str | None,
+        num_slots: int | None,
+        adapter: PathName | None,
+        random_weights: bool,
+    ) -> None:
+        if not isinstance(random_weights, bool):
+            raise MoEJaxError(f"random_weights must be True or False, not {random_weights!r}.")
+        format, experts = storage_format(source, quantize, from_shapes=random_weights), source.config.moe.num_experts
+        self.model = skeleton(source.config, runtime, format, num_slots)
+        placed = first_placement(experts, runtime.layout.ep, num_slots)
+        runtime.check_devices()
+        self._trained = None if adapter is None else Checkpoints(adapter, read_only=True)
+        if self._trained:
+            self._trained.extra()  # A fault shows before the weights are read.
+        self._tensors = None if random_weights else open_tensors(source)
+        if self._tensors is not None:
+            if format and not quantize:  # The tensors say which weights are packed, not the config.
+                self.model = skeleton(source.config, runtime, None, num_slots)
+            self._views = _match(self.model, source, self._tensors, np.arange(experts) if placed is None else placed)
+        self.model.folder, self.model.model_type = source.folder, source.fields["model_type"]
+        place(self.model)
+
+    def read(self, progress: bool) -> Model:
+        if self._tensors is None:
+            fill_randomly(self.model, progress)
+        else:
+            files = {tensor.file for tensor in self._tensors.values()}
+            for site, view in track(self._views, "Loading weights", progress):
+                site.variable.set_value(read_weight(view, site.variable.get_value()))
+                for file in files:  # Or what has been read would count towards the process's memory.
+                    file.madvise(mmap.MADV_DONTNEED)
+        if self._trained:
+            with self._trained:
+                self._trained.restore(self.model)
+        return self.model
 
 
 def make_runtime(
@@ -112,9 +135,11 @@ def storage_format(source: Source, quantize: str | None, *, from_shapes: bool) -
     return quantize
 
 
-def _match(model: Model, source: Source, slot_to_expert: np.ndarray) -> list[tuple[Site, View | list[View]]]:
+def _match(
+    model: Model, source: Source, tensors: dict[str, Tensor], slot_to_expert: np.ndarray
+) -> list[tuple[Site, View | list[View]]]:
     """Every fault of the checkpoint's shows here, before any weight is read. Weights that are stored packed stay so."""
-    config, matcher = model.config, Matcher(source, open_tensors(source))
+    config, matcher = model.config, Matcher(source, tensors)
     table = (config.vocab_size, config.hidden_size)  # Without the model's padding.
     views: list[tuple[Site, View | list[View]]] = []
     for site in sites(model):

@@ -1,6 +1,9 @@
 """Reading each device's shard of a weight from memory-mapped views, and nothing more."""
 
 import dataclasses
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,6 +14,9 @@ from moe_jax.quant.packed import FORMATS, Packed, expand
 from moe_jax.quant.quantize import quantize
 
 type Index = tuple[slice, ...]
+
+_ALIGNMENT = 64
+_MOST_THREADS = 16
 
 
 def read_weight(view: View | list[View], like: Any) -> Any:
@@ -38,9 +44,27 @@ def _bounded(index: Any, shape: tuple[int, ...]) -> Index:
 
 def _shard(view: View | list[View], like: Any, index: Index) -> Any:
     """Always a copy: a CPU device could otherwise keep using the file's own memory."""
-    if isinstance(view, list):
-        return jax.tree.map(lambda *parts: np.stack(parts), *(_part(one, like, index[1:]) for one in view[index[0]]))
-    return jax.tree.map(lambda part: np.array(part, order="C"), _part(view, like, index))
+    if not isinstance(view, list):
+        part = _part(view, like, index)
+        _copy(shard := jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part), part)
+        return shard
+    experts = view[index[0]]
+    first = _part(experts[0], like, index[1:])
+    stack = jax.tree.map(lambda x: _aligned((len(experts), *x.shape), x.dtype), first)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        list(pool.map(lambda i: _copy(stack[i], _part(experts[i], like, index[1:]) if i else first), range(len(stack))))
+    return stack
+
+
+def _copy(target: Any, source: Any) -> None:
+    jax.tree.map(np.copyto, target, source)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A CPU device takes such an array as it is. Any other it would copy again."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _part(view: View, like: Any, index: Index) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Tensor(NamedTuple):
     kind: str  # The type, as safetensors spells it.
     shape: tuple[int, ...]
     data: np.ndarray  # Bytes.
+    file: mmap.mmap
 
     def array(self) -> np.ndarray:
         return self.data.view(_DTYPES[self.kind]).reshape(self.shape)
@@ -67,16 +69,18 @@ def _file_names(folder: Path) -> list[str]:
 
 def _read_file(path: Path) -> list[Tensor]:
     try:
-        with safetensors.safe_open(path, framework="numpy"):  # Checks the header against the file's length.
-            data = np.asarray(np.memmap(path, np.uint8, mode="r"))
+        # `safe_open` checks the header against the file's length.
+        with safetensors.safe_open(path, framework="numpy"), open(path, "rb") as opened:
+            file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:
         raise MoEJaxError(f"{path} is missing, though {INDEX} lists it.") from None
     except (safetensors.SafetensorError, OSError) as error:
         raise MoEJaxError(f"{path} is cut off or is not a safetensors file ({error}). Download it again.") from None
     # The library's own reader copies whole slices, and has no NumPy type for 8-bit floats.
+    data = np.frombuffer(file, np.uint8)
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     return [
-        Tensor(name, entry["dtype"], tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])])
+        Tensor(name, entry["dtype"], tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])], file)
         for name, entry in json.loads(data[8:start].tobytes()).items()
         if name != "__metadata__"
     ]

@@ -18,7 +18,7 @@ from moe_jax.engine.outputs import Delta, RequestOutput
 from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.prompts import Params, Prompt, PromptReader
 from moe_jax.engine.requests import NOT_FINITE, Requests, output_of, require_same_prompts
-from moe_jax.engine.setup import adopt, prepare
+from moe_jax.engine.setup import Job, adopt, prepare
 from moe_jax.engine.stats import Stats
 from moe_jax.engine.tokenizer import Conversation
 from moe_jax.errors import MoEJaxError
@@ -51,17 +51,17 @@ class LLM:
         config: The engine's options, with the model's defaults filled in.
     """
 
-    def __init__(self, source: SourceName | Model, **options: Any) -> None:
+    def __init__(self, source: SourceName | Model | Job, **options: Any) -> None:
         self._progress = options.get("progress", False)
         self._prefill: list[PrefillInstance] = []
         if isinstance(source, Model):
             engine = adopt(source, options)
             reader = PromptReader.open(source.folder, source.config, engine.config)
         else:
-            setup = prepare(source, options)
-            reader = setup.reader()
+            setup = prepare(source.name if isinstance(source, Job) else source, options)
+            reader, prompts = (source.reader, source.prompts) if isinstance(source, Job) else (setup.reader(), ())
             engine, self._prefill = (
-                start_disaggregated(setup, options) if setup.config.disaggregation else (setup.start(), [])
+                start_disaggregated(setup, options) if setup.config.disaggregation else (setup.start(prompts), [])
             )
         self._engine, self.model, self.config = engine, engine.model, engine.config
         self._reader = reader.for_engine(self.config)

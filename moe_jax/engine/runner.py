@@ -13,7 +13,7 @@ from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.generation import Generation
 from moe_jax.engine.sampler import Samples
 from moe_jax.engine.scheduler import Work
-from moe_jax.engine.step import Bucket, Routes, blank_inputs, buckets, lower_step, table_shape
+from moe_jax.engine.step import Bucket, Routes, blank_inputs, buckets, lower_step, smallest_bucket, table_shape
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
 
@@ -28,6 +28,12 @@ class Flight(NamedTuple):
     work: list[tuple[Work[Generation], int, int]]
     samples: Samples
     routes: Routes | None  # The fields that nobody wants are None.
+
+
+def compile_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages.Compiled:
+    logger.info("Compiling the %d-token %s step", bucket.tokens, "decode" if bucket.decode_only else "prefill")
+    with jax.profiler.TraceAnnotation("compile"):
+        return lower_step(model, config, bucket).compile()
 
 
 class Runner:
@@ -62,17 +68,15 @@ class Runner:
 
     def program(self, bucket: Bucket) -> jax.stages.Compiled:
         if bucket not in self.programs:
-            logger.info("Compiling the %d-token %s step", bucket.tokens, "decode" if bucket.decode_only else "prefill")
             start = time.perf_counter()
-            with jax.profiler.TraceAnnotation("compile"):
-                self.programs[bucket] = lower_step(self._model, self._config, bucket).compile()
+            self.programs[bucket] = compile_step(self._model, self._config, bucket)
             self.compile_seconds += time.perf_counter() - start
         return self.programs[bucket]
 
     def bucket_for(self, plan: Plan) -> Bucket:
         decode_only = all(work.length == 1 for share in plan for work in share)
         tokens = max(sum(work.length for work in share) for share in plan)
-        return next(bucket for bucket in self.buckets if bucket.decode_only == decode_only and bucket.tokens >= tokens)
+        return smallest_bucket(self._config, tokens, decode_only=decode_only)
 
     def launch(self, plan: Plan, *, wants_counts: bool) -> Flight:
         """Start one step, and the fetch of its results. It does not wait for either."""

@@ -2,19 +2,20 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from moe_jax.checkpoint.load import RUNTIME_OPTIONS, load, make_runtime
+from moe_jax.checkpoint.load import RUNTIME_OPTIONS, Loader, load, make_runtime
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import fingerprint
+from moe_jax.engine.ahead import compiling
 from moe_jax.engine.cache.pages import free_bytes, page_bytes
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.engine.core import Engine
-from moe_jax.engine.prompts import PromptReader
+from moe_jax.engine.prompts import Prompt, PromptReader
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
 from moe_jax.models.config import check_layout
@@ -25,6 +26,7 @@ from moe_jax.sharding import hosts
 
 LOAD_DEFAULTS = {name: parameter.default for name, parameter in list(inspect.signature(load).parameters.items())[1:]}
 OPTIONS = (*LOAD_DEFAULTS, *EngineConfig.model_fields)
+_LOADER_OPTIONS = ("quantize", "num_slots", "adapter", "random_weights")
 # These decide what is in the cache, so every instance must share them.
 _MODEL_OPTIONS = ("dtype", "param_dtype", "quantize", "random_weights", "num_layers", "adapter")
 
@@ -57,11 +59,28 @@ class Setup(NamedTuple):
         values["weights' digest"] = None if options["random_weights"] else fingerprint(self.source)
         return {name: str(value) for name, value in values.items()}
 
-    def start(self) -> Engine:
-        if jax.process_count() > 1:
-            hosts.require_same(_describe_run(self.runtime, self.config))
+    def start(self, prompts: Sequence[Prompt] = ()) -> Engine:
+        """The first steps for `prompts` are compiled while the weights are read, where nothing later alters them."""
+        options, config = LOAD_DEFAULTS | self.load_options, self.config
+        if several_hosts := jax.process_count() > 1:
+            hosts.require_same(_describe_run(self.runtime, config))
             hosts.require_same(self.description())
-        return start_engine(load(self.name, **self.load_options), self.config)
+        loader = Loader(self.source, self.runtime, **{name: options[name] for name in _LOADER_OPTIONS})
+        if several_hosts or options["adapter"] or config.autotune or config.kv_cache.free_gpu_memory_fraction:
+            prompts = ()
+        lengths = [len(prompt.ids) for prompt in prompts for _ in range(prompt.params.n)]
+        with compiling(loader.model, config, lengths) as hand_over:
+            engine = start_engine(loader.read(options["progress"]), config)
+            hand_over(engine.runner)
+        return engine
+
+
+class Job(NamedTuple):
+    """What a command gives `LLM` in place of a model's name, having already read its tokenizer and its prompts."""
+
+    name: SourceName
+    reader: PromptReader
+    prompts: Sequence[Prompt]
 
 
 def prepare(name: SourceName, options: Mapping[str, Any]) -> Setup:

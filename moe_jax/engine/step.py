@@ -66,6 +66,10 @@ def buckets(config: EngineConfig) -> list[Bucket]:
     ]
 
 
+def smallest_bucket(config: EngineConfig, tokens: int, *, decode_only: bool) -> Bucket:
+    return next(bucket for bucket in buckets(config) if bucket.decode_only == decode_only and bucket.tokens >= tokens)
+
+
 def blank_inputs(ranks: int, bucket: Bucket, table_shape: tuple[int, int]) -> Any:
     """`StepInputs` that are all padding, as NumPy arrays to fill in."""
 
