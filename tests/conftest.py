@@ -12,6 +12,7 @@ from jax._src.lax.parallel import ragged_all_to_all_p
 from jax.interpreters import mlir
 
 import moe_jax
+from moe_jax.kernels.table import BACKENDS
 
 
 def pytest_addoption(parser):
@@ -52,6 +53,7 @@ def hostile_memory(request, tmp_path_factory):
     """A CPU hands out zeros where a GPU hands out garbage, which would hide reads of rows that nobody wrote."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lax, "empty", lambda shape, dtype: jnp.full(shape, jnp.nan, dtype))
+        patch.setitem(BACKENDS, "native", BACKENDS["native"]._replace(empty=None))
         # On GPUs the workers share one cache, so that each kernel has its first-use trial once.
         cache = tmp_path_factory.getbasetemp().parent if request.config.option.gpu else tmp_path_factory.mktemp("cache")
         patch.setenv("MOE_JAX_CACHE", os.fspath(cache))

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -77,3 +78,13 @@ def test_without_the_library_auto_says_so_once_and_native_is_an_error(monkeypatc
     assert str(kernels("auto")) == "xla"
     with pytest.raises(MoEJaxError, match="kernels='native' cannot run: they are not built"):
         moe_jax.load(GRANITE, kernels="native")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_an_empty_array_takes_no_memory_until_it_is_written():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    before = resident()
+    array = jax.block_until_ready(native.empty((2**28,), jnp.float32))
+    assert resident() - before < array.nbytes / 4

@@ -90,9 +90,9 @@ class Runner:
                 work.request.row = own_row
                 first += work.length
         run = self.program(bucket)
-        self.cache.buffers, self._drawn, samples, routes = run(
-            self._weights, self.cache.buffers, self._drawn, hosts.put(inputs, self._sharding)
-        )
+        if self._model.runtime.partition.spans_hosts:  # Otherwise the call takes NumPy arrays, faster than device_put.
+            inputs = hosts.put(inputs, self._sharding)
+        self.cache.buffers, self._drawn, samples, routes = run(self._weights, self.cache.buffers, self._drawn, inputs)
         if routes is not None:
             wants_ids = any(work.request.params.routed_experts for work, *_ in placed)
             routes = routes._replace(

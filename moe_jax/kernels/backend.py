@@ -70,6 +70,10 @@ class Kernels:
             name = REFERENCE
         return kernel_class(trial.operation, name).default(problem, self.device)
 
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        """An array that may hold anything."""
+        return (BACKENDS[self.backend].empty or jax.lax.empty)(shape, dtype)
+
     def fault(self, name: str, trial: Trial, dtype: DTypeLike, problem: Any = None) -> str | None:
         """Why a backend's kernel may not be used for a problem, or None."""
         backend = BACKENDS[name]

@@ -21,6 +21,7 @@ class Backend(NamedTuple):
     on_trial: Whether its kernels are compared with the reference on the user's device before they are used.
     by_name_only: Whether the autotuner leaves it out unless the user names it.
     detail: What to say of it after its name.
+    empty: Its own `lax.empty`, if it has one.
     """
 
     obstacle: Callable[[jax.Device], str | None]
@@ -28,11 +29,12 @@ class Backend(NamedTuple):
     on_trial: bool = False
     by_name_only: bool = False
     detail: Callable[[], str] = str
+    empty: Callable[..., jax.Array] | None = None
 
 
 BACKENDS = {
     "xla": Backend(devices.anywhere, base=None),
-    "native": Backend(native.obstacle, detail=lambda: native.paths()[0]),
+    "native": Backend(native.obstacle, detail=lambda: native.paths()[0], empty=native.empty),
     "pallas": Backend(devices.needs_ampere, on_trial=True),
     "mosaic": Backend(devices.needs_hopper, base="pallas", on_trial=True),
     "triton": Backend(devices.needs_jax_triton, base="pallas", on_trial=True, by_name_only=True),

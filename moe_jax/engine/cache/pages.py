@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Int
 
 from moe_jax.engine.cache.plan import CachePlan
@@ -86,13 +85,20 @@ class DeviceCache:
         some = partition.spec(None, "tokens", "dense")
         self._take = on_ranks(partition, take_rows, (whole, rows), some)
         self._put = on_ranks(partition, put_rows, (whole, rows, some), whole, donate=True)
-        self._empty = jax.jit(lax.empty, static_argnums=(0, 1), out_shardings=partition.sharding("tokens", "dense"))
+        kernels, sharding = model.runtime.kernels, partition.sharding("tokens", "dense")
+
+        def empty(like: Any) -> Array:
+            return kernels.empty(sharding.shard_shape(like.shape) if sharding else like.shape, like.dtype)
+
+        self._allocators = jax.tree.map(
+            lambda like: on_ranks(partition, functools.partial(empty, like), (), whole), self.shapes[0]
+        )
 
     @property
     def buffers(self) -> Cache:
         """Made on demand. New ones may hold anything: only written rows are read."""
         if self._buffers is None:
-            self._buffers = jax.tree.map(lambda like: self._empty(like.shape, like.dtype), self.shapes)
+            self._buffers = [jax.tree.map(lambda allocate: allocate(), self._allocators) for _ in self.shapes]
         return self._buffers
 
     @buffers.setter

@@ -60,6 +60,11 @@ def call(handler: str, results: Any, *arrays: Any, **attributes: Any) -> Any:
     return jax.ffi.ffi_call(_target(handler), results, vmap_method="sequential")(*given, **attributes)
 
 
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """On a CPU `lax.empty` writes zeros, and so takes all its memory at once."""
+    return call("allocate", jax.ShapeDtypeStruct(shape, dtype))
+
+
 def result(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """The kernels write bfloat16 or float32, so a caller that wants float16 converts it."""
     return jax.ShapeDtypeStruct(shape, jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32)

@@ -198,6 +198,9 @@ ffi::Error paged_attention(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::An
   return ffi::Error::Success();
 }
 
+// The result is left unwritten, so the operating system gives it memory only where it is later used.
+ffi::Error allocate(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
+
 using Any = ffi::AnyBuffer;
 using Floats = ffi::Buffer<ffi::F32>;
 auto threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
@@ -217,6 +220,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_paged_attention, paged_attention,
                               threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
                                   .Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_allocate, allocate, ffi::Ffi::Bind().Ret<Any>());
 #pragma GCC visibility pop
 
 }  // namespace moe_jax

@@ -22,7 +22,9 @@ constexpr Size kWorkOfReading = 4;
 //
 // The caller works too, and waits only for ranges that a helper has begun. So a busy pool cannot deadlock it.
 inline void parallel_for(xla::ffi::ThreadPool& pool, Size count, Size work, std::function<void(Size, Size)> run) {
-  Size threads = std::min({pool.num_threads(), count, work / kWorkWorthAThread});
+  // With simulated devices, the pool has more threads than there are cores.
+  static const Size cores = std::thread::hardware_concurrency();
+  Size threads = std::min({pool.num_threads(), cores, count, work / kWorkWorthAThread});
   if (threads <= 1) return run(0, count);
   struct Job {
     std::function<void(Size, Size)> run;
