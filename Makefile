@@ -1,25 +1,27 @@
 comma := ,
 GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 EXTRAS := dev$(if $(filter 0,$(GPUS)),,$(comma)cuda12)
-# Four simulated devices, or the most GPUs that divide the demo model's 32 experts.
-DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); done; [ $(GPUS) = 0 ] && n=4; echo $$n)
+# The most GPUs that divide the demo model's 32 experts, or one device.
+DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); done; echo $$n)
+DEMO_LAYOUT := $(if $(filter 1,$(DEMO_RANKS)),single,dep$(DEMO_RANKS))
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 SPECIAL := h100 or hub or slow or triton or matrix
 GPU_TESTS := $(foreach name,gpu router grouped_matmul linear paged_attention quant layer model llm sampler train,tests/test_$(name).py)
 
-.PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub lock
+.PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub \
+	test-sanitizers test-neon lock
 
 setup: .venv/installed
 
 demo: setup
 	.venv/bin/python -m moe_jax.generate --model ibm-granite/granite-3.1-1b-a400m-instruct \
-		--layout dep$(DEMO_RANKS) --exchange all_to_all --dtype bfloat16 --temperature 0 --prompt "$(PROMPT)"
+		--layout $(DEMO_LAYOUT) --dtype bfloat16 --temperature 0 --prompt "$(PROMPT)"
 
 test: setup
 	.venv/bin/python $(PYTEST)
 
-# Several processes, the soak, the notebooks, the docs' examples and the wheel.
+# Several processes, the soak, the notebooks, the docs' examples and installing.
 test-slow: setup
 	.venv/bin/python $(PYTEST) -m "slow and not matrix"
 
@@ -55,6 +57,19 @@ test-gpu-matrix: .venv-h100/installed .venv-oldest/installed
 # Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.
 test-hub: setup
 	.venv/bin/python -m pytest -q -m hub
+
+# The native kernels' share of the kernel tests, under GCC's address and undefined-behaviour sanitizers.
+test-sanitizers: setup
+	@mkdir -p build
+	.venv/bin/python hatch_build.py --output build/sanitized.so -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		.venv/bin/python $(PYTEST) --native-library build/sanitized.so -k "native and not memory" \
+		$(foreach name,native linear grouped_matmul paged_attention quant,tests/test_$(name).py)
+
+# It only compiles them. Needs Debian's g++-aarch64-linux-gnu, or another cross-compiler in ARM_CXX.
+test-neon: setup
+	@mkdir -p build
+	CXX=$(or $(ARM_CXX),aarch64-linux-gnu-g++) .venv/bin/python hatch_build.py --machine aarch64 --output build/neon.so -Werror
 
 # Needs uv.
 lock:

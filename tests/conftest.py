@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,20 @@ from jax._src.lax.parallel import ragged_all_to_all_p
 from jax.interpreters import mlir
 
 import moe_jax
+from moe_jax.kernels import native
 from moe_jax.kernels.table import BACKENDS
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on this machine's GPUs, and not on simulated devices")
+    parser.addoption("--native-library", type=Path, help="test this build of the native kernels")
 
 
 def pytest_configure(config):
     gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and by default a tenth of its time goes on them.
+    if config.option.native_library:
+        native.LIBRARY = config.option.native_library.absolute()
+        native.paths()  # It fails if the library does not load.
     if config.option.gpu:
         use_gpus()
         return

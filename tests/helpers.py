@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import jax
@@ -100,6 +101,12 @@ def check_against_transformers(model, name):
     llm = moe_jax.LLM(model, kv_cache={"max_tokens": 128}, max_num_tokens=64, max_batch_size=2)
     outputs = llm.generate(wanted["input_ids"], greedy())
     assert [output.token_ids for output in outputs] == wanted["greedy"].tolist()
+
+
+def run(*command, status=0, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == status, result.stderr[-3000:]
+    return result
 
 
 def tokens_of(outputs):

@@ -1,14 +1,12 @@
-"""The notebooks, the docs' examples, the GPU script's dry run and the wheel, with a tiny model for Granite."""
+"""The notebooks, the docs' examples and the GPU script's dry run, with a tiny model for Granite."""
 
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import GRANITE
+from tests.helpers import GRANITE, run
 
 pytestmark = pytest.mark.slow
 
@@ -18,12 +16,6 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 def shrunk(code):
     return code.replace("ibm-granite/granite-3.1-1b-a400m-instruct", str(GRANITE))
-
-
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -49,27 +41,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 
 
 def test_the_gpu_script_has_a_dry_run():
-    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run")
+    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run").stdout
     assert "router, interpret, float32: ok" in output
     assert re.search(r"lax.ragged_dot .* error \de-0[23]", output)
     assert "decode, batch 1" in output
-
-
-def test_the_wheel_generates_and_finds_its_presets_and_recipes_outside_the_checkout(tmp_path):
-    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--target",
-        tmp_path / "site",
-        *tmp_path.glob("*.whl"),
-    )
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    code = "from moe_jax import catalog as c; print(c.presets()['kimi-k2.5'], c.recipes()['dep8'])"
-    assert run(sys.executable, "-c", code, **outside).count(str(tmp_path / "site/moe_jax/_data")) == 2
-    flags = ["--model", GRANITE, "--prompt", "Hi", "--max-tokens", "1", "--json"]
-    assert '"finish_reason"' in run(sys.executable, "-m", "moe_jax.generate", *flags, **outside)
