@@ -43,7 +43,7 @@ def measured(function: str, *arguments: Any, python: str = sys.executable) -> An
 
 
 def show(name: str, values: Any, form: str = ".1f") -> None:
-    print(f"{name:42}" + "".join(f"{value:>18{form}}" for value in values), flush=True)
+    print(f"{name:42}" + "".join(f"{value:>20{form}}" for value in values), flush=True)
 
 
 def limits(folder: Path) -> dict[str, list[float]]:

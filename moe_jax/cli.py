@@ -77,6 +77,8 @@ def run(main: Callable[[], None]) -> NoReturn:
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    finally:
+        gc.freeze()  # Python would otherwise walk every object once more on its way out.
     sys.exit(0)
 
 
