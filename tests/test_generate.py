@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from moe_jax import MoEJaxError, generate
+from moe_jax import MoEJaxError, SamplingParams
+from moe_jax.commands import generate
 from moe_jax.engine import llm
 from tests.helpers import GRANITE, expected
 
@@ -63,7 +64,7 @@ def test_one_prompt_is_streamed_as_plain_text(capsys, monkeypatch):
         generate, "LLM", lambda *args, **options: engines.append(llm.LLM(*args, **options)) or engines[0]
     )
     generate.main([*MODEL, "--prompt", "Hi", "--seed", "3", "--max-tokens", "9"])
-    (answer,) = engines[0].chat([{"role": "user", "content": "Hi"}], generate.SamplingParams(seed=3, max_tokens=9))
+    (answer,) = engines[0].chat([{"role": "user", "content": "Hi"}], SamplingParams(seed=3, max_tokens=9))
     assert capsys.readouterr().out == answer.text + "\n"
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import moe_jax
-from moe_jax import MoEJaxError, generate
+from moe_jax import MoEJaxError
+from moe_jax.commands import generate
 from tests.helpers import FIXTURES, GRANITE, assign
 
 ROWS = [

@@ -14,33 +14,16 @@ from jaxtyping import Array, Int
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import compiler_options
+from moe_jax.moe.finding import Path, moe_layers, slots_of
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.slots import SlotTables, make_tables
 from moe_jax.sharding import Dims, Partition, hosts
-
-type Path = tuple[Any, ...]
-
-
-def moe_layers(model: nnx.Module) -> list[tuple[Path, MoE]]:
-    """Every `MoE` in a module, which may itself be one, in the order of their paths."""
-    modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else []
-    if not (found := [(path, module) for path, module in modules if isinstance(module, MoE)]):
-        raise MoEJaxError(f"There is no MoE layer in this {type(model).__name__}.")
-    if any(len(layer.experts.gate.get_value().shape) != 3 for _, layer in found):
-        raise MoEJaxError(
-            "These MoE layers are stacked along a first axis. Balancing needs each as a module of its own."
-        )
-    return sorted(found, key=lambda pair: [(isinstance(key, str), key) for key in pair[0]])
 
 
 def placement_of(model: nnx.Module) -> Placement:
     """Where the experts of a model, or of one layer, are now."""
     layers = [layer for _, layer in moe_layers(model)]
     return Placement([slots_of(layer) for layer in layers], layers[0].layout.ep, layers[0].config.num_experts)
-
-
-def slots_of(layer: MoE) -> np.ndarray:
-    return np.arange(layer.config.num_experts) if layer.slots is None else np.asarray(layer.slots.get_value()[0])
 
 
 def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | None = None) -> None:

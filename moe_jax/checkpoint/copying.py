@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.balance.moving import slots_of
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
+from moe_jax.moe.finding import slots_of
 from moe_jax.quant.packed import Packed
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.balance.moving import slots_of
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
+from moe_jax.moe.finding import slots_of
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import Table

@@ -11,11 +11,12 @@ import numpy as np
 from moe_jax import balance
 from moe_jax.balance.config import BalancerConfig
 from moe_jax.balance.files import check_no_statistics, write_statistics
-from moe_jax.balance.moving import moe_layers, move_layer, slots_of
+from moe_jax.balance.moving import move_layer
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import make_folder
 from moe_jax.models.decoder import Model
+from moe_jax.moe.finding import moe_layers, slots_of
 from moe_jax.moe.slots import first_placement
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.balance.moving import slots_of
 from moe_jax.errors import MoEJaxError, check_choice, check_count
 from moe_jax.models.decoder import Model
 from moe_jax.moe.experts import Gated
+from moe_jax.moe.finding import slots_of
 from moe_jax.moe.weights import Adapter, for_each_expert
 from moe_jax.sharding import Dims, Partition
 

@@ -10,10 +10,10 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from moe_jax.balance.moving import moe_layers
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.models.decoder import Model
 from moe_jax.moe import losses
+from moe_jax.moe.finding import moe_layers
 from moe_jax.options import Count, Natural, Options, Real
 
 Weight = Annotated[Real, pydantic.Field(ge=0)]

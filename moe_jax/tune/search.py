@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from moe_jax.balance.moving import moe_layers
 from moe_jax.errors import MoEJaxError, check_choice, check_count
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS, compiler_options
@@ -31,6 +30,7 @@ from moe_jax.kernels.grouped_matmul import (
 from moe_jax.kernels.table import REFERENCE, kernel_class
 from moe_jax.kernels.trust import departure
 from moe_jax.moe.chunking import received_rows
+from moe_jax.moe.finding import moe_layers
 from moe_jax.moe.layer import MoE
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed, random_packed

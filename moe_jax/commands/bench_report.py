@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from moe_jax import cli, plots
+from moe_jax import plots
 from moe_jax.bench.measure import Case, measure_ceiling
+from moe_jax.commands import cli
 from moe_jax.files import write_atomically
 from moe_jax.moe.config import MoEConfig
 

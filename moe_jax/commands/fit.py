@@ -1,0 +1,179 @@
+"""See whether a model fits, with no GPU and no weights: `python -m moe_jax.fit --model kimi-k2.5 --layout dep16`."""
+
+import argparse
+import json
+from typing import Any
+
+import jax
+from rich.console import Console
+
+from moe_jax.commands import cli
+from moe_jax.engine.setup import prefill_options
+from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.sizing.compiled import compile_step, largest_steps
+from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
+from moe_jax.sizing.estimate import Estimate, estimate
+from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
+from moe_jax.sizing.search import MAX_GPUS, estimate_whole, rank_layouts
+from moe_jax.sizing.traffic import bytes_sent
+
+_BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
+
+type Report = dict[str, Any]
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser(
+        prog="python -m moe_jax.fit",
+        description="Work out each GPU's memory and traffic. With no layout, rank the layouts that fit.",
+    )
+    parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)} (h100)")
+    parser.add_argument("--num-gpus", type=int, metavar="N", help="rank layouts on this many (the fewest that fit)")
+    parser.add_argument("--request-tokens", type=int, default=8192, metavar="N", help="a request's length (8192)")
+    parser.add_argument("--compile", action="store_true", help="also compile the steps; needs JAX's CUDA plugin")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    cli.add_engine_flags(parser, SERVING_LOAD)
+    return parser
+
+
+def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
+    deployment = found.deployment
+    return {
+        "layout": str(deployment.runtime.layout),
+        "num_gpus": deployment.runtime.layout.num_devices,
+        "gpu": gpu.name,
+        "num_slots": deployment.slots_per_rank * deployment.runtime.layout.ep,
+        "format": deployment.format or deployment.runtime.param_dtype.name,
+        "parameters": sum(found.parameters.values()),
+        "active_parameters": found.active_parameters,
+        "weight_bytes_per_device": sum(found.weight_bytes.values()),
+        "cache_bytes_per_device": found.cache_bytes,
+        "temporary_bytes_per_device": found.temporary_bytes,
+        "total_bytes_per_device": found.total_bytes,
+        "budget_bytes_per_device": gpu.budget,
+        "fits": found.total_bytes <= gpu.budget,
+        "cache_tokens": deployment.engine.kv_cache.max_tokens,
+        "max_cache_tokens": found.max_cache_tokens(gpu),
+        "request_tokens": length,
+        "concurrent_requests": found.concurrent_requests(gpu, length),
+        "tokens_per_second_upper_bound": round(found.decode_bound(gpu, length)),
+        "steps": {
+            name: {"tokens": bucket.tokens, "bytes_sent": bytes_sent(found, bucket.tokens, bucket.sequences)}
+            for name, bucket in largest_steps(deployment).items()
+        },
+    }
+
+
+def _add_compiled(report: Report, deployment: Deployment, gpu: Gpu) -> None:
+    for name, bucket in largest_steps(deployment).items():
+        cli.logger.info("Compiling the %s step of %s, which can take minutes", name, report["layout"])
+        report["steps"][name]["compiled"] = compile_step(deployment, gpu, bucket)._asdict()
+    report["fits"] = all(step["compiled"]["total_bytes"] <= gpu.budget for step in report["steps"].values())
+
+
+def _print_layout(console: Console, report: Report) -> None:
+    memory = cli.table(f"Layout {report['layout']} on {report['num_gpus']} x {report['gpu']}", "Each GPU", "GB")
+    for name, label in {
+        "weight": f"weights ({report['format']}, {report['num_slots']} expert slots in all)",
+        "cache": f"cache of {report['cache_tokens']:,} tokens",
+        "temporary": f"temporaries for {report['steps']['prefill']['tokens']:,} tokens",
+        "total": "total",
+        "budget": f"available ({MEMORY_FRACTION:.0%} of the card)",
+    }.items():
+        memory.add_row(label, f"{report[f'{name}_bytes_per_device'] / 1e9:.2f}")
+    console.print(memory)
+
+    steps = report["steps"]
+    headings = [f"{name}, {step['tokens']:,} tokens" for name, step in steps.items()]
+    if collectives := steps["decode"]["bytes_sent"]:
+        traffic = cli.table("MB that each GPU sends in a step", "Collective", *headings)
+        for name in collectives:
+            traffic.add_row(name, *(f"{step['bytes_sent'][name] / 1e6:,.1f}" for step in steps.values()))
+        console.print(traffic)
+    if "compiled" in steps["decode"]:
+        compiled = cli.table("The compiler's figures", "Each GPU", *headings)
+        for name in ("argument", "temporary", "total"):
+            compiled.add_row(f"{name} GB", *(f"{s['compiled'][f'{name}_bytes'] / 1e9:.2f}" for s in steps.values()))
+        compiled.add_row("seconds to compile", *(f"{s['compiled']['compile_seconds']:.0f}" for s in steps.values()))
+        console.print(compiled)
+    console.print(
+        f"\n{'It fits' if report['fits'] else 'It does not fit'}. There is room for {report['max_cache_tokens']:,} "
+        f"cached tokens on each rank: {report['concurrent_requests']:,} requests of {report['request_tokens']:,} "
+        f"tokens in all, decoding at most {report['tokens_per_second_upper_bound']:,} tokens/s.\n{_BOUND}"
+    )
+
+
+def _print_ranking(console: Console, reports: list[Report]) -> None:
+    title = f"Layouts that fit on {reports[0]['num_gpus']} x {reports[0]['gpu']}"
+    table = cli.table(
+        title, "Layout", "weights, GB", f"requests of {reports[0]['request_tokens']:,}", "tokens/s, upper bound"
+    )
+    for report in reports:
+        counts = (f"{report[name]:,}" for name in ("concurrent_requests", "tokens_per_second_upper_bound"))
+        table.add_row(report["layout"], f"{report['weight_bytes_per_device'] / 1e9:.1f}", *counts)
+    console.print(table)
+
+
+def _show_instances(instances: dict[str, Deployment], gpu: Gpu, args: argparse.Namespace) -> None:
+    reports: list[Report] = [
+        {"instance": name} | _report(estimate(one), gpu, args.request_tokens) for name, one in instances.items()
+    ]
+    for report, deployment in zip(reports, instances.values(), strict=True) if args.compile else ():
+        _add_compiled(report, deployment, gpu)
+    if args.json:
+        print(json.dumps(reports[0] | {"fits": all(one["fits"] for one in reports), "instances": reports}, indent=1))
+        return
+    console = Console(highlight=False, markup=False)
+    console.print(f"{args.model}: {len(reports)} instances on {sum(one['num_gpus'] for one in reports)} GPUs")
+    for report in reports:
+        console.rule(report["instance"], align="left")
+        _print_layout(console, report)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    gpu, options, length = find_gpu(args.gpu), cli.with_flags(cli.config_options(args), args), args.request_tokens
+    check_count("--request-tokens", length)
+    deployment = plan_deployment(args.model, options)
+    if deployment.engine.disaggregation:
+        prefill = (plan_deployment(args.model, own) for own in prefill_options(options, deployment.engine))
+        _show_instances({"decode": deployment} | {f"prefill {i}": one for i, one in enumerate(prefill)}, gpu, args)
+        return
+    layout, searching = deployment.runtime.layout, "layout" not in options
+    check_count("--num-gpus", count := layout.num_devices if args.num_gpus is None else args.num_gpus)
+    if count > MAX_GPUS:
+        raise MoEJaxError(f"At most {MAX_GPUS} GPUs can be planned for, not {count}.")
+    if not searching and count != layout.num_devices:
+        raise MoEJaxError(f"Layout {layout} has {layout.num_devices} GPUs, not --num-gpus {count}. Give only one.")
+
+    ranked = rank_layouts(deployment, gpu, length, args.num_gpus) if searching else [estimate(deployment)]
+    if not ranked:
+        where = f"{count} x {gpu.name}" if args.num_gpus else f"up to {MAX_GPUS // 4} x {gpu.name}"
+        whole = _report(estimate_whole(deployment), gpu, length)
+        weights = f"The weights take {whole['weight_bytes_per_device'] / 1e9:,.0f} GB in all."
+        none: Report = {
+            "parameters": whole["parameters"],
+            "weight_bytes_per_device": None,
+            "fits": False,
+            "layouts": [],
+        }
+        print(json.dumps(none) if args.json else f"No layout fits on {where}. {weights}")
+        return
+    best, *others = (_report(found, gpu, length) for found in ranked)
+    if args.compile:
+        _add_compiled(best, ranked[0].deployment, gpu)
+    if args.json:
+        print(json.dumps(best | ({"layouts": [best, *others]} if searching else {}), indent=1))
+        return
+    console = Console(highlight=False, markup=False)
+    console.print(
+        f"{args.model}: {best['parameters'] / 1e9:,.1f}B parameters, {best['active_parameters'] / 1e9:,.1f}B active"
+    )
+    if searching:
+        _print_ranking(console, [best, *others])
+    _print_layout(console, best)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")  # Leave any real GPU alone.
+    cli.run(main)

@@ -1,0 +1,214 @@
+"""Generate text: `python -m moe_jax.generate --model ibm-granite/granite-3.1-1b-a400m-instruct --prompt "Hello"`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+
+import jax
+
+from moe_jax.balance.files import check_no_statistics
+from moe_jax.commands import cli
+from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
+from moe_jax.commands.profiling import add_profile_flag, profiled
+from moe_jax.engine import jobs
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.disaggregation.instances import devices_needed
+from moe_jax.engine.llm import LLM
+from moe_jax.engine.outputs import RequestOutput
+from moe_jax.engine.params import SamplingParams
+from moe_jax.engine.prompts import Prompt, PromptReader
+from moe_jax.engine.requests import require_same_prompts
+from moe_jax.engine.setup import LOAD_DEFAULTS, Job, Setup, prepare
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import decode_text, read_text
+from moe_jax.options import flatten
+
+_SHOWN = ("prompt", "prompt_token_ids", "num_cached_tokens")
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser(prog="python -m moe_jax.generate", description="Generate text with a mixture-of-experts model.")
+    prompts = parser.add_argument_group("prompts (with none of the first four, stdin is read as a prompt file)")
+    one_of = prompts.add_mutually_exclusive_group()
+    one_of.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
+    one_of.add_argument("--prompt-file", metavar="FILE", help="one prompt on each line; - for stdin")
+    one_of.add_argument(
+        "--prompt-ids", action="append", metavar="IDS", help="token ids, such as 1,5,9; may be repeated"
+    )
+    one_of.add_argument("--input", type=Path, metavar="JSONL", help="a batch job: rows with an id and a prompt")
+    prompts.add_argument("--output", type=Path, metavar="JSONL", help="where a batch job appends its results")
+    prompts.add_argument("--resume", action="store_true", help="skip the ids that --output already has")
+    prompts.add_argument("--raw", action="store_true", help="continue the text as it is, not as a chat turn")
+    prompts.add_argument("--system", metavar="TEXT", help="a system message before each chat turn")
+    prompts.add_argument("--json", action="store_true", help="print one line of JSON for each prompt")
+    cli.add_engine_flags(parser, EngineConfig())
+    parser.add_argument(
+        "--autotune", action="store_true", default=None, help="tune the kernels first, if they are not yet"
+    )
+    parser.add_argument("--print-config", action="store_true", help="print each option's value and source, and stop")
+    parser.add_argument(
+        "--prefill-address", action="append", metavar="HOST:PORT", help="of a prefill instance; may be repeated"
+    )
+    parser.add_argument("--record-statistics", type=Path, metavar="FOLDER", help="write the experts' token counts here")
+    parser.add_argument("--record-steps", type=_parse_steps, default=range(1000), metavar="A-B", help="(0-1000)")
+    add_profile_flag(parser)
+    add_host_flags(parser)
+    sampling = parser.add_argument_group("sampling")
+    sampling.add_argument("--max-tokens", type=int, default=128, metavar="N", help="(128)")
+    sampling.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token (1)")
+    sampling.add_argument("--top-k", type=int, metavar="K")
+    sampling.add_argument("--top-p", type=float, metavar="P")
+    sampling.add_argument("--seed", type=int)
+    sampling.add_argument("-n", "--n", type=int, help="samples for each prompt (1)")
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
+    sampling.add_argument(
+        "--logprobs", type=int, metavar="N", help="with --json or --output: report the N likeliest too"
+    )
+    sampling.add_argument("--ignore-eos", action="store_true")
+    return parser
+
+
+def _read_texts(args: argparse.Namespace) -> list[str]:
+    if args.prompt is not None:
+        return args.prompt
+    if args.prompt_file is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise MoEJaxError("There is no prompt. Give --prompt TEXT or --prompt-file FILE, or pipe prompts in.")
+    if args.prompt_file in (None, "-"):
+        origin, text = "stdin", decode_text(sys.stdin.buffer.read(), "stdin")
+    else:
+        origin, text = args.prompt_file, read_text(Path(args.prompt_file))
+    if not (lines := [line for line in text.split("\n") if line.strip()]):
+        raise MoEJaxError(f"There is no prompt in {origin}. Put one on each line, or give --prompt TEXT.")
+    return lines
+
+
+def _parse_ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise MoEJaxError(f"--prompt-ids must be whole numbers such as 1,5,9, not {text!r}.") from None
+
+
+def _encode(args: argparse.Namespace, reader: PromptReader, params: SamplingParams) -> list[Prompt]:
+    if args.prompt_ids:
+        return reader.completions([_parse_ids(text) for text in args.prompt_ids], params)
+    texts = _read_texts(args)
+    if args.raw:
+        return reader.completions(texts, params)
+    return reader.turns(texts, params, args.system)
+
+
+def _cache_tokens(prompts: list[Prompt], engine: EngineConfig) -> int:
+    """No more cache than the job can use. Powers of two let later runs reuse this one's compilations."""
+    longest = engine.kv_cache.max_tokens
+    each = ((prompt.max_length + engine.kv_cache.tokens_per_block) * prompt.params.n for prompt in prompts)
+    needed = max(sum(each), engine.max_seq_len or 0, 1024)
+    return min(longest, 1 << (needed - 1).bit_length())
+
+
+def _print(output: RequestOutput, args: argparse.Namespace, has_text: bool) -> None:
+    if args.json:
+        print(json.dumps(jobs.as_json(output) | {name: getattr(output, name) for name in _SHOWN}, ensure_ascii=False))
+        return
+    print(f">>> {output.prompt or output.prompt_token_ids}")
+    for sample in output.outputs:
+        print(sample.text if has_text else " ".join(map(str, sample.token_ids)), end="\n\n")
+
+
+def _generate(llm: LLM, prompts: list[Prompt], args: argparse.Namespace, has_text: bool) -> None:
+    """Print the answers, a lone one as it arrives."""
+    ids, params = [prompt.ids for prompt in prompts], prompts[0].params
+    if len(prompts) == params.n == 1 and not args.json:
+        for count, delta in enumerate(llm.stream(ids, params)):
+            cli.logger.setLevel(logging.WARNING)  # A note on stderr would land in the middle of the text.
+            print(delta.text if has_text else f"{' ' * bool(count)}{delta.token_id}", end="", flush=True)
+        print(flush=True)
+        cli.logger.setLevel(logging.INFO)
+        return
+    outputs = llm.generate(ids, params)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        _print(dataclasses.replace(output, prompt=prompt.text), args, has_text)
+    sys.stdout.flush()
+
+
+def _print_config(setup: Setup, args: argparse.Namespace) -> None:
+    """Lines of YAML with dotted names, each with the source of its value."""
+    flags = flatten(cli.with_flags({}, args)).keys()
+    loading = (
+        LOAD_DEFAULTS
+        | setup.load_options
+        | {name: getattr(setup.runtime, name) for name in ("layout", "dtype", "param_dtype")}
+    )
+    origins = {name: "user" if name in setup.load_options else "library" for name in loading} | setup.origins
+    origins |= {name: "model" for name in ("dtype", "param_dtype") if setup.load_options.get(name, "auto") == "auto"}
+    for name, value in (loading | flatten(setup.config.model_dump())).items():
+        by_flag = name in flags or name.partition(".")[0] in flags
+        origin = ("flag" if by_flag else "--config") if origins[name] == "user" else origins[name]
+        if name != "progress":
+            print(f"{name}: {json.dumps(value, default=str)}  # {origin}")
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if (args.input is None) != (args.output is None) or (args.resume and args.input is None):
+        raise MoEJaxError("A batch job needs both --input and --output, and only a batch job can --resume.")
+    if args.input and args.input.resolve() == args.output.resolve():
+        raise MoEJaxError(f"--output must not be the input file, {args.input}.")
+    if args.system is not None and (args.raw or args.prompt_ids):
+        raise MoEJaxError("--system is part of a chat, so it cannot go with --raw or --prompt-ids.")
+    if args.record_statistics:
+        check_no_statistics(args.record_statistics)
+
+
+def _parse_steps(text: str) -> range:
+    if not (match := re.fullmatch(r"(\d+)-(\d+)", text)) or not (steps := range(int(match[1]), int(match[2]))):
+        raise argparse.ArgumentTypeError(f"write START-STOP, such as 100-200, not {text!r}")
+    return steps
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    given = {name: value for name in SamplingParams.model_fields if (value := getattr(args, name, None)) is not None}
+    params, options = SamplingParams(**given), cli.with_flags(cli.config_options(args), args)
+
+    # Everything that the user typed is checked before any weights are read.
+    _check_flags(args)
+    setup = prepare(args.model, options)
+    if args.print_config:
+        _print_config(setup, args)
+        return
+    reader = setup.reader()
+    rows = jobs.read_rows(args.input, reader, params, args.system, raw=args.raw) if args.input else {}
+    prompts = list(rows.values()) or _encode(args, reader, params)
+    provide_devices(devices_needed(setup, options), args)
+    require_same_prompts(prompts)
+    if not setup.config.kv_cache.model_fields_set & {"max_tokens", "free_gpu_memory_fraction"}:
+        options["kv_cache"] = options.get("kv_cache", {}) | {"max_tokens": _cache_tokens(prompts, setup.config)}
+
+    with contextlib.ExitStack() as stack:
+        if jax.process_index():  # The first host speaks for all.
+            stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        if rows:
+            results = stack.enter_context(jobs.open_results(args.output, rows, resume=args.resume))
+            cli.logger.info("%d of %d rows are left to do.", len(rows) - len(results.done), len(rows))
+            if len(results.done) == len(rows):
+                return
+        llm = LLM(Job(args.model, reader, prompts), **{"progress": True, **options})
+        cli.logger.info(describe_devices(setup.runtime))
+        stack.enter_context(profiled(args.profile))
+        if args.record_statistics:
+            stack.enter_context(llm.record_statistics(args.record_statistics, args.record_steps))
+        if not rows:
+            _generate(llm, prompts, args, reader.tokenizer.exists)
+        elif failed := jobs.run_job(llm, rows, results):
+            cli.logger.warning("%d row(s) failed. Each has an 'error' in %s.", failed, args.output)
+    stats = llm.stats()
+    cli.logger.info(
+        "%d prompt tokens and %d new tokens in %.1f s: %.1f tokens/s (and %.1f s compiling)",
+        *(stats.prompt_tokens, stats.generated_tokens, stats.seconds, stats.tokens_per_second, llm.compile_seconds),
+    )

@@ -1,0 +1,40 @@
+"""Run a prefill instance for `generate --prefill-address`: `python -m moe_jax.prefill --model NAME --port 8500`."""
+
+from moe_jax.commands import cli
+from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
+from moe_jax.commands.profiling import add_profile_flag, profiled
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.disaggregation.prefill import PrefillInstance
+from moe_jax.engine.disaggregation.remote import serve
+from moe_jax.engine.setup import prefill_options, prepare
+from moe_jax.errors import MoEJaxError
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = cli.Parser(
+        prog="python -m moe_jax.prefill", description="Compute prompts for a decode instance, until interrupted."
+    )
+    parser.add_argument("--port", type=int, default=8500, help="0 takes any free one (8500)")
+    parser.add_argument(
+        "--instance", type=int, default=0, metavar="N", help="which of --config's prefill instances (0)"
+    )
+    cli.add_engine_flags(parser, EngineConfig())
+    add_profile_flag(parser)
+    add_host_flags(parser)
+    args = parser.parse_args(argv)
+    options = cli.config_options(args)
+    instances = prefill_options(options, EngineConfig(disaggregation=options.get("disaggregation"))) or [options]
+    if not 0 <= args.instance < len(instances):
+        raise MoEJaxError(f"--instance must be from 0 to {len(instances) - 1}, not {args.instance}.")
+    setup = prepare(
+        args.model, {"progress": True} | cli.with_flags(instances[args.instance], args) | {"disaggregation": None}
+    )
+    reader = setup.reader()
+    provide_devices(setup.runtime.layout.num_devices, args)
+    engine = setup.start()
+    cli.logger.info(describe_devices(setup.runtime))
+    instance = PrefillInstance(engine, reader.for_engine(engine.config))
+    with profiled(args.profile):
+        serve(
+            instance, setup.description(), args.bind, args.port, lambda port: print(f"{args.bind}:{port}", flush=True)
+        )
