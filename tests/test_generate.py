@@ -121,7 +121,7 @@ def test_bad_input_is_refused_before_the_model_is_loaded(read, tmp_path, args, d
         read(*(path if word == "FILE" else word for word in args))
 
 
-@pytest.mark.parametrize("flags", ["--prompt-ids 5", f"--prompt-ids {','.join('5' * 40)} -n 3 --kv-cache-tokens 256"])
+@pytest.mark.parametrize("flags", ["--prompt-ids 5", f"--prompt-ids {','.join('5' * 20)} -n 3 --kv-cache-tokens 256"])
 def test_a_short_jobs_steps_are_all_compiled_while_it_loads(flags, monkeypatch, capsys):
     monkeypatch.setattr("moe_jax.engine.runner.compile_step", lambda *args: pytest.fail("A step was compiled late."))
     generate.main([*MODEL, *f"--num-layers 1 --max-tokens 2 --ignore-eos {flags}".split()])

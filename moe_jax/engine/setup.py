@@ -68,7 +68,11 @@ class Setup(NamedTuple):
         loader = Loader(self.source, self.runtime, **{name: options[name] for name in _LOADER_OPTIONS})
         if several_hosts or options["adapter"] or config.autotune or config.kv_cache.free_gpu_memory_fraction:
             prompts = ()
-        lengths = [len(prompt.ids) for prompt in prompts for _ in range(prompt.params.n)]
+        lengths = [  # A prompt's later samples wait for the first one's pages, if it fills any.
+            1 if sample and len(prompt.ids) > config.kv_cache.tokens_per_block else len(prompt.ids)
+            for prompt in prompts
+            for sample in range(prompt.params.n)
+        ]
         with compiling(loader.model, config, lengths) as hand_over:
             engine = start_engine(loader.read(options["progress"]), config)
             hand_over(engine.runner)

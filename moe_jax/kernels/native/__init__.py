@@ -30,7 +30,7 @@ def obstacle(device: jax.Device) -> str | None:
 
 @functools.cache
 def _missing() -> str | None:
-    cost = "Without them decoding is about half as fast, and many times slower with packed weights"
+    cost = "Without them a model runs 1.3 to 3 times slower, and many times slower with packed weights"
     if not LIBRARY.exists():
         return f"they are not built. Install a C++ compiler (GCC 11 or Clang 17), then this package again. {cost}"
     try:
