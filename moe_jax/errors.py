@@ -1,17 +1,35 @@
 """The package's exception, and the checks that several folders share."""
 
 import difflib
+import re
 from collections.abc import Collection
 from numbers import Integral
 
+_MAX_MESSAGE = 1500
+
 
 class MoEJaxError(Exception):
-    """Something that the caller can put right. The message names the value and a valid one."""
+    """Something that the caller can put right. The message is one line, and names the value and a valid one."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(_one_line(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+def _one_line(message: str) -> str:
+    """Messages quote what users gave, which may be huge. The cause is at the start, and the remedy at the end."""
+    if len(message) > _MAX_MESSAGE:
+        message = f"{message[: _MAX_MESSAGE // 3]} [...] {message[-_MAX_MESSAGE // 3 :]}"
+    return printable(message)
+
+
+def printable(text: str) -> str:
+    """With line ends, terminal codes and lone surrogates written as escapes."""
+    return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def suggest(value: object, valid: Collection[str]) -> str:
     """The closing sentence of a message about an unknown name."""
-    close = difflib.get_close_matches(str(value), valid, n=1)
+    close = difflib.get_close_matches(str(value)[:100], valid, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}Choose from: {', '.join(valid)}."
 

@@ -34,6 +34,17 @@ class Options(pydantic.BaseModel):
                 self._explain(min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden"))
             ) from None
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _names_as_text(cls, value: Any) -> Any:
+        """Nested options come as a mapping, whose keys in YAML may be numbers."""
+        return {str(name): item for name, item in value.items()} if isinstance(value, Mapping) else value
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """pydantic's own would not check the changes."""
+        copy = super().model_copy(deep=deep)
+        return type(self)(**{name: getattr(copy, name) for name in copy.model_fields_set} | dict(update or {}))
+
     def over(self, defaults: Self) -> Self:
         """These options, with those of `defaults` wherever none was given, at any depth."""
         values = {name: getattr(defaults, name) for name in defaults.model_fields_set}

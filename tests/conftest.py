@@ -1,7 +1,9 @@
 """Tests run on 64 simulated CPU devices, or with `--gpu` on the machine's GPUs. Fresh buffers are full of NaN."""
 
+import contextlib
 import gc
 import os
+import resource
 from pathlib import Path
 
 import jax
@@ -71,6 +73,22 @@ def release_programs():
     """Thousands of compiled programs would use up the process's memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def full_disk():
+    """`with full_disk(size):` no file can grow beyond that."""
+
+    @contextlib.contextmanager
+    def limited(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limited
 
 
 def ragged_all_to_all_on_cpu(operand, output, starts, sizes, targets, received, *, axis_name, axis_index_groups):

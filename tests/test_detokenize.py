@@ -1,8 +1,9 @@
 import itertools
 
+import numpy as np
 import pytest
 
-from moe_jax.engine.detokenize import Detokenizer
+from moe_jax.text.detokenize import Detokenizer
 
 
 def stream(pieces, stops=(), prompt=(), strip=False):
@@ -56,3 +57,30 @@ def test_a_character_that_is_cut_short_shows_only_at_the_end():
 
 def test_spaces_survive_a_tokenizer_that_strips_the_first():
     assert "".join(stream([b" b", b"", b"", b" c", b" ", b" d"], prompt=[b" a"], strip=True)) == " b c  d"
+
+
+def test_any_bytes_give_the_text_of_the_whole_and_each_token_decodes_only_a_few():
+    rng, alphabet = np.random.default_rng(0), [b"", b"a", b"\xff", b"\x80", b"\xe7", b"\x95\x8c\xe7", "\ufffd".encode()]
+    for weights in [*np.eye(len(alphabet)), *rng.dirichlet([0.3] * len(alphabet), 60)]:
+        tokens, longest = rng.choice(len(alphabet), 200, p=weights).tolist(), 0
+
+        def decode(ids):
+            nonlocal longest
+            longest = max(longest, len(ids))
+            return b"".join(alphabet[i] for i in ids).decode(errors="replace")
+
+        text = Detokenizer(decode, [1], ())
+        sent = "".join(map(text.push, tokens)) + text.flush()
+        assert longest < 20
+        assert sent == decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("stop", "wanted"),
+    [("<end>", "ab"), ("b<end>", "a"), ("<end>a", "ab"), ("a<end>", "aba"), ("end", "aba"), ("ba", "a")],
+)
+def test_a_stop_string_sees_a_skipped_token_only_if_it_names_it(stop, wanted):
+    text, sent = Detokenizer(lambda ids: "".join(["a", "b", ""][i] for i in ids), [], [stop], {2: "<end>"}), ""
+    for token in (0, 1, 2, 0):
+        sent += "" if text.stopped else text.push(token)
+    assert sent + text.flush() == wanted

@@ -1,71 +1,92 @@
-"""`python -m moe_jax.finetune`, and its data."""
+"""`python -m moe_jax.finetune`."""
 
 import json
+import logging
+import shutil
 import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 
-from moe_jax import MoEJaxError, finetune, generate
-from moe_jax.engine.tokenizer import Tokenizer
-from moe_jax.train.data import read_rows
-from tests.helpers import GRANITE
-
-TOKENIZER = Tokenizer(GRANITE)
-CHAT = [
-    {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, ["a", "BC", "d", "E"], strict=True)
-]
+from moe_jax import MoEJaxError, generate, train
+from moe_jax.commands import finetune
+from tests.chats import TEMPLATES, Tomorrow, chat, chat_model
+from tests.helpers import GRANITE, copy_checkpoint
 
 
-def rows_of(tmp_path, data, name="data.jsonl", length=8):
-    (tmp_path / name).write_bytes(data)
-    return read_rows(tmp_path / name, TOKENIZER, 259, length)
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finetune")
+    chat_model(folder / "model", TEMPLATES["dated"], weights=True)
+    (folder / "data.jsonl").write_text((json.dumps({"messages": chat("q", "answer")}) + "\n") * 3)
+    return folder, run_in(folder)
 
 
-def test_documents_are_packed_with_their_own_segments_and_positions(tmp_path):
-    rows = rows_of(tmp_path, b'{"text": "abc"}\n{"token_ids": [7, 8, 9, 10, 11], "source": "x"}')
-    assert rows.input_ids.tolist() == [[*TOKENIZER.encode("abc"), 2, 7, 8, 9], [10, 11, 0, 0, 0, 0, 0, 0]]
-    assert rows.segment_ids.tolist() == [[0] * 5 + [1] * 3, [1] * 2 + [-1] * 6]
-    assert rows.positions[0].tolist() == [0, 1, 2, 3, 4, 0, 1, 2]
-    assert rows.batches(3)[0].segment_ids[2].tolist() == [-1] * 8
+def run_in(folder, *flags):
+    settings = "--steps 2 --save-every 1 --seq-len 24 --batch-size 2 --num-layers 1 --eval-fraction 0 --no-remat"
+    paths = [f"--model={folder}/model", f"--data={folder}/data.jsonl", f"--output={folder}/run"]
+    finetune.main([*paths, *settings.split(), "--lora-targets", "attention", *map(str, flags)])
+    return (folder / "run/loss.jsonl").read_text()
 
 
-def test_only_the_assistants_turns_are_targets(tmp_path):
-    rows = rows_of(tmp_path, json.dumps({"messages": CHAT}).encode())
-    assert TOKENIZER.decode(rows.input_ids[rows.loss_mask == 1].tolist()) == "BCE"
+@pytest.fixture
+def stopped(finished, tmp_path):
+    """A run that was stopped after its first step, and then moved."""
+    shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "run/2")
+    return tmp_path
+
+
+def test_a_run_resumes_elsewhere_on_another_day_with_its_settings_spelled_otherwise(
+    finished, stopped, monkeypatch, caplog
+):
+    monkeypatch.setattr("datetime.date", Tomorrow)
+    caplog.set_level(logging.INFO, "moe_jax")
+    copy_checkpoint(stopped / "model", stopped / "other", transformers_version="9")
+    (stopped / "run/loss.jsonl").write_text(finished[1] + '{"st')
+    flags = ["--model", stopped / "other", "--resume", "--learning-rate", "2e-4", "--save-every", 7]
+    assert run_in(stopped, *flags) == finished[1]
+    assert "<|user|>q<eos><|bot|>«answer<eos>»" in caplog.text
+    assert "3 rows with 21 targets" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("name", "lines"), [("a.txt", ["one", "界 two"]), ("a.jsonl", ['{"text": "one"}', '{"text": "界"}'])]
-)
-def test_files_read_alike_with_a_bom_crlf_or_blank_lines(tmp_path, name, lines):
-    other = ("\r\n" + "\r\n \r\n".join(lines) + "\r\n").encode("utf-8-sig")
-    np.testing.assert_equal(rows_of(tmp_path, other, name), rows_of(tmp_path, "\n".join(lines).encode(), name))
-
-
-@pytest.mark.parametrize(
-    "line",
+    ("flags", "message"),
     [
-        b"{",
-        b"[1]",
-        b'{"txt": "a"}',
-        b'{"text": 5}',
-        b'{"token_ids": [259]}',
-        b'{"messages": [{"role": "user", "content": "a"}]}',
+        ("--seq-len 32", "seq_len was 24, and is now 32"),
+        ("--dtype float16", "dtype was .*, and is now float16"),
+        ("--quantize int4", "quantize was None, and is now int4"),
+        ("--lora-targets experts", "lora_targets was"),
+        ("--model {}/other", "config's digest was"),
+        ("--chat-template {}/template", "the data's digest was"),
+        ("--export {}/model", "already exists"),
+        ("--export {}/data.jsonl/out", "Cannot write .* Not a directory"),
+        ("--export {}/run/2", "where the run itself is written"),
     ],
 )
-def test_a_bad_line_is_reported_by_its_number(tmp_path, line):
-    with pytest.raises(MoEJaxError, match="data.jsonl, line 3"):
-        rows_of(tmp_path, b'{"text": "a"}\n\n' + line)
+def test_what_would_change_the_losses_or_lose_the_export_is_refused_at_the_start(stopped, monkeypatch, flags, message):
+    monkeypatch.setattr(finetune, "load", None)
+    copy_checkpoint(stopped / "model", stopped / "other", rms_norm_eps=0.5)
+    (stopped / "template").write_text(TEMPLATES["plain"])
+    with pytest.raises(MoEJaxError, match=message):
+        run_in(stopped, "--resume", *flags.format(stopped).split())
 
 
-def test_each_epoch_has_every_row_once(tmp_path):
-    rows = rows_of(tmp_path, json.dumps({"token_ids": list(range(10))}).encode(), length=2)
-    stream = np.concatenate([rows.shuffled_batch(position, 3, 0).input_ids[:, 0] for position in range(0, 15, 3)])
-    assert np.sort(stream.reshape(3, 5)).tolist() == [[0, 2, 4, 6, 8]] * 3
-    assert stream[:5].tolist() != stream[5:10].tolist()
+@pytest.mark.parametrize(("name", "message"), [("loss.jsonl", "line 1 is not from a run"), ("2", "is in the way")])
+def test_a_users_file_in_the_run_folder_is_not_replaced(stopped, name, message):
+    shutil.rmtree(stopped / "run/1")
+    (stopped / "run" / name).write_text('{"step": 1, "loss": 2}\n')
+    with pytest.raises(MoEJaxError, match=message):
+        run_in(stopped)
+    assert (stopped / "run" / name).read_text() == '{"step": 1, "loss": 2}\n'
+
+
+def test_two_runs_cannot_share_a_folder(stopped):
+    with train.Checkpoints(stopped / "run") as other:
+        other.start_writing()
+        with pytest.raises(MoEJaxError, match="Another run is writing"):
+            run_in(stopped, "--resume")
 
 
 @pytest.mark.slow

@@ -2,16 +2,19 @@
 
 import io
 import json
+import os
 import re
 import subprocess
 import sys
 
 import pytest
+from transformers import AutoTokenizer
 
 from moe_jax import MoEJaxError, SamplingParams
 from moe_jax.commands import generate
 from moe_jax.engine import llm
-from tests.helpers import GRANITE, expected
+from tests.chats import TEMPLATES, chat_model
+from tests.helpers import GRANITE, expected, run
 
 MODEL = ["--model", str(GRANITE)]
 
@@ -127,3 +130,38 @@ def test_a_short_jobs_steps_are_all_compiled_while_it_loads(flags, monkeypatch, 
     monkeypatch.setattr("moe_jax.engine.runner.compile_step", lambda *args: pytest.fail("A step was compiled late."))
     generate.main([*MODEL, *f"--num-layers 1 --max-tokens 2 --ignore-eos {flags}".split()])
     assert capsys.readouterr().out
+
+
+def test_special_tokens_can_be_kept_and_stop_a_sample(tmp_path):
+    engine = llm.LLM(
+        chat_model(tmp_path, TEMPLATES["plain"], weights=True), num_layers=1, max_batch_size=1, max_num_tokens=1
+    )
+    values, specials = (
+        {"temperature": 100, "seed": 0, "max_tokens": 200, "ignore_eos": True},
+        engine.tokenizer.special_tokens,
+    )
+    (kept,) = engine.generate([5], SamplingParams(skip_special_tokens=False, **values))
+    first = next(token for token in kept.token_ids if token in specials)
+    (stopped,) = engine.generate([5], SamplingParams(stop=specials[first], **values))
+    assert kept.text == AutoTokenizer.from_pretrained(tmp_path).decode(kept.token_ids)
+    assert stopped.token_ids == kept.token_ids[: kept.token_ids.index(first) + 1]
+
+
+def test_a_prompt_far_over_the_limit_is_not_tokenised_whole(read):
+    for flags in ([], ["--raw"]):
+        with pytest.raises(MoEJaxError, match="it has [0-9]{5} tokens or more"):
+            read("--prompt", "a " * 10**6, *flags)
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_one_line_and_a_torn_compiled_program_is_replaced(tmp_path):
+    line = [sys.executable, "-m", "moe_jax.generate", *MODEL, "--prompt-ids=5", "--max-tokens=1", "--num-layers=1"]
+    environment = os.environ | {"MOE_JAX_CACHE": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, env=environment, check=False)
+    assert (result.returncode, result.stderr.splitlines()[-1][-25:]) == (2, " No space left on device.")
+    entries = list(tmp_path.glob("compiled/*-cache"))
+    for entry in entries:
+        os.truncate(entry, 9)
+    assert "Warning" not in run(*line, env=environment).stderr
+    assert min(entry.stat().st_size for entry in entries) > 9

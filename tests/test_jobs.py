@@ -1,7 +1,8 @@
-"""Batch jobs, and `--print-config`."""
+"""Batch jobs."""
 
 import fcntl
 import json
+import os
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.commands import generate
-from tests.helpers import FIXTURES, GRANITE, assign
+from tests.chats import Tomorrow, chat
+from tests.helpers import FIXTURES, GRANITE, assign, copy_checkpoint
 
 ROWS = [
     {"id": "a", "prompt": "Hi", "n": 2},
@@ -116,11 +118,69 @@ def test_two_jobs_cannot_share_an_output(job):
             job(ROWS)
 
 
-def test_print_config_names_each_values_source(capsys):
-    generate.main(["--model", "kimi-k2.5", "--config", "kimi-k2.5-dep16", "--max-batch-size", "64", "--print-config"])
-    assert {
-        'kv_cache.manager: "v2"  # model',
-        "kv_cache.tokens_per_block: 32  # library",
-        "kv_cache.max_tokens: 65536  # --config",
-        "max_batch_size: 64  # flag",
-    } <= set(capsys.readouterr().out.splitlines())
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"prompt": "Ho"}, "", "'a', prompt's digest was"),
+        ({"n": 3}, "", "n was 2, and is now 3"),
+        ({}, "--system Be", "prompt's digest was"),
+        ({}, "--temperature 0.5", "temperature was the default, and is now 0.5"),
+        ({}, "--seed 1", "seed was"),
+        ({}, "--max-seq-len 22", "max_tokens was 3, and is now 2"),
+        ({}, "--num-layers 1", "num_layers was 2, and is now 1"),
+        ({}, "--quantize int4", "quantize was None"),
+        ({}, "--model {}", "config's digest was"),
+    ],
+)
+def test_resume_refuses_what_would_have_changed_a_finished_row(job, tmp_path, row, flags, message):
+    before, other = job(ROWS[:1]), copy_checkpoint(GRANITE, tmp_path / "other", rms_norm_eps=0.5)
+    with pytest.raises(MoEJaxError, match=message):
+        job([ROWS[0] | row], "--resume", *flags.format(other).split())
+    assert job(ROWS[:1], "--resume") == before
+
+
+def test_resume_accepts_another_day_folder_and_size_of_batch(job, tmp_path, monkeypatch):
+    (tmp_path / "template").write_text("{{ strftime_now('%d') }}{{ messages[0].content }}")
+    flags = ["--chat-template", str(tmp_path / "template"), "--temperature", "0"]
+    whole = job(ROWS, *flags)
+    job.output.write_text(whole[1] + "\n")
+    monkeypatch.setattr(generate.datetime, "date", Tomorrow)
+    flags += ["--model", str(copy_checkpoint(GRANITE, tmp_path / "copy")), "--max-batch-size", "3", "--seed", "5"]
+    assert job(ROWS, "--resume", *flags) == whole
+
+
+def test_the_system_message_goes_to_every_chat_that_has_none(job):
+    own = [{"role": "system", "content": "Be"}, *chat("Hi")]
+    rows = [{"id": 1, "prompt": "Hi"}, {"id": 2, "messages": chat("Hi")}, {"id": 3, "messages": own}]
+    assert len({json.loads(line)["settings"]["prompt's digest"] for line in job(rows, "--system", "Be")}) == 1
+
+
+def test_every_bad_row_is_named_at_once(job):
+    with pytest.raises(MoEJaxError, match=r"line 1: .* too long.* Also refused: line\(s\) 3, 4\.$"):
+        job([{"id": i, "prompt": "a" * size} for i, size in enumerate([600, 1, 700, 10**6])])
+
+
+def test_results_go_down_a_pipe(job):
+    reader, writer = os.pipe()
+    job.output.touch()
+    job(ROWS, "--output", f"/dev/fd/{writer}")
+    os.close(writer)
+    with open(reader) as pipe:
+        assert sorted(pipe.read().splitlines()) == job(ROWS)
+
+
+def test_a_full_disk_leaves_whole_rows(job, full_disk):
+    whole, written = job(ROWS), job.output.read_bytes()
+    job.output.unlink()
+    with full_disk(len(written) - 9), pytest.raises(MoEJaxError, match="Cannot write .* File too large"):
+        job(ROWS)
+    assert job.output.read_bytes().splitlines(keepends=True) == written.splitlines(keepends=True)[:2]
+    assert job(ROWS, "--resume") == whole
+
+
+def test_a_job_that_records_statistics_can_resume(job, tmp_path):
+    flags = ["--record-statistics", str(tmp_path / "statistics")]
+    job(ROWS[:1], *flags)
+    before = moe_jax.balance.read_statistics(tmp_path / "statistics").counts
+    assert len(job(ROWS, "--resume", *flags)) == 3
+    np.testing.assert_array_equal(moe_jax.balance.read_statistics(tmp_path / "statistics").counts, before)

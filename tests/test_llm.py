@@ -22,7 +22,7 @@ def llm():
 
 
 def text_of(llm, ids):
-    return llm._reader.tokenizer.decode(ids)
+    return llm.tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize("layout", ["single", "dep2"])

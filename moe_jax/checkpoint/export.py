@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -20,7 +21,7 @@ from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.checkpoint.source import SMALL_FILES, open_source
 from moe_jax.checkpoint.tensors import INDEX, open_tensors
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, make_folder, read_json
+from moe_jax.files import PathName, check_writable, make_folder, read_json, writing
 from moe_jax.models.decoder import Model
 from moe_jax.moe.routing import SelectionBias
 from moe_jax.moe.runtime import as_dtype
@@ -28,9 +29,17 @@ from moe_jax.quant.packed import Packed, expand
 from moe_jax.sharding import hosts
 
 
-def check_vacant(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise MoEJaxError(f"{folder} already exists. Export to a new folder.")
+def check_exportable(source: Path | None, target: Path) -> None:
+    """What can be refused before the model is trained."""
+    if source is None:
+        raise MoEJaxError("Only a model that was loaded from a checkpoint can be exported: its config.json is needed.")
+    real = Path(os.path.realpath(target))
+    with writing(target):
+        if real.exists() and (not real.is_dir() or any(real.iterdir())):
+            raise MoEJaxError(f"{target} already exists. Export to a new folder.")
+    if real.is_mount() or real == Path.cwd():
+        raise MoEJaxError(f"{target} is in use, so it cannot be replaced by the export. Name a new folder inside it.")
+    check_writable(target)
 
 
 def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) -> None:
@@ -42,9 +51,8 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) ->
         dtype: By default, the model's `param_dtype`.
     """
     target, kind = Path(folder).expanduser(), model.runtime.param_dtype if dtype is None else as_dtype("dtype", dtype)
-    if model.folder is None:
-        raise MoEJaxError("Only a model that was loaded from a checkpoint can be exported: its config.json is needed.")
-    check_vacant(target)
+    check_exportable(model.folder, target)
+    assert model.folder
     source = open_source(model.folder)
     matcher, writes = Matcher(source, open_tensors(source)), jax.process_index() == 0
     weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]

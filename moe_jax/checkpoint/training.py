@@ -1,20 +1,27 @@
 """Training checkpoints, with orbax. They hold logical experts, so they restore onto any layout and placement."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+import filelock
 import jax
 import numpy as np
 from flax import nnx
 
+from moe_jax.checkpoint import steps
 from moe_jax.checkpoint.copying import first_rows, rows_of, take_rows
 from moe_jax.checkpoint.skeleton import sites
 from moe_jax.errors import MoEJaxError, check_count
-from moe_jax.files import PathName, make_folder
+from moe_jax.files import PathName, as_path, make_folder, read_json, writing
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.routing import SelectionBias
+from moe_jax.sharding import hosts
 
 FORMAT_VERSION = 1
 
@@ -56,36 +63,59 @@ def _logical_shape(entry: _Entry) -> jax.ShapeDtypeStruct:
 class Checkpoints:
     """A folder with the last `keep` steps. Saves go on in the background, and a step appears whole or not at all.
 
-    Use it in a `with` block, or call `close`, which waits for the last save.
+    Use it in a `with` block, or call `close`, which waits for the last save. From its first save until then, it is the
+    folder's only writer. It deletes nothing that it did not write.
     """
 
     def __init__(self, folder: PathName, *, keep: int = 2, read_only: bool = False) -> None:
-        import orbax.checkpoint as ocp
-
         check_count("keep", keep)
-        self.folder, self._args = Path(folder).expanduser().absolute(), ocp.args
+        self.folder, self._keep, self._read_only = as_path(folder).absolute(), keep, read_only
+        if found := re.search(r"[*?\[\\]", f"{self.folder}{os.path.realpath(self.folder)}"):
+            raise MoEJaxError(
+                f"orbax cannot read a path with {found[0]} in it, as {self.folder} has. Rename the folder."
+            )
         if not read_only:
             make_folder(self.folder)
         elif not self.folder.is_dir():
             raise MoEJaxError(f"There is no folder {self.folder}.")
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=None if read_only else ocp.checkpoint_managers.LatestN(keep),
-            create=False,
-            read_only=read_only,
-            cleanup_tmp_directories=not read_only,
-        )
-        self._manager = ocp.CheckpointManager(self.folder, options=options, item_names=("arrays", "meta"))
+        self._lock = filelock.FileLock(self.folder / ".moe_jax.lock", blocking=False, thread_local=False)
+        self._writer: Any = None
+        self._saving: int | None = None
 
     @property
     def latest_step(self) -> int | None:
-        return self._manager.latest_step()
+        """It may still be on its way to the disk."""
+        return max(steps.steps_in(self.folder), default=None) if self._saving is None else self._saving
+
+    def start_writing(self) -> None:
+        """Become the folder's only writer now, and not at the first save."""
+        import orbax.checkpoint as ocp
+
+        if self._read_only:
+            raise MoEJaxError(f"{self.folder} was opened with read_only=True, so nothing can be saved.")
+        if self._writer is None:
+            hosts.on_first(self._take_folder)
+            self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def _take_folder(self) -> None:
+        with writing(self.folder):
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise MoEJaxError(f"Another run is writing {self.folder}. End it, or use a new folder.") from None
+            steps.remove_unfinished(self.folder)
 
     def save(
         self, step: int, model: Model, optimizer: nnx.Optimizer | None = None, extra: Mapping[str, Any] | None = None
     ) -> None:
         """`extra` is JSON data of your own, such as the position in the data."""
-        if (latest := self.latest_step) is not None and step <= latest:
-            raise MoEJaxError(f"{self.folder} already has step {latest}, so it cannot take step {step}.")
+        from orbax.checkpoint import args
+
+        step, extra = _as_step(step), _as_json(extra)
+        _check_types(model, optimizer)
+        self.start_writing()
+        self._wait()
+        hosts.on_first(lambda: self._check_next(step))
         arrays = {
             entry.name: entry.variable.get_value()
             if entry.rows is None
@@ -96,28 +126,77 @@ class Checkpoints:
             "format_version": FORMAT_VERSION,
             "lora": model.lora and dict(zip(("rank", "alpha", "targets"), model.lora, strict=True)),
             "shapes": {name: array.shape for name, array in arrays.items()},
-            "extra": dict(extra or {}),
+            "extra": extra,
         }
-        self._manager.save(
-            step,
-            args=self._args.Composite(arrays=self._args.PyTreeSave(arrays), meta=self._args.JsonSave(meta)),
-            force=True,
-        )
+        self._saving = step
+        with self._reporting_failure():
+            items = args.Composite(arrays=args.PyTreeSave(arrays), meta=args.JsonSave(meta))
+            self._writer.save(self.folder / str(step), args=items)
+
+    def _check_next(self, step: int) -> None:
+        if (latest := self.latest_step) is not None and step <= latest:
+            raise MoEJaxError(f"{self.folder} already has step {latest}, so it cannot take step {step}.")
+        steps.check_free(self.folder, step)
+
+    def _wait(self) -> None:
+        if self._saving is not None:
+            with self._reporting_failure():
+                self._writer.wait_until_finished()
+            self._saving = None
+            if jax.process_index() == 0:
+                with writing(self.folder):
+                    steps.remove_old(self.folder, self._keep)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # tensorstore raises the second for a full disk.
+            step, self._saving = self._saving, None
+            with contextlib.suppress(OSError):
+                steps.remove_unfinished(self.folder)
+            raise MoEJaxError(
+                f"Cannot save step {step} in {self.folder}: {_cause(error)}. The earlier steps are whole."
+            ) from None
 
     def extra(self, step: int | None = None) -> dict[str, Any]:
-        return self._meta(step)["extra"]
+        return self._read(step, self._meta)["extra"]
+
+    def saved_at(self, step: int | None = None) -> float:
+        """In seconds since 1970. Copying the folder does not change it."""
+        record = self._read(step, lambda step: read_json(self.folder / str(step) / "_CHECKPOINT_METADATA"))
+        return record.get("init_timestamp_nsecs", 0) / 1e9
+
+    def digest(self) -> str:
+        """Tells the last step from any other, wherever it is copied."""
+        return hashlib.sha256(json.dumps([self.saved_at(), self._read(None, self._meta)]).encode()).hexdigest()[:12]
 
     def restore(self, model: Model, optimizer: nnx.Optimizer | None = None, step: int | None = None) -> dict[str, Any]:
-        """Read a step, by default the last, in place, and return its `extra`. Missing adapters are added."""
+        """Read a step, by default the last, in place, and return its `extra`. Missing adapters are added.
+
+        If it fails, the model and the optimiser are as they were.
+        """
+        _check_types(model, optimizer)
+        meta, values = self._read(step, lambda step: self._fetch(step, model, optimizer))
+        if meta["lora"] and model.lora is None:
+            add_lora(model, **meta["lora"])
+        for entry in _entries(model, optimizer):
+            entry.variable.set_value(values[entry.name])
+        return meta["extra"]
+
+    def _fetch(self, step: int, model: Model, optimizer: nnx.Optimizer | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A step's `meta`, and its arrays as the model holds them."""
         import orbax.checkpoint as ocp
 
         meta = self._meta(step)
         if (lora := meta["lora"]) and model.lora is None and optimizer is None:
-            add_lora(model, **lora)
-        if (stored := lora and (lora["rank"], lora["alpha"], tuple(lora["targets"]))) != model.lora:
-            raise MoEJaxError(
-                f"{self.folder} has LoRA's rank, alpha and targets {stored}, but the model has {model.lora}."
-            )
+            add_lora(model := nnx.clone(model), **lora)
+        stored, own = (
+            found and (found[0], found[1], sorted(found[2]))
+            for found in (lora and (lora["rank"], lora["alpha"], lora["targets"]), model.lora)
+        )
+        if stored != own:
+            raise MoEJaxError(f"{self.folder} has LoRA's rank, alpha and targets {stored}, but the model has {own}.")
         entries = list(_entries(model, optimizer))
         wanted = {entry.name: _logical_shape(entry) for entry in entries}
         for name in sorted(wanted.keys() | {name for name in meta["shapes"] if optimizer or name.startswith("model.")}):
@@ -127,41 +206,83 @@ class Checkpoints:
                     f"{name} is {theirs} in {self.folder}, but {ours} here. It is another model or optimiser."
                 )
         restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
-        arrays = self._read(
-            step, arrays=self._args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
-        )
+        item = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
+        try:
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+                arrays = dict(reader.restore(self.folder / str(step), args=ocp.args.Composite(arrays=item))["arrays"])
+        except Exception as error:  # tensorstore's faults come as many types.
+            raise MoEJaxError(f"Step {step} in {self.folder} is damaged: {_cause(error)}.") from None
         for name, variable, rows in entries:
-            value = arrays.pop(name)
-            variable.set_value(value if rows is None else take_rows(value, rows, variable.get_value().sharding))
-        return meta["extra"]
+            if rows is not None:
+                arrays[name] = take_rows(arrays[name], rows, variable.get_value().sharding)
+        return meta, arrays
 
-    def _meta(self, step: int | None) -> dict[str, Any]:
-        meta = self._read(step, meta=self._args.JsonRestore())
+    def _meta(self, step: int) -> dict[str, Any]:
+        try:
+            meta = steps.read_meta(self.folder / str(step))
+        except MoEJaxError as error:
+            raise MoEJaxError(f"Step {step} in {self.folder} is damaged: {error}") from None
         if (version := meta.get("format_version")) != FORMAT_VERSION:
             raise MoEJaxError(f"{self.folder} has format version {version}, and this release reads {FORMAT_VERSION}.")
+        if missing := {"lora", "shapes", "extra"} - meta.keys():
+            raise MoEJaxError(f"Step {step} in {self.folder} is damaged: its meta has no {min(missing)!r}.")
         return meta
 
-    def _read(self, step: int | None, **item: Any) -> Any:
-        self._manager.wait_until_finished()
-        steps = self._manager.all_steps()
-        if (step := self.latest_step if step is None else step) not in steps:
-            raise MoEJaxError(
-                f"{self.folder} has no step {step}, only {list(steps)}."
-                if steps
-                else f"{self.folder} has no checkpoint."
-            )
-        try:
-            return self._manager.restore(step, args=self._args.Composite(**item))[next(iter(item))]
-        except Exception as error:  # tensorstore's faults come as many types.
-            raise MoEJaxError(
-                f"Step {step} in {self.folder} is damaged: {' '.join(str(error).split())[:300]}"
-            ) from None
+    def _read[T](self, step: int | None, read: Callable[[int], T]) -> T:
+        """By default the last step. If a writer removes that one meanwhile, the one that is then last."""
+        self._wait()
+        while present := steps.steps_in(self.folder):
+            if (chosen := present[-1] if step is None else _as_step(step)) not in present:
+                raise MoEJaxError(f"{self.folder} has no step {chosen}, only {present}.")
+            try:
+                return read(chosen)
+            except MoEJaxError:
+                if chosen in steps.steps_in(self.folder):
+                    raise
+        raise MoEJaxError(f"{self.folder} has no checkpoint.")
 
     def close(self) -> None:
-        self._manager.close()
+        try:
+            self._wait()
+        finally:
+            if self._writer is not None:
+                with contextlib.suppress(OSError, ValueError):  # It would raise a failed save's error again.
+                    self._writer.close()
+            self._writer = None
+            self._lock.release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _as_step(step: Any) -> int:
+    step = step.item() if getattr(step, "shape", None) == () else step
+    check_count("step", step, 0)
+    return step
+
+
+def _as_json(extra: Any) -> dict[str, Any]:
+    """Checked now, since a fault in the background would lose the step. NumPy's and JAX's numbers become plain."""
+    try:
+        return json.loads(json.dumps(dict(extra or {}), default=lambda value: value.tolist()))
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise MoEJaxError(f"extra must be a mapping of JSON data: {error}.") from None
+
+
+def _check_types(model: Any, optimizer: Any) -> None:
+    if not isinstance(model, Model):
+        raise MoEJaxError(
+            f"Checkpoints takes a model from moe_jax.load, not a {type(model).__name__}. Save a module of your own "
+            "with orbax, as nnx.to_pure_dict(nnx.state(module))."
+        )
+    if not isinstance(optimizer, nnx.Optimizer | None):
+        raise MoEJaxError(f"optimizer must be an nnx.Optimizer, not a {type(optimizer).__name__}.")
+
+
+def _cause(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    known = re.search("No space left on device|File too large|Disk quota exceeded|Permission denied", text)
+    return known[0] if known else text[:300]

@@ -1,40 +1,35 @@
 """What the `python -m` entry points share: errors, logs, process settings, and options from flags and a file."""
 
 import argparse
+import contextlib
 import gc
+import io
 import logging
 import os
 import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 from rich.table import Column, Table
 
-from moe_jax.balance.config import read_balancer
 from moe_jax.catalog import presets, recipes
+from moe_jax.commands import compile_cache
+from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.setup import OPTIONS, check_option_names
-from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.files import cache_folder, read_yaml
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.table import CHOICES
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
-from moe_jax.options import Options
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sizing.gpus import MEMORY_FRACTION
+
+__all__ = ["config_options", "with_flags"]
 
 logger = logging.getLogger("moe_jax")
 
 MODEL_FLAGS = ("layout", "exchange", "kernels", "dtype", "quantize", "random_weights", "num_layers", "num_slots")
-NESTED_FLAGS = {
-    "kv_cache_tokens": ("kv_cache", "max_tokens"),
-    "kv_cache_manager": ("kv_cache", "manager"),
-    "num_slots": ("load_balancer", "num_slots"),
-    "layer_updates_per_iter": ("load_balancer", "layer_updates_per_iter"),
-    "prefill_address": ("disaggregation", "addresses"),
-}
+_SMALLER = "Use a smaller cache, batch or length, or more devices."
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,14 +51,20 @@ def run(main: Callable[[], None]) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would ask for torch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    _quiet_failed_saves()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model writes characters that a locale may lack.
     try:
+        compile_cache.enable()
         main()
+        print(end="", flush=True)
     except MoEJaxError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        _refuse(error)
+    except MemoryError:
+        _refuse(MoEJaxError(f"There is not enough memory. {_SMALLER}"))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if re.search("RESOURCE_EXHAUSTED|out of memory", str(error), re.IGNORECASE):
+            _refuse(MoEJaxError(f"There is not enough memory ({str(error).splitlines()[0]}). {_SMALLER}"))
         if not jax.distributed.is_initialized() or not re.search("gloo|nccl|coordination", str(error), re.IGNORECASE):
             raise
         print(
@@ -75,11 +76,36 @@ def run(main: Callable[[], None]) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         sys.exit(141)
+    except OSError as error:  # Such as a full disk under stdout.
+        _refuse(MoEJaxError(f"Cannot use {error.filename or 'the output'}: {error.strerror or error}."))
     finally:
         gc.freeze()  # Python would otherwise walk every object once more on its way out.
     sys.exit(0)
+
+
+def _quiet_failed_saves() -> None:
+    """orbax logs a fault before it raises it, and the writes that were under way then find their event loop gone."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda fault: None if str(fault.exc_value) == "Event loop is closed" else report(fault)
+
+
+def _refuse(error: MoEJaxError) -> NoReturn:
+    with contextlib.suppress(OSError):
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    try:
+        print(end="", flush=True)
+    except OSError:
+        _drop_output()
+    sys.exit(2)
+
+
+def _drop_output() -> None:
+    """Python would try once more to write what is buffered, and report the failure."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def add_model_flags(parser: Parser) -> None:
@@ -108,40 +134,17 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
     group.add_argument("--adapter", metavar="FOLDER", help="the --output of python -m moe_jax.finetune")
     group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
     group.add_argument("--kv-cache-manager", metavar="NAME", help="auto, v1, v2")
+    group.add_argument("--host-cache-size", metavar="SIZE", help="host memory for evicted pages, such as 64GiB")
+    group.add_argument("--disk-cache-size", metavar="SIZE", help="disk for the pages that host memory evicts")
+    group.add_argument("--disk-cache-path", metavar="FOLDER", help="on that disk")
     for flag, text in {
         "--layer-updates-per-iter": "layers to rebalance after each step (0)",
         "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens})",
         "--max-batch-size": f"sequences at once on each rank ({defaults.max_batch_size})",
+        "--max-seq-len": "the longest prompt and completion together (what fits)",
         "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens})",
     }.items():
         group.add_argument(flag, type=int, metavar="N", help=text)
-
-
-def config_options(args: argparse.Namespace) -> dict[str, Any]:
-    """`LLM`'s options, from `--config`."""
-    if (name := args.config) is None:
-        return {}
-    path = Path(os.path.expanduser(name))
-    if not os.path.exists(path) and not name.endswith((".yaml", ".yml")) and len(path.parts) < 2:
-        check_choice("recipe", name, recipes())
-        path = recipes()[name]
-    options = read_yaml(path)
-    try:
-        check_option_names(options)
-    except MoEJaxError as error:
-        raise MoEJaxError(f"{name}: {error}") from None
-    return options
-
-
-def with_flags(options: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    options = options | {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
-    for flag, (section, name) in NESTED_FLAGS.items():
-        if (value := getattr(args, flag, None)) is not None:
-            given = options.get(section)
-            given = read_balancer(given) if section == "load_balancer" else given
-            given = given.model_dump(exclude_unset=True) if isinstance(given, Options) else given or {}
-            options[section] = given | {name: value} if isinstance(given, dict) else given
-    return options
 
 
 def table(title: str, first: str, *numeric: str) -> Table:

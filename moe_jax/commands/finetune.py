@@ -2,48 +2,70 @@
 
 import argparse
 import contextlib
-import json
+import datetime
+import math
 import os
+import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import optax
 import pydantic
+from flax import nnx
 
 from moe_jax import train
-from moe_jax.checkpoint.export import check_vacant
+from moe_jax.checkpoint import steps
+from moe_jax.checkpoint.export import check_exportable
 from moe_jax.checkpoint.load import load
 from moe_jax.commands import cli
+from moe_jax.commands.chat_flags import add_chat_flags
+from moe_jax.commands.finetune_data import DataRecord, read_data, show_data
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine.setup import Setup, prepare
-from moe_jax.engine.tokenizer import Tokenizer
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import write_atomically
+from moe_jax.files import as_path
 from moe_jax.models.lora import TARGETS
+from moe_jax.moe.runtime import DTYPES
 from moe_jax.options import Count, Natural, Options, Real
 from moe_jax.progress import track
+from moe_jax.quant.packed import Packed
 from moe_jax.sharding import hosts
-from moe_jax.train.data import Rows, read_rows
+from moe_jax.train.log import LossLog
+from moe_jax.train.packing import Dataset
 from moe_jax.train.step import TrainConfig, Weight
+
+_DATA_DIGEST = "the data's digest"
 
 
 class _Recipe(Options):
     """What decides the losses, and so may not change when a run resumes."""
 
-    steps: Count = pydantic.Field(100, description="updates in all")
-    batch_size: Count = pydantic.Field(4, description="rows in each update, over all devices")
+    steps: Count = pydantic.Field(100, le=10**9, description="updates in all")
+    batch_size: Count = pydantic.Field(4, le=2**20, description="rows in each update, over all devices")
     seq_len: Annotated[Count, pydantic.Field(ge=2)] = pydantic.Field(256, description="tokens in a row")
     learning_rate: Annotated[Real, pydantic.Field(gt=0)] | None = pydantic.Field(
         None, description="the peak: 2e-4 for LoRA, else 2e-5"
     )
     weight_decay: Weight = pydantic.Field(0.0, description="AdamW's")
-    lora_rank: Natural = pydantic.Field(8, description="0 trains every weight")
+    lora_rank: Natural = pydantic.Field(8, le=2**14, description="0 trains every weight")
     eval_fraction: Annotated[Real, pydantic.Field(ge=0, lt=1)] = pydantic.Field(
         0.1, description="held out, from the file's end"
     )
-    seed: Natural = pydantic.Field(0, description="for the adapters and the order of the rows")
+    seed: Natural = pydantic.Field(0, lt=2**63, description="for the adapters and the order of the rows")
+
+    @property
+    def peak_rate(self) -> float:
+        return self.learning_rate or (2e-4 if self.lora_rank else 2e-5)
+
+
+class _Last(NamedTuple):
+    """The checkpoint that a run goes on from."""
+
+    step: int
+    settings: dict[str, Any]
+    data: DataRecord
 
 
 def _parser() -> cli.Parser:
@@ -51,15 +73,22 @@ def _parser() -> cli.Parser:
         prog="python -m moe_jax.finetune", description="Fine-tune a model with AdamW, by default with LoRA."
     )
     parser.add_argument(
-        "--data", type=Path, required=True, metavar="FILE", help="text, or .jsonl rows of text, messages or token_ids"
+        "--data",
+        type=as_path,
+        required=True,
+        metavar="FILE",
+        help="text, or .jsonl rows of text, messages or token_ids",
     )
-    parser.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="for checkpoints and loss.jsonl")
+    parser.add_argument(
+        "--output", type=as_path, required=True, metavar="FOLDER", help="for checkpoints and loss.jsonl"
+    )
     parser.add_argument(
         "--resume", action="store_true", help="go on from the last checkpoint in --output, if there is one"
     )
     parser.add_argument(
-        "--export", type=Path, metavar="FOLDER", help="also write the result as Hugging Face safetensors"
+        "--export", type=as_path, metavar="FOLDER", help="also write the result as Hugging Face safetensors"
     )
+    parser.add_argument("--export-dtype", choices=DTYPES, help="of those weights (--dtype); float32 rounds nothing")
     parser.add_argument(
         "--save-every", type=int, default=50, metavar="N", help="steps between evaluating and saving (50)"
     )
@@ -80,6 +109,7 @@ def _parser() -> cli.Parser:
         "--no-remat", dest="remat", action="store_false", help="keep activations: faster, in more memory"
     )
     parser.set_defaults(clip_norm=1)
+    add_chat_flags(parser)
     cli.add_model_flags(parser)
     add_profile_flag(parser)
     add_host_flags(parser)
@@ -90,15 +120,61 @@ def _given(args: argparse.Namespace, names: Any) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
-def _split(args: argparse.Namespace, setup: Setup, recipe: _Recipe) -> tuple[Rows, Rows]:
-    config = setup.source.config
-    if recipe.seq_len > config.max_positions:
-        raise MoEJaxError(f"--seq-len {recipe.seq_len} is more than the model's context of {config.max_positions}.")
-    rows = read_rows(args.data, Tokenizer(setup.source.folder), config.vocab_size, recipe.seq_len)
-    kept = rows.size - (max(1, round(rows.size * recipe.eval_fraction)) if recipe.eval_fraction else 0)
-    if kept < 1:
-        raise MoEJaxError(f"{args.data} fills only {rows.size} row(s). Lower --seq-len, or give --eval-fraction 0.")
-    return rows.take(slice(kept)), rows.take(slice(kept, None))
+def _check_export(args: argparse.Namespace, setup: Setup) -> None:
+    check_exportable(setup.source.folder, args.export)
+    export, output = (Path(os.path.realpath(path)) for path in (args.export, args.output))
+    is_step = export.parent == output and (export.name.isdecimal() or export.name == "loss.jsonl")
+    if output.is_relative_to(export) or is_step:
+        raise MoEJaxError(f"--export {args.export} is where the run itself is written. Name another folder.")
+
+
+def _last_checkpoint(args: argparse.Namespace) -> _Last | None:
+    if (
+        not args.output.is_dir()
+        or (step := (run := train.Checkpoints(args.output, read_only=True)).latest_step) is None
+    ):
+        return None
+    if not args.resume:
+        raise MoEJaxError(f"{args.output} already has step {step}. Add --resume to go on, or name a new folder.")
+    if not (extra := run.extra(step)).keys() >= {"settings", "position"}:
+        raise MoEJaxError(f"{args.output} was not written by this command, so it cannot resume. Name a new folder.")
+    settings, saved = extra["settings"], datetime.date.fromtimestamp(run.saved_at(step))
+    data = extra.get("data") or {"packing": 1, "date": saved, "digest": settings.get(_DATA_DIGEST)}
+    return _Last(step, settings, DataRecord(**data))
+
+
+def _settings(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: TrainConfig) -> dict[str, Any]:
+    """All that decides the losses, but for the data and for rounding."""
+    identity = setup.identity()
+    identity["the weights' digest"] = identity.pop("weights' digest")
+    targets = {"lora_targets": sorted(set(args.lora_targets)) if recipe.lora_rank else None}
+    return dict(recipe) | targets | config.model_dump(exclude={"remat", "rebalance_every"}) | identity
+
+
+def _check_unchanged(stored: dict[str, Any], present: dict[str, Any]) -> None:
+    """Only what both have is compared, since an earlier release stored less."""
+
+    def in_effect(settings: dict[str, Any]) -> dict[str, Any]:
+        recipe = _Recipe(**{name: value for name, value in settings.items() if name in _Recipe.model_fields})
+        has_routing_loss = settings.get("balance_loss") or settings.get("z_loss")
+        changes = {"learning_rate": recipe.peak_rate} | ({} if has_routing_loss else {"accumulate": None})
+        return {name: value for name, value in (settings | changes).items() if name in stored and name in present}
+
+    if difference := hosts.first_difference(in_effect(stored), in_effect(present)):
+        raise MoEJaxError("This run cannot resume that one: {} was {}, and is now {}.".format(*difference))
+
+
+def _check_folder(
+    args: argparse.Namespace, recipe: _Recipe, checkpoints: train.Checkpoints, last: _Last | None
+) -> None:
+    """Nothing of the user's may be where this run will write."""
+    done = last.step if last else 0
+    if (checkpoints.latest_step or 0) != done:
+        raise MoEJaxError(f"Another run has just written {args.output}.")
+    for step in (int(name) for name in os.listdir(args.output) if name.isdecimal()):
+        if done < step <= recipe.steps and (step % args.save_every == 0 or step == recipe.steps):
+            steps.check_free(args.output, step)
+    LossLog(args.output / "loss.jsonl").rows_until(done)
 
 
 def _trainer(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: TrainConfig) -> train.Trainer:
@@ -107,31 +183,40 @@ def _trainer(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: Tr
     model = load(args.model, **options)
     if recipe.lora_rank:
         train.add_lora(model, recipe.lora_rank, targets=args.lora_targets, seed=recipe.seed)
-    peak = recipe.learning_rate or (2e-4 if recipe.lora_rank else 2e-5)
+    peak = recipe.peak_rate
     schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, recipe.steps // 10, recipe.steps, peak / 10)
     return train.Trainer(model, optax.adamw(schedule, weight_decay=recipe.weight_decay), **dict(config))
 
 
-class _Log:
-    """`loss.jsonl`. What a killed run wrote after its last checkpoint is dropped, since those steps run again."""
+def _show_weights(trainer: train.Trainer) -> None:
+    def count(variables: nnx.State) -> int:
+        return sum(math.prod(variable.get_value().shape) for _, variable in nnx.to_flat_state(variables))
 
-    def __init__(self, path: Path, step: int) -> None:
-        self._path = path if jax.process_index() == 0 else Path(os.devnull)
-        lines = self._path.read_bytes().split(b"\n")[:-1] if step and self._path.exists() else []
-        if jax.process_index() == 0:
-            write_atomically(path, b"".join(line + b"\n" for line in lines if json.loads(line)["step"] <= step))
-
-    def add(self, **row: float) -> None:
-        with open(self._path, "a") as file:
-            file.write(json.dumps(row) + "\n")
+    trained = count(nnx.state(trainer.model, trainer.optimizer.wrt))
+    frozen = count(nnx.state(trainer.model, nnx.Any(nnx.Param, _is_packed))) - trained
+    why = ", since packed weights cannot be trained" if frozen and trainer.model.lora is None else ""
+    cli.logger.info("%s weights are trained, and %s are frozen%s.", f"{trained:,}", f"{frozen:,}", why)
 
 
-def _evaluate(trainer: train.Trainer, held_out: Rows, size: int, log: _Log) -> None:
+def _is_packed(path: Any, variable: nnx.Variable) -> bool:
+    return isinstance(variable.get_value(), Packed)
+
+
+def _evaluate(trainer: train.Trainer, held_out: Dataset, size: int, log: LossLog) -> None:
     sums = [trainer.evaluate(**batch._asdict()) for batch in held_out.batches(size)]
     if count := sum(count for _, count in sums):
         log.add(step=trainer.steps, eval_loss=(loss := sum(total for total, _ in sums) / count))
         if jax.process_index() == 0:
             print(f"step {trainer.steps}: held-out loss {loss:.4f}", flush=True)
+
+
+def _generate_flags(args: argparse.Namespace) -> str:
+    words = ["--model", args.model, "--adapter", str(args.output)] + ["--random-weights"] * bool(args.random_weights)
+    for name, value in _given(
+        args, ("dtype", "quantize", "num_layers", "chat_template", "chat_template_kwargs")
+    ).items():
+        words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join(words)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -140,45 +225,41 @@ def main(argv: list[str] | None = None) -> None:
     config = TrainConfig(**_given(args, TrainConfig.model_fields))
     if args.save_every < 1 or recipe.batch_size % config.accumulate:
         raise MoEJaxError("--save-every must be at least 1, and --accumulate must divide --batch-size.")
+
+    # Everything is checked before any weights are read.
     setup = prepare(args.model, _given(args, cli.MODEL_FLAGS))
-    rows, held_out = _split(args, setup, recipe)
     if args.export:
-        check_vacant(args.export)
+        _check_export(args, setup)
+    last, settings = _last_checkpoint(args), _settings(args, setup, recipe, config)
+    stored = last.settings if last else {}
+    _check_unchanged(stored, settings)
+    data = read_data(args, setup.source, recipe.seq_len, recipe.eval_fraction, last and last.data)
+    settings[_DATA_DIGEST] = data.record.digest
+    _check_unchanged(stored, settings)
     provide_devices(setup.runtime.layout.num_devices, args)
-    settings = (
-        dict(recipe) | config.model_dump(exclude={"remat", "rebalance_every"}) | {"the data's digest": rows.digest()}
-    )
-    settings |= {"the weights' digest": setup.description()["weights' digest"]}
-    hosts.require_same(settings | {"layout": str(setup.runtime.layout)})
+    hosts.require_same(settings | {"layout": str(setup.runtime.layout), "the last step": last and last.step})
 
     with train.Checkpoints(args.output) as checkpoints, contextlib.ExitStack() as stack:
-        if (last := checkpoints.latest_step) is not None:
-            if not args.resume:
-                raise MoEJaxError(
-                    f"{args.output} already has step {last}. Add --resume to go on, or name a new folder."
-                )
-            if difference := hosts.first_difference(checkpoints.extra().get("settings", {}), settings):
-                raise MoEJaxError("This run cannot resume that one: {} was {}, and is now {}.".format(*difference))
+        checkpoints.start_writing()
+        hosts.on_first(lambda: _check_folder(args, recipe, checkpoints, last))
+        show_data(data)
         trainer = _trainer(args, setup, recipe, config)
-        cli.logger.info(
-            "%s Training on %d rows, with %d held out.",
-            describe_devices(setup.runtime),
-            rows.size,
-            held_out.size,
-        )
-        position = 0 if last is None else checkpoints.restore(trainer.model, trainer.optimizer)["position"]
-        log = _Log(args.output / "loss.jsonl", trainer.steps)
+        cli.logger.info(describe_devices(setup.runtime))
+        _show_weights(trainer)
+        position = checkpoints.restore(trainer.model, trainer.optimizer)["position"] if last else 0
+        log = LossLog(args.output / "loss.jsonl")
+        hosts.on_first(lambda: log.rewind(last.step if last else 0))
         if last is None:
-            _evaluate(trainer, held_out, recipe.batch_size, log)
+            _evaluate(trainer, data.held_out, recipe.batch_size, log)
         stack.enter_context(profiled(args.profile))
         for step in track(range(trainer.steps + 1, recipe.steps + 1), "Training", True):
-            log.add(
-                step=step, **trainer.step(**rows.shuffled_batch(position, recipe.batch_size, recipe.seed)._asdict())
-            )
+            batch = data.training.shuffled_batch(position, recipe.batch_size, recipe.seed)
+            log.add(step=step, **trainer.step(**batch._asdict()))
             position += recipe.batch_size
             if step % args.save_every == 0 or step == recipe.steps:
-                _evaluate(trainer, held_out, recipe.batch_size, log)
-                checkpoints.save(step, trainer.model, trainer.optimizer, {"position": position, "settings": settings})
+                _evaluate(trainer, data.held_out, recipe.batch_size, log)
+                extra = {"position": position, "settings": settings, "data": data.record.model_dump(mode="json")}
+                checkpoints.save(step, trainer.model, trainer.optimizer, extra)
     if args.export:
-        train.export(trainer.model, args.export, dtype=trainer.model.runtime.dtype)
-    cli.logger.info("Done. Generate with --model %s --adapter %s", args.model, args.output)
+        train.export(trainer.model, args.export, dtype=args.export_dtype or trainer.model.runtime.dtype)
+    cli.logger.info("Done. Generate with %s", _generate_flags(args))

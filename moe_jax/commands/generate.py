@@ -3,17 +3,21 @@
 import argparse
 import contextlib
 import dataclasses
+import datetime
 import json
 import logging
 import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from moe_jax.balance.files import check_no_statistics
 from moe_jax.commands import cli
+from moe_jax.commands.chat_flags import add_chat_flags, chat_reader
+from moe_jax.commands.config_file import config_options, print_config, with_flags
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine import jobs
@@ -24,10 +28,10 @@ from moe_jax.engine.outputs import RequestOutput
 from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.prompts import Prompt, PromptReader
 from moe_jax.engine.requests import require_same_prompts
-from moe_jax.engine.setup import LOAD_DEFAULTS, Job, Setup, prepare
+from moe_jax.engine.results import Results
+from moe_jax.engine.setup import Job, Setup, prepare
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import decode_text, read_text
-from moe_jax.options import flatten
+from moe_jax.files import as_path, read_json_lines, read_lines
 
 _SHOWN = ("prompt", "prompt_token_ids", "num_cached_tokens")
 
@@ -41,12 +45,13 @@ def _parser() -> cli.Parser:
     one_of.add_argument(
         "--prompt-ids", action="append", metavar="IDS", help="token ids, such as 1,5,9; may be repeated"
     )
-    one_of.add_argument("--input", type=Path, metavar="JSONL", help="a batch job: rows with an id and a prompt")
-    prompts.add_argument("--output", type=Path, metavar="JSONL", help="where a batch job appends its results")
+    one_of.add_argument("--input", type=as_path, metavar="JSONL", help="a batch job: rows with an id and a prompt")
+    prompts.add_argument("--output", type=as_path, metavar="JSONL", help="where a batch job appends its results")
     prompts.add_argument("--resume", action="store_true", help="skip the ids that --output already has")
     prompts.add_argument("--raw", action="store_true", help="continue the text as it is, not as a chat turn")
-    prompts.add_argument("--system", metavar="TEXT", help="a system message before each chat turn")
+    prompts.add_argument("--system", metavar="TEXT", help="a system message for each chat that has none")
     prompts.add_argument("--json", action="store_true", help="print one line of JSON for each prompt")
+    add_chat_flags(parser)
     cli.add_engine_flags(parser, EngineConfig())
     parser.add_argument(
         "--autotune", action="store_true", default=None, help="tune the kernels first, if they are not yet"
@@ -55,7 +60,9 @@ def _parser() -> cli.Parser:
     parser.add_argument(
         "--prefill-address", action="append", metavar="HOST:PORT", help="of a prefill instance; may be repeated"
     )
-    parser.add_argument("--record-statistics", type=Path, metavar="FOLDER", help="write the experts' token counts here")
+    parser.add_argument(
+        "--record-statistics", type=as_path, metavar="FOLDER", help="write the experts' token counts here"
+    )
     parser.add_argument("--record-steps", type=_parse_steps, default=range(1000), metavar="A-B", help="(0-1000)")
     add_profile_flag(parser)
     add_host_flags(parser)
@@ -71,6 +78,9 @@ def _parser() -> cli.Parser:
         "--logprobs", type=int, metavar="N", help="with --json or --output: report the N likeliest too"
     )
     sampling.add_argument("--ignore-eos", action="store_true")
+    sampling.add_argument(
+        "--keep-special-tokens", dest="skip_special_tokens", action="store_false", help="leave them in the text"
+    )
     return parser
 
 
@@ -79,12 +89,9 @@ def _read_texts(args: argparse.Namespace) -> list[str]:
         return args.prompt
     if args.prompt_file is None and (sys.stdin is None or sys.stdin.isatty()):
         raise MoEJaxError("There is no prompt. Give --prompt TEXT or --prompt-file FILE, or pipe prompts in.")
-    if args.prompt_file in (None, "-"):
-        origin, text = "stdin", decode_text(sys.stdin.buffer.read(), "stdin")
-    else:
-        origin, text = args.prompt_file, read_text(Path(args.prompt_file))
-    if not (lines := [line for line in text.split("\n") if line.strip()]):
-        raise MoEJaxError(f"There is no prompt in {origin}. Put one on each line, or give --prompt TEXT.")
+    path = None if args.prompt_file in (None, "-") else as_path(args.prompt_file)
+    if not (lines := [line for _, line in read_lines(path)]):
+        raise MoEJaxError(f"There is no prompt in {path or 'stdin'}. Put one on each line, or give --prompt TEXT.")
     return lines
 
 
@@ -137,32 +144,33 @@ def _generate(llm: LLM, prompts: list[Prompt], args: argparse.Namespace, has_tex
     sys.stdout.flush()
 
 
-def _print_config(setup: Setup, args: argparse.Namespace) -> None:
-    """Lines of YAML with dotted names, each with the source of its value."""
-    flags = flatten(cli.with_flags({}, args)).keys()
-    loading = (
-        LOAD_DEFAULTS
-        | setup.load_options
-        | {name: getattr(setup.runtime, name) for name in ("layout", "dtype", "param_dtype")}
-    )
-    origins = {name: "user" if name in setup.load_options else "library" for name in loading} | setup.origins
-    origins |= {name: "model" for name in ("dtype", "param_dtype") if setup.load_options.get(name, "auto") == "auto"}
-    for name, value in (loading | flatten(setup.config.model_dump())).items():
-        by_flag = name in flags or name.partition(".")[0] in flags
-        origin = ("flag" if by_flag else "--config") if origins[name] == "user" else origins[name]
-        if name != "progress":
-            print(f"{name}: {json.dumps(value, default=str)}  # {origin}")
-
-
 def _check_flags(args: argparse.Namespace) -> None:
     if (args.input is None) != (args.output is None) or (args.resume and args.input is None):
         raise MoEJaxError("A batch job needs both --input and --output, and only a batch job can --resume.")
-    if args.input and args.input.resolve() == args.output.resolve():
+    if args.input and os.path.realpath(args.input) == os.path.realpath(args.output):
         raise MoEJaxError(f"--output must not be the input file, {args.input}.")
     if args.system is not None and (args.raw or args.prompt_ids):
         raise MoEJaxError("--system is part of a chat, so it cannot go with --raw or --prompt-ids.")
-    if args.record_statistics:
-        check_no_statistics(args.record_statistics)
+    if (args.chat_template or args.chat_template_kwargs) and (args.prompt_ids or (args.raw and not args.input)):
+        raise MoEJaxError("The chat template's flags cannot go with --raw or --prompt-ids.")
+
+
+def _statistics_folder(args: argparse.Namespace) -> Path | None:
+    """A job that goes on keeps the statistics of its first part."""
+    try:
+        if args.record_statistics:
+            check_no_statistics(args.record_statistics)
+    except MoEJaxError:
+        if not args.resume:
+            raise
+        cli.logger.warning("%s has statistics already, so no more are recorded.", args.record_statistics)
+        return None
+    return args.record_statistics
+
+
+def _shared_settings(setup: Setup, reader: PromptReader) -> dict[str, Any]:
+    date = {"date": str(reader.chat.date)} if reader.chat.used_date else {}
+    return setup.identity() | {"end tokens": sorted(reader.tokenizer.eos_ids)} | date
 
 
 def _parse_steps(text: str) -> range:
@@ -174,38 +182,47 @@ def _parse_steps(text: str) -> range:
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     given = {name: value for name in SamplingParams.model_fields if (value := getattr(args, name, None)) is not None}
-    params, options = SamplingParams(**given), cli.with_flags(cli.config_options(args), args)
+    params, options = SamplingParams(**given), with_flags(config_options(args), args)
 
     # Everything that the user typed is checked before any weights are read.
     _check_flags(args)
+    statistics = _statistics_folder(args)
     setup = prepare(args.model, options)
     if args.print_config:
-        _print_config(setup, args)
+        print_config(setup, args)
         return
     reader = setup.reader()
-    rows = jobs.read_rows(args.input, reader, params, args.system, raw=args.raw) if args.input else {}
+    today = datetime.date.today() if args.input else None
+    reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, today))
+    lines = list(read_json_lines(args.input)) if args.input else []
+    rows = jobs.RowReader(reader, params, args.system, args.raw).read(lines, args.input)
     prompts = list(rows.values()) or _encode(args, reader, params)
     provide_devices(devices_needed(setup, options), args)
     require_same_prompts(prompts)
-    if not setup.config.kv_cache.model_fields_set & {"max_tokens", "free_gpu_memory_fraction"}:
-        options["kv_cache"] = options.get("kv_cache", {}) | {"max_tokens": _cache_tokens(prompts, setup.config)}
 
     with contextlib.ExitStack() as stack:
         if jax.process_index():  # The first host speaks for all.
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
         if rows:
-            results = stack.enter_context(jobs.open_results(args.output, rows, resume=args.resume))
-            cli.logger.info("%d of %d rows are left to do.", len(rows) - len(results.done), len(rows))
-            if len(results.done) == len(rows):
+            results = Results(args.output, stack, resume=args.resume)
+            if (date := results.date) not in (None, today):
+                reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, date))
+                rows = jobs.RowReader(reader, params, args.system, args.raw).read(lines, args.input)
+            left = jobs.rows_left(rows, results, settings := _shared_settings(setup, reader))
+            cli.logger.info("%d of %d rows are left to do.", len(left), len(rows))
+            if not (prompts := list(left.values())):
                 return
+        if not setup.config.kv_cache.model_fields_set & {"max_tokens", "free_gpu_memory_fraction"}:
+            size = {"max_tokens": _cache_tokens(list(rows.values()) or prompts, setup.config)}
+            options["kv_cache"] = options.get("kv_cache", {}) | size
         llm = LLM(Job(args.model, reader, prompts), **{"progress": True, **options})
         cli.logger.info(describe_devices(setup.runtime))
         stack.enter_context(profiled(args.profile))
-        if args.record_statistics:
-            stack.enter_context(llm.record_statistics(args.record_statistics, args.record_steps))
+        if statistics:
+            stack.enter_context(llm.record_statistics(statistics, args.record_steps))
         if not rows:
             _generate(llm, prompts, args, reader.tokenizer.exists)
-        elif failed := jobs.run_job(llm, rows, results):
+        elif failed := jobs.run_job(llm, left, results, settings):
             cli.logger.warning("%d row(s) failed. Each has an 'error' in %s.", failed, args.output)
     stats = llm.stats()
     cli.logger.info(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from moe_jax.files import make_folder
+from moe_jax.files import as_path, make_folder
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def add_profile_flag(parser: argparse.ArgumentParser) -> None:
 
 def _folder(name: str) -> Path:
     """It is made at once, so that a bad name shows before the work is done."""
-    make_folder(folder := Path(name).expanduser())
+    make_folder(folder := as_path(name))
     return folder
 
 

@@ -8,7 +8,22 @@ from pydantic import Field
 
 from moe_jax.balance.config import BalancerConfig, read_balancer
 from moe_jax.errors import MoEJaxError
+from moe_jax.files import as_path
 from moe_jax.options import Count, Natural, Options, Real, flatten
+
+MAX_STEP_SIZE = 2**20
+
+
+def _in_bytes(size: Any) -> Any:
+    return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size)) if isinstance(size, str) else size
+
+
+def _as_folder(name: Any) -> Any:
+    return None if name is None else str(as_path(str(name) if type(name) is int else name))
+
+
+Bytes = Annotated[Natural, pydantic.BeforeValidator(_in_bytes)]
+StepSize = Annotated[Count, Field(le=MAX_STEP_SIZE)]
 
 
 class KVCacheConfig(Options):
@@ -22,19 +37,19 @@ class KVCacheConfig(Options):
         free_gpu_memory_fraction: Size the pool as this share of the memory that the weights leave free. If
             `max_tokens` is given too, the smaller wins.
         enable_block_reuse: Keep finished requests' pages, for later prompts that start the same way.
-        host_cache_size: Bytes of host memory for evicted pages. Only `v2` uses it.
+        host_cache_size: Bytes of host memory for evicted pages, or a size such as "64GiB". Only `v2` uses it.
         disk_cache_size: Bytes of disk for the pages that the host tier evicts. Only `v2` uses it.
         disk_cache_path: A folder on that disk. By default, the package's cache folder.
     """
 
     manager: Literal["auto", "v1", "v2"] = "v1"
-    tokens_per_block: Count = 32
+    tokens_per_block: StepSize = 32
     max_tokens: Count = 8192
     free_gpu_memory_fraction: Annotated[Real, Field(gt=0, lt=1)] | None = None
     enable_block_reuse: bool = True
-    host_cache_size: Natural = 2**30
-    disk_cache_size: Natural = 0
-    disk_cache_path: Annotated[str, pydantic.BeforeValidator(str)] | None = None
+    host_cache_size: Bytes = 2**30
+    disk_cache_size: Bytes = 0
+    disk_cache_path: Annotated[str | None, pydantic.BeforeValidator(_as_folder)] = None
 
 
 class DisaggregationConfig(Options):
@@ -45,7 +60,7 @@ class DisaggregationConfig(Options):
     max_tokens_in_buffer: The most prompt tokens that each instance may have on their way, or arrived and waiting.
     """
 
-    prefill: list[dict[str, Any]] = Field([])
+    prefill: list[dict[str, Any]] = Field([], max_length=1024)
     addresses: list[str] = Field([])
     timeout_seconds: Annotated[Real, Field(gt=0, le=10**6)] = 300.0
     max_tokens_in_buffer: Count = 32_768
@@ -61,8 +76,8 @@ class EngineConfig(Options):
     """
 
     kv_cache: KVCacheConfig = KVCacheConfig()
-    max_batch_size: Count = 64
-    max_num_tokens: Count = 512
+    max_batch_size: StepSize = 64
+    max_num_tokens: StepSize = 512
     max_seq_len: Count | None = None
     autotune: bool = False
     load_balancer: Annotated[BalancerConfig | None, pydantic.BeforeValidator(read_balancer)] = None

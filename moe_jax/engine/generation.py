@@ -1,16 +1,17 @@
 """One sample in progress: its random stream, its text, its routes, and when it ends."""
 
+import functools
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-from moe_jax.engine.detokenize import Detokenizer
 from moe_jax.engine.outputs import Completion, FinishReason, Logprob
 from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.sampler import Samples
 from moe_jax.engine.scheduler import Request
-from moe_jax.engine.tokenizer import Tokenizer
+from moe_jax.text.detokenize import Detokenizer
+from moe_jax.text.tokenizer import Tokenizer
 
 
 class Generation(Request):
@@ -38,7 +39,9 @@ class Generation(Request):
         self.pieces: list[str] = []
         self.logprobs: list[dict[int, Logprob]] = []
         self._stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else tokenizer.eos_ids)
-        self._text = Detokenizer(tokenizer.decode, prompt.ids, params.stop)
+        decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        skipped = tokenizer.special_tokens if params.skip_special_tokens else None
+        self._text = Detokenizer(decode, prompt.ids, params.stop, skipped)
 
     @property
     def generated(self) -> int:

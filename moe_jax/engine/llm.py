@@ -5,7 +5,6 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from moe_jax.checkpoint.copying import copy_weights
@@ -20,11 +19,11 @@ from moe_jax.engine.prompts import Params, Prompt, PromptReader
 from moe_jax.engine.requests import NOT_FINITE, Requests, output_of, require_same_prompts
 from moe_jax.engine.setup import Job, adopt, prepare
 from moe_jax.engine.stats import Stats
-from moe_jax.engine.tokenizer import Conversation
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName
+from moe_jax.files import PathName, as_path
 from moe_jax.models.decoder import Model
 from moe_jax.progress import progress_bar
+from moe_jax.text.conversation import Conversation, Tools
 
 type Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 
@@ -48,6 +47,7 @@ class LLM:
 
     Attributes:
         model: The model. A call that adds prompts uses its weights as they are then.
+        tokenizer: It has `encode(text)` and `decode(ids)`.
         config: The engine's options, with the model's defaults filled in.
     """
 
@@ -65,6 +65,7 @@ class LLM:
             )
         self._engine, self.model, self.config = engine, engine.model, engine.config
         self._reader = reader.for_engine(self.config)
+        self.tokenizer = reader.tokenizer
         self._requests = Requests(engine, self._reader)
         self._open: dict[str | int, list[Generation]] = {}
         self._finished: dict[str | int, None] = {}
@@ -80,9 +81,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools = None,
     ) -> list[RequestOutput]:
-        """Answer each conversation, a list of `{"role": ..., "content": ...}`, through the model's chat template."""
-        return self._complete(self._reader.chats(conversations, sampling_params, chat_template_kwargs))
+        """Answer each conversation, a list of `{"role": ..., "content": ...}`, through the model's chat template.
+
+        Args:
+            chat_template_kwargs: The template's own arguments; also `chat_template`, to replace it, and
+                `sanitize_control_tokens=False`, to let control tokens in the messages be read as such.
+            tools: JSON schemas in OpenAI's form, or Python functions.
+        """
+        return self._complete(self._reader.chats(conversations, sampling_params, chat_template_kwargs, tools))
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Iterator[Delta]:
         """`generate`, a token at a time. Closing or dropping the iterator cancels what is left."""
@@ -94,9 +102,10 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools = None,
     ) -> Iterator[Delta]:
         """`chat`, a token at a time."""
-        return self._stream(self._reader.chats(conversations, sampling_params, chat_template_kwargs))
+        return self._stream(self._reader.chats(conversations, sampling_params, chat_template_kwargs, tools))
 
     def add_request(
         self,
@@ -178,7 +187,11 @@ class LLM:
     @contextlib.contextmanager
     def record_statistics(self, folder: PathName, steps: range = range(1000)) -> Iterator[None]:
         """Count the experts' tokens in these steps of the block, and write them for `python -m moe_jax.balance`."""
-        recorder = self._engine.recorder = Recorder(self.model, Path(folder), steps)
+        if self._engine.recorder:
+            raise MoEJaxError("Statistics are being recorded already. End that block first.")
+        if self.config.disaggregation:
+            raise MoEJaxError("Statistics would leave out the prefill instances' steps. Record without disaggregation.")
+        recorder = self._engine.recorder = Recorder(self.model, as_path(folder), steps)
         try:
             yield
         finally:

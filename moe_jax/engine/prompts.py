@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from moe_jax.engine.cache.plan import seq_len_limit
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.engine.params import SamplingParams
-from moe_jax.engine.tokenizer import Tokenizer
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
+from moe_jax.text.chat import ChatReader
+from moe_jax.text.control import unescape
+from moe_jax.text.conversation import TEXT_ONLY, Tools
+from moe_jax.text.tokenizer import WINDOW, Tokenizer
 
 type Params = SamplingParams | Sequence[SamplingParams] | None
-
-_TEXT_ONLY = "Only text is supported: the vision part of a model such as Kimi-K2.5 is not loaded."
 
 
 class Prompt(NamedTuple):
@@ -27,83 +28,109 @@ class Prompt(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PromptReader:
-    tokenizer: Tokenizer
+    chat: ChatReader
     model: ModelConfig
     max_seq_len: int
     limited_by: str
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.chat.tokenizer
 
     @classmethod
     def open(cls, folder: Path | None, model: ModelConfig, engine: EngineConfig) -> "PromptReader":
         """A pool that is sized from free memory sets no limit until `for_engine` is told its size."""
         if engine.kv_cache.free_gpu_memory_fraction and "max_tokens" not in engine.kv_cache.model_fields_set:
             engine = EngineConfig(kv_cache=KVCacheConfig(max_tokens=model.max_positions)).over(engine)
-        return cls(Tokenizer(folder), model, *seq_len_limit(model, engine))
+        return cls(ChatReader(Tokenizer(folder)), model, *seq_len_limit(model, engine))
 
     def for_engine(self, engine: EngineConfig) -> "PromptReader":
-        return PromptReader(self.tokenizer, self.model, *seq_len_limit(self.model, engine))
+        return PromptReader(self.chat, self.model, *seq_len_limit(self.model, engine))
 
     def single(self, prompt: Any, params: SamplingParams | None) -> Prompt:
         """A string, token ids or a conversation."""
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        return (self.chats([prompt], params, None) if is_chat else self.completions([prompt], params))[0]
+        return (self.chats([prompt], params) if is_chat else self.completions([prompt], params))[0]
 
-    def turns(self, texts: Sequence[str], params: Params, system: str | None) -> list[Prompt]:
+    def turns(
+        self, texts: Sequence[str], params: Params, system: str | None, template_kwargs: Any = None, tools: Tools = None
+    ) -> list[Prompt]:
         """Each text as a user's turn in a chat."""
         for index, text in enumerate(texts):
             if not text.strip():
                 raise MoEJaxError(f"Prompt {index} is empty. Give it some text.")
-        before = [] if system is None else [{"role": "system", "content": system}]
-        chats = self.chats([[*before, {"role": "user", "content": text}] for text in texts], params, None)
+        conversations = [with_system([{"role": "user", "content": text}], system) for text in texts]
+        chats = self.chats(conversations, params, template_kwargs, tools)
         return [chat._replace(text=text) for chat, text in zip(chats, texts, strict=True)]
 
     def completions(self, prompts: Any, params: Params) -> list[Prompt]:
         """One prompt or several, each a string or token ids."""
-        several = _as_list(prompts, "prompts")
-        if isinstance(prompts, str) or (several and isinstance(several[0], Integral)):
-            several = [prompts if isinstance(prompts, str) else several]
-        return [self._prompt(i, *pair) for i, pair in enumerate(zip(several, _each(params, len(several)), strict=True))]
+        several = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
+        several = [several] if several and isinstance(several[0], Integral) else several
+        pairs = enumerate(zip(several, _each(params, len(several)), strict=True))
+        return [self._completion(f"Prompt {index}", *pair) for index, pair in pairs]
 
-    def chats(self, conversations: Any, params: Params, template_kwargs: Mapping[str, Any] | None) -> list[Prompt]:
+    def chats(
+        self, conversations: Any, params: Params, template_kwargs: Any = None, tools: Tools = None
+    ) -> list[Prompt]:
         """One conversation or several, each a list of messages."""
         several = _as_list(conversations, "conversations")
         several = [several] if several and isinstance(several[0], Mapping) else several
-        for i, conversation in enumerate(several):
-            check_conversation(f"Conversation {i}", conversation)
-        texts = [self.tokenizer.render_chat(conversation, template_kwargs or {}) for conversation in several]
-        pairs = zip(texts, _each(params, len(texts)), strict=True)
-        return [self._prompt(i, *pair, templated=True) for i, pair in enumerate(pairs)]
+        prompts = []
+        for index, (conversation, own) in enumerate(zip(several, _each(params, len(several)), strict=True)):
+            chat, name = (
+                self.chat.read(f"Conversation {index}", conversation, tools, template_kwargs),
+                f"Prompt {index}",
+            )
+            text = chat.prompt()
+            prompts.append(self._checked(name, unescape(text), self._within_limit(name, chat.encode(text)), own))
+        return prompts
 
-    def _prompt(self, index: int, prompt: Any, params: SamplingParams, *, templated: bool = False) -> Prompt:
-        text = prompt if isinstance(prompt, str) else None
-        name = f"Prompt {index}" + (f" ({text[:30]!r}{'...' * (len(text) > 30)})" if text and not templated else "")
-        if text and any("\ud800" <= character <= "\udfff" for character in text):
-            raise MoEJaxError(f"{name} is not valid Unicode text.")
-        # A template writes its own special tokens.
-        ids = self.tokenizer.encode(text, add_special_tokens=not templated) if text else _as_list(prompt, name)
+    def _completion(self, name: str, prompt: Any, params: SamplingParams) -> Prompt:
+        if not isinstance(prompt, str) or not prompt:
+            return self._checked(name, None, self._within_limit(name, [_as_list(prompt, name)]), params)
+        name += f" ({prompt[:30]!r}{'...' * (len(prompt) > 30)})"
+        pieces = self.tokenizer.encode_pieces([prompt]) if len(prompt) > WINDOW else [self.tokenizer.encode(prompt)]
+        return self._checked(name, prompt, self._within_limit(name, pieces), params)
+
+    def _within_limit(self, name: str, pieces: Iterable[list[int]]) -> list[int]:
+        """The rest of a prompt that is too long is never tokenised."""
+        ids: list[int] = []
+        for piece in pieces:
+            ids += piece
+            if len(ids) >= self.max_seq_len:
+                raise MoEJaxError(
+                    f"{name} is too long: it has {len(ids)} tokens or more, and at most {self.max_seq_len - 1} leave "
+                    f"room for an answer. The limit comes from {self.limited_by}."
+                )
+        return ids
+
+    def _checked(self, name: str, text: str | None, ids: list[int], params: SamplingParams) -> Prompt:
         if not ids:
             raise MoEJaxError(f"{name} is empty. Give it at least one token.")
-        if len(ids) >= self.max_seq_len:
-            raise MoEJaxError(
-                f"{name} is too long: it has {len(ids)} tokens, and at most {self.max_seq_len - 1} leave room for an "
-                f"answer. The limit comes from {self.limited_by}."
-            )
         vocab = self.model.vocab_size
         for what, tokens in ((name, ids), ("stop_token_ids", params.stop_token_ids)):
             for token in tokens:
                 if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < vocab:
                     raise MoEJaxError(f"{what} holds {token!r}, but token ids are from 0 to {vocab - 1}.")
         if not self.tokenizer.media_ids.isdisjoint(ids):
-            raise MoEJaxError(f"{name} holds the placeholder token of an image. {_TEXT_ONLY}")
+            raise MoEJaxError(f"{name} holds the placeholder token of an image. {TEXT_ONLY}")
         if params.stop:
             self.tokenizer.require("A stop string")
         longest = min(len(ids) + (params.max_tokens or self.max_seq_len), self.max_seq_len)
         return Prompt(text, [int(token) for token in ids], params, longest)
 
 
+def with_system(messages: list[Any], system: str | None) -> list[Any]:
+    """A conversation that starts with a system message of its own keeps that one."""
+    has_own = messages and isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer")
+    return messages if system is None or has_own else [{"role": "system", "content": system}, *messages]
+
+
 def _as_list(values: Any, name: str) -> list[Any]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, Mapping) and "multi_modal_data" in values:
-        raise MoEJaxError(f"{name} has multi_modal_data, such as an image. {_TEXT_ONLY}")
+        raise MoEJaxError(f"{name} has multi_modal_data, such as an image. {TEXT_ONLY}")
     if not isinstance(values, Iterable) or isinstance(values, Mapping | bytes):
         raise MoEJaxError(f"{name} must be a string or a list, not a {type(values).__name__}.")
     return list(values)
@@ -117,18 +144,3 @@ def _each(params: Params, count: int) -> Sequence[SamplingParams]:
     if len(params) != count:
         raise MoEJaxError(f"There are {len(params)} SamplingParams for {count} prompts. Give one for all, or one each.")
     return params
-
-
-def check_conversation(name: str, conversation: Any) -> None:
-    if not (
-        isinstance(conversation, list | tuple)
-        and all(isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in conversation)
-    ):
-        raise MoEJaxError(f"{name} must be a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
-    for content in (message.get("content") for message in conversation):
-        for part in content if isinstance(content, list | tuple) else [content]:
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            if kind not in ("text", "str", "NoneType"):
-                raise MoEJaxError(f"{name} has content of type {kind!r}. {_TEXT_ONLY}")
-    if not any(message.get("content") for message in conversation):
-        raise MoEJaxError(f"{name} is empty. Give it a message with some content.")

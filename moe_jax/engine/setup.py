@@ -1,7 +1,9 @@
 """From `LLM`'s options to an engine. All that can be checked is checked before any weights are read."""
 
 import dataclasses
+import hashlib
 import inspect
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +12,11 @@ import jax
 from moe_jax.checkpoint.load import RUNTIME_OPTIONS, Loader, load, make_runtime
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import fingerprint
+from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.engine.ahead import compiling
 from moe_jax.engine.cache.pages import free_bytes, page_bytes
 from moe_jax.engine.cache.plan import plan_cache
+from moe_jax.engine.cache.spilling import check_tiers
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.engine.core import Engine
 from moe_jax.engine.prompts import Prompt, PromptReader
@@ -55,9 +59,20 @@ class Setup(NamedTuple):
             LOAD_DEFAULTS | self.load_options | {"dtype": self.runtime.dtype, "param_dtype": self.runtime.param_dtype}
         )
         values = flatten(dataclasses.asdict(self.source.config)) | {name: options.get(name) for name in _MODEL_OPTIONS}
-        values["adapter"] = bool(values["adapter"])
+        adapter = self.load_options.get("adapter")
+        values["adapter"] = None if adapter is None else Checkpoints(adapter, read_only=True).digest()
         values["weights' digest"] = None if options["random_weights"] else fingerprint(self.source)
         return {name: str(value) for name, value in values.items()}
+
+    def identity(self) -> dict[str, str]:
+        """`description` in short, to be stored with results. Later releases must give the same."""
+        description, config = self.description(), self.source.config
+        shown = {name: description[name] for name in ("weights' digest", *_MODEL_OPTIONS) if name != "random_weights"}
+        fields = json.dumps(
+            _given_fields(config) | {"max_positions": None, "num_layers": None}, default=str, sort_keys=True
+        )
+        digest = hashlib.sha256(fields.encode()).hexdigest()[:12]
+        return shown | {"num_layers": str(config.num_layers), "config's digest": digest}
 
     def start(self, prompts: Sequence[Prompt] = ()) -> Engine:
         """The first steps for `prompts` are compiled while the weights are read, where nothing later alters them."""
@@ -66,6 +81,7 @@ class Setup(NamedTuple):
             hosts.require_same(_describe_run(self.runtime, config))
             hosts.require_same(self.description())
         loader = Loader(self.source, self.runtime, **{name: options[name] for name in _LOADER_OPTIONS})
+        check_tiers(config.kv_cache, page_bytes(loader.model, plan_cache(self.source.config, config)))
         if several_hosts or options["adapter"] or config.autotune or config.kv_cache.free_gpu_memory_fraction:
             prompts = ()
         lengths = [  # A prompt's later samples wait for the first one's pages, if it fills any.
@@ -77,6 +93,14 @@ class Setup(NamedTuple):
             engine = start_engine(loader.read(options["progress"]), config)
             hand_over(engine.runner)
         return engine
+
+
+def _given_fields(config: Any) -> Any:
+    """Without those at their defaults, so that a new field changes nothing."""
+    if not dataclasses.is_dataclass(config):
+        return config
+    values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
+    return {field.name: _given_fields(value) for field, value in values if value != field.default}
 
 
 class Job(NamedTuple):
@@ -114,7 +138,18 @@ def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[di
     inherited = {
         name: value for name, value in options.items() if name not in ("load_balancer", "num_slots", "disaggregation")
     }
-    return [inherited | own for own in split.prefill]
+    return [inherited | own | {"kv_cache": _inherited_cache(options, own)} for own in split.prefill]
+
+
+def _inherited_cache(decode: Mapping[str, Any], prefill: Mapping[str, Any]) -> dict[str, Any]:
+    """An instance's own choice of a manager, or of tiers, also replaces the inherited keys that would contradict it."""
+    given: list[Any] = [{"kv_cache": options.get("kv_cache") or {}} for options in (decode, prefill)]
+    inherited, own = (EngineConfig(**one).kv_cache.model_dump(exclude_unset=True) for one in given)
+    tiers = {"host_cache_size", "disk_cache_size", "disk_cache_path"}
+    dropped = tiers if own.get("manager") == "v1" else {"manager"} if any(map(own.get, tiers)) else set()
+    if own.get("disk_cache_size") == 0:
+        dropped |= {"disk_cache_path"}
+    return {name: value for name, value in inherited.items() if name not in dropped} | own
 
 
 def adopt(model: Model, options: Mapping[str, Any]) -> Engine:
@@ -128,6 +163,7 @@ def adopt(model: Model, options: Mapping[str, Any]) -> Engine:
             "disaggregation loads the model for each instance, so LLM needs its name, not a loaded model."
         )
     hosts.require_same(_describe_run(model.runtime, config))
+    check_tiers(config.kv_cache, page_bytes(model, plan_cache(model.config, config)))
     return start_engine(model, config)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -123,3 +123,16 @@ def require_same(description: Mapping[str, Any]) -> None:
         if difference := first_difference(first, other):
             name, ours, theirs = difference
             raise MoEJaxError(f"The hosts differ in {name}: process 0 has {ours}, and process {process} has {theirs}.")
+
+
+def on_first(work: Callable[[], Any]) -> Any:
+    """Run `work` on the first host, which alone writes files. Every host gets its JSON result or its error."""
+    result = fault = None
+    try:
+        result = work() if jax.process_index() == 0 else None
+    except MoEJaxError as error:
+        fault = str(error)
+    result, fault = gather([result, fault])[0]
+    if fault:
+        raise MoEJaxError(fault)
+    return result

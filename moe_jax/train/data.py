@@ -1,118 +1,100 @@
-"""A text or JSON Lines file as packed rows of tokens."""
+"""Reading a text or JSON Lines file, a piece at a time, as documents to train on."""
 
-import hashlib
-import os
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from moe_jax.engine.prompts import check_conversation
-from moe_jax.engine.tokenizer import Tokenizer
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import read_json_lines, read_text
+from moe_jax.files import read_json_lines, read_lines
+from moe_jax.text.chat import ChatReader
+from moe_jax.text.tokenizer import WINDOW, Tokenizer
+from moe_jax.text.turns import encode_turns
+from moe_jax.train.packing import Dataset, Documents, pack
 
-MAX_BYTES = 2**30  # The whole file is tokenised in memory.
+MAX_BYTES = 2**30  # The tokens are held in memory.
 
-type Document = tuple[list[int], list[bool]]  # Tokens, and which of them are to be predicted.
+type AddChat = Callable[[Documents, dict[str, Any]], None]
 
 
-class Rows(NamedTuple):
-    """`[rows, length]` each, named as `Trainer.step` takes them."""
+def read_dataset(path: Path, chat: ChatReader, vocab_size: int, length: int) -> Dataset:
+    """A conversation that is longer than a row keeps its start, so that no answer is trained without its question."""
 
-    input_ids: np.ndarray
-    loss_mask: np.ndarray
-    segment_ids: np.ndarray
-    positions: np.ndarray
+    def add_chat(documents: Documents, row: dict[str, Any]) -> None:
+        conversation = chat.read("'messages'", row["messages"], row.get("tools"), row.get("chat_template_kwargs"))
+        ids, targets, without_reasoning = encode_turns(conversation, chat.tokenizer)
+        _check_ids(ids, vocab_size)
+        counts = documents.counts
+        counts["without reasoning"] += without_reasoning
+        counts["longest conversation"] = max(counts["longest conversation"], len(ids))
+        counts["lost targets"] += sum(targets[length:])
+        if not any(targets[1:length]):
+            counts["conversations left out"] += 1
+            return
+        counts["conversations cut short"] += len(ids) > length
+        documents.add([ids[:length]], targets[:length])
 
-    @property
-    def size(self) -> int:
-        return len(self.input_ids)
-
-    def take(self, index: Any) -> "Rows":
-        return Rows._make(field[index] for field in self)
-
-    def digest(self) -> str:
-        return hashlib.sha256(b"".join(field.tobytes() for field in self)).hexdigest()[:12]
-
-    def shuffled_batch(self, position: int, size: int, seed: int) -> "Rows":
-        """Rows from `position` on, in an endless stream of shuffled epochs. It keeps no state, so a run can resume."""
-        epochs = range(position // self.size, (position + size - 1) // self.size + 1)
-        order = np.concatenate([np.random.default_rng([seed, epoch]).permutation(self.size) for epoch in epochs])
-        return self.take(order[position % self.size :][:size])
-
-    def batches(self, size: int) -> list["Rows"]:
-        """In order. The last is filled up with padding."""
-        padded = Rows._make(
-            np.pad(field, [(0, -self.size % size), (0, 0)], constant_values=-(field is self.segment_ids))
-            for field in self
+    documents = read_documents(path, chat.tokenizer, vocab_size, add_chat)
+    if not documents.ids:
+        raise MoEJaxError(
+            f"No conversation in {path} has an answer that starts within --seq-len {length}. The longest has "
+            f"{documents.counts['longest conversation']} tokens."
         )
-        return [padded.take(slice(start, start + size)) for start in range(0, self.size, size)]
+    edges = itertools.pairwise(itertools.chain(documents.starts, [len(documents.ids)]))
+    documents.counts["texts cut"] = sum(end - start > length for start, end in edges)
+    return pack(documents, length)
 
 
-def read_rows(path: Path, tokenizer: Tokenizer, vocab_size: int, length: int) -> Rows:
-    """A file that is not JSON Lines is one document, less its blank lines. Documents are packed end to end."""
+def read_documents(path: Path, tokenizer: Tokenizer, vocab_size: int, add_chat: AddChat) -> Documents:
+    """A file that is not JSON Lines is one document, less its blank lines."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise MoEJaxError(
             f"{path} is above the limit of {MAX_BYTES:,} bytes. Use moe_jax.train.Trainer with your own loader."
         )
-    documents = []
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        for line, row in read_json_lines(path):
-            try:
-                documents.append(_document(row, tokenizer, vocab_size))
-            except MoEJaxError as error:
-                raise MoEJaxError(f"{path}, line {line}: {error}") from None
-    elif text := "\n".join(line for line in read_text(path).split("\n") if line.strip()):
-        documents.append(_document({"text": text}, tokenizer, vocab_size))
-    else:
+    documents = Documents(vocab_size)
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        documents.add(_text_tokens(tokenizer.encode_pieces(_joined_lines(path)), tokenizer, vocab_size))
+        return documents
+    for line, row in read_json_lines(path):
+        try:
+            _add_row(documents, row, tokenizer, vocab_size, add_chat)
+        except MoEJaxError as error:
+            raise MoEJaxError(f"{path}, line {line}: {error}") from None
+    return documents
+
+
+def _joined_lines(path: Path) -> Iterator[str]:
+    separator = ""
+    for batch in itertools.batched((line for _, line in read_lines(path)), 256):
+        yield separator + "\n".join(batch)
+        separator = "\n"
+    if not separator:
         raise MoEJaxError(f"{path} has no text.")
-    columns = [
-        np.concatenate([ids for ids, _ in documents]),
-        np.concatenate([mask for _, mask in documents]),
-        np.repeat(np.arange(len(documents)), [len(ids) for ids, _ in documents]),
-    ]
-    ids, mask, segments = (
-        np.pad(column.astype(np.int32), (0, -len(column) % length), constant_values=fill).reshape(-1, length)
-        for column, fill in zip(columns, (0, 0, -1), strict=True)
-    )
-    starts = np.where(np.diff(segments, prepend=-2) != 0, np.arange(length), 0)
-    return Rows(ids, mask, segments, (np.arange(length) - np.maximum.accumulate(starts, 1)).astype(np.int32))
 
 
-def _document(row: dict[str, Any], tokenizer: Tokenizer, vocab_size: int) -> Document:
+def _add_row(documents: Documents, row: dict[str, Any], tokenizer: Tokenizer, vocab_size: int, chat: AddChat) -> None:
     if len(kinds := [kind for kind in ("text", "messages", "token_ids") if row.get(kind) is not None]) != 1:
         raise MoEJaxError("A row needs exactly one of 'text', 'messages' and 'token_ids'.")
-    if (value := row[kind := kinds[0]]) and kind == "messages":
-        return _chat(value, tokenizer)
-    if kind == "text" and isinstance(value, str) and value.strip():
-        value = [*tokenizer.encode(value), *tokenizer.document_end]
-    elif not (
-        kind == "token_ids"
-        and value
-        and isinstance(value, list)
-        and all(type(i) is int and 0 <= i < vocab_size for i in value)
-    ):
-        wanted = {"text": "text", "messages": "messages", "token_ids": f"ids from 0 to {vocab_size - 1}"}[kind]
-        raise MoEJaxError(f"{kind!r} must hold some {wanted}.")
-    return value, [True] * len(value)
+    match kinds[0], row[kinds[0]]:
+        case "messages", _:
+            chat(documents, row)
+        case "text", str(text) if text and not text.isspace():
+            pieces = tokenizer.encode_pieces([text]) if len(text) > WINDOW else [tokenizer.encode(text)]
+            documents.add(_text_tokens(pieces, tokenizer, vocab_size))
+        case "token_ids", list(ids) if ids and all(type(id) is int and 0 <= id < vocab_size for id in ids):
+            documents.add([ids])
+        case kind, _:
+            raise MoEJaxError(
+                f"{kind!r} must hold some {'text' if kind == 'text' else f'ids from 0 to {vocab_size - 1}'}."
+            )
 
 
-def _chat(messages: Any, tokenizer: Tokenizer) -> Document:
-    """Only the assistant's turns are predicted. Each is found by rendering the conversation up to it and through it."""
-    check_conversation("'messages'", messages)
+def _text_tokens(pieces: Iterable[list[int]], tokenizer: Tokenizer, vocab_size: int) -> Iterator[list[int]]:
+    for ids in itertools.chain(pieces, [tokenizer.document_end]):
+        _check_ids(ids, vocab_size)
+        yield ids
 
-    def encoded(count: int, prompt: bool) -> list[int]:
-        return tokenizer.encode(
-            tokenizer.render_chat(messages[:count], {"add_generation_prompt": prompt}), add_special_tokens=False
-        )
 
-    ids = encoded(len(messages), False)
-    mask = np.zeros(len(ids), bool)
-    for i, message in enumerate(messages):
-        if message["role"] == "assistant" and i:
-            start, end = (len(os.path.commonprefix([ids, part])) for part in (encoded(i, True), encoded(i + 1, False)))  # noqa: RUF071
-            mask[start:end] = True
-    if not mask.any():
-        raise MoEJaxError("'messages' has no assistant's answer to learn from.")
-    return ids, mask.tolist()
+def _check_ids(ids: list[int], vocab_size: int) -> None:
+    if (largest := max(ids, default=0)) >= vocab_size:
+        raise MoEJaxError(f"The tokenizer gave token {largest}, but the model's vocabulary has only {vocab_size}.")

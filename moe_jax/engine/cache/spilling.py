@@ -8,14 +8,25 @@ from moe_jax.engine.cache.pages import DeviceCache
 from moe_jax.engine.cache.tiers import Tiers
 from moe_jax.engine.config import KVCacheConfig
 from moe_jax.engine.stats import Stats
+from moe_jax.errors import MoEJaxError
 from moe_jax.files import cache_folder
 from moe_jax.sharding import hosts
+
+
+def check_tiers(config: KVCacheConfig, page_bytes: int) -> None:
+    """Other engines take these sizes in gigabytes."""
+    for name in ("host_cache_size", "disk_cache_size"):
+        if 0 < (size := getattr(config, name)) < page_bytes and name in config.model_fields_set:
+            raise MoEJaxError(
+                f"kv_cache.{name} = {size} bytes holds no page of {page_bytes:,} bytes. "
+                "Give a size such as '64GiB', or 0."
+            )
 
 
 def make_tiers(config: KVCacheConfig, page_bytes: int) -> Tiers | None:
     if config.manager == "v1" or max(config.host_cache_size, config.disk_cache_size) < page_bytes:
         return None
-    folder = Path(config.disk_cache_path).expanduser() if config.disk_cache_path else cache_folder()
+    folder = Path(config.disk_cache_path) if config.disk_cache_path else cache_folder()
     return Tiers(page_bytes, config.host_cache_size, config.disk_cache_size, folder)
 
 

@@ -29,14 +29,12 @@ def start_disaggregated(setup: Setup, options: Mapping[str, Any]) -> tuple[Engin
     assert split is not None
     setups = [] if split.addresses else _place(setup, options)
     remote = [RemoteInstance(address, setup.description(), split.timeout_seconds) for address in split.addresses]
-    fault = None
-    try:
-        for instance in remote if jax.process_index() == 0 else ():
+
+    def greet() -> None:
+        for instance in remote:
             instance.greet()
-    except MoEJaxError as error:
-        fault = str(error)
-    if fault := hosts.gather(fault)[0]:
-        raise MoEJaxError(fault)
+
+    hosts.on_first(greet)
     engine = setup.start()
     for instance in remote:
         instance.model = engine.model

@@ -1,0 +1,48 @@
+"""A run folder's step folders. Users keep their own files there too, so only what is recognised is ever deleted."""
+
+import contextlib
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import read_json
+
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_CONTENTS = {"arrays", "meta", "_CHECKPOINT_METADATA", "commit_success.txt"}
+
+
+def steps_in(folder: Path) -> list[int]:
+    """From the first to the last. A damaged one counts, so that reading it can say so."""
+    names = (name for name in (os.listdir(folder) if folder.is_dir() else ()) if re.fullmatch("0|[1-9][0-9]*", name))
+    return sorted(int(name) for name in names if all((folder / name / item).is_dir() for item in ("arrays", "meta")))
+
+
+def read_meta(step_folder: Path) -> dict[str, Any]:
+    return read_json(step_folder / "meta" / "metadata")
+
+
+def check_free(folder: Path, step: int) -> None:
+    if os.path.lexists(path := folder / str(step)):
+        raise MoEJaxError(
+            f"{path} is in the way of step {step}, and is not a checkpoint. Move it, or use a new folder."
+        )
+
+
+def remove_old(folder: Path, keep: int) -> None:
+    """A step that holds anything of the user's, or that is a link, stays."""
+    for path in (folder / str(step) for step in steps_in(folder)[:-keep]):
+        with contextlib.suppress(MoEJaxError):
+            is_ours = read_meta(path).keys() >= {"format_version", "lora", "shapes"}
+            if is_ours and not path.is_symlink() and _CONTENTS.issuperset(os.listdir(path)):
+                shutil.rmtree(path.rename(path.with_name(path.name + _UNFINISHED)))  # A reader sees all of it or none.
+
+
+def remove_unfinished(folder: Path) -> None:
+    """What a killed save, or a killed removal, left."""
+    for path in folder.glob(f"*{_UNFINISHED}"):
+        is_step = path.name.removesuffix(_UNFINISHED).isdecimal() and path.is_dir() and not path.is_symlink()
+        if is_step and _CONTENTS.issuperset(name.removesuffix(_UNFINISHED) for name in os.listdir(path)):
+            shutil.rmtree(path)

@@ -1,0 +1,20 @@
+"""Users' files: their paths, reading them however they were saved, and writing them whole or not at all."""
+
+from moe_jax.files.paths import PathName, as_path, cache_folder
+from moe_jax.files.reading import read_json, read_json_lines, read_lines, read_text, read_yaml
+from moe_jax.files.writing import check_writable, make_folder, write_atomically, writing
+
+__all__ = [
+    "PathName",
+    "as_path",
+    "cache_folder",
+    "check_writable",
+    "make_folder",
+    "read_json",
+    "read_json_lines",
+    "read_lines",
+    "read_text",
+    "read_yaml",
+    "write_atomically",
+    "writing",
+]

@@ -1,0 +1,185 @@
+"""Reading the text, JSON and YAML files that users write, in pieces and within limits."""
+
+import codecs
+import collections
+import contextlib
+import io
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ruamel import yaml
+
+from moe_jax.errors import MoEJaxError
+
+MAX_CHARACTERS = 2**28  # Of a file that is read whole, and of one line.
+MAX_YAML_CHARACTERS = 2**21
+MAX_YAML_VALUES = 500_000  # With each alias counted as all that it stands for.
+MAX_DEPTH = 64
+
+_PIECE = 2**16
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_pieces(path: Path | None) -> Iterator[str]:
+    """A file's text with Unix line ends, from UTF-8 or from UTF-16 with a byte-order mark. None is stdin."""
+    name, line = path or "stdin", 1
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if path is None else open(path, "rb") as file:
+            data = file.read(_PIECE)
+            encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+            # Bad bytes become surrogates, so that their line can be named.
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), True)
+            while True:
+                text = decoder.decode(data, final=not data)
+                if fault := _NOT_TEXT.search(text):
+                    line += text.count("\n", 0, fault.start())
+                    raise UnicodeError
+                yield text
+                if not data:
+                    return
+                line += text.count("\n")
+                data = file.read(_PIECE)
+    except UnicodeError:
+        raise MoEJaxError(f"{name} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise MoEJaxError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
+    text = io.StringIO()
+    for piece in read_pieces(path):
+        text.write(piece)
+        if text.tell() > limit:
+            raise MoEJaxError(f"{path} is above the limit of {limit:,} characters.")
+    return text.getvalue()
+
+
+def read_lines(path: Path | None) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
+    for number, line in enumerate(_split_lines(path), 1):
+        if (line := line.lstrip("\ufeff")) and not line.isspace():  # Files joined end to end have a mark at each start.
+            yield number, line
+
+
+def _split_lines(path: Path | None) -> Iterator[str]:
+    unfinished: list[str] = []
+    for piece in read_pieces(path):
+        *ended, rest = piece.split("\n")
+        for end in ended:
+            line, unfinished = "".join([*unfinished, end]), []
+            yield line
+        unfinished.append(rest)
+        if sum(map(len, unfinished)) > MAX_CHARACTERS:
+            raise MoEJaxError(f"{path or 'stdin'} has a line above the limit of {MAX_CHARACTERS:,} characters.")
+    yield "".join(unfinished)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return json_object(read_text(path), str(path), allow_repeats=True)
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object. Blank lines are passed over."""
+    number = 0
+    for number, line in read_lines(path):
+        yield number, json_object(line.strip(), f"{path}, line {number}")
+    if not number:
+        raise MoEJaxError(f"{path} has no rows.")
+
+
+def json_object(text: str, place: str, *, allow_repeats: bool = False) -> dict[str, Any]:
+    try:
+        value = json.loads(text, object_pairs_hook=None if allow_repeats else _without_repeats)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
+        raise MoEJaxError(f"{place} is not valid JSON: {error.msg.removesuffix(' at')} at {where}.") from None
+    except ValueError as error:
+        raise MoEJaxError(f"{place} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise _too_deep(place) from None
+    if not isinstance(value, dict):
+        raise MoEJaxError(f"{place} must be a JSON object, not a {type(value).__name__}.")
+    check_depth(place, value)
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(row := dict(pairs)) < len(pairs):
+        ((name, _),) = collections.Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"{name!r} is given twice")
+    return row
+
+
+def check_depth(name: str, value: Any) -> None:
+    """Whatever walks lists and dicts by recursion is safe after this."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        if not (level := [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]):
+            return
+    raise _too_deep(name)
+
+
+def _too_deep(name: object) -> MoEJaxError:
+    return MoEJaxError(f"{name} is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+
+
+class _Constructor(yaml.SafeConstructor):
+    """YAML 1.2 has no dates: 2025-12-01 is text, such as a folder's name."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """YAML 1.2, in which 0512 is 512, 1e9 is a number and `no` is a word."""
+    text, reader = read_text(path, MAX_YAML_CHARACTERS), yaml.YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    try:
+        with warnings.catch_warnings(action="ignore", category=yaml.error.YAMLWarning):
+            if (root := reader.compose(text)) is None:
+                return {}
+        _check_nodes(path, root)
+        value = reader.constructor.construct_document(root)
+    except yaml.error.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise MoEJaxError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:  # Such as `!!int x`.
+        raise MoEJaxError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    if not isinstance(value, dict | None):
+        raise MoEJaxError(f"{path} must hold lines of the form 'name: value', not a {type(value).__name__}.")
+    return value or {}
+
+
+def _check_nodes(path: Path, root: yaml.Node) -> None:
+    """A few lines of aliases can stand for billions of values, so they are counted before any value is made."""
+    level, count = [root], 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[yaml.Node] = []
+        for node in level:
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(node)
+                below += (half for pair in node.value for half in pair)
+            elif isinstance(node, yaml.SequenceNode):
+                below += node.value
+            if count + len(below) > MAX_YAML_VALUES:
+                raise MoEJaxError(f"{path} has more than {MAX_YAML_VALUES:,} values, with its aliases written out.")
+        if not below:
+            return
+        level, count = below, count + len(below)
+    raise _too_deep(path)
+
+
+def _check_keys(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
+        if key.value in seen:
+            raise yaml.error.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+        seen.add(key.value)

@@ -1,0 +1,70 @@
+"""Writing files so that a kill or a full disk leaves what was there."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from moe_jax.errors import MoEJaxError
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Report the block's failure to write as the user's to put right."""
+    try:
+        yield
+    except BrokenPipeError:  # The reader has gone, which the commands treat as a normal end.
+        raise
+    except OSError as error:
+        raise MoEJaxError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        Path(os.path.realpath(folder)).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MoEJaxError(f"Cannot make the folder {folder}: {error.strerror}.") from None
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before the work is done, a place where nothing new can be made. It makes nothing that stays."""
+    with writing(path):
+        nearest = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device or an open descriptor, none of which can be replaced or read back."""
+    names_descriptor = os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"))
+    return names_descriptor or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader, or a writer that is killed, leaves the old contents or the new, never a part.
+
+    A symlink's target is written. A file that exists keeps its permissions, and a new one gets the umask's.
+    """
+    with writing(path):
+        if is_stream(path):
+            with open(path, "ab") as stream:
+                stream.write(data)
+            return
+        target = Path(os.path.realpath(path))
+        make_folder(target.parent)
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        temporary = target.with_name(f".moe_jax.{uuid.uuid4().hex}")
+        try:
+            with open(temporary, "wb") as file:
+                if target.exists():
+                    shutil.copymode(target, temporary)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)

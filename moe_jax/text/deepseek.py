@@ -1,0 +1,24 @@
+"""The chat template that DeepSeek-V3.2's checkpoint lacks."""
+
+import ast
+from pathlib import Path
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import read_text
+
+TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")
+
+
+def tools_preamble(folder: Path) -> str | None:
+    """The instructions that come before a list of tools, from the checkpoint's code, which is parsed and not run."""
+    if not (path := folder / "encoding" / "encoding_dsv32.py").exists():
+        return None
+    try:
+        statements = ast.parse(read_text(path)).body
+    except SyntaxError as error:
+        raise MoEJaxError(f"{path} is damaged: {error}.") from None
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name("TOOLS_SYSTEM_TEMPLATE")], ast.Constant(str(text))):
+                return text
+    return None

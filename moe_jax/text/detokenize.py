@@ -1,0 +1,76 @@
+"""Turning tokens into text as they arrive, without ever sending text that a later token would take back."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT = 4  # Tokens that are kept: a token's leading space, or the start of its character, can be in those before it.
+_MAX_WINDOW = 16
+
+
+class Detokenizer:
+    """Holds back a character until its last byte, and text for as long as it could be the start of a stop string.
+
+    Args:
+        skipped: The tokens that `decode` leaves out, with their text. A stop string that names one still sees it.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        skipped: Mapping[int, str] | None = None,
+    ) -> None:
+        self._decode, self._stops = decode, list(stops)
+        # In the held text, a lone surrogate stands for such a token, since no decoded text has one.
+        named = {id: name for stop in stops for id, name in (skipped or {}).items() if name in stop}
+        self._stand_ins = {id: chr(0xD800 + index) for index, id in enumerate(named)}
+        self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
+        for stop in stops if named else ():
+            for id, name in named.items():
+                stop = stop.replace(name, self._stand_ins[id])
+            self._stops.append(stop)
+        context = list(prompt[-_CONTEXT:])
+        self._window = [] if decode(context).endswith(_INCOMPLETE) else context
+        self._settled = len(self._window)  # Tokens at the window's start that are there only as context.
+        self._read = len(decode(self._window))  # Characters of its text already taken.
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        """The text that this token makes certain."""
+        self._held += self._stand_ins.get(token) or self._new_text(token)
+        return self._release().translate(self._without_stand_ins)
+
+    def flush(self) -> str:
+        """What is still held when the sample ends, with U+FFFD for a character that was cut short."""
+        rest = "" if self.stopped else self._held + self._decode(self._window)[self._read :]
+        return rest.translate(self._without_stand_ins)
+
+    def _new_text(self, token: int) -> str:
+        """The window stays short, so each token takes the same time."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(_INCOMPLETE)
+        new, self._read = whole[self._read :], max(self._read, len(whole))
+        if new and whole == text:  # At a character's end, so older tokens can go.
+            self._window = self._window[self._settled :]
+            self._settled, self._read = len(self._window), len(self._decode(self._window))
+        elif not new and not self._decode([token, token]):  # It has no text. One alone might be a stripped space.
+            self._window.pop()
+        elif len(self._window) > _MAX_WINDOW:  # In a run of invalid bytes, only the last can still be a character.
+            new += text[self._read : -1]
+            pending = int(len(text) > self._read)
+            self._window = self._window[-_CONTEXT:]
+            self._settled, self._read = 0, len(self._decode(self._window)) - pending
+        return new
+
+    def _release(self) -> str:
+        held = self._held
+        # The stop string that is completed first wins, however the text was cut into tokens.
+        if found := [(start + len(stop), start) for stop in self._stops if (start := held.find(stop)) >= 0]:
+            self.stopped = True
+            return held[: min(found)[1]]
+        safe = next((i for i in range(len(held)) if any(s.startswith(held[i:]) for s in self._stops)), len(held))
+        self._held = held[safe:]
+        return held[:safe]

@@ -1,0 +1,139 @@
+"""A checkpoint's tokenizer and end-of-sequence tokens."""
+
+import bisect
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import read_json, read_text
+from moe_jax.text import deepseek
+from moe_jax.text.vocabulary import Located, TransformersVocabulary, Vocabulary
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+# Tokenizers take hundreds of bytes a character, so a long text goes through a window of this many characters.
+WINDOW = 2**16
+_MARGIN = 1024  # How far a character is taken to affect the tokens before it.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    """transformers' tokenizer for a folder. A checkpoint may have none; it then takes ids, and its text is empty.
+
+    Args:
+        **options: For `AutoTokenizer.from_pretrained`.
+    """
+
+    def __init__(self, folder: Path | None, **options: Any) -> None:
+        self.folder, self._vocabulary = folder, None
+        if folder and any((folder / name).exists() for name in _FILES):
+            self._vocabulary = _load(folder, options)
+            renderer, config = self._vocabulary.renderer, self._config("config.json")
+            if not renderer.chat_template and config.get("model_type") == "deepseek_v32":
+                renderer.chat_template = read_text(deepseek.TEMPLATE)
+
+    @property
+    def exists(self) -> bool:
+        return self._vocabulary is not None
+
+    def require(self, purpose: str) -> Vocabulary:
+        if self._vocabulary is None:
+            raise MoEJaxError(f"{purpose} needs a tokenizer, and this model has no {_FILES[0]}. Use token ids.")
+        return self._vocabulary
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        check_unicode(text)
+        return self.require("A text prompt").encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """The tokens that `encode` gives for the pieces joined, some at a time, in memory that does not grow."""
+        plain, framed = self.encode("a", add_special_tokens=False), self.encode("a")
+        before = next(i for i in range(len(framed) + 1) if framed[i : i + len(plain)] == plain)
+        yield framed[:before]
+        yield from encode_windows(self.require("Text").locate, pieces)
+        yield framed[before + len(plain) :]
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self._vocabulary.decode(ids, skip_special_tokens=skip_special_tokens) if self._vocabulary else ""
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self._vocabulary.added if self._vocabulary else {}
+        return {token.id: name for name, token in added.items() if token.special}
+
+    @functools.cached_property
+    def eos_ids(self) -> frozenset[int]:
+        """Checkpoints name them in three places, which often differ. All of them count."""
+        return self._configured("eos_token_id").union(self._vocabulary.eos_ids if self._vocabulary else ())
+
+    @property
+    def document_end(self) -> list[int]:
+        """The token that ends a text in training, if there is one."""
+        return self.require("Text").eos_ids[:1]
+
+    @functools.cached_property
+    def media_ids(self) -> frozenset[int]:
+        """The tokens that a multimodal model would replace with an image."""
+        return self._configured("media_placeholder_token_id")
+
+    def _config(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if self.folder and (self.folder / name).exists() else {}
+
+    def _configured(self, field: str) -> frozenset[int]:
+        found = frozenset[int]()
+        for name in ("config.json", "generation_config.json"):
+            fields = self._config(name)
+            for section in (fields, fields.get("text_config")):
+                if isinstance(section, dict):
+                    found |= _as_ids(section.get(field), f"{self.folder}/{name}: {field}")
+        return found
+
+
+def check_unicode(text: str) -> None:
+    if found := _SURROGATE.search(text):
+        raise MoEJaxError(f"The text is not valid Unicode: it has half of a surrogate pair, {found[0]}.")
+
+
+def encode_windows(locate: Callable[[str], Located], pieces: Iterable[str]) -> Iterator[list[int]]:
+    """Each window starts with the end of the one before. It is cut there only if both give that end the same tokens."""
+    window, sent, size = "", 0, WINDOW  # `sent` of the window's tokens came out with the window before.
+    for piece in pieces:
+        check_unicode(piece)
+        for start in range(0, len(piece), WINDOW):
+            window += piece[start : start + WINDOW]
+            if len(window) < size:
+                continue
+            ids, ends = locate(window)
+            first, settled = (bisect.bisect(ends, len(window) - margin) for margin in (2 * _MARGIN, _MARGIN))
+            rest = window[ends[first - 1] :] if first else window
+            again, unsettled = locate(rest).ids, ids[settled:]
+            if first and unsettled and settled >= sent and again[-len(unsettled) :] == unsettled:
+                yield ids[sent:settled]
+                window, sent, size = rest, len(again) - len(unsettled), WINDOW
+            else:
+                size = len(window) * 5 // 4
+    yield locate(window).ids[sent:]
+
+
+def _as_ids(value: Any, name: str) -> frozenset[int]:
+    ids = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
+    if not all(type(token) is int for token in ids):
+        raise MoEJaxError(f"{name} must be an id or a list of ids, not {value!r}.")
+    return frozenset(ids)
+
+
+def is_kimi(folder: Path) -> bool:
+    return (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists()
+
+
+def _load(folder: Path, options: dict[str, Any]) -> Vocabulary:
+    try:
+        if is_kimi(folder):
+            from moe_jax.text.kimi import KimiVocabulary
+
+            return KimiVocabulary(folder)
+        return TransformersVocabulary(folder, **options)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        raise MoEJaxError(f"Cannot read the tokenizer in {folder}: {' '.join(str(error).split())[:300]}") from None

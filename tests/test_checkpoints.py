@@ -1,0 +1,97 @@
+"""`train.Checkpoints`: whose files it touches, and what it refuses."""
+
+import os
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import moe_jax
+from moe_jax import MoEJaxError, train
+from tests.helpers import GRANITE, arrays
+
+
+@pytest.fixture(scope="module")
+def model():
+    train.add_lora(model := moe_jax.load(GRANITE, num_layers=1), 2, targets="attention")
+    return model
+
+
+def visible(folder):
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def test_only_its_own_old_steps_are_deleted(model, tmp_path):
+    for name in ("1/notes", "9/notes", "01/arrays", "2.orbax-checkpoint-tmp/notes", "3.orbax-checkpoint-tmp/arrays"):
+        (tmp_path / name).mkdir(parents=True)
+    with train.Checkpoints(tmp_path, keep=1) as checkpoints:
+        checkpoints.save(4, model)
+        checkpoints.extra()
+        (tmp_path / "4/notes").write_text("The best so far.")
+        checkpoints.save(np.int64(5), model)
+        checkpoints.save(6, model)
+        with pytest.raises(MoEJaxError, match="9 is in the way"):
+            checkpoints.save(9, model)
+    assert visible(tmp_path) == ["01", "1", "2.orbax-checkpoint-tmp", "4", "6", "9"]
+
+
+def test_one_writes_and_a_reader_follows_it(model, tmp_path, caplog):
+    reader, second = train.Checkpoints(tmp_path, read_only=True), train.Checkpoints(tmp_path)
+    with train.Checkpoints(tmp_path, keep=1) as writer:
+        for step in (1, 2):
+            writer.save(step, model, None, {"position": np.int64(step), "loss": np.ones(2)})
+            assert writer.extra() == reader.restore(model) == {"position": step, "loss": [1, 1]}
+        with pytest.raises(MoEJaxError, match="Another run is writing"):
+            second.save(3, model)
+        with pytest.raises(MoEJaxError, match="read_only"):
+            reader.save(3, model)
+    with second:
+        second.save(3, model)
+    assert (reader.latest_step, caplog.text) == (3, "")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"step": 3.0}, "step must be a whole number"),
+        ({"step": -1}, "step must be a whole number"),
+        ({"extra": {"a": object()}}, "extra must be a mapping of JSON data"),
+        ({"model": nnx.Module()}, "takes a model from moe_jax.load"),
+        ({"optimizer": "adam"}, "must be an nnx.Optimizer"),
+    ],
+)
+def test_a_save_that_could_not_be_read_back_is_refused_at_once(model, tmp_path, change, message):
+    with pytest.raises(MoEJaxError, match=message):
+        train.Checkpoints(tmp_path).save(**{"step": 1, "model": model} | change)
+    assert visible(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["sweep[a]/run", "a\\b", "gs://bucket/run"])
+def test_a_folder_that_orbax_could_not_read_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(MoEJaxError, match="orbax cannot read|is a URL"):
+        train.Checkpoints(name)
+    assert visible(tmp_path) == []
+
+
+def test_a_full_disk_costs_only_that_save(model, tmp_path, full_disk):
+    with train.Checkpoints(tmp_path, keep=1) as checkpoints:
+        checkpoints.save(1, model, None, {"n": 1})
+        checkpoints.extra()
+        with full_disk(1000), pytest.raises(MoEJaxError, match="Cannot save step 2 .* File too large"):
+            checkpoints.save(2, model) or checkpoints.extra()
+        assert (visible(tmp_path), checkpoints.restore(model)) == (["1"], {"n": 1})
+        checkpoints.save(2, model)
+    assert visible(tmp_path) == ["2"]
+
+
+def test_a_restore_that_fails_leaves_the_model_as_it_was(model, tmp_path):
+    with train.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, model)
+    (tmp_path / "1/arrays/manifest.ocdbt").write_text("Torn")
+    for layers, message in ((2, "another model"), (1, "damaged")):
+        before = arrays(other := moe_jax.load(GRANITE, num_layers=layers))
+        with pytest.raises(MoEJaxError, match=message):
+            checkpoints.restore(other)
+        assert other.lora is None
+        np.testing.assert_equal(arrays(other), before)

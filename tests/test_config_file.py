@@ -1,0 +1,93 @@
+"""`--config`, the flags over it, and `--print-config`."""
+
+import argparse
+
+import pytest
+
+import moe_jax
+from moe_jax import MoEJaxError, generate
+from moe_jax.catalog import recipes
+from moe_jax.commands.config_file import config_options, with_flags
+from moe_jax.engine.setup import prefill_options, prepare
+from tests.helpers import GRANITE
+
+
+@pytest.fixture
+def printed(capsys, tmp_path):
+    def printed(text, *flags):
+        (tmp_path / "config.yaml").write_text(text)
+        generate.main(["--model", "kimi-k2.5", "--config", str(tmp_path / "config.yaml"), "--print-config", *flags])
+        return capsys.readouterr().out
+
+    return printed
+
+
+def values(text):
+    return [line.rpartition("  # ")[0] for line in text.splitlines()]
+
+
+def test_print_config_names_each_values_source(printed):
+    assert {
+        'kv_cache.manager: "v2"  # model',
+        "kv_cache.tokens_per_block: 32  # library",
+        "kv_cache.max_tokens: 65536  # --config",
+        "max_batch_size: 64  # flag",
+    } <= set(printed(recipes()["kimi-k2.5-dep16"].read_text(), "--max-batch-size", "64").splitlines())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "kv_cache: {manager: v1, free_gpu_memory_fraction: 0.5}\nlayout: {dp: 2, ep: 4}\nrandom_weights: yes",
+        f"num_layers: 2\nload_balancer: {{num_slots: 384, initial_global_assignments: {{1: {list(range(384))}}}}}",
+        recipes()["ctx2_gen1_dep16"].read_text(),
+    ],
+    ids=range(4),
+)
+def test_what_it_prints_reads_back_as_the_same_settings(printed, text):
+    assert values(printed(first := printed(text))) == values(first)
+
+
+def test_sizes_have_units_and_paths_are_beside_the_file(printed, tmp_path):
+    (tmp_path / "mine.yaml").write_text("num_slots: 0384")
+    text = "load_balancer: mine.yaml\nkv_cache: {host_cache_size: 1e9, disk_cache_path: no}"
+    assert {
+        "load_balancer.num_slots: 384",
+        "kv_cache.host_cache_size: 1000000000",
+        f"kv_cache.disk_cache_size: {64 * 2**30}",
+        'kv_cache.disk_cache_path: "no"',
+    } <= set(values(printed(text, "--disk-cache-size", "64GiB")))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kv_cache: {1: 2}", "Unknown option '1'"),
+        ("layout: {1: 2}", "1"),
+        ("adapter: 5", "put it in quotes"),
+        ("kv_cache: {host_cache_size: lots}", "Invalid host_cache_size 'lots'"),
+        ("kv_cache: 5\nkv_cache.manager: v1", "and so is kv_cache as a whole"),
+        ("max_batch_size: 1000000000000", "less than or equal to 1048576"),
+    ],
+)
+def test_a_bad_value_is_named(printed, text, message):
+    with pytest.raises(MoEJaxError, match=message):
+        printed(text)
+
+
+def test_a_tier_that_holds_no_page_is_refused():
+    with pytest.raises(MoEJaxError, match="host_cache_size = 64 bytes holds no page of [0-9,]+ bytes"):
+        moe_jax.LLM(GRANITE, kv_cache={"host_cache_size": 64})
+
+
+def test_prefill_instances_inherit_cache_keys_and_flags_override_theirs(tmp_path):
+    (tmp_path / "split.yaml").write_text(
+        "kv_cache: {tokens_per_block: 8, host_cache_size: 1GiB}\n"
+        "disaggregation: {prefill: [{layout: tep2, max_batch_size: 2, kv_cache: {max_tokens: 64, manager: v1}}]}"
+    )
+    args = argparse.Namespace(config=str(tmp_path / "split.yaml"), kv_cache_tokens=96, max_batch_size=3, layout="dep4")
+    options = with_flags(config_options(args), args)
+    (own,) = prefill_options(options, prepare(GRANITE, options).config)
+    assert (own["layout"], own["max_batch_size"]) == ("tep2", 3)
+    assert own["kv_cache"] == {"tokens_per_block": 8, "max_tokens": 96, "manager": "v1"}
