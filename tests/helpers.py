@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -107,6 +108,17 @@ def run(*command, status=0, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == status, result.stderr[-3000:]
     return result
+
+
+def then_ctrl_c(function):
+    """The function, with a real SIGINT just as it returns."""
+
+    def interrupted(*args, **options):
+        result = function(*args, **options)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    return interrupted
 
 
 def tokens_of(outputs):

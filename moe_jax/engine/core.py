@@ -1,10 +1,7 @@
 """The engine's loop: schedule a step, launch it, and read the results of the one before."""
 
-import contextlib
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +19,7 @@ from moe_jax.engine.runner import Flight, Runner
 from moe_jax.engine.scheduler import Scheduler, Work
 from moe_jax.engine.stats import Stats
 from moe_jax.models.decoder import Model
+from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.progress import track
 from moe_jax.tune import autotune
 
@@ -76,8 +74,9 @@ class Engine:
         if self.scheduler.managers[0].tiers:
             cache.write([{-1: own[0]} for own in cache.read(nowhere)()])
         if self.balancer:
-            self.balancer.warm_up()
-            self.runner.read_weights()
+            with uninterrupted():  # The move consumes weights that the runner holds.
+                self.balancer.warm_up()
+                self.runner.read_weights()
 
     def add(self, samples: Sequence[Generation]) -> None:
         """The samples of one prompt."""
@@ -93,7 +92,7 @@ class Engine:
         return needed - hit >= (self.config.kv_cache.tokens_per_block if hit else 1)
 
     def remove(self, generation: Generation) -> None:
-        with _uninterrupted():
+        with uninterrupted():
             self.unfinished.pop(generation, None)
             self.scheduler.remove(generation)
             generation.handoff = None
@@ -104,7 +103,7 @@ class Engine:
             with StepTraceAnnotation("step", step_num=self.stats.steps):
                 self._step()
         except BaseException:  # An interrupt too: a step may have consumed the cache, or a move the weights.
-            with _uninterrupted():
+            with uninterrupted():
                 self.runner.read_weights()
                 self.restart()
             raise
@@ -159,7 +158,7 @@ class Engine:
         with TraceAnnotation("wait"):
             samples, routes = jax.device_get((flight.samples, flight.routes))
         stats = self.stats
-        with _uninterrupted(), TraceAnnotation("accept_tokens"):
+        with uninterrupted(), TraceAnnotation("accept_tokens"):
             stats.steps += 1
             for (generation, start, length, draws), row, first in flight.work:
                 if routes is not None and generation.params.routed_experts:  # Its pages may outlive it.
@@ -186,25 +185,7 @@ class Engine:
     def _rebalance(self, balancer: Balancer, counts: Any) -> None:
         with TraceAnnotation("rebalance"):
             if plan := balancer.after_step(counts):
-                with _uninterrupted():
+                with uninterrupted():
                     self.stats.slots_moved += (moved := balancer.move(plan))
                     if moved:
                         self.runner.read_weights()
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the books balance again."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler := signal.getsignal(signal.SIGINT)
-    ):
-        yield
-        return
-    held = []
-    signal.signal(signal.SIGINT, lambda *args: held.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
-        handler(*held[0])
