@@ -75,6 +75,19 @@ def test_a_shard_that_cuts_through_a_group_of_32_is_refused(format):
         cut_inputs_in_two(ones(format, 1, 96, [[1, 2, 3]]))
 
 
+@pytest.mark.parametrize(("format", "code"), [("fp8", 0x7F), ("fp8", 0xFF), ("mxfp4", 0xFF)])
+def test_a_stored_code_for_nan_is_refused(format, code):
+    view = ones(format, 1, 128, [[1] * (1 if format == "fp8" else 4)])
+    codes = view.words.view(np.uint8) if format == "fp8" else view.scales
+    codes[0, -1] = code - 1
+    cut_inputs_in_two(view)
+    codes[0, -1] = code
+    with pytest.raises(MoEJaxError, match=f"holds {format}'s code for NaN"):
+        cut_inputs_in_two(view)
+    with pytest.raises(MoEJaxError, match=f"kv_up holds {format}'s code for NaN"):
+        read_weight(view, jax.ShapeDtypeStruct(view.shape, np.float32), "kv_up")
+
+
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_blocks_of_zeros_stay_zero(format):
     matrix = np.zeros((256, 256), np.float32)

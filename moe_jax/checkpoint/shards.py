@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from moe_jax.checkpoint.matching import View
-from moe_jax.quant.packed import FORMATS, Packed, expand
+from moe_jax.errors import MoEJaxError
+from moe_jax.quant.packed import FORMATS, Packed, expand, has_nan_code
 from moe_jax.quant.quantize import quantize
 
 type Index = tuple[slice, ...]
@@ -19,8 +20,21 @@ _ALIGNMENT = 64
 _MOST_THREADS = 16
 
 
-def read_weight(view: View | list[View], like: Any) -> Any:
+class _NanCodeError(Exception):
+    """Its argument is the format."""
+
+
+def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> Any:
     """An array, or a `Packed` of arrays, with the shapes and shardings of `like`. A list has a view for each expert."""
+    try:
+        return _read(view, like)
+    except _NanCodeError as error:
+        raise MoEJaxError(
+            f"{name} holds {error}'s code for NaN, so the checkpoint is damaged. Download or quantise it again."
+        ) from None
+
+
+def _read(view: View | list[View], like: Any) -> Any:
     shape, sharding = like.shape, jax.tree.leaves(like)[0].sharding
     if sharding is None:
         weight = jax.device_put(_shard(view, like, _bounded([slice(None)] * len(shape), shape)))
@@ -69,13 +83,20 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def _part(view: View, like: Any, index: Index) -> Any:
     if isinstance(like, Packed):
-        if not isinstance(view, Packed):
-            view, index = _quantize_around(view, like.format, index)
+        if isinstance(view, Packed):
+            return _checked(_cut(view, like, index))
+        view, index = _quantize_around(view, like.format, index)
         return _cut(view, like, index)
     if isinstance(view, Packed):  # A matrix that the model uses only expanded.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            view = np.asarray(jax.jit(expand, static_argnums=1)(view, np.float32))
+            view = np.asarray(jax.jit(expand, static_argnums=1)(_checked(view), np.float32))
     return _padded(view[index].astype(like.dtype, copy=False), index[0].stop - index[0].start)
+
+
+def _checked(stored: Packed) -> Packed:
+    if has_nan_code(stored):
+        raise _NanCodeError(stored.format)
+    return stored
 
 
 def _padded(part: np.ndarray, rows: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -99,6 +100,13 @@ def expand(weight: Matrix, dtype: DTypeLike) -> Float[Array, "out in"]:
     scales = jnp.repeat(weight.scales, weight.block[0], axis=0)[:outputs]
     missing = (scales.shape[1] * weight.block[1] - inputs) // FORMATS[weight.format].per_word
     return unpack(weight.format, jnp.pad(weight.words, [(0, 0), (0, missing)]), scales)[:, :inputs].astype(dtype)
+
+
+def has_nan_code(weight: Packed) -> bool:
+    """Whether NumPy arrays hold one that `unpack` would misread: FP8's as 480, or an MXFP4 scale's as infinity."""
+    if weight.format == "fp8":  # 0x7F is the largest signed byte, and 0xFF the largest unsigned.
+        return weight.words.view(np.int8).max(initial=0) == 0x7F or weight.words.view(np.uint8).max(initial=0) == 0xFF
+    return weight.scales.dtype == np.uint8 and weight.scales.max(initial=0) == 0xFF
 
 
 def random_packed(key: Array, shape: tuple[int, ...], format: str, block: tuple[int, int] | None = None) -> Packed:
