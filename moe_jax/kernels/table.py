@@ -22,6 +22,8 @@ class Backend(NamedTuple):
     by_name_only: Whether the autotuner leaves it out unless the user names it.
     detail: What to say of it after its name.
     empty: Its own `lax.empty`, if it has one.
+    any_derivative: Whether the layer avoids all that has only a first reverse-mode gradient: sorting tokens by expert
+        or by rank.
     """
 
     obstacle: Callable[[jax.Device], str | None]
@@ -30,6 +32,7 @@ class Backend(NamedTuple):
     by_name_only: bool = False
     detail: Callable[[], str] = str
     empty: Callable[..., jax.Array] | None = None
+    any_derivative: bool = False
 
 
 BACKENDS = {
@@ -39,6 +42,7 @@ BACKENDS = {
     "mosaic": Backend(devices.needs_hopper, base="pallas", on_trial=True),
     "triton": Backend(devices.needs_jax_triton, base="pallas", on_trial=True, by_name_only=True),
     "interpret": Backend(devices.anywhere, by_name_only=True),
+    "unsorted": Backend(devices.anywhere, by_name_only=True, any_derivative=True),
 }
 REFERENCE = "xla"
 AUTO = "auto"

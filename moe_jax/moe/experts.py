@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
+from moe_jax.kernels.grouped_matmul.every_expert import every_expert_mlp
 from moe_jax.kernels.grouped_matmul.low_rank import LowRank, adapted_mlp
 from moe_jax.kernels.linear import linear
 from moe_jax.moe.config import MoEConfig
@@ -78,8 +79,11 @@ def run_experts(
     if down.bias is not None:  # The slices are summed later, so only one may add the bias.
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
+    activation = ACTIVATIONS[config.activation]
+    if runtime.any_derivative:
+        return every_expert_mlp(activation, x, local, weights, (gate, up, down), adapters)
     problem = problem_of(gate.weight, len(x), ids.shape[1], held * runtime.layout.ep, x.dtype)
-    kernel, activation = choose(problem, kernels, str(runtime.layout)), ACTIVATIONS[config.activation]
+    kernel = choose(problem, kernels, str(runtime.layout))
     if adapters:
         return adapted_mlp(kernel, activation, x, local, weights, (gate, up, down), adapters)
     return expert_mlp(kernel, activation, x, local, weights, (gate, up, down))

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.table import CHOICES
+from moe_jax.kernels.table import BACKENDS, CHOICES
 from moe_jax.sharding import Layout, Partition
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -40,6 +40,8 @@ class Runtime:
             )
         check_count("moe_max_num_tokens", self.moe_max_num_tokens, minimum=partition.size("senders"))
         check_choice("kernels", self.kernels_choice, CHOICES)
+        if self.exchange == "all_to_all" and self.any_derivative:
+            raise MoEJaxError(f"kernels={self.kernels_choice!r} cannot use exchange='all_to_all'. Use exchange='auto'.")
 
     def check_devices(self) -> None:
         """Refuse too few devices, or kernels that cannot run on them."""
@@ -48,7 +50,11 @@ class Runtime:
     def uses_all_to_all(self, top_k: int) -> bool:
         # With more ranks than choices, gathering sends every token to ranks that have no use for it.
         wanted = self.layout.ep > top_k if self.exchange == "auto" else self.exchange == "all_to_all"
-        return wanted and self.layout.ep > 1 and self.layout.attention_dp
+        return wanted and self.layout.ep > 1 and self.layout.attention_dp and not self.any_derivative
+
+    @property
+    def any_derivative(self) -> bool:
+        return self.kernels_choice in BACKENDS and BACKENDS[self.kernels_choice].any_derivative
 
     @property
     def partition(self) -> Partition:
