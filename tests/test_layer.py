@@ -8,7 +8,7 @@ from flax import nnx
 
 from moe_jax import Layout, MoE, MoEConfig, MoEJaxError, Routing
 from tests import oracle
-from tests.helpers import arrays, assert_close, make_layer
+from tests.helpers import arrays, assert_close, extra, make_layer
 
 CONFIG = MoEConfig(12, 8, 8, 2)
 X = np.random.default_rng(0).normal(size=(7, 12)).astype(np.float32)
@@ -113,6 +113,85 @@ def test_replayed_routes_may_repeat_or_skip_experts(layout):
     oracle.check_gradients(lambda w: oracle.moe(CONFIG, w, X, routes=routes)[0].sum(), arrays(layer), arrays(gradients))
 
 
+class SquaringRouter(SoftmaxRouter):
+    """Its weights follow no `MoEConfig`."""
+
+    def __call__(self, x, *, mask):
+        routing = super().__call__(x, mask=mask)
+        return routing._replace(weights=routing.weights**2)
+
+
+def test_replay_gives_a_callers_router_its_own_weights_or_is_refused():
+    weight = np.random.default_rng(1).normal(size=(8, 12))
+    layer = make_layer(CONFIG, router=SquaringRouter(weight))
+    ids, weights = oracle.route(CONFIG, X @ weight.T)
+    assert_close(layer(X, routed_experts=ids[:, ::-1], return_aux=True)[1].weights, weights[:, ::-1] ** 2)
+    ids[4] = (ids[4] + 1) % 8
+    with pytest.raises(MoEJaxError, match="Give the router a routed_experts keyword"):
+        layer(X, routed_experts=ids)
+    y = jax.jit(lambda layer: layer(X, routed_experts=ids))(layer)
+    assert np.isnan(y).any(1).tolist() == [False] * 4 + [True] + [False] * 2
+
+    layer.router = SoftmaxRouter(weight)  # This one follows the config.
+    assert_close(layer(X, routed_experts=ids), oracle.moe(CONFIG, arrays(layer), X, routes=ids)[0])
+
+
+def test_a_router_that_takes_routed_experts_weights_them_itself():
+    def router(x, *, mask, routed_experts=None):
+        return Routing(routed_experts, routed_experts / 8)
+
+    routes = np.tile([5, 2], (7, 1))
+    aux = make_layer(CONFIG, router=router)(X, routed_experts=routes, return_aux=True)[1]
+    assert aux.weights.tolist() == [[5 / 8, 2 / 8]] * 7
+
+
+def test_a_disabled_expert_in_replayed_routes_is_skipped():
+    layer = make_layer(CONFIG)
+    layer.router.disable_experts([3, 7])
+    routes = np.array([[3, 7], [3, 3], [-1, 3], [3, 1], [0, 7], [1, 2], [-1, 0]])
+    wanted = np.where(np.isin(routes, [3, 7]), -1, routes)
+    y, aux = layer(X, routed_experts=routes, return_aux=True)
+    np.testing.assert_array_equal(aux.ids, wanted)
+    assert_close(y, oracle.moe(CONFIG, arrays(layer), X, routes=wanted)[0])
+
+
+def test_a_traced_mask_of_numbers_works_unless_it_is_additive():
+    layer, keep = make_layer(CONFIG), np.arange(7) < 5
+    run = jax.jit(lambda layer, mask: layer(X, mask=mask))
+    assert_close(run(layer, np.float32(keep)), oracle.moe(CONFIG, arrays(layer), X, keep)[0])
+    assert np.isnan(run(layer, np.float32(np.where(keep, 0, -np.inf)))).all()
+
+
+def test_one_renormalised_choice_warns_that_the_router_cannot_learn(recwarn):
+    make_layer(MoEConfig(12, 8, 8, 1, renormalize=False))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="no gradient.*renormalize=False"):
+        make_layer(MoEConfig(12, 8, 8, 1))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, extra({"layout": "dep4"}), extra({"layout": "ttp2ep2", "moe_max_num_tokens": 4})]
+)
+def test_the_unsorted_kernels_have_forward_and_second_derivatives(options):
+    config = MoEConfig(12, 8, 8, 2, expert_bias=True, shared_intermediate_size=4)
+    layer, direction = make_layer(config, kernels="unsorted", **options), np.float32(X[::-1])
+
+    @jax.jit
+    def derivatives(layer):
+        def loss(t):
+            return (layer(X + t * direction) ** 2).sum()
+
+        value, slope = jax.jvp(loss, (0.0,), (1.0,))
+        return value, slope, jax.grad(jax.grad(loss))(0.0)
+
+    step = 1e-4
+    behind, here, ahead = (
+        (oracle.moe(config, arrays(layer), X + t * np.float64(direction))[0] ** 2).sum() for t in (-step, 0, step)
+    )
+    wanted = here, (ahead - behind) / (2 * step), (ahead - 2 * here + behind) / step**2
+    np.testing.assert_allclose(derivatives(layer), wanted, rtol=1e-3)
+
+
 def test_a_traced_id_out_of_range_makes_only_its_own_token_nan():
     routes = np.tile([0, 1], (7, 1))
     routes[4, 1] = 8
@@ -140,6 +219,7 @@ def test_a_call_under_an_unrelated_mesh_points_to_from_mesh():
         ({"layout": "dep2", "num_slots": 9}, "nearest valid counts are 8, 10, 12"),
         ({"layout": "dp128"}, "simulate_devices"),
         ({"layout": "tep4", "exchange": "all_to_all"}, "nothing to send under layout tep4.*dep4"),
+        ({"layout": "dep4", "exchange": "all_to_all", "kernels": "unsorted"}, "cannot use exchange='all_to_all'"),
         ({"exchange": "alltoall"}, "Did you mean 'all_to_all'"),
         ({"kernels": "pallas"}, "NVIDIA GPU"),
         ({"kernels": "palas"}, "Unknown kernels 'palas'. Did you mean 'pallas'"),
@@ -160,6 +240,10 @@ def test_bad_options_are_refused(options, message):
         (None, {"x": X[:, :5]}, r"float32\[7, 5\], but must be floats of shape \[..., 12\]"),
         (None, {"x": X.astype(int)}, "must be floats"),
         (None, {"mask": np.ones(6)}, r"mask has shape \(6,\), but must have shape \(7,\)"),
+        (None, {"mask": [0, 0, 0, 0, 0, 0, -np.inf]}, "mask holds -inf.*additive"),
+        (None, {"mask": [0, 0, 0, 0, 0, 0, -10_000]}, "mask holds -10000"),
+        (None, {"mask": np.full(7, 0.5)}, "mask holds 0.5"),
+        (None, {"mask": np.zeros(7)}, "floats that are all 0"),
         (None, {"routed_experts": np.zeros((7, 3), int)}, r"must have shape \(7, 2\)"),
         (None, {"routed_experts": np.full((7, 2), 8)}, "holds 8, but ids must be from -1 to 7"),
         (None, {"routed_experts": np.zeros((7, 2))}, "must hold integers"),

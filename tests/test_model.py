@@ -104,6 +104,7 @@ def test_routes_replay(model):
         ({"input_ids": [[259]]}, "holds 259, but ids must be from 0 to 258"),
         ({"input_ids": [[1.0]]}, "must hold integers"),
         ({"attention_mask": np.ones((2, 3))}, "attention_mask has shape"),
+        ({"attention_mask": np.where(IDS > 50, 0, -1e9)}, "attention_mask holds -1000000000.0.*additive"),
         ({"routed_experts": np.zeros((2, 24, 3), int)}, r"must have shape \(2, 24, 2, 3\)"),
     ],
 )

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -11,7 +12,7 @@ from moe_jax.balance import Placement, moving
 from moe_jax.moe.weights import PackedWeight
 from moe_jax.quant.packed import FORMATS, random_packed
 from tests import oracle
-from tests.helpers import arrays, assert_close, assign, compilations, make_layer
+from tests.helpers import arrays, assert_close, assign, compilations, make_layer, then_ctrl_c, variables
 
 CONFIG = MoEConfig(12, 8, 6, 2, selection_bias=True, expert_bias=True)
 X = np.random.default_rng(0).normal(size=(62, 12)).astype(np.float32)
@@ -128,6 +129,47 @@ def test_padding_is_not_load_and_no_load_is_a_valid_plan():
         assert aux.counts.sum() == aux.rank_counts.sum() == 2 * real
     balance.apply(layer, balance.plan(aux.counts, 8, 2))
     assert np.isfinite(forward(layer, X[:8], jnp.arange(8) < 8)[0]).all()
+
+
+def numbered_optimizer(module):
+    """Its state holds the number of each slot."""
+    optimizer = nnx.Optimizer(module, optax.trace(0.9), wrt=nnx.Param)
+    for variable in variables(optimizer.opt_state.trace).values():
+        assign(variable, np.arange(len(variable)).reshape(-1, *[1] * (variable.ndim - 1)))
+    return optimizer
+
+
+def test_only_the_optimiser_state_of_the_moved_layers_moves():
+    def first_numbers(state):
+        return np.asarray(state["experts"]["up"][...])[:, 0, 0].tolist()
+
+    row, config = [5, 4, 3, 2, 1, 0], MoEConfig(12, 8, 6, 2)
+    net = nnx.Dict(moe=make_layer(config), inner=nnx.Dict(moe=make_layer(config)))  # One path ends the other.
+    optimizer = numbered_optimizer(net)
+    for part in (net["moe"], net["inner"]):
+        with pytest.raises(MoEJaxError, match="made for another module"):
+            balance.apply(part, Placement(row, ep=1), optimizer)
+    balance.apply(net, Placement([range(6), row], ep=1), optimizer)
+    assert first_numbers(optimizer.opt_state.trace["inner"]["moe"]) == list(range(6))
+    assert first_numbers(optimizer.opt_state.trace["moe"]) == row
+
+    inner = nnx.Dict(moe=make_layer(config))
+    with pytest.raises(MoEJaxError, match="made for another module"):
+        balance.apply(inner, Placement(row, ep=1), numbered_optimizer(inner["moe"]))
+    balance.apply(inner["moe"], Placement(row, ep=1), optimizer := numbered_optimizer(inner))
+    assert first_numbers(optimizer.opt_state.trace["moe"]) == row
+
+
+def test_ctrl_c_in_a_move_waits_for_every_layer(monkeypatch):
+    config = MoEConfig(12, 8, 6, 2)
+    net = nnx.List([make_layer(config), make_layer(config)])
+    logical, placement = arrays(net[1])["experts.up"], Placement([[5, 4, 3, 2, 1, 0]] * 2, ep=1)
+    mover = moving.mover
+    monkeypatch.setattr(moving, "mover", lambda *args, **options: then_ctrl_c(mover(*args, **options)))
+    with pytest.raises(KeyboardInterrupt):
+        balance.apply(net, placement)
+    assert balance.placement_of(net) == placement
+    np.testing.assert_array_equal(net[1].experts.up[...], np.float32(logical[::-1]))
 
 
 def test_a_placement_for_another_model_is_refused():

@@ -1,7 +1,7 @@
 """Moving experts' weights between devices, to a new placement."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +11,15 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
+from moe_jax.balance.optimizers import attached_state, given_state
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import compiler_options
-from moe_jax.moe.finding import Path, moe_layers, slots_of
+from moe_jax.moe.finding import moe_layers, slots_of
+from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.layer import MoE
-from moe_jax.moe.slots import SlotTables, make_tables
+from moe_jax.moe.slots import make_tables
+from moe_jax.moe.weights import slot_variables
 from moe_jax.sharding import Dims, Partition, hosts
 
 
@@ -30,55 +33,52 @@ def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | No
     """Move the experts of a model, or of one layer, in place. Its outputs do not change.
 
     Only the slots that change are sent, a layer at a time. The old arrays are consumed, so take `nnx.state` or
-    `nnx.split` again afterwards. Compiled code keeps working, unless the number of slots changes.
+    `nnx.split` again afterwards. Compiled code keeps working, unless the number of slots changes. Ctrl-C waits until
+    every layer has moved.
 
     Args:
-        optimizer: Its state for each expert moves with that expert.
+        optimizer: Its state for each expert moves with that expert. A `Trainer`'s does so without being given.
     """
     layers = moe_layers(model)
     as_placement(placement).require("the model has", num_layers=len(layers))
     for _, layer in layers:
         placement.require("the model has", num_experts=layer.config.num_experts, ep=layer.layout.ep)
-    if not isinstance(optimizer, nnx.Optimizer | None):
-        raise MoEJaxError(f"optimizer must be an nnx.Optimizer, not a {type(optimizer).__name__}.")
-    state = [] if optimizer is None else list(nnx.to_flat_state(nnx.state(optimizer)))
-    for (path, layer), row in zip(layers, placement.slot_to_expert, strict=True):
-        move_layer(layer, row, list(_optimizer_state(path, layer, state)))
-
-
-def _optimizer_state(path: Path, layer: MoE, state: Sequence[tuple[Path, Any]]) -> Iterator[tuple[nnx.Variable, Dims]]:
-    for name, weight in nnx.to_flat_state(nnx.state(layer.experts)) if state else ():
-        ending = (*path, "experts", *name)
-        for variable in (variable for key, variable in state if key[-len(ending) :] == ending):
-            if variable.shape == weight.shape:
-                yield variable, weight.dims
-            elif variable.shape[:1] == weight.shape[:1]:  # Such as Adafactor's rows and columns.
-                yield variable, ("experts",)
-            elif variable.size > 1:
-                raise MoEJaxError(f"The optimiser's state of shape {variable.shape} mixes experts, so it cannot move.")
+    states = given_state(layers, optimizer)
+    with uninterrupted():
+        for (_, layer), row, state in zip(layers, placement.slot_to_expert, states, strict=True):
+            move_layer(layer, row, state)
 
 
 def move_layer(
-    layer: MoE, new: np.ndarray, followers: Sequence[tuple[nnx.Variable, Dims]] = (), *, always: bool = False
+    layer: MoE, new: np.ndarray, optimizer_state: Sequence[nnx.Variable] = (), *, always: bool = False
 ) -> None:
     """With `always`, the program runs even if nothing changes, so that it is compiled."""
     old, partition = slots_of(layer), layer.runtime.partition
-    if layer.slots is not None and np.array_equal(old, new) and not always:
+    sends = always or not np.array_equal(old, new)
+    if layer.slots is not None and not sends:
         return
-    moved = [*((weight, weight.dims) for _, weight in nnx.to_flat_state(nnx.state(layer.experts))), *followers]
-    values = [variable.get_value() for variable, _ in moved]
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+    weights = [weight for _, weight in nnx.to_flat_state(nnx.state(layer.experts))]
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(weights)):
         raise MoEJaxError("Weights are moved between steps, not inside jit or grad.")
     tables = hosts.put(make_tables(new, layer.config.num_experts, layer.layout.ep), partition.sharding())
-    if always or not np.array_equal(old, new):
-        move = mover(partition, tuple(dims for _, dims in moved), in_place=len(old) == len(new))
-        values = jax.block_until_ready(move(values, find_sources(old, new, layer.layout.ep)))
-    for (variable, _), value in zip(moved, values, strict=True):
-        variable.set_value(value)
-    if layer.slots is None:
-        layer.slots = nnx.data(SlotTables(tables, dims=()))
-    else:
-        layer.slots.set_value(tables)
+    with uninterrupted():
+        if sends:
+            variables = [*weights, *optimizer_state, *attached_state(layer)]
+            _move(variables, find_sources(old, new, layer.layout.ep), partition, in_place=len(old) == len(new))
+        if layer.slots is None:
+            layer.slots = nnx.data(slot_variables(tables))
+        else:
+            for name, table in tables._asdict().items():
+                layer.slots[name].set_value(table)
+
+
+def _move(variables: list[nnx.Variable], sources: np.ndarray, partition: Partition, *, in_place: bool) -> None:
+    # Optimiser state with fewer dimensions than its weight, such as Adafactor's, is kept whole on every device.
+    reduced = [len(variable.get_value().shape) != len(variable.dims) for variable in variables]
+    dims = tuple(("experts",) if small else variable.dims for variable, small in zip(variables, reduced, strict=True))
+    values = mover(partition, dims, in_place=in_place)([variable.get_value() for variable in variables], sources)
+    for variable, value, small in zip(variables, jax.block_until_ready(values), reduced, strict=True):
+        variable.set_value(jax.device_put(value, partition.sharding()) if small else value)
 
 
 def find_sources(old: np.ndarray, new: np.ndarray, ep: int) -> np.ndarray:

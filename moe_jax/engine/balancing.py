@@ -50,6 +50,8 @@ class Balancer:
         self._loads = balance.accumulate(self._loads, counts, self._config.decay)
         pending, self._pending = self._pending, None
         due = dict(zip(pending[0], pending[1].result().slot_to_expert, strict=True)) if pending else {}
+        # A plan is out of date if the model's owner has since changed the number of slots.
+        due = {index: row for index, row in due.items() if len(row) == len(slots_of(self._layers[index]))}
         count = min(self._config.layer_updates_per_iter, len(self._layers))
         turn = [(self._next + i) % len(self._layers) for i in range(count)]
         self._next = turn[-1] + 1

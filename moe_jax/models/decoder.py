@@ -16,8 +16,8 @@ from moe_jax.models.block import Block, rerun_block, run_block
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.context import Context, Sequences
 from moe_jax.models.parts import RMSNorm, Vocabulary
-from moe_jax.moe.checks import as_array, check_ids, check_shape
-from moe_jax.moe.layer import MoEAux
+from moe_jax.moe.checks import as_array, check_ids, check_padding_mask, check_shape, nan_unless_flags
+from moe_jax.moe.layer import ModelAux, MoEAux
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker, summary
 from moe_jax.sharding import Layout
@@ -74,7 +74,7 @@ class Model(nnx.Module):
         Args:
             attention_mask: Zero for padding, on either side. Padding is not attended to, routed or counted.
             positions: For the rotary embedding. 0, 1, 2, ... by default.
-            segment_ids: For packed sequences: a token attends only to its own segment.
+            segment_ids: For packed sequences: a token attends only to its own segment. -1 marks padding too.
             routed_experts: Expert ids to replay, as in `aux.ids`.
             return_aux: Also return a `MoEAux` over the MoE layers: `ids` is `[batch, length, moe_layers, k]`, and
                 `counts` is `[moe_layers, experts]`.
@@ -122,13 +122,10 @@ class Model(nnx.Module):
         extras = {name: as_array(name, value) for name, value in per_token.items() if value is not None}
         for name, value in extras.items():
             check_shape(name, value, ids.shape)
-        # Padding may hold any id, so with a mask the range is left to the embedding.
-        check_ids(
-            "input_ids",
-            ids * (extras["attention_mask"] != 0) if "attention_mask" in extras else ids,
-            0,
-            self.config.vocab_size,
-        )
+        if "attention_mask" in extras:
+            check_padding_mask("attention_mask", extras["attention_mask"])
+        padded = "attention_mask" in extras or "segment_ids" in extras  # Padding may hold any id.
+        check_ids("input_ids", ids * _real(extras) if padded else ids, 0, self.config.vocab_size)
         if routed_experts is not None:
             routes = extras["routed_experts"] = as_array("routed_experts", routed_experts)
             check_shape("routed_experts", routes, (*ids.shape, len(self.moe_layer_ids), self.config.moe.top_k))
@@ -136,6 +133,11 @@ class Model(nnx.Module):
         if return_aux and not self.moe_layer_ids:
             raise MoEJaxError("return_aux has nothing to return: the model is cut off before its first MoE layer.")
         return ids, extras
+
+
+def _real(extras: dict[str, Array]) -> Array | bool:
+    """Which tokens are not padding."""
+    return (extras.get("attention_mask", 1) != 0) & (extras.get("segment_ids", 0) >= 0)
 
 
 def run_blocks(
@@ -211,7 +213,7 @@ def _forward(
     def run(model: Model, ids: Array, extras: dict[str, Array]) -> Any:
         context = Sequences(
             pack(extras.get("positions", jnp.broadcast_to(jnp.arange(length), ids.shape))),
-            pack(extras.get("attention_mask", jnp.ones_like(ids)) != 0),
+            pack(jnp.broadcast_to(_real(extras), ids.shape)),
             partition.pad_tokens(extras.get("segment_ids", jnp.zeros_like(ids))),
         )
         routes = pack(extras["routed_experts"]) if "routed_experts" in extras else None
@@ -225,12 +227,13 @@ def _forward(
             logits = jnp.where(follows, _log_probs(model, x, nexts)[:batch, :-1], 0)
         else:
             logits = unpack(score(model, x))
+        logits = nan_unless_flags(logits, extras.get("attention_mask"))
         if not return_aux:
             return logits
         by_token = jax.tree.map(lambda *layers: unpack(jnp.stack(layers, 1)), *(aux[:4] for aux in auxes))
         totals = jax.tree.map(lambda *layers: jnp.stack(layers), *(aux[4:] for aux in auxes))
-        return logits, MoEAux(*by_token, *totals)
+        return logits, ModelAux(*by_token, *totals)
 
     spec = leading_spec(ids, 2)
-    specs = (spec, MoEAux._make([spec] * 4 + [partition.spec()] * 2)) if return_aux else spec
+    specs = (spec, ModelAux._make([spec] * 4 + [partition.spec()] * 2)) if return_aux else spec
     return partition.automatic(run, specs)(model, ids, extras)

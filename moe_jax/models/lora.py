@@ -11,20 +11,24 @@ from flax import nnx
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count
 from moe_jax.models.decoder import Model
+from moe_jax.models.parts import Linear
 from moe_jax.moe.experts import Gated
-from moe_jax.moe.finding import slots_of
-from moe_jax.moe.weights import Adapter, for_each_expert
+from moe_jax.moe.finding import moe_layers, slots_of
+from moe_jax.moe.interrupts import uninterrupted
+from moe_jax.moe.layer import MoE
+from moe_jax.moe.weights import Adapter, for_each_expert, sharding_metadata
 from moe_jax.sharding import Dims, Partition
 
 TARGETS = ("attention", "experts")
 
 
 def add_lora(
-    model: Model, rank: int = 8, *, alpha: float | None = None, targets: Sequence[str] = TARGETS, seed: int = 0
+    model: nnx.Module, rank: int = 8, *, alpha: float | None = None, targets: Sequence[str] = TARGETS, seed: int = 0
 ) -> None:
     """Add float32 `nnx.LoRAParam`s in place, over plain or packed weights. At first they change nothing.
 
     Args:
+        model: One from `load`; or, with `targets="experts"`, any module that has `MoE` layers.
         alpha: Each adapter is scaled by `alpha / rank`. By default, twice the rank.
         targets: `attention` is the attention's projections, but for an indexer's and the absorbed `kv_up`.
             `experts` is the routed experts.
@@ -35,33 +39,59 @@ def add_lora(
         check_choice("LoRA target", target, TARGETS)
     if not isinstance(alpha := 2 * rank if alpha is None else alpha, Real) or not 0 < alpha < math.inf:
         raise MoEJaxError(f"LoRA's alpha must be a positive number, not {alpha!r}.")
-    if model.lora is not None:
-        raise MoEJaxError("The model already has LoRA adapters. Load it again for new ones.")
-    rngs, partition = nnx.Rngs(seed), model.runtime.partition
+    modules = _modules_to_adapt(model, targets)
+    rngs = nnx.Rngs(seed)
 
-    def adapter(weight: nnx.Variable, experts: Any = None) -> Adapter:
+    def adapter(partition: Partition, weight: nnx.Variable, experts: Any = None) -> Adapter:
         (*_, outputs, inputs), (*lead, out_dim, in_dim) = weight.get_value().shape, weight.dims
         a = _factor(partition, rngs.params(), (rank, inputs), inputs**-0.5, (*lead, None, in_dim), experts)
         b = _factor(partition, rngs.params(), (outputs, rank), 0, (*lead, out_dim, None), experts)
         return Adapter(a, b, float(alpha) / rank)
 
-    for block in model.layers:
-        for linear in vars(block.attention).values() if "attention" in targets else ():
-            if hasattr(linear, "lora"):
-                linear.lora = nnx.data(adapter(linear.weight))
-        if block.moe is not None and "experts" in targets:
-            experts = block.moe.experts
-            experts.lora = nnx.data(
-                nnx.Dict({name: adapter(getattr(experts, name), slots_of(block.moe)) for name in Gated._fields})
+    made: list[tuple[Any, nnx.Module]] = []
+    for module in modules:
+        partition = module.runtime.partition
+        if isinstance(module, MoE):
+            each = {name: adapter(partition, getattr(module.experts, name), slots_of(module)) for name in Gated._fields}
+            made.append((module.experts, nnx.Dict(each)))
+        else:
+            made.append((module, adapter(partition, module.weight)))
+    with uninterrupted():
+        for owner, lora in made:
+            owner.lora = nnx.data(lora)
+        if isinstance(model, Model):
+            model.lora = (rank, float(alpha), tuple(sorted(set(targets))))
+
+
+def _modules_to_adapt(model: nnx.Module, targets: Sequence[str]) -> list[Linear | MoE]:
+    modules: list[Linear | MoE] = []
+    if isinstance(model, Model):
+        adapted = model.lora is not None
+        for block in model.layers:
+            if "attention" in targets:
+                modules += [part for part in vars(block.attention).values() if isinstance(part, Linear)]
+            if "experts" in targets and block.moe is not None:
+                modules.append(block.moe)
+    else:
+        layers = [layer for _, layer in moe_layers(model)]
+        if "attention" in targets:
+            raise MoEJaxError(
+                f"add_lora finds the attention only in a model from moe_jax.load. For this {type(model).__name__}, "
+                "give targets='experts'."
             )
-    model.lora = (rank, float(alpha), tuple(sorted(set(targets))))
+        adapted = any(layer.experts.lora is not None for layer in layers)
+        modules += layers
+    if adapted:
+        raise MoEJaxError("The model already has LoRA adapters. Load it again for new ones.")
+    return modules
 
 
 def _factor(
     partition: Partition, key: jax.Array, shape: tuple[int, int], bound: float, dims: Dims, experts: Any
 ) -> nnx.LoRAParam:
     draw = jax.jit(_uniform, static_argnums=1, out_shardings=partition.sharding(*dims))
-    return nnx.LoRAParam(draw(key, shape, float(bound), experts), dims=dims)
+    value = partition.typed(draw(key, shape, float(bound), experts), *dims)
+    return nnx.LoRAParam(value, **sharding_metadata(partition, dims))
 
 
 def _uniform(key: jax.Array, shape: tuple[int, int], bound: float, experts: Any) -> jax.Array:

@@ -41,11 +41,44 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
         raise MoEJaxError(f"{name} has shape {array.shape}, but must have shape {shape}.")
 
 
+def at_hand(array: Any) -> bool:
+    """Whether this process can read its values now."""
+    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
+
+
+def _not_flags(mask: Any) -> Any:
+    """Any positive integer counts as true. Other numbers are weights, or a mask that is added to scores."""
+    return mask < 0 if jnp.issubdtype(mask.dtype, jnp.integer) else (mask != 0) & (mask != 1)
+
+
+def check_flags(name: str, mask: Any) -> None:
+    if mask.dtype != bool and at_hand(mask) and (faults := (values := np.asarray(mask))[_not_flags(values)]).size:
+        raise MoEJaxError(
+            f"{name} holds {faults[0]}, but must be True or 1 for the tokens to keep, and False or 0 for the rest. "
+            f"For an additive mask, pass `{name} == 0`."
+        )
+
+
+def check_padding_mask(name: str, mask: Array) -> None:
+    check_flags(name, mask)
+    if jnp.issubdtype(mask.dtype, jnp.floating) and mask.size and at_hand(mask) and not np.asarray(mask).any():
+        raise MoEJaxError(
+            f"{name} is floats that are all 0, which keeps no token, or as an additive mask all. Pass booleans."
+        )
+
+
+def nan_unless_flags(result: Array, mask: Array | None) -> Array:
+    """A traced mask cannot be refused, so one that `check_flags` would refuse makes the whole result NaN."""
+    if mask is None or mask.dtype == bool:
+        return result
+    return result * jnp.where(_not_flags(mask).any(), jnp.nan, 1).astype(result.dtype)
+
+
 def check_ids(name: str, ids: Array, lowest: int, count: int) -> None:
     """Check the type, and the range too if the values are at hand."""
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise MoEJaxError(f"{name} must hold integers, not {ids.dtype}.")
-    if isinstance(ids, jax.core.Tracer) or (isinstance(ids, jax.Array) and not ids.is_fully_addressable):
+    if not at_hand(ids):
         return
     values = np.asarray(ids)
     if (outside := values[(values < lowest) | (values >= count)]).size:
@@ -58,6 +91,7 @@ def as_inputs(config: MoEConfig, x: Any, mask: Any, routed_experts: Any) -> tupl
         raise MoEJaxError(f"x is {x.dtype}{list(x.shape)}, but must be floats of shape [..., {config.hidden_size}].")
     if mask is not None:
         check_shape("mask", mask := as_array("mask", mask), x.shape[:-1])
+        check_padding_mask("mask", mask)
     if routed_experts is not None:
         routed_experts = as_array("routed_experts", routed_experts)
         check_shape("routed_experts", routed_experts, (*x.shape[:-1], config.top_k))
@@ -77,3 +111,11 @@ def check_routing(config: MoEConfig, routing: Any, tokens: int, *, replaying: bo
             check_shape(f"The router's {name}", scores, (tokens, config.num_experts))
     if replaying and routing.logits is None:
         raise MoEJaxError("routed_experts are weighted from the router's logits, so its Routing must include them.")
+
+
+def check_replayed(weights_unknown: Array | None) -> None:
+    if weights_unknown is not None and at_hand(weights_unknown) and weights_unknown:
+        raise MoEJaxError(
+            "routed_experts differ from the router's own choices, and its weights do not follow the MoEConfig's rule, "
+            "so theirs are unknown. Give the router a routed_experts keyword, and weight them there."
+        )

@@ -1,4 +1,4 @@
-"""Finding the MoE layers in any module, and the expert in each of a layer's slots."""
+"""Finding the MoE layers in any module, the expert in each of a layer's slots, and those that are switched off."""
 
 from typing import Any
 
@@ -7,21 +7,32 @@ from flax import nnx
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.layer import MoE
+from moe_jax.moe.routing import Router
 
 type Path = tuple[Any, ...]
 
 
-def moe_layers(model: nnx.Module) -> list[tuple[Path, MoE]]:
+def moe_layers(model: nnx.Module, *, allow_stacked: bool = False) -> list[tuple[Path, MoE]]:
     """Every `MoE` in a module, which may itself be one, in the order of their paths."""
     modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else []
     if not (found := [(path, module) for path, module in modules if isinstance(module, MoE)]):
         raise MoEJaxError(f"There is no MoE layer in this {type(model).__name__}.")
-    if any(len(layer.experts.gate.get_value().shape) != 3 for _, layer in found):
+    if not allow_stacked and any(len(layer.experts.gate.get_value().shape) != 3 for _, layer in found):
         raise MoEJaxError(
-            "These MoE layers are stacked along a first axis. Balancing needs each as a module of its own."
+            "These MoE layers are stacked along a first axis. Balancing, tuning and add_lora need each as a module of "
+            "its own, as in an nnx.List."
         )
     return sorted(found, key=lambda pair: [(isinstance(key, str), key) for key in pair[0]])
 
 
 def slots_of(layer: MoE) -> np.ndarray:
-    return np.arange(layer.config.num_experts) if layer.slots is None else np.asarray(layer.slots.get_value()[0])
+    if layer.slots is None:
+        return np.arange(layer.config.num_experts)
+    return np.asarray(layer.slots["slot_to_expert"].get_value())
+
+
+def disabled_experts(layer: MoE) -> list[int]:
+    """What `layer.router.disable_experts` was last given, in order. A caller's own router has none."""
+    if not isinstance(layer.router, Router):
+        return []
+    return np.flatnonzero(np.asarray(layer.router.disabled.get_value())).tolist()

@@ -15,17 +15,24 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.grouped_matmul.low_rank import LowRank
 from moe_jax.kernels.pairing import repeats
-from moe_jax.kernels.router import weigh
-from moe_jax.moe import checks
+from moe_jax.moe import checks, replay
 from moe_jax.moe.chunking import map_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.exchange import exchange
 from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
 from moe_jax.moe.replicas import has_spare_slots, tied, to_slots
-from moe_jax.moe.routing import Router, Routing
+from moe_jax.moe.routing import Router, Routing, warn_if_it_cannot_learn
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
-from moe_jax.moe.slots import SlotTables, first_placement, make_tables
-from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, summary, values_of
+from moe_jax.moe.slots import Tables, first_placement, make_tables
+from moe_jax.moe.weights import (
+    DEFAULT_KERNEL_INIT,
+    ShapesOnly,
+    WeightMaker,
+    slot_variables,
+    specs_in_use,
+    summary,
+    values_of,
+)
 from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
@@ -41,6 +48,12 @@ class MoEAux(NamedTuple):
     probs: Float[Array, "... experts"] | None
     counts: Int[Array, " experts"]  # The tokens that each expert got.
     rank_counts: Int[Array, " ep"]  # The (token, expert) pairs that each expert-parallel rank computed.
+
+
+class ModelAux(MoEAux):
+    """A model's: each token's fields have an axis of MoE layers before their last. `nnx.scan` would put it first."""
+
+    __slots__ = ()
 
 
 class _Weights(NamedTuple):
@@ -59,11 +72,12 @@ class MoE(nnx.Module):
         config: Sizes and routing.
         layout: A `Layout` or its name. One device by default.
         router: A module of your own, called as `router(x, mask=mask)` with `[tokens, hidden]` and `[tokens]` arrays,
-            that returns a `Routing`.
+            that returns a `Routing`. If it has a `routed_experts` keyword, ids to replay are passed to it.
         dtype: The compute type. By default, the wider of the input's and the parameters'.
         param_dtype: The parameters' type. By default `dtype`, or else float32.
         kernel_init: Draws each `[in, out]` matrix.
-        kernels: `auto`, `xla`, `native`, `pallas`, `mosaic`, `triton`, or `interpret` for the Pallas kernels on a CPU.
+        kernels: `auto`, `xla`, `native`, `pallas`, `mosaic`, `triton`, `interpret` for the Pallas kernels on a CPU,
+            or `unsorted` for `jax.jvp` and second derivatives.
         exchange: `all_to_all`, `allgather`, or `auto`, which takes all-to-all when `ep > top_k`.
         moe_max_num_tokens: The most token rows that a rank receives at once. Larger batches run in chunks.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.
@@ -96,11 +110,12 @@ class MoE(nnx.Module):
         placed = first_placement(config.num_experts, layout.ep, num_slots)
         if not isinstance(rngs, ShapesOnly):
             self.runtime.check_devices()
+            if router is None:
+                warn_if_it_cannot_learn(config)
         maker = WeightMaker(self.runtime, rngs, kernel_init)
         self.experts = Experts(config, np.arange(config.num_experts) if placed is None else placed, maker)
-        self.slots = (
-            None if placed is None else maker.table(SlotTables, make_tables(placed, config.num_experts, layout.ep))
-        )
+        tables = None if placed is None else make_tables(placed, config.num_experts, layout.ep)
+        self.slots = None if tables is None else slot_variables(maker.on_devices(tables))
         shared = config.shared_intermediate_size
         self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
         self.router = Router(config, maker) if router is None else checks.as_router(router)
@@ -124,17 +139,27 @@ class MoE(nnx.Module):
 
         Args:
             mask: False for padding, which may hold anything, is sent nowhere and comes back as zeros.
-            routed_experts: Ids to use in place of the router's. Their weights are recomputed from its logits.
+            routed_experts: Ids to use in place of the router's. Their weights are recomputed from its logits, and
+                a disabled expert's id counts as -1.
         """
         x, mask, routed_experts = checks.as_inputs(self.config, x, mask, routed_experts)
         # The router runs in the caller's own trace, so one that draws random numbers or keeps state works as usual.
         tokens, real = _flatten(self.runtime, not isinstance(self.router, Router), x, mask)
-        routing = self.router(tokens, mask=real)
+        if routed_experts is not None and replay.takes_routes(self.router):
+            given = routed_experts.reshape(len(tokens), self.config.top_k)
+            routing, routed_experts = self.router(tokens, mask=real, routed_experts=given), None  # type: ignore[call-arg]
+        else:
+            routing = self.router(tokens, mask=real)
         checks.check_routing(self.config, routing, len(tokens), replaying=routed_experts is not None)
         shared = None if self.shared_experts is None else projections(self.shared_experts)
-        variables = _Weights(projections(self.experts), self.experts.adapters(), shared, self.slots)
-        trusted = type(self.router) is Router and routed_experts is None
-        y, aux = _apply(self.config, self.runtime, trusted, variables, x, real, routing, routed_experts)
+        tables = None if self.slots is None else Tables(**self.slots)
+        variables = _Weights(projections(self.experts), self.experts.adapters(), shared, tables)
+        built_in = type(self.router) is Router
+        y, aux, weights_unknown = _apply(
+            self.config, self.runtime, built_in, variables, x, real, routing, routed_experts
+        )
+        checks.check_replayed(weights_unknown)
+        y = y if mask is None or checks.at_hand(mask) else checks.nan_unless_flags(y, mask)
         return (y, aux) if return_aux else y
 
 
@@ -156,22 +181,27 @@ def _flatten(runtime: Runtime, zero_padding: bool, x: Array, mask: Array | None)
 def _apply(
     config: MoEConfig,
     runtime: Runtime,
-    trusted: bool,
+    built_in_router: bool,
     variables: _Weights,
     x: Array,
     real: Array,
     routing: Routing,
     replayed: Array | None,
-) -> tuple[Array, MoEAux]:
+) -> tuple[Array, MoEAux, Array | None]:
+    """The output, what was routed, and whether any replayed ids could not be weighted."""
     partition = runtime.partition
 
-    def run(variables: Any, x: Array, real: Array, routing: Routing, replayed: Array | None) -> tuple[Array, MoEAux]:
+    def run(variables: Any, x: Array, real: Array, routing: Routing, replayed: Array | None) -> tuple:
+        weights_unknown = None
         if replayed is not None:
-            assert routing.logits is not None
             ids = replayed.reshape(len(real), replayed.shape[-1])
-            routing = routing._replace(ids=ids, weights=weigh(routing.logits, ids, routing_rule(config)))
+            if built_in_router:
+                routing = replay.by_rule(routing, ids, routing_rule(config))
+            else:
+                routing, weights_unknown = replay.by_unknown_rule(routing, ids, routing_rule(config), real)
         ids = jnp.where(real[:, None], routing.ids.astype(jnp.int32), -1)
         weights = jnp.where(ids >= 0, routing.weights.astype(jnp.float32), 0)
+        trusted = built_in_router and replayed is None
         routes = (ids, weights) if trusted else _made_safe(ids, weights, config.num_experts)
 
         dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
@@ -187,10 +217,11 @@ def _apply(
             rank_counts = (ranks[:, :, None] == jnp.arange(runtime.layout.ep)).sum((0, 1), dtype=jnp.int32)
         by_token = (y[: len(rows)], ids, weights, routing.logits, routing.probs)
         y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), by_token)
-        return y, MoEAux._make([*fields, counts, rank_counts])
+        return y, MoEAux._make([*fields, counts, rank_counts]), weights_unknown
 
     specs = MoEAux._make([leading_spec(x, x.ndim - 1)] * 4 + [partition.spec()] * 2)
-    return partition.automatic(run, (leading_spec(x, x.ndim), specs))(variables, x, real, routing, replayed)
+    out_specs = leading_spec(x, x.ndim), specs, partition.spec()
+    return partition.automatic(run, out_specs)(variables, x, real, routing, replayed)
 
 
 def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Array]:

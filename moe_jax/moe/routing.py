@@ -1,6 +1,7 @@
 """The built-in router, and what any router returns."""
 
 import functools
+import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from typing import NamedTuple
@@ -22,7 +23,8 @@ from moe_jax.moe.weights import WeightMaker, specs_in_use, values_of
 from moe_jax.sharding import hosts
 from moe_jax.sharding.partition import leading_spec
 
-_OFF = -1e30
+OFF = -1e30  # A disabled expert's logit.
+_BELOW_ANY_SCORE = -1e-30  # It changes no sum of scores.
 
 
 class Routing(NamedTuple):
@@ -52,22 +54,52 @@ class Router(nnx.Module):
         self.bias = maker.vector((experts,), (None,)) if config.router_bias else None
         selects = config.selection_bias
         self.selection_bias = maker.vector((experts,), (None,), 0, jnp.float32, SelectionBias) if selects else None
-        self.disabled = maker.table(Disabled, np.zeros(experts, np.float32))
+        self.disabled = Disabled(maker.on_devices(np.zeros(experts, np.float32)), dims=())
 
     def disable_experts(self, experts: Iterable[int]) -> None:
         """Route around these experts, and no others, from now on. An empty list restores all. Nothing recompiles."""
-        flags = np.zeros(self.disabled.shape, np.float32)
+        if not isinstance(experts, Iterable):
+            raise MoEJaxError(f"disable_experts takes a list of ids, such as [3], not {experts!r}.")
+        flags = np.zeros(self.disabled.shape[-1], np.float32)
         for expert in experts:
             if isinstance(expert, bool) or not isinstance(expert, Integral) or not 0 <= int(expert) < len(flags):
                 raise MoEJaxError(f"There is no expert {expert!r}. Ids are from 0 to {len(flags) - 1}.")
             flags[expert] = 1
         if len(flags) - flags.sum() < self.rule.top_k:
             raise MoEJaxError(f"At least top_k = {self.rule.top_k} of the {len(flags)} experts must stay on.")
+        if self.rule.grouped:
+            self._check_groups(flags == 0)
+        flags = np.broadcast_to(flags, self.disabled.shape).copy()  # Stacked layers have a row each.
         self.disabled.set_value(hosts.put(flags, self.runtime.partition.sharding()))
+
+    def _check_groups(self, on: np.ndarray) -> None:
+        """Any groups that can be chosen must hold `top_k` experts that are on. One with none is chosen last."""
+        rule = self.rule
+        counts = on.reshape(rule.num_groups, -1).sum(1)
+        fewest = np.sort(counts[counts > 0])[: rule.top_k_groups].sum()
+        if fewest < rule.top_k:
+            raise MoEJaxError(
+                f"The {rule.top_k_groups} group(s) that a token chooses could have only {fewest} expert(s) on, but "
+                f"top_k = {rule.top_k}. Disable fewer in each group, or whole groups."
+            )
+        if self.selection_bias is not None and len(on) > rule.num_groups and (counts == 1).any():
+            raise MoEJaxError(
+                f"Group {np.argmax(counts == 1)} would have one expert on, but a group is scored by the biased scores "
+                "of its best two. Leave two on, or disable the whole group."
+            )
 
     def __call__(self, x: Float[Array, "tokens hidden"], *, mask: Bool[Array, " tokens"] | None = None) -> Routing:
         """Rows where `mask` is false are never read: their ids are -1, and the rest of their routing is zero."""
         return _route(self, x, mask)
+
+
+def warn_if_it_cannot_learn(config: MoEConfig) -> None:
+    if config.top_k == 1 and config.renormalize and config.num_experts > 1:
+        warnings.warn(
+            "With top_k=1, renormalising makes every weight a constant, so the router gets no gradient from the "
+            "output. Give MoEConfig renormalize=False to train it.",
+            stacklevel=2,
+        )
 
 
 @jax.jit
@@ -99,9 +131,11 @@ def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Ar
     logits = map_chunks(multiply, runtime, x, mask)
     if bias is not None:
         logits += bias.astype(jnp.float32)
-    logits = jnp.where(disabled > 0, _OFF, logits)
+    logits = jnp.where(disabled > 0, OFF, logits)
     if selection_bias is not None:  # A score of zero could still win by its bias.
-        selection_bias = jnp.where(disabled > 0, _OFF, selection_bias)
+        selection_bias = jnp.where(disabled > 0, OFF, selection_bias)
+    elif not rule.ranks_by_logit(biased=False):  # Or tie with a score that has underflowed.
+        selection_bias = jnp.where(disabled > 0, _BELOW_ANY_SCORE, jnp.float32(0))
     ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels)
     floats = (jnp.where(mask[:, None], field, 0) for field in (weights, logits, kernel.scores(logits, rule)))
     return Routing(jnp.where(mask[:, None], ids, -1), *floats)

@@ -33,7 +33,7 @@ class Table(nnx.Variable):
 
 
 class SlotTables(Table):
-    """It holds `Tables`. They are data, so a new placement compiles nothing; and they are not a `Param`."""
+    """One field of `Tables`. They are data, so a new placement compiles nothing; and they are not a `Param`."""
 
 
 def make_tables(slot_to_expert: np.ndarray, num_experts: int, ep: int) -> Tables:

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.core import meta
 from flax.nnx import reprlib
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.slots import Table
+from moe_jax.moe.slots import SlotTables, Tables
 from moe_jax.quant.packed import FORMATS, Packed
 from moe_jax.sharding import Dims, Partition
 
@@ -56,9 +57,9 @@ class WeightMaker:
     def _drawn(self, shape: tuple[int, ...], dims: Dims, kind: str | None, experts: np.ndarray | None) -> nnx.Param:
         dtype = self.runtime.param_dtype
         if isinstance(self.rngs, ShapesOnly):
-            return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), dims=dims, kind=kind)
+            return self._held(nnx.Param, jax.ShapeDtypeStruct(shape, dtype), dims, kind=kind)
         draw = jax.jit(_draw, static_argnums=(1, 2, 3), out_shardings=self.runtime.partition.sharding(*dims))
-        return nnx.Param(draw(self.rngs.params(), self.kernel_init, shape, dtype, experts), dims=dims, kind=kind)
+        return self._held(nnx.Param, draw(self.rngs.params(), self.kernel_init, shape, dtype, experts), dims, kind=kind)
 
     def vector(
         self,
@@ -70,15 +71,40 @@ class WeightMaker:
     ) -> nnx.Variable:
         dtype = dtype or self.runtime.param_dtype
         if isinstance(self.rngs, ShapesOnly):
-            return holder(jax.ShapeDtypeStruct(shape, dtype), dims=dims, fill=fill)
+            return self._held(holder, jax.ShapeDtypeStruct(shape, dtype), dims, fill=fill)
         make = jax.jit(jnp.full, static_argnums=(0, 1, 2), out_shardings=self.runtime.partition.sharding(*dims))
-        return holder(make(shape, fill, dtype), dims=dims, fill=fill)
+        return self._held(holder, make(shape, fill, dtype), dims, fill=fill)
 
-    def table[T: Table](self, holder: type[T], arrays: Any) -> T:
+    def on_devices(self, tables: Any) -> Any:
         """Among shapes they stay NumPy arrays, which need no device."""
-        if not isinstance(self.rngs, ShapesOnly):
-            arrays = jax.device_put(arrays, self.runtime.partition.sharding())
-        return holder(arrays, dims=())
+        if isinstance(self.rngs, ShapesOnly):
+            return tables
+        return jax.device_put(tables, self.runtime.partition.sharding())
+
+    def _held[V: nnx.Variable](self, holder: type[V], value: Any, dims: Dims, **details: Any) -> V:
+        partition = self.runtime.partition
+        return holder(partition.typed(value, *dims), **sharding_metadata(partition, dims), **details)
+
+
+def sharding_metadata(partition: Partition, dims: Dims) -> dict[str, Any]:
+    """A variable's `dims`, and the same in the form that Flax's own sharding functions read."""
+    spec = tuple(partition.spec(*dims))
+    if not any(spec):
+        return {"dims": dims}
+    # Values are made with their sharding, so Flax need not apply it. A `mesh` here would stop them being pickled.
+    return {"dims": dims, "out_sharding": spec, "eager_sharding": False, "linen_meta_type": _Partitioned}
+
+
+class _Partitioned(meta.Partitioned):
+    """What holds a sharded weight in Linen, for its `get_partition_spec`. The layer applies the sharding itself."""
+
+    def unbox(self, apply_constraint: bool = True) -> Any:
+        return self.value
+
+
+def slot_variables(tables: Tables) -> nnx.Dict:
+    """A variable for each array, since Flax's recipe for checkpoints cannot restore one that holds several."""
+    return nnx.Dict({name: SlotTables(table, dims=()) for name, table in tables._asdict().items()})
 
 
 def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTypeLike, experts: Any) -> jax.Array:
@@ -119,7 +145,11 @@ def packed_shapes(
     scales = jax.ShapeDtypeStruct(
         (*stack, -(-outputs // height), -(-inputs // width)), scale_dtype or details.scale_dtype
     )
-    return PackedWeight(Packed(words, scales, format, (height, width)), dims=variable.dims, kind=variable.kind)
+    return PackedWeight(
+        Packed(words, scales, format, (height, width)),
+        kind=variable.kind,
+        **sharding_metadata(partition, variable.dims),
+    )
 
 
 def _is_variable(node: Any) -> bool:

@@ -89,6 +89,13 @@ class Partition:
         mesh = self._mesh_in_context()
         return x if mesh is None else jax.lax.with_sharding_constraint(x, NamedSharding(mesh, self.spec(*dims)))
 
+    def typed(self, x: jax.Array, *dims: Dim | None) -> jax.Array:
+        """`x`, which is split over `dims`, with a type that says so. Under a trace, `out_shardings` does not set it."""
+        mesh = self._mesh_in_context() if isinstance(x, jax.core.Tracer) else None
+        if mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes:
+            return x
+        return jax.sharding.reshard(x, _restricted(self.spec(*dims), mesh.explicit_axes))
+
     def per_rank(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         """`fn`, run by each rank on its own shards. For use under `automatic`."""
         mesh = self._mesh_in_context()
@@ -100,7 +107,7 @@ class Partition:
     def automatic(self, fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
         """`fn`, traced with every mesh axis Auto, whatever the caller's are. For use under `jit`.
 
-        This is the one place that knows of Explicit axes: over those, the results take `out_specs`.
+        Over Explicit axes, the results take `out_specs`.
         """
 
         def run(*args: Any) -> Any:

@@ -1,6 +1,7 @@
 """One training step as a compiled program."""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ class TrainConfig(Options):
     z_loss: The weight of the router's z-loss.
     bias_update_rate: DeepSeek's step for the selection bias, for models that have one.
     clip_norm: Scale the gradient down to this norm, in which each expert counts once.
-    accumulate: Cut each batch into this many parts, which run one after another.
+    accumulate: Cut each batch into this many parts, which run one after another. The result is the same.
     remat: Keep only each block's input, and compute the rest again in the backward pass.
     rebalance_every: Replan the experts' placement after this many steps. 0 never does.
     """
@@ -50,15 +51,18 @@ class Batch(NamedTuple):
 
 def global_norm(model: nnx.Module, grads: nnx.State) -> Float[Array, ""]:
     """The norm of a module's gradient, with each expert counted once however many replicas it has."""
-    tables = {
-        (*path, "experts"): layer.slots.get_value() for path, layer in moe_layers(model) if layer.slots is not None
+    slots = {
+        (*path, "experts"): layer.slots["slot_to_expert"][...]
+        for path, layer in moe_layers(model, allow_stacked=True)
+        if layer.slots is not None
     }
     total = jnp.float32(0)
     for path, variable in nnx.to_flat_state(grads):
         squares = jnp.square(variable[...].astype(jnp.float32))
-        if found := next((table for start, table in tables.items() if path[: len(start)] == start), None):
-            copies = (found.slot_to_expert[:, None] == found.slot_to_expert).sum(1)
-            squares = squares.reshape(len(copies), -1).sum(1) / copies
+        experts = next((experts for start, experts in slots.items() if path[: len(start)] == start), None)
+        if experts is not None:
+            copies = (experts[..., :, None] == experts[..., None, :]).sum(-1)
+            squares = squares.sum(tuple(range(copies.ndim, squares.ndim))) / copies
         total += squares.sum()
     return jnp.sqrt(total)
 
@@ -66,35 +70,53 @@ def global_norm(model: nnx.Module, grads: nnx.State) -> Float[Array, ""]:
 def summed_loss(model: Model, batch: Batch, *, remat: bool = False) -> tuple[Array, Any]:
     """The negative log-likelihood of the targets, and the model's aux."""
     options = {"segment_ids": batch.segment_ids, "positions": batch.positions, "remat": remat, "return_aux": True}
-    log_probs, aux = model.log_probs(batch.input_ids, attention_mask=batch.segment_ids >= 0, **options)
+    log_probs, aux = model.log_probs(batch.input_ids, **options)
     return -jnp.where(batch.targets[:, 1:], log_probs, 0).sum(), aux
+
+
+def _gradient(config: TrainConfig, model: Model, wrt: Any, batch: Batch) -> tuple[nnx.State, dict[str, Array]]:
+    """The whole batch's gradient and metrics. Each part counts by its tokens, so padding counts for nothing."""
+    graph, params, rest = nnx.split(model, wrt, ...)  # type: ignore[misc]
+    targets, tokens = jnp.maximum(batch.targets[:, 1:].sum(), 1), jnp.maximum((batch.segment_ids >= 0).sum(), 1)
+
+    def objective(params: nnx.State, part: Batch, batch_counts: Array | None) -> tuple[Array, dict[str, Array]]:
+        total, aux = summed_loss(nnx.merge(graph, params, rest), part, remat=config.remat)
+        share = (part.segment_ids >= 0).sum() / tokens
+        loss, z_loss, probs = total / targets, share * losses.z_loss(aux), share * losses.mean_probs(aux)
+        value = loss
+        if config.z_loss:
+            value += config.z_loss * z_loss
+        if config.balance_loss:
+            value += config.balance_loss * losses.balance_of(
+                probs, aux.counts if batch_counts is None else batch_counts
+            )
+        sums = {"loss": loss, "z_loss": z_loss, "probs": probs, "counts": aux.counts, "rank_counts": aux.rank_counts}
+        return value, sums
+
+    gradient = functools.partial(jax.grad(objective, has_aux=True), params)
+    if config.accumulate == 1:
+        grads, metrics = gradient(batch, None)
+    else:
+        parts = jax.tree.map(lambda x: x.reshape(-1, config.accumulate, x.shape[1]).swapaxes(0, 1), batch)
+        counts = None
+        if config.balance_loss:  # Every part's gradient depends on the whole batch's counts.
+            counts = lax.map(lambda part: summed_loss(model, part)[1].counts, parts).sum(0)
+        grads, metrics = _sum_over(parts, lambda part: gradient(part, counts))
+    metrics["balance_loss"] = losses.balance_of(metrics.pop("probs"), metrics["counts"])
+    return grads, metrics
+
+
+def _sum_over(parts: Batch, fn: Callable[[Batch], Any]) -> Any:
+    """The sum of `fn` over the first axis, in float32."""
+    like = jax.eval_shape(fn, jax.tree.map(lambda x: x[0], parts))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)), like)
+    return lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, fn(part)), None), zeros, parts)[0]
 
 
 def _step(config: TrainConfig, graph: Any, state: nnx.State, batch: Batch) -> tuple[nnx.State, dict[str, Array]]:
     model, optimizer = nnx.merge(graph, state, copy=True)
-    model_graph, params, rest = nnx.split(model, optimizer.wrt, ...)  # type: ignore[misc]
-    targets = jnp.maximum(batch.targets[:, 1:].sum(), 1)
-
-    def objective(params: nnx.State, part: Batch) -> tuple[Array, dict[str, Array]]:
-        total, aux = summed_loss(nnx.merge(model_graph, params, rest), part, remat=config.remat)
-        found = {
-            "balance_loss": losses.balance_loss(aux) / config.accumulate,
-            "z_loss": losses.z_loss(aux) / config.accumulate,
-        }
-        value = total / targets + sum(weight * found[name] for name in found if (weight := getattr(config, name)))
-        return value, found | {"loss": total / targets, "counts": aux.counts, "rank_counts": aux.rank_counts}
-
-    gradient = functools.partial(jax.grad(objective, has_aux=True), params)
-    if config.accumulate == 1:
-        grads, metrics = gradient(batch)
-    else:
-        parts = jax.tree.map(lambda x: x.reshape(-1, config.accumulate, x.shape[1]).swapaxes(0, 1), batch)
-        like = jax.eval_shape(gradient, jax.tree.map(lambda x: x[0], parts))
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)), like)
-        grads, metrics = lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, gradient(part)), None), zeros, parts)[
-            0
-        ]
-
+    grads, metrics = _gradient(config, model, optimizer.wrt, batch)
+    params = nnx.state(model, optimizer.wrt)
     metrics["grad_norm"] = norm = global_norm(model, grads)
     shrink = 1 if config.clip_norm is None else config.clip_norm / jnp.maximum(norm, config.clip_norm)
     optimizer.update(model, jax.tree.map(lambda grad, like: (grad * shrink).astype(like.dtype), grads, params))

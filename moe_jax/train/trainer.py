@@ -10,10 +10,13 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from moe_jax import balance
+from moe_jax.balance.optimizers import attach
 from moe_jax.balance.statistics import busiest_over_mean
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
-from moe_jax.moe.checks import check_ids, check_shape
+from moe_jax.moe.checks import check_flags, check_ids, check_shape
+from moe_jax.moe.interrupts import uninterrupted
+from moe_jax.moe.routing import warn_if_it_cannot_learn
 from moe_jax.sharding import hosts
 from moe_jax.train.step import Batch, TrainConfig, lower_train_step, placed_like, summed_loss
 
@@ -28,7 +31,7 @@ class Trainer:
         **options: `balance_loss`, `z_loss`, `bias_update_rate`, `clip_norm`, `accumulate`, `remat`, `rebalance_every`.
 
     Attributes:
-        optimizer: An `nnx.Optimizer`, whose state is sharded like the weights.
+        optimizer: An `nnx.Optimizer`, whose state is sharded like the weights, and moves when the experts do.
     """
 
     def __init__(self, model: Model, tx: optax.GradientTransformation, **options: Any) -> None:
@@ -37,12 +40,15 @@ class Trainer:
             raise MoEJaxError("Trainer takes a model from moe_jax.load, with at least one MoE layer.")
         if self.config.bias_update_rate and not model.config.moe.selection_bias:
             raise MoEJaxError("bias_update_rate needs a selection bias, which this model lacks. Use balance_loss.")
+        if model.lora is None:
+            warn_if_it_cannot_learn(model.config.moe)
         if self.config.rebalance_every:
             balance.apply(model, balance.placement_of(model))  # Tables from the start, so that nothing compiles twice.
         self.optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param if model.lora is None else nnx.LoRAParam)
         if model.layout.mesh is not None:
             state = nnx.state(self.optimizer)
             nnx.update(self.optimizer, jax.device_put(state, placed_like(state, model.runtime.partition.sharding)))
+        attach(self.optimizer, model)
         self._loads: np.ndarray | None = None
         self._programs: dict[Any, jax.stages.Compiled] = {}
 
@@ -59,7 +65,7 @@ class Trainer:
         positions: ArrayLike | None = None,
     ) -> dict[str, float]:
         """One update from `[batch, length]` tokens, the same on every host. If the loss is not finite, it raises and
-        changes nothing.
+        changes nothing. Ctrl-C leaves the model and the optimiser at this step or the last.
 
         Args:
             loss_mask: Zero for tokens that are not to be predicted.
@@ -77,8 +83,9 @@ class Trainer:
         leaves, structure = jax.tree.flatten((state, batch))
         if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._programs:
             self._programs[key] = lower_train_step(self.model, self.optimizer, self.config, batch).compile()
-        state, metrics = self._programs[key](state, batch)
-        nnx.update((self.model, self.optimizer), state)
+        with uninterrupted():  # The step consumes the old arrays.
+            state, metrics = self._programs[key](state, batch)
+            nnx.update((self.model, self.optimizer), state)
         metrics = jax.device_get(metrics)
         counts, rank_counts = metrics.pop("counts"), metrics.pop("rank_counts")
         if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -117,6 +124,7 @@ class Trainer:
         }
         for name, array in arrays.items():
             check_shape(name, array, ids.shape)
+        check_flags("loss_mask", arrays["loss_mask"])
         segments = arrays["segment_ids"].astype(np.int32)
         check_ids("input_ids", ids * (segments >= 0), 0, self.model.config.vocab_size)
         targets = (arrays["loss_mask"] != 0) & (segments >= 0) & (segments == np.roll(segments, 1, 1))

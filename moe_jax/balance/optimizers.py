@@ -1,0 +1,78 @@
+"""Finding the part of an optimiser's state that belongs to a layer's experts, and so must move with them."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.moe.finding import Path, moe_layers
+from moe_jax.moe.layer import MoE
+
+# For each attached optimiser, where each MoE layer is in the module that it was made for.
+_attached = weakref.WeakKeyDictionary[nnx.Optimizer, dict[MoE, Path]]()
+
+
+def attach(optimizer: nnx.Optimizer, model: nnx.Module) -> None:
+    """For as long as the optimiser exists, its state moves with the model's experts, whoever moves them."""
+    _attached[optimizer] = {layer: path for path, layer in moe_layers(model)}
+
+
+def attached_state(layer: MoE) -> list[nnx.Variable]:
+    found = [(optimizer, paths[layer]) for optimizer, paths in _attached.items() if layer in paths]
+    return [variable for optimizer, path in found for variable in _state_of(layer, path, optimizer)]
+
+
+def given_state(layers: list[tuple[Path, MoE]], optimizer: nnx.Optimizer | None) -> list[list[nnx.Variable]]:
+    """Each layer's state in a caller's optimiser. An attached one gives none here, or it would move twice."""
+    if not isinstance(optimizer, nnx.Optimizer | None):
+        raise MoEJaxError(f"optimizer must be an nnx.Optimizer, not a {type(optimizer).__name__}.")
+    if optimizer is None or any(layer in _attached.get(optimizer, ()) for _, layer in layers):
+        return [[] for _ in layers]
+    prefix = _prefix(layers, optimizer)
+    return [list(_state_of(layer, (*prefix, *path), optimizer)) for path, layer in layers]
+
+
+def _parameter_trees(optimizer: nnx.Optimizer) -> list[dict[Path, Any]]:
+    """The parts of the state that have an entry for each parameter, such as Adam's two moments."""
+    nodes = jax.tree.leaves(optimizer.opt_state, is_leaf=lambda node: isinstance(node, nnx.State))
+    return [dict(nnx.to_flat_state(node)) for node in nodes if isinstance(node, nnx.State)]
+
+
+def _prefix(layers: list[tuple[Path, MoE]], optimizer: nnx.Optimizer) -> Path:
+    """Where the module that has these layers is, in the module that the optimiser was made for."""
+    paths = {path for path, _ in layers}
+    endings = {("experts", *name) for _, layer in layers for name, _ in nnx.to_flat_state(nnx.state(layer.experts))}
+    trained = _without_endings({key for tree in _parameter_trees(optimizer) for key in tree}, endings)
+    if trained <= paths:
+        return ()
+    prefixes = _without_endings(trained, paths)
+    if len(prefixes) != 1:
+        raise MoEJaxError(
+            "The optimiser was made for another module, and which of its state belongs to these experts cannot be "
+            "told. Pass the module that it was made for, with a placement for all of that module's layers."
+        )
+    return prefixes.pop()
+
+
+def _without_endings(paths: set[Path], endings: set[Path]) -> set[Path]:
+    """The start of each path that has one of the endings."""
+    return {path[:cut] for path in paths for cut in range(len(path) + 1) if path[cut:] in endings}
+
+
+def _state_of(layer: MoE, path: Path, optimizer: nnx.Optimizer) -> Iterator[nnx.Variable]:
+    weights = nnx.to_flat_state(nnx.state(layer.experts))
+    for tree in _parameter_trees(optimizer):
+        for name, weight in weights:
+            variable = tree.get((*path, "experts", *name))
+            # An optimiser that leaves a weight out has a placeholder for it, or one number.
+            if not isinstance(variable, nnx.Variable) or all(x.size == 1 for x in jax.tree.leaves(variable)):
+                continue
+            if variable.ndim > weight.ndim or variable.shape[0] != weight.shape[0]:
+                raise MoEJaxError(
+                    f"The optimiser's state of shape {variable.shape} has no row for each expert, so it cannot move "
+                    "with them. Use an optimiser that treats weights one by one, such as Adam."
+                )
+            yield variable
