@@ -1,21 +1,28 @@
 """Copying weights between two models of the same shapes, whatever their layouts, placements and float types."""
 
+import dataclasses
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
+from moe_jax.checkpoint.comparing import require_same_adapters, require_same_settings
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.moe.finding import slots_of
+from moe_jax.moe.interrupts import uninterrupted
+from moe_jax.moe.routing import Router
 from moe_jax.quant.packed import Packed
+from moe_jax.sharding import hosts
 
 
 def rows_of(model: Model, site: Site) -> np.ndarray | None:
     """For a stack of experts or a vocabulary, what each row stands for, or -1. Other weights have no such table."""
-    if site.variable.dims[0] == "experts":
+    if site.variable.get_metadata("dims", ())[:1] == ("experts",):
         layer = model.layers[int(site.path.split(".")[1])].moe
         assert layer is not None
         return slots_of(layer)
@@ -31,35 +38,88 @@ def first_rows(rows: np.ndarray) -> np.ndarray:
     return places[values >= 0]
 
 
-def copy_weights(source: Model, target: Model) -> None:
-    """Nothing is changed unless every weight fits."""
+def copy_weights(source: Model, *targets: Model) -> None:
+    """Make each target compute what the source does, in its own types. If one cannot, none is changed."""
     if not isinstance(source, Model):
         raise MoEJaxError(
             f"Weights are copied from a model that moe_jax.load made, not from a {type(source).__name__}."
         )
+    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(source)):
+        raise MoEJaxError(
+            "The new weights were consumed by a training step or a move of a model that shared them. Pass that model."
+        )
+    copies = [copy for target in targets for copy in _plan(source, target)]
+    with uninterrupted():
+        for copy in copies:
+            _run(copy)
+        for target in targets:
+            _copy_disabled(source, target)
+
+
+class _Copy(NamedTuple):
+    variable: nnx.Variable
+    value: Any
+    rows: np.ndarray | None  # The row of the value for each of the variable's, unless they are the same.
+
+
+def _plan(source: Model, target: Model) -> list[_Copy]:
+    """Every refusal is here."""
+    require_same_adapters(source, target)
     theirs, ours = ({site.path: site for site in sites(model)} for model in (source, target))
     for path in sorted(theirs.keys() | ours.keys()):
         given, wanted = (_form(model, found.get(path)) for model, found in ((source, theirs), (target, ours)))
         if given != wanted:
             raise MoEJaxError(f"{path} is {given} in the new weights, but {wanted} in this model.")
+    require_same_settings(source, target)
+    copies = []
     for path, site in ours.items():
+        value, old = theirs[path].variable.get_value(), site.variable.get_value()
+        if isinstance(value, Packed) and value.block != old.block:
+            value = _in_blocks(path, value, old.block)
         given_rows, wanted_rows = rows_of(source, theirs[path]), rows_of(target, site)
         index = None
         if given_rows is not None and wanted_rows is not None and not np.array_equal(given_rows, wanted_rows):
             index = first_rows(given_rows)[wanted_rows]
+        copies.append(_Copy(site.variable, value, index))
+    return copies
 
-        def copy(new: Any, old: Any, index: np.ndarray | None = index) -> Any:
-            if index is not None:
-                own = new.sharding
-                own = own.update(spec=jax.P(None, *own.spec[1:])) if isinstance(own, jax.NamedSharding) else own
-                new = take_rows(new, index, own)
-            return jax.device_put(
-                new.astype(old.dtype) if new.dtype != old.dtype else new, old.sharding, may_alias=False
+
+def _in_blocks(path: str, weight: Packed, block: tuple[int, int]) -> Packed:
+    """The same values, with a scale on the host for each block of another size. A layout may cut blocks smaller."""
+    scales = jax.device_get(hosts.start_fetch(weight.scales))
+    for axis, old_side, new_side in zip((-2, -1), weight.block, block, strict=True):
+        size = weight.shape[axis]
+        starts = np.arange(0, size, math.gcd(old_side, new_side))  # Of the pieces that lie in one block of each size.
+        wanted = scales.take(starts // old_side, axis)
+        scales = scales.take(np.arange(0, size, new_side) // old_side, axis)
+        if not np.array_equal(scales.take(starts // new_side, axis), wanted):
+            raise MoEJaxError(
+                f"{path} has a scale for each block of {weight.block} in the new weights, which this model's blocks of "
+                f"{block} cannot hold. Load both models on the same layout."
             )
+    return dataclasses.replace(weight, scales=scales, block=block)
 
-        site.variable.set_value(
-            jax.block_until_ready(jax.tree.map(copy, theirs[path].variable.get_value(), site.variable.get_value()))
-        )
+
+def _run(copy: _Copy) -> None:
+    def convert(new: Any, old: Any) -> Any:
+        if isinstance(new, np.ndarray):
+            new = new if copy.rows is None else new[copy.rows]
+            return hosts.put(new.astype(old.dtype), old.sharding)
+        if copy.rows is not None:
+            own = new.sharding
+            own = own.update(spec=jax.P(None, *own.spec[1:])) if isinstance(own, jax.NamedSharding) else own
+            new = take_rows(new, copy.rows, own)
+        return jax.device_put(new.astype(old.dtype) if new.dtype != old.dtype else new, old.sharding, may_alias=False)
+
+    copy.variable.set_value(jax.block_until_ready(jax.tree.map(convert, copy.value, copy.variable.get_value())))
+
+
+def _copy_disabled(source: Model, target: Model) -> None:
+    routers = {path: module for path, module in nnx.iter_modules(source) if isinstance(module, Router)}
+    for path, module in nnx.iter_modules(target):
+        if isinstance(module, Router):
+            flags = np.array(routers[path].disabled.get_value())
+            module.disabled.set_value(hosts.put(flags, module.runtime.partition.sharding()))
 
 
 def take_rows(x: jax.Array, index: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
@@ -77,6 +137,4 @@ def _form(model: Model, site: Site | None) -> str:
         return "absent"
     value, rows = site.variable.get_value(), rows_of(model, site)
     shape = value.shape if rows is None else (int(rows.max()) + 1, *value.shape[1:])
-    return (
-        f"{value.format} in blocks of {value.block}, {list(shape)}" if isinstance(value, Packed) else str(list(shape))
-    )
+    return f"{value.format} {list(shape)}" if isinstance(value, Packed) else str(list(shape))
