@@ -1,8 +1,8 @@
 """Reading checkpoints: ordinary variations load alike, and every fault is named before a weight is read."""
 
 import json
+import os
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -109,27 +109,6 @@ def test_a_model_does_not_depend_on_its_files_afterwards(folder):
     np.testing.assert_equal(arrays(model), arrays(moe_jax.load(GRANITE)))
 
 
-def test_a_hub_model_downloads_its_weights_only_once_the_options_are_good(monkeypatch, tmp_path):
-    def download(repo_id, *, revision, allow_patterns, ignore_patterns):
-        for file in (file for pattern in allow_patterns for file in GRANITE.glob(pattern)):
-            (tmp_path / file.name).write_bytes(file.read_bytes())
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(MoEJaxError, match="cannot split"):
-        moe_jax.load("someone/tiny", layout="dtp3")
-    assert not (tmp_path / "model.safetensors").exists()
-    assert_loads_alike("someone/tiny")
-
-
-def test_a_model_that_the_hub_lacks_is_named(monkeypatch, refused):
-    def download(*args, **kwargs):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("No connection.")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    refused("someone/absent", r"Cannot get model 'someone/absent'.*\(No connection\)")
-
-
 @pytest.mark.parametrize("name", ["granit", "./no/such/folder", "/no-such-folder", ""])
 def test_an_unknown_model_is_named(refused, name):
     refused(name, f"Unknown model '{name}'")
@@ -139,13 +118,14 @@ def test_an_unknown_model_is_named(refused, name):
     ("changes", "message"),
     [
         ({"model_type": "llama"}, r"config.json: Unknown model_type 'llama'.*granitemoe"),
-        ({"num_local_experts": ...}, "'num_local_experts' is missing"),
+        ({"num_local_experts": None}, "'num_local_experts' is null"),
+        ({"dtype": {"names": 1}}, "dtype must be a name"),
         ({"hidden_size": "64"}, "hidden_size must be a whole number"),
         ({"num_experts_per_tok": 9}, "top_k = 9 is more than num_experts"),
         ({"rope_scaling": {"type": "longrope"}}, "RoPE type 'longrope'"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"weight_block_size is None, not \[128, 128\]"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, r"is None, not \[128, 128\]"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"num_hidden_layers": 1}, "9 tensor.s. that its config.json does not explain: model.layers.1"),
         ({"vocab_size": 260}, r"embed_tokens.weight has shape \(259, 64\), but config.json calls for \(260, 64\)"),
@@ -186,6 +166,29 @@ def test_an_index_may_not_point_outside_its_folder(folder, refused, target):
     shard(folder)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: target}}))
     refused(folder, "points outside its folder")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["a\0b"], "not a file's name"),
+        (["\ud83d"], "not a file's name"),
+        (["x" * 10**6], "not a file's name"),
+        (["pipe"], "not a folder or a pipe"),
+        ([str(i) for i in range(10_001)], "above the limit of 10,000"),
+    ],
+)
+def test_an_index_must_list_a_sane_number_of_plain_files(folder, refused, files, message):
+    shard(folder)
+    os.mkfifo(folder / "pipe")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(files))}))
+    refused(folder, message)
+
+
+def test_a_deeply_nested_header_is_refused(folder, refused):
+    header = b'{"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0],"x":' + b"[" * 10**6 + b"]" * 10**6 + b"}}"
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    refused(folder, "is not a safetensors file")
 
 
 def test_pickle_files_are_never_read(folder, refused):

@@ -7,10 +7,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.matching import Matcher, View
+from moe_jax.checkpoint.memory import check_room
 from moe_jax.checkpoint.shards import read_weight
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
-from moe_jax.checkpoint.tensors import Tensor, open_tensors
+from moe_jax.checkpoint.tensors import Tensor, open_tensors, stored_dtype
 from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName
@@ -27,6 +28,7 @@ from moe_jax.sharding.layout import as_layout
 def load(
     source: SourceName,
     *,
+    revision: str | None = None,
     layout: Layout | str | None = None,
     dtype: DTypeLike = "auto",
     param_dtype: DTypeLike | None = None,
@@ -46,6 +48,7 @@ def load(
     Args:
         source: A folder, or a model's id on the Hugging Face hub. With `random_weights`, also a preset's name or a
             `config.json`.
+        revision: A hub model's branch, tag or commit. By default, `main`.
         dtype: The compute type. `auto` is the checkpoint's.
         param_dtype: The type of the weights that are not packed. By default, `dtype`.
         quantize: Pack an unquantised checkpoint as it is read. `int4` packs the experts, `fp8` the dense layers too,
@@ -57,7 +60,7 @@ def load(
 
     The other arguments are those of `MoE`.
     """
-    opened = open_source(source, num_layers)
+    opened = open_source(source, num_layers, revision)
     runtime = make_runtime(opened, layout, dtype, param_dtype, kernels, exchange, moe_max_num_tokens, replica_split)
     return Loader(opened, runtime, quantize, num_slots, adapter, random_weights).read(progress)
 
@@ -80,6 +83,8 @@ class Loader:
         self.model = skeleton(source.config, runtime, format, num_slots)
         placed = first_placement(experts, runtime.layout.ep, num_slots)
         runtime.check_devices()
+        if random_weights:
+            check_room(self.model)
         self._trained = None if adapter is None else Checkpoints(adapter, read_only=True)
         if self._trained:
             self._trained.extra()  # A fault shows before the weights are read.
@@ -117,7 +122,9 @@ def make_runtime(
     replica_split: str = "auto",
 ) -> Runtime:
     if isinstance(dtype, str) and dtype == "auto":
-        dtype = source.fields.get("dtype") or source.fields.get("torch_dtype") or "bfloat16"
+        dtype = source.fields.get("dtype") or source.fields.get("torch_dtype") or stored_dtype(source) or "bfloat16"
+        if not isinstance(dtype, str) or not dtype.isidentifier():
+            raise MoEJaxError(f"config.json's dtype must be a name such as 'bfloat16', not {dtype!r}.")
     compute = as_dtype("dtype", dtype)
     stored = compute if param_dtype is None else as_dtype("param_dtype", param_dtype)
     return Runtime(as_layout(layout), compute, stored, kernels, exchange, moe_max_num_tokens, replica_split)

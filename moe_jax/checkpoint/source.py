@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moe_jax.catalog import presets
+from moe_jax.checkpoint import hub
+from moe_jax.checkpoint.filenames import SMALL_FILES as SMALL_FILES
 from moe_jax.checkpoint.storage import declared_format
 from moe_jax.errors import MoEJaxError, check_count, suggest
 from moe_jax.files import read_json, read_yaml
@@ -16,12 +18,16 @@ from moe_jax.models.families.family import Fields
 
 type SourceName = str | os.PathLike[str]
 
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
-
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A preset has no folder, and `hub_id` says where its weights are published."""
+    """Attributes:
+    folder: None for a preset or a lone config.
+    hub_id: Where a hub model came from, or where a preset's weights are published.
+    fields: The language model's part of `config.json`, with the family's defaults for the keys that it lacks.
+    revision: The branch, tag or commit that a hub model was asked for by, if any.
+    commit: A hub model's commit. None for any other source.
+    """
 
     folder: Path | None
     hub_id: str | None
@@ -29,14 +35,23 @@ class Source:
     family: Family
     config: ModelConfig
     format: str | None
+    revision: str | None = None
+    commit: str | None = None
+
+    def weights_folder(self) -> Path:
+        if self.folder is None:
+            kind = "A preset" if self.hub_id else "A lone config"
+            published = f", or name the published model, {self.hub_id}" if self.hub_id else ""
+            raise MoEJaxError(f"{kind} has no weights. Pass random_weights=True (--random-weights){published}.")
+        return self.folder
 
     def fetch(self, names: Sequence[str]) -> None:
         """Make sure that a hub model's files are in the folder."""
-        if self.hub_id and self.folder and not all((self.folder / name).exists() for name in names):
-            _download(self.hub_id, names, revision=self.folder.name)  # The folder is named after its commit.
+        if self.hub_id and self.folder:
+            hub.fetch(self.hub_id, self.revision, self.folder, names)
 
 
-def open_source(name: SourceName, num_layers: int | None = None) -> Source:
+def open_source(name: SourceName, num_layers: int | None = None, revision: str | None = None) -> Source:
     """A folder or a config file if one has that name, else a preset, else a hub id."""
     if not isinstance(name, str | os.PathLike):
         raise MoEJaxError(f"A model is named by a folder or a hub id, not by a {type(name).__name__}.")
@@ -50,26 +65,29 @@ def open_source(name: SourceName, num_layers: int | None = None) -> Source:
     elif preset:
         folder, path = None, preset
     elif isinstance(name, str) and text.count("/") == 1 and not text.startswith((".", "/", "~")):
-        folder, hub_id = _download(text, SMALL_FILES), text
+        folder, hub_id = hub.open_snapshot(text, revision), text
         path = folder / "config.json"
     else:
         raise MoEJaxError(
             f"Unknown model {text!r}: it is not a folder, a hub id such as "
             f"'ibm-granite/granite-3.1-1b-a400m-instruct', or a preset. {suggest(text, presets())}"
         )
+    commit = folder.name if hub_id and folder else None
+    if revision is not None and commit is None:
+        raise MoEJaxError(f"revision = {revision!r} is only for a hub id, and {text!r} is not one. Leave it out.")
     if path == preset:
         content = read_yaml(path)
         hub_id, fields = content["hub_id"], Fields(content["config"])
     else:
         fields = Fields(read_json(path))
     try:
-        # A multimodal model nests its language model's fields, which win over the outer ones.
-        fields = Fields(fields | fields.section("text_config") | {"model_type": fields.get("model_type")})
+        fields = families.language_fields(fields)
         family = families.get(fields["model_type"])
         config, format = family.read_config(fields), declared_format(fields)
+        fields.count("num_nextn_predict_layers", default=0, minimum=0)
     except MoEJaxError as error:
         raise MoEJaxError(f"{path}: {error}") from None
-    return Source(folder, hub_id, fields, family, _first_layers(config, num_layers), format)
+    return Source(folder, hub_id, fields, family, _first_layers(config, num_layers), format, revision, commit)
 
 
 def _first_layers(config: ModelConfig, count: int | None) -> ModelConfig:
@@ -79,18 +97,3 @@ def _first_layers(config: ModelConfig, count: int | None) -> ModelConfig:
     if count > config.num_layers:
         raise MoEJaxError(f"num_layers = {count} is more than the model's {config.num_layers}.")
     return dataclasses.replace(config, num_layers=count)
-
-
-def _download(hub_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        # Subfolders hold the same weights again in other formats.
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except (OSError, HFValidationError) as error:
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        raise MoEJaxError(
-            f"Cannot get model {hub_id!r}: it is not a folder, and the Hugging Face hub did not supply it ({cause}). "
-            "Check the name and the connection; a gated model needs `hf auth login`."
-        ) from None

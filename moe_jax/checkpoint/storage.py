@@ -24,12 +24,13 @@ def declared_format(fields: Fields) -> str | None:
 
 def _check_fp8(section: Fields) -> None:
     section.require("fmt", "e4m3")
-    if (block := section.get("weight_block_size")) != [128, 128]:
+    if (block := section.get("weight_block_size", [128, 128])) != [128, 128]:
         raise MoEJaxError(f"weight_block_size is {block!r}, not [128, 128].")
 
 
 def _check_int4(section: Fields) -> None:
     section.require("format", "pack-quantized")
+    section.refuse("transform_config")  # Rotations of the activations, which the weights were packed to expect.
     groups = section.section("config_groups")
     for name in groups:
         weights = groups.section(name).section("weights")

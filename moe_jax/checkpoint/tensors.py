@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from moe_jax.checkpoint.filenames import INDEX, SINGLE, read_index, weight_files
 from moe_jax.checkpoint.source import Source
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import read_json
 
-_SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ["BF16", "F16", "F32", "F64"]
 _DTYPES: dict[str, Any] = {
     **dict(zip(FLOATS, (jnp.bfloat16, np.float16, np.float32, np.float64), strict=True)),
@@ -34,61 +34,71 @@ class Tensor(NamedTuple):
 
 
 def open_tensors(source: Source) -> dict[str, Tensor]:
-    if source.folder is None:
-        published = f", or name the published model, {source.hub_id}" if source.hub_id else ""
-        raise MoEJaxError(
-            f"A preset or a lone config has no weights. Pass random_weights=True (--random-weights){published}."
-        )
-    names = _file_names(source.folder)
+    """Of a model that is cut short, the shards that hold only its later layers are neither fetched nor opened."""
+    return _open_files(source, _needed_files(source))
+
+
+def _needed_files(source: Source) -> list[str]:
+    folder, kept = source.weights_folder(), source.config.num_layers
+    stored = source.fields.count("num_hidden_layers", default=kept)
+    if kept == stored or (index := read_index(folder)) is None:
+        return weight_files(folder)
+    stored += source.fields.count("num_nextn_predict_layers", default=0, minimum=0)
+    unread = (*source.family.skipped, *(f"{source.family.prefix}model.layers.{i}." for i in range(kept, stored)))
+    return sorted({file for tensor, file in index.items() if not tensor.startswith(unread)})
+
+
+def _open_files(source: Source, names: list[str]) -> dict[str, Tensor]:
+    folder = source.weights_folder()
     source.fetch(names)
-    if names == [_SINGLE] and not (source.folder / _SINGLE).exists():
+    if names == [SINGLE] and not (folder / SINGLE).exists():
         raise MoEJaxError(
-            f"{source.folder} has neither {_SINGLE} nor {INDEX}. Pickle files (.bin, .pt) are never read, because "
+            f"{folder} has neither {SINGLE} nor {INDEX}. Pickle files (.bin, .pt) are never read, because "
             "they can run code: convert them to safetensors."
         )
     tensors: dict[str, Tensor] = {}
     for name in names:
-        for tensor in _read_file(source.folder / name):
+        for tensor in _read_file(folder / name):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise MoEJaxError(f"Tensor {tensor.name} is in two files of {source.folder}; the second is {name}.")
+                raise MoEJaxError(f"Tensor {tensor.name} is in two files of {folder}; the second is {name}.")
     return tensors
 
 
-def _file_names(folder: Path) -> list[str]:
-    if (folder / _SINGLE).exists() or not (folder / INDEX).exists():
-        return [_SINGLE]
-    index = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
-        raise MoEJaxError(f"{folder / INDEX} must have a 'weight_map' from tensor names to file names.")
-    for name in index.values():
-        # Judged by name, since the hub's cache is made of links that lead out of the folder.
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise MoEJaxError(f"{folder / INDEX} points outside its folder, at {name!r}.")
-    return sorted({Path(name).as_posix() for name in index.values()})
-
-
 def _read_file(path: Path) -> list[Tensor]:
+    if not os.path.exists(path):
+        raise MoEJaxError(f"{path} is missing, though {INDEX} lists it.")
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise MoEJaxError(f"{path} must be a safetensors file, not a folder or a pipe.")
     try:
         # `safe_open` checks the header against the file's length.
         with safetensors.safe_open(path, framework="numpy"), open(path, "rb") as opened:
             file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-    except FileNotFoundError:
-        raise MoEJaxError(f"{path} is missing, though {INDEX} lists it.") from None
-    except (safetensors.SafetensorError, OSError) as error:
+        # The library's own reader copies whole slices, and has no NumPy type for 8-bit floats.
+        data = np.frombuffer(file, np.uint8)
+        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        header = json.loads(data[8:start].tobytes())
+        return [
+            Tensor(name, entry["dtype"], tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])], file)
+            for name, entry in header.items()
+            if name != "__metadata__"
+        ]
+    except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
         raise MoEJaxError(f"{path} is cut off or is not a safetensors file ({error}). Download it again.") from None
-    # The library's own reader copies whole slices, and has no NumPy type for 8-bit floats.
-    data = np.frombuffer(file, np.uint8)
-    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-    return [
-        Tensor(name, entry["dtype"], tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])], file)
-        for name, entry in json.loads(data[8:start].tobytes()).items()
-        if name != "__metadata__"
-    ]
+
+
+def stored_dtype(source: Source) -> str | None:
+    """The type of a folder's first float tensor. A hub model's is not known, since its weights may never be fetched."""
+    if source.folder is None or source.commit:
+        return None
+    first = source.folder / weight_files(source.folder)[0]
+    names = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+    tensors = sorted(_read_file(first), key=lambda tensor: tensor.name) if os.path.exists(first) else []
+    return next((names[tensor.kind] for tensor in tensors if tensor.kind in names), None)
 
 
 def fingerprint(source: Source) -> str:
     """Tells checkpoints apart by a little of up to 256 of their tensors, however they are cut into files."""
-    tensors, digest = open_tensors(source), hashlib.sha256()
+    tensors, digest = _open_files(source, weight_files(source.weights_folder())), hashlib.sha256()
     for name in sorted(tensors)[:: -(-len(tensors) // 256) or 1]:
         digest.update(name.encode() + tensors[name].data[:256].tobytes())
     return digest.hexdigest()[:12]

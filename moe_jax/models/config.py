@@ -8,6 +8,13 @@ from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
 from moe_jax.sharding import Layout, Partition
 
+# Several times the largest published sizes. Layers are unrolled, so a wrong count would otherwise be a long wait.
+MAX_LAYERS = 512
+MAX_HEADS = 4096  # Also of the lanes in a head.
+MAX_WIDTH = 2**20
+MAX_VOCABULARY = 2**24
+MAX_POSITIONS = 2**31 - 1
+
 
 def _check_rotary(dim: int) -> None:
     if dim % 2 or not dim:
@@ -69,6 +76,7 @@ class ModelConfig:
     """A pre-norm decoder. The three scales multiply the embeddings, each block's output, and the logits.
 
     Attributes:
+        max_positions: The usable context, with what YaRN adds to it.
         dense_layers: The blocks that have an MLP of `dense_width` in place of experts.
         windowed_layers: The blocks whose queries see only the last `window` positions.
     """

@@ -2,7 +2,7 @@
 
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models.families import deepseek, glm, gpt_oss, granite, kimi, mixtral, qwen3
-from moe_jax.models.families.family import Family, Stored
+from moe_jax.models.families.family import Family, Fields, Stored
 
 __all__ = ["Family", "Stored", "get", "register"]
 
@@ -17,11 +17,24 @@ _FAMILIES: dict[str, Family] = {
     "mixtral": mixtral.FAMILY,
     "qwen3_moe": qwen3.FAMILY,
 }
+_BUILT_IN = frozenset(_FAMILIES)
 
 
 def get(model_type: str) -> Family:
     check_choice("model_type", model_type, sorted(_FAMILIES))
     return _FAMILIES[model_type]
+
+
+def language_fields(config: Fields) -> Fields:
+    """What a family's reader is given: the fields of a `config.json` that describe its language model."""
+    check_choice("model_type", model_type := config.get("model_type"), sorted(_FAMILIES))
+    config.refuse("configuration_files", "transformers_weights")  # They send transformers to other files.
+    if model_type == "kimi_k25":
+        return kimi.k25_fields(config)
+    if model_type in _BUILT_IN:
+        return config
+    # A registered family may be multimodal, and then its language model's fields win over the outer ones.
+    return Fields(config | config.section("text_config") | {"model_type": model_type})
 
 
 def register(model_type: str, family: Family, *, replace: bool = False) -> None:

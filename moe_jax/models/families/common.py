@@ -1,26 +1,34 @@
 """The config fields and tensor names that families share."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
 
-from moe_jax.errors import check_choice
-from moe_jax.models.config import AttentionConfig
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.models.config import MAX_POSITIONS, AttentionConfig
 from moe_jax.models.families.family import Fields, Stored
 from moe_jax.models.rope import Rope, Yarn
+
+logger = logging.getLogger(__name__)
 
 type Table = dict[str, list[Stored]]
 
 
-def read_decoder(fields: Fields) -> dict[str, Any]:
+def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
     """The arguments of `ModelConfig` that every family spells alike."""
+    fields.require("is_causal", True)
+    fields.refuse("per_layer_config")
+    context = fields.count("max_position_embeddings")
+    if rope.yarn:  # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
+        context = max(context, min(round(rope.yarn.original_length * rope.yarn.factor), MAX_POSITIONS))
     return {
         "vocab_size": fields.count("vocab_size"),
         "num_layers": fields.count("num_hidden_layers"),
-        "max_positions": fields.count("max_position_embeddings"),
-        "norm_eps": fields.number("rms_norm_eps", default=1e-6),
-        "tie_embeddings": fields.flag("tie_word_embeddings", default=False),
+        "max_positions": context,
+        "norm_eps": fields.number("rms_norm_eps"),
+        "tie_embeddings": fields.flag("tie_word_embeddings"),
     }
 
 
@@ -30,19 +38,38 @@ def read_activation(fields: Fields) -> str:
     return known[name]
 
 
+def _rope_fields(fields: Fields) -> Fields:
+    """RoPE's fields, gathered from their older and newer places with transformers' precedence."""
+    older, newer = fields.section("rope_scaling"), fields.section("rope_parameters")
+    rope = older or newer
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise MoEJaxError("RoPE parameters for each type of layer are not supported. Give one set for all layers.")
+    rope.set_defaults({name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields})
+    if newer.get("rope_theta") not in (None, rope.get("rope_theta")):
+        logger.warning(
+            "config.json's rope_scaling replaces all of rope_parameters, as in transformers, so the rope_theta there "
+            "is not used. To keep it, put it in rope_scaling too."
+        )
+    original = "original_max_position_embeddings"
+    rope.setdefault(original, fields.count("max_position_embeddings"))
+    if fields.get(original) is not None:
+        rope[original] = fields[original]
+    return rope
+
+
 def read_rope(fields: Fields, *, interleaved: bool = False) -> tuple[Rope, float]:
     """The rotary embedding, and the factor that DeepSeek's form of YaRN puts on the attention scores."""
-    section = fields.section("rope_scaling", "rope_parameters")
-    kind = section.get("rope_type") or section.get("type") or "default"
+    rope = _rope_fields(fields)
+    kind = rope.get("rope_type") or rope.get("type") or "default"
     check_choice("RoPE type", kind, ["default", "yarn"])
-    rope = Fields(fields | fields.section("rope_parameters") | section)  # Older configs keep some of it outside.
     rope.require("partial_rotary_factor", 1)
     theta = rope.number("rope_theta", above=1)
     if kind == "default":
         return Rope(theta, None, interleaved), 1.0
 
-    length = rope.count("original_max_position_embeddings", "max_position_embeddings")
-    factor = rope.number("factor", default=rope.count("max_position_embeddings") / length, above=0)
+    rope.set_defaults({"truncate": True})
+    length = rope.count("original_max_position_embeddings")
+    factor = rope.number("factor", default=fields.count("max_position_embeddings") / length, above=0)
 
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
@@ -51,9 +78,9 @@ def read_rope(fields: Fields, *, interleaved: bool = False) -> tuple[Rope, float
     yarn = Yarn(
         factor=factor,
         original_length=length,
-        beta_fast=rope.number("beta_fast", default=32, above=0),
-        beta_slow=rope.number("beta_slow", default=1, above=0),
-        truncate=rope.flag("truncate", default=True),
+        beta_fast=rope.number("beta_fast", default=0) or 32.0,
+        beta_slow=rope.number("beta_slow", default=0) or 1.0,
+        truncate=rope.flag("truncate"),
         amplitude=rope.number(
             "attention_factor", default=gain(rotary) / gain(overall) if rotary and overall else gain(1)
         ),
@@ -70,7 +97,7 @@ def read_attention(fields: Fields, **changes: Any) -> AttentionConfig:
         head_dim=head_dim,
         scale=head_dim**-0.5,
         rope=read_rope(fields)[0],
-        bias=fields.flag("attention_bias", default=False),
+        bias=fields.flag("attention_bias"),
     )
     return dataclasses.replace(usual, **changes)
 

@@ -1,37 +1,77 @@
 """DeepSeek-V3 and R1, and DeepSeek-V3.2, which adds an indexer."""
 
 import dataclasses
+import logging
+from collections.abc import Sequence
 
 from moe_jax.models.config import IndexerConfig, LatentAttentionConfig, ModelConfig
-from moe_jax.models.families import common
+from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
 from moe_jax.moe.config import MoEConfig
 
+logger = logging.getLogger(__name__)
 
-def read_config(fields: Fields, indexer: IndexerConfig | None = None) -> ModelConfig:
+
+def read_v3(fields: Fields) -> ModelConfig:
+    fields.set_defaults(defaults.DEEPSEEK_V3)
+    fields.setdefault("num_nextn_predict_layers", fields.get("num_mtp_layers", 1))
+    experts = fields.count("num_local_experts", "n_routed_experts")
+    return _read_model(fields, _read_attention(fields), experts, mlp_kinds=None)
+
+
+def read_v32(fields: Fields) -> ModelConfig:
+    fields.set_defaults(defaults.DEEPSEEK_V32)
+    return read_with_indexer(fields, interleaved=False)
+
+
+def read_with_indexer(fields: Fields, *, interleaved: bool) -> ModelConfig:
+    """`interleaved` is how the indexer pairs its rotary lanes."""
+    fields["rope_interleave"] = read_interleave(fields, "rope_interleave")
+    attention = _read_attention(fields)
+    indexer = IndexerConfig(
+        num_heads=fields.count("index_n_heads"),
+        head_dim=fields.count("index_head_dim"),
+        top_k=fields.count("index_topk"),
+        rope=dataclasses.replace(attention.rope, interleaved=interleaved),
+    )
+    experts = fields.count("num_local_experts", "num_experts", "n_routed_experts")
+    mlp_kinds = fields.by_layer("mlp_layer_types", ["dense", "sparse"])
+    return _read_model(fields, dataclasses.replace(attention, indexer=indexer), experts, mlp_kinds)
+
+
+def read_interleave(fields: Fields, name: str) -> bool:
+    """A switch that publishers write, and that transformers takes to be on in a model with an indexer."""
+    if not (interleaved := fields.flag(name, default=True)):
+        logger.warning("config.json turns %s off. That is followed here, but transformers ignores it.", name)
+    return interleaved
+
+
+def _read_model(
+    fields: Fields, attention: LatentAttentionConfig, experts: int, mlp_kinds: Sequence[str] | None
+) -> ModelConfig:
     for name, supported in {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}.items():
         fields.require(name, supported)
-    kinds, layers = fields.by_layer("mlp_layer_types", ["dense", "sparse"]), range(fields.count("num_hidden_layers"))
-    if kinds:
-        dense = tuple(i for i in layers if kinds[i] == "dense")
+    layers = range(fields.count("num_hidden_layers"))
+    if mlp_kinds:
+        dense = tuple(i for i in layers if mlp_kinds[i] == "dense")
     else:
         dense = tuple(layers[: fields.count("first_k_dense_replace", minimum=0)])
     width = fields.count("moe_intermediate_size")
     return ModelConfig(
-        **common.read_decoder(fields),
-        attention=_read_attention(fields, indexer),
+        **common.read_decoder(fields, attention.rope),
+        attention=attention,
         moe=MoEConfig(
             fields.count("hidden_size"),
             width,
-            fields.count("n_routed_experts", "num_local_experts", "num_experts"),
+            experts,
             fields.count("num_experts_per_tok"),
             scoring="sigmoid",
-            renormalize=fields.flag("norm_topk_prob", default=True),
+            renormalize=fields.flag("norm_topk_prob"),
             selection_bias=True,
             num_groups=fields.count("n_group"),
             top_k_groups=fields.count("topk_group"),
             routed_scaling_factor=fields.number("routed_scaling_factor"),
-            shared_intermediate_size=width * fields.count("n_shared_experts", default=1, minimum=0),
+            shared_intermediate_size=width * fields.count("n_shared_experts", minimum=0),
             activation=common.read_activation(fields),
         ),
         dense_layers=dense,
@@ -39,8 +79,8 @@ def read_config(fields: Fields, indexer: IndexerConfig | None = None) -> ModelCo
     )
 
 
-def _read_attention(fields: Fields, indexer: IndexerConfig | None) -> LatentAttentionConfig:
-    rope, gain = common.read_rope(fields, interleaved=fields.flag("rope_interleave", default=True))
+def _read_attention(fields: Fields) -> LatentAttentionConfig:
+    rope, gain = common.read_rope(fields, interleaved=fields.flag("rope_interleave"))
     nope_dim, rope_dim = fields.count("qk_nope_head_dim"), fields.count("qk_rope_head_dim")
     return LatentAttentionConfig(
         num_heads=fields.count("num_attention_heads"),
@@ -51,17 +91,7 @@ def _read_attention(fields: Fields, indexer: IndexerConfig | None) -> LatentAtte
         value_dim=fields.count("v_head_dim"),
         scale=(nope_dim + rope_dim) ** -0.5 * gain,
         rope=rope,
-        bias=fields.flag("attention_bias", default=False),
-        indexer=indexer,
-    )
-
-
-def read_indexer(fields: Fields, *, interleaved: bool) -> IndexerConfig:
-    return IndexerConfig(
-        num_heads=fields.count("index_n_heads"),
-        head_dim=fields.count("index_head_dim"),
-        top_k=fields.count("index_topk"),
-        rope=common.read_rope(fields, interleaved=interleaved)[0],
+        bias=fields.flag("attention_bias"),
     )
 
 
@@ -91,5 +121,5 @@ _TENSORS = {
     ),
 }
 
-V3 = Family(read_config, _TENSORS)
-V32 = dataclasses.replace(V3, read_config=lambda fields: read_config(fields, read_indexer(fields, interleaved=False)))
+V3 = Family(read_v3, _TENSORS)
+V32 = Family(read_v32, _TENSORS)

@@ -1,41 +1,62 @@
 """What a model family is: a reader of its `config.json`, and a table of its tensors' names."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from moe_jax.errors import MoEJaxError, check_count
-from moe_jax.models.config import ModelConfig
+from moe_jax.models.config import MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCABULARY, MAX_WIDTH, ModelConfig
+
+# The most that each count may be. Any other must fit an int32, as a position does.
+_LIMITS = {
+    "vocab_size": MAX_VOCABULARY,
+    **dict.fromkeys(["num_hidden_layers", "num_nextn_predict_layers"], MAX_LAYERS),
+    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "index_n_heads", "n_shared_experts"], MAX_HEADS),
+    **dict.fromkeys(["head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "index_head_dim"], MAX_HEADS),
+    **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], MAX_WIDTH),
+    **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "index_topk"], MAX_WIDTH),
+}
+_SMALLEST, _LARGEST = 1e-30, 1e30  # Well within float32, so that a number and its reciprocal are both finite.
 
 
 class Fields(dict[str, Any]):
-    """A `config.json`, read by type. A field that is null counts as absent, and with no default that is an error."""
+    """A `config.json`, read by type. A field that is null or absent takes `default`, and with none is an error."""
+
+    def set_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Add the keys that are missing. A null stays, since it can mean something else, such as "no window"."""
+        for name, value in defaults.items():
+            self.setdefault(name, value)
 
     def _value(self, names: Sequence[str], default: Any) -> tuple[str, Any]:
         for name in names:
             if self.get(name) is not None:
                 return name, self[name]
-        if default is None:
-            raise MoEJaxError(f"The field {names[0]!r} is missing.")
-        return names[0], default
+        if default is not None:
+            return names[0], default
+        if nulls := [name for name in names if name in self]:
+            raise MoEJaxError(f"The field {nulls[0]!r} is null. Give it a value.")
+        raise MoEJaxError(f"The field {names[0]!r} is missing.")
 
     def count(self, *names: str, default: int | None = None, minimum: int = 1) -> int:
         """A whole number, under the first of `names` that is present."""
         name, value = self._value(names, default)
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         check_count(name, value, minimum)
+        if value > (limit := _LIMITS.get(name, MAX_POSITIONS)):
+            raise MoEJaxError(f"{name} must be at most {limit:,}, not {value}.")
         return value
 
     def number(self, *names: str, default: float | None = None, above: float | None = None) -> float:
         name, value = self._value(names, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or value < 0:
             raise MoEJaxError(f"{name} must be a number that is not negative, not {value!r}.")
         if above is not None and value <= above:
             raise MoEJaxError(f"{name} must be above {above}, not {value!r}.")
+        if value != 0 and not _SMALLEST <= value <= _LARGEST:
+            raise MoEJaxError(f"{name} must be from {_SMALLEST} to {_LARGEST}, not {value!r}.")
         return float(value)
 
-    def flag(self, name: str, *, default: bool) -> bool:
+    def flag(self, name: str, *, default: bool = False) -> bool:
         _, value = self._value([name], default)
         if not isinstance(value, bool):
             raise MoEJaxError(f"{name} must be true or false, not {value!r}.")
@@ -45,6 +66,12 @@ class Fields(dict[str, Any]):
         """Refuse a field that asks for something which the decoder does not do."""
         if self.get(name) is not None and self[name] not in supported:
             raise MoEJaxError(f"{name} = {self[name]!r} is not supported; only {supported[0]!r} is.")
+
+    def refuse(self, *names: str) -> None:
+        """Refuse these fields, unless they are empty."""
+        for name in names:
+            if self.get(name):
+                raise MoEJaxError(f"{name} is not supported. Use a checkpoint that does not need it.")
 
     def by_layer(self, name: str, choices: Sequence[str]) -> list[str] | None:
         """A list with one of `choices` for each layer, if the field is there."""

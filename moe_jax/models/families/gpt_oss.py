@@ -1,25 +1,29 @@
 """OpenAI's gpt-oss."""
 
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.families import common
+from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
 from moe_jax.moe.config import MoEConfig
 
 
 def read_config(fields: Fields) -> ModelConfig:
+    fields.set_defaults(defaults.GPT_OSS)
+    if fields.get("rope_parameters") is None:
+        fields["rope_parameters"] = defaults.GPT_OSS_ROPE
     fields.require("swiglu_limit", 7)
     fields.require("swiglu_alpha", 1.702)
-    kinds = fields.by_layer("layer_types", ["sliding_attention", "full_attention"])
+    kinds = fields.by_layer("layer_types", ["sliding_attention", "full_attention", "attention"])
     layers = range(fields.count("num_hidden_layers"))
+    attention = common.read_attention(fields, sinks=True)
     return ModelConfig(
-        **common.read_decoder(fields),
+        **common.read_decoder(fields, attention.rope),
         **common.read_window(fields, [i for i in layers if kinds[i] == "sliding_attention"] if kinds else layers[::2]),
-        attention=common.read_attention(fields, sinks=True, bias=fields.flag("attention_bias", default=True)),
+        attention=attention,
         moe=MoEConfig(
             fields.count("hidden_size"),
             fields.count("intermediate_size"),
-            fields.count("num_local_experts", "num_experts"),
-            fields.count("num_experts_per_tok", "experts_per_token"),
+            fields.count("num_experts", "num_local_experts"),
+            fields.count("num_experts_per_tok"),
             activation="clamped_swiglu",
             router_bias=True,
             expert_bias=True,

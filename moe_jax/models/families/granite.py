@@ -1,15 +1,17 @@
 """IBM Granite MoE."""
 
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.families import common
+from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
 from moe_jax.moe.config import MoEConfig
 
 
 def read_config(fields: Fields) -> ModelConfig:
+    fields.set_defaults(defaults.GRANITE)
+    attention = common.read_attention(fields, scale=fields.number("attention_multiplier"))
     return ModelConfig(
-        **common.read_decoder(fields),
-        attention=common.read_attention(fields, scale=fields.number("attention_multiplier", default=1.0)),
+        **common.read_decoder(fields, attention.rope),
+        attention=attention,
         moe=MoEConfig(
             fields.count("hidden_size"),
             fields.count("intermediate_size"),
@@ -17,9 +19,9 @@ def read_config(fields: Fields) -> ModelConfig:
             fields.count("num_experts_per_tok"),
             activation=common.read_activation(fields),
         ),
-        embedding_scale=fields.number("embedding_multiplier", default=1.0),
-        residual_scale=fields.number("residual_multiplier", default=1.0),
-        logit_scale=1 / fields.number("logits_scaling", default=1.0, above=0),
+        embedding_scale=fields.number("embedding_multiplier"),
+        residual_scale=fields.number("residual_multiplier"),
+        logit_scale=1 / fields.number("logits_scaling", above=0),
     )
 
 

@@ -2,26 +2,29 @@
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.families import common
+from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields
 from moe_jax.moe.config import MoEConfig
 
 
 def read_config(fields: Fields) -> ModelConfig:
-    step, named = fields.count("decoder_sparse_step", default=1), fields.get("mlp_only_layers") or []
-    if not isinstance(named, list):
+    fields.set_defaults(defaults.QWEN3)
+    step, named = fields.count("decoder_sparse_step"), fields.get("mlp_only_layers") or []
+    if not isinstance(named, list) or not all(isinstance(layer, int) for layer in named):
         raise MoEJaxError(f"mlp_only_layers must be a list of layer numbers, not {named!r}.")
-    dense = tuple(i for i in range(fields.count("num_hidden_layers")) if i in named or (i + 1) % step)
+    mlp_only = set(named)
+    dense = tuple(i for i in range(fields.count("num_hidden_layers")) if i in mlp_only or (i + 1) % step)
+    attention = common.read_attention(fields, qk_norm=True)
     return ModelConfig(
-        **common.read_decoder(fields),
-        **(common.read_window(fields) if fields.flag("use_sliding_window", default=False) else {}),
-        attention=common.read_attention(fields, qk_norm=True),
+        **common.read_decoder(fields, attention.rope),
+        **(common.read_window(fields) if fields.flag("use_sliding_window") else {}),
+        attention=attention,
         moe=MoEConfig(
             fields.count("hidden_size"),
             fields.count("moe_intermediate_size"),
-            fields.count("num_experts", "num_local_experts"),
+            fields.count("num_local_experts", "num_experts"),
             fields.count("num_experts_per_tok"),
-            renormalize=fields.flag("norm_topk_prob", default=False),
+            renormalize=fields.flag("norm_topk_prob"),
             activation=common.read_activation(fields),
         ),
         dense_layers=dense,

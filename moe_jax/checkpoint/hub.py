@@ -1,0 +1,149 @@
+"""Getting a model's files from the Hugging Face hub, or from its cache when the hub cannot be reached.
+
+The cache has a folder `snapshots/COMMIT` for each commit of a model, and a file `refs/BRANCH` that names one of them.
+Offline, that file is all that says which snapshot to use. So files are downloaded by commit, which leaves it alone,
+and it is never moved from a snapshot that has weights to one that lacks some.
+"""
+
+import contextlib
+import glob
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from moe_jax.checkpoint.filenames import SMALL_FILES, has_all_weights, tokenizer_code
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import read_text, write_atomically
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_REVISION = "main"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class _HubError(MoEJaxError):
+    def __init__(self, hub_id: str, error: Exception) -> None:
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        self.reason = f"{type(error).__name__}: {' '.join(lines[:2])[:300].rstrip('.')}"
+        super().__init__(
+            f"Cannot get model {hub_id!r}: it is not a folder, and the Hugging Face hub did not supply it "
+            f"({self.reason}). Check the name, the connection and the disk; a gated model needs `hf auth login`."
+        )
+
+
+@contextlib.contextmanager
+def _asking_the_hub(hub_id: str) -> Iterator[None]:
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    try:
+        yield
+    except RevisionNotFoundError:
+        raise MoEJaxError(
+            f"Model {hub_id!r} has no such revision. Name one of its branches, tags or commits."
+        ) from None
+    except Exception as error:  # The client passes on whatever its transport, or its parsing of a proxy's page, raises.
+        raise _HubError(hub_id, error) from None
+
+
+def open_snapshot(hub_id: str, revision: str | None) -> Path:
+    """The cache's folder for a revision, with its small files. The folder's name is the commit."""
+    import huggingface_hub
+
+    if revision is not None:
+        _check_revision(revision)
+    try:
+        with _asking_the_hub(hub_id):
+            timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+            commit = huggingface_hub.model_info(hub_id, revision=revision or _DEFAULT_REVISION, timeout=timeout).sha
+            if not _COMMIT.fullmatch(str(commit)):
+                raise ValueError("Its answer names no commit")
+        folder = _download_small_files(hub_id, commit)
+    except _HubError as error:
+        if (cached := _cached_snapshot(hub_id, revision)) is None:
+            raise
+        if not huggingface_hub.constants.HF_HUB_OFFLINE:
+            logger.warning("Using the cached %s, since the hub did not supply it (%s).", hub_id, error.reason)
+        return cached
+    _update_ref(folder, revision)
+    return folder
+
+
+def fetch(hub_id: str, revision: str | None, folder: Path, names: Sequence[str]) -> None:
+    """Download those of the files that a snapshot lacks."""
+    if missing := [name for name in names if not (folder / name).exists()]:
+        _download(hub_id, folder.name, [glob.escape(name) for name in missing])
+        _update_ref(folder, revision)
+
+
+def _check_revision(revision: object) -> None:
+    """It becomes a path in the cache."""
+    if not (
+        isinstance(revision, str)
+        and revision.isprintable()
+        and len(revision.encode()) <= 200
+        and not {"", ".", ".."} & set(revision.split("/"))
+    ):
+        raise MoEJaxError(f"revision must be a string that names a branch, a tag or a commit, not {revision!r}.")
+
+
+def _download(hub_id: str, commit: str, patterns: Sequence[str], ignore: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _asking_the_hub(hub_id):
+        return Path(snapshot_download(hub_id, revision=commit, allow_patterns=list(patterns), ignore_patterns=ignore))
+
+
+def _download_small_files(hub_id: str, commit: str) -> Path:
+    # The client's `*` also matches in subfolders, which hold the same model again in other formats.
+    folder = _download(hub_id, commit, SMALL_FILES, ignore="*/*")
+    if not (folder / "config.json").exists():
+        raise MoEJaxError(f"Model {hub_id!r} has no config.json. Name one that is in transformers' format.")
+    # The client warns if it matches nothing, so config.json is always named.
+    patterns = ["config.json", *(pattern for pattern in SMALL_FILES if "/" in pattern)]
+    code = tokenizer_code(folder)
+    while True:  # Each file of the tokenizer's code may import more.
+        _download(hub_id, commit, [*patterns, *code])
+        code, asked = tokenizer_code(folder), code
+        if code == asked:
+            return folder
+
+
+def _snapshot_of(ref: Path, storage: Path) -> Path | None:
+    commit = read_text(ref).strip() if ref.is_file() else ""
+    return storage / "snapshots" / commit if _COMMIT.fullmatch(commit) else None
+
+
+def _update_ref(folder: Path, revision: str | None) -> None:
+    storage = folder.parents[1]
+    ref = storage / "refs" / (revision or _DEFAULT_REVISION)
+    old = _snapshot_of(ref, storage)
+    if revision == folder.name or old == folder:
+        return
+    if old is None or not any(old.glob("*.safetensors")) or has_all_weights(folder):
+        try:
+            write_atomically(ref, folder.name.encode())
+        except MoEJaxError as error:  # The cache may be shared and read-only.
+            logger.warning("Offline, this model will need revision=%r. %s", folder.name, error)
+
+
+def _cached_snapshot(hub_id: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with _asking_the_hub(hub_id):
+        config = try_to_load_from_cache(hub_id, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    if revision is not None or has_all_weights(folder):
+        return folder
+
+    # Another program may have moved the branch by reading a newer config. Other branches' snapshots are not ours.
+    storage = folder.parents[1]
+    named = {_snapshot_of(ref, storage) for ref in (storage / "refs").rglob("*")}
+    others = (path.parent for path in folder.parent.glob("*/config.json") if path.parent not in named)
+    if not (whole := [other for other in others if has_all_weights(other)]):
+        return folder
+    newest = max(whole, key=lambda other: other.stat().st_mtime)
+    logger.warning("The cache lacks weights for %s at %s, so commit %s is used.", hub_id, folder.name, newest.name)
+    return newest

@@ -1,0 +1,122 @@
+"""What a key that is missing from `config.json` means: the defaults of transformers' config classes.
+
+They are copied here because importing those classes would slow every start. A test compares the two. Switches that
+are off by default are left out.
+"""
+
+from typing import Any
+
+MIXTRAL: dict[str, Any] = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_theta": 1_000_000,
+    "intermediate_size": 14336,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+
+QWEN3: dict[str, Any] = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 24,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "rope_theta": 10_000,
+    "intermediate_size": 6144,
+    "decoder_sparse_step": 1,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
+GRANITE: dict[str, Any] = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "num_attention_heads": 32,
+    "rope_theta": 10_000,
+    "intermediate_size": 11008,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "attention_multiplier": 1,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
+}
+
+GPT_OSS: dict[str, Any] = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "num_hidden_layers": 36,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "rope_theta": 150_000,
+    "intermediate_size": 2880,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+}
+GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
+
+DEEPSEEK_V3: dict[str, Any] = {
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-6,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_theta": 10_000,
+    "rope_interleave": True,
+    "first_k_dense_replace": 3,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+
+DEEPSEEK_V32: dict[str, Any] = DEEPSEEK_V3 | {
+    "max_position_embeddings": 163840,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+
+GLM: dict[str, Any] = DEEPSEEK_V32 | {
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "num_hidden_layers": 78,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "intermediate_size": 12288,
+    "n_group": 1,
+    "topk_group": 1,
+}
