@@ -1,7 +1,12 @@
 """`python -m moe_jax.fit`."""
 
+import sys
+
+import jax
+
 from moe_jax.commands.cli import run
 from moe_jax.commands.fit import main
 
 if __name__ == "__main__":
-    run(main)
+    jax.config.update("jax_platforms", "cpu")  # Leave any real GPU alone.
+    run(lambda: sys.exit(main()))

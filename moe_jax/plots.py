@@ -1,50 +1,128 @@
 """Pictures of routing and balancing. Each function returns a matplotlib figure, which a notebook shows."""
 
+import functools
 import io
+import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, font_manager
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from moe_jax.balance.placement import Placement, as_loads, as_placement
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import write_atomically
+from moe_jax.files import PathName, write_atomically
 
 __all__ = ["expert_load", "placement", "rank_load", "tokens"]
+
+FORMATS = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
+_SOFTWARE = "moe_jax"  # In each PNG's metadata, so that our pictures can be told from a user's.
+_LONGEST_LABEL = 80
 
 
 class _Figure(Figure):
     """A notebook shows it without pyplot, whose figures would pile up."""
 
     def _repr_png_(self) -> bytes:
-        return _png(self)
+        return _render(self, "png")
 
 
-def _png(figure: Figure) -> bytes:
-    figure.savefig(data := io.BytesIO(), format="png", dpi=110)
+def _render(figure: Figure, format: str) -> bytes:
+    metadata = {"Software": _SOFTWARE} if format == "png" else None
+    figure.savefig(data := io.BytesIO(), format=format, dpi=110, metadata=metadata)
     return data.getvalue()
 
 
-def save(figure: Figure, path: Path) -> None:
-    write_atomically(path, _png(figure))
+def format_of(path: Path) -> str:
+    """By its suffix. With none, as a pipe has, it is PNG."""
+    if (format := path.suffix[1:].lower() or "png") not in FORMATS:
+        raise MoEJaxError(f"Cannot draw {path}: the name of a picture must end in one of .{', .'.join(FORMATS)}.")
+    return format
 
 
-def canvas(width: float, height: float, **labels: str) -> tuple[Figure, Any]:
+def save(figure: Figure, path: PathName) -> None:
+    target = Path(os.path.expanduser(path))
+    write_atomically(target, _render(figure, format_of(target)))
+
+
+def is_our_png(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(256)
+    except OSError:
+        return False
+    return start.startswith(b"\x89PNG") and f"tEXtSoftware\0{_SOFTWARE}".encode() in start
+
+
+def canvas(width: float, height: float, title: str = "", **labels: str) -> tuple[Figure, Any]:
     figure = _Figure((width, height), layout="constrained")
     axes = figure.add_subplot(**labels)
+    _set_literal(axes.title, _shortened(title))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
     return figure, axes
 
 
+def add_legend(parent: Any, handles: Mapping[str, Any], **options: Any) -> None:
+    """The labels are set afterwards, since matplotlib may drop one that starts with an underscore."""
+    legend = parent.legend(list(handles.values()), ["label"] * len(handles), frameon=False, **options)
+    for text, label in zip(legend.get_texts(), handles, strict=True):
+        _set_literal(text, _shortened(label))
+
+
+def _shortened(label: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
+
+
+@functools.cache
+def _family_with(character: str, preferred: str) -> str | None:
+    """An installed font family that can draw the character."""
+    if not character.isprintable():
+        return None
+    usual = font_manager.findfont(font_manager.FontProperties(family=[preferred]))
+    if font_manager.get_font(usual).get_char_index(ord(character)):
+        return preferred
+    return next((family for family, codes in _installed_fonts().items() if ord(character) in codes), None)
+
+
+@functools.cache
+def _installed_fonts() -> dict[str, set[int]]:
+    """Each family's characters. matplotlib's font of last resort has only a box for each."""
+    families = {}
+    for entry in font_manager.fontManager.ttflist:
+        regular = entry.style == "normal" and entry.weight in (400, "normal") and os.path.exists(entry.fname)
+        if regular and entry.name not in families and not entry.name.startswith(("Last Resort", "cm", "STIX")):
+            families[entry.name] = set(font_manager.get_font(entry.fname).get_charmap())
+    return families
+
+
+def _drawable(text: str, family: str) -> str:
+    """With an escape, such as `\\u4e2d`, for each character that no font has."""
+    return "".join(one if _family_with(one, family) else one.encode("unicode_escape").decode() for one in text)
+
+
+def _set_literal(artist: Any, text: str) -> None:
+    """Show a user's text as it is written: never as mathematics, and in whichever fonts have its characters."""
+    own = artist.get_fontfamily()[0]
+    text = _drawable(text, own)
+    families = dict.fromkeys([own, *(_family_with(one, own) or own for one in text)])
+    artist.set(text=text, parse_math=False, usetex=False, fontfamily=list(families))
+
+
 def expert_load(counts: ArrayLike, layer_ids: Sequence[int] | None = None) -> Figure:
-    """A heat map of `[layers, experts]` counts, each over its layer's mean."""
+    """A heat map of `[layers, experts]` counts, each over its layer's mean. A leading axis of steps is summed."""
+    if isinstance(counts, np.ndarray | jax.Array) and counts.ndim == 3:
+        counts = np.asarray(counts).sum(0)
     loads = as_loads("counts", counts)
+    if layer_ids is not None and len(layer_ids) != len(loads):
+        raise MoEJaxError(f"layer_ids has {len(layer_ids)} numbers, but the counts have {len(loads)} layers.")
     figure, axes = canvas(9, min(8, 1.8 + 0.13 * len(loads)), title="Expert load", xlabel="expert", ylabel="layer")
     image = axes.imshow(
         loads / np.maximum(loads.mean(1, keepdims=True), 1e-30),
@@ -55,7 +133,7 @@ def expert_load(counts: ArrayLike, layer_ids: Sequence[int] | None = None) -> Fi
     )
     names = range(len(loads)) if layer_ids is None else layer_ids
     rows = range(0, len(loads), -(-len(loads) // 12))
-    axes.set_yticks(rows, [names[row] for row in rows])
+    axes.set_yticks(rows, [str(names[row]) for row in rows], parse_math=False)
     figure.colorbar(image, label="tokens / the layer's mean")
     return figure
 
@@ -63,14 +141,15 @@ def expert_load(counts: ArrayLike, layer_ids: Sequence[int] | None = None) -> Fi
 def rank_load(loads: Mapping[str, ArrayLike]) -> Figure:
     """Bars for each rank's tokens, such as `{"before": aux.rank_counts, "after": ...}` for one layer."""
     figure, axes = canvas(7, 3.2, title="Rank load", xlabel="rank", ylabel="tokens")
+    bars = {}
     for i, (name, values) in enumerate(loads.items()):
         if len(rows := as_loads(name, values)) != 1:
             raise MoEJaxError(f"{name} must have one count for each rank. Choose one of its {len(rows)} layers.")
         (row,), width = rows, 0.8 / len(loads)
         label = f"{name}: busiest / mean = {row.max() / max(row.mean(), 1e-30):.2f}"
-        axes.bar(np.arange(len(row)) - 0.4 + (i + 0.5) * width, row, width, label=label)
+        bars[label] = axes.bar(np.arange(len(row)) - 0.4 + (i + 0.5) * width, row, width)
     axes.margins(y=0.3)
-    axes.legend(frameon=False, ncols=2, loc="upper center")
+    add_legend(axes, bars, ncols=2, loc="upper center")
     return figure
 
 
@@ -98,17 +177,16 @@ def tokens(pieces: Sequence[str], experts: ArrayLike) -> Figure:
     if ids.shape != (len(pieces),) or not len(pieces):
         raise MoEJaxError(f"experts has shape {ids.shape}, but must have one id for each of the {len(pieces)} tokens.")
     places, column, line, width = [], 0, 0, 90
-    for text in (piece.replace("\n", "¶") for piece in pieces):
-        if column + (size := max(len(text), 2)) > width:
+    for text in (_drawable(piece.replace("\n", "¶"), "monospace") for piece in pieces):
+        cells = sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in text)
+        if column + (size := max(cells, 2)) > width:
             column, line = 0, line + 1
         places.append((text, column, size, line))
         column += size
     figure, axes = canvas(9, 0.5 * (line + 1))
     for (text, column, size, row), expert in zip(places, ids, strict=True):
         axes.barh(row, size, 0.5, column, color=_colour(expert) if expert >= 0 else "0.95", edgecolor="white")
-        axes.text(
-            column + size / 2, row, text, ha="center", va="center", family="monospace", fontsize=11, parse_math=False
-        )
+        _set_literal(axes.text(column + size / 2, row, "", ha="center", va="center", family="monospace", size=11), text)
         axes.text(column + size / 2, row + 0.42, expert, ha="center", va="center", fontsize=7, color="0.3")
     axes.set(xlim=(0, width), ylim=(line + 0.6, -0.3))
     axes.set_axis_off()

@@ -15,7 +15,8 @@ def progress_bar(description: str, total: int, shown: bool) -> Iterator[Callable
         yield lambda: None
         return
     columns = [
-        *progress.Progress.get_default_columns()[:2],
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
     ]

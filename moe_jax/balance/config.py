@@ -7,12 +7,16 @@ from typing import Annotated, Any
 
 import pydantic
 
+from moe_jax.balance.limits import MAX_LAYER_ID, MAX_SLOTS
 from moe_jax.balance.placement import Placement, check_row
 from moe_jax.balance.statistics import DECAY
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_yaml
 from moe_jax.moe.slots import check_slots
 from moe_jax.options import Count, Natural, Options, Real, Whole
+
+_LayerId = Annotated[Natural, pydantic.Field(le=MAX_LAYER_ID)]
+_Row = Annotated[list[Whole], pydantic.Field(max_length=MAX_SLOTS)]
 
 
 class BalancerConfig(Options):
@@ -25,9 +29,9 @@ class BalancerConfig(Options):
     planner: Called as `balance.plan` is. It must give the same result on every host.
     """
 
-    num_slots: Count
+    num_slots: Annotated[Count, pydantic.Field(le=MAX_SLOTS)]
     layer_updates_per_iter: Natural = 0
-    initial_global_assignments: dict[Natural, list[Whole]] | None = pydantic.Field(None, repr=False)
+    initial_global_assignments: dict[_LayerId, _Row] | None = pydantic.Field(None, repr=False)
     max_moves: Natural | None = None
     decay: Annotated[Real, pydantic.Field(ge=0, le=1)] = DECAY
     planner: Callable[..., Placement] | None = None

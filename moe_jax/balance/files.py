@@ -5,18 +5,21 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 import yaml
 
 from moe_jax.balance.config import BalancerConfig, read_balancer
+from moe_jax.balance.limits import MAX_LAYER_ID, MAX_RANKS, check_at_most
 from moe_jax.balance.placement import Placement, as_placement
-from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, read_json, write_atomically
+from moe_jax.kernels.router import MAX_EXPERTS
 
 _META = "meta_info.json"
+_TENSOR_NAME = re.compile(r"(\d{1,9})_(\d{1,4})", re.ASCII)
 
 
 class Statistics(NamedTuple):
@@ -28,37 +31,71 @@ class Statistics(NamedTuple):
     num_ranks: int
 
 
+def _as_path(name: PathName) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise MoEJaxError(f"Expected a path, not a {type(name).__name__}.")
+    return Path(os.path.expanduser(name))  # Unlike `Path.expanduser`, it leaves an unknown `~name` alone.
+
+
+def _read_assignments(path: PathName) -> tuple[BalancerConfig, dict[int, list[int]]]:
+    config = read_balancer(_as_path(path))
+    if not config.initial_global_assignments:
+        raise MoEJaxError(f"{path} has no initial_global_assignments.")
+    return config, config.initial_global_assignments
+
+
 def read_placement(path: PathName, ep: int) -> Placement:
     """A balancer file's layers, in order. The file does not say how many ranks it is for."""
-    config = read_balancer(os.fspath(path))
-    if not (given := config.initial_global_assignments):
-        raise MoEJaxError(f"{path} has no initial_global_assignments.")
-    check_count("ep", ep)
-    return config.assignments(sorted(given), max(max(row, default=0) for row in given.values()) + 1, ep)
+    _, rows = _read_assignments(path)
+    last_expert = max(max(row, default=0) for row in rows.values())
+    check_at_most(f"{path}: an expert's id", last_expert, MAX_EXPERTS - 1, minimum=0)
+    return read_layers(path, sorted(rows), last_expert + 1, ep)
+
+
+def read_layers(path: PathName, layer_ids: Sequence[int], num_experts: int, ep: int) -> Placement:
+    """A balancer file's placement of the layers with these numbers, as the engine would take it."""
+    check_at_most("ep", ep, MAX_RANKS)
+    config, _ = _read_assignments(path)
+    try:
+        placement = config.assignments(layer_ids, num_experts, ep)
+    except MoEJaxError as error:
+        raise MoEJaxError(f"{path}: {error}") from None
+    assert placement is not None
+    return placement
 
 
 def write_placement(
     path: PathName, placement: Placement, layer_ids: Sequence[int] | None = None, *, layer_updates_per_iter: int = 0
 ) -> None:
     """Write a balancer file. `layer_ids` are the layers' numbers in the model: its `moe_layer_ids`."""
-    ids = range(as_placement(placement).num_layers) if layer_ids is None else layer_ids
-    placement.require("layer_ids has", num_layers=len(set(ids)))
+    layers = as_placement(placement).num_layers
+    ids = range(layers) if layer_ids is None else layer_ids
+    placement.require("layer_ids has", num_layers=len(ids))
+    if len(set(ids)) < layers:
+        raise MoEJaxError("layer_ids names a layer twice. Give each layer its own number.")
     config = BalancerConfig(
         num_slots=placement.num_slots,
         layer_updates_per_iter=layer_updates_per_iter,
         initial_global_assignments=dict(zip(ids, placement.slot_to_expert.tolist(), strict=True)),
     )
     text = yaml.safe_dump(config.model_dump(exclude_unset=True), default_flow_style=None, sort_keys=False, width=10**6)
-    write_atomically(Path(path), text.encode())
+    write_atomically(_as_path(path), text.encode())
 
 
 def check_no_statistics(folder: Path) -> None:
-    if (folder / _META).exists() or any(folder.glob("rank*.safetensors")):
+    folder = _as_path(folder)
+    if os.path.lexists(folder / _META) or _rank_files(folder):
         raise MoEJaxError(f"{folder} already holds statistics. Name a new folder, or remove that one.")
+
+
+def _rank_files(folder: Path) -> list[Path]:
+    found = folder.glob("rank*.safetensors") if os.path.isdir(folder) else ()
+    return [path for path in found if re.fullmatch(r"rank\d+", path.stem)]
 
 
 def write_statistics(folder: Path, counts: np.ndarray, first: int, layer_ids: Sequence[int], top_k: int) -> None:
     """`counts` is `[iterations, ranks, layers, experts]`, from iteration `first` on."""
+    folder = _as_path(folder)
     for rank in range(counts.shape[1]):
         tensors = {
             f"{first + step}_{layer}": row.astype(np.int64)
@@ -71,15 +108,16 @@ def write_statistics(folder: Path, counts: np.ndarray, first: int, layer_ids: Se
 
 
 def read_statistics(folder: PathName) -> Statistics:
-    folder = Path(folder)
-    experts = read_json(folder / _META).get("num_experts")
-    check_count(f"{folder / _META}: num_experts", experts)
-    ranks = sum(bool(re.fullmatch(r"rank\d+", path.stem)) for path in folder.glob("rank*.safetensors"))
+    folder = _as_path(folder)
+    experts: Any = read_json(folder / _META).get("num_experts")
+    check_at_most(f"{folder / _META}: num_experts", experts, MAX_EXPERTS)
+    ranks = len(_rank_files(folder))
+    check_at_most(f"The number of rank files in {folder}", ranks, MAX_RANKS, minimum=0)
     total = None
     for rank in range(max(1, ranks)):
         rows = _read_rank(path := folder / f"rank{rank}.safetensors", experts)
         if total is None:
-            iterations, layers = list(range(min(rows)[0], max(rows)[0] + 1)), sorted({layer for _, layer in rows})
+            iterations, layers = range(min(rows)[0], max(rows)[0] + 1), sorted({layer for _, layer in rows})
         wanted = ((iteration, layer) for iteration in iterations for layer in layers)
         if (absent := next((key for key in wanted if key not in rows), None)) is not None:
             raise MoEJaxError(f"{path} has nothing for iteration {absent[0]} of layer {absent[1]}.")
@@ -88,21 +126,35 @@ def read_statistics(folder: PathName) -> Statistics:
         counts = np.array([rows[key] for key in sorted(rows)], np.int64).reshape(len(iterations), len(layers), -1)
         total = counts if total is None else total + counts
     assert total is not None
-    return Statistics(total, iterations, layers, ranks)
+    return Statistics(total, list(iterations), layers, ranks)
 
 
-def _read_rank(path: Path, experts: object) -> dict[tuple[int, int], np.ndarray]:
+def _read_rank(path: Path, experts: int) -> dict[tuple[int, int], np.ndarray]:
+    if not path.is_file():
+        raise MoEJaxError(f"Cannot read {path}: it is missing, or is not a file.")
+    rows = {}
     try:
-        tensors = safetensors.numpy.load_file(path)
+        with safetensors.safe_open(path, framework="numpy") as file:
+            for name in file.keys():  # noqa: SIM118 (it is not a mapping)
+                if (key := _iteration_and_layer(path, name)) in rows:
+                    raise MoEJaxError(f"{path} has iteration {key[0]} of layer {key[1]} twice.")
+                header = file.get_slice(name)  # Checked first, so that a tensor of any other size is never read.
+                is_counts = header.get_shape() == [experts] and header.get_dtype().startswith(("I", "U"))
+                if not is_counts or (row := file.get_tensor(name)).min() < 0 or row.max() >= 2**31:
+                    raise MoEJaxError(
+                        f"{path}: tensor {name} must hold a count for each of the {experts} experts, below 2**31."
+                    )
+                rows[key] = row
     except (OSError, safetensors.SafetensorError) as error:
         raise MoEJaxError(f"Cannot read {path}: {error}.") from None
-    rows = {}
-    for name, row in tensors.items():
-        if not (match := re.fullmatch(r"(\d{1,7})_(\d+)", name)):
-            raise MoEJaxError(f"{path} has a tensor {name!r}, but names must be ITERATION_LAYER.")
-        if row.shape != (experts,) or not np.issubdtype(row.dtype, np.integer) or (row < 0).any():
-            raise MoEJaxError(f"{path}: tensor {name} must hold a count for each of the {experts} experts.")
-        rows[int(match[1]), int(match[2])] = row
     if not rows:
         raise MoEJaxError(f"{path} holds no iterations.")
     return rows
+
+
+def _iteration_and_layer(path: Path, name: str) -> tuple[int, int]:
+    if not (match := _TENSOR_NAME.fullmatch(name)) or int(match[2]) > MAX_LAYER_ID:
+        raise MoEJaxError(
+            f"{path} has a tensor {name!r}, but names must be ITERATION_LAYER, with layers up to {MAX_LAYER_ID}."
+        )
+    return int(match[1]), int(match[2])

@@ -6,6 +6,7 @@ It uses no random numbers, and only arithmetic that rounds alike on every CPU, s
 import numpy as np
 from numpy.typing import ArrayLike
 
+from moe_jax.balance.limits import MAX_RANKS, MAX_SLOTS, check_at_most
 from moe_jax.balance.placement import Placement, as_loads, as_placement, check_sizes
 from moe_jax.balance.search import expected_peak, improve
 from moe_jax.errors import check_count
@@ -27,9 +28,12 @@ def plan(
     """
     values = as_loads("loads", loads)
     layers, experts = values.shape
+    check_at_most("ep", ep, MAX_RANKS)
+    check_at_most("num_slots", num_slots, MAX_SLOTS)
     check_sizes(experts, num_slots, ep)
     if max_moves is not None:
         check_count("max_moves", max_moves, minimum=0)
+        max_moves = min(max_moves, num_slots)
     idle = ~values.any(1)
     values[idle] = 1
     values /= values.max(1, keepdims=True)  # First, so that the sum cannot overflow.

@@ -1,7 +1,9 @@
 """`python -m moe_jax.bench`."""
 
+import sys
+
 from moe_jax.commands.bench import main
 from moe_jax.commands.cli import run
 
 if __name__ == "__main__":
-    run(main)
+    run(lambda: sys.exit(main()))

@@ -93,7 +93,10 @@ def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int,
     partition, layout, row = layer.runtime.partition, layer.layout, config.hidden_size * jnp.dtype(dtype).itemsize
     whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(layer))
     weights = whole // (partition.size("replica") * layout.fsdp)
-    _check_memory(2 * weights + 4 * case.tokens * row // partition.size("tokens"), layer)  # Making them takes room too.
+    token_bytes = 4 * row + 4 * config.num_experts  # Its activations, and its scores in the router.
+    _check_memory(
+        2 * weights + case.tokens * token_bytes // partition.size("tokens"), layer
+    )  # Making weights takes room.
     if tune:
         autotune(layer, [-(-case.tokens // partition.size("tokens"))])
     fill_randomly(place(layer))

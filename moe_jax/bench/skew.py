@@ -1,5 +1,6 @@
 """Expert choices with a given skew."""
 
+import os
 import zipfile
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from moe_jax import balance
 from moe_jax.errors import MoEJaxError, suggest
 
 SKEWS = ("router", "balanced", "power_law", "hot_rank")
+MAX_TRACE_BYTES = 2**30
+_ROWS_AT_ONCE = 4096
 
 
 def read_trace(name: str, experts: int, top_k: int) -> np.ndarray:
@@ -16,18 +19,14 @@ def read_trace(name: str, experts: int, top_k: int) -> np.ndarray:
 
     Of several arrays it takes the first, and of several layers the middle one.
     """
-    if not (path := Path(name).expanduser()).exists():
+    if not os.path.exists(path := Path(os.path.expanduser(name))):
         raise MoEJaxError(f"Unknown routing {name!r}, which is not a file either. {suggest(name, SKEWS)}")
     if path.is_dir():
         counts = balance.read_statistics(path).counts.sum(0)
         if counts.shape[1] != experts:
             raise MoEJaxError(f"{path} has counts for {counts.shape[1]} experts, but the layer has {experts}.")
         return counts[len(counts) // 2]
-    try:
-        ids = np.load(path, allow_pickle=False)
-        ids = ids if isinstance(ids, np.ndarray) else ids[ids.files[0]]
-    except (OSError, ValueError, IndexError, EOFError, zipfile.BadZipFile):
-        raise MoEJaxError(f"{path} is not a .npy or .npz file of expert ids.") from None
+    ids = _first_array(path)
     ids = ids[:, ids.shape[1] // 2] if ids.ndim == 3 and ids.size else ids
     if (
         ids.shape[1:] != (top_k,)
@@ -41,6 +40,23 @@ def read_trace(name: str, experts: int, top_k: int) -> np.ndarray:
     if (np.diff(np.sort(ids, 1), axis=1) == 0).any():
         raise MoEJaxError(f"{path} has a token that names one expert twice.")
     return ids
+
+
+def _first_array(path: Path) -> np.ndarray:
+    not_a_trace = MoEJaxError(f"{path} is not a .npy or .npz file of expert ids.")
+    if not path.is_file():
+        raise not_a_trace
+    try:
+        size = path.stat().st_size
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                size = archive.infolist()[0].file_size  # Once it is unpacked.
+        if size <= MAX_TRACE_BYTES:
+            found = np.load(path, mmap_mode="r", allow_pickle=False)
+            return np.asarray(found if isinstance(found, np.ndarray) else found[found.files[0]])
+    except Exception:  # NumPy passes on whatever its parser, the archive or a decompressor raises.
+        raise not_a_trace from None
+    raise MoEJaxError(f"{path} holds more than {MAX_TRACE_BYTES:,} bytes of ids. Keep fewer tokens or layers.")
 
 
 def skewed_ids(skew: str | np.ndarray, tokens: int, experts: int, top_k: int, ep: int) -> np.ndarray:
@@ -59,5 +75,9 @@ def skewed_ids(skew: str | np.ndarray, tokens: int, experts: int, top_k: int, ep
         weights = rng.permutation(np.arange(1, experts + 1) ** -0.8)
     else:
         weights = np.where(np.arange(experts) < experts / ep, max(1, ep - 1), 1)
-    keys = np.log(weights) + rng.gumbel(size=(tokens, experts))  # The best k are a draw without replacement.
-    return np.argpartition(-keys, top_k - 1, 1)[:, :top_k].astype(np.int32)
+    ids = np.empty((tokens, top_k), np.int32)
+    for start in range(0, tokens, _ROWS_AT_ONCE):
+        rows = ids[start : start + _ROWS_AT_ONCE]
+        keys = np.log(weights) + rng.gumbel(size=(len(rows), experts))  # The best k are a draw without replacement.
+        rows[:] = np.argpartition(-keys, top_k - 1, 1)[:, :top_k]
+    return ids

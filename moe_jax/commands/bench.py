@@ -2,33 +2,44 @@
 
 import argparse
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from moe_jax import plots
+from moe_jax.balance.limits import MAX_SLOTS, check_at_most
 from moe_jax.bench.measure import Case, measure, shrink
 from moe_jax.bench.skew import SKEWS, read_trace
 from moe_jax.checkpoint.source import open_source
 from moe_jax.commands import bench_report as report
-from moe_jax.commands import cli
+from moe_jax.commands import cli, reporting
 from moe_jax.commands.launch import provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
-from moe_jax.errors import MoEJaxError, check_choice, check_count
+from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.kernels.table import CHOICES
+from moe_jax.models.config import MAX_POSITIONS, MAX_WIDTH
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
 from moe_jax.progress import track
 from moe_jax.quant.packed import FORMATS
 from moe_jax.sharding import Layout
 from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES
+from moe_jax.sizing.gpus import check_gpu_count
 
 _SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
 _NAMED = {"exchange": EXCHANGES, "kernels": CHOICES, "format": (*DTYPES, *FORMATS), "mode": ("forward", "gradients")}
+_MAX_REPEATS = 10_000
+_MAX_CASES = 10_000
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser(prog="python -m moe_jax.bench", description="Time one MoE layer on synthetic data.")
+    parser = cli.Parser(
+        prog="python -m moe_jax.bench",
+        description="Time one MoE layer on synthetic data.",
+        epilog=f"The exit status is {reporting.NEGATIVE_RESULT} if no case ran.",
+    )
     shape = parser.add_argument_group("the layer: a model, all four sizes, or a model with some of them changed")
     shape.add_argument("--model", help="a preset, a folder, a hub id or a config.json")
     for name in _SIZES:
@@ -49,7 +60,7 @@ def _parser() -> cli.Parser:
         "--repeats", type=int, default=10, metavar="N", help="timed runs, of which the median counts (10)"
     )
     parser.add_argument(
-        "--output", type=Path, metavar="JSON", help="write the rows here, and a plot beside them as PNG"
+        "--output", type=reporting.user_path, metavar="JSON", help="write the rows here, and a plot beside them as PNG"
     )
     add_profile_flag(parser)
     return parser
@@ -74,24 +85,22 @@ def _run(config: MoEConfig, case: Case, skew: str | np.ndarray, args: argparse.N
         return {"status": "failed", "reason": f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"}
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    config, published = _layer(args)
-    args.format = args.format or [published or "bfloat16"]
-    for name, choices in _NAMED.items():
-        for value in getattr(args, name):
-            check_choice(name, value, choices)
-    for flag, count in [("--repeats", args.repeats), *(("--tokens", count) for count in args.tokens)]:
-        check_count(flag, count)
-    if args.output and args.output.suffix == ".png":
-        raise MoEJaxError(f"--output names the JSON file, and the plot goes beside it. Use {args.output.stem}.json.")
-    skews = {
-        name: name if name in SKEWS else read_trace(name, config.num_experts, config.top_k) for name in args.routing
-    }
-    layouts = [Layout.parse(name) for name in args.layout]
-    provide_devices(min(MAX_SIMULATED_DEVICES, max(layout.num_devices for layout in layouts)))
+def _check_counts(args: argparse.Namespace) -> None:
+    for name in _SIZES:
+        if getattr(args, name) is not None:
+            check_at_most("--" + name.replace("_", "-"), getattr(args, name), MAX_WIDTH)
+    check_at_most("--repeats", args.repeats, _MAX_REPEATS)
+    for count in args.tokens:
+        check_at_most("--tokens", count, MAX_POSITIONS)
+    for count in args.num_slots:
+        if count is not None:
+            check_at_most("--num-slots", count, MAX_SLOTS)
 
+
+def _cases(args: argparse.Namespace, layouts: list[Layout]) -> list[Case]:
     axes = (
+        args.tokens,
+        [str(layout) for layout in layouts],
         args.exchange,
         args.kernels,
         args.format,
@@ -99,13 +108,49 @@ def main(argv: list[str] | None = None) -> None:
         args.routing,
         [mode == "gradients" for mode in args.mode],
     )
-    cases = [Case._make(values) for values in itertools.product(args.tokens, map(str, layouts), *axes)]
+    check_at_most("The number of cases in the sweep", math.prod(map(len, axes)), _MAX_CASES)
+    return [Case._make(values) for values in itertools.product(*axes)]
+
+
+def _plot_path(output: Path | None) -> Path | None:
+    """Where the plot goes, once both files are known to be writable. Nothing goes beside a pipe or /dev/stdout."""
+    if output is None:
+        return None
+    if output.suffix[1:].lower() in plots.FORMATS:
+        raise MoEJaxError(f"--output names the JSON file, and the plot goes beside it. Use {output.stem}.json.")
+    reporting.check_writable(output)
+    if reporting.is_stream(output) or output.parent in (Path("/dev"), Path("/dev/fd")):
+        return None
+    reporting.check_unnamed_picture(picture := output.with_suffix(".png"))
+    return picture
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns the exit status."""
+    args = _parser().parse_args(argv)
+    _check_counts(args)
+    picture = _plot_path(args.output)
+    config, published = _layer(args)
+    args.format = args.format or [published or "bfloat16"]
+    for name, choices in _NAMED.items():
+        for value in getattr(args, name):
+            check_choice(name, value, choices)
+    layouts = [Layout.parse(name) for name in args.layout]
+    check_gpu_count(devices := max(layout.num_devices for layout in layouts))
+    cases = _cases(args, layouts)
+    skews = {
+        name: name if name in SKEWS else read_trace(name, config.num_experts, config.top_k) for name in args.routing
+    }
+    provide_devices(min(MAX_SIMULATED_DEVICES, devices))
+
     rows: list[report.Row] = []
     with profiled(args.profile):
         for case in track(cases, "Timing", True):
             rows.append(case._asdict() | _run(config, case, skews[case.routing], args))
-            if args.output:  # After every row, so that an interrupted sweep keeps what it has.
+            # A file is written after every row, so that an interrupted sweep keeps what it has. A pipe gets one copy.
+            if args.output and (picture or len(rows) == len(cases)):
                 report.write_json(args.output, args.model, config, rows)
     report.print_table(rows)
-    if args.output:
-        report.write_plot(args.output.with_suffix(".png"), args.model, rows)
+    if picture:
+        report.write_plot(picture, args.model, rows)
+    return 0 if any(row["status"] == "success" for row in rows) else reporting.NEGATIVE_RESULT

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from rich.console import Console
 
 from moe_jax import plots
 from moe_jax.bench.measure import Case, measure_ceiling
-from moe_jax.commands import cli
+from moe_jax.commands import cli, reporting
 from moe_jax.files import write_atomically
 from moe_jax.moe.config import MoEConfig
 
@@ -19,18 +18,22 @@ FORMAT_VERSION = 1
 type Row = dict[str, Any]
 
 
-def _label(row: Row, rows: list[Row]) -> str:
-    """The layout, and whatever else the sweep varies but the tokens."""
-    varied = [name for name in Case._fields[2:] if len({other[name] for other in rows}) > 1]
+def _varied(rows: list[Row]) -> list[str]:
+    """What the sweep varies, besides the tokens and the layout."""
+    return [name for name in Case._fields[2:] if len({row[name] for row in rows}) > 1]
+
+
+def _label(row: Row, varied: list[str]) -> str:
     words = {
         "num_slots": f"{row['num_slots'] or 'no spare'} slots",
         "gradients": "gradients" if row["gradients"] else "forward",
     }
-    return ", ".join([row["layout"], *(str(words.get(name, row[name])) for name in varied)])
+    return ", ".join([row["layout"], *(reporting.printable(words.get(name, row[name])) for name in varied)])
 
 
 def print_table(rows: list[Row]) -> None:
-    ceiling, console = measure_ceiling(), Console(markup=False, highlight=False)
+    ceiling, console = measure_ceiling(), reporting.console()
+    varied = _varied(rows)
     title = f"Measured ceiling: {ceiling.flops / 1e12:.3g} TFLOP/s, {ceiling.bandwidth / 1e9:,.0f} GB/s"
     table = cli.table(title, "Case, fastest first", "tokens", "ms", "TFLOP/s", "GB/s", "of ceiling", "imbalance")
     formats = {
@@ -44,12 +47,12 @@ def print_table(rows: list[Row]) -> None:
     for row in sorted(
         (row for row in rows if row["status"] == "success"), key=lambda row: (row["tokens"], row["latency_ms"])
     ):
-        table.add_row(_label(row, rows), *(format(row[name], spec) for name, spec in formats.items()))
+        table.add_row(_label(row, varied), *(format(row[name], spec) for name, spec in formats.items()))
     console.print(table)
     for row in rows:
         if row["status"] != "success":
             console.print(
-                f"{row['status']}: {_label(row, rows)}, {row['tokens']:,} tokens. {row['reason']}", soft_wrap=True
+                f"{row['status']}: {_label(row, varied)}, {row['tokens']:,} tokens. {row['reason']}", soft_wrap=True
             )
 
 
@@ -71,10 +74,13 @@ def write_plot(path: Path, model: str | None, rows: list[Row]) -> None:
         8, 4.5, title=f"{model or 'One layer'} on {jax.devices()[0].device_kind}", xlabel="tokens", ylabel="ms"
     )
     lines: dict[str, list[tuple[int, float]]] = {}
+    varied = _varied(rows)
     for row in (row for row in rows if row["status"] == "success"):
-        lines.setdefault(_label(row, rows), []).append((row["tokens"], row["latency_ms"]))
-    for label, points in lines.items():
-        axes.loglog(*zip(*sorted(points), strict=True), marker="o", label=label)
-    if lines:
-        figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+        lines.setdefault(_label(row, varied), []).append((row["tokens"], row["latency_ms"]))
+    drawn = {label: axes.loglog(*zip(*sorted(points), strict=True), marker="o")[0] for label, points in lines.items()}
+    if drawn:
+        counts = sorted({tokens for points in lines.values() for tokens, _ in points})
+        axes.set_xticks(counts, [f"{count:,}" for count in counts])
+        axes.set_xticks([], minor=True)
+        plots.add_legend(figure, drawn, loc="outside right upper", fontsize=8)
     plots.save(figure, path)

@@ -4,20 +4,20 @@ import argparse
 import json
 from typing import Any
 
-import jax
 from rich.console import Console
 
-from moe_jax.commands import cli
+from moe_jax.commands import cli, reporting
 from moe_jax.engine.setup import prefill_options
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.sizing.compiled import compile_step, largest_steps
 from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
 from moe_jax.sizing.estimate import Estimate, estimate
-from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
-from moe_jax.sizing.search import MAX_GPUS, estimate_whole, rank_layouts
+from moe_jax.sizing.gpus import GPUS, MAX_GPUS, MEMORY_FRACTION, Gpu, check_gpu_count, find_gpu
+from moe_jax.sizing.search import estimate_whole, rank_layouts
 from moe_jax.sizing.traffic import bytes_sent
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
+_REQUEST_TOKENS = 8192
 
 type Report = dict[str, Any]
 
@@ -26,10 +26,13 @@ def _parser() -> cli.Parser:
     parser = cli.Parser(
         prog="python -m moe_jax.fit",
         description="Work out each GPU's memory and traffic. With no layout, rank the layouts that fit.",
+        epilog=f"The exit status is {reporting.NEGATIVE_RESULT} if the model does not fit.",
     )
     parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)} (h100)")
     parser.add_argument("--num-gpus", type=int, metavar="N", help="rank layouts on this many (the fewest that fit)")
-    parser.add_argument("--request-tokens", type=int, default=8192, metavar="N", help="a request's length (8192)")
+    parser.add_argument(
+        "--request-tokens", type=int, metavar="N", help=f"a request's length ({_REQUEST_TOKENS}, or the context)"
+    )
     parser.add_argument("--compile", action="store_true", help="also compile the steps; needs JAX's CUDA plugin")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     cli.add_engine_flags(parser, SERVING_LOAD)
@@ -51,7 +54,7 @@ def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "temporary_bytes_per_device": found.temporary_bytes,
         "total_bytes_per_device": found.total_bytes,
         "budget_bytes_per_device": gpu.budget,
-        "fits": found.total_bytes <= gpu.budget,
+        "fits": found.fits(gpu, length),
         "cache_tokens": deployment.engine.kv_cache.max_tokens,
         "max_cache_tokens": found.max_cache_tokens(gpu),
         "request_tokens": length,
@@ -68,7 +71,8 @@ def _add_compiled(report: Report, deployment: Deployment, gpu: Gpu) -> None:
     for name, bucket in largest_steps(deployment).items():
         cli.logger.info("Compiling the %s step of %s, which can take minutes", name, report["layout"])
         report["steps"][name]["compiled"] = compile_step(deployment, gpu, bucket)._asdict()
-    report["fits"] = all(step["compiled"]["total_bytes"] <= gpu.budget for step in report["steps"].values())
+    steps_fit = all(step["compiled"]["total_bytes"] <= gpu.budget for step in report["steps"].values())
+    report["fits"] = steps_fit and report["concurrent_requests"] > 0
 
 
 def _print_layout(console: Console, report: Report) -> None:
@@ -114,35 +118,40 @@ def _print_ranking(console: Console, reports: list[Report]) -> None:
     console.print(table)
 
 
-def _show_instances(instances: dict[str, Deployment], gpu: Gpu, args: argparse.Namespace) -> None:
+def _request_tokens(given: int | None, deployment: Deployment) -> int:
+    context = deployment.config.max_positions
+    if given is None:
+        return min(_REQUEST_TOKENS, context)
+    check_count("--request-tokens", given)
+    if given > context:
+        raise MoEJaxError(f"--request-tokens {given} is more than the model's context of {context}.")
+    return given
+
+
+def _show_instances(instances: dict[str, Deployment], gpu: Gpu, length: int, args: argparse.Namespace) -> bool:
+    """Whether they all fit."""
     reports: list[Report] = [
-        {"instance": name} | _report(estimate(one), gpu, args.request_tokens) for name, one in instances.items()
+        {"instance": name} | _report(estimate(one), gpu, length) for name, one in instances.items()
     ]
     for report, deployment in zip(reports, instances.values(), strict=True) if args.compile else ():
         _add_compiled(report, deployment, gpu)
+    fits = all(one["fits"] for one in reports)
     if args.json:
-        print(json.dumps(reports[0] | {"fits": all(one["fits"] for one in reports), "instances": reports}, indent=1))
-        return
-    console = Console(highlight=False, markup=False)
-    console.print(f"{args.model}: {len(reports)} instances on {sum(one['num_gpus'] for one in reports)} GPUs")
+        print(json.dumps(reports[0] | {"fits": fits, "instances": reports}, indent=1))
+        return fits
+    console, gpus = reporting.console(), sum(one["num_gpus"] for one in reports)
+    console.print(f"{reporting.printable(args.model)}: {len(reports)} instances on {gpus} GPUs")
     for report in reports:
         console.rule(report["instance"], align="left")
         _print_layout(console, report)
+    return fits
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    gpu, options, length = find_gpu(args.gpu), cli.with_flags(cli.config_options(args), args), args.request_tokens
-    check_count("--request-tokens", length)
-    deployment = plan_deployment(args.model, options)
-    if deployment.engine.disaggregation:
-        prefill = (plan_deployment(args.model, own) for own in prefill_options(options, deployment.engine))
-        _show_instances({"decode": deployment} | {f"prefill {i}": one for i, one in enumerate(prefill)}, gpu, args)
-        return
-    layout, searching = deployment.runtime.layout, "layout" not in options
+def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.Namespace, *, searching: bool) -> bool:
+    """Whether the given layout fits, or any if `searching`."""
+    layout = deployment.runtime.layout
     check_count("--num-gpus", count := layout.num_devices if args.num_gpus is None else args.num_gpus)
-    if count > MAX_GPUS:
-        raise MoEJaxError(f"At most {MAX_GPUS} GPUs can be planned for, not {count}.")
+    check_gpu_count(count)
     if not searching and count != layout.num_devices:
         raise MoEJaxError(f"Layout {layout} has {layout.num_devices} GPUs, not --num-gpus {count}. Give only one.")
 
@@ -157,23 +166,36 @@ def main(argv: list[str] | None = None) -> None:
             "fits": False,
             "layouts": [],
         }
-        print(json.dumps(none) if args.json else f"No layout fits on {where}. {weights}")
-        return
+        print(
+            json.dumps(none)
+            if args.json
+            else f"No layout fits on {where}, with a request of {length:,} tokens. {weights}"
+        )
+        return False
     best, *others = (_report(found, gpu, length) for found in ranked)
     if args.compile:
         _add_compiled(best, ranked[0].deployment, gpu)
     if args.json:
         print(json.dumps(best | ({"layouts": [best, *others]} if searching else {}), indent=1))
-        return
-    console = Console(highlight=False, markup=False)
-    console.print(
-        f"{args.model}: {best['parameters'] / 1e9:,.1f}B parameters, {best['active_parameters'] / 1e9:,.1f}B active"
-    )
+        return best["fits"]
+    console, total, active = reporting.console(), best["parameters"] / 1e9, best["active_parameters"] / 1e9
+    console.print(f"{reporting.printable(args.model)}: {total:,.1f}B parameters, {active:,.1f}B active")
     if searching:
         _print_ranking(console, [best, *others])
     _print_layout(console, best)
+    return best["fits"]
 
 
-if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")  # Leave any real GPU alone.
-    cli.run(main)
+def main(argv: list[str] | None = None) -> int:
+    """Returns the exit status."""
+    args = _parser().parse_args(argv)
+    gpu, options = find_gpu(args.gpu), cli.with_flags(cli.config_options(args), args)
+    deployment = plan_deployment(args.model, options)
+    length = _request_tokens(args.request_tokens, deployment)
+    if deployment.engine.disaggregation:
+        prefill = (plan_deployment(args.model, own) for own in prefill_options(options, deployment.engine))
+        instances = {"decode": deployment} | {f"prefill {i}": one for i, one in enumerate(prefill)}
+        fits = _show_instances(instances, gpu, length, args)
+    else:
+        fits = _show_layouts(deployment, gpu, length, args, searching="layout" not in options)
+    return 0 if fits else reporting.NEGATIVE_RESULT

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from rich.console import Console
-
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import skeleton
-from moe_jax.commands import cli
+from moe_jax.commands import cli, reporting
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import prepare
 from moe_jax.engine.step import buckets
 from moe_jax.files import cache_folder
+from moe_jax.sharding.layout import as_layout
+from moe_jax.sizing.gpus import check_gpu_count
 from moe_jax.tune import autotune
 from moe_jax.tune.routing import KINDS
 
@@ -23,16 +23,23 @@ def main(argv: list[str] | None = None) -> None:
     cli.add_engine_flags(parser, EngineConfig())
     add_profile_flag(parser)
     args = parser.parse_args(argv)
-    setup = prepare(args.model, options := cli.with_flags(cli.config_options(args), args))
+    options = cli.with_flags(cli.config_options(args), args)
+    check_gpu_count(as_layout(options.get("layout")).num_devices)
+    setup = prepare(args.model, options)
     format = storage_format(setup.source, options.get("quantize"), from_shapes=True)
     model = skeleton(setup.source.config, setup.runtime, format, setup.load_options.get("num_slots"))
     tokens = args.tokens or sorted(bucket.tokens for bucket in buckets(setup.config))
     table = cli.table(
-        f"Choices are kept in {cache_folder() / 'tuned'}", "Backend", "rows received", "settings", "ms", "default's ms"
+        f"Choices are kept in {reporting.printable(cache_folder() / 'tuned')}",
+        "Backend",
+        "rows received",
+        "settings",
+        "ms",
+        "default's ms",
     )
     with profiled(args.profile):
         tuned = autotune(model, tokens, routing=args.routing, progress=True)
     for rows, choice, *times in tuned:
         settings = ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(choice).items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
-    Console().print(table)
+    reporting.console().print(table)

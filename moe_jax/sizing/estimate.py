@@ -49,6 +49,10 @@ class Estimate:
     def total_bytes(self) -> int:
         return sum(self.weight_bytes.values()) + self.cache_bytes + self.temporary_bytes
 
+    def fits(self, gpu: Gpu, length: int) -> bool:
+        """With its cache as it is configured, and with room for at least one request of `length` tokens."""
+        return self.total_bytes <= gpu.budget and self.concurrent_requests(gpu, length) > 0
+
     def max_cache_tokens(self, gpu: Gpu) -> int:
         """On each rank, if the cache took all that is left."""
         page = self.deployment.engine.kv_cache.tokens_per_block

@@ -12,6 +12,7 @@ from moe_jax.sharding.layout import on_devices
 
 MEMORY_FRACTION = 0.92  # What the entry points ask JAX for. The rest is left to CUDA and NCCL.
 PER_MACHINE = 8
+MAX_GPUS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,11 @@ GPUS = {
 def find_gpu(name: str) -> Gpu:
     check_choice("GPU", name.lower(), GPUS)
     return GPUS[name.lower()]
+
+
+def check_gpu_count(count: int) -> None:
+    if count > MAX_GPUS:
+        raise MoEJaxError(f"At most {MAX_GPUS} GPUs can be planned for, not {count}.")
 
 
 @functools.cache

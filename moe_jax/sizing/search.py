@@ -8,10 +8,8 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.sharding import Layout
 from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.estimate import Estimate, estimate
-from moe_jax.sizing.gpus import PER_MACHINE, Gpu
+from moe_jax.sizing.gpus import MAX_GPUS, PER_MACHINE, Gpu
 from moe_jax.sizing.traffic import bytes_sent
-
-MAX_GPUS = 1024
 
 
 def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | None) -> list[Estimate]:
@@ -20,7 +18,7 @@ def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | 
     for count in [num_gpus] if num_gpus else [1, 2, 4, *range(PER_MACHINE, MAX_GPUS // 4 + 1, PER_MACHINE)]:
         if count * gpu.budget < weights:
             continue
-        fitting = [one for one in _estimates(deployment, count) if one.total_bytes <= gpu.budget]
+        fitting = [one for one in _estimates(deployment, count) if one.fits(gpu, length)]
         if fitting:
             return _ranked(fitting, gpu, length)
     return []

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from moe_jax.errors import MoEJaxError, check_choice, check_count
+from moe_jax.balance.limits import check_at_most
+from moe_jax.checkpoint.memory import device_memory
+from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS, compiler_options
 from moe_jax.kernels.grouped_matmul import (
@@ -40,6 +42,7 @@ from moe_jax.tune.timing import seconds_for
 
 logger = logging.getLogger(__name__)
 
+MAX_TOKENS = 2**20
 _MARGIN = 0.97  # A candidate has to beat the default by more than noise would.
 
 
@@ -61,12 +64,14 @@ def autotune(
     """
     check_choice("routing", routing, KINDS)
     for count in (counts := list(tokens)):
-        check_count("A token count", count)
+        check_at_most("A token count", count, MAX_TOKENS)
     work = {}
     for _, layer in moe_layers(model):
         kernels = Kernels(layer.runtime.kernels_choice, jax.local_devices()[0], _spans_hosts(layer))
         for problem in (_problem(layer, count) for count in counts):
             work[repr(tuning_key(problem, kernels, str(layer.layout)))] = problem, kernels, layer
+    for problem, _, layer in work.values():
+        _check_room(problem, layer)
     results = []
     for problem, kernels, layer in track(list(work.values()), "Tuning", progress):
         if found := find_tuned(problem, kernels, str(layer.layout)):
@@ -78,6 +83,18 @@ def autotune(
     if any(result.seconds for result in results):
         jax.clear_caches()  # Earlier traces hold the earlier choices.
     return results
+
+
+def _check_room(problem: Problem, layer: MoE) -> None:
+    """One device holds a rank's experts, and at the least a row of inputs and of outputs for each token."""
+    weights = jax.eval_shape(lambda: [_draw(layer, name) for name in ("gate", "up", "down")])
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
+    needed += 2 * problem.tokens * problem.inputs * jnp.dtype(problem.dtype).itemsize
+    if needed > (memory := device_memory()):
+        raise MoEJaxError(
+            f"Tuning needs {needed / 1e9:,.1f} GB for one rank's experts and {problem.tokens:,} rows, and the device "
+            f"has {memory / 1e9:,.1f} GB. Use a layout with more ranks, or fewer tokens."
+        )
 
 
 def _spans_hosts(layer: MoE) -> bool:
