@@ -1,14 +1,18 @@
 """`train.Checkpoints`: whose files it touches, and what it refuses."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError, train
-from tests.helpers import GRANITE, arrays
+from moe_jax.engine.setup import prepare
+from moe_jax.moe.finding import disabled_experts
+from tests.helpers import GRANITE, arrays, copy_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +99,35 @@ def test_a_restore_that_fails_leaves_the_model_as_it_was(model, tmp_path):
             checkpoints.restore(other)
         assert other.lora is None
         np.testing.assert_equal(arrays(other), before)
+
+
+def test_an_adapter_on_other_base_weights_gets_a_warning(model, tmp_path, caplog):
+    with train.Checkpoints(tmp_path / "run") as checkpoints:
+        checkpoints.save(1, model)
+    for run in (tmp_path / "run", GRANITE.parents[1] / "released/0.1.0/run"):
+        caplog.clear()
+        moe_jax.load(folder := copy_checkpoint(GRANITE, tmp_path / "base"), num_layers=1, adapter=run)
+        assert caplog.text == ""
+        save_file(
+            {name: -x for name, x in load_file(GRANITE / "model.safetensors").items()}, folder / "model.safetensors"
+        )
+        moe_jax.load(folder, num_layers=1, adapter=run)
+        assert caplog.text.count("trained on other base weights") == 1
+
+
+def test_instances_with_other_adapters_are_other_models(model, tmp_path):
+    for name in "ab":
+        with train.Checkpoints(tmp_path / name) as checkpoints:
+            checkpoints.save(1, model)
+    shutil.copytree(tmp_path / "a", tmp_path / "c")
+    a, b, copy = (prepare(GRANITE, {"adapter": tmp_path / name}).description() for name in "abc")
+    assert a == copy != b
+
+
+def test_disabled_experts_are_saved_and_cannot_be_exported(tmp_path):
+    (model := moe_jax.load(GRANITE, num_layers=1)).layers[0].moe.router.disable_experts([1, 5])
+    with train.Checkpoints(tmp_path / "run") as checkpoints:
+        checkpoints.save(1, model)
+    assert disabled_experts(moe_jax.load(GRANITE, num_layers=1, adapter=tmp_path / "run").layers[0].moe) == [1, 5]
+    with pytest.raises(MoEJaxError, match=r"Layer 0 has the disabled experts \[1, 5\]"):
+        train.export(model, tmp_path / "out")

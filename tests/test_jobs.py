@@ -184,3 +184,8 @@ def test_a_job_that_records_statistics_can_resume(job, tmp_path):
     before = moe_jax.balance.read_statistics(tmp_path / "statistics").counts
     assert len(job(ROWS, "--resume", *flags)) == 3
     np.testing.assert_array_equal(moe_jax.balance.read_statistics(tmp_path / "statistics").counts, before)
+
+
+def test_statistics_that_would_be_cut_short_are_refused(llm, tmp_path):
+    with llm.record_statistics(tmp_path / "outer"), pytest.raises(MoEJaxError, match="being recorded already"):
+        llm.record_statistics(tmp_path / "inner").__enter__()

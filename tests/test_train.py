@@ -129,25 +129,6 @@ def test_lora_trains_over_packed_weights_and_equals_its_merged_export(name, opti
         train.export(model, tmp_path / "merged")
 
 
-@pytest.mark.parametrize("name", ["granite", "gpt_oss", "mixtral", "glm_5"])
-def test_an_export_has_the_tensors_that_transformers_wrote(name, tmp_path):
-    from safetensors.numpy import load_file
-
-    train.export(moe_jax.load(FIXTURES / name, layout="tep4"), tmp_path / "copy")
-    written = {key: x for path in tmp_path.glob("copy/*.safetensors") for key, x in load_file(path).items()}
-    np.testing.assert_equal(written, load_file(FIXTURES / name / "model.safetensors"))
-
-
-def test_kimi_k2_is_exported_under_the_name_that_transformers_knows(tmp_path):
-    from transformers import AutoConfig
-
-    train.export(moe_jax.load(FIXTURES / "kimi_k2", dtype="float32"), tmp_path / "copy")
-    assert type(AutoConfig.from_pretrained(tmp_path / "copy")).__name__ == "DeepseekV3Config"
-    wanted = expected("kimi_k2")
-    logits = moe_jax.load(tmp_path / "copy", dtype="float32")(wanted["input_ids"])
-    assert_close(logits, wanted["logits"], 1e-4)
-
-
 def test_a_version_1_checkpoint_still_opens_whole():
     model = moe_jax.load(
         FIXTURES / "qwen3", layout="dep2", num_layers=1, dtype="float32", adapter=FIXTURES / "checkpoint_v1"

@@ -1,32 +1,36 @@
 """Writing a model as Hugging Face safetensors."""
 
+import contextlib
+import functools
 import itertools
 import json
+import logging
 import os
 import shutil
-import tempfile
-from collections.abc import Iterable
+import uuid
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors.numpy
 from flax import nnx
 from jax.typing import DTypeLike
 
-from moe_jax.checkpoint.copying import first_rows, rows_of
-from moe_jax.checkpoint.matching import Matcher, rows_of_part
-from moe_jax.checkpoint.skeleton import Site, sites
-from moe_jax.checkpoint.source import SMALL_FILES, open_source
-from moe_jax.checkpoint.tensors import INDEX, open_tensors
+from moe_jax.checkpoint.converting import Converter
+from moe_jax.checkpoint.filenames import INDEX, SMALL_FILES, tokenizer_code
+from moe_jax.checkpoint.skeleton import sites
+from moe_jax.checkpoint.source import Source, open_source
+from moe_jax.checkpoint.tensors import skipped_tensors
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, check_writable, make_folder, read_json, writing
+from moe_jax.files import PathName, as_path, check_writable, make_folder, read_json, writing
 from moe_jax.models.decoder import Model
-from moe_jax.moe.routing import SelectionBias
+from moe_jax.moe.finding import disabled_experts
 from moe_jax.moe.runtime import as_dtype
-from moe_jax.quant.packed import Packed, expand
 from moe_jax.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+_NOTICEABLE = 0.05
 
 
 def check_exportable(source: Path | None, target: Path) -> None:
@@ -50,32 +54,85 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) ->
     Args:
         dtype: By default, the model's `param_dtype`.
     """
-    target, kind = Path(folder).expanduser(), model.runtime.param_dtype if dtype is None else as_dtype("dtype", dtype)
-    check_exportable(model.folder, target)
-    assert model.folder
-    source = open_source(model.folder)
-    matcher, writes = Matcher(source, open_tensors(source)), jax.process_index() == 0
-    weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
-    make_folder(target.parent)
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-            (draft := Path(scratch) / "model").mkdir()
-            index: dict[str, str] = {}
-            for number, (_, group) in enumerate(itertools.groupby(weights, lambda site: site.path.split(".")[:2]), 1):
-                tensors, name = _as_stored(model, matcher, group, kind), f"model-{number:05}.safetensors"
-                index |= dict.fromkeys(tensors, name)
-                if writes:
-                    safetensors.numpy.save_file(tensors, draft / name, {"format": "pt"})
-            for path in (path for pattern in SMALL_FILES for path in model.folder.glob(pattern)):
-                shutil.copyfile(path, draft / path.name)
-            (draft / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}, indent=1))
-            (draft / "config.json").write_text(
-                json.dumps(_config(read_json(draft / "config.json"), model, kind.name), indent=1)
+    if not isinstance(model, Model):
+        raise MoEJaxError(f"export takes a model from moe_jax.load, not a {type(model).__name__}.")
+    target, kind = as_path(folder), model.runtime.param_dtype if dtype is None else as_dtype("dtype", dtype)
+    hosts.on_first(lambda: check_exportable(model.folder, target))
+    for index, block in enumerate(model.layers):
+        if block.moe is not None and (experts := disabled_experts(block.moe)):
+            raise MoEJaxError(
+                f"Layer {index} has the disabled experts {experts}, which a config.json cannot say. Enable them with "
+                "disable_experts([]), or keep the model with Checkpoints."
             )
-            if writes:
-                draft.replace(target)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise MoEJaxError(f"Cannot write {target}: {error}.") from None
+    source = open_source(model.folder or "")
+    converter = Converter(model, source, kind)
+    weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
+    with contextlib.closing(_Draft(target)) as draft:
+        for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2]):
+            hosts.on_first(functools.partial(draft.add, converter.as_stored(group)))
+        hosts.on_first(lambda: draft.add(_unloaded_tensors(source)))
+        hosts.on_first(lambda: draft.finish(source.weights_folder(), model, kind.name))
+    if converter.rounding > _NOTICEABLE**2 * converter.change:
+        logger.warning(
+            "Rounding to %s moved the weights by %.0f%% of what the adapters add to them. "
+            "Export as float32 to keep it all.",
+            *(kind.name, 100 * (converter.rounding / converter.change) ** 0.5),
+        )
+
+
+class _Draft:
+    """A hidden folder beside the target, which takes its name when it is whole."""
+
+    def __init__(self, target: Path) -> None:
+        self._target = Path(os.path.realpath(target))
+        self._folder = self._target.with_name(f".moe_jax.{uuid.uuid4().hex}")
+        self._files: list[list[str]] = []  # The tensors in each.
+        self._size = 0
+
+    def add(self, tensors: dict[str, np.ndarray]) -> None:
+        if not tensors:
+            return
+        make_folder(self._folder)
+        self._files.append(list(tensors))
+        self._size += sum(tensor.nbytes for tensor in tensors.values())
+        try:
+            safetensors.numpy.save_file(tensors, self._folder / _file_name(len(self._files)), {"format": "pt"})
+        except (OSError, safetensors.SafetensorError) as error:
+            raise MoEJaxError(f"Cannot write {self._target}: {error}.") from None
+
+    def finish(self, source: Path, model: Model, dtype: str) -> None:
+        folder = self._folder
+        weight_map = {name: _file_name(number) for number, names in enumerate(self._files, 1) for name in names}
+        with writing(self._target):
+            for path in (path for pattern in (*SMALL_FILES, *tokenizer_code(source)) for path in source.glob(pattern)):
+                if path.is_file():
+                    (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(path, copy)
+            index = {"metadata": {"total_size": self._size}, "weight_map": weight_map}
+            (folder / INDEX).write_text(json.dumps(index, indent=1))
+            config = _config(read_json(source / "config.json"), model, dtype)
+            (folder / "config.json").write_text(json.dumps(config, indent=1))
+            for path in folder.glob("*.safetensors"):  # The library makes them private, whatever the umask.
+                shutil.copymode(folder / INDEX, path)
+            if self._target.exists():
+                shutil.copymode(self._target, folder)
+            folder.replace(self._target)
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _file_name(number: int) -> str:
+    return f"model-{number:05}.safetensors"
+
+
+def _unloaded_tensors(source: Source) -> dict[str, np.ndarray]:
+    try:
+        return {name: tensor.array() for name, tensor in skipped_tensors(source).items()}
+    except MoEJaxError:
+        names = ", ".join(source.family.skipped)
+        logger.warning("The export lacks the tensors %s, since the source's weight files are not all there.", names)
+        return {}
 
 
 def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
@@ -90,40 +147,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
             for name, value in section.items()
             if name.endswith("_types") and isinstance(value, list)
         }
+    fields["dtype"] = dtype
     if fields["model_type"] == "kimi_k2":  # transformers knows this architecture only by DeepSeek's name.
         fields["model_type"] = "deepseek_v3"
     return fields
-
-
-def _as_stored(model: Model, matcher: Matcher, group: Iterable[Site], dtype: np.dtype) -> dict[str, np.ndarray]:
-    """Under the names, and in the arrangement, of the checkpoint that the model came from."""
-    tensors, transposed = dict[str, np.ndarray](), set[str]()
-    for site in group:
-        place, values = matcher.find(site.path), _values(model, site)
-        values = values if isinstance(site.variable, SelectionBias) else values.astype(dtype)
-        if "{expert}" in place.name:
-            tensors |= {place.name.replace("{expert}", str(expert)): matrix for expert, matrix in enumerate(values)}
-            continue
-        if place.part:
-            whole = tensors.setdefault(
-                place.name, np.empty((len(values), 2 * values.shape[1], *values.shape[2:]), dtype)
-            )
-            whole[:, rows_of_part(place.part, values.shape[1])] = values
-        else:
-            tensors[place.name] = values
-        transposed |= {place.name} if place.transposed else set()
-    return {name: np.ascontiguousarray(x.swapaxes(-1, -2) if name in transposed else x) for name, x in tensors.items()}
-
-
-def _values(model: Model, site: Site) -> np.ndarray:
-    value, lora = site.variable.get_value(), getattr(site.module, "lora", None)
-    adapter = (
-        lora if site.name == "weight" else lora[site.name] if isinstance(lora, nnx.Dict) and site.name in lora else None
-    )
-    value, factors = jax.device_get(hosts.start_fetch((value, adapter and (adapter.b[...], adapter.a[...]))))
-    if isinstance(value, Packed):
-        each = [value[i] for i in range(len(value))] if len(value.shape) == 3 else [value]
-        value = np.stack([jax.jit(expand, static_argnums=1)(one, np.float32) for one in each]).reshape(value.shape)
-    if adapter:
-        value = value.astype(np.float32) + adapter.scale * (factors[0] @ factors[1])
-    return value if (rows := rows_of(model, site)) is None else value[first_rows(rows)]

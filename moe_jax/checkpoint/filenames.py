@@ -17,6 +17,7 @@ SMALL_FILES = [
     "*.model",
     "merges.txt",
     "additional_chat_templates/*",
+    "encoding/encoding_dsv32.py",  # It holds part of DeepSeek-V3.2's prompt, and is never run.
     "LICEN[CS]E*",
     "[Ll]icen[cs]e*",
     "*NOTICE*",

@@ -11,11 +11,12 @@ from moe_jax.checkpoint.memory import check_room
 from moe_jax.checkpoint.shards import read_weight
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
-from moe_jax.checkpoint.tensors import Tensor, open_tensors, stored_dtype
+from moe_jax.checkpoint.tensors import Tensor, fingerprint, open_tensors, stored_dtype
 from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName
 from moe_jax.models.decoder import Model
+from moe_jax.models.origin import Origin
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
 from moe_jax.moe.slots import first_placement
 from moe_jax.progress import track
@@ -87,7 +88,8 @@ class Loader:
             check_room(self.model)
         self._trained = None if adapter is None else Checkpoints(adapter, read_only=True)
         if self._trained:
-            self._trained.extra()  # A fault shows before the weights are read.
+            # This also shows a fault of the folder's before the weights are read.
+            self._trained.check_base_by_fingerprint(lambda: None if random_weights else fingerprint(source))
         self._tensors = None if random_weights else open_tensors(source)
         if self._tensors is not None:
             if format and not quantize:  # The tensors say which weights are packed, not the config.
@@ -106,8 +108,7 @@ class Loader:
                 for file in files:  # Or what has been read would count towards the process's memory.
                     file.madvise(mmap.MADV_DONTNEED)
         if self._trained:
-            with self._trained:
-                self._trained.restore(self.model)
+            self._trained.restore(self.model)
         return self.model
 
 
@@ -170,4 +171,5 @@ def _match(
                 "tie_word_embeddings to false to use it."
             )
     matcher.check_all_used()
+    model.origin = Origin(matcher.digest(), {site.path: matcher.find(site.path) for site, _ in views})
     return views

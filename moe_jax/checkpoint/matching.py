@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from moe_jax.checkpoint.source import Source
-from moe_jax.checkpoint.tensors import FLOATS, Tensor
+from moe_jax.checkpoint.tensors import FLOATS, Tensor, digest_of
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.families import Stored
 from moe_jax.quant.packed import FORMATS, Packed
@@ -41,6 +41,10 @@ class Matcher:
         if len({view.format if isinstance(view, Packed) else None for view in views}) > 1:
             raise MoEJaxError(f"The tensors {place.name} are not all stored in one format.")
         return [_part(view, place.part) for view in views]
+
+    def digest(self) -> str:
+        """Of the tensors that have been matched."""
+        return digest_of({name: self._tensors[name] for name in self._used})
 
     def check_all_used(self) -> None:
         source = self._source

@@ -98,7 +98,20 @@ def stored_dtype(source: Source) -> str | None:
 
 def fingerprint(source: Source) -> str:
     """Tells checkpoints apart by a little of up to 256 of their tensors, however they are cut into files."""
-    tensors, digest = _open_files(source, weight_files(source.weights_folder())), hashlib.sha256()
+    return digest_of(_open_files(source, weight_files(source.weights_folder())))
+
+
+def digest_of(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
     for name in sorted(tensors)[:: -(-len(tensors) // 256) or 1]:
         digest.update(name.encode() + tensors[name].data[:256].tobytes())
     return digest.hexdigest()[:12]
+
+
+def skipped_tensors(source: Source) -> dict[str, Tensor]:
+    """Those that the family does not load, such as a vision tower's."""
+    prefixes, folder = source.family.skipped, source.weights_folder()
+    index = read_index(folder)
+    names = {SINGLE} if index is None else {file for tensor, file in index.items() if tensor.startswith(prefixes)}
+    tensors = _open_files(source, sorted(names)) if prefixes else {}
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -20,8 +21,12 @@ from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.files import PathName, as_path, make_folder, read_json, writing
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
+from moe_jax.moe.finding import disabled_experts
+from moe_jax.moe.layer import MoE
 from moe_jax.moe.routing import SelectionBias
 from moe_jax.sharding import hosts
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -127,6 +132,8 @@ class Checkpoints:
             "lora": model.lora and dict(zip(("rank", "alpha", "targets"), model.lora, strict=True)),
             "shapes": {name: array.shape for name, array in arrays.items()},
             "extra": extra,
+            "base": model.origin and model.origin.digest,
+            "disabled_experts": {str(i): disabled_experts(layer) for i, layer in _moe_layers(model).items()},
         }
         self._saving = step
         with self._reporting_failure():
@@ -182,7 +189,22 @@ class Checkpoints:
             add_lora(model, **meta["lora"])
         for entry in _entries(model, optimizer):
             entry.variable.set_value(values[entry.name])
+        for index, layer in _moe_layers(model).items():
+            if (experts := meta.get("disabled_experts", {}).get(str(index))) not in (None, disabled_experts(layer)):
+                layer.router.disable_experts(experts)  # type: ignore[union-attr]
+        if meta["lora"] and "base" in meta and meta["base"] != (model.origin and model.origin.digest):
+            self._warn_of_base()
         return meta["extra"]
+
+    def check_base_by_fingerprint(self, fingerprint: Callable[[], str | None]) -> None:
+        """Release 0.1.0 recorded the base weights only among `finetune`'s settings, by another digest."""
+        match self._read(None, self._meta):
+            case {"lora": dict(), "extra": {"settings": {"the weights' digest": digest}}} as meta:
+                if "base" not in meta and digest != str(fingerprint()):
+                    self._warn_of_base()
+
+    def _warn_of_base(self) -> None:
+        logger.warning("The adapter in %s was trained on other base weights than this model's.", self.folder)
 
     def _fetch(self, step: int, model: Model, optimizer: nnx.Optimizer | None) -> tuple[dict[str, Any], dict[str, Any]]:
         """A step's `meta`, and its arrays as the model holds them."""
@@ -256,6 +278,10 @@ class Checkpoints:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _moe_layers(model: Model) -> dict[int, MoE]:
+    return {index: block.moe for index, block in enumerate(model.layers) if block.moe is not None}
 
 
 def _as_step(step: Any) -> int:

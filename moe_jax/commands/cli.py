@@ -28,7 +28,17 @@ __all__ = ["config_options", "with_flags"]
 
 logger = logging.getLogger("moe_jax")
 
-MODEL_FLAGS = ("layout", "exchange", "kernels", "dtype", "quantize", "random_weights", "num_layers", "num_slots")
+MODEL_FLAGS = (
+    "revision",
+    "layout",
+    "exchange",
+    "kernels",
+    "dtype",
+    "quantize",
+    "random_weights",
+    "num_layers",
+    "num_slots",
+)
 _SMALLER = "Use a smaller cache, batch or length, or more devices."
 
 
@@ -113,6 +123,7 @@ def add_model_flags(parser: Parser) -> None:
     group.add_argument(
         "--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
     )
+    group.add_argument("--revision", help="a hub model's branch, tag or commit (main)")
     group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2, fsdp2-dep4 or single")
     group.add_argument("--exchange", help=", ".join(EXCHANGES))
     group.add_argument("--kernels", help=", ".join(CHOICES))

@@ -148,7 +148,7 @@ def _settings(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: T
     identity = setup.identity()
     identity["the weights' digest"] = identity.pop("weights' digest")
     targets = {"lora_targets": sorted(set(args.lora_targets)) if recipe.lora_rank else None}
-    return dict(recipe) | targets | config.model_dump(exclude={"remat", "rebalance_every"}) | identity
+    return dict(recipe) | targets | config.model_dump(exclude={"remat", "rebalance_every", "accumulate"}) | identity
 
 
 def _check_unchanged(stored: dict[str, Any], present: dict[str, Any]) -> None:
@@ -156,8 +156,7 @@ def _check_unchanged(stored: dict[str, Any], present: dict[str, Any]) -> None:
 
     def in_effect(settings: dict[str, Any]) -> dict[str, Any]:
         recipe = _Recipe(**{name: value for name, value in settings.items() if name in _Recipe.model_fields})
-        has_routing_loss = settings.get("balance_loss") or settings.get("z_loss")
-        changes = {"learning_rate": recipe.peak_rate} | ({} if has_routing_loss else {"accumulate": None})
+        changes = {"learning_rate": recipe.peak_rate}
         return {name: value for name, value in (settings | changes).items() if name in stored and name in present}
 
     if difference := hosts.first_difference(in_effect(stored), in_effect(present)):
@@ -213,7 +212,7 @@ def _evaluate(trainer: train.Trainer, held_out: Dataset, size: int, log: LossLog
 def _generate_flags(args: argparse.Namespace) -> str:
     words = ["--model", args.model, "--adapter", str(args.output)] + ["--random-weights"] * bool(args.random_weights)
     for name, value in _given(
-        args, ("dtype", "quantize", "num_layers", "chat_template", "chat_template_kwargs")
+        args, ("revision", "dtype", "quantize", "num_layers", "chat_template", "chat_template_kwargs")
     ).items():
         words += [f"--{name.replace('_', '-')}", str(value)]
     return shlex.join(words)
@@ -261,5 +260,8 @@ def main(argv: list[str] | None = None) -> None:
                 extra = {"position": position, "settings": settings, "data": data.record.model_dump(mode="json")}
                 checkpoints.save(step, trainer.model, trainer.optimizer, extra)
     if args.export:
-        train.export(trainer.model, args.export, dtype=args.export_dtype or trainer.model.runtime.dtype)
+        dtype = args.export_dtype or str(trainer.model.runtime.dtype)
+        train.export(trainer.model, args.export, dtype=dtype)
+        if not recipe.lora_rank and dtype != "float32":
+            cli.logger.warning("The export is rounded to %s, which loses small updates. See --export-dtype.", dtype)
     cli.logger.info("Done. Generate with %s", _generate_flags(args))

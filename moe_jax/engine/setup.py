@@ -114,7 +114,7 @@ class Job(NamedTuple):
 def prepare(name: SourceName, options: Mapping[str, Any]) -> Setup:
     check_option_names(options)
     load_options = {key: options[key] for key in LOAD_DEFAULTS if key in options}
-    source = open_source(name, options.get("num_layers"))
+    source = open_source(name, options.get("num_layers"), options.get("revision"))
     runtime = make_runtime(source, **{key: options[key] for key in RUNTIME_OPTIONS if key in options})
     check_layout(source.config, runtime.layout)
     config, origins = resolve(options, source.family.defaults)
@@ -133,7 +133,7 @@ def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[di
         raise MoEJaxError("disaggregation needs a list of prefill instances, or of their addresses.")
     for own in split.prefill:
         check_option_names(own)
-        if shared := [name for name in (*_MODEL_OPTIONS, "disaggregation") if name in own]:
+        if shared := [name for name in (*_MODEL_OPTIONS, "revision", "disaggregation") if name in own]:
             raise MoEJaxError(f"A prefill instance cannot have its own {shared[0]}. Give it once, for all instances.")
     inherited = {
         name: value for name, value in options.items() if name not in ("load_balancer", "num_slots", "disaggregation")

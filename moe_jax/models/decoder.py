@@ -15,6 +15,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import Block, rerun_block, run_block
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.context import Context, Sequences
+from moe_jax.models.origin import Origin
 from moe_jax.models.parts import RMSNorm, Vocabulary
 from moe_jax.moe.checks import as_array, check_ids, check_padding_mask, check_shape, nan_unless_flags
 from moe_jax.moe.layer import ModelAux, MoEAux
@@ -40,6 +41,7 @@ class Model(nnx.Module):
     def __init__(self, config: ModelConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None = None) -> None:
         self.config, self.runtime = config, runtime
         self.folder: Path | None = None
+        self.origin: Origin | None = None
         self.model_type: str | None = None
         self.lora: tuple[int, float, tuple[str, ...]] | None = None
         maker = WeightMaker(runtime, rngs)
