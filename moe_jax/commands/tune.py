@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     cli.add_engine_flags(parser, EngineConfig())
     add_profile_flag(parser)
     args = parser.parse_args(argv)
-    options = cli.with_flags(cli.config_options(args), args)
+    options = with_flags(config_options(args), args)
     check_gpu_count(as_layout(options.get("layout")).num_devices)
     setup = prepare(args.model, options)
     format = storage_format(setup.source, options.get("quantize"), from_shapes=True)
