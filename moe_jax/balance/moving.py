@@ -76,7 +76,12 @@ def _move(variables: list[nnx.Variable], sources: np.ndarray, partition: Partiti
     # Optimiser state with fewer dimensions than its weight, such as Adafactor's, is kept whole on every device.
     reduced = [len(variable.get_value().shape) != len(variable.dims) for variable in variables]
     dims = tuple(("experts",) if small else variable.dims for variable, small in zip(variables, reduced, strict=True))
-    values = mover(partition, dims, in_place=in_place)([variable.get_value() for variable in variables], sources)
+    values = [variable.get_value() for variable in variables]
+    values = [
+        jax.device_put(x, partition.sharding("experts")) if small else x
+        for x, small in zip(values, reduced, strict=True)
+    ]
+    values = mover(partition, dims, in_place=in_place)(values, sources)
     for variable, value, small in zip(variables, jax.block_until_ready(values), reduced, strict=True):
         variable.set_value(jax.device_put(value, partition.sharding()) if small else value)
 
