@@ -39,7 +39,7 @@ def test_stacked_layers_run_and_differentiate_under_scan_and_remat():
     oracle.check_gradients(reference, arrays(layers), arrays(gradients))
 
 
-@pytest.mark.parametrize("tokens", [(3,), (5,), (3, 3)])
+@pytest.mark.parametrize("tokens", [(3,), extra((5,)), extra((3, 3))])
 def test_the_routing_losses_of_stacked_layers_are_the_mean_over_them(tokens):
     logits = np.random.default_rng(0).normal(size=(3, *tokens, 8))
     rows = logits.reshape(3, -1, 8)
@@ -65,7 +65,7 @@ def test_the_norm_of_stacked_layers_counts_each_expert_once():
         train.add_lora(stacked, targets="experts")
 
 
-@pytest.mark.parametrize("kernels", ["auto", extra("unsorted")])
+@pytest.mark.parametrize("kernels", ["unsorted", extra("auto")])
 def test_lora_adapts_the_experts_of_a_users_own_model(kernels):
     net = nnx.Sequential(layer := make_layer(CONFIG, kernels=kernels))
     with pytest.raises(MoEJaxError, match="For this Sequential, give targets='experts'"):
@@ -115,6 +115,7 @@ def test_stacking_with_flaxs_metadata_adds_an_axis_to_the_specs():
     assert nnx.get_partition_spec(layers.experts.up).get_value() == jax.P(None, "ep", None, None)
 
 
+@pytest.mark.matrix
 def test_a_sharded_layer_has_specs_in_linen_and_can_be_pickled():
     module = nnx.bridge.to_linen(MoE, CONFIG, layout="dep2")
     specs = linen.get_partition_spec(jax.eval_shape(module.init, jax.random.key(0), X))

@@ -173,7 +173,7 @@ def test_one_renormalised_choice_warns_that_the_router_cannot_learn(recwarn):
     "options", [{}, extra({"layout": "dep4"}), extra({"layout": "ttp2ep2", "moe_max_num_tokens": 4})]
 )
 def test_the_unsorted_kernels_have_forward_and_second_derivatives(options):
-    config = MoEConfig(12, 8, 8, 2, expert_bias=True, shared_intermediate_size=4)
+    config = MoEConfig(12, 8, 8, 2, expert_bias=True, shared_intermediate_size=4) if options else CONFIG
     layer, direction = make_layer(config, kernels="unsorted", **options), np.float32(X[::-1])
 
     @jax.jit
