@@ -109,6 +109,7 @@ def test_flags_override_the_config_file(read, tmp_path):
         (["--prompt", "a", "--temperature", "-1"], b"", "Invalid temperature -1.0"),
         (["--prompt", "a", "--max-tokens", "many"], b"", "--max-tokens: invalid int value: 'many'"),
         (["--prompt", "a", "--layout", "dp512"], b"", "at most 256 can be simulated"),
+        (["--model", "granite-1b", "--prompt", "a"], b"", "A preset has no weights.*ibm-granite/"),
         (["--prompt-ids", "1,x"], b"", "--prompt-ids must be whole numbers"),
         (["--prompt-file", "absent.txt"], b"", "Cannot read absent.txt"),
         (["--prompt-file", "FILE"], b"\n \n", "There is no prompt in"),

@@ -64,7 +64,7 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) ->
                 f"Layer {index} has the disabled experts {experts}, which a config.json cannot say. Enable them with "
                 "disable_experts([]), or keep the model with Checkpoints."
             )
-    source = open_source(model.folder or "")
+    source = open_source(model.folder or "", model.config.num_layers)
     converter = Converter(model, source, kind)
     weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
     with contextlib.closing(_Draft(target)) as draft:
@@ -140,7 +140,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
     for section in (fields, fields.get("text_config") or {}):
         section.pop("quantization_config", None)
         section.pop("auto_map", None)  # It names the publisher's code, which is not copied.
-        changes = {"num_hidden_layers": layers, "num_nextn_predict_layers": 0, "torch_dtype": dtype, "dtype": dtype}
+        changes = {"num_nextn_predict_layers": 0, "torch_dtype": dtype, "dtype": dtype}
         section |= {name: value for name, value in changes.items() if name in section}
         section |= {
             name: value[:layers]
@@ -148,6 +148,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
             if name.endswith("_types") and isinstance(value, list)
         }
     fields["dtype"] = dtype
+    (fields.get("text_config") or fields)["num_hidden_layers"] = layers
     if fields["model_type"] == "kimi_k2":  # transformers knows this architecture only by DeepSeek's name.
         fields["model_type"] = "deepseek_v3"
     return fields

@@ -104,7 +104,7 @@ class Loader:
         else:
             files = {tensor.file for tensor in self._tensors.values()}
             for site, view in track(self._views, "Loading weights", progress):
-                site.variable.set_value(read_weight(view, site.variable.get_value()))
+                site.variable.set_value(read_weight(view, site.variable.get_value(), site.path))
                 for file in files:  # Or what has been read would count towards the process's memory.
                     file.madvise(mmap.MADV_DONTNEED)
         if self._trained:

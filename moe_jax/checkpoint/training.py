@@ -22,6 +22,7 @@ from moe_jax.files import PathName, as_path, make_folder, read_json, writing
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.finding import disabled_experts
+from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.routing import SelectionBias
 from moe_jax.sharding import hosts
@@ -185,13 +186,14 @@ class Checkpoints:
         """
         _check_types(model, optimizer)
         meta, values = self._read(step, lambda step: self._fetch(step, model, optimizer))
-        if meta["lora"] and model.lora is None:
-            add_lora(model, **meta["lora"])
-        for entry in _entries(model, optimizer):
-            entry.variable.set_value(values[entry.name])
-        for index, layer in _moe_layers(model).items():
-            if (experts := meta.get("disabled_experts", {}).get(str(index))) not in (None, disabled_experts(layer)):
-                layer.router.disable_experts(experts)  # type: ignore[union-attr]
+        with uninterrupted():
+            if meta["lora"] and model.lora is None:
+                add_lora(model, **meta["lora"])
+            for entry in _entries(model, optimizer):
+                entry.variable.set_value(values[entry.name])
+            for index, layer in _moe_layers(model).items():
+                if (experts := meta.get("disabled_experts", {}).get(str(index))) not in (None, disabled_experts(layer)):
+                    layer.router.disable_experts(experts)  # type: ignore[union-attr]
         if meta["lora"] and "base" in meta and meta["base"] != (model.origin and model.origin.digest):
             self._warn_of_base()
         return meta["extra"]

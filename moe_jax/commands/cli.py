@@ -16,15 +16,12 @@ from rich.table import Column, Table
 
 from moe_jax.catalog import presets, recipes
 from moe_jax.commands import compile_cache
-from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.table import CHOICES
 from moe_jax.moe.runtime import DTYPES, EXCHANGES
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sizing.gpus import MEMORY_FRACTION
-
-__all__ = ["config_options", "with_flags"]
 
 logger = logging.getLogger("moe_jax")
 

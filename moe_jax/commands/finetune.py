@@ -148,7 +148,10 @@ def _settings(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: T
     identity = setup.identity()
     identity["the weights' digest"] = identity.pop("weights' digest")
     targets = {"lora_targets": sorted(set(args.lora_targets)) if recipe.lora_rank else None}
-    return dict(recipe) | targets | config.model_dump(exclude={"remat", "rebalance_every", "accumulate"}) | identity
+    unused = {"remat", "rebalance_every", "routing_losses_by_part"}
+    if not (config.routing_losses_by_part and (config.balance_loss or config.z_loss)):
+        unused.add("accumulate")
+    return dict(recipe) | targets | config.model_dump(exclude=unused) | identity
 
 
 def _check_unchanged(stored: dict[str, Any], present: dict[str, Any]) -> None:
@@ -229,7 +232,9 @@ def main(argv: list[str] | None = None) -> None:
     setup = prepare(args.model, _given(args, cli.MODEL_FLAGS))
     if args.export:
         _check_export(args, setup)
-    last, settings = _last_checkpoint(args), _settings(args, setup, recipe, config)
+    if (last := _last_checkpoint(args)) and last.data.packing == 1:
+        config = config.model_copy(update={"routing_losses_by_part": True})
+    settings = _settings(args, setup, recipe, config)
     stored = last.settings if last else {}
     _check_unchanged(stored, settings)
     data = read_data(args, setup.source, recipe.seq_len, recipe.eval_fraction, last and last.data)

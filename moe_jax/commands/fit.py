@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from moe_jax.commands import cli, reporting
+from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.engine.setup import prefill_options
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.sizing.compiled import compile_step, largest_steps
@@ -189,7 +190,7 @@ def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.
 def main(argv: list[str] | None = None) -> int:
     """Returns the exit status."""
     args = _parser().parse_args(argv)
-    gpu, options = find_gpu(args.gpu), cli.with_flags(cli.config_options(args), args)
+    gpu, options = find_gpu(args.gpu), with_flags(config_options(args), args)
     deployment = plan_deployment(args.model, options)
     length = _request_tokens(args.request_tokens, deployment)
     if deployment.engine.disaggregation:

@@ -174,7 +174,9 @@ def _shared_settings(setup: Setup, reader: PromptReader) -> dict[str, Any]:
 
 
 def _parse_steps(text: str) -> range:
-    if not (match := re.fullmatch(r"(\d+)-(\d+)", text)) or not (steps := range(int(match[1]), int(match[2]))):
+    if not (match := re.fullmatch(r"(\d{1,18})-(\d{1,18})", text)) or not (
+        steps := range(int(match[1]), int(match[2]))
+    ):
         raise argparse.ArgumentTypeError(f"write START-STOP, such as 100-200, not {text!r}")
     return steps
 

@@ -1,6 +1,7 @@
 """Run a prefill instance for `generate --prefill-address`: `python -m moe_jax.prefill --model NAME --port 8500`."""
 
 from moe_jax.commands import cli
+from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine.config import EngineConfig
@@ -22,12 +23,12 @@ def main(argv: list[str] | None = None) -> None:
     add_profile_flag(parser)
     add_host_flags(parser)
     args = parser.parse_args(argv)
-    options = cli.config_options(args)
+    options = config_options(args)
     instances = prefill_options(options, EngineConfig(disaggregation=options.get("disaggregation"))) or [options]
     if not 0 <= args.instance < len(instances):
         raise MoEJaxError(f"--instance must be from 0 to {len(instances) - 1}, not {args.instance}.")
     setup = prepare(
-        args.model, {"progress": True} | cli.with_flags(instances[args.instance], args) | {"disaggregation": None}
+        args.model, {"progress": True} | with_flags(instances[args.instance], args) | {"disaggregation": None}
     )
     reader = setup.reader()
     provide_devices(setup.runtime.layout.num_devices, args)

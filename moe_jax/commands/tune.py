@@ -5,6 +5,7 @@ import dataclasses
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import skeleton
 from moe_jax.commands import cli, reporting
+from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import prepare

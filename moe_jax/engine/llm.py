@@ -22,6 +22,7 @@ from moe_jax.engine.stats import Stats
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path
 from moe_jax.models.decoder import Model
+from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.progress import progress_bar
 from moe_jax.text.conversation import Conversation, Tools
 
@@ -158,13 +159,14 @@ class LLM:
         """
         if self.config.disaggregation and not self._prefill:
             raise MoEJaxError("update_weights cannot reach prefill instances in other processes. Restart them all.")
-        if other is not self.model:
-            copy_weights(other, self.model)
-        for instance in self._prefill:
-            with instance.lock:
-                copy_weights(other, instance.engine.model)
-        self._engine.runner.read_weights()
-        self._engine.restart()
+        models = [self.model, *(instance.engine.model for instance in self._prefill)]
+        with contextlib.ExitStack() as locks:
+            for instance in self._prefill:
+                locks.enter_context(instance.lock)
+            with uninterrupted():
+                copy_weights(other, *(model for model in models if model is not other))
+                self._engine.runner.read_weights()
+                self._engine.restart()
 
     def release_cache(self) -> None:
         """Free the cache's memory, on the devices and in its tiers. Unfinished requests will be recomputed."""

@@ -51,6 +51,8 @@ class Setup(NamedTuple):
     origins: dict[str, str]
 
     def reader(self) -> PromptReader:
+        if not self.load_options.get("random_weights"):
+            self.source.weights_folder()  # A preset has no tokenizer either, but its user must hear of the weights.
         return PromptReader.open(self.source.folder, self.source.config, self.config)
 
     def description(self) -> dict[str, str]:

@@ -29,6 +29,7 @@ class TrainConfig(Options):
     accumulate: Cut each batch into this many parts, which run one after another. The result is the same.
     remat: Keep only each block's input, and compute the rest again in the backward pass.
     rebalance_every: Replan the experts' placement after this many steps. 0 never does.
+    routing_losses_by_part: Take them in each part alone, as release 0.1.0 did, so that its runs resume unchanged.
     """
 
     balance_loss: Weight = 0.0
@@ -38,6 +39,7 @@ class TrainConfig(Options):
     accumulate: Count = 1
     remat: bool = True
     rebalance_every: Natural = 0
+    routing_losses_by_part: bool = False
 
 
 class Batch(NamedTuple):
@@ -81,17 +83,15 @@ def _gradient(config: TrainConfig, model: Model, wrt: Any, batch: Batch) -> tupl
 
     def objective(params: nnx.State, part: Batch, batch_counts: Array | None) -> tuple[Array, dict[str, Array]]:
         total, aux = summed_loss(nnx.merge(graph, params, rest), part, remat=config.remat)
-        share = (part.segment_ids >= 0).sum() / tokens
-        loss, z_loss, probs = total / targets, share * losses.z_loss(aux), share * losses.mean_probs(aux)
-        value = loss
-        if config.z_loss:
-            value += config.z_loss * z_loss
-        if config.balance_loss:
-            value += config.balance_loss * losses.balance_of(
-                probs, aux.counts if batch_counts is None else batch_counts
-            )
-        sums = {"loss": loss, "z_loss": z_loss, "probs": probs, "counts": aux.counts, "rank_counts": aux.rank_counts}
-        return value, sums
+        share = 1 / config.accumulate if config.routing_losses_by_part else (part.segment_ids >= 0).sum() / tokens
+        probs = share * losses.mean_probs(aux)
+        found = {
+            "balance_loss": losses.balance_of(probs, aux.counts if batch_counts is None else batch_counts),
+            "z_loss": share * losses.z_loss(aux),
+        }
+        value = total / targets + sum(weight * found[name] for name in found if (weight := getattr(config, name)))
+        sums = {"loss": total / targets, "probs": probs, "counts": aux.counts, "rank_counts": aux.rank_counts}
+        return value, found | sums
 
     gradient = functools.partial(jax.grad(objective, has_aux=True), params)
     if config.accumulate == 1:
@@ -99,10 +99,12 @@ def _gradient(config: TrainConfig, model: Model, wrt: Any, batch: Batch) -> tupl
     else:
         parts = jax.tree.map(lambda x: x.reshape(-1, config.accumulate, x.shape[1]).swapaxes(0, 1), batch)
         counts = None
-        if config.balance_loss:  # Every part's gradient depends on the whole batch's counts.
+        if config.balance_loss and not config.routing_losses_by_part:  # Each gradient needs the whole batch's counts.
             counts = lax.map(lambda part: summed_loss(model, part)[1].counts, parts).sum(0)
         grads, metrics = _sum_over(parts, lambda part: gradient(part, counts))
-    metrics["balance_loss"] = losses.balance_of(metrics.pop("probs"), metrics["counts"])
+    probs = metrics.pop("probs")
+    if not config.routing_losses_by_part:
+        metrics["balance_loss"] = losses.balance_of(probs, metrics["counts"])
     return grads, metrics
 
 
