@@ -242,7 +242,6 @@ def test_bad_options_are_refused(options, message):
         (None, {"mask": np.ones(6)}, r"mask has shape \(6,\), but must have shape \(7,\)"),
         (None, {"mask": [0, 0, 0, 0, 0, 0, -np.inf]}, "mask holds -inf.*additive"),
         (None, {"mask": [0, 0, 0, 0, 0, 0, -10_000]}, "mask holds -10000"),
-        (None, {"mask": np.full(7, 0.5)}, "mask holds 0.5"),
         (None, {"mask": np.zeros(7)}, "floats that are all 0"),
         (None, {"routed_experts": np.zeros((7, 3), int)}, r"must have shape \(7, 2\)"),
         (None, {"routed_experts": np.full((7, 2), 8)}, "holds 8, but ids must be from -1 to 7"),

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import moe_jax
 from moe_jax import balance, finetune, generate
 from moe_jax.bench import __main__ as bench
+from tests.chats import TEMPLATES, chat_model
 from tests.helpers import GRANITE
 from tests.released import interface
 
@@ -73,6 +74,21 @@ def test_a_training_run_resumes_with_the_same_losses(release):
     assert (release / "run/6").is_dir()
     for row, old in zip(json_lines(release / "run/loss.jsonl"), wanted, strict=True):
         assert {name: row[name] for name in old} == pytest.approx(old, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_run_on_chats_of_release_0_1_0_resumes_on_any_later_day(tmp_path):
+    """That release wrote `chat_run` with these flags. Step 4 was then removed."""
+    release = shutil.copytree(Path(__file__).parent / "released/0.1.0", tmp_path / "release")
+    wanted = json_lines(release / "chat_run/loss.jsonl")
+    model = chat_model(tmp_path / "model", TEMPLATES["dated"] + TEMPLATES["thinks last"], weights=True)
+    settings = "--dtype float32 --num-layers 1 --steps 4 --save-every 2 --seq-len 24 --batch-size 2 --lora-rank 1"
+    settings += " --lora-targets attention --learning-rate 0.05 --accumulate 2 --balance-loss 1 --z-loss 0.1 --resume"
+    finetune.main(
+        [f"--model={model}", f"--data={release}/chats.jsonl", f"--output={release}/chat_run", *settings.split()]
+    )
+    assert (release / "chat_run/4").is_dir()
+    assert json_lines(release / "chat_run/loss.jsonl") == [pytest.approx(row, rel=1e-4) for row in wanted]
 
 
 def test_a_job_resumes_with_the_same_results(release):

@@ -7,16 +7,15 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import filelock
 import jax
-import numpy as np
 from flax import nnx
 
 from moe_jax.checkpoint import steps
-from moe_jax.checkpoint.copying import first_rows, rows_of, take_rows
-from moe_jax.checkpoint.skeleton import sites
+from moe_jax.checkpoint.copying import first_rows, take_rows
+from moe_jax.checkpoint.entries import entries_of, logical_shape
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.files import PathName, as_path, make_folder, read_json, writing
 from moe_jax.models.decoder import Model
@@ -24,46 +23,11 @@ from moe_jax.models.lora import add_lora
 from moe_jax.moe.finding import disabled_experts
 from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.layer import MoE
-from moe_jax.moe.routing import SelectionBias
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-
-
-class _Entry(NamedTuple):
-    name: str
-    variable: nnx.Variable
-    rows: np.ndarray | None  # What each row stands for, unless they are simply in order.
-
-
-def _entries(model: Model, optimizer: nnx.Optimizer | None) -> Iterator[_Entry]:
-    """What training changes: the rest comes from the published checkpoint."""
-    trained, tables = nnx.Param if model.lora is None else nnx.LoRAParam, {}
-    for site in sites(model):
-        if isinstance(site.variable, trained | SelectionBias):
-            rows = rows_of(model, site)
-            tables[site.path] = None if rows is None or np.array_equal(rows, np.arange(len(rows))) else rows
-            yield _Entry(f"model.{site.path}", site.variable, tables[site.path])
-    for path, variable in () if optimizer is None else nnx.to_flat_state(nnx.state(optimizer)):
-        endings = (".".join(map(str, path[i:])) for i in range(len(path)))
-        rows = next((tables[ending] for ending in endings if ending in tables), None)
-        yield _Entry(
-            ".".join(map(str, ("optimizer", *path))),
-            variable,
-            rows if rows is not None and variable.shape[:1] == rows.shape else None,
-        )
-
-
-def _logical_shape(entry: _Entry) -> jax.ShapeDtypeStruct:
-    value = entry.variable.get_value()
-    shape, sharding = value.shape, value.sharding
-    if entry.rows is not None:
-        shape = (int(entry.rows.max()) + 1, *shape[1:])
-        if isinstance(sharding, jax.NamedSharding) and shape[0] % (len(value) // sharding.shard_shape(value.shape)[0]):
-            sharding = sharding.update(spec=jax.P(None, *sharding.spec[1:]))
-    return jax.ShapeDtypeStruct(shape, value.dtype, sharding=sharding)
 
 
 class Checkpoints:
@@ -125,8 +89,8 @@ class Checkpoints:
         arrays = {
             entry.name: entry.variable.get_value()
             if entry.rows is None
-            else take_rows(entry.variable.get_value(), first_rows(entry.rows), _logical_shape(entry).sharding)
-            for entry in _entries(model, optimizer)
+            else take_rows(entry.variable.get_value(), first_rows(entry.rows), logical_shape(entry).sharding)
+            for entry in entries_of(model, optimizer)
         }
         meta = {
             "format_version": FORMAT_VERSION,
@@ -189,7 +153,7 @@ class Checkpoints:
         with uninterrupted():
             if meta["lora"] and model.lora is None:
                 add_lora(model, **meta["lora"])
-            for entry in _entries(model, optimizer):
+            for entry in entries_of(model, optimizer):
                 entry.variable.set_value(values[entry.name])
             for index, layer in _moe_layers(model).items():
                 if (experts := meta.get("disabled_experts", {}).get(str(index))) not in (None, disabled_experts(layer)):
@@ -221,8 +185,8 @@ class Checkpoints:
         )
         if stored != own:
             raise MoEJaxError(f"{self.folder} has LoRA's rank, alpha and targets {stored}, but the model has {own}.")
-        entries = list(_entries(model, optimizer))
-        wanted = {entry.name: _logical_shape(entry) for entry in entries}
+        entries = list(entries_of(model, optimizer))
+        wanted = {entry.name: logical_shape(entry) for entry in entries}
         for name in sorted(wanted.keys() | {name for name in meta["shapes"] if optimizer or name.startswith("model.")}):
             theirs, ours = meta["shapes"].get(name, "absent"), list(wanted[name].shape) if name in wanted else "absent"
             if theirs != ours:

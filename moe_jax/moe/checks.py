@@ -47,8 +47,8 @@ def at_hand(array: Any) -> bool:
 
 
 def _not_flags(mask: Any) -> Any:
-    """Any positive integer counts as true. Other numbers are weights, or a mask that is added to scores."""
-    return mask < 0 if jnp.issubdtype(mask.dtype, jnp.integer) else (mask != 0) & (mask != 1)
+    """Any positive number counts as true. A mask that is added to scores has negative ones."""
+    return ~(mask >= 0)
 
 
 def check_flags(name: str, mask: Any) -> None:
