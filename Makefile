@@ -6,7 +6,7 @@ DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); 
 DEMO_LAYOUT := $(if $(filter 1,$(DEMO_RANKS)),single,dep$(DEMO_RANKS))
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
-SPECIAL := h100 or hub or slow or triton or matrix
+SPECIAL := h100 or hub or triton or matrix
 GPU_TESTS := $(foreach name,gpu router grouped_matmul linear paged_attention quant layer model llm sampler train,tests/test_$(name).py)
 
 .PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub \
@@ -21,7 +21,7 @@ demo: setup
 test: setup
 	.venv/bin/python $(PYTEST)
 
-# Several processes, the soak, the notebooks, the docs' examples and installing.
+# The cases that compile longest, several processes, the soak, the notebooks, the docs' examples and installing.
 test-slow: setup
 	.venv/bin/python $(PYTEST) -m "slow and not matrix"
 

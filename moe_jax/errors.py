@@ -22,9 +22,9 @@ def _one_line(message: str) -> str:
     return printable(message)
 
 
-def printable(text: str) -> str:
+def printable(text: object) -> str:
     """With line ends, terminal codes and lone surrogates written as escapes."""
-    return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def suggest(value: object, valid: Collection[str]) -> str:

@@ -60,7 +60,7 @@ class Options(pydantic.BaseModel):
             return f"Unknown option {name!r}. {suggest(name, list(cls.model_fields))}"
         if fault["type"] == "missing":
             return f"The option {name!r} is missing."
-        name += "".join(f"[{key}]" for key in fault["loc"][1:] if isinstance(key, int))
+        name += "".join(f"[{key}]" for key in fault["loc"][1:] if str(key).isdecimal())
         reason = fault["msg"].removeprefix("Value error, ")
         return f"Invalid {name} {fault['input']!r}: {reason[0].lower()}{reason[1:]}."
 

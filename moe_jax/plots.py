@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from moe_jax.balance.placement import Placement, as_loads, as_placement
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, write_atomically
+from moe_jax.files import PathName, as_path, write_atomically
 
 __all__ = ["expert_load", "placement", "rank_load", "tokens"]
 
@@ -47,7 +47,7 @@ def format_of(path: Path) -> str:
 
 
 def save(figure: Figure, path: PathName) -> None:
-    target = Path(os.path.expanduser(path))
+    target = as_path(path)
     write_atomically(target, _render(figure, format_of(target)))
 
 

@@ -45,6 +45,7 @@ def fake_trial(kernel, calls=None):
         extra(paged_attention.TRIALS["latent"], "bfloat16"),
     ],
 )
+@pytest.mark.slow
 def test_the_real_kernels_pass_their_trials_when_interpreted(trial, dtype):
     assert trust.compare(trial, "interpret", jnp.dtype(dtype), jax.devices()[0]) is None
 

@@ -27,6 +27,7 @@ def test_rebalancing_after_every_step_changes_no_token_and_compiles_nothing(name
     assert llm.stats().slots_moved
 
 
+@pytest.mark.slow
 def test_each_moe_layer_replicates_its_own_hot_expert_after_a_dense_one(tmp_path):
     model, asked = moe_jax.load(FIXTURES / "kimi_k2", layout="dep2", dtype="float32"), []
     for layer, hot in ((1, 4), (2, 9)):
@@ -113,6 +114,7 @@ def test_statistics_with_a_gap_are_refused(statistics):
         balance.read_statistics(statistics)
 
 
+@pytest.mark.slow
 def test_generate_records_statistics(tmp_path):
     generate.main(
         ["--model", str(GRANITE), "--prompt-ids", "3,4,5", "--max-tokens", "1", "--record-statistics", str(tmp_path)]

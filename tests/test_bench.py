@@ -22,6 +22,7 @@ def sweep(tmp_path):
     return sweep
 
 
+@pytest.mark.slow
 def test_what_cannot_run_is_skipped_with_the_layers_own_reason(sweep, capsys):
     report = sweep("--model kimi_k2 --tokens 8 --layout dep4 tep4 --exchange all_to_all --kernels auto pallas")
     assert (report["config"]["num_experts"], report["config"]["scoring"]) == (384, "sigmoid")
@@ -33,6 +34,7 @@ def test_what_cannot_run_is_skipped_with_the_layers_own_reason(sweep, capsys):
     assert "skipped: tep4, auto" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_spare_slots_level_a_hot_rank_with_gradients(sweep):
     rows = sweep(
         "--num-experts 8 --top-k 2 --tokens 256 999999999 "

@@ -45,6 +45,7 @@ def assert_same(outputs, wanted):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_tokens_and_routes_are_the_same_whatever_happens_to_the_pages(name, tmp_path):
     prompts, llm = expected(name)["input_ids"].tolist(), engine(name)
     alone = [llm.generate(prompt, params)[0] for prompt, params in zip(prompts, PARAMS, strict=True)]

@@ -21,6 +21,7 @@ def test_one_busy_rank_makes_four_chunks_for_all(layout):
 
 
 @pytest.mark.parametrize("layout", ["dep4", extra("dtp4")])
+@pytest.mark.slow
 def test_temporary_memory_follows_the_chunk_and_not_the_batch(layout):
     def temporary(tokens, limit, gradient=False):
         layer = make_layer(MoEConfig(256, 128, 8, 2), layout=layout, moe_max_num_tokens=limit)

@@ -25,6 +25,7 @@ def cache(manager, page=4):
         extra("kimi_k25_int4", "v1", "v1"),
     ],
 )
+@pytest.mark.slow
 def test_two_prefill_instances_on_tep2_feed_one_on_dep4(name, decode, prefill):
     instances = [{"layout": "tep2", "kv_cache": cache(prefill, page)} for page in (4, 3)]
     llm = LLM(FIXTURES / name, layout="dep4", kv_cache=cache(decode), disaggregation={"prefill": instances}, **SMALL)
@@ -43,6 +44,7 @@ def test_two_prefill_instances_on_tep2_feed_one_on_dep4(name, decode, prefill):
     np.testing.assert_array_equal(short.outputs[0].routed_experts, routes[:14])
 
 
+@pytest.mark.slow
 def test_a_failed_or_late_handoff_is_retried_or_recomputed_and_never_decoded_from(caplog):
     wanted, split = expected("mixtral"), {"prefill": [{}, {}]}
     llm = LLM(FIXTURES / "mixtral", kv_cache=cache("v2") | {"enable_block_reuse": False}, disaggregation=split, **SMALL)

@@ -132,6 +132,7 @@ def test_linen_can_hold_it():
     assert_close(module.apply(variables, X), oracle.moe(CONFIG, weights, X)[0])
 
 
+@pytest.mark.slow
 def test_a_users_own_model_and_optimiser_train_alike_with_moving_replicas():
     class Net(nnx.Module):
         def __init__(self, **options):

@@ -75,16 +75,19 @@ def test_every_layout_and_exchange_equals_the_oracle(layout, exchange):
 
 
 @pytest.mark.parametrize(("layout", "exchange"), [("dep4", "all_to_all"), ("dtp2ep2", "allgather"), ("tep4", "auto")])
+@pytest.mark.slow
 def test_chunks_that_are_empty_on_some_ranks_equal_the_oracle(layout, exchange):
     check_awkward_batches(make_layer(CONFIG, layout=layout, exchange=exchange, moe_max_num_tokens=16))
 
 
 @pytest.mark.parametrize(("layout", "exchange"), [("dtp2ep2", "all_to_all"), ("ttp2ep4", "auto")])
+@pytest.mark.slow
 def test_the_pallas_kernels_equal_the_oracle(layout, exchange):
     check_awkward_batches(make_layer(CONFIG, layout=layout, exchange=exchange, kernels="interpret"))
 
 
 @pytest.mark.parametrize("layout", ["dep4", "dp2-dtp2ep2"])
+@pytest.mark.slow
 def test_the_ragged_collective_that_gpus_use_equals_the_oracle(layout, monkeypatch):
     moves = []
 
@@ -108,6 +111,7 @@ def test_all_tokens_on_one_expert(exchange):
 
 
 @pytest.mark.parametrize("exchange", ["all_to_all", "allgather"])
+@pytest.mark.slow
 def test_64_ranks_with_fewer_local_experts_than_top_k(exchange):
     layer = make_layer(MoEConfig(8, 4, 128, 4, selection_bias=True), layout="dep64", exchange=exchange)
     check_layer(layer, tokens(70, 8), [np.arange(70) != 3], biases=[np.arange(128) < 4])
@@ -123,6 +127,7 @@ def test_64_ranks_with_fewer_local_experts_than_top_k(exchange):
         extra((AxisType.Explicit, AxisType.Auto), {"ep": "b"}, 2),
     ],
 )
+@pytest.mark.slow
 def test_a_callers_mesh_with_or_without_set_mesh(types, roles, batch, surrounded):
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=types)
     with jax.set_mesh(mesh if surrounded else None):
@@ -154,6 +159,7 @@ def test_the_output_bias_is_added_once_however_the_width_is_cut(layout):
         {"kernels": "interpret"},
     ],
 )
+@pytest.mark.slow
 def test_the_routed_scale_leaves_the_shared_expert_alone(options):
     config = MoEConfig(4, 4, 4, 2, routed_scaling_factor=2.5, shared_intermediate_size=4, expert_bias=True)
     layer = make_layer(config, **options)

@@ -27,6 +27,7 @@ from tests.helpers import FIXTURES, assert_close, check_against_transformers, co
         ("glm_5", "single", "interpret"),
     ],
 )
+@pytest.mark.slow
 def test_logits_and_greedy_tokens_match_transformers(name, layout, kernels):
     check_against_transformers(moe_jax.load(FIXTURES / name, layout=layout, dtype="float32", kernels=kernels), name)
 
@@ -90,6 +91,7 @@ def test_every_preset_reads():
     assert open_source("kimi_k2").config == open_source("Kimi-K2").config
 
 
+@pytest.mark.slow
 def test_a_preset_runs_with_random_weights_and_says_so_without():
     with pytest.raises(MoEJaxError, match="has no weights.*ibm-granite/granite-3.1"):
         moe_jax.load("granite-1b")

@@ -61,7 +61,7 @@ def test_a_run_resumes_elsewhere_on_another_day_with_its_settings_spelled_otherw
         ("--model {}/other", "config's digest was"),
         ("--chat-template {}/template", "the data's digest was"),
         ("--export {}/model", "already exists"),
-        ("--export {}/data.jsonl/out", "Cannot write .* Not a directory"),
+        ("--export {}/data.jsonl/out", "Cannot write .* is not a folder"),
         ("--export {}/run/2", "where the run itself is written"),
     ],
 )

@@ -32,6 +32,7 @@ def test_logits_and_greedy_tokens_match_transformers(layout, kernels):
     check_against_transformers(moe_jax.load(GRANITE, layout=layout, dtype="float32", kernels=kernels), "granite")
 
 
+@pytest.mark.slow
 def test_a_model_runs_on_a_callers_explicit_mesh():
     layout = Layout.from_mesh(jax.make_mesh((2, 2), ("data", "model")), dp="data", ep="model", attention_dp=False)
     with jax.set_mesh(layout.mesh):
@@ -50,6 +51,7 @@ def test_the_checkpoints_own_type_is_the_default():
     assert np.median(np.abs(logits - LOGITS)) < 0.01 * np.abs(LOGITS).max()
 
 
+@pytest.mark.slow
 def test_gradients_match_differences_and_agree_between_layouts(model):
     def loss(model):
         return -jnp.take_along_axis(jax.nn.log_softmax(model(IDS[:, :-1])), IDS[:, 1:, None], -1).mean()

@@ -82,6 +82,7 @@ def test_an_expert_count_that_does_not_divide_gets_empty_slots():
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_scales_and_biases_move_with_their_experts_and_the_router_stays(format):
     layer = make_layer(MoEConfig(32, 32, 4, 2, selection_bias=True, expert_bias=True), layout="dep2")
     packed = random_packed(jax.random.key(0), (4, 32, 32), format)

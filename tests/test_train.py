@@ -43,6 +43,7 @@ def on_one_device():
 
 
 @pytest.mark.parametrize("layout", ["tep4", "fsdp2-dep2", extra("dep4"), extra("dtp2ep2")])
+@pytest.mark.slow
 def test_twenty_steps_give_the_same_losses_on_every_layout(on_one_device, layout):
     trainer = trainer_on(layout)
     np.testing.assert_allclose(history(trainer), on_one_device, atol=1e-4)
@@ -51,6 +52,7 @@ def test_twenty_steps_give_the_same_losses_on_every_layout(on_one_device, layout
     assert moment[...].sharding == weight[...].sharding
 
 
+@pytest.mark.slow
 def test_rebalancing_and_restoring_onto_other_slots_leave_the_losses_alone(on_one_device, tmp_path):
     trainer = trainer_on("dep4", 12, rebalance_every=5)
     first = balance.placement_of(trainer.model)
@@ -112,6 +114,7 @@ def test_log_probs_need_no_array_of_all_the_logits():
 @pytest.mark.parametrize(
     ("name", "options"), [("gpt_oss_mxfp4", {"layout": "ttp2ep2", "num_slots": 10}), extra("kimi_k25_int4", {})]
 )
+@pytest.mark.slow
 def test_lora_trains_over_packed_weights_and_equals_its_merged_export(name, options, tmp_path):
     model, ids = moe_jax.load(FIXTURES / name, dtype="float32", **options), expected(name)["input_ids"]
     train.add_lora(model, 4)

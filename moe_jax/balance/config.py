@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
@@ -11,7 +10,7 @@ from moe_jax.balance.limits import MAX_LAYER_ID, MAX_SLOTS
 from moe_jax.balance.placement import Placement, check_row
 from moe_jax.balance.statistics import DECAY
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import read_yaml
+from moe_jax.files import as_path, read_yaml
 from moe_jax.moe.slots import check_slots
 from moe_jax.options import Count, Natural, Options, Real, Whole
 
@@ -61,7 +60,7 @@ def read_balancer(value: Any) -> Any:
     """A file's name becomes its options. Anything else is left for pydantic."""
     if not isinstance(value, str | os.PathLike):
         return value
-    fields: Mapping[str, Any] = read_yaml(Path(os.path.expanduser(value)))
+    fields: Mapping[str, Any] = read_yaml(as_path(value))
     try:
         return BalancerConfig(**{str(name): field for name, field in fields.items()})
     except MoEJaxError as error:

@@ -15,7 +15,7 @@ from moe_jax.balance.config import BalancerConfig, read_balancer
 from moe_jax.balance.limits import MAX_LAYER_ID, MAX_RANKS, check_at_most
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, read_json, write_atomically
+from moe_jax.files import PathName, as_path, read_json, write_atomically
 from moe_jax.kernels.router import MAX_EXPERTS
 
 _META = "meta_info.json"
@@ -31,14 +31,8 @@ class Statistics(NamedTuple):
     num_ranks: int
 
 
-def _as_path(name: PathName) -> Path:
-    if not isinstance(name, str | os.PathLike):
-        raise MoEJaxError(f"Expected a path, not a {type(name).__name__}.")
-    return Path(os.path.expanduser(name))  # Unlike `Path.expanduser`, it leaves an unknown `~name` alone.
-
-
 def _read_assignments(path: PathName) -> tuple[BalancerConfig, dict[int, list[int]]]:
-    config = read_balancer(_as_path(path))
+    config = read_balancer(as_path(path))
     if not config.initial_global_assignments:
         raise MoEJaxError(f"{path} has no initial_global_assignments.")
     return config, config.initial_global_assignments
@@ -79,11 +73,11 @@ def write_placement(
         initial_global_assignments=dict(zip(ids, placement.slot_to_expert.tolist(), strict=True)),
     )
     text = yaml.safe_dump(config.model_dump(exclude_unset=True), default_flow_style=None, sort_keys=False, width=10**6)
-    write_atomically(_as_path(path), text.encode())
+    write_atomically(as_path(path), text.encode())
 
 
 def check_no_statistics(folder: Path) -> None:
-    folder = _as_path(folder)
+    folder = as_path(folder)
     if os.path.lexists(folder / _META) or _rank_files(folder):
         raise MoEJaxError(f"{folder} already holds statistics. Name a new folder, or remove that one.")
 
@@ -95,7 +89,7 @@ def _rank_files(folder: Path) -> list[Path]:
 
 def write_statistics(folder: Path, counts: np.ndarray, first: int, layer_ids: Sequence[int], top_k: int) -> None:
     """`counts` is `[iterations, ranks, layers, experts]`, from iteration `first` on."""
-    folder = _as_path(folder)
+    folder = as_path(folder)
     for rank in range(counts.shape[1]):
         tensors = {
             f"{first + step}_{layer}": row.astype(np.int64)
@@ -108,7 +102,7 @@ def write_statistics(folder: Path, counts: np.ndarray, first: int, layer_ids: Se
 
 
 def read_statistics(folder: PathName) -> Statistics:
-    folder = _as_path(folder)
+    folder = as_path(folder)
     experts: Any = read_json(folder / _META).get("num_experts")
     check_at_most(f"{folder / _META}: num_experts", experts, MAX_EXPERTS)
     ranks = len(_rank_files(folder))

@@ -22,7 +22,7 @@ from moe_jax.checkpoint.skeleton import sites
 from moe_jax.checkpoint.source import Source, open_source
 from moe_jax.checkpoint.tensors import skipped_tensors
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, as_path, check_writable, make_folder, read_json, writing
+from moe_jax.files import PathName, as_path, check_creatable, make_folder, read_json, writing
 from moe_jax.models.decoder import Model
 from moe_jax.moe.finding import disabled_experts
 from moe_jax.moe.runtime import as_dtype
@@ -43,7 +43,7 @@ def check_exportable(source: Path | None, target: Path) -> None:
             raise MoEJaxError(f"{target} already exists. Export to a new folder.")
     if real.is_mount() or real == Path.cwd():
         raise MoEJaxError(f"{target} is in use, so it cannot be replaced by the export. Name a new folder inside it.")
-    check_writable(target)
+    check_creatable(target)
 
 
 def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) -> None:

@@ -10,7 +10,8 @@ from moe_jax.balance.files import Statistics, read_layers
 from moe_jax.balance.limits import MAX_RANKS, check_at_most
 from moe_jax.balance.statistics import busiest_over_mean
 from moe_jax.commands import cli, reporting
-from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.errors import MoEJaxError, check_count, printable
+from moe_jax.files import as_path, check_writable
 from moe_jax.moe.slots import first_placement
 
 _PICTURE = Path("expert_load.png")
@@ -27,10 +28,10 @@ def _parser() -> cli.Parser:
         command.add_argument("--iter-start", type=int, default=0, metavar="N", help="the first iteration to use")
         command.add_argument("--iter-stop", type=int, metavar="N", help="the first iteration to leave out")
     report.add_argument("--load-balancer", metavar="FILE", help="replay the statistics over this file's placement")
-    report.add_argument("--output", type=reporting.user_path, metavar="FILE", help=f"a .png, .pdf or .svg ({_PICTURE})")
+    report.add_argument("--output", type=as_path, metavar="FILE", help=f"a .png, .pdf or .svg ({_PICTURE})")
     plan.add_argument("--num-slots", type=int, metavar="N", help="(one spare slot on each rank)")
     plan.add_argument("--layer-updates-per-iter", type=int, default=0, metavar="N", help="for online balancing (0)")
-    plan.add_argument("--output", type=reporting.user_path, required=True, metavar="YAML")
+    plan.add_argument("--output", type=as_path, required=True, metavar="YAML")
     return parser
 
 
@@ -77,7 +78,7 @@ def _check_output(args: argparse.Namespace) -> None:
     if args.output is None:
         args.output = _PICTURE
         reporting.check_unnamed_picture(args.output)
-    reporting.check_writable(args.output)
+    check_writable(args.output)
     if args.command == "report":
         plots.format_of(args.output)
 
@@ -93,4 +94,4 @@ def main(argv: list[str] | None = None) -> None:
     row = first_placement(experts, ep, None)
     unbalanced = balance.Placement([np.arange(experts) if row is None else row] * layers, ep)
     (_report if args.command == "report" else _plan)(args, statistics, unbalanced)
-    cli.logger.info("Wrote %s", reporting.printable(args.output))
+    cli.logger.info("Wrote %s", printable(args.output))

@@ -18,6 +18,7 @@ from moe_jax.commands import cli, reporting
 from moe_jax.commands.launch import provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.files import as_path, check_writable, is_stream
 from moe_jax.kernels.table import CHOICES
 from moe_jax.models.config import MAX_POSITIONS, MAX_WIDTH
 from moe_jax.moe.config import MoEConfig
@@ -60,7 +61,7 @@ def _parser() -> cli.Parser:
         "--repeats", type=int, default=10, metavar="N", help="timed runs, of which the median counts (10)"
     )
     parser.add_argument(
-        "--output", type=reporting.user_path, metavar="JSON", help="write the rows here, and a plot beside them as PNG"
+        "--output", type=as_path, metavar="JSON", help="write the rows here, and a plot beside them as PNG"
     )
     add_profile_flag(parser)
     return parser
@@ -118,8 +119,8 @@ def _plot_path(output: Path | None) -> Path | None:
         return None
     if output.suffix[1:].lower() in plots.FORMATS:
         raise MoEJaxError(f"--output names the JSON file, and the plot goes beside it. Use {output.stem}.json.")
-    reporting.check_writable(output)
-    if reporting.is_stream(output) or output.parent in (Path("/dev"), Path("/dev/fd")):
+    check_writable(output)
+    if is_stream(output):
         return None
     reporting.check_unnamed_picture(picture := output.with_suffix(".png"))
     return picture

@@ -10,6 +10,7 @@ import jax
 from moe_jax import plots
 from moe_jax.bench.measure import Case, measure_ceiling
 from moe_jax.commands import cli, reporting
+from moe_jax.errors import printable
 from moe_jax.files import write_atomically
 from moe_jax.moe.config import MoEConfig
 
@@ -28,7 +29,7 @@ def _label(row: Row, varied: list[str]) -> str:
         "num_slots": f"{row['num_slots'] or 'no spare'} slots",
         "gradients": "gradients" if row["gradients"] else "forward",
     }
-    return ", ".join([row["layout"], *(reporting.printable(words.get(name, row[name])) for name in varied)])
+    return ", ".join([row["layout"], *(printable(words.get(name, row[name])) for name in varied)])
 
 
 def print_table(rows: list[Row]) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from moe_jax.commands import cli, reporting
 from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.engine.setup import prefill_options
-from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.errors import MoEJaxError, check_count, printable
 from moe_jax.sizing.compiled import compile_step, largest_steps
 from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
 from moe_jax.sizing.estimate import Estimate, estimate
@@ -141,7 +141,7 @@ def _show_instances(instances: dict[str, Deployment], gpu: Gpu, length: int, arg
         print(json.dumps(reports[0] | {"fits": fits, "instances": reports}, indent=1))
         return fits
     console, gpus = reporting.console(), sum(one["num_gpus"] for one in reports)
-    console.print(f"{reporting.printable(args.model)}: {len(reports)} instances on {gpus} GPUs")
+    console.print(f"{printable(args.model)}: {len(reports)} instances on {gpus} GPUs")
     for report in reports:
         console.rule(report["instance"], align="left")
         _print_layout(console, report)
@@ -180,7 +180,7 @@ def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.
         print(json.dumps(best | ({"layouts": [best, *others]} if searching else {}), indent=1))
         return best["fits"]
     console, total, active = reporting.console(), best["parameters"] / 1e9, best["active_parameters"] / 1e9
-    console.print(f"{reporting.printable(args.model)}: {total:,.1f}B parameters, {active:,.1f}B active")
+    console.print(f"{printable(args.model)}: {total:,.1f}B parameters, {active:,.1f}B active")
     if searching:
         _print_ranking(console, [best, *others])
     _print_layout(console, best)

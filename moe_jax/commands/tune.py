@@ -10,6 +10,7 @@ from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import prepare
 from moe_jax.engine.step import buckets
+from moe_jax.errors import printable
 from moe_jax.files import cache_folder
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import check_gpu_count
@@ -31,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     model = skeleton(setup.source.config, setup.runtime, format, setup.load_options.get("num_slots"))
     tokens = args.tokens or sorted(bucket.tokens for bucket in buckets(setup.config))
     table = cli.table(
-        f"Choices are kept in {reporting.printable(cache_folder() / 'tuned')}",
+        f"Choices are kept in {printable(cache_folder() / 'tuned')}",
         "Backend",
         "rows received",
         "settings",

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import make_folder, writing
+from moe_jax.files import is_stream, make_folder, writing
 from moe_jax.files.reading import MAX_CHARACTERS
-from moe_jax.files.writing import is_stream
 from moe_jax.sharding import hosts
 
 type Id = str | int

@@ -2,13 +2,15 @@
 
 from moe_jax.files.paths import PathName, as_path, cache_folder
 from moe_jax.files.reading import read_json, read_json_lines, read_lines, read_text, read_yaml
-from moe_jax.files.writing import check_writable, make_folder, write_atomically, writing
+from moe_jax.files.writing import check_creatable, check_writable, is_stream, make_folder, write_atomically, writing
 
 __all__ = [
     "PathName",
     "as_path",
     "cache_folder",
+    "check_creatable",
     "check_writable",
+    "is_stream",
     "make_folder",
     "read_json",
     "read_json_lines",

@@ -31,9 +31,23 @@ def make_folder(folder: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse, before the work is done, a place where nothing new can be made. It makes nothing that stays."""
+    """Refuse, before the work is done, a file that could not be written after it."""
+    if os.path.isdir(path):
+        raise MoEJaxError(f"Cannot write {path}: it is a folder. Name a file.")
+    if not is_stream(path):
+        check_creatable(path)
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise MoEJaxError(f"Cannot write {path}: there is no permission to.")
+
+
+def check_creatable(path: Path) -> None:
+    """The same for a new file or folder, and the folders that would be made above it."""
     with writing(path):
-        nearest = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
+        nearest = next(parent for parent in Path(os.path.realpath(path)).parents if os.path.exists(parent))
+        if not nearest.is_dir():
+            raise MoEJaxError(f"Cannot write {path}: {nearest} is not a folder.")
+        if max(len(os.fsencode(part)) for part in path.parts) > os.pathconf(nearest, "PC_NAME_MAX"):
+            raise MoEJaxError(f"Cannot write {path}: the name is too long.")
         tempfile.TemporaryFile(dir=nearest).close()
 
 

@@ -17,7 +17,7 @@ from moe_jax.sharding.devices import first_devices
 ROLES = ("dp", "fsdp", "ep", "tp")
 
 _NAME = re.compile(
-    r"(?:dp(?P<dp>\d{1,9})-)?(?:fsdp(?P<fsdp>\d{1,9})-)?(?:(?P<attention>[dt])(?=[te])(?:tp(?P<tp>\d{1,9}))?(?:ep(?P<ep>\d{1,9}))?-)?"
+    r"(?:dp(?P<dp>\d{1,18})-)?(?:fsdp(?P<fsdp>\d{1,18})-)?(?:(?P<attention>[dt])(?=[te])(?:tp(?P<tp>\d{1,18}))?(?:ep(?P<ep>\d{1,18}))?-)?"
 )
 
 type AxisNames = str | Sequence[str] | None

@@ -7,8 +7,7 @@ from pathlib import Path
 import jax
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import read_lines, write_atomically, writing
-from moe_jax.files.writing import is_stream
+from moe_jax.files import is_stream, read_lines, write_atomically, writing
 
 _ROW_START = '{"step": '
 
