@@ -81,6 +81,12 @@ def test_a_tier_that_holds_no_page_is_refused():
         moe_jax.LLM(GRANITE, kv_cache={"host_cache_size": 64})
 
 
+def test_a_pool_larger_than_the_device_is_refused(monkeypatch):
+    monkeypatch.setattr("moe_jax.engine.setup.device_memory", lambda: 10**9)
+    with pytest.raises(MoEJaxError, match="takes 1.3 GB on a device, which has 1.0 GB"):
+        moe_jax.LLM(GRANITE, dtype="float32", kv_cache={"max_tokens": 5 * 10**6})  # 2 layers of 2 x 16 floats.
+
+
 def test_prefill_instances_inherit_cache_keys_and_flags_override_theirs(tmp_path):
     (tmp_path / "split.yaml").write_text(
         "kv_cache: {tokens_per_block: 8, host_cache_size: 1GiB}\n"

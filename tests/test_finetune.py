@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import shutil
 import subprocess
 import sys
@@ -138,3 +139,13 @@ def test_a_run_killed_during_a_save_resumes_to_the_same_losses_and_generate_uses
         ]
     )
     assert capsys.readouterr().out == "bc abc\n"
+
+
+@pytest.mark.slow
+def test_a_full_fine_tune_of_packed_experts_counts_them_as_frozen_and_its_hint_works(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "moe_jax")
+    (tmp_path / "a.txt").write_text("abc " * 9)
+    flags = f"--model {GRANITE} --num-layers 1 --lora-rank 0 --quantize int4 --steps 1 --seq-len 8 --eval-fraction 0"
+    finetune.main([*flags.split(), f"--data={tmp_path}/a.txt", f"--output={tmp_path}/my run"])
+    assert f"and {8 * 3 * 64 * 32:,} are frozen, since packed" in caplog.text
+    generate.main([*shlex.split(caplog.messages[-1].partition(" with ")[2]), "--prompt-ids=5", "--max-tokens=1"])

@@ -119,6 +119,13 @@ def test_tools_and_arguments_reach_the_template_as_in_transformers(tmp_path):
     assert prompt_ids(tmp_path, chat("a", "b"), continue_final_message=True) == wanted
 
 
+def test_a_role_is_read_in_any_case_and_one_that_the_template_would_drop_is_refused(tmp_path):
+    chat_model(tmp_path, TEMPLATES["moves system"])
+    assert prompt_ids(tmp_path, [{"role": " User", "content": "a"}]) == prompt_ids(tmp_path, chat("a"))
+    with pytest.raises(MoEJaxError, match="no place for the role 'human'"):
+        prompt_ids(tmp_path, [{"role": "human", "content": "a"}])
+
+
 def test_a_template_can_be_told_the_date(tmp_path):
     reader = ChatReader(Tokenizer(chat_model(tmp_path, TEMPLATES["dated"])), date=datetime.date(2001, 2, 3))
     assert reader.read("It", chat("a")).prompt().startswith("03 Feb")

@@ -94,6 +94,8 @@ def show_data(data: Data) -> None:
             "%d targets are not trained, among them all of %d conversation(s). --seq-len %d would hold them all.",
             *(counts["lost targets"], counts["conversations left out"], counts["longest conversation"]),
         )
+    if counts["other roles"]:
+        cli.logger.warning("%d message(s) have an unusual role. Only 'assistant' is trained.", counts["other roles"])
     if counts["without reasoning"]:
         cli.logger.warning(
             "The chat template leaves out the reasoning of %d answer(s), so it is not trained. Most templates keep it "

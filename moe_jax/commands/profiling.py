@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from moe_jax.errors import MoEJaxError
 from moe_jax.files import as_path, make_folder
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,12 @@ def profiled(folder: Path | None) -> Iterator[None]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # Python's calls would bury the rest, and slow the host's side of a step.
     own = folder / f"process-{jax.process_index()}" if jax.process_count() > 1 else folder
-    with jax.profiler.trace(own, profiler_options=options):
+    jax.profiler.start_trace(own, profiler_options=options)
+    try:
         yield
+    finally:
+        try:
+            jax.profiler.stop_trace()
+        except jax.errors.JaxRuntimeError as error:
+            raise MoEJaxError(f"Cannot write the profile: {error}.") from None
     logger.info("The profile is in %s.", own)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from moe_jax.checkpoint.load import RUNTIME_OPTIONS, Loader, load, make_runtime
+from moe_jax.checkpoint.memory import device_memory
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import fingerprint
 from moe_jax.checkpoint.training import Checkpoints
@@ -83,7 +84,7 @@ class Setup(NamedTuple):
             hosts.require_same(_describe_run(self.runtime, config))
             hosts.require_same(self.description())
         loader = Loader(self.source, self.runtime, **{name: options[name] for name in _LOADER_OPTIONS})
-        check_tiers(config.kv_cache, page_bytes(loader.model, plan_cache(self.source.config, config)))
+        _check_cache_sizes(loader.model, config)
         if several_hosts or options["adapter"] or config.autotune or config.kv_cache.free_gpu_memory_fraction:
             prompts = ()
         lengths = [  # A prompt's later samples wait for the first one's pages, if it fills any.
@@ -165,8 +166,20 @@ def adopt(model: Model, options: Mapping[str, Any]) -> Engine:
             "disaggregation loads the model for each instance, so LLM needs its name, not a loaded model."
         )
     hosts.require_same(_describe_run(model.runtime, config))
-    check_tiers(config.kv_cache, page_bytes(model, plan_cache(model.config, config)))
+    _check_cache_sizes(model, config)
     return start_engine(model, config)
+
+
+def _check_cache_sizes(model: Model, config: EngineConfig) -> None:
+    """The model's weights may be shapes."""
+    cache, plan = config.kv_cache, plan_cache(model.config, config)
+    check_tiers(cache, size := page_bytes(model, plan))
+    needed, memory = size * plan.num_pages // model.runtime.partition.size("dense"), device_memory()
+    if needed > memory and not cache.free_gpu_memory_fraction:
+        raise MoEJaxError(
+            f"kv_cache.max_tokens = {cache.max_tokens} takes {needed / 1e9:,.1f} GB on a device, which has "
+            f"{memory / 1e9:,.1f} GB. Lower it."
+        )
 
 
 def start_engine(model: Model, config: EngineConfig) -> Engine:

@@ -9,17 +9,25 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moe_jax.errors import MoEJaxError
+from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.files.reading import check_depth
 from moe_jax.text import deepseek, kimi_tools
 from moe_jax.text.control import ControlTokens
-from moe_jax.text.conversation import Message, Tools, read_messages, read_tools, with_parsed_arguments, with_parts
+from moe_jax.text.conversation import (
+    ROLES,
+    Message,
+    Tools,
+    read_messages,
+    read_tools,
+    with_parsed_arguments,
+    with_parts,
+)
 from moe_jax.text.tokenizer import Tokenizer, encode_windows, is_kimi
 
 logger = logging.getLogger(__name__)
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_PROBE = '{"probe": "probe"}'
+_PROBE, _ARGUMENTS_PROBE = "probe0", '{"probe": "probe"}'
 
 
 class Template:
@@ -28,6 +36,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, source: str, date: datetime.date | None) -> None:
         vocabulary = tokenizer.require("Chat")
         self._renderer, self.control = vocabulary.renderer, ControlTokens(vocabulary, source)
+        self._known_roles = set(ROLES)
         self.is_dated = bool(_CLOCK.search(source))
         # transformers passes only data to a template, so the date cannot be given as a function.
         self.source = _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2])), source) if date else source
@@ -35,11 +44,24 @@ class Template:
     def render(self, messages: list[Message], arguments: Mapping[str, Any]) -> str:
         return self._render([with_parts(m) for m in messages] if self._reads_only_parts else messages, arguments)
 
+    def check_role(self, role: str) -> None:
+        """Most templates pass over a message whose role they do not know."""
+        if role not in self._known_roles:
+            message = {"role": role, "content": _PROBE}
+            message = with_parts(message) if self._reads_only_parts else message
+            before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+            is_named = f"'{role}'" in self.source or f'"{role}"' in self.source
+            if not is_named and not self._writes_probe(message) and not self._writes_probe(*before, message):
+                raise MoEJaxError(f"The chat template has no place for the role {role!r}. {suggest(role, ROLES)}")
+            self._known_roles.add(role)
+
     @functools.cached_property
     def reads_argument_strings(self) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": _PROBE}}
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS_PROBE}}
         return self._writes_probe(
-            {"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            probe=_ARGUMENTS_PROBE,
         )
 
     @functools.cached_property
@@ -47,9 +69,9 @@ class Template:
         message = {"role": "user", "content": _PROBE}
         return not self._writes_probe(message) and self._writes_probe(with_parts(message))
 
-    def _writes_probe(self, *messages: Message) -> bool:
+    def _writes_probe(self, *messages: Message, probe: str = _PROBE) -> bool:
         try:
-            return _PROBE in self._render(list(messages), {})
+            return probe in self._render(list(messages), {})
         except MoEJaxError:
             return False
 
@@ -111,6 +133,8 @@ class ChatReader:
         template = self._template(given.pop("chat_template", None), tools)
         if not isinstance(sanitize := given.pop("sanitize_control_tokens", True), bool):
             raise MoEJaxError(f"sanitize_control_tokens must be true or false, not {sanitize!r}.")
+        for message in messages:
+            template.check_role(message["role"])
         if any("tool_calls" in message for message in messages) and not template.reads_argument_strings:
             messages = [with_parsed_arguments(message) for message in messages]
         escape = functools.partial(template.control.escape, trusted=not sanitize)

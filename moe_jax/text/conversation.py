@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ type Conversation = Sequence[Mapping[str, Any]]
 type Message = dict[str, Any]
 type Tools = Sequence[Any] | None
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 10_000
 TEXT_ONLY = "Only text is supported: the vision part of a model such as Kimi-K2.5 is not loaded."
 
@@ -28,6 +30,8 @@ def read_messages(name: str, conversation: Any) -> list[Message]:
         raise MoEJaxError(f"{name} has {len(conversation):,} messages, and the limit is {MAX_MESSAGES:,}.")
     check_depth(name, messages := [dict(message) for message in conversation])
     for message in messages:
+        if (role := unicodedata.normalize("NFKC", message["role"]).strip().lower()) in ROLES:
+            message["role"] = role
         if (content := message.get("content")) is not None:
             parts = content if isinstance(content, list | tuple) else [content]
             message["content"] = "".join(_text_of(name, part) for part in parts)

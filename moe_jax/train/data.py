@@ -8,6 +8,7 @@ from typing import Any
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json_lines, read_lines
 from moe_jax.text.chat import ChatReader
+from moe_jax.text.conversation import ROLES
 from moe_jax.text.tokenizer import WINDOW, Tokenizer
 from moe_jax.text.turns import encode_turns
 from moe_jax.train.packing import Dataset, Documents, pack
@@ -25,6 +26,7 @@ def read_dataset(path: Path, chat: ChatReader, vocab_size: int, length: int) -> 
         ids, targets, without_reasoning = encode_turns(conversation, chat.tokenizer)
         _check_ids(ids, vocab_size)
         counts = documents.counts
+        counts["other roles"] += sum(message["role"] not in ROLES for message in conversation.messages)
         counts["without reasoning"] += without_reasoning
         counts["longest conversation"] = max(counts["longest conversation"], len(ids))
         counts["lost targets"] += sum(targets[length:])
