@@ -63,8 +63,8 @@ def test_a_steps_routing_losses_follow_their_definitions():
     assert metrics["z_loss"] == pytest.approx(np.mean(np.log(np.exp(logits).sum(1)) ** 2), rel=1e-4)
 
 
-@pytest.mark.parametrize("value", [-100, 0.5, -np.inf])
-def test_a_loss_mask_of_labels_or_weights_is_refused(value):
+@pytest.mark.parametrize("value", [-100, -np.inf])
+def test_a_loss_mask_of_labels_or_an_additive_one_is_refused(value):
     with pytest.raises(MoEJaxError, match=f"loss_mask holds {value}"):
         train.Trainer(load(), optax.sgd(0.1)).step(IDS, loss_mask=np.where(SEGMENTS < 0, value, 1))
 
