@@ -42,6 +42,6 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 
 def test_the_gpu_script_has_a_dry_run():
     output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run").stdout
-    assert "router, interpret, float32: ok" in output
+    assert "router-plain, interpret, float32: ok" in output
     assert re.search(r"lax.ragged_dot .* error \de-0[23]", output)
     assert "decode, batch 1" in output
