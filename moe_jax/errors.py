@@ -44,5 +44,11 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
         raise MoEJaxError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
+def check_at_most(name: str, value: int, limit: int, minimum: int = 1) -> None:
+    check_count(name, value, minimum)
+    if value > limit:
+        raise MoEJaxError(f"{name} must be at most {limit:,}, not {value}.")
+
+
 def divisors(number: int) -> str:
     return ", ".join(str(d) for d in range(1, number + 1) if number % d == 0)

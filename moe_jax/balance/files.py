@@ -12,9 +12,9 @@ import safetensors.numpy
 import yaml
 
 from moe_jax.balance.config import BalancerConfig, read_balancer
-from moe_jax.balance.limits import MAX_LAYER_ID, MAX_RANKS, check_at_most
+from moe_jax.balance.limits import MAX_LAYER_ID, MAX_RANKS
 from moe_jax.balance.placement import Placement, as_placement
-from moe_jax.errors import MoEJaxError
+from moe_jax.errors import MoEJaxError, check_at_most
 from moe_jax.files import PathName, as_path, read_json, write_atomically
 from moe_jax.kernels.router import MAX_EXPERTS
 

@@ -6,10 +6,10 @@ It uses no random numbers, and only arithmetic that rounds alike on every CPU, s
 import numpy as np
 from numpy.typing import ArrayLike
 
-from moe_jax.balance.limits import MAX_RANKS, MAX_SLOTS, check_at_most
+from moe_jax.balance.limits import MAX_RANKS, MAX_SLOTS
 from moe_jax.balance.placement import Placement, as_loads, as_placement, check_sizes
 from moe_jax.balance.search import expected_peak, improve
-from moe_jax.errors import check_count
+from moe_jax.errors import check_at_most, check_count
 
 # A layer is left alone unless its busiest rank would shed this share of a mean rank's load.
 _NEGLIGIBLE = 0.02

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from moe_jax.catalog import presets
 from moe_jax.checkpoint import hub
-from moe_jax.checkpoint.filenames import SMALL_FILES as SMALL_FILES
 from moe_jax.checkpoint.storage import declared_format
 from moe_jax.errors import MoEJaxError, check_count, suggest
 from moe_jax.files import read_json, read_yaml

@@ -7,10 +7,10 @@ import numpy as np
 
 from moe_jax import balance, plots
 from moe_jax.balance.files import Statistics, read_layers
-from moe_jax.balance.limits import MAX_RANKS, check_at_most
+from moe_jax.balance.limits import MAX_RANKS
 from moe_jax.balance.statistics import busiest_over_mean
 from moe_jax.commands import cli, reporting
-from moe_jax.errors import MoEJaxError, check_count, printable
+from moe_jax.errors import MoEJaxError, check_at_most, check_count, printable
 from moe_jax.files import as_path, check_writable
 from moe_jax.moe.slots import first_placement
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from moe_jax import plots
-from moe_jax.balance.limits import MAX_SLOTS, check_at_most
+from moe_jax.balance.limits import MAX_SLOTS
 from moe_jax.bench.measure import Case, measure, shrink
 from moe_jax.bench.skew import SKEWS, read_trace
 from moe_jax.checkpoint.source import open_source
@@ -17,7 +17,7 @@ from moe_jax.commands import bench_report as report
 from moe_jax.commands import cli, reporting
 from moe_jax.commands.launch import provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError, check_at_most, check_choice
 from moe_jax.files import as_path, check_writable, is_stream
 from moe_jax.kernels.table import CHOICES
 from moe_jax.models.config import MAX_POSITIONS, MAX_WIDTH

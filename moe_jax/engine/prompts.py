@@ -14,7 +14,7 @@ from moe_jax.models.config import ModelConfig
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.control import unescape
 from moe_jax.text.conversation import TEXT_ONLY, Tools
-from moe_jax.text.tokenizer import WINDOW, Tokenizer
+from moe_jax.text.tokenizer import Tokenizer
 
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -78,11 +78,8 @@ class PromptReader:
         several = [several] if several and isinstance(several[0], Mapping) else several
         prompts = []
         for index, (conversation, own) in enumerate(zip(several, _each(params, len(several)), strict=True)):
-            chat, name = (
-                self.chat.read(f"Conversation {index}", conversation, tools, template_kwargs),
-                f"Prompt {index}",
-            )
-            text = chat.prompt()
+            chat = self.chat.read(f"Conversation {index}", conversation, tools, template_kwargs)
+            name, text = f"Prompt {index}", chat.prompt()
             prompts.append(self._checked(name, unescape(text), self._within_limit(name, chat.encode(text)), own))
         return prompts
 
@@ -90,8 +87,7 @@ class PromptReader:
         if not isinstance(prompt, str) or not prompt:
             return self._checked(name, None, self._within_limit(name, [_as_list(prompt, name)]), params)
         name += f" ({prompt[:30]!r}{'...' * (len(prompt) > 30)})"
-        pieces = self.tokenizer.encode_pieces([prompt]) if len(prompt) > WINDOW else [self.tokenizer.encode(prompt)]
-        return self._checked(name, prompt, self._within_limit(name, pieces), params)
+        return self._checked(name, prompt, self._within_limit(name, self.tokenizer.encode_lazily(prompt)), params)
 
     def _within_limit(self, name: str, pieces: Iterable[list[int]]) -> list[int]:
         """The rest of a prompt that is too long is never tokenised."""

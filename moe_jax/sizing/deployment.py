@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from moe_jax.balance.limits import check_at_most
 from moe_jax.checkpoint.load import RUNTIME_OPTIONS, make_runtime, storage_format
 from moe_jax.checkpoint.source import SourceName, open_source
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.errors import check_count
-from moe_jax.models.config import MAX_POSITIONS, ModelConfig
+from moe_jax.models.config import ModelConfig
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import check_gpu_count
@@ -43,7 +42,6 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment
     format = storage_format(source, options.get("quantize"), from_shapes=True)
     num_slots = engine.load_balancer.num_slots if engine.load_balancer else options.get("num_slots")
     # A search over layouts would take these faults for layouts that do not fit, and only after trying them all.
-    check_at_most("max_num_tokens", engine.max_num_tokens, MAX_POSITIONS)
     plan_cache(source.config, engine)
     if num_slots is not None and "layout" not in options:
         check_count("num_slots", num_slots, minimum=source.config.moe.num_experts)

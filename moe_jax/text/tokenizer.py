@@ -47,6 +47,10 @@ class Tokenizer:
         check_unicode(text)
         return self.require("A text prompt").encode(text, add_special_tokens=add_special_tokens)
 
+    def encode_lazily(self, text: str) -> Iterable[list[int]]:
+        """`encode`'s tokens: all at once for a short text, and for a long one some at a time."""
+        return self.encode_pieces([text]) if len(text) > WINDOW else [self.encode(text)]
+
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The tokens that `encode` gives for the pieces joined, some at a time, in memory that does not grow."""
         plain, framed = self.encode("a", add_special_tokens=False), self.encode("a")

@@ -9,7 +9,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json_lines, read_lines
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.conversation import ROLES
-from moe_jax.text.tokenizer import WINDOW, Tokenizer
+from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.turns import encode_turns
 from moe_jax.train.packing import Dataset, Documents, pack
 
@@ -81,8 +81,7 @@ def _add_row(documents: Documents, row: dict[str, Any], tokenizer: Tokenizer, vo
         case "messages", _:
             chat(documents, row)
         case "text", str(text) if text and not text.isspace():
-            pieces = tokenizer.encode_pieces([text]) if len(text) > WINDOW else [tokenizer.encode(text)]
-            documents.add(_text_tokens(pieces, tokenizer, vocab_size))
+            documents.add(_text_tokens(tokenizer.encode_lazily(text), tokenizer, vocab_size))
         case "token_ids", list(ids) if ids and all(type(id) is int and 0 <= id < vocab_size for id in ids):
             documents.add([ids])
         case kind, _:

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from moe_jax.balance.limits import check_at_most
 from moe_jax.checkpoint.memory import device_memory
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError, check_at_most, check_choice
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS, compiler_options
 from moe_jax.kernels.grouped_matmul import (

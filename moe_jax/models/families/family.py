@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.errors import MoEJaxError, check_at_most
 from moe_jax.models.config import MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCABULARY, MAX_WIDTH, ModelConfig
 
 # The most that each count may be. Any other must fit an int32, as a position does.
@@ -41,9 +41,7 @@ class Fields(dict[str, Any]):
         """A whole number, under the first of `names` that is present."""
         name, value = self._value(names, default)
         value = int(value) if isinstance(value, float) and value.is_integer() else value
-        check_count(name, value, minimum)
-        if value > (limit := _LIMITS.get(name, MAX_POSITIONS)):
-            raise MoEJaxError(f"{name} must be at most {limit:,}, not {value}.")
+        check_at_most(name, value, _LIMITS.get(name, MAX_POSITIONS), minimum)
         return value
 
     def number(self, *names: str, default: float | None = None, above: float | None = None) -> float:
