@@ -3,10 +3,13 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import moe_jax
 from moe_jax import Layout, MoEJaxError
+from moe_jax.sharding import Partition, machines
+from moe_jax.sharding.layout import as_layout
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,37 @@ def test_one_device_makes_no_mesh_and_several_make_an_auto_one():
     mesh = Layout(dp=2, ep=4).mesh
     assert dict(mesh.shape) == {"dp": 2, "fsdp": 1, "ep": 4, "tp": 1}
     assert not mesh.explicit_axes
+
+
+@pytest.mark.parametrize(
+    ("fields", "experts", "senders"),
+    [
+        ({"ep": 16}, 16, 16),
+        ({"ep": 16, "ranks_per_machine": 8}, 8, 8),
+        ({"ep": 4, "ranks_per_machine": 8}, 4, 4),
+        ({"ep": 12, "ranks_per_machine": 8}, 4, 4),
+        ({"ep": 8, "tp": 2, "ranks_per_machine": 8}, 4, 8),
+        ({"ep": 2, "tp": 16, "ranks_per_machine": 8}, 1, 8),
+        ({"dp": 4, "ep": 6, "ranks_per_machine": 8}, 2, 2),
+        ({"ep": 144, "ranks_per_machine": 72}, 72, 72),  # More devices than there are.
+    ],
+)
+def test_ranks_that_share_a_machine(fields, experts, senders):
+    partition = Partition(as_layout(fields))
+    assert (partition.ranks_per_machine("experts"), partition.ranks_per_machine("senders")) == (experts, senders)
+
+
+@pytest.mark.parametrize(("ep", "wanted"), [("a", 1), ("b", 4), (("a", "b"), 4), (("b", "a"), 1)])
+def test_machines_are_read_from_the_devices_of_a_callers_mesh(ep, wanted, monkeypatch):
+    monkeypatch.setattr(machines, "machine_of", lambda device: device.id // 4)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[40:48], (2, 4)), ("a", "b"))
+    assert Partition(Layout.from_mesh(mesh, ep=ep)).ranks_per_machine("experts") == wanted
+
+
+@pytest.mark.parametrize("size", [0, 2.0, "8"])
+def test_ranks_per_machine_must_be_a_positive_whole_number(size):
+    with pytest.raises(MoEJaxError, match="ranks_per_machine must be a whole number of at least 1"):
+        Layout(ep=8, ranks_per_machine=size)
 
 
 def test_too_few_devices_points_to_simulation():

@@ -10,6 +10,7 @@ from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.table import BACKENDS, CHOICES
 from moe_jax.sharding import Layout, Partition
+from moe_jax.sharding.machines import check_machines
 
 DTYPES = ("bfloat16", "float16", "float32")
 EXCHANGES = ("auto", "all_to_all", "allgather")
@@ -46,6 +47,7 @@ class Runtime:
     def check_devices(self) -> None:
         """Refuse too few devices, or kernels that cannot run on them."""
         _ = self.kernels
+        check_machines(self.layout)
 
     def uses_all_to_all(self, top_k: int) -> bool:
         # With more ranks than choices, gathering sends every token to ranks that have no use for it.

@@ -39,6 +39,8 @@ class Layout:
         tp: Ranks that each expert's width is cut over.
         attention_dp: If true, every device has its own tokens and all attention heads. If false, the `ep * tp`
             devices of a replica share their tokens and split the heads.
+        ranks_per_machine: How many devices, in the mesh's order, share an NVLink domain. By default the devices say.
+            Give it to simulate machines on a CPU.
     """
 
     dp: int = 1
@@ -46,6 +48,7 @@ class Layout:
     ep: int = 1
     tp: int = 1
     attention_dp: bool = True
+    ranks_per_machine: int | None = None
     _binding: _Binding | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -53,6 +56,8 @@ class Layout:
             check_count(f"Layout's {role}", getattr(self, role))
         if not isinstance(self.attention_dp, bool):
             raise MoEJaxError(f"Layout's attention_dp must be True or False, not {self.attention_dp!r}.")
+        if self.ranks_per_machine is not None:
+            check_count("Layout's ranks_per_machine", self.ranks_per_machine)
 
     @classmethod
     def parse(cls, name: str) -> Self:
@@ -80,6 +85,7 @@ class Layout:
         ep: AxisNames = None,
         tp: AxisNames = None,
         attention_dp: bool = True,
+        ranks_per_machine: int | None = None,
     ) -> Self:
         """Give roles to the axes of your own mesh, Auto or Explicit. Axes with no role hold copies."""
         if not isinstance(mesh, Mesh):
@@ -92,7 +98,7 @@ class Layout:
             if used.count(name) > 1:
                 raise MoEJaxError(f"Mesh axis {name!r} is given two roles. Give each axis at most one.")
         sizes = {role: math.prod(mesh.shape[name] for name in names) for role, names in zip(ROLES, axes, strict=True)}
-        layout = cls(**sizes, attention_dp=attention_dp)
+        layout = cls(**sizes, attention_dp=attention_dp, ranks_per_machine=ranks_per_machine)
         object.__setattr__(layout, "_binding", _Binding(mesh, axes))
         return layout
 
@@ -123,7 +129,17 @@ def _own_mesh(layout: Layout, devices: Sequence[jax.Device]) -> Mesh:
 
 def on_devices(layout: Layout, devices: Sequence[jax.Device]) -> Layout:
     """The same layout over the given devices."""
-    return Layout.from_mesh(_own_mesh(layout, devices), **{r: r for r in ROLES}, attention_dp=layout.attention_dp)
+    return Layout.from_mesh(
+        _own_mesh(layout, devices),
+        **{role: role for role in ROLES},
+        attention_dp=layout.attention_dp,
+        ranks_per_machine=layout.ranks_per_machine,
+    )
+
+
+def mesh_shape(layout: Layout) -> dict[str, int]:
+    """The size of each axis of the layout's mesh. It needs no devices."""
+    return dict(layout._binding.mesh.shape) if layout._binding else {role: getattr(layout, role) for role in ROLES}
 
 
 def role_axes(layout: Layout, role: str) -> tuple[str, ...]:
@@ -139,6 +155,6 @@ def as_layout(layout: Layout | str | Mapping[str, Any] | None) -> Layout:
         return layout
     if isinstance(layout, Mapping):
         for name in layout:
-            check_choice("layout field", name, (*ROLES, "attention_dp"))
+            check_choice("layout field", name, (*ROLES, "attention_dp", "ranks_per_machine"))
         return Layout(**layout)
     return Layout() if layout is None else Layout.parse(layout)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.errors import MoEJaxError, divisors
+from moe_jax.sharding import machines
 from moe_jax.sharding.layout import Layout, role_axes
 
 type Dim = Literal["tokens", "senders", "experts", "expert_width", "replica", "dense", "stored"]
@@ -41,6 +42,10 @@ class Partition:
 
     def size(self, dim: Dim) -> int:
         return math.prod(getattr(self.layout, role) for role in self._roles(dim))
+
+    def ranks_per_machine(self, dim: Dim) -> int:
+        """Of the ranks that split `dim`, each run of this many is on one machine. It divides `size(dim)`."""
+        return machines.ranks_per_machine(self.layout, self.axes(dim)) if self.size(dim) > 1 else 1
 
     def spec(self, *dims: Dim | None) -> PartitionSpec:
         return PartitionSpec(*((self.axes(dim) or None) if dim else None for dim in dims))
