@@ -152,6 +152,7 @@ def test_resume_accepts_another_day_folder_and_size_of_batch(job, tmp_path, monk
 def test_the_system_message_goes_to_every_chat_that_has_none(job):
     own = [{"role": "system", "content": "Be"}, *chat("Hi")]
     rows = [{"id": 1, "prompt": "Hi"}, {"id": 2, "messages": chat("Hi")}, {"id": 3, "messages": own}]
+    rows += [{"id": role, "messages": [own[0] | {"role": role}, *own[1:]]} for role in ("System", " SYSTEM")]
     assert len({json.loads(line)["settings"]["prompt's digest"] for line in job(rows, "--system", "Be")}) == 1
 
 

@@ -13,7 +13,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.control import unescape
-from moe_jax.text.conversation import TEXT_ONLY, Tools
+from moe_jax.text.conversation import TEXT_ONLY, Tools, plain_role
 from moe_jax.text.tokenizer import Tokenizer
 
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -119,7 +119,8 @@ class PromptReader:
 
 def with_system(messages: list[Any], system: str | None) -> list[Any]:
     """A conversation that starts with a system message of its own keeps that one."""
-    has_own = messages and isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer")
+    role = messages[0].get("role") if messages and isinstance(messages[0], Mapping) else None
+    has_own = isinstance(role, str) and plain_role(role) in ("system", "developer")
     return messages if system is None or has_own else [{"role": "system", "content": system}, *messages]
 
 

@@ -19,6 +19,10 @@ MAX_MESSAGES = 10_000
 TEXT_ONLY = "Only text is supported: the vision part of a model such as Kimi-K2.5 is not loaded."
 
 
+def plain_role(role: str) -> str:
+    return unicodedata.normalize("NFKC", role).strip().lower()
+
+
 def read_messages(name: str, conversation: Any) -> list[Message]:
     """Copies of the messages, with text parts joined as the templates that read parts join them."""
     if not (
@@ -30,7 +34,7 @@ def read_messages(name: str, conversation: Any) -> list[Message]:
         raise MoEJaxError(f"{name} has {len(conversation):,} messages, and the limit is {MAX_MESSAGES:,}.")
     check_depth(name, messages := [dict(message) for message in conversation])
     for message in messages:
-        if (role := unicodedata.normalize("NFKC", message["role"]).strip().lower()) in ROLES:
+        if (role := plain_role(message["role"])) in ROLES:
             message["role"] = role
         if (content := message.get("content")) is not None:
             parts = content if isinstance(content, list | tuple) else [content]
