@@ -64,6 +64,7 @@ class Checkpoints:
         if self._read_only:
             raise MoEJaxError(f"{self.folder} was opened with read_only=True, so nothing can be saved.")
         if self._writer is None:
+            hosts.require_one_folder(self.folder)  # Each host writes its own shards, and waits to see the first's.
             hosts.on_first(self._take_folder)
             self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 

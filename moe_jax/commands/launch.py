@@ -6,8 +6,9 @@ import jax
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.runtime import Runtime
-from moe_jax.sharding import hosts
+from moe_jax.sharding.compiling import compile_alike
 from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES, reserve_cpu_devices
+from moe_jax.sharding.joining import join
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,7 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     group.add_argument("--num-processes", type=int, metavar="N")
     group.add_argument("--process-id", type=int, metavar="I")
-    group.add_argument("--slurm", action="store_true", help="take those three from Slurm, with one task on each node")
+    group.add_argument("--slurm", action="store_true", help="take those three from Slurm's srun")
     group.add_argument(
         "--bind", default="127.0.0.1", metavar="HOST", help="listen here; nothing is authenticated (127.0.0.1)"
     )
@@ -25,14 +26,10 @@ def provide_devices(count: int, args: argparse.Namespace | None = None) -> None:
     """Join the other hosts, if the flags name any. With no GPU, simulate this host's share of `count` devices."""
     processes = 1
     if args and (args.slurm or (args.coordinator, args.num_processes, args.process_id) != (None, None, None)):
-        processes = hosts.join(args.coordinator, args.num_processes, args.process_id, args.bind, slurm=args.slurm)
+        processes = join(args.coordinator, args.num_processes, args.process_id, args.bind, slurm=args.slurm)
     if 1 < (own := -(-count // processes)) <= MAX_SIMULATED_DEVICES:
         reserve_cpu_devices(own)
-    if jax.default_backend() == "cpu" and processes > 1:
-        # CPU collectives hang unless the hosts' programs are alike to the byte. One that comes from the cache is not,
-        # and nor is one that records other source lines, as a prefill instance's first host would.
-        jax.config.update("jax_enable_compilation_cache", False)
-        jax.config.update("jax_traceback_in_locations_limit", 0)
+    compile_alike()
     if jax.default_backend() == "cpu" and own > MAX_SIMULATED_DEVICES:
         raise MoEJaxError(
             f"This needs {count} devices. There is no GPU, and at most {MAX_SIMULATED_DEVICES} can be simulated."

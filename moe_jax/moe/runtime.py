@@ -10,6 +10,7 @@ from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.table import BACKENDS, CHOICES
 from moe_jax.sharding import Layout, Partition
+from moe_jax.sharding.compiling import compile_alike
 from moe_jax.sharding.machines import check_machines
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -46,6 +47,8 @@ class Runtime:
 
     def check_devices(self) -> None:
         """Refuse too few devices, or kernels that cannot run on them."""
+        if self.partition.spans_hosts:
+            compile_alike(self.layout.mesh)
         _ = self.kernels
         check_machines(self.layout)
 

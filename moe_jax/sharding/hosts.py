@@ -1,8 +1,12 @@
-"""Several processes that run one program: joining them, and agreeing on values. With one process, nothing is sent."""
+"""Several processes that run one program, agreeing on values. With one process, nothing is sent."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Mapping
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,62 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from moe_jax.errors import MoEJaxError
-
-PEER_TIMEOUT = 30  # Seconds of silence after which a peer counts as lost.
-JOIN_TIMEOUT = 300
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise MoEJaxError(f"{address!r} is not an address. Write HOST:PORT, such as 127.0.0.1:8476.")
-    return host, int(port)
-
-
-def join(coordinator: str | None, num_processes: int | None, process_id: int | None, bind: str, *, slurm: bool) -> int:
-    """Start `jax.distributed`, and return the number of processes. Everything listens on the host `bind`."""
-    if slurm:
-        from jax._src.clusters import ClusterEnv, SlurmCluster
-
-        if not SlurmCluster.is_env_present():
-            raise MoEJaxError("--slurm is for a task that srun started, and Slurm's variables are not set.")
-        found = ClusterEnv.auto_detect_unset_distributed_params(
-            coordinator, num_processes, process_id, None, "slurm", None
-        )
-        coordinator, num_processes, process_id, _ = found  # Its choice of one GPU for each task is not wanted.
-    if coordinator is None or num_processes is None or process_id is None:
-        raise MoEJaxError("Several hosts need all of --coordinator, --num-processes and --process-id, or --slurm.")
-    if not 0 <= process_id < num_processes:
-        raise MoEJaxError(f"--process-id must be from 0 to {num_processes - 1}, not {process_id}.")
-    host, port = split_address(coordinator)
-    if bind == "127.0.0.1" and host not in ("127.0.0.1", "localhost"):
-        raise MoEJaxError(
-            f"The coordinator {host} would listen only on loopback. Give --bind with this host's address on a private "
-            "network, or 0.0.0.0."
-        )
-    jax.distributed.initialize(
-        coordinator,
-        num_processes,
-        process_id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=f"{bind}:{port}",
-        initialization_timeout=JOIN_TIMEOUT,
-        heartbeat_timeout_seconds=PEER_TIMEOUT,
-        shutdown_timeout_seconds=PEER_TIMEOUT,
-    )
-    if bind != "0.0.0.0":
-        _bind_cpu_collectives(bind)
-    return num_processes
-
-
-def _bind_cpu_collectives(host: str) -> None:
-    """Gloo would listen wherever the machine's name resolves to, and JAX has no public setting for that."""
-    from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
-
-    assert distributed.global_state.client is not None
-    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
-    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo), priority=0, fail_quietly=False)
+from moe_jax.files import make_folder, writing
 
 
 def put(tree: Any, sharding: Sharding | None) -> Any:
@@ -103,6 +52,11 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in _gather_rows(np.frombuffer(data.ljust(width), np.uint8))]
 
 
+def any_host(flag: bool) -> bool:
+    """All of them must call this."""
+    return flag if jax.process_count() == 1 else bool(_gather_rows(np.array([flag], np.int32)).any())
+
+
 def _gather_rows(row: np.ndarray) -> np.ndarray:
     # One device of each process, so that it works even between hosts that were started with different layouts.
     mesh = Mesh([jax.local_devices(process)[0] for process in range(jax.process_count())], "hosts")
@@ -136,3 +90,41 @@ def on_first(work: Callable[[], Any]) -> Any:
     if fault:
         raise MoEJaxError(fault)
     return result
+
+
+@contextlib.contextmanager
+def refusing_together() -> Iterator[None]:
+    """For checks that each host makes alone, with no collective among them. If one host refuses, all do."""
+    try:
+        yield
+    except MoEJaxError as error:
+        gather(str(error))
+        raise
+    for process, fault in enumerate(gather(None)):
+        if fault is not None:
+            raise MoEJaxError(f"On process {process}: {fault}")
+
+
+def require_one_folder(folder: Path) -> None:
+    """Raise on every host unless all find a file that the first writes in `folder`. Their names for it may differ."""
+    if jax.process_count() == 1:
+        return
+
+    def leave_marker() -> list[str]:
+        make_folder(folder)
+        with writing(folder):
+            (marker := folder / f".moe_jax.{uuid.uuid4().hex}").touch()
+        return [str(folder), marker.name]
+
+    first_folder, name = on_first(leave_marker)
+    try:
+        views = gather([str(folder), os.path.exists(folder / name)])
+    finally:
+        if jax.process_index() == 0:
+            (folder / name).unlink(missing_ok=True)
+    for process, (own_folder, found) in enumerate(views):
+        if not found:
+            raise MoEJaxError(
+                f"{first_folder} on process 0 and {own_folder} on process {process} are not one folder. Name one on a "
+                "file system that all hosts share."
+            )

@@ -22,6 +22,7 @@ from moe_jax.engine.disaggregation.prefill import PrefillInstance
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
+from moe_jax.sharding.joining import split_address
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class RemoteInstance:
 
     def __init__(self, address: str, description: Mapping[str, Any], timeout: float) -> None:
         self._address, self._description, self._timeout = address, description, timeout
-        self._host, self._port = hosts.split_address(address)
+        self._host, self._port = split_address(address)
         self._links: dict[str, Any] = {}
         self.model: Model | None = None
 
@@ -125,7 +126,7 @@ def serve(
         server.await_pull(uuid, arrays, _deadline(_PULL_SECONDS))
         return {
             "uuid": uuid,
-            "port": hosts.split_address(server.address())[1],
+            "port": split_address(server.address())[1],
             "windows_from": [h.windows_from for h in handoffs],
         }
 

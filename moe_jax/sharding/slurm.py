@@ -1,0 +1,81 @@
+"""A task's place among the hosts, from the variables that Slurm's `srun` sets."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from moe_jax.errors import MoEJaxError
+
+_FIRST_PORT, _PORTS = 61440, 4096  # Above those that Linux hands out by default.
+_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell from here on.
+
+
+class Task(NamedTuple):
+    coordinator: str
+    num_processes: int
+    process_id: int
+    gpus: list[int] | None  # Its share of the GPUs that it can see, or None for all of them.
+
+
+def read_task(environment: Mapping[str, str]) -> Task:
+    """The step's variables are used and not the job's, since a step may have only some of the job's nodes."""
+    step = _number(environment, "SLURM_STEP_ID", default=0)
+    if "SLURM_STEP_NODELIST" not in environment or step >= _SPECIAL_STEPS:
+        found = "this Slurm job has no step" if "SLURM_JOB_ID" in environment else "Slurm's variables are not set"
+        raise MoEJaxError(f"--slurm is for a task that srun started, and {found}. Put srun before the command.")
+    # Jobs and steps that share a node need ports of their own, and jobs that start together have ids in a row.
+    port = _FIRST_PORT + (_number(environment, "SLURM_JOB_ID") + 101 * step) % _PORTS
+    port = _number(environment, "JAX_COORDINATOR_PORT", default=port)
+    count = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+    return Task(
+        coordinator=f"{_first_node(environment['SLURM_STEP_NODELIST'])}:{port}",
+        num_processes=_number(environment, count),
+        process_id=_number(environment, "SLURM_PROCID"),
+        gpus=_own_gpus(environment),
+    )
+
+
+def _number(environment: Mapping[str, str], name: str, default: int | None = None) -> int:
+    if name not in environment and default is not None:
+        return default
+    if not re.fullmatch(r"[0-9]{1,18}", text := environment.get(name, "")):
+        raise MoEJaxError(f"--slurm needs {name} to be a whole number, not {text!r}.")
+    return int(text)
+
+
+def _first_node(nodes: str) -> str:
+    """`rack[1-2]-node[07,09],spare` starts with `rack1-node07`."""
+    first = re.sub(r"\[([0-9]+)[0-9,-]*\]", r"\1", nodes).partition(",")[0]
+    if not re.fullmatch(r"[\w.-]+", first):
+        raise MoEJaxError(f"SLURM_STEP_NODELIST is {nodes!r}, which is not a list of nodes such as node[001-004,007].")
+    return first
+
+
+def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
+    """`2(x3),1` means two tasks on each of the first three nodes, and one on the fourth."""
+    counts = environment.get("SLURM_STEP_TASKS_PER_NODE")
+    if counts is None:
+        return 1
+    node = _number(environment, "SLURM_NODEID")
+    for tasks, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", counts):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    raise MoEJaxError(f"SLURM_STEP_TASKS_PER_NODE is {counts!r}, which has no node {environment['SLURM_NODEID']}.")
+
+
+def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Tasks that all see the whole node divide its GPUs, or each would take most of the memory of every one."""
+    gpus, tasks = _number(environment, "SLURM_GPUS_ON_NODE", default=0), _tasks_on_this_node(environment)
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    already_divided = (
+        any(name in environment for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "JAX_LOCAL_DEVICE_IDS"))
+        or any("gpu" in environment.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND"))
+        or (visible is not None and len(visible.split(",")) < gpus)
+    )
+    if tasks <= 1 or not gpus or already_divided:
+        return None
+    if gpus % tasks:
+        raise MoEJaxError(f"{tasks} tasks cannot share this node's {gpus} GPU(s) evenly. Use --ntasks-per-node=1.")
+    first = _number(environment, "SLURM_LOCALID") * gpus // tasks
+    return list(range(first, first + gpus // tasks))
