@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.matching import Matcher, View
-from moe_jax.checkpoint.memory import check_room
+from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.shards import read_weight
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
@@ -63,7 +63,9 @@ def load(
     """
     opened = open_source(source, num_layers, revision)
     runtime = make_runtime(opened, layout, dtype, param_dtype, kernels, exchange, moe_max_num_tokens, replica_split)
-    return Loader(opened, runtime, quantize, num_slots, adapter, random_weights).read(progress)
+    loader = Loader(opened, runtime, quantize, num_slots, adapter, random_weights)
+    check_gpu_room(loader.model)
+    return loader.read(progress)
 
 
 class Loader:

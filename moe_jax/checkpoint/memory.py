@@ -1,11 +1,47 @@
-"""Refusing made-up weights that could never fit. Unlike a checkpoint's, their size is bounded by no file."""
+"""The devices' memory, and refusing what would not fit in it before any weights are read."""
 
+import logging
+import math
 import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
+from moe_jax.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+_JAX_FRACTION = 0.75  # The share of a GPU that JAX takes unless it is told otherwise.
+_MAX_PERCENT = 97  # CUDA and NCCL need the rest.
+_SPARE_PERCENT = 2  # For a step's temporaries, whose size is known only once it is compiled.
+
+
+class GpuMemory(NamedTuple):
+    limit: int  # JAX's fraction of the card.
+    in_use: int
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.in_use
+
+
+def gpu_memory(devices: Iterable[jax.Device]) -> GpuMemory | None:
+    """Of the fullest GPU among these local devices. None if there is none, or if its allocator keeps no count."""
+    reports = [device.memory_stats() for device in devices if device.platform == "gpu"]
+    found = [GpuMemory(own["bytes_limit"], own["bytes_in_use"]) for own in reports if own and own.get("bytes_limit")]
+    return min(found, key=lambda memory: memory.free, default=None)
+
+
+def fraction_variable() -> str:
+    """The variable that sets JAX's fraction. It has a deprecated name too, and JAX refuses to find both."""
+    return (
+        "XLA_PYTHON_CLIENT_MEM_FRACTION"
+        if os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+        else "XLA_CLIENT_MEM_FRACTION"
+    )
 
 
 def device_memory() -> int:
@@ -16,7 +52,9 @@ def device_memory() -> int:
 
 
 def check_room(model: Model) -> None:
-    """It refuses only weights that would not fit if they were spread evenly and had all the memory."""
+    """For made-up weights, whose size no file bounds. It refuses only those that would not fit in all the memory."""
+    if gpu_memory(jax.local_devices()):
+        return  # `check_gpu_room` knows each GPU's share, and the fix.
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
     memory = device_memory() * (jax.process_count() if jax.default_backend() == "cpu" else model.layout.num_devices)
     if needed > memory:
@@ -24,3 +62,43 @@ def check_room(model: Model) -> None:
             f"The weights take {needed / 1e9:,.1f} GB, but layout {model.layout} has {memory / 1e9:,.1f} GB of memory. "
             "Use more devices, or keep fewer layers with num_layers (--num-layers)."
         )
+
+
+def check_gpu_room(model: Model, cache_bytes: int = 0) -> None:
+    """Refuse weights, and a cache of so many bytes on each device, that JAX's fraction of the GPUs cannot hold."""
+    if not model.runtime.partition.spans_hosts:
+        _check_own_gpus(model, cache_bytes)
+        return
+    with hosts.refusing_together():
+        _check_own_gpus(model, cache_bytes)
+
+
+def _check_own_gpus(model: Model, cache_bytes: int) -> None:
+    mesh = model.layout.mesh
+    if not (memory := gpu_memory([model.runtime.partition.device] if mesh is None else mesh.local_devices)):
+        return
+    leaves = jax.tree.leaves(model)
+    parts = {"the weights": sum(map(_bytes_on_a_device, leaves)), "the cache": cache_bytes}
+    # A loaded model's weights are among the arrays in use, and the others may be gone before its cache is made.
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        parts["arrays that are there already"] = memory.in_use
+    needed = sum(parts.values())
+    fraction = float(os.environ.get(fraction_variable()) or _JAX_FRACTION)
+    if needed <= memory.limit * (1 - _SPARE_PERCENT / 100):
+        return
+    uses = ", ".join(f"{size / 1e9:,.1f} GB for {name}" for name, size in parts.items() if size)
+    percent = math.ceil(100 * fraction * needed / memory.limit) + _SPARE_PERCENT
+    fix = "Use more devices, quantize, or keep fewer layers with num_layers."
+    if percent <= _MAX_PERCENT:
+        fix = f"Set {fraction_variable()}={percent / 100} or more in the environment, before JAX starts."
+    message = f"A GPU needs {uses}, and JAX may use {memory.limit / 1e9:,.1f} GB, {fraction:.0%} of it. {fix}"
+    if cache_bytes:
+        message += " A lower kv_cache.max_tokens takes less."
+    if needed > memory.limit:
+        raise MoEJaxError(message)
+    logger.warning("Little memory is left for the steps. %s", message)
+
+
+def _bytes_on_a_device(leaf: Any) -> int:
+    sharding = getattr(leaf, "sharding", None)
+    return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape) * leaf.dtype.itemsize
