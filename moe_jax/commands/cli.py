@@ -3,19 +3,20 @@
 import argparse
 import contextlib
 import gc
-import io
 import logging
 import os
 import re
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 import jax
 from rich.table import Column, Table
 
 from moe_jax.catalog import presets, recipes
-from moe_jax.commands import compile_cache
+from moe_jax.checkpoint.memory import fraction_variable
+from moe_jax.commands import compile_cache, stdout
 from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.table import CHOICES
@@ -43,6 +44,13 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise MoEJaxError(f"{message}. See --help.")
 
+    def parse_args(self, *args: Any, **options: Any) -> Any:
+        parsed = super().parse_args(*args, **options)
+        for name, value in vars(parsed).items():
+            if isinstance(value, Path):
+                setattr(parsed, name, stdout.follow(value))
+        return parsed
+
 
 def run(main: Callable[[], None]) -> NoReturn:
     """Run an entry point. A fault of the user's is one message on stderr, and exit status 2."""
@@ -52,15 +60,13 @@ def run(main: Callable[[], None]) -> NoReturn:
     # Importing and tracing make many objects that live on, and by default the collector would keep walking them.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
-    # JAX's default of 75% is too little for the largest models that fit. It has two names for the setting.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
+    # JAX's default of 75% is too little for the largest models that fit.
+    os.environ.setdefault(fraction_variable(), str(MEMORY_FRACTION))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would ask for torch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _quiet_failed_saves()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A model writes characters that a locale may lack.
+    stdout.reserve_for_results()
     try:
         compile_cache.enable()
         main()
@@ -133,7 +139,7 @@ def add_model_flags(parser: Parser) -> None:
     )
 
 
-def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
+def add_engine_flags(parser: Parser, defaults: EngineConfig, *, grows_on_gpu: bool = False) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("engine (any flag overrides --config)")
     group.add_argument(
@@ -145,12 +151,13 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig) -> None:
     group.add_argument("--host-cache-size", metavar="SIZE", help="host memory for evicted pages, such as 64GiB")
     group.add_argument("--disk-cache-size", metavar="SIZE", help="disk for the pages that host memory evicts")
     group.add_argument("--disk-cache-path", metavar="FOLDER", help="on that disk")
+    more = "; more on a GPU" if grows_on_gpu else ""
     for flag, text in {
         "--layer-updates-per-iter": "layers to rebalance after each step (0)",
-        "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens})",
+        "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens}{more})",
         "--max-batch-size": f"sequences at once on each rank ({defaults.max_batch_size})",
         "--max-seq-len": "the longest prompt and completion together (what fits)",
-        "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens})",
+        "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens}{more})",
     }.items():
         group.add_argument(flag, type=int, metavar="N", help=text)
 
