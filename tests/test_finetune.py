@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -81,6 +82,26 @@ def test_a_users_file_in_the_run_folder_is_not_replaced(stopped, name, message):
     with pytest.raises(MoEJaxError, match=message):
         run_in(stopped)
     assert (stopped / "run" / name).read_text() == '{"step": 1, "loss": 2}\n'
+
+
+@pytest.mark.slow
+def test_sigterm_saves_the_step_that_is_under_way_and_the_run_resumes_from_it(finished, stopped, monkeypatch):
+    shutil.rmtree(stopped / "run")
+    step, before = train.Trainer.step, signal.getsignal(signal.SIGTERM)
+
+    def cancelled(*args, **batch):
+        assert signal.getsignal(signal.SIGTERM) is not before  # Or the signal would end the tests.
+        signal.raise_signal(signal.SIGTERM)
+        return step(*args, **batch)
+
+    monkeypatch.setattr(train.Trainer, "step", cancelled)
+    with pytest.raises(SystemExit, match="143"):
+        run_in(stopped, "--save-every", 50, "--export", stopped / "export")
+    monkeypatch.undo()
+    assert train.Checkpoints(stopped / "run", read_only=True).latest_step == 1
+    assert not (stopped / "export").exists()
+    assert signal.getsignal(signal.SIGTERM) is before
+    assert run_in(stopped, "--resume") == finished[1]
 
 
 def test_two_runs_cannot_share_a_folder(stopped):

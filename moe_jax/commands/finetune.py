@@ -6,6 +6,7 @@ import datetime
 import math
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -18,11 +19,12 @@ from moe_jax import train
 from moe_jax.checkpoint import steps
 from moe_jax.checkpoint.export import check_exportable
 from moe_jax.checkpoint.load import load
-from moe_jax.commands import cli
+from moe_jax.commands import cli, stdout
 from moe_jax.commands.chat_flags import add_chat_flags
 from moe_jax.commands.finetune_data import DataRecord, read_data, show_data
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
+from moe_jax.commands.termination import TERMINATED, deferred_sigterm
 from moe_jax.engine.setup import Setup, prepare
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import as_path
@@ -154,6 +156,13 @@ def _settings(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: T
     return dict(recipe) | targets | config.model_dump(exclude=unused) | identity
 
 
+def _schedule(args: argparse.Namespace, setup: Setup, config: TrainConfig) -> dict[str, str]:
+    """What may change when a run resumes, but decides what its hosts do together."""
+    flags = {name: getattr(args, name) for name in ("export", "export_dtype", "save_every", "num_slots", "exchange")}
+    flags |= config.model_dump(include={"remat", "rebalance_every", "accumulate"}) | {"layout": setup.runtime.layout}
+    return {name: str(value) for name, value in flags.items()}
+
+
 def _check_unchanged(stored: dict[str, Any], present: dict[str, Any]) -> None:
     """Only what both have is compared, since an earlier release stored less."""
 
@@ -176,7 +185,11 @@ def _check_folder(
     for step in (int(name) for name in os.listdir(args.output) if name.isdecimal()):
         if done < step <= recipe.steps and (step % args.save_every == 0 or step == recipe.steps):
             steps.check_free(args.output, step)
-    LossLog(args.output / "loss.jsonl").rows_until(done)
+    _loss_log(args).rows_until(done)
+
+
+def _loss_log(args: argparse.Namespace) -> LossLog:
+    return LossLog(stdout.follow(args.output / "loss.jsonl"))
 
 
 def _trainer(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: TrainConfig) -> train.Trainer:
@@ -230,40 +243,50 @@ def main(argv: list[str] | None = None) -> None:
 
     # Everything is checked before any weights are read.
     setup = prepare(args.model, _given(args, cli.MODEL_FLAGS))
-    if args.export:
-        _check_export(args, setup)
-    if (last := _last_checkpoint(args)) and last.data.packing == 1:
-        config = config.model_copy(update={"routing_losses_by_part": True})
-    settings = _settings(args, setup, recipe, config)
-    stored = last.settings if last else {}
-    _check_unchanged(stored, settings)
-    data = read_data(args, setup.source, recipe.seq_len, recipe.eval_fraction, last and last.data)
-    settings[_DATA_DIGEST] = data.record.digest
-    _check_unchanged(stored, settings)
     provide_devices(setup.runtime.layout.num_devices, args)
-    hosts.require_same(settings | {"layout": str(setup.runtime.layout), "the last step": last and last.step})
+    with hosts.refusing_together():
+        if args.export and jax.process_index() == 0:  # It alone writes the export.
+            _check_export(args, setup)
+        if (last := _last_checkpoint(args)) and last.data.packing == 1:
+            config = config.model_copy(update={"routing_losses_by_part": True})
+        settings = _settings(args, setup, recipe, config)
+        stored = last.settings if last else {}
+        _check_unchanged(stored, settings)
+        data = read_data(args, setup.source, recipe.seq_len, recipe.eval_fraction, last and last.data)
+        settings[_DATA_DIGEST] = data.record.digest
+        _check_unchanged(stored, settings)
+    hosts.require_same(_schedule(args, setup, config) | settings)
 
     with train.Checkpoints(args.output) as checkpoints, contextlib.ExitStack() as stack:
         checkpoints.start_writing()
+        hosts.require_same({"the last step": last and last.step})
         hosts.on_first(lambda: _check_folder(args, recipe, checkpoints, last))
         show_data(data)
         trainer = _trainer(args, setup, recipe, config)
         cli.logger.info(describe_devices(setup.runtime))
         _show_weights(trainer)
         position = checkpoints.restore(trainer.model, trainer.optimizer)["position"] if last else 0
-        log = LossLog(args.output / "loss.jsonl")
+        log = _loss_log(args)
         hosts.on_first(lambda: log.rewind(last.step if last else 0))
         if last is None:
             _evaluate(trainer, data.held_out, recipe.batch_size, log)
         stack.enter_context(profiled(args.profile))
+        terminated = stack.enter_context(deferred_sigterm())
         for step in track(range(trainer.steps + 1, recipe.steps + 1), "Training", True):
             batch = data.training.shuffled_batch(position, recipe.batch_size, recipe.seed)
             log.add(step=step, **trainer.step(**batch._asdict()))
             position += recipe.batch_size
-            if step % args.save_every == 0 or step == recipe.steps:
+            if due := (step % args.save_every == 0 or step == recipe.steps):
                 _evaluate(trainer, data.held_out, recipe.batch_size, log)
+            if (stopping := terminated()) or due:
                 extra = {"position": position, "settings": settings, "data": data.record.model_dump(mode="json")}
                 checkpoints.save(step, trainer.model, trainer.optimizer, extra)
+            if stopping:
+                break
+        checkpoints.close()  # The last save ends while SIGTERM is still deferred.
+        if terminated():
+            cli.logger.warning("Stopped by SIGTERM. Step %d is saved, and --resume goes on from it.", trainer.steps)
+            sys.exit(TERMINATED)
     if args.export:
         dtype = args.export_dtype or str(trainer.model.runtime.dtype)
         train.export(trainer.model, args.export, dtype=dtype)
