@@ -9,7 +9,7 @@ load_balancer:
   num_slots: 416
   layer_updates_per_iter: 1
 disaggregation:
-  timeout_seconds: 900 # A prefill instance's first answer includes compiling its step.
+  timeout_seconds: 900 # The three jobs may start minutes apart.
   prefill:
     - &prefill
       layout: dep16

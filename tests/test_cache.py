@@ -29,7 +29,7 @@ def engine(name, **cache):
     """Room for 60 tokens on a rank. Engines of one model and manager share their compiled steps."""
     cache = {"manager": "v2", "tokens_per_block": 4, "max_tokens": 60} | cache
     llm = LLM(model_of(name), max_batch_size=4, max_num_tokens=16, kv_cache=cache)
-    llm._engine.runner.buckets = llm._engine.runner.buckets[1:]
+    llm._engine.runner.buckets = llm._engine.runner.buckets[-2:]
     llm._engine.runner.programs = PROGRAMS.setdefault((name, cache["manager"] if name == "gpt_oss" else None), {})
     return llm
 
@@ -162,7 +162,7 @@ def test_a_soak_finishes_every_request_in_flat_memory():
         kv_cache=cache,
         load_balancer=balancer,
     )
-    llm._engine.runner.buckets = llm._engine.runner.buckets[2:]
+    llm._engine.runner.buckets = llm._engine.runner.buckets[-2:]
     llm.warm_up()
     rng, stems, open_requests, sizes = np.random.default_rng(0), expected("gpt_oss")["input_ids"], {}, []
     for i in range(2000):

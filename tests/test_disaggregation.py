@@ -1,12 +1,19 @@
 """Prefill instances that feed a decode instance in one process."""
 
+import socket
 import threading
+import types
 
 import jax
 import numpy as np
 import pytest
 
 from moe_jax import LLM, MoEJaxError
+from moe_jax.commands import prefill as prefill_command
+from moe_jax.engine.disaggregation.handoff import Order
+from moe_jax.engine.disaggregation.instances import _wait_for
+from moe_jax.engine.disaggregation.remote import RemoteInstance
+from moe_jax.engine.disaggregation.server import serve
 from tests.helpers import FIXTURES, expected, extra, greedy, tokens_of
 
 SMALL = {"dtype": "float32", "max_batch_size": 1, "max_num_tokens": 16}
@@ -86,3 +93,33 @@ def test_a_failed_or_late_handoff_is_retried_or_recomputed_and_never_decoded_fro
 def test_bad_arrangements_are_refused(split, message):
     with pytest.raises(MoEJaxError, match=message):
         LLM(FIXTURES / "mixtral", disaggregation=split)
+
+
+def test_a_port_that_is_taken_is_named_before_the_weights_are_read(monkeypatch):
+    monkeypatch.setattr("moe_jax.engine.setup.Setup.start", None)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = str(other.getsockname()[1])
+        with pytest.raises(MoEJaxError, match=f"Port {port} on 127.0.0.1 is taken.*--port"):
+            prefill_command.main(["--model", str(FIXTURES / "mixtral"), "--port", port])
+
+
+def test_an_instance_that_is_still_compiling_takes_no_prompt_and_is_waited_for(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    remote, pauses = RemoteInstance(f"127.0.0.1:{port}", {"dtype": "float32"}, timeout=60), []
+
+    def pause(seconds):
+        pauses.append(seconds)
+        monkeypatch.setattr(remote, "_description", {})  # It is refused from now on, which ends the wait.
+
+    def start():
+        remote.greet()
+        with pytest.raises(MoEJaxError, match="still loading or compiling"):
+            remote._post([Order([5], None, False)])
+        monkeypatch.setattr("moe_jax.engine.disaggregation.instances.time", types.SimpleNamespace(sleep=pause))
+        _wait_for([remote])
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        serve(start, {"dtype": "float32"}, "127.0.0.1", port, ready=None)
+    assert len(pauses) == 1

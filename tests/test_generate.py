@@ -14,7 +14,7 @@ from moe_jax import MoEJaxError, SamplingParams
 from moe_jax.commands import generate
 from moe_jax.engine import llm
 from tests.chats import TEMPLATES, chat_model
-from tests.helpers import GRANITE, expected, run
+from tests.helpers import GRANITE, compilations, expected, extra, run
 
 MODEL = ["--model", str(GRANITE)]
 
@@ -126,11 +126,52 @@ def test_bad_input_is_refused_before_the_model_is_loaded(read, tmp_path, args, d
         read(*(path if word == "FILE" else word for word in args))
 
 
-@pytest.mark.parametrize("flags", ["--prompt-ids 5", f"--prompt-ids {','.join('5' * 20)} -n 3 --kv-cache-tokens 256"])
-def test_a_short_jobs_steps_are_all_compiled_while_it_loads(flags, monkeypatch, capsys):
-    monkeypatch.setattr("moe_jax.engine.runner.compile_step", lambda *args: pytest.fail("A step was compiled late."))
-    generate.main([*MODEL, *f"--num-layers 1 --max-tokens 2 --ignore-eos {flags}".split()])
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("--prompt-ids 5", ""),
+        (f"--prompt-ids {','.join('5' * 20)} -n 2 --kv-cache-tokens 256", ""),
+        pytest.param("--prompt-ids 5,6,7", "disaggregation.prefill: [{layout: tep2}]", marks=pytest.mark.slow),
+        extra("--prompt-ids 5,6,7 --layout dep2", "disaggregation.prefill: [{layout: single}]"),
+        extra("--prompt-ids 5,6,7 --layout dep2 --num-slots 10 --layer-updates-per-iter 1", ""),
+        extra(
+            "--prompt-ids 5,6,7,8,9 -n 3 --max-tokens 4", "kv_cache: {manager: v2, max_tokens: 12, tokens_per_block: 2}"
+        ),
+        extra("--prompt-ids 5,6,7", "kv_cache: {free_gpu_memory_fraction: 0.01, max_tokens: 64}"),
+    ],
+)
+def test_nothing_is_compiled_once_a_request_has_started(flags, config, monkeypatch, capsys, tmp_path):
+    def watched(*args):
+        with compilations() as compiled:
+            answer(*args)
+        assert not compiled
+
+    answer = generate._generate
+    monkeypatch.setattr(generate, "_generate", watched)
+    (tmp_path / "a.yaml").write_text(config)
+    generate.main([*MODEL, *f"--num-layers 1 --max-tokens 2 --ignore-eos --config {tmp_path}/a.yaml {flags}".split()])
     assert capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_what_native_code_prints_goes_to_stderr_and_dev_stdout_still_takes_results():
+    program = """
+import ctypes
+from moe_jax.commands import cli
+from moe_jax.files import as_path, write_atomically
+
+def main():
+    parser = cli.Parser()
+    parser.add_argument("output", type=as_path)
+    ctypes.CDLL(None).puts(b"NCCL version")
+    write_atomically(parser.parse_args().output, b"written ")
+    print("printed")
+
+cli.run(main)
+"""
+    result = run(sys.executable, "-c", program, "/dev/stdout")
+    assert result.stdout == "written printed\n"
+    assert "NCCL version" in result.stderr
 
 
 def test_special_tokens_can_be_kept_and_stop_a_sample(tmp_path):

@@ -16,9 +16,15 @@ PROMPTS = [np.random.default_rng(n).integers(3, 259, n).tolist() for n in (1, 40
 SMALL = {"max_batch_size": 4, "max_num_tokens": 16, "kv_cache": {"tokens_per_block": 4, "max_tokens": 64}}
 
 
+def small_llm(layout):
+    llm = LLM(GRANITE, layout=layout, dtype="float32", **SMALL)
+    del llm._engine.runner.buckets[1]  # Decode steps of 1 and 4 are enough to compile.
+    return llm
+
+
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(GRANITE, dtype="float32", **SMALL)
+    return small_llm("single")
 
 
 def text_of(llm, ids):
@@ -27,7 +33,7 @@ def text_of(llm, ids):
 
 @pytest.mark.parametrize("layout", ["single", "dep2"])
 def test_batching_chunking_and_preemption_leave_greedy_output_alone(llm, layout):
-    engine = llm if layout == "single" else LLM(GRANITE, layout=layout, dtype="float32", **SMALL)
+    engine = llm if layout == "single" else small_llm(layout)
     outputs = engine.generate(PROMPTS, greedy(20, logprobs=2))
     assert engine.stats().preemptions
     whole = [np.resize(output.prompt_token_ids + output.token_ids, 60) for output in outputs]

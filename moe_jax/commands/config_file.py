@@ -123,6 +123,8 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
         "kv_cache.host_cache_size": cache.manager == "v1",
         "kv_cache.max_tokens": cache.free_gpu_memory_fraction and "max_tokens" not in cache.model_fields_set,
     }
+    if origins["kv_cache.max_tokens"] in ("library", "GPU") and not cache.free_gpu_memory_fraction:
+        origins["kv_cache.max_tokens"] += ", or less for a short job"
     for name, value in (loading | flatten(setup.config.model_dump())).items():
         by_flag = name in flags or name.partition(".")[0] in flags
         origin = ("flag" if by_flag else "--config") if origins[name] == "user" else origins[name]

@@ -9,7 +9,6 @@ import logging
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,9 +17,11 @@ from moe_jax.balance.files import check_no_statistics
 from moe_jax.commands import cli
 from moe_jax.commands.chat_flags import add_chat_flags, chat_reader
 from moe_jax.commands.config_file import config_options, print_config, with_flags
+from moe_jax.commands.gpu_sizes import with_gpu_sizes
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine import jobs
+from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.instances import devices_needed
 from moe_jax.engine.llm import LLM
@@ -32,6 +33,7 @@ from moe_jax.engine.results import Results
 from moe_jax.engine.setup import Job, Setup, prepare
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import as_path, read_json_lines, read_lines
+from moe_jax.sharding import hosts
 
 _SHOWN = ("prompt", "prompt_token_ids", "num_cached_tokens")
 
@@ -52,7 +54,7 @@ def _parser() -> cli.Parser:
     prompts.add_argument("--system", metavar="TEXT", help="a system message for each chat that has none")
     prompts.add_argument("--json", action="store_true", help="print one line of JSON for each prompt")
     add_chat_flags(parser)
-    cli.add_engine_flags(parser, EngineConfig())
+    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
     parser.add_argument(
         "--autotune", action="store_true", default=None, help="tune the kernels first, if they are not yet"
     )
@@ -111,12 +113,20 @@ def _encode(args: argparse.Namespace, reader: PromptReader, params: SamplingPara
     return reader.turns(texts, params, args.system)
 
 
-def _cache_tokens(prompts: list[Prompt], engine: EngineConfig) -> int:
+def _fit_to_job(options: dict[str, Any], prompts: list[Prompt], engine: EngineConfig, limit: int) -> dict[str, Any]:
     """No more cache than the job can use. Powers of two let later runs reuse this one's compilations."""
-    longest = engine.kv_cache.max_tokens
     each = ((prompt.max_length + engine.kv_cache.tokens_per_block) * prompt.params.n for prompt in prompts)
-    needed = max(sum(each), engine.max_seq_len or 0, 1024)
-    return min(longest, 1 << (needed - 1).bit_length())
+    tokens = min(engine.kv_cache.max_tokens, _power_of_two(max(sum(each), engine.max_seq_len or 0, 1024)))
+    options = options | {"kv_cache": options.get("kv_cache", {}) | {"max_tokens": tokens}}
+    # Every step sends page tables as long as the longest sequence that is allowed, which a GPU's cache makes long.
+    longest = _power_of_two(max(8192, *(prompt.max_length for prompt in prompts)))
+    if longest < min(tokens, limit) and not (engine.max_seq_len or engine.disaggregation):
+        options["max_seq_len"] = longest
+    return options
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _print(output: RequestOutput, args: argparse.Namespace, has_text: bool) -> None:
@@ -155,17 +165,16 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise MoEJaxError("The chat template's flags cannot go with --raw or --prompt-ids.")
 
 
-def _statistics_folder(args: argparse.Namespace) -> Path | None:
+def _may_record(args: argparse.Namespace) -> bool:
     """A job that goes on keeps the statistics of its first part."""
     try:
-        if args.record_statistics:
-            check_no_statistics(args.record_statistics)
+        check_no_statistics(args.record_statistics)
     except MoEJaxError:
         if not args.resume:
             raise
         cli.logger.warning("%s has statistics already, so no more are recorded.", args.record_statistics)
-        return None
-    return args.record_statistics
+        return False
+    return True
 
 
 def _shared_settings(setup: Setup, reader: PromptReader) -> dict[str, Any]:
@@ -183,23 +192,29 @@ def _parse_steps(text: str) -> range:
 
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    given = {name: value for name in SamplingParams.model_fields if (value := getattr(args, name, None)) is not None}
-    params, options = SamplingParams(**given), with_flags(config_options(args), args)
+    sampling = {name: value for name in SamplingParams.model_fields if (value := getattr(args, name, None)) is not None}
+    params, options = SamplingParams(**sampling), with_flags(config_options(args), args)
 
     # Everything that the user typed is checked before any weights are read.
     _check_flags(args)
-    statistics = _statistics_folder(args)
-    setup = prepare(args.model, options)
+    given = prepare(args.model, options)
     if args.print_config:
-        print_config(setup, args)
+        print_config(with_gpu_sizes(given, options)[0], args)
         return
-    reader = setup.reader()
-    today = datetime.date.today() if args.input else None
-    reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, today))
-    lines = list(read_json_lines(args.input)) if args.input else []
-    rows = jobs.RowReader(reader, params, args.system, args.raw).read(lines, args.input)
-    prompts = list(rows.values()) or _encode(args, reader, params)
-    provide_devices(devices_needed(setup, options), args)
+    provide_devices(devices_needed(given, options), args)
+    # Only the first host writes these, but the others take part.
+    hosts.require_same(
+        {"having --output": bool(args.output), "having --record-statistics": bool(args.record_statistics)}
+    )
+    records = args.record_statistics and hosts.on_first(lambda: _may_record(args))
+    setup, options = with_gpu_sizes(given, options)
+    with hosts.refusing_together():
+        reader = setup.reader()
+        today = datetime.date.today() if args.input else None
+        reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, today))
+        lines = list(read_json_lines(args.input)) if args.input else []
+        rows = jobs.RowReader(reader, params, args.system, args.raw).read(lines, args.input)
+        prompts = list(rows.values()) or _encode(args, reader, params)
     require_same_prompts(prompts)
 
     with contextlib.ExitStack() as stack:
@@ -210,23 +225,25 @@ def main(argv: list[str] | None = None) -> None:
             if (date := results.date) not in (None, today):
                 reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, date))
                 rows = jobs.RowReader(reader, params, args.system, args.raw).read(lines, args.input)
-            left = jobs.rows_left(rows, results, settings := _shared_settings(setup, reader))
+            default_limit = plan_cache(given.source.config, given.config).longest_sequence()
+            left = jobs.rows_left(rows, results, settings := _shared_settings(setup, reader), default_limit)
             cli.logger.info("%d of %d rows are left to do.", len(left), len(rows))
             if not (prompts := list(left.values())):
                 return
-        if not setup.config.kv_cache.model_fields_set & {"max_tokens", "free_gpu_memory_fraction"}:
-            size = {"max_tokens": _cache_tokens(list(rows.values()) or prompts, setup.config)}
-            options["kv_cache"] = options.get("kv_cache", {}) | size
+        if not given.config.kv_cache.has_size:
+            options = _fit_to_job(options, list(rows.values()) or prompts, setup.config, reader.max_seq_len)
         llm = LLM(Job(args.model, reader, prompts), **{"progress": True, **options})
         cli.logger.info(describe_devices(setup.runtime))
         stack.enter_context(profiled(args.profile))
-        if statistics:
-            stack.enter_context(llm.record_statistics(statistics, args.record_steps))
+        if records:
+            stack.enter_context(llm.record_statistics(args.record_statistics, args.record_steps))
         if not rows:
             _generate(llm, prompts, args, reader.tokenizer.exists)
         elif failed := jobs.run_job(llm, left, results, settings):
             cli.logger.warning("%d row(s) failed. Each has an 'error' in %s.", failed, args.output)
     stats = llm.stats()
+    if setup.config.disaggregation:
+        cli.logger.info("%d prompt(s) came from prefill instances.", stats.handoffs)
     cli.logger.info(
         "%d prompt tokens and %d new tokens in %.1f s: %.1f tokens/s (and %.1f s compiling)",
         *(stats.prompt_tokens, stats.generated_tokens, stats.seconds, stats.tokens_per_second, llm.compile_seconds),

@@ -1,14 +1,18 @@
 """Run a prefill instance for `generate --prefill-address`: `python -m moe_jax.prefill --model NAME --port 8500`."""
 
+import contextlib
+
 from moe_jax.commands import cli
 from moe_jax.commands.config_file import config_options, with_flags
+from moe_jax.commands.gpu_sizes import with_gpu_sizes
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
-from moe_jax.engine.disaggregation.remote import serve
+from moe_jax.engine.disaggregation.server import serve
 from moe_jax.engine.setup import prefill_options, prepare
 from moe_jax.errors import MoEJaxError
+from moe_jax.sharding import hosts
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -19,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--instance", type=int, default=0, metavar="N", help="which of --config's prefill instances (0)"
     )
-    cli.add_engine_flags(parser, EngineConfig())
+    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
     add_profile_flag(parser)
     add_host_flags(parser)
     args = parser.parse_args(argv)
@@ -27,15 +31,21 @@ def main(argv: list[str] | None = None) -> None:
     instances = prefill_options(options, EngineConfig(disaggregation=options.get("disaggregation"))) or [options]
     if not 0 <= args.instance < len(instances):
         raise MoEJaxError(f"--instance must be from 0 to {len(instances) - 1}, not {args.instance}.")
-    setup = prepare(
-        args.model, {"progress": True} | with_flags(instances[args.instance], args) | {"disaggregation": None}
-    )
-    reader = setup.reader()
+    options = {"progress": True} | with_flags(instances[args.instance], args) | {"disaggregation": None}
+    setup = prepare(args.model, options)
     provide_devices(setup.runtime.layout.num_devices, args)
-    engine = setup.start()
-    cli.logger.info(describe_devices(setup.runtime))
-    instance = PrefillInstance(engine, reader.for_engine(engine.config))
-    with profiled(args.profile):
-        serve(
-            instance, setup.description(), args.bind, args.port, lambda port: print(f"{args.bind}:{port}", flush=True)
-        )
+    setup, _ = with_gpu_sizes(setup, options)
+    with hosts.refusing_together():
+        reader, description = setup.reader(), setup.description()
+
+    with contextlib.ExitStack() as stack:
+
+        def start() -> PrefillInstance:
+            engine = setup.start()
+            instance = PrefillInstance(engine, reader.for_engine(engine.config))
+            instance.warm_up(options["progress"])
+            cli.logger.info(describe_devices(setup.runtime))
+            stack.enter_context(profiled(args.profile))
+            return instance
+
+        serve(start, description, args.bind, args.port, lambda port: print(f"{args.bind}:{port}", flush=True))

@@ -1,4 +1,4 @@
-"""Compiling a job's first steps on another thread, while its weights are read."""
+"""Compiling a job's steps on another thread, while its weights are read."""
 
 import contextlib
 import time
@@ -9,30 +9,24 @@ import jax
 
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner import Runner, compile_step
-from moe_jax.engine.step import Bucket, smallest_bucket
+from moe_jax.engine.step import Bucket
 from moe_jax.models.decoder import Model
-
-
-def first_buckets(config: EngineConfig, ranks: int, lengths: Sequence[int]) -> list[Bucket]:
-    """For prompts of these lengths, the first prefill and the first decode step, if ranks take the prompts in turn."""
-    if not lengths:
-        return []
-    share = lengths[::ranks][: min(config.max_batch_size, config.max_num_tokens)]
-    prefill = smallest_bucket(config, min(sum(share), config.max_num_tokens), decode_only=max(share) == 1)
-    return list(dict.fromkeys([prefill, smallest_bucket(config, len(share), decode_only=True)]))
+from moe_jax.progress import track
 
 
 @contextlib.contextmanager
-def compiling(model: Model, config: EngineConfig, lengths: Sequence[int]) -> Iterator[Callable[[Runner], None]]:
+def compiling(
+    model: Model, config: EngineConfig, buckets: Sequence[Bucket], progress: bool
+) -> Iterator[Callable[[Runner], None]]:
     """Yields a function that waits for the programs, and gives them to a runner. The model's weights may be shapes."""
-    buckets = first_buckets(config, model.runtime.partition.size("tokens"), lengths)
     unchanging = jax.tree.map(lambda leaf: leaf, model) if buckets else model
     pool = ThreadPoolExecutor(1)
     programs = {bucket: pool.submit(compile_step, unchanging, config, bucket) for bucket in buckets}
 
     def hand_over(runner: Runner) -> None:
         start = time.perf_counter()
-        runner.programs |= {bucket: program.result() for bucket, program in programs.items()}
+        for bucket in track(buckets, "Compiling", progress and bool(buckets)):
+            runner.programs[bucket] = programs[bucket].result()
         runner.compile_seconds += time.perf_counter() - start if programs else 0
 
     try:

@@ -51,6 +51,11 @@ class KVCacheConfig(Options):
     disk_cache_size: Bytes = 0
     disk_cache_path: Annotated[str | None, pydantic.BeforeValidator(_as_folder)] = None
 
+    @property
+    def has_size(self) -> bool:
+        """Whether the pool's size was given, in either way."""
+        return "max_tokens" in self.model_fields_set or self.free_gpu_memory_fraction is not None
+
 
 class DisaggregationConfig(Options):
     """Attributes:

@@ -15,6 +15,7 @@ from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.dispatch import Dispatcher
 from moe_jax.engine.disaggregation.handoff import Courier
 from moe_jax.engine.generation import Generation
+from moe_jax.engine.reach import Reach
 from moe_jax.engine.runner import Flight, Runner
 from moe_jax.engine.scheduler import Scheduler, Work
 from moe_jax.engine.stats import Stats
@@ -66,12 +67,15 @@ class Engine:
         if self.runner.read_weights():
             self.restart()
 
-    def warm_up(self, progress: bool) -> None:
-        for bucket in track(self.runner.buckets, "Compiling", progress):
-            self.runner.program(bucket)
+    def warm_up(self, progress: bool, reach: Reach | None = None) -> None:
+        """Compile all that a job with this `reach` can need, or by default all that any can."""
+        for bucket in track(self.runner.buckets if reach is None else reach.buckets, "Compiling", progress):
+            self.runner.warm_up(bucket)
         cache, nowhere = self.runner.cache, [[-1]] * len(self.scheduler.managers)
         _ = cache.buffers
-        if self.scheduler.managers[0].tiers:
+        if self.config.disaggregation:
+            self.courier.warm_up()
+        if self.scheduler.managers[0].tiers and (reach is None or reach.evicts):
             cache.write([{-1: own[0]} for own in cache.read(nowhere)()])
         if self.balancer:
             with uninterrupted():  # The move consumes weights that the runner holds.

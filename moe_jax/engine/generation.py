@@ -1,17 +1,26 @@
 """One sample in progress: its random stream, its text, its routes, and when it ends."""
 
 import functools
+import json
 import time
 from collections.abc import Callable
 
 import numpy as np
 
+from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.outputs import Completion, FinishReason, Logprob
 from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.sampler import Samples
 from moe_jax.engine.scheduler import Request
 from moe_jax.text.detokenize import Detokenizer
 from moe_jax.text.tokenizer import Tokenizer
+
+
+def salt_of(prompt: Prompt, number: int, config: EngineConfig) -> bytes:
+    """Only samples with one salt share pages. `number` is one that no other prompt has."""
+    # With reuse off, a prompt's samples still share its pages. Only pages that kept their routes can give them.
+    private = None if config.kv_cache.enable_block_reuse else number
+    return json.dumps([prompt.params.cache_salt, prompt.params.routed_experts, private]).encode()
 
 
 class Generation(Request):

@@ -84,13 +84,21 @@ def settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
     return {**common, "prompt's digest": digest, "max_tokens": prompt.max_length - len(prompt.ids), **sampling}
 
 
-def rows_left(rows: Mapping[Id, Prompt], results: Results, common: Mapping[str, Any]) -> dict[Id, Prompt]:
-    """Refuse to go on unless each finished row is what this run would have written."""
+def rows_left(
+    rows: Mapping[Id, Prompt], results: Results, common: Mapping[str, Any], default_limit: float
+) -> dict[Id, Prompt]:
+    """Refuse to go on unless each finished row is what this run would have written.
+
+    `default_limit` is the longest sequence before the cache was sized for a GPU. A job that began with that, on a CPU
+    or in an earlier release, keeps the rows that it limited.
+    """
     left = dict(rows)
     for line, id, settings in results.finished:
         if id not in rows:
             raise MoEJaxError(f"{results.path}, line {line} is not the result of any row of the input.")
-        if settings and (difference := hosts.first_difference(settings, settings_of(rows[id], common))):
+        limited = rows[id]._replace(max_length=int(min(rows[id].max_length, default_limit)))
+        difference = settings and hosts.first_difference(settings, settings_of(rows[id], common))
+        if difference and settings != settings_of(limited, common):
             name, was, now = ("the default" if value is None else value for value in difference)
             raise MoEJaxError(
                 f"This job cannot resume {results.path}: for the row with id {id!r}, {name} was {was}, and is now "

@@ -38,7 +38,8 @@ class LLM:
         source: A folder, a hub id or a preset, as for `load`; or a loaded model, which is then shared, not copied.
         **options: Those of `load`, and:
 
-            - `kv_cache`: a mapping with `manager`, `max_tokens` on each rank (8,192) and more.
+            - `kv_cache`: a mapping with `manager`, `max_tokens` on each rank (8,192) and more. To size
+              it from free memory, as the commands do on a GPU, give `free_gpu_memory_fraction`.
             - `max_batch_size`: sequences running at once on each rank (64).
             - `max_num_tokens`: tokens in one step on each rank (512).
             - `max_seq_len`: the longest prompt and completion together (what the model and the cache allow).
@@ -60,10 +61,11 @@ class LLM:
             reader = PromptReader.open(source.folder, source.config, engine.config)
         else:
             setup = prepare(source.name if isinstance(source, Job) else source, options)
-            reader, prompts = (source.reader, source.prompts) if isinstance(source, Job) else (setup.reader(), ())
-            engine, self._prefill = (
-                start_disaggregated(setup, options) if setup.config.disaggregation else (setup.start(prompts), [])
-            )
+            reader, prompts = (source.reader, source.prompts) if isinstance(source, Job) else (setup.reader(), None)
+            if setup.config.disaggregation:
+                engine, self._prefill = start_disaggregated(setup, options, prompts)
+            else:
+                engine = setup.start(prompts)
         self._engine, self.model, self.config = engine, engine.model, engine.config
         self._reader = reader.for_engine(self.config)
         self.tokenizer = reader.tokenizer
@@ -202,9 +204,10 @@ class LLM:
 
     def warm_up(self) -> None:
         """Compile the step for every batch size now, not each on first use. Generation then compiles nothing."""
-        for engine in (self._engine, *(instance.engine for instance in self._prefill)):
-            engine.read_weights()
-            engine.warm_up(self._progress)
+        self._engine.read_weights()
+        self._engine.warm_up(self._progress)
+        for instance in self._prefill:
+            instance.warm_up(self._progress)
 
     @property
     def compile_seconds(self) -> float:

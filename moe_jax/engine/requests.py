@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from moe_jax.engine.core import Engine
-from moe_jax.engine.generation import Generation
+from moe_jax.engine.generation import Generation, salt_of
 from moe_jax.engine.outputs import RequestOutput
 from moe_jax.engine.prompts import Prompt, PromptReader
 from moe_jax.sharding import hosts
@@ -27,9 +27,7 @@ class Requests:
     def start(self, prompt: Prompt, listener: Callable[[Generation], None]) -> list[Generation]:
         params, self._count = prompt.params, self._count + 1
         seed = (self._entropy << 64) + self._count if params.seed is None else params.seed
-        # With reuse off, a prompt's samples still share its pages. Only pages that kept their routes can give them.
-        private = None if self._engine.config.kv_cache.enable_block_reuse else self._count
-        salt = json.dumps([params.cache_salt, params.routed_experts, private]).encode()
+        salt = salt_of(prompt, self._count, self._engine.config)
         samples = [Generation(prompt, sample, seed, salt, self._tokenizer, listener) for sample in range(params.n)]
         self._engine.add(samples)
         return samples

@@ -1,5 +1,6 @@
 """Running the scheduler's work on the devices."""
 
+import itertools
 import logging
 import time
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.generation import Generation
 from moe_jax.engine.sampler import Samples
-from moe_jax.engine.scheduler import Work
+from moe_jax.engine.scheduler import Work, lengths_of
 from moe_jax.engine.step import Bucket, Routes, blank_inputs, buckets, lower_step, smallest_bucket, table_shape
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
@@ -34,6 +35,10 @@ def compile_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stag
     logger.info("Compiling the %d-token %s step", bucket.tokens, "decode" if bucket.decode_only else "prefill")
     with jax.profiler.TraceAnnotation("compile"):
         return lower_step(model, config, bucket).compile()
+
+
+def _wanted(routes: Any, *, ids: bool, counts: bool) -> Routes | None:
+    return routes and routes._replace(ids=routes.ids if ids else None, counts=routes.counts if counts else None)
 
 
 class Runner:
@@ -73,10 +78,19 @@ class Runner:
             self.compile_seconds += time.perf_counter() - start
         return self.programs[bucket]
 
+    def warm_up(self, bucket: Bucket) -> None:
+        """Compile a step, and the small programs that bring its results to every host."""
+        outputs = self.program(bucket).out_info
+        if self._model.runtime.partition.spans_hosts:
+            samples, routes = jax.tree.map(
+                lambda like: hosts.put(np.zeros(like.shape, like.dtype), like.sharding),
+                (outputs.samples, outputs.routes),
+            )
+            for ids, counts in itertools.product((False, True), repeat=2):
+                hosts.start_fetch((samples, _wanted(routes, ids=ids, counts=counts)))
+
     def bucket_for(self, plan: Plan) -> Bucket:
-        decode_only = all(work.length == 1 for share in plan for work in share)
-        tokens = max(sum(work.length for work in share) for share in plan)
-        return smallest_bucket(self._config, tokens, decode_only=decode_only)
+        return smallest_bucket(self.buckets, lengths_of(plan))
 
     def launch(self, plan: Plan, *, wants_counts: bool) -> Flight:
         """Start one step, and the fetch of its results. It does not wait for either."""
@@ -93,12 +107,8 @@ class Runner:
         if self._model.runtime.partition.spans_hosts:  # Otherwise the call takes NumPy arrays, faster than device_put.
             inputs = hosts.put(inputs, self._sharding)
         self.cache.buffers, self._drawn, samples, routes = run(self._weights, self.cache.buffers, self._drawn, inputs)
-        if routes is not None:
-            wants_ids = any(work.request.params.routed_experts for work, *_ in placed)
-            routes = routes._replace(
-                ids=routes.ids if wants_ids else None, counts=routes.counts if wants_counts else None
-            )
-        return Flight(placed, *hosts.start_fetch((samples, routes)))
+        wants_ids = any(work.request.params.routed_experts for work, *_ in placed)
+        return Flight(placed, *hosts.start_fetch((samples, _wanted(routes, ids=wants_ids, counts=wants_counts))))
 
     def _fill(self, inputs: Any, row: int, first: int, work: Work[Generation]) -> None:
         request, start, length, _ = work

@@ -46,6 +46,10 @@ class Work[R: Request](NamedTuple):
     draws: bool
 
 
+def lengths_of[R: Request](plan: list[list[Work[R]]]) -> list[list[int]]:
+    return [[work.length for work in share] for share in plan]
+
+
 class Scheduler[R: Request]:
     """Continuous batching, first come first served.
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from moe_jax.checkpoint.load import RUNTIME_OPTIONS, Loader, load, make_runtime
-from moe_jax.checkpoint.memory import device_memory
+from moe_jax.checkpoint.memory import check_gpu_room, device_memory
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import fingerprint
 from moe_jax.checkpoint.training import Checkpoints
@@ -21,6 +21,7 @@ from moe_jax.engine.cache.spilling import check_tiers
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.engine.core import Engine
 from moe_jax.engine.prompts import Prompt, PromptReader
+from moe_jax.engine.reach import Reach, reach_of
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
 from moe_jax.models.config import check_layout
@@ -28,6 +29,7 @@ from moe_jax.models.decoder import Model
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import flatten
 from moe_jax.sharding import hosts
+from moe_jax.sharding.compiling import compile_alike
 
 LOAD_DEFAULTS = {name: parameter.default for name, parameter in list(inspect.signature(load).parameters.items())[1:]}
 OPTIONS = (*LOAD_DEFAULTS, *EngineConfig.model_fields)
@@ -77,25 +79,27 @@ class Setup(NamedTuple):
         digest = hashlib.sha256(fields.encode()).hexdigest()[:12]
         return shown | {"num_layers": str(config.num_layers), "config's digest": digest}
 
-    def start(self, prompts: Sequence[Prompt] = ()) -> Engine:
-        """The first steps for `prompts` are compiled while the weights are read, where nothing later alters them."""
+    def start(self, prompts: Sequence[Prompt] | None = None) -> Engine:
+        """With `prompts`, all that they can need is compiled: if possible, while the weights are read."""
         options, config = LOAD_DEFAULTS | self.load_options, self.config
         if several_hosts := jax.process_count() > 1:
+            compile_alike()
             hosts.require_same(_describe_run(self.runtime, config))
             hosts.require_same(self.description())
         loader = Loader(self.source, self.runtime, **{name: options[name] for name in _LOADER_OPTIONS})
         _check_cache_sizes(loader.model, config)
-        if several_hosts or options["adapter"] or config.autotune or config.kv_cache.free_gpu_memory_fraction:
-            prompts = ()
-        lengths = [  # A prompt's later samples wait for the first one's pages, if it fills any.
-            1 if sample and len(prompt.ids) > config.kv_cache.tokens_per_block else len(prompt.ids)
-            for prompt in prompts
-            for sample in range(prompt.params.n)
-        ]
-        with compiling(loader.model, config, lengths) as hand_over:
+        # Hosts must run their collectives in one order, and the others alter the steps once the weights are read.
+        waits = several_hosts or options["adapter"] or config.autotune or config.kv_cache.free_gpu_memory_fraction
+        early = [] if prompts is None or waits else self._reach(prompts, config).buckets
+        with compiling(loader.model, config, early, options["progress"]) as hand_over:
             engine = start_engine(loader.read(options["progress"]), config)
             hand_over(engine.runner)
+        if prompts is not None:
+            engine.warm_up(options["progress"], self._reach(prompts, engine.config))
         return engine
+
+    def _reach(self, prompts: Sequence[Prompt], config: EngineConfig) -> Reach:
+        return reach_of(prompts, config, plan_cache(self.source.config, config), self.runtime.partition.size("tokens"))
 
 
 def _given_fields(config: Any) -> Any:
@@ -175,6 +179,7 @@ def _check_cache_sizes(model: Model, config: EngineConfig) -> None:
     cache, plan = config.kv_cache, plan_cache(model.config, config)
     check_tiers(cache, size := page_bytes(model, plan))
     needed, memory = size * plan.num_pages // model.runtime.partition.size("dense"), device_memory()
+    check_gpu_room(model, 0 if cache.free_gpu_memory_fraction else needed)
     if needed > memory and not cache.free_gpu_memory_fraction:
         raise MoEJaxError(
             f"kv_cache.max_tokens = {cache.max_tokens} takes {needed / 1e9:,.1f} GB on a device, which has "

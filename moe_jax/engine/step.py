@@ -1,6 +1,7 @@
 """One step of the engine as a compiled program: its shapes and its body."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +19,11 @@ from moe_jax.kernels.pairing import take
 from moe_jax.models.context import Paged
 from moe_jax.models.decoder import Model, run_blocks, score
 
+_SMALLEST_PREFILL = 32  # Every bucket is another compilation, and a smaller step's time goes on reading the weights.
+
 
 class Bucket(NamedTuple):
-    """A step's padded sizes on each rank. Every bucket is another compilation, so they grow fourfold."""
+    """A step's padded sizes on each rank. Each is at most twice the one before, so under half a step is padding."""
 
     tokens: int
     sequences: int
@@ -58,16 +61,19 @@ def buckets(config: EngineConfig) -> list[Bucket]:
     """Decode buckets, then mixed ones, each from the smallest up."""
 
     def ladder(size: int, top: int) -> list[int]:
-        return [top] if size >= top else [size, *ladder(size * 4, top)]
+        return [top] if size >= top else [size, *ladder(size * 2, top)]
 
     batch = min(config.max_batch_size, config.max_num_tokens)
     return [Bucket(size, size, True) for size in ladder(1, batch)] + [
-        Bucket(size, min(size, batch), False) for size in ladder(32, config.max_num_tokens)
+        Bucket(size, min(size, batch), False) for size in ladder(_SMALLEST_PREFILL, config.max_num_tokens)
     ]
 
 
-def smallest_bucket(config: EngineConfig, tokens: int, *, decode_only: bool) -> Bucket:
-    return next(bucket for bucket in buckets(config) if bucket.decode_only == decode_only and bucket.tokens >= tokens)
+def smallest_bucket(choices: Sequence[Bucket], lengths: Sequence[Sequence[int]]) -> Bucket:
+    """The first of `choices` that can run a step in which each rank's sequences add so many tokens."""
+    decode_only = all(length == 1 for share in lengths for length in share)
+    tokens = max(map(sum, lengths))
+    return next(bucket for bucket in choices if bucket.tokens >= tokens and (decode_only or not bucket.decode_only))
 
 
 def blank_inputs(ranks: int, bucket: Bucket, table_shape: tuple[int, int]) -> Any:

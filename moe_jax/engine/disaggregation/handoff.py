@@ -71,18 +71,32 @@ class Courier:
 
     def unpack(self, generation: Generation, hit: int) -> None:
         """Fill the pages from `hit` on. Those before it are shared, and already right."""
-        handoff, partition = generation.handoff, self._cache.partition
+        handoff = generation.handoff
         for first in range(hit // CHUNK * CHUNK, handoff.length, CHUNK):
-            if jax.process_count() == 1:
-                chunk = jax.device_put(handoff.chunks[first // CHUNK], partition.sharding() or partition.device)
-            else:
-                blank = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self._shapes)
-                own = handoff.chunks[first // CHUNK] if handoff.chunks else blank
-                chunk = hosts.put(multihost_utils.broadcast_one_to_all(jax.device_get(own)), partition.sharding())
+            chunk = self._spread(handoff.chunks[first // CHUNK] if handoff.chunks else None)
             self._cache.buffers = self._unpack(self._cache.buffers, self._rows(generation, first, hit), chunk)
         generation.windows_from = handoff.windows_from
         if handoff.routes is not None:
             generation.record_routes(0, np.asarray(handoff.routes))
+
+    def warm_up(self) -> None:
+        """Pack and unpack a chunk that has no rows."""
+        partition = self._cache.partition
+        nowhere = np.full((len(self._cache.plan.groups), partition.size("tokens") * CHUNK), -1, np.int32)
+        rows = hosts.put(nowhere, partition.sharding(None, "tokens"))
+        # With no mesh, unpacking commits new buffers to their device, and JAX compiles again for those.
+        for _ in range(2):
+            packed = hosts.in_turn(self._pack(self._cache.buffers, rows))
+            chunk = self._spread(jax.tree.map(lambda x: x.addressable_data(0), packed))
+            self._cache.buffers = hosts.in_turn(self._unpack(self._cache.buffers, rows, chunk))
+
+    def _spread(self, chunk: Pages | None) -> Pages:
+        """From one device of the first host to all of this instance's. The other hosts may give None."""
+        partition = self._cache.partition
+        if jax.process_count() == 1:
+            return jax.device_put(chunk, partition.sharding() or partition.device)
+        own = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self._shapes) if chunk is None else chunk
+        return hosts.put(multihost_utils.broadcast_one_to_all(jax.device_get(own)), partition.sharding())
 
     def _rows(self, generation: Generation, first: int, least: int) -> Array:
         """`[groups, ranks * CHUNK]`: the rows of a chunk's cached tokens on their own rank, and negative elsewhere."""

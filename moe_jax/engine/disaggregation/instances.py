@@ -1,6 +1,8 @@
 """Starting or reaching a decode instance's prefill instances."""
 
-from collections.abc import Mapping
+import logging
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,11 +11,14 @@ from moe_jax.engine.core import Engine
 from moe_jax.engine.disaggregation.dispatch import Dispatcher
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
 from moe_jax.engine.disaggregation.remote import RemoteInstance
+from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.setup import Setup, prefill_options, prepare
 from moe_jax.errors import MoEJaxError
 from moe_jax.sharding import hosts
 from moe_jax.sharding.devices import first_devices
 from moe_jax.sharding.layout import as_layout, on_devices
+
+logger = logging.getLogger(__name__)
 
 
 def devices_needed(setup: Setup, options: Mapping[str, Any]) -> int:
@@ -23,8 +28,10 @@ def devices_needed(setup: Setup, options: Mapping[str, Any]) -> int:
     return setup.runtime.layout.num_devices + sum(as_layout(one.get("layout")).num_devices for one in local)
 
 
-def start_disaggregated(setup: Setup, options: Mapping[str, Any]) -> tuple[Engine, list[PrefillInstance]]:
-    """The decode engine, and the prefill instances that are in this process."""
+def start_disaggregated(
+    setup: Setup, options: Mapping[str, Any], prompts: Sequence[Prompt] | None
+) -> tuple[Engine, list[PrefillInstance]]:
+    """The decode engine, and the prefill instances that are in this process, compiled for any `prompts`."""
     split = setup.config.disaggregation
     assert split is not None
     setups = [] if split.addresses else _place(setup, options)
@@ -35,12 +42,25 @@ def start_disaggregated(setup: Setup, options: Mapping[str, Any]) -> tuple[Engin
             instance.greet()
 
     hosts.on_first(greet)
-    engine = setup.start()
+    engine = setup.start(prompts)
     for instance in remote:
         instance.model = engine.model
     local = [PrefillInstance(one.start(), one.reader()) for one in setups]
+    if prompts is not None:
+        for own in local:
+            own.warm_up(options.get("progress", False), prompts)
+    _wait_for(remote)
     engine.dispatcher = Dispatcher([*local, *remote], split, engine.stats)
     return engine, local
+
+
+def _wait_for(remote: list[RemoteInstance]) -> None:
+    """Loading and compiling can take longer than any prompt may, so there is no limit while an instance answers."""
+    for number, instance in enumerate(remote):
+        if hosts.on_first(instance.is_starting):
+            logger.info("Waiting for prefill instance %d to load and compile.", number)
+            while hosts.on_first(instance.is_starting):
+                time.sleep(0.5)
 
 
 def _place(setup: Setup, options: Mapping[str, Any]) -> list[Setup]:
