@@ -1,6 +1,8 @@
 """Real processes on loopback: several hosts, and a prefill process that feeds a decode process."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -8,7 +10,7 @@ import time
 
 import pytest
 
-from moe_jax import LLM, MoEJaxError, generate
+from moe_jax import LLM, MoEJaxError, generate, train
 from tests.helpers import FIXTURES, GRANITE, expected, extra, greedy, tokens_of
 
 pytestmark = pytest.mark.slow
@@ -18,9 +20,12 @@ pytestmark = pytest.mark.slow
 def spawn():
     started = []
 
-    def spawn(module, *args):
-        command = [sys.executable, "-m", f"moe_jax.{module}", *map(str, args)]
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+    def spawn(module, *args, **variables):
+        """A module with a dot in its name is not one of the commands."""
+        command = [sys.executable, "-m", module if "." in module else f"moe_jax.{module}", *map(str, args)]
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, **pipes, text=True, env=environment, cwd=FIXTURES.parents[1]))
         return started[-1]
 
     yield spawn
@@ -29,10 +34,13 @@ def spawn():
         process.communicate()
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def two_hosts(spawn, *args, module="generate", second=()):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        flags = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", 2, "--process-id"]
+    flags = ["--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", 2, "--process-id"]
     return [spawn(module, *args, *flags, 0), spawn(module, *args, *second, *flags, 1)]
 
 
@@ -61,14 +69,15 @@ def wanted(name, ids):
     return {i: expected(name)["greedy"][i % 2].tolist() for i in ids}
 
 
-def test_two_hosts_balance_reuse_and_spill_until_one_is_killed_and_then_resume(spawn, tmp_path):
+def test_two_hosts_balance_reuse_and_spill_until_one_is_terminated_and_then_resume(spawn, tmp_path):
     flags = job(tmp_path, "gpt_oss", 80, max_tokens=40, host_cache_size=2**13, disk_cache_size=2**24)
-    flags += ["--layout", "dep4", "--num-slots", 12, "--layer-updates-per-iter", 1]
+    flags += ["--layout", "dep4", "--exchange", "all_to_all", "--num-slots", 12, "--layer-updates-per-iter", 1]
     first, second = two_hosts(spawn, *flags)
     while not (tmp_path / "out.jsonl").exists() or (tmp_path / "out.jsonl").read_text().count("\n") < 30:
         assert first.poll() is None, first.stderr.read()
         time.sleep(0.05)
-    second.kill()
+    second.terminate()
+    assert second.wait(timeout=90) == -signal.SIGTERM
     message = first.communicate(timeout=90)[1]
     assert first.returncode
     assert "A peer was lost" in message or "task died" in message, message
@@ -82,9 +91,75 @@ def test_two_hosts_balance_reuse_and_spill_until_one_is_killed_and_then_resume(s
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 80
 
 
+def test_two_tasks_of_a_slurm_step_print_json_and_nothing_else(spawn):
+    prompts = [word for ids in expected("mixtral")["input_ids"] for word in ("--prompt-ids", ",".join(map(str, ids)))]
+    flags = ["--slurm", "--json", "--layout=dep2", "--dtype=float32", "--temperature=0", "--max-tokens=8"]
+    step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "127.0.0.[1-2]", "SLURM_STEP_NUM_TASKS": 2}
+    step |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_LOCALID": 0, "JAX_COORDINATOR_PORT": free_port()}
+    tasks = [
+        spawn("generate", "--model", FIXTURES / "mixtral", *prompts, *flags, **step, SLURM_PROCID=i, SLURM_NODEID=i)
+        for i in range(2)
+    ]
+    (printed, notes), (nothing, _) = (task.communicate(timeout=300) for task in tasks)
+    assert [task.returncode for task in tasks] == [0, 0], notes
+    assert [json.loads(line)["token_ids"] for line in printed.splitlines()] == expected("mixtral")["greedy"].tolist()
+    assert nothing == ""
+    assert notes.rindex("Compiling") < notes.index("No GPU found")
+
+
+def test_hosts_keep_compiled_programs_and_checkpoints_only_in_folders_that_they_share(spawn, tmp_path):
+    port = free_port()
+    hosts = [spawn("tests.host_folders", port, process, tmp_path) for process in range(2)]
+    for host in hosts:
+        printed, notes = host.communicate(timeout=120)
+        assert host.returncode == 0, notes
+        kept = json.loads(printed.splitlines()[-1])
+        assert kept == {"on CPUs": False, "shared": True, "each its own": False, "only the first has one": False}
+    assert not list(tmp_path.rglob(".moe_jax.*"))
+
+
+def finetuning(folder):
+    (folder / "a.txt").write_text("abc " * 100)
+    flags = "--num-layers 1 --layout dep2 --seq-len 8 --eval-fraction 0 --no-remat --lora-targets attention"
+    flags += " --steps 1000000 --save-every 1000000"
+    return ["--model", GRANITE, "--data", folder / "a.txt", "--output", folder / "run", *flags.split()]
+
+
+@pytest.mark.parametrize("signalled", [[1], extra([0]), extra([0, 1])])
+def test_sigterm_to_any_host_makes_all_save_and_end(spawn, tmp_path, signalled):
+    hosts, log = two_hosts(spawn, *finetuning(tmp_path), module="finetune"), tmp_path / "run/loss.jsonl"
+    while not log.exists() or log.read_text().count("\n") < 3:
+        assert hosts[0].poll() is None, hosts[0].stderr.read()
+        time.sleep(0.05)
+    for process in signalled:
+        hosts[process].terminate()
+    for host in hosts:
+        message = host.communicate(timeout=120)[1]
+        assert host.returncode == 143, message
+    assert train.Checkpoints(tmp_path / "run", read_only=True).latest_step == len(log.read_text().splitlines())
+
+
 @pytest.mark.parametrize(
     ("second", "message"),
     [
+        extra("--output {}/other", "other on process 1 are not one folder"),
+        extra("--export {}/export", "differ in export: process 0 has None"),
+        extra("--save-every 7", "differ in save_every"),
+        extra("--data {}/absent.txt", "Cannot read"),
+    ],
+)
+def test_hosts_that_could_not_save_together_refuse_to_train(spawn, tmp_path, second, message):
+    for host in two_hosts(spawn, *finetuning(tmp_path), module="finetune", second=second.format(tmp_path).split()):
+        notes = host.communicate(timeout=120)[1]
+        assert (host.returncode, message in notes.splitlines()[-1]) == (2, True), notes
+    assert not (tmp_path / "run/loss.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        extra(["--record-statistics", "unused"], "differ in having --record-statistics"),
+        extra(["--prompt-ids", "99999"], "Prompt 1 holds 99999"),
         (["--max-batch-size", 3], "differ in max_batch_size: process 0 has 64, and process 1 has 3"),
         (["--model", FIXTURES / "qwen3"], "differ in attention.head_dim: process 0 has 4, and process 1 has 8"),
     ],
@@ -114,6 +189,8 @@ def test_a_prefill_process_feeds_a_decode_process_until_it_is_killed(spawn, name
         0,
         "--kv-cache-manager",
         manager,
+        "--max-num-tokens",
+        32,
     )
     split = {"addresses": [server.stdout.readline().strip()]}
     with pytest.raises(MoEJaxError, match="its dtype is float32, and the decode instance's is bfloat16"):
@@ -131,16 +208,20 @@ def test_a_prefill_process_feeds_a_decode_process_until_it_is_killed(spawn, name
 
 
 def test_a_prefill_job_of_two_hosts_feeds_a_decode_job_of_two_hosts(spawn, tmp_path):
-    server, _ = two_hosts(
-        spawn, "--model", GRANITE, "--layout", "dep2", "--dtype", "float32", "--port", 0, module="prefill"
-    )
-    address = next(line for line in server.stdout if line.startswith("127.0.0.1")).strip()
+    address = f"127.0.0.1:{(port := free_port())}"
+    flags = ["--model", GRANITE, "--layout", "dep2", "--dtype", "float32", "--max-num-tokens", 32, "--port", port]
+    servers = two_hosts(spawn, *flags, module="prefill")
     for process in two_hosts(spawn, *job(tmp_path, "granite", 4), "--layout", "tep4", "--prefill-address", address):
         message = process.communicate(timeout=300)[1]
         assert process.returncode == 0, message
         assert "failed" not in message
-        assert "token prefill step" not in message
+        assert "4 prompt(s) came from prefill instances" in message
     assert results(tmp_path) == wanted("granite", range(4))
+    for server in servers:
+        server.terminate()
+    (printed, notes), (nothing, _) = (server.communicate(timeout=90) for server in servers)
+    assert (printed, nothing) == (f"{address}\n", "")
+    assert notes.rindex("Compiling") < notes.index("No GPU found")
 
 
 @pytest.mark.parametrize(
