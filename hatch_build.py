@@ -72,12 +72,18 @@ def build(output: Path, machine: str = platform.machine(), flags: Sequence[str] 
         os.replace(linked, output)
 
 
+def is_current(library: Path) -> bool:
+    inputs = [Path(__file__), *SOURCES.iterdir()]
+    return library.exists() and library.stat().st_mtime > max(path.stat().st_mtime for path in inputs)
+
+
 class NativeKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if not has_compiler():
             self.app.display_warning("There is no C++ compiler, so the native CPU kernels are left out.")
         elif version == "editable":
-            build(ROOT / LIBRARY)
+            if not is_current(ROOT / LIBRARY):  # Several environments share one checkout's.
+                build(ROOT / LIBRARY)
         else:
             self.folder = tempfile.TemporaryDirectory()
             build(built := Path(self.folder.name, LIBRARY.name))
