@@ -93,9 +93,12 @@ def full_disk():
 
 def ragged_all_to_all_on_cpu(operand, output, starts, sizes, targets, received, *, axis_name, axis_index_groups):
     """The documented meaning of the collective, from all-gathers. Sizes that the two ends disagree on give NaN."""
-    assert axis_index_groups is None
-    me, row = lax.axis_index(axis_name), jnp.arange(len(output))
-    operands, starts, sizes, targets = lax.all_gather((operand, starts, sizes, targets), axis_name)
+    groups = np.array(axis_index_groups or [range(lax.axis_size(axis_name))])
+    place_in_group = jnp.asarray(np.argsort(groups.ravel()) % groups.shape[1])
+    me, row = place_in_group[lax.axis_index(axis_name)], jnp.arange(len(output))
+    operands, starts, sizes, targets = lax.all_gather(
+        (operand, starts, sizes, targets), axis_name, axis_index_groups=axis_index_groups
+    )
     slices = len(received) // len(operands)
     for peer, i in np.ndindex(len(operands), slices):
         offset = row - targets[peer, me * slices + i]

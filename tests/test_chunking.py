@@ -16,7 +16,7 @@ def test_one_busy_rank_makes_four_chunks_for_all(layout):
     mask = (np.arange(4096) < np.array([[4096], [1], [1], [1]])).ravel()
     x = np.random.default_rng(0).normal(size=(len(mask), 8)).astype(np.float32)
     traced = jax.jit(lambda layer, x, mask: layer(x, mask=mask)).trace(layer, x, mask)
-    assert set(re.findall(r"length=(\d+)", str(traced.jaxpr))) == {"4"}
+    assert set(re.findall(r"length=(\d+)", str(traced.jaxpr))) == {"2"}  # They run in pairs.
     assert_close(traced.lower().compile()(layer, x, mask), oracle.moe(layer.config, arrays(layer), x, mask)[0])
 
 

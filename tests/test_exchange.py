@@ -10,7 +10,6 @@ from flax import nnx
 from jax.sharding import AxisType
 
 from moe_jax import Layout, MoEConfig
-from moe_jax.moe import exchange as exchange_module
 from tests import oracle
 from tests.helpers import arrays, assert_close, assign, extra, make_layer, variables
 
@@ -86,21 +85,6 @@ def test_the_pallas_kernels_equal_the_oracle(layout, exchange):
     check_awkward_batches(make_layer(CONFIG, layout=layout, exchange=exchange, kernels="interpret"))
 
 
-@pytest.mark.parametrize("layout", ["dep4", "dp2-dtp2ep2"])
-@pytest.mark.slow
-def test_the_ragged_collective_that_gpus_use_equals_the_oracle(layout, monkeypatch):
-    moves = []
-
-    def ragged(*args):
-        moves.append(args)
-        return exchange_module._ragged_move(*args)
-
-    monkeypatch.setattr(exchange_module, "_padded_move", ragged)
-    # No other test has this limit, so no trace is reused.
-    check_awkward_batches(make_layer(CONFIG, layout=layout, exchange="all_to_all", moe_max_num_tokens=28))
-    assert moves
-
-
 @pytest.mark.parametrize("exchange", ["all_to_all", "allgather"])
 def test_all_tokens_on_one_expert(exchange):
     layer = make_layer(dataclasses.replace(CONFIG, top_k=1, renormalize=False), layout="dep4", exchange=exchange)
@@ -168,9 +152,3 @@ def test_the_routed_scale_leaves_the_shared_expert_alone(options):
     for name, value in {"gate": 8, "up": 1 / 128, "down": 1 / 4}.items():  # silu(32) / 32 in each of four lanes.
         assign(getattr(layer.shared_experts, name), value)
     assert_close(layer(np.ones((8, 4), np.float32)), np.full((8, 4), 3.5))
-
-
-@pytest.mark.parametrize(("layout", "wanted"), [("dep2", "all_gather"), ("dep4", "all_to_all"), ("tep4", "all_reduce")])
-def test_auto_takes_all_to_all_only_with_more_ranks_than_choices(layout, wanted):
-    text = jax.jit(lambda layer, x: layer(x)).lower(make_layer(CONFIG, layout=layout), tokens(8, 12)).as_text()
-    assert [op for op in ("all_gather", "all_to_all", "all_reduce") if f"stablehlo.{op}" in text] == [wanted]

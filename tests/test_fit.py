@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import moe_jax
-from moe_jax import MoEJaxError, fit
+from moe_jax import MoEJaxError, fit, train
 from moe_jax.catalog import recipes
 from tests.helpers import FIXTURES, variables
 
@@ -59,6 +59,47 @@ def test_gathering_sends_every_token_to_every_other_rank(report):
     assert sent["reduce-scatter of results"] == 24 * 3 * 32 * 1024 * 2
 
 
+def test_each_step_reports_its_exchange_and_its_bytes_on_each_link(report):
+    decode, prefill = (report("kimi-k2.5", "--layout", "dep16")["steps"][name] for name in ("decode", "prefill"))
+    both_ways = 60 * (2 * 7168 * 2 + 8 * 8)  # A token's row, its route and its result, in every MoE layer.
+    assert (decode["exchange"], prefill["exchange"]) == ("allgather", "all_to_all")
+    assert (decode["network_bytes"], decode["nvlink_bytes"]) == (32 * both_ways, 14 * 32 * both_ways)
+    assert prefill["network_bytes"] == 2048 * both_ways
+    assert prefill["nvlink_bytes"] == pytest.approx(14 * 2048 * both_ways * (1 - (15 / 16) ** 8), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("flags", "machines"),
+    [(["--gpu", "b200"], 8), (["--gpu", "gb200"], 1), (["--gpu", "gb200", "--ranks-per-machine", "4"], 16)],
+)
+def test_a_gb200_rack_is_one_machine(report, flags, machines):
+    decode = report("deepseek-v3", "--layout", "dep64", "--exchange", "allgather", *flags)["steps"]["decode"]
+    assert decode["network_bytes"] == (machines - 1) * 32 * 58 * (2 * 7168 * 2 + 8 * 8)
+
+
+def test_a_smaller_card_needs_more_gpus(report):
+    assert [report("qwen3-30b-a3b", *flags)["num_gpus"] for flags in ([], ["--gpu-memory", "48"])] == [1, 2]
+
+
+@pytest.mark.parametrize("limit", [None, 4096])
+def test_a_share_of_free_memory_sizes_the_cache(report, tmp_path, limit):
+    cache = {"free_gpu_memory_fraction": 0.5} | ({"max_tokens": limit} if limit else {})
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"layout": "single", "kv_cache": cache}))
+    found = report("qwen3-30b-a3b", "--config", str(config))
+    half = (found["budget_bytes_per_device"] - found["weight_bytes_per_device"]) / 2
+    assert found["cache_tokens"] == (limit or half // (48 * 2 * 4 * 128 * 2) // 32 * 32)
+
+
+def test_an_adapter_takes_the_memory_that_it_has_when_loaded(report, tmp_path):
+    model = moe_jax.load(FIXTURES / "granite", layout="dep2")
+    train.add_lora(model, rank=4)
+    with train.Checkpoints(tmp_path) as run:
+        run.save(1, model)
+    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(variables(model)))
+    found = report(FIXTURES / "granite", "--layout", "dep2", "--adapter", str(tmp_path))
+    assert found["weight_bytes_per_device"] == held
+
+
 @pytest.mark.parametrize("recipe", [name for name in recipes() if name.count("-") and "ctx" not in name])
 def test_each_models_recipe_fits(report, recipe):
     assert report(recipe.rpartition("-")[0], "--config", recipe)["fits"]
@@ -92,6 +133,9 @@ def test_the_tables_label_the_bound(capsys):
         (["--gpu", "h101"], "Unknown GPU 'h101'"),
         (["--layout", "dep8", "--num-gpus", "4"], "Give only one"),
         (["--num-gpus", "99999"], "At most 1024"),
+        (["--config", "ctx2_gen1_dep4", "--num-gpus", "4"], "3 instances have 8 GPUs in all, not --num-gpus 4"),
+        (["--gpu-memory", "nan"], "from 1 to 10,000 GB"),
+        (["--ranks-per-machine", "0"], "GPUs in a machine must be a whole number"),
         (["--config", "dep9"], "Unknown recipe 'dep9'"),
     ],
 )

@@ -10,7 +10,6 @@ import pytest
 from flax import nnx
 
 from moe_jax import MoE, MoEConfig
-from moe_jax.balance.moving import mover
 from moe_jax.catalog import recipes
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
@@ -22,10 +21,11 @@ from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp
 from moe_jax.kernels.grouped_matmul.pallas import Pallas
 from moe_jax.moe.runtime import Runtime
-from moe_jax.sizing.compiled import largest_steps, lower_for
+from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
-from moe_jax.sizing.estimate import estimate
+from moe_jax.sizing.estimate import estimate_on
 from moe_jax.sizing.gpus import GPUS
+from moe_jax.sizing.traffic import step_traffic
 from moe_jax.train.step import Batch, TrainConfig, lower_train_step
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s, stack
 
@@ -156,38 +156,33 @@ def test_the_first_use_checks_compile(trial, dtype):
 )
 def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(recipe, layers, step):
     deployment = plan_deployment(recipe.rpartition("-")[0], read_yaml(recipes()[recipe]) | {"num_layers": layers})
-    bucket, guess = largest_steps(deployment)[step], estimate(deployment)
+    bucket, guess = largest_steps(deployment)[step], estimate_on(deployment, GPUS["h100"])
     program = compile_for(on_h100s(deployment.runtime.layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
     assert_no_spills(program, "router", "grouped_matmul", "paged_attention")
     moe = deployment.config.moe
     width, hidden, held = moe.intermediate_size, moe.hidden_size, moe.num_experts // deployment.runtime.layout.ep
     assert not re.search(rf"f\d+\[{held},({width},{hidden}|{hidden},{width})\]", program.text)
+    costs = costs_on(program.text, deployment.runtime.layout, GPUS["h100"])
+    assert all(one.machines == 1 for one in costs.collectives if "all-to-all" in one.kind)
+    # Each token crosses once to each other machine, and its result comes back.
+    crossings = 2 * bucket.tokens * (-(-deployment.runtime.layout.ep // 8) - 1) * len(deployment.config.moe_layer_ids)
+    assert costs.totals()["network_bytes"] == pytest.approx(crossings * hidden * 2, rel=0.01)
+    assert costs.totals()["network_bytes"] == pytest.approx(step_traffic(guess, *bucket[:2]).total.network, rel=0.001)
     if step == "prefill":
         total = program.memory.argument_size_in_bytes + program.memory.temp_size_in_bytes
         assert guess.total_bytes == pytest.approx(total, rel=0.1)
 
 
-def test_kimi_compiles_with_416_slots_and_its_weights_move_in_place():
+def test_kimi_compiles_with_416_slots():
     deployment = plan_deployment("kimi-k2.5", {"layout": "dep16", "num_layers": 2, "load_balancer": {"num_slots": 416}})
-    layout = on_h100s("dep16")
-    step = compile_for(layout, lambda: lower_for(deployment, GPUS["h100"], largest_steps(deployment)["prefill"]))
-    assert_no_spills(step, "split")
-    runtime = dataclasses.replace(deployment.runtime, layout=layout)
-    experts = place(skeleton(deployment.config, runtime, "int4", 416)).layers[1].moe.experts
-    variables = [experts.gate, experts.up, experts.down]
-    move = mover(runtime.partition, tuple(variable.dims for variable in variables), in_place=True)
-    program = compile_for(layout, lambda: move.lower([v.get_value() for v in variables], array(416, dtype=jnp.int32)))
-    assert program.count("ragged-all-to-all") == 6
-    assert (
-        program.memory.temp_size_in_bytes / 1.01
-        <= program.memory.alias_size_in_bytes
-        == 26 * 3 * 7168 * 2048 * 18 // 32
-    )
+    bucket = largest_steps(deployment)["prefill"]
+    assert_no_spills(compile_for(on_h100s("dep16"), lambda: lower_for(deployment, GPUS["h100"], bucket)), "split")
 
 
 def test_the_layers_gradient_compiles_over_the_ragged_exchange():
     layout = on_h100s("dep8")
-    layer = nnx.eval_shape(lambda: MoE(MoEConfig(512, 256, 32, 4), layout=layout, dtype="bfloat16", rngs=nnx.Rngs(0)))
+    options = {"layout": layout, "dtype": "bfloat16", "exchange": "all_to_all"}
+    layer = nnx.eval_shape(lambda: MoE(MoEConfig(512, 256, 32, 4), **options, rngs=nnx.Rngs(0)))
     gradient = jax.grad(lambda layer, x: (layer(x) ** 2).sum(), (0, 1))
     program = compile_function(lambda _, *args: gradient(*args), layer, array(1024, 512), layout="dep8")
     assert_no_spills(program, "router", "grouped_matmul", "input_gradient", "weight_gradient")
@@ -214,3 +209,8 @@ def test_a_training_step_of_qwen3_compiles_through_our_gradient_kernels(layers):
     )
     print(f"{memory.argument_size_in_bytes / 1e9:.1f} GB of arguments, {total / 1e9:.1f} GB in all")
     assert total < 78e9
+    collectives = costs_on(program.text, layout, GPUS["h100"]).collectives
+    # The two tables of embeddings are no layer's: 1.2 GB of gradient each, of which a GPU sends an eighth.
+    tables = 2 * config.vocab_size * config.hidden_size * 4 / 8
+    print(f"{(sum(one.network_bytes for one in collectives) - tables) / layers / 1e6:.0f} network MB a layer")
+    assert sum(one.network_bytes for one in collectives) - tables < layers * 200e6

@@ -7,7 +7,7 @@ import optax
 import pytest
 from flax import nnx
 
-from moe_jax import Layout, MoEConfig, MoEJaxError, balance
+from moe_jax import MoEConfig, MoEJaxError, balance
 from moe_jax.balance import Placement, moving
 from moe_jax.moe.weights import PackedWeight
 from moe_jax.quant.packed import FORMATS, random_packed
@@ -96,31 +96,6 @@ def test_scales_and_biases_move_with_their_experts_and_the_router_stays(format):
     for row in ([0, 1, 2, 3, 0, 1], [3, 2, 0, 1, 2, 3], [1, 0, 3, 2, 1, 0]):
         balance.apply(layer, Placement(row, ep=2))
         assert_close(forward(layer, x)[0], oracle.moe(layer.config, logical, x)[0])
-
-
-def test_the_ragged_move_that_gpus_use_sends_only_the_slots_that_change(monkeypatch):
-    sent = []
-
-    def ragged(x, out, sources, partition):
-        jax.debug.callback(lambda sources: sent.append(int((sources >= 0).sum())), sources)
-        return moving._send_ragged(x, out, sources, partition)
-
-    monkeypatch.setattr(moving, "_send_singly", ragged)
-    layer = make_layer(CONFIG, layout=Layout.from_mesh(jax.make_mesh((2,), ("x",)), ep="x"))
-    logical = arrays(layer)["experts.gate"]
-    for row in ([0, 1, 2, 3, 3, 4, 5, 0], [4, 1, 2, 3, 3, 0, 5, 2]):
-        sent.clear()
-        balance.apply(layer, Placement(row, ep=2))
-        np.testing.assert_array_equal(layer.experts.gate[...], np.float32(logical[row]))
-    assert set(sent) == {3}
-
-
-def test_a_move_is_in_place_and_needs_one_spare_copy_of_a_layer():
-    layer = make_layer(MoEConfig(64, 64, 32, 2), layout="dep4", num_slots=40)
-    variables = [layer.experts.gate, layer.experts.up, layer.experts.down]
-    move = moving.mover(layer.runtime.partition, tuple(v.dims for v in variables), in_place=True)
-    memory = move.lower([v[...] for v in variables], np.zeros(40, np.int32)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes / 1.05 <= memory.alias_size_in_bytes == 3 * 10 * 64 * 64 * 4
 
 
 def test_padding_is_not_load_and_no_load_is_a_valid_plan():

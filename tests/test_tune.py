@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import MoEConfig, MoEJaxError
+from moe_jax import Layout, MoEConfig, MoEJaxError
 from moe_jax.kernels import grouped_matmul, tuned
 from moe_jax.kernels.grouped_matmul import Problem, choose, store_tuned, tuning_key
 from moe_jax.kernels.grouped_matmul.xla import Xla
 from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
-from moe_jax.tune import autotune, search
+from moe_jax.tune import autotune, exchanges, search, timing
 from moe_jax.tune.__main__ import main
 from moe_jax.tune.routing import KINDS, dummy_ids
 from tests import oracle
@@ -42,7 +42,10 @@ def test_dummy_rows_have_distinct_ids_and_as_many_local_ones_as_can_be(kind, slo
 
 
 def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_process, monkeypatch):
-    layer, x = make_layer(MoEConfig(16, 8, 8, 2), layout="dep2"), np.random.default_rng(0).normal(size=(12, 16))
+    layer, x = (
+        make_layer(MoEConfig(16, 8, 8, 2), layout="dep2", exchange="allgather"),
+        np.random.default_rng(0).normal(size=(12, 16)),
+    )
     monkeypatch.setattr(search, "pick_fastest", lambda *args, real=search.pick_fastest, **kw: (1, real(*args)[1]))
     (result,) = autotune(layer, [6, 7])
     assert (result.rows, result.choice) == (14, Xla(8, widen=True, on_cpu=True))
@@ -56,6 +59,20 @@ def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_proces
     )
     assert_close(layer(x), oracle.moe(layer.config, arrays(layer), x)[0])
     assert used == [result.choice]
+
+
+def test_the_exchanges_are_timed_on_the_layers_devices_and_auto_takes_the_faster(new_process, monkeypatch):
+    layer = make_layer(MoEConfig(16, 8, 8, 2), layout=Layout(ep=4, ranks_per_machine=2), dtype="bfloat16")
+
+    def uses_all_to_all(tokens):
+        return "all_to_all" in jax.jit(lambda layer, x: layer(x)).lower(layer, np.ones((4 * tokens, 16))).as_text()
+
+    clock = iter([2.0, 1.0])  # The cheaper by estimate is timed first.
+    monkeypatch.setattr(exchanges, "seconds_for", lambda program, run: next(clock))
+    assert exchanges.tune_exchanges(layer, [8, 9]) == [(9, "all_to_all", {"allgather": 2, "all_to_all": 1})]
+    new_process()
+    assert exchanges.tune_exchanges(layer, [8]) == [(8, "all_to_all", {})]
+    assert (uses_all_to_all(8), uses_all_to_all(16)) == (True, False)
 
 
 def test_the_command_tunes_for_a_layout_that_is_not_here(capsys):
@@ -108,13 +125,13 @@ def test_hosts_agree_whatever_their_timings_and_their_disks(new_process, monkeyp
     programs, timings = [lambda: RIGHT, lambda: RIGHT + 0], [[1.0, 1.3], [1.5, 1.0]]
     for host in (0, 1):
         monkeypatch.setattr(
-            search.hosts, "gather", lambda own, h=host: [own, timings[1]] if h == 0 else [timings[0], own]
+            timing.hosts, "gather", lambda own, h=host: [own, timings[1]] if h == 0 else [timings[0], own]
         )
         assert (
             search.pick_fastest(programs, RIGHT, lambda p, h=host: timings[h][programs.index(p)], spans_hosts=True)[0]
             == 1
         )
-    monkeypatch.setattr(search.hosts, "gather", lambda own: [{}, own])  # Only the second host's disk is warm.
+    monkeypatch.setattr(timing.hosts, "gather", lambda own: [{}, own])  # Only the second host's disk is warm.
     tuned.store({"name": "a"}, {"rows": 7}, True)
     new_process()
     assert tuned.find({"name": "a"}, True) is None

@@ -1,26 +1,21 @@
 """Moving experts' weights between devices, to a new placement."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
-from jaxtyping import Array, Int
 
 from moe_jax.balance.optimizers import attached_state, given_state
 from moe_jax.balance.placement import Placement, as_placement
+from moe_jax.balance.sending import mover
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe.finding import moe_layers, slots_of
 from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.slots import make_tables
 from moe_jax.moe.weights import slot_variables
-from moe_jax.sharding import Dims, Partition, hosts
+from moe_jax.sharding import Partition, hosts
 
 
 def placement_of(model: nnx.Module) -> Placement:
@@ -64,7 +59,7 @@ def move_layer(
     with uninterrupted():
         if sends:
             variables = [*weights, *optimizer_state, *attached_state(layer)]
-            _move(variables, find_sources(old, new, layer.layout.ep), partition, in_place=len(old) == len(new))
+            _move(variables, find_sources(old, new, partition), partition, in_place=len(old) == len(new))
         if layer.slots is None:
             layer.slots = nnx.data(slot_variables(tables))
         else:
@@ -86,61 +81,13 @@ def _move(variables: list[nnx.Variable], sources: np.ndarray, partition: Partiti
         variable.set_value(jax.device_put(value, partition.sharding()) if small else value)
 
 
-def find_sources(old: np.ndarray, new: np.ndarray, ep: int) -> np.ndarray:
-    """For each new slot, the old slot to copy, or -1. A copy on the same rank is best, then the least busy sender's."""
-    sources, sent = np.full(len(new), -1, np.int32), np.zeros(ep, int)
+def find_sources(old: np.ndarray, new: np.ndarray, partition: Partition) -> np.ndarray:
+    """For each new slot, the old slot to copy, or -1. A copy on the same rank is best, then one on the same machine."""
+    ep, together = partition.size("experts"), partition.ranks_per_machine("experts")
+    sources = np.full(len(new), -1, np.int32)
     for slot in np.flatnonzero((new >= 0) & (len(old) != len(new) or old != new)):
         candidates = np.flatnonzero(old == new[slot])
         ranks, rank = candidates * ep // len(old), slot * ep // len(new)
-        best = np.where(ranks == rank, -1, sent[ranks]).argmin()
-        sources[slot] = candidates[best]
-        sent[ranks[best]] += ranks[best] != rank
+        distances = np.where(ranks // together == rank // together, ranks != rank, 2)
+        sources[slot] = candidates[distances.argmin()]
     return sources
-
-
-@functools.cache
-def mover(partition: Partition, dims: tuple[Dims, ...], *, in_place: bool) -> Any:
-    """The program `(weights, sources) -> weights`. The sources are data, so it is compiled once."""
-    specs, axes = [partition.spec(*each) for each in dims], partition.axes("experts")
-    send: Callable[..., Array] = _send_ragged if axes and partition.device.platform != "cpu" else _send_singly
-
-    def locally(weights: list[Any], sources: Array) -> list[Any]:
-        def move(x: Array) -> Array:
-            out = x if in_place else jnp.zeros((len(sources) // partition.size("experts"), *x.shape[1:]), x.dtype)
-            return send(x, out, sources, partition)
-
-        return jax.tree.map(move, weights)
-
-    def run(weights: list[Any], sources: Array) -> list[Any]:
-        return partition.per_rank(locally, (specs, partition.spec()), specs)(weights, sources)
-
-    shardings = [partition.sharding(*each) for each in dims]
-    return jax.jit(
-        partition.automatic(run, specs),
-        donate_argnums=(0,) * in_place,
-        out_shardings=shardings,
-        compiler_options=compiler_options(partition.device),
-    )
-
-
-def _send_ragged(x: Array, out: Array, sources: Int[Array, " slots"], partition: Partition) -> Array:
-    """One collective with a slice for every new slot, of one row where this rank is its source and else of none."""
-    rank, held, room = partition.rank("experts"), len(x), len(out)
-    sender = sources // held
-    expected = lax.dynamic_slice_in_dim(sender, rank * room, room) == jnp.arange(partition.size("experts"))[:, None]
-    sizes, targets = (sender == rank).astype(jnp.int32), jnp.arange(len(sources), dtype=jnp.int32) % room
-    received = expected.ravel().astype(jnp.int32)
-    return lax.ragged_all_to_all(x, out, sources % held, sizes, targets, received, axis_name=partition.axes("experts"))
-
-
-def _send_singly(x: Array, out: Array, sources: Int[Array, " slots"], partition: Partition) -> Array:
-    """For CPUs, which lack that collective: each changed slot in turn is broadcast, as a sum with zeros."""
-    rank, held, room = partition.rank("experts"), len(x), len(out)
-    changed = jnp.flatnonzero(sources >= 0, size=len(sources))
-
-    def send(i: Array, out: Array) -> Array:
-        slot = changed[i]
-        row = lax.psum(jnp.where(sources[slot] // held == rank, x[sources[slot] % held], 0), partition.axes("experts"))
-        return out.at[slot % room].set(jnp.where(slot // room == rank, row, out[slot % room]))
-
-    return lax.fori_loop(0, (sources >= 0).sum(), send, out)

@@ -134,6 +134,10 @@ class Checkpoints:
     def extra(self, step: int | None = None) -> dict[str, Any]:
         return self._read(step, self._meta)["extra"]
 
+    def lora(self) -> dict[str, Any] | None:
+        """The last step's `rank`, `alpha` and `targets`, or None if it holds a whole model."""
+        return self._read(None, self._meta)["lora"]
+
     def saved_at(self, step: int | None = None) -> float:
         """In seconds since 1970. Copying the folder does not change it."""
         record = self._read(step, lambda step: read_json(self.folder / str(step) / "_CHECKPOINT_METADATA"))

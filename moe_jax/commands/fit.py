@@ -9,13 +9,14 @@ from rich.console import Console
 from moe_jax.commands import cli, reporting
 from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.engine.setup import prefill_options
+from moe_jax.engine.step import Bucket
 from moe_jax.errors import MoEJaxError, check_count, printable
 from moe_jax.sizing.compiled import compile_step, largest_steps
 from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
-from moe_jax.sizing.estimate import Estimate, estimate
+from moe_jax.sizing.estimate import Estimate, estimate_on
 from moe_jax.sizing.gpus import GPUS, MAX_GPUS, MEMORY_FRACTION, Gpu, check_gpu_count, find_gpu
 from moe_jax.sizing.search import estimate_whole, rank_layouts
-from moe_jax.sizing.traffic import bytes_sent
+from moe_jax.sizing.traffic import step_traffic
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
 _REQUEST_TOKENS = 8192
@@ -30,6 +31,8 @@ def _parser() -> cli.Parser:
         epilog=f"The exit status is {reporting.NEGATIVE_RESULT} if the model does not fit.",
     )
     parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)} (h100)")
+    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="each card's, if it is not that GPU's usual")
+    parser.add_argument("--ranks-per-machine", type=int, metavar="N", help="in one NVLink domain (8; 72 for gb200)")
     parser.add_argument("--num-gpus", type=int, metavar="N", help="rank layouts on this many (the fewest that fit)")
     parser.add_argument(
         "--request-tokens", type=int, metavar="N", help=f"a request's length ({_REQUEST_TOKENS}, or the context)"
@@ -46,6 +49,7 @@ def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "layout": str(deployment.runtime.layout),
         "num_gpus": deployment.runtime.layout.num_devices,
         "gpu": gpu.name,
+        "ranks_per_machine": deployment.runtime.layout.ranks_per_machine,
         "num_slots": deployment.slots_per_rank * deployment.runtime.layout.ep,
         "format": deployment.format or deployment.runtime.param_dtype.name,
         "parameters": sum(found.parameters.values()),
@@ -61,10 +65,18 @@ def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "request_tokens": length,
         "concurrent_requests": found.concurrent_requests(gpu, length),
         "tokens_per_second_upper_bound": round(found.decode_bound(gpu, length)),
-        "steps": {
-            name: {"tokens": bucket.tokens, "bytes_sent": bytes_sent(found, bucket.tokens, bucket.sequences)}
-            for name, bucket in largest_steps(deployment).items()
-        },
+        "steps": {name: _step_report(found, bucket) for name, bucket in largest_steps(deployment).items()},
+    }
+
+
+def _step_report(found: Estimate, bucket: Bucket) -> Report:
+    traffic = step_traffic(found, bucket.tokens, bucket.sequences)
+    return {
+        "tokens": bucket.tokens,
+        "exchange": traffic.exchange,
+        "bytes_sent": {name: round(sent.network + sent.nvlink) for name, sent in traffic.collectives.items()},
+        "network_bytes": round(traffic.total.network),
+        "nvlink_bytes": round(traffic.total.nvlink),
     }
 
 
@@ -90,15 +102,22 @@ def _print_layout(console: Console, report: Report) -> None:
 
     steps = report["steps"]
     headings = [f"{name}, {step['tokens']:,} tokens" for name, step in steps.items()]
-    if collectives := steps["decode"]["bytes_sent"]:
+    if collectives := {name: None for step in steps.values() for name in step["bytes_sent"]}:
         traffic = cli.table("MB that each GPU sends in a step", "Collective", *headings)
         for name in collectives:
-            traffic.add_row(name, *(f"{step['bytes_sent'][name] / 1e6:,.1f}" for step in steps.values()))
+            traffic.add_row(name, *(f"{step['bytes_sent'].get(name, 0) / 1e6:,.1f}" for step in steps.values()))
+        traffic.add_section()
+        for name, label in (("network", "over the network"), ("nvlink", "over NVLink")):
+            traffic.add_row(label, *(f"{step[f'{name}_bytes'] / 1e6:,.1f}" for step in steps.values()))
         console.print(traffic)
     if "compiled" in steps["decode"]:
         compiled = cli.table("The compiler's figures", "Each GPU", *headings)
         for name in ("argument", "temporary", "total"):
             compiled.add_row(f"{name} GB", *(f"{s['compiled'][f'{name}_bytes'] / 1e9:.2f}" for s in steps.values()))
+        for name in ("launches", "collectives"):
+            compiled.add_row(name, *(f"{s['compiled'][name]:,}" for s in steps.values()))
+        for name, label in (("network", "network MB"), ("nvlink", "NVLink MB, at most")):
+            compiled.add_row(label, *(f"{s['compiled'][f'{name}_bytes'] / 1e6:,.1f}" for s in steps.values()))
         compiled.add_row("seconds to compile", *(f"{s['compiled']['compile_seconds']:.0f}" for s in steps.values()))
         console.print(compiled)
     console.print(
@@ -131,16 +150,19 @@ def _request_tokens(given: int | None, deployment: Deployment) -> int:
 
 def _show_instances(instances: dict[str, Deployment], gpu: Gpu, length: int, args: argparse.Namespace) -> bool:
     """Whether they all fit."""
-    reports: list[Report] = [
-        {"instance": name} | _report(estimate(one), gpu, length) for name, one in instances.items()
-    ]
-    for report, deployment in zip(reports, instances.values(), strict=True) if args.compile else ():
-        _add_compiled(report, deployment, gpu)
+    gpus = sum(one.runtime.layout.num_devices for one in instances.values())
+    if args.num_gpus not in (None, gpus):
+        raise MoEJaxError(f"The {len(instances)} instances have {gpus} GPUs in all, not --num-gpus {args.num_gpus}.")
+    estimates = {name: estimate_on(one, gpu) for name, one in instances.items()}
+    reports: list[Report] = [{"instance": name} | _report(found, gpu, length) for name, found in estimates.items()]
+    if args.compile:
+        for report, found in zip(reports, estimates.values(), strict=True):
+            _add_compiled(report, found.deployment, gpu)
     fits = all(one["fits"] for one in reports)
     if args.json:
         print(json.dumps(reports[0] | {"fits": fits, "instances": reports}, indent=1))
         return fits
-    console, gpus = reporting.console(), sum(one["num_gpus"] for one in reports)
+    console = reporting.console()
     console.print(f"{printable(args.model)}: {len(reports)} instances on {gpus} GPUs")
     for report in reports:
         console.rule(report["instance"], align="left")
@@ -156,10 +178,10 @@ def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.
     if not searching and count != layout.num_devices:
         raise MoEJaxError(f"Layout {layout} has {layout.num_devices} GPUs, not --num-gpus {count}. Give only one.")
 
-    ranked = rank_layouts(deployment, gpu, length, args.num_gpus) if searching else [estimate(deployment)]
+    ranked = rank_layouts(deployment, gpu, length, args.num_gpus) if searching else [estimate_on(deployment, gpu)]
     if not ranked:
         where = f"{count} x {gpu.name}" if args.num_gpus else f"up to {MAX_GPUS // 4} x {gpu.name}"
-        whole = _report(estimate_whole(deployment), gpu, length)
+        whole = _report(estimate_whole(deployment, gpu), gpu, length)
         weights = f"The weights take {whole['weight_bytes_per_device'] / 1e9:,.0f} GB in all."
         none: Report = {
             "parameters": whole["parameters"],
@@ -190,7 +212,7 @@ def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.
 def main(argv: list[str] | None = None) -> int:
     """Returns the exit status."""
     args = _parser().parse_args(argv)
-    gpu, options = find_gpu(args.gpu), with_flags(config_options(args), args)
+    gpu, options = find_gpu(args.gpu, args.gpu_memory, args.ranks_per_machine), with_flags(config_options(args), args)
     deployment = plan_deployment(args.model, options)
     length = _request_tokens(args.request_tokens, deployment)
     if deployment.engine.disaggregation:

@@ -14,8 +14,8 @@ from moe_jax.errors import printable
 from moe_jax.files import cache_folder
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import check_gpu_count
-from moe_jax.tune import autotune
 from moe_jax.tune.routing import KINDS
+from moe_jax.tune.search import tune_model
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -40,8 +40,16 @@ def main(argv: list[str] | None = None) -> None:
         "default's ms",
     )
     with profiled(args.profile):
-        tuned = autotune(model, tokens, routing=args.routing, progress=True)
+        tuned, exchanges = tune_model(model, tokens, args.routing, progress=True)
     for rows, choice, *times in tuned:
         settings = ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(choice).items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
     reporting.console().print(table)
+    if exchanges:
+        names = ("allgather", "all_to_all")
+        table = cli.table("Exchanges", "Choice", "tokens a rank", *(f"{name}, ms" for name in names))
+        for count, exchange, seconds in exchanges:
+            table.add_row(
+                exchange, str(count), *(f"{seconds[name] * 1e3:.3f}" if seconds else "kept" for name in names)
+            )
+        reporting.console().print(table)

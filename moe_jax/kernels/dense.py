@@ -1,5 +1,6 @@
 """The dense matmul, and the activations of gated MLPs."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,9 @@ ACTIVATIONS: dict[str, Activation] = {
 def compiler_options(device: jax.Device) -> dict[str, Any] | None:
     """For an outermost `jit`."""
     if device.platform != "cpu":
-        return None
+        # XLA's default is off for a program that has a ragged all-to-all. The user's own setting stands.
+        option = "xla_gpu_enable_latency_hiding_scheduler"
+        return None if device.platform != "gpu" or option in os.environ.get("XLA_FLAGS", "") else {option: True}
     return {
         # Let a one-row matmul stay one fused loop, which reads its weights once, and let that loop use every core.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",

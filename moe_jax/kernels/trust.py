@@ -47,14 +47,15 @@ def find_fault(trial: Trial, backend: str, dtype: DTypeLike, device: jax.Device,
 
 @functools.cache
 def _verdict(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device, spans_hosts: bool) -> str | None:
-    def check() -> str | None:
-        fault = _on_this_host(trial, backend, dtype, device)
-        return _on_any_host(fault) if spans_hosts else fault
+    fault = outside_the_trace(lambda: _on_this_host(trial, backend, dtype, device), spans_hosts)
+    return fault and f"the {dtype} {trial.name} kernel failed its check against {REFERENCE} ({fault})"
 
+
+def outside_the_trace(check: Callable[[], str | None], spans_hosts: bool) -> str | None:
+    """Run a check now, and return the fault that it finds, on any host if `spans_hosts`."""
     # First use is inside the caller's trace. JAX's trace and mesh contexts are per thread, so a new thread has none.
     with ThreadPoolExecutor(1) as worker:
-        fault = worker.submit(check).result()
-    return fault and f"the {dtype} {trial.name} kernel failed its check against {REFERENCE} ({fault})"
+        return worker.submit(lambda: _on_any_host(check()) if spans_hosts else check()).result()
 
 
 def _on_any_host(fault: str | None) -> str | None:

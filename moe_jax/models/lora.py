@@ -1,7 +1,7 @@
 """Adding LoRA adapters to a model's attention and experts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -39,17 +39,36 @@ def add_lora(
         check_choice("LoRA target", target, TARGETS)
     if not isinstance(alpha := 2 * rank if alpha is None else alpha, Real) or not 0 < alpha < math.inf:
         raise MoEJaxError(f"LoRA's alpha must be a positive number, not {alpha!r}.")
-    modules = _modules_to_adapt(model, targets)
     rngs = nnx.Rngs(seed)
 
+    def factor(partition: Partition, shape: tuple[int, int], bound: float, dims: Dims, experts: Any) -> jax.Array:
+        draw = jax.jit(_uniform, static_argnums=1, out_shardings=partition.sharding(*dims))
+        return partition.typed(draw(rngs.params(), shape, float(bound), experts), *dims)
+
+    _attach(model, rank, float(alpha), targets, factor)
+
+
+def add_lora_shapes(model: Model, rank: int, alpha: float, targets: Sequence[str]) -> None:
+    """`add_lora` for a model whose weights are only shapes. It needs no devices."""
+
+    def factor(partition: Partition, shape: tuple[int, int], bound: float, dims: Dims, experts: Any) -> Any:
+        return jax.ShapeDtypeStruct(shape if experts is None else (len(experts), *shape), jnp.float32)
+
+    _attach(model, rank, alpha, targets, factor)
+
+
+def _attach(model: nnx.Module, rank: int, alpha: float, targets: Sequence[str], factor: Callable[..., Any]) -> None:
     def adapter(partition: Partition, weight: nnx.Variable, experts: Any = None) -> Adapter:
+        def parameter(shape: tuple[int, int], bound: float, dims: Dims) -> nnx.LoRAParam:
+            return nnx.LoRAParam(factor(partition, shape, bound, dims, experts), **sharding_metadata(partition, dims))
+
         (*_, outputs, inputs), (*lead, out_dim, in_dim) = weight.get_value().shape, weight.dims
-        a = _factor(partition, rngs.params(), (rank, inputs), inputs**-0.5, (*lead, None, in_dim), experts)
-        b = _factor(partition, rngs.params(), (outputs, rank), 0, (*lead, out_dim, None), experts)
-        return Adapter(a, b, float(alpha) / rank)
+        a = parameter((rank, inputs), inputs**-0.5, (*lead, None, in_dim))
+        b = parameter((outputs, rank), 0, (*lead, out_dim, None))
+        return Adapter(a, b, alpha / rank)
 
     made: list[tuple[Any, nnx.Module]] = []
-    for module in modules:
+    for module in _modules_to_adapt(model, targets):
         partition = module.runtime.partition
         if isinstance(module, MoE):
             each = {name: adapter(partition, getattr(module.experts, name), slots_of(module)) for name in Gated._fields}
@@ -60,7 +79,7 @@ def add_lora(
         for owner, lora in made:
             owner.lora = nnx.data(lora)
         if isinstance(model, Model):
-            model.lora = (rank, float(alpha), tuple(sorted(set(targets))))
+            model.lora = (rank, alpha, tuple(sorted(set(targets))))
 
 
 def _modules_to_adapt(model: nnx.Module, targets: Sequence[str]) -> list[Linear | MoE]:
@@ -84,14 +103,6 @@ def _modules_to_adapt(model: nnx.Module, targets: Sequence[str]) -> list[Linear 
     if adapted:
         raise MoEJaxError("The model already has LoRA adapters. Load it again for new ones.")
     return modules
-
-
-def _factor(
-    partition: Partition, key: jax.Array, shape: tuple[int, int], bound: float, dims: Dims, experts: Any
-) -> nnx.LoRAParam:
-    draw = jax.jit(_uniform, static_argnums=1, out_shardings=partition.sharding(*dims))
-    value = partition.typed(draw(key, shape, float(bound), experts), *dims)
-    return nnx.LoRAParam(value, **sharding_metadata(partition, dims))
 
 
 def _uniform(key: jax.Array, shape: tuple[int, int], bound: float, experts: Any) -> jax.Array:

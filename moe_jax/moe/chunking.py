@@ -1,6 +1,7 @@
-"""Running a rank's tokens a chunk at a time, so that temporary memory follows the chunk and not the batch."""
+"""Running a rank's tokens in chunks, so that temporary memory follows the chunk and not the batch."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +11,42 @@ from jaxtyping import Array
 from moe_jax.moe.runtime import Runtime
 
 
-def count_chunks(tokens_per_rank: int, runtime: Runtime) -> int:
+class Chunks(NamedTuple):
+    """`rounds` times over, `together` chunks of `tokens` tokens on each rank."""
+
+    rounds: int
+    together: int
+    tokens: int
+
+
+def plan_chunks(tokens_per_rank: int, runtime: Runtime) -> Chunks:
     """The fewest chunks whose receive buffer stays within `moe_max_num_tokens` rows.
 
     The buffer has room for every sender's padded tokens, however few are real. Shapes alone decide this, so every
-    rank runs the same collectives.
+    rank runs the same collectives. Where tokens travel, chunks run in pairs: one travels while the other is computed.
     """
-    return -(-tokens_per_rank // (runtime.moe_max_num_tokens // runtime.partition.size("senders")))
+    senders = runtime.partition.size("senders")
+    count = -(-tokens_per_rank // (runtime.moe_max_num_tokens // senders))
+    together = 2 if count > 1 and senders > 1 else 1
+    rounds = -(-count // together)
+    return Chunks(rounds, together, -(-tokens_per_rank // (rounds * together)))
 
 
 def received_rows(tokens_per_rank: int, runtime: Runtime) -> int:
-    return runtime.partition.size("senders") * -(-tokens_per_rank // count_chunks(tokens_per_rank, runtime))
+    return runtime.partition.size("senders") * plan_chunks(tokens_per_rank, runtime).tokens
 
 
-def map_chunks(fn: Callable[..., Array], runtime: Runtime, *arrays: Array) -> Array:
+def map_rounds(fn: Callable[..., Array], chunks: Chunks, *arrays: Array) -> Array:
     """`fn(*arrays)`, for a `fn` that treats rows independently. Added rows are 0, False, or the integer -1."""
-    tokens = len(arrays[0])
-    chunks = count_chunks(tokens, runtime)
-    if chunks == 1:
+    if chunks.rounds == chunks.together == 1:
         return fn(*arrays)
-    size = -(-tokens // chunks)
+    tokens, rounds, size = len(arrays[0]), chunks.rounds, chunks.together * chunks.tokens
 
     def cut(x: Array) -> Array:
         fill = -1 if jnp.issubdtype(x.dtype, jnp.integer) else 0
-        padded = jnp.pad(x, [(0, chunks * size - tokens)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
-        return padded.reshape(chunks, size, *x.shape[1:])
+        padded = jnp.pad(x, [(0, rounds * size - tokens)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+        return padded.reshape(rounds, size, *x.shape[1:])
 
-    # Without the checkpoint, the backward pass would keep every chunk's buffers.
-    out = lax.map(lambda chunk: jax.checkpoint(fn, prevent_cse=False)(*chunk), [cut(x) for x in arrays])
-    return out.reshape(chunks * size, *out.shape[2:])[:tokens]
+    # Without the checkpoint, the backward pass would keep every round's buffers.
+    out = lax.map(lambda rows: jax.checkpoint(fn, prevent_cse=False)(*rows), [cut(x) for x in arrays])
+    return out.reshape(rounds * size, *out.shape[2:])[:tokens]

@@ -1,4 +1,9 @@
-"""Taking tokens to their experts' ranks, and the results back. Everything here runs under `shard_map`."""
+"""Taking tokens to their experts' ranks, and the results back. Everything here runs under `shard_map`.
+
+An all-gather gives every token to every rank. An all-to-all has two levels. First, ranks that have the same place in
+their machines gather each other's tokens, so a token crosses the network once to each machine. Then, inside a machine,
+it goes only to the ranks that hold its experts. Results take the same way back, and are summed at each level.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,106 +13,85 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.pairing import collect, repeats, sort_into_groups, spread, take
-from moe_jax.moe.runtime import Runtime
-
-type Axes = tuple[str, ...]
-# (x, ids, weights) -> this rank's part of each row's output.
-type Compute = Callable[[Array, Array, Array], Array]
+from moe_jax.moe import all_to_all
+from moe_jax.moe.all_to_all import Peers, Receipt
+from moe_jax.sharding import Partition
 
 
-def exchange(
-    compute: Compute,
-    runtime: Runtime,
-    held: int,
-    x: Float[Array, "tokens hidden"],
-    ids: Int[Array, "tokens k"],
-    weights: Float[Array, "tokens k"],
-) -> Float[Array, "tokens hidden"]:
-    """The routed output of this rank's tokens. Where ranks share their tokens, it is this rank's part of it.
-
-    `ids` are slots, of which each rank has `held`.
-    """
-    partition = runtime.partition
-    if not runtime.uses_all_to_all(ids.shape[1]):
-        return _gathered(compute, partition.axes("senders"), x, ids, weights)
-
-    def across_ranks(x: Array, ids: Array, weights: Array) -> Array:
-        move = _padded_move if runtime.kernels.on_cpu else _ragged_move
-        return _all_to_all(compute, move, partition.axes("experts"), held, x, ids, weights)
-
-    return _gathered(across_ranks, partition.axes("expert_width"), x, ids, weights)
+class Tokens(NamedTuple):
+    x: Float[Array, "rows hidden"]
+    ids: Int[Array, "rows k"]
+    weights: Float[Array, "rows k"]
 
 
-def _gathered(compute: Compute, axes: Axes, x: Array, ids: Array, weights: Array) -> Array:
-    """All-gather, compute, reduce-scatter."""
-    if not axes:
-        return compute(x, ids, weights)
-    with jax.named_scope("dispatch"):
-        x, routes = lax.all_gather((x, _pack(ids, weights)), axes, tiled=True)
-    y = compute(x, *_unpack(routes))
-    with jax.named_scope("return"):
-        return lax.psum_scatter(y, axes, tiled=True)
+class Gather(NamedTuple):
+    """An all-gather over `axes`, among ranks that are `stride` apart."""
+
+    axes: tuple[str, ...]
+    stride: int = 1
+
+    @property
+    def groups(self) -> list[list[int]] | None:
+        if self.stride == 1:
+            return None
+        return [list(range(first, lax.axis_size(self.axes), self.stride)) for first in range(self.stride)]
 
 
-class _Runs(NamedTuple):
-    """For each peer, where its rows start in a buffer here, how many they are, and where they start in its own."""
+class Exchange(NamedTuple):
+    """Some all-gathers, and then perhaps an all-to-all among `peers`, each of which has `held` slots."""
 
-    start: Int[Array, " peers"]
-    size: Int[Array, " peers"]
-    start_at_peer: Int[Array, " peers"]
+    gathers: tuple[Gather, ...]
+    peers: Peers | None = None
+    held: int = 0
 
+    @jax.named_scope("dispatch")
+    def dispatch(self, tokens: Tokens) -> tuple[Tokens, Receipt | None]:
+        """The tokens that this rank's experts may have work for."""
+        if not self.gathers and self.peers is None:
+            return tokens, None
+        x, routes, receipt = tokens.x, _pack(tokens.ids, tokens.weights), None
+        for gather in self.gathers:
+            x, routes = lax.all_gather((x, routes), gather.axes, axis_index_groups=gather.groups, tiled=True)
+        if self.peers is not None:
+            slots, _ = _unpack(routes)
+            x, routes, receipt = all_to_all.send(self.peers, x, routes, owners=slots // self.held)
+        return Tokens(x, *_unpack(routes)), receipt
 
-def _all_to_all(
-    compute: Compute, move: Callable[..., Array], axes: Axes, held: int, x: Array, ids: Array, weights: Array
-) -> Array:
-    """Send a token once to each rank that holds any of its experts, and add up what comes back.
+    @jax.named_scope("return")
+    def combine(self, y: Float[Array, "rows hidden"], receipt: Receipt | None) -> Float[Array, "tokens hidden"]:
+        """For each of this rank's own tokens, the sum of every rank's `y`."""
+        if self.peers is not None and receipt is not None:
+            y = all_to_all.send_back(self.peers, y, receipt)
+        for gather in reversed(self.gathers):
+            y = lax.psum_scatter(y, gather.axes, axis_index_groups=gather.groups, tiled=True)
+        return y
 
-    The send buffer is sorted by destination. The receive buffer has a block of `tokens` rows for each sender, so it
-    cannot overflow.
-    """
-    (tokens, k), ranks = ids.shape, lax.axis_size(axes)
-    with jax.named_scope("dispatch"):
-        owner = ids // held
-        pairing, sizes = sort_into_groups(jnp.where(repeats(owner), -1, owner), ranks, num_rows=tokens * min(k, ranks))
-        starts = jnp.cumsum(sizes) - sizes
+    def run(self, compute: Callable[[Array, Array, Array], Array], tokens: Tokens, *, in_two: bool) -> Array:
+        """The tokens' routed output. `compute` gives this rank's part of each row that it receives.
 
-        # Routes are small, so they travel padded, under a header that saves exchanging the sizes and starts apart.
-        routes = spread(_pack(ids, weights), pairing)
-        header = (
-            jnp.zeros((ranks, 1, 2 * k), jnp.float32)
-            .at[:, 0, :2]
-            .set(jnp.stack([sizes, starts], 1).astype(jnp.float32))
-        )
-        letters = jnp.concatenate([header, take(routes, _block_rows(starts, sizes, tokens))], 1)
-        letters = lax.all_to_all(letters, axes, 0, 0, tiled=True)
-        their_sizes, their_starts = letters[:, 0, :2].astype(jnp.int32).T
-
-        blocks = jnp.arange(ranks, dtype=jnp.int32) * tokens
-        sent = _Runs(starts, sizes, jnp.full(ranks, lax.axis_index(axes) * tokens))
-        received = _Runs(blocks, their_sizes, their_starts)
-        rows = move(spread(x, pairing), sent, received, ranks * tokens, tokens, axes)
-    rows = compute(rows, *_unpack(letters[:, 1:].reshape(ranks * tokens, 2 * k)))
-    with jax.named_scope("return"):
-        return collect(move(rows, received, sent, len(pairing.pair), tokens, axes), pairing)
-
-
-def _ragged_move(x: Array, source: _Runs, target: _Runs, rows: int, longest: int, axes: Axes) -> Array:
-    """Send each peer its run of `x`, and receive theirs into `rows` rows. The other rows are garbage."""
-    out = lax.empty((rows, x.shape[1]), x.dtype)
-    return lax.ragged_all_to_all(x, out, source.start, source.size, source.start_at_peer, target.size, axis_name=axes)
+        With `in_two`, each half of the tokens travels while the other is computed. The barriers mark those stages:
+        without them, XLA would merge the halves' collectives, and leave nothing to run beside them.
+        """
+        if not in_two:
+            received, receipt = self.dispatch(tokens)
+            return self.combine(compute(*received), receipt)
+        first, second = map(Tokens._make, zip(*(jnp.split(field, 2) for field in tokens), strict=True))
+        (first, first_receipt), second = lax.optimization_barrier((self.dispatch(first), second))
+        first_y, (second, second_receipt) = lax.optimization_barrier((compute(*first), self.dispatch(second)))
+        first_y, second_y = lax.optimization_barrier((self.combine(first_y, first_receipt), compute(*second)))
+        return jnp.concatenate([first_y, self.combine(second_y, second_receipt)])
 
 
-def _padded_move(x: Array, source: _Runs, target: _Runs, rows: int, longest: int, axes: Axes) -> Array:
-    """`_ragged_move` for CPUs, which lack that collective: every run is padded to the longest possible."""
-    blocks = lax.all_to_all(take(x, _block_rows(source.start, source.size, longest)), axes, 0, 0, tiled=True)
-    out = lax.empty((rows, x.shape[1]), x.dtype)
-    return out.at[_block_rows(target.start, target.size, longest)].set(blocks, mode="drop", wrap_negative_indices=False)
+def by_all_gather(partition: Partition) -> Exchange:
+    return Exchange((Gather(axes),) if (axes := partition.axes("senders")) else ())
 
 
-def _block_rows(starts: Array, sizes: Array, longest: int) -> Int[Array, "peers longest"]:
-    offset = jnp.arange(longest)
-    return jnp.where(offset < sizes[:, None], starts[:, None] + offset, -1)
+def by_all_to_all(partition: Partition, peers: Peers, held: int) -> Exchange:
+    # The network comes first, before the gather over the experts' width has multiplied the tokens.
+    gathers = [Gather(peers.axes, stride=peers.count)] if peers.count < partition.size("experts") else []
+    if width := partition.axes("expert_width"):
+        gathers.append(Gather(width))
+    return Exchange(tuple(gathers), peers, held)
 
 
 def _pack(ids: Array, weights: Array) -> Float[Array, "tokens 2k"]:

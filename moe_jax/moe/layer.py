@@ -16,9 +16,11 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.kernels.grouped_matmul.low_rank import LowRank
 from moe_jax.kernels.pairing import repeats
 from moe_jax.moe import checks, replay
-from moe_jax.moe.chunking import map_chunks
+from moe_jax.moe.chunking import map_rounds, plan_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
-from moe_jax.moe.exchange import exchange
+from moe_jax.moe.exchange import Tokens
+from moe_jax.moe.exchange_choice import choose
+from moe_jax.moe.exchange_costs import Load
 from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
 from moe_jax.moe.replicas import has_spare_slots, tied, to_slots
 from moe_jax.moe.routing import Router, Routing, warn_if_it_cannot_learn
@@ -78,8 +80,8 @@ class MoE(nnx.Module):
         kernel_init: Draws each `[in, out]` matrix.
         kernels: `auto`, `xla`, `native`, `pallas`, `mosaic`, `triton`, `interpret` for the Pallas kernels on a CPU,
             or `unsorted` for `jax.jvp` and second derivatives.
-        exchange: `all_to_all`, `allgather`, or `auto`, which takes all-to-all when `ep > top_k`.
-        moe_max_num_tokens: The most token rows that a rank receives at once. Larger batches run in chunks.
+        exchange: `all_to_all`, `allgather`, or `auto`, which takes the cheaper for the machines and the step's size.
+        moe_max_num_tokens: The most token rows that a rank receives in one chunk. Larger batches run in chunks.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.
         replica_split: How an expert's tokens go to its replicas. `level` evens out the ranks from each step's counts,
             `even` takes the replicas in turn and needs no collective, and `auto` is `even` only for small steps.
@@ -255,14 +257,16 @@ def _apply_locally(
             lambda x: x if isinstance(x, Packed) else tie(x), experts, is_leaf=lambda x: isinstance(x, Packed)
         )
     compute = functools.partial(run_experts, experts, adapters, config, runtime)
+    chunks, all_slots = plan_chunks(len(x), runtime), len(experts.gate.weight) * runtime.layout.ep
+    exchange = choose(runtime, Load(chunks.tokens, config.hidden_size * dtype.itemsize, config.top_k, all_slots))
 
-    def one_chunk(x: Array, real: Array, slots: Array, weights: Array) -> Array:
+    def one_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
         x = x.astype(dtype)
-        y = exchange(compute, runtime, len(experts.gate.weight), x, slots, weights)
+        y = exchange.run(compute, Tokens(x, slots, weights), in_two=chunks.together == 2)
         if shared is not None:
             with jax.named_scope("shared_experts"):
                 y += run_mlp(shared, config.activation, runtime, jnp.where(real[:, None], x, 0))
         with jax.named_scope("sum_parts"):
             return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
-    return map_chunks(one_chunk, runtime, x, real, slots, weights), slots
+    return map_rounds(one_round, chunks, x, real, slots, weights), slots

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels import router as kernel
 from moe_jax.kernels.linear import linear
-from moe_jax.moe.chunking import map_chunks
+from moe_jax.moe.chunking import map_rounds, plan_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import Table
@@ -128,7 +128,7 @@ def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Ar
     def multiply(x: Array, mask: Array) -> Array:
         return linear(jnp.where(mask[:, None], x, 0).astype(dtype), weight, runtime.kernels)
 
-    logits = map_chunks(multiply, runtime, x, mask)
+    logits = map_rounds(multiply, plan_chunks(len(x), runtime), x, mask)
     if bias is not None:
         logits += bias.astype(jnp.float32)
     logits = jnp.where(disabled > 0, OFF, logits)

@@ -49,11 +49,6 @@ class Runtime:
         _ = self.kernels
         check_machines(self.layout)
 
-    def uses_all_to_all(self, top_k: int) -> bool:
-        # With more ranks than choices, gathering sends every token to ranks that have no use for it.
-        wanted = self.layout.ep > top_k if self.exchange == "auto" else self.exchange == "all_to_all"
-        return wanted and self.layout.ep > 1 and self.layout.attention_dp and not self.any_derivative
-
     @property
     def any_derivative(self) -> bool:
         return self.kernels_choice in BACKENDS and BACKENDS[self.kernels_choice].any_derivative

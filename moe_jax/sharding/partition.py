@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.errors import MoEJaxError, divisors
 from moe_jax.sharding import machines
-from moe_jax.sharding.layout import Layout, role_axes
+from moe_jax.sharding.layout import Layout, mesh_shape, role_axes
 
 type Dim = Literal["tokens", "senders", "experts", "expert_width", "replica", "dense", "stored"]
 type Dims = tuple[Dim | None, ...]
@@ -83,6 +84,14 @@ class Partition:
     def rank(self, dim: Dim) -> jax.Array:
         """Which share of `dim` this device holds. For use under `per_rank`."""
         return jax.lax.axis_index(axes) if (axes := self.axes(dim)) else jnp.int32(0)
+
+    def send(self, x: jax.Array, dim: Dim, source: int, target: int) -> jax.Array:
+        """One rank's `x` on another, and zeros on the rest. For use under `per_rank`."""
+        shape, axes = mesh_shape(self.layout), self.axes(dim)
+        in_mesh_order = [axis for axis in shape if axis in axes]  # `ppermute` takes no other.
+        places = np.arange(self.size(dim)).reshape([shape[axis] for axis in in_mesh_order])
+        places = places.transpose([in_mesh_order.index(axis) for axis in axes]).ravel()
+        return jax.lax.ppermute(x, tuple(in_mesh_order), [(int(places[source]), int(places[target]))])
 
     def pad_tokens(self, x: jax.Array, fill: int = 0) -> jax.Array:
         """Lengthen the first axis until every token-holding rank gets the same number of rows, at least one."""

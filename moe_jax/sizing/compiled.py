@@ -8,17 +8,24 @@ import jax
 
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.engine.step import Bucket, buckets, lower_step
+from moe_jax.models.lora import add_lora_shapes
+from moe_jax.sharding import Layout
 from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
+from moe_jax.sizing.program_costs import Costs, read_costs
 
 
 class CompiledStep(NamedTuple):
-    """Bytes on one GPU. The arguments are the weights, the cache and the batch."""
+    """Bytes are one GPU's. The arguments are the weights, the cache and the batch."""
 
     argument_bytes: int
     temporary_bytes: int
     total_bytes: int
     compile_seconds: float
+    launches: int
+    collectives: int
+    network_bytes: int
+    nvlink_bytes: int
 
 
 def largest_steps(deployment: Deployment) -> dict[str, Bucket]:
@@ -27,16 +34,25 @@ def largest_steps(deployment: Deployment) -> dict[str, Bucket]:
 
 def lower_for(deployment: Deployment, gpu: Gpu, bucket: Bucket) -> jax.stages.Lowered:
     runtime = dataclasses.replace(deployment.runtime, layout=on_absent_gpus(deployment.runtime.layout, gpu))
-    model = place(skeleton(deployment.config, runtime, deployment.format, deployment.num_slots))
+    model = skeleton(deployment.config, runtime, deployment.format, deployment.num_slots)
+    if deployment.lora:
+        add_lora_shapes(model, **deployment.lora)
     assert runtime.layout.mesh is not None
     with jax.sharding.use_abstract_mesh(runtime.layout.mesh.abstract_mesh):
-        return lower_step(model, deployment.engine, bucket)
+        return lower_step(place(model), deployment.engine, bucket)
+
+
+def costs_on(text: str, layout: Layout, gpu: Gpu, *, dynamic_trips: int = 1) -> Costs:
+    per_machine = layout.ranks_per_machine or gpu.per_machine
+    return read_costs(text, layout.num_devices, per_machine, dynamic_trips=dynamic_trips)
 
 
 def compile_step(deployment: Deployment, gpu: Gpu, bucket: Bucket) -> CompiledStep:
     start = time.perf_counter()
-    memory = lower_for(deployment, gpu, bucket).compile().memory_analysis()
+    compiled = lower_for(deployment, gpu, bucket).compile()
+    seconds, memory = round(time.perf_counter() - start, 1), compiled.memory_analysis()
     assert memory is not None
     arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
     total = arguments + temporaries + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return CompiledStep(arguments, temporaries, total, round(time.perf_counter() - start, 1))
+    costs = costs_on(compiled.as_text() or "", deployment.runtime.layout, gpu)
+    return CompiledStep(arguments, temporaries, total, seconds, **costs.totals())

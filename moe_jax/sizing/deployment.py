@@ -1,27 +1,39 @@
 """`Deployment`: a model and the way that it is run, with no weights and no devices."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from moe_jax.checkpoint.load import RUNTIME_OPTIONS, make_runtime, storage_format
 from moe_jax.checkpoint.source import SourceName, open_source
+from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.errors import check_count
 from moe_jax.models.config import ModelConfig
 from moe_jax.moe.runtime import Runtime
-from moe_jax.sharding.layout import as_layout
+from moe_jax.sharding.layout import Layout, as_layout
 from moe_jax.sizing.gpus import check_gpu_count
 
 SERVING_LOAD = EngineConfig(max_batch_size=32, max_num_tokens=2048, kv_cache=KVCacheConfig(max_tokens=65_536))
 
 
 class Deployment(NamedTuple):
+    """Attributes:
+    lora: `add_lora`'s arguments, if an adapter is loaded.
+    cache_limit: The user's own `kv_cache.max_tokens`, which caps a cache that is sized from free memory.
+    """
+
     config: ModelConfig
     format: str | None
     runtime: Runtime
     engine: EngineConfig
     num_slots: int | None
+    lora: dict[str, Any] | None = None
+    cache_limit: int | None = None
+
+    def with_layout(self, layout: Layout) -> "Deployment":
+        return self._replace(runtime=dataclasses.replace(self.runtime, layout=layout))
 
     @property
     def slots_per_rank(self) -> int:
@@ -38,11 +50,14 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment
     check_gpu_count(as_layout(options.get("layout")).num_devices)
     source = open_source(model, options.get("num_layers"), options.get("revision"))
     runtime = make_runtime(source, **{name: options[name] for name in RUNTIME_OPTIONS if name in options})
-    engine = resolve(options, source.family.defaults)[0].over(SERVING_LOAD)
+    given, origins = resolve(options, source.family.defaults)
+    engine = given.over(SERVING_LOAD)
     format = storage_format(source, options.get("quantize"), from_shapes=True)
     num_slots = engine.load_balancer.num_slots if engine.load_balancer else options.get("num_slots")
     # A search over layouts would take these faults for layouts that do not fit, and only after trying them all.
     plan_cache(source.config, engine)
     if num_slots is not None and "layout" not in options:
         check_count("num_slots", num_slots, minimum=source.config.moe.num_experts)
-    return Deployment(source.config, format, runtime, engine, num_slots)
+    lora = Checkpoints(options["adapter"], read_only=True).lora() if options.get("adapter") else None
+    cache_limit = engine.kv_cache.max_tokens if origins["kv_cache.max_tokens"] == "user" else None
+    return Deployment(source.config, format, runtime, engine, num_slots, lora, cache_limit)

@@ -9,12 +9,14 @@ import jax
 
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
 from moe_jax.engine.cache.plan import plan_cache
+from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.models.config import AttentionConfig
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
-from moe_jax.moe.chunking import received_rows
+from moe_jax.models.lora import add_lora_shapes
+from moe_jax.moe.chunking import plan_chunks, received_rows
 from moe_jax.sizing.deployment import Deployment
-from moe_jax.sizing.gpus import Gpu
+from moe_jax.sizing.gpus import Gpu, on_machines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Estimate:
 
     def decode_bound(self, gpu: Gpu, length: int) -> float:
         """Tokens a second with that many requests decoding, if a step cost only its memory reads or its matmuls."""
-        config, _, runtime, _, _ = self.deployment
+        config, runtime = self.deployment.config, self.deployment.runtime
         if not (requests := self.concurrent_requests(gpu, length)):
             return 0.0
         sharing = requests / (runtime.layout.dp * runtime.layout.fsdp)
@@ -85,12 +87,14 @@ class Estimate:
 
 
 def estimate(deployment: Deployment) -> Estimate:
-    config, format, runtime, _, _ = deployment
+    config, runtime = deployment.config, deployment.runtime
     partition = runtime.partition
     # One block of each kind stands for them all, which keeps a search over layouts quick.
     dense = sum(i < config.num_layers for i in config.dense_layers)
     sample = dataclasses.replace(config, num_layers=1 + bool(dense), dense_layers=(1,))
-    model = skeleton(sample, runtime, format, deployment.num_slots)
+    model = skeleton(sample, runtime, deployment.format, deployment.num_slots)
+    if deployment.lora:
+        add_lora_shapes(model, **deployment.lora)
     parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
     for site, kind, copies in _classified(model, (config.num_layers - dense, dense)):
         weight, dims = site.variable.get_value(), site.variable.dims
@@ -106,6 +110,18 @@ def estimate(deployment: Deployment) -> Estimate:
     return Estimate(deployment, parameters, weight_bytes, token_bytes, _temporary_bytes(deployment))
 
 
+def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
+    """On machines of this GPU, and with the cache that the engine would make there."""
+    deployment = deployment.with_layout(on_machines(deployment.runtime.layout, gpu))
+    found, cache = estimate(deployment), deployment.engine.kv_cache
+    if cache.free_gpu_memory_fraction is None:
+        return found
+    share = int((gpu.budget - sum(found.weight_bytes.values())) * cache.free_gpu_memory_fraction)
+    tokens = max(1, share // sum(found.token_bytes.values()) // cache.tokens_per_block) * cache.tokens_per_block
+    sized = EngineConfig(kv_cache=KVCacheConfig(max_tokens=min(tokens, deployment.cache_limit or tokens)))
+    return dataclasses.replace(found, deployment=deployment._replace(engine=sized.over(deployment.engine)))
+
+
 def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tuple[Site, str, int]]:
     for site in sites(model):
         first, second, *_ = site.path.split(".")
@@ -117,13 +133,14 @@ def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tupl
 
 def _temporary_bytes(deployment: Deployment) -> int:
     """The fullest prefill step holds the residual stream, and the buffers of its largest phase."""
-    config, _, runtime, engine, _ = deployment
+    config, runtime, engine = deployment.config, deployment.runtime, deployment.engine
     partition, moe, attention, size = runtime.partition, config.moe, config.attention, deployment.value_bytes
     tokens, hidden = engine.max_num_tokens, config.hidden_size
 
     received = received_rows(tokens, runtime)
     pairs = received * min(moe.top_k, deployment.slots_per_rank)
-    experts = (received * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
+    in_flight = received * plan_chunks(tokens, runtime).together
+    experts = (in_flight * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
     lanes = attention.head_dim if isinstance(attention, AttentionConfig) else attention.kv_rank + attention.rope_dim
     heads = tokens * attention.num_heads // partition.size("dense") * lanes * (4 + 2 * size)
     mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)

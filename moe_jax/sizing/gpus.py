@@ -6,18 +6,21 @@ import functools
 import jax
 from jax.experimental import topologies
 
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError, check_choice, check_count
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import on_devices
 
 MEMORY_FRACTION = 0.92  # What the entry points ask JAX for. The rest is left to CUDA and NCCL.
-PER_MACHINE = 8
 MAX_GPUS = 1024
+MAX_GIGABYTES = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """An SXM card, by NVIDIA's figures. `flops` is dense bfloat16, and `bandwidth` is memory bytes a second."""
+    """An SXM card, by NVIDIA's figures. `flops` is dense bfloat16, and `bandwidth` is memory bytes a second.
+
+    `per_machine` of them share an NVLink domain.
+    """
 
     name: str
     memory: int
@@ -27,6 +30,7 @@ class Gpu:
     cores: int
     shared_memory: int
     l2_cache: int
+    per_machine: int = 8
 
     @property
     def budget(self) -> int:
@@ -36,13 +40,24 @@ class Gpu:
 GPUS = {
     "h100": Gpu("NVIDIA H100 80GB HBM3", 84_942_979_072, 3.35e12, 989e12, 9, 132, 227 * 2**10, 50 * 2**20),
     "h200": Gpu("NVIDIA H200", 150_000_000_000, 4.8e12, 989e12, 9, 132, 227 * 2**10, 50 * 2**20),
+    "b200": Gpu("NVIDIA B200", 191_500_000_000, 7.7e12, 2250e12, 10, 148, 227 * 2**10, 126 * 2**20),
+    "gb200": Gpu("NVIDIA GB200", 197_500_000_000, 8e12, 2500e12, 10, 152, 227 * 2**10, 126 * 2**20, per_machine=72),
     "a100": Gpu("NVIDIA A100-SXM4-80GB", 84_942_979_072, 2.039e12, 312e12, 8, 108, 163 * 2**10, 40 * 2**20),
 }
 
 
-def find_gpu(name: str) -> Gpu:
+def find_gpu(name: str, gigabytes: float | None = None, per_machine: int | None = None) -> Gpu:
+    """A known GPU, perhaps with another memory size or in machines of another size."""
     check_choice("GPU", name.lower(), GPUS)
-    return GPUS[name.lower()]
+    gpu = GPUS[name.lower()]
+    if gigabytes is not None:
+        if not 1 <= gigabytes <= MAX_GIGABYTES:
+            raise MoEJaxError(f"A GPU's memory must be from 1 to {MAX_GIGABYTES:,} GB, not {gigabytes:g}.")
+        gpu = dataclasses.replace(gpu, memory=int(gigabytes * 1e9))
+    if per_machine is not None:
+        check_count("The GPUs in a machine", per_machine)
+        gpu = dataclasses.replace(gpu, per_machine=per_machine)
+    return gpu
 
 
 def check_gpu_count(count: int) -> None:
@@ -50,10 +65,15 @@ def check_gpu_count(count: int) -> None:
         raise MoEJaxError(f"At most {MAX_GPUS} GPUs can be planned for, not {count}.")
 
 
+def on_machines(layout: Layout, gpu: Gpu) -> Layout:
+    """The layout over machines of this GPU, unless it gives their size itself."""
+    return dataclasses.replace(layout, ranks_per_machine=layout.ranks_per_machine or gpu.per_machine)
+
+
 @functools.cache
 def on_absent_gpus(layout: Layout, gpu: Gpu) -> Layout:
     """The layout over devices that can be compiled for but not run. It needs JAX's CUDA plugin, and no driver."""
-    features = "feature_extension: ACCELERATED_FEATURES" if gpu.capability == 9 else ""
+    features = "feature_extension: ACCELERATED_FEATURES" if gpu.capability >= 9 else ""
     description = f"""
         platform_name: "CUDA"  device_description_str: "{gpu.name}"
         gpu_device_info {{
@@ -66,8 +86,10 @@ def on_absent_gpus(layout: Layout, gpu: Gpu) -> Layout:
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
           device_memory_size: {gpu.memory}  memory_bandwidth: {int(gpu.bandwidth)}
         }}"""
-    count = layout.num_devices
-    topology = f"1x{-(-count // PER_MACHINE)}x{min(PER_MACHINE, count)}"
+    count, layout = layout.num_devices, on_machines(layout, gpu)
+    assert layout.ranks_per_machine is not None
+    # XLA reads this as NVLink domains x hosts in each x GPUs in each host.
+    topology = f"{-(-count // layout.ranks_per_machine)}x1x{min(layout.ranks_per_machine, count)}"
     try:
         devices = topologies.get_topology_desc("absent", "cuda", target_config=description, topology=topology).devices
     except (NotImplementedError, jax.errors.JaxRuntimeError) as error:

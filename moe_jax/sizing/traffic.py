@@ -1,32 +1,44 @@
-"""The bytes that one GPU sends in one step, by collective. Routing is taken to be uniform."""
+"""The bytes that one GPU sends in one step, by collective and by link. Routing is taken to be uniform."""
 
-import math
+from typing import NamedTuple
 
+from moe_jax.moe.chunking import plan_chunks
+from moe_jax.moe.exchange_choice import cheapest
+from moe_jax.moe.exchange_costs import Load, Sent, gathering, traffic
+from moe_jax.sharding import Dim
 from moe_jax.sizing.estimate import Estimate
 
 
-def bytes_sent(estimate: Estimate, tokens: int, sequences: int) -> dict[str, int]:
+class Traffic(NamedTuple):
+    exchange: str
+    collectives: dict[str, Sent]
+
+    @property
+    def total(self) -> Sent:
+        sent = self.collectives.values()
+        return Sent(sum(one.network for one in sent), sum(one.nvlink for one in sent))
+
+
+def step_traffic(estimate: Estimate, tokens: int, sequences: int) -> Traffic:
     """For a step with `tokens` from `sequences` on each rank that holds tokens of its own."""
-    config, _, runtime, _, _ = deployment = estimate.deployment
-    moe, layout, partition = config.moe, runtime.layout, runtime.partition
-    row, route = config.hidden_size * deployment.value_bytes, 8 * moe.top_k
-    moe_layers = len(config.moe_layer_ids)
-    sent: dict[str, float] = {}
+    deployment = estimate.deployment
+    config, runtime, partition = deployment.config, deployment.runtime, deployment.runtime.partition
+    row_bytes, chunks = config.hidden_size * deployment.value_bytes, plan_chunks(tokens, runtime)
+    load = Load(chunks.tokens, row_bytes, config.moe.top_k, deployment.slots_per_rank * runtime.layout.ep)
+    exchange, collectives = cheapest(runtime, load), dict[str, Sent]()
 
-    all_to_all = runtime.uses_all_to_all(moe.top_k)
-    gathered = layout.tp if all_to_all else partition.size("senders")
-    sent["all-gather of tokens"] = moe_layers * (gathered - 1) * tokens * (row + route)
-    sent["reduce-scatter of results"] = moe_layers * (gathered - 1) * tokens * row
-    if all_to_all:
-        elsewhere = moe.num_experts - -(-moe.num_experts // layout.ep)
-        needed = 1 - math.comb(elsewhere, moe.top_k) / math.comb(moe.num_experts, moe.top_k)  # By any one rank.
-        offered = moe_layers * (layout.ep - 1) * gathered * tokens
-        sent["all-to-all of routes"] = offered * route
-        sent["all-to-all of tokens"] = sent["all-to-all of results"] = offered * needed * row
+    def add(name: str, times: int, sent: Sent) -> None:
+        before = collectives.get(name, Sent(0, 0))
+        if times and any(sent):
+            collectives[name] = Sent(before.network + times * sent.network, before.nvlink + times * sent.nvlink)
 
-    others = 1 - 1 / partition.size("dense")
-    # After the embedding, and after each half of each block. A ring sends everything twice.
-    sent["all-reduce of activations"] = (1 + 2 * config.num_layers) * 2 * others * tokens * row
-    sent["all-gather of logits"] = others * sequences * config.vocab_size * 4
-    sent["all-gather of weights"] = (layout.fsdp - 1) * sum(estimate.weight_bytes.values())
-    return {name: round(count) for name, count in sent.items() if count}
+    def over(dim: Dim, whole_bytes: float) -> Sent:
+        return gathering(whole_bytes / partition.size(dim), partition.size(dim), partition.ranks_per_machine(dim))
+
+    for name, sent in traffic(exchange, partition, load):
+        add(name, len(config.moe_layer_ids) * chunks.rounds * chunks.together, sent)
+    # After the embedding, and after each half of each block. Each is a reduce-scatter and then an all-gather.
+    add("all-reduce of activations", 2 * (1 + 2 * config.num_layers), over("dense", tokens * row_bytes))
+    add("all-gather of logits", 1, over("dense", sequences * config.vocab_size * 4))
+    add("all-gather of weights", 1, over("stored", runtime.layout.fsdp * sum(estimate.weight_bytes.values())))
+    return Traffic(exchange, collectives)

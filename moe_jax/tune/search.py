@@ -1,9 +1,8 @@
 """Trying each candidate for each of a model's problems."""
 
 import functools
-import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -29,20 +28,16 @@ from moe_jax.kernels.grouped_matmul import (
     tuning_key,
 )
 from moe_jax.kernels.table import REFERENCE, kernel_class
-from moe_jax.kernels.trust import departure
 from moe_jax.moe.chunking import received_rows
 from moe_jax.moe.finding import moe_layers
 from moe_jax.moe.layer import MoE
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed, random_packed
-from moe_jax.sharding import hosts
+from moe_jax.tune.exchanges import TimedExchange, tune_exchanges
 from moe_jax.tune.routing import KINDS, dummy_ids
-from moe_jax.tune.timing import seconds_for
-
-logger = logging.getLogger(__name__)
+from moe_jax.tune.timing import pick_fastest
 
 MAX_TOKENS = 2**20
-_MARGIN = 0.97  # A candidate has to beat the default by more than noise would.
 
 
 class Tuned(NamedTuple):
@@ -60,7 +55,14 @@ def autotune(
     """Tune a model's or a layer's experts for these numbers of tokens on each rank, and keep the results on disk.
 
     Call it before compiling, on every host that the model spans. It uses only the weights' shapes, and one device.
+    If the layout's devices are present, the exchanges are timed on them too, for `exchange="auto"`.
     """
+    return tune_model(model, tokens, routing, progress)[0]
+
+
+def tune_model(
+    model: nnx.Module, tokens: Iterable[int], routing: str, progress: bool
+) -> tuple[list[Tuned], list[TimedExchange]]:
     check_choice("routing", routing, KINDS)
     for count in (counts := list(tokens)):
         check_at_most("A token count", count, MAX_TOKENS)
@@ -79,9 +81,10 @@ def autotune(
         with ThreadPoolExecutor(1) as worker:  # A new thread is outside the caller's mesh.
             results.append(result := worker.submit(_search, problem, kernels, layer, routing).result())
         store_tuned(problem, kernels, str(layer.layout), result.choice)
-    if any(result.seconds for result in results):
+    exchanges = tune_exchanges(model, counts)
+    if any(result.seconds for result in results) or any(result.seconds for result in exchanges):
         jax.clear_caches()  # Earlier traces hold the earlier choices.
-    return results
+    return results, exchanges
 
 
 def _check_room(problem: Problem, layer: MoE) -> None:
@@ -146,26 +149,3 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
     expected = program(kernel_class(OPERATION, REFERENCE).default(problem, kernels.device))()
     best, seconds = pick_fastest([program(choice) for choice in choices], expected, spans_hosts=kernels.spans_hosts)
     return Tuned(problem.tokens, choices[best], seconds[best], seconds[0])
-
-
-def pick_fastest(
-    programs: Sequence[Callable[[], Any]],
-    expected: Any,
-    timer: Callable[[Callable[[], Any]], float] = seconds_for,
-    *,
-    spans_hosts: bool = False,
-) -> tuple[int, list[float]]:
-    """Which program to use, and each one's time on the slowest host. One that is wrong on any host is never timed."""
-
-    def measure(program: Callable[[], Any]) -> float:
-        if fault := departure(program, expected, expected.dtype):
-            logger.info("A candidate is left out (%s).", fault)
-            return math.inf
-        return timer(program)
-
-    own = [measure(program) for program in programs]
-    seconds = np.max(hosts.gather(own) if spans_hosts else [own], 0)
-    if not np.isfinite(seconds).any():
-        raise MoEJaxError("No way of running the experts matched the reference, so none was chosen. Use kernels='xla'.")
-    best = int(seconds.argmin())
-    return best if seconds[best] < _MARGIN * seconds[0] else 0, seconds.tolist()

@@ -1,15 +1,29 @@
-"""Timing a compiled call."""
+"""Timing compiled calls, and picking the fastest."""
 
+import logging
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+
+from moe_jax.errors import MoEJaxError
+from moe_jax.kernels.trust import departure
+from moe_jax.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+_MARGIN = 0.97  # A candidate has to beat the default by more than noise would.
 
 
-def seconds_for(call: Callable[[], Any], repeats: int = 5) -> float:
-    """The median, after a warm-up. On a GPU, short calls are queued in runs, so that no wait is counted."""
+def seconds_for(call: Callable[[], Any], repeats: int = 5, *, run: int | None = None) -> float:
+    """The median, after a warm-up. On a GPU, short calls are queued in runs, so that no wait is counted.
+
+    A run's length follows the clock unless it is given, as it must be where hosts have to make the same calls.
+    """
 
     def timed(count: int) -> float:
         start = time.perf_counter()
@@ -19,5 +33,28 @@ def seconds_for(call: Callable[[], Any], repeats: int = 5) -> float:
         return (time.perf_counter() - start) / count
 
     timed(1)
-    run = 1 if jax.default_backend() == "cpu" else max(1, min(50, int(0.01 / timed(1))))
+    run = 1 if jax.default_backend() == "cpu" else run or max(1, min(50, int(0.01 / timed(1))))
     return statistics.median(timed(run) for _ in range(repeats))
+
+
+def pick_fastest(
+    programs: Sequence[Callable[[], Any]],
+    expected: Any,
+    timer: Callable[[Callable[[], Any]], float] = seconds_for,
+    *,
+    spans_hosts: bool = False,
+) -> tuple[int, list[float]]:
+    """Which program to use, and each one's time on the slowest host. One that is wrong on any host is never timed."""
+
+    def measure(program: Callable[[], Any]) -> float:
+        if fault := departure(program, expected, expected.dtype):
+            logger.info("A candidate is left out (%s).", fault)
+            return math.inf
+        return timer(program)
+
+    own = [measure(program) for program in programs]
+    seconds = np.max(hosts.gather(own) if spans_hosts else [own], 0)
+    if not np.isfinite(seconds).any():
+        raise MoEJaxError("No way of running the experts matched the reference, so none was chosen. Use kernels='xla'.")
+    best = int(seconds.argmin())
+    return best if seconds[best] < _MARGIN * seconds[0] else 0, seconds.tolist()

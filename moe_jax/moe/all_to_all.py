@@ -1,0 +1,96 @@
+"""The all-to-all among the ranks of one machine. Everything here runs under `shard_map`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.pairing import Pairing, collect, repeats, sort_into_groups, spread, take
+
+
+class Peers(NamedTuple):
+    """The ranks along `axes`, cut into groups of `count` neighbours. An all-to-all stays inside each group.
+
+    Attributes:
+        ragged: Whether to send only the rows that exist. Otherwise every run is padded to the longest possible.
+    """
+
+    axes: tuple[str, ...]
+    count: int
+    ragged: bool
+
+    @property
+    def groups(self) -> list[list[int]] | None:
+        ranks = lax.axis_size(self.axes)
+        if self.count == ranks:
+            return None
+        return [list(range(first, first + self.count)) for first in range(0, ranks, self.count)]
+
+    def swap_blocks(self, blocks: Array) -> Array:
+        """Block `i` goes to peer `i`, and is replaced by that peer's block for this rank."""
+        return lax.all_to_all(blocks, self.axes, 0, 0, tiled=True, axis_index_groups=self.groups)
+
+
+class Runs(NamedTuple):
+    """For each peer, where its rows start in a buffer here, how many they are, and where they start in its own."""
+
+    start: Int[Array, " peers"]
+    size: Int[Array, " peers"]
+    start_at_peer: Int[Array, " peers"]
+
+
+class Receipt(NamedTuple):
+    """What `send_back` needs to undo a `send`."""
+
+    pairing: Pairing
+    sent: Runs
+    received: Runs
+
+
+def send(
+    peers: Peers, x: Float[Array, "tokens hidden"], routes: Float[Array, "tokens width"], owners: Int[Array, "tokens k"]
+) -> tuple[Array, Array, Receipt]:
+    """Send a token and its routes once to each peer among its `owners`, which are ranks along the peers' axes.
+
+    The send buffer is sorted by destination. The receive buffer has a block of `tokens` rows for each peer, so it
+    cannot overflow. Where no token arrived, its rows are garbage and its routes are zero.
+    """
+    (tokens, k), rank = owners.shape, lax.axis_index(peers.axes)
+    wanted = (owners // peers.count == rank // peers.count) & ~repeats(owners)
+    destinations = jnp.where(wanted, owners % peers.count, -1)
+    pairing, sizes = sort_into_groups(destinations, peers.count, num_rows=tokens * min(k, peers.count))
+    starts = jnp.cumsum(sizes) - sizes
+
+    # Routes are small, so they travel padded, under a header that saves exchanging the sizes and starts apart.
+    header = jnp.zeros((peers.count, 1, routes.shape[1]), routes.dtype)
+    header = header.at[:, 0, :2].set(jnp.stack([sizes, starts], 1).astype(routes.dtype))
+    blocks = take(spread(routes, pairing), _block_rows(starts, sizes, tokens))
+    blocks = peers.swap_blocks(jnp.concatenate([header, blocks], 1))
+    their_sizes, their_starts = blocks[:, 0, :2].astype(jnp.int32).T
+
+    sent = Runs(starts, sizes, jnp.full(peers.count, rank % peers.count * tokens))
+    received = Runs(jnp.arange(peers.count, dtype=jnp.int32) * tokens, their_sizes, their_starts)
+    rows = move(peers, spread(x, pairing), sent, received, rows=peers.count * tokens, longest=tokens)
+    return rows, blocks[:, 1:].reshape(len(rows), -1), Receipt(pairing, sent, received)
+
+
+def send_back(peers: Peers, rows: Float[Array, "rows hidden"], receipt: Receipt) -> Float[Array, "tokens hidden"]:
+    """Return each row to the peer that sent it, and add up each token's."""
+    pairing, sent, received = receipt
+    return collect(move(peers, rows, received, sent, rows=len(pairing.pair), longest=len(pairing.row)), pairing)
+
+
+def move(peers: Peers, x: Array, source: Runs, target: Runs, *, rows: int, longest: int) -> Array:
+    """Send each peer its run of `x`, and receive theirs into `rows` rows. The other rows are garbage."""
+    out = lax.empty((rows, x.shape[1]), x.dtype)
+    if peers.ragged:
+        runs = source.start, source.size, source.start_at_peer, target.size
+        return lax.ragged_all_to_all(x, out, *runs, axis_name=peers.axes, axis_index_groups=peers.groups)
+    blocks = peers.swap_blocks(take(x, _block_rows(source.start, source.size, longest)))
+    return out.at[_block_rows(target.start, target.size, longest)].set(blocks, mode="drop", wrap_negative_indices=False)
+
+
+def _block_rows(starts: Array, sizes: Array, longest: int) -> Int[Array, "peers longest"]:
+    offset = jnp.arange(longest)
+    return jnp.where(offset < sizes[:, None], starts[:, None] + offset, -1)

@@ -1,0 +1,60 @@
+"""Which exchange a step uses: the one that was asked for, the one that was timed as faster, or the cheaper one."""
+
+from typing import Any
+
+from moe_jax.kernels import tuned
+from moe_jax.moe.all_to_all import Peers
+from moe_jax.moe.exchange import Exchange, by_all_gather, by_all_to_all
+from moe_jax.moe.exchange_costs import Load, count_peers, seconds
+from moe_jax.moe.exchange_trial import ragged_works
+from moe_jax.moe.runtime import Runtime
+
+
+def candidates(runtime: Runtime) -> tuple[str, ...]:
+    """An all-to-all needs ranks that share a machine and hold different tokens."""
+    if not runtime.layout.attention_dp or runtime.any_derivative or runtime.exchange == "allgather":
+        return ("allgather",)
+    if count_peers(runtime.partition) == 1:
+        return ("allgather",)
+    return ("allgather", "all_to_all") if runtime.exchange == "auto" else ("all_to_all",)
+
+
+def cheapest(runtime: Runtime, load: Load) -> str:
+    return min(candidates(runtime), key=lambda name: seconds(name, runtime.partition, load))
+
+
+def tuning_key(runtime: Runtime, load: Load) -> dict[str, Any]:
+    """Token counts share a key from one power of two up to the next."""
+    partition = runtime.partition
+    return load._replace(tokens=1 << load.tokens.bit_length() - 1)._asdict() | {
+        "device": partition.device.device_kind,
+        "layout": str(runtime.layout),
+        "ranks_per_machine": partition.ranks_per_machine("senders"),
+    }
+
+
+def find_tuned(runtime: Runtime, load: Load) -> str | None:
+    found = tuned.find(tuning_key(runtime, load), runtime.partition.spans_hosts)
+    return found["exchange"] if found else None
+
+
+def store_tuned(runtime: Runtime, load: Load, name: str) -> None:
+    tuned.store(tuning_key(runtime, load), {"exchange": name}, runtime.partition.spans_hosts)
+
+
+def choose(runtime: Runtime, load: Load) -> Exchange:
+    first, *others = candidates(runtime)
+    return build((find_tuned(runtime, load) or cheapest(runtime, load)) if others else first, runtime, load)
+
+
+def build(name: str, runtime: Runtime, load: Load) -> Exchange:
+    """A CPU has no ragged all-to-all, and pads. So do GPUs on which it fails, unless they are free to gather."""
+    partition = runtime.partition
+    if name == "allgather":
+        return by_all_gather(partition)
+    peers = Peers(partition.axes("experts"), count_peers(partition), ragged=not runtime.kernels.on_cpu)
+    if peers.ragged and not ragged_works(partition, peers):
+        if runtime.exchange == "auto":
+            return by_all_gather(partition)
+        peers = peers._replace(ragged=False)
+    return by_all_to_all(partition, peers, held=load.slots // runtime.layout.ep)

@@ -1,0 +1,129 @@
+"""What a compiled GPU program costs: its launches, and its collectives with the bytes that they send."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from moe_jax.sizing import hlo
+
+_COLLECTIVE = re.compile(
+    r"(ragged-all-to-all|all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute)(-start)?"
+)
+_FREE = {
+    "parameter",
+    "constant",
+    "bitcast",
+    "get-tuple-element",
+    "tuple",
+    "after-all",
+    "partition-id",
+    "add-dependency",
+}
+
+
+class Collective(NamedTuple):
+    """Bytes are those that one GPU sends, if each has a network link of its own. A permute's are its busiest GPU's.
+
+    Attributes:
+        nvlink_bytes: For a ragged all-to-all, as if its buffer were full.
+        machines: How many its widest group spans.
+        beside: The scopes of the matmuls and kernels that are scheduled between its start and its end.
+    """
+
+    kind: str
+    scope: str
+    network_bytes: float
+    nvlink_bytes: float
+    machines: int
+    beside: tuple[str, ...]
+
+
+class Launch(NamedTuple):
+    instruction: hlo.Instruction
+    collective: Collective | None
+
+
+class Costs(NamedTuple):
+    """Of one run of a program."""
+
+    launches: list[Launch]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [launch.collective for launch in self.launches if launch.collective]
+
+    def totals(self) -> dict[str, int]:
+        return {
+            "launches": len(self.launches),
+            "collectives": len(self.collectives),
+            "network_bytes": round(sum(one.network_bytes for one in self.collectives)),
+            "nvlink_bytes": round(sum(one.nvlink_bytes for one in self.collectives)),
+        }
+
+
+def read_costs(text: str, num_devices: int, ranks_per_machine: int, *, dynamic_trips: int = 1) -> Costs:
+    """A conditional counts as its costliest branch, and a loop whose length is data as `dynamic_trips` trips."""
+    module, machine_of = hlo.parse(text), np.arange(num_devices) // ranks_per_machine
+
+    def walk(name: str) -> Iterator[Launch]:
+        computation = module.computations[name]
+        for instruction in computation.values():
+            if instruction.opcode == "while":
+                trips = int(instruction.attribute(r'"known_trip_count":\{"n":"(\d+)') or dynamic_trips)
+                yield from list(walk(instruction.callees[0])) * trips
+            elif instruction.opcode in ("conditional", "call"):
+                yield from max((list(walk(callee)) for callee in instruction.callees), key=_costliness)
+            elif _is_launch(instruction):
+                yield Launch(instruction, _collective(module, computation, instruction, machine_of))
+
+    return Costs(list(walk(module.entry)))
+
+
+def _costliness(launches: list[Launch]) -> tuple[int, ...]:
+    totals = Costs(launches).totals()
+    return totals["network_bytes"], totals["nvlink_bytes"], totals["launches"]
+
+
+def _is_launch(instruction: hlo.Instruction) -> bool:
+    allocates = 'custom_call_target="AllocateBuffer"' in instruction.attributes
+    return not (instruction.opcode in _FREE or instruction.opcode.endswith("-done") or allocates)
+
+
+def _collective(
+    module: hlo.Module, computation: hlo.Computation, start: hlo.Instruction, machine_of: np.ndarray
+) -> Collective | None:
+    inner = list(module.computations[start.callees[0]].values())[-1] if start.opcode == "async-start" else start
+    if not (match := _COLLECTIVE.fullmatch(inner.opcode)):
+        return None
+    kind, machines = match[1], machine_of[hlo.groups(inner, len(machine_of))]
+    operands = start.operands[:1] if kind == "ragged-all-to-all" else start.operands
+    size = sum(hlo.shape_bytes(computation[name].shape) for name in operands)
+    network, nvlink = _shares(kind, machines)
+    widest = max(len(set(group)) for group in machines.tolist())
+    return Collective(
+        kind, inner.scope or start.scope, size * network, size * nvlink, widest, _beside(computation, start)
+    )
+
+
+def _shares(kind: str, machines: np.ndarray) -> tuple[float, float]:
+    """What a GPU sends over the network and over NVLink, as multiples of its operand, from each group's machines."""
+    if kind == "collective-permute":
+        crosses = bool((machines[:, 0] != machines[:, 1]).any())
+        return float(crosses), float(not crosses)
+    ranks, spanned = machines.shape[1], float(np.mean([len(set(group)) for group in machines.tolist()]))
+    if kind.endswith("all-to-all"):
+        return 1 - 1 / spanned, 1 / spanned - 1 / ranks
+    # Each shard enters every other machine once, and reaches the rest of the ranks inside their machines.
+    shards = {"all-gather": 1, "reduce-scatter": 1 / ranks, "all-reduce": 2 / ranks}[kind]
+    return shards * (spanned - 1), shards * (ranks - spanned)
+
+
+def _beside(computation: hlo.Computation, start: hlo.Instruction) -> tuple[str, ...]:
+    if not start.opcode.endswith("-start"):
+        return ()
+    order = list(computation.values())
+    end = next(i for i, one in enumerate(order) if one.opcode.endswith("-done") and start.name in one.operands)
+    between = filter(_is_launch, order[order.index(start) + 1 : end])
+    return tuple(one.scope for one in between if one.opcode == "custom-call" or one.name.startswith("gemm"))

@@ -1,0 +1,75 @@
+"""What one layer sends between networked machines of 8 H100s, read from programs compiled for them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax import MoE
+from moe_jax.balance.sending import mover
+from moe_jax.checkpoint.skeleton import pack_all, place
+from moe_jax.checkpoint.source import open_source
+from moe_jax.kernels.dense import compiler_options
+from moe_jax.moe.weights import ShapesOnly
+from moe_jax.sizing import hlo
+from moe_jax.sizing.compiled import costs_on
+from moe_jax.sizing.gpus import GPUS
+from tests.absent_gpu import array, on_h100s
+
+pytestmark = pytest.mark.h100
+
+MB = 1e6
+
+
+def kimi_layer(format=None, **options):
+    config = open_source("kimi-k2.5").config.moe
+    layer = MoE(config, layout=on_h100s("dep16"), dtype="bfloat16", rngs=ShapesOnly(), **options)
+    return place(pack_all(layer, format))
+
+
+def compiled_for(layout, function, *args):
+    with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+        return function.lower(*args).compile()
+
+
+def collectives_of(layer, tokens):
+    partition = layer.runtime.partition
+    x = jax.ShapeDtypeStruct((16 * tokens, 7168), jnp.bfloat16, sharding=partition.sharding("tokens"))
+    forward = jax.jit(lambda layer, x: layer(x), compiler_options=compiler_options(partition.device))
+    return costs_on(compiled_for(layer.layout, forward, layer, x).as_text(), layer.layout, GPUS["h100"]).collectives
+
+
+def runs_beside(collectives, scope):
+    return [one for one in collectives if any(scope in other for other in one.beside)]
+
+
+@pytest.mark.parametrize("num_slots", [None, 416])
+def test_decode_has_two_collectives_and_the_shared_expert_runs_beside_them(num_slots):
+    collectives = collectives_of(kimi_layer(num_slots=num_slots), 32)
+    assert [one.kind for one in collectives] == ["all-gather", "reduce-scatter"]
+    assert 2 * 32 * 7168 * 2 <= sum(one.network_bytes for one in collectives) <= 1 * MB
+    assert runs_beside(collectives, "shared_experts")
+
+
+def test_prefill_crosses_the_network_once_each_way_and_one_chunk_travels_while_the_other_is_computed():
+    collectives = collectives_of(kimi_layer(), 2048)
+    assert 2 * 2048 * 7168 * 2 <= sum(one.network_bytes for one in collectives) <= 60 * MB
+    assert [one.machines for one in collectives if one.kind == "ragged-all-to-all"] == [1] * 4
+    assert len(runs_beside(collectives, "experts/gate_up")) == 2
+    assert runs_beside(collectives, "shared_experts")
+
+
+def test_moving_eight_slots_sends_their_bytes_once_and_works_in_place():
+    layer = kimi_layer("int4", num_slots=416)
+    variables = [layer.experts.gate, layer.experts.up, layer.experts.down]
+    move = mover(layer.runtime.partition, tuple(variable.dims for variable in variables), in_place=True)
+    program = compiled_for(layer.layout, move, [v.get_value() for v in variables], array(416, dtype=jnp.int32))
+    slot, memory = 3 * 7168 * 2048 * 18 // 32, program.memory_analysis()
+    totals = costs_on(program.as_text(), layer.layout, GPUS["h100"], dynamic_trips=8).totals()
+    assert totals["network_bytes"] + totals["nvlink_bytes"] == 8 * slot
+    # That counts the busiest GPU of each permute, which is all that is sent if it is the only one.
+    instructions = (one for each in hlo.parse(program.as_text()).computations.values() for one in each.values())
+    permutes = [one for one in instructions if one.opcode in ("collective-permute", "collective-permute-start")]
+    assert np.shape([hlo.groups(one, 16) for one in permutes]) == (16 * 15, 1, 2)
+    assert memory.alias_size_in_bytes == 26 * slot
+    assert memory.temp_size_in_bytes < 30 * slot
