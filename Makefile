@@ -7,7 +7,7 @@ DEMO_LAYOUT := $(if $(filter 1,$(DEMO_RANKS)),single,dep$(DEMO_RANKS))
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 SPECIAL := h100 or hub or triton or matrix
-GPU_TESTS := $(foreach name,gpu router grouped_matmul linear paged_attention quant layer model llm sampler train,tests/test_$(name).py)
+GPU_TESTS := $(foreach name,gpu router grouped_matmul linear paged_attention quant layer machines model llm sampler train,tests/test_$(name).py)
 
 .PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub \
 	test-sanitizers test-neon lock

@@ -25,7 +25,7 @@ from tests.test_exchange import CONFIG, check_layer, tokens
 @pytest.fixture
 def as_on_gpus(monkeypatch):
     """The ragged all-to-all, by its documented meaning. Earlier traces would hold the padded one."""
-    monkeypatch.setattr(exchange_choice, "Peers", lambda axes, count, ragged: Peers(axes, count, True))
+    monkeypatch.setattr(exchange_choice, "Peers", lambda axes, size, ragged: Peers(axes, size, True))
     jax.clear_caches()
     yield
     exchange_trial.ragged_works.cache_clear()

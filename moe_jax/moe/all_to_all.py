@@ -10,22 +10,22 @@ from moe_jax.kernels.pairing import Pairing, collect, repeats, sort_into_groups,
 
 
 class Peers(NamedTuple):
-    """The ranks along `axes`, cut into groups of `count` neighbours. An all-to-all stays inside each group.
+    """The ranks along `axes`, cut into groups of `size` neighbours. An all-to-all stays inside each group.
 
     Attributes:
         ragged: Whether to send only the rows that exist. Otherwise every run is padded to the longest possible.
     """
 
     axes: tuple[str, ...]
-    count: int
+    size: int
     ragged: bool
 
     @property
     def groups(self) -> list[list[int]] | None:
         ranks = lax.axis_size(self.axes)
-        if self.count == ranks:
+        if self.size == ranks:
             return None
-        return [list(range(first, first + self.count)) for first in range(0, ranks, self.count)]
+        return [list(range(first, first + self.size)) for first in range(0, ranks, self.size)]
 
     def swap_blocks(self, blocks: Array) -> Array:
         """Block `i` goes to peer `i`, and is replaced by that peer's block for this rank."""
@@ -57,21 +57,21 @@ def send(
     cannot overflow. Where no token arrived, its rows are garbage and its routes are zero.
     """
     (tokens, k), rank = owners.shape, lax.axis_index(peers.axes)
-    wanted = (owners // peers.count == rank // peers.count) & ~repeats(owners)
-    destinations = jnp.where(wanted, owners % peers.count, -1)
-    pairing, sizes = sort_into_groups(destinations, peers.count, num_rows=tokens * min(k, peers.count))
+    wanted = (owners // peers.size == rank // peers.size) & ~repeats(owners)
+    destinations = jnp.where(wanted, owners % peers.size, -1)
+    pairing, sizes = sort_into_groups(destinations, peers.size, num_rows=tokens * min(k, peers.size))
     starts = jnp.cumsum(sizes) - sizes
 
     # Routes are small, so they travel padded, under a header that saves exchanging the sizes and starts apart.
-    header = jnp.zeros((peers.count, 1, routes.shape[1]), routes.dtype)
+    header = jnp.zeros((peers.size, 1, routes.shape[1]), routes.dtype)
     header = header.at[:, 0, :2].set(jnp.stack([sizes, starts], 1).astype(routes.dtype))
     blocks = take(spread(routes, pairing), _block_rows(starts, sizes, tokens))
     blocks = peers.swap_blocks(jnp.concatenate([header, blocks], 1))
     their_sizes, their_starts = blocks[:, 0, :2].astype(jnp.int32).T
 
-    sent = Runs(starts, sizes, jnp.full(peers.count, rank % peers.count * tokens))
-    received = Runs(jnp.arange(peers.count, dtype=jnp.int32) * tokens, their_sizes, their_starts)
-    rows = move(peers, spread(x, pairing), sent, received, rows=peers.count * tokens, longest=tokens)
+    sent = Runs(starts, sizes, jnp.full(peers.size, rank % peers.size * tokens))
+    received = Runs(jnp.arange(peers.size, dtype=jnp.int32) * tokens, their_sizes, their_starts)
+    rows = move(peers, spread(x, pairing), sent, received, rows=peers.size * tokens, longest=tokens)
     return rows, blocks[:, 1:].reshape(len(rows), -1), Receipt(pairing, sent, received)
 
 

@@ -88,7 +88,7 @@ def by_all_gather(partition: Partition) -> Exchange:
 
 def by_all_to_all(partition: Partition, peers: Peers, held: int) -> Exchange:
     # The network comes first, before the gather over the experts' width has multiplied the tokens.
-    gathers = [Gather(peers.axes, stride=peers.count)] if peers.count < partition.size("experts") else []
+    gathers = [Gather(peers.axes, stride=peers.size)] if peers.size < partition.size("experts") else []
     if width := partition.axes("expert_width"):
         gathers.append(Gather(width))
     return Exchange(tuple(gathers), peers, held)

@@ -48,8 +48,8 @@ def _count_wrong(partition: Partition, peers: Peers, tokens: int) -> Array:
     """Send tokens to a few ranks each, have each rank multiply them by its number, and check the sums that return."""
     rank, row = lax.axis_index(peers.axes), jnp.arange(tokens)
     x = ((row[:, None] + jnp.arange(_WIDTH) + rank) % 251).astype(jnp.float32)
-    first = rank - rank % peers.count
-    owners = first + jnp.stack([row * (rank + 1), row * (rank + 1) + 1], 1) % peers.count
+    first = rank - rank % peers.size
+    owners = first + jnp.stack([row * (rank + 1), row * (rank + 1) + 1], 1) % peers.size
     owners = jnp.where(row[:, None] % 3 > jnp.arange(2), owners, -1)
     rows, _, receipt = all_to_all.send(peers, x, jnp.zeros((tokens, 2)), owners)
     sums = all_to_all.send_back(peers, rows * (rank + 1), receipt)
