@@ -21,7 +21,9 @@ from moe_jax.kernels import grouped_matmul, linear, paged_attention, router, spl
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp
 from moe_jax.kernels.grouped_matmul.pallas import Pallas
+from moe_jax.moe.replicas import whole_slots
 from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.slots import first_placement, make_tables
 from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.estimate import estimate
@@ -183,6 +185,16 @@ def test_kimi_compiles_with_416_slots_and_its_weights_move_in_place():
         <= program.memory.alias_size_in_bytes
         == 26 * 3 * 7168 * 2048 * 18 // 32
     )
+
+
+@pytest.mark.parametrize(("slots", "ep"), [(416, 16), pytest.param(512, 64, marks=pytest.mark.matrix)])
+def test_whole_replicas_are_picked_by_one_kernel_and_no_loop(slots, ep):
+    tables = make_tables(first_placement(384, ep, slots), 384, ep)
+    program = compile_function(
+        lambda kernels, *args: whole_slots(*args, kernels), array(64, 8, dtype=jnp.int32), tables
+    )
+    assert_no_spills(program, "split_whole")
+    assert (len(program.kernels), program.count("while")) == (1, 0)
 
 
 def test_the_layers_gradient_compiles_over_the_ragged_exchange():

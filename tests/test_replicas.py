@@ -9,10 +9,12 @@ from flax import nnx
 
 from moe_jax import Layout, MoEConfig, MoEJaxError, balance
 from moe_jax.balance import Placement, moving
+from moe_jax.moe.replicas import whole_slots
+from moe_jax.moe.slots import make_tables
 from moe_jax.moe.weights import PackedWeight
 from moe_jax.quant.packed import FORMATS, random_packed
 from tests import oracle
-from tests.helpers import arrays, assert_close, assign, compilations, make_layer, then_ctrl_c, variables
+from tests.helpers import arrays, assert_close, assign, compilations, extra, make_layer, then_ctrl_c, variables
 
 CONFIG = MoEConfig(12, 8, 6, 2, selection_bias=True, expert_bias=True)
 X = np.random.default_rng(0).normal(size=(62, 12)).astype(np.float32)
@@ -32,6 +34,9 @@ def forward(layer, x, mask=None):
         ("dep2", {"exchange": "all_to_all", "replica_split": "level", "kernels": "interpret"}),
         ("dep2", {"exchange": "allgather", "replica_split": "even"}),
         ("tep2", {"replica_split": "level"}),
+        pytest.param("dtp2ep2", {"replica_split": "whole"}, marks=pytest.mark.slow),
+        extra("dep2", {"exchange": "all_to_all", "replica_split": "whole", "kernels": "interpret"}),
+        extra("dp2-ttp2ep2", {"replica_split": "whole", "moe_max_num_tokens": 16}),
         ("dp2-ttp2ep2", {"replica_split": "even"}),
         ("fsdp2-dtp2ep2", {"replica_split": "level", "moe_max_num_tokens": 16}),
     ],
@@ -71,6 +76,19 @@ def test_the_layer_deals_tokens_as_split_says_and_moves_compile_nothing(layout):
             aux = forward(layer, X, MASK)[1]
         assert bool(compiled) == first
         np.testing.assert_array_equal(aux.rank_counts, balance.split(aux.counts, placement).reshape(4, -1).sum(1))
+
+
+@pytest.mark.parametrize("layout", ["dep4", extra("tep4"), extra("dtp2ep4")])
+def test_a_small_step_gives_each_expert_whole_to_the_replica_that_split_says(layout):
+    layer = make_layer(CONFIG, layout=layout, num_slots=12)
+    (row,) = (placement := balance.placement_of(layer)).slot_to_expert
+    gathered = jax.jit(lambda ids, tables: whole_slots(ids, tables, layer.runtime.kernels))
+    for real in (0, 1, 2, 3, 8):
+        aux = forward(layer, X[real : real + 8], np.arange(8) * 3 % 8 < real)[1]
+        dealt, ids = np.asarray(balance.split(aux.counts, placement, whole=True))[0], np.asarray(aux.ids)
+        np.testing.assert_array_equal(aux.rank_counts, dealt.reshape(4, -1).sum(1))
+        slot_of = {-1: -1} | {row[slot]: slot for slot in np.flatnonzero(dealt)}
+        assert gathered(ids, make_tables(row, 6, 4)).tolist() == [[slot_of[e] for e in token] for token in ids]
 
 
 def test_an_expert_count_that_does_not_divide_gets_empty_slots():

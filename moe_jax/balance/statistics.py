@@ -1,6 +1,7 @@
 """Counts of tokens: their running total, and how they fall on slots and ranks."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.pairing import take
 from moe_jax.kernels.table import CHOICES
 from moe_jax.moe.checks import as_array
-from moe_jax.moe.replicas import levelled
+from moe_jax.moe.replicas import SplitRule, levelled, sole_slots
 from moe_jax.moe.slots import Tables, make_tables
 from moe_jax.sharding import Layout, Partition
 
@@ -32,29 +33,57 @@ def accumulate(loads: Any, counts: Any, decay: float = DECAY) -> Any:
 
 
 def split(
-    counts: ArrayLike, placement: Placement, *, even: bool = False, kernels: str = "auto"
+    counts: ArrayLike, placement: Placement, *, even: bool = False, whole: bool = False, kernels: str = "auto"
 ) -> Int[Array, "layers slots"]:
-    """The whole tokens that each slot gets in a step with these `[layers, experts]` counts, as the layer deals them.
+    """The tokens that each slot gets in a step with these `[layers, experts]` counts, as the layer deals them.
+
+    By default that is as under `replica_split="level"`.
 
     Args:
         even: Share each expert evenly among its slots, whatever their ranks' loads.
+        whole: Give each expert's tokens to one of its slots, evening out the experts that ranks read.
     """
     check_choice("kernels", kernels, CHOICES)
+    if even and whole:
+        raise MoEJaxError("even and whole are different splits. Set at most one of them.")
+    rule: SplitRule = "even" if even else "whole" if whole else "level"
+    return _split(_as_counts(counts, placement), _tables_of(placement), rule, _on_one_device(kernels))
+
+
+def replay(counts: np.ndarray, placement: Placement, rules: Sequence[SplitRule]) -> np.ndarray:
+    """`split` for `[steps, layers, experts]` counts, each step by its own rule: `[steps, layers, ranks, slots]`."""
+    tables, kernels = jax.device_put(_tables_of(placement)), _on_one_device("auto")
+    slots = [
+        _split(_as_counts(step, placement), tables, rule, kernels) for step, rule in zip(counts, rules, strict=True)
+    ]
+    return np.array(slots).reshape(*counts.shape[:2], placement.ep, -1)
+
+
+def _on_one_device(kernels: str) -> Kernels:
+    return Kernels(kernels, Partition(Layout()).device)
+
+
+def _as_counts(counts: ArrayLike, placement: Placement) -> Int[Array, "layers experts"]:
     if not isinstance(counts, jax.core.Tracer):
         values = as_loads("counts", counts)
         if (values % 1).any() or values.sum(1).max() >= 2**31:
             raise MoEJaxError("counts must be whole numbers of tokens, fewer than 2**31 in a layer.")
-    whole = jnp.atleast_2d(as_array("counts", counts)).astype(jnp.int32)
-    as_placement(placement).require("the counts have", num_layers=len(whole), num_experts=whole.shape[-1])
+    array = jnp.atleast_2d(as_array("counts", counts)).astype(jnp.int32)
+    as_placement(placement).require("the counts have", num_layers=len(array), num_experts=array.shape[-1])
+    return array
+
+
+def _tables_of(placement: Placement) -> Tables:
     tables = [make_tables(row, placement.num_experts, placement.ep) for row in placement.slot_to_expert]
-    stacked = jax.tree.map(lambda *layers: np.stack(layers), *tables)
-    return _split(whole, stacked, even, Kernels(kernels, Partition(Layout()).device))
+    return jax.tree.map(lambda *layers: np.stack(layers), *tables)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _split(counts: Array, tables: Tables, even: bool, kernels: Kernels) -> Array:
+def _split(counts: Array, tables: Tables, rule: SplitRule, kernels: Kernels) -> Array:
     def one_layer(counts: Array, tables: Tables) -> Array:
-        if even:
+        if rule == "whole":
+            return jnp.zeros_like(tables.slot_to_expert).at[sole_slots(counts, tables, kernels)].set(counts)
+        if rule == "even":
             copies = jnp.cumsum(tables.copies_on_rank, 1)
             each, extra = jnp.divmod(take(counts, tables.replicated)[:, None], jnp.maximum(copies[:, -1:], 1))
             ends = each * copies + jnp.minimum(copies, extra)
@@ -66,9 +95,9 @@ def _split(counts: Array, tables: Tables, even: bool, kernels: Kernels) -> Array
     return jax.lax.map(lambda layer: one_layer(*layer), (counts, tables))
 
 
-def imbalance(counts: ArrayLike, placement: Placement, *, even: bool = False) -> np.ndarray:
-    """Each layer's busiest rank over its mean rank, for one step's counts. 1 is level."""
-    slots = np.asarray(split(counts, placement, even=even))
+def imbalance(counts: ArrayLike, placement: Placement, *, even: bool = False, whole: bool = False) -> np.ndarray:
+    """Each layer's busiest rank over its mean rank, in tokens, for one step's counts. 1 is level."""
+    slots = np.asarray(split(counts, placement, even=even, whole=whole))
     return busiest_over_mean(slots.reshape(len(slots), placement.ep, -1).sum(2))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from moe_jax import balance
+from moe_jax.balance.statistics import busiest_over_mean, replay
 from moe_jax.bench.skew import skewed_ids
 from moe_jax.checkpoint.skeleton import fill_randomly, pack_all, place
 from moe_jax.engine.cache.pages import free_bytes
@@ -17,6 +18,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import compiler_options, project
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.layer import MoE
+from moe_jax.moe.replicas import split_rule
 from moe_jax.moe.routing import Routing
 from moe_jax.moe.weights import ShapesOnly
 from moe_jax.quant.packed import FORMATS
@@ -127,7 +129,9 @@ def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int,
 def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, seconds: float, row: int) -> dict[str, Any]:
     """The work that no implementation could avoid, over the time taken. Backward counts as two forward passes."""
     layout, passes = layer.layout, 3 if case.gradients else 1
-    slots = np.asarray(balance.split(counts, placement := balance.placement_of(layer)))[0]
+    placement, tokens_per_rank = balance.placement_of(layer), -(-case.tokens // layer.runtime.partition.size("tokens"))
+    rule = split_rule(layer.runtime, tokens_per_rank, config.top_k, placement.num_slots)
+    slots = replay(counts[None, None], placement, [rule])[0, 0]
     experts, others = (
         sum(x.nbytes for x in jax.tree.leaves(part)) for part in (layer.experts, (layer.shared_experts, layer.router))
     )
@@ -143,7 +147,7 @@ def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, second
         "tflops": flops / seconds / 1e12,
         "gb_per_second": float(moved / seconds / 1e9),
         "share_of_ceiling": float(max(flops / ceiling.flops, moved / ceiling.bandwidth) / seconds / devices),
-        "rank_imbalance": float(balance.imbalance(counts, placement)[0]),
+        "rank_imbalance": float(busiest_over_mean(slots.sum(1))),
     }
 
 

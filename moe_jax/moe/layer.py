@@ -82,7 +82,8 @@ class MoE(nnx.Module):
         moe_max_num_tokens: The most token rows that a rank receives at once. Larger batches run in chunks.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.
         replica_split: How an expert's tokens go to its replicas. `level` evens out the ranks from each step's counts,
-            `even` takes the replicas in turn and needs no collective, and `auto` is `even` only for small steps.
+            `whole` gives each expert to one replica and evens out the experts that ranks read, and `even` takes the
+            replicas in turn. `auto` is `whole` for small steps, and otherwise `level`.
     """
 
     def __init__(

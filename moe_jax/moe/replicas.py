@@ -1,6 +1,7 @@
 """What replicas add to a step: choosing among them, and summing their gradients."""
 
 import functools
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,24 +10,72 @@ from jaxtyping import Array, Int
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.pairing import take
-from moe_jax.kernels.split import level
+from moe_jax.kernels.split import assign, level
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import Tables
 from moe_jax.sharding import Partition
 
+type SplitRule = Literal["whole", "level", "even"]
+
 # With fewer rows to a slot, a rank's time goes on reading weights, and levelling its tokens would save none.
 _ROWS_WORTH_LEVELLING = 16
+# Under `whole`, an expert costs one read, and its tokens break ties. Those of all 1,024 experts add up to under a read.
+_READ_COST, _MOST_TOKENS_COUNTED = 2**20, 2**10 - 1
 
 
 def has_spare_slots(tables: Tables) -> bool:
     return len(tables.slot_to_expert) > len(tables.home)
 
 
+def is_small_step(pairs: int, num_slots: int) -> bool:
+    """Whether a rank's time follows the experts that it reads, in a step of this many (token, choice) pairs."""
+    return pairs < _ROWS_WORTH_LEVELLING * num_slots
+
+
+def rule_for(replica_split: str, pairs: int, num_slots: int) -> SplitRule:
+    """What `replica_split` means in a step of this many (token, choice) pairs, with padding, over all senders."""
+    if replica_split == "auto":
+        return "whole" if is_small_step(pairs, num_slots) else "level"
+    return cast(SplitRule, replica_split)
+
+
+def split_rule(runtime: Runtime, tokens_per_rank: int, top_k: int, num_slots: int) -> SplitRule:
+    """How a layer picks replicas in a step of this shape."""
+    return rule_for(runtime.replica_split, tokens_per_rank * runtime.partition.size("senders") * top_k, num_slots)
+
+
+def _fixed_by_rank(by_expert: Int[Array, " experts"], tables: Tables) -> Int[Array, " ranks"]:
+    """Each rank's sum over its experts that have no replica."""
+    by_slot = take(jnp.where(tables.row < 0, by_expert, 0), tables.slot_to_expert)
+    return by_slot.reshape(tables.slot_on_rank.shape[1], -1).sum(1, dtype=jnp.int32)
+
+
 def levelled(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -> Int[Array, "rows ranks"]:
     """For each replicated expert, the running total of its tokens that the ranks take."""
-    ranks = tables.slot_on_rank.shape[1]
-    fixed = take(jnp.where(tables.row < 0, counts, 0), tables.slot_to_expert).reshape(ranks, -1).sum(1)
-    return level(fixed, take(counts, tables.replicated), tables.slot_on_rank >= 0, kernels)
+    return level(_fixed_by_rank(counts, tables), take(counts, tables.replicated), tables.slot_on_rank >= 0, kernels)
+
+
+def sole_slots(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -> Int[Array, " experts"]:
+    """The one slot that takes all of each expert's tokens, chosen to even out the experts that the ranks read."""
+    costs = jnp.where(counts > 0, _READ_COST + jnp.minimum(counts, _MOST_TOKENS_COUNTED), 0)
+    # The homes are the best choice when every expert is active, which is where a local search would do worst.
+    held = len(tables.slot_to_expert) // tables.slot_on_rank.shape[1]
+    start = take(tables.home, tables.replicated) // held
+    fixed, holds = _fixed_by_rank(costs, tables), tables.slot_on_rank >= 0
+    rank = assign(fixed, take(costs, tables.replicated), holds, start, kernels)
+    chosen = tables.slot_on_rank.at[tables.row, take(rank, tables.row)].get(mode="clip")
+    return jnp.where(tables.row >= 0, chosen, tables.home)
+
+
+def _count(ids: Int[Array, "tokens k"], tables: Tables) -> Int[Array, " experts"]:
+    return (ids[:, :, None] == jnp.arange(len(tables.home))).sum((0, 1), dtype=jnp.int32)
+
+
+@jax.named_scope("pick_replicas")
+def whole_slots(all_ids: Int[Array, "tokens k"], tables: Tables, kernels: Kernels) -> Int[Array, "tokens k"]:
+    """What `to_slots` gives under `whole`, from the ids of every sender, and so with no collective."""
+    slots = sole_slots(_count(all_ids, tables), tables, kernels) if has_spare_slots(tables) else tables.home
+    return take(slots, all_ids, -1)
 
 
 @jax.named_scope("pick_replicas")
@@ -35,16 +84,18 @@ def to_slots(ids: Int[Array, "tokens k"], tables: Tables, runtime: Runtime) -> I
     home, partition = take(tables.home, ids, -1), runtime.partition
     if not has_spare_slots(tables):
         return home
+    rule = split_rule(runtime, len(ids), ids.shape[1], len(tables.slot_to_expert))
+    if rule == "whole":
+        counts = lax.psum(_count(ids, tables), partition.axes("senders"))
+        return take(sole_slots(counts, tables, runtime.kernels), ids, -1)
     row = take(tables.row, ids, -1)
     seen = jnp.cumsum((row[:, :, None] == jnp.arange(len(tables.replicated))).any(1), 0, dtype=jnp.int32)
     place = jnp.take_along_axis(seen, jnp.maximum(row, 0), 1, mode="clip") - 1  # Among this rank's, for that expert.
-    small = ids.size * partition.size("senders") < _ROWS_WORTH_LEVELLING * len(tables.slot_to_expert)
-    if runtime.replica_split == "even" or (runtime.replica_split == "auto" and small):
+    if rule == "even":
         ends = jnp.cumsum(tables.copies_on_rank, 1)
         place = (place + partition.rank("senders")) % take(ends[:, -1], row, 1)
     else:
-        own = (ids[:, :, None] == jnp.arange(len(tables.home))).sum((0, 1), dtype=jnp.int32)
-        counts = lax.all_gather(own[None], partition.axes("senders"), tiled=True)
+        counts = lax.all_gather(_count(ids, tables)[None], partition.axes("senders"), tiled=True)
         ends = levelled(counts.sum(0), tables, runtime.kernels)
         place += take(jnp.where(jnp.arange(len(counts))[:, None] < partition.rank("senders"), counts, 0).sum(0), ids)
     rank = (take(ends, row) <= place[:, :, None]).sum(-1)

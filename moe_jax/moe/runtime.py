@@ -14,7 +14,7 @@ from moe_jax.sharding.machines import check_machines
 
 DTYPES = ("bfloat16", "float16", "float32")
 EXCHANGES = ("auto", "all_to_all", "allgather")
-SPLITS = ("auto", "level", "even")
+SPLITS = ("auto", "level", "whole", "even")
 DEFAULT_MAX_NUM_TOKENS = 16_384
 
 

@@ -13,7 +13,7 @@ class Tables(NamedTuple):
 
     Attributes:
         slot_to_expert: `[slots]`.
-        home: `[experts]`, each one's first slot.
+        home: `[experts]`, a slot of each, chosen so that the ranks are home to as equal numbers as can be.
         row: `[experts]`, each one's row in the next three, if it has replicas.
         replicated: `[rows]`, the expert of each row.
         slot_on_rank: `[rows, ranks]`. A rank that holds an expert twice computes with its first copy.
@@ -44,8 +44,41 @@ def make_tables(slot_to_expert: np.ndarray, num_experts: int, ep: int) -> Tables
     replicated[: len(several)], row[several] = several, np.arange(len(several))
     by_rank = (holds[replicated] & (replicated >= 0)[:, None]).reshape(len(replicated), ep, -1)
     first = np.where(by_rank.any(2), by_rank.argmax(2) + np.arange(0, slots, slots // ep), -1)
-    fields = slot_to_expert, holds.argmax(1), row, replicated, first, by_rank.sum(2)
+    home = holds.argmax(1)
+    holders = [np.flatnonzero(on_rank >= 0).tolist() for on_rank in first[: len(several)]]
+    fixed = np.bincount(home[row < 0] // (slots // ep), minlength=ep).tolist()
+    home[several] = first[np.arange(len(several)), np.array(_home_ranks(holders, fixed), int)]
+    fields = slot_to_expert, home, row, replicated, first, by_rank.sum(2)
     return Tables._make(field.astype(np.int32) for field in fields)
+
+
+def _home_ranks(holders: list[list[int]], fixed: list[int]) -> list[int]:
+    """One of each expert's holders, so that the fullest rank has the fewest experts, counting its `fixed` ones.
+
+    This is matching by augmenting paths. Each expert in turn adds one to the emptiest rank that it can reach, either
+    itself or by displacing a chain of earlier experts to other holders of theirs.
+    """
+    totals, homes = list(fixed), [-1] * len(holders)
+    residents: list[list[int]] = [[] for _ in fixed]
+    for expert, own in enumerate(holders):
+        arrival = dict.fromkeys(own, expert)  # For each rank that is reached, the expert that would move there.
+        reached, lowest = list(own), min(totals)
+        for rank in reached:  # Breadth first: the list grows.
+            if totals[rank] == lowest:
+                break
+            for resident in residents[rank]:
+                further = [other for other in holders[resident] if other not in arrival]
+                arrival |= dict.fromkeys(further, resident)
+                reached += further
+        rank = min(reached, key=totals.__getitem__)
+        totals[rank] += 1
+        while rank >= 0:
+            mover = arrival[rank]
+            residents[rank].append(mover)
+            homes[mover], rank = rank, homes[mover]
+            if rank >= 0:
+                residents[rank].remove(mover)
+    return homes
 
 
 def check_slots(num_slots: int, num_experts: int, ep: int) -> None:

@@ -1,4 +1,4 @@
-"""Dealing the tokens of replicated experts to their ranks, so that the ranks' loads come out level."""
+"""Dealing replicated experts to their ranks, a token at a time or whole, so that the ranks' loads come out level."""
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,32 @@ def level(
     return kernels.pick(TRIAL, jnp.float32).level(fixed, counts, holds)
 
 
+def assign(
+    fixed: Int[Array, " ranks"],
+    costs: Int[Array, " experts"],
+    holds: Bool[Array, "experts ranks"],
+    start: Int[Array, " experts"],
+    kernels: Kernels,
+) -> Int[Array, " experts"]:
+    """For each expert, the one holder that takes all of it. The costliest rank costs no more than it does at `start`.
+
+    It is all integer arithmetic, so every backend and device gives the same answer.
+
+    Args:
+        fixed: Each rank's cost for the experts that have no replica.
+        costs: The cost of each replicated expert. With `fixed`, they must total under 2**31.
+        start: A holder of each.
+    """
+    return kernels.pick(TRIAL, jnp.float32).assign(fixed, costs, holds, start)
+
+
 def _trial(kernel: type[Split], dtype: np.dtype, device: jax.Device) -> list[Array]:
-    rng = np.random.default_rng(0)
+    rng, split = np.random.default_rng(0), kernel.default(None, device)
     fixed, counts, holds = rng.integers(10**5, size=12), rng.integers(10**5, size=7), rng.random((7, 12)) < 0.4
-    ends = jax.jit(kernel.default(None, device).level)(fixed, counts, holds)
+    ends = jax.jit(split.level)(fixed, counts, holds)
+    ranks = jax.jit(split.assign)(fixed, counts, holds, holds.argmax(1))
     # Rounding may move a token between holders, but none may be lost or go to any other rank.
-    return [ends.astype(dtype), ends[:, -1], jnp.diff(ends, prepend=0) * ~holds]
+    return [ends.astype(dtype), ends[:, -1], jnp.diff(ends, prepend=0) * ~holds, ranks]
 
 
 TRIAL = Trial("split", "plain", _trial)
