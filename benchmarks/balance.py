@@ -6,6 +6,9 @@ With --record, it first runs the Granite model on the first 8,192 tokens of each
 an array of [tokens, layers, k] for each. A plan comes from the first half of a text, and the second half is replayed
 in steps of 512 tokens. The figure is the busiest rank's load over the mean, averaged over steps and layers. "Moved"
 is the share of slots whose expert is new to its rank, after replanning for another text.
+
+The second table is for decode steps, of a few tokens drawn from the second half. There a rank's time follows the
+experts that it reads, so the figure is the busiest rank's count of them, over its count with no balancer.
 """
 
 import argparse
@@ -22,6 +25,7 @@ import moe_jax
 from moe_jax import balance
 
 MODEL, EXPERTS, STEP = "ibm-granite/granite-3.1-1b-a400m-instruct", 32, 512
+SMALL_STEPS, DRAWS = (2, 4, 16), 48
 
 
 def record(files: list[Path], tokens: int) -> dict[str, np.ndarray]:
@@ -75,6 +79,33 @@ def replay(
     return cells
 
 
+def count(ids: np.ndarray) -> np.ndarray:
+    """From `[..., tokens, layers, k]` to `[..., layers, experts]`."""
+    return (ids[..., None] == np.arange(EXPERTS)).sum((-4, -2))
+
+
+def small_steps(ids: np.ndarray, size: int, draws: int) -> np.ndarray:
+    rng, later = np.random.default_rng(size), np.split(ids, 2)[1]
+    return np.stack([count(rng.choice(later, size, replace=False)) for _ in range(draws)])
+
+
+def reads_table(traces: dict[str, np.ndarray]) -> Table:
+    def most_read(slots: np.ndarray, ep: int) -> float:
+        return (slots > 0).reshape(*slots.shape[:2], ep, -1).sum(3).max(2).mean()
+
+    table = Table("ranks", "text", "split", *(f"{size} tokens" for size in SMALL_STEPS))
+    for (ep, slots), (text, ids) in itertools.product(((8, 40), (16, 48)), traces.items()):
+        placement = balance.plan(count(np.split(ids, 2)[0]), slots, ep)
+        for rule in ("even", "whole"):
+            cells = []
+            for size in SMALL_STEPS:
+                steps = small_steps(ids, size, DRAWS)
+                dealt = np.array([balance.split(counts, placement, **{rule: True}) for counts in steps])
+                cells.append(f"{most_read(dealt, ep) / most_read(steps, ep):.3f}")
+            table.add_row(f"{ep}, {slots} slots", text, rule, *cells)
+    return table
+
+
 def time_planning() -> str:
     first, second = np.random.default_rng(0).lognormal(size=(2, 58, 256))
     previous, times = balance.plan(first, 288, 32), []
@@ -99,10 +130,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.record:
         np.savez_compressed(args.traces, **record(args.record, args.tokens))
-    steps = {
-        text: (ids.reshape(-1, STEP, *ids.shape[1:], 1) == np.arange(EXPERTS)).sum((1, 3))
-        for text, ids in np.load(args.traces).items()
-    }
+    traces = dict(np.load(args.traces))
+    steps = {text: count(ids.reshape(-1, STEP, *ids.shape[1:])) for text, ids in traces.items()}
     table = Table("ranks", "planner", *steps, "replanned: mean", "worst", "moved")
     for ep, slots in ((8, 40), (16, 48)):
         rows = {
@@ -114,7 +143,7 @@ def main() -> None:
         }
         for name, (planner, even) in rows.items():
             table.add_row(f"{ep}, {slots} slots", name, *replay(steps, planner, slots, ep, even))
-    Console(width=120).print(table, time_planning())
+    Console(width=120).print(table, reads_table(traces), time_planning())
 
 
 if __name__ == "__main__":

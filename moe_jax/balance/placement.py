@@ -60,6 +60,14 @@ class Placement:
                 raise MoEJaxError(f"The placement has {name} = {getattr(self, name)}, but {whose} {name} = {size}.")
 
 
+def twins(placement: Placement) -> np.ndarray:
+    """`[layers, slots]`: whether an earlier slot of the same rank holds the same expert."""
+    table = placement.slot_to_expert
+    by_rank = table.reshape(len(table), placement.ep, -1)
+    repeated = np.tril(by_rank[..., :, None] == by_rank[..., None, :], -1).any(-1)
+    return repeated.reshape(table.shape) & (table >= 0)
+
+
 def check_sizes(num_experts: int, num_slots: int, ep: int) -> None:
     check_count("ep", ep)
     check_count("num_experts", num_experts)

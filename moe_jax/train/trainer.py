@@ -136,4 +136,6 @@ class Trainer:
             self._loads = balance.accumulate(self._loads, counts)
             if self.steps % every == 0:
                 old = balance.placement_of(self.model)
-                balance.apply(self.model, balance.plan(self._loads, old.num_slots, old.ep, old), self.optimizer)
+                together = self.model.runtime.partition.ranks_per_machine("experts")
+                new = balance.plan(self._loads, old.num_slots, old.ep, old, ranks_per_machine=together)
+                balance.apply(self.model, new, self.optimizer)
