@@ -1,6 +1,7 @@
 """Balancing in the engine, TensorRT-LLM's files, and `python -m moe_jax.balance`."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -8,16 +9,24 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import moe_jax
-from moe_jax import LLM, MoEJaxError, balance, generate
+from moe_jax import LLM, Layout, MoEJaxError, balance, generate
 from moe_jax.balance.__main__ import main
-from moe_jax.engine import setup
+from moe_jax.balance.files import RunInfo, write_statistics
+from moe_jax.engine import balancing, setup
 from tests.helpers import FIXTURES, GRANITE, assign, compilations, expected, extra, greedy, tokens_of
 
 SMALL = {"dtype": "float32", "max_num_tokens": 32, "max_batch_size": 1, "kv_cache": {"max_tokens": 64}}
 ROWS = {1: [*range(12), 0, 0], 2: [*range(11, -1, -1), 3, 9]}
 
 
-@pytest.mark.parametrize(("name", "layout"), [("kimi_k25_int4", "dep4"), extra("gpt_oss_mxfp4", "tep2")])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("kimi_k25_int4", Layout(ep=4, ranks_per_machine=2)),
+        extra("kimi_k25_int4", "dep4"),
+        extra("gpt_oss_mxfp4", "tep2"),
+    ],
+)
 def test_rebalancing_after_every_step_changes_no_token_and_compiles_nothing(name, layout):
     llm = LLM(FIXTURES / name, layout=layout, load_balancer={"num_slots": 12, "layer_updates_per_iter": 2}, **SMALL)
     llm.warm_up()
@@ -25,6 +34,40 @@ def test_rebalancing_after_every_step_changes_no_token_and_compiles_nothing(name
         assert tokens_of(llm.generate(expected(name)["input_ids"], greedy())) == expected(name)["greedy"].tolist()
     assert not compiled
     assert llm.stats().slots_moved
+
+
+@pytest.fixture(scope="module")
+def two_machines():
+    return moe_jax.load(GRANITE, layout=Layout(ep=4, ranks_per_machine=2), dtype="float32", num_slots=12)
+
+
+def placements_after_steps(model, steps, counts, **options):
+    balancer = balancing.Balancer(model, balancing.BalancerConfig(num_slots=12, layer_updates_per_iter=2, **options))
+    tables = [balance.placement_of(model).slot_to_expert]
+    for _ in range(steps):
+        balancer.move(balancer.after_step(counts))
+        tables.append(balance.placement_of(model).slot_to_expert)
+    return np.array(tables)
+
+
+@pytest.mark.parametrize(("options", "most"), [({}, 4), ({"max_moves_per_step": 3}, 3)])
+def test_a_plan_is_carried_out_a_few_slots_after_each_step(two_machines, options, most):
+    target = balance.Placement((balance.placement_of(two_machines).slot_to_expert + 3) % 8, ep=4)
+
+    def planner(loads, num_slots, ep, previous, max_moves):  # It has the released signature.
+        return target
+
+    tables = placements_after_steps(two_machines, 12, np.ones((2, 8)), planner=planner, **options)
+    assert (tables[1:] != tables[:-1]).sum((1, 2)).max() == most
+    np.testing.assert_array_equal(tables[-1], target.slot_to_expert)
+
+
+def test_the_engine_tells_the_planner_about_machines(two_machines):
+    rows = {layer: [*range(8), 1, 2, 3, 4] for layer in (0, 1)}
+    first, counts = balance.Placement(list(rows.values()), ep=4), np.array([[9, 1, 1, 1, 1, 1, 1, 1]] * 2)
+    tables = placements_after_steps(two_machines, 2, counts, initial_global_assignments=rows, max_moves=1)
+    aware, blind = (balance.plan(counts, 12, 4, first, 1, ranks_per_machine=n).slot_to_expert.tolist() for n in (2, 4))
+    assert tables[-1].tolist() == aware != blind
 
 
 @pytest.mark.slow
@@ -105,6 +148,94 @@ def test_report_and_plan_read_tensorrt_llms_statistics(statistics, capsys):
     assert (rows[3].count(0), rows[4].count(3)) == (2, 2)
     main(["report", str(statistics), "--output", str(picture), "--load-balancer", str(planned)])
     assert capsys.readouterr().out.split()[-1] == "1.000"
+
+
+def figures(text):
+    return [float(number) for number in re.findall(r"\d+\.\d+", text)]
+
+
+@pytest.mark.slow
+def test_plan_and_report_give_the_balance_that_the_engine_then_has(tmp_path, capsys):
+    """The prompt's step is large only by its padding, and the decode steps are small."""
+
+    def imbalance(folder, **options):
+        llm = LLM(GRANITE, layout="dep4", num_layers=1, **SMALL, **options)
+        with llm.record_statistics(tmp_path / folder):
+            llm.generate([3, 4, 5, 6, 7], greedy())
+        return llm.stats().rank_imbalance
+
+    before = imbalance("before")
+    main(["plan", f"{tmp_path}/before", "--num-slots=12", f"--output={tmp_path}/plan.yaml"])
+    planned = figures(capsys.readouterr().out)
+    after = imbalance("after", load_balancer=tmp_path / "plan.yaml")
+    assert planned[:2] == pytest.approx([before, after], abs=6e-4)
+    main(["report", f"{tmp_path}/after", f"--load-balancer={tmp_path}/plan.yaml", f"--output={tmp_path}/a.png"])
+    assert figures(capsys.readouterr().out)[-2:] == [planned[3], planned[1]]
+
+
+def record(folder, steps, **run):
+    """One layer on two ranks, of which the first holds all the tokens."""
+    counts = np.array([[[step], [[0] * len(step)]] for step in steps])
+    usual = {"replica_split": "auto", "ranks_per_machine": 2, "data_parallel": 1}
+    write_statistics(folder, counts, 0, [0], 1, RunInfo(**usual | run) if run else None)
+    return ["plan", str(folder), f"--output={folder}/plan.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("run", "wanted"),
+    [
+        ({}, [2, 2, 1, 1]),
+        ({"padded_pairs": [95]}, [2, 2, 1, 1]),
+        ({"padded_pairs": [96]}, [2, 1]),
+        ({"padded_pairs": [8], "replica_split": "level"}, [2, 1, 1, 1]),
+    ],
+)
+def test_a_plan_is_judged_by_the_split_that_each_step_would_get(tmp_path, capsys, caplog, run, wanted):
+    main(record(tmp_path, [[8, 0, 0, 0]], **run))
+    assert figures(capsys.readouterr().out) == wanted
+    assert ("does not even out the tokens" in caplog.text) == (wanted[1] == 2)
+
+
+def test_a_plan_that_suits_the_prefill_but_not_the_decode_steps_gives_a_warning(tmp_path, capsys, caplog):
+    main([*record(tmp_path, [[90, 80, 10, 20]] + [[1, 0, 1, 0]] * 7), "--num-slots=4"])
+    assert figures(capsys.readouterr().out)[2:] == [1, 2]
+    assert "read more experts" in caplog.text
+
+
+def test_figures_that_cannot_be_exact_are_called_estimates(tmp_path, caplog):
+    main(record(tmp_path, [[8, 0, 0, 0]], padded_pairs=[96], data_parallel=2))
+    assert "estimates: the statistics sum 2 data-parallel copies" in caplog.text
+
+
+def test_a_record_of_other_steps_is_refused(tmp_path):
+    with pytest.raises(MoEJaxError, match="run_info.json describes 2 iterations, but the statistics have 1"):
+        main(record(tmp_path, [[8, 0, 0, 0]], padded_pairs=[8, 8]))
+
+
+def test_plan_spreads_replicas_over_the_machines_that_it_is_told_of(tmp_path):
+    def unspread(*flags):
+        main([*command, "--ep=4", "--num-slots=12", *flags])
+        first, second = balance.read_placement(tmp_path / "plan.yaml", 4).slot_to_expert.reshape(2, 6).tolist()
+        return [expert for expert in set(first) ^ set(second) if (first + second).count(expert) > 1]
+
+    command = record(tmp_path, [[50, 40, 30, 20, 9, 8, 7, 6]])
+    assert unspread() != unspread("--ranks-per-machine=2") == []
+
+
+def test_a_file_for_another_number_of_ranks_gives_one_warning(tmp_path, caplog):
+    balance.write_placement(
+        path := tmp_path / "eplb.yaml", balance.Placement([[0, 1, 2, 3, 4, 0, 5, 6, 7, 1, 2, 3]] * 2, 4)
+    )
+    balance.read_placement(path, 4)
+    assert not caplog.messages
+    LLM(GRANITE, layout="dep2", load_balancer=path)
+    (message,) = caplog.messages
+    assert "were planned for ep = 4, and waste 2 slot(s): rank 0 holds expert 0 of layer 0 twice" in message
+    balance.read_placement(path, 6)
+    assert "They were planned for ep = 4. Plan again" in caplog.messages[1]
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text())))  # As TensorRT-LLM's, with no comment.
+    balance.read_placement(path, 2)
+    assert "They waste 2 slot(s)" in caplog.messages[2]
 
 
 def test_statistics_with_a_gap_are_refused(statistics):

@@ -1,19 +1,26 @@
 """The `load_balancer` option, whose fields are those of TensorRT-LLM's balancer file and a few more."""
 
+import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 
 from moe_jax.balance.limits import MAX_LAYER_ID, MAX_SLOTS
-from moe_jax.balance.placement import Placement, check_row
+from moe_jax.balance.placement import Placement, check_row, twins
 from moe_jax.balance.statistics import DECAY
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import as_path, read_yaml
+from moe_jax.files import as_path, read_text, read_yaml
 from moe_jax.moe.slots import check_slots
 from moe_jax.options import Count, Natural, Options, Real, Whole
 
+logger = logging.getLogger(__name__)
+
+# TensorRT-LLM's format has no field for the number of ranks, so our files give it in a comment.
+EP_COMMENT = "# Planned for ep = "
 _LayerId = Annotated[Natural, pydantic.Field(le=MAX_LAYER_ID)]
 _Row = Annotated[list[Whole], pydantic.Field(max_length=MAX_SLOTS)]
 
@@ -23,15 +30,21 @@ class BalancerConfig(Options):
     num_slots: Expert slots in a layer, over all `ep` ranks.
     layer_updates_per_iter: Layers that are replanned after each step, in turn. 0 keeps the first placement.
     initial_global_assignments: For each MoE layer's number in the model, the expert in each slot.
-    max_moves: The most slots of a layer that one update changes. By default, a quarter.
+    planned_for_ep: The number of ranks that those were planned for. Running on another number gives a warning.
+    max_moves: The most slots of a layer that one plan changes. By default, 15%.
+    max_moves_per_step: The most slots that change after one step, over all layers. By default, one for every two
+        ranks, and at least 2, for each of `layer_updates_per_iter`.
     decay: Multiplies the loads after each step.
-    planner: Called as `balance.plan` is. It must give the same result on every host.
+    planner: Called as `planner(loads, num_slots=, ep=, previous=, max_moves=)`. It must give the same result on every
+        host.
     """
 
     num_slots: Annotated[Count, pydantic.Field(le=MAX_SLOTS)]
     layer_updates_per_iter: Natural = 0
     initial_global_assignments: dict[_LayerId, _Row] | None = pydantic.Field(None, repr=False)
+    planned_for_ep: Count | None = None
     max_moves: Natural | None = None
+    max_moves_per_step: Annotated[Whole, pydantic.Field(ge=2)] | None = None  # A swap takes two.
     decay: Annotated[Real, pydantic.Field(ge=0, le=1)] = DECAY
     planner: Callable[..., Placement] | None = None
 
@@ -55,12 +68,35 @@ class BalancerConfig(Options):
             check_row(place, row, num_experts)
         return Placement([given[layer] for layer in layer_ids], ep, num_experts)
 
+    def warn_if_ill_suited(self, assignments: Placement, layer_ids: Sequence[int]) -> None:
+        """Assignments for another number of ranks give the right outputs, but not the balance that was planned."""
+        ep, faults = assignments.ep, []
+        if self.planned_for_ep not in (None, ep):
+            faults.append(f"were planned for ep = {self.planned_for_ep}")
+        if (wasted := np.argwhere(twins(assignments))).size:
+            layer, slot = wasted[0]
+            faults.append(
+                f"waste {len(wasted)} slot(s): rank {slot * ep // self.num_slots} holds expert "
+                f"{assignments.slot_to_expert[layer, slot]} of layer {layer_ids[layer]} twice"
+            )
+        if faults:
+            logger.warning(
+                "On ep = %d ranks, initial_global_assignments may balance badly. They %s. "
+                "Plan again with `python -m moe_jax.balance plan --ep %d`.",
+                ep,
+                ", and ".join(faults),
+                ep,
+            )
+
 
 def read_balancer(value: Any) -> Any:
     """A file's name becomes its options. Anything else is left for pydantic."""
     if not isinstance(value, str | os.PathLike):
         return value
-    fields: Mapping[str, Any] = read_yaml(as_path(value))
+    fields = read_yaml(path := as_path(value))
+    # A pipe cannot be read a second time.
+    if path.is_file() and (comment := re.search(rf"^{EP_COMMENT}(\d{{1,9}})\b", read_text(path), re.MULTILINE)):
+        fields.setdefault("planned_for_ep", int(comment[1]))
     try:
         return BalancerConfig(**{str(name): field for name, field in fields.items()})
     except MoEJaxError as error:

@@ -5,20 +5,24 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import pydantic
 import safetensors.numpy
 import yaml
 
-from moe_jax.balance.config import BalancerConfig, read_balancer
+from moe_jax.balance.config import EP_COMMENT, BalancerConfig, read_balancer
 from moe_jax.balance.limits import MAX_LAYER_ID, MAX_RANKS
 from moe_jax.balance.placement import Placement, as_placement
-from moe_jax.errors import MoEJaxError, check_at_most
+from moe_jax.errors import MoEJaxError, check_at_most, check_choice
 from moe_jax.files import PathName, as_path, read_json, write_atomically
 from moe_jax.kernels.router import MAX_EXPERTS
+from moe_jax.moe.runtime import SPLITS
+from moe_jax.options import Count, Options
 
 _META = "meta_info.json"
+_RUN = "run_info.json"  # Ours alone.
 _TENSOR_NAME = re.compile(r"(\d{1,9})_(\d{1,4})", re.ASCII)
 
 
@@ -31,6 +35,22 @@ class Statistics(NamedTuple):
     num_ranks: int
 
 
+class RunInfo(Options):
+    """What decided the recorded run's split of each step, which its counts do not show.
+
+    Attributes:
+        padded_pairs: For each iteration, the (token, choice) pairs that one copy of the experts had room for.
+        data_parallel: The copies of the experts, whose counts are summed in the statistics.
+    """
+
+    model_config = pydantic.ConfigDict(extra="ignore")
+
+    padded_pairs: Annotated[list[Count], pydantic.Field(repr=False)]
+    replica_split: str
+    ranks_per_machine: Count
+    data_parallel: Count
+
+
 def _read_assignments(path: PathName) -> tuple[BalancerConfig, dict[int, list[int]]]:
     config = read_balancer(as_path(path))
     if not config.initial_global_assignments:
@@ -39,7 +59,7 @@ def _read_assignments(path: PathName) -> tuple[BalancerConfig, dict[int, list[in
 
 
 def read_placement(path: PathName, ep: int) -> Placement:
-    """A balancer file's layers, in order. The file does not say how many ranks it is for."""
+    """A balancer file's layers, in order, on `ep` ranks. It warns if the file was planned for another number."""
     _, rows = _read_assignments(path)
     last_expert = max(max(row, default=0) for row in rows.values())
     check_at_most(f"{path}: an expert's id", last_expert, MAX_EXPERTS - 1, minimum=0)
@@ -55,6 +75,7 @@ def read_layers(path: PathName, layer_ids: Sequence[int], num_experts: int, ep: 
     except MoEJaxError as error:
         raise MoEJaxError(f"{path}: {error}") from None
     assert placement is not None
+    config.warn_if_ill_suited(placement, layer_ids)
     return placement
 
 
@@ -73,12 +94,12 @@ def write_placement(
         initial_global_assignments=dict(zip(ids, placement.slot_to_expert.tolist(), strict=True)),
     )
     text = yaml.safe_dump(config.model_dump(exclude_unset=True), default_flow_style=None, sort_keys=False, width=10**6)
-    write_atomically(as_path(path), text.encode())
+    write_atomically(as_path(path), f"{text}{EP_COMMENT}{placement.ep}\n".encode())
 
 
 def check_no_statistics(folder: Path) -> None:
     folder = as_path(folder)
-    if os.path.lexists(folder / _META) or _rank_files(folder):
+    if any(os.path.lexists(folder / name) for name in (_META, _RUN)) or _rank_files(folder):
         raise MoEJaxError(f"{folder} already holds statistics. Name a new folder, or remove that one.")
 
 
@@ -87,7 +108,9 @@ def _rank_files(folder: Path) -> list[Path]:
     return [path for path in found if re.fullmatch(r"rank\d+", path.stem)]
 
 
-def write_statistics(folder: Path, counts: np.ndarray, first: int, layer_ids: Sequence[int], top_k: int) -> None:
+def write_statistics(
+    folder: Path, counts: np.ndarray, first: int, layer_ids: Sequence[int], top_k: int, run: RunInfo | None = None
+) -> None:
     """`counts` is `[iterations, ranks, layers, experts]`, from iteration `first` on."""
     folder = as_path(folder)
     for rank in range(counts.shape[1]):
@@ -97,6 +120,8 @@ def write_statistics(folder: Path, counts: np.ndarray, first: int, layer_ids: Se
             for layer, row in zip(layer_ids, rows, strict=True)
         }
         write_atomically(folder / f"rank{rank}.safetensors", safetensors.numpy.save(tensors))
+    if run is not None:
+        write_atomically(folder / _RUN, run.model_dump_json().encode())
     meta = {"num_experts": counts.shape[3], "num_experts_per_token": top_k}
     write_atomically(folder / _META, json.dumps(meta).encode())  # Last, so that a folder cut short cannot be read.
 
@@ -121,6 +146,21 @@ def read_statistics(folder: PathName) -> Statistics:
         total = counts if total is None else total + counts
     assert total is not None
     return Statistics(total, list(iterations), layers, ranks)
+
+
+def read_run_info(folder: Path, iterations: int) -> RunInfo | None:
+    """None for a folder that TensorRT-LLM or release 0.1.0 wrote."""
+    if not os.path.lexists(path := as_path(folder) / _RUN):
+        return None
+    fields = read_json(path)
+    try:
+        run = RunInfo(**fields)
+        check_choice("replica_split", run.replica_split, SPLITS)
+    except MoEJaxError as error:
+        raise MoEJaxError(f"{path}: {error}") from None
+    if len(run.padded_pairs) != iterations:
+        raise MoEJaxError(f"{path} describes {len(run.padded_pairs)} iterations, but the statistics have {iterations}.")
+    return run
 
 
 def _read_rank(path: Path, experts: int) -> dict[tuple[int, int], np.ndarray]:

@@ -2,16 +2,18 @@
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from moe_jax import balance, plots
-from moe_jax.balance.files import Statistics, read_layers
+from moe_jax.balance.files import RunInfo, Statistics, read_layers, read_run_info
 from moe_jax.balance.limits import MAX_RANKS
-from moe_jax.balance.statistics import busiest_over_mean
+from moe_jax.balance.statistics import replay
 from moe_jax.commands import cli, reporting
 from moe_jax.errors import MoEJaxError, check_at_most, check_count, printable
 from moe_jax.files import as_path, check_writable
+from moe_jax.moe.replicas import is_small_step, rule_for
 from moe_jax.moe.slots import first_placement
 
 _PICTURE = Path("expert_load.png")
@@ -30,48 +32,115 @@ def _parser() -> cli.Parser:
     report.add_argument("--load-balancer", metavar="FILE", help="replay the statistics over this file's placement")
     report.add_argument("--output", type=as_path, metavar="FILE", help=f"a .png, .pdf or .svg ({_PICTURE})")
     plan.add_argument("--num-slots", type=int, metavar="N", help="(one spare slot on each rank)")
+    plan.add_argument("--ranks-per-machine", type=int, metavar="N", help="to spread replicas over (as recorded)")
     plan.add_argument("--layer-updates-per-iter", type=int, default=0, metavar="N", help="for online balancing (0)")
     plan.add_argument("--output", type=as_path, required=True, metavar="YAML")
     return parser
 
 
-def _window(args: argparse.Namespace) -> Statistics:
+def _window(args: argparse.Namespace) -> tuple[Statistics, RunInfo]:
     found = balance.read_statistics(args.folder)
+    run = read_run_info(args.folder, len(found.iterations)) or RunInfo(
+        # With no record of the padding, a step is as large as its counts.
+        padded_pairs=found.counts.sum(2).max(1).clip(1).tolist(),
+        replica_split="auto",
+        ranks_per_machine=found.num_ranks,
+        data_parallel=1,
+    )
     stop = found.iterations[-1] + 1 if args.iter_stop is None else args.iter_stop
     if not (kept := [i for i in found.iterations if args.iter_start <= i < stop]):
         raise MoEJaxError(f"No iteration is left. {args.folder} has {found.iterations[0]} to {found.iterations[-1]}.")
-    return found._replace(counts=found.counts[np.array(kept) - found.iterations[0]], iterations=kept)
+    rows = slice(kept[0] - found.iterations[0], kept[-1] + 1 - found.iterations[0])
+    run = run.model_copy(update={"padded_pairs": run.padded_pairs[rows]})
+    return found._replace(counts=found.counts[rows], iterations=kept), run
 
 
-def _rank_loads(statistics: Statistics, placement: balance.Placement) -> np.ndarray:
-    """`[iterations, layers, ranks]`."""
-    slots = np.array([balance.split(counts, placement) for counts in statistics.counts])
-    return slots.reshape(*slots.shape[:2], placement.ep, -1).sum(3)
+class _Replayed(NamedTuple):
+    """Attributes:
+    tokens: `[iterations, layers, ranks]`.
+    reads: `[small iterations, layers]`, the most experts that any rank reads.
+    """
+
+    tokens: np.ndarray
+    reads: np.ndarray
+
+    def imbalance(self) -> np.ndarray:
+        """Each layer's busiest rank over its mean rank. A step counts by its tokens, as in the engine's own figure."""
+        busiest, mean = self.tokens.max(2).sum(0), self.tokens.mean(2).sum(0)
+        return np.divide(busiest, mean, out=np.ones(len(mean)), where=mean > 0)
 
 
-def _report(args: argparse.Namespace, statistics: Statistics, placement: balance.Placement) -> None:
+def _replay(statistics: Statistics, run: RunInfo, placement: balance.Placement, num_slots: int) -> _Replayed:
+    """Each step as an engine with `num_slots` would split it."""
+    slots = replay(statistics.counts, placement, [rule_for(run.replica_split, n, num_slots) for n in run.padded_pairs])
+    small = [is_small_step(pairs, num_slots) for pairs in run.padded_pairs]
+    return _Replayed(slots.sum(3), (slots[small] > 0).sum(3).max(2))
+
+
+def _warn_if_estimated(run: RunInfo, placement: balance.Placement) -> None:
+    if run.data_parallel > 1:
+        reason = f"the statistics sum {run.data_parallel} data-parallel copies, which split their steps apart"
+    elif run.replica_split == "even" and placement.num_slots > placement.num_experts:
+        reason = "under replica_split='even' each rank deals its own tokens, and the statistics are summed over ranks"
+    else:
+        return
+    cli.logger.warning("These figures are estimates: %s.", reason)
+
+
+def _report(args: argparse.Namespace, statistics: Statistics, run: RunInfo, placement: balance.Placement) -> None:
     if args.load_balancer:
         placement = read_layers(args.load_balancer, statistics.layer_ids, placement.num_experts, placement.ep)
-    loads = _rank_loads(statistics, placement)
-    spread = loads.std(2, ddof=min(1, placement.ep - 1))
-    rows = np.stack([loads.mean(2), spread, busiest_over_mean(loads)], -1).mean(0)
-    title = f"Tokens on each of {placement.ep} ranks, averaged over {len(loads)} iterations"
-    table = cli.table(title, "Layer", "mean", "std", "busiest / mean")
-    for name, (mean, std, ratio) in [*zip(statistics.layer_ids, rows, strict=True), ("average", rows.mean(0))]:
-        table.add_row(str(name), f"{mean:.1f}", f"{std:.1f}", f"{ratio:.3f}")
+    _warn_if_estimated(run, placement)
+    replayed = _replay(statistics, run, placement, placement.num_slots)
+    tokens, reads = replayed
+    title = f"Tokens on each of {placement.ep} ranks, averaged over {len(tokens)} iterations"
+    columns = {
+        "mean": (tokens.mean((0, 2)), ".1f"),
+        "std": (tokens.std(2, ddof=min(1, placement.ep - 1)).mean(0), ".1f"),
+    }
+    if len(reads):
+        columns[f"most experts read, in {len(reads)} small"] = reads.mean(0), ".2f"
+    columns["busiest / mean"] = replayed.imbalance(), ".3f"
+    table = cli.table(title, "Layer", *columns)
+    for index, layer in enumerate(statistics.layer_ids):
+        table.add_row(str(layer), *(format(values[index], style) for values, style in columns.values()))
+    table.add_row("average", *(format(values.mean(), style) for values, style in columns.values()))
     reporting.console().print(table)
     plots.save(plots.expert_load(statistics.counts.sum(0), statistics.layer_ids), args.output)
 
 
-def _plan(args: argparse.Namespace, statistics: Statistics, unbalanced: balance.Placement) -> None:
+def _plan(args: argparse.Namespace, statistics: Statistics, run: RunInfo, unbalanced: balance.Placement) -> None:
     ep = unbalanced.ep
     slots = min(unbalanced.num_slots + ep, unbalanced.num_experts * ep) if args.num_slots is None else args.num_slots
-    planned = balance.plan(statistics.counts.sum(0), slots, ep)
-    before, after = (busiest_over_mean(_rank_loads(statistics, one)).mean() for one in (unbalanced, planned))
+    together = args.ranks_per_machine
+    if together is None and run.ranks_per_machine < statistics.num_ranks and ep % run.ranks_per_machine == 0:
+        together = run.ranks_per_machine
+    planned = balance.plan(statistics.counts.sum(0), slots, ep, ranks_per_machine=together)
+    _warn_if_estimated(run, planned)
+    before, after = (_replay(statistics, run, placement, slots) for placement in (unbalanced, planned))
     balance.write_placement(
         args.output, planned, statistics.layer_ids, layer_updates_per_iter=args.layer_updates_per_iter
     )
-    print(f"{slots} slots on {ep} ranks. Busiest rank over mean goes from {before:.3f} to {after:.3f}.")
+    print(f"{slots} slots on {ep} ranks.", end=" ")
+    _compare(before, after)
+
+
+def _compare(before: _Replayed, after: _Replayed) -> None:
+    """Print what a plan changes, and warn where it does not help."""
+    advice = "Record more steps, give more --num-slots, or run with no balancer."
+    old, new = before.imbalance().mean(), after.imbalance().mean()
+    print(f"Busiest rank over mean goes from {old:.3f} to {new:.3f}.")
+    if small := len(after.reads):
+        old_reads, new_reads = before.reads.mean(), after.reads.mean()
+        print(
+            f"In {small} small step(s), the most experts that a rank reads go from {old_reads:.2f} to {new_reads:.2f}."
+        )
+        if new_reads > old_reads:
+            cli.logger.warning("The plan makes the busiest rank read more experts in the small steps. %s", advice)
+        elif new_reads < old_reads and small == len(after.tokens):
+            advice = "It should still help, since the time of such small steps follows the experts that are read."
+    if new > 1 and new >= old:
+        cli.logger.warning("The plan does not even out the tokens of the recorded steps. %s", advice)
 
 
 def _check_output(args: argparse.Namespace) -> None:
@@ -88,10 +157,10 @@ def main(argv: list[str] | None = None) -> None:
     _check_output(args)
     if args.command == "plan":
         check_count("--layer-updates-per-iter", args.layer_updates_per_iter, minimum=0)
-    statistics = _window(args)
+    statistics, run = _window(args)
     check_at_most("--ep", ep := statistics.num_ranks if args.ep is None else args.ep, MAX_RANKS)
     _, layers, experts = statistics.counts.shape
     row = first_placement(experts, ep, None)
     unbalanced = balance.Placement([np.arange(experts) if row is None else row] * layers, ep)
-    (_report if args.command == "report" else _plan)(args, statistics, unbalanced)
+    (_report if args.command == "report" else _plan)(args, statistics, run, unbalanced)
     cli.logger.info("Wrote %s", printable(args.output))

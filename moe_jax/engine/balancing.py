@@ -1,5 +1,6 @@
 """Balancing between the engine's steps, and recording what it sees."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,9 +11,10 @@ import numpy as np
 
 from moe_jax import balance
 from moe_jax.balance.config import BalancerConfig
-from moe_jax.balance.files import check_no_statistics, write_statistics
+from moe_jax.balance.files import RunInfo, check_no_statistics, write_statistics
 from moe_jax.balance.moving import move_layer
 from moe_jax.balance.placement import Placement, as_placement
+from moe_jax.balance.stepping import step_towards
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import make_folder
 from moe_jax.models.decoder import Model
@@ -23,19 +25,31 @@ logger = logging.getLogger(__name__)
 
 
 class Balancer:
-    """Layers take turns. A plan is made while the next step runs and applied after it, so all hosts keep in step."""
+    """Layers take turns to be replanned, and move to their plans by a few slots after each step.
+
+    A plan is made on another thread. It is taken up once the plan before is carried out, however soon it was ready, so
+    all hosts keep in step.
+    """
 
     def __init__(self, model: Model, config: BalancerConfig) -> None:
         self._config, self._layers = config, [layer for _, layer in moe_layers(model)]
         self._experts, self._ep = model.config.moe.num_experts, model.layout.ep
         first = config.assignments(model.moe_layer_ids, self._experts, self._ep)
-        if first is None and (self._layers[0].slots is None or len(slots_of(self._layers[0])) != config.num_slots):
+        if first is not None:
+            config.warn_if_ill_suited(first, model.moe_layer_ids)
+        elif self._layers[0].slots is None or len(slots_of(self._layers[0])) != config.num_slots:
             row = np.asarray(first_placement(self._experts, self._ep, config.num_slots))
             first = Placement([row] * len(self._layers), self._ep)
         if first is not None:
             balance.apply(model, first)
         self._loads = np.zeros((len(self._layers), self._experts))
+        self._moves_per_step = config.max_moves_per_step or config.layer_updates_per_iter * max(2, self._ep // 2)
+        self._planner = config.planner or balance.plan
+        if self._planner is balance.plan:  # A user's own planner may not take this keyword.
+            together = model.runtime.partition.ranks_per_machine("experts")
+            self._planner = functools.partial(balance.plan, ranks_per_machine=together)
         self._next = 0
+        self._targets: dict[int, np.ndarray] = {}  # The layers that are on their way, and where to.
         self._pending: tuple[list[int], Future[Placement]] | None = None
         self._worker = ThreadPoolExecutor(1, "moe_jax-planner")
 
@@ -44,20 +58,41 @@ class Balancer:
             move_layer(self._layers[0], slots_of(self._layers[0]), always=True)
 
     def after_step(self, counts: np.ndarray) -> dict[int, np.ndarray]:
-        """Take in a step's `[layers, experts]` counts. Returns the slots of the layers whose plans are due."""
+        """Take in a step's `[layers, experts]` counts. Returns the new slots of the layers that should move now."""
         if not self._config.layer_updates_per_iter:
             return {}
         self._loads = balance.accumulate(self._loads, counts, self._config.decay)
+        self._drop_outdated_targets()
+        if not self._targets:
+            self._take_up_plan()
+        due, budget = {}, self._moves_per_step
+        for index, target in list(self._targets.items()):
+            present = slots_of(self._layers[index])
+            due[index] = step_towards(present, target, self._ep, budget)
+            budget -= int((due[index] != present).sum())
+            if (due[index] != target).any():
+                break
+            del self._targets[index]
+        return due
+
+    def _drop_outdated_targets(self) -> None:
+        """The model's owner may have changed the number of slots since they were planned."""
+        self._targets = {i: row for i, row in self._targets.items() if len(row) == len(slots_of(self._layers[i]))}
+
+    def _take_up_plan(self) -> None:
+        """Make the pending plan the target, and start on the next layers' plan."""
         pending, self._pending = self._pending, None
-        due = dict(zip(pending[0], pending[1].result().slot_to_expert, strict=True)) if pending else {}
-        # A plan is out of date if the model's owner has since changed the number of slots.
-        due = {index: row for index, row in due.items() if len(row) == len(slots_of(self._layers[index]))}
+        if pending:
+            self._targets = dict(zip(pending[0], pending[1].result().slot_to_expert, strict=True))
+            self._drop_outdated_targets()
         count = min(self._config.layer_updates_per_iter, len(self._layers))
         turn = [(self._next + i) % len(self._layers) for i in range(count)]
         self._next = turn[-1] + 1
-        previous = Placement([due[i] if i in due else slots_of(self._layers[i]) for i in turn], self._ep, self._experts)
-        self._pending = turn, self._worker.submit(self._plan, self._loads[turn], previous)
-        return due
+        rows = [self._targets[i] if i in self._targets else slots_of(self._layers[i]) for i in turn]
+        self._pending = (
+            turn,
+            self._worker.submit(self._plan, self._loads[turn], Placement(rows, self._ep, self._experts)),
+        )
 
     def move(self, due: dict[int, np.ndarray]) -> int:
         """Returns how many slots changed."""
@@ -68,9 +103,7 @@ class Balancer:
 
     def _plan(self, loads: np.ndarray, previous: Placement) -> Placement:
         sizes = {"num_slots": previous.num_slots, "ep": previous.ep}
-        new = (self._config.planner or balance.plan)(
-            loads, **sizes, previous=previous, max_moves=self._config.max_moves
-        )
+        new = self._planner(loads, **sizes, previous=previous, max_moves=self._config.max_moves)
         as_placement(new).require(
             "the planner was asked for", num_layers=len(loads), num_experts=self._experts, **sizes
         )
@@ -87,13 +120,17 @@ class Recorder:
         make_folder(folder)
         self._model, self._folder, self._steps, self._seen = model, folder, steps, 0
         self._kept: list[np.ndarray] = []
+        self._padded_pairs: list[int] = []
 
-    def after_step(self, counts_by_rank: np.ndarray) -> None:
+    def after_step(self, counts_by_rank: np.ndarray, tokens_per_rank: int) -> None:
+        """`tokens_per_rank` includes padding."""
         if self._seen in self._steps:
             # Readers take `ep` from the number of files, so the ranks that hold tokens are folded into that many.
             folded = np.zeros((self._model.layout.ep, *counts_by_rank.shape[1:]), np.int32)
             np.add.at(folded, np.arange(len(counts_by_rank)) % len(folded), counts_by_rank)
             self._kept.append(folded)
+            senders = self._model.runtime.partition.size("senders")
+            self._padded_pairs.append(tokens_per_rank * senders * self._model.config.moe.top_k)
         self._seen += 1
 
     def write(self) -> None:
@@ -103,6 +140,12 @@ class Recorder:
                 "No statistics were written: %d steps ran, and recording starts at %d.", self._seen, self._steps.start
             )
         elif jax.process_index() == 0:
-            write_statistics(
-                self._folder, np.stack(self._kept), self._steps.start, layer_ids, self._model.config.moe.top_k
+            runtime = self._model.runtime
+            run = RunInfo(
+                padded_pairs=self._padded_pairs,
+                replica_split=runtime.replica_split,
+                ranks_per_machine=runtime.partition.ranks_per_machine("experts"),
+                data_parallel=runtime.layout.dp * runtime.layout.fsdp,
             )
+            top_k = self._model.config.moe.top_k
+            write_statistics(self._folder, np.stack(self._kept), self._steps.start, layer_ids, top_k, run)

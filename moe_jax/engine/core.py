@@ -178,7 +178,7 @@ class Engine:
         stats.busiest_rank_pairs += int(routes.rank_counts.max(1).sum())
         stats.mean_rank_pairs += float(routes.rank_counts.mean(1).sum())
         if self.recorder and routes.counts is not None:
-            self.recorder.after_step(routes.counts)
+            self.recorder.after_step(routes.counts, flight.bucket.tokens)
         if self.balancer:
             self._rebalance(self.balancer, routes.counts.sum(0))
 

@@ -26,6 +26,7 @@ class Flight(NamedTuple):
     """A launched step. Each piece of work has its row of the samples, and its first row of the routes."""
 
     work: list[tuple[Work[Generation], int, int]]
+    bucket: Bucket
     samples: Samples
     routes: Routes | None  # The fields that nobody wants are None.
 
@@ -98,7 +99,7 @@ class Runner:
             routes = routes._replace(
                 ids=routes.ids if wants_ids else None, counts=routes.counts if wants_counts else None
             )
-        return Flight(placed, *hosts.start_fetch((samples, routes)))
+        return Flight(placed, bucket, *hosts.start_fetch((samples, routes)))
 
     def _fill(self, inputs: Any, row: int, first: int, work: Work[Generation]) -> None:
         request, start, length, _ = work
