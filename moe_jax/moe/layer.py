@@ -8,21 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.kernels.grouped_matmul.low_rank import LowRank
 from moe_jax.kernels.pairing import repeats
 from moe_jax.moe import checks, replay
-from moe_jax.moe.chunking import map_rounds, plan_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
-from moe_jax.moe.exchange import Tokens
-from moe_jax.moe.exchange_choice import choose
-from moe_jax.moe.exchange_costs import Load
-from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
-from moe_jax.moe.replicas import has_spare_slots, tied, to_slots
+from moe_jax.moe.experts import Experts, GatedMLP, projections
+from moe_jax.moe.one_rank import LayerWeights, apply_on_rank
 from moe_jax.moe.routing import Router, Routing, warn_if_it_cannot_learn
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
 from moe_jax.moe.slots import Tables, first_placement, make_tables
@@ -35,7 +29,6 @@ from moe_jax.moe.weights import (
     summary,
     values_of,
 )
-from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sharding.partition import leading_spec
@@ -56,15 +49,6 @@ class ModelAux(MoEAux):
     """A model's: each token's fields have an axis of MoE layers before their last. `nnx.scan` would put it first."""
 
     __slots__ = ()
-
-
-class _Weights(NamedTuple):
-    """As variables, arrays or specs."""
-
-    experts: Gated
-    adapters: list[LowRank]
-    shared: Gated | None
-    tables: Any
 
 
 class MoE(nnx.Module):
@@ -156,7 +140,7 @@ class MoE(nnx.Module):
         checks.check_routing(self.config, routing, len(tokens), replaying=routed_experts is not None)
         shared = None if self.shared_experts is None else projections(self.shared_experts)
         tables = None if self.slots is None else Tables(**self.slots)
-        variables = _Weights(projections(self.experts), self.experts.adapters(), shared, tables)
+        variables = LayerWeights(projections(self.experts), self.experts.adapters(), shared, tables)
         built_in = type(self.router) is Router
         y, aux, weights_unknown = _apply(
             self.config, self.runtime, built_in, variables, x, real, routing, routed_experts
@@ -185,7 +169,7 @@ def _apply(
     config: MoEConfig,
     runtime: Runtime,
     built_in_router: bool,
-    variables: _Weights,
+    variables: LayerWeights,
     x: Array,
     real: Array,
     routing: Routing,
@@ -209,7 +193,7 @@ def _apply(
 
         dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
         rows, tokens = x.reshape(-1, x.shape[-1]), partition.spec("tokens")
-        local = functools.partial(_apply_locally, config, runtime, dtype)
+        local = functools.partial(apply_on_rank, config, runtime, dtype)
         y, slots = partition.per_rank(local, (specs_in_use(variables, partition), *[tokens] * 4), tokens)(
             values_of(variables), *map(partition.pad_tokens, (rows, real, routes[0], routes[1]), (0, 0, -1, 0))
         )
@@ -236,38 +220,3 @@ def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Arr
     ids, weights = jnp.where(invalid, 0, ids), jnp.where(invalid, jnp.nan, weights)
     merged = jnp.where(ids[:, :, None] == ids[:, None, :], weights[:, None, :], 0).sum(-1)
     return jnp.where(repeats(ids), -1, ids), merged
-
-
-def _apply_locally(
-    config: MoEConfig,
-    runtime: Runtime,
-    dtype: jnp.dtype,
-    parameters: _Weights,
-    x: Array,
-    real: Array,
-    ids: Array,
-    weights: Array,
-) -> tuple[Array, Array]:
-    """One rank's tokens through the layer, and the slots that they went to."""
-    experts, adapters, shared, tables = parameters
-    slots = ids if tables is None else to_slots(ids, tables, runtime)
-    if tables is not None and has_spare_slots(tables):
-        tie = functools.partial(tied, runtime.partition, tables)
-        adapters = jax.tree.map(tie, adapters)
-        experts = jax.tree.map(
-            lambda x: x if isinstance(x, Packed) else tie(x), experts, is_leaf=lambda x: isinstance(x, Packed)
-        )
-    compute = functools.partial(run_experts, experts, adapters, config, runtime)
-    chunks, all_slots = plan_chunks(len(x), runtime), len(experts.gate.weight) * runtime.layout.ep
-    exchange = choose(runtime, Load(chunks.tokens, config.hidden_size * dtype.itemsize, config.top_k, all_slots))
-
-    def one_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
-        x = x.astype(dtype)
-        y = exchange.run(compute, Tokens(x, slots, weights), in_two=chunks.together == 2)
-        if shared is not None:
-            with jax.named_scope("shared_experts"):
-                y += run_mlp(shared, config.activation, runtime, jnp.where(real[:, None], x, 0))
-        with jax.named_scope("sum_parts"):
-            return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
-
-    return map_rounds(one_round, chunks, x, real, slots, weights), slots
