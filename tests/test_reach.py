@@ -30,9 +30,9 @@ def run_without_a_device(llm, prompts, params, rng):
     runner, used = llm._engine.runner, set()
 
     def launch(plan, wants_counts):
-        used.add(runner.bucket_for(plan))
+        used.add(bucket := runner.bucket_for(plan))
         work = [(one, row, 0) for row, one in enumerate(itertools.chain(*plan))]
-        return Flight(work, types.SimpleNamespace(tokens=rng.integers(5, 60, len(work))), None)
+        return Flight(work, bucket, types.SimpleNamespace(tokens=rng.integers(5, 60, len(work))), None)
 
     runner.launch, runner.programs = launch, dict.fromkeys(runner.buckets)
     ranks = llm.model.layout.num_devices

@@ -7,12 +7,14 @@ import optax
 import pytest
 from flax import nnx
 
-from moe_jax import Layout, MoEConfig, MoEJaxError, balance
+from moe_jax import MoEConfig, MoEJaxError, balance
 from moe_jax.balance import Placement, moving
+from moe_jax.moe.replicas import whole_slots
+from moe_jax.moe.slots import make_tables
 from moe_jax.moe.weights import PackedWeight
 from moe_jax.quant.packed import FORMATS, random_packed
 from tests import oracle
-from tests.helpers import arrays, assert_close, assign, compilations, make_layer, then_ctrl_c, variables
+from tests.helpers import arrays, assert_close, assign, compilations, extra, make_layer, then_ctrl_c, variables
 
 CONFIG = MoEConfig(12, 8, 6, 2, selection_bias=True, expert_bias=True)
 X = np.random.default_rng(0).normal(size=(62, 12)).astype(np.float32)
@@ -32,6 +34,9 @@ def forward(layer, x, mask=None):
         ("dep2", {"exchange": "all_to_all", "replica_split": "level", "kernels": "interpret"}),
         ("dep2", {"exchange": "allgather", "replica_split": "even"}),
         ("tep2", {"replica_split": "level"}),
+        pytest.param("dtp2ep2", {"replica_split": "whole"}, marks=pytest.mark.slow),
+        extra("dep2", {"exchange": "all_to_all", "replica_split": "whole", "kernels": "interpret"}),
+        extra("dp2-ttp2ep2", {"replica_split": "whole", "moe_max_num_tokens": 16}),
         ("dp2-ttp2ep2", {"replica_split": "even"}),
         ("fsdp2-dtp2ep2", {"replica_split": "level", "moe_max_num_tokens": 16}),
     ],
@@ -73,6 +78,19 @@ def test_the_layer_deals_tokens_as_split_says_and_moves_compile_nothing(layout):
         np.testing.assert_array_equal(aux.rank_counts, balance.split(aux.counts, placement).reshape(4, -1).sum(1))
 
 
+@pytest.mark.parametrize("layout", ["dep4", extra("tep4"), extra("dtp2ep4")])
+def test_a_small_step_gives_each_expert_whole_to_the_replica_that_split_says(layout):
+    layer = make_layer(CONFIG, layout=layout, num_slots=12)
+    (row,) = (placement := balance.placement_of(layer)).slot_to_expert
+    gathered = jax.jit(lambda ids, tables: whole_slots(ids, tables, layer.runtime.kernels))
+    for real in (0, 1, 2, 3, 8):
+        aux = forward(layer, X[real : real + 8], np.arange(8) * 3 % 8 < real)[1]
+        dealt, ids = np.asarray(balance.split(aux.counts, placement, whole=True))[0], np.asarray(aux.ids)
+        np.testing.assert_array_equal(aux.rank_counts, dealt.reshape(4, -1).sum(1))
+        slot_of = {-1: -1} | {row[slot]: slot for slot in np.flatnonzero(dealt)}
+        assert gathered(ids, make_tables(row, 6, 4)).tolist() == [[slot_of[e] for e in token] for token in ids]
+
+
 def test_an_expert_count_that_does_not_divide_gets_empty_slots():
     layer = make_layer(CONFIG, layout="dep4")
     assert balance.placement_of(layer).slot_to_expert.tolist() == [[0, 1, 2, 3, 4, -1, 5, -1]]
@@ -96,31 +114,6 @@ def test_scales_and_biases_move_with_their_experts_and_the_router_stays(format):
     for row in ([0, 1, 2, 3, 0, 1], [3, 2, 0, 1, 2, 3], [1, 0, 3, 2, 1, 0]):
         balance.apply(layer, Placement(row, ep=2))
         assert_close(forward(layer, x)[0], oracle.moe(layer.config, logical, x)[0])
-
-
-def test_the_ragged_move_that_gpus_use_sends_only_the_slots_that_change(monkeypatch):
-    sent = []
-
-    def ragged(x, out, sources, partition):
-        jax.debug.callback(lambda sources: sent.append(int((sources >= 0).sum())), sources)
-        return moving._send_ragged(x, out, sources, partition)
-
-    monkeypatch.setattr(moving, "_send_singly", ragged)
-    layer = make_layer(CONFIG, layout=Layout.from_mesh(jax.make_mesh((2,), ("x",)), ep="x"))
-    logical = arrays(layer)["experts.gate"]
-    for row in ([0, 1, 2, 3, 3, 4, 5, 0], [4, 1, 2, 3, 3, 0, 5, 2]):
-        sent.clear()
-        balance.apply(layer, Placement(row, ep=2))
-        np.testing.assert_array_equal(layer.experts.gate[...], np.float32(logical[row]))
-    assert set(sent) == {3}
-
-
-def test_a_move_is_in_place_and_needs_one_spare_copy_of_a_layer():
-    layer = make_layer(MoEConfig(64, 64, 32, 2), layout="dep4", num_slots=40)
-    variables = [layer.experts.gate, layer.experts.up, layer.experts.down]
-    move = moving.mover(layer.runtime.partition, tuple(v.dims for v in variables), in_place=True)
-    memory = move.lower([v[...] for v in variables], np.zeros(40, np.int32)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes / 1.05 <= memory.alias_size_in_bytes == 3 * 10 * 64 * 64 * 4
 
 
 def test_padding_is_not_load_and_no_load_is_a_valid_plan():

@@ -27,6 +27,7 @@ class Flight(NamedTuple):
     """A launched step. Each piece of work has its row of the samples, and its first row of the routes."""
 
     work: list[tuple[Work[Generation], int, int]]
+    bucket: Bucket
     samples: Samples
     routes: Routes | None  # The fields that nobody wants are None.
 
@@ -108,7 +109,8 @@ class Runner:
             inputs = hosts.put(inputs, self._sharding)
         self.cache.buffers, self._drawn, samples, routes = run(self._weights, self.cache.buffers, self._drawn, inputs)
         wants_ids = any(work.request.params.routed_experts for work, *_ in placed)
-        return Flight(placed, *hosts.start_fetch((samples, _wanted(routes, ids=wants_ids, counts=wants_counts))))
+        routes = _wanted(routes, ids=wants_ids, counts=wants_counts)
+        return Flight(placed, bucket, *hosts.start_fetch((samples, routes)))
 
     def _fill(self, inputs: Any, row: int, first: int, work: Work[Generation]) -> None:
         request, start, length, _ = work

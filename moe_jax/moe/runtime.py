@@ -15,7 +15,7 @@ from moe_jax.sharding.machines import check_machines
 
 DTYPES = ("bfloat16", "float16", "float32")
 EXCHANGES = ("auto", "all_to_all", "allgather")
-SPLITS = ("auto", "level", "even")
+SPLITS = ("auto", "level", "whole", "even")
 DEFAULT_MAX_NUM_TOKENS = 16_384
 
 
@@ -51,11 +51,6 @@ class Runtime:
             compile_alike(self.layout.mesh)
         _ = self.kernels
         check_machines(self.layout)
-
-    def uses_all_to_all(self, top_k: int) -> bool:
-        # With more ranks than choices, gathering sends every token to ranks that have no use for it.
-        wanted = self.layout.ep > top_k if self.exchange == "auto" else self.exchange == "all_to_all"
-        return wanted and self.layout.ep > 1 and self.layout.attention_dp and not self.any_derivative
 
     @property
     def any_derivative(self) -> bool:
