@@ -43,9 +43,10 @@ test-gpu: setup
 test-h100: .venv-h100/installed
 	.venv-h100/bin/python $(PYTEST) -m "h100 and not matrix and not full_size"
 
-# The same with the oldest supported JAX and CUDA 13, then the jax-triton router.
+# The same with the oldest supported JAX and CUDA 13, a model and the two-level exchange on its CPU, and the jax-triton router.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix and not full_size" -k "not large_models and not offsets"
+	.venv-oldest/bin/python $(PYTEST) tests/test_model.py tests/test_machines.py -k "dep8-auto or dep4-in-2s"
 	.venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 	TRITON_INTERPRET=1 .venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 

@@ -56,7 +56,8 @@ def _target(handler: str) -> str:
 
 def call(handler: str, results: Any, *arrays: Any, **attributes: Any) -> Any:
     """Run a function of `src/handlers.cc`. None among the arrays is passed as an empty one."""
-    given = (np.zeros(0, np.float32) if array is None else array for array in arrays)
+    # An empty NumPy array would become an input of the enclosing `shard_map`, which crashes JAX 0.11.2's compiler.
+    given = (jnp.zeros(0, jnp.float32) if array is None else array for array in arrays)
     return jax.ffi.ffi_call(_target(handler), results, vmap_method="sequential")(*given, **attributes)
 
 

@@ -26,7 +26,7 @@ class Native(native.VectorPath, PagedAttention):
             batch.page_table,
             batch.query_lens,
             batch.kv_lens,
-            np.zeros(0, np.int32) if chosen is None else chosen,
+            jnp.zeros(0, jnp.int32) if chosen is None else chosen,
             None if sinks is None else sinks.astype(jnp.float32),
             page_size=batch.page_size,
             window=variant.window or 0,
