@@ -10,16 +10,14 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import Setup, prefill_options, prepare
 from moe_jax.sharding import hosts
-from moe_jax.sizing.deployment import Deployment
+from moe_jax.sizing.deployment import Deployment, lora_of
 from moe_jax.sizing.estimate import Estimate, estimate
 
 # Ranks that hold tokens share the experts, so it is their tokens together that keep the tensor cores busy.
 _TOKENS_IN_ALL, _TOKENS_ON_A_RANK = 8192, 2048
 _CAUTION = 2  # Temporaries are only estimated, so they get this many times their size.
 _STEP_SHARE = 1 / 3  # The most that a larger step may take of the memory that the weights leave.
-_CACHE_SHARE = (
-    0.9  # Of what the step then leaves. The rest is for fragmentation, and for pages and experts on the move.
-)
+_CACHE_SHARE = 0.9  # Of what the step leaves. The rest is for fragmentation, and for pages and experts on the move.
 _CACHE_UNIT = 1024  # Tokens. A round size stays the same from run to run, and so do the compiled steps.
 
 
@@ -104,4 +102,5 @@ def _cache_tokens(setup: Setup, config: EngineConfig, free: int) -> int:
 def _estimate(setup: Setup, config: EngineConfig) -> Estimate:
     options = setup.load_options
     format = storage_format(setup.source, options.get("quantize"), from_shapes=True)
-    return estimate(Deployment(setup.source.config, format, setup.runtime, config, options.get("num_slots")))
+    slots, lora = options.get("num_slots"), lora_of(options)
+    return estimate(Deployment(setup.source.config, format, setup.runtime, config, slots, lora))

@@ -58,6 +58,9 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment
     plan_cache(source.config, engine)
     if num_slots is not None and "layout" not in options:
         check_count("num_slots", num_slots, minimum=source.config.moe.num_experts)
-    lora = Checkpoints(options["adapter"], read_only=True).lora() if options.get("adapter") else None
     cache_limit = engine.kv_cache.max_tokens if origins["kv_cache.max_tokens"] == "user" else None
-    return Deployment(source.config, format, runtime, engine, num_slots, lora, cache_limit)
+    return Deployment(source.config, format, runtime, engine, num_slots, lora_of(options), cache_limit)
+
+
+def lora_of(options: Mapping[str, Any]) -> dict[str, Any] | None:
+    return Checkpoints(options["adapter"], read_only=True).lora() if options.get("adapter") else None

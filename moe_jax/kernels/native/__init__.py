@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 LIBRARY = Path(__file__).with_name("libkernels.so")
