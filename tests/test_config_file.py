@@ -49,6 +49,10 @@ def test_what_it_prints_reads_back_as_the_same_settings(printed, text):
     assert values(printed(first := printed(text))) == values(first)
 
 
+def test_a_layouts_machines_are_printed_and_read_back(printed):
+    assert '"ranks_per_machine": 4}' in printed(printed("layout: {ep: 16, ranks_per_machine: 4}"))
+
+
 def test_sizes_have_units_and_paths_are_beside_the_file(printed, tmp_path):
     (tmp_path / "mine.yaml").write_text("num_slots: 0384")
     text = "load_balancer: mine.yaml\nkv_cache: {host_cache_size: 1e9, disk_cache_path: no}"

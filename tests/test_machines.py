@@ -17,6 +17,7 @@ from moe_jax.moe.exchange import Tokens
 from moe_jax.moe.exchange_costs import Load
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly
+from moe_jax.sharding import Partition
 from tests import oracle
 from tests.helpers import arrays, assert_close, extra, make_layer
 from tests.test_exchange import CONFIG, check_layer, tokens
@@ -79,6 +80,12 @@ def test_chunks_over_the_ragged_collective_that_gpus_use_equal_the_oracle(layout
     check_worst_routings(layout, moe_max_num_tokens=16)
     assert exchange_trial.ragged_works.cache_info().currsize == 1
     assert "failed its check" not in caplog.text
+
+
+@pytest.mark.slow
+def test_the_trial_passes_on_a_callers_explicit_mesh():
+    layout = Layout.from_mesh(jax.make_mesh((2, 2), ("copies", "experts")), ep="experts")
+    assert exchange_trial.ragged_works.__wrapped__(Partition(layout), Peers(("experts",), 2, ragged=True))
 
 
 def lowered(config, layout, tokens, **options):

@@ -15,6 +15,7 @@ from moe_jax.engine.setup import LOAD_DEFAULTS, OPTIONS, Setup, check_option_nam
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import as_path, read_yaml
 from moe_jax.options import Options, flatten
+from moe_jax.sharding.layout import as_option
 
 _NESTED_FLAGS = {
     "kv_cache_tokens": ("kv_cache", "max_tokens"),
@@ -114,7 +115,8 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
     """Lines of YAML with dotted names, each with the source of its value. `--config` reads them back."""
     flags, cache = flatten(with_flags({}, args)).keys(), setup.config.kv_cache
     loading = LOAD_DEFAULTS | setup.load_options
-    loading |= {name: getattr(setup.runtime, name) for name in ("layout", "dtype", "param_dtype")}
+    loading |= {name: getattr(setup.runtime, name) for name in ("dtype", "param_dtype")}
+    loading["layout"] = as_option(setup.runtime.layout)
     loading["adapter"] = loading["adapter"] and as_path(loading["adapter"]).absolute()
     origins = {name: "user" if name in setup.load_options else "library" for name in loading} | setup.origins
     origins |= {name: "model" for name in ("dtype", "param_dtype") if setup.load_options.get(name, "auto") == "auto"}

@@ -34,6 +34,7 @@ from moe_jax.options import Count, Natural, Options, Real
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
 from moe_jax.sharding import hosts
+from moe_jax.sharding.layout import as_option
 from moe_jax.train.log import LossLog
 from moe_jax.train.packing import Dataset
 from moe_jax.train.step import TrainConfig, Weight
@@ -159,7 +160,8 @@ def _settings(args: argparse.Namespace, setup: Setup, recipe: _Recipe, config: T
 def _schedule(args: argparse.Namespace, setup: Setup, config: TrainConfig) -> dict[str, str]:
     """What may change when a run resumes, but decides what its hosts do together."""
     flags = {name: getattr(args, name) for name in ("export", "export_dtype", "save_every", "num_slots", "exchange")}
-    flags |= config.model_dump(include={"remat", "rebalance_every", "accumulate"}) | {"layout": setup.runtime.layout}
+    flags |= config.model_dump(include={"remat", "rebalance_every", "accumulate"})
+    flags["layout"] = as_option(setup.runtime.layout)
     return {name: str(value) for name, value in flags.items()}
 
 

@@ -30,6 +30,7 @@ from moe_jax.moe.runtime import Runtime
 from moe_jax.options import flatten
 from moe_jax.sharding import hosts
 from moe_jax.sharding.compiling import compile_alike
+from moe_jax.sharding.layout import as_option
 
 LOAD_DEFAULTS = {name: parameter.default for name, parameter in list(inspect.signature(load).parameters.items())[1:]}
 OPTIONS = (*LOAD_DEFAULTS, *EngineConfig.model_fields)
@@ -201,6 +202,7 @@ def start_engine(model: Model, config: EngineConfig) -> Engine:
 
 def _describe_run(runtime: Runtime, config: EngineConfig) -> dict[str, str]:
     values = vars(runtime) | flatten(config.model_dump()) | {"JAX's version": jax.__version__}
+    values["layout"] = as_option(runtime.layout)
     values["the kernels' backend"] = runtime.kernels.backend
     values.pop("kv_cache.disk_cache_path")
     return {name: str(getattr(value, "__qualname__", value)) for name, value in values.items()}

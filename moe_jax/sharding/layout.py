@@ -15,6 +15,7 @@ from moe_jax.sharding.devices import first_devices
 
 # Slowest to fastest, so that `tp`, which talks the most, joins neighbouring devices.
 ROLES = ("dp", "fsdp", "ep", "tp")
+_FIELDS = (*ROLES, "attention_dp", "ranks_per_machine")
 
 _NAME = re.compile(
     r"(?:dp(?P<dp>\d{1,18})-)?(?:fsdp(?P<fsdp>\d{1,18})-)?(?:(?P<attention>[dt])(?=[te])(?:tp(?P<tp>\d{1,18}))?(?:ep(?P<ep>\d{1,18}))?-)?"
@@ -155,6 +156,13 @@ def as_layout(layout: Layout | str | Mapping[str, Any] | None) -> Layout:
         return layout
     if isinstance(layout, Mapping):
         for name in layout:
-            check_choice("layout field", name, (*ROLES, "attention_dp", "ranks_per_machine"))
+            check_choice("layout field", name, _FIELDS)
         return Layout(**layout)
     return Layout() if layout is None else Layout.parse(layout)
+
+
+def as_option(layout: Layout) -> str | dict[str, Any]:
+    """What `as_layout` reads back: the name, or the fields if the name would leave out the machines."""
+    if layout.ranks_per_machine is None:
+        return str(layout)
+    return {name: getattr(layout, name) for name in _FIELDS}
