@@ -16,10 +16,16 @@ from tests.helpers import arrays, assert_close, assign, extra, make_layer, varia
 CONFIG = MoEConfig(
     12, 8, 8, 2, scoring="sigmoid", selection_bias=True, shared_intermediate_size=8, router_bias=True, expert_bias=True
 )
-SPLIT = ["dep4", "dtp4", "dtp2ep2", "dp2-dep2", "fsdp2-dtp2ep2"]
-PAIRS = [(layout, exchange) for layout in SPLIT for exchange in ("all_to_all", "allgather")]
-PAIRS += [(layout, "auto") for layout in ("single", "dp4", "tep4", "ttp4", "ttp2ep4", "dp2-tep2")]
-PAIRS += [extra("dep8", exchange) for exchange in ("all_to_all", "allgather")]
+PAIRS = [(layout, exchange) for layout in ("dep4", "fsdp2-dtp2ep2") for exchange in ("all_to_all", "allgather")]
+PAIRS += [
+    ("dp2-dep2", "all_to_all"),
+    ("dtp4", "allgather"),
+    extra("dp2-dep2", "allgather"),
+    extra("dtp4", "all_to_all"),
+]
+PAIRS += [(layout, "auto") for layout in ("single", "dp4", "tep4", "ttp2ep4")]
+PAIRS += [extra(layout, "auto") for layout in ("ttp4", "dp2-tep2")]
+PAIRS += [extra(layout, exchange) for layout in ("dep8", "dtp2ep2") for exchange in ("all_to_all", "allgather")]
 
 
 def check_layer(layer, x, masks, biases=(), place=jnp.asarray):

@@ -37,7 +37,7 @@ def forward(layer, x, mask=None):
         pytest.param("dtp2ep2", {"replica_split": "whole"}, marks=pytest.mark.slow),
         extra("dep2", {"exchange": "all_to_all", "replica_split": "whole", "kernels": "interpret"}),
         extra("dp2-ttp2ep2", {"replica_split": "whole", "moe_max_num_tokens": 16}),
-        ("dp2-ttp2ep2", {"replica_split": "even"}),
+        extra("dp2-ttp2ep2", {"replica_split": "even"}),
         ("fsdp2-dtp2ep2", {"replica_split": "level", "moe_max_num_tokens": 16}),
     ],
 )

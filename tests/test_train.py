@@ -69,7 +69,7 @@ def test_rebalancing_and_restoring_onto_other_slots_leave_the_losses_alone(on_on
     np.testing.assert_array_equal(up, up[[row.index(expert) for expert in row]])
 
 
-@pytest.mark.parametrize("name", ["qwen3", "kimi_k2"])
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("kimi_k2", marks=pytest.mark.slow)])
 def test_a_first_step_follows_transformers_gradient(name, tmp_path):
     shutil.copy(
         FIXTURES / name / "gradients.safetensors", copy_checkpoint(FIXTURES / name, tmp_path) / "model.safetensors"
