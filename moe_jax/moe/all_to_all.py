@@ -1,7 +1,9 @@
 """The all-to-all among the ranks of one machine. Everything here runs under `shard_map`."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -71,24 +73,50 @@ def send(
 
     sent = Runs(starts, sizes, jnp.full(peers.size, rank % peers.size * tokens))
     received = Runs(jnp.arange(peers.size, dtype=jnp.int32) * tokens, their_sizes, their_starts)
-    rows = move(peers, spread(x, pairing), sent, received, rows=peers.size * tokens, longest=tokens)
+    rows = _move(peers, _Sizes(len(pairing.pair), peers.size * tokens, tokens), spread(x, pairing), sent, received)
     return rows, blocks[:, 1:].reshape(len(rows), -1), Receipt(pairing, sent, received)
 
 
 def send_back(peers: Peers, rows: Float[Array, "rows hidden"], receipt: Receipt) -> Float[Array, "tokens hidden"]:
     """Return each row to the peer that sent it, and add up each token's."""
     pairing, sent, received = receipt
-    return collect(move(peers, rows, received, sent, rows=len(pairing.pair), longest=len(pairing.row)), pairing)
+    sizes = _Sizes(len(rows), len(pairing.pair), len(pairing.row))
+    return collect(_move(peers, sizes, rows, received, sent), pairing)
 
 
-def move(peers: Peers, x: Array, source: Runs, target: Runs, *, rows: int, longest: int) -> Array:
-    """Send each peer its run of `x`, and receive theirs into `rows` rows. The other rows are garbage."""
-    out = lax.empty((rows, x.shape[1]), x.dtype)
+class _Sizes(NamedTuple):
+    source_rows: int
+    target_rows: int
+    longest_run: int
+
+
+# JAX 0.11.2's own gradient of the ragged all-to-all fails with groups.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _move(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> Array:
+    """Send each peer its run of `x`, and receive theirs. The result's other rows are garbage."""
+    return _move_into(lax.empty((sizes.target_rows, x.shape[1]), x.dtype), peers, sizes, x, source, target)
+
+
+def _move_forward(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> tuple[Array, tuple[Runs, Runs]]:
+    return _move(peers, sizes, x, source, target), (source, target)
+
+
+def _move_backward(peers: Peers, sizes: _Sizes, runs: tuple[Runs, Runs], grad: Array) -> tuple[Array, None, None]:
+    source, target = runs
+    zeros = jnp.zeros((sizes.source_rows, grad.shape[1]), grad.dtype)
+    return _move_into(zeros, peers, sizes, grad, target, source), None, None
+
+
+_move.defvjp(_move_forward, _move_backward)
+
+
+def _move_into(out: Array, peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> Array:
     if peers.ragged:
         runs = source.start, source.size, source.start_at_peer, target.size
         return lax.ragged_all_to_all(x, out, *runs, axis_name=peers.axes, axis_index_groups=peers.groups)
-    blocks = peers.swap_blocks(take(x, _block_rows(source.start, source.size, longest)))
-    return out.at[_block_rows(target.start, target.size, longest)].set(blocks, mode="drop", wrap_negative_indices=False)
+    blocks = peers.swap_blocks(take(x, _block_rows(source.start, source.size, sizes.longest_run)))
+    rows = _block_rows(target.start, target.size, sizes.longest_run)
+    return out.at[rows].set(blocks, mode="drop", wrap_negative_indices=False)
 
 
 def _block_rows(starts: Array, sizes: Array, longest: int) -> Int[Array, "peers longest"]:
