@@ -224,5 +224,6 @@ def test_a_training_step_of_qwen3_compiles_through_our_gradient_kernels(layers):
     collectives = costs_on(program.text, layout, GPUS["h100"]).collectives
     # The two tables of embeddings are no layer's: 1.2 GB of gradient each, of which a GPU sends an eighth.
     tables = 2 * config.vocab_size * config.hidden_size * 4 / 8
-    print(f"{(sum(one.network_bytes for one in collectives) - tables) / layers / 1e6:.0f} network MB a layer")
-    assert sum(one.network_bytes for one in collectives) - tables < layers * 200e6
+    each_layer = (sum(one.network_bytes for one in collectives) - tables) / layers
+    print(f"{each_layer / 1e6:.0f} network MB a layer")
+    assert 4 * 4096 * config.hidden_size * 2 < each_layer < 200e6  # Tokens, results and their gradients must cross.
