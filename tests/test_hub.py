@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -192,3 +195,12 @@ def test_a_model_that_is_cut_short_fetches_only_its_shards_and_keeps_its_fingerp
     np.testing.assert_equal(arrays(model), arrays(moe_jax.load(GRANITE, num_layers=1)))
     assert "late.safetensors" not in held(model.folder)
     assert fingerprint(open_source(MODEL, 1)) == fingerprint(open_source(GRANITE))
+
+
+def test_a_new_process_that_has_not_imported_the_client_gets_a_model(hub):
+    settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "0"}
+    settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NO_PROXY": "127.0.0.1"}
+    command = [sys.executable, "-m", "moe_jax.fit", "--model", MODEL, "--layout", "single", "--json"]
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert (hub.storage / "snapshots" / OLD / "config.json").exists()

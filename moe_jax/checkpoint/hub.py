@@ -48,21 +48,21 @@ def _asking_the_hub(hub_id: str) -> Iterator[None]:
 
 def open_snapshot(hub_id: str, revision: str | None) -> Path:
     """The cache's folder for a revision, with its small files. The folder's name is the commit."""
-    import huggingface_hub
+    from huggingface_hub import constants, model_info
 
     if revision is not None:
         _check_revision(revision)
     try:
         with _asking_the_hub(hub_id):
-            timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-            commit = huggingface_hub.model_info(hub_id, revision=revision or _DEFAULT_REVISION, timeout=timeout).sha
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            commit = model_info(hub_id, revision=revision or _DEFAULT_REVISION, timeout=timeout).sha
             if not _COMMIT.fullmatch(str(commit)):
                 raise ValueError("Its answer names no commit")
         folder = _download_small_files(hub_id, commit)
     except _HubError as error:
         if (cached := _cached_snapshot(hub_id, revision)) is None:
             raise
-        if not huggingface_hub.constants.HF_HUB_OFFLINE:
+        if not constants.HF_HUB_OFFLINE:
             logger.warning("Using the cached %s, since the hub did not supply it (%s).", hub_id, error.reason)
         return cached
     _update_ref(folder, revision)
