@@ -74,6 +74,7 @@ def test_tokens_and_routes_are_the_same_whatever_happens_to_the_pages(name, tmp_
         assert bool(pressed.stats().recomputed_tokens) == (manager == "v1")
 
 
+@pytest.mark.slow
 def test_routes_and_logprobs_are_those_of_the_cache_free_model():
     llm, prompt = engine("kimi_k2"), expected("kimi_k2")["input_ids"][0].tolist()
     (output,) = llm.generate(prompt, SamplingParams(n=3, logprobs=0).over(SEEDED))
@@ -104,6 +105,7 @@ def test_a_failing_disk_falls_back_to_recompute(fault, tmp_path, monkeypatch, ca
     assert "disk tier is losing pages" in caplog.text
 
 
+@pytest.mark.slow
 def test_pages_are_offered_only_once_written_and_only_within_a_salt():
     llm, wanted = engine("glm_5"), expected("glm_5")
     request = llm.add_request(prompt := wanted["input_ids"][0], greedy())
@@ -114,6 +116,7 @@ def test_pages_are_offered_only_once_written_and_only_within_a_salt():
         assert (output.num_cached_tokens, output.token_ids) == (cached, wanted["greedy"][0].tolist())
 
 
+@pytest.mark.slow
 def test_new_weights_drop_the_prefixes_and_compile_nothing():
     options = {"layout": "dep2", "dtype": "float32"}
     llm, prompt = LLM(GRANITE, **options, max_batch_size=1, kv_cache={"tokens_per_block": 4}), list(range(3, 12))

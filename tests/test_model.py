@@ -22,7 +22,8 @@ def model():
 @pytest.mark.parametrize(
     ("layout", "kernels"),
     [
-        *[(layout, "auto") for layout in ("dep8", "fsdp2-ttp2")],
+        ("dep8", "auto"),
+        pytest.param("fsdp2-ttp2", "auto", marks=pytest.mark.slow),
         pytest.param("ttp2ep4", "interpret", marks=pytest.mark.slow),
         *[extra(layout, "auto") for layout in ("tep8", "dtp4", "ttp4", "dtp2ep2", "dp2-dep2")],
         *[extra(layout, "interpret") for layout in ("single", "dep4")],

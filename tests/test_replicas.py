@@ -31,7 +31,9 @@ def forward(layer, x, mask=None):
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        ("dep2", {"exchange": "all_to_all", "replica_split": "level", "kernels": "interpret"}),
+        pytest.param(
+            "dep2", {"exchange": "all_to_all", "replica_split": "level", "kernels": "interpret"}, marks=pytest.mark.slow
+        ),
         ("dep2", {"exchange": "allgather", "replica_split": "even"}),
         ("tep2", {"replica_split": "level"}),
         pytest.param("dtp2ep2", {"replica_split": "whole"}, marks=pytest.mark.slow),
