@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from moe_jax.sharding import Partition
 
-# XLA's ragged all-to-all has a barrier with room for this many ranks, and crashes with more (openxla/xla issue 47283).
+# XLA's ragged all-to-all has a barrier with room for this many ranks, and crashes with more.
 MAX_PEERS = 32
 
 # Machines of H100s, with a 400 Gb/s link for each GPU. Only the ratios matter, and newer machines' are much the same.

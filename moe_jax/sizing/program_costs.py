@@ -33,7 +33,6 @@ class Collective(NamedTuple):
     """
 
     kind: str
-    scope: str
     network_bytes: float
     nvlink_bytes: float
     machines: int
@@ -102,9 +101,7 @@ def _collective(
     size = sum(hlo.shape_bytes(computation[name].shape) for name in operands)
     network, nvlink = _shares(kind, machines)
     widest = max(len(set(group)) for group in machines.tolist())
-    return Collective(
-        kind, inner.scope or start.scope, size * network, size * nvlink, widest, _beside(computation, start)
-    )
+    return Collective(kind, size * network, size * nvlink, widest, _beside(computation, start))
 
 
 def _shares(kind: str, machines: np.ndarray) -> tuple[float, float]:

@@ -55,6 +55,4 @@ def _layouts(count: int, per_machine: int) -> Iterator[Layout]:
         for ep in range(1, count // tp + 1):
             if count % (ep * tp) == 0:
                 for attention_dp in (True, False) if ep * tp > 1 else (True,):
-                    yield Layout(
-                        dp=count // (ep * tp), ep=ep, tp=tp, attention_dp=attention_dp, ranks_per_machine=per_machine
-                    )
+                    yield Layout(dp=count // (ep * tp), ep=ep, tp=tp, attention_dp=attention_dp)
