@@ -6,7 +6,8 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.config import AttentionConfig
 from moe_jax.models.context import Context, attend, cached_heads
-from moe_jax.models.parts import Linear, RMSNorm
+from moe_jax.models.linear import Linear
+from moe_jax.models.norms import RMSNorm
 from moe_jax.moe.weights import WeightMaker
 
 

@@ -11,7 +11,8 @@ from moe_jax.models.attention import Attention
 from moe_jax.models.config import AttentionConfig, ModelConfig
 from moe_jax.models.context import Context
 from moe_jax.models.latent_attention import LatentAttention
-from moe_jax.models.parts import MLP, RMSNorm
+from moe_jax.models.linear import MLP
+from moe_jax.models.norms import RMSNorm
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.runtime import Runtime

@@ -14,9 +14,11 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import Block, rerun_block, run_block
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.context import Context, Sequences
+from moe_jax.models.context import Context
+from moe_jax.models.norms import RMSNorm
 from moe_jax.models.origin import Origin
-from moe_jax.models.parts import RMSNorm, Vocabulary
+from moe_jax.models.sequences import Sequences
+from moe_jax.models.vocabulary import Vocabulary
 from moe_jax.moe.checks import as_array, check_ids, check_padding_mask, check_shape, nan_unless_flags
 from moe_jax.moe.layer import ModelAux, MoEAux
 from moe_jax.moe.runtime import Runtime

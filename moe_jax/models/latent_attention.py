@@ -8,7 +8,8 @@ from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
 from moe_jax.models.context import Context, attend
-from moe_jax.models.parts import LayerNorm, Linear, RMSNorm
+from moe_jax.models.linear import Linear
+from moe_jax.models.norms import LayerNorm, RMSNorm
 from moe_jax.moe.weights import WeightMaker
 
 # transformers uses this for the norms in here, whatever the config's rms_norm_eps.

@@ -11,7 +11,7 @@ from flax import nnx
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count
 from moe_jax.models.decoder import Model
-from moe_jax.models.parts import Linear
+from moe_jax.models.linear import Linear
 from moe_jax.moe.experts import Gated
 from moe_jax.moe.finding import moe_layers, slots_of
 from moe_jax.moe.interrupts import uninterrupted

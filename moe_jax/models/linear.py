@@ -1,20 +1,17 @@
-"""The decoder's small parts: linear maps, the dense MLP, norms and the vocabulary's table."""
+"""The decoder's linear maps, and its dense MLP."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from moe_jax.kernels.dense import project
 from moe_jax.kernels.linear import linear
-from moe_jax.kernels.pairing import take
 from moe_jax.moe.experts import GatedMLP, projections, run_mlp
 from moe_jax.moe.weights import Adapter, WeightMaker, specs_in_use, values_of
-from moe_jax.quant.packed import Packed, expand
 from moe_jax.sharding import Dim
 
 
@@ -58,27 +55,9 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-class Vocabulary(Linear):
-    """A row for each token: `embed` looks rows up, and a call scores against them.
-
-    Rows are added so that the table splits evenly. No id reaches them, and callers cut their logits off.
-    """
-
-    def __init__(self, size: int, hidden: int, maker: WeightMaker, *, is_head: bool) -> None:
-        rows = size + -size % maker.runtime.partition.size("dense")
-        super().__init__(hidden, rows, maker, split="out", kind="head" if is_head else None)
-        self.size = size
-
-    @jax.named_scope("embed")
-    def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-        """A traced id out of range cannot raise, so it gives NaN."""
-        table, ids = self.weight.get_value(), jnp.where(ids < self.size, ids, -1)
-        if isinstance(table, Packed):
-            scales = take(table.scales, ids // table.block[0], jnp.nan)
-            rows = expand(Packed(take(table.words, ids), scales, table.format, (1, table.block[1])), jnp.float32)
-        else:
-            rows = take(table, ids, jnp.nan)
-        return self.runtime.partition.constrain(rows, "tokens", None)
+def apply_together(x: Float[Array, "tokens in"], linears: Sequence[Linear]) -> list[Float[Array, "tokens out"]]:
+    """Each of several maps of one input, such as an attention's `q`, `k` and `v`."""
+    return [one(x) for one in linears]
 
 
 class MLP(GatedMLP):
@@ -96,24 +75,3 @@ class MLP(GatedMLP):
 
         tokens = partition.spec("tokens")
         return partition.per_rank(local, (specs_in_use(variables, partition), tokens), tokens)(values_of(variables), x)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
-        self.eps = eps
-        self.weight = maker.vector((size,), (None,), fill=1)
-
-    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
-        return (wide * self.weight[...].astype(jnp.float32)).astype(x.dtype)
-
-
-class LayerNorm(RMSNorm):
-    def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
-        super().__init__(size, eps, maker)
-        self.bias = maker.vector((size,), (None,))
-
-    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
-        return (super().__call__(wide - wide.mean(-1, keepdims=True)) + self.bias[...]).astype(x.dtype)

@@ -1,0 +1,30 @@
+"""The decoder's norms."""
+
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from moe_jax.moe.weights import WeightMaker
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
+        self.eps = eps
+        self.weight = maker.vector((size,), (None,), fill=1)
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        wide = x.astype(jnp.float32)
+        wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
+        return (wide * self.weight[...].astype(jnp.float32)).astype(x.dtype)
+
+
+class LayerNorm(RMSNorm):
+    def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
+        super().__init__(size, eps, maker)
+        self.bias = maker.vector((size,), (None,))
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        wide = x.astype(jnp.float32)
+        return (super().__call__(wide - wide.mean(-1, keepdims=True)) + self.bias[...]).astype(x.dtype)
