@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.table import AUTO, BACKENDS, DEFAULT_ON_PLATFORM, OPERATIONS, REFERENCE, kernel_class
+from moe_jax.kernels.table import AUTO, BACKENDS, OPERATIONS, REFERENCE, default_backend, kernel_class
 from moe_jax.kernels.trust import Trial, find_fault
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Kernels:
     @property
     def backend(self) -> str:
         """The one that is used wherever it has a kernel."""
-        return REFERENCE if BACKENDS[self._wanted].obstacle(self.device) else self._wanted
+        return next(name for name in self._preferences() if not BACKENDS[name].obstacle(self.device))
 
     @property
     def automatic(self) -> bool:
@@ -48,26 +49,23 @@ class Kernels:
     def on_cpu(self) -> bool:
         return self.device.platform == "cpu"
 
-    @property
-    def _wanted(self) -> str:
-        return DEFAULT_ON_PLATFORM.get(self.device.platform, REFERENCE) if self.automatic else self.choice
-
     def pick(self, trial: Trial, dtype: DTypeLike, problem: Any = None) -> Any:
         """The kernel for a trial's operation, with its default settings.
 
         It is the wanted backend's, or its base's where it has none that suits. One that cannot run is an error if the
-        user named its backend. Otherwise the reference runs, with a warning.
+        user named its backend. Otherwise its base's runs, with a warning.
         """
-        name, fault = self._wanted, BACKENDS[self._wanted].obstacle(self.device)
-        if not fault:
-            while not self._suits(name, trial.operation, problem):
-                name = BACKENDS[name].base or REFERENCE
-            fault = self.fault(name, trial, dtype, problem)
-        if fault:
-            if not self.automatic:
+        passed_over = []
+        for name in self._preferences():
+            if not self._suits(name, trial.operation, problem):
+                continue
+            if not (fault := self.fault(name, trial, dtype, problem)):
+                break
+            if name == self.choice:
                 raise self._refusal(fault)
-            _warn_once(f"Using the {REFERENCE} kernels in place of {name}: {fault}.")
-            name = REFERENCE
+            passed_over.append((name, fault))
+        for other, fault in passed_over:
+            _warn_once(f"Using the {name} kernels in place of {other}: {fault}.")
         return kernel_class(trial.operation, name).default(problem, self.device)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
@@ -87,6 +85,13 @@ class Kernels:
             return [self.pick(trial, dtype, problem).backend]
         names = (name for name in OPERATIONS[trial.operation] if not BACKENDS[name].by_name_only)
         return [name for name in names if not self.fault(name, trial, dtype, problem)]
+
+    def _preferences(self) -> Iterator[str]:
+        """The wanted backend, its base, and so on down to the reference."""
+        name: str | None = default_backend(self.device) if self.automatic else self.choice
+        while name:
+            yield name
+            name = BACKENDS[name].base
 
     def _suits(self, name: str, operation: str, problem: Any) -> bool:
         return name in OPERATIONS[operation] and kernel_class(operation, name).suits(problem, self.device)

@@ -39,6 +39,12 @@ def needs_hopper(device: jax.Device) -> str | None:
     return None if is_hopper(device) else _wrong_device("9.0", device)
 
 
+def needs_tokamax(device: jax.Device) -> str | None:
+    if capability(device) < 9:
+        return _wrong_device("9.0 or later", device)
+    return None if importlib.util.find_spec("tokamax") else "it needs tokamax, which this package's CUDA extras install"
+
+
 def needs_jax_triton(device: jax.Device) -> str | None:
     if obstacle := needs_ampere(device):
         return obstacle

@@ -39,7 +39,8 @@ BACKENDS = {
     "xla": Backend(devices.anywhere, base=None),
     "native": Backend(native.obstacle, detail=lambda: native.paths()[0], empty=native.empty),
     "pallas": Backend(devices.needs_ampere, on_trial=True),
-    "mosaic": Backend(devices.needs_hopper, base="pallas", on_trial=True),
+    "tokamax": Backend(devices.needs_tokamax, base="pallas", on_trial=True),
+    "mosaic": Backend(devices.needs_hopper, base="tokamax", on_trial=True),
     "triton": Backend(devices.needs_jax_triton, base="pallas", on_trial=True, by_name_only=True),
     "interpret": Backend(devices.anywhere, by_name_only=True),
     "unsorted": Backend(devices.anywhere, by_name_only=True, any_derivative=True),
@@ -47,6 +48,7 @@ BACKENDS = {
 REFERENCE = "xla"
 AUTO = "auto"
 DEFAULT_ON_PLATFORM = {"cpu": "native", "gpu": "pallas"}
+DEFAULT_ON_GENERATION = {9: "mosaic", 10: "tokamax"}  # Hopper and Blackwell, by their major compute capability.
 CHOICES = (AUTO, *BACKENDS)
 
 # For each operation, its folder's `module:Class` for each backend. A module is imported only when it is needed.
@@ -116,3 +118,8 @@ class Kernel:
 
 def kernel_class(operation: str, backend: str) -> Any:
     return pkgutil.resolve_name(f"moe_jax.kernels.{operation}.{OPERATIONS[operation][backend]}")
+
+
+def default_backend(device: jax.Device) -> str:
+    on_platform = DEFAULT_ON_PLATFORM.get(device.platform, REFERENCE)
+    return DEFAULT_ON_GENERATION.get(int(devices.capability(device)), on_platform)

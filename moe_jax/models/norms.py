@@ -1,6 +1,5 @@
 """The decoder's norms."""
 
-
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax

@@ -1,6 +1,5 @@
 """The vocabulary's table, for embedding tokens and for scoring them."""
 
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
