@@ -31,10 +31,6 @@ class Attention(nnx.Module):
         self.k_norm = RMSNorm(config.head_dim, eps, maker) if config.qk_norm else None
         self.sinks = maker.vector((config.num_heads,), ("dense",)) if config.sinks else None
 
-    def cache_row(self) -> dict[str, tuple[int, int]]:
-        """The heads and lanes that a token leaves in each field of `Pages`."""
-        return dict.fromkeys(("keys", "values"), (self.config.num_kv_heads, self.config.head_dim))
-
     def __call__(
         self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None
     ) -> tuple[Float[Array, "tokens hidden"], Pages | None]:

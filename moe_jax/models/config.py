@@ -4,6 +4,7 @@ import dataclasses
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.rope import Rope
+from moe_jax.models.state import PagedState, Row
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
 from moe_jax.sharding import Layout, Partition
@@ -39,6 +40,10 @@ class AttentionConfig:
             raise MoEJaxError(f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads evenly.")
         _check_rotary(self.head_dim)
 
+    def state(self, window: int | None) -> PagedState:
+        row = Row(self.num_kv_heads, self.head_dim)
+        return PagedState(keys=row, values=row, window=window)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IndexerConfig:
@@ -69,6 +74,11 @@ class LatentAttentionConfig:
         _check_rotary(self.rope_dim)
         if self.indexer and (self.q_rank is None or self.indexer.head_dim < self.rope_dim):
             raise MoEJaxError("An indexer needs q_lora_rank, and an index_head_dim of at least qk_rope_head_dim.")
+
+    def state(self, window: int | None) -> PagedState:
+        """All heads share one key, the latent and its rotary lanes, and the values are read from it."""
+        index_keys = Row(1, self.indexer.head_dim) if self.indexer else None
+        return PagedState(keys=Row(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,6 +116,9 @@ class ModelConfig:
 
     def window_of(self, layer: int) -> int | None:
         return self.window if layer in self.windowed_layers else None
+
+    def state_of(self, layer: int) -> PagedState:
+        return self.attention.state(self.window_of(layer))
 
 
 def check_layout(config: ModelConfig, layout: Layout) -> None:

@@ -56,11 +56,6 @@ class LatentAttention(nnx.Module):
         self.out = Linear(heads * config.value_dim, hidden, maker, split="in", bias=config.bias)
         self.indexer = Indexer(indexer, hidden, rank, config.rope_dim, maker) if indexer and rank else None
 
-    def cache_row(self) -> dict[str, tuple[int, int]]:
-        """The heads and lanes that a token leaves in each field of `Pages`."""
-        index = {"index_keys": (1, self.config.indexer.head_dim)} if self.config.indexer else {}
-        return {"keys": (1, self.config.kv_rank + self.config.rope_dim), **index}
-
     def __call__(
         self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None
     ) -> tuple[Float[Array, "tokens hidden"], Pages | None]:

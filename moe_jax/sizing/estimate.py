@@ -105,7 +105,7 @@ def estimate(deployment: Deployment) -> Estimate:
         weight_bytes[kind] += copies * whole // math.prod(partition.size(dim) for dim in dims if dim)
     token_bytes = {
         name: config.num_layers * cached_heads(heads, runtime) // partition.size("dense") * dim * deployment.value_bytes
-        for name, (heads, dim) in model.layers[0].attention.cache_row().items()
+        for name, (heads, dim) in model.config.state_of(0).fields.items()
     }
     return Estimate(deployment, parameters, weight_bytes, token_bytes, _temporary_bytes(deployment))
 

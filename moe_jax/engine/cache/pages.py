@@ -31,7 +31,7 @@ def cache_shapes(model: Model, plan: CachePlan) -> Cache:
     def shape(heads: int, dim: int) -> Any:
         return jax.ShapeDtypeStruct((rows, cached_heads(heads, runtime), dim), runtime.dtype, sharding=sharding)
 
-    return [Pages(**{name: shape(*row) for name, row in model.layers[0].attention.cache_row().items()})] * len(
+    return [Pages(**{name: shape(*row) for name, row in model.config.state_of(0).fields.items()})] * len(
         plan.groups[0].layers
     )
 

@@ -43,7 +43,7 @@ class Handoff:
 
 
 def chunk_shapes(model: Model) -> Pages:
-    rows, layers = model.layers[0].attention.cache_row(), model.config.num_layers
+    rows, layers = model.config.state_of(0).fields, model.config.num_layers
     shapes: dict[str, Any] = {
         name: jax.ShapeDtypeStruct((layers, CHUNK, *row), model.runtime.dtype) for name, row in rows.items()
     }
