@@ -13,6 +13,7 @@ from transformers import AutoConfig
 import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.checkpoint.load import make_runtime
+from moe_jax.checkpoint.options import LoadOptions
 from moe_jax.checkpoint.source import open_source
 from tests.helpers import FIXTURES, GRANITE, copy_checkpoint
 
@@ -243,7 +244,7 @@ def test_the_outer_type_tie_and_quantisation_outrank_the_nested_ones(read):
     nested = changed(fixture_config("kimi_k25_int4"), {"dtype": "float16", "tie_word_embeddings": True})
     outer = {"torch_dtype": "float32", "tie_word_embeddings": False, "quantization_config": {"quant_method": "fp8"}}
     theirs, ours = their_config(nested | outer), read(nested | outer)
-    assert make_runtime(ours).dtype.name == theirs.dtype
+    assert make_runtime(ours, LoadOptions()).dtype.name == theirs.dtype
     assert ours.config.tie_embeddings == theirs.tie_word_embeddings
     assert ours.format == theirs.quantization_config["quant_method"]
 
@@ -251,7 +252,7 @@ def test_the_outer_type_tie_and_quantisation_outrank_the_nested_ones(read):
 @pytest.mark.parametrize("types", [{"dtype": "float16"}, {"dtype": None}, {"torch_dtype": None, "dtype": "float32"}])
 def test_dtype_outranks_torch_dtype(read, types):
     config = fixture_config("mixtral") | types
-    assert make_runtime(read(config)).dtype.name == their_config(config).dtype
+    assert make_runtime(read(config), LoadOptions()).dtype.name == their_config(config).dtype
 
 
 def test_with_no_dtype_a_folder_has_its_weights_own(tmp_path):

@@ -204,6 +204,7 @@ def test_pickle_files_are_never_read(folder, refused):
         ({"layout": "dp128"}, "simulate_devices"),
         ({"dtype": "float8"}, "Unsupported dtype"),
         ({"kernels": "pallas"}, "NVIDIA GPU"),
+        ({"activations": "int8"}, "Unknown activations 'int8'. Choose from: fp8"),
     ],
 )
 def test_bad_options_are_refused(refused, options, message):

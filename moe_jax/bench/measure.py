@@ -37,6 +37,7 @@ class Case(NamedTuple):
     num_slots: int | None
     routing: str
     gradients: bool
+    activations: str | None = None
 
 
 class Ceiling(NamedTuple):
@@ -89,7 +90,7 @@ def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int,
     """It raises `MoEJaxError` for a case that cannot run, by the layer's own rules, or that would not fit."""
     dtype = "bfloat16" if case.format in FORMATS else case.format
     options = {"layout": case.layout, "exchange": case.exchange, "kernels": case.kernels, "num_slots": case.num_slots}
-    layer = MoE(config, rngs=ShapesOnly(), dtype=dtype, **options)  # type: ignore[arg-type]
+    layer = MoE(config, rngs=ShapesOnly(), dtype=dtype, activations=case.activations, **options)  # type: ignore[arg-type]
     pack_all(layer, case.format if case.format in FORMATS else None)
     layer.runtime.check_devices()
     partition, layout, row = layer.runtime.partition, layer.layout, config.hidden_size * jnp.dtype(dtype).itemsize

@@ -1,6 +1,5 @@
 """`load`: from a checkpoint to a sharded model, a slice at a time."""
 
-import inspect
 import mmap
 
 import numpy as np
@@ -8,6 +7,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.matching import Matcher, View
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
+from moe_jax.checkpoint.options import LoadOptions
 from moe_jax.checkpoint.shards import read_weight
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
@@ -34,6 +34,7 @@ def load(
     dtype: DTypeLike = "auto",
     param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    activations: str | None = None,
     kernels: str = "auto",
     exchange: str = "auto",
     moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
@@ -61,9 +62,22 @@ def load(
 
     The other arguments are those of `MoE`.
     """
+    options = LoadOptions(
+        layout=layout,
+        dtype=dtype,
+        param_dtype=param_dtype,
+        quantize=quantize,
+        activations=activations,
+        kernels=kernels,
+        exchange=exchange,
+        moe_max_num_tokens=moe_max_num_tokens,
+        num_slots=num_slots,
+        replica_split=replica_split,
+        adapter=adapter,
+        random_weights=random_weights,
+    )
     opened = open_source(source, num_layers, revision)
-    runtime = make_runtime(opened, layout, dtype, param_dtype, kernels, exchange, moe_max_num_tokens, replica_split)
-    loader = Loader(opened, runtime, quantize, num_slots, adapter, random_weights)
+    loader = Loader(opened, make_runtime(opened, options), options)
     check_gpu_room(loader.model)
     return loader.read(progress)
 
@@ -71,15 +85,8 @@ def load(
 class Loader:
     """`load` in two stages. The first checks everything and makes `model`, whose weights are shapes until `read`."""
 
-    def __init__(
-        self,
-        source: Source,
-        runtime: Runtime,
-        quantize: str | None,
-        num_slots: int | None,
-        adapter: PathName | None,
-        random_weights: bool,
-    ) -> None:
+    def __init__(self, source: Source, runtime: Runtime, options: LoadOptions) -> None:
+        quantize, num_slots, random_weights = options.quantize, options.num_slots, options.random_weights
         if not isinstance(random_weights, bool):
             raise MoEJaxError(f"random_weights must be True or False, not {random_weights!r}.")
         format, experts = storage_format(source, quantize, from_shapes=random_weights), source.config.moe.num_experts
@@ -88,7 +95,7 @@ class Loader:
         runtime.check_devices()
         if random_weights:
             check_room(self.model)
-        self._trained = None if adapter is None else Checkpoints(adapter, read_only=True)
+        self._trained = None if options.adapter is None else Checkpoints(options.adapter, read_only=True)
         if self._trained:
             # This also shows a fault of the folder's before the weights are read.
             self._trained.check_base_by_fingerprint(lambda: None if random_weights else fingerprint(source))
@@ -114,26 +121,23 @@ class Loader:
         return self.model
 
 
-def make_runtime(
-    source: Source,
-    layout: Layout | str | None = None,
-    dtype: DTypeLike = "auto",
-    param_dtype: DTypeLike | None = None,
-    kernels: str = "auto",
-    exchange: str = "auto",
-    moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
-    replica_split: str = "auto",
-) -> Runtime:
+def make_runtime(source: Source, options: LoadOptions) -> Runtime:
+    dtype = options.dtype
     if isinstance(dtype, str) and dtype == "auto":
         dtype = source.fields.get("dtype") or source.fields.get("torch_dtype") or stored_dtype(source) or "bfloat16"
         if not isinstance(dtype, str) or not dtype.isidentifier():
             raise MoEJaxError(f"config.json's dtype must be a name such as 'bfloat16', not {dtype!r}.")
     compute = as_dtype("dtype", dtype)
-    stored = compute if param_dtype is None else as_dtype("param_dtype", param_dtype)
-    return Runtime(as_layout(layout), compute, stored, kernels, exchange, moe_max_num_tokens, replica_split)
-
-
-RUNTIME_OPTIONS = tuple(inspect.signature(make_runtime).parameters)[1:]
+    return Runtime(
+        layout=as_layout(options.layout),
+        dtype=compute,
+        param_dtype=compute if options.param_dtype is None else as_dtype("param_dtype", options.param_dtype),
+        kernels_choice=options.kernels,
+        exchange=options.exchange,
+        moe_max_num_tokens=options.moe_max_num_tokens,
+        replica_split=options.replica_split,
+        activations=options.activations,
+    )
 
 
 def storage_format(source: Source, quantize: str | None, *, from_shapes: bool) -> str | None:

@@ -22,7 +22,7 @@ from moe_jax.files import as_path, check_writable, is_stream
 from moe_jax.kernels.table import CHOICES
 from moe_jax.models.config import MAX_POSITIONS, MAX_WIDTH
 from moe_jax.moe.config import MoEConfig
-from moe_jax.moe.runtime import DTYPES, EXCHANGES
+from moe_jax.moe.runtime import ACTIVATIONS, DTYPES, EXCHANGES
 from moe_jax.progress import track
 from moe_jax.quant.packed import FORMATS
 from moe_jax.sharding import Layout
@@ -30,7 +30,13 @@ from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES
 from moe_jax.sizing.gpus import check_gpu_count
 
 _SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
-_NAMED = {"exchange": EXCHANGES, "kernels": CHOICES, "format": (*DTYPES, *FORMATS), "mode": ("forward", "gradients")}
+_NAMED = {
+    "exchange": EXCHANGES,
+    "kernels": CHOICES,
+    "format": (*DTYPES, *FORMATS),
+    "activations": ("none", *ACTIVATIONS),
+    "mode": ("forward", "gradients"),
+}
 _MAX_REPEATS = 10_000
 _MAX_CASES = 10_000
 
@@ -108,6 +114,7 @@ def _cases(args: argparse.Namespace, layouts: list[Layout]) -> list[Case]:
         args.num_slots,
         args.routing,
         [mode == "gradients" for mode in args.mode],
+        [None if name == "none" else name for name in args.activations],
     )
     check_at_most("The number of cases in the sweep", math.prod(map(len, axes)), _MAX_CASES)
     return [Case._make(values) for values in itertools.product(*axes)]

@@ -28,6 +28,7 @@ def _label(row: Row, varied: list[str]) -> str:
     words = {
         "num_slots": f"{row['num_slots'] or 'no spare'} slots",
         "gradients": "gradients" if row["gradients"] else "forward",
+        "activations": f"{row['activations'] or 'unrounded'} activations",
     }
     return ", ".join([row["layout"], *(printable(words.get(name, row[name])) for name in varied)])
 

@@ -20,7 +20,7 @@ from moe_jax.commands import compile_cache, stdout
 from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.table import CHOICES
-from moe_jax.moe.runtime import DTYPES, EXCHANGES
+from moe_jax.moe.runtime import ACTIVATIONS, DTYPES, EXCHANGES
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sizing.gpus import MEMORY_FRACTION
 
@@ -145,6 +145,7 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig, *, grows_on_gpu: bo
     group.add_argument(
         "--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}"
     )
+    group.add_argument("--activations", help=f"round the experts' inputs: {', '.join(ACTIVATIONS)} (not rounded)")
     group.add_argument("--adapter", metavar="FOLDER", help="the --output of python -m moe_jax.finetune")
     group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
     group.add_argument("--kv-cache-manager", metavar="NAME", help="auto, v1, v2")

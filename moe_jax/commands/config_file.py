@@ -11,7 +11,7 @@ import pydantic
 
 from moe_jax.balance.config import read_balancer
 from moe_jax.catalog import recipes
-from moe_jax.engine.setup import LOAD_DEFAULTS, OPTIONS, Setup, check_option_names
+from moe_jax.engine.setup import OPTIONS, Setup, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import as_path, read_yaml
 from moe_jax.options import Options, flatten
@@ -114,7 +114,7 @@ def _with_value(given: Any, section: str, name: str, value: Any) -> Any:
 def print_config(setup: Setup, args: argparse.Namespace) -> None:
     """Lines of YAML with dotted names, each with the source of its value. `--config` reads them back."""
     flags, cache = flatten(with_flags({}, args)).keys(), setup.config.kv_cache
-    loading = LOAD_DEFAULTS | setup.load_options
+    loading = dict(vars(setup.loading))
     loading |= {name: getattr(setup.runtime, name) for name in ("dtype", "param_dtype")}
     loading["layout"] = as_option(setup.runtime.layout)
     loading["adapter"] = loading["adapter"] and as_path(loading["adapter"]).absolute()

@@ -2,15 +2,15 @@
 
 import dataclasses
 import hashlib
-import inspect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from moe_jax.checkpoint.load import RUNTIME_OPTIONS, Loader, load, make_runtime
+from moe_jax.checkpoint.load import Loader, make_runtime
 from moe_jax.checkpoint.memory import check_gpu_room, device_memory
+from moe_jax.checkpoint.options import LOAD_OPTIONS, LoadOptions
 from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import fingerprint
 from moe_jax.checkpoint.training import Checkpoints
@@ -32,9 +32,7 @@ from moe_jax.sharding import hosts
 from moe_jax.sharding.compiling import compile_alike
 from moe_jax.sharding.layout import as_option
 
-LOAD_DEFAULTS = {name: parameter.default for name, parameter in list(inspect.signature(load).parameters.items())[1:]}
-OPTIONS = (*LOAD_DEFAULTS, *EngineConfig.model_fields)
-_LOADER_OPTIONS = ("quantize", "num_slots", "adapter", "random_weights")
+OPTIONS = (*LOAD_OPTIONS, *EngineConfig.model_fields)
 # These decide what is in the cache, so every instance must share them.
 _MODEL_OPTIONS = ("dtype", "param_dtype", "quantize", "random_weights", "num_layers", "adapter")
 
@@ -54,18 +52,21 @@ class Setup(NamedTuple):
     config: EngineConfig
     origins: dict[str, str]
 
+    @property
+    def loading(self) -> LoadOptions:
+        """`load_options`, which holds only those that were given, with the defaults of the rest."""
+        return LoadOptions(**self.load_options)
+
     def reader(self) -> PromptReader:
-        if not self.load_options.get("random_weights"):
+        if not self.loading.random_weights:
             self.source.weights_folder()  # A preset has no tokenizer either, but its user must hear of the weights.
         return PromptReader.open(self.source.folder, self.source.config, self.config)
 
     def description(self) -> dict[str, str]:
         """What makes two instances one model. Paths are left out, since hosts may differ in them."""
-        options = (
-            LOAD_DEFAULTS | self.load_options | {"dtype": self.runtime.dtype, "param_dtype": self.runtime.param_dtype}
-        )
+        options = vars(self.loading) | {"dtype": self.runtime.dtype, "param_dtype": self.runtime.param_dtype}
         values = flatten(dataclasses.asdict(self.source.config)) | {name: options.get(name) for name in _MODEL_OPTIONS}
-        adapter = self.load_options.get("adapter")
+        adapter = self.loading.adapter
         values["adapter"] = None if adapter is None else Checkpoints(adapter, read_only=True).digest()
         values["weights' digest"] = None if options["random_weights"] else fingerprint(self.source)
         return {name: str(value) for name, value in values.items()}
@@ -82,21 +83,21 @@ class Setup(NamedTuple):
 
     def start(self, prompts: Sequence[Prompt] | None = None) -> Engine:
         """With `prompts`, all that they can need is compiled: if possible, while the weights are read."""
-        options, config = LOAD_DEFAULTS | self.load_options, self.config
+        options, config = self.loading, self.config
         if several_hosts := jax.process_count() > 1:
             compile_alike()
             hosts.require_same(_describe_run(self.runtime, config))
             hosts.require_same(self.description())
-        loader = Loader(self.source, self.runtime, **{name: options[name] for name in _LOADER_OPTIONS})
+        loader = Loader(self.source, self.runtime, options)
         _check_cache_sizes(loader.model, config)
         # Hosts must run their collectives in one order, and the others alter the steps once the weights are read.
-        waits = several_hosts or options["adapter"] or config.autotune or config.kv_cache.free_gpu_memory_fraction
+        waits = several_hosts or options.adapter or config.autotune or config.kv_cache.free_gpu_memory_fraction
         early = [] if prompts is None or waits else self._reach(prompts, config).buckets
-        with compiling(loader.model, config, early, options["progress"]) as hand_over:
-            engine = start_engine(loader.read(options["progress"]), config)
+        with compiling(loader.model, config, early, options.progress) as hand_over:
+            engine = start_engine(loader.read(options.progress), config)
             hand_over(engine.runner)
         if prompts is not None:
-            engine.warm_up(options["progress"], self._reach(prompts, engine.config))
+            engine.warm_up(options.progress, self._reach(prompts, engine.config))
         return engine
 
     def _reach(self, prompts: Sequence[Prompt], config: EngineConfig) -> Reach:
@@ -121,9 +122,9 @@ class Job(NamedTuple):
 
 def prepare(name: SourceName, options: Mapping[str, Any]) -> Setup:
     check_option_names(options)
-    load_options = {key: options[key] for key in LOAD_DEFAULTS if key in options}
+    load_options = {key: options[key] for key in LOAD_OPTIONS if key in options}
     source = open_source(name, options.get("num_layers"), options.get("revision"))
-    runtime = make_runtime(source, **{key: options[key] for key in RUNTIME_OPTIONS if key in options})
+    runtime = make_runtime(source, LoadOptions(**load_options))
     check_layout(source.config, runtime.layout)
     config, origins = resolve(options, source.family.defaults)
     if balancer := config.load_balancer:
@@ -163,7 +164,7 @@ def _inherited_cache(decode: Mapping[str, Any], prefill: Mapping[str, Any]) -> d
 def adopt(model: Model, options: Mapping[str, Any]) -> Engine:
     """An engine for a model that is already loaded."""
     check_option_names(options)
-    if fixed := sorted(options.keys() & LOAD_DEFAULTS.keys() - {"progress"}):
+    if fixed := sorted(options.keys() & set(LOAD_OPTIONS) - {"progress"}):
         raise MoEJaxError(f"{fixed[0]} cannot be changed for a model that is loaded. Pass it to load() instead.")
     config, _ = resolve(options, families.get(model.model_type).defaults if model.model_type else {})
     if config.disaggregation:

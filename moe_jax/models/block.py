@@ -13,9 +13,7 @@ from moe_jax.models.context import Context
 from moe_jax.models.latent_attention import LatentAttention
 from moe_jax.models.linear import MLP
 from moe_jax.models.norms import RMSNorm
-from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.layer import MoE, MoEAux
-from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
 
 
@@ -23,7 +21,7 @@ class Block(nnx.Module):
     """Attention, then either `moe` or, in a dense block, `mlp`. The other is None."""
 
     def __init__(self, config: ModelConfig, index: int, maker: WeightMaker, num_slots: int | None) -> None:
-        runtime, hidden, dense = maker.runtime, config.hidden_size, index in config.dense_layers
+        hidden, dense = config.hidden_size, index in config.dense_layers
         self.residual_scale = config.residual_scale
         self.attention_norm = RMSNorm(hidden, config.norm_eps, maker)
         self.attention = (
@@ -33,22 +31,7 @@ class Block(nnx.Module):
         )
         self.mlp_norm = RMSNorm(hidden, config.norm_eps, maker)
         self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None
-        self.moe = None if dense else _make_moe(config.moe, runtime, maker.rngs, num_slots)
-
-
-def _make_moe(config: MoEConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None) -> MoE:
-    return MoE(
-        config,
-        rngs=rngs,
-        layout=runtime.layout,
-        dtype=runtime.dtype,
-        param_dtype=runtime.param_dtype,
-        kernels=runtime.kernels_choice,
-        exchange=runtime.exchange,
-        moe_max_num_tokens=runtime.moe_max_num_tokens,
-        num_slots=num_slots,
-        replica_split=runtime.replica_split,
-    )
+        self.moe = None if dense else MoE(config.moe, rngs=maker.rngs, runtime=maker.runtime, num_slots=num_slots)
 
 
 @jax.jit  # Blocks of one kind have one tree structure, so they are traced once.

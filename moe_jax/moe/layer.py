@@ -12,13 +12,14 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.pairing import repeats
 from moe_jax.moe import checks, replay
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.experts import Experts, GatedMLP, projections
 from moe_jax.moe.one_rank import LayerWeights, apply_on_rank
 from moe_jax.moe.routing import Router, Routing, warn_if_it_cannot_learn
-from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
+from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype
 from moe_jax.moe.slots import Tables, first_placement, make_tables
 from moe_jax.moe.weights import (
     DEFAULT_KERNEL_INIT,
@@ -70,6 +71,8 @@ class MoE(nnx.Module):
         replica_split: How an expert's tokens go to its replicas. `level` evens out the ranks from each step's counts,
             `whole` gives each expert to one replica and evens out the experts that ranks read, and `even` takes the
             replicas in turn. `auto` is `whole` for small steps, and otherwise `level`.
+        activations: `fp8` rounds the experts' inputs to FP8. By default they keep the compute type.
+        runtime: Another layer's or a model's, in place of the options from `layout` to `activations` that it holds.
     """
 
     def __init__(
@@ -87,13 +90,19 @@ class MoE(nnx.Module):
         moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
         num_slots: int | None = None,
         replica_split: str = "auto",
+        activations: str | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         compute = None if dtype is None else as_dtype("dtype", dtype)
         stored = as_dtype("param_dtype", next(d for d in (param_dtype, dtype, jnp.float32) if d is not None))
-        layout = as_layout(layout)
+        own = Runtime(
+            as_layout(layout), compute, stored, kernels, exchange, moe_max_num_tokens, replica_split, activations
+        )
+        if runtime is not None and own != DEFAULT_RUNTIME:
+            raise MoEJaxError("A runtime holds the layout, the types and the other options. Give it, or give those.")
+        self.config, self.runtime = config, runtime or own
+        layout = self.runtime.layout
         checks.check_layout(config, layout)
-        self.config = config
-        self.runtime = Runtime(layout, compute, stored, kernels, exchange, moe_max_num_tokens, replica_split)
         placed = first_placement(config.num_experts, layout.ep, num_slots)
         if not isinstance(rngs, ShapesOnly):
             self.runtime.check_devices()

@@ -16,12 +16,13 @@ from moe_jax.sharding.machines import check_machines
 DTYPES = ("bfloat16", "float16", "float32")
 EXCHANGES = ("auto", "all_to_all", "allgather")
 SPLITS = ("auto", "level", "whole", "even")
+ACTIVATIONS = ("fp8",)  # Besides None, which keeps the compute type.
 DEFAULT_MAX_NUM_TOKENS = 16_384
 
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """The options of `MoE` that do not change its maths, checked. It is a static argument of every pure function."""
+    """The options of `MoE` that change at most its rounding, checked. Every pure function takes it as static."""
 
     layout: Layout
     dtype: np.dtype | None
@@ -30,10 +31,13 @@ class Runtime:
     exchange: str
     moe_max_num_tokens: int
     replica_split: str = "auto"
+    activations: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("exchange", self.exchange, EXCHANGES)
         check_choice("replica_split", self.replica_split, SPLITS)
+        if self.activations is not None:
+            check_choice("activations", self.activations, ACTIVATIONS)
         partition = self.partition
         if self.exchange == "all_to_all" and partition.size("senders") < partition.size("replica"):
             raise MoEJaxError(
@@ -63,6 +67,9 @@ class Runtime:
     @property
     def kernels(self) -> Kernels:
         return Kernels(self.kernels_choice, self.partition.device, self.partition.spans_hosts)
+
+
+DEFAULT_RUNTIME = Runtime(Layout(), None, np.dtype("float32"), "auto", "auto", DEFAULT_MAX_NUM_TOKENS)
 
 
 def as_dtype(name: str, value: DTypeLike) -> np.dtype:

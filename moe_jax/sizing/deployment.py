@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from moe_jax.checkpoint.load import RUNTIME_OPTIONS, make_runtime, storage_format
+from moe_jax.checkpoint.load import make_runtime, storage_format
+from moe_jax.checkpoint.options import LoadOptions
 from moe_jax.checkpoint.source import SourceName, open_source
 from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.engine.cache.plan import plan_cache
@@ -49,7 +50,7 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment
     """From `LLM`'s options, with `SERVING_LOAD` for the sizes that they leave out."""
     check_gpu_count(as_layout(options.get("layout")).num_devices)
     source = open_source(model, options.get("num_layers"), options.get("revision"))
-    runtime = make_runtime(source, **{name: options[name] for name in RUNTIME_OPTIONS if name in options})
+    runtime = make_runtime(source, LoadOptions.among(options))
     given, origins = resolve(options, source.family.defaults)
     engine = given.over(SERVING_LOAD)
     format = storage_format(source, options.get("quantize"), from_shapes=True)
