@@ -66,3 +66,39 @@ def test_bytes_on_each_link_through_loops_and_conditionals():
 )
 def test_groups_that_are_given_as_mesh_axes(text, wanted):
     assert hlo.groups(hlo.Instruction("a", "f32[]", "all-reduce", [], f", replica_groups={text}"), 6).tolist() == wanted
+
+
+GLUE = """
+%lookup (table: f32[1000], ids: s32[10]) -> f32[10] {
+  %table = f32[1000]{0} parameter(0)
+  %ids = s32[10]{0} parameter(1)
+  %view = f32[1000,1]{1,0} bitcast(%table)
+  ROOT %rows = f32[10]{0} gather(%view, %ids)
+}
+
+%store (table: f32[1000], ids: s32[10], rows: f32[10]) -> f32[1000] {
+  %table = f32[1000]{0} parameter(0)
+  %ids = s32[10]{0} parameter(1)
+  %rows = f32[10]{0} parameter(2)
+  ROOT %new = f32[1000]{0} scatter(%table, %ids, %rows)
+}
+
+%product (table: f32[1000]) -> f32[] {
+  %table = f32[1000]{0} parameter(0)
+  ROOT %dot = f32[] dot(%table, %table)
+}
+
+ENTRY %main (table: f32[1000], ids: s32[10]) -> f32[1000] {
+  %table = f32[1000]{0} parameter(0)
+  %ids = s32[10]{0} parameter(1)
+  %rows = f32[10]{0} fusion(%table, %ids), calls=%lookup
+  %stored = f32[1000]{0} fusion(%table, %ids, %rows), calls=%store
+  %square = f32[] fusion(%table), calls=%product
+  %kernel = f32[1000]{0} custom-call(%table), custom_call_target="k"
+  ROOT %copy = f32[1000]{0} copy(%stored)
+}
+"""
+
+
+def test_glue_counts_only_the_parts_of_arrays_that_are_touched():
+    assert [launch.glue_bytes for launch in read_costs(GLUE, 1, 1).launches] == [120, 120, 0, 0, 8000]

@@ -1,4 +1,4 @@
-"""What a compiled GPU program costs: its launches, and its collectives with the bytes that they send."""
+"""What a compiled GPU program costs: its launches, the bytes that XLA's own kernels move, and its collectives."""
 
 import re
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ _FREE = {
     "partition-id",
     "add-dependency",
 }
+_READS_A_PART = {"slice", "dynamic-slice", "gather"}
+_WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand has the part.
 
 
 class Collective(NamedTuple):
@@ -40,14 +42,21 @@ class Collective(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """`glue_bytes` are what it reads and writes, if it is a kernel of XLA's, and no matmul or collective."""
+
     instruction: hlo.Instruction
     collective: Collective | None
+    glue_bytes: float
 
 
 class Costs(NamedTuple):
     """Of one run of a program."""
 
     launches: list[Launch]
+
+    @property
+    def glue_bytes(self) -> float:
+        return sum(launch.glue_bytes for launch in self.launches)
 
     @property
     def collectives(self) -> list[Collective]:
@@ -75,7 +84,10 @@ def read_costs(text: str, num_devices: int, ranks_per_machine: int, *, dynamic_t
             elif instruction.opcode in ("conditional", "call"):
                 yield from max((list(walk(callee)) for callee in instruction.callees), key=_costliness)
             elif _is_launch(instruction):
-                yield Launch(instruction, _collective(module, computation, instruction, machine_of))
+                collective = _collective(module, computation, instruction, machine_of)
+                yield Launch(
+                    instruction, collective, 0 if collective else _glue_bytes(module, computation, instruction)
+                )
 
     return Costs(list(walk(module.entry)))
 
@@ -88,6 +100,26 @@ def _costliness(launches: list[Launch]) -> tuple[int, ...]:
 def _is_launch(instruction: hlo.Instruction) -> bool:
     allocates = 'custom_call_target="AllocateBuffer"' in instruction.attributes
     return not (instruction.opcode in _FREE or instruction.opcode.endswith("-done") or allocates)
+
+
+def _glue_bytes(module: hlo.Module, computation: hlo.Computation, launch: hlo.Instruction) -> float:
+    fused = list(module.computations[launch.callees[0]].values()) if launch.opcode == "fusion" else []
+    if launch.opcode == "custom-call" or any(one.opcode == "dot" for one in [launch, *fused]):
+        return 0
+    total = sum(hlo.shape_bytes(one.shape) for one in [launch, *(computation[name] for name in launch.operands)])
+    shapes = {one.name: one.shape for one in fused}
+    for parameter in (one for one in fused if one.opcode == "parameter"):
+        views = {parameter.name} | {
+            one.name for one in fused if one.opcode == "bitcast" and parameter.name in one.operands
+        }
+        users = [one for one in fused if one.name not in views and views.intersection(one.operands)]
+        kinds = {one.opcode if one.operands[0] in views else "other" for one in users}
+        size = hlo.shape_bytes(parameter.shape)
+        if kinds <= _READS_A_PART:
+            total -= max(0, size - sum(hlo.shape_bytes(one.shape) for one in users))
+        elif kinds <= _WRITES_A_PART.keys():  # In place, so the whole is neither read nor written.
+            total += sum(hlo.shape_bytes(shapes[one.operands[_WRITES_A_PART[one.opcode]]]) for one in users) - 2 * size
+    return total
 
 
 def _collective(
