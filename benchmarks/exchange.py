@@ -37,7 +37,7 @@ def rows_received(layer: MoE, exchange: str, tokens: int) -> float:
     runtime = dataclasses.replace(layer.runtime, layout=Layout(ep=ranks, ranks_per_machine=8))
     scores = np.random.default_rng(0).random((ranks * tokens, config.num_experts), np.float32)
     ids = scores.argpartition(config.top_k, 1)[:, : config.top_k].astype(np.int32)
-    dispatch = build(exchange, runtime, Load(tokens, 4, config.top_k, config.num_experts)).dispatch
+    dispatch = build(exchange, runtime, Load(tokens, 4, config.top_k, config.num_experts, 4)).dispatch
     spec = runtime.partition.spec("tokens")
     count = runtime.partition.per_rank(lambda tokens: (dispatch(tokens)[0].ids[:, 0] >= 0).sum()[None], (spec,), spec)
     return float(jax.jit(count)(Tokens(scores[:, :1], ids, np.ones(ids.shape, np.float32))).mean())

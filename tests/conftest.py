@@ -56,11 +56,15 @@ def pytest_runtest_call(item):
         raise
 
 
+def poisoned(shape, dtype):
+    return jnp.full(shape, -1 if jnp.issubdtype(dtype, jnp.integer) else jnp.nan, dtype)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def hostile_memory(request, tmp_path_factory):
     """A CPU hands out zeros where a GPU hands out garbage, which would hide reads of rows that nobody wrote."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lax, "empty", lambda shape, dtype: jnp.full(shape, jnp.nan, dtype))
+        patch.setattr(lax, "empty", poisoned)
         patch.setitem(BACKENDS, "native", BACKENDS["native"]._replace(empty=None))
         # On GPUs the workers share one cache, so that each kernel has its first-use trial once.
         cache = tmp_path_factory.getbasetemp().parent if request.config.option.gpu else tmp_path_factory.mktemp("cache")

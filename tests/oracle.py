@@ -96,6 +96,16 @@ def unpack(packed):
     return values * each[..., : values.shape[-2], : values.shape[-1]]
 
 
+def through_fp8(x):
+    """Each row's blocks of 128, scaled so that their peak is 448, rounded to FP8, and scaled back."""
+    x, out = np.float32(x), np.zeros(np.shape(x))
+    for start in range(0, x.shape[-1], 128):
+        block = x[..., start : start + 128]
+        scale = np.maximum(np.abs(block).max(-1, keepdims=True), np.float32(1e-10)) * np.float32(1 / 448)
+        out[..., start : start + 128] = np.float64((block / scale).astype(ml_dtypes.float8_e4m3fn)) * scale
+    return out
+
+
 def check_gradients(loss, values, gradients, tolerance=2e-4):
     """Compare each gradient with central differences of `loss(values)`, along random directions."""
     rng, step = np.random.default_rng(0), 1e-7

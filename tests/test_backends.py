@@ -11,7 +11,7 @@ import pytest
 
 import moe_jax
 from moe_jax import MoEJaxError
-from moe_jax.kernels import grouped_matmul, linear, paged_attention, router, split, table, trust
+from moe_jax.kernels import grouped_matmul, linear, paged_attention, permute, router, split, table, trust
 from tests.helpers import extra, kernels
 
 
@@ -23,9 +23,9 @@ def pretend_gpu(monkeypatch, tmp_path):
 
 
 def fake_trial(kernel, calls=None):
-    def run(kernel_class, dtype, device):
+    def run(tried, dtype, device):
         x = jnp.linspace(1, 2, 8, dtype=dtype)
-        if kernel_class.backend == "xla":
+        if tried.backend == "xla":
             return x
         if calls is not None:
             calls.append(dtype.name)
@@ -37,7 +37,8 @@ def fake_trial(kernel, calls=None):
 @pytest.mark.parametrize(
     ("trial", "dtype"),
     [
-        (router.TRIAL, "float32"),
+        (router.TRIALS["grouped"], "float32"),
+        extra(permute.TRIALS["plain"], "float32"),
         (split.TRIAL, "float32"),
         extra(grouped_matmul.TRIALS["mxfp4"], "bfloat16"),
         (linear.TRIALS["int4"], "bfloat16"),
@@ -47,7 +48,8 @@ def fake_trial(kernel, calls=None):
 )
 @pytest.mark.slow
 def test_the_real_kernels_pass_their_trials_when_interpreted(trial, dtype):
-    assert trust.compare(trial, "interpret", jnp.dtype(dtype), jax.devices()[0]) is None
+    device = jax.devices()[0]
+    assert trust.compare(trial, trial.kernel("interpret", device), jnp.dtype(dtype), device) is None
 
 
 def test_a_cpu_gets_native_or_its_base_and_a_named_gpu_backend_is_an_error():
@@ -104,6 +106,19 @@ def test_a_pass_is_remembered_by_format_and_version(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "99")
     new_process(jnp.float32)
     assert calls == ["float32", "bfloat16", "float32"]
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_each_setting_that_will_be_used_is_tried_once_with_the_same_blocks(monkeypatch):
+    tried = []
+    monkeypatch.setattr(trust, "compare", lambda trial, kernel, *_: tried.append((kernel, trial.problem)))
+    weight = jax.ShapeDtypeStruct((24, 2880, 7168), jnp.bfloat16)
+    problems = [grouped_matmul.problem_of(weight, tokens, 8, 384, jnp.bfloat16) for tokens in (512, 600, 8192, 16_384)]
+    used = [grouped_matmul.choose(problem, kernels("auto"), "dep16") for problem in problems]
+    assert [kernel for kernel, _ in tried] == [used[0], used[2]] == [used[1], used[3]]
+    assert used[0].rows == 32
+    for block in (64, 128, 192, 256):
+        assert {(small.outputs % block, small.inputs % block) for _, small in tried} == {(2880 % block, 7168 % block)}
 
 
 @pytest.mark.usefixtures("pretend_gpu")

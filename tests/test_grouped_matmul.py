@@ -85,7 +85,7 @@ def test_unwritten_rows_stay_out_of_the_gradients(kernel):
     )
     grad_x, grad_w = pull_back(x)
     np.testing.assert_array_equal(grad_w, np.broadcast_to(np.array([5, 0, 3, 0])[:, None, None], (4, 6, 6)))
-    np.testing.assert_array_equal(grad_x, np.nan_to_num(x) * 6)
+    np.testing.assert_array_equal(grad_x[tiles.pairing.pair >= 0], np.full((8, 6), 6))
 
 
 @every_kernel

@@ -5,13 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.linear import linear, multiply
+from moe_jax.kernels.linear import linear, linears
 from moe_jax.quant.packed import FORMATS, Packed, random_packed
 from tests import oracle
 from tests.helpers import assert_close, backends_of, kernels, kernels_of
 
-every_kernel = pytest.mark.parametrize("kernel", kernels_of("linear"))
+# Mosaic takes none of these sizes, and has its own tests.
+every_kernel = pytest.mark.parametrize("kernel", [one for one in kernels_of("linear") if one.id != "mosaic"])
 FLOAT32 = jnp.dtype("float32")
+
+
+def multiply(kernel, dtype, x, weight):
+    return kernel.multiply(x, weight, dtype)
 
 
 def draw(storage, outputs, inputs, block=None):
@@ -85,3 +90,17 @@ def test_it_works_under_grad_jvp_and_vmap(backend, storage):
         assert_close(grad_weight, np.einsum("bto,bti->oi", pull, x))
     for result in jax.jit(lambda x: jax.jvp(lambda x: run(x, weight), (x,), (x,)))(x):
         assert_close(result, x @ values.T)
+
+
+@pytest.mark.parametrize("backend", backends_of("linear"))
+def test_several_matrices_keep_their_order_and_only_fp8_ones_round_the_activations(backend):
+    weights, values = zip(draw("fp8", 40, 256), draw("float32", 24, 256), draw("fp8", 130, 256), strict=True)
+    x = np.random.default_rng(1).normal(size=(5, 256)).astype(np.float32)
+
+    def run(x):
+        return linears(x, weights, kernels(backend), activations="fp8")
+
+    outs, pull_back = jax.vjp(jax.jit(run), x)
+    for out, rows, matrix in zip(outs, [oracle.through_fp8(x), x, oracle.through_fp8(x)], values, strict=True):
+        assert_close(out, rows @ matrix.T)
+    assert_close(pull_back(outs)[0], sum(np.float64(out) @ matrix for out, matrix in zip(outs, values, strict=True)))

@@ -11,6 +11,7 @@ from jax import lax
 
 from moe_jax import Layout, MoE, MoEConfig
 from moe_jax.checkpoint.skeleton import place
+from moe_jax.kernels.permute.xla import Xla
 from moe_jax.moe import exchange_choice, exchange_trial
 from moe_jax.moe.all_to_all import Peers
 from moe_jax.moe.exchange import Tokens
@@ -26,7 +27,7 @@ from tests.test_exchange import CONFIG, check_layer, tokens
 @pytest.fixture
 def as_on_gpus(monkeypatch):
     """The ragged all-to-all, by its documented meaning. Earlier traces would hold the padded one."""
-    monkeypatch.setattr(exchange_choice, "Peers", lambda axes, size, ragged: Peers(axes, size, True))
+    monkeypatch.setattr(exchange_choice, "Peers", lambda axes, size, ragged, kernel: Peers(axes, size, True, kernel))
     jax.clear_caches()
     yield
     exchange_trial.ragged_works.cache_clear()
@@ -85,7 +86,7 @@ def test_chunks_over_the_ragged_collective_that_gpus_use_equal_the_oracle(layout
 @pytest.mark.slow
 def test_the_trial_passes_on_a_callers_explicit_mesh():
     layout = Layout.from_mesh(jax.make_mesh((2, 2), ("copies", "experts")), ep="experts")
-    assert exchange_trial.ragged_works.__wrapped__(Partition(layout), Peers(("experts",), 2, ragged=True))
+    assert exchange_trial.ragged_works.__wrapped__(Partition(layout), Peers(("experts",), 2, ragged=True, kernel=Xla()))
 
 
 def lowered(config, layout, tokens, **options):
@@ -134,7 +135,7 @@ def runtime_of(layout, exchange="auto"):
     ],
 )
 def test_auto_follows_the_machines_and_the_steps_size(layout, tokens, top_k, wanted):
-    assert exchange_choice.cheapest(runtime_of(layout), Load(tokens, 2 * 7168, top_k, 384)) == wanted
+    assert exchange_choice.cheapest(runtime_of(layout), Load(tokens, 2 * 7168, top_k, 384, 2 * 7168)) == wanted
 
 
 def test_a_rank_receives_only_the_tokens_that_it_has_an_expert_for():
@@ -144,7 +145,7 @@ def test_a_rank_receives_only_the_tokens_that_it_has_an_expert_for():
     numbers = np.arange(len(ids), dtype=np.float32)[:, None]
 
     def receive(tokens):
-        (x, ids, _), _ = exchange_choice.choose(runtime, Load(16, 4, 3, 32)).dispatch(tokens)
+        (x, ids, _), _ = exchange_choice.choose(runtime, Load(16, 4, 3, 32, 4)).dispatch(tokens)
         return jnp.where(ids[:, 0] >= 0, x[:, 0], -1)[None]
 
     received = jax.jit(partition.per_rank(receive, (spec,), spec))(Tokens(numbers, ids, np.ones(ids.shape, np.float32)))

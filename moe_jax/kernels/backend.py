@@ -73,18 +73,23 @@ class Kernels:
         return (BACKENDS[self.backend].empty or jax.lax.empty)(shape, dtype)
 
     def fault(self, name: str, trial: Trial, dtype: DTypeLike, problem: Any = None) -> str | None:
-        """Why a backend's kernel may not be used for a problem, or None."""
+        """Why a backend's kernel may not be used for a problem, or None. It is tried with that problem's settings."""
         backend = BACKENDS[name]
         if obstacle := backend.obstacle(self.device) or kernel_class(trial.operation, name).obstacle(problem):
             return obstacle
-        return find_fault(trial, name, dtype, self.device, self.spans_hosts) if backend.on_trial else None
+        if not backend.on_trial:
+            return None
+        kernel = kernel_class(trial.operation, name).default(problem, self.device)
+        return find_fault(trial, kernel, dtype, self.device, self.spans_hosts)
 
     def rivals(self, trial: Trial, dtype: DTypeLike, problem: Any) -> list[str]:
         """The backends that the autotuner may choose among."""
         if not self.automatic:
             return [self.pick(trial, dtype, problem).backend]
         names = (name for name in OPERATIONS[trial.operation] if not BACKENDS[name].by_name_only)
-        return [name for name in names if not self.fault(name, trial, dtype, problem)]
+        usable = (name for name in names if not BACKENDS[name].obstacle(self.device))
+        suited = (name for name in usable if self._suits(name, trial.operation, problem))
+        return [name for name in suited if not self.fault(name, trial, dtype, problem)]
 
     def _preferences(self) -> Iterator[str]:
         """The wanted backend, its base, and so on down to the reference."""

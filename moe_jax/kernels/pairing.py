@@ -1,12 +1,10 @@
-"""Sorting (token, choice) pairs into groups, and moving rows to and from that order.
+"""Sorting (token, choice) pairs into groups, and XLA's way of moving rows to and from that order.
 
-Both moves are gathers and each is the other's gradient, so no float is ever scatter-added: results repeat exactly,
-and a row that nobody wrote is never read.
+Both moves are gathers, so a row that nobody wrote is never read. Take gradients through `permute`, not through these.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
@@ -50,13 +48,11 @@ def sort_into_groups(
     return Pairing(row, pair), sizes
 
 
-@jax.custom_vjp
-def spread(x: Float[Array, "tokens d"], pairing: Pairing) -> Float[Array, "rows d"]:
+def spread(x: Shaped[Array, "tokens d"], pairing: Pairing) -> Shaped[Array, "rows d"]:
     """Copy each token to its rows. Other rows are zero."""
     return take(x, pairing.token)
 
 
-@jax.custom_vjp
 def collect(
     rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"] | None = None
 ) -> Float[Array, "tokens d"]:
@@ -67,19 +63,10 @@ def collect(
     return picked.sum(1).astype(rows.dtype)
 
 
-def _collect_forward(rows: Array, pairing: Pairing, weights: Array | None) -> tuple[Array, tuple]:
-    return collect(rows, pairing, weights), (None if weights is None else rows, pairing, weights)
-
-
-def collect_backward(saved: tuple, grad: Array) -> tuple[Array, None, Array | None]:
-    rows, pairing, weights = saved
-    grad_rows = spread(grad, pairing)
-    if weights is None:
-        return grad_rows, None, None
+def collect_gradient(
+    rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"], grad: Float[Array, "tokens d"]
+) -> tuple[Float[Array, "rows d"], Float[Array, "tokens k"]]:
+    """The gradients of `collect`'s rows and weights."""
     grad_weights = (take(rows, pairing.row).astype(jnp.float32) * grad[:, None]).sum(-1)
-    grad_rows = grad_rows * take(weights.ravel(), pairing.pair)[:, None]
-    return grad_rows.astype(rows.dtype), None, jnp.where(pairing.row >= 0, grad_weights, 0)
-
-
-spread.defvjp(lambda x, pairing: (spread(x, pairing), pairing), lambda pairing, grad: (collect(grad, pairing), None))
-collect.defvjp(_collect_forward, collect_backward)
+    grad_rows = spread(grad, pairing) * take(weights.ravel(), pairing.pair)[:, None]
+    return grad_rows.astype(rows.dtype), jnp.where(pairing.row >= 0, grad_weights, 0)

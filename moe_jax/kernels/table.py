@@ -70,11 +70,17 @@ OPERATIONS = {
         "xla": "xla:Xla",
         "native": "native:Native",
         "pallas": "pallas:Pallas",
+        "mosaic": "mosaic:Mosaic",
         "interpret": "pallas:Interpreted",
     },
     "paged_attention": {
         "xla": "xla:Xla",
         "native": "native:Native",
+        "pallas": "pallas:Pallas",
+        "interpret": "pallas:Interpreted",
+    },
+    "permute": {
+        "xla": "xla:Xla",
         "pallas": "pallas:Pallas",
         "interpret": "pallas:Interpreted",
     },

@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.files import cache_folder
-from moe_jax.kernels.table import REFERENCE, kernel_class
+from moe_jax.kernels.table import REFERENCE, Kernel, kernel_class
 from moe_jax.sharding import hosts
 
 # The largest error, as a share of the largest value. tf32 in place of float32 gives about 1e-3, and must fail.
@@ -24,30 +24,41 @@ _TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 
 
 class Trial(NamedTuple):
-    """`run(kernel_class, dtype, device)` returns an operation's results on a small fixed input of one `case`."""
+    """`run(kernel, dtype, device)` returns an operation's results on a small fixed input of one `case`.
+
+    Attributes:
+        problem: A typical one of that case, whose default settings `results` uses.
+    """
 
     operation: str
     case: str
     run: Callable[[Any, np.dtype, jax.Device], Any]
+    problem: Any = None
 
     @property
     def name(self) -> str:
         return f"{self.operation}-{self.case}"
 
+    def kernel(self, backend: str, device: jax.Device) -> Kernel:
+        return kernel_class(self.operation, backend).default(self.problem, device)
+
     def results(self, backend: str, dtype: DTypeLike, device: jax.Device) -> Any:
-        return self.run(kernel_class(self.operation, backend), jnp.dtype(dtype), device)
+        return self.run(self.kernel(backend, device), jnp.dtype(dtype), device)
 
 
-def find_fault(trial: Trial, backend: str, dtype: DTypeLike, device: jax.Device, spans_hosts: bool) -> str | None:
-    """Why a GPU kernel may not be used, or None. With `spans_hosts` every host must ask, and all get one answer."""
+def find_fault(trial: Trial, kernel: Kernel, dtype: DTypeLike, device: jax.Device, spans_hosts: bool) -> str | None:
+    """Why a GPU kernel may not be used with its settings, or None.
+
+    With `spans_hosts` every host must ask, and all get one answer.
+    """
     if device not in jax.local_devices():
         return None  # A program compiled for absent GPUs is never run.
-    return _verdict(trial, backend, jnp.dtype(dtype), device, spans_hosts)
+    return _verdict(trial, kernel, jnp.dtype(dtype), device, spans_hosts)
 
 
 @functools.cache
-def _verdict(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device, spans_hosts: bool) -> str | None:
-    fault = outside_the_trace(lambda: _on_this_host(trial, backend, dtype, device), spans_hosts)
+def _verdict(trial: Trial, kernel: Kernel, dtype: np.dtype, device: jax.Device, spans_hosts: bool) -> str | None:
+    fault = outside_the_trace(lambda: _on_this_host(trial, kernel, dtype, device), spans_hosts)
     return fault and f"the {dtype} {trial.name} kernel failed its check against {REFERENCE} ({fault})"
 
 
@@ -63,18 +74,15 @@ def _on_any_host(fault: str | None) -> str | None:
     return next(faults, None) if fault is None else fault
 
 
-def _on_this_host(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device) -> str | None:
+def _on_this_host(trial: Trial, kernel: Kernel, dtype: np.dtype, device: jax.Device) -> str | None:
     # Only passes are kept on disk: a failure may be passing, such as a lack of memory. A pass is an empty file.
-    key = (device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__, source_digest())
-    record = (
-        cache_folder()
-        / "checks"
-        / f"{trial.name}-{backend}-{dtype}-{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
-    )
+    versions = device.client.platform_version, jax.__version__, jaxlib.__version__, source_digest()
+    digest = hashlib.sha256(repr((kernel, device.device_kind, versions)).encode()).hexdigest()[:20]
+    record = cache_folder() / "checks" / f"{trial.name}-{kernel.backend}-{dtype}-{digest}"
     if os.path.exists(record):
         return None
     with jax.default_device(device):
-        fault = compare(trial, backend, dtype, device)
+        fault = compare(trial, kernel, dtype, device)
     if fault is None:
         with contextlib.suppress(OSError):  # With no cache, the next process checks again.
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -82,9 +90,9 @@ def _on_this_host(trial: Trial, backend: str, dtype: np.dtype, device: jax.Devic
     return fault
 
 
-def compare(trial: Trial, backend: str, dtype: np.dtype, device: jax.Device) -> str | None:
-    """How a backend departs from the reference in a trial, or None."""
-    return departure(lambda: trial.results(backend, dtype, device), trial.results(REFERENCE, dtype, device), dtype)
+def compare(trial: Trial, kernel: Kernel, dtype: np.dtype, device: jax.Device) -> str | None:
+    """How a kernel departs from the reference in a trial, or None."""
+    return departure(lambda: trial.run(kernel, dtype, device), trial.results(REFERENCE, dtype, device), dtype)
 
 
 def departure(run: Callable[[], Any], expected: Any, dtype: np.dtype) -> str | None:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.dense import project
-from moe_jax.kernels.linear import linear
+from moe_jax.kernels.linear import linears
 from moe_jax.moe.experts import GatedMLP, projections, run_mlp
 from moe_jax.moe.weights import Adapter, WeightMaker, specs_in_use, values_of
 from moe_jax.sharding import Dim
@@ -41,23 +41,31 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens in"], dtype: DTypeLike | None = None) -> Float[Array, "tokens out"]:
         """The result has the type of `x` unless another is given."""
-        partition = self.runtime.partition
+        return apply_together(x, [self], dtype)[0]
 
-        def local(x: Array, weight: Any) -> Array:
-            y = linear(x, weight, self.runtime.kernels, dtype or x.dtype)
-            return lax.psum(y, partition.axes(self.in_dim)) if self.in_dim else y
-
-        specs = partition.spec("tokens", self.in_dim), specs_in_use(self.weight, partition)
-        y = partition.per_rank(local, specs, partition.spec("tokens", self.out_dim))(x, values_of(self.weight))
+    def _adapt(self, x: Array, y: Array) -> Array:
+        """Add the adapter's part and the bias to the weight's product `y`."""
         if (lora := self.lora) is not None:
             change = project(project(x, lora.a[...]).astype(x.dtype), lora.b[...])
-            y = partition.constrain((y + lora.scale * change).astype(y.dtype), "tokens", self.out_dim)
+            y = self.runtime.partition.constrain((y + lora.scale * change).astype(y.dtype), "tokens", self.out_dim)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-def apply_together(x: Float[Array, "tokens in"], linears: Sequence[Linear]) -> list[Float[Array, "tokens out"]]:
-    """Each of several maps of one input, such as an attention's `q`, `k` and `v`."""
-    return [one(x) for one in linears]
+def apply_together(
+    x: Float[Array, "tokens in"], maps: Sequence[Linear], dtype: DTypeLike | None = None
+) -> list[Float[Array, "tokens out"]]:
+    """Each of several maps of one input, such as an attention's `q`, `k` and `v`, in one launch if the kernels can."""
+    runtime, (in_dim,) = maps[0].runtime, {one.in_dim for one in maps}
+    partition, weights = runtime.partition, [one.weight for one in maps]
+
+    def local(x: Array, weights: Any) -> list[Array]:
+        ys = linears(x, weights, runtime.kernels, dtype or x.dtype, runtime.activations)
+        return lax.psum(ys, partition.axes(in_dim)) if in_dim else ys
+
+    in_specs = partition.spec("tokens", in_dim), specs_in_use(weights, partition)
+    out_specs = [partition.spec("tokens", one.out_dim) for one in maps]
+    products = partition.per_rank(local, in_specs, out_specs)(x, values_of(weights))
+    return [one._adapt(x, y) for one, y in zip(maps, products, strict=True)]
 
 
 class MLP(GatedMLP):

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.pairing import Pairing, collect, repeats, sort_into_groups, spread, take
+from moe_jax.kernels.pairing import Pairing, repeats, sort_into_groups, take
+from moe_jax.kernels.permute import Permute, collect, spread
 
 
 class Peers(NamedTuple):
@@ -16,11 +17,13 @@ class Peers(NamedTuple):
 
     Attributes:
         ragged: Whether to send only the rows that exist. Otherwise every run is padded to the longest possible.
+        kernel: What copies tokens into the send buffer, and sums their results.
     """
 
     axes: tuple[str, ...]
     size: int
     ragged: bool
+    kernel: Permute
 
     @property
     def groups(self) -> list[list[int]] | None:
@@ -67,13 +70,14 @@ def send(
     # Routes are small, so they travel padded, under a header that saves exchanging the sizes and starts apart.
     header = jnp.zeros((peers.size, 1, routes.shape[1]), routes.dtype)
     header = header.at[:, 0, :2].set(jnp.stack([sizes, starts], 1).astype(routes.dtype))
-    blocks = take(spread(routes, pairing), _block_rows(starts, sizes, tokens))
+    blocks = take(spread(peers.kernel, routes, pairing), _block_rows(starts, sizes, tokens))
     blocks = peers.swap_blocks(jnp.concatenate([header, blocks], 1))
     their_sizes, their_starts = blocks[:, 0, :2].astype(jnp.int32).T
 
     sent = Runs(starts, sizes, jnp.full(peers.size, rank % peers.size * tokens))
     received = Runs(jnp.arange(peers.size, dtype=jnp.int32) * tokens, their_sizes, their_starts)
-    rows = _move(peers, _Sizes(len(pairing.pair), peers.size * tokens, tokens), spread(x, pairing), sent, received)
+    send_buffer = spread(peers.kernel, x, pairing)
+    rows = _move(peers, _Sizes(len(send_buffer), peers.size * tokens, tokens), send_buffer, sent, received)
     return rows, blocks[:, 1:].reshape(len(rows), -1), Receipt(pairing, sent, received)
 
 
@@ -81,7 +85,7 @@ def send_back(peers: Peers, rows: Float[Array, "rows hidden"], receipt: Receipt)
     """Return each row to the peer that sent it, and add up each token's."""
     pairing, sent, received = receipt
     sizes = _Sizes(len(rows), len(pairing.pair), len(pairing.row))
-    return collect(_move(peers, sizes, rows, received, sent), pairing)
+    return collect(peers.kernel, _move(peers, sizes, rows, received, sent), pairing)
 
 
 class _Sizes(NamedTuple):
@@ -94,7 +98,13 @@ class _Sizes(NamedTuple):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _move(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> Array:
     """Send each peer its run of `x`, and receive theirs. The result's other rows are garbage."""
-    return _move_into(lax.empty((sizes.target_rows, x.shape[1]), x.dtype), peers, sizes, x, source, target)
+    out = lax.empty((sizes.target_rows, x.shape[1]), x.dtype)
+    if peers.ragged:
+        runs = source.start, source.size, source.start_at_peer, target.size
+        return lax.ragged_all_to_all(x, out, *runs, axis_name=peers.axes, axis_index_groups=peers.groups)
+    blocks = peers.swap_blocks(take(x, _block_rows(source.start, source.size, sizes.longest_run)))
+    rows = _block_rows(target.start, target.size, sizes.longest_run)
+    return out.at[rows].set(blocks, mode="drop", wrap_negative_indices=False)
 
 
 def _move_forward(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> tuple[Array, tuple[Runs, Runs]]:
@@ -103,20 +113,14 @@ def _move_forward(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: R
 
 def _move_backward(peers: Peers, sizes: _Sizes, runs: tuple[Runs, Runs], grad: Array) -> tuple[Array, None, None]:
     source, target = runs
-    zeros = jnp.zeros((sizes.source_rows, grad.shape[1]), grad.dtype)
-    return _move_into(zeros, peers, sizes, grad, target, source), None, None
+    return (
+        _move(peers, _Sizes(sizes.target_rows, sizes.source_rows, sizes.longest_run), grad, target, source),
+        None,
+        None,
+    )
 
 
 _move.defvjp(_move_forward, _move_backward)
-
-
-def _move_into(out: Array, peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> Array:
-    if peers.ragged:
-        runs = source.start, source.size, source.start_at_peer, target.size
-        return lax.ragged_all_to_all(x, out, *runs, axis_name=peers.axes, axis_index_groups=peers.groups)
-    blocks = peers.swap_blocks(take(x, _block_rows(source.start, source.size, sizes.longest_run)))
-    rows = _block_rows(target.start, target.size, sizes.longest_run)
-    return out.at[rows].set(blocks, mode="drop", wrap_negative_indices=False)
 
 
 def _block_rows(starts: Array, sizes: Array, longest: int) -> Int[Array, "peers longest"]:

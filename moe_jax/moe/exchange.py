@@ -6,7 +6,7 @@ it goes only to the ranks that hold its experts. Results take the same way back,
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,13 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.moe import all_to_all
 from moe_jax.moe.all_to_all import Peers, Receipt
+from moe_jax.quant.activations import as_packed, quantize_rows
+from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Partition
 
 
 class Tokens(NamedTuple):
-    x: Float[Array, "rows hidden"]
+    x: Any  # [rows, hidden], which is `Packed` after an exchange in FP8.
     ids: Int[Array, "rows k"]
     weights: Float[Array, "rows k"]
 
@@ -38,24 +40,29 @@ class Gather(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """Some all-gathers, and then perhaps an all-to-all among `peers`, each of which has `held` slots."""
+    """Some all-gathers, and then perhaps an all-to-all among `peers`, each of which has `held` slots.
+
+    With `fp8`, tokens are rounded before they leave. Results come back in the compute type.
+    """
 
     gathers: tuple[Gather, ...]
     peers: Peers | None = None
     held: int = 0
+    fp8: bool = False
 
     @jax.named_scope("dispatch")
     def dispatch(self, tokens: Tokens) -> tuple[Tokens, Receipt | None]:
         """The tokens that this rank's experts may have work for."""
+        if self.fp8:
+            tokens = tokens._replace(x=quantize_rows(tokens.x))
         if not self.gathers and self.peers is None:
             return tokens, None
-        x, routes, receipt = tokens.x, _pack(tokens.ids, tokens.weights), None
+        (x, routes), k, receipt = _pack(tokens), tokens.ids.shape[1], None
         for gather in self.gathers:
             x, routes = lax.all_gather((x, routes), gather.axes, axis_index_groups=gather.groups, tiled=True)
         if self.peers is not None:
-            slots, _ = _unpack(routes)
-            x, routes, receipt = all_to_all.send(self.peers, x, routes, owners=slots // self.held)
-        return Tokens(x, *_unpack(routes)), receipt
+            x, routes, receipt = all_to_all.send(self.peers, x, routes, owners=_unpack(x, routes, k).ids // self.held)
+        return _unpack(x, routes, k), receipt
 
     @jax.named_scope("return")
     def combine(self, y: Float[Array, "rows hidden"], receipt: Receipt | None) -> Float[Array, "tokens hidden"]:
@@ -66,7 +73,7 @@ class Exchange(NamedTuple):
             y = lax.psum_scatter(y, gather.axes, axis_index_groups=gather.groups, tiled=True)
         return y
 
-    def run(self, compute: Callable[[Array, Array, Array], Array], tokens: Tokens, *, in_two: bool) -> Array:
+    def run(self, compute: Callable[[Any, Array, Array], Array], tokens: Tokens, *, in_two: bool) -> Array:
         """The tokens' routed output. `compute` gives this rank's part of each row that it receives.
 
         With `in_two`, each half of the tokens travels while the other is computed. The barriers mark those stages:
@@ -94,11 +101,17 @@ def by_all_to_all(partition: Partition, peers: Peers, held: int) -> Exchange:
     return Exchange(tuple(gathers), peers, held)
 
 
-def _pack(ids: Array, weights: Array) -> Float[Array, "tokens 2k"]:
-    """One array makes one collective. Small integers are exact in float32, and a row of zeros is unrouted."""
-    return jnp.concatenate([(ids + 1).astype(jnp.float32), weights], 1)
+def _pack(tokens: Tokens) -> tuple[Array, Float[Array, "tokens narrow"]]:
+    """The wide rows, and all the rest side by side, which saves collectives.
+
+    Small integers are exact in float32, and a row of zeros is unrouted.
+    """
+    routes = [(tokens.ids + 1).astype(jnp.float32), tokens.weights]
+    if isinstance(tokens.x, Packed):
+        return tokens.x.words, jnp.concatenate([*routes, tokens.x.scales], 1)
+    return tokens.x, jnp.concatenate(routes, 1)
 
 
-def _unpack(routes: Array) -> tuple[Array, Array]:
-    ids, weights = jnp.split(routes, 2, axis=1)
-    return ids.astype(jnp.int32) - 1, weights
+def _unpack(x: Array, routes: Array, k: int) -> Tokens:
+    ids, weights, scales = jnp.split(routes, [k, 2 * k], axis=1)
+    return Tokens(as_packed(x, scales) if scales.shape[1] else x, ids.astype(jnp.int32) - 1, weights)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from moe_jax.kernels import tuned
+import jax.numpy as jnp
+
+from moe_jax.kernels import permute, tuned
 from moe_jax.moe.all_to_all import Peers
 from moe_jax.moe.exchange import Exchange, by_all_gather, by_all_to_all
 from moe_jax.moe.exchange_costs import Load, count_peers, seconds
@@ -48,11 +50,16 @@ def choose(runtime: Runtime, load: Load) -> Exchange:
 
 
 def build(name: str, runtime: Runtime, load: Load) -> Exchange:
+    return _route(name, runtime, load)._replace(fp8=runtime.activations is not None)
+
+
+def _route(name: str, runtime: Runtime, load: Load) -> Exchange:
     """A CPU has no ragged all-to-all, and pads. So do GPUs on which it fails, unless they are free to gather."""
     partition = runtime.partition
     if name == "allgather":
         return by_all_gather(partition)
-    peers = Peers(partition.axes("experts"), count_peers(partition), ragged=not runtime.kernels.on_cpu)
+    kernel = runtime.kernels.pick(permute.TRIALS["plain"], jnp.float32)
+    peers = Peers(partition.axes("experts"), count_peers(partition), not runtime.kernels.on_cpu, kernel)
     if peers.ragged and not ragged_works(partition, peers):
         if runtime.exchange == "auto":
             return by_all_gather(partition)

@@ -3,6 +3,11 @@
 import math
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from moe_jax.moe.config import MoEConfig
+from moe_jax.quant.activations import fp8_bytes
 from moe_jax.sharding import Partition
 
 # XLA's ragged all-to-all has a barrier with room for this many ranks, and crashes with more.
@@ -18,12 +23,22 @@ _SORTING_LATENCY = 30e-6  # The dozen small kernels that sort tokens by rank.
 
 
 class Load(NamedTuple):
-    """One chunk on one rank. `slots` are those of all ranks."""
+    """One chunk on one rank. `slots` are those of all ranks.
+
+    A token travels as `token_bytes`, and its result as `row_bytes`.
+    """
 
     tokens: int
     row_bytes: int
     top_k: int
     slots: int
+    token_bytes: int
+
+    @classmethod
+    def of(cls, config: MoEConfig, tokens: int, slots: int, dtype: DTypeLike, activations: str | None) -> "Load":
+        row_bytes = config.hidden_size * jnp.dtype(dtype).itemsize
+        token_bytes = row_bytes if activations is None else fp8_bytes(config.hidden_size)
+        return cls(tokens, row_bytes, config.top_k, slots, token_bytes)
 
 
 class Sent(NamedTuple):
@@ -63,16 +78,16 @@ def traffic(exchange: str, partition: Partition, load: Load) -> list[tuple[str, 
     for ranks, per_machine in gathers:
         if ranks > 1:
             collectives += [
-                ("all-gather of tokens", gathering(tokens * (load.row_bytes + route_bytes), ranks, per_machine)),
+                ("all-gather of tokens", gathering(tokens * (load.token_bytes + route_bytes), ranks, per_machine)),
                 ("reduce-scatter of results", gathering(tokens * load.row_bytes, ranks, per_machine)),
             ]
         tokens *= ranks
     if exchange == "all_to_all":
-        rows = Sent(0, (peers - 1) * tokens * share_needed(load, ep) * load.row_bytes)
+        rows = (peers - 1) * tokens * share_needed(load, ep)
         collectives += [
             ("all-to-all of routes", Sent(0, (peers - 1) * tokens * route_bytes)),
-            ("all-to-all of tokens", rows),
-            ("all-to-all of results", rows),
+            ("all-to-all of tokens", Sent(0, rows * load.token_bytes)),
+            ("all-to-all of results", Sent(0, rows * load.row_bytes)),
         ]
     return collectives
 

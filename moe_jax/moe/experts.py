@@ -12,10 +12,11 @@ from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.kernels.grouped_matmul.every_expert import every_expert_mlp
 from moe_jax.kernels.grouped_matmul.low_rank import LowRank, adapted_mlp
-from moe_jax.kernels.linear import linear
+from moe_jax.kernels.linear import linear, linears
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
+from moe_jax.quant.packed import Packed, expand
 
 
 class Gated(NamedTuple):
@@ -66,32 +67,41 @@ def run_experts(
     adapters: list[LowRank],
     config: MoEConfig,
     runtime: Runtime,
-    x: Float[Array, "rows hidden"],
+    x: Float[Array, "rows hidden"] | Packed,
     ids: Int[Array, "rows k"],
     weights: Float[Array, "rows k"],
+    *,
+    dtype: jnp.dtype,
+    skip_unrouted: bool,
 ) -> Float[Array, "rows hidden"]:
-    """This rank's part of each row's weighted sum: its own slots, and its own slice of their width."""
+    """This rank's part of each row's weighted sum: its own slots, and its own slice of their width.
+
+    With `skip_unrouted`, a row that has no expert here may get garbage.
+    """
     partition, kernels = runtime.partition, runtime.kernels
     gate, up, down = experts
     held = len(gate.weight)
-    local = ids - partition.rank("experts") * held
-    local = jnp.where((local >= 0) & (local < held), local, -1)
-    if down.bias is not None:  # The slices are summed later, so only one may add the bias.
+    if runtime.layout.ep > 1:
+        ids -= partition.rank("experts") * held
+        ids = jnp.where((ids >= 0) & (ids < held), ids, -1)
+    if down.bias is not None and runtime.layout.tp > 1:  # The slices are summed later, so only one may add the bias.
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
-    activation = ACTIVATIONS[config.activation]
+    activation, mlp = ACTIVATIONS[config.activation], (gate, up, down)
+    rounded = None if adapters else runtime.activations
+    problem = problem_of(gate.weight, len(x), ids.shape[1], held * runtime.layout.ep, dtype, rounded)
     if runtime.any_derivative:
-        return every_expert_mlp(activation, x, local, weights, (gate, up, down), adapters)
-    problem = problem_of(gate.weight, len(x), ids.shape[1], held * runtime.layout.ep, x.dtype)
+        return every_expert_mlp(activation, expand(x, dtype), ids, weights, mlp, adapters)
     kernel = choose(problem, kernels, str(runtime.layout))
     if adapters:
-        return adapted_mlp(kernel, activation, x, local, weights, (gate, up, down), adapters)
-    return expert_mlp(kernel, activation, x, local, weights, (gate, up, down))
+        return adapted_mlp(kernel, activation, expand(x, dtype), ids, weights, mlp, adapters)
+    x = x if problem.fp8_activations else expand(x, dtype)
+    return expert_mlp(kernel, activation, x, ids, weights, mlp, dtype=dtype, skip_unrouted=skip_unrouted)
 
 
 def run_mlp(
     mlp: Gated, activation: str, runtime: Runtime, x: Float[Array, "tokens hidden"]
 ) -> Float[Array, "tokens hidden"]:
     """This rank's part of a dense MLP's output."""
-    inner = ACTIVATIONS[activation](linear(x, mlp.gate, runtime.kernels), linear(x, mlp.up, runtime.kernels))
-    return linear(inner.astype(x.dtype), mlp.down, runtime.kernels, x.dtype)
+    inner = ACTIVATIONS[activation](*linears(x, [mlp.gate, mlp.up], runtime.kernels, activations=runtime.activations))
+    return linear(inner.astype(x.dtype), mlp.down, runtime.kernels, x.dtype, runtime.activations)

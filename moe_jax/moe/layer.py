@@ -209,8 +209,9 @@ def _apply(
 
         with jax.named_scope("count"):
             counts = (routes[0][:, :, None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
-            ranks = slots // (len(variables.experts.gate.weight.get_value()) // runtime.layout.ep)
-            rank_counts = (ranks[:, :, None] == jnp.arange(runtime.layout.ep)).sum((0, 1), dtype=jnp.int32)
+            held = len(variables.experts.gate.weight.get_value()) // runtime.layout.ep
+            places = slots[:, :, None] - held * jnp.arange(runtime.layout.ep)
+            rank_counts = ((places >= 0) & (places < held)).sum((0, 1), dtype=jnp.int32)
         by_token = (y[: len(rows)], ids, weights, routing.logits, routing.probs)
         y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), by_token)
         return y, MoEAux._make([*fields, counts, rank_counts]), weights_unknown

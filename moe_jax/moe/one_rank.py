@@ -1,5 +1,6 @@
 """What one rank does with its routed tokens: pick replicas, exchange, compute, and add the shared expert."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from moe_jax.moe.exchange import Tokens
 from moe_jax.moe.exchange_choice import choose
 from moe_jax.moe.exchange_costs import Load
 from moe_jax.moe.experts import Gated, run_experts, run_mlp
+from moe_jax.moe.padding import zero_padding_for_gradients
 from moe_jax.moe.replicas import has_spare_slots, split_rule, tied, to_slots, whole_slots
 from moe_jax.moe.runtime import Runtime
 from moe_jax.quant.packed import Packed
@@ -40,6 +42,20 @@ def apply_on_rank(
     weights: Float[Array, "tokens k"],
 ) -> tuple[Float[Array, "tokens hidden"], Int[Array, "tokens k"]]:
     """This rank's tokens through the layer, and the slots that they went to. For use under `shard_map`."""
+    apply = _apply if runtime.activations is None else _apply_rounded
+    return apply(config, runtime, dtype, parameters, x, real, ids, weights)
+
+
+def _apply(
+    config: MoEConfig,
+    runtime: Runtime,
+    dtype: jnp.dtype,
+    parameters: LayerWeights,
+    x: Array,
+    real: Array,
+    ids: Array,
+    weights: Array,
+) -> tuple[Array, Array]:
     experts, adapters, shared, tables = parameters
     partition, replicated = runtime.partition, tables is not None and has_spare_slots(tables)
     if replicated:
@@ -48,14 +64,18 @@ def apply_on_rank(
         experts = jax.tree.map(
             lambda x: x if isinstance(x, Packed) else tie(x), experts, is_leaf=lambda x: isinstance(x, Packed)
         )
-    compute = functools.partial(run_experts, experts, adapters, config, runtime)
     chunks, num_slots = plan_chunks(len(x), runtime), len(experts.gate.weight) * runtime.layout.ep
-    exchange = choose(runtime, Load(chunks.tokens, config.hidden_size * dtype.itemsize, config.top_k, num_slots))
+    exchange = choose(runtime, Load.of(config, chunks.tokens, num_slots, dtype, runtime.activations))
+    # An all-to-all returns only the rows that it brought, and each of those has an expert here.
+    compute = functools.partial(
+        run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
+    )
 
     def finish(routed: Array, x: Array, real: Array) -> Array:
         if shared is not None:
             with jax.named_scope("shared_experts"):
-                routed += run_mlp(shared, config.activation, runtime, jnp.where(real[:, None], x.astype(dtype), 0))
+                rows = zero_padding_for_gradients(x.astype(dtype), real)
+                routed += jnp.where(real[:, None], run_mlp(shared, config.activation, runtime, rows), 0)
         with jax.named_scope("sum_parts"):
             return lax.psum(routed, partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
@@ -73,3 +93,19 @@ def apply_on_rank(
 
     slots = ids if tables is None else to_slots(ids, tables, runtime)
     return map_rounds(one_round, chunks, x, real, slots, weights), slots
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _apply_rounded(config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, *args: Any) -> tuple[Array, Array]:
+    """Rounding has no useful gradient, so FP8 activations take that of the layer without them."""
+    return _apply(config, runtime, dtype, *args)
+
+
+def _unrounded_gradient(config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, args: tuple, grads: tuple) -> tuple:
+    unrounded = functools.partial(_apply, config, dataclasses.replace(runtime, activations=None), dtype)
+    return jax.vjp(unrounded, *args)[1](grads)
+
+
+_apply_rounded.defvjp(
+    lambda config, runtime, dtype, *args: (_apply_rounded(config, runtime, dtype, *args), args), _unrounded_gradient
+)

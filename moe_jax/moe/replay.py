@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from moe_jax.kernels.router import Rule, weigh
-from moe_jax.moe.routing import OFF, Routing
+from moe_jax.kernels.router import OFF, Rule, weigh
+from moe_jax.moe.routing import Routing
 
 
 def takes_routes(router: Callable[..., Routing]) -> bool:

@@ -17,14 +17,12 @@ from moe_jax.kernels import router as kernel
 from moe_jax.kernels.linear import linear
 from moe_jax.moe.chunking import map_rounds, plan_chunks
 from moe_jax.moe.config import MoEConfig, routing_rule
+from moe_jax.moe.padding import zero_padding_for_gradients
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import Table
 from moe_jax.moe.weights import WeightMaker, specs_in_use, values_of
 from moe_jax.sharding import hosts
 from moe_jax.sharding.partition import leading_spec
-
-OFF = -1e30  # A disabled expert's logit.
-_BELOW_ANY_SCORE = -1e-30  # It changes no sum of scores.
 
 
 class Routing(NamedTuple):
@@ -126,16 +124,12 @@ def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Ar
     dtype = jnp.promote_types(x.dtype, weight.dtype)
 
     def multiply(x: Array, mask: Array) -> Array:
-        return linear(jnp.where(mask[:, None], x, 0).astype(dtype), weight, runtime.kernels)
+        return linear(zero_padding_for_gradients(x, mask).astype(dtype), weight, runtime.kernels)
 
     logits = map_rounds(multiply, plan_chunks(len(x), runtime), x, mask)
     if bias is not None:
         logits += bias.astype(jnp.float32)
-    logits = jnp.where(disabled > 0, OFF, logits)
-    if selection_bias is not None:  # A score of zero could still win by its bias.
-        selection_bias = jnp.where(disabled > 0, OFF, selection_bias)
-    elif not rule.ranks_by_logit(biased=False):  # Or tie with a score that has underflowed.
-        selection_bias = jnp.where(disabled > 0, _BELOW_ANY_SCORE, jnp.float32(0))
-    ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels)
+    ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels, disabled)
+    logits = jnp.where(disabled > 0, kernel.OFF, logits)
     floats = (jnp.where(mask[:, None], field, 0) for field in (weights, logits, kernel.scores(logits, rule)))
     return Routing(jnp.where(mask[:, None], ids, -1), *floats)

@@ -77,9 +77,8 @@ class Storage(NamedTuple):
     def of(cls, weight: Matrix) -> "Storage":
         return cls(weight.format, weight.block) if isinstance(weight, Packed) else cls(weight.dtype.name)
 
-    @property
-    def packed_format(self) -> str | None:
-        return None if self.block is None else self.format
+    def __str__(self) -> str:
+        return self.format if self.block is None else f"{self.format}-in-{self.block[0]}x{self.block[1]}"
 
 
 def unpack(format: str, words: Int[Array, "out words"], scales: Array) -> Float[Array, "out in"]:

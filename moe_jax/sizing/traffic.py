@@ -24,7 +24,8 @@ def step_traffic(estimate: Estimate, tokens: int, sequences: int) -> Traffic:
     deployment = estimate.deployment
     config, runtime, partition = deployment.config, deployment.runtime, deployment.runtime.partition
     row_bytes, chunks = config.hidden_size * deployment.value_bytes, plan_chunks(tokens, runtime)
-    load = Load(chunks.tokens, row_bytes, config.moe.top_k, deployment.slots_per_rank * runtime.layout.ep)
+    slots = deployment.slots_per_rank * runtime.layout.ep
+    load = Load.of(config.moe, chunks.tokens, slots, runtime.dtype, runtime.activations)
     exchange, collectives = cheapest(runtime, load), dict[str, Sent]()
 
     def add(name: str, times: int, sent: Sent) -> None:

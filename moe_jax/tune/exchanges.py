@@ -17,6 +17,7 @@ from moe_jax.moe.exchange import Tokens
 from moe_jax.moe.exchange_costs import Load
 from moe_jax.moe.finding import moe_layers
 from moe_jax.moe.runtime import Runtime
+from moe_jax.quant.packed import Matrix, expand
 from moe_jax.tune.timing import pick_fastest, seconds_for
 
 
@@ -38,7 +39,7 @@ def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchan
         dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
         for count in tokens:
             slots = layer.experts.gate.get_value().shape[0]
-            load = Load(plan_chunks(count, runtime).tokens, config.hidden_size * dtype.itemsize, config.top_k, slots)
+            load = Load.of(config, plan_chunks(count, runtime).tokens, slots, dtype, runtime.activations)
             work[repr(exchange_choice.tuning_key(runtime, load))] = runtime, load, dtype
     results = []
     for runtime, load, dtype in work.values():
@@ -57,7 +58,8 @@ def _search(runtime: Runtime, load: Load, dtype: jnp.dtype) -> TimedExchange:
     def draw() -> Tokens:
         x_key, ids_key = jax.random.split(jax.random.fold_in(jax.random.key(0), partition.rank("tokens")))
         _, ids = jax.lax.top_k(jax.random.uniform(ids_key, (load.tokens, load.slots)), load.top_k)
-        x = jax.random.uniform(x_key, (load.tokens, load.row_bytes // dtype.itemsize), dtype)
+        # Powers of two pass through FP8 unchanged.
+        x = 0.5 ** jax.random.randint(x_key, (load.tokens, load.row_bytes // dtype.itemsize), 0, 8).astype(dtype)
         return Tokens(x, ids, jnp.full(ids.shape, 1 / load.top_k / runtime.layout.tp))
 
     def program(name: str) -> Callable[[], Array]:
@@ -69,10 +71,11 @@ def _search(runtime: Runtime, load: Load, dtype: jnp.dtype) -> TimedExchange:
 
         return functools.partial(on_ranks(locally, (spec,), partition.spec()), tokens)
 
-    def weigh(x: Array, ids: Array, weights: Array) -> Array:
+    def weigh(x: Matrix, ids: Array, weights: Array) -> Array:
         """Experts that do nothing, so every token should come back as it went."""
         own = (ids >= 0) & (ids // (load.slots // runtime.layout.ep) == partition.rank("experts"))
-        return jnp.where(own.any(1, keepdims=True), x * (weights * own).sum(1, keepdims=True), 0).astype(x.dtype)
+        weighed = expand(x, dtype) * (weights * own).sum(1, keepdims=True)
+        return jnp.where(own.any(1, keepdims=True), weighed, 0).astype(dtype)
 
     def on_ranks(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         run = partition.automatic(lambda *args: partition.per_rank(fn, in_specs, out_specs)(*args), out_specs)

@@ -32,6 +32,7 @@ from moe_jax.moe.chunking import received_rows
 from moe_jax.moe.finding import moe_layers
 from moe_jax.moe.layer import MoE
 from moe_jax.progress import track
+from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import Packed, random_packed
 from moe_jax.tune.exchanges import TimedExchange, tune_exchanges
 from moe_jax.tune.routing import KINDS, dummy_ids
@@ -120,7 +121,8 @@ def _draw(layer: MoE, name: str) -> Any:
 def _problem(layer: MoE, tokens: int) -> Problem:
     runtime, gate = layer.runtime, jax.eval_shape(lambda: _draw(layer, "gate"))
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
-    return problem_of(gate, received_rows(tokens, runtime), layer.config.top_k, len(gate) * runtime.layout.ep, dtype)
+    rows, slots = received_rows(tokens, runtime), len(gate) * runtime.layout.ep
+    return problem_of(gate, rows, layer.config.top_k, slots, dtype, runtime.activations)
 
 
 def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
@@ -139,10 +141,14 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
     ids = np.where((ids < problem.held) & (np.arange(len(ids)) < used)[:, None], ids, -1)
     x = jax.random.normal(jax.random.key(0), (problem.tokens, problem.inputs), problem.dtype)
     mlp = [Projection(jax.jit(functools.partial(_draw, layer, name))()) for name in ("gate", "up", "down")]
-    args = x, jnp.asarray(ids), jnp.ones(ids.shape, jnp.float32), mlp
+    args = quantize_rows(x) if problem.fp8_activations else x, jnp.asarray(ids), jnp.ones(ids.shape, jnp.float32), mlp
 
     def program(kernel: GroupedMatmul) -> Callable[[], Any]:
-        run = functools.partial(expert_mlp, kernel, ACTIVATIONS[layer.config.activation])
+        def run(*args: Any) -> jax.Array:
+            y = expert_mlp(kernel, ACTIVATIONS[layer.config.activation], *args, dtype=problem.dtype)
+            # Two right kernels round a few of `down`'s FP8 inputs differently, so they are compared at 16 bits.
+            return y.astype(jnp.bfloat16) if problem.fp8_activations else y
+
         return functools.partial(jax.jit(run, compiler_options=compiler_options(kernels.device)), *args)
 
     choices = _candidates(problem, kernels)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels import pairing
@@ -13,7 +15,8 @@ from moe_jax.kernels.dense import Activation
 from moe_jax.kernels.grouped_matmul import xla_gradients
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles, plan_tiles
 from moe_jax.kernels.table import Kernel
-from moe_jax.quant.packed import Storage
+from moe_jax.quant.activations import quantize_rows
+from moe_jax.quant.packed import Packed, Storage, expand
 
 
 class Problem(NamedTuple):
@@ -27,6 +30,7 @@ class Problem(NamedTuple):
     outputs: int
     dtype: str
     storage: Storage
+    fp8_activations: bool = False
 
     @property
     def rows_per_slot(self) -> float:
@@ -79,10 +83,38 @@ class GroupedMatmul(Kernel):
         """
         raise NotImplementedError
 
+    def matmul_fp8(
+        self,
+        x: Packed,
+        projections: Sequence[Projection],
+        tiles: Tiles,
+        *,
+        gather: bool,
+        activation: Activation | None = None,
+        dtype: DTypeLike,
+    ) -> Float[Array, "rows out"]:
+        """`matmul` of FP8 rows with FP8 weights, giving `dtype`."""
+        return self.matmul(expand(x, dtype), projections, tiles, gather=gather, activation=activation)
+
+    def quantize(self, rows: Float[Array, "rows d"], tiles: Tiles) -> Packed:
+        return quantize_rows(rows)
+
+    def map_rows(
+        self, fn: Callable[..., Sequence[Array]], arrays: Sequence[Float[Array, "rows d"]], tiles: Tiles
+    ) -> list[Float[Array, "rows d"]]:
+        """An elementwise `fn(*arrays)`, computed in float32 for the rows that hold a pair."""
+        return [out.astype(arrays[0].dtype) for out in fn(*(x.astype(jnp.float32) for x in arrays))]
+
     def combine(
-        self, rows: Float[Array, "rows d"], pairs: pairing.Pairing, weights: Float[Array, "tokens k"]
+        self, rows: Float[Array, "rows d"], tiles: Tiles, weights: Float[Array, "tokens k"] | None
     ) -> Float[Array, "tokens d"]:
-        return pairing.collect(rows, pairs, weights)
+        """Each token's sum of its rows, times any `weights`."""
+        return pairing.collect(rows, tiles.pairing, weights)
+
+    def combine_gradient(
+        self, rows: Float[Array, "rows d"], tiles: Tiles, weights: Float[Array, "tokens k"], grad: Array
+    ) -> tuple[Float[Array, "rows d"], Float[Array, "tokens k"]]:
+        return pairing.collect_gradient(rows, tiles.pairing, weights, grad)
 
     def input_gradient(
         self, grads: Sequence[Float[Array, "rows out"]], projections: Sequence[Projection], tiles: Tiles

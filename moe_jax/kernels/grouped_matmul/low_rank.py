@@ -12,7 +12,8 @@ from moe_jax.kernels.dense import Activation, einsum
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul
 from moe_jax.kernels.grouped_matmul.mlp import combine, matmul
 from moe_jax.kernels.grouped_matmul.tiles import Projection
-from moe_jax.kernels.pairing import spread
+from moe_jax.kernels.permute import spread
+from moe_jax.kernels.permute.xla import Xla
 
 
 @jax.tree_util.register_dataclass
@@ -47,6 +48,6 @@ def adapted_mlp(
             change = einsum("tri,toi->tro", change.astype(x.dtype), each)
         return jnp.where((tiles.pairing.pair >= 0)[:, None], base + adapters[i].scale * change.reshape(base.shape), 0)
 
-    rows = spread(x, tiles.pairing)
+    rows = spread(Xla(), x, tiles.pairing)  # The adapters multiply padding too, so it must be zeros.
     inner = activation(*(project(rows, i) for i in range(len(mlp) - 1))).astype(x.dtype)
-    return combine(kernel, project(inner, -1).astype(x.dtype), tiles.pairing, weights)
+    return combine(kernel, project(inner, -1).astype(x.dtype), tiles, weights)

@@ -1,56 +1,98 @@
-"""The grouped matmul for Hopper in Mosaic GPU: TMA feeds a pipeline of wgmmas, and the activation ends it."""
+"""The experts on Hopper, in Mosaic GPU: which kernels run, and with what blocks."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from moe_jax.kernels.dense import Activation
+from moe_jax.kernels.grouped_matmul import mosaic_matmul, pallas_rows
 from moe_jax.kernels.grouped_matmul.interface import Problem
+from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
 from moe_jax.kernels.grouped_matmul.pallas import GpuSteps
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
-from moe_jax.kernels.pairing import spread
+from moe_jax.kernels.permute.pallas import spread
+from moe_jax.quant import activations
+from moe_jax.quant.packed import FORMATS, Packed, Storage
+
+SIDE = 64  # wgmma's count of outputs, and the inputs in a row of swizzled shared memory.
+_HALF_OF_SHARED_MEMORY = 110 * 2**10  # With two programs on a core, one multiplies while the other starts or stores.
+_MOST_STAGES = 6
+
+
+def obstacle(storage: Storage, dtype: str, sizes: Sequence[int]) -> str | None:
+    """Why the kernel cannot multiply by matrices with these sides, or None."""
+    if dtype == "float32":
+        return "its matmul takes 16-bit activations, not float32"
+    if any(size % SIDE for size in sizes):
+        return f"its matmul needs sizes that are multiples of {SIDE}, not {' x '.join(map(str, sizes))} on a rank"
+    if storage.block is not None and storage.block != FORMATS[storage.format].block:
+        return f"its matmul needs {storage.format} scales for blocks of {FORMATS[storage.format].block} on a rank"
+    if storage.format == "fp8" and sizes[-1] % activations.BLOCK:
+        return f"its fp8 matmul needs inputs in whole blocks of {activations.BLOCK}, not {sizes[-1]} on a rank"
+    if storage.block is not None and storage.format != "fp8" and dtype != "bfloat16":
+        return f"its matmul unpacks {storage.format} to bfloat16, not {dtype}"
+    return None
+
+
+def default_blocks(storage: Storage, busy_rows: int, outputs: int = 128) -> Blocks:
+    """Blocks whose sums stay in registers, and whose stages fill half of a core's shared memory."""
+    rows = max(16, min(busy_rows, 64 if storage.format == "fp8" else 128))  # FP8 keeps two sets of sums.
+    if storage.format == "fp8":
+        inputs = activations.BLOCK
+    elif storage.block is not None:  # Long steps spread the pipeline's own instructions over more weights.
+        inputs = 256 if rows <= 32 else 128
+    else:
+        inputs = SIDE if outputs > SIDE else 2 * SIDE
+    bits = FORMATS[storage.format].bits if storage.block else 8 * jnp.dtype(storage.format).itemsize
+    stage_bytes = inputs * (2 * rows + outputs * bits // 8)
+    return Blocks(rows, outputs, inputs, stages=max(2, min(_MOST_STAGES, _HALF_OF_SHARED_MEMORY // stage_bytes)))
+
+
+def fitted(blocks: Blocks, widths: Sequence[int], depth: int, together: int = 1) -> Blocks:
+    """The largest blocks within these that divide the matrices, of which a program takes `together` at once."""
+
+    def divisor(most: int, sizes: Sequence[int]) -> int:
+        return max(n for n in range(SIDE, max(most, SIDE) + 1, SIDE) if not any(size % n for size in sizes))
+
+    return blocks._replace(outputs=divisor(blocks.outputs // together, widths), inputs=divisor(blocks.inputs, [depth]))
+
+
+def interpreter(interpret: bool) -> Any:
+    return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic(GpuSteps):
-    """Attributes:
-    outputs: The outputs that one program makes.
-    inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
-    """
+    """The fields are those of `Blocks`, before they are `fitted` to a matrix."""
 
     backend = "mosaic"
-    rows: int = 64
     outputs: int = 128
-    inputs: int = 64
-    stages: int = 4
+    inputs: int = 128
+    stages: int = 3
 
     @classmethod
     def obstacle(cls, problem: Problem) -> str | None:
-        if problem.storage.format != problem.dtype or problem.dtype == "float32":
-            stored = problem.storage.format
-            return f"its matmul takes unpacked 16-bit weights of the compute type, not {stored} with {problem.dtype}"
-        if problem.inputs % 64 or problem.outputs % 64:
-            return (
-                f"its matmul needs sizes that are multiples of 64, not {problem.outputs} x {problem.inputs} on a rank"
-            )
-        return None
+        sides = problem.outputs, problem.inputs  # `down` has them the other way round.
+        return obstacle(problem.storage, problem.dtype, sides) or obstacle(problem.storage, problem.dtype, sides[::-1])
 
     @classmethod
     def default(cls, problem: Problem, device: jax.Device) -> Self:
-        return cls(rows=128 if problem.busy_rows > 64 else 64)
+        return cls(*default_blocks(problem.storage, problem.busy_rows))
 
     @classmethod
     def candidates(cls, problem: Problem, device: jax.Device) -> list[Self]:
         base = cls.default(problem, device)
-        changes = [{"rows": 64}, {"rows": 128}, {"stages": base.stages - 1}, {"stages": base.stages + 1}]
-        return list(dict.fromkeys([base, *(dataclasses.replace(base, **change) for change in changes)]))
+        others = [cls(*default_blocks(problem.storage, rows)) for rows in base.other_heights(problem)]
+        others += [cls(*default_blocks(problem.storage, base.rows, outputs=SIDE))]
+        others += [dataclasses.replace(base, stages=stages) for stages in (max(2, base.stages - 1), base.stages + 1)]
+        return list(dict.fromkeys([base, *others]))
 
     def matmul(
         self,
@@ -61,77 +103,38 @@ class Mosaic(GpuSteps):
         gather: bool,
         activation: Activation | None = None,
     ) -> Array:
-        return matmul(x, projections, tiles, self, gather=gather, activation=activation)
+        if gather:  # Hopper's TMA copies only boxes, so tokens are copied to their tiles first.
+            x = spread(x, tiles.pairing, interpret=self.interpret)
+        return self._multiply(Operand(x), projections, tiles, activation, x.dtype)
 
+    def matmul_fp8(
+        self,
+        x: Packed,
+        projections: Sequence[Projection],
+        tiles: Tiles,
+        *,
+        gather: bool,
+        activation: Activation | None = None,
+        dtype: DTypeLike,
+    ) -> Array:
+        if gather:
+            move = functools.partial(spread, pairing=tiles.pairing, interpret=self.interpret)
+            x = activations.as_packed(move(x.words), move(x.scales, transposed=True).T)
+        return self._multiply(mosaic_matmul.fp8_rows(x), projections, tiles, activation, dtype)
 
-def matmul(
-    x: Float[Array, "tokens_or_rows in"],
-    projections: Sequence[Projection],
-    tiles: Tiles,
-    settings: Mosaic,
-    *,
-    gather: bool,
-    activation: Activation | None,
-    interpret: Any = None,
-) -> Float[Array, "rows out"]:
-    """Hopper's TMA copies only boxes, so the rows are gathered first."""
-    x = spread(x, tiles.pairing) if gather else x
-    (_, width, depth), height = projections[0].weight.shape, tiles.rows
-    # One warpgroup's registers hold 128 x 128 sums.
-    outputs = (
-        64 if width % settings.outputs or height * settings.outputs * len(projections) > 128 * 128 else settings.outputs
-    )
-    if projections[0].bias is not None and height * outputs * len(projections) == 128 * 128:
-        outputs //= 2  # The biases need registers too.
-    blocks = width // outputs
+    def quantize(self, rows: Array, tiles: Tiles) -> Packed:
+        return pallas_rows.quantize(rows, tiles, interpret=self.interpret)
 
-    def body(
-        occupied_ref: Any, expert_ref: Any, x_ref: Any, weights: Any, biases: Any, out_ref: Any, staging: Any
-    ) -> None:
-        tile, block = (op(lax.axis_index("program"), jnp.int32(blocks)) for op in (lax.div, lax.rem))
-
-        def multiply(*sums: Any) -> list[Array]:
-            def step(_: Any, rows: Any, *matrices: Any) -> None:
-                for total, matrix in zip(sums, matrices, strict=True):
-                    plgpu.wgmma(total, rows, matrix.transpose((1, 0)))
-                # This step's wgmmas stay in flight, which is why buffers are released a step late.
-                plgpu.wgmma_wait(len(sums))
-
-            specs = [plgpu.BlockSpec((height, settings.inputs), lambda k: (tile, k), delay_release=1)]
-            specs += [plgpu.BlockSpec((outputs, settings.inputs), lambda k: (block, k), delay_release=1)] * len(sums)
-            pipeline = plgpu.emit_pipeline(
-                step, grid=(depth // settings.inputs,), in_specs=specs, max_concurrent_steps=settings.stages
-            )
-            pipeline(x_ref, *(weight.at[expert_ref[tile]] for weight in weights))
-            return [total[...] for total in sums]
-
-        @pl.when(tile < occupied_ref[0])
-        def _() -> None:
-            columns = pl.ds(block * outputs, outputs)
-            sums = pl.run_scoped(multiply, *[plgpu.ACC((height, outputs), jnp.float32)] * len(weights))
-            for i, bias_ref in enumerate(biases):
-                bias = plgpu.load(
-                    bias_ref.at[expert_ref[tile], columns], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False
-                )
-                sums[i] += lax.broadcast_in_dim(bias.astype(jnp.float32), sums[i].shape, [1])
-            staging[...] = (activation(*sums) if activation else sums[0]).astype(staging.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staging, out_ref.at[pl.ds(tile * height, height), columns])
-            plgpu.wait_smem_to_gmem(0)
-
-    return plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((tiles.total_rows, width), x.dtype),
-        scratch_types=[plgpu.SMEM((height, outputs), x.dtype)],
-        grid=(len(tiles.expert) * blocks,),
-        grid_names=("program",),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-        interpret=interpret,
-        kernel_name="moe_mosaic_matmul",
-    )(
-        tiles.occupied[None],
-        tiles.expert,
-        x,
-        [p.weight for p in projections],
-        [p.bias for p in projections if p.bias is not None],
-    )
+    def _multiply(
+        self,
+        x: Operand,
+        projections: Sequence[Projection],
+        tiles: Tiles,
+        activation: Activation | None,
+        dtype: DTypeLike,
+    ) -> Array:
+        _, width, depth = projections[0].weight.shape
+        blocks = fitted(Blocks(**dataclasses.asdict(self)), [width], depth, together=len(projections))
+        return mosaic_matmul.grouped_matmul(
+            x, projections, tiles, blocks, activation=activation, dtype=dtype, interpret=interpreter(self.interpret)
+        )

@@ -70,11 +70,11 @@ class Native(native.VectorPath, GroupedMatmul):
             return call(projections, activation, x.dtype).astype(x.dtype)
         return activation(*(call([projection], None, jnp.float32) for projection in projections)).astype(x.dtype)
 
-    def combine(self, rows: Array, pairs: Pairing, weights: Array) -> Array:
-        out = native.result((len(weights), rows.shape[1]), rows.dtype)
-        return native.call("combine", out, rows, pairs.row, weights.astype(jnp.float32), path=self.path).astype(
-            rows.dtype
-        )
+    def combine(self, rows: Array, tiles: Tiles, weights: Array | None) -> Array:
+        row = tiles.pairing.row
+        weights = jnp.ones(row.shape, jnp.float32) if weights is None else weights.astype(jnp.float32)
+        out = native.result((len(row), rows.shape[1]), rows.dtype)
+        return native.call("combine", out, rows, row, weights, path=self.path).astype(rows.dtype)
 
 
 def _stored_alike(projections: Sequence[Projection]) -> bool:

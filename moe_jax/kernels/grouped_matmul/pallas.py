@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
 
 import jax
@@ -11,10 +11,10 @@ from jaxtyping import Array
 
 from moe_jax.kernels.dense import Activation
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, is_hopper
-from moe_jax.kernels.grouped_matmul import pallas_gradients, pallas_matmul, pallas_pairing
+from moe_jax.kernels.grouped_matmul import pallas_gradients, pallas_matmul, pallas_rows, pallas_sort
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
-from moe_jax.kernels.pairing import Pairing
+from moe_jax.kernels.permute import pallas as pallas_permute
 
 
 class GpuSteps(GroupedMatmul):
@@ -23,12 +23,20 @@ class GpuSteps(GroupedMatmul):
     interpret: ClassVar[bool] = False
 
     def sort(self, ids: Array, num_experts: int) -> Tiles:
-        if ids.size * num_experts > pallas_pairing.MAX_SORTED:
+        if ids.size * num_experts > pallas_sort.MAX_SORTED:
             return super().sort(ids, num_experts)
-        return pallas_pairing.plan_tiles(ids, num_experts, self.rows, interpret=self.interpret)
+        return pallas_sort.plan_tiles(ids, num_experts, self.rows, interpret=self.interpret)
 
-    def combine(self, rows: Array, pairs: Pairing, weights: Array) -> Array:
-        return pallas_pairing.combine(rows, pairs, weights, interpret=self.interpret)
+    def map_rows(self, fn: Callable[..., Sequence[Array]], arrays: Sequence[Array], tiles: Tiles) -> list[Array]:
+        return pallas_rows.map_rows(fn, arrays, tiles, interpret=self.interpret)
+
+    def combine(self, rows: Array, tiles: Tiles, weights: Array | None) -> Array:
+        return pallas_permute.collect(
+            rows, tiles.pairing, weights, skip_unrouted=tiles.skip_unrouted, interpret=self.interpret
+        )
+
+    def combine_gradient(self, rows: Array, tiles: Tiles, weights: Array, grad: Array) -> tuple[Array, Array]:
+        return pallas_permute.collect_gradient(rows, tiles.pairing, weights, grad, interpret=self.interpret)
 
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         return pallas_gradients.input_gradient(grads, projections, tiles, interpret=self.interpret)

@@ -12,17 +12,9 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.dense import einsum
-from moe_jax.kernels.grouped_matmul.pallas_blocks import (
-    banded_grid,
-    div,
-    lanes,
-    launch,
-    load,
-    load_weights,
-    store,
-    tile_and_block,
-)
+from moe_jax.kernels.grouped_matmul.pallas_tiles import banded_grid, load_weights, tile_and_block
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
+from moe_jax.kernels.pallas_blocks import div, lanes, launch, load, store
 from moe_jax.quant.packed import Packed
 
 

@@ -13,17 +13,9 @@ from jaxtyping import Array, Float
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import Activation, project
-from moe_jax.kernels.grouped_matmul.pallas_blocks import (
-    banded_grid,
-    div,
-    lanes,
-    launch,
-    load,
-    load_weights,
-    store,
-    tile_and_block,
-)
+from moe_jax.kernels.grouped_matmul.pallas_tiles import banded_grid, load_weights, tile_and_block
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
+from moe_jax.kernels.pallas_blocks import div, lanes, launch, load, store
 from moe_jax.quant.packed import Packed
 
 _LEAST_SHARE = 512  # Of the inputs, for one program of a split.

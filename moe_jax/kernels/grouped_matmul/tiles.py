@@ -22,12 +22,17 @@ class Projection(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """The first `occupied` tiles hold every pair. Rows of later tiles are never read or written."""
+    """The first `occupied` tiles hold every pair. Rows of later tiles are never read or written.
+
+    Attributes:
+        skip_unrouted: Whether a token with no pair may get garbage for its sum, in place of zeros.
+    """
 
     pairing: Pairing
     expert: Int[Array, " tiles"]
     occupied: Int[Array, ""]
     rows: int = dataclasses.field(metadata={"static": True})  # Per tile.
+    skip_unrouted: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def total_rows(self) -> int:

@@ -1,7 +1,8 @@
-"""The product of rows with one matrix, which may be packed: every matmul of a model but the routed experts'."""
+"""The product of rows with matrices, which may be packed: every matmul of a model but the routed experts'."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,60 +13,115 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import project
+from moe_jax.kernels.grouped_matmul.trial import random_matrix, shortened
 from moe_jax.kernels.linear.interface import Linear, Problem
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand, random_packed
+from moe_jax.quant.activations import quantize_rows
+from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
 
-__all__ = ["linear"]
+__all__ = ["linear", "linears"]
+
+_TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
 
 
 def linear(
-    x: Float[Array, "tokens in"], weight: Matrix, kernels: Kernels, dtype: DTypeLike = jnp.float32
+    x: Float[Array, "tokens in"],
+    weight: Matrix,
+    kernels: Kernels,
+    dtype: DTypeLike = jnp.float32,
+    activations: str | None = None,
 ) -> Float[Array, "tokens out"]:
-    """`x @ weight.T`, summed in float32 and returned as `dtype`."""
-    problem = _problem(x, weight)
-    kernel = kernels.pick(TRIALS[problem.storage.packed_format], x.dtype, problem)
-    return multiply(kernel, jnp.dtype(dtype), x, weight)
+    """`x @ weight.T`, summed in float32 and returned as `dtype`. With `activations`, FP8 weights meet `x` in FP8."""
+    return linears(x, [weight], kernels, dtype, activations)[0]
 
 
-def _problem(x: Array, weight: Matrix) -> Problem:
-    return Problem(len(x), x.shape[1], weight.shape[0], x.dtype.name, Storage.of(weight))
+def linears(
+    x: Float[Array, "tokens in"],
+    weights: Sequence[Matrix],
+    kernels: Kernels,
+    dtype: DTypeLike = jnp.float32,
+    activations: str | None = None,
+) -> list[Float[Array, "tokens out"]]:
+    """`linear` with each of several matrices. Those that are stored alike can share one launch."""
+    results = {}
+    for storage in dict.fromkeys(map(Storage.of, weights)):
+        alike = {i: weight for i, weight in enumerate(weights) if Storage.of(weight) == storage}
+        widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"
+        problem = Problem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
+        kernel = kernels.pick(trial_for(problem), x.dtype, problem)
+        results.update(zip(alike, multiply(kernel, jnp.dtype(dtype), x, [*alike.values()], fp8), strict=True))
+    return [results[i] for i in range(len(weights))]
 
 
-def multiply(kernel: Linear, dtype: np.dtype, x: Array, weight: Matrix) -> Array:
-    return kernel.multiply(x, weight, dtype) if kernel.differentiable else _multiply(kernel, dtype, x, weight)
+def multiply(
+    kernel: Linear, dtype: np.dtype, x: Array, weights: list[Matrix], fp8_activations: bool = False
+) -> list[Array]:
+    if kernel.differentiable and not fp8_activations:
+        return kernel.multiply_each(x, weights, dtype)
+    return _multiply(_Call(kernel, dtype, fp8_activations), x, weights)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _multiply(kernel: Linear, dtype: np.dtype, x: Array, weight: Matrix) -> Array:
-    return kernel.multiply(x, weight, dtype)
+class _Call(NamedTuple):
+    kernel: Linear
+    dtype: np.dtype
+    fp8_activations: bool
 
 
-def _multiply_jvp(kernel: Linear, dtype: np.dtype, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """XLA's own products, which JAX can transpose. Packed weights have no gradient."""
-    (x, weight), (x_change, weight_change) = primals, tangents
-    y = _multiply(kernel, dtype, x, weight)
-    terms = []
-    if not isinstance(x_change, SymbolicZero):
-        terms.append(project(x_change, expand(weight, x.dtype)))
-    if not isinstance(weight_change, SymbolicZero | Packed):
-        terms.append(project(x, weight_change))
-    return y, functools.reduce(jnp.add, terms).astype(dtype) if terms else jnp.zeros_like(y)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _multiply(call: _Call, x: Array, weights: list[Matrix]) -> list[Array]:
+    if call.fp8_activations:
+        return call.kernel.multiply_fp8(quantize_rows(x), weights, x.dtype, call.dtype)
+    return call.kernel.multiply_each(x, weights, call.dtype)
+
+
+def _multiply_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
+    """XLA's own products, which JAX can transpose. Packed weights have no gradient, and rounding `x` changes none."""
+    (x, weights), (x_change, weight_changes) = primals, tangents
+
+    def change(y: Array, weight: Matrix, weight_change: Any) -> Array:
+        terms = []
+        if not isinstance(x_change, SymbolicZero):
+            terms.append(project(x_change, expand(weight, x.dtype)))
+        if not isinstance(weight_change, SymbolicZero | Packed):
+            terms.append(project(x, weight_change))
+        return functools.reduce(jnp.add, terms).astype(y.dtype) if terms else jnp.zeros_like(y)
+
+    ys = _multiply(call, x, weights)
+    return ys, list(map(change, ys, weights, weight_changes))
 
 
 _multiply.defjvp(_multiply_jvp, symbolic_zeros=True)
 
 
-def _trial(format: str | None, kernel: type[Linear], dtype: np.dtype, device: jax.Device) -> list[Any]:
-    """One row, and a tall tile with a ragged edge."""
-    key, shape = jax.random.key(0), (192, 1088)
-    weight = random_packed(key, shape, format) if format else jax.random.normal(key, shape, dtype)
+def trial_for(problem: Problem) -> Trial:
+    widths = tuple(map(shortened, problem.widths))
+    return _trial_of(problem._replace(tokens=_TRIAL_TOKENS[-1], inputs=shortened(problem.inputs), widths=widths))
+
+
+@functools.cache
+def _trial_of(problem: Problem) -> Trial:
+    case = (
+        f"{problem.storage}{'-by-fp8' * problem.fp8_activations}-{'+'.join(map(str, problem.widths))}x{problem.inputs}"
+    )
+    return Trial("linear", case, functools.partial(_run_trial, problem), problem)
+
+
+def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype, device: jax.Device) -> list[Any]:
+    weights = [random_matrix(width, (width, problem.inputs), problem.storage) for width in problem.widths]
 
     @jax.jit
-    def run(x: Array, weight: Matrix) -> list[Array]:
-        return [kernel.default(_problem(rows, weight), device).multiply(rows, weight, dtype) for rows in (x[:1], x)]
+    def run(x: Array, weights: list[Matrix]) -> list[Any]:
+        return [multiply(kernel, dtype, x[:tokens], weights, problem.fp8_activations) for tokens in _TRIAL_TOKENS]
 
-    return run(np.random.default_rng(0).normal(size=(150, shape[1])).astype(dtype), weight)
+    return run(np.random.default_rng(0).normal(size=(problem.tokens, problem.inputs)).astype(dtype), weights)
 
 
-TRIALS = {format: Trial("linear", format or "plain", functools.partial(_trial, format)) for format in (None, *FORMATS)}
+def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:
+    return trial_for(Problem(1, 1152, (256, 64), "bfloat16", storage, fp8_activations))
+
+
+TRIALS = {
+    "plain": _typical(Storage("bfloat16")),
+    **{format: _typical(Storage(format, details.block)) for format, details in FORMATS.items()},
+    "fp8-by-fp8": _typical(Storage("fp8", FORMATS["fp8"].block), fp8_activations=True),
+}

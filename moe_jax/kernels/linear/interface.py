@@ -1,20 +1,24 @@
-"""What a backend implements to multiply by one matrix."""
+"""What a backend implements to multiply by matrices. Only `multiply` is required."""
 
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.table import Kernel
-from moe_jax.quant.packed import Matrix, Storage
+from moe_jax.quant.packed import Matrix, Packed, Storage, expand
 
 
 class Problem(NamedTuple):
+    """`tokens` rows meet some matrices that are stored alike, and have these `widths`."""
+
     tokens: int
     inputs: int
-    outputs: int
+    widths: tuple[int, ...]
     dtype: str
     storage: Storage
+    fp8_activations: bool = False
 
 
 class Linear(Kernel):
@@ -23,3 +27,10 @@ class Linear(Kernel):
     def multiply(self, x: Float[Array, "tokens in"], weight: Matrix, dtype: np.dtype) -> Float[Array, "tokens out"]:
         """`x @ weight.T`, summed in float32 and returned as `dtype`."""
         raise NotImplementedError
+
+    def multiply_each(self, x: Float[Array, "tokens in"], weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        return [self.multiply(x, weight, dtype) for weight in weights]
+
+    def multiply_fp8(self, x: Packed, weights: Sequence[Matrix], compute: np.dtype, dtype: np.dtype) -> list[Array]:
+        """`multiply_each` of FP8 rows with FP8 weights. Without FP8 tensor cores, it is done in the `compute` type."""
+        return self.multiply_each(expand(x, compute), weights, dtype)

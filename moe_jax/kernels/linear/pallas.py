@@ -26,8 +26,8 @@ class Pallas(Linear):
     @classmethod
     def default(cls, problem: Problem, device: jax.Device) -> Self:
         # An MLP's programs are counted by the narrower of its two matmuls. Here there is only one.
-        sizes = {"inputs": problem.outputs, "outputs": problem.outputs}
-        as_expert = interface.Problem(problem.tokens, 1, 1, 1, dtype=problem.dtype, storage=problem.storage, **sizes)
+        width = min(problem.widths)
+        as_expert = interface.Problem(problem.tokens, 1, 1, 1, width, width, problem.dtype, problem.storage)
         return cls(cls.grouped_class.default(as_expert, device))
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:

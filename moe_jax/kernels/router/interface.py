@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.table import Kernel
@@ -32,6 +33,17 @@ class Rule:
 GUARD = 1e-20
 # Every candidate's key is at least this, so that -inf can mean "not a candidate".
 LOWEST_KEY = -1e38
+OFF = -1e30  # A disabled expert's logit.
+_BELOW_ANY_SCORE = -1e-30  # It changes no sum of scores.
+
+
+def switch_off(logits: Array, bias: Array | None, disabled: Array, rule: Rule) -> tuple[Array, Array | None]:
+    """Logits and a selection bias with which no disabled expert is chosen. Pallas can lower this."""
+    if bias is not None:  # A score of zero could still win by its bias.
+        bias = jnp.where(disabled > 0, OFF, bias)
+    elif not rule.ranks_by_logit(biased=False):  # Or tie with a score that has underflowed.
+        bias = jnp.where(disabled > 0, _BELOW_ANY_SCORE, jnp.float32(0))
+    return jnp.where(disabled > 0, OFF, logits), bias
 
 
 class Router(Kernel):
@@ -39,3 +51,9 @@ class Router(Kernel):
         self, logits: Float[Array, "tokens experts"], bias: Float[Array, " experts"] | None, rule: Rule
     ) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         raise NotImplementedError
+
+    def route_around(
+        self, disabled: Float[Array, " experts"], logits: Array, bias: Array | None, rule: Rule
+    ) -> tuple[Array, Array]:
+        """`route`, without the experts for which `disabled` is 1."""
+        return self.route(*switch_off(logits, bias, disabled, rule), rule)

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
-from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, Router, Rule
+from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, Router, Rule, switch_off
 
 _NO_ID = 2**30
 
@@ -20,6 +20,11 @@ class Pallas(Router):
     interpret = False
 
     def route(self, logits: Array, bias: Array | None, rule: Rule) -> tuple[Array, Array]:
+        return self.route_around(None, logits, bias, rule)
+
+    def route_around(
+        self, disabled: Array | None, logits: Array, bias: Array | None, rule: Rule
+    ) -> tuple[Array, Array]:
         tokens, experts = logits.shape
         groups = rule.num_groups if rule.grouped else 1
         lanes = pl.next_power_of_2(groups) * pl.next_power_of_2(experts // groups)
@@ -30,7 +35,7 @@ class Pallas(Router):
             compiler_params=plt.CompilerParams(num_warps=max(1, lanes // 512), num_stages=1),
             interpret=self.interpret,
             name="moe_router",
-        )(logits, bias)
+        )(logits, bias, disabled)
 
 
 class Interpreted(Pallas):
@@ -38,7 +43,9 @@ class Interpreted(Pallas):
     interpret = True
 
 
-def _kernel(logits_ref: Any, bias_ref: Any, ids_ref: Any, weights_ref: Any, *, rule: Rule, groups: int) -> None:
+def _kernel(
+    logits_ref: Any, bias_ref: Any, disabled_ref: Any, ids_ref: Any, weights_ref: Any, *, rule: Rule, groups: int
+) -> None:
     # Experts lie on a [group, member] grid whose sides are rounded up to powers of two.
     token, members = pl.program_id(0), logits_ref.shape[1] // groups
     group = jnp.arange(pl.next_power_of_2(groups), dtype=jnp.int32)
@@ -47,10 +54,13 @@ def _kernel(logits_ref: Any, bias_ref: Any, ids_ref: Any, weights_ref: Any, *, r
     expert = jnp.where(real, group[:, None] * members + member[None, :], _NO_ID)
 
     logits = plt.load(logits_ref.at[token, expert], mask=real, other=-jnp.inf)
+    bias = None if bias_ref is None else plt.load(bias_ref.at[expert], mask=real, other=0.0)
+    if disabled_ref is not None:
+        logits, bias = switch_off(logits, bias, plt.load(disabled_ref.at[expert], mask=real, other=0.0), rule)
     scores = _softmax(logits) if rule.scoring == "softmax" else jax.nn.sigmoid(logits)
-    keys = logits if rule.ranks_by_logit(bias_ref is not None) else scores
-    if bias_ref is not None:
-        keys += plt.load(bias_ref.at[expert], mask=real, other=0.0)
+    keys = logits if rule.ranks_by_logit(bias is not None) else scores
+    if bias is not None:
+        keys += bias
     keys = jnp.where(real, jnp.where(keys > LOWEST_KEY, keys, LOWEST_KEY), -jnp.inf)
     if rule.grouped:
         keys = jnp.where(_best_groups(keys, group, member, members, rule.top_k_groups)[:, None], keys, -jnp.inf)

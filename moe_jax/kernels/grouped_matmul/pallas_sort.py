@@ -1,4 +1,4 @@
-"""Into the tiles' order and out of it, each in one launch, for Pallas's Triton lowering."""
+"""Planning the tiles in one launch, for Pallas's Triton lowering."""
 
 import functools
 from typing import Any
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from moe_jax.kernels.grouped_matmul.pallas_blocks import div, lanes, launch, load
 from moe_jax.kernels.grouped_matmul.tiles import Tiles, count_tiles
 from moe_jax.kernels.pairing import Pairing
+from moe_jax.kernels.pallas_blocks import div, lanes, launch
 
 MAX_SORTED = 2**19  # Pairs times experts. Every program reads all the pairs, so larger steps are sorted by XLA.
 _BLOCK = 128
@@ -62,25 +62,3 @@ def _sort_kernel(
     fill(pair_ref, lax.fori_loop(0, pl.cdiv(pairs, _BLOCK), place, first * rows), end * rows, -1)
     fill(expert_ref, first, end, jnp.minimum(own, experts - 1))
     fill(occupied_ref, jnp.int32(0), is_last.astype(jnp.int32), first)
-
-
-def combine(
-    rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"], *, interpret: bool
-) -> Float[Array, "tokens d"]:
-    """Each token's weighted sum of its rows. Choices that are another rank's read nothing."""
-    block = min(1024, pl.next_power_of_2(rows.shape[1]), 8192 // pl.next_power_of_2(weights.shape[1]))
-    out, grid = (
-        jax.ShapeDtypeStruct((len(weights), rows.shape[1]), rows.dtype),
-        (len(weights), pl.cdiv(rows.shape[1], block)),
-    )
-    kernel = functools.partial(_combine_kernel, block=block)
-    return launch(kernel, "moe_combine", out, grid, warps=4, stages=3, interpret=interpret)(rows, pairing.row, weights)
-
-
-def _combine_kernel(rows_ref: Any, row_ref: Any, weights_ref: Any, out_ref: Any, *, block: int) -> None:
-    token, part, k = pl.program_id(0), pl.program_id(1), row_ref.shape[1]
-    choice, column = lanes(0, pl.next_power_of_2(k)), lanes(part, block)
-    row = plt.load(row_ref.at[token, choice], mask=choice < k, other=-1)
-    weights = plt.load(weights_ref.at[token, choice], mask=row >= 0, other=0.0)
-    total = (load(rows_ref, (), row, row >= 0, part * block, block).astype(jnp.float32) * weights[:, None]).sum(0)
-    plt.store(out_ref.at[token, column], total.astype(out_ref.dtype), mask=column < out_ref.shape[1])

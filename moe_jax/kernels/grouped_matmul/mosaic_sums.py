@@ -1,0 +1,193 @@
+"""The inner loops of Hopper's matmul: one block of sums, `[outputs, rows]`, for each way that weights are stored.
+
+TMA brings both operands to shared memory, a step of inputs at a time. The weights are wgmma's left operand, since only
+that one may come from registers, and since the right one may be as few as 8 rows.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from moe_jax.kernels.grouped_matmul import mosaic_unpack
+from moe_jax.quant.packed import Storage
+
+_BY_OUTPUT, _BY_ROW = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+_SWIZZLED = 64  # The 16-bit inputs in a row of swizzled shared memory. A wgmma takes a whole number of those.
+
+
+class Blocks(NamedTuple):
+    """Attributes:
+    rows: The height of a tile.
+    outputs: The outputs of each matrix that a program makes at once.
+    inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
+    """
+
+    rows: int
+    outputs: int
+    inputs: int
+    stages: int
+
+
+class Operand(NamedTuple):
+    """As arrays, or as references to them. Packed values are bytes or FP8, and have `scales`.
+
+    The scales of FP8 activations are transposed, to `[blocks of inputs, rows]`.
+    """
+
+    values: Any
+    scales: Any = None
+
+
+class Work(NamedTuple):
+    """One tile of `x`, and one block of outputs of each of some matrices."""
+
+    blocks: Blocks
+    storage: Storage
+    x: Operand
+    tile: Array
+    matrices: Sequence[Operand]
+    block: Array
+
+    @property
+    def steps(self) -> int:
+        return self.x.values.shape[1] // self.blocks.inputs
+
+    @property
+    def accumulators(self) -> list[Any]:
+        return [plgpu.ACC((self.blocks.outputs, self.blocks.rows), jnp.float32)] * len(self.matrices)
+
+    def pipeline(self, step: Callable[..., Any], carry: Any = None, delay_release: int = 0) -> Any:
+        """Call `step((index,), x, *matrices, carry)` on each step's share of the operands, in shared memory."""
+        columns = self.matrices[0].values.shape[1] // self.steps
+        x_spec, matrix_spec = (
+            plgpu.BlockSpec(shape, lambda k, first=first: (first, k), delay_release=delay_release)
+            for shape, first in [
+                ((self.blocks.rows, self.blocks.inputs), self.tile),
+                ((self.blocks.outputs, columns), self.block),
+            ]
+        )
+        return plgpu.emit_pipeline(
+            step,
+            grid=(self.steps,),
+            in_specs=[x_spec] + [matrix_spec] * len(self.matrices),
+            max_concurrent_steps=self.blocks.stages,
+            init_carry=carry,
+        )(self.x.values, *(matrix.values for matrix in self.matrices))
+
+
+def sums(work: Work) -> list[Array]:
+    """For each matrix, its block of the product in float32."""
+    if work.storage.format == "fp8":
+        return _fp8_sums(work)
+    if work.storage.block is not None:
+        loop = _add_4_bit
+    else:
+        loop = _add_plain if work.storage.format == work.x.values.dtype.name else _add_converted
+
+    def run(*totals: Any) -> list[Array]:
+        loop(work, totals)
+        return [total[...] for total in totals]
+
+    return pl.run_scoped(run, *work.accumulators)
+
+
+def _finish_reading() -> None:
+    """Before TMA refills a buffer that threads have read themselves, those reads need a fence."""
+    plgpu.commit_smem()
+    plgpu.wgmma_wait(0)
+
+
+def _add_plain(work: Work, totals: Sequence[Any]) -> None:
+    def step(_: Any, x: Any, *matrices: Any) -> None:
+        for total, matrix in zip(totals, matrices, strict=True):
+            plgpu.wgmma(total, matrix, x.T)
+        plgpu.wgmma_wait(len(totals))  # This step's wgmmas stay in flight, so buffers are released a step late.
+
+    work.pipeline(step, delay_release=1)
+
+
+def _add_converted(work: Work, totals: Sequence[Any]) -> None:
+    """Weights of another float type than `x`, such as training's float32."""
+
+    def step(_: Any, x: Any, *matrices: Any) -> None:
+        for total, matrix in zip(totals, matrices, strict=True):
+            plgpu.wgmma(total, plgpu.load(matrix, layout=plgpu.Layout.WGMMA).astype(x.dtype), x.T)
+        _finish_reading()
+
+    work.pipeline(step)
+
+
+def _add_4_bit(work: Work, totals: Sequence[Any]) -> None:
+    assert work.storage.block is not None
+    group, outputs = work.storage.block[1], pl.ds(work.block * work.blocks.outputs, work.blocks.outputs)
+    groups = work.blocks.inputs // group
+
+    def load_scales(index: Array | int) -> list[list[Array]]:
+        """Straight from global memory: a step's scales are too narrow for TMA."""
+        return [
+            [
+                plgpu.load(matrix.scales.at[outputs, index * groups + g], layout=_BY_OUTPUT, optimized=False)
+                for g in range(groups)
+            ]
+            for matrix in work.matrices
+        ]
+
+    def scaled(codes: Any, scales: list[Array], g: int) -> Array:
+        values = mosaic_unpack.unpack(work.storage.format, codes.at[:, pl.ds(g * group // 2, group // 2)])
+        return values * lax.broadcast_in_dim(mosaic_unpack.scale_values(scales[g]), values.shape, [0])
+
+    def step(indices: tuple[Array], x: Any, *rest: Any) -> list[list[Array]]:
+        *matrices, all_scales = rest
+        next_scales = load_scales(jnp.minimum(indices[0] + 1, work.steps - 1))  # They arrive while this step runs.
+        for start in range(0, work.blocks.inputs, _SWIZZLED):
+            for total, codes, scales in zip(totals, matrices, all_scales, strict=True):
+                parts = [scaled(codes, scales, g) for g in range(start // group, (start + _SWIZZLED) // group)]
+                plgpu.wgmma(total, jnp.concatenate(parts, 1), x.at[:, pl.ds(start, _SWIZZLED)].T)
+                plgpu.wgmma_wait(1)  # The next weights are unpacked while these are multiplied.
+        _finish_reading()
+        return next_scales
+
+    work.pipeline(step, load_scales(0))
+
+
+def _fp8_sums(work: Work) -> list[Array]:
+    """A step is one block of scales. Its product is scaled and added outside the tensor cores, whose own FP8 sums
+    keep too few bits for a long row.
+    """
+    assert work.storage.block is not None
+    blocks, shape = work.blocks, (work.blocks.outputs, work.blocks.rows)
+    scale_row = lax.div(work.block * blocks.outputs, jnp.int32(work.storage.block[0]))
+
+    def load_scales(index: Array | int) -> tuple[Array | None, list[Array]]:
+        of_weights = [matrix.scales[scale_row, index].astype(jnp.float32) for matrix in work.matrices]
+        if work.x.scales is None:
+            return None, of_weights
+        of_rows = work.x.scales.at[index, pl.ds(work.tile * blocks.rows, blocks.rows)]
+        return plgpu.load(of_rows, layout=_BY_ROW, optimized=False), of_weights
+
+    def step(indices: tuple[Array], x: Any, *rest: Any) -> Any:
+        *matrices, (totals, (of_rows, of_weights)) = rest
+        next_scales = load_scales(jnp.minimum(indices[0] + 1, work.steps - 1))  # They arrive while this step runs.
+
+        def multiply(*products: Any) -> list[Array]:
+            for product, matrix in zip(products, matrices, strict=True):
+                if matrix.dtype != x.dtype:  # Hopper converts FP8 to bfloat16 only by way of float32.
+                    matrix = plgpu.load(matrix, layout=plgpu.Layout.WGMMA).astype(jnp.float32).astype(x.dtype)
+                plgpu.wgmma(product, matrix, x.T)
+            if work.x.scales is None:
+                _finish_reading()
+            return [product[...] for product in products]
+
+        products = pl.run_scoped(multiply, *work.accumulators)
+        factors = [
+            scale if of_rows is None else lax.broadcast_in_dim(scale * of_rows, shape, [1]) for scale in of_weights
+        ]
+        return [total + p * factor for total, p, factor in zip(totals, products, factors, strict=True)], next_scales
+
+    zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
+    return work.pipeline(step, ([zeros] * len(work.matrices), load_scales(0)))[0]

@@ -1,0 +1,64 @@
+"""Several matrices in one launch on Hopper, through the experts' matmul. None is copied, and no sum comes after."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from moe_jax.kernels.grouped_matmul import mosaic, mosaic_matmul
+from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
+from moe_jax.kernels.linear.interface import Linear, Problem
+from moe_jax.quant.packed import Matrix, Packed
+
+_MOST_PLAIN_TOKENS = 64  # Beyond this, arithmetic starts to matter more than launches, and cuBLAS is better at it.
+# A program reads whole rows of a matrix, so one of few long rows would leave most of the GPU's bandwidth idle.
+_FEWEST_PROGRAMS, _SMALL_MATRIX = 32, 2**19
+_CORES = 132
+_BOX = 8  # TMA copies rows in eights, unless there are fewer.
+
+
+@dataclasses.dataclass(frozen=True)
+class Mosaic(Linear):
+    backend = "mosaic"
+    interpret: ClassVar[bool] = False
+    blocks: Blocks = Blocks(rows=16, outputs=64, inputs=128, stages=4)  # noqa: RUF009 - It is frozen.
+
+    @classmethod
+    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+        if not problem.tokens or mosaic.obstacle(problem.storage, problem.dtype, (*problem.widths, problem.inputs)):
+            return False
+        outputs = sum(problem.widths)
+        few_long_rows = outputs < _FEWEST_PROGRAMS * mosaic.SIDE and outputs * problem.inputs > _SMALL_MATRIX
+        return problem.storage.block is not None or (problem.tokens <= _MOST_PLAIN_TOKENS and not few_long_rows)
+
+    @classmethod
+    def default(cls, problem: Problem, device: jax.Device) -> Self:
+        rows = 1 << (problem.tokens - 1).bit_length()
+        wide = mosaic.default_blocks(problem.storage, rows, outputs=128)
+        programs = -(-problem.tokens // wide.rows) * sum(problem.widths) // wide.outputs
+        return cls(wide if programs >= 2 * _CORES else mosaic.default_blocks(problem.storage, rows, outputs=64))
+
+    def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
+        return self.multiply_each(x, [weight], dtype)[0]
+
+    def multiply_each(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        return [y[: len(x)] for y in self._multiply(Operand(_in_boxes(x)), weights, dtype)]
+
+    def multiply_fp8(self, x: Packed, weights: Sequence[Matrix], compute: np.dtype, dtype: np.dtype) -> list[Array]:
+        codes, scales = mosaic_matmul.fp8_rows(x)
+        scales = jnp.pad(scales, [(0, 0), (0, -len(x) % self.blocks.rows)])  # They are read a whole tile at a time.
+        return [y[: len(x)] for y in self._multiply(Operand(_in_boxes(codes), scales), weights, dtype)]
+
+    def _multiply(self, x: Operand, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        blocks = mosaic.fitted(self.blocks, [weight.shape[0] for weight in weights], depth=x.values.shape[1])
+        return mosaic_matmul.dense_matmuls(
+            x, weights, blocks, dtype=dtype, interpret=mosaic.interpreter(self.interpret)
+        )
+
+
+def _in_boxes(x: Array) -> Array:
+    return x if len(x) < _BOX else jnp.pad(x, [(0, -len(x) % _BOX), (0, 0)])
