@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with, locate_tokens
+from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with, locate_tokens, write_rows
 from tests import oracle
 from tests.helpers import assert_close, kernels_of
 
@@ -85,6 +85,25 @@ def test_a_window_of_four_holds_the_query_and_three_before_it(kernel, new):
     batch = PagedBatch(jnp.array([[0, 1, 2]]), jnp.array([new]), jnp.array([10]), 4, new == 1)
     queries, pages = Queries(jnp.zeros((new, 1, 1))), Pages(values, values)
     assert attend_with(kernel, Variant(1.0, 4), queries, pages, batch)[-1, 0, 0] == 7.5
+
+
+@every_kernel
+def test_fp8_pages_are_read_as_the_values_that_they_hold(kernel):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(40, 2, 1, 32)).astype(jnp.float8_e4m3fn)
+    cache, table = scatter_into_pages(rng, [rows], 16)
+    q = rng.normal(size=(3, 2, 32)).astype(np.float32)
+    batch = PagedBatch(table, np.int32([3]), np.int32([40]), 16, False)
+    out = jax.jit(functools.partial(attend_with, kernel, Variant(0.3)))(
+        Queries(q), Pages(cache[:, 0], cache[:, 1]), batch
+    )
+    assert_close(out, oracle.attention(np.float64(q), np.float64(rows[:, 0]), np.float64(rows[:, 1]), 0.3))
+
+
+def test_writing_to_fp8_pages_clips_and_rounds_to_nearest():
+    new = jnp.array([[[1000.0, -1000.0, 1.06, 1.07, 17.0, 19.0]], [[1.0] * 6]])
+    pages = write_rows(Pages(jnp.zeros((2, 1, 6), jnp.float8_e4m3fn)), jnp.array([0, -1]), Pages(new))
+    assert np.float32(pages.keys[:, 0]).tolist() == [[448, -448, 1, 1.125, 16, 20], [0] * 6]
 
 
 def test_tokens_are_located_in_their_own_pages():

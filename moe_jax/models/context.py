@@ -16,6 +16,7 @@ from moe_jax.kernels.paged_attention import (
     Variant,
     locate_tokens,
     paged_attention,
+    write_rows,
 )
 from moe_jax.models.sequences import Sequences
 from moe_jax.moe.runtime import Runtime
@@ -42,9 +43,7 @@ class Paged(NamedTuple):
     def attend(
         self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages, sinks: Array | None, pages: Any
     ) -> tuple[Array, Pages]:
-        pages = jax.tree.map(
-            lambda old, x: old.at[self.rows].set(x, mode="drop", wrap_negative_indices=False), pages, new
-        )
+        pages = write_rows(pages, self.rows, new)
         return paged_attention(queries, pages, self.batch, sinks, variant=variant, kernels=kernels), pages
 
 

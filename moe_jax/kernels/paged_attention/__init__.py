@@ -5,16 +5,33 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.paged_attention import xla
 from moe_jax.kernels.paged_attention.batch import PagedBatch, locate_tokens
 from moe_jax.kernels.paged_attention.interface import PagedAttention
+from moe_jax.kernels.paged_attention.storage import narrow
 from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant, index_scores
 from moe_jax.kernels.trust import Trial
 
-__all__ = ["PagedBatch", "Pages", "Queries", "Variant", "index_scores", "locate_tokens", "paged_attention"]
+__all__ = [
+    "PagedBatch",
+    "Pages",
+    "Queries",
+    "Variant",
+    "index_scores",
+    "locate_tokens",
+    "paged_attention",
+    "write_rows",
+]
+
+
+def write_rows(pages: Pages, rows: Int[Array, " tokens"], new: Pages) -> Pages:
+    """`pages` with each token's entries in its row. A row of -1 is not written."""
+    return jax.tree.map(
+        lambda old, x: old.at[rows].set(narrow(x, old.dtype), mode="drop", wrap_negative_indices=False), pages, new
+    )
 
 
 def paged_attention(

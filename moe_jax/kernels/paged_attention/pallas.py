@@ -11,11 +11,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
 from moe_jax.kernels.paged_attention.batch import PagedBatch, query_blocks
 from moe_jax.kernels.paged_attention.interface import PagedAttention
 from moe_jax.kernels.paged_attention.softmax import Running
+from moe_jax.kernels.paged_attention.storage import widen_bits, wraps_in_triton
 from moe_jax.kernels.paged_attention.variant import Pages, Variant
 
 _MIN_SIDE = 16  # Of a matmul in Triton.
@@ -49,6 +51,11 @@ class Pallas(PagedAttention):
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
+        if wraps_in_triton(pages.keys):
+            raise MoEJaxError(
+                f"A layer's FP8 cache of {pages.keys.size / 2**30:.1f} GiB is between 2 and 4 GiB, where the Pallas "
+                "kernels' offsets overflow. Choose a smaller or larger kv_cache max_tokens."
+            )
         (tokens, heads, dim), kv_heads = q.shape, pages.keys.shape[1]
         group, value_dim = heads // kv_heads, variant.value_dim or dim
         blocks = _blocks(group, value_dim, q.dtype, one_token=batch.decode_only or chosen is not None)
@@ -120,7 +127,8 @@ def _kernel(
         parts = [_lanes(0, value_dim)] + [_lanes(value_dim, dim)] * (dim > value_dim)
 
         def load(ref: Any, first: Array, second: Array, valid: Array, part: tuple[Array, Array]) -> Array:
-            return plt.load(ref.at[first[:, None], second, part[0]], mask=valid[:, None] & part[1], other=0.0)
+            tile = plt.load(ref.at[first[:, None], second, part[0]], mask=valid[:, None] & part[1], other=0.0)
+            return widen_bits(tile, q_ref.dtype)
 
         q = [load(q_ref, token, head[:, None], real, part) for part in parts]
         start, end = variant.first_key(first_position), first_position + length

@@ -37,13 +37,13 @@ class Xla(PagedAttention):
                 written = (key_position >= 0) & (key_position < end[:, None])
                 # Unwritten rows may hold NaN, which a weight of zero would not hide.
                 rows = jnp.where(written, cache_rows(batch, blocks.sequence[:, None], key_position), -1)
-                keys = take(pages.keys, rows)
+                keys = take(pages.keys, rows).astype(q.dtype)
                 values = keys[..., : variant.value_dim] if pages.values is None else take(pages.values, rows)
                 visible = written[:, None] & variant.sees(position[:, :, None], key_position[:, None])
                 return running.add(
                     einsum("bqhgd,bkhd->bhqgk", grouped, keys) * variant.scale,
                     visible[:, None, :, None],
-                    lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), values),
+                    lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), values.astype(q.dtype)),
                 )
 
             span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
@@ -67,7 +67,7 @@ def choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: i
         def merge_keys(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             key_position = step * stride + jnp.arange(stride, dtype=jnp.int32)
             keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
-            scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys)
+            scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys.astype(heads.dtype))
             visible = key_position <= position[:, :, None]
             scores, kept = lax.top_k(jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], -1), top_k)
             positions = jnp.concatenate([best[1], jnp.where(visible, key_position, -1)], -1)
