@@ -129,6 +129,7 @@ void attend_as(const Attention& attention, const QueryBlock& block) {
 }
 
 void attend(const Attention& attention, const QueryBlock& block) {
+  if (attention.keys.type == Type::fp8) return attend_as<BareFp8>(attention, block);
   with_float_format(attention.keys.type, attention.queries.type,
                     [&](auto format) { attend_as<decltype(format)>(attention, block); });
 }

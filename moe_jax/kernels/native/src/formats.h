@@ -49,6 +49,14 @@ struct Fp8 : Format<4, true> {
   static INLINE Floats part(Words words, int p) { return small_float<4, 3>(words << (24 - 8 * p)); }
 };
 
+// The KV cache's FP8. It has no scales, and unlike a weight it may be NaN.
+struct BareFp8 : Format<4> {
+  static INLINE Floats part(Words words, int p) {
+    Words top = words << (24 - 8 * p);
+    return (top & 0x7F000000u) == 0x7F000000u ? splat(__builtin_nanf("")) : small_float<4, 3>(top);
+  }
+};
+
 // With 16 lanes, one register holds the values of all 4-bit codes.
 struct Int4 : Format<8, true> {
   static INLINE Floats part(Words words, int p) {
@@ -113,10 +121,11 @@ void with_float_format(Type weights, [[maybe_unused]] Type activations, Use use)
   return weights == Type::f16 ? use(Float16{}) : use(Float32{});
 }
 
-// The next `count` activations, scales or biases in their stored order, or as many as a vector holds.
+// The next `count` activations, cached values, scales or biases in their stored order, or as many as a vector holds.
 INLINE Floats widen(Type type, const char* from, Size count) {
   if (type == Type::f32) return load<Floats>(from, 4 * count);
   if (type == Type::e8m0) return Floats(extend(load<Bytes>(from, count)) << 23);
+  if (type == Type::fp8) return BareFp8::part(extend(load<Bytes>(from, count)), 0);
   Words words = extend(load<Halves>(from, 2 * count));
   return type == Type::bf16 ? Bfloat16::part(words, 0) : Float16::part(words, 0);
 }

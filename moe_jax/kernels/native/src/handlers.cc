@@ -25,6 +25,7 @@ Rows rows_of(const ffi::AnyBuffer& buffer, Type packed = Type::f32) {
   switch (buffer.element_type()) {
     case ffi::BF16: rows.type = Type::bf16; break;
     case ffi::F16: rows.type = Type::f16; break;
+    case ffi::F8E4M3FN: rows.type = Type::fp8; break;
     case ffi::U8: rows.type = Type::e8m0; break;
     case ffi::S32: rows.type = packed, rows.length *= 32 / bits_of(packed); break;
     default: break;
