@@ -102,7 +102,7 @@ def test_an_adapter_takes_the_memory_that_it_has_when_loaded(report, tmp_path):
 
 @pytest.mark.parametrize("recipe", [name for name in recipes() if name.count("-") and "ctx" not in name])
 def test_each_models_recipe_fits(report, recipe):
-    assert report(recipe.rpartition("-")[0], "--config", recipe)["fits"]
+    assert report(recipe.removesuffix("-fp8").rpartition("-")[0], "--config", recipe)["fits"]
 
 
 def test_spare_slots_take_memory_but_are_not_parameters(report):

@@ -58,6 +58,12 @@ def test_the_cache_takes_most_of_what_the_weights_leave_and_the_step_what_fits(g
     assert share < tokens * TOKEN / (H100 - in_use - WEIGHTS) < 0.88
 
 
+def test_an_fp8_cache_gets_twice_the_tokens(gpu, printed):
+    gpu(H100)
+    plain, fp8 = (printed(*QWEN, f"--kv-cache-dtype={name}")["kv_cache.max_tokens"][0] for name in ("auto", "fp8"))
+    assert fp8 == pytest.approx(2 * plain, abs=1024)
+
+
 def test_kimi_on_16_gpus_gets_the_step_of_its_recipe_and_no_less_cache(gpu, printed):
     gpu(H100)
     chosen, recipe = (printed("--model=kimi-k2.5", flag) for flag in ("--layout=dep16", "--config=kimi-k2.5-dep16"))

@@ -149,6 +149,7 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig, *, grows_on_gpu: bo
     group.add_argument("--adapter", metavar="FOLDER", help="the --output of python -m moe_jax.finetune")
     group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
     group.add_argument("--kv-cache-manager", metavar="NAME", help="auto, v1, v2")
+    group.add_argument("--kv-cache-dtype", metavar="NAME", help="auto, which is the compute type, or fp8")
     group.add_argument("--host-cache-size", metavar="SIZE", help="host memory for evicted pages, such as 64GiB")
     group.add_argument("--disk-cache-size", metavar="SIZE", help="disk for the pages that host memory evicts")
     group.add_argument("--disk-cache-path", metavar="FOLDER", help="on that disk")

@@ -20,6 +20,7 @@ from moe_jax.sharding.layout import as_option
 _NESTED_FLAGS = {
     "kv_cache_tokens": ("kv_cache", "max_tokens"),
     "kv_cache_manager": ("kv_cache", "manager"),
+    "kv_cache_dtype": ("kv_cache", "dtype"),
     "host_cache_size": ("kv_cache", "host_cache_size"),
     "disk_cache_size": ("kv_cache", "disk_cache_size"),
     "disk_cache_path": ("kv_cache", "disk_cache_path"),

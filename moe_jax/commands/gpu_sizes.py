@@ -90,7 +90,7 @@ def _step_fits(setup: Setup, config: EngineConfig, free: int) -> bool:
 def _cache_tokens(setup: Setup, config: EngineConfig, free: int) -> int:
     """If not even the least fits, loading says what to do."""
     guess, model = _estimate(setup, config), setup.source.config
-    left, token_bytes = free - sum(guess.weight_bytes.values()), sum(guess.token_bytes.values())
+    left, token_bytes = free - sum(guess.weight_bytes.values()), guess.token_bytes
     cautious = int(_CACHE_SHARE * (left - _CAUTION * guess.temporary_bytes)) // token_bytes
     # A small model could hold far more than a full batch of its longest sequences, and more than a pool can number.
     useful = min(config.max_batch_size * model.max_positions, 2**30 // len(plan_cache(model, config).groups))

@@ -32,6 +32,7 @@ class KVCacheConfig(Options):
     Attributes:
         manager: `v1` has device pages only, and recomputes a preempted request. `v2` also frees the pages behind a
             sliding window, has host and disk tiers, and suspends requests. `auto` takes the model's preference.
+        dtype: `auto` stores pages in the compute type, and `fp8` as float8_e4m3fn with no scales.
         tokens_per_block: Tokens in one page.
         max_tokens: The pool has the bytes of this many tokens in every layer.
         free_gpu_memory_fraction: Size the pool as this share of the memory that the weights leave free. If
@@ -43,6 +44,7 @@ class KVCacheConfig(Options):
     """
 
     manager: Literal["auto", "v1", "v2"] = "v1"
+    dtype: Literal["auto", "fp8"] = "auto"
     tokens_per_block: StepSize = 32
     max_tokens: Count = 8192
     free_gpu_memory_fraction: Annotated[Real, Field(gt=0, lt=1)] | None = None

@@ -38,7 +38,7 @@ class LLM:
         source: A folder, a hub id or a preset, as for `load`; or a loaded model, which is then shared, not copied.
         **options: Those of `load`, and:
 
-            - `kv_cache`: a mapping with `manager`, `max_tokens` on each rank (8,192) and more. To size
+            - `kv_cache`: a mapping with `manager`, `dtype`, `max_tokens` on each rank (8,192) and more. To size
               it from free memory, as the commands do on a GPU, give `free_gpu_memory_fraction`.
             - `max_batch_size`: sequences running at once on each rank (64).
             - `max_num_tokens`: tokens in one step on each rank (512).

@@ -69,6 +69,7 @@ class Setup(NamedTuple):
         adapter = self.loading.adapter
         values["adapter"] = None if adapter is None else Checkpoints(adapter, read_only=True).digest()
         values["weights' digest"] = None if options["random_weights"] else fingerprint(self.source)
+        values["kv_cache.dtype"] = self.config.kv_cache.dtype
         return {name: str(value) for name, value in values.items()}
 
     def identity(self) -> dict[str, str]:
@@ -79,6 +80,10 @@ class Setup(NamedTuple):
             _given_fields(config) | {"max_positions": None, "num_layers": None}, default=str, sort_keys=True
         )
         digest = hashlib.sha256(fields.encode()).hexdigest()[:12]
+        if self.runtime.activations:
+            shown["activations"] = self.runtime.activations
+        if self.config.kv_cache.dtype != "auto":
+            shown["kv_cache.dtype"] = self.config.kv_cache.dtype
         return shown | {"num_layers": str(config.num_layers), "config's digest": digest}
 
     def start(self, prompts: Sequence[Prompt] | None = None) -> Engine:
@@ -106,6 +111,8 @@ class Setup(NamedTuple):
 
 def _given_fields(config: Any) -> Any:
     """Without those at their defaults, so that a new field changes nothing."""
+    if isinstance(config, tuple):
+        return tuple(map(_given_fields, config))
     if not dataclasses.is_dataclass(config):
         return config
     values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
@@ -154,6 +161,11 @@ def _inherited_cache(decode: Mapping[str, Any], prefill: Mapping[str, Any]) -> d
     """An instance's own choice of a manager, or of tiers, also replaces the inherited keys that would contradict it."""
     given: list[Any] = [{"kv_cache": options.get("kv_cache") or {}} for options in (decode, prefill)]
     inherited, own = (EngineConfig(**one).kv_cache.model_dump(exclude_unset=True) for one in given)
+    if (theirs := own.get("dtype")) and theirs != (ours := inherited.get("dtype", "auto")):
+        raise MoEJaxError(
+            f"A prefill instance's kv_cache.dtype is {theirs}, and the decode instance's is {ours}. Pages are handed "
+            "over as they are stored, so give it once, for all instances."
+        )
     tiers = {"host_cache_size", "disk_cache_size", "disk_cache_path"}
     dropped = tiers if own.get("manager") == "v1" else {"manager"} if any(map(own.get, tiers)) else set()
     if own.get("disk_cache_size") == 0:

@@ -24,10 +24,11 @@ class Block(nnx.Module):
         hidden, dense = config.hidden_size, index in config.dense_layers
         self.residual_scale = config.residual_scale
         self.attention_norm = RMSNorm(hidden, config.norm_eps, maker)
+        mixer = config.mixer_of(index)
         self.attention = (
-            Attention(config.attention, hidden, config.window_of(index), config.norm_eps, maker)
-            if isinstance(config.attention, AttentionConfig)
-            else LatentAttention(config.attention, hidden, maker)
+            Attention(mixer, hidden, config.window_of(index), config.norm_eps, maker)
+            if isinstance(mixer, AttentionConfig)
+            else LatentAttention(mixer, hidden, maker)
         )
         self.mlp_norm = RMSNorm(hidden, config.norm_eps, maker)
         self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None

@@ -81,12 +81,17 @@ class LatentAttentionConfig:
         return PagedState(keys=Row(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
 
 
+type MixerConfig = AttentionConfig | LatentAttentionConfig
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A pre-norm decoder. The three scales multiply the embeddings, each block's output, and the logits.
 
     Attributes:
         max_positions: The usable context, with what YaRN adds to it.
+        attention: The mixer of every block that `mixers` does not name.
+        mixers: Pairs of a block's number and its own mixer.
         dense_layers: The blocks that have an MLP of `dense_width` in place of experts.
         windowed_layers: The blocks whose queries see only the last `window` positions.
     """
@@ -94,7 +99,7 @@ class ModelConfig:
     vocab_size: int
     num_layers: int
     max_positions: int
-    attention: AttentionConfig | LatentAttentionConfig
+    attention: MixerConfig
     moe: MoEConfig
     norm_eps: float
     tie_embeddings: bool = False
@@ -105,6 +110,13 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    mixers: tuple[tuple[int, MixerConfig], ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.mixers, tuple) or not all(map(_is_layer_and_mixer, self.mixers)):
+            raise MoEJaxError(f"mixers must be a tuple of (layer, mixer's config) pairs, not {self.mixers!r}.")
+        if len(dict(self.mixers)) < len(self.mixers):
+            raise MoEJaxError(f"mixers names a layer twice: {[layer for layer, _ in self.mixers]}.")
 
     @property
     def hidden_size(self) -> int:
@@ -117,11 +129,24 @@ class ModelConfig:
     def window_of(self, layer: int) -> int | None:
         return self.window if layer in self.windowed_layers else None
 
-    def state_of(self, layer: int) -> PagedState:
-        return self.attention.state(self.window_of(layer))
+    def mixer_of(self, layer: int) -> MixerConfig:
+        return dict(self.mixers).get(layer, self.attention)
+
+    @property
+    def states(self) -> tuple[PagedState, ...]:
+        """What each layer declares."""
+        return tuple(self.mixer_of(layer).state(self.window_of(layer)) for layer in range(self.num_layers))
+
+
+def _is_layer_and_mixer(pair: object) -> bool:
+    match pair:
+        case tuple((int(layer), AttentionConfig() | LatentAttentionConfig())):
+            return layer >= 0
+    return False
 
 
 def check_layout(config: ModelConfig, layout: Layout) -> None:
     checks.check_layout(config.moe, layout)
-    Partition(layout).check_divides("dense", config.attention.num_heads, "num_attention_heads")
+    for heads in sorted({config.mixer_of(layer).num_heads for layer in range(config.num_layers)}):
+        Partition(layout).check_divides("dense", heads, "num_attention_heads")
     Partition(layout).check_divides("dense", config.dense_width, "the dense layers' intermediate_size")

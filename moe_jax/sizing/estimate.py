@@ -8,12 +8,13 @@ from collections.abc import Iterator
 import jax
 
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
-from moe_jax.engine.cache.plan import plan_cache
+from moe_jax.engine.cache.plan import plan_cache, stored_format
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
-from moe_jax.models.config import AttentionConfig
+from moe_jax.models.config import LatentAttentionConfig
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes
+from moe_jax.models.state import PagedState
 from moe_jax.moe.chunking import plan_chunks, received_rows
 from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.gpus import Gpu, on_machines
@@ -26,14 +27,19 @@ class Estimate:
     Attributes:
         parameters: Of the whole model, by kind: `experts`, `embedding`, and the `other` ones that every token meets.
         weight_bytes: By the same kinds.
-        token_bytes: The cache that one token takes, over all layers, by field of `Pages`.
+        row_bytes: For each layer, the cache that one token takes, by field of `Pages`.
     """
 
     deployment: Deployment
     parameters: dict[str, int]
     weight_bytes: dict[str, int]
-    token_bytes: dict[str, int]
+    row_bytes: list[dict[str, int]]
     temporary_bytes: int
+
+    @property
+    def token_bytes(self) -> int:
+        """The cache that one token takes, over all layers."""
+        return sum(sum(fields.values()) for fields in self.row_bytes)
 
     @property
     def active_parameters(self) -> int:
@@ -45,7 +51,7 @@ class Estimate:
     @property
     def cache_bytes(self) -> int:
         cache = self.deployment.engine.kv_cache
-        return (cache.max_tokens + -cache.max_tokens % cache.tokens_per_block) * sum(self.token_bytes.values())
+        return (cache.max_tokens + -cache.max_tokens % cache.tokens_per_block) * self.token_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -58,7 +64,7 @@ class Estimate:
     def max_cache_tokens(self, gpu: Gpu) -> int:
         """On each rank, if the cache took all that is left."""
         page = self.deployment.engine.kv_cache.tokens_per_block
-        return max(0, gpu.budget - self.total_bytes + self.cache_bytes) // sum(self.token_bytes.values()) // page * page
+        return max(0, gpu.budget - self.total_bytes + self.cache_bytes) // self.token_bytes // page * page
 
     def concurrent_requests(self, gpu: Gpu, length: int) -> int:
         """How many requests of `length` tokens all the GPUs can cache at once."""
@@ -78,36 +84,49 @@ class Estimate:
         flops = 2 * (self.active_parameters - self.parameters["embedding"]) * requests / runtime.layout.num_devices
         return requests / max(read / gpu.bandwidth, flops / gpu.flops)
 
-    def _cache_read(self, length: int) -> float:
-        config, index = self.deployment.config, self.token_bytes.get("index_keys", 0)
-        indexer = getattr(config.attention, "indexer", None)
-        reach = indexer.top_k if indexer else length
-        seen = [min(length, config.window_of(i) or reach) for i in range(config.num_layers)]
-        return index * length + (sum(self.token_bytes.values()) - index) * sum(seen) / len(seen)
+    def _cache_read(self, length: int) -> int:
+        """By one query. An indexer reads all its own keys, and attention only the rows that it chooses."""
+        config, read = self.deployment.config, 0
+        for layer, (state, fields) in enumerate(zip(config.states, self.row_bytes, strict=True)):
+            mixer, index = config.mixer_of(layer), fields.get("index_keys", 0)
+            chosen = mixer.indexer.top_k if isinstance(mixer, LatentAttentionConfig) and mixer.indexer else length
+            read += index * length + (sum(fields.values()) - index) * min(length, state.window or chosen)
+        return read
 
 
 def estimate(deployment: Deployment) -> Estimate:
     config, runtime = deployment.config, deployment.runtime
     partition = runtime.partition
     # One block of each kind stands for them all, which keeps a search over layouts quick.
-    dense = sum(i < config.num_layers for i in config.dense_layers)
-    sample = dataclasses.replace(config, num_layers=1 + bool(dense), dense_layers=(1,))
+    kinds = collections.Counter((config.mixer_of(i), i in config.dense_layers) for i in range(config.num_layers))
+    sample = dataclasses.replace(
+        config,
+        num_layers=len(kinds),
+        mixers=tuple(enumerate(mixer for mixer, _ in kinds)),
+        dense_layers=tuple(i for i, (_, dense) in enumerate(kinds) if dense),
+    )
     model = skeleton(sample, runtime, deployment.format, deployment.num_slots)
     if deployment.lora:
         add_lora_shapes(model, **deployment.lora)
     parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
-    for site, kind, copies in _classified(model, (config.num_layers - dense, dense)):
+    for site, kind, copies in _classified(model, list(kinds.values())):
         weight, dims = site.variable.get_value(), site.variable.dims
         table = site.path in ("embedding.weight", "head.weight")  # Its padding takes memory, but is no parameter.
         shape = (config.moe.num_experts, *weight.shape[1:]) if kind == "experts" else weight.shape  # Nor are replicas.
         parameters[kind] += copies * (config.vocab_size * config.hidden_size if table else math.prod(shape))
         whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
         weight_bytes[kind] += copies * whole // math.prod(partition.size(dim) for dim in dims if dim)
-    token_bytes = {
-        name: config.num_layers * cached_heads(heads, runtime) // partition.size("dense") * dim * deployment.value_bytes
-        for name, (heads, dim) in model.config.state_of(0).fields.items()
+    row_bytes = [_row_bytes(state, deployment) for state in config.states]
+    return Estimate(deployment, parameters, weight_bytes, row_bytes, _temporary_bytes(deployment))
+
+
+def _row_bytes(state: PagedState, deployment: Deployment) -> dict[str, int]:
+    runtime, dtype = deployment.runtime, stored_format(state, deployment.engine.kv_cache).dtype
+    size = deployment.value_bytes if dtype is None else dtype.itemsize
+    return {
+        name: cached_heads(heads, runtime) // runtime.partition.size("dense") * lanes * size
+        for name, (heads, lanes) in state.fields.items()
     }
-    return Estimate(deployment, parameters, weight_bytes, token_bytes, _temporary_bytes(deployment))
 
 
 def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
@@ -117,12 +136,12 @@ def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
     if cache.free_gpu_memory_fraction is None:
         return found
     share = int((gpu.budget - sum(found.weight_bytes.values())) * cache.free_gpu_memory_fraction)
-    tokens = max(1, share // sum(found.token_bytes.values()) // cache.tokens_per_block) * cache.tokens_per_block
+    tokens = max(1, share // found.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
     sized = EngineConfig(kv_cache=KVCacheConfig(max_tokens=min(tokens, deployment.cache_limit or tokens)))
     return dataclasses.replace(found, deployment=deployment._replace(engine=sized.over(deployment.engine)))
 
 
-def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tuple[Site, str, int]]:
+def _classified(model: Model, copies_of_block: list[int]) -> Iterator[tuple[Site, str, int]]:
     for site in sites(model):
         first, second, *_ = site.path.split(".")
         kind = "experts" if site.variable.dims[0] == "experts" else "other"
@@ -134,15 +153,15 @@ def _classified(model: Model, copies_of_block: tuple[int, int]) -> Iterator[tupl
 def _temporary_bytes(deployment: Deployment) -> int:
     """The fullest prefill step holds the residual stream, and the buffers of its largest phase."""
     config, runtime, engine = deployment.config, deployment.runtime, deployment.engine
-    partition, moe, attention, size = runtime.partition, config.moe, config.attention, deployment.value_bytes
+    partition, moe, size = runtime.partition, config.moe, deployment.value_bytes
     tokens, hidden = engine.max_num_tokens, config.hidden_size
 
     received = received_rows(tokens, runtime)
     pairs = received * min(moe.top_k, deployment.slots_per_rank)
     in_flight = received * plan_chunks(tokens, runtime).together
     experts = (in_flight * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
-    lanes = attention.head_dim if isinstance(attention, AttentionConfig) else attention.kv_rank + attention.rope_dim
-    heads = tokens * attention.num_heads // partition.size("dense") * lanes * (4 + 2 * size)
+    query_lanes = max(config.mixer_of(i).num_heads * state.keys.lanes for i, state in enumerate(config.states))
+    heads = tokens * query_lanes // partition.size("dense") * (4 + 2 * size)
     mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
     logits = 4 * min(tokens, engine.max_batch_size) * config.vocab_size * 4
     return 4 * tokens * hidden * size + max(experts, heads, mlp, logits)

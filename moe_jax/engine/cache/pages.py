@@ -16,6 +16,7 @@ from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.pairing import take
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
+from moe_jax.models.state import PagedState
 from moe_jax.sharding import Partition, hosts
 
 type Cache = list[Pages]
@@ -23,17 +24,29 @@ type Cache = list[Pages]
 _BATCH = 8  # Pages that each rank moves in one call, so that there is one program each way.
 
 
-def cache_shapes(model: Model, plan: CachePlan) -> Cache:
+def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
+    """The shapes of one buffer of each stack."""
     runtime = model.runtime
     rows = runtime.partition.size("tokens") * plan.num_pages * plan.page_size
     sharding = runtime.partition.sharding("tokens", "dense")
 
-    def shape(heads: int, dim: int) -> Any:
-        return jax.ShapeDtypeStruct((rows, cached_heads(heads, runtime), dim), runtime.dtype, sharding=sharding)
+    def shapes(format: PagedState) -> Pages:
+        dtype = format.dtype or runtime.dtype
+        fields: dict[str, Any] = {
+            name: jax.ShapeDtypeStruct((rows, cached_heads(heads, runtime), lanes), dtype, sharding=sharding)
+            for name, (heads, lanes) in format.fields.items()
+        }
+        return Pages(**fields)
 
-    return [Pages(**{name: shape(*row) for name, row in model.config.state_of(0).fields.items()})] * len(
-        plan.groups[0].layers
-    )
+    return [shapes(stack.format) for stack in plan.stacks]
+
+
+def _for_each_buffer[T](plan: CachePlan, by_stack: Sequence[T]) -> list[T]:
+    return [value for stack, value in zip(plan.stacks, by_stack, strict=True) for _ in stack.buffers]
+
+
+def cache_shapes(model: Model, plan: CachePlan) -> Cache:
+    return _for_each_buffer(plan, stack_shapes(model, plan))
 
 
 def page_bytes(model: Model, plan: CachePlan) -> int:
@@ -53,16 +66,26 @@ def free_bytes(partition: Partition) -> int:
     return min(hosts.gather(free))
 
 
-def take_rows(cache: Cache, rows: Int[Array, " rows"]) -> Pages:
-    """Fields of `[buffers, rows, heads, lanes]`, with zeros for a row of -1. For use under `shard_map`."""
-    return jax.tree.map(lambda *buffers: jnp.stack([take(buffer, rows) for buffer in buffers]), *cache)
+def take_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[Pages]:
+    """For each stack, fields of `[buffers, rows, heads, lanes]`, with zeros for a row of -1. Use under `shard_map`."""
+
+    def stacked(*buffers: Array) -> Array:
+        return jnp.stack([take(buffer, rows) for buffer in buffers])
+
+    return [jax.tree.map(stacked, *(cache[j] for j in stack.buffers)) for stack in plan.stacks]
 
 
-def put_rows(cache: Cache, rows: Int[Array, " rows"], data: Pages) -> Cache:
-    def put(j: int, buffer: Array, values: Array) -> Array:
-        return buffer.at[rows].set(values[j], mode="drop", wrap_negative_indices=False)
+def put_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"], data: list[Pages]) -> Cache:
+    """The reverse of `take_rows`."""
 
-    return [jax.tree.map(functools.partial(put, j), pages, data) for j, pages in enumerate(cache)]
+    def put(i: int, buffer: Array, values: Array) -> Array:
+        return buffer.at[rows].set(values[i], mode="drop", wrap_negative_indices=False)
+
+    return [
+        jax.tree.map(functools.partial(put, i), cache[j], own)
+        for stack, own in zip(plan.stacks, data, strict=True)
+        for i, j in enumerate(stack.buffers)
+    ]
 
 
 def on_ranks(
@@ -78,27 +101,27 @@ class DeviceCache:
     """A rank's page, as bytes, is what this host's devices hold of it: none, if the rank is on another host."""
 
     def __init__(self, model: Model, plan: CachePlan) -> None:
-        self.plan, self.shapes = plan, cache_shapes(model, plan)
+        self.plan, self._shapes = plan, stack_shapes(model, plan)
         self.partition = partition = model.runtime.partition
         self._buffers: Cache | None = None
         whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
         some = partition.spec(None, "tokens", "dense")
-        self._take = on_ranks(partition, take_rows, (whole, rows), some)
-        self._put = on_ranks(partition, put_rows, (whole, rows, some), whole, donate=True)
+        self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
+        self._put = on_ranks(partition, functools.partial(put_rows, plan), (whole, rows, some), whole, donate=True)
         kernels, sharding = model.runtime.kernels, partition.sharding("tokens", "dense")
 
         def empty(like: Any) -> Array:
             return kernels.empty(sharding.shard_shape(like.shape) if sharding else like.shape, like.dtype)
 
         self._allocators = jax.tree.map(
-            lambda like: on_ranks(partition, functools.partial(empty, like), (), whole), self.shapes[0]
+            lambda like: on_ranks(partition, functools.partial(empty, like), (), whole), self._shapes
         )
 
     @property
     def buffers(self) -> Cache:
         """Made on demand. New ones may hold anything: only written rows are read."""
         if self._buffers is None:
-            self._buffers = [jax.tree.map(lambda allocate: allocate(), self._allocators) for _ in self.shapes]
+            self._buffers = jax.tree.map(lambda allocate: allocate(), _for_each_buffer(self.plan, self._allocators))
         return self._buffers
 
     @buffers.setter
@@ -127,15 +150,18 @@ class DeviceCache:
         """For each rank, the bytes that `read` gave, by the page that they go to."""
         streams = [[memoryview(data) for data in own.values()] for own in pages]
         for number, rows in enumerate(self._batches([list(own) for own in pages])):
-            data = jax.tree.map(functools.partial(self._assemble, streams, number * _BATCH), self.shapes[0])
+            data = [
+                jax.tree.map(functools.partial(self._assemble, streams, number * _BATCH, len(stack.buffers)), shapes)
+                for stack, shapes in zip(self.plan.stacks, self._shapes, strict=True)
+            ]
             self.buffers = self._put(self.buffers, rows, data)
 
-    def _assemble(self, streams: list[list[memoryview]], first: int, like: Any) -> Array:
-        """One field of a batch, from the front of each page's bytes, which are then consumed."""
+    def _assemble(self, streams: list[list[memoryview]], first: int, buffers: int, like: Any) -> Array:
+        """One field of one stack of a batch, from the front of each page's bytes, which are then consumed."""
         sharding = self.partition.sharding(None, "tokens", "dense") or jax.sharding.make_single_device_sharding(
             self.partition.device
         )
-        shape = (len(self.shapes), len(streams) * _BATCH * self.plan.page_size, *like.shape[1:])
+        shape = (buffers, len(streams) * _BATCH * self.plan.page_size, *like.shape[1:])
         arrays = []
         for device, index in sorted(
             sharding.addressable_devices_indices_map(shape).items(), key=lambda pair: pair[0].id

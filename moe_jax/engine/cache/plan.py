@@ -1,13 +1,17 @@
 """How a model's layers share one pool of pages."""
 
+import bisect
+import collections
 import dataclasses
-import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.errors import MoEJaxError
+from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.models.config import ModelConfig
+from moe_jax.models.state import PagedState
 
 
 class Group(NamedTuple):
@@ -18,9 +22,16 @@ class Group(NamedTuple):
     has_windowed_layer: bool
 
 
+class Stack(NamedTuple):
+    """Neighbouring buffers of one format. Their rows leave the devices as one array for each field."""
+
+    format: PagedState
+    buffers: range
+
+
 @dataclasses.dataclass(frozen=True)
 class CachePlan:
-    """Every group has the same number of layers, so a page of the pool can serve any group.
+    """Every group has the same number of layers of each format, so a page of the pool can serve any group.
 
     The device has a buffer for each layer of one group: buffer `j` holds the `j`th layer of them all.
     """
@@ -29,6 +40,7 @@ class CachePlan:
     page_size: int
     num_pages: int  # On each rank.
     chunk: int  # The most tokens that a sequence adds in a step.
+    stacks: tuple[Stack, ...] = ()  # In the order in which the model first uses their formats.
 
     def pages(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -48,20 +60,59 @@ class CachePlan:
         return max(self.num_pages // len(self.groups), beyond) * self.page_size
 
 
+def stored_format(state: PagedState, cache: KVCacheConfig) -> PagedState:
+    """How a layer's rows are stored, whatever its window. A `dtype` of None now means the compute type."""
+    dtype = FP8 if state.dtype is None and cache.dtype == "fp8" else state.dtype
+    return dataclasses.replace(state, dtype=dtype, window=None)
+
+
+def _deal(layers: Sequence[int], kinds: Sequence[int], count: int) -> list[tuple[int, ...]]:
+    """`count` groups that share out each kind of layer equally, each sorted by kind."""
+    groups: list[tuple[int, ...]] = [()] * count
+    for kind in sorted(set(kinds)):
+        own = [layer for layer in layers if kinds[layer] == kind]
+        size = len(own) // count
+        groups = [(*group, *own[g * size : (g + 1) * size]) for g, group in enumerate(groups)]
+    return groups
+
+
+def _group_layers(windows: Sequence[int | None], kinds: Sequence[int], *, by_window: bool) -> tuple[Group, ...]:
+    """`kinds` numbers each layer's format.
+
+    Groups can trade pages only if they are alike. So where the layers of one window have another mix of formats than
+    the rest, all form one group, which gives nothing back.
+    """
+    classes: dict[int | None, list[int]] = {}
+    for layer, window in enumerate(windows):
+        classes.setdefault(window, []).append(layer)
+    whole = collections.Counter(kinds)
+    mixes = [collections.Counter(kinds[layer] for layer in layers) for layers in classes.values()]
+    alike = all(mix[kind] * len(kinds) == whole[kind] * mix.total() for mix in mixes for kind in whole)
+    if not by_window or not alike:
+        (everything,) = _deal(range(len(kinds)), kinds, 1)
+        return (Group(everything, None, any(windows)),)
+    size = math.gcd(*map(len, classes.values()))
+    return tuple(
+        Group(group, window, window is not None)
+        for window, layers in classes.items()
+        for group in _deal(layers, kinds, len(layers) // size)
+    )
+
+
 def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
-    cache, kinds = engine.kv_cache, dict[int | None, list[int]]()
-    for layer in range(model.num_layers):
-        kinds.setdefault(model.window_of(layer) if cache.manager == "v2" else None, []).append(layer)
-    size = math.gcd(*map(len, kinds.values()))
-    groups = tuple(
-        Group(layers, window, any(map(model.window_of, layers)))
-        for window, kind in kinds.items()
-        for layers in itertools.batched(kind, size)
+    cache, states = engine.kv_cache, model.states
+    numbers: dict[PagedState, int] = {}
+    kinds = [numbers.setdefault(stored_format(state, cache), len(numbers)) for state in states]
+    groups = _group_layers([state.window for state in states], kinds, by_window=cache.manager == "v2")
+    in_buffers = [kinds[layer] for layer in groups[0].layers]
+    stacks = tuple(
+        Stack(format, range(bisect.bisect_left(in_buffers, kind), bisect.bisect_right(in_buffers, kind)))
+        for format, kind in numbers.items()
     )
     pages = -(-cache.max_tokens // cache.tokens_per_block) * len(groups)
     if pages * cache.tokens_per_block >= 2**31:
         raise MoEJaxError(f"kv_cache.max_tokens = {cache.max_tokens} is above the limit of {2**31 // len(groups) - 1}.")
-    return CachePlan(groups, cache.tokens_per_block, pages, engine.max_num_tokens)
+    return CachePlan(groups, cache.tokens_per_block, pages, engine.max_num_tokens, stacks)
 
 
 def seq_len_limit(model: ModelConfig, engine: EngineConfig) -> tuple[int, str]:

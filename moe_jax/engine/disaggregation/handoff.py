@@ -1,6 +1,7 @@
 """A prompt's keys and values between instances, in a form that depends on neither's layout, manager or page size."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array
 
 from moe_jax.engine.cache.pages import Cache, DeviceCache, on_ranks, put_rows, take_rows
+from moe_jax.engine.cache.plan import CachePlan, Stack
 from moe_jax.engine.generation import Generation
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.models.context import cached_heads
@@ -18,6 +20,8 @@ from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
 
 CHUNK = 256  # Tokens. One size means one program.
+
+type Chunk = list[Pages]
 
 
 class Order(NamedTuple):
@@ -32,29 +36,39 @@ class Order(NamedTuple):
 class Handoff:
     """Attributes:
     windows_from: Windowed layers hold nothing before this position.
-    chunks: Fields of `[layers, CHUNK, heads, lanes]` on one device. Only an instance's first host has them.
+    chunks: Each as `chunk_shapes` has it, on one device. Only an instance's first host has them.
     routes: `[length, moe_layers, k]`, if they were asked for.
     """
 
     length: int
     windows_from: int
-    chunks: list[Pages]
+    chunks: list[Chunk]
     routes: Any = None
 
 
-def chunk_shapes(model: Model) -> Pages:
-    rows, layers = model.config.state_of(0).fields, model.config.num_layers
-    shapes: dict[str, Any] = {
-        name: jax.ShapeDtypeStruct((layers, CHUNK, *row), model.runtime.dtype) for name, row in rows.items()
-    }
-    return Pages(**shapes)
+def _layers_of(plan: CachePlan, stack: Stack) -> np.ndarray:
+    """`[groups, buffers]`: the layers that a stack holds."""
+    return np.array([[group.layers[j] for j in stack.buffers] for group in plan.groups])
+
+
+def chunk_shapes(model: Model, plan: CachePlan) -> Chunk:
+    """For each format, fields of `[layers, CHUNK, heads, lanes]`, with its layers in the model's order."""
+
+    def shapes(stack: Stack) -> Pages:
+        layers, dtype = _layers_of(plan, stack).size, stack.format.dtype or model.runtime.dtype
+        fields: dict[str, Any] = {
+            name: jax.ShapeDtypeStruct((layers, CHUNK, *row), dtype) for name, row in stack.format.fields.items()
+        }
+        return Pages(**fields)
+
+    return [shapes(stack) for stack in plan.stacks]
 
 
 class Courier:
     """Packs handoffs from one instance's cache, and unpacks them into it."""
 
     def __init__(self, model: Model, cache: DeviceCache) -> None:
-        self._model, self._cache, self._shapes = model, cache, chunk_shapes(model)
+        self._model, self._cache, self.shapes = model, cache, chunk_shapes(model, cache.plan)
         partition = cache.partition
         whole, rows, anywhere = partition.spec("tokens", "dense"), partition.spec(None, "tokens"), partition.spec()
         self._pack = on_ranks(partition, self._pack_locally, (whole, rows), anywhere)
@@ -90,12 +104,12 @@ class Courier:
             chunk = self._spread(jax.tree.map(lambda x: x.addressable_data(0), packed))
             self._cache.buffers = hosts.in_turn(self._unpack(self._cache.buffers, rows, chunk))
 
-    def _spread(self, chunk: Pages | None) -> Pages:
+    def _spread(self, chunk: Chunk | None) -> Chunk:
         """From one device of the first host to all of this instance's. The other hosts may give None."""
         partition = self._cache.partition
         if jax.process_count() == 1:
             return jax.device_put(chunk, partition.sharding() or partition.device)
-        own = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self._shapes) if chunk is None else chunk
+        own = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self.shapes) if chunk is None else chunk
         return hosts.put(multihost_utils.broadcast_one_to_all(jax.device_get(own)), partition.sharding())
 
     def _rows(self, generation: Generation, first: int, least: int) -> Array:
@@ -107,19 +121,25 @@ class Courier:
             rows[group, generation.rank, position - first] = np.array(pages)[position // size] * size + position % size
         return hosts.put(rows.reshape(len(rows), -1), partition.sharding(None, "tokens"))
 
-    def _pack_locally(self, cache: Cache, rows: Array) -> Pages:
-        partition, groups = self._cache.partition, self._cache.plan.groups
-        order = np.argsort([layer for group in groups for layer in group.layers])
+    def _pack_locally(self, cache: Cache, rows: Array) -> Chunk:
+        partition, plan = self._cache.partition, self._cache.plan
 
-        def whole(like: Any, *by_group: Array) -> Array:
-            x = lax.psum(jnp.concatenate(by_group)[order], partition.axes("tokens"))  # Other ranks add zeros.
+        def whole(stack: Stack, like: Any, *by_group: Array) -> Array:
+            x = jnp.concatenate(by_group)[np.argsort(_layers_of(plan, stack), axis=None)]
+            # XLA would widen FP8 to add it.
+            x = x.view(jnp.uint8) if x.dtype.itemsize == 1 else x
+            x = lax.psum(x, partition.axes("tokens"))  # Other ranks add zeros.
             x = lax.all_gather(x, partition.axes("dense"), axis=2, tiled=True)
-            return x[:, :, :: x.shape[2] // like.shape[2]]
+            return x[:, :, :: x.shape[2] // like.shape[2]].view(like.dtype)
 
-        return jax.tree.map(whole, self._shapes, *(take_rows(cache, own) for own in rows))
+        taken = [take_rows(plan, cache, own) for own in rows]
+        return [
+            jax.tree.map(functools.partial(whole, stack), shapes, *by_group)
+            for stack, shapes, *by_group in zip(plan.stacks, self.shapes, *taken, strict=True)
+        ]
 
-    def _unpack_locally(self, cache: Cache, rows: Array, chunk: Pages) -> Cache:
-        partition = self._cache.partition
+    def _unpack_locally(self, cache: Cache, rows: Array, chunk: Chunk) -> Cache:
+        partition, plan = self._cache.partition, self._cache.plan
 
         def own_heads(x: Array) -> Array:
             heads = cached_heads(x.shape[2], self._model.runtime)
@@ -128,7 +148,12 @@ class Courier:
                 jnp.repeat(x, heads // x.shape[2], 2), partition.rank("dense") * count, count, 2
             )
 
+        def of_group(g: int, stack: Stack, pages: Pages) -> Pages:
+            layers = _layers_of(plan, stack)
+            places = np.searchsorted(np.sort(layers, axis=None), layers[g])
+            return jax.tree.map(lambda x: x[places], pages)
+
         chunk = jax.tree.map(own_heads, chunk)
-        for group, own in zip(self._cache.plan.groups, rows, strict=True):
-            cache = put_rows(cache, own, jax.tree.map(lambda x, layers=group.layers: x[np.array(layers)], chunk))
+        for g, own in enumerate(rows):
+            cache = put_rows(plan, cache, own, [of_group(g, *pair) for pair in zip(plan.stacks, chunk, strict=True)])
         return cache

@@ -44,7 +44,7 @@ def start_disaggregated(
     hosts.on_first(greet)
     engine = setup.start(prompts)
     for instance in remote:
-        instance.model = engine.model
+        instance.model, instance.chunk_shapes = engine.model, engine.courier.shapes
     local = [PrefillInstance(one.start(), one.reader()) for one in setups]
     if prompts is not None:
         for own in local:

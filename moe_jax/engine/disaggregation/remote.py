@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.engine.disaggregation.handoff import CHUNK, Handoff, Order, chunk_shapes
+from moe_jax.engine.disaggregation.handoff import CHUNK, Chunk, Handoff, Order
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding.joining import split_address
@@ -41,6 +41,7 @@ class RemoteInstance:
         self._host, self._port = split_address(address)
         self._links: dict[str, Any] = {}
         self.model: Model | None = None
+        self.chunk_shapes: Chunk = []
 
     def greet(self) -> None:
         """Wait for it to start, and refuse one with another model."""
@@ -72,7 +73,7 @@ class RemoteInstance:
         )
         wanted = [
             (
-                [chunk_shapes(self.model)] * -(-len(order.tokens) // CHUNK),
+                [self.chunk_shapes] * -(-len(order.tokens) // CHUNK),
                 jax.ShapeDtypeStruct((len(order.tokens), len(config.moe_layer_ids), config.moe.top_k), np.int32)
                 if order.routed_experts and config.moe_layer_ids
                 else None,
