@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.block import Block, rerun_block, run_block
+from moe_jax.models.block import Block, Residual
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.context import Context
 from moe_jax.models.norms import RMSNorm
@@ -144,6 +144,18 @@ def _real(extras: dict[str, Array]) -> Array | bool:
     return (extras.get("attention_mask", 1) != 0) & (extras.get("segment_ids", 0) >= 0)
 
 
+@jax.jit  # Blocks of one kind have one tree structure, so they are traced once.
+def _run_block(block: Block, residual: Residual, *args: Any) -> tuple[Residual, Any, MoEAux | None]:
+    return block(residual, *args)
+
+
+@jax.checkpoint
+def _rerun_block(block: Block, residual: Residual, *args: Any) -> tuple[Residual, Any, MoEAux | None]:
+    """It adds its own last update, so that the gradient keeps one array for each block and not two."""
+    residual, state, aux = _run_block(block, residual, *args)
+    return Residual(residual.total(block.residual_scale)), state, aux
+
+
 def run_blocks(
     model: Model,
     ids: Int[Array, " tokens"],
@@ -160,12 +172,14 @@ def run_blocks(
     real = places[0][0].real
     x = model.embedding.embed(jnp.where(real, ids, 0)).astype(jnp.float32) * model.config.embedding_scale
     x = jnp.where(real[:, None], x, 0).astype(model.runtime.dtype)  # The native kernels skip rows of zeros.
+    # An update of zeros makes the first block's input like the others', so it is not traced for itself.
+    run, residual = (_rerun_block, Residual(x)) if remat else (_run_block, Residual(x, jnp.zeros_like(x)))
     cache, auxes = list(cache), list[MoEAux]()
     for block, (context, buffer) in zip(model.layers, places, strict=True):
         replayed = None if routes is None or block.moe is None else routes[:, len(auxes)]
-        x, cache[buffer], aux = (rerun_block if remat else run_block)(block, x, context, cache[buffer], replayed)
+        residual, cache[buffer], aux = run(block, residual, context, cache[buffer], replayed)
         auxes += [aux] if aux else []
-    return x, cache, auxes
+    return residual.total(model.config.residual_scale), cache, auxes
 
 
 @jax.named_scope("head")

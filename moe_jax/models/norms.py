@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float
 
+from moe_jax.kernels.add_norm import rms_norm
 from moe_jax.moe.weights import WeightMaker
 
 
@@ -14,9 +14,7 @@ class RMSNorm(nnx.Module):
         self.weight = maker.vector((size,), (None,), fill=1)
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
-        return (wide * self.weight[...].astype(jnp.float32)).astype(x.dtype)
+        return rms_norm(x, self.weight[...], self.eps)
 
 
 class LayerNorm(RMSNorm):

@@ -1,0 +1,80 @@
+"""Adding an update to the residual stream, and the RMSNorm that follows it, in one pass over memory."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from moe_jax.kernels.add_norm.interface import AddNorm, Problem
+from moe_jax.kernels.add_norm.xla import Xla, add, rms_norm
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.trust import Trial
+from moe_jax.sharding import Partition
+
+__all__ = ["add", "add_and_norm", "rms_norm"]
+
+
+def add_and_norm(
+    stream: Float[Array, "tokens hidden"],
+    update: Float[Array, "tokens hidden"],
+    weight: Float[Array, " hidden"],
+    *,
+    scale: float,
+    eps: float,
+    kernels: Kernels,
+    partition: Partition,
+) -> tuple[Float[Array, "tokens hidden"], Float[Array, "tokens hidden"]]:
+    """`stream + scale * update`, and its norm. Differentiable. For use under `partition.automatic`."""
+    hidden = stream.shape[1]
+    kernel = kernels.pick(trial_of(hidden), stream.dtype, Problem(hidden, stream.dtype))
+    if isinstance(kernel, Xla):  # JAX can partition and differentiate this one itself.
+        return kernel.apply(stream, update, weight, scale=scale, eps=eps)
+    return through_kernel(kernel, partition, scale, eps, stream, update.astype(stream.dtype), weight)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
+def through_kernel(
+    kernel: AddNorm, partition: Partition, scale: float, eps: float, stream: Array, update: Array, weight: Array
+) -> tuple[Array, Array]:
+    tokens, apply = partition.spec("tokens"), functools.partial(kernel.apply, scale=scale, eps=eps)
+    return partition.per_rank(apply, (tokens, tokens, partition.spec()), (tokens, tokens))(stream, update, weight)
+
+
+def _forward(
+    kernel: AddNorm, partition: Partition, scale: float, eps: float, stream: Array, update: Array, weight: Array
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    total, normed = through_kernel(kernel, partition, scale, eps, stream, update, weight)
+    return (total, normed), (total, weight)
+
+
+def _backward(
+    kernel: AddNorm,
+    partition: Partition,
+    scale: float,
+    eps: float,
+    saved: tuple[Array, Array],
+    cotangents: tuple[Array, Array],
+) -> tuple[Array, Array, Array]:
+    d_total, d_normed = cotangents
+    through_norm, d_weight = jax.vjp(functools.partial(rms_norm, eps=eps), *saved)[1](d_normed)
+    d_stream = d_total + through_norm
+    return d_stream, (d_stream.astype(jnp.float32) * scale).astype(d_stream.dtype), d_weight
+
+
+through_kernel.defvjp(_forward, _backward)
+
+
+def _trial(hidden: int, kernel: type[AddNorm], dtype: np.dtype, device: jax.Device) -> tuple[Array, Array]:
+    rng = np.random.default_rng(0)
+    # Rows differ in size, so that one row's factor cannot pass for another's.
+    stream, update = rng.normal(size=(2, 5, hidden)) * np.arange(1, 6)[:, None]
+    apply = functools.partial(kernel.default(Problem(hidden, dtype), device).apply, scale=0.3, eps=1e-6)
+    return jax.jit(apply)(*(jnp.asarray(x, dtype) for x in (stream, update, rng.normal(size=hidden))))
+
+
+@functools.cache
+def trial_of(hidden: int) -> Trial:
+    """A kernel's code depends on the width, so each has a trial of its own."""
+    return Trial("add_norm", str(hidden), functools.partial(_trial, hidden))

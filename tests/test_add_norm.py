@@ -1,0 +1,102 @@
+"""The residual sum and its norm: the kernel in Mosaic's interpreter, its gradient, and what the H100 would run."""
+
+import dataclasses
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from moe_jax.kernels.add_norm import through_kernel, trial_of
+from moe_jax.kernels.add_norm.mosaic import Mosaic
+from moe_jax.kernels.add_norm.xla import Xla
+from moe_jax.sharding import Layout, Partition
+from moe_jax.sizing import hlo
+from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
+from moe_jax.sizing.deployment import plan_deployment
+from moe_jax.sizing.gpus import GPUS
+from tests import oracle
+from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
+from tests.helpers import assert_close, extra
+
+SETTINGS = {"scale": 0.22, "eps": 0.5}
+
+
+def example(tokens, hidden):
+    rng = np.random.default_rng(0)
+    stream, update = rng.normal(size=(2, tokens, hidden)) * np.arange(1, tokens + 1)[:, None]
+    return {"stream": stream, "update": update, "weight": rng.normal(size=hidden)}
+
+
+def in_numpy(stream, update, weight):
+    total = stream + 0.22 * update
+    return total, total / np.sqrt((total**2).mean(1, keepdims=True) + 0.5) * weight
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find.")
+@pytest.mark.parametrize(("hidden", "dtype"), [(2880, "float16"), extra(2048, "bfloat16"), extra(1032, "bfloat16")])
+def test_the_mosaic_kernel_is_right_and_has_no_race(hidden, dtype):
+    values = [jnp.asarray(x, dtype) for x in example(3, hidden).values()]
+    outputs = Mosaic(plgpu.InterpretGPUParams(detect_races=True)).apply(*values, **SETTINGS)
+    for found, wanted in zip(outputs, in_numpy(*map(np.float64, values)), strict=True):
+        assert_close(found, wanted, 1.5 * jnp.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("layout", ["dp2-tep2", extra("single")])
+def test_a_kernels_gradient_is_that_of_the_formula(layout):
+    values, partition = example(4, 16), Partition(Layout.parse(layout))
+
+    def loss(apply, values):
+        total, normed = apply(values["stream"], values["update"], values["weight"])
+        return (total**3).sum() / 100 + (normed**3).sum()
+
+    apply = functools.partial(through_kernel, Xla(), partition, *SETTINGS.values())
+    gradients = jax.jit(jax.grad(functools.partial(loss, apply)))(jax.tree.map(np.float32, values))
+    oracle.check_gradients(functools.partial(loss, in_numpy), values, gradients)
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize(("hidden", "stored"), [(2880, "bfloat16"), extra(7168, "bfloat16"), extra(8192, "float32"), extra(1024, "bfloat16")])
+def test_the_mosaic_kernel_compiles(hidden, stored):
+    rows, weight = array(64, hidden), array(hidden, dtype=jnp.dtype(stored))
+    program = compile_function(lambda _, *args: Mosaic().apply(*args, **SETTINGS), rows, rows, weight)
+    assert_no_spills(program, "add_norm")
+
+
+@pytest.mark.h100
+@pytest.mark.matrix
+def test_its_first_use_trial_compiles():
+    layout = on_h100s("single")
+    trial = functools.partial(trial_of(7168).results, "mosaic", "bfloat16", layout.mesh.devices.flat[0])
+    run = jax.jit(trial, out_shardings=jax.NamedSharding(layout.mesh, jax.P()))
+    assert_no_spills(compile_for(layout, run.lower), "add_norm")
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize(
+    ("dense", "layout", "step"),
+    [
+        ((0, 1), "dep16", "prefill"),
+        extra((), "dep16", "prefill"),
+        extra((), "dep16", "decode"),
+        extra((), "tep8", "prefill"),
+    ],
+)
+def test_kimis_sums_and_norms_are_two_launches_a_layer_within_their_budget(dense, layout, step):
+    deployment = plan_deployment("kimi-k2.5", {"layout": layout, "num_layers": 2})
+    deployment = deployment._replace(config=dataclasses.replace(deployment.config, dense_layers=dense))
+    bucket = largest_steps(deployment)[step]
+    program = compile_for(on_h100s(layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
+    module = hlo.parse(program.text)
+    entry = module.computations[module.entry]
+    launches = [launch.instruction for launch in costs_on(program.text, on_h100s(layout), GPUS["h100"]).launches]
+    ours = [one for one in launches if "moe_add_norm" in one.scope]
+    moved = sum(hlo.shape_bytes(entry[name].shape) for one in ours for name in (one.name, *one.operands))
+    assert len(ours) == 2 * 2
+    assert moved / 2 <= 240e6 * bucket.tokens / 2048 + 2 * 7168 * 2
+    # Each takes the stream straight from the one before, so nothing copies or widens it on the way.
+    for before, after in itertools.pairwise(ours):
+        assert entry[after.operands[0]].operands == [before.name]
