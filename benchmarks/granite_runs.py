@@ -77,15 +77,19 @@ def transformers_answer() -> str:
     return tokenizer.decode(model.generate(**inputs, max_new_tokens=2, do_sample=False)[0, -2:])
 
 
-def perplexity(quantize: str | None, as_in_decode: bool) -> float:
-    """On 8 evenly spaced passages of 512 tokens from the language reference that comes with Python.
-
-    `as_in_decode` gives every matmul four rows at a time, so that the activations are in fixed point.
-    """
+def passages() -> np.ndarray:
+    """8 evenly spaced passages of 512 tokens from the language reference that comes with Python."""
     from pydoc_data.topics import topics
 
-    import jax
     from transformers import AutoTokenizer
+
+    ids = AutoTokenizer.from_pretrained(MODEL).encode("\n".join(topics.values()), verbose=False)
+    return np.array([ids[start : start + 512] for start in np.linspace(0, len(ids) - 512, 8, dtype=int)], np.int32)
+
+
+def perplexity(quantize: str | None, as_in_decode: bool) -> float:
+    """`as_in_decode` gives every matmul four rows at a time, so that the activations are in fixed point."""
+    import jax
 
     import moe_jax
     from moe_jax.kernels.linear.native import Native
@@ -96,9 +100,7 @@ def perplexity(quantize: str | None, as_in_decode: bool) -> float:
     if as_in_decode:
         Native.multiply = in_fours
     model = moe_jax.load(MODEL, quantize=quantize, **({"moe_max_num_tokens": 4} if as_in_decode else {}))
-    ids = AutoTokenizer.from_pretrained(MODEL).encode("\n".join(topics.values()), verbose=False)
-    passages = [ids[start : start + 512] for start in np.linspace(0, len(ids) - 512, 8, dtype=int)]
-    return float(np.exp(-np.mean([model.log_probs(np.array([passage])) for passage in passages])))
+    return float(np.exp(-np.mean([model.log_probs(passage[None]) for passage in passages()])))
 
 
 if __name__ == "__main__":
