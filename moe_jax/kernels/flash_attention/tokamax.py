@@ -1,0 +1,87 @@
+"""tokamax's Mosaic kernels, for Hopper and Blackwell.
+
+Its public function neither returns the softmax's residuals nor takes them, so this calls the two operations under it.
+"""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gpu_vjp
+
+from moe_jax.kernels import tokamax_calls
+from moe_jax.kernels.devices import is_hopper
+from moe_jax.kernels.flash_attention.blockwise import Blockwise
+from moe_jax.kernels.flash_attention.interface import Attended, Gradients, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokamax(Blockwise):
+    """`operation` is tokamax's forward or backward operation, whichever the problem was, with its tiles."""
+
+    backend = "tokamax"
+    operation: Any
+    device: jax.Device
+
+    @classmethod
+    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+        if problem.dtype == jnp.float32:  # It would round the inputs to 16 bits.
+            return False
+        if not problem.backward:
+            return max(problem.dim, problem.value_dim) <= 256
+        # Before 0.0.18, the gradients of grouped keys and values came from the wrong query heads.
+        return tokamax_calls.VERSION >= (0, 0, 18) and problem.dim + problem.value_dim <= 320
+
+    @classmethod
+    def default(cls, problem: Problem, device: jax.Device) -> Self:
+        if problem.backward:
+            config = _backward_config(problem, device)
+            return cls(pallas_mosaic_gpu_vjp.PallasMosaicGpuFlashAttentionVjp(config=config), device)
+        return cls(pallas_mosaic_gpu.PallasMosaicGpuFlashAttention(_forward_config(problem, device)), device)
+
+    def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
+        with tokamax_calls.tracing_for(self.device):
+            out, (peak, total) = self.operation(
+                q, k, v, logits_scale=scale, mask=_mask(first_key), return_residuals=True
+            )
+        return Attended(out, (peak + jnp.log(total)).swapaxes(1, 2))
+
+    def backward_runs(
+        self, q: Array, k: Array, v: Array, first_key: Array, scale: float, attended: Attended, grad_out: Array
+    ) -> Gradients:
+        lse = attended.lse.swapaxes(1, 2)
+        residuals = lse, jnp.ones_like(lse)  # It takes a weight to be `exp(score - first) / second`.
+        with tokamax_calls.tracing_for(self.device):
+            grads = self.operation(
+                *(residuals, attended.out, grad_out, q, k, v),
+                precision=(lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.DEFAULT),
+                logits_dtype=jnp.dtype(jnp.float32),
+                logits_scale=scale,
+                mask=_mask(first_key),
+                normalize_output=True,
+                dropout_rate=0.0,
+                **dict.fromkeys(("bias", "logits_soft_cap", "dropout_mask", "paging_info", "q_indices", "k_indices")),
+            )
+        return grads["q"], grads["k"], grads["v"]
+
+
+def _mask(first_key: Array) -> Any:
+    return base.Mask(k_start=first_key[:, None], is_causal=True)
+
+
+def _forward_config(problem: Problem, device: jax.Device) -> Any:
+    wide = max(problem.dim, problem.value_dim) > 192
+    if is_hopper(device):
+        return pallas_mosaic_gpu.ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2)
+    return pallas_mosaic_gpu.ConfigSM100(
+        block_q=128, block_kv=128, num_stages=1 if wide else 2, num_tma_splits=2 if wide else 1, collective=False
+    )
+
+
+def _backward_config(problem: Problem, device: jax.Device) -> Any:
+    if is_hopper(device):
+        return pallas_mosaic_gpu_vjp.sm90.Config(block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64)
+    return pallas_mosaic_gpu_vjp.sm100.Config(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
