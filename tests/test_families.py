@@ -9,6 +9,7 @@ import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.catalog import presets
 from moe_jax.checkpoint.source import open_source
+from moe_jax.kernels.cache_write import Heads, finish
 from moe_jax.models import families
 from tests.helpers import FIXTURES, assert_close, check_against_transformers, copy_checkpoint, expected, greedy
 
@@ -47,7 +48,7 @@ def test_yarn_scales_scores_by_mscale_all_dim_and_rotations_by_the_ratio(tmp_pat
     )
     attention = open_source(folder).config.attention
     assert attention.scale == pytest.approx(0.135234, abs=1e-6)
-    rotated = attention.rope.rotate(np.eye(64, dtype=np.float32)[:1, None], np.array([3]))
+    rotated = finish(Heads(np.eye(64, dtype=np.float32)[:1, None], rotation=attention.rope.rotation(64)), np.array([3]))
     assert np.linalg.norm(rotated) == pytest.approx(0.921042, abs=1e-6)
 
 

@@ -1,5 +1,6 @@
 """Paged attention, on every backend."""
 
+import contextlib
 import functools
 
 import jax
@@ -7,9 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with, locate_tokens, write_rows
+from moe_jax import MoEJaxError
+from moe_jax.kernels.paged_attention import (
+    PagedBatch,
+    Pages,
+    Queries,
+    Variant,
+    attend_with,
+    locate_tokens,
+    paged_attention,
+    pallas_indexer,
+)
+from moe_jax.kernels.paged_attention.pallas import Interpreted
+from moe_jax.kernels.paged_attention.xla import Xla
 from tests import oracle
-from tests.helpers import assert_close, kernels_of
+from tests.helpers import assert_close, extra, kernels, kernels_of
 
 every_kernel = pytest.mark.parametrize("kernel", kernels_of("paged_attention"))
 
@@ -100,10 +113,68 @@ def test_fp8_pages_are_read_as_the_values_that_they_hold(kernel):
     assert_close(out, oracle.attention(np.float64(q), np.float64(rows[:, 0]), np.float64(rows[:, 1]), 0.3))
 
 
-def test_writing_to_fp8_pages_clips_and_rounds_to_nearest():
-    new = jnp.array([[[1000.0, -1000.0, 1.06, 1.07, 17.0, 19.0]], [[1.0] * 6]])
-    pages = write_rows(Pages(jnp.zeros((2, 1, 6), jnp.float8_e4m3fn)), jnp.array([0, -1]), Pages(new))
-    assert np.float32(pages.keys[:, 0]).tolist() == [[448, -448, 1, 1.125, 16, 20], [0] * 6]
+def check_the_past(kernel, heads, dim, value_dim, dtype, tolerance):
+    """A prompt's second chunk, a new prompt, and a decoding sequence long enough to be split."""
+    rng, query_lens, kv_lens = np.random.default_rng(0), [3, 2, 1], [40, 2, 400]
+    sequences = [rng.normal(size=(length, 1, dim)).astype(dtype) for length in kv_lens]
+    cache, table = scatter_into_pages(rng, sequences, 32)
+    q = rng.normal(size=(8, heads, dim)).astype(dtype)
+    batch, variant = (
+        PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), 32, False),
+        Variant(0.05, None, value_dim),
+    )
+    values, lse = jax.jit(kernel.attend_to_past, static_argnums=3)(q, Pages(cache), batch, variant)
+    for own, past in [(slice(0, 3), sequences[0][:37, 0]), (slice(5, 6), sequences[2][:399, 0])]:
+        weights = np.exp(np.float64(q[own]) @ np.float64(past).T * 0.05)
+        assert_close(values[own], weights / weights.sum(-1, keepdims=True) @ np.float64(past[:, :value_dim]), tolerance)
+        assert_close(lse[own], np.log(weights.sum(-1)))
+
+
+@pytest.mark.parametrize("kernel", [Xla(), Interpreted()], ids=lambda kernel: kernel.backend)
+def test_attending_to_the_past_leaves_out_this_steps_tokens(kernel):
+    check_the_past(kernel, heads=3, dim=24, value_dim=16, dtype=np.float32, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "query_lens", "at_once", "stored"),
+    [
+        (Interpreted(), [1, 1, 1, 0], 4, "float8_e4m3fn"),
+        (Interpreted(), [6, 3, 1, 0], 7, "float32"),
+        extra(Interpreted(), [1, 1, 1, 0], 2, "float32"),
+        extra(Xla(), [6, 3, 1, 0], 12, "float8_e4m3fn"),
+    ],
+)
+def test_the_indexer_takes_the_best_keys_and_of_equal_ones_the_earliest(
+    monkeypatch, kernel, query_lens, at_once, stored
+):
+    """Small integers give exact scores of either sign, and many ties. The last query has only zeros."""
+    rng, kv_lens, top_k = np.random.default_rng(0), [23, 2100, 90, 0], 20
+    tokens = 4 if max(query_lens) == 1 else 12
+    sequences = [rng.integers(-1, 2, (max(length, 1), 1, 8)).astype(jnp.dtype(stored)) for length in kv_lens]
+    cache, table = scatter_into_pages(rng, sequences, 16)
+    q, weights = np.float32(rng.integers(-1, 2, (tokens, 3, 8))), np.float32(rng.integers(-2, 3, (tokens, 3)))
+    q[sum(query_lens) - 1], weights[0] = 0, -1
+    batch = PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), 16, tokens == 4)
+    monkeypatch.setattr(pallas_indexer, "SCORES_AT_ONCE", batch.max_length * at_once)
+    chosen = jax.jit(lambda *args: kernel.choose_keys(*args, top_k))(Queries(q, q, weights), cache, batch)
+
+    places = [
+        (rows, len(rows) - back) for rows, n in zip(sequences, query_lens, strict=True) for back in range(n, 0, -1)
+    ]
+    for token, (rows, position) in enumerate(places):
+        worth = weights[token] @ np.maximum(q[token] @ np.float32(rows[: position + 1, 0]).T, 0)
+        wanted = np.argsort(-worth, kind="stable")[:top_k].tolist()
+        assert sorted(chosen[token, : len(wanted)].tolist()) == sorted(wanted)
+        assert chosen[token, len(wanted) :].tolist() == [-1] * (top_k - len(wanted))
+
+
+@pytest.mark.parametrize(("rows", "refused"), [(2**22, False), (2**22 + 32, True), (2**23, True), (2**23 + 32, False)])
+def test_an_fp8_cache_whose_offsets_would_wrap_is_refused(rows, refused):
+    rows_of = jax.ShapeDtypeStruct((rows, 4, 128), jnp.float8_e4m3fn)
+    batch = PagedBatch(np.zeros((1, 1), np.int32), np.int32([1]), np.int32([1]), 32, True)
+    attend = functools.partial(paged_attention, variant=Variant(1.0), kernels=kernels("interpret"))
+    with pytest.raises(MoEJaxError, match="between 2 and 4 GiB") if refused else contextlib.nullcontext():
+        jax.eval_shape(attend, Queries(jnp.zeros((1, 4, 128))), Pages(rows_of, rows_of), batch)
 
 
 def test_tokens_are_located_in_their_own_pages():

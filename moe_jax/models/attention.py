@@ -1,12 +1,15 @@
 """Grouped-query attention, with optional sliding window, sinks and QK norm."""
 
+import functools
+
 from flax import nnx
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.paged_attention import Pages, Queries, Variant
+from moe_jax.kernels.cache_write import Heads
+from moe_jax.kernels.paged_attention import Pages, Variant
 from moe_jax.models.config import AttentionConfig
-from moe_jax.models.context import Context, attend, cached_heads
-from moe_jax.models.linear import Linear
+from moe_jax.models.context import Context, Projections, attend, cached_heads, mix_values, unfinished
+from moe_jax.models.linear import Linear, apply_together
 from moe_jax.models.norms import RMSNorm
 from moe_jax.moe.weights import WeightMaker
 
@@ -34,10 +37,13 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None
     ) -> tuple[Float[Array, "tokens hidden"], Pages | None]:
-        q, k, v = (linear(x).reshape(len(x), -1, self.config.head_dim) for linear in (self.q, self.k, self.v))
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (self.config.rope.rotate(heads, context.positions) for heads in (q, k))
+        dim = self.config.head_dim
+        q, k, v = (y.reshape(len(x), -1, dim) for y in apply_together(x, [self.q, self.k, self.v]))
+        rotation = self.config.rope.rotation(dim)
+        projections = Projections(
+            unfinished(q, self.q_norm, rotation), (unfinished(k, self.k_norm, rotation), Heads(v))
+        )
+        mix = functools.partial(mix_values, self.variant, self.runtime.kernels)
         sinks = None if self.sinks is None else self.sinks[...]
-        mixed, pages = attend(context, self.variant, self.runtime, Queries(q), Pages(k, v), pages, sinks)
+        mixed, pages = attend(context, self.runtime, projections, pages, mix, sinks)
         return self.out(mixed.reshape(len(x), -1)), pages

@@ -1,7 +1,9 @@
 """What a packed batch of tokens attends to: whole sequences with no cache, or cached pages."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.paged_attention import (
-    PagedBatch,
-    Pages,
-    Queries,
-    Variant,
-    locate_tokens,
-    paged_attention,
-    write_rows,
-)
+from moe_jax.kernels.cache_write import Heads, Norm, Rotation, finish, write_cache
+from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, locate_tokens, paged_attention
+from moe_jax.models.norms import LayerNorm, RMSNorm
 from moe_jax.models.sequences import Sequences
 from moe_jax.moe.runtime import Runtime
 
@@ -40,32 +36,84 @@ class Paged(NamedTuple):
     def real(self) -> Bool[Array, " tokens"]:
         return self.rows >= 0
 
-    def attend(
-        self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages, sinks: Array | None, pages: Any
-    ) -> tuple[Array, Pages]:
-        pages = write_rows(pages, self.rows, new)
-        return paged_attention(queries, pages, self.batch, sinks, variant=variant, kernels=kernels), pages
-
 
 type Context = Sequences | Paged
 
 
+class Projections(NamedTuple):
+    """What a layer's linear maps make of its tokens, before any norm or rotation of the heads."""
+
+    q: Heads
+    entries: tuple[Heads | None, ...]  # For the fields of `Pages`, in order.
+    index_q: Heads | None = None
+    index_weights: Float[Array, "tokens index_heads"] | None = None
+
+
+def unfinished(x: Float[Array, "tokens heads dim"], norm: RMSNorm | None, rotation: Rotation) -> Heads:
+    """Heads whose norm and rotation are left to the launch that writes the cache."""
+    if norm is None:
+        return Heads(x, rotation=rotation)
+    weight, bias = norm.weight[...], norm.bias[...] if isinstance(norm, LayerNorm) else None
+    return Heads(x, Norm(len(weight), norm.eps, centred=bias is not None), weight, bias, rotation)
+
+
 def attend(
     context: Context,
-    variant: Variant,
     runtime: Runtime,
-    queries: Queries,
-    new: Pages,
+    projections: Projections,
     pages: Pages | None,
-    sinks: Float[Array, " heads"] | None = None,
+    mix: Callable[[Context, Queries, Pages, Any], Array],
+    head_weights: Array | None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Pages | None]:
-    """Each rank attends with its own tokens and heads. Returns the mixed values, and `pages` with `new` written in."""
+    """Each rank attends with its own tokens and heads. Returns the mixed values, and `pages` with theirs written in.
+
+    A rank calls `mix(context, queries, seen, head_weights)`, where `seen` is its pages or, if there is no cache, its
+    tokens' own entries. The first axis of `head_weights` runs over the heads.
+    """
     partition = runtime.partition
-    new = jax.tree.map(lambda x: jnp.repeat(x, cached_heads(x.shape[1], runtime) // x.shape[1], axis=1), new)
-    tokens, heads = partition.spec("tokens"), partition.spec("tokens", "dense")
-    specs = (tokens, Queries._make([heads, tokens, tokens]), heads, partition.spec("dense"), heads)
-    run = partition.per_rank(lambda own, *args: own.attend(variant, runtime.kernels, *args), specs, heads)
-    return run(context, queries, new, sinks, pages)
+    tokens, by_head = partition.spec("tokens"), partition.spec("tokens", "dense")
+
+    def repeated(heads: Heads) -> Heads:
+        count = heads.x.shape[1]
+        return dataclasses.replace(heads, x=jnp.repeat(heads.x, cached_heads(count, runtime) // count, axis=1))
+
+    def spec(heads: Heads | None, of_x: Any) -> Any:
+        return heads and dataclasses.replace(heads, x=of_x, weight=partition.spec(), bias=partition.spec())
+
+    def local(context: Context, projections: Projections, pages: Any, head_weights: Any) -> tuple[Array, Pages | None]:
+        queries, seen = _finish(context, runtime.kernels, projections, pages)
+        return mix(context, queries, seen, head_weights), seen if isinstance(context, Paged) else None
+
+    q, entries, index_q, _ = projections
+    specs = Projections._make(
+        [spec(q, by_head), tuple(spec(entry, by_head) for entry in entries), spec(index_q, tokens), tokens]
+    )
+    run = partition.per_rank(local, (tokens, specs, by_head, partition.spec("dense")), by_head)
+    projections = projections._replace(entries=tuple(entry and repeated(entry) for entry in entries))
+    return run(context, projections, pages, head_weights)
+
+
+def _finish(context: Context, kernels: Kernels, projections: Projections, pages: Any) -> tuple[Queries, Pages]:
+    """The queries and all that they may see, normed and rotated."""
+    q, entries, index_q, index_weights = projections
+    if isinstance(context, Paged):
+        entries = tuple(entry and dataclasses.replace(entry, cache=pages[i]) for i, entry in enumerate(entries))
+    given, structure = jax.tree.flatten((q, index_q, entries), is_leaf=lambda node: isinstance(node, Heads))
+    if isinstance(context, Paged):
+        results = write_cache(given, context.positions, context.rows, kernels)
+    else:
+        results = [finish(heads, context.positions) for heads in given]
+    heads, index_heads, seen = structure.unflatten(results)
+    return Queries(heads, index_heads, index_weights), Pages(*seen)
+
+
+def mix_values(
+    variant: Variant, kernels: Kernels, context: Context, queries: Queries, seen: Pages, sinks: Array | None = None
+) -> Float[Array, "tokens heads value_dim"]:
+    """Attention on one rank."""
+    if isinstance(context, Paged):
+        return paged_attention(queries, seen, context.batch, sinks, variant=variant, kernels=kernels)
+    return context.attend(variant, kernels, queries, seen, sinks, None)[0]
 
 
 def cached_heads(kv_heads: int, runtime: Runtime) -> int:

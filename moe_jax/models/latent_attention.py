@@ -1,14 +1,17 @@
 """Multi-head latent attention, and the indexer that makes it sparse in DeepSeek-V3.2 and GLM-5."""
 
+import functools
+
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from moe_jax.kernels.dense import einsum
-from moe_jax.kernels.paged_attention import Pages, Queries, Variant
+from moe_jax.kernels.cache_write import Heads
+from moe_jax.kernels.paged_attention import Pages, Variant
 from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
-from moe_jax.models.context import Context, attend
-from moe_jax.models.linear import Linear
+from moe_jax.models.context import Context, Projections, attend, unfinished
+from moe_jax.models.latent_forms import mix_latents
+from moe_jax.models.linear import Linear, apply_together
 from moe_jax.models.norms import LayerNorm, RMSNorm
 from moe_jax.moe.weights import WeightMaker
 
@@ -26,22 +29,18 @@ class Indexer(nnx.Module):
         self.k_norm = LayerNorm(config.head_dim, _EPS, maker)
         self.head_weights = Linear(hidden, config.num_heads, maker, kind=None)
 
-    def __call__(self, x: Array, q_latent: Array, positions: Int[Array, " tokens"]) -> tuple[Array, Array, Array]:
-        """Its queries, their heads' weights, and its keys. The published scale factors cannot change a ranking."""
+    def __call__(self, x: Array, q: Array, k: Array) -> tuple[Heads, Heads, Array]:
+        """Its queries and keys, from the results of `q` and `k`, and its heads' weights.
 
-        def rotate(heads: Array) -> Array:
-            turned = self.config.rope.rotate(heads[..., : self.rope_dim], positions)
-            return jnp.concatenate([turned, heads[..., self.rope_dim :]], -1)
-
-        q = self.q(q_latent).reshape(len(x), -1, self.config.head_dim)
-        return rotate(q), self.head_weights(x, jnp.float32), rotate(self.k_norm(self.k(x))[:, None])
+        The published scale factors cannot change a ranking.
+        """
+        rotation = self.config.rope.rotation(self.rope_dim)
+        queries = Heads(q.reshape(len(x), -1, self.config.head_dim), rotation=rotation)
+        return queries, unfinished(k[:, None], self.k_norm, rotation), self.head_weights(x, jnp.float32)
 
 
 class LatentAttention(nnx.Module):
-    """Keys and values are never expanded: `kv_up` is absorbed into the queries and the output instead.
-
-    All heads then share one key, the latent and its rotary lanes, and that is all that the cache holds.
-    """
+    """The cache holds one row for all heads: a latent, which `kv_up` expands into keys and values, and rotary lanes."""
 
     def __init__(self, config: LatentAttentionConfig, hidden: int, maker: WeightMaker) -> None:
         heads, rank, indexer = config.num_heads, config.q_rank, config.indexer
@@ -59,20 +58,19 @@ class LatentAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None
     ) -> tuple[Float[Array, "tokens hidden"], Pages | None]:
-        config, positions = self.config, context.positions
-        kv_up = self.kv_up[...].astype(x.dtype).reshape(config.num_heads, -1, config.kv_rank)
-        key_up, value_up = jnp.split(kv_up, [config.nope_dim], axis=1)
+        config, indexer = self.config, self.indexer
+        index_k_map, index_q_map = ([indexer.k], [indexer.q]) if indexer else ([], [])
+        q, latent, *index_k = apply_together(x, [self.q_down or self.q, self.kv_down, *index_k_map])
+        index_q: list[Array] = []
+        if self.q_norm:
+            q, *index_q = apply_together(self.q_norm(q), [self.q, *index_q_map])
+        index_heads, index_key, index_weights = indexer(x, *index_q, *index_k) if indexer else (None, None, None)
 
-        q_latent = self.q_norm(self.q_down(x)) if self.q_down and self.q_norm else x
-        q_nope, q_rope = jnp.split(self.q(q_latent).reshape(len(x), config.num_heads, -1), [config.nope_dim], axis=-1)
-        absorbed = einsum("thn,hnr->thr", q_nope, key_up).astype(x.dtype)
-        q = jnp.concatenate([absorbed, config.rope.rotate(q_rope, positions)], -1)
-        latent, k_rope = jnp.split(self.kv_down(x)[:, None], [config.kv_rank], axis=-1)
-        key = jnp.concatenate([self.kv_norm(latent), config.rope.rotate(k_rope, positions)], -1)
-
-        *index_query, index_key = self.indexer(x, q_latent, positions) if self.indexer else (None, None, None)
-        mixed, pages = attend(
-            context, self.variant, self.runtime, Queries(q, *index_query), Pages(key, None, index_key), pages
-        )
-        values = einsum("thr,hvr->thv", mixed, value_up).astype(x.dtype)
+        rotation = functools.partial(config.rope.rotation, config.rope_dim)
+        heads = Heads(q.reshape(len(x), config.num_heads, -1), rotation=rotation(start=config.nope_dim))
+        key = unfinished(latent[:, None], self.kv_norm, rotation(start=config.kv_rank))
+        projections = Projections(heads, (key, None, index_key), index_heads, index_weights)
+        mix = functools.partial(mix_latents, self.variant, config.nope_dim, self.runtime.kernels)
+        kv_up = self.kv_up[...].reshape(config.num_heads, -1, config.kv_rank)
+        values, pages = attend(context, self.runtime, projections, pages, mix, kv_up)
         return self.out(values.reshape(len(x), -1)), pages

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.cache_write import Rotation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,11 +47,7 @@ class Rope:
             frequencies *= 1 - slowed + slowed / self.yarn.factor
         return frequencies.astype(np.float32)
 
-    def rotate(self, x: Float[Array, "tokens heads dim"], positions: Int[Array, " tokens"]) -> Array:
-        """The result's lanes are always in halves, which no product of a query and a key can tell."""
-        angles = positions.astype(jnp.float32)[:, None, None] * self.frequencies(x.shape[-1])
+    def rotation(self, dim: int, start: int = 0) -> Rotation:
+        """Of `dim` lanes of a head, from lane `start` on."""
         amplitude = self.yarn.amplitude if self.yarn else 1.0
-        cos, sin = jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
-        wide = x.astype(jnp.float32)
-        first, second = (wide[..., 0::2], wide[..., 1::2]) if self.interleaved else jnp.split(wide, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+        return Rotation(tuple(self.frequencies(dim).tolist()), amplitude, self.interleaved, start)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 
 @jax.tree_util.register_dataclass
@@ -21,6 +21,23 @@ class PagedBatch:
     kv_lens: Int[Array, " sequences"]  # Cached and new tokens together.
     page_size: int = dataclasses.field(metadata={"static": True})
     decode_only: bool = dataclasses.field(metadata={"static": True})  # Token i belongs to sequence i.
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a sequence can have."""
+        return self.page_table.shape[1] * self.page_size
+
+
+def slice_tokens(batch: PagedBatch, start: int, stop: int) -> PagedBatch:
+    """The batch of only a range of the packed tokens, with those before them counted as cached."""
+    ends = jnp.cumsum(batch.query_lens)
+    kept = jnp.clip(ends, start, stop) - jnp.clip(ends - batch.query_lens, start, stop)
+    dropped_after = jnp.clip(ends - stop, 0, batch.query_lens)
+    return dataclasses.replace(batch, query_lens=kept, kv_lens=batch.kv_lens - dropped_after, decode_only=False)
+
+
+def zero_padding(x: Float[Array, "tokens heads dim"], batch: PagedBatch) -> Array:
+    return jnp.where((jnp.arange(len(x)) < batch.query_lens.sum())[:, None, None], x, 0)
 
 
 class QueryBlocks(NamedTuple):

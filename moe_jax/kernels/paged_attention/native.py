@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.paged_attention.batch import PagedBatch
+from moe_jax.kernels.paged_attention import xla
+from moe_jax.kernels.paged_attention.batch import PagedBatch, zero_padding
 from moe_jax.kernels.paged_attention.interface import PagedAttention
-from moe_jax.kernels.paged_attention.variant import Pages, Variant
+from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Native(native.VectorPath, PagedAttention):
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
-        return native.call(
+        out = native.call(
             "paged_attention",
             native.result((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype),
             q,
@@ -33,4 +34,8 @@ class Native(native.VectorPath, PagedAttention):
             scale=np.float32(variant.scale),
             decode_only=batch.decode_only,
             path=self.path,
-        ).astype(q.dtype)
+        )
+        return zero_padding(out.astype(q.dtype), batch)
+
+    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
+        return xla.choose_keys(queries, index_keys, batch, top_k)

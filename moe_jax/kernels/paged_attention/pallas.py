@@ -1,8 +1,8 @@
 """Paged attention for Pallas's Triton lowering: one program serves one block of queries under one KV head."""
 
+import dataclasses
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,155 +11,178 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
-from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import einsum
-from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
-from moe_jax.kernels.paged_attention.batch import PagedBatch, query_blocks
-from moe_jax.kernels.paged_attention.interface import PagedAttention
-from moe_jax.kernels.paged_attention.softmax import Running
-from moe_jax.kernels.paged_attention.storage import widen_bits, wraps_in_triton
-from moe_jax.kernels.paged_attention.variant import Pages, Variant
+from moe_jax.kernels.paged_attention import pallas_indexer
+from moe_jax.kernels.paged_attention.batch import PagedBatch
+from moe_jax.kernels.paged_attention.interface import Problem
+from moe_jax.kernels.paged_attention.launches import Attended, Call, Launches, Tile
+from moe_jax.kernels.paged_attention.pallas_tiles import MIN_SIDE, Lanes, find_rows, lanes, load_tile
+from moe_jax.kernels.paged_attention.softmax import NO_PEAK, Running
+from moe_jax.kernels.paged_attention.storage import offsets_obstacle
+from moe_jax.kernels.paged_attention.variant import Queries, Variant
+from moe_jax.kernels.paged_attention.work import Split, Work, divide
 
-_MIN_SIDE = 16  # Of a matmul in Triton.
-_MAX_SPLITS, _LEAST_SHARE = 32, 64  # A share is counted in keys.
+_MERGED_AT_ONCE = 4096  # Values, by one program.
 
 
-class _Blocks(NamedTuple):
-    """A program's matrix of queries has `tokens * heads` rows: the heads that share a KV head share its loads."""
-
-    tokens: int
-    heads: int
+class _Sizes(NamedTuple):
+    rows: int
     keys: int
     warps: int
 
 
-def _blocks(group: int, value_dim: int, dtype: jnp.dtype, one_token: bool) -> _Blocks:
+def _sizes(call: Call) -> _Sizes:
     """Sizes whose accumulator stays in registers."""
-    wide = value_dim > 128
-    if dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
-        rows, keys = 16, 16
-    else:
-        rows, keys = (32, 32) if wide else (64, 64)
-    heads, warps = min(pl.next_power_of_2(group), rows), 8 if wide else 4
-    return _Blocks(1, max(heads, _MIN_SIDE), keys, warps) if one_token else _Blocks(rows // heads, heads, keys, warps)
+    warps = 8 if call.value_dim > 128 else 4
+    if call.q.dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
+        return _Sizes(rows=16, keys=16, warps=warps)
+    return _Sizes(rows=32, keys=32, warps=warps) if call.value_dim > 128 else _Sizes(rows=64, keys=64, warps=warps)
 
 
-class Pallas(PagedAttention):
+@dataclasses.dataclass(frozen=True)
+class Pallas(Launches):
     backend = "pallas"
-    interpret = False
+    interpret: ClassVar[bool] = False
 
-    def attend(
-        self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
-    ) -> Array:
-        if wraps_in_triton(pages.keys):
-            raise MoEJaxError(
-                f"A layer's FP8 cache of {pages.keys.size / 2**30:.1f} GiB is between 2 and 4 GiB, where the Pallas "
-                "kernels' offsets overflow. Choose a smaller or larger kv_cache max_tokens."
-            )
-        (tokens, heads, dim), kv_heads = q.shape, pages.keys.shape[1]
-        group, value_dim = heads // kv_heads, variant.value_dim or dim
-        blocks = _blocks(group, value_dim, q.dtype, one_token=batch.decode_only or chosen is not None)
-        work = query_blocks(batch, tokens, blocks.tokens)
-        grid = len(work.length), kv_heads, pl.cdiv(group, blocks.heads)
-        reach = variant.window or variant.top_k or batch.page_table.shape[1] * batch.page_size
-        # A few decoding sequences would leave most of a GPU idle, so their keys are shared out among programs too.
-        splits = (
-            min(_MAX_SPLITS, PROGRAMS_TO_FILL_A_GPU // math.prod(grid), reach // _LEAST_SHARE)
-            if batch.decode_only
-            else 1
-        )
-        out: Any = jax.ShapeDtypeStruct((tokens, heads, value_dim), q.dtype)
-        if splits > 1:
-            out = Running._make(
-                jax.ShapeDtypeStruct((splits, tokens, heads, *rest), jnp.float32) for rest in ((), (), (value_dim,))
-            )
-        result = pl.pallas_call(
+    @classmethod
+    def obstacle(cls, problem: Problem) -> str | None:
+        fields = [(problem.kv_heads * problem.dim, problem.stored)]
+        if problem.indexer:
+            fields.append((problem.indexer.dim, problem.indexer.stored))
+        return offsets_obstacle(problem.cache_rows, fields)
+
+    def tile(self, call: Call, *, one_token: bool) -> Tile:
+        rows = _sizes(call).rows
+        heads = min(pl.next_power_of_2(call.group), rows)
+        return Tile(1, max(heads, MIN_SIDE)) if one_token else Tile(rows // heads, heads)
+
+    def launch(self, call: Call, blocks: Work, tile: Tile, split: Split, out: Attended) -> Attended:
+        sizes, page_size = _sizes(call), call.batch.page_size
+        return pl.pallas_call(
             functools.partial(
-                _kernel, blocks=blocks, page_size=batch.page_size, variant=variant, splits=max(1, splits)
+                _attend, tile=tile, keys=sizes.keys, split=split, page_size=page_size, variant=call.variant
             ),
-            out_shape=out,
-            grid=(grid[0] * max(1, splits), *grid[1:]),
-            compiler_params=plt.CompilerParams(num_warps=blocks.warps, num_stages=2),
+            out_shape=[out],
+            grid=(blocks.size * split.count, call.pages.keys.shape[1], pl.cdiv(call.group, tile.heads)),
+            compiler_params=plt.CompilerParams(num_warps=sizes.warps, num_stages=2),
             interpret=self.interpret,
             name="moe_paged_attention",
-        )(work, batch.page_table, q, pages.keys, pages.values, sinks, chosen)
-        return result.merged().result().astype(q.dtype) if splits > 1 else result
+        )(blocks, call.batch.page_table, call.q, call.pages.keys, call.pages.values, call.sinks, call.chosen)[0]
+
+    def merge(self, shares: Attended, blocks: Work, out: Attended) -> Attended:
+        _, heads, value_dim = shares.values.shape
+        at_once = min(pl.next_power_of_2(heads), max(1, _MERGED_AT_ONCE // pl.next_power_of_2(value_dim)))
+        written = [] if isinstance(out.values, jax.ShapeDtypeStruct) else jax.tree.leaves(out)
+        return pl.pallas_call(
+            functools.partial(_merge, heads=at_once),
+            out_shape=[jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), out)],
+            grid=(blocks.size, pl.cdiv(heads, at_once)),
+            input_output_aliases={i: i for i in range(len(written))},
+            compiler_params=plt.CompilerParams(num_warps=4, num_stages=1),
+            interpret=self.interpret,
+            name="moe_merge_shares",
+        )(written, blocks, shares)[0]
+
+    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
+        return pallas_indexer.choose_keys(queries, index_keys, batch, top_k, interpret=self.interpret)
 
 
+@dataclasses.dataclass(frozen=True)
 class Interpreted(Pallas):
     backend = "interpret"
     interpret = True
+    least_share: int = 64  # So that short sequences are split too.
 
 
-def _lanes(start: int, end: int) -> tuple[Array, Array]:
-    """A power of two of lanes that covers a range, and which of them are in it."""
-    lane = start + jnp.arange(max(_MIN_SIDE, pl.next_power_of_2(end - start)), dtype=jnp.int32)[None, :]
-    return lane, lane < end
-
-
-def _kernel(
-    work: Any,
+def _attend(
+    blocks: Work,
     table_ref: Any,
     q_ref: Any,
     keys_ref: Any,
     values_ref: Any,
     sinks_ref: Any,
     chosen_ref: Any,
-    *outputs: Any,
-    blocks: _Blocks,
+    out: Attended,
+    *,
+    tile: Tile,
+    keys: int,
+    split: Split,
     page_size: int,
     variant: Variant,
-    splits: int,
 ) -> None:
-    block, share = (op(pl.program_id(0), jnp.int32(splits)) for op in (lax.div, lax.rem))
-    kv_head, head_block = pl.program_id(1), pl.program_id(2)
-    group, dim, value_dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2], variant.value_dim or q_ref.shape[2]
-    length = work.length[block]
+    program, kv_head, head_block = (pl.program_id(axis) for axis in range(3))
+    index, share = divide(program, split.count)
+    group, dim, value_dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2], out.values.shape[2]
+    block = blocks.read(index)
 
-    @pl.when(length > 0)
+    @pl.when(block.length > 0)
     def _() -> None:
-        sequence, first_token, first_position = (ref[block] for ref in work[:3])
-        row = jnp.arange(blocks.tokens * blocks.heads, dtype=jnp.int32)
-        offset = lax.div(row, jnp.int32(blocks.heads))
-        member = head_block * blocks.heads + lax.rem(row, jnp.int32(blocks.heads))
-        token, head, real = first_token + offset, kv_head * group + member, (offset < length) & (member < group)
-        # A latent key of 512 + 64 lanes is taken in two parts, of which the first is also the value.
-        parts = [_lanes(0, value_dim)] + [_lanes(value_dim, dim)] * (dim > value_dim)
-
-        def load(ref: Any, first: Array, second: Array, valid: Array, part: tuple[Array, Array]) -> Array:
-            tile = plt.load(ref.at[first[:, None], second, part[0]], mask=valid[:, None] & part[1], other=0.0)
-            return widen_bits(tile, q_ref.dtype)
-
-        q = [load(q_ref, token, head[:, None], real, part) for part in parts]
-        start, end = variant.first_key(first_position), first_position + length
+        offset, member = divide(jnp.arange(tile.tokens * tile.heads, dtype=jnp.int32), tile.heads)
+        member += head_block * tile.heads
+        token, head = block.first_token + offset, kv_head * group + member
+        real = (offset < block.length) & (member < group)
+        start, end = variant.first_key(block.first_position), block.end
         if chosen_ref is not None:
             end = jnp.minimum(end, chosen_ref.shape[1])
+        first_step, steps = split.steps(end - start, keys, share)
+
+        # A latent key of 512 + 64 lanes is taken in two parts, of which the first is also the value.
+        parts = [lanes(0, value_dim)]
+        if dim > value_dim:
+            parts.append(lanes(value_dim, dim))
+        q = [load_tile(q_ref, token, head[:, None], real & (steps > 0), part, q_ref.dtype) for part in parts]
 
         def add_keys(step: Array, running: Running) -> Running:
-            position = start + step * blocks.keys + jnp.arange(blocks.keys, dtype=jnp.int32)
+            position = start + step * keys + jnp.arange(keys, dtype=jnp.int32)
             written = position < end
             if chosen_ref is not None:
-                position = plt.load(chosen_ref.at[first_token, position], mask=written, other=-1)
+                position = plt.load(chosen_ref.at[block.first_token, position], mask=written, other=-1)
                 written = position >= 0
-            page = plt.load(table_ref.at[sequence, lax.div(position, jnp.int32(page_size))], mask=written, other=0)
-            cached = page * page_size + lax.rem(position, jnp.int32(page_size))
-            k = [load(keys_ref, cached, kv_head, written, part) for part in parts]
-            v = k[0] if values_ref is None else load(values_ref, cached, kv_head, written, parts[0])
+            rows = find_rows(table_ref, block.sequence, position, written, page_size)
+
+            def load(ref: Any, part: Lanes) -> Array:
+                return load_tile(ref, rows, kv_head, written, part, q_ref.dtype)
+
+            k = [load(keys_ref, part) for part in parts]
+            v = k[0] if values_ref is None else load(values_ref, parts[0])
             scores = functools.reduce(jnp.add, (einsum("qd,kd->qk", *pair) for pair in zip(q, k, strict=True)))
-            visible = written[None, :] & variant.sees((first_position + offset)[:, None], position[None, :])
+            visible = written[None, :] & variant.sees((block.first_position + offset)[:, None], position[None, :])
             return running.add(scores * variant.scale, visible, lambda w: einsum("qk,kd->qd", w.astype(v.dtype), v))
 
+        sink = None
+        if sinks_ref is not None:  # It counts in the first share only.
+            sink = plt.load(sinks_ref.at[head], mask=real, other=0.0).astype(jnp.float32)
+            sink = jnp.where(share == 0, sink, NO_PEAK)
         lane, inside = parts[0]
-        sink = None if sinks_ref is None else plt.load(sinks_ref.at[head], mask=real, other=0.0).astype(jnp.float32)
-        sink = None if sink is None else jnp.where(share == 0, sink, -1e30)  # It counts once.
-        steps = lax.div(end - start + (blocks.keys - 1), jnp.int32(blocks.keys))
-        first, last = (lax.div(steps * edge, jnp.int32(splits)) for edge in (share, share + 1))
-        running = lax.fori_loop(first, last, add_keys, Running.start(row.shape, lane.size, sink))
-        place, mask = (token[:, None], head[:, None], lane), real[:, None] & inside
-        if splits == 1:
-            plt.store(outputs[0].at[place], running.result().astype(outputs[0].dtype), mask=mask)
-        else:
-            peak_ref, total_ref, mixed_ref = outputs
-            plt.store(peak_ref.at[share, token, head], running.peak, mask=real)
-            plt.store(total_ref.at[share, token, head], running.total, mask=real)
-            plt.store(mixed_ref.at[share, *place], running.values, mask=mask)
+        running = Running.start(offset.shape, lane.size, sink)
+        running = lax.fori_loop(first_step, first_step + steps, add_keys, running)
+
+        row, has_values = (token, real) if split.count == 1 else (program + offset, real & (steps > 0))
+        result = running.result().astype(out.values.dtype)
+        plt.store(out.values.at[row[:, None], head[:, None], lane], result, mask=has_values[:, None] & inside)
+        if out.lse is not None:
+            plt.store(out.lse.at[row, head, 0], jnp.where(steps > 0, running.lse(), -jnp.inf), mask=real)
+
+
+def _merge(_written: Any, blocks: Work, shares: Attended, out: Attended, *, heads: int) -> None:
+    """A share's log-sum-exp is its score, and its result is its value. Shares with no keys are not read."""
+    index, count = pl.program_id(0), shares.values.shape[0] // blocks.size
+    head = pl.program_id(1) * heads + jnp.arange(heads, dtype=jnp.int32)
+    block = blocks.read(index)
+
+    @pl.when(block.length > 0)
+    def _() -> None:
+        real, (lane, inside) = head < out.values.shape[1], lanes(0, out.values.shape[2])
+
+        def add_share(share: Array, running: Running) -> Running:
+            row = index * count + share
+            lse = plt.load(shares.lse.at[row, head, 0], mask=real, other=-jnp.inf)[:, None]
+            has_keys = lse != -jnp.inf
+            values = plt.load(shares.values.at[row, head[:, None], lane], mask=has_keys & inside, other=0.0)
+            return running.add(lse, has_keys, lambda weight: weight * values.astype(jnp.float32))
+
+        running = lax.fori_loop(0, count, add_share, Running.start(head.shape, lane.size, None))
+        result = running.result().astype(out.values.dtype)
+        plt.store(out.values.at[block.first_token, head[:, None], lane], result, mask=real[:, None] & inside)
+        if out.lse is not None:
+            plt.store(out.lse.at[block.first_token, head, 0], running.lse(), mask=real)

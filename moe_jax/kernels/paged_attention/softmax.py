@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+NO_PEAK = -1e30  # A finite peak keeps -inf - -inf out of a query that sees no key.
+
 
 class Running(NamedTuple):
     """For each query: its largest score so far, and the sums of weights and of values relative to that."""
@@ -21,7 +23,7 @@ class Running(NamedTuple):
         values = jnp.zeros((*queries, dim), jnp.float32)
         if sink is not None:
             return cls(zeros + sink.astype(jnp.float32), zeros + 1, values)
-        return cls(zeros - 1e30, zeros, values)  # A finite peak keeps -inf - -inf out of a query that sees no key.
+        return cls(zeros + NO_PEAK, zeros, values)
 
     def add(
         self, scores: Float[Array, "*queries keys"], visible: Bool[Array, "..."], mix: Callable[[Array], Array]
@@ -32,11 +34,9 @@ class Running(NamedTuple):
         weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(self.peak - peak)
         return Running(peak, self.total * decay + weights.sum(-1), self.values * decay[..., None] + mix(weights))
 
-    def merged(self) -> "Running":
-        """The whole, from states over separate keys that are stacked along the first axis."""
-        peak = self.peak.max(0)
-        decay = jnp.exp(self.peak - peak)
-        return Running(peak, (self.total * decay).sum(0), (self.values * decay[..., None]).sum(0))
+    def lse(self) -> Float[Array, "*queries"]:
+        """The scores' log-sum-exp."""
+        return self.peak + jnp.log(self.total)
 
     def result(self) -> Float[Array, "*queries dim"]:
         return self.values / jnp.where(self.total == 0, 1.0, self.total)[..., None]

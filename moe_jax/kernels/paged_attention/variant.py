@@ -24,6 +24,10 @@ class Variant(NamedTuple):
     def sees(self, query: Int[Array, "..."], key: Int[Array, "..."]) -> Bool[Array, "..."]:
         return (key <= query) if self.window is None else (key <= query) & (key > query - self.window)
 
+    def selects(self, length: int) -> bool:
+        """Whether a sequence of this length has more keys than a query may see."""
+        return self.top_k is not None and self.top_k < length
+
     def first_key(self, query: Int[Array, "..."]) -> Int[Array, "..."]:
         return jnp.zeros_like(query) if self.window is None else jnp.maximum(query - (self.window - 1), 0)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import einsum
-from moe_jax.kernels.paged_attention.batch import PagedBatch, QueryBlocks, cache_rows, query_blocks
+from moe_jax.kernels.paged_attention.batch import PagedBatch, QueryBlocks, cache_rows, query_blocks, zero_padding
 from moe_jax.kernels.paged_attention.interface import PagedAttention
 from moe_jax.kernels.paged_attention.softmax import Running
 from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant, index_scores
@@ -24,41 +24,71 @@ class Xla(PagedAttention):
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
         def attend_blocks(blocks: QueryBlocks, q: Array, chosen: Array | None = None) -> Array:
-            count, size, heads, dim = q.shape
-            kv_heads = pages.keys.shape[1]
-            grouped = q.reshape(count, size, kv_heads, heads // kv_heads, dim)
-            position = blocks.first_position[:, None] + jnp.arange(size)
-            start, end = variant.first_key(blocks.first_position), blocks.end
-
-            def add_keys(step: Array, running: Running) -> Running:
-                key_position = start[:, None] + step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
-                if chosen is not None:
-                    key_position = jnp.take_along_axis(chosen, key_position, 1, mode="fill", fill_value=-1)
-                written = (key_position >= 0) & (key_position < end[:, None])
-                # Unwritten rows may hold NaN, which a weight of zero would not hide.
-                rows = jnp.where(written, cache_rows(batch, blocks.sequence[:, None], key_position), -1)
-                keys = take(pages.keys, rows).astype(q.dtype)
-                values = keys[..., : variant.value_dim] if pages.values is None else take(pages.values, rows)
-                visible = written[:, None] & variant.sees(position[:, :, None], key_position[:, None])
-                return running.add(
-                    einsum("bqhgd,bkhd->bhqgk", grouped, keys) * variant.scale,
-                    visible[:, None, :, None],
-                    lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), values.astype(q.dtype)),
-                )
-
-            span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
-            sink = None if sinks is None else sinks.reshape(kv_heads, 1, -1)
-            running = Running.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
-            running = lax.fori_loop(0, -(-span // _KEY_BLOCK), add_keys, running)
-            return running.result().swapaxes(1, 2).reshape(count, size, heads, -1).astype(q.dtype)
+            running = _softmax(pages, batch, variant, blocks, blocks.end, q, sinks, chosen)
+            return _by_head(running.result()).astype(q.dtype)
 
         if chosen is not None:  # No two queries share their keys, so each is a block.
-            return attend_blocks(query_blocks(batch, len(q), 1), q[:, None], chosen)[:, 0]
-        return _map_blocks(attend_blocks, batch, q)
+            return zero_padding(attend_blocks(query_blocks(batch, len(q), 1), q[:, None], chosen)[:, 0], batch)
+        return zero_padding(_map_blocks(attend_blocks, batch, q), batch)
+
+    def attend_to_past(self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant) -> tuple[Array, Array]:
+        def attend_blocks(blocks: QueryBlocks, q: Array) -> Array:
+            end = (batch.kv_lens - batch.query_lens)[blocks.sequence]
+            running = _softmax(pages, batch, variant, blocks, end, q, None, None)
+            return _by_head(jnp.concatenate([running.result(), running.lse()[..., None]], -1))
+
+        both = _map_blocks(attend_blocks, batch, q)
+        return both[..., :-1].astype(q.dtype), both[..., -1]
+
+    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
+        return choose_keys(queries, index_keys, batch, top_k)
+
+
+def _softmax(
+    pages: Pages,
+    batch: PagedBatch,
+    variant: Variant,
+    blocks: QueryBlocks,
+    end: Int[Array, " blocks"],
+    q: Float[Array, "blocks queries heads dim"],
+    sinks: Array | None,
+    chosen: Array | None,
+) -> Running:
+    """Over each block's keys before its `end`. The queries' axes are `[blocks, kv_heads, queries, group]`."""
+    count, size, heads, dim = q.shape
+    kv_heads = pages.keys.shape[1]
+    grouped = q.reshape(count, size, kv_heads, heads // kv_heads, dim)
+    position = blocks.first_position[:, None] + jnp.arange(size)
+    start = variant.first_key(blocks.first_position)
+
+    def add_keys(step: Array, running: Running) -> Running:
+        key_position = start[:, None] + step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
+        if chosen is not None:
+            key_position = jnp.take_along_axis(chosen, key_position, 1, mode="fill", fill_value=-1)
+        written = (key_position >= 0) & (key_position < end[:, None])
+        # Unwritten rows may hold NaN, which a weight of zero would not hide.
+        rows = jnp.where(written, cache_rows(batch, blocks.sequence[:, None], key_position), -1)
+        keys = take(pages.keys, rows).astype(q.dtype)
+        values = keys[..., : variant.value_dim] if pages.values is None else take(pages.values, rows)
+        visible = written[:, None] & variant.sees(position[:, :, None], key_position[:, None])
+        return running.add(
+            einsum("bqhgd,bkhd->bhqgk", grouped, keys) * variant.scale,
+            visible[:, None, :, None],
+            lambda weights: einsum("bhqgk,bkhd->bhqgd", weights.astype(q.dtype), values.astype(q.dtype)),
+        )
+
+    span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
+    sink = None if sinks is None else sinks.reshape(kv_heads, 1, -1)
+    running = Running.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
+    return lax.fori_loop(0, -(-span // _KEY_BLOCK), add_keys, running)
+
+
+def _by_head(x: Float[Array, "blocks kv_heads queries group dim"]) -> Float[Array, "blocks queries heads dim"]:
+    return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1, x.shape[4])
 
 
 def choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Int[Array, "tokens top_k"]:
-    """The positions that the indexer scores highest for each token, then -1s. Ties go to the earlier position."""
+    """A running best, into which each stretch of keys is merged."""
     stride = max(top_k, _KEY_BLOCK)
 
     def choose_blocks(blocks: QueryBlocks, heads: Array, weights: Array) -> Array:

@@ -1,0 +1,82 @@
+"""The two forms of latent attention on one rank, and which tokens take which.
+
+Expanded, each head has keys and values of its own. Absorbed, `kv_up` goes into the queries and the results instead, so
+all heads share the cached latent. That takes about three times the arithmetic for each query and key, but none for a
+key alone, so it suits decoding and the cache.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from moe_jax.kernels import latent_projection, paged_attention
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.flash_attention import flash_attention
+from moe_jax.kernels.latent_projection import Blend
+from moe_jax.kernels.latent_projection.interface import LatentProjection
+from moe_jax.kernels.latent_projection.xla import Xla
+from moe_jax.kernels.linear import linear
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant
+from moe_jax.kernels.paged_attention.batch import query_blocks
+from moe_jax.kernels.paged_attention.interface import PagedAttention, Problem
+from moe_jax.kernels.pairing import take
+from moe_jax.models.context import Context, Paged, mix_values
+
+
+def mix_latents(
+    variant: Variant,
+    nope_dim: int,
+    kernels: Kernels,
+    context: Context,
+    queries: Queries,
+    seen: Pages,
+    kv_up: Float[Array, "heads nope_and_value rank"],
+) -> Float[Array, "tokens heads value_dim"]:
+    if isinstance(context, Paged):
+        projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
+        if not context.batch.decode_only:
+            problem = Problem.of(queries, seen, context.batch, variant, None)
+            kernel = paged_attention.choose(problem, kernels)
+            if kernel.expands_prompts and problem.indexer is None:
+                return _mixed_step(variant, nope_dim, kernels, kernel, projection, context, queries.heads, seen, kv_up)
+    elif variant.selects(context.segments.shape[1]):
+        projection = Xla()  # It has a gradient.
+    else:
+        expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
+        return mix_values(Variant(variant.scale), kernels, context, Queries(queries.heads), expanded)
+    absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
+    return projection.emit(mix_values(variant, kernels, context, absorbed, seen), kv_up, nope_dim)
+
+
+def _mixed_step(
+    variant: Variant,
+    nope_dim: int,
+    kernels: Kernels,
+    kernel: PagedAttention,
+    projection: LatentProjection,
+    context: Paged,
+    q: Array,
+    pages: Pages,
+    kv_up: Array,
+) -> Array:
+    """The step's tokens see each other expanded, and earlier steps' tokens absorbed. The two softmaxes are merged."""
+    # They are read back from the cache, so that they are rounded as later steps will see them.
+    new = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
+    each = query_blocks(context.batch, len(q), 1)
+    one_row = (x[None] for x in (q, new.keys, new.values, each.sequence, context.real))
+    values, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
+
+    has_past = context.real & (context.batch.kv_lens > context.batch.query_lens)[each.sequence]
+    past, past_lse = kernel.attend_to_past(
+        projection.absorb(q, kv_up, nope_dim, has_past), pages, context.batch, variant
+    )
+    share = jnp.where(has_past[:, None], jax.nn.sigmoid(past_lse - lse[0]), 0)
+    return projection.emit(past, kv_up, nope_dim, Blend(values[0], share))
+
+
+def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:
+    """Each head's keys and values. All heads share the keys' rotary lanes."""
+    tokens, (heads, _, rank) = len(latents), kv_up.shape
+    both = linear(latents[:, 0, :rank], kv_up.reshape(-1, rank), kernels, latents.dtype).reshape(tokens, heads, -1)
+    rotary = jnp.broadcast_to(latents[..., rank:], (tokens, heads, latents.shape[2] - rank))
+    return Pages(jnp.concatenate([both[..., :nope_dim], rotary], -1), both[..., nope_dim:])
