@@ -34,6 +34,19 @@ class Kernel(NamedTuple):
     name: str
     spilled_bytes: int
     ptx: str
+    cubin: bytes
+
+    def inner_loop(self):
+        """The machine instructions of the shortest loop that holds a wgmma."""
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(self.cubin)
+            code = subprocess.run(
+                [tool("nvdisasm"), "-c", file.name], capture_output=True, text=True, check=True
+            ).stdout
+        branches = re.finditer(r"BRA.*?(\.L_\w+)", code)
+        bodies = (code[code.index(f"{branch[1]}:") : branch.end()] for branch in branches)
+        loops = (re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+ )?(\S+)", body) for body in bodies if "GMMA" in body)
+        return min(loops, key=len)
 
 
 class Program(NamedTuple):
@@ -58,7 +71,7 @@ def compile_for(layout, lower):
             (path, re.search(r"\.entry \w*?(moe_[a-z_]*?)(_mosaic_gpu_kernel|_kernel|_*\d|\()", path.read_text()))
             for path in Path(dump).glob("*.ptx")
         ]
-        kernels = [Kernel(entry[1], spilled_bytes(path), path.read_text()) for path, entry in found if entry]
+        kernels = [assemble(entry[1], path) for path, entry in found if entry]
     return Program(compiled.as_text(), compiled.memory_analysis(), kernels)
 
 
@@ -77,18 +90,20 @@ def assert_no_spills(program, *names):
     assert not (spills := [kernel[:2] for kernel in program.kernels if kernel.spilled_bytes]), spills
 
 
-def ptxas():
+def tool(name):
     import nvidia
 
-    return next(tool for folder in nvidia.__path__ for tool in Path(folder).glob("*/bin/ptxas"))
+    return next(path for folder in nvidia.__path__ for path in Path(folder).glob(f"*/bin/{name}"))
 
 
-def spilled_bytes(path):
-    target = re.search(r"\.target (\w+)", path.read_text())[1]
-    command = [ptxas(), "-v", f"-arch={target}", path, "-o", os.devnull]
+def assemble(name, path):
+    target, cubin = re.search(r"\.target (\w+)", path.read_text())[1], path.with_suffix(".assembled")
+    command = [tool("ptxas"), "-v", f"-arch={target}", path, "-o", cubin]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if older := re.search(r"current version is '([\d.]+)'", result.stderr):  # Mosaic may use the machine's own toolkit.
         path.write_text(re.sub(r"\.version .*", f".version {older[1]}", path.read_text()))
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", result.stderr)))
+    assert "wgmma.mma_async instructions are serialized" not in result.stderr, (name, result.stderr)
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", result.stderr)))
+    return Kernel(name, spilled, path.read_text(), cubin.read_bytes())

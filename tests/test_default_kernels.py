@@ -1,6 +1,6 @@
-"""Every default kernel configuration at the published shapes, compiled for GPUs that are not there."""
+"""Every default configuration of the matmuls at the published shapes, compiled for GPUs that are not there."""
 
-import functools
+import re
 
 import jax.numpy as jnp
 import pytest
@@ -9,10 +9,11 @@ from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels import router
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
-from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, paged_attention
-from moe_jax.models.config import AttentionConfig
+from moe_jax.kernels.linear import linears
 from moe_jax.moe.config import routing_rule
+from moe_jax.quant.activations import quantize_rows
 from tests.absent_gpu import array, assert_no_spills, compile_function, stack
+from tests.helpers import extra
 
 pytestmark = pytest.mark.h100
 
@@ -20,65 +21,102 @@ MODELS, TOKENS = ["kimi-k2", "glm-5", "gpt-oss-120b", "qwen3-30b-a3b"], [1, 64, 
 
 
 def cases(*settings):
-    """The routine run takes one setting of each model and size in turn. `make test-gpu-matrix` takes them all."""
+    """The routine run takes one size and setting for each model. `make test-gpu-matrix` takes them all."""
     return [
-        pytest.param(model, tokens, *setting, marks=[pytest.mark.matrix] * bool((i + j - k) % max(4, len(settings))))
+        pytest.param(model, tokens, *setting, marks=[pytest.mark.matrix] * ((j, k) != (i % 3, i)))
         for i, model in enumerate(MODELS)
         for j, tokens in enumerate(TOKENS)
         for k, setting in enumerate(settings)
     ]
 
 
-def layer(config, kernels, x, logits, mlp):
-    ids, weights = router.route(logits, logits[0] if config.selection_bias else None, routing_rule(config), kernels)
-    problem = problem_of(mlp[0].weight, len(x), config.top_k, config.num_experts, x.dtype)
-    return expert_mlp(choose(problem, kernels, "single"), ACTIVATIONS[config.activation], x, ids, weights, mlp)
+def experts(model, tokens, format, activations=None, backend="auto", gpu="h100"):
+    """The router and one rank of 16's experts. Returns the program, and the settings that were chosen."""
+    config, chosen = open_source(model).config.moe, []
+    held, sizes = config.num_experts // 16, [(config.intermediate_size, config.hidden_size)] * 2
+    mlp = [
+        Projection(stack(format, held, *s), array(held, s[0]) if config.expert_bias else None)
+        for s in [*sizes, sizes[0][::-1]]
+    ]
+
+    def layer(kernels, x, logits, mlp):
+        ids, weights = router.route(logits, logits[0] if config.selection_bias else None, routing_rule(config), kernels)
+        problem = problem_of(mlp[0].weight, tokens, config.top_k, config.num_experts, x.dtype, activations)
+        chosen.append(choose(problem, kernels, "dep16"))
+        rows, ids = quantize_rows(x) if activations else x, jnp.where(ids < held, ids, -1)
+        return expert_mlp(chosen[0], ACTIVATIONS[config.activation], rows, ids, weights, mlp, dtype=x.dtype)
+
+    inputs = array(tokens, config.hidden_size), array(tokens, config.num_experts, dtype=jnp.float32), mlp
+    return compile_function(layer, *inputs, backend=backend, gpu=gpu), chosen[0]
+
+
+def matmuls(program):
+    return [kernel for kernel in program.kernels if kernel.name.endswith("matmul")]
 
 
 @pytest.mark.parametrize(
-    ("model", "tokens", "backend", "gpu", "packed"),
-    cases(
-        *(("pallas", gpu, packed) for gpu in ("h100", "a100") for packed in (True, False)), ("mosaic", "h100", False)
-    ),
+    ("model", "tokens", "format", "activations", "most_instructions"),
+    [
+        ("kimi-k2.5", 512, "int4", None, 4),
+        extra("kimi-k2.5", 16, "int4", None, 4),
+        extra("kimi-k2.5", 1024, "int4", None, 4),
+        extra("kimi-k2.5", 8192, "int4", None, 4),
+        ("deepseek-v3", 512, "fp8", None, 4),
+        extra("deepseek-v3", 16, "fp8", None, 4),
+        extra("deepseek-v3", 8192, "fp8", None, 4),
+        ("glm-5", 8192, "fp8", "fp8", None),
+        extra("glm-5", 16, "fp8", "fp8", None),
+        extra("glm-5", 512, "fp8", "fp8", None),
+        ("gpt-oss-120b", 8192, "mxfp4", None, None),
+        *(extra("gpt-oss-120b", tokens, "mxfp4", None, None) for tokens in (1, 512, 1024)),
+        ("qwen3-30b-a3b", 8192, None, None, None),
+        *(extra(model, tokens, None, None, None) for model in ("qwen3-30b-a3b", "gpt-oss-120b") for tokens in (1, 512)),
+        extra("gpt-oss-120b", 8192, None, None, None),
+    ],
 )
-def test_the_router_and_experts(model, tokens, backend, gpu, packed):
-    source = open_source(model)
-    config, format = source.config.moe, (source.format or "int4") if packed else None
-    experts, sizes = config.num_experts, [(config.intermediate_size, config.hidden_size)] * 2
-    mlp = [
-        Projection(stack(format, experts, *s), array(experts, s[0]) if config.expert_bias else None)
-        for s in [*sizes, sizes[0][::-1]]
-    ]
-    inputs = array(tokens, config.hidden_size), array(tokens, experts, dtype=jnp.float32), mlp
-    program = compile_function(functools.partial(layer, config), *inputs, backend=backend, gpu=gpu)
-    matmul = "mosaic_matmul" if backend == "mosaic" else "grouped_matmul"
-    assert_no_spills(program, "router", matmul, "combine")
-    for ptx in (kernel.ptx for kernel in program.kernels if matmul in kernel.name):
-        assert ("wgmma.mma_async" if gpu == "h100" else "mma.sync") in ptx
-        assert ("cp.async.bulk.tensor" in ptx) == (backend == "mosaic")
+def test_hopper_runs_every_format_in_mosaic(model, tokens, format, activations, most_instructions):
+    program, settings = experts(model, tokens, format, activations)
+    assert_no_spills(program, "router", "mosaic_matmul", "spread", "combine")
+    for kernel in matmuls(program):
+        operands = ".e4m3.e4m3 " if activations else ".bf16.bf16 "
+        assert all(operands in line for line in re.findall(r"wgmma\.mma_async.*", kernel.ptx))
+        loop = kernel.inner_loop()
+        assert not [one for one in loop if one.startswith(("STS", "SHFL"))]  # Weights stay in their thread's registers.
+        if most_instructions:
+            weights = 8 * sum("GMMA" in one for one in loop)  # A wgmma takes 64 x 16, from 128 threads.
+            print(f"{len(loop) / weights:.2f} instructions a weight with {settings}")
+            assert len(loop) <= most_instructions * weights
 
 
-@pytest.mark.parametrize(("model", "tokens", "gpu"), cases(("h100",), ("a100",)))
-def test_attention(model, tokens, gpu):
-    config = open_source(model).config
-    own, sequences = config.attention, min(tokens, 64)
-    if isinstance(own, AttentionConfig):
-        keys = array(65_536, own.num_kv_heads, own.head_dim)
-        pages, variant = Pages(keys, keys), Variant(own.scale, config.window)
-    else:
-        pages = Pages(array(65_536, 1, own.kv_rank + own.rope_dim), None, array(65_536, 1, 128))
-        variant = Variant(own.scale, None, own.kv_rank, own.indexer and own.indexer.top_k)
-    queries = Queries(array(tokens, own.num_heads, pages.keys.shape[2]), array(tokens, 32, 128), array(tokens, 32))
-    lens = array(sequences, dtype=jnp.int32)
-    batch = PagedBatch(array(sequences, 512, dtype=jnp.int32), lens, lens, 32, tokens == sequences)
-    sinks = array(own.num_heads) if getattr(own, "sinks", False) else None
+@pytest.mark.parametrize(
+    ("model", "tokens", "gpu", "packed"),
+    cases(*((gpu, packed) for gpu in ("a100", "h100") for packed in (True, False))),
+)
+def test_pallas_runs_them_too(model, tokens, gpu, packed):
+    format = (open_source(model).format or "int4") if packed else None
+    program, _ = experts(model, tokens, format, backend="pallas", gpu=gpu)
+    assert_no_spills(program, "router", "grouped_matmul", "combine")
+    assert all(("wgmma.mma_async" if gpu == "h100" else "mma.sync") in kernel.ptx for kernel in matmuls(program))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "format", "activations"),
+    [
+        (3, None, None),
+        (2044, "fp8", "fp8"),
+        *(extra(tokens, format, None) for tokens in (1, 64) for format in (None, "fp8", "int4")),
+        *(extra(2048, format, None) for format in ("fp8", "int4", "mxfp4")),
+        extra(1, "fp8", "fp8"),
+    ],
+)
+def test_q_k_and_v_take_one_launch_and_no_copy_of_their_weights(tokens, format, activations):
+    weights = [stack(format, width, 2048) for width in (4096, 512, 512)]
     program = compile_function(
-        lambda kernels, *args: paged_attention(*args, variant=variant, kernels=kernels),
-        queries,
-        pages,
-        batch,
-        sinks,
-        gpu=gpu,
+        lambda kernels, x, weights: linears(x, weights, kernels, x.dtype, activations),
+        array(tokens, 2048),
+        weights,
+        backend="auto",
     )
-    assert_no_spills(program, "paged_attention")
-    assert "mma" in program.kernels[0].ptx
+    assert_no_spills(program, "mosaic_linear")
+    assert (program.count("custom-call"), program.count("dot")) == (1, 0)
+    assert program.memory.temp_size_in_bytes <= 4 * tokens * 5120

@@ -1,5 +1,6 @@
 """The notebooks, the docs' examples and the GPU script's dry run, with a tiny model for Granite."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -40,8 +41,16 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     assert "moe_jax" in names
 
 
-def test_the_gpu_script_has_a_dry_run():
-    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run").stdout
-    assert "router-plain, interpret, float32: ok" in output
-    assert re.search(r"lax.ragged_dot .* error \de-0[23]", output)
-    assert "decode, batch 1" in output
+def test_the_gpu_script_has_a_dry_run_and_adds_each_result_to_its_file(tmp_path):
+    (saved := tmp_path / "results.jsonl").write_text('"earlier"\n')
+    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run", "--output", saved).stdout
+    earlier, _, row, check, *layers, decode = map(json.loads, saved.read_text().splitlines())
+    assert (earlier, check["fault"], decode["batch"]) == ("earlier", None, 1)
+    assert f"ours_over_best_peer {row['ours_over_best_peer']}" in output
+    assert {one["layer"]: one["error"] for one in layers if "error" in one}["lax.ragged_dot"] < 0.03
+
+
+def test_the_manuals_bounds_are_the_scripts():
+    table = run(sys.executable, ROOT / "benchmarks/expert_bounds.py").stdout
+    assert table in (ROOT / "docs/performance.md").read_text()
+    assert f"| 1 | {8 * 2 * 2048 * 768 * 2 / 1e6:.0f}, " in table.splitlines()[2]  # Qwen3 reads 8 experts for a token.

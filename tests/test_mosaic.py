@@ -1,13 +1,12 @@
 """The Mosaic matmul in its interpreter, on one device, which also looks for races."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import pytest
-from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax import MoEConfig, MoEJaxError
@@ -35,12 +34,35 @@ class Linear(mosaic_linear.Mosaic):
     interpret = not ON_GPU
 
 
-def twin_of_as_pairs(bits, *, keep=2**32 - 1, put=0, factor=1.0):
-    """The same arithmetic, by a table of every bfloat16, since XLA's CPU code takes subnormals for zero."""
-    with np.errstate(all="ignore"):
-        values = (np.float64(np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16)) * factor).astype(BFLOAT16)
-    halves = lax.bitcast_convert_type(bits & np.uint32(keep) | np.uint32(put), jnp.uint16)
-    return jax.pure_callback(values.take, jax.ShapeDtypeStruct(halves.shape, BFLOAT16), halves).reshape(len(bits), -1)
+def run_ptx(ptx, words):
+    """The instructions that we use, as the PTX manual defines them."""
+
+    def lop3(a, b, c, table):
+        rows = (row for row in range(8) if table >> row & 1)
+        return np.bitwise_or.reduce([(a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows])
+
+    def prmt(a, b, selectors):
+        def picked(selector):
+            byte = (b if selector & 4 else a) >> 8 * (selector & 3) & 255
+            return (byte >> 7) * 255 if selector & 8 else byte
+
+        return sum(picked(selectors >> 4 * i & 15) << 8 * i for i in range(4))
+
+    meanings, registers = {"lop3": lop3, "prmt": prmt, "shl": np.left_shift, "and": np.bitwise_and}, {"$1": words}
+    for name, operands in re.findall(r"(\w+)\.b32 (.*?);", ptx):
+        target, *sources = operands.split(", ")
+        registers[target] = meanings[name](*(registers[x] if x in registers else np.uint32(int(x, 0)) for x in sources))
+    return registers["$0"]
+
+
+def twin_of_as_pairs(bits, ptx=None, *, factor=1.0):
+    """The same arithmetic in NumPy, which keeps the subnormals that XLA's CPU code takes for zero."""
+
+    def on_the_host(bits, factor):
+        words = np.uint32(run_ptx(ptx, np.asarray(bits)) if ptx else bits)
+        return (np.float64(words.view(BFLOAT16)) * np.float64(factor)).astype(BFLOAT16)
+
+    return jax.pure_callback(on_the_host, jax.ShapeDtypeStruct((len(bits), 2 * bits.shape[1]), BFLOAT16), bits, factor)
 
 
 @pytest.fixture(autouse=True)
@@ -51,22 +73,20 @@ def with_the_twin(monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="The instructions themselves run in the tests below.")
-@pytest.mark.parametrize("format", ["int4", "mxfp4"])
-def test_every_byte_unpacks_to_its_two_values(format):
-    codes = np.arange(256, dtype=np.uint8)[None]
-    ones = np.full((1, 16), 127 if format == "mxfp4" else 1, FORMATS[format].scale_dtype)
-    values = mosaic_unpack.VALUES[format](jnp.asarray(codes, jnp.uint32))
-    np.testing.assert_array_equal(
-        np.float64(values), oracle.unpack(Packed(codes.view(np.int32), ones, format, (1, 32)))
+@pytest.mark.parametrize(("format", "scale"), [("int4", 0.75), ("mxfp4", 120), ("mxfp4", 140), ("fp8", 2**-12)])
+def test_every_pair_of_codes_unpacks_to_its_values(format, scale):
+    details = FORMATS[format]
+    pairs = np.arange(4**details.bits, dtype=f"uint{2 * details.bits}")[None]
+    scales = np.full((1, 2 * pairs.size // details.block[1]), scale, details.scale_dtype)
+    wanted = oracle.unpack(Packed(pairs.view(np.int32), scales, format, details.block))
+    values = mosaic_unpack.VALUES[format](
+        jnp.asarray(pairs, jnp.uint32), scales[0, 0] if format == "fp8" else scales[:, 0]
     )
+    numbers = ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
+    np.testing.assert_array_equal(np.float64(values)[numbers], wanted[numbers])
 
 
-def test_every_scale_byte_is_its_power_of_two():
-    exponents = np.arange(1, 255, dtype=np.uint8)
-    np.testing.assert_array_equal(np.float64(mosaic_unpack.scale_values(exponents)), 2.0 ** (exponents - 127.0))
-
-
-def test_a_byte_is_read_into_the_register_from_which_wgmma_takes_its_pair():
+def test_a_pair_is_read_into_the_register_from_which_wgmma_takes_it():
     def place(layout, *element):
         """The warp, the lane, the register and the place in it."""
         layout = layout.to_mgpu()
@@ -92,7 +112,7 @@ def matrix(seed, format, *shape):
         ("int4", None, 768, 64, 5),
         ("fp8", "fp8", 384, 128, 5),
         extra("mxfp4", None, 576, 192, 5),
-        extra("fp8", None, 512, 256, 70),
+        extra("fp8", None, 512, 256, 150),
         extra("float32", None, 256, 128, 150),
         extra("bfloat16", None, 512, 128, 300),
         extra("int4", None, 384, 128, 150),
@@ -142,7 +162,8 @@ def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activ
     x = np.random.default_rng(0).normal(size=(tokens, 384)).astype(BFLOAT16)
     kernel = Linear.default(linear.Problem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])), None)
     outs = jax.jit(lambda x, weights: linear.multiply(kernel, jnp.dtype("float32"), x, weights, bool(activations)))
-    tolerance = 3e-3 if format == "int4" else 1e-5  # Only a code times a bfloat16 scale is rounded.
+    # A weight is rounded to bfloat16, and so is FP8's scale, unless the tensor cores take FP8 itself.
+    tolerance = 1e-5 if activations else {"int4": 2**-8, "fp8": 2**-7}.get(format, 1e-5)
     for out, wanted in zip(outs(x, list(weights)), values, strict=True):
         assert_close(out, (oracle.through_fp8(x) if activations else np.float64(x)) @ wanted.T, tolerance)
 

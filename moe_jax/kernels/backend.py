@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,7 @@ import jax
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.table import AUTO, BACKENDS, OPERATIONS, REFERENCE, default_backend, kernel_class
+from moe_jax.kernels.table import AUTO, BACKENDS, OPERATIONS, REFERENCE, Kernel, default_backend, kernel_class
 from moe_jax.kernels.trust import Trial, find_fault
 
 logger = logging.getLogger(__name__)
@@ -103,6 +105,17 @@ class Kernels:
 
     def _refusal(self, reason: str) -> MoEJaxError:
         return MoEJaxError(f"kernels={self.choice!r} cannot run: {reason}. Use {AUTO!r} or {REFERENCE!r}.")
+
+
+def kernels_on_trial(device: jax.Device) -> Iterator[tuple[Trial, Kernel]]:
+    """Every operation's typical trials, each with every kernel that would have to pass it on this device."""
+    for operation, backends in OPERATIONS.items():
+        trials = pkgutil.resolve_name(f"moe_jax.kernels.{operation}:TRIALS").values()
+        for name, trial in itertools.product(backends, trials):
+            if BACKENDS[name].on_trial and not BACKENDS[name].obstacle(device):
+                kernel = kernel_class(operation, name)
+                if kernel.suits(trial.problem, device) and not kernel.obstacle(trial.problem):
+                    yield trial, trial.kernel(name, device)
 
 
 @functools.cache

@@ -77,7 +77,28 @@ OPERATIONS = {
         "xla": "xla:Xla",
         "native": "native:Native",
         "pallas": "pallas:Pallas",
+        "mosaic": "mosaic:Mosaic",
         "interpret": "pallas:Interpreted",
+    },
+    "cache_write": {
+        "xla": "xla:Xla",
+        "pallas": "pallas:Pallas",
+        "interpret": "pallas:Interpreted",
+    },
+    "latent_projection": {
+        "xla": "xla:Xla",
+        "pallas": "pallas:Pallas",
+        "interpret": "pallas:Interpreted",
+    },
+    "flash_attention": {
+        "xla": "xla:Xla",
+        "pallas": "pallas:Pallas",
+        "tokamax": "tokamax:Tokamax",
+        "interpret": "pallas:Interpreted",
+    },
+    "add_norm": {
+        "xla": "xla:Xla",
+        "mosaic": "mosaic:Mosaic",
     },
     "permute": {
         "xla": "xla:Xla",

@@ -28,12 +28,14 @@ class Trial(NamedTuple):
 
     Attributes:
         problem: A typical one of that case, whose default settings `results` uses.
+        dtype: A typical compute type.
     """
 
     operation: str
     case: str
     run: Callable[[Any, np.dtype, jax.Device], Any]
     problem: Any = None
+    dtype: str = "bfloat16"
 
     @property
     def name(self) -> str:

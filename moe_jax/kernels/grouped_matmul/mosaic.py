@@ -26,24 +26,24 @@ _HALF_OF_SHARED_MEMORY = 110 * 2**10  # With two programs on a core, one multipl
 _MOST_STAGES = 6
 
 
-def obstacle(storage: Storage, dtype: str, sizes: Sequence[int]) -> str | None:
-    """Why the kernel cannot multiply by matrices with these sides, or None."""
+def obstacle(storage: Storage, dtype: str, fp8_activations: bool, sizes: Sequence[int]) -> str | None:
+    """Why the kernel cannot multiply by matrices with these sides, of which the inputs are last, or None."""
     if dtype == "float32":
         return "its matmul takes 16-bit activations, not float32"
     if any(size % SIDE for size in sizes):
         return f"its matmul needs sizes that are multiples of {SIDE}, not {' x '.join(map(str, sizes))} on a rank"
-    if storage.block is not None and storage.block != FORMATS[storage.format].block:
-        return f"its matmul needs {storage.format} scales for blocks of {FORMATS[storage.format].block} on a rank"
-    if storage.format == "fp8" and sizes[-1] % activations.BLOCK:
-        return f"its fp8 matmul needs inputs in whole blocks of {activations.BLOCK}, not {sizes[-1]} on a rank"
-    if storage.block is not None and storage.format != "fp8" and dtype != "bfloat16":
+    if storage.block is None:
+        return None
+    if storage.block != (block := FORMATS[storage.format].block) or sizes[-1] % block[1]:
+        return f"its matmul needs {storage.format} in whole blocks of {block[0]} x {block[1]} on a rank"
+    if dtype != "bfloat16" and not fp8_activations:
         return f"its matmul unpacks {storage.format} to bfloat16, not {dtype}"
     return None
 
 
-def default_blocks(storage: Storage, busy_rows: int, outputs: int = 128) -> Blocks:
+def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outputs: int = 128) -> Blocks:
     """Blocks whose sums stay in registers, and whose stages fill half of a core's shared memory."""
-    rows = max(16, min(busy_rows, 64 if storage.format == "fp8" else 128))  # FP8 keeps two sets of sums.
+    rows = max(16, min(busy_rows, 64 if fp8_activations else 128))  # FP8 products keep two sets of sums.
     if storage.format == "fp8":
         inputs = activations.BLOCK
     elif storage.block is not None:  # Long steps spread the pipeline's own instructions over more weights.
@@ -51,7 +51,7 @@ def default_blocks(storage: Storage, busy_rows: int, outputs: int = 128) -> Bloc
     else:
         inputs = SIDE if outputs > SIDE else 2 * SIDE
     bits = FORMATS[storage.format].bits if storage.block else 8 * jnp.dtype(storage.format).itemsize
-    stage_bytes = inputs * (2 * rows + outputs * bits // 8)
+    stage_bytes = inputs * (rows * (1 if fp8_activations else 2) + outputs * bits // 8)
     return Blocks(rows, outputs, inputs, stages=max(2, min(_MOST_STAGES, _HALF_OF_SHARED_MEMORY // stage_bytes)))
 
 
@@ -79,18 +79,22 @@ class Mosaic(GpuSteps):
 
     @classmethod
     def obstacle(cls, problem: Problem) -> str | None:
-        sides = problem.outputs, problem.inputs  # `down` has them the other way round.
-        return obstacle(problem.storage, problem.dtype, sides) or obstacle(problem.storage, problem.dtype, sides[::-1])
+        for_sides = functools.partial(obstacle, problem.storage, problem.dtype, problem.fp8_activations)
+        return for_sides((problem.outputs, problem.inputs)) or for_sides((problem.inputs, problem.outputs))
 
     @classmethod
     def default(cls, problem: Problem, device: jax.Device) -> Self:
-        return cls(*default_blocks(problem.storage, problem.busy_rows))
+        return cls._with_rows(problem, problem.busy_rows)
+
+    @classmethod
+    def _with_rows(cls, problem: Problem, rows: int) -> Self:
+        return cls(*default_blocks(problem.storage, problem.fp8_activations, rows))
 
     @classmethod
     def candidates(cls, problem: Problem, device: jax.Device) -> list[Self]:
         base = cls.default(problem, device)
-        others = [cls(*default_blocks(problem.storage, rows)) for rows in base.other_heights(problem)]
-        others += [cls(*default_blocks(problem.storage, base.rows, outputs=SIDE))]
+        others = [cls._with_rows(problem, rows) for rows in base.other_heights(problem)]
+        others += [dataclasses.replace(base, outputs=SIDE)]
         others += [dataclasses.replace(base, stages=stages) for stages in (max(2, base.stages - 1), base.stages + 1)]
         return list(dict.fromkeys([base, *others]))
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.dense import Activation
 from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand, Work, sums
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
-from moe_jax.quant.packed import Matrix, Packed, Storage
+from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 
 # A program takes every so-manyth block, so the worst routing's empty tiles cost nothing. This many make whole waves
 # on an H100's 132 cores, whether each holds 2, 3, 4 or 6 programs.
@@ -22,16 +22,20 @@ _MOST_PROGRAMS = 12 * 132
 _BAND = 8  # Tiles whose blocks run side by side, so that they share an expert's weights through the L2 cache.
 
 
-def as_operand(matrix: Matrix) -> Operand:
-    """XLA does these casts without a copy."""
-    if not isinstance(matrix, Packed):
-        return Operand(matrix)
-    codes = lax.bitcast_convert_type(matrix.words, jnp.float8_e4m3fn if matrix.format == "fp8" else jnp.uint8)
-    return Operand(codes.reshape(*codes.shape[:-2], -1), matrix.scales)
+def _view(matrix: Packed, dtype: DTypeLike) -> Array:
+    """XLA does this without a copy."""
+    return lax.bitcast_convert_type(matrix.words, dtype).reshape(*matrix.words.shape[:-1], -1)
 
 
 def fp8_rows(x: Packed) -> Operand:
-    return as_operand(x)._replace(scales=x.scales.T)
+    return Operand(_view(x, jnp.float8_e4m3fn), x.scales.T)
+
+
+def _weights_for(x: Operand, matrix: Matrix) -> Operand:
+    if not isinstance(matrix, Packed):
+        return Operand(matrix)
+    pair_of_codes = jnp.dtype(f"uint{2 * FORMATS[matrix.format].bits}")
+    return Operand(_view(matrix, pair_of_codes if x.scales is None else x.values.dtype), matrix.scales)
 
 
 def grouped_matmul(
@@ -63,7 +67,7 @@ def grouped_matmul(
     out = jax.ShapeDtypeStruct((tiles.total_rows, width), dtype)
     run = _launch(body, "moe_mosaic_matmul", out, len(tiles.expert) * width // blocks.outputs, interpret)
     biases = [p.bias for p in projections if p.bias is not None]
-    return run(tiles.occupied[None], tiles.expert, x, [as_operand(p.weight) for p in projections], biases)
+    return run(tiles.occupied[None], tiles.expert, x, [_weights_for(x, p.weight) for p in projections], biases)
 
 
 def dense_matmuls(
@@ -85,9 +89,8 @@ def dense_matmuls(
         _for_each_block(jnp.int32(tiles), sum(counts), one_block)
 
     outs = [jax.ShapeDtypeStruct((tokens, matrix.shape[0]), dtype) for matrix in matrices]
-    return list(
-        _launch(body, "moe_mosaic_linear", outs, tiles * sum(counts), interpret)(x, [*map(as_operand, matrices)])
-    )
+    run = _launch(body, "moe_mosaic_linear", outs, tiles * sum(counts), interpret)
+    return list(run(x, [_weights_for(x, matrix) for matrix in matrices]))
 
 
 def _launch(body: Callable[..., None], name: str, out: Any, most_blocks: int, interpret: Any) -> Any:

@@ -34,7 +34,7 @@ class Blocks(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """As arrays, or as references to them. Packed values are bytes or FP8, and have `scales`.
+    """As arrays, or as references to them. Packed values are FP8 or pairs of codes, and have `scales`.
 
     The scales of FP8 activations are transposed, to `[blocks of inputs, rows]`.
     """
@@ -61,6 +61,16 @@ class Work(NamedTuple):
     def accumulators(self) -> list[Any]:
         return [plgpu.ACC((self.blocks.outputs, self.blocks.rows), jnp.float32)] * len(self.matrices)
 
+    def scales(self, matrix: Operand, group: Array | int) -> Array:
+        """One for each output, or one for all. They come straight from global memory, being too narrow for TMA."""
+        assert self.storage.block is not None
+        first, height = self.block * self.blocks.outputs, self.storage.block[0]
+        if height > 1:
+            return matrix.scales[lax.div(first, jnp.int32(height)), group]
+        return plgpu.load(
+            matrix.scales.at[pl.ds(first, self.blocks.outputs), group], layout=_BY_OUTPUT, optimized=False
+        )
+
     def pipeline(self, step: Callable[..., Any], carry: Any = None, delay_release: int = 0) -> Any:
         """Call `step((index,), x, *matrices, carry)` on each step's share of the operands, in shared memory."""
         columns = self.matrices[0].values.shape[1] // self.steps
@@ -82,10 +92,10 @@ class Work(NamedTuple):
 
 def sums(work: Work) -> list[Array]:
     """For each matrix, its block of the product in float32."""
-    if work.storage.format == "fp8":
+    if work.x.scales is not None:
         return _fp8_sums(work)
     if work.storage.block is not None:
-        loop = _add_4_bit
+        loop = _add_packed
     else:
         loop = _add_plain if work.storage.format == work.x.values.dtype.name else _add_converted
 
@@ -122,31 +132,24 @@ def _add_converted(work: Work, totals: Sequence[Any]) -> None:
     work.pipeline(step)
 
 
-def _add_4_bit(work: Work, totals: Sequence[Any]) -> None:
+def _add_packed(work: Work, totals: Sequence[Any]) -> None:
     assert work.storage.block is not None
-    group, outputs = work.storage.block[1], pl.ds(work.block * work.blocks.outputs, work.blocks.outputs)
-    groups = work.blocks.inputs // group
+    group = work.storage.block[1]
+    part, groups = min(group, _SWIZZLED), work.blocks.inputs // group
 
     def load_scales(index: Array | int) -> list[list[Array]]:
-        """Straight from global memory: a step's scales are too narrow for TMA."""
-        return [
-            [
-                plgpu.load(matrix.scales.at[outputs, index * groups + g], layout=_BY_OUTPUT, optimized=False)
-                for g in range(groups)
-            ]
-            for matrix in work.matrices
-        ]
+        return [[work.scales(matrix, index * groups + g) for g in range(groups)] for matrix in work.matrices]
 
-    def scaled(codes: Any, scales: list[Array], g: int) -> Array:
-        values = mosaic_unpack.unpack(work.storage.format, codes.at[:, pl.ds(g * group // 2, group // 2)])
-        return values * lax.broadcast_in_dim(mosaic_unpack.scale_values(scales[g]), values.shape, [0])
+    def values(codes: Any, scales: list[Array], first: int) -> Array:
+        pairs = codes.at[:, pl.ds(first // 2, part // 2)]
+        return mosaic_unpack.unpack(work.storage.format, pairs, scales[first // group])
 
     def step(indices: tuple[Array], x: Any, *rest: Any) -> list[list[Array]]:
         *matrices, all_scales = rest
         next_scales = load_scales(jnp.minimum(indices[0] + 1, work.steps - 1))  # They arrive while this step runs.
         for start in range(0, work.blocks.inputs, _SWIZZLED):
             for total, codes, scales in zip(totals, matrices, all_scales, strict=True):
-                parts = [scaled(codes, scales, g) for g in range(start // group, (start + _SWIZZLED) // group)]
+                parts = [values(codes, scales, first) for first in range(start, start + _SWIZZLED, part)]
                 plgpu.wgmma(total, jnp.concatenate(parts, 1), x.at[:, pl.ds(start, _SWIZZLED)].T)
                 plgpu.wgmma_wait(1)  # The next weights are unpacked while these are multiplied.
         _finish_reading()
@@ -156,19 +159,15 @@ def _add_4_bit(work: Work, totals: Sequence[Any]) -> None:
 
 
 def _fp8_sums(work: Work) -> list[Array]:
-    """A step is one block of scales. Its product is scaled and added outside the tensor cores, whose own FP8 sums
-    keep too few bits for a long row.
-    """
-    assert work.storage.block is not None
-    blocks, shape = work.blocks, (work.blocks.outputs, work.blocks.rows)
-    scale_row = lax.div(work.block * blocks.outputs, jnp.int32(work.storage.block[0]))
+    """FP8 times FP8. A step is one block of both operands' scales.
 
-    def load_scales(index: Array | int) -> tuple[Array | None, list[Array]]:
-        of_weights = [matrix.scales[scale_row, index].astype(jnp.float32) for matrix in work.matrices]
-        if work.x.scales is None:
-            return None, of_weights
-        of_rows = work.x.scales.at[index, pl.ds(work.tile * blocks.rows, blocks.rows)]
-        return plgpu.load(of_rows, layout=_BY_ROW, optimized=False), of_weights
+    Its product is scaled and added outside the tensor cores, whose own FP8 sums keep too few bits for a long row.
+    """
+    shape, rows = (work.blocks.outputs, work.blocks.rows), pl.ds(work.tile * work.blocks.rows, work.blocks.rows)
+
+    def load_scales(index: Array | int) -> tuple[Array, list[Array]]:
+        of_rows = plgpu.load(work.x.scales.at[index, rows], layout=_BY_ROW, optimized=False)
+        return of_rows, [work.scales(matrix, index).astype(jnp.float32) for matrix in work.matrices]
 
     def step(indices: tuple[Array], x: Any, *rest: Any) -> Any:
         *matrices, (totals, (of_rows, of_weights)) = rest
@@ -176,17 +175,11 @@ def _fp8_sums(work: Work) -> list[Array]:
 
         def multiply(*products: Any) -> list[Array]:
             for product, matrix in zip(products, matrices, strict=True):
-                if matrix.dtype != x.dtype:  # Hopper converts FP8 to bfloat16 only by way of float32.
-                    matrix = plgpu.load(matrix, layout=plgpu.Layout.WGMMA).astype(jnp.float32).astype(x.dtype)
                 plgpu.wgmma(product, matrix, x.T)
-            if work.x.scales is None:
-                _finish_reading()
             return [product[...] for product in products]
 
         products = pl.run_scoped(multiply, *work.accumulators)
-        factors = [
-            scale if of_rows is None else lax.broadcast_in_dim(scale * of_rows, shape, [1]) for scale in of_weights
-        ]
+        factors = [lax.broadcast_in_dim(scale * of_rows, shape, [1]) for scale in of_weights]
         return [total + p * factor for total, p, factor in zip(totals, products, factors, strict=True)], next_scales
 
     zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)

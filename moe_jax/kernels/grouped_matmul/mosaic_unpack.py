@@ -1,8 +1,10 @@
-"""From 4-bit codes in shared memory to bfloat16 values in the registers that wgmma reads.
+"""From packed weights in shared memory to bfloat16 values in the registers that wgmma reads.
 
-A thread's share of wgmma's left operand is pairs of neighbouring inputs, each pair in one register. A byte holds the
-codes of just such a pair. So each thread reads its own bytes, and turns each into a pair with a few integer
-instructions. Nothing passes between threads, or back through shared memory.
+A thread's share of wgmma's left operand is pairs of neighbouring inputs, each pair in one register. The codes of such a
+pair lie side by side. So each thread reads its own, and turns them into a pair with a few integer instructions. Nothing
+passes between threads, or back through shared memory.
+
+Pallas has no bitcast between widths, so its interpreter cannot run `as_pairs`, nor the PTX that goes with it.
 """
 
 from typing import Any
@@ -21,42 +23,54 @@ PAIRS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 4), (16, 4), (8, 4), (1,))), warp_dims=(-7,), lane_dims=(-3, -2), vector_dim=-1
 )
 
+# `x & 0x000F000F | 0x43004300`, by the truth table of `a & b | c`. Left to itself, ptxas takes two instructions.
+INT4_PTX = "lop3.b32 $0, $1, 0x000F000F, 0x43004300, 0xEA;"
+# Each of two bytes is widened to 16 bits by its sign. A shift and a mask then leave a bfloat16's fields.
+FP8_PTX = "{ .reg .b32 t; prmt.b32 t, $1, 0, 0x9180; shl.b32 t, t, 4; and.b32 $0, t, 0x87F087F0; }"
 
-def unpack(format: str, codes_ref: Any) -> BFloat16[Array, "outputs 2*bytes"]:
-    """The codes' values, before their scales."""
-    return VALUES[format](plgpu.load(codes_ref, layout=PAIRS, optimized=False).astype(jnp.uint32))
+
+def unpack(format: str, codes_ref: Any, scales: Array) -> BFloat16[Array, "outputs 2*pairs"]:
+    """The values of one group. `codes_ref` has an element for each pair, and `scales` one for each row, or just one."""
+    return VALUES[format](plgpu.load(codes_ref, layout=PAIRS, optimized=False).astype(jnp.uint32), scales)
 
 
-def _int4_values(byte: UInt32[Array, "outputs bytes"]) -> Array:
+def _int4_values(byte: UInt32[Array, "outputs pairs"], scales: Array) -> Array:
     """A code in the lowest bits of the bfloat16 128 makes 128 + code. It stands for code - 8."""
     one_in_each_half = byte * np.uint32(1 + 2**12)
-    return as_pairs(one_in_each_half, keep=0x000F_000F, put=0x4300_4300) - 136
+    return _by_row(as_pairs(one_in_each_half, INT4_PTX) - 136, scales.astype(jnp.bfloat16))
 
 
-def _mxfp4_values(byte: UInt32[Array, "outputs bytes"]) -> Array:
-    """Its exponent and mantissa, put where a bfloat16 has them, keep their subnormals. Only the bias differs."""
+def _mxfp4_values(byte: UInt32[Array, "outputs pairs"], exponents: Array) -> Array:
+    """An exponent and a mantissa, put where a bfloat16 has them, keep their subnormals. Only the bias differs."""
     signs = byte * np.uint32(2**12 + 2**24) & np.uint32(0x8000_8000)
     magnitudes = byte * np.uint32(2**6 + 2**18) & np.uint32(0x01C0_01C0)
-    return as_pairs(signs | magnitudes, factor=2.0**126)
+    scales = lax.bitcast_convert_type(exponents.astype(jnp.uint16) * np.uint16(2**7), jnp.bfloat16)
+    return _by_row(as_pairs(signs | magnitudes, factor=2.0**126), scales)
 
 
-VALUES = {"int4": _int4_values, "mxfp4": _mxfp4_values}
+def _fp8_values(two_bytes: UInt32[Array, "outputs pairs"], scale: Array) -> Array:
+    """As for MXFP4, but the scale corrects the bias too. It must be under 256, or its block's weights under 100,000."""
+    return as_pairs(two_bytes, FP8_PTX, factor=(scale.astype(jnp.float32) * 2.0**120).astype(jnp.bfloat16))
+
+
+VALUES = {"int4": _int4_values, "mxfp4": _mxfp4_values, "fp8": _fp8_values}
+
+
+def _by_row(values: Array, scales: Array) -> Array:
+    return values * lax.broadcast_in_dim(scales, values.shape, [0])
 
 
 def as_pairs(
-    bits: UInt32[Array, "outputs pairs"], *, keep: int | None = None, put: int = 0, factor: float | None = None
+    bits: UInt32[Array, "outputs pairs"], ptx: str | None = None, *, factor: Array | float | None = None
 ) -> BFloat16[Array, "outputs 2*pairs"]:
-    """Each `bits & keep | put`, read as two bfloat16s with the low half first, and times any `factor`.
-
-    Pallas has no bitcast between widths, so this is the one step that its interpreter cannot run.
-    """
+    """Each register, after any `ptx`, read as two bfloat16s with the low half first, and times any `factor`."""
     result = plgpu.ShapeDtypeStruct((len(bits), 2 * bits.shape[1]), jnp.bfloat16, layout=plgpu.Layout.WGMMA)
 
     def as_pair(register: ir.Value) -> ir.Value:
-        if keep is not None:  # 0xEA is the truth table of `a & b | c`. Left to itself, ptxas takes two instructions.
-            word = mgpu.utils.bitcast(register, ir.IntegerType.get_signless(32))
-            register = llvm.inline_asm(word.type, [word], f"lop3.b32 $0, $1, {keep}, {put}, 0xEA;", "=r,r")
-        return mgpu.utils.bitcast(register, ir.VectorType.get((2,), ir.BF16Type.get()))
+        word = mgpu.utils.bitcast(register, ir.IntegerType.get_signless(32))
+        if ptx is not None:
+            word = llvm.inline_asm(word.type, [word], ptx, "=r,r")
+        return mgpu.utils.bitcast(word, ir.VectorType.get((2,), ir.BF16Type.get()))
 
     @plgpu.inline_mgpu(arg_types=(PAIRS,), return_type=result)
     def in_the_same_registers(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -65,10 +79,3 @@ def as_pairs(
 
     values = in_the_same_registers(bits)
     return values if factor is None else values * factor
-
-
-def scale_values(scales: Array) -> Array:
-    """As bfloat16. A byte is the biased exponent of a power of two."""
-    if scales.dtype != jnp.uint8:
-        return scales.astype(jnp.bfloat16)
-    return lax.bitcast_convert_type(scales.astype(jnp.uint16) * np.uint16(2**7), jnp.bfloat16)

@@ -41,7 +41,7 @@ def trial_for(problem: Problem) -> Trial:
 @functools.cache
 def _trial_of(problem: Problem) -> Trial:
     case = f"{problem.storage}{'-by-fp8' * problem.fp8_activations}-{problem.outputs}x{problem.inputs}"
-    return Trial(OPERATION, case, functools.partial(_run, problem), problem)
+    return Trial(OPERATION, case, functools.partial(_run, problem), problem, problem.dtype)
 
 
 def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype, device: jax.Device) -> list[Any]:
@@ -72,13 +72,14 @@ def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype, device: jax.D
     return jax.jit(in_fp8 if problem.fp8_activations else with_gradients)(x, shares, mlp)
 
 
-def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:
-    return trial_for(Problem(1, 1, 1, 1, 1152, 384, "bfloat16", storage, fp8_activations))
+def _typical(storage: Storage, fp8_activations: bool = False, dtype: str = "bfloat16") -> Trial:
+    return trial_for(Problem(1, 1, 1, 1, 1152, 384, dtype, storage, fp8_activations))
 
 
 TRIALS = {
     "plain": _typical(Storage("bfloat16")),
-    "float32": _typical(Storage("float32")),
+    "mixed": _typical(Storage("float32")),
+    "float32": _typical(Storage("float32"), dtype="float32"),
     **{format: _typical(Storage(format, details.block)) for format, details in FORMATS.items()},
     "fp8-by-fp8": _typical(Storage("fp8", FORMATS["fp8"].block), fp8_activations=True),
 }

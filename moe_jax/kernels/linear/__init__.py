@@ -95,7 +95,7 @@ _multiply.defjvp(_multiply_jvp, symbolic_zeros=True)
 
 def trial_for(problem: Problem) -> Trial:
     widths = tuple(map(shortened, problem.widths))
-    return _trial_of(problem._replace(tokens=_TRIAL_TOKENS[-1], inputs=shortened(problem.inputs), widths=widths))
+    return _trial_of(problem._replace(tokens=64, inputs=shortened(problem.inputs), widths=widths))
 
 
 @functools.cache
@@ -113,7 +113,7 @@ def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype, device: jax.De
     def run(x: Array, weights: list[Matrix]) -> list[Any]:
         return [multiply(kernel, dtype, x[:tokens], weights, problem.fp8_activations) for tokens in _TRIAL_TOKENS]
 
-    return run(np.random.default_rng(0).normal(size=(problem.tokens, problem.inputs)).astype(dtype), weights)
+    return run(np.random.default_rng(0).normal(size=(max(_TRIAL_TOKENS), problem.inputs)).astype(dtype), weights)
 
 
 def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:

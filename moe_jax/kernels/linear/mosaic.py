@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
 from moe_jax.kernels.grouped_matmul import mosaic, mosaic_matmul
 from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
 from moe_jax.kernels.linear.interface import Linear, Problem
@@ -17,7 +18,6 @@ from moe_jax.quant.packed import Matrix, Packed
 _MOST_PLAIN_TOKENS = 64  # Beyond this, arithmetic starts to matter more than launches, and cuBLAS is better at it.
 # A program reads whole rows of a matrix, so one of few long rows would leave most of the GPU's bandwidth idle.
 _FEWEST_PROGRAMS, _SMALL_MATRIX = 32, 2**19
-_CORES = 132
 _BOX = 8  # TMA copies rows in eights, unless there are fewer.
 
 
@@ -29,7 +29,8 @@ class Mosaic(Linear):
 
     @classmethod
     def suits(cls, problem: Problem, device: jax.Device) -> bool:
-        if not problem.tokens or mosaic.obstacle(problem.storage, problem.dtype, (*problem.widths, problem.inputs)):
+        sides = *problem.widths, problem.inputs
+        if not problem.tokens or mosaic.obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides):
             return False
         outputs = sum(problem.widths)
         few_long_rows = outputs < _FEWEST_PROGRAMS * mosaic.SIDE and outputs * problem.inputs > _SMALL_MATRIX
@@ -38,9 +39,9 @@ class Mosaic(Linear):
     @classmethod
     def default(cls, problem: Problem, device: jax.Device) -> Self:
         rows = 1 << (problem.tokens - 1).bit_length()
-        wide = mosaic.default_blocks(problem.storage, rows, outputs=128)
+        narrow, wide = (mosaic.default_blocks(problem.storage, problem.fp8_activations, rows, n) for n in (64, 128))
         programs = -(-problem.tokens // wide.rows) * sum(problem.widths) // wide.outputs
-        return cls(wide if programs >= 2 * _CORES else mosaic.default_blocks(problem.storage, rows, outputs=64))
+        return cls(wide if programs >= PROGRAMS_TO_FILL_A_GPU else narrow)
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
         return self.multiply_each(x, [weight], dtype)[0]

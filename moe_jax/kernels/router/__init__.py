@@ -66,7 +66,7 @@ def trial_for(experts: int, rule: Rule, biased: bool) -> Trial:
         return jax.jit(kernel.route_around, static_argnums=3)(disabled, logits, bias, rule)
 
     fields = "-".join(map(str, (experts, *dataclasses.astuple(rule), biased)))
-    return Trial("router", fields, run)
+    return Trial("router", fields, run, dtype="float32")
 
 
 TRIALS = {

@@ -50,4 +50,5 @@ def _trial(kernel: type[Split], dtype: np.dtype, device: jax.Device) -> list[Arr
     return [ends.astype(dtype), ends[:, -1], jnp.diff(ends, prepend=0) * ~holds, ranks]
 
 
-TRIAL = Trial("split", "plain", _trial)
+TRIAL = Trial("split", "plain", _trial, dtype="float32")
+TRIALS = {"plain": TRIAL}
