@@ -7,16 +7,16 @@ import pytest
 
 import moe_jax
 from moe_jax.checkpoint.source import open_source
-from moe_jax.kernels import grouped_matmul, linear, paged_attention, router, split, trust
+from moe_jax.kernels import trust
+from moe_jax.kernels.backend import kernels_on_trial
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
-from moe_jax.quant.packed import FORMATS, Packed, random_packed
+from moe_jax.quant.packed import Packed, random_packed
 from tests import oracle
 from tests.helpers import (
     CHECKPOINTS,
     FIXTURES,
     assert_close,
-    backends_of,
     check_against_transformers,
     expected,
     kernels,
@@ -25,21 +25,12 @@ from tests.helpers import (
 pytestmark = pytest.mark.gpu
 
 
-TRIALS = [
-    router.TRIAL,
-    split.TRIAL,
-    *grouped_matmul.TRIALS.values(),
-    *paged_attention.TRIALS.values(),
-    *(linear.TRIALS[format] for format in FORMATS),
-]
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.name)
-def test_the_first_use_trials_pass(trial, dtype):
-    if trial in (router.TRIAL, split.TRIAL) and dtype != "float32":
-        pytest.skip("It runs only in float32.")
-    assert trust.compare(trial, "pallas", jnp.dtype(dtype), jax.devices()[0]) is None
+@pytest.mark.parametrize(
+    ("trial", "kernel"),
+    [pytest.param(*case, id=f"{case[0].name}-{case[1].backend}") for case in kernels_on_trial(jax.devices()[0])],
+)
+def test_the_first_use_trials_pass(trial, kernel):
+    assert trust.compare(trial, kernel, jnp.dtype(trial.dtype), jax.devices()[0]) is None
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -50,7 +41,7 @@ def test_logits_and_greedy_tokens_match_transformers(name):
 @pytest.mark.parametrize("name", ["granite", "gpt_oss_mxfp4", "glm_5"])
 def test_bfloat16_is_close_to_transformers(name):
     wanted = expected(name)
-    logits = moe_jax.load(FIXTURES / name, dtype="bfloat16", kernels="pallas")(wanted["input_ids"])
+    logits = moe_jax.load(FIXTURES / name, dtype="bfloat16")(wanted["input_ids"])
     # A few tokens are routed differently after rounding.
     assert np.median(np.abs(logits - wanted["logits"])) < 0.01 * np.abs(wanted["logits"]).max()
 
@@ -60,16 +51,9 @@ def values(weight):
 
 
 @pytest.mark.parametrize("tokens", [1, 40, 700])
-@pytest.mark.parametrize(
-    ("model", "backend"),
-    [
-        ("qwen3-30b-a3b", "mosaic"),
-        *[(m, "auto") for m in ("qwen3-30b-a3b", "deepseek-v3", "kimi-k2.5", "gpt-oss-120b")],
-    ],
-)
+@pytest.mark.parametrize("backend", ["auto", "pallas"])
+@pytest.mark.parametrize("model", ["qwen3-30b-a3b", "deepseek-v3", "kimi-k2.5", "gpt-oss-120b"])
 def test_experts_of_the_published_sizes_match_the_oracle(model, backend, tokens):
-    if backend != "auto" and backend not in backends_of("grouped_matmul"):
-        pytest.skip(f"This GPU cannot run {backend}.")
     source, rng, experts = open_source(model), np.random.default_rng(0), 3
     config, format = source.config.moe, source.format
 

@@ -1,6 +1,7 @@
 """The GPU path, compiled for H100s that are not there. This shows what the programs hold, not that they run."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -16,10 +17,12 @@ from moe_jax.checkpoint.source import open_source
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.step import Bucket, lower_step
 from moe_jax.files import read_yaml
-from moe_jax.kernels import grouped_matmul, linear, paged_attention, router, split
+from moe_jax.kernels import router
+from moe_jax.kernels.backend import kernels_on_trial
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp
 from moe_jax.kernels.grouped_matmul.pallas import Pallas
+from moe_jax.kernels.table import BACKENDS, OPERATIONS
 from moe_jax.moe.replicas import whole_slots
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import first_placement, make_tables
@@ -124,25 +127,19 @@ def test_offsets_are_widened_wherever_they_could_pass_2_to_the_31(tokens, expert
     assert all(size <= 2 ** (width - 1) for size, width in widths.items())
 
 
-@pytest.mark.parametrize(
-    ("trial", "dtype"),
-    [
-        (router.TRIAL, "float32"),
-        (split.TRIAL, "float32"),
-        (grouped_matmul.TRIALS[None], "float32"),
-        (paged_attention.TRIALS["grouped"], "float32"),
-        (linear.TRIALS["fp8"], "bfloat16"),
-        *[(trial, "bfloat16") for trial in (*grouped_matmul.TRIALS.values(), *paged_attention.TRIALS.values())],
-    ],
-)
 @pytest.mark.matrix
-def test_the_first_use_checks_compile(trial, dtype):
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_the_first_use_checks_compile(operation):
     layout = on_h100s("single")
-    run = jax.jit(
-        lambda: trial.results("pallas", dtype, layout.mesh.devices.flat[0]),
-        out_shardings=jax.NamedSharding(layout.mesh, jax.P()),
-    )
-    assert compile_for(layout, run.lower).kernels
+    device, everywhere = layout.mesh.devices.flat[0], jax.NamedSharding(layout.mesh, jax.P())
+    cases = [(trial, kernel) for trial, kernel in kernels_on_trial(device) if trial.operation == operation]
+    assert cases
+    for trial, kernel in cases:
+        if not BACKENDS[kernel.backend].by_name_only:
+            run = jax.jit(
+                functools.partial(trial.run, kernel, jnp.dtype(trial.dtype), device), out_shardings=everywhere
+            )
+            assert "custom-call" in compile_for(layout, run.lower).text, (trial.name, kernel)
 
 
 @pytest.mark.parametrize("step", [pytest.param("decode", marks=pytest.mark.matrix), "prefill"])
@@ -191,14 +188,26 @@ def test_whole_replicas_are_picked_by_one_kernel_and_no_loop(slots, ep):
     assert (len(program.kernels), program.count("while")) == (1, 0)
 
 
-def test_the_layers_gradient_compiles_over_the_ragged_exchange():
-    layout = on_h100s("dep8")
-    options = {"layout": layout, "dtype": "bfloat16", "exchange": "all_to_all"}
-    layer = nnx.eval_shape(lambda: MoE(MoEConfig(512, 256, 32, 4), **options, rngs=nnx.Rngs(0)))
+@pytest.mark.parametrize("bias", [False, pytest.param(True, marks=pytest.mark.matrix)])
+def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(bias):
+    tokens = 8192
+    config = MoEConfig(512, 256, 32, 4, expert_bias=bias, activation="clamped_swiglu" if bias else "silu")
+    options = {"layout": on_h100s("dep8"), "dtype": "bfloat16", "exchange": "all_to_all"}
+    layer = nnx.eval_shape(lambda: MoE(config, **options, rngs=nnx.Rngs(0)))
     gradient = jax.grad(lambda layer, x: (layer(x) ** 2).sum(), (0, 1))
-    program = compile_function(lambda _, *args: gradient(*args), layer, array(1024, 512), layout="dep8")
-    assert_no_spills(program, "router", "grouped_matmul", "input_gradient", "weight_gradient")
+    program = compile_function(lambda _, *args: gradient(*args), layer, array(tokens, 512), layout="dep8")
+    assert_no_spills(
+        program,
+        "router",
+        "mosaic_matmul",
+        "mosaic_input_gradient",
+        "weight_gradient" if bias else "mosaic_weight_gradient",
+    )
     assert program.count("ragged-all-to-all") == 4
+    launches = costs_on(program.text, options["layout"], GPUS["h100"]).launches
+    assert sum("moe_mosaic_matmul" in one.instruction.scope for one in launches) == 3  # Gate, up and down.
+    # A rank's receive buffer has a row for every token. Its tiles have four times as many.
+    assert max(one.glue_bytes for one in launches) < tokens * 512 * 2
 
 
 @pytest.mark.parametrize("layers", [1, pytest.param(48, marks=pytest.mark.full_size)])
@@ -211,7 +220,7 @@ def test_a_training_step_of_qwen3_compiles_through_our_gradient_kernels(layers):
     ids = array(16, 4096, dtype=jnp.int32)
     batch, options = Batch(ids, array(16, 4096, dtype=bool), ids, ids), TrainConfig(balance_loss=0.001, clip_norm=1)
     program = compile_for(layout, lambda: lower_train_step(model, optimizer, options, batch))
-    assert_no_spills(program, "grouped_matmul", "input_gradient", "weight_gradient")
+    assert_no_spills(program, "mosaic_matmul", "mosaic_input_gradient", "mosaic_weight_gradient")
     memory = program.memory
     total = (
         memory.argument_size_in_bytes

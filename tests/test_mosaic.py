@@ -1,6 +1,7 @@
 """The Mosaic matmul in its interpreter, on one device, which also looks for races."""
 
 import dataclasses
+import operator
 import re
 
 import jax
@@ -12,9 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moe_jax import MoEConfig, MoEJaxError
 from moe_jax.kernels import grouped_matmul, linear, table, trust
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, mosaic, mosaic_matmul, mosaic_unpack, problem_of
+from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, mlp, mosaic, mosaic_blocks, mosaic_unpack, problem_of
+from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
 from moe_jax.kernels.grouped_matmul.trial import random_matrix
 from moe_jax.kernels.linear import mosaic as mosaic_linear
+from moe_jax.kernels.pairing import take
 from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Packed, Storage
 from tests import oracle
@@ -69,7 +72,7 @@ def twin_of_as_pairs(bits, ptx=None, *, factor=1.0):
 def with_the_twin(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(mosaic_unpack, "as_pairs", twin_of_as_pairs)
-    monkeypatch.setattr(mosaic_matmul, "_MOST_PROGRAMS", 3)  # So that each takes several blocks.
+    monkeypatch.setattr(mosaic_blocks, "_MOST_PROGRAMS", 3)  # So that each takes several blocks.
 
 
 @pytest.mark.skipif(ON_GPU, reason="The instructions themselves run in the tests below.")
@@ -129,9 +132,9 @@ def test_the_experts_are_right_and_have_no_race(format, activations, hidden, wid
     kernel = dataclasses.replace(Experts.default(problem_of(weights[0], tokens, 2, 6, BFLOAT16), None), stages=2)
 
     @jax.jit
-    def run(x, mlp):
+    def run(x, projections):
         x = quantize_rows(x) if activations else x
-        return expert_mlp(kernel, ACTIVATIONS["clamped_swiglu"], x, ids, shares, mlp, dtype=BFLOAT16)
+        return expert_mlp(kernel, ACTIVATIONS["clamped_swiglu"], x, ids, shares, projections, dtype=BFLOAT16)
 
     def project(rows, i, expert):
         rows = np.float64(rows.astype(BFLOAT16))
@@ -143,6 +146,32 @@ def test_the_experts_are_right_and_have_no_race(format, activations, hidden, wid
         for expert in (0, 2)
     )
     assert_close(run(x, list(map(Projection, weights, biases))), wanted, 8e-3)
+
+
+@needs_race_detection
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stored", "rows", "hidden", "width"), [("float32", 64, 128, 64), extra("bfloat16", 128, 320, 256)]
+)
+def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
+    """One expert has no rows, one has a few, and one has several tiles."""
+    rng, ids = np.random.default_rng(0), np.int32([[0, 2]] * 5 + [[2, -1]] * 260)
+    (gate, up), wide = zip(*(matrix(i, stored, 3, width, hidden) for i in (0, 1)), strict=True)
+    x, pull = (
+        rng.normal(size=(len(ids), hidden)).astype(BFLOAT16),
+        rng.normal(size=(*ids.shape, width)).astype(BFLOAT16),
+    )
+
+    def loss(x, gate, up):
+        tiles, kernel = plan_tiles(ids, 3, rows), Experts(rows, inputs=64, stages=2)
+        out = mlp.matmul(kernel, x, [Projection(gate), Projection(up)], tiles, gather=True, activation=operator.sub)
+        return (take(out, tiles.pairing.row) * pull).sum()
+
+    grad_x, grad_gate, grad_up = jax.jit(jax.grad(loss, (0, 1, 2)))(x, gate, up)
+    by_expert = np.einsum("tke,tko->teo", ids[:, :, None] == np.arange(3), np.float64(pull))
+    assert_close(grad_x, np.tensordot(by_expert, wide[0] - wide[1]), 8e-3)
+    for grad in (grad_gate, -grad_up):
+        assert_close(grad, np.tensordot(by_expert, np.float64(x), (0, 0)), 1e-5 if stored == "float32" else 4e-3)
 
 
 @needs_race_detection

@@ -89,7 +89,8 @@ def run_experts(
 
     activation, mlp = ACTIVATIONS[config.activation], (gate, up, down)
     rounded = None if adapters else runtime.activations
-    problem = problem_of(gate.weight, len(x), ids.shape[1], held * runtime.layout.ep, dtype, rounded)
+    slots = held * runtime.layout.ep
+    problem = problem_of(gate.weight, len(x), ids.shape[1], slots, dtype, rounded, config.expert_bias)
     if runtime.any_derivative:
         return every_expert_mlp(activation, expand(x, dtype), ids, weights, mlp, adapters)
     kernel = choose(problem, kernels, str(runtime.layout))

@@ -122,7 +122,7 @@ def _problem(layer: MoE, tokens: int) -> Problem:
     runtime, gate = layer.runtime, jax.eval_shape(lambda: _draw(layer, "gate"))
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
     rows, slots = received_rows(tokens, runtime), len(gate) * runtime.layout.ep
-    return problem_of(gate, rows, layer.config.top_k, slots, dtype, runtime.activations)
+    return problem_of(gate, rows, layer.config.top_k, slots, dtype, runtime.activations, layer.config.expert_bias)
 
 
 def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:

@@ -19,11 +19,17 @@ __all__ = ["OPERATION", "TRIALS", "GroupedMatmul", "Problem", "Projection", "cho
 
 
 def problem_of(
-    weight: Matrix, tokens: int, top_k: int, slots: int, dtype: DTypeLike, activations: str | None = None
+    weight: Matrix,
+    tokens: int,
+    top_k: int,
+    slots: int,
+    dtype: DTypeLike,
+    activations: str | None = None,
+    biased: bool = False,
 ) -> Problem:
     (held, outputs, inputs), storage = weight.shape, Storage.of(weight)
     fp8 = activations == storage.format == "fp8"
-    return Problem(tokens, top_k, held, slots, inputs, outputs, jnp.dtype(dtype).name, storage, fp8)
+    return Problem(tokens, top_k, held, slots, inputs, outputs, jnp.dtype(dtype).name, storage, fp8, biased)
 
 
 def choose(problem: Problem, kernels: Kernels, layout: str) -> GroupedMatmul:

@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     dtype: str
     storage: Storage
     fp8_activations: bool = False
+    biased: bool = False
 
     @property
     def rows_per_slot(self) -> float:

@@ -12,14 +12,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from moe_jax.kernels.dense import Activation
-from moe_jax.kernels.grouped_matmul import mosaic_matmul, pallas_rows
+from moe_jax.kernels.grouped_matmul import mosaic_gradients, mosaic_matmul, pallas_rows
 from moe_jax.kernels.grouped_matmul.interface import Problem
 from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
 from moe_jax.kernels.grouped_matmul.pallas import GpuSteps
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
 from moe_jax.kernels.permute.pallas import spread
 from moe_jax.quant import activations
-from moe_jax.quant.packed import FORMATS, Packed, Storage
+from moe_jax.quant.packed import FORMATS, Packed, Storage, expand
 
 SIDE = 64  # wgmma's count of outputs, and the inputs in a row of swizzled shared memory.
 _HALF_OF_SHARED_MEMORY = 110 * 2**10  # With two programs on a core, one multiplies while the other starts or stores.
@@ -128,6 +128,20 @@ class Mosaic(GpuSteps):
 
     def quantize(self, rows: Array, tiles: Tiles) -> Packed:
         return pallas_rows.quantize(rows, tiles, interpret=self.interpret)
+
+    def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
+        if tiles.rows < mosaic_gradients.STEP or isinstance(projections[0].weight, Packed):
+            return super().input_gradient(grads, projections, tiles)
+        weights = [expand(projection.weight, grads[0].dtype) for projection in projections]
+        return mosaic_gradients.input_gradient(grads, weights, tiles, interpreter(self.interpret))
+
+    def projection_gradient(
+        self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool
+    ) -> tuple[Array | None, Array | None]:
+        if tiles.rows < mosaic_gradients.STEP or isinstance(like.weight, Packed) or like.bias is not None:
+            return super().projection_gradient(x, grad, like, tiles, gather=gather)
+        rows = spread(x, tiles.pairing, interpret=self.interpret) if gather else x
+        return mosaic_gradients.weight_gradient(rows, grad, like.weight, tiles, interpreter(self.interpret)), None
 
     def _multiply(
         self,

@@ -1,6 +1,7 @@
-"""Hopper's matmul in Mosaic GPU: sharing out its blocks among programs, and finishing and storing each."""
+"""Hopper's matmul in Mosaic GPU: for the experts' tiles, and for several dense matrices at once."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,14 +13,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.dense import Activation
+from moe_jax.kernels.grouped_matmul.mosaic_blocks import for_each_block, launch, store
 from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand, Work, sums
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
-
-# A program takes every so-manyth block, so the worst routing's empty tiles cost nothing. This many make whole waves
-# on an H100's 132 cores, whether each holds 2, 3, 4 or 6 programs.
-_MOST_PROGRAMS = 12 * 132
-_BAND = 8  # Tiles whose blocks run side by side, so that they share an expert's weights through the L2 cache.
 
 
 def _view(matrix: Packed, dtype: DTypeLike) -> Array:
@@ -60,12 +57,12 @@ def grouped_matmul(
                 bias_ref = bias_ref.at[expert, pl.ds(block * blocks.outputs, blocks.outputs)]
                 bias = plgpu.load(bias_ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
                 totals[i] += lax.broadcast_in_dim(bias.astype(jnp.float32), totals[i].shape, [0])
-            _store(activation(*totals) if activation else totals[0], out_ref, tile, block)
+            store(activation(*totals) if activation else totals[0], out_ref, tile, block, transposed=True)
 
-        _for_each_block(occupied_ref[0], width // blocks.outputs, one_block)
+        for_each_block(occupied_ref[0], width // blocks.outputs, one_block)
 
     out = jax.ShapeDtypeStruct((tiles.total_rows, width), dtype)
-    run = _launch(body, "moe_mosaic_matmul", out, len(tiles.expert) * width // blocks.outputs, interpret)
+    run = launch(body, "moe_mosaic_matmul", out, len(tiles.expert) * width // blocks.outputs, interpret)
     biases = [p.bias for p in projections if p.bias is not None]
     return run(tiles.occupied[None], tiles.expert, x, [_weights_for(x, p.weight) for p in projections], biases)
 
@@ -78,44 +75,17 @@ def dense_matmuls(
     tiles = pl.cdiv(tokens, blocks.rows)
 
     def body(x: Operand, operands: Any, *out_refs: Any) -> None:
-        def one_block(tile: Array, place: Array) -> None:
-            for i, matrix in enumerate(matrices):
-                block = place - sum(counts[:i])
-                with_this = Work(blocks, Storage.of(matrix), x, tile, [operands[i]], block)
-                pl.when((block >= 0) & (block < counts[i]))(
-                    lambda work=with_this, out_ref=out_refs[i]: _store(sums(work)[0], out_ref, work.tile, work.block)
-                )
+        def one_block(i: int, tile: Array, block: Array) -> None:
+            (total,) = sums(Work(blocks, Storage.of(matrices[i]), x, tile, [operands[i]], block))
+            store(total, out_refs[i], tile, block, transposed=True)
 
-        _for_each_block(jnp.int32(tiles), sum(counts), one_block)
+        def of_any_matrix(tile: Array, place: Array) -> None:
+            for i, count in enumerate(counts):
+                block = place - sum(counts[:i])
+                pl.when((block >= 0) & (block < count))(functools.partial(one_block, i, tile, block))
+
+        for_each_block(jnp.int32(tiles), sum(counts), of_any_matrix)
 
     outs = [jax.ShapeDtypeStruct((tokens, matrix.shape[0]), dtype) for matrix in matrices]
-    run = _launch(body, "moe_mosaic_linear", outs, tiles * sum(counts), interpret)
+    run = launch(body, "moe_mosaic_linear", outs, tiles * sum(counts), interpret)
     return list(run(x, [_weights_for(x, matrix) for matrix in matrices]))
-
-
-def _launch(body: Callable[..., None], name: str, out: Any, most_blocks: int, interpret: Any) -> Any:
-    grid = (min(most_blocks, _MOST_PROGRAMS),)
-    return plgpu.kernel(body, out_type=out, grid=grid, grid_names=("program",), interpret=interpret, kernel_name=name)
-
-
-def _for_each_block(tiles: Array, blocks: int, run: Callable[[Array, Array], None]) -> None:
-    """`run(tile, block)` for this program's share of them."""
-
-    @pl.loop(lax.axis_index("program"), tiles * blocks, step=lax.axis_size("program"))
-    def _(place: Array) -> None:
-        first = lax.div(place, jnp.int32(_BAND * blocks)) * _BAND
-        within, band = place - first * blocks, jnp.minimum(tiles - first, _BAND)
-        run(first + lax.rem(within, band), lax.div(within, band))
-
-
-def _store(totals: Float[Array, "outputs rows"], out_ref: Any, tile: Array, block: Array) -> None:
-    """The sums are transposed on their way through shared memory."""
-    outputs, rows = totals.shape
-
-    def through(staging: Any) -> None:
-        staging.T[...] = plgpu.layout_cast(totals.astype(out_ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staging, out_ref.at[pl.ds(tile * rows, rows), pl.ds(block * outputs, outputs)])
-        plgpu.wait_smem_to_gmem(0)
-
-    pl.run_scoped(through, plgpu.SMEM((rows, outputs), out_ref.dtype))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.grouped_matmul.pallas_tiles import banded_grid, load_weights, tile_and_block
-from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
+from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles, first_rows
 from moe_jax.kernels.pallas_blocks import div, lanes, launch, load, store
 from moe_jax.quant.packed import Packed
 
@@ -81,8 +81,6 @@ def projection_gradient(
     bias = None if like.bias is None else jax.ShapeDtypeStruct(like.bias.shape, like.bias.dtype)
     if weight is None and bias is None:
         return None, None
-    live = jnp.arange(len(tiles.expert)) < tiles.occupied
-    bounds = (live & (tiles.expert < jnp.arange(experts + 1)[:, None])).sum(1, dtype=jnp.int32) * tiles.rows
     depth = min(tiles.rows, side // 2)
     kernel = functools.partial(_weight_kernel, side=side, depth=depth, k=tiles.pairing.row.shape[1] * gather)
     grid = (1 if weight is None else pl.cdiv(inputs, side), pl.cdiv(outputs, side), experts)
@@ -95,7 +93,7 @@ def projection_gradient(
         stages=3,
         interpret=interpret,
     )
-    return run(bounds, tiles.pairing.pair, x, grad)
+    return run(first_rows(tiles, experts), tiles.pairing.pair, x, grad)
 
 
 def _weight_kernel(

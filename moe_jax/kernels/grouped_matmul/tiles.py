@@ -62,6 +62,12 @@ def one_expert_tiles(tokens: int, rows: int) -> Tiles:
     return Tiles(pairing, jnp.zeros(count, jnp.int32), jnp.int32(count), rows)
 
 
+def first_rows(tiles: Tiles, num_experts: int) -> Int[Array, " experts+1"]:
+    """Where each expert's tiles start, and where the last one's end."""
+    occupied = jnp.arange(len(tiles.expert)) < tiles.occupied
+    return (occupied & (tiles.expert < jnp.arange(num_experts + 1)[:, None])).sum(1, dtype=jnp.int32) * tiles.rows
+
+
 def read_rows(x: Array, tiles: Tiles, tile: Array | int, count: int, gather: bool) -> Array:
     """Rows of `x` from the start of a tile, with zeros for padding."""
     token = lax.dynamic_slice_in_dim(tiles.pairing.token, tile * tiles.rows, count)

@@ -40,7 +40,8 @@ def trial_for(problem: Problem) -> Trial:
 
 @functools.cache
 def _trial_of(problem: Problem) -> Trial:
-    case = f"{problem.storage}{'-by-fp8' * problem.fp8_activations}-{problem.outputs}x{problem.inputs}"
+    details = "-by-fp8" * problem.fp8_activations + "-biased" * problem.biased
+    case = f"{problem.storage}{details}-{problem.outputs}x{problem.inputs}"
     return Trial(OPERATION, case, functools.partial(_run, problem), problem, problem.dtype)
 
 
@@ -50,7 +51,10 @@ def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype, device: jax.D
     x, shares = (rng.integers(-7, 8, (_TOKENS, hidden)) / 4).astype(dtype), rng.random((_TOKENS, 2), np.float32)
     ids = rng.permuted(np.tile(np.int32([-1, 0, 1, 3]), (_TOKENS, 1)), axis=1)[:, :2]
     mlp = [
-        Projection(random_matrix(seed, shape, problem.storage), rng.normal(0, 0.1, shape[:2]).astype(dtype))
+        Projection(
+            random_matrix(seed, shape, problem.storage),
+            rng.normal(0, 0.1, shape[:2]).astype(dtype) if problem.biased else None,
+        )
         for seed, shape in enumerate([(_EXPERTS, width, hidden)] * 2 + [(_EXPERTS, hidden, width)])
     ]
 
@@ -72,14 +76,14 @@ def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype, device: jax.D
     return jax.jit(in_fp8 if problem.fp8_activations else with_gradients)(x, shares, mlp)
 
 
-def _typical(storage: Storage, fp8_activations: bool = False, dtype: str = "bfloat16") -> Trial:
-    return trial_for(Problem(1, 1, 1, 1, 1152, 384, dtype, storage, fp8_activations))
+def _typical(storage: Storage, dtype: str = "bfloat16", **details: bool) -> Trial:
+    return trial_for(Problem(1, 1, 1, 1, 1152, 384, dtype, storage, **details))
 
 
 TRIALS = {
     "plain": _typical(Storage("bfloat16")),
     "mixed": _typical(Storage("float32")),
-    "float32": _typical(Storage("float32"), dtype="float32"),
-    **{format: _typical(Storage(format, details.block)) for format, details in FORMATS.items()},
+    "float32": _typical(Storage("float32"), "float32", biased=True),
+    **{name: _typical(Storage(name, format.block), biased=name == "mxfp4") for name, format in FORMATS.items()},
     "fp8-by-fp8": _typical(Storage("fp8", FORMATS["fp8"].block), fp8_activations=True),
 }
