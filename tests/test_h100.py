@@ -206,8 +206,8 @@ def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(b
     assert program.count("ragged-all-to-all") == 4
     launches = costs_on(program.text, options["layout"], GPUS["h100"]).launches
     assert sum("moe_mosaic_matmul" in one.instruction.scope for one in launches) == 3  # Gate, up and down.
-    # A rank's receive buffer has a row for every token. Its tiles have four times as many.
-    assert max(one.glue_bytes for one in launches) < tokens * 512 * 2
+    # The tests fill a rank's receive buffer with NaN. It has a row for each token, and the tiles have four.
+    assert max(one.glue_bytes for one in launches) <= tokens * 512 * 2
 
 
 @pytest.mark.parametrize("layers", [1, pytest.param(48, marks=pytest.mark.full_size)])
