@@ -64,6 +64,13 @@ def test_an_fp8_cache_gets_twice_the_tokens(gpu, printed):
     assert fp8 == pytest.approx(2 * plain, abs=1024)
 
 
+def test_an_fp8_cache_stops_short_of_arrays_of_2_to_4_gib(gpu, printed):
+    """gpt-oss-20b's keys have 8 heads of 64, and each array holds one full layer and one windowed layer."""
+    gpu(H100 + 10**10)
+    flags = ["--model=gpt-oss-20b", "--kv-cache-dtype=fp8"]
+    assert printed(*flags)["kv_cache.max_tokens"][0] * 2 * 8 * 64 == 2**31
+
+
 def test_kimi_on_16_gpus_gets_the_step_of_its_recipe_and_no_less_cache(gpu, printed):
     gpu(H100)
     chosen, recipe = (printed("--model=kimi-k2.5", flag) for flag in ("--layout=dep16", "--config=kimi-k2.5-dep16"))

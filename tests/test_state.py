@@ -204,6 +204,15 @@ def test_fp8_halves_the_pool_and_the_tiers_pages():
     assert len(plain_page) == 2 * len(fp8_page) == 2 * cache_bytes(fp8) // 10
 
 
+def test_no_step_or_move_on_a_cpu_copies_an_fp8_buffer():
+    llm = engine(MIXTRAL, {"dtype": "fp8", "max_tokens": 2**18}, num_layers=1)
+    runner, cache = llm._engine.runner, llm._engine.runner.cache
+    (rows,) = cache._batches([[0]])
+    move = cache._put.lower(cache.buffers, rows, cache._take(cache.buffers, rows)).compile()
+    for program in (runner.program(runner.buckets[0]), move):
+        assert program.memory_analysis().temp_size_in_bytes < cache.buffers[0].keys.nbytes / 2
+
+
 def test_a_share_of_free_memory_holds_twice_the_tokens_in_fp8(monkeypatch):
     monkeypatch.setattr(moe_jax.engine.setup, "free_bytes", lambda partition: 2**20)
     llm = LLM(FIXTURES / "granite", kv_cache={"free_gpu_memory_fraction": 0.03, "dtype": "fp8"})

@@ -6,7 +6,7 @@ import jax
 
 from moe_jax.checkpoint import memory
 from moe_jax.checkpoint.load import storage_format
-from moe_jax.engine.cache.plan import plan_cache
+from moe_jax.engine.cache.plan import addressable_tokens, plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import Setup, prefill_options, prepare
 from moe_jax.sharding import hosts
@@ -90,13 +90,15 @@ def _step_fits(setup: Setup, config: EngineConfig, free: int) -> bool:
 def _cache_tokens(setup: Setup, config: EngineConfig, free: int) -> int:
     """If not even the least fits, loading says what to do."""
     guess, model = _estimate(setup, config), setup.source.config
+    plan = plan_cache(model, config)
     left, token_bytes = free - sum(guess.weight_bytes.values()), guess.token_bytes
     cautious = int(_CACHE_SHARE * (left - _CAUTION * guess.temporary_bytes)) // token_bytes
     # A small model could hold far more than a full batch of its longest sequences, and more than a pool can number.
-    useful = min(config.max_batch_size * model.max_positions, 2**30 // len(plan_cache(model, config).groups))
+    useful = min(config.max_batch_size * model.max_positions, 2**30 // len(plan.groups))
     # Caution does not take it below the library's default, wherever that fits.
     least = min(config.kv_cache.max_tokens, (left - guess.temporary_bytes) // token_bytes)
-    return max(1, max(min(cautious, useful), least) // _CACHE_UNIT) * _CACHE_UNIT
+    tokens = addressable_tokens(plan, setup.runtime, max(min(cautious, useful), least))
+    return max(1, tokens // _CACHE_UNIT) * _CACHE_UNIT
 
 
 def _estimate(setup: Setup, config: EngineConfig) -> Estimate:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
-from moe_jax.engine.cache.plan import plan_cache, stored_format
+from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, stored_format
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.models.config import LatentAttentionConfig
 from moe_jax.models.context import cached_heads
@@ -137,6 +137,7 @@ def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
         return found
     share = int((gpu.budget - sum(found.weight_bytes.values())) * cache.free_gpu_memory_fraction)
     tokens = max(1, share // found.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
+    tokens = addressable_tokens(plan_cache(deployment.config, deployment.engine), deployment.runtime, tokens)
     sized = EngineConfig(kv_cache=KVCacheConfig(max_tokens=min(tokens, deployment.cache_limit or tokens)))
     return dataclasses.replace(found, deployment=deployment._replace(engine=sized.over(deployment.engine)))
 

@@ -12,7 +12,10 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
+from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.kernels.pairing import take
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
@@ -75,10 +78,12 @@ def take_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[
     return [jax.tree.map(stacked, *(cache[j] for j in stack.buffers)) for stack in plan.stacks]
 
 
-def put_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"], data: list[Pages]) -> Cache:
+def put_rows(plan: CachePlan, kernels: Kernels, cache: Cache, rows: Int[Array, " rows"], data: list[Pages]) -> Cache:
     """The reverse of `take_rows`."""
 
     def put(i: int, buffer: Array, values: Array) -> Array:
+        if kernels.on_cpu and buffer.dtype == FP8:  # There, XLA's scatter would widen and narrow the whole buffer.
+            return write_cache([Heads(values[i], cache=buffer)], jnp.zeros_like(rows), rows, kernels)[0]
         return buffer.at[rows].set(values[i], mode="drop", wrap_negative_indices=False)
 
     return [
@@ -106,9 +111,11 @@ class DeviceCache:
         self._buffers: Cache | None = None
         whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
         some = partition.spec(None, "tokens", "dense")
-        self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
-        self._put = on_ranks(partition, functools.partial(put_rows, plan), (whole, rows, some), whole, donate=True)
         kernels, sharding = model.runtime.kernels, partition.sharding("tokens", "dense")
+        self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
+        self._put = on_ranks(
+            partition, functools.partial(put_rows, plan, kernels), (whole, rows, some), whole, donate=True
+        )
 
         def empty(like: Any) -> Array:
             return kernels.empty(sharding.shard_shape(like.shape) if sharding else like.shape, like.dtype)

@@ -155,5 +155,6 @@ class Courier:
 
         chunk = jax.tree.map(own_heads, chunk)
         for g, own in enumerate(rows):
-            cache = put_rows(plan, cache, own, [of_group(g, *pair) for pair in zip(plan.stacks, chunk, strict=True)])
+            data = [of_group(g, stack, pages) for stack, pages in zip(plan.stacks, chunk, strict=True)]
+            cache = put_rows(plan, self._model.runtime.kernels, cache, own, data)
         return cache

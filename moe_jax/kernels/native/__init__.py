@@ -65,6 +65,13 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     return call("allocate", jax.ShapeDtypeStruct(shape, dtype))
 
 
+def put_rows(buffer: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """`buffer.at[rows].set(values)` in place, for values of the buffer's type. A row outside it is not written."""
+    assert (values.shape, values.dtype) == ((len(rows), *buffer.shape[1:]), buffer.dtype)
+    like = jax.ShapeDtypeStruct(buffer.shape, buffer.dtype)
+    return jax.ffi.ffi_call(_target("put_rows"), like, input_output_aliases={0: 0})(buffer, rows, values)
+
+
 def result(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """The kernels write bfloat16 or float32, so a caller that wants float16 converts it."""
     return jax.ShapeDtypeStruct(shape, jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32)

@@ -199,6 +199,17 @@ ffi::Error paged_attention(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::An
   return ffi::Error::Success();
 }
 
+// The result is the first argument's own memory.
+ffi::Error put_rows(ffi::AnyBuffer, Indices rows, ffi::AnyBuffer values, ffi::Result<ffi::AnyBuffer> out) {
+  Size count = out->dimensions()[0], bytes = out->size_bytes() / count;
+  auto *to = static_cast<char*>(out->untyped_data()), *from = static_cast<char*>(values.untyped_data());
+  for (Size i = 0; i < Size(rows.element_count()); i++) {
+    Size row = rows.typed_data()[i];
+    if (row >= 0 && row < count) std::memcpy(to + row * bytes, from + i * bytes, bytes);
+  }
+  return ffi::Error::Success();
+}
+
 // The result is left unwritten, so the operating system gives it memory only where it is later used.
 ffi::Error allocate(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
 
@@ -221,6 +232,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_paged_attention, paged_attention,
                               threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
                                   .Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_put_rows, put_rows,
+                              ffi::Ffi::Bind().Arg<Any>().Arg<Indices>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_allocate, allocate, ffi::Ffi::Bind().Ret<Any>());
 #pragma GCC visibility pop
 
