@@ -59,7 +59,9 @@ def test_a_kernels_gradient_is_that_of_the_formula(layout):
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize(("hidden", "stored"), [(2880, "bfloat16"), extra(7168, "bfloat16"), extra(8192, "float32"), extra(1024, "bfloat16")])
+@pytest.mark.parametrize(
+    ("hidden", "stored"), [(2880, "bfloat16"), extra(7168, "bfloat16"), extra(8192, "float32"), extra(1024, "bfloat16")]
+)
 def test_the_mosaic_kernel_compiles(hidden, stored):
     rows, weight = array(64, hidden), array(hidden, dtype=jnp.dtype(stored))
     program = compile_function(lambda _, *args: Mosaic().apply(*args, **SETTINGS), rows, rows, weight)
