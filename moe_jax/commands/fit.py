@@ -55,7 +55,7 @@ def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "parameters": sum(found.parameters.values()),
         "active_parameters": found.active_parameters,
         "weight_bytes_per_device": sum(found.weight_bytes.values()),
-        "cache_bytes_per_device": found.cache_bytes,
+        "cache_bytes_per_device": found.cache_bytes + found.slot_bytes,
         "temporary_bytes_per_device": found.temporary_bytes,
         "total_bytes_per_device": found.total_bytes,
         "budget_bytes_per_device": gpu.budget,

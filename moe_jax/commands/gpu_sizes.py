@@ -73,7 +73,7 @@ def _with_largest_step(setup: Setup, free: int) -> EngineConfig:
 
 def _step_fits(setup: Setup, config: EngineConfig, free: int) -> bool:
     guess, cache, model = _estimate(setup, config), config.kv_cache, setup.source.config
-    left = free - sum(guess.weight_bytes.values())
+    left = free - sum(guess.weight_bytes.values()) - guess.slot_bytes
     if cache.free_gpu_memory_fraction:
         room = left * (1 - cache.free_gpu_memory_fraction)
     elif cache.has_size:
@@ -91,7 +91,7 @@ def _cache_tokens(setup: Setup, config: EngineConfig, free: int) -> int:
     """If not even the least fits, loading says what to do."""
     guess, model = _estimate(setup, config), setup.source.config
     plan = plan_cache(model, config)
-    left, token_bytes = free - sum(guess.weight_bytes.values()), guess.token_bytes
+    left, token_bytes = free - sum(guess.weight_bytes.values()) - guess.slot_bytes, guess.token_bytes
     cautious = int(_CACHE_SHARE * (left - _CAUTION * guess.temporary_bytes)) // token_bytes
     # A small model could hold far more than a full batch of its longest sequences, and more than a pool can number.
     useful = min(config.max_batch_size * model.max_positions, 2**30 // len(plan.groups))

@@ -120,6 +120,7 @@ class Runner:
         for group, pages in enumerate(request.pages):
             inputs.page_tables[row, group, : len(pages)] = pages
         inputs.query_lens[row], inputs.kv_lens[row] = length, start + length
+        inputs.slots[row] = request.slot
         params, draws = request.params, inputs.draws
         draws.temperature[row] = min(params.temperature, 1e30)
         draws.top_k[row] = params.top_k if 0 < params.top_k < self._model.config.vocab_size else 0

@@ -19,6 +19,7 @@ class Request(manager.Sequence):
     """Attributes:
     max_length: It needs no more steps once it has this many tokens.
     unread: Tokens that launched steps will have drawn, but that the host has not seen.
+    slot: While it runs, its place on its rank for the states that layers keep for each sequence.
     handoff: Keys and values from a prefill instance, for the first `handoff.length` tokens.
     num_cached_tokens: What the cache had of its prompt, or None before it is first admitted.
     """
@@ -27,7 +28,7 @@ class Request(manager.Sequence):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.unread = self.furthest = self.rank = 0
+        self.unread = self.furthest = self.rank = self.slot = 0
         self.handoff: Any = None
         self.num_cached_tokens: int | None = None
 
@@ -101,6 +102,9 @@ class Scheduler[R: Request]:
             rank, hit, start = choice
             if start is not None:
                 del self._waiting[request]
+                if self.managers[rank].plan.sequence_states:
+                    taken = {other.slot for other in self._running[rank]}
+                    request.slot = next(slot for slot in itertools.count() if slot not in taken)
                 self._running[rank].append(request)
                 request.rank = rank
                 self.managers[rank].admit(request, hit, start)

@@ -16,7 +16,7 @@ from moe_jax.checkpoint.tensors import fingerprint
 from moe_jax.checkpoint.training import Checkpoints
 from moe_jax.engine.ahead import compiling
 from moe_jax.engine.cache.pages import free_bytes, page_bytes
-from moe_jax.engine.cache.plan import addressable_tokens, plan_cache
+from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, slot_bytes
 from moe_jax.engine.cache.spilling import check_tiers
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.engine.core import Engine
@@ -193,7 +193,7 @@ def _check_cache_sizes(model: Model, config: EngineConfig) -> None:
     cache, plan = config.kv_cache, plan_cache(model.config, config)
     check_tiers(cache, size := page_bytes(model, plan))
     needed, memory = size * plan.num_pages // model.runtime.partition.size("dense"), device_memory()
-    check_gpu_room(model, 0 if cache.free_gpu_memory_fraction else needed)
+    check_gpu_room(model, slot_bytes(plan, model.runtime) + (0 if cache.free_gpu_memory_fraction else needed))
     if needed > memory and not cache.free_gpu_memory_fraction:
         raise MoEJaxError(
             f"kv_cache.max_tokens = {cache.max_tokens} takes {needed / 1e9:,.1f} GB on a device, which has "
@@ -204,7 +204,8 @@ def _check_cache_sizes(model: Model, config: EngineConfig) -> None:
 def start_engine(model: Model, config: EngineConfig) -> Engine:
     cache, partition = config.kv_cache, model.runtime.partition
     if fraction := cache.free_gpu_memory_fraction:
-        plan, free = plan_cache(model.config, config), free_bytes(partition)
+        plan = plan_cache(model.config, config)
+        free = max(0, free_bytes(partition) - slot_bytes(plan, model.runtime))
         block = page_bytes(model, plan) * len(plan.groups) // partition.size("dense")
         if not (tokens := min(int(free * fraction) // block * plan.page_size, 2**30 // len(plan.groups))):
             raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page of {block:,}.")

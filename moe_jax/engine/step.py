@@ -1,7 +1,7 @@
 """One step of the engine as a compiled program: its shapes and its body."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.kernels.pairing import take
 from moe_jax.models.context import Paged
 from moe_jax.models.decoder import Model, run_blocks, score
+from moe_jax.sharding import Partition
 
 _SMALLEST_PREFILL = 32  # Every bucket is another compilation, and a smaller step's time goes on reading the weights.
 
@@ -41,6 +42,7 @@ class StepInputs(NamedTuple):
     page_tables: Int[Array, "sequences groups pages"]
     query_lens: Int[Array, " sequences"]
     kv_lens: Int[Array, " sequences"]
+    slots: Int[Array, " sequences"]  # Where each one's fixed states are on its rank.
     draws: Draws
 
 
@@ -84,9 +86,8 @@ def blank_inputs(ranks: int, bucket: Bucket, table_shape: tuple[int, int]) -> An
 
     floats, ints = np.float32, np.int32
     draws = Draws(column(floats), column(ints), column(floats), column(np.uint32, 2), column(ints), column(bool))
-    return StepInputs._make(
-        [np.zeros(ranks * bucket.tokens, ints), column(ints, *table_shape), column(ints), column(ints), draws]
-    )
+    tokens = np.zeros(ranks * bucket.tokens, ints)
+    return StepInputs._make([tokens, column(ints, *table_shape), column(ints), column(ints), column(ints), draws])
 
 
 def table_shape(model: Model, config: EngineConfig) -> tuple[int, int]:
@@ -119,6 +120,23 @@ def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages
     ).lower(weights, cache_shapes(model, plan), drawn, inputs)
 
 
+def _each_rank(partition: Partition, fn: Callable[..., Array], inputs: StepInputs, *states: Cache) -> Cache:
+    """`fn(inputs, *arrays)` for each array of the sequences' states, on each rank's own slots and heads."""
+    by_head = partition.spec("tokens", "dense")
+    run = partition.per_rank(fn, (partition.spec("tokens"), *[by_head] * len(states)), by_head)
+    return jax.tree.map(functools.partial(run, inputs), *states)
+
+
+def _take_states(inputs: StepInputs, pool: Array) -> Array:
+    """Zeros for padding, and for a sequence that starts in this step."""
+    return take(pool, jnp.where(inputs.kv_lens > inputs.query_lens, inputs.slots, -1))
+
+
+def _put_states(inputs: StepInputs, pool: Array, states: Array) -> Array:
+    slots = jnp.where(inputs.query_lens > 0, inputs.slots, -1)
+    return pool.at[slots].set(states, mode="drop", wrap_negative_indices=False)
+
+
 def _step(plan: CachePlan, bucket: Bucket, model: Model, cache: Cache, drawn: Array, inputs: StepInputs) -> StepOutputs:
     partition = model.runtime.partition
 
@@ -133,7 +151,12 @@ def _step(plan: CachePlan, bucket: Bucket, model: Model, cache: Cache, drawn: Ar
         )
         context = Paged.locate(batch, len(ids), model.runtime)
         places |= {layer: (context, buffer) for buffer, layer in enumerate(group.layers)}
-    x, cache, auxes = run_blocks(model, ids, [places[layer] for layer in sorted(places)], cache)
+    paged = len(plan.groups[0].layers)
+    places |= {layer: (context, paged + i) for i, (layer, _) in enumerate(plan.sequence_states)}
+    pools = cache[paged:]
+    states = _each_rank(partition, _take_states, inputs, pools)
+    x, cache, auxes = run_blocks(model, ids, [places[layer] for layer in sorted(places)], cache[:paged] + states)
+    cache[paged:] = _each_rank(partition, _put_states, inputs, pools, cache[paged:])
     if not bucket.decode_only:
         x = on_ranks(lambda x, lens: x[jnp.maximum(jnp.cumsum(lens) - 1, 0)], x, inputs.query_lens)
     samples = on_ranks(sample, score(model, x), inputs.draws)

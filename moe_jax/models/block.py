@@ -1,20 +1,39 @@
 """One block of the decoder."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.add_norm import add, add_and_norm
 from moe_jax.models.attention import Attention
-from moe_jax.models.config import AttentionConfig, ModelConfig
+from moe_jax.models.config import AttentionConfig, LatentAttentionConfig, ModelConfig
 from moe_jax.models.context import Context
 from moe_jax.models.latent_attention import LatentAttention
 from moe_jax.models.linear import MLP
 from moe_jax.models.norms import RMSNorm
+from moe_jax.models.state import MixerConfig
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.weights import WeightMaker
+
+
+@functools.singledispatch
+def make_mixer(mixer: MixerConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
+    """A module that is called as `module(x, context, state)`, and returns its update and the new state."""
+    raise MoEJaxError(f"Layer {layer}'s mixer is a {type(mixer).__name__}, for which no module is registered.")
+
+
+@make_mixer.register
+def _grouped(mixer: AttentionConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> Attention:
+    return Attention(mixer, config.hidden_size, config.window_of(layer), config.norm_eps, maker)
+
+
+@make_mixer.register
+def _latent(mixer: LatentAttentionConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> LatentAttention:
+    return LatentAttention(mixer, config.hidden_size, maker)
 
 
 class Residual(NamedTuple):
@@ -31,18 +50,13 @@ class Residual(NamedTuple):
 
 
 class Block(nnx.Module):
-    """Attention, then either `moe` or, in a dense block, `mlp`. The other is None."""
+    """A mixer of any kind, under the name `attention`. Then `moe` or, in a dense block, `mlp`; the other is None."""
 
     def __init__(self, config: ModelConfig, index: int, maker: WeightMaker, num_slots: int | None) -> None:
         hidden, dense = config.hidden_size, index in config.dense_layers
         self.runtime, self.residual_scale = maker.runtime, config.residual_scale
         self.attention_norm = RMSNorm(hidden, config.norm_eps, maker)
-        mixer = config.mixer_of(index)
-        self.attention = (
-            Attention(mixer, hidden, config.window_of(index), config.norm_eps, maker)
-            if isinstance(mixer, AttentionConfig)
-            else LatentAttention(mixer, hidden, maker)
-        )
+        self.attention = make_mixer(config.mixer_of(index), config, index, maker)
         self.mlp_norm = RMSNorm(hidden, config.norm_eps, maker)
         self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None
         self.moe = None if dense else MoE(config.moe, rngs=maker.rngs, runtime=maker.runtime, num_slots=num_slots)

@@ -4,7 +4,7 @@ import dataclasses
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.rope import Rope
-from moe_jax.models.state import PagedState, Row
+from moe_jax.models.state import MixerConfig, PagedState, Row, State
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
 from moe_jax.sharding import Layout, Partition
@@ -81,9 +81,6 @@ class LatentAttentionConfig:
         return PagedState(keys=Row(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
 
 
-type MixerConfig = AttentionConfig | LatentAttentionConfig
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A pre-norm decoder. The three scales multiply the embeddings, each block's output, and the logits.
@@ -99,7 +96,7 @@ class ModelConfig:
     vocab_size: int
     num_layers: int
     max_positions: int
-    attention: MixerConfig
+    attention: AttentionConfig | LatentAttentionConfig
     moe: MoEConfig
     norm_eps: float
     tie_embeddings: bool = False
@@ -133,14 +130,14 @@ class ModelConfig:
         return dict(self.mixers).get(layer, self.attention)
 
     @property
-    def states(self) -> tuple[PagedState, ...]:
+    def states(self) -> tuple[State, ...]:
         """What each layer declares."""
         return tuple(self.mixer_of(layer).state(self.window_of(layer)) for layer in range(self.num_layers))
 
 
 def _is_layer_and_mixer(pair: object) -> bool:
     match pair:
-        case tuple((int(layer), AttentionConfig() | LatentAttentionConfig())):
+        case tuple((int(layer), MixerConfig())):
             return layer >= 0
     return False
 

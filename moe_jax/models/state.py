@@ -1,8 +1,9 @@
 """What a layer's mixer keeps between the engine's steps. The cache, the handoff and `fit` are sized from this alone."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
+import jax
 import numpy as np
 
 
@@ -33,3 +34,33 @@ class PagedState:
         """Those in use, by their names in `Pages`."""
         rows = {"keys": self.keys, "values": self.values, "index_keys": self.index_keys}
         return {name: row for name, row in rows.items() if row is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class SequenceState:
+    """Arrays of a fixed size for each sequence, as a recurrent mixer keeps. They are zeros when a sequence starts.
+
+    The engine gives the mixer a tuple of them, each with a first axis for the step's sequences, and takes it back.
+
+    Attributes:
+        arrays: Each one's shape and type for one sequence. The first axis is the heads, which the ranks share out.
+    """
+
+    arrays: tuple[jax.ShapeDtypeStruct, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.size * array.dtype.itemsize for array in self.arrays)
+
+
+type State = PagedState | SequenceState
+
+
+@runtime_checkable
+class MixerConfig(Protocol):
+    """A frozen dataclass that describes the part of a block that mixes positions. `make_mixer` builds its module."""
+
+    @property
+    def num_heads(self) -> int: ...
+
+    def state(self, window: int | None) -> State: ...

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import jax
 
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
-from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, stored_format
+from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, slot_bytes, stored_format
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.models.config import LatentAttentionConfig
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes
-from moe_jax.models.state import PagedState
+from moe_jax.models.state import PagedState, SequenceState, State
 from moe_jax.moe.chunking import plan_chunks, received_rows
 from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.gpus import Gpu, on_machines
@@ -28,12 +28,14 @@ class Estimate:
         parameters: Of the whole model, by kind: `experts`, `embedding`, and the `other` ones that every token meets.
         weight_bytes: By the same kinds.
         row_bytes: For each layer, the cache that one token takes, by field of `Pages`.
+        slot_bytes: The fixed states of a full batch of sequences, in the layers that have no pages.
     """
 
     deployment: Deployment
     parameters: dict[str, int]
     weight_bytes: dict[str, int]
     row_bytes: list[dict[str, int]]
+    slot_bytes: int
     temporary_bytes: int
 
     @property
@@ -55,7 +57,7 @@ class Estimate:
 
     @property
     def total_bytes(self) -> int:
-        return sum(self.weight_bytes.values()) + self.cache_bytes + self.temporary_bytes
+        return sum(self.weight_bytes.values()) + self.cache_bytes + self.slot_bytes + self.temporary_bytes
 
     def fits(self, gpu: Gpu, length: int) -> bool:
         """With its cache as it is configured, and with room for at least one request of `length` tokens."""
@@ -86,8 +88,10 @@ class Estimate:
 
     def _cache_read(self, length: int) -> int:
         """By one query. An indexer reads all its own keys, and attention only the rows that it chooses."""
-        config, read = self.deployment.config, 0
+        config, read = self.deployment.config, self.slot_bytes // self.deployment.engine.max_batch_size
         for layer, (state, fields) in enumerate(zip(config.states, self.row_bytes, strict=True)):
+            if isinstance(state, SequenceState):
+                continue
             mixer, index = config.mixer_of(layer), fields.get("index_keys", 0)
             chosen = mixer.indexer.top_k if isinstance(mixer, LatentAttentionConfig) and mixer.indexer else length
             read += index * length + (sum(fields.values()) - index) * min(length, state.window or chosen)
@@ -117,10 +121,13 @@ def estimate(deployment: Deployment) -> Estimate:
         whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
         weight_bytes[kind] += copies * whole // math.prod(partition.size(dim) for dim in dims if dim)
     row_bytes = [_row_bytes(state, deployment) for state in config.states]
-    return Estimate(deployment, parameters, weight_bytes, row_bytes, _temporary_bytes(deployment))
+    slots = slot_bytes(plan_cache(config, deployment.engine), runtime)
+    return Estimate(deployment, parameters, weight_bytes, row_bytes, slots, _temporary_bytes(deployment))
 
 
-def _row_bytes(state: PagedState, deployment: Deployment) -> dict[str, int]:
+def _row_bytes(state: State, deployment: Deployment) -> dict[str, int]:
+    if isinstance(state, SequenceState):
+        return {}
     runtime, dtype = deployment.runtime, stored_format(state, deployment.engine.kv_cache).dtype
     size = deployment.value_bytes if dtype is None else dtype.itemsize
     return {
@@ -135,7 +142,7 @@ def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
     found, cache = estimate(deployment), deployment.engine.kv_cache
     if cache.free_gpu_memory_fraction is None:
         return found
-    share = int((gpu.budget - sum(found.weight_bytes.values())) * cache.free_gpu_memory_fraction)
+    share = int((gpu.budget - sum(found.weight_bytes.values()) - found.slot_bytes) * cache.free_gpu_memory_fraction)
     tokens = max(1, share // found.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
     tokens = addressable_tokens(plan_cache(deployment.config, deployment.engine), deployment.runtime, tokens)
     sized = EngineConfig(kv_cache=KVCacheConfig(max_tokens=min(tokens, deployment.cache_limit or tokens)))
@@ -161,7 +168,8 @@ def _temporary_bytes(deployment: Deployment) -> int:
     pairs = received * min(moe.top_k, deployment.slots_per_rank)
     in_flight = received * plan_chunks(tokens, runtime).together
     experts = (in_flight * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
-    query_lanes = max(config.mixer_of(i).num_heads * state.keys.lanes for i, state in enumerate(config.states))
+    paged = {i: state for i, state in enumerate(config.states) if isinstance(state, PagedState)}
+    query_lanes = max(config.mixer_of(i).num_heads * state.keys.lanes for i, state in paged.items())
     heads = tokens * query_lanes // partition.size("dense") * (4 + 2 * size)
     mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
     logits = 4 * min(tokens, engine.max_batch_size) * config.vocab_size * 4

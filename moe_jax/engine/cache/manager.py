@@ -175,6 +175,8 @@ class CacheManager:
         return entry in self._page or entry in self.outgoing or (self.tiers is not None and entry in self.tiers.notes)
 
     def _publish(self, sequence: Sequence, block: int, key: bytes) -> None:
+        if self.plan.sequence_states:
+            return  # Another sequence could not go on from these pages, for it would lack the states.
         complete = block * self.plan.page_size >= sequence.windows_from
         for g, (group, pages) in enumerate(zip(self.plan.groups, sequence.pages, strict=True)):
             entry = b"%d:" % g + key

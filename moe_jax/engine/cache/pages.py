@@ -22,7 +22,8 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.state import PagedState
 from moe_jax.sharding import Partition, hosts
 
-type Cache = list[Pages]
+# The plan's buffers of pages, then for each of its `sequence_states` a tuple of arrays with a row for each slot.
+type Cache = list[Any]
 
 _BATCH = 8  # Pages that each rank moves in one call, so that there is one program each way.
 
@@ -44,17 +45,19 @@ def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
     return [shapes(stack.format) for stack in plan.stacks]
 
 
-def _for_each_buffer[T](plan: CachePlan, by_stack: Sequence[T]) -> list[T]:
-    return [value for stack, value in zip(plan.stacks, by_stack, strict=True) for _ in stack.buffers]
-
-
 def cache_shapes(model: Model, plan: CachePlan) -> Cache:
-    return _for_each_buffer(plan, stack_shapes(model, plan))
+    partition = model.runtime.partition
+    slots, sharding = partition.size("tokens") * plan.num_slots, partition.sharding("tokens", "dense")
+    pages = [own for stack, own in zip(plan.stacks, stack_shapes(model, plan), strict=True) for _ in stack.buffers]
+    return pages + [
+        tuple(jax.ShapeDtypeStruct((slots, *one.shape), one.dtype, sharding=sharding) for one in state.arrays)
+        for _, state in plan.sequence_states
+    ]
 
 
 def page_bytes(model: Model, plan: CachePlan) -> int:
     """Over all the devices of a rank."""
-    leaves = jax.tree.leaves(cache_shapes(model, plan))
+    leaves = jax.tree.leaves(cache_shapes(model, plan)[: len(plan.groups[0].layers)])
     return plan.page_size * sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
 
 
@@ -120,15 +123,14 @@ class DeviceCache:
         def empty(like: Any) -> Array:
             return kernels.empty(sharding.shard_shape(like.shape) if sharding else like.shape, like.dtype)
 
-        self._allocators = jax.tree.map(
-            lambda like: on_ranks(partition, functools.partial(empty, like), (), whole), self._shapes
-        )
+        allocator = functools.cache(lambda like: on_ranks(partition, functools.partial(empty, like), (), whole))
+        self._allocators = jax.tree.map(allocator, cache_shapes(model, plan))
 
     @property
     def buffers(self) -> Cache:
         """Made on demand. New ones may hold anything: only written rows are read."""
         if self._buffers is None:
-            self._buffers = jax.tree.map(lambda allocate: allocate(), _for_each_buffer(self.plan, self._allocators))
+            self._buffers = jax.tree.map(lambda allocate: allocate(), self._allocators)
         return self._buffers
 
     @buffers.setter

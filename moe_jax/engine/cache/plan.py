@@ -4,7 +4,7 @@ import bisect
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
@@ -12,7 +12,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.paged_attention.storage import FP8, offsets_obstacle
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.context import cached_heads
-from moe_jax.models.state import PagedState
+from moe_jax.models.state import PagedState, SequenceState
 from moe_jax.moe.runtime import Runtime
 
 
@@ -43,6 +43,8 @@ class CachePlan:
     num_pages: int  # On each rank.
     chunk: int  # The most tokens that a sequence adds in a step.
     stacks: tuple[Stack, ...] = ()  # In the order in which the model first uses their formats.
+    sequence_states: tuple[tuple[int, SequenceState], ...] = ()  # The layers that have no pages, and what they keep.
+    num_slots: int = 0  # On each rank, for those states: one for each running sequence.
 
     def pages(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -62,37 +64,43 @@ class CachePlan:
         return max(self.num_pages // len(self.groups), beyond) * self.page_size
 
 
+def slot_bytes(plan: CachePlan, runtime: Runtime) -> int:
+    """What the running sequences' fixed states take on one device."""
+    whole = sum(state.nbytes for _, state in plan.sequence_states)
+    return plan.num_slots * whole // runtime.partition.size("dense")
+
+
 def stored_format(state: PagedState, cache: KVCacheConfig) -> PagedState:
     """How a layer's rows are stored, whatever its window. A `dtype` of None now means the compute type."""
     dtype = FP8 if state.dtype is None and cache.dtype == "fp8" else state.dtype
     return dataclasses.replace(state, dtype=dtype, window=None)
 
 
-def _deal(layers: Sequence[int], kinds: Sequence[int], count: int) -> list[tuple[int, ...]]:
+def _deal(layers: Sequence[int], kinds: Mapping[int, int], count: int) -> list[tuple[int, ...]]:
     """`count` groups that share out each kind of layer equally, each sorted by kind."""
     groups: list[tuple[int, ...]] = [()] * count
-    for kind in sorted(set(kinds)):
+    for kind in sorted(set(kinds.values())):
         own = [layer for layer in layers if kinds[layer] == kind]
         size = len(own) // count
         groups = [(*group, *own[g * size : (g + 1) * size]) for g, group in enumerate(groups)]
     return groups
 
 
-def _group_layers(windows: Sequence[int | None], kinds: Sequence[int], *, by_window: bool) -> tuple[Group, ...]:
+def _group_layers(windows: Mapping[int, int | None], kinds: Mapping[int, int], *, by_window: bool) -> tuple[Group, ...]:
     """`kinds` numbers each layer's format.
 
     Groups can trade pages only if they are alike. So where the layers of one window have another mix of formats than
     the rest, all form one group, which gives nothing back.
     """
     classes: dict[int | None, list[int]] = {}
-    for layer, window in enumerate(windows):
+    for layer, window in windows.items():
         classes.setdefault(window, []).append(layer)
-    whole = collections.Counter(kinds)
+    whole = collections.Counter(kinds.values())
     mixes = [collections.Counter(kinds[layer] for layer in layers) for layers in classes.values()]
     alike = all(mix[kind] * len(kinds) == whole[kind] * mix.total() for mix in mixes for kind in whole)
     if not by_window or not alike:
-        (everything,) = _deal(range(len(kinds)), kinds, 1)
-        return (Group(everything, None, any(windows)),)
+        (everything,) = _deal(list(kinds), kinds, 1)
+        return (Group(everything, None, any(windows.values())),)
     size = math.gcd(*map(len, classes.values()))
     return tuple(
         Group(group, window, window is not None)
@@ -101,11 +109,27 @@ def _group_layers(windows: Sequence[int | None], kinds: Sequence[int], *, by_win
     )
 
 
+def _check_sequence_states(layer: int, engine: EngineConfig) -> None:
+    """A sequence's state never leaves its slot, and pages are of no use without it."""
+    cause = f"Layer {layer} keeps a state for each sequence, which cannot be"
+    if engine.kv_cache.enable_block_reuse or engine.kv_cache.manager != "v1":
+        raise MoEJaxError(f"{cause} reused or suspended. Give kv_cache enable_block_reuse false and manager 'v1'.")
+    if engine.disaggregation:
+        raise MoEJaxError(f"{cause} handed over. Run without disaggregation.")
+
+
 def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
-    cache, states = engine.kv_cache, model.states
+    cache, states = engine.kv_cache, list(enumerate(model.states))
+    paged = {layer: state for layer, state in states if isinstance(state, PagedState)}
+    fixed = tuple((layer, state) for layer, state in states if isinstance(state, SequenceState))
+    if not paged:
+        raise MoEJaxError("The engine needs at least one layer with pages, and this model has none. Keep more layers.")
+    if fixed:
+        _check_sequence_states(fixed[0][0], engine)
     numbers: dict[PagedState, int] = {}
-    kinds = [numbers.setdefault(stored_format(state, cache), len(numbers)) for state in states]
-    groups = _group_layers([state.window for state in states], kinds, by_window=cache.manager == "v2")
+    kinds = {layer: numbers.setdefault(stored_format(state, cache), len(numbers)) for layer, state in paged.items()}
+    windows = {layer: state.window for layer, state in paged.items()}
+    groups = _group_layers(windows, kinds, by_window=cache.manager == "v2")
     in_buffers = [kinds[layer] for layer in groups[0].layers]
     stacks = tuple(
         Stack(format, range(bisect.bisect_left(in_buffers, kind), bisect.bisect_right(in_buffers, kind)))
@@ -114,7 +138,7 @@ def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
     pages = -(-cache.max_tokens // cache.tokens_per_block) * len(groups)
     if pages * cache.tokens_per_block >= 2**31:
         raise MoEJaxError(f"kv_cache.max_tokens = {cache.max_tokens} is above the limit of {2**31 // len(groups) - 1}.")
-    return CachePlan(groups, cache.tokens_per_block, pages, engine.max_num_tokens, stacks)
+    return CachePlan(groups, cache.tokens_per_block, pages, engine.max_num_tokens, stacks, fixed, engine.max_batch_size)
 
 
 def addressable_tokens(plan: CachePlan, runtime: Runtime, tokens: int) -> int:
