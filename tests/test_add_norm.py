@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels.add_norm import through_kernel, trial_of
 from moe_jax.kernels.add_norm.mosaic import Mosaic
 from moe_jax.kernels.add_norm.xla import Xla
@@ -79,17 +80,19 @@ def test_its_first_use_trial_compiles():
 
 @pytest.mark.h100
 @pytest.mark.parametrize(
-    ("dense", "layout", "step"),
+    ("whole", "layout", "step"),
     [
-        ((0, 1), "dep16", "prefill"),
-        extra((), "dep16", "prefill"),
-        extra((), "dep16", "decode"),
-        extra((), "tep8", "prefill"),
+        (False, "dep16", "prefill"),
+        extra(True, "dep16", "prefill"),
+        extra(True, "dep16", "decode"),
+        extra(True, "tep8", "prefill"),
     ],
 )
-def test_kimis_sums_and_norms_are_two_launches_a_layer_within_their_budget(dense, layout, step):
+def test_kimis_sums_and_norms_are_two_launches_a_layer_within_their_budget(whole, layout, step):
     deployment = plan_deployment("kimi-k2.5", {"layout": layout, "num_layers": 2})
-    deployment = deployment._replace(config=dataclasses.replace(deployment.config, dense_layers=dense))
+    if not whole:  # Only the stream's width matters, and plainer layers compile sooner.
+        plain = {"attention": open_source("granite-1b").config.attention, "dense_layers": (0, 1), "dense_width": 128}
+        deployment = deployment._replace(config=dataclasses.replace(deployment.config, **plain), format=None)
     bucket = largest_steps(deployment)[step]
     program = compile_for(on_h100s(layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
     module = hlo.parse(program.text)

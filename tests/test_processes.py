@@ -207,16 +207,22 @@ def test_a_prefill_process_feeds_a_decode_process_until_it_is_killed(spawn, name
     assert (llm.stats().handoffs, llm.stats().failed_handoffs) == (2, 2)
 
 
-def test_a_prefill_job_of_two_hosts_feeds_a_decode_job_of_two_hosts(spawn, tmp_path):
+@pytest.mark.parametrize("dtype", ["auto", extra("fp8")])
+def test_a_prefill_job_of_two_hosts_feeds_a_decode_job_of_two_hosts(spawn, tmp_path, dtype):
+    answers = wanted("granite", range(4))
+    if dtype == "fp8":
+        alone = LLM(GRANITE, dtype="float32", kv_cache={"dtype": dtype})
+        answers = dict(enumerate(2 * tokens_of(alone.generate(expected("granite")["input_ids"], greedy()))))
     address = f"127.0.0.1:{(port := free_port())}"
     flags = ["--model", GRANITE, "--layout", "dep2", "--dtype", "float32", "--max-num-tokens", 32, "--port", port]
-    servers = two_hosts(spawn, *flags, module="prefill")
-    for process in two_hosts(spawn, *job(tmp_path, "granite", 4), "--layout", "tep4", "--prefill-address", address):
+    servers = two_hosts(spawn, *flags, "--kv-cache-dtype", dtype, module="prefill")
+    decode = [*job(tmp_path, "granite", 4, dtype=dtype), "--layout", "tep4", "--prefill-address", address]
+    for process in two_hosts(spawn, *decode):
         message = process.communicate(timeout=300)[1]
         assert process.returncode == 0, message
         assert "failed" not in message
         assert "4 prompt(s) came from prefill instances" in message
-    assert results(tmp_path) == wanted("granite", range(4))
+    assert results(tmp_path) == answers
     for server in servers:
         server.terminate()
     (printed, notes), (nothing, _) = (server.communicate(timeout=90) for server in servers)

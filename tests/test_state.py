@@ -14,10 +14,12 @@ from safetensors.numpy import load_file
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, fit
-from moe_jax.checkpoint.skeleton import skeleton
+from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
+from moe_jax.engine.cache.pages import DeviceCache, cache_shapes
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.disaggregation.handoff import CHUNK, Courier
 from moe_jax.engine.disaggregation.remote import RemoteInstance
 from moe_jax.engine.disaggregation.server import _Listener
 from moe_jax.engine.setup import prepare
@@ -25,6 +27,7 @@ from moe_jax.models import families
 from moe_jax.models.block import make_mixer
 from moe_jax.models.state import SequenceState
 from tests import oracle
+from tests.absent_gpu import compile_for, on_h100s
 from tests.helpers import FIXTURES, arrays, assert_close, copy_checkpoint, expected, extra, greedy, variables
 
 MIXTRAL = FIXTURES / "mixtral"
@@ -307,6 +310,22 @@ def test_fp8_pages_are_handed_over_as_they_are(layout):
     assert_follows(run(llm), functools.partial(mixtral_in_numpy, llm.model, to_fp8))
     assert (llm.stats().handoffs, llm.stats().failed_handoffs) == (1, 0)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(llm._engine.courier.shapes)} == {"float8_e4m3fn"}
+
+
+@pytest.mark.h100
+@pytest.mark.matrix
+def test_on_an_h100_fp8_pages_move_without_a_copy_of_the_pool():
+    layout = on_h100s("dep8")
+    setup = prepare(
+        "granite-1b", {"layout": layout, "num_layers": 2, "kv_cache": {"dtype": "fp8", "max_tokens": 2**17}}
+    )
+    model, partition = place(skeleton(setup.source.config, setup.runtime)), setup.runtime.partition
+    courier = Courier(model, DeviceCache(model, plan := plan_cache(model.config, setup.config)))
+    rows = jax.ShapeDtypeStruct((1, 8 * CHUNK), np.int32, sharding=partition.sharding(None, "tokens"))
+    chunk = jax.tree.map(lambda like: like.update(sharding=partition.sharding()), courier.shapes)
+    for move, args in ((courier._pack, [rows]), (courier._unpack, [rows, chunk])):
+        program = compile_for(layout, functools.partial(move.lower, cache_shapes(model, plan), *args))
+        assert program.memory.temp_size_in_bytes < 2**17 * 8 * 64 / 8
 
 
 @pytest.mark.parametrize(("decode", "prefill"), [("auto", "fp8"), ("fp8", "auto")])
