@@ -130,7 +130,7 @@ def check_the_past(kernel, heads, dim, value_dim, dtype, tolerance):
         assert_close(lse[own], np.log(weights.sum(-1)))
 
 
-@pytest.mark.parametrize("kernel", [Xla(), Interpreted()], ids=lambda kernel: kernel.backend)
+@pytest.mark.parametrize("kernel", [Xla(), Interpreted(keys_first=True), extra(Interpreted())])
 def test_attending_to_the_past_leaves_out_this_steps_tokens(kernel):
     check_the_past(kernel, heads=3, dim=24, value_dim=16, dtype=np.float32, tolerance=1e-5)
 

@@ -103,7 +103,8 @@ class Pallas(LatentProjection):
             weights = plt.load(kv_up_ref.at[head, nope_dim + output[:, None], lane[None, :]], mask=is_weight, other=0.0)
             return total + einsum("ti,oi->to", mixed, weights.astype(mixed.dtype))
 
-        total = lax.fori_loop(0, jnp.where(_any(needed), pl.cdiv(rank, self.inputs), 0), add, self._zeros())
+        steps = _any(needed).astype(jnp.int32) * pl.cdiv(rank, self.inputs)
+        total = lax.fori_loop(0, steps, add, self._zeros())
         if blend is not None:
             others = plt.load(blend.values.at[place], mask=mask, other=0.0).astype(jnp.float32)
             total = share[:, None] * total + (1 - share[:, None]) * others

@@ -9,11 +9,10 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
-from moe_jax.kernels.paged_attention import mosaic_kernel
+from moe_jax.kernels.paged_attention import mosaic_kernel, mosaic_merge
 from moe_jax.kernels.paged_attention.interface import Problem
 from moe_jax.kernels.paged_attention.launches import Attended, Call, Launches, Tile
 from moe_jax.kernels.paged_attention.mosaic_kernel import ROWS, TILE_ROWS, Plan
-from moe_jax.kernels.paged_attention.pallas import Interpreted, Pallas
 from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.kernels.paged_attention.work import Split, Work
 
@@ -76,4 +75,4 @@ class Mosaic(Launches):
         )[0]
 
     def merge(self, shares: Attended, blocks: Work, out: Attended) -> Attended:
-        return (Interpreted() if self.interpret else Pallas()).merge(shares, blocks, out)
+        return mosaic_merge.merge(shares, blocks, out, self.interpret)

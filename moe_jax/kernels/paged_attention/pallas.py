@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
 from moe_jax.kernels.dense import einsum
+from moe_jax.kernels.devices import is_hopper
 from moe_jax.kernels.paged_attention import pallas_indexer
 from moe_jax.kernels.paged_attention.batch import PagedBatch
 from moe_jax.kernels.paged_attention.interface import Problem
@@ -31,18 +32,22 @@ class _Sizes(NamedTuple):
     warps: int
 
 
-def _sizes(call: Call) -> _Sizes:
-    """Sizes whose accumulator stays in registers."""
-    warps = 8 if call.value_dim > 128 else 4
-    if call.q.dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
-        return _Sizes(rows=16, keys=16, warps=warps)
-    return _Sizes(rows=32, keys=32, warps=warps) if call.value_dim > 128 else _Sizes(rows=64, keys=64, warps=warps)
-
-
 @dataclasses.dataclass(frozen=True)
 class Pallas(Launches):
+    """Attributes:
+    keys_first: Whether scores are `[keys, queries]` and sums `[lanes, queries]`. Hopper's wgmma shares out the rows of
+        a result among warps, and a latent's sums fit their registers only if its lanes are those rows.
+    """
+
     backend = "pallas"
     interpret: ClassVar[bool] = False
+    keys_first: bool = False
+
+    @classmethod
+    def default(cls, problem: Problem, device: jax.Device) -> Self:
+        """FP8 keys pass through registers, which have no room for the 64 that wgmma takes."""
+        latent = (problem.dim, problem.value_dim) == (576, 512)
+        return cls(keys_first=is_hopper(device) and latent and problem.stored in ("bfloat16", "float16"))
 
     @classmethod
     def obstacle(cls, problem: Problem) -> str | None:
@@ -51,16 +56,31 @@ class Pallas(Launches):
             fields.append((problem.indexer.dim, problem.indexer.stored))
         return offsets_obstacle(problem.cache_rows, fields)
 
+    def _sizes(self, call: Call) -> _Sizes:
+        """Sizes whose accumulator stays in registers."""
+        wide = call.value_dim > 128
+        if call.q.dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
+            return _Sizes(rows=16, keys=16, warps=8 if wide else 4)
+        if self.keys_first:
+            return _Sizes(rows=32, keys=64, warps=8)
+        return _Sizes(rows=32, keys=32, warps=8) if wide else _Sizes(rows=64, keys=64, warps=4)
+
     def tile(self, call: Call, *, one_token: bool) -> Tile:
-        rows = _sizes(call).rows
+        rows = self._sizes(call).rows
         heads = min(pl.next_power_of_2(call.group), rows)
         return Tile(1, max(heads, MIN_SIDE)) if one_token else Tile(rows // heads, heads)
 
     def launch(self, call: Call, blocks: Work, tile: Tile, split: Split, out: Attended) -> Attended:
-        sizes, page_size = _sizes(call), call.batch.page_size
+        sizes, page_size = self._sizes(call), call.batch.page_size
         return pl.pallas_call(
             functools.partial(
-                _attend, tile=tile, keys=sizes.keys, split=split, page_size=page_size, variant=call.variant
+                _attend,
+                tile=tile,
+                keys=sizes.keys,
+                keys_first=self.keys_first,
+                split=split,
+                page_size=page_size,
+                variant=call.variant,
             ),
             out_shape=[out],
             grid=(blocks.size * split.count, call.pages.keys.shape[1], pl.cdiv(call.group, tile.heads)),
@@ -106,6 +126,7 @@ def _attend(
     *,
     tile: Tile,
     keys: int,
+    keys_first: bool,
     split: Split,
     page_size: int,
     variant: Variant,
@@ -114,6 +135,7 @@ def _attend(
     index, share = divide(program, split.count)
     group, dim, value_dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2], out.values.shape[2]
     block = blocks.read(index)
+    key_axis, query_axis = (0, 1) if keys_first else (1, 0)
 
     @pl.when(block.length > 0)
     def _() -> None:
@@ -145,20 +167,30 @@ def _attend(
 
             k = [load(keys_ref, part) for part in parts]
             v = k[0] if values_ref is None else load(values_ref, parts[0])
-            scores = functools.reduce(jnp.add, (einsum("qd,kd->qk", *pair) for pair in zip(q, k, strict=True)))
-            visible = written[None, :] & variant.sees((block.first_position + offset)[:, None], position[None, :])
-            return running.add(scores * variant.scale, visible, lambda w: einsum("qk,kd->qd", w.astype(v.dtype), v))
+            pairs = zip(k, q, strict=True) if keys_first else zip(q, k, strict=True)
+            scores = functools.reduce(jnp.add, (einsum("ad,bd->ab", *pair) for pair in pairs))
+            visible = jnp.expand_dims(written, query_axis)
+            if tile.tokens > 1:  # A lone token sees every key in its range.
+                query = jnp.expand_dims(block.first_position + offset, key_axis)
+                visible &= variant.sees(query, jnp.expand_dims(position, query_axis))
+
+            def mix(weights: Array) -> Array:
+                weights = weights.astype(v.dtype)
+                return einsum("dk,kq->dq", v.T, weights) if keys_first else einsum("qk,kd->qd", weights, v)
+
+            return running.add(scores * variant.scale, visible, mix, key_axis)
 
         sink = None
         if sinks_ref is not None:  # It counts in the first share only.
             sink = plt.load(sinks_ref.at[head], mask=real, other=0.0).astype(jnp.float32)
             sink = jnp.where(share == 0, sink, NO_PEAK)
         lane, inside = parts[0]
-        running = Running.start(offset.shape, lane.size, sink)
+        running = Running.start(offset.shape, lane.size, sink, key_axis)
         running = lax.fori_loop(first_step, first_step + steps, add_keys, running)
 
         row, has_values = (token, real) if split.count == 1 else (program + offset, real & (steps > 0))
-        result = running.result().astype(out.values.dtype)
+        result = running.result(key_axis).astype(out.values.dtype)
+        result = result.T if keys_first else result
         plt.store(out.values.at[row[:, None], head[:, None], lane], result, mask=has_values[:, None] & inside)
         if out.lse is not None:
             plt.store(out.lse.at[row, head, 0], jnp.where(steps > 0, running.lse(), -jnp.inf), mask=real)

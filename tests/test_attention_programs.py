@@ -1,0 +1,131 @@
+"""One layer's attention at the published sizes, compiled for GPUs that are not there, with the default kernels."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from moe_jax.checkpoint.skeleton import place, skeleton
+from moe_jax.checkpoint.source import open_source
+from moe_jax.kernels import cache_write, latent_projection, paged_attention
+from moe_jax.kernels.paged_attention import PagedBatch, Pages, pallas_indexer
+from moe_jax.models.context import Paged
+from moe_jax.moe.runtime import Runtime
+from moe_jax.sharding.layout import as_layout
+from moe_jax.sizing import hlo
+from moe_jax.sizing.gpus import GPUS, on_absent_gpus
+from moe_jax.sizing.program_costs import read_costs
+from tests.absent_gpu import array, assert_no_spills, compile_for, on_h100s
+from tests.helpers import extra
+
+pytestmark = pytest.mark.h100
+
+SEQUENCES, CACHED, PAGE, FP8 = 32, 65_536, 32, "float8_e4m3fn"
+DECODE, PREFILL = SEQUENCES, 2048
+
+
+def compile_attention(model, tokens, gpu="h100", stored="bfloat16", dtype="bfloat16"):
+    """What each rank runs under attention DP. A step of at most `SEQUENCES` tokens only decodes."""
+    layout, dtype = on_absent_gpus(as_layout("single"), GPUS[gpu]), jnp.dtype(dtype)
+    config = dataclasses.replace(open_source(model).config, num_layers=1)
+    attention = place(skeleton(config, Runtime(layout, dtype, dtype, "auto", "auto", 16_384))).layers[0].attention
+    ints, sequences = functools.partial(array, dtype=jnp.int32), min(tokens, SEQUENCES)
+    batch = PagedBatch(ints(sequences, CACHED // PAGE), ints(sequences), ints(sequences), PAGE, tokens == sequences)
+    fields = config.states[0].fields
+    pages = Pages(**{name: array(CACHED, *row, dtype=jnp.dtype(stored)) for name, row in fields.items()})
+    inputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(layout.mesh, jax.P())),
+        (array(tokens, config.hidden_size, dtype=dtype), Paged(ints(tokens), ints(tokens), batch), pages),
+    )
+    run = jax.jit(lambda attention, *inputs: attention(*inputs), donate_argnums=3)
+    return compile_for(layout, lambda: run.lower(attention, *inputs))
+
+
+def launches(program):
+    return [launch.instruction for launch in read_costs(program.text, 1, 1).launches]
+
+
+def ptx_of(program, name):
+    found = [kernel.ptx for kernel in program.kernels if kernel.name == f"moe_{name}"]
+    assert found
+    return found
+
+
+def largest_made_by_xla(program):
+    """The most bytes that one launch writes, of those that are neither our kernels nor library calls."""
+    return max(hlo.shape_bytes(one.shape) for one in launches(program) if one.opcode != "custom-call")
+
+
+def test_grouped_decode_norms_rotates_and_caches_in_one_launch():
+    program = compile_attention("qwen3-30b-a3b", DECODE)
+    assert_no_spills(program, "cache_write", "mosaic_attention")
+    names = [one.attribute(r'op_name="([^"]*)"') or "" for one in launches(program)]
+    assert len([name for name in names if "moe_" in name]) == 3  # With attention and its merge.
+    assert not [name for name in names if any(step in name for step in ("scatter", "cos", "rsqrt", "select_n"))]
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", extra(FP8)])
+def test_latent_decode_uses_wgmma_and_tma_and_copies_no_weights(stored):
+    program = compile_attention("kimi-k2.5", DECODE, stored=stored)
+    assert_no_spills(program, "cache_write", "absorb", "mosaic_attention", "emit")
+    for ptx in ptx_of(program, "mosaic_attention"):
+        assert "wgmma.mma_async" in ptx
+        assert "cp.async.bulk.tensor" in ptx
+    assert largest_made_by_xla(program) < 64 * 128 * 512 * 2  # Half of kv_up.
+
+
+@pytest.mark.matrix
+def test_latent_prefill_expands_its_own_tokens_and_still_splits_decode_rows():
+    program = compile_attention("kimi-k2.5", PREFILL)
+    assert_no_spills(program, "mosaic_attention", "merge_shares")
+    assert len(ptx_of(program, "mosaic_attention")) == 2
+    assert f"bf16[1,{PREFILL},64,192]" in program.text
+    assert largest_made_by_xla(program) < PREFILL * 64 * 512 * 2  # The absorbed form's results.
+
+
+@pytest.mark.parametrize("tokens", [extra(DECODE), PREFILL, extra(4 * PREFILL)])
+def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(tokens):
+    program = compile_attention("glm-5", tokens)
+    assert_no_spills(program, "score_keys", "select_keys", "paged_attention")
+    assert program.count("while") == program.count("sort") == 0
+    absorbed = tokens * 64 * (576 + 512) * 2
+    assert program.memory.temp_size_in_bytes < 1.2 * max(absorbed, 4 * pallas_indexer.SCORES_AT_ONCE + absorbed / 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "gpu", "stored"),
+    [
+        ("gpt-oss-120b", PREFILL, "a100", FP8),
+        *(
+            extra(model, tokens, gpu, stored)
+            for i, model in enumerate(["kimi-k2", "glm-5", "gpt-oss-120b", "qwen3-30b-a3b", "deepseek-v3.2"])
+            for j, tokens in enumerate([1, 8192])
+            for k, gpu in enumerate(["h100", "a100", "b200"])
+            for stored in [FP8 if (i + j + k) % 2 else "bfloat16"]
+        ),
+    ],
+)
+def test_every_gpu_gets_tensor_cores_and_no_spills(model, tokens, gpu, stored):
+    program = compile_attention(model, tokens, gpu, stored)
+    in_mosaic = gpu == "h100" and model not in ("glm-5", "deepseek-v3.2")
+    assert_no_spills(program, "cache_write")
+    assert all("mma" in ptx for ptx in ptx_of(program, "mosaic_attention" if in_mosaic else "paged_attention"))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("trial", "backend"),
+    [
+        *((trial, "pallas") for module in (cache_write, latent_projection) for trial in module.TRIALS.values()),
+        *((trial, "mosaic") for name, trial in paged_attention.TRIALS.items() if name != "sparse"),
+    ],
+)
+def test_the_trials_compile(trial, backend):
+    layout = on_h100s("single")
+    run = jax.jit(
+        lambda: trial.results(backend, "bfloat16", layout.mesh.devices.flat[0]),
+        out_shardings=jax.NamedSharding(layout.mesh, jax.P()),
+    )
+    assert compile_for(layout, run.lower).kernels
