@@ -52,6 +52,7 @@ def check(chosen, length, sizes, *, window=None, sinks=False, contiguous=False, 
     segments, real = documents(length, contiguous)
     values = draw(length, *sizes, sinks, dtype)
     grad_out = np.random.default_rng(1).normal(size=(2, length, sizes[0], sizes[3])).astype(jnp.dtype(dtype))
+    grad_out[~real] = 0
     options = {"segments": segments, "real": real, "scale": SCALE, "window": window}
     attend = functools.partial(flash_attention, **options, kernels=chosen, contiguous=contiguous)
 
@@ -65,8 +66,9 @@ def check(chosen, length, sizes, *, window=None, sinks=False, contiguous=False, 
     wanted_out, wanted_lse = document_attention(**exact, **options)
     tolerance = 2e-5 if dtype == "float32" else 2e-2
     assert out.dtype == dtype
-    assert_close(out, wanted_out, tolerance)
-    assert_close(lse, wanted_lse, 2e-5)
+    assert np.isfinite(np.float32(out)).all()
+    assert_close(np.asarray(out)[real], wanted_out[real], tolerance)
+    assert_close(np.asarray(lse)[real], wanted_lse[real], 2e-5)
 
     def loss(values):
         return (document_attention(**values, **options)[0] * np.float64(grad_out)).sum()

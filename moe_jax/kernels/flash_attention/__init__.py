@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Shaped
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.flash_attention.interface import Attended, FlashAttention, Inputs, Problem, Settings
 from moe_jax.kernels.flash_attention.trial import TRIALS, trial_for
+from moe_jax.kernels.flash_attention.xla import attend_masked, visible_keys
 
-__all__ = ["TRIALS", "flash_attention"]
+__all__ = ["TRIALS", "attend_masked", "flash_attention", "visible_keys"]
 
 
 def flash_attention(
@@ -32,7 +33,7 @@ def flash_attention(
 
     Args:
         segments: The tokens of a row that have equal values are one document, wherever they lie.
-        real: False for padding, which sees only itself and which nothing else sees.
+        real: False for padding, which nothing else sees. Its own results are finite, and depend on the backend.
         sinks: A head's sink joins its softmax as one more score, with no value.
         scale: Multiplies the scores.
         window: A query sees only this many indices of its row, its own included.

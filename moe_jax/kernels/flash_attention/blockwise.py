@@ -1,7 +1,7 @@
 """What the GPU kernels share. They know no segments, padding, windows or sinks: only each query's first key.
 
 Tokens are sorted so that each document's are together. A query then sees one run of keys, which ends with itself, and
-a kernel can skip the blocks outside it.
+a kernel can skip the blocks outside it. Each token of padding is a document of its own.
 """
 
 from typing import NamedTuple

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gpu_vjp
 
 from moe_jax.kernels import tokamax_calls
-from moe_jax.kernels.devices import is_hopper
+from moe_jax.kernels.devices import capability, is_hopper
 from moe_jax.kernels.flash_attention.blockwise import Blockwise
 from moe_jax.kernels.flash_attention.interface import Attended, Gradients, Problem
 
@@ -28,7 +28,7 @@ class Tokamax(Blockwise):
 
     @classmethod
     def suits(cls, problem: Problem, device: jax.Device) -> bool:
-        if problem.dtype == jnp.float32:  # It would round the inputs to 16 bits.
+        if problem.dtype == jnp.float32 or capability(device) >= 11:  # It has only 16-bit kernels, for 9.x and 10.x.
             return False
         if not problem.backward:
             return max(problem.dim, problem.value_dim) <= 256
@@ -43,10 +43,10 @@ class Tokamax(Blockwise):
         return cls(pallas_mosaic_gpu.PallasMosaicGpuFlashAttention(_forward_config(problem, device)), device)
 
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
+        # `is_causal` would skip the same blocks as `k_end`, but adds a second loop, and the kernel then spills.
+        mask = base.Mask(k_start=first_key[:, None], k_end=jnp.arange(1, q.shape[1] + 1)[None, None])
         with tokamax_calls.tracing_for(self.device):
-            out, (peak, total) = self.operation(
-                q, k, v, logits_scale=scale, mask=_mask(first_key), return_residuals=True
-            )
+            out, (peak, total) = self.operation(q, k, v, logits_scale=scale, mask=mask, return_residuals=True)
         return Attended(out, (peak + jnp.log(total)).swapaxes(1, 2))
 
     def backward_runs(
@@ -60,16 +60,12 @@ class Tokamax(Blockwise):
                 precision=(lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.DEFAULT),
                 logits_dtype=jnp.dtype(jnp.float32),
                 logits_scale=scale,
-                mask=_mask(first_key),
+                mask=base.Mask(k_start=first_key[:, None], is_causal=True),  # Only `is_causal` skips blocks here.
                 normalize_output=True,
                 dropout_rate=0.0,
                 **dict.fromkeys(("bias", "logits_soft_cap", "dropout_mask", "paging_info", "q_indices", "k_indices")),
             )
         return grads["q"], grads["k"], grads["v"]
-
-
-def _mask(first_key: Array) -> Any:
-    return base.Mask(k_start=first_key[:, None], is_causal=True)
 
 
 def _forward_config(problem: Problem, device: jax.Device) -> Any:

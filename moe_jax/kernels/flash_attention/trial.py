@@ -1,4 +1,4 @@
-"""The first-use trial. Tiles do not depend on the length, so a few blocks of a problem's own heads run the same code."""
+"""The first-use trial. Tiles do not depend on the length, so a few blocks with a problem's heads will do."""
 
 import functools
 

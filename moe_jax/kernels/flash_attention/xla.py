@@ -39,7 +39,7 @@ def visible_keys(
     """The keys that the query at one index sees. Padding sees itself, so that no softmax is over nothing."""
     key = jnp.arange(len(segments))
     earlier = key < query if window is None else (key < query) & (key > query - window)
-    return earlier & (segments == segments[query]) & real & real[query] | (key == query)
+    return earlier & (segments == segments[query]) & real | (key == query)
 
 
 def attend_masked(
