@@ -25,6 +25,7 @@ def step_traffic(estimate: Estimate, tokens: int, sequences: int) -> Traffic:
     config, runtime, partition = deployment.config, deployment.runtime, deployment.runtime.partition
     row_bytes, chunks = config.hidden_size * deployment.value_bytes, plan_chunks(tokens, runtime)
     slots = deployment.slots_per_rank * runtime.layout.ep
+    assert runtime.dtype is not None
     load = Load.of(config.moe, chunks.tokens, slots, runtime.dtype, runtime.activations)
     exchange, collectives = cheapest(runtime, load), dict[str, Sent]()
 
