@@ -12,14 +12,18 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
+from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.kernels.pairing import take
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
 from moe_jax.models.state import PagedState
 from moe_jax.sharding import Partition, hosts
 
-type Cache = list[Pages]
+# The plan's buffers of pages, then for each of its `sequence_states` a tuple of arrays with a row for each slot.
+type Cache = list[Any]
 
 _BATCH = 8  # Pages that each rank moves in one call, so that there is one program each way.
 
@@ -41,17 +45,19 @@ def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
     return [shapes(stack.format) for stack in plan.stacks]
 
 
-def _for_each_buffer[T](plan: CachePlan, by_stack: Sequence[T]) -> list[T]:
-    return [value for stack, value in zip(plan.stacks, by_stack, strict=True) for _ in stack.buffers]
-
-
 def cache_shapes(model: Model, plan: CachePlan) -> Cache:
-    return _for_each_buffer(plan, stack_shapes(model, plan))
+    partition = model.runtime.partition
+    slots, sharding = partition.size("tokens") * plan.num_slots, partition.sharding("tokens", "dense")
+    pages = [own for stack, own in zip(plan.stacks, stack_shapes(model, plan), strict=True) for _ in stack.buffers]
+    return pages + [
+        tuple(jax.ShapeDtypeStruct((slots, *one.shape), one.dtype, sharding=sharding) for one in state.arrays)
+        for _, state in plan.sequence_states
+    ]
 
 
 def page_bytes(model: Model, plan: CachePlan) -> int:
     """Over all the devices of a rank."""
-    leaves = jax.tree.leaves(cache_shapes(model, plan))
+    leaves = jax.tree.leaves(cache_shapes(model, plan)[: len(plan.groups[0].layers)])
     return plan.page_size * sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
 
 
@@ -75,10 +81,12 @@ def take_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[
     return [jax.tree.map(stacked, *(cache[j] for j in stack.buffers)) for stack in plan.stacks]
 
 
-def put_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"], data: list[Pages]) -> Cache:
+def put_rows(plan: CachePlan, kernels: Kernels, cache: Cache, rows: Int[Array, " rows"], data: list[Pages]) -> Cache:
     """The reverse of `take_rows`."""
 
     def put(i: int, buffer: Array, values: Array) -> Array:
+        if kernels.on_cpu and buffer.dtype == FP8:  # There, XLA's scatter would widen and narrow the whole buffer.
+            return write_cache([Heads(values[i], cache=buffer)], jnp.zeros_like(rows), rows, kernels)[0]
         return buffer.at[rows].set(values[i], mode="drop", wrap_negative_indices=False)
 
     return [
@@ -106,22 +114,23 @@ class DeviceCache:
         self._buffers: Cache | None = None
         whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
         some = partition.spec(None, "tokens", "dense")
-        self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
-        self._put = on_ranks(partition, functools.partial(put_rows, plan), (whole, rows, some), whole, donate=True)
         kernels, sharding = model.runtime.kernels, partition.sharding("tokens", "dense")
+        self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
+        self._put = on_ranks(
+            partition, functools.partial(put_rows, plan, kernels), (whole, rows, some), whole, donate=True
+        )
 
         def empty(like: Any) -> Array:
             return kernels.empty(sharding.shard_shape(like.shape) if sharding else like.shape, like.dtype)
 
-        self._allocators = jax.tree.map(
-            lambda like: on_ranks(partition, functools.partial(empty, like), (), whole), self._shapes
-        )
+        allocator = functools.cache(lambda like: on_ranks(partition, functools.partial(empty, like), (), whole))
+        self._allocators = jax.tree.map(allocator, cache_shapes(model, plan))
 
     @property
     def buffers(self) -> Cache:
         """Made on demand. New ones may hold anything: only written rows are read."""
         if self._buffers is None:
-            self._buffers = jax.tree.map(lambda allocate: allocate(), _for_each_buffer(self.plan, self._allocators))
+            self._buffers = jax.tree.map(lambda allocate: allocate(), self._allocators)
         return self._buffers
 
     @buffers.setter
