@@ -15,6 +15,7 @@ from moe_jax.kernels.flash_attention.xla import attend_masked, visible_keys
 __all__ = ["TRIALS", "attend_masked", "flash_attention", "visible_keys"]
 
 
+@jax.named_scope("flash_attention")
 def flash_attention(
     q: Float[Array, "batch length heads dim"],
     k: Float[Array, "batch length kv_heads dim"],
@@ -71,8 +72,7 @@ def _backward(kernels: Kernels, settings: Settings, saved: tuple[Inputs, Attende
     if inputs.sinks is not None:
         # Raising a sink by `d` scales a query's output by `1 - d * weight`.
         weights = jnp.exp(inputs.sinks.astype(jnp.float32) - attended.lse)
-        along_out = (attended.out.astype(jnp.float32) * grad_out).sum(-1)
-        grad_sinks = -(weights * along_out).sum((0, 1)).astype(inputs.sinks.dtype)
+        grad_sinks = -(weights * attended.along(grad_out)).sum((0, 1)).astype(inputs.sinks.dtype)
     return (Inputs._make([grad_q, grad_k, grad_v, None, None, grad_sinks]),)
 
 

@@ -55,6 +55,12 @@ def find_runs(inputs: Inputs, settings: Settings) -> Runs:
     return Runs(length, source, target, first_key)
 
 
+def query_ends(first_key: Int[Array, "batch padded"], block: int) -> Int[Array, "batch blocks"]:
+    """For each block of keys, the end of the queries that see it. `first_key` never falls along a row."""
+    block_ends = jnp.arange(block, first_key.shape[1] + 1, block)
+    return (first_key[:, None] < block_ends[:, None]).sum(-1, dtype=jnp.int32)
+
+
 def _first_in_window(earliest: Array, source: Array, window: int) -> Array:
     """A binary search back from each token. A window counts the padding and other documents that sorting took out."""
     first = lax.broadcasted_iota(jnp.int32, source.shape, 1)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
@@ -30,6 +31,10 @@ class Attended(NamedTuple):
 
     out: Float[Array, "batch length heads value_dim"]
     lse: Float[Array, "batch length heads"]
+
+    def along(self, grad_out: Array) -> Float[Array, "batch length heads"]:
+        """Each query's `out . grad_out`, which the softmax's gradient takes from that of every weight."""
+        return (self.out.astype(jnp.float32) * grad_out).sum(-1)
 
 
 class Problem(NamedTuple):

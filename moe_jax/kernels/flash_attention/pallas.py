@@ -17,7 +17,7 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
 from moe_jax.kernels.dense import einsum
-from moe_jax.kernels.flash_attention.blockwise import Blockwise
+from moe_jax.kernels.flash_attention.blockwise import Blockwise, query_ends
 from moe_jax.kernels.flash_attention.interface import Attended, Gradients, Problem
 from moe_jax.kernels.paged_attention.softmax import Running
 
@@ -56,13 +56,10 @@ class Pallas(Blockwise):
     def backward_runs(
         self, q: Array, k: Array, v: Array, first_key: Array, scale: float, attended: Attended, grad_out: Array
     ) -> Gradients:
-        along_out = (attended.out.astype(jnp.float32) * grad_out).sum(-1)
-        operands = q, k, v, first_key, attended.lse, grad_out, along_out
+        operands = q, k, v, first_key, attended.lse, grad_out, attended.along(grad_out)
         (grad_q,) = self._launch(_query_gradient, "moe_flash_attention_dq", scale, (q,))(*operands)
-        # `first_key` never falls along a row, so the queries that see a block of keys end where it passes the block.
-        block_ends = jnp.arange(self.held, k.shape[1] + 1, self.held)
-        query_ends = (first_key[:, None] < block_ends[:, None]).sum(-1, dtype=jnp.int32)
-        grad_k, grad_v = self._launch(_key_gradients, "moe_flash_attention_dkv", scale, (k, v))(*operands, query_ends)
+        ends = query_ends(first_key, self.held)
+        grad_k, grad_v = self._launch(_key_gradients, "moe_flash_attention_dkv", scale, (k, v))(*operands, ends)
         return grad_q, grad_k, grad_v
 
     def _launch(self, body: Callable[..., None], name: str, scale: float, results: tuple) -> Callable[..., Any]:
