@@ -54,12 +54,15 @@ def compile_for(layout, lower):
         jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh),
     ):
         compiled = lower().compile(compiler_options={"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
-        found = [
-            (path, re.search(r"\.entry \w*?(moe_[a-z_]*?)(_mosaic_gpu_kernel|_kernel|_*\d|\()", path.read_text()))
-            for path in Path(dump).glob("*.ptx")
-        ]
+        found = [(path, kernel_entry(path.read_text())) for path in Path(dump).glob("*.ptx")]
         kernels = [Kernel(entry[1], spilled_bytes(path), path.read_text()) for path, entry in found if entry]
     return Program(compiled.as_text(), compiled.memory_analysis(), kernels)
+
+
+def kernel_entry(ptx):
+    """A match for the name of one of our kernels, or of tokamax's."""
+    ours = re.search(r"\.entry \w*?(moe_[a-z_]*?)(_mosaic_gpu_kernel|_kernel|_*\d|\()", ptx)
+    return ours or re.search(r"\.entry (\w+)_mosaic_gpu_kernel", ptx)
 
 
 def compile_function(fn, *args, layout="single", backend="pallas", gpu="h100"):
