@@ -1,4 +1,8 @@
-"""The Mosaic matmul in its interpreter, which also looks for races."""
+"""The Mosaic matmul in its interpreter, on one device, which also looks for races."""
+
+import dataclasses
+import operator
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,34 +11,208 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax import MoEConfig, MoEJaxError
-from moe_jax.kernels import table
+from moe_jax.kernels import grouped_matmul, linear, table, trust
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Projection, mosaic
+from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, mlp, mosaic, mosaic_blocks, mosaic_unpack, problem_of
 from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
+from moe_jax.kernels.grouped_matmul.trial import random_matrix
+from moe_jax.kernels.linear import mosaic as mosaic_linear
 from moe_jax.kernels.pairing import take
-from tests.helpers import assert_close, make_layer
-from tests.test_grouped_matmul import example, reference
+from moe_jax.quant.activations import quantize_rows
+from moe_jax.quant.packed import FORMATS, Packed, Storage
+from tests import oracle
+from tests.helpers import ON_GPU, assert_close, extra, make_layer
+
+needs_race_detection = pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find."
+)
+BFLOAT16 = jnp.dtype("bfloat16")
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find.")
-@pytest.mark.parametrize(("activation", "outputs", "rows"), [("clamped_swiglu", 128, 128), (None, 192, 64)])
-def test_it_is_right_and_has_no_race(activation, outputs, rows):
-    values, ids = example(70, 384, outputs, jnp.bfloat16)
-    tiles = plan_tiles(jnp.asarray(ids), 4, rows)
-    projections = [
-        Projection(*map(jnp.asarray, (values[f"w{i}"], values[f"b{i}"]))) for i in range(2 if activation else 1)
-    ]
-    options = {
-        "gather": True,
-        "activation": ACTIVATIONS.get(activation),
-        "interpret": plgpu.InterpretGPUParams(detect_races=True),
-    }
-    out = mosaic.matmul(jnp.asarray(values["x"]), projections, tiles, mosaic.Mosaic(rows), **options)
-    assert_close(take(out, tiles.pairing.row), reference(jax.tree.map(np.float64, values), ids, activation), 5e-3)
+class Experts(mosaic.Mosaic):
+    interpret = not ON_GPU
+
+
+class Linear(mosaic_linear.Mosaic):
+    interpret = not ON_GPU
+
+
+def run_ptx(ptx, words):
+    """The instructions that we use, as the PTX manual defines them."""
+
+    def lop3(a, b, c, table):
+        rows = (row for row in range(8) if table >> row & 1)
+        return np.bitwise_or.reduce([(a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows])
+
+    def prmt(a, b, selectors):
+        def picked(selector):
+            byte = (b if selector & 4 else a) >> 8 * (selector & 3) & 255
+            return (byte >> 7) * 255 if selector & 8 else byte
+
+        return sum(picked(selectors >> 4 * i & 15) << 8 * i for i in range(4))
+
+    meanings, registers = {"lop3": lop3, "prmt": prmt, "shl": np.left_shift, "and": np.bitwise_and}, {"$1": words}
+    for name, operands in re.findall(r"(\w+)\.b32 (.*?);", ptx):
+        target, *sources = operands.split(", ")
+        registers[target] = meanings[name](*(registers[x] if x in registers else np.uint32(int(x, 0)) for x in sources))
+    return registers["$0"]
+
+
+def twin_of_as_pairs(bits, ptx=None, *, factor=1.0):
+    """The same arithmetic in NumPy, which keeps the subnormals that XLA's CPU code takes for zero."""
+
+    def on_the_host(bits, factor):
+        words = np.uint32(run_ptx(ptx, np.asarray(bits)) if ptx else bits)
+        return (np.float64(words.view(BFLOAT16)) * np.float64(factor)).astype(BFLOAT16)
+
+    return jax.pure_callback(on_the_host, jax.ShapeDtypeStruct((len(bits), 2 * bits.shape[1]), BFLOAT16), bits, factor)
+
+
+@pytest.fixture(autouse=True)
+def with_the_twin(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(mosaic_unpack, "as_pairs", twin_of_as_pairs)
+    monkeypatch.setattr(mosaic_blocks, "_MOST_PROGRAMS", 3)  # So that each takes several blocks.
+
+
+@pytest.mark.skipif(ON_GPU, reason="The instructions themselves run in the tests below.")
+@pytest.mark.parametrize(("format", "scale"), [("int4", 0.75), ("mxfp4", 120), ("mxfp4", 140), ("fp8", 2**-12)])
+def test_every_pair_of_codes_unpacks_to_its_values(format, scale):
+    details = FORMATS[format]
+    pairs = np.arange(4**details.bits, dtype=f"uint{2 * details.bits}")[None]
+    scales = np.full((1, 2 * pairs.size // details.block[1]), scale, details.scale_dtype)
+    wanted = oracle.unpack(Packed(pairs.view(np.int32), scales, format, details.block))
+    values = mosaic_unpack.VALUES[format](
+        jnp.asarray(pairs, jnp.uint32), scales[0, 0] if format == "fp8" else scales[:, 0]
+    )
+    numbers = ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
+    np.testing.assert_array_equal(np.float64(values)[numbers], wanted[numbers])
+
+
+def test_a_pair_is_read_into_the_register_from_which_wgmma_takes_it():
+    def place(layout, *element):
+        """The warp, the lane, the register and the place in it."""
+        layout = layout.to_mgpu()
+        index = np.array(layout.tiling.tile_indices(element))
+        thread = [*layout.warp_dims, *layout.lane_dims]
+        return *index[thread], *np.delete(index, [*thread, layout.vector_dim]), index[layout.vector_dim]
+
+    for row, byte, half in np.ndindex(128, 16, 2):
+        assert place(plgpu.Layout.WGMMA, row, 2 * byte + half) == (*place(mosaic_unpack.PAIRS, row, byte)[:-1], half)
+
+
+def matrix(seed, format, *shape):
+    weight = random_matrix(seed, shape, Storage(format, FORMATS[format].block if format in FORMATS else None))
+    return weight, oracle.unpack(weight) if format in FORMATS else np.float64(weight.astype(BFLOAT16))
+
+
+@needs_race_detection
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "activations", "hidden", "width", "tokens"),
+    [
+        ("bfloat16", None, 384, 64, 20),
+        ("int4", None, 768, 64, 5),
+        ("fp8", "fp8", 384, 128, 5),
+        extra("mxfp4", None, 576, 192, 5),
+        extra("fp8", None, 512, 256, 150),
+        extra("float32", None, 256, 128, 150),
+        extra("bfloat16", None, 512, 128, 300),
+        extra("int4", None, 384, 128, 150),
+        extra("fp8", "fp8", 512, 256, 70),
+    ],
+)
+def test_the_experts_are_right_and_have_no_race(format, activations, hidden, width, tokens):
+    rng = np.random.default_rng(0)
+    shapes = [(3, width, hidden)] * 2 + [(3, hidden, width)]
+    weights, values = zip(*(matrix(i, format, *shape) for i, shape in enumerate(shapes)), strict=True)
+    biases = [rng.normal(size=shape[:2]).astype(BFLOAT16) for shape in shapes]
+    x, shares = rng.normal(size=(tokens, hidden)).astype(BFLOAT16), rng.random((tokens, 2), np.float32)
+    ids = rng.permuted(np.tile(np.int32([-1, 0, 2]), (tokens, 1)), axis=1)[:, :2]
+    kernel = dataclasses.replace(Experts.default(problem_of(weights[0], tokens, 2, 6, BFLOAT16), None), stages=2)
+
+    @jax.jit
+    def run(x, projections):
+        x = quantize_rows(x) if activations else x
+        return expert_mlp(kernel, ACTIVATIONS["clamped_swiglu"], x, ids, shares, projections, dtype=BFLOAT16)
+
+    def project(rows, i, expert):
+        rows = np.float64(rows.astype(BFLOAT16))
+        return (oracle.through_fp8(rows) if activations else rows) @ values[i][expert].T + np.float64(biases[i][expert])
+
+    wanted = sum(
+        project(oracle.activate("clamped_swiglu", project(x, 0, expert), project(x, 1, expert)), 2, expert)
+        * (shares * (ids == expert)).sum(1, keepdims=True)
+        for expert in (0, 2)
+    )
+    assert_close(run(x, list(map(Projection, weights, biases))), wanted, 8e-3)
+
+
+@needs_race_detection
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stored", "rows", "hidden", "width"), [("float32", 64, 128, 64), extra("bfloat16", 128, 320, 256)]
+)
+def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
+    """One expert has no rows, one has a few, and one has several tiles."""
+    rng, ids = np.random.default_rng(0), np.int32([[0, 2]] * 5 + [[2, -1]] * 260)
+    (gate, up), wide = zip(*(matrix(i, stored, 3, width, hidden) for i in (0, 1)), strict=True)
+    x, pull = (
+        rng.normal(size=(len(ids), hidden)).astype(BFLOAT16),
+        rng.normal(size=(*ids.shape, width)).astype(BFLOAT16),
+    )
+
+    def loss(x, gate, up):
+        tiles, kernel = plan_tiles(ids, 3, rows), Experts(rows, inputs=64, stages=2)
+        out = mlp.matmul(kernel, x, [Projection(gate), Projection(up)], tiles, gather=True, activation=operator.sub)
+        return (take(out, tiles.pairing.row) * pull).sum()
+
+    grad_x, grad_gate, grad_up = jax.jit(jax.grad(loss, (0, 1, 2)))(x, gate, up)
+    by_expert = np.einsum("tke,tko->teo", ids[:, :, None] == np.arange(3), np.float64(pull))
+    assert_close(grad_x, np.tensordot(by_expert, wide[0] - wide[1]), 8e-3)
+    for grad in (grad_gate, -grad_up):
+        assert_close(grad, np.tensordot(by_expert, np.float64(x), (0, 0)), 1e-5 if stored == "float32" else 4e-3)
+
+
+@needs_race_detection
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "activations", "tokens"),
+    [
+        ("mxfp4", None, 3),
+        ("fp8", None, 20),
+        extra("fp8", "fp8", 70),
+        extra("bfloat16", None, 64),
+        extra("int4", None, 1),
+    ],
+)
+def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activations, tokens):
+    weights, values = zip(matrix(0, format, 192, 384), matrix(1, format, 64, 384), strict=True)
+    x = np.random.default_rng(0).normal(size=(tokens, 384)).astype(BFLOAT16)
+    kernel = Linear.default(linear.Problem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])), None)
+    outs = jax.jit(lambda x, weights: linear.multiply(kernel, jnp.dtype("float32"), x, weights, bool(activations)))
+    # A weight is rounded to bfloat16, and so is FP8's scale, unless the tensor cores take FP8 itself.
+    tolerance = 1e-5 if activations else {"int4": 2**-8, "fp8": 2**-7}.get(format, 1e-5)
+    for out, wanted in zip(outs(x, list(weights)), values, strict=True):
+        assert_close(out, (oracle.through_fp8(x) if activations else np.float64(x)) @ wanted.T, tolerance)
+
+
+@needs_race_detection
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("trial", "kernel"),
+    [
+        (grouped_matmul.TRIALS["plain"], Experts),
+        (grouped_matmul.TRIALS["fp8-by-fp8"], Experts),
+        (linear.TRIALS["int4"], Linear),
+    ],
+)
+def test_it_passes_its_first_use_trials(trial, kernel):
+    assert trust.compare(trial, kernel.default(trial.problem, None), BFLOAT16, jax.devices()[0]) is None
 
 
 @pytest.mark.parametrize(
-    ("width", "dtype", "message"), [(64, "float32", "16-bit weights"), (96, "bfloat16", "multiples of 64")]
+    ("width", "dtype", "message"), [(64, "float32", "16-bit activations"), (96, "bfloat16", "multiples of 64")]
 )
 def test_what_it_cannot_run_is_an_error(monkeypatch, width, dtype, message):
     for name in ("pallas", "mosaic"):

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,7 @@ import jax
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.table import AUTO, BACKENDS, OPERATIONS, REFERENCE, default_backend, kernel_class
+from moe_jax.kernels.table import AUTO, BACKENDS, OPERATIONS, REFERENCE, Kernel, default_backend, kernel_class
 from moe_jax.kernels.trust import Trial, find_fault
 
 logger = logging.getLogger(__name__)
@@ -73,18 +75,23 @@ class Kernels:
         return (BACKENDS[self.backend].empty or jax.lax.empty)(shape, dtype)
 
     def fault(self, name: str, trial: Trial, dtype: DTypeLike, problem: Any = None) -> str | None:
-        """Why a backend's kernel may not be used for a problem, or None."""
+        """Why a backend's kernel may not be used for a problem, or None. It is tried with that problem's settings."""
         backend = BACKENDS[name]
         if obstacle := backend.obstacle(self.device) or kernel_class(trial.operation, name).obstacle(problem):
             return obstacle
-        return find_fault(trial, name, dtype, self.device, self.spans_hosts) if backend.on_trial else None
+        if not backend.on_trial:
+            return None
+        kernel = kernel_class(trial.operation, name).default(problem, self.device)
+        return find_fault(trial, kernel, dtype, self.device, self.spans_hosts)
 
     def rivals(self, trial: Trial, dtype: DTypeLike, problem: Any) -> list[str]:
         """The backends that the autotuner may choose among."""
         if not self.automatic:
             return [self.pick(trial, dtype, problem).backend]
         names = (name for name in OPERATIONS[trial.operation] if not BACKENDS[name].by_name_only)
-        return [name for name in names if not self.fault(name, trial, dtype, problem)]
+        usable = (name for name in names if not BACKENDS[name].obstacle(self.device))
+        suited = (name for name in usable if self._suits(name, trial.operation, problem))
+        return [name for name in suited if not self.fault(name, trial, dtype, problem)]
 
     def _preferences(self) -> Iterator[str]:
         """The wanted backend, its base, and so on down to the reference."""
@@ -98,6 +105,17 @@ class Kernels:
 
     def _refusal(self, reason: str) -> MoEJaxError:
         return MoEJaxError(f"kernels={self.choice!r} cannot run: {reason}. Use {AUTO!r} or {REFERENCE!r}.")
+
+
+def kernels_on_trial(device: jax.Device) -> Iterator[tuple[Trial, Kernel]]:
+    """Every operation's typical trials, each with every kernel that would have to pass it on this device."""
+    for operation, backends in OPERATIONS.items():
+        trials = pkgutil.resolve_name(f"moe_jax.kernels.{operation}:TRIALS").values()
+        for name, trial in itertools.product(backends, trials):
+            if BACKENDS[name].on_trial and not BACKENDS[name].obstacle(device):
+                kernel = kernel_class(operation, name)
+                if kernel.suits(trial.problem, device) and not kernel.obstacle(trial.problem):
+                    yield trial, trial.kernel(name, device)
 
 
 @functools.cache

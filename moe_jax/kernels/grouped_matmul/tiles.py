@@ -22,12 +22,17 @@ class Projection(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """The first `occupied` tiles hold every pair. Rows of later tiles are never read or written."""
+    """The first `occupied` tiles hold every pair. Rows of later tiles are never read or written.
+
+    Attributes:
+        skip_unrouted: Whether a token with no pair may get garbage for its sum, in place of zeros.
+    """
 
     pairing: Pairing
     expert: Int[Array, " tiles"]
     occupied: Int[Array, ""]
     rows: int = dataclasses.field(metadata={"static": True})  # Per tile.
+    skip_unrouted: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def total_rows(self) -> int:
@@ -55,6 +60,12 @@ def one_expert_tiles(tokens: int, rows: int) -> Tiles:
     row = jnp.arange(count * rows, dtype=jnp.int32)
     pairing = Pairing(row[:tokens, None], jnp.where(row < tokens, row, -1))
     return Tiles(pairing, jnp.zeros(count, jnp.int32), jnp.int32(count), rows)
+
+
+def first_rows(tiles: Tiles, num_experts: int) -> Int[Array, " experts+1"]:
+    """Where each expert's tiles start, and where the last one's end."""
+    occupied = jnp.arange(len(tiles.expert)) < tiles.occupied
+    return (occupied & (tiles.expert < jnp.arange(num_experts + 1)[:, None])).sum(1, dtype=jnp.int32) * tiles.rows
 
 
 def read_rows(x: Array, tiles: Tiles, tile: Array | int, count: int, gather: bool) -> Array:
