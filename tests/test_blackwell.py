@@ -50,7 +50,7 @@ def test_attention_and_its_gradients_compile(compile_apart, sizes, gradients):
     [
         ("qwen3-30b-a3b", "decode", "ragged_dot_sm100"),
         extra("qwen3-30b-a3b", "prefill", "ragged_dot_sm100"),
-        extra("gpt-oss-20b", "decode", "moe_grouped_matmul"),
+        ("gpt-oss-20b", "decode", "moe_grouped_matmul"),
         extra("gpt-oss-20b", "prefill", "moe_grouped_matmul"),
     ],
 )
@@ -58,7 +58,7 @@ def test_the_engines_steps_compile_and_copy_no_experts(compile_apart, model, ste
     program = compile_apart(engine_step, model, step)
     print(names := {kernel.name for kernel in program.kernels})
     assert names & {"ragged_dot_sm100", "moe_grouped_matmul"} == {matmul}
-    assert_no_spills(program, "router")
+    assert_no_spills(program)
     moe = plan_deployment(model, {}).config.moe
     sides = f"({moe.hidden_size},{moe.intermediate_size}|{moe.intermediate_size},{moe.hidden_size})"
     makers = re.findall(rf"= \w+\[{moe.num_experts},{sides}\]\S* ([\w-]+)\(", program.text)

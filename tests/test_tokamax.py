@@ -40,7 +40,7 @@ def gradients_from_residuals(residuals, out, grad_out, q, k, v, *, mask, logits_
     ("length", "sizes", "options"),
     [
         (60, (4, 2, 24, 16), {"window": 17, "sinks": True}),
-        (60, (4, 2, 24, 16), {"window": 17}),
+        extra(60, (4, 2, 24, 16), {"window": 17}),
         extra(128, (4, 2, 64, 64), {"contiguous": True, "dtype": "bfloat16"}),
         extra(150, (2, 2, 192, 128), {"contiguous": True, "window": 40, "sinks": True}),
     ],
@@ -53,7 +53,7 @@ def test_attention_gets_the_right_masks_scale_and_residuals(length, sizes, optio
     check(Given(kernel(base.DotProductAttention(), device), kernel(backward, device)), length, sizes, **options)
 
 
-@pytest.mark.parametrize(("activation", "rows"), [("clamped_swiglu", 16), extra(None, 128)])
+@pytest.mark.parametrize(("activation", "rows"), [("silu", 16), extra(None, 128)])
 def test_ragged_dot_gets_each_experts_tiles_as_a_group(activation, rows, monkeypatch):
     def on_a_cpu(x, weights, group_sizes, dtype, config):
         y = jax.lax.ragged_dot(x, weights, group_sizes, preferred_element_type=jnp.float32).astype(dtype)
@@ -61,8 +61,10 @@ def test_ragged_dot_gets_each_experts_tiles_as_a_group(activation, rows, monkeyp
 
     monkeypatch.setattr("moe_jax.kernels.grouped_matmul.tokamax.ragged_dot_gpu_non_quant_blackwell_kernel", on_a_cpu)
     values, ids = example(70, 128, 64, jnp.bfloat16)
+    values |= {name: np.zeros_like(values[name]) for name in ("b0", "b1")}
     tiles, kernel = plan_tiles(jnp.asarray(ids), 4, rows), table.kernel_class("grouped_matmul", "tokamax")(rows)
-    projections = [Projection(values[f"w{i}"], values[f"b{i}"]) for i in range(2 if activation else 1)]
+    monkeypatch.setattr(type(kernel), "interpret", True)
+    projections = [Projection(values[f"w{i}"]) for i in range(2 if activation else 1)]
     matmul = jax.jit(lambda *args: kernel.matmul(*args, gather=True, activation=ACTIVATIONS.get(activation)))
     out = take(matmul(values["x"], projections, tiles), tiles.pairing.row)
     assert_close(out, reference(jax.tree.map(np.float64, values), ids, activation), 1e-2)

@@ -126,7 +126,7 @@ def _forward(
     empty = Running.start(queries.shape, _lanes(v_ref).size, None)
     running = lax.fori_loop(*_key_steps(first_key_ref, row, block, tiles), add_keys, empty)
     _store(out_ref, row, queries, head, running.result())
-    lse_ref[row, queries, head] = running.peak + jnp.log(running.total)
+    lse_ref[row, queries, head] = running.lse()
 
 
 def _query_gradient(*refs: Any, tiles: Pallas, scale: float) -> None:

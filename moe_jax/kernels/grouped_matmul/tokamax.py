@@ -1,12 +1,13 @@
 """The forward grouped matmul on Blackwell, by the kernel of tokamax's `ragged_dot`.
 
 Packed weights go to the base backend. tokamax has no kernel for FP8 or MXFP4, and its INT4 kernel needs signed codes,
-transposed scales and groups wider than 32, so every step would have to convert the weights.
+transposed scales and groups wider than 32, so every step would have to convert the weights. Nor can it add a
+bias.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from moe_jax.kernels.devices import capability
 from moe_jax.kernels.grouped_matmul.interface import Problem
 from moe_jax.kernels.grouped_matmul.pallas import GpuSteps
 from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
-from moe_jax.kernels.pairing import spread
+from moe_jax.kernels.permute.pallas import spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +36,9 @@ class Tokamax(GpuSteps):
     @classmethod
     def obstacle(cls, problem: Problem) -> str | None:
         unpacked = problem.storage.format == problem.dtype and problem.dtype != "float32"
-        if unpacked and problem.inputs % 64 == problem.outputs % 64 == 0:
+        if unpacked and not problem.biased and problem.inputs % 64 == problem.outputs % 64 == 0:
             return None
-        return "its matmul takes unpacked 16-bit weights of the compute type, in sizes that are multiples of 64"
+        return "its matmul takes unpacked 16-bit weights of the compute type, with no bias, in multiples of 64"
 
     @classmethod
     def suits(cls, problem: Problem, device: jax.Device) -> bool:
@@ -62,7 +63,7 @@ class Tokamax(GpuSteps):
         gather: bool,
         activation: Activation | None = None,
     ) -> Array:
-        x = spread(x, tiles.pairing) if gather else x
+        x = spread(x, tiles.pairing, interpret=self.interpret) if gather else x
         # A group is an expert's whole tiles, so each of the kernel's blocks is one tile.
         expert = jnp.where(jnp.arange(len(tiles.expert)) < tiles.occupied, tiles.expert, -1)
         group_sizes = (expert == jnp.arange(len(projections[0].weight))[:, None]).sum(1, dtype=jnp.int32) * tiles.rows
@@ -77,12 +78,9 @@ class Tokamax(GpuSteps):
             grid_minor_dim=common.MatmulDimension.M,
             grid_tile_width=4,
         )
-
-        def project(weight: Array, bias: Array | None) -> Array:
-            # The kernel transposes the weights back, and so reads them as they are stored.
-            y = ragged_dot_gpu_non_quant_blackwell_kernel(x, weight.mT, group_sizes, x.dtype, config)
-            y = y.astype(jnp.float32)
-            return y if bias is None else y + jnp.repeat(bias[tiles.expert], tiles.rows, axis=0)
-
-        results = [project(*projection) for projection in projections]  # type: ignore[arg-type]
-        return (activation(*results) if activation else results[0]).astype(x.dtype)
+        # The kernel transposes the weights back, and so reads them as they are stored.
+        weights = [cast(Array, projection.weight).mT for projection in projections]
+        results = [ragged_dot_gpu_non_quant_blackwell_kernel(x, w, group_sizes, x.dtype, config) for w in weights]
+        if activation is None:
+            return results[0]
+        return self.map_rows(lambda *parts: [activation(*parts)], results, tiles)[0]
