@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import Layout, MoEJaxError
-from tests.helpers import GRANITE, arrays, assert_close, assign, check_against_transformers, expected, extra
+from tests.helpers import GRANITE, PALLAS, arrays, assert_close, assign, check_against_transformers, expected, extra
 
 WANTED = expected("granite")
 IDS, LOGITS = WANTED["input_ids"], WANTED["logits"]
@@ -87,6 +87,32 @@ def test_packed_sequences_longer_than_a_block_do_not_see_each_other(model):
     segments, positions = np.divmod(np.arange(12 * 24)[None], 24)
     logits = model(np.tile(IDS.ravel(), 6)[None], segment_ids=segments, positions=positions)
     assert_close(logits.reshape(12, 24, -1), np.tile(LOGITS, (6, 1, 1)), 1e-4)
+
+
+@pytest.mark.parametrize("kernels", ["auto", extra(PALLAS)])
+def test_segments_may_interleave_and_padding_may_lie_inside_them(model, kernels):
+    model = model if kernels == "auto" else moe_jax.load(GRANITE, dtype="float32", kernels=kernels)
+    owner = np.random.default_rng(0).permutation(np.repeat([0, 1, -1], [24, 24, 8]))[None]
+    ids, positions = np.zeros((2, *owner.shape), int)
+    for sequence in (0, 1):
+        ids[owner == sequence], positions[owner == sequence] = IDS[sequence], np.arange(24)
+    logits = model(ids, attention_mask=owner >= 0, segment_ids=np.where(owner == 1, 2, 9), positions=positions)
+    for sequence in (0, 1):
+        assert_close(np.asarray(logits)[owner == sequence], LOGITS[sequence], 1e-4)
+
+
+@pytest.mark.slow
+def test_unsorted_kernels_give_second_derivatives_through_attention():
+    model = moe_jax.load(GRANITE, dtype="float32", kernels="unsorted", num_layers=1)
+    routes = np.broadcast_to(np.arange(3), (1, 8, 1, 3))  # Fixed, so that the loss is smooth.
+
+    def loss(stretch):
+        stretched = jax.tree.map(lambda x: x * stretch if x.dtype == jnp.float32 else x, model)
+        return stretched.log_probs(IDS[:1, :8], routed_experts=routes).sum()
+
+    slope_and_curvature = jax.jit(lambda stretch: jax.jvp(jax.grad(loss), (stretch,), (1.0,)))
+    (behind, _), (_, curvature), (ahead, _) = map(slope_and_curvature, (0.998, 1.0, 1.002))
+    assert_close(curvature, (ahead - behind) / 0.004, 1e-2)
 
 
 def test_routes_replay(model):

@@ -1,6 +1,7 @@
 """Training's attention and embedding, compiled for GPUs that are not there."""
 
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from flax import nnx
 
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
+from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.flash_attention import TRIALS
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.sequences import Sequences
@@ -99,6 +101,14 @@ def test_other_attention_compiles_and_stores_no_scores(sizes, options, names):
     assert not re.search(rf"\[[\d,]*{LENGTH},{LENGTH}[\d,]*\]", program.text)
     assert not program.count("while")
     assert not [kernel.name for kernel in program.kernels if "tf32" in kernel.ptx]
+
+
+@pytest.mark.matrix
+def test_without_tokamax_hopper_uses_pallas_and_says_why(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "tokamax", None)
+    trial, kernels = TRIALS["grouped"], Kernels("auto", on_h100s("single").mesh.devices.flat[0])
+    assert kernels.pick(trial, trial.dtype, trial.problem).backend == "pallas"
+    assert "it needs tokamax" in caplog.text
 
 
 @pytest.mark.matrix

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
-from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gpu_vjp
 
 from moe_jax.kernels import tokamax_calls
 from moe_jax.kernels.devices import capability, is_hopper
@@ -33,18 +32,15 @@ class Tokamax(Blockwise):
         if not problem.backward:
             return max(problem.dim, problem.value_dim) <= 256
         # Before 0.0.18, the gradients of grouped keys and values came from the wrong query heads.
-        return tokamax_calls.VERSION >= (0, 0, 18) and problem.dim + problem.value_dim <= 320
+        return tokamax_calls.is_at_least(0, 0, 18) and problem.dim + problem.value_dim <= 320
 
     @classmethod
     def default(cls, problem: Problem, device: jax.Device) -> Self:
-        if problem.backward:
-            config = _backward_config(problem, device)
-            return cls(pallas_mosaic_gpu_vjp.PallasMosaicGpuFlashAttentionVjp(config=config), device)
-        return cls(pallas_mosaic_gpu.PallasMosaicGpuFlashAttention(_forward_config(problem, device)), device)
+        return cls(_backward_operation(device) if problem.backward else _forward_operation(problem, device), device)
 
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
         # `is_causal` would skip the same blocks as `k_end`, but adds a second loop, and the kernel then spills.
-        mask = base.Mask(k_start=first_key[:, None], k_end=jnp.arange(1, q.shape[1] + 1)[None, None])
+        mask = _mask(k_start=first_key[:, None], k_end=jnp.arange(1, q.shape[1] + 1)[None, None])
         with tokamax_calls.tracing_for(self.device):
             out, (peak, total) = self.operation(q, k, v, logits_scale=scale, mask=mask, return_residuals=True)
         return Attended(out, (peak + jnp.log(total)).swapaxes(1, 2))
@@ -60,7 +56,7 @@ class Tokamax(Blockwise):
                 precision=(lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.DEFAULT),
                 logits_dtype=jnp.dtype(jnp.float32),
                 logits_scale=scale,
-                mask=base.Mask(k_start=first_key[:, None], is_causal=True),  # Only `is_causal` skips blocks here.
+                mask=_mask(k_start=first_key[:, None], is_causal=True),  # Only `is_causal` skips blocks here.
                 normalize_output=True,
                 dropout_rate=0.0,
                 **dict.fromkeys(("bias", "logits_soft_cap", "dropout_mask", "paging_info", "q_indices", "k_indices")),
@@ -68,16 +64,27 @@ class Tokamax(Blockwise):
         return grads["q"], grads["k"], grads["v"]
 
 
-def _forward_config(problem: Problem, device: jax.Device) -> Any:
-    wide = max(problem.dim, problem.value_dim) > 192
-    if is_hopper(device):
-        return pallas_mosaic_gpu.ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2)
-    return pallas_mosaic_gpu.ConfigSM100(
-        block_q=128, block_kv=128, num_stages=1 if wide else 2, num_tma_splits=2 if wide else 1, collective=False
-    )
+def _mask(**fields: Any) -> Any:
+    from tokamax._src.ops.attention.base import Mask
+
+    return Mask(**fields)
 
 
-def _backward_config(problem: Problem, device: jax.Device) -> Any:
+def _forward_operation(problem: Problem, device: jax.Device) -> Any:
+    from tokamax._src.ops.attention.pallas_mosaic_gpu import ConfigSM90, ConfigSM100, PallasMosaicGpuFlashAttention
+
+    wide = max(problem.dim, problem.value_dim) > 192  # Shared memory then holds fewer keys.
     if is_hopper(device):
-        return pallas_mosaic_gpu_vjp.sm90.Config(block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64)
-    return pallas_mosaic_gpu_vjp.sm100.Config(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
+        return PallasMosaicGpuFlashAttention(ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2))
+    pipeline = {"num_stages": 1, "num_tma_splits": 2} if wide else {"num_stages": 2}
+    return PallasMosaicGpuFlashAttention(ConfigSM100(block_q=128, block_kv=128, collective=False, **pipeline))
+
+
+def _backward_operation(device: jax.Device) -> Any:
+    from tokamax._src.ops.attention.pallas_mosaic_gpu_vjp import PallasMosaicGpuFlashAttentionVjp, sm90, sm100
+
+    if is_hopper(device):
+        config = sm90.Config(block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64)
+    else:
+        config = sm100.Config(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
+    return PallasMosaicGpuFlashAttentionVjp(config=config)

@@ -12,8 +12,6 @@ from typing import Self, cast
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
-from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu_common as common
-from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu_kernel_sm100 import ragged_dot_gpu_non_quant_blackwell_kernel
 
 from moe_jax.kernels.dense import Activation
 from moe_jax.kernels.devices import capability
@@ -63,6 +61,9 @@ class Tokamax(GpuSteps):
         gather: bool,
         activation: Activation | None = None,
     ) -> Array:
+        from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu_common as common
+        from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu_kernel_sm100 import ragged_dot_gpu_non_quant_blackwell_kernel
+
         x = spread(x, tiles.pairing, interpret=self.interpret) if gather else x
         # A group is an expert's whole tiles, so each of the kernel's blocks is one tile.
         expert = jnp.where(jnp.arange(len(tiles.expert)) < tiles.occupied, tiles.expert, -1)
