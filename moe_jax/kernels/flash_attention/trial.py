@@ -22,7 +22,7 @@ def trial_for(problem: Problem) -> Trial:
 def _run(problem: Problem, kernel: FlashAttention, dtype: np.dtype, device: jax.Device) -> Attended | Gradients:
     rng = np.random.default_rng(0)
     # One row is a single document. In the other, documents start inside blocks, one resumes, and padding follows.
-    segments = np.stack([np.zeros(500, np.int32), np.repeat(np.int32([3, 1, 3, 2, -1]), [70, 200, 30, 180, 20])])
+    segments = np.stack([np.full(500, 0), np.repeat([3, 1, 3, 2, -1], [70, 200, 30, 180, 20])]).astype(np.int32)
 
     def draw(heads: int, dim: int) -> Array:
         return jnp.asarray(rng.normal(size=(*segments.shape, heads, dim)), dtype)
