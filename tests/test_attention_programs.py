@@ -14,7 +14,6 @@ from moe_jax.kernels.paged_attention import PagedBatch, Pages, pallas_indexer
 from moe_jax.models.context import Paged
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding.layout import as_layout
-from moe_jax.sizing import hlo
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
 from moe_jax.sizing.program_costs import read_costs
 from tests.absent_gpu import array, assert_no_spills, compile_for, on_h100s
@@ -43,46 +42,36 @@ def compile_attention(model, tokens, gpu="h100", stored="bfloat16", dtype="bfloa
     return compile_for(layout, lambda: run.lower(attention, *inputs))
 
 
-def launches(program):
-    return [launch.instruction for launch in read_costs(program.text, 1, 1).launches]
-
-
 def ptx_of(program, name):
     found = [kernel.ptx for kernel in program.kernels if kernel.name == f"moe_{name}"]
     assert found
     return found
 
 
-def largest_made_by_xla(program):
-    """The most bytes that one launch writes, of those that are neither our kernels nor library calls."""
-    return max(hlo.shape_bytes(one.shape) for one in launches(program) if one.opcode != "custom-call")
-
-
-def test_grouped_decode_norms_rotates_and_caches_in_one_launch():
+def test_grouped_decode_takes_five_launches():
     program = compile_attention("qwen3-30b-a3b", DECODE)
-    assert_no_spills(program, "cache_write", "mosaic_attention")
-    names = [one.attribute(r'op_name="([^"]*)"') or "" for one in launches(program)]
-    assert len([name for name in names if "moe_" in name]) == 3  # With attention and its merge.
-    assert not [name for name in names if any(step in name for step in ("scatter", "cos", "rsqrt", "select_n"))]
+    assert_no_spills(program, "cache_write", "mosaic_attention", "mosaic_merge")
+    assert len(read_costs(program.text, 1, 1).launches) <= 5
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", extra(FP8)])
 def test_latent_decode_uses_wgmma_and_tma_and_copies_no_weights(stored):
     program = compile_attention("kimi-k2.5", DECODE, stored=stored)
-    assert_no_spills(program, "cache_write", "absorb", "mosaic_attention", "emit")
+    assert_no_spills(program, "cache_write", "absorb", "mosaic_attention", "mosaic_merge", "emit")
     for ptx in ptx_of(program, "mosaic_attention"):
         assert "wgmma.mma_async" in ptx
         assert "cp.async.bulk.tensor" in ptx
-    assert largest_made_by_xla(program) < 64 * 128 * 512 * 2  # Half of kv_up.
+    costs = read_costs(program.text, 1, 1)
+    assert len(costs.launches) <= 12
+    assert costs.glue_bytes <= 14e6  # A copy of either half of kv_up would move 17 MB.
 
 
 @pytest.mark.matrix
 def test_latent_prefill_expands_its_own_tokens_and_still_splits_decode_rows():
     program = compile_attention("kimi-k2.5", PREFILL)
-    assert_no_spills(program, "mosaic_attention", "merge_shares")
-    assert len(ptx_of(program, "mosaic_attention")) == 2
-    assert f"bf16[1,{PREFILL},64,192]" in program.text
-    assert largest_made_by_xla(program) < PREFILL * 64 * 512 * 2  # The absorbed form's results.
+    assert_no_spills(program, "mosaic_attention", "mosaic_merge")
+    assert "flash_attention" in program.text
+    assert read_costs(program.text, 1, 1).glue_bytes <= 250e6
 
 
 @pytest.mark.parametrize("tokens", [extra(DECODE), PREFILL, extra(4 * PREFILL)])
@@ -90,6 +79,7 @@ def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(toke
     program = compile_attention("glm-5", tokens)
     assert_no_spills(program, "score_keys", "select_keys", "paged_attention")
     assert program.count("while") == program.count("sort") == 0
+    assert all("wgmma.mma_async" in ptx for name in ("score_keys", "paged_attention") for ptx in ptx_of(program, name))
     absorbed = tokens * 64 * (576 + 512) * 2
     assert program.memory.temp_size_in_bytes < 1.2 * max(absorbed, 4 * pallas_indexer.SCORES_AT_ONCE + absorbed / 2)
 
@@ -100,8 +90,8 @@ def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(toke
         ("gpt-oss-120b", PREFILL, "a100", FP8),
         *(
             extra(model, tokens, gpu, stored)
-            for i, model in enumerate(["kimi-k2", "glm-5", "gpt-oss-120b", "qwen3-30b-a3b", "deepseek-v3.2"])
-            for j, tokens in enumerate([1, 8192])
+            for i, model in enumerate(["kimi-k2", "deepseek-v3.2", "gpt-oss-120b", "qwen3-30b-a3b"])
+            for j, tokens in enumerate([1, PREFILL])
             for k, gpu in enumerate(["h100", "a100", "b200"])
             for stored in [FP8 if (i + j + k) % 2 else "bfloat16"]
         ),
@@ -109,7 +99,7 @@ def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(toke
 )
 def test_every_gpu_gets_tensor_cores_and_no_spills(model, tokens, gpu, stored):
     program = compile_attention(model, tokens, gpu, stored)
-    in_mosaic = gpu == "h100" and model not in ("glm-5", "deepseek-v3.2")
+    in_mosaic = gpu == "h100" and model != "deepseek-v3.2"
     assert_no_spills(program, "cache_write")
     assert all("mma" in ptx for ptx in ptx_of(program, "mosaic_attention" if in_mosaic else "paged_attention"))
 

@@ -99,9 +99,8 @@ def scratch(plan: Plan, dtype: DTypeLike, stored: DTypeLike) -> Scratch:
 
 
 def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    size = jnp.dtype(dtype).itemsize
-    swizzle = min(128, shape[-1] * size)
-    transforms = plgpu.TilingTransform((TILE_ROWS, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+    lanes = min(64, shape[-1])  # A tile's width must divide a key's.
+    transforms = plgpu.TilingTransform((TILE_ROWS, lanes)), plgpu.SwizzleTransform(lanes * jnp.dtype(dtype).itemsize)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -7,14 +7,13 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.paged_attention import xla
 from moe_jax.kernels.paged_attention.batch import PagedBatch, zero_padding
-from moe_jax.kernels.paged_attention.interface import PagedAttention
-from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant
+from moe_jax.kernels.paged_attention.variant import Pages, Variant
+from moe_jax.kernels.paged_attention.xla import Xla
 
 
 @dataclasses.dataclass(frozen=True)
-class Native(native.VectorPath, PagedAttention):
+class Native(native.VectorPath, Xla):
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
@@ -36,6 +35,3 @@ class Native(native.VectorPath, PagedAttention):
             path=self.path,
         )
         return zero_padding(out.astype(q.dtype), batch)
-
-    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
-        return xla.choose_keys(queries, index_keys, batch, top_k)

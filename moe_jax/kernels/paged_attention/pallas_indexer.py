@@ -138,12 +138,11 @@ def _rank(scores: Float[Array, "..."]) -> Int[Array, "..."]:
 def _select(_written: Any, blocks: Work, ranks_ref: Any, chosen_ref: Any, *, first: int) -> None:
     row, top_k = pl.program_id(0), chosen_ref.shape[1]
     end = blocks.read(row).end
-    width = min(_COUNTED_AT_ONCE, pl.next_power_of_2(ranks_ref.shape[1]))
-    lane, steps = jnp.arange(width, dtype=jnp.int32), pl.cdiv(end, jnp.int32(width))
+    lane, steps = jnp.arange(_COUNTED_AT_ONCE, dtype=jnp.int32), pl.cdiv(end, jnp.int32(_COUNTED_AT_ONCE))
 
     def load(step: Array) -> tuple[Array, Array]:
         """Past the end is a rank below any score's."""
-        position = step * width + lane
+        position = step * _COUNTED_AT_ONCE + lane
         return position, plt.load(ranks_ref.at[row, position], mask=position < end, other=_LOWEST)
 
     def count_reaching(bars: list[Array]) -> list[Array]:

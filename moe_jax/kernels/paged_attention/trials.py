@@ -12,10 +12,9 @@ from moe_jax.kernels.paged_attention.batch import PagedBatch
 from moe_jax.kernels.paged_attention.interface import IndexerSizes, PagedAttention, Problem
 from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant
-from moe_jax.kernels.table import REFERENCE
 from moe_jax.kernels.trust import Trial
 
-_KV_LENS = np.int32([150, 19, 700, 0])  # The third is long enough to be split among programs.
+_KV_LENS = np.int32([150, 19, 1100, 0])  # The third is long enough to be split among programs.
 _DECODE, _MIXED, _MIXED_TOKENS = np.int32([1, 1, 1, 0]), np.int32([11, 19, 1, 0]), 40
 _WINDOW, _TOP_K = 100, 520
 
@@ -40,6 +39,7 @@ def _trial_for(problem: Problem) -> Trial:
 
 def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, device: jax.Device) -> list[Any]:
     """A decode step and a mixed one, whose keys are split, and a decode step too short for that."""
+    problem = problem._replace(dtype=dtype.name, stored=FP8.name if problem.stored == FP8.name else dtype.name)
     rng, kernel = np.random.default_rng(0), kernel_class.default(problem, device)
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
     variant = Variant(problem.dim**-0.5, window, problem.value_dim, top_k)
@@ -66,7 +66,7 @@ def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, 
     mixed = PagedBatch(table, _MIXED, _KV_LENS, size, decode_only=False)
     few, many = (_queries(problem, tokens, dtype, rng) for tokens in (len(_DECODE), _MIXED_TOKENS))
     results = [step(few, pages, decode), step(few, pages, short), step(many, pages, mixed)]
-    if problem.value_dim and not problem.indexer and (kernel.expands_prompts or kernel.backend == REFERENCE):
+    if problem.value_dim and not problem.indexer:
         results.append(past(many.heads, pages, mixed))
     return results
 
@@ -101,11 +101,11 @@ def _queries(problem: Problem, tokens: int, dtype: np.dtype, rng: np.random.Gene
 
 _GROUPED = Problem(heads=16, kv_heads=2, dim=64, value_dim=None, page_size=32, dtype="bfloat16", stored="bfloat16")
 _LATENT = _GROUPED._replace(heads=64, kv_heads=1, dim=576, value_dim=512)
-PROBLEMS = {
+_PROBLEMS = {
     "grouped": _GROUPED._replace(sinks=True),
     "window": _GROUPED._replace(windowed=True, dim=128, stored=FP8.name),
     "latent": _LATENT,
     "latent_fp8": _LATENT._replace(heads=16, stored=FP8.name),
     "sparse": _LATENT._replace(indexer=IndexerSizes(32, 128, "bfloat16")),
 }
-TRIALS = {name: trial_for(problem) for name, problem in PROBLEMS.items()}
+TRIALS = {name: trial_for(problem) for name, problem in _PROBLEMS.items()}

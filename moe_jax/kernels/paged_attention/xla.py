@@ -41,7 +41,7 @@ class Xla(PagedAttention):
         return both[..., :-1].astype(q.dtype), both[..., -1]
 
     def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
-        return choose_keys(queries, index_keys, batch, top_k)
+        return _choose_keys(queries, index_keys, batch, top_k)
 
 
 def _softmax(
@@ -87,7 +87,7 @@ def _by_head(x: Float[Array, "blocks kv_heads queries group dim"]) -> Float[Arra
     return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1, x.shape[4])
 
 
-def choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Int[Array, "tokens top_k"]:
+def _choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Int[Array, "tokens top_k"]:
     """A running best, into which each stretch of keys is merged."""
     stride = max(top_k, _KEY_BLOCK)
 
