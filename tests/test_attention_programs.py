@@ -74,7 +74,7 @@ def test_latent_prefill_expands_its_own_tokens_and_still_splits_decode_rows():
     assert read_costs(program.text, 1, 1).glue_bytes <= 250e6
 
 
-@pytest.mark.parametrize("tokens", [extra(DECODE), PREFILL, extra(4 * PREFILL)])
+@pytest.mark.parametrize("tokens", [DECODE, extra(PREFILL), extra(4 * PREFILL)])
 def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(tokens):
     program = compile_attention("glm-5", tokens)
     assert_no_spills(program, "score_keys", "select_keys", "paged_attention")
@@ -87,7 +87,7 @@ def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(toke
 @pytest.mark.parametrize(
     ("model", "tokens", "gpu", "stored"),
     [
-        ("gpt-oss-120b", PREFILL, "a100", FP8),
+        ("gpt-oss-120b", DECODE, "a100", FP8),
         *(
             extra(model, tokens, gpu, stored)
             for i, model in enumerate(["kimi-k2", "deepseek-v3.2", "gpt-oss-120b", "qwen3-30b-a3b"])

@@ -103,7 +103,7 @@ def _finish(context: Context, kernels: Kernels, projections: Projections, pages:
         results = write_cache(given, context.positions, context.rows, kernels)
     else:
         results = [finish(heads, context.positions) for heads in given]
-    heads, index_heads, seen = structure.unflatten(results)
+    heads, index_heads, seen = jax.tree.unflatten(structure, results)
     return Queries(heads, index_heads, index_weights), Pages(*seen)
 
 

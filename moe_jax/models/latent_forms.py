@@ -61,17 +61,18 @@ def _mixed_step(
 ) -> Array:
     """The step's tokens see each other expanded, and earlier steps' tokens absorbed. The two softmaxes are merged."""
     # They are read back from the cache, so that they are rounded as later steps will see them.
-    new = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
+    keys, values, _ = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
+    assert values is not None
     each = query_blocks(context.batch, len(q), 1)
-    one_row = (x[None] for x in (q, new.keys, new.values, each.sequence, context.real))
-    values, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
+    one_row = (x[None] for x in (q, keys, values, each.sequence, context.real))
+    own, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
 
     has_past = context.real & (context.batch.kv_lens > context.batch.query_lens)[each.sequence]
     past, past_lse = kernel.attend_to_past(
         projection.absorb(q, kv_up, nope_dim, has_past), pages, context.batch, variant
     )
     share = jnp.where(has_past[:, None], jax.nn.sigmoid(past_lse - lse[0]), 0)
-    return projection.emit(past, kv_up, nope_dim, Blend(values[0], share))
+    return projection.emit(past, kv_up, nope_dim, Blend(own[0], share))
 
 
 def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:

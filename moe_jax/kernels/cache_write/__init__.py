@@ -35,7 +35,7 @@ def trial_for(sizes: tuple[Sizes, ...]) -> Trial:
 
 
 def _trial(sizes: tuple[Sizes, ...], kernel: type[CacheWrite], dtype: np.dtype, device: jax.Device) -> list[Array]:
-    rng, positions, rows = np.random.default_rng(0), np.int32([0, 7, 0, 300]), np.int32([5, 0, -1, 2])
+    rng, (positions, rows) = np.random.default_rng(0), np.array([[0, 7, 0, 300], [5, 0, -1, 2]], np.int32)
 
     def draw(size: Sizes) -> Heads:
         x = rng.normal(size=(len(rows), size.heads, size.dim))

@@ -31,7 +31,7 @@ class Pallas(CacheWrite):
     def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:
         cached = [i for i, heads in enumerate(projections) if heads.cache is not None]
         outputs = [heads.x if heads.cache is None else heads.cache for heads in projections]
-        frequencies = [heads.rotation and np.float32(heads.rotation.frequencies) for heads in projections]
+        frequencies = [heads.rotation and np.array(heads.rotation.frequencies, np.float32) for heads in projections]
         return pl.pallas_call(
             functools.partial(_kernel, cached=cached),
             out_shape=[[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]],
@@ -84,7 +84,7 @@ def _finish(heads: Heads, frequencies_ref: Any, token: Array, position: Array, o
         cos, sin = jnp.cos(angles) * rotation.amplitude, jnp.sin(angles) * rotation.amplitude
 
     @pl.loop(0, pl.cdiv(count, at_once))
-    def _(step: Array) -> None:
+    def finish_some(step: Array) -> None:
         head = step * at_once + jnp.arange(at_once, dtype=jnp.int32)
         real = head < count
         load = _normed_loader(heads, token, head, real)

@@ -37,7 +37,7 @@ def finish(heads: Heads, positions: Int[Array, " tokens"]) -> Float[Array, "toke
             wide += heads.bias.astype(jnp.float32)
         x = jnp.concatenate([wide.astype(x.dtype), x[..., norm.lanes :]], -1)
     if rotation := heads.rotation:
-        angles = positions.astype(jnp.float32)[:, None, None] * np.float32(rotation.frequencies)
+        angles = positions.astype(jnp.float32)[:, None, None] * np.array(rotation.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * rotation.amplitude, jnp.sin(angles) * rotation.amplitude
         wide = x[..., rotation.start : rotation.stop].astype(jnp.float32)
         first, second = (wide[..., 0::2], wide[..., 1::2]) if rotation.interleaved else jnp.split(wide, 2, axis=-1)

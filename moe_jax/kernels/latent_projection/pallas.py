@@ -86,7 +86,7 @@ class Pallas(LatentProjection):
                     place, load_tile(q_ref, token, head, real, rotary, q_ref.dtype), mask=real[:, None] & rotary.inside
                 )
 
-    def _emit(self, nope_dim: int, mixed_ref: Any, kv_up_ref: Any, blend: Blend | None, out_ref: Any) -> None:
+    def _emit(self, nope_dim: int, mixed_ref: Any, kv_up_ref: Any, blend: Any, out_ref: Any) -> None:
         rank, head = kv_up_ref.shape[2], pl.program_id(2)
         token, real = _span(pl.program_id(0), self.tokens, mixed_ref.shape[0])
         output, is_output = _span(pl.program_id(1), self.outputs, out_ref.shape[2])

@@ -108,7 +108,7 @@ class Launches(PagedAttention):
         if past_only:
             blocks, singles = (work.seeing_only_the_past(some, batch) for some in (blocks, singles))
         split = self._split(call, pl.cdiv(singles.size, _MIXED_STEP_FACTOR))
-        if split.count == 1:
+        if split.shares == 1:
             return self.launch(call, blocks, tile, split, out)
         decodes = (batch.query_lens[blocks.sequence] == 1) & (blocks.end > 0)
         return self._attend_singly(call, singles, split, self.launch(call, blocks.only(~decodes), tile, Split(), out))
@@ -116,9 +116,9 @@ class Launches(PagedAttention):
     def _attend_singly(self, call: Call, blocks: Work, split: Split, out: Attended) -> Attended:
         """For blocks of one token."""
         tile = self.tile(call, one_token=True)
-        if split.count == 1:
+        if split.shares == 1:
             return self.launch(call, blocks, tile, split, out)
-        shares = self.launch(call, blocks, tile, split, self._shapes(call, blocks.size * split.count, lse=True))
+        shares = self.launch(call, blocks, tile, split, self._shapes(call, blocks.size * split.shares, lse=True))
         return self.merge(shares, blocks, out)
 
     def _split(self, call: Call, rows: int) -> Split:

@@ -59,7 +59,7 @@ class Mosaic(Launches):
             functools.partial(mosaic_kernel.attend, plan),
             out_type=[out],
             scratch_types=[mosaic_kernel.scratch(plan, call.q.dtype, call.pages.keys.dtype)],
-            grid=(blocks.size * split.count * (heads // tile.heads),),
+            grid=(blocks.size * split.shares * (heads // tile.heads),),
             grid_names=("program",),
             num_threads=plan.warpgroups,
             thread_name="warpgroup",

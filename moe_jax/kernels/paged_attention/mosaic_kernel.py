@@ -100,8 +100,9 @@ def scratch(plan: Plan, dtype: DTypeLike, stored: DTypeLike) -> Scratch:
 
 def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     lanes = min(64, shape[-1])  # A tile's width must divide a key's.
-    transforms = plgpu.TilingTransform((TILE_ROWS, lanes)), plgpu.SwizzleTransform(lanes * jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((TILE_ROWS, lanes))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(lanes * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def attend(
@@ -118,7 +119,7 @@ def attend(
     """`keys_ref` and `values_ref` are `[boxes, box, kv_heads, dim]`."""
     heads = q_ref.shape[1]
     share_row, head_block = divide(lax.axis_index("program"), heads // plan.tile.heads)
-    index, share = divide(share_row, plan.split.count)
+    index, share = divide(share_row, plan.split.shares)
     block = blocks.read(index)
     start = divide(plan.variant.first_key(block.first_position), plan.box)[0] * plan.box
     first_step, steps = plan.split.steps(block.end - start, KEYS, share)
@@ -132,7 +133,7 @@ def attend(
         share=share,
         start=start + first_step * KEYS,
         steps=steps,
-        out_row=block.first_token if plan.split.count == 1 else share_row,
+        out_row=block.first_token if plan.split.shares == 1 else share_row,
     )
     sources = [(keys_ref, part) for part in plan.parts]
     if values_ref is not None:
@@ -292,7 +293,7 @@ class _Program(NamedTuple):
         return peak.max(1), total.max(1)
 
     def send_values(self, part: int, sums: Array, factor: Array, out: Attended) -> None:
-        @pl.when((self.steps > 0) | (self.plan.split.count == 1))
+        @pl.when((self.steps > 0) | (self.plan.split.shares == 1))
         def _() -> None:
             buffer = self.smem.q[part]
             buffer[...] = (sums * _across(factor, sums.shape[1])).astype(buffer.dtype)

@@ -20,17 +20,21 @@ _THREADS = 128  # Of a warpgroup. Each holds an equal part of any vector.
 def merge(shares: Attended, blocks: Work, out: Attended, interpret: Any) -> Attended:
     _, heads, value_dim = shares.values.shape
     at_once = pl.cdiv(_THREADS, value_dim)
-    written = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else lax.empty(x.shape, x.dtype), out)
-    refs = jax.tree.map(jax.new_ref, _flat(written))
-    plgpu.kernel(
+    kernel = functools.partial(
+        plgpu.kernel,
         functools.partial(_merge, heads=at_once, value_dim=value_dim),
         grid=(blocks.size * (heads // at_once),),
         grid_names=("program",),
         interpret=interpret,
         kernel_name="moe_mosaic_merge",
-    )(blocks, _flat(shares), refs)
-    values, lse = jax.tree.map(jax.freeze, refs)
-    return Attended(values.reshape(out.values.shape), lse)
+    )
+    if isinstance(out.values, jax.ShapeDtypeStruct):
+        (merged,) = kernel(out_type=[jax.eval_shape(_flat, out)])(blocks, _flat(shares))
+    else:
+        refs = jax.tree.map(jax.new_ref, _flat(out))
+        kernel()(blocks, _flat(shares), refs)
+        merged = jax.tree.map(jax.freeze, refs)
+    return merged._replace(values=merged.values.reshape(out.values.shape))
 
 
 def _flat(attended: Attended) -> Attended:

@@ -83,7 +83,7 @@ class Pallas(Launches):
                 variant=call.variant,
             ),
             out_shape=[out],
-            grid=(blocks.size * split.count, call.pages.keys.shape[1], pl.cdiv(call.group, tile.heads)),
+            grid=(blocks.size * split.shares, call.pages.keys.shape[1], pl.cdiv(call.group, tile.heads)),
             compiler_params=plt.CompilerParams(num_warps=sizes.warps, num_stages=2),
             interpret=self.interpret,
             name="moe_paged_attention",
@@ -132,7 +132,7 @@ def _attend(
     variant: Variant,
 ) -> None:
     program, kv_head, head_block = (pl.program_id(axis) for axis in range(3))
-    index, share = divide(program, split.count)
+    index, share = divide(program, split.shares)
     group, dim, value_dim = q_ref.shape[1] // keys_ref.shape[1], q_ref.shape[2], out.values.shape[2]
     block = blocks.read(index)
     key_axis, query_axis = (0, 1) if keys_first else (1, 0)
@@ -188,7 +188,7 @@ def _attend(
         running = Running.start(offset.shape, lane.size, sink, key_axis)
         running = lax.fori_loop(first_step, first_step + steps, add_keys, running)
 
-        row, has_values = (token, real) if split.count == 1 else (program + offset, real & (steps > 0))
+        row, has_values = (token, real) if split.shares == 1 else (program + offset, real & (steps > 0))
         result = running.result(key_axis).astype(out.values.dtype)
         result = result.T if keys_first else result
         plt.store(out.values.at[row[:, None], head[:, None], lane], result, mask=has_values[:, None] & inside)

@@ -75,9 +75,17 @@ def _score(
     blocks = _blocks(batch, count, size)
     # Sequences differ in length, so there are several programs for each that a GPU runs at once.
     shares = min(pl.cdiv(16 * PROGRAMS_TO_FILL_A_GPU, blocks.size), pl.cdiv(batch.max_length, _LEAST_SHARE))
-    sizes = {"first": first, "size": size, "heads": heads, "keys": keys, "top_k": top_k, "page_size": batch.page_size}
     return pl.pallas_call(
-        functools.partial(_score_block, split=Split(shares, _LEAST_SHARE), **sizes),
+        functools.partial(
+            _score_block,
+            first=first,
+            size=size,
+            heads=heads,
+            keys=keys,
+            top_k=top_k,
+            page_size=batch.page_size,
+            split=Split(shares, _LEAST_SHARE),
+        ),
         out_shape=jax.ShapeDtypeStruct((count, batch.max_length), jnp.int32),
         grid=(blocks.size, shares),
         compiler_params=plt.CompilerParams(num_warps=4, num_stages=2),

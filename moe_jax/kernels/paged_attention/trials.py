@@ -14,8 +14,9 @@ from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant
 from moe_jax.kernels.trust import Trial
 
-_KV_LENS = np.int32([150, 19, 1100, 0])  # The third is long enough to be split among programs.
-_DECODE, _MIXED, _MIXED_TOKENS = np.int32([1, 1, 1, 0]), np.int32([11, 19, 1, 0]), 40
+_KV_LENS: Any = np.array([150, 19, 1100, 0], np.int32)  # The third is long enough to be split among programs.
+_DECODE, _MIXED = np.array([[1, 1, 1, 0], [11, 19, 1, 0]], np.int32)
+_MIXED_TOKENS = 40
 _WINDOW, _TOP_K = 100, 520
 
 
@@ -44,7 +45,7 @@ def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, 
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
     variant = Variant(problem.dim**-0.5, window, problem.value_dim, top_k)
     table, pages = _cache(problem, dtype, rng)
-    sinks = rng.normal(size=problem.heads).astype(dtype) if problem.sinks else None
+    sinks: Any = rng.normal(size=problem.heads).astype(dtype) if problem.sinks else None
 
     @jax.jit
     def step(queries: Queries, pages: Pages, batch: PagedBatch) -> list[Array]:
@@ -74,11 +75,11 @@ def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, 
 def _cache(problem: Problem, dtype: np.dtype, rng: np.random.Generator) -> tuple[Any, Pages]:
     """A table of shuffled pages, and their rows, which are NaN wherever no token is."""
     size, width = problem.page_size, -(-_KV_LENS.max() // problem.page_size)
-    table = np.int32(rng.permutation(len(_KV_LENS) * width).reshape(-1, width))
+    table = rng.permutation(len(_KV_LENS) * width).reshape(-1, width).astype(np.int32)
     rows = (table[:, :, None] * size + np.arange(size)).reshape(len(table), -1)
     written = rows[np.arange(rows.shape[1]) < _KV_LENS[:, None]]
 
-    def field(values: np.ndarray, stored: str) -> np.ndarray:
+    def field(values: np.ndarray, stored: str) -> Any:
         cache = np.full((rows.size, *values.shape[1:]), np.nan, np.float32)
         cache[written] = values
         return cache.astype(FP8 if stored == FP8.name else dtype)

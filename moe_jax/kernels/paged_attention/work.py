@@ -77,15 +77,15 @@ def seeing_only_the_past(blocks: Blocks, batch: PagedBatch) -> Blocks:
 
 
 class Split(NamedTuple):
-    """A block's keys are shared among `count` programs. Each takes at least `least` keys, so some may take none."""
+    """A block's keys are shared among `shares` programs. Each takes at least `least` keys, so some may take none."""
 
-    count: int = 1
+    shares: int = 1
     least: int = 0
 
     def steps(self, keys: Array, keys_per_step: int, share: Array) -> tuple[Array, Array]:
         """The first step that a share takes, and how many it takes."""
         total = _divide_up(keys, keys_per_step)
-        each = jnp.maximum(_divide_up(total, self.count), self.least // keys_per_step)
+        each = jnp.maximum(_divide_up(total, self.shares), self.least // keys_per_step)
         return share * each, jnp.clip(total - share * each, 0, each)
 
 
