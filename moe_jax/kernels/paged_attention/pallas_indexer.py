@@ -75,9 +75,17 @@ def _score(
     blocks = _blocks(batch, count, size)
     # Sequences differ in length, so there are several programs for each that a GPU runs at once.
     shares = min(pl.cdiv(16 * PROGRAMS_TO_FILL_A_GPU, blocks.size), pl.cdiv(batch.max_length, _LEAST_SHARE))
-    sizes = {"first": first, "size": size, "heads": heads, "keys": keys, "top_k": top_k, "page_size": batch.page_size}
     return pl.pallas_call(
-        functools.partial(_score_block, split=Split(shares, _LEAST_SHARE), **sizes),
+        functools.partial(
+            _score_block,
+            first=first,
+            size=size,
+            heads=heads,
+            keys=keys,
+            top_k=top_k,
+            page_size=batch.page_size,
+            split=Split(shares, _LEAST_SHARE),
+        ),
         out_shape=jax.ShapeDtypeStruct((count, batch.max_length), jnp.int32),
         grid=(blocks.size, shares),
         compiler_params=plt.CompilerParams(num_warps=4, num_stages=2),
@@ -138,12 +146,11 @@ def _rank(scores: Float[Array, "..."]) -> Int[Array, "..."]:
 def _select(_written: Any, blocks: Work, ranks_ref: Any, chosen_ref: Any, *, first: int) -> None:
     row, top_k = pl.program_id(0), chosen_ref.shape[1]
     end = blocks.read(row).end
-    width = min(_COUNTED_AT_ONCE, pl.next_power_of_2(ranks_ref.shape[1]))
-    lane, steps = jnp.arange(width, dtype=jnp.int32), pl.cdiv(end, jnp.int32(width))
+    lane, steps = jnp.arange(_COUNTED_AT_ONCE, dtype=jnp.int32), pl.cdiv(end, jnp.int32(_COUNTED_AT_ONCE))
 
     def load(step: Array) -> tuple[Array, Array]:
         """Past the end is a rank below any score's."""
-        position = step * width + lane
+        position = step * _COUNTED_AT_ONCE + lane
         return position, plt.load(ranks_ref.at[row, position], mask=position < end, other=_LOWEST)
 
     def count_reaching(bars: list[Array]) -> list[Array]:

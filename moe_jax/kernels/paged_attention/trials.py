@@ -12,11 +12,11 @@ from moe_jax.kernels.paged_attention.batch import PagedBatch
 from moe_jax.kernels.paged_attention.interface import IndexerSizes, PagedAttention, Problem
 from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant
-from moe_jax.kernels.table import REFERENCE
 from moe_jax.kernels.trust import Trial
 
-_KV_LENS = np.int32([150, 19, 700, 0])  # The third is long enough to be split among programs.
-_DECODE, _MIXED, _MIXED_TOKENS = np.int32([1, 1, 1, 0]), np.int32([11, 19, 1, 0]), 40
+_KV_LENS: Any = np.array([150, 19, 1100, 0], np.int32)  # The third is long enough to be split among programs.
+_DECODE, _MIXED = np.array([[1, 1, 1, 0], [11, 19, 1, 0]], np.int32)
+_MIXED_TOKENS = 40
 _WINDOW, _TOP_K = 100, 520
 
 
@@ -40,11 +40,12 @@ def _trial_for(problem: Problem) -> Trial:
 
 def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, device: jax.Device) -> list[Any]:
     """A decode step and a mixed one, whose keys are split, and a decode step too short for that."""
+    problem = problem._replace(dtype=dtype.name, stored=FP8.name if problem.stored == FP8.name else dtype.name)
     rng, kernel = np.random.default_rng(0), kernel_class.default(problem, device)
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
     variant = Variant(problem.dim**-0.5, window, problem.value_dim, top_k)
     table, pages = _cache(problem, dtype, rng)
-    sinks = rng.normal(size=problem.heads).astype(dtype) if problem.sinks else None
+    sinks: Any = rng.normal(size=problem.heads).astype(dtype) if problem.sinks else None
 
     @jax.jit
     def step(queries: Queries, pages: Pages, batch: PagedBatch) -> list[Array]:
@@ -66,7 +67,7 @@ def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, 
     mixed = PagedBatch(table, _MIXED, _KV_LENS, size, decode_only=False)
     few, many = (_queries(problem, tokens, dtype, rng) for tokens in (len(_DECODE), _MIXED_TOKENS))
     results = [step(few, pages, decode), step(few, pages, short), step(many, pages, mixed)]
-    if problem.value_dim and not problem.indexer and (kernel.expands_prompts or kernel.backend == REFERENCE):
+    if problem.value_dim and not problem.indexer:
         results.append(past(many.heads, pages, mixed))
     return results
 
@@ -74,11 +75,11 @@ def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, 
 def _cache(problem: Problem, dtype: np.dtype, rng: np.random.Generator) -> tuple[Any, Pages]:
     """A table of shuffled pages, and their rows, which are NaN wherever no token is."""
     size, width = problem.page_size, -(-_KV_LENS.max() // problem.page_size)
-    table = np.int32(rng.permutation(len(_KV_LENS) * width).reshape(-1, width))
+    table = rng.permutation(len(_KV_LENS) * width).reshape(-1, width).astype(np.int32)
     rows = (table[:, :, None] * size + np.arange(size)).reshape(len(table), -1)
     written = rows[np.arange(rows.shape[1]) < _KV_LENS[:, None]]
 
-    def field(values: np.ndarray, stored: str) -> np.ndarray:
+    def field(values: np.ndarray, stored: str) -> Any:
         cache = np.full((rows.size, *values.shape[1:]), np.nan, np.float32)
         cache[written] = values
         return cache.astype(FP8 if stored == FP8.name else dtype)
@@ -101,11 +102,11 @@ def _queries(problem: Problem, tokens: int, dtype: np.dtype, rng: np.random.Gene
 
 _GROUPED = Problem(heads=16, kv_heads=2, dim=64, value_dim=None, page_size=32, dtype="bfloat16", stored="bfloat16")
 _LATENT = _GROUPED._replace(heads=64, kv_heads=1, dim=576, value_dim=512)
-PROBLEMS = {
+_PROBLEMS = {
     "grouped": _GROUPED._replace(sinks=True),
     "window": _GROUPED._replace(windowed=True, dim=128, stored=FP8.name),
     "latent": _LATENT,
     "latent_fp8": _LATENT._replace(heads=16, stored=FP8.name),
     "sparse": _LATENT._replace(indexer=IndexerSizes(32, 128, "bfloat16")),
 }
-TRIALS = {name: trial_for(problem) for name, problem in PROBLEMS.items()}
+TRIALS = {name: trial_for(problem) for name, problem in _PROBLEMS.items()}
