@@ -1,12 +1,13 @@
 """The Granite model's perplexity through the KV cache, with and without FP8 pages and FP8 activations.
 
-    python benchmarks/granite_fp8.py [--only plain cache activations both] [--kernels xla]
+    python benchmarks/granite_fp8.py [--only plain cache activations both] [--quantize fp8] [--kernels xla]
 
 The text is that of `granite_vs_transformers.py`. Each passage is read in chunks, as the engine reads a prompt, so every
 key and value that a query meets has been stored in a page and read back.
 """
 
 import argparse
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +37,8 @@ def read_chunk(
     return jnp.take_along_axis(jax.nn.log_softmax(score(model, x)), following[:, None], 1)[:, 0], cache
 
 
-def perplexity(texts: np.ndarray, cache_dtype: str, activations: str | None, kernels: str) -> float:
-    model, length = moe_jax.load(MODEL, activations=activations, kernels=kernels), texts.shape[1]
+def perplexity(texts: np.ndarray, cache_dtype: str, activations: str | None, **options: Any) -> float:
+    model, length = moe_jax.load(MODEL, activations=activations, **options), texts.shape[1]
     plan = plan_cache(model.config, EngineConfig(kv_cache={"dtype": cache_dtype, "max_tokens": length}))
     cache, table = DeviceCache(model, plan).buffers, np.arange(plan.num_pages, dtype=np.int32)[None]
     run = jax.jit(read_chunk, donate_argnums=1, compiler_options=compiler_options(model.runtime.partition.device))
@@ -54,10 +55,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--quantize", help="with fp8 weights, every matmul but the head's takes FP8 activations")
     args = parser.parse_args()
     texts, found = passages(), {}
     for name in args.only:
-        found[name] = perplexity(texts, *SETTINGS[name], args.kernels)
+        found[name] = perplexity(texts, *SETTINGS[name], kernels=args.kernels, quantize=args.quantize)
         rise = f"{found[name] / found['plain'] - 1:+.2%}" if name != "plain" and "plain" in found else ""
         print(f"{name:12}{found[name]:8.3f}{rise:>9}", flush=True)
 

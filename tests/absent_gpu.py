@@ -1,6 +1,7 @@
 """Compiling for GPUs that are not there. It needs JAX's CUDA plugin and ptxas, but no GPU or driver."""
 
 import functools
+import hashlib
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic.gpu import core as mosaic_core
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.quant.packed import random_packed
@@ -64,6 +66,8 @@ def compile_for(layout, lower):
     with (
         tempfile.TemporaryDirectory() as dump,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump, MOSAIC_GPU_DUMP_PTX="1"),
+        # Mosaic compiles and dumps a kernel only if its hash is new to the process.
+        mock.patch.object(mosaic_core, "hashlib", mock.Mock(sha256=lambda code: hashlib.sha256(code + dump.encode()))),
         jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh),
     ):
         compiled = lower().compile(compiler_options={"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})

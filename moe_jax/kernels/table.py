@@ -63,6 +63,7 @@ OPERATIONS = {
         "xla": "xla:Xla",
         "native": "native:Native",
         "pallas": "pallas:Pallas",
+        "tokamax": "tokamax:Tokamax",
         "mosaic": "mosaic:Mosaic",
         "interpret": "pallas:Interpreted",
     },
@@ -82,6 +83,7 @@ OPERATIONS = {
     },
     "cache_write": {
         "xla": "xla:Xla",
+        "native": "native:Native",
         "pallas": "pallas:Pallas",
         "interpret": "pallas:Interpreted",
     },
@@ -94,6 +96,7 @@ OPERATIONS = {
         "xla": "xla:Xla",
         "pallas": "pallas:Pallas",
         "tokamax": "tokamax:Tokamax",
+        "mosaic": "mosaic:Mosaic",
         "interpret": "pallas:Interpreted",
     },
     "add_norm": {
