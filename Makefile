@@ -7,7 +7,9 @@ DEMO_LAYOUT := $(if $(filter 1,$(DEMO_RANKS)),single,dep$(DEMO_RANKS))
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 SPECIAL := h100 or hub or triton or matrix
-GPU_TESTS := $(foreach name,gpu router grouped_matmul linear paged_attention flash_attention quant layer machines model llm sampler train,tests/test_$(name).py)
+GPU_TESTS := $(foreach name,gpu router grouped_matmul linear mosaic fp8_activations paged_attention flash_attention quant layer machines model llm sampler train,tests/test_$(name).py)
+# It goes in a folder of its own: in an environment, JAX would take it for all of CUDA 13, and find no ptxas.
+DISASSEMBLER = --target $(@D)/disassembler nvidia-cuda-nvdisasm==13.5.76
 
 .PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub \
 	test-sanitizers test-neon lock
@@ -83,11 +85,13 @@ lock:
 
 .venv-h100/installed: pyproject.toml requirements.lock
 	@scripts/make-env .venv-h100 -c requirements.lock -e . pytest pytest-xdist \
-		jax-cuda12-plugin nvidia-cuda-nvcc-cu12 nvidia-cuda-nvdisasm==13.5.76 tokamax
+		jax-cuda12-plugin nvidia-cuda-nvcc-cu12 tokamax
+	@scripts/make-env .venv-h100 $(DISASSEMBLER)
 	@touch $@
 
 .venv-oldest/installed: pyproject.toml requirements.lock
 	@mkdir -p build && grep -vE '^(jax(lib|-cuda.*)?|tokamax)==' requirements.lock > build/oldest.lock
 	@scripts/make-env .venv-oldest -c build/oldest.lock -e ".[triton]" pytest pytest-xdist \
-		jax==0.11.2 jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc==13.5.37 nvidia-cuda-nvdisasm==13.5.76 tokamax==0.0.17
+		jax==0.11.2 jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc==13.5.37 tokamax==0.0.17
+	@scripts/make-env .venv-oldest $(DISASSEMBLER)
 	@touch $@

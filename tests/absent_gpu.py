@@ -5,6 +5,8 @@ import hashlib
 import os
 import re
 import subprocess
+import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -98,9 +100,8 @@ def assert_no_spills(program, *names):
 
 
 def tool(name):
-    import nvidia
-
-    return next(path for folder in nvidia.__path__ for path in Path(folder).glob(f"*/bin/{name}"))
+    folders = Path(sysconfig.get_path("purelib")), Path(sys.prefix, "disassembler")
+    return next(path for folder in folders for path in folder.glob(f"nvidia/*/bin/{name}"))
 
 
 def assemble(name, path):

@@ -201,7 +201,7 @@ def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(b
         "router",
         "mosaic_matmul",
         "mosaic_input_gradient",
-        "weight_gradient" if bias else "mosaic_weight_gradient",
+        "mosaic_weight_gradient",
     )
     assert program.count("ragged-all-to-all") == 4
     launches = costs_on(program.text, options["layout"], GPUS["h100"]).launches

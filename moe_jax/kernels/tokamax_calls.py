@@ -5,19 +5,23 @@ machines that do not have tokamax too.
 """
 
 import contextlib
+import importlib.metadata
 import importlib.util
+import re
 from collections.abc import Iterator
 
 import jax
 
 
-def is_at_least(*version: int) -> bool:
-    """False if tokamax is not installed."""
+def tokamax_version() -> tuple[int, ...]:
+    """Empty if it is not installed."""
     if not importlib.util.find_spec("tokamax"):
-        return False
-    import tokamax
+        return ()
+    return tuple(int(part) for part in re.findall(r"\d+", importlib.metadata.version("tokamax")))
 
-    return tuple(tokamax.__version_info__) >= version
+
+def is_at_least(*version: int) -> bool:
+    return tokamax_version() >= version
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.files import cache_folder
 from moe_jax.kernels.table import REFERENCE, Kernel, kernel_class
+from moe_jax.kernels.tokamax_calls import tokamax_version
 from moe_jax.sharding import hosts
 
 # The largest error, as a share of the largest value. tf32 in place of float32 gives about 1e-3, and must fail.
@@ -78,7 +79,7 @@ def _on_any_host(fault: str | None) -> str | None:
 
 def _on_this_host(trial: Trial, kernel: Kernel, dtype: np.dtype, device: jax.Device) -> str | None:
     # Only passes are kept on disk: a failure may be passing, such as a lack of memory. A pass is an empty file.
-    versions = device.client.platform_version, jax.__version__, jaxlib.__version__, source_digest()
+    versions = device.client.platform_version, jax.__version__, jaxlib.__version__, tokamax_version(), source_digest()
     digest = hashlib.sha256(repr((kernel, device.device_kind, versions)).encode()).hexdigest()[:20]
     record = cache_folder() / "checks" / f"{trial.name}-{kernel.backend}-{dtype}-{digest}"
     if os.path.exists(record):

@@ -27,8 +27,8 @@ def add_and_norm(
     partition: Partition,
 ) -> tuple[Float[Array, "tokens hidden"], Float[Array, "tokens hidden"]]:
     """`stream + scale * update`, and its norm. Differentiable. For use under `partition.automatic`."""
-    hidden = stream.shape[1]
-    kernel = kernels.pick(trial_of(hidden), stream.dtype, Problem(hidden, stream.dtype))
+    problem = Problem(stream.shape[1], stream.dtype)
+    kernel = kernels.pick(trial_for(problem), stream.dtype, problem)
     if isinstance(kernel, Xla):  # JAX can partition and differentiate this one itself.
         return kernel.apply(stream, update, weight, scale=scale, eps=eps)
     return through_kernel(kernel, partition, scale, eps, stream, update.astype(stream.dtype), weight)
@@ -66,15 +66,19 @@ def _backward(
 through_kernel.defvjp(_forward, _backward)
 
 
-def _trial(hidden: int, kernel: type[AddNorm], dtype: np.dtype, device: jax.Device) -> tuple[Array, Array]:
+def _trial(hidden: int, kernel: AddNorm, dtype: np.dtype, device: jax.Device) -> tuple[Array, Array]:
     rng = np.random.default_rng(0)
     # Rows differ in size, so that one row's factor cannot pass for another's.
     stream, update = rng.normal(size=(2, 5, hidden)) * np.arange(1, 6)[:, None]
-    apply = functools.partial(kernel.default(Problem(hidden, dtype), device).apply, scale=0.3, eps=1e-6)
+    apply = functools.partial(kernel.apply, scale=0.3, eps=1e-6)
     return jax.jit(apply)(*(jnp.asarray(x, dtype) for x in (stream, update, rng.normal(size=hidden))))
 
 
 @functools.cache
-def trial_of(hidden: int) -> Trial:
+def trial_for(problem: Problem) -> Trial:
     """A kernel's code depends on the width, so each has a trial of its own."""
-    return Trial("add_norm", str(hidden), functools.partial(_trial, hidden))
+    run = functools.partial(_trial, problem.hidden)
+    return Trial("add_norm", str(problem.hidden), run, problem, problem.dtype.name)
+
+
+TRIALS = {str(hidden): trial_for(Problem(hidden, jnp.dtype("bfloat16"))) for hidden in (2880, 7168)}

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from moe_jax.kernels.dense import Activation
-from moe_jax.kernels.grouped_matmul import mosaic_gradients, mosaic_matmul, pallas_rows
+from moe_jax.kernels.grouped_matmul import mosaic_gradients, mosaic_matmul, pallas_gradients, pallas_rows
 from moe_jax.kernels.grouped_matmul.interface import Problem
 from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
 from moe_jax.kernels.grouped_matmul.pallas import GpuSteps
@@ -138,10 +138,12 @@ class Mosaic(GpuSteps):
     def projection_gradient(
         self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool
     ) -> tuple[Array | None, Array | None]:
-        if tiles.rows < mosaic_gradients.STEP or isinstance(like.weight, Packed) or like.bias is not None:
+        if tiles.rows < mosaic_gradients.STEP or isinstance(like.weight, Packed):
             return super().projection_gradient(x, grad, like, tiles, gather=gather)
         rows = spread(x, tiles.pairing, interpret=self.interpret) if gather else x
-        return mosaic_gradients.weight_gradient(rows, grad, like.weight, tiles, interpreter(self.interpret)), None
+        options = {"gather": gather, "interpret": self.interpret, "bias_only": True}
+        _, bias = pallas_gradients.projection_gradient(x, grad, like, tiles, **options)
+        return mosaic_gradients.weight_gradient(rows, grad, like.weight, tiles, interpreter(self.interpret)), bias
 
     def _multiply(
         self,

@@ -64,7 +64,7 @@ def as_pairs(
     bits: UInt32[Array, "outputs pairs"], ptx: str | None = None, *, factor: Array | float | None = None
 ) -> BFloat16[Array, "outputs 2*pairs"]:
     """Each register, after any `ptx`, read as two bfloat16s with the low half first, and times any `factor`."""
-    result = plgpu.ShapeDtypeStruct((len(bits), 2 * bits.shape[1]), jnp.bfloat16, layout=plgpu.Layout.WGMMA)
+    result = plgpu.ShapeDtypeStruct((len(bits), 2 * bits.shape[1]), jnp.dtype(jnp.bfloat16), layout=plgpu.Layout.WGMMA)
 
     def as_pair(register: ir.Value) -> ir.Value:
         word = mgpu.utils.bitcast(register, ir.IntegerType.get_signless(32))

@@ -74,10 +74,13 @@ def projection_gradient(
     *,
     gather: bool,
     interpret: bool,
+    bias_only: bool = False,
 ) -> tuple[Array | None, Array | None]:
     """One program makes one block of one expert's gradient, from all that expert's rows."""
     (experts, outputs, inputs), side = like.weight.shape, 32 if x.dtype == jnp.float32 else 128
-    weight = None if isinstance(like.weight, Packed) else jax.ShapeDtypeStruct(like.weight.shape, like.weight.dtype)
+    weight = None
+    if not (bias_only or isinstance(like.weight, Packed)):
+        weight = jax.ShapeDtypeStruct(like.weight.shape, like.weight.dtype)
     bias = None if like.bias is None else jax.ShapeDtypeStruct(like.bias.shape, like.bias.dtype)
     if weight is None and bias is None:
         return None, None

@@ -34,8 +34,9 @@ def random_matrix(seed: int, shape: tuple[int, ...], storage: Storage) -> Matrix
 
 
 def trial_for(problem: Problem) -> Trial:
-    sizes = {"inputs": shortened(problem.inputs), "outputs": shortened(problem.outputs)}
-    return _trial_of(problem._replace(tokens=_TOKENS, top_k=2, held=_EXPERTS, slots=_EXPERTS, **sizes))
+    inputs, outputs = shortened(problem.inputs), shortened(problem.outputs)
+    few_experts = problem._replace(tokens=_TOKENS, top_k=2, held=_EXPERTS, slots=_EXPERTS)
+    return _trial_of(few_experts._replace(inputs=inputs, outputs=outputs))
 
 
 @functools.cache
@@ -49,14 +50,13 @@ def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype, device: jax.D
     rng, hidden, width = np.random.default_rng(0), problem.inputs, problem.outputs
     # FP8 holds these exactly, so no two kernels can round one differently.
     x, shares = (rng.integers(-7, 8, (_TOKENS, hidden)) / 4).astype(dtype), rng.random((_TOKENS, 2), np.float32)
-    ids = rng.permuted(np.tile(np.int32([-1, 0, 1, 3]), (_TOKENS, 1)), axis=1)[:, :2]
-    mlp = [
-        Projection(
-            random_matrix(seed, shape, problem.storage),
-            rng.normal(0, 0.1, shape[:2]).astype(dtype) if problem.biased else None,
-        )
-        for seed, shape in enumerate([(_EXPERTS, width, hidden)] * 2 + [(_EXPERTS, hidden, width)])
-    ]
+    ids = rng.permuted(np.tile(np.array([-1, 0, 1, 3], np.int32), (_TOKENS, 1)), axis=1)[:, :2]
+
+    def draw(seed: int, *shape: int) -> Projection:
+        bias = jnp.asarray(rng.normal(0, 0.1, shape[:2]), dtype) if problem.biased else None
+        return Projection(random_matrix(seed, shape, problem.storage), bias)
+
+    mlp = [draw(0, _EXPERTS, width, hidden), draw(1, _EXPERTS, width, hidden), draw(2, _EXPERTS, hidden, width)]
 
     def forward(x: Array, shares: Array, mlp: list[Projection]) -> Array:
         return expert_mlp(kernel, ACTIVATIONS["silu"], x, jnp.asarray(ids), shares, mlp)

@@ -43,7 +43,7 @@ def linears(
     activations: str | None = None,
 ) -> list[Float[Array, "tokens out"]]:
     """`linear` with each of several matrices. Those that are stored alike can share one launch."""
-    results = {}
+    results: dict[int, Array] = {}
     for storage in dict.fromkeys(map(Storage.of, weights)):
         alike = {i: weight for i, weight in enumerate(weights) if Storage.of(weight) == storage}
         widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"

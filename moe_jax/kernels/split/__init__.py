@@ -41,8 +41,8 @@ def assign(
     return kernels.pick(TRIAL, jnp.float32).assign(fixed, costs, holds, start)
 
 
-def _trial(kernel: type[Split], dtype: np.dtype, device: jax.Device) -> list[Array]:
-    rng, split = np.random.default_rng(0), kernel.default(None, device)
+def _trial(split: Split, dtype: np.dtype, device: jax.Device) -> list[Array]:
+    rng = np.random.default_rng(0)
     fixed, counts, holds = rng.integers(10**5, size=12), rng.integers(10**5, size=7), rng.random((7, 12)) < 0.4
     ends = jax.jit(split.level)(fixed, counts, holds)
     ranks = jax.jit(split.assign)(fixed, counts, holds, holds.argmax(1))
