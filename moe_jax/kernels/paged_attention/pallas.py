@@ -19,7 +19,7 @@ from moe_jax.kernels.paged_attention.interface import Problem
 from moe_jax.kernels.paged_attention.launches import Attended, Call, Launches, Tile
 from moe_jax.kernels.paged_attention.pallas_tiles import MIN_SIDE, Lanes, find_rows, lanes, load_tile
 from moe_jax.kernels.paged_attention.softmax import NO_PEAK, Running
-from moe_jax.kernels.paged_attention.storage import offsets_obstacle
+from moe_jax.kernels.paged_attention.storage import FP8, offsets_obstacle
 from moe_jax.kernels.paged_attention.variant import Queries, Variant
 from moe_jax.kernels.paged_attention.work import Split, Work, divide
 
@@ -63,7 +63,9 @@ class Pallas(Launches):
             return _Sizes(rows=16, keys=16, warps=8 if wide else 4)
         if self.keys_first:
             return _Sizes(rows=32, keys=64, warps=8)
-        return _Sizes(rows=32, keys=32, warps=8) if wide else _Sizes(rows=64, keys=64, warps=4)
+        if wide:
+            return _Sizes(rows=32, keys=32, warps=8)
+        return _Sizes(rows=64, keys=32 if call.pages.keys.dtype == FP8 else 64, warps=4)  # FP8 is widened in registers.
 
     def tile(self, call: Call, *, one_token: bool) -> Tile:
         rows = self._sizes(call).rows
