@@ -11,7 +11,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.checkpoint.source import open_source
-from moe_jax.kernels.add_norm import through_kernel, trial_of
+from moe_jax.kernels.add_norm import TRIALS, through_kernel
 from moe_jax.kernels.add_norm.mosaic import Mosaic
 from moe_jax.kernels.add_norm.xla import Xla
 from moe_jax.sharding import Layout, Partition
@@ -73,7 +73,7 @@ def test_the_mosaic_kernel_compiles(hidden, stored):
 @pytest.mark.matrix
 def test_its_first_use_trial_compiles():
     layout = on_h100s("single")
-    trial = functools.partial(trial_of(7168).results, "mosaic", "bfloat16", layout.mesh.devices.flat[0])
+    trial = functools.partial(TRIALS["7168"].results, "mosaic", "bfloat16", layout.mesh.devices.flat[0])
     run = jax.jit(trial, out_shardings=jax.NamedSharding(layout.mesh, jax.P()))
     assert_no_spills(compile_for(layout, run.lower), "add_norm")
 

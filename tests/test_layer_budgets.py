@@ -3,6 +3,8 @@
 import math
 
 import pytest
+from jax import lax
+from jax._src.lax.lax import empty as unpoisoned_empty
 
 from benchmarks.layer_costs import layer_costs
 
@@ -18,7 +20,8 @@ pytestmark = pytest.mark.h100
         ("glm-5", "dep32", "decode", math.inf, 25),
     ],
 )
-def test_launches_glue_and_loops(model, layout, step, launches, glue_megabytes):
+def test_launches_glue_and_loops(model, layout, step, launches, glue_megabytes, monkeypatch):
+    monkeypatch.setattr(lax, "empty", unpoisoned_empty)  # The tests fill buffers with NaN, which would count.
     costs = layer_costs(model, {"layout": layout}, step)
     print(costs)
     assert 6 <= costs.launches <= launches  # A layer has five matmuls in a row, and attention.

@@ -13,7 +13,7 @@ from moe_jax.kernels import router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.moe.config import routing_rule
 from tests import oracle
-from tests.absent_gpu import on_h100s, ptxas, spilled_bytes
+from tests.absent_gpu import assemble, on_h100s, tool
 from tests.helpers import assert_close
 
 pytestmark = pytest.mark.triton
@@ -64,11 +64,11 @@ def test_it_equals_the_oracle_with_ties_negative_biases_and_nan(config):
 @pytest.mark.skipif(INTERPRETING, reason="Triton cannot compile while it interprets.")
 @pytest.mark.parametrize("config", CONFIGS)
 def test_it_compiles_for_the_h100_with_its_gradient(config, monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", f"{ptxas().parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{tool('ptxas').parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr("jax_triton.triton_lib._JAX_TRITON_DUMP_DIR", str(tmp_path))  # Its variable is read on import.
     mesh = on_h100s("single").mesh
     kernels, rule = Kernels("triton", mesh.devices.flat[0]), routing_rule(config)
     logits = jax.ShapeDtypeStruct((64, config.num_experts), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
     loss = jax.grad(lambda z: (router.route(z, z[0] if config.selection_bias else None, rule, kernels)[1] ** 2).sum())
     assert "triton_kernel_call" in jax.jit(loss).lower(logits).compile().as_text()
-    assert [spilled_bytes(path) for path in Path(tmp_path).rglob("*.ptx")] == [0]
+    assert [assemble("router", path).spilled_bytes for path in Path(tmp_path).rglob("*.ptx")] == [0]

@@ -165,6 +165,9 @@ def _step(plan: CachePlan, bucket: Bucket, model: Model, cache: Cache, drawn: Ar
         return StepOutputs(cache, drawn, samples, None)
     chosen, experts = jnp.stack([aux.ids for aux in auxes], 1), jnp.arange(model.config.moe.num_experts)
     counts = on_ranks(lambda ids: (ids[..., None] == experts).sum((0, 2), dtype=jnp.int32)[None], chosen)
-    return StepOutputs(
-        cache, drawn, samples, Routes(chosen.astype(jnp.int16), counts, jnp.stack([aux.rank_counts for aux in auxes]))
-    )
+    if all(block.moe is None or block.moe.slots is None for block in model.layers):
+        # A slot is then an expert, so one sum serves every layer, and the layers' own counting is compiled away.
+        rank_counts = counts.reshape(len(counts), len(auxes), model.layout.ep, -1).sum((0, 3))
+    else:
+        rank_counts = jnp.stack([aux.rank_counts for aux in auxes])
+    return StepOutputs(cache, drawn, samples, Routes(chosen.astype(jnp.int16), counts, rank_counts))

@@ -195,10 +195,11 @@ def _apply(
                 routing = replay.by_rule(routing, ids, routing_rule(config))
             else:
                 routing, weights_unknown = replay.by_unknown_rule(routing, ids, routing_rule(config), real)
-        ids = jnp.where(real[:, None], routing.ids.astype(jnp.int32), -1)
-        weights = jnp.where(ids >= 0, routing.weights.astype(jnp.float32), 0)
-        trusted = built_in_router and replayed is None
-        routes = (ids, weights) if trusted else _made_safe(ids, weights, config.num_experts)
+        routes = ids, weights = routing.ids, routing.weights
+        if not built_in_router or replayed is not None:
+            ids = jnp.where(real[:, None], ids.astype(jnp.int32), -1)
+            weights = jnp.where(ids >= 0, weights.astype(jnp.float32), 0)
+            routes = _made_safe(ids, weights, config.num_experts)
 
         dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
         rows, tokens = x.reshape(-1, x.shape[-1]), partition.spec("tokens")

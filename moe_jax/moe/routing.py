@@ -109,7 +109,7 @@ def _route(router: Router, x: Array, mask: Array | None) -> Routing:
         tokens = partition.spec("tokens")
         local = functools.partial(_route_locally, router.rule, router.runtime)
         route = partition.per_rank(local, (specs_in_use(variables, partition), tokens, tokens), tokens)
-        mask = jnp.ones(len(x), bool) if mask is None else mask
+        mask = jnp.ones(len(x), bool) if mask is None else mask.astype(bool)
         routing = route(values_of(variables), partition.pad_tokens(x), partition.pad_tokens(mask))
         return jax.tree.map(lambda field: field[: len(x)], routing)
 
@@ -129,7 +129,8 @@ def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Ar
     logits = map_rounds(multiply, plan_chunks(len(x), runtime), x, mask)
     if bias is not None:
         logits += bias.astype(jnp.float32)
-    ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels, disabled)
+    ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels, kernel.LeftOut(disabled, mask))
     logits = jnp.where(disabled > 0, kernel.OFF, logits)
-    floats = (jnp.where(mask[:, None], field, 0) for field in (weights, logits, kernel.scores(logits, rule)))
-    return Routing(jnp.where(mask[:, None], ids, -1), *floats)
+    return Routing(
+        ids, weights, *(jnp.where(mask[:, None], field, 0) for field in (logits, kernel.scores(logits, rule)))
+    )

@@ -1,10 +1,10 @@
 """What a router computes from its logits, and what a backend implements to do it."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.table import Kernel
 
@@ -37,6 +37,11 @@ OFF = -1e30  # A disabled expert's logit.
 _BELOW_ANY_SCORE = -1e-30  # It changes no sum of scores.
 
 
+class LeftOut(NamedTuple):
+    disabled: Float[Array, " experts"]  # 1 for an expert that is switched off.
+    real: Bool[Array, " tokens"]  # False for padding.
+
+
 def switch_off(logits: Array, bias: Array | None, disabled: Array, rule: Rule) -> tuple[Array, Array | None]:
     """Logits and a selection bias with which no disabled expert is chosen. Pallas can lower this."""
     if bias is not None:  # A score of zero could still win by its bias.
@@ -52,8 +57,7 @@ class Router(Kernel):
     ) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         raise NotImplementedError
 
-    def route_around(
-        self, disabled: Float[Array, " experts"], logits: Array, bias: Array | None, rule: Rule
-    ) -> tuple[Array, Array]:
-        """`route`, without the experts for which `disabled` is 1."""
-        return self.route(*switch_off(logits, bias, disabled, rule), rule)
+    def route_some(self, logits: Array, bias: Array | None, rule: Rule, left_out: LeftOut) -> tuple[Array, Array]:
+        """`route`, around the disabled experts. Padding gets ids of -1 and weights of 0."""
+        ids, weights = self.route(*switch_off(logits, bias, left_out.disabled, rule), rule)
+        return jnp.where(left_out.real[:, None], ids, -1), jnp.where(left_out.real[:, None], weights, 0)

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
-from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, Router, Rule, switch_off
+from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, LeftOut, Router, Rule, switch_off
 
 _NO_ID = 2**30
 
@@ -20,10 +20,10 @@ class Pallas(Router):
     interpret = False
 
     def route(self, logits: Array, bias: Array | None, rule: Rule) -> tuple[Array, Array]:
-        return self.route_around(None, logits, bias, rule)
+        return self.route_some(logits, bias, rule, None)
 
-    def route_around(
-        self, disabled: Array | None, logits: Array, bias: Array | None, rule: Rule
+    def route_some(
+        self, logits: Array, bias: Array | None, rule: Rule, left_out: LeftOut | None
     ) -> tuple[Array, Array]:
         tokens, experts = logits.shape
         groups = rule.num_groups if rule.grouped else 1
@@ -35,7 +35,7 @@ class Pallas(Router):
             compiler_params=plt.CompilerParams(num_warps=max(1, lanes // 512), num_stages=1),
             interpret=self.interpret,
             name="moe_router",
-        )(logits, bias, disabled)
+        )(logits, bias, left_out)
 
 
 class Interpreted(Pallas):
@@ -44,7 +44,7 @@ class Interpreted(Pallas):
 
 
 def _kernel(
-    logits_ref: Any, bias_ref: Any, disabled_ref: Any, ids_ref: Any, weights_ref: Any, *, rule: Rule, groups: int
+    logits_ref: Any, bias_ref: Any, left_out: Any, ids_ref: Any, weights_ref: Any, *, rule: Rule, groups: int
 ) -> None:
     # Experts lie on a [group, member] grid whose sides are rounded up to powers of two.
     token, members = pl.program_id(0), logits_ref.shape[1] // groups
@@ -55,8 +55,8 @@ def _kernel(
 
     logits = plt.load(logits_ref.at[token, expert], mask=real, other=-jnp.inf)
     bias = None if bias_ref is None else plt.load(bias_ref.at[expert], mask=real, other=0.0)
-    if disabled_ref is not None:
-        logits, bias = switch_off(logits, bias, plt.load(disabled_ref.at[expert], mask=real, other=0.0), rule)
+    if left_out is not None:
+        logits, bias = switch_off(logits, bias, plt.load(left_out.disabled.at[expert], mask=real, other=0.0), rule)
     scores = _softmax(logits) if rule.scoring == "softmax" else jax.nn.sigmoid(logits)
     keys = logits if rule.ranks_by_logit(bias is not None) else scores
     if bias is not None:
@@ -80,6 +80,9 @@ def _kernel(
     _, ids, weights = lax.fori_loop(0, rule.top_k, take_best, (keys, jnp.zeros_like(choice), nothing))
     if rule.renormalize:
         weights = _softmax(weights) if softmax_last else weights / (weights.sum() + GUARD)
+    if left_out is not None:
+        routed = left_out.real[token]
+        ids, weights = jnp.where(routed, ids, jnp.int32(-1)), jnp.where(routed, weights, jnp.float32(0))
     plt.store(ids_ref.at[token, choice], ids, mask=choice < rule.top_k)
     plt.store(weights_ref.at[token, choice], weights * rule.scale, mask=choice < rule.top_k)
 
