@@ -190,7 +190,7 @@ def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activ
     weights, values = zip(matrix(0, format, 192, 384), matrix(1, format, 64, 384), strict=True)
     x = np.random.default_rng(0).normal(size=(tokens, 384)).astype(BFLOAT16)
     kernel = Linear.default(linear.Problem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])), None)
-    outs = jax.jit(lambda x, weights: linear.multiply(kernel, jnp.dtype("float32"), x, weights, bool(activations)))
+    outs = jax.jit(lambda x, weights: linear.multiply_each(kernel, jnp.dtype("float32"), x, weights, bool(activations)))
     # A weight is rounded to bfloat16, and so is FP8's scale, unless the tensor cores take FP8 itself.
     tolerance = 1e-5 if activations else {"int4": 2**-8, "fp8": 2**-7}.get(format, 1e-5)
     for out, wanted in zip(outs(x, list(weights)), values, strict=True):

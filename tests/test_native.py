@@ -14,7 +14,6 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.kernels import backend, native
-from moe_jax.kernels.linear import multiply
 from moe_jax.kernels.linear.native import Native
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with
 from moe_jax.kernels.paged_attention.native import Native as Attention
@@ -30,7 +29,7 @@ def test_fixed_point_activations_keep_their_stated_bound(kernel, format):
     x = rng.normal(size=(6, 288)) * 2.0 ** rng.integers(-12, 12, (6, 288)) * [[1e-20], [1], [1e20], [1], [1], [1]]
     x[3, :8], x[4, 7], x[5, 200] = -255, np.nan, np.inf  # The first is the largest that an exponent allows.
     x = x.astype(jnp.bfloat16)
-    out, values = np.asarray(multiply(kernel, jnp.dtype("float32"), x, weight)), oracle.unpack(weight)
+    out, values = np.asarray(kernel.multiply(x, weight, jnp.dtype("float32"))), oracle.unpack(weight)
     finite = np.float64(x[:4])
     each = np.abs(finite).reshape(4, -1, 8).max(2).repeat(8, 1) * 2.0**-15
     assert (np.abs(out[:4] - finite @ values.T) <= each @ np.abs(values).T).all()

@@ -49,11 +49,11 @@ def linears(
         widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"
         problem = Problem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
         kernel = kernels.pick(trial_for(problem), x.dtype, problem)
-        results.update(zip(alike, multiply(kernel, jnp.dtype(dtype), x, [*alike.values()], fp8), strict=True))
+        results.update(zip(alike, multiply_each(kernel, jnp.dtype(dtype), x, [*alike.values()], fp8), strict=True))
     return [results[i] for i in range(len(weights))]
 
 
-def multiply(
+def multiply_each(
     kernel: Linear, dtype: np.dtype, x: Array, weights: list[Matrix], fp8_activations: bool = False
 ) -> list[Array]:
     if kernel.differentiable and not fp8_activations:
@@ -111,7 +111,7 @@ def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype, device: jax.De
 
     @jax.jit
     def run(x: Array, weights: list[Matrix]) -> list[Any]:
-        return [multiply(kernel, dtype, x[:tokens], weights, problem.fp8_activations) for tokens in _TRIAL_TOKENS]
+        return [multiply_each(kernel, dtype, x[:tokens], weights, problem.fp8_activations) for tokens in _TRIAL_TOKENS]
 
     return run(np.random.default_rng(0).normal(size=(max(_TRIAL_TOKENS), problem.inputs)).astype(dtype), weights)
 
