@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +43,10 @@ def compile_attention(model, tokens, gpu="h100", stored="bfloat16", dtype="bfloa
     )
     run = jax.jit(lambda attention, *inputs: attention(*inputs), donate_argnums=3)
     return compile_for(layout, lambda: run.lower(attention, *inputs))
+
+
+def kernels_for_b200(model, tokens, stored):
+    return compile_attention(model, tokens, "b200", stored)._replace(memory=None)
 
 
 def ptx_of(program, name):
@@ -100,7 +106,11 @@ def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(toke
     ],
 )
 def test_every_gpu_gets_tensor_cores_and_no_spills(model, tokens, gpu, stored):
-    program = compile_attention(model, tokens, gpu, stored)
+    if gpu == "b200" and tokens == PREFILL:  # Mosaic assembles for the first kind of GPU that its process met.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            program = worker.submit(kernels_for_b200, model, tokens, stored).result()
+    else:
+        program = compile_attention(model, tokens, gpu, stored)
     in_mosaic = gpu == "h100" and model != "deepseek-v3.2"
     assert_no_spills(program, "cache_write")
     assert all("mma" in ptx for ptx in ptx_of(program, "mosaic_attention" if in_mosaic else "paged_attention"))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe_jax.kernels import cache_write, latent_projection, paged_attention, trust
 from moe_jax.kernels.cache_write import Heads, Norm, Rotation
 from moe_jax.kernels.latent_projection import Blend
 from moe_jax.kernels.paged_attention.storage import FP8, narrow_bits, widen_bits
@@ -75,3 +76,14 @@ def test_absorbing_and_emitting_use_each_heads_own_matrices(kernel):
     wanted = share * np.einsum("thr,hvr->thv", mixed, kv_up[:, 70:]) + (1 - share) * others
     mixed[:35] = np.nan
     assert_close(jax.jit(kernel.emit, static_argnums=2)(mixed, kv_up, 70, Blend(others, share[..., 0])), wanted)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "trial",
+    [*cache_write.TRIALS.values(), *latent_projection.TRIALS.values(), paged_attention.TRIALS["sparse"]],
+    ids=lambda trial: trial.name,
+)
+def test_the_interpreted_kernels_pass_their_trials(trial):
+    device = jax.devices()[0]
+    assert trust.compare(trial, trial.kernel("interpret", device), jnp.dtype("bfloat16"), device) is None

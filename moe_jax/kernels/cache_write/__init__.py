@@ -31,10 +31,10 @@ def write_cache(
 def trial_for(sizes: tuple[Sizes, ...]) -> Trial:
     shapes = "-".join(f"{size.heads}x{size.dim}" for size in sizes)
     details = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
-    return Trial("cache_write", f"{shapes}-{details}", functools.partial(_trial, sizes))
+    return Trial("cache_write", f"{shapes}-{details}", functools.partial(_trial, sizes), Problem(sizes))
 
 
-def _trial(sizes: tuple[Sizes, ...], kernel: type[CacheWrite], dtype: np.dtype, device: jax.Device) -> list[Array]:
+def _trial(sizes: tuple[Sizes, ...], kernel: CacheWrite, dtype: np.dtype, device: jax.Device) -> list[Array]:
     rng, (positions, rows) = np.random.default_rng(0), np.array([[0, 7, 0, 300], [5, 0, -1, 2]], np.int32)
 
     def draw(size: Sizes) -> Heads:
@@ -45,14 +45,13 @@ def _trial(sizes: tuple[Sizes, ...], kernel: type[CacheWrite], dtype: np.dtype, 
 
     @jax.jit
     def run(projections: list[Heads]) -> list[Array]:
-        write = kernel.default(Problem(sizes), device).write
-        results = write(projections, jnp.asarray(positions), jnp.asarray(rows))
+        results = kernel.write(projections, jnp.asarray(positions), jnp.asarray(rows))
         if all(size.stored != FP8.name for size in sizes):
             return results
         # A last bit's difference can move a value by a whole step of FP8, which is more than a trial allows. So the
         # backends' unrounded values are compared, and each one's FP8 values must be within a step of its own.
         wide = [dataclasses.replace(p, cache=None if p.cache is None else p.cache.astype(dtype)) for p in projections]
-        unrounded = write(wide, jnp.asarray(positions), jnp.asarray(rows))
+        unrounded = kernel.write(wide, jnp.asarray(positions), jnp.asarray(rows))
         return [*unrounded, *(_far_apart(*pair) for pair in zip(results, unrounded, strict=True))]
 
     return run([draw(size) for size in sizes])

@@ -23,12 +23,12 @@ def choose(q: Array, kv_up: Array, nope_dim: int, kernels: Kernels) -> LatentPro
 @functools.cache
 def trial_for(problem: Problem) -> Trial:
     case = "{}x{}x{}x{}x{}".format(*problem) + ("-few" if problem.few_tokens else "")
-    return Trial("latent_projection", case, functools.partial(_trial, problem))
+    return Trial("latent_projection", case, functools.partial(_trial, problem), problem)
 
 
-def _trial(problem: Problem, kernel_class: type[LatentProjection], dtype: np.dtype, device: jax.Device) -> list[Array]:
+def _trial(problem: Problem, kernel: LatentProjection, dtype: np.dtype, device: jax.Device) -> list[Array]:
     """Every token, and then only the last few, with NaN in the place of the others' latents."""
-    rng, kernel = np.random.default_rng(0), kernel_class.default(problem._replace(dtype=dtype.name), device)
+    rng = np.random.default_rng(0)
     tokens, heads, nope_dim = 20 if problem.few_tokens else 80, problem.heads, problem.nope_dim
     needed = np.arange(tokens) >= tokens - 10
 

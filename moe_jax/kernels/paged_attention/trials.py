@@ -35,13 +35,12 @@ def _trial_for(problem: Problem) -> Trial:
         "sinks" if problem.sinks else "",
         "indexer{}x{}-{}".format(*problem.indexer) if problem.indexer else "",
     ]
-    return Trial("paged_attention", "-".join(filter(None, words)), functools.partial(_run, problem))
+    return Trial("paged_attention", "-".join(filter(None, words)), functools.partial(_run, problem), problem)
 
 
-def _run(problem: Problem, kernel_class: type[PagedAttention], dtype: np.dtype, device: jax.Device) -> list[Any]:
+def _run(problem: Problem, kernel: PagedAttention, dtype: np.dtype, device: jax.Device) -> list[Any]:
     """A decode step and a mixed one, whose keys are split, and a decode step too short for that."""
-    problem = problem._replace(dtype=dtype.name, stored=FP8.name if problem.stored == FP8.name else dtype.name)
-    rng, kernel = np.random.default_rng(0), kernel_class.default(problem, device)
+    rng = np.random.default_rng(0)
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
     variant = Variant(problem.dim**-0.5, window, problem.value_dim, top_k)
     table, pages = _cache(problem, dtype, rng)
