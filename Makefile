@@ -7,6 +7,7 @@ DEMO_LAYOUT := $(if $(filter 1,$(DEMO_RANKS)),single,dep$(DEMO_RANKS))
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 SPECIAL := h100 or hub or triton or matrix
+OLDEST_CASES := not (large_models or layer_budgets or a_training_step or offsets or kimis_sums or gpt-oss-20b-decode)
 GPU_TESTS := $(foreach name,gpu router grouped_matmul linear mosaic fp8_activations paged_attention flash_attention quant layer machines model llm sampler train,tests/test_$(name).py)
 # It goes in a folder of its own: in an environment, JAX would take it for all of CUDA 13, and find no ptxas.
 DISASSEMBLER = --target $(@D)/disassembler nvidia-cuda-nvdisasm==13.5.76
@@ -45,9 +46,9 @@ test-gpu: setup
 test-h100: .venv-h100/installed
 	.venv-h100/bin/python $(PYTEST) -m "h100 and not matrix and not full_size"
 
-# The same with the oldest supported JAX and CUDA 13, a model and the two-level exchange on its CPU, and the jax-triton router.
+# Most of that with the oldest supported JAX and CUDA 13, a model and the two-level exchange on its CPU, and the jax-triton router.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix and not full_size" -k "not large_models and not offsets"
+	.venv-oldest/bin/python $(PYTEST) -m "h100 and not matrix and not full_size" -k "$(OLDEST_CASES)"
 	.venv-oldest/bin/python $(PYTEST) tests/test_model.py tests/test_machines.py -k "dep8-auto or dep4-in-2s"
 	.venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 	TRITON_INTERPRET=1 .venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
@@ -55,7 +56,7 @@ test-oldest: .venv-oldest/installed
 # The kernel configurations and full-size steps that those two leave out.
 test-gpu-matrix: .venv-h100/installed .venv-oldest/installed
 	.venv-h100/bin/python $(PYTEST) -m "h100 and (matrix or full_size)"
-	.venv-oldest/bin/python $(PYTEST) -m "h100 and matrix"
+	.venv-oldest/bin/python $(PYTEST) -m "h100 and not full_size"
 
 # Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.
 test-hub: setup

@@ -23,7 +23,7 @@ from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp
 from moe_jax.kernels.grouped_matmul.pallas import Pallas
 from moe_jax.kernels.table import BACKENDS, OPERATIONS
-from moe_jax.moe.replicas import whole_slots
+from moe_jax.moe.replicas import levelled, whole_slots
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import first_placement, make_tables
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
@@ -33,6 +33,7 @@ from moe_jax.sizing.gpus import GPUS
 from moe_jax.sizing.traffic import step_traffic
 from moe_jax.train.step import Batch, TrainConfig, lower_train_step
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s, stack
+from tests.helpers import extra
 
 pytestmark = pytest.mark.h100
 
@@ -45,16 +46,24 @@ def exchanges(layers):
     return {"all-to-all": layers, "ragged-all-to-all": 2 * layers, "all-reduce": 1}
 
 
-@pytest.mark.parametrize("bucket", [DECODE, PREFILL], ids=["decode", "prefill"])
+def both_steps(*values, routine=None):
+    """CI takes the `routine` one. With none, these are whole models."""
+    left_out = pytest.mark.matrix if routine else pytest.mark.full_size
+    return [pytest.param(step, *values, marks=[] if step == routine else left_out) for step in (DECODE, PREFILL)]
+
+
 @pytest.mark.parametrize(
-    ("layout", "exchange", "dtype", "layers", "collectives"),
+    ("bucket", "layout", "exchange", "dtype", "layers", "collectives"),
     [
-        pytest.param("single", "auto", "bfloat16", 24, {}, marks=pytest.mark.full_size),
-        pytest.param("dep8", "all_to_all", "bfloat16", 24, exchanges(24), marks=pytest.mark.full_size),
-        ("dep8", "all_to_all", "bfloat16", 2, exchanges(2)),
-        ("dep8", "allgather", "bfloat16", 2, {"all-gather": 2, "reduce-scatter": 2, "all-reduce": 1}),
-        ("tep8", "auto", "bfloat16", 2, {"all-reduce": 5, "all-gather": 1}),  # With the embedding's and the logits'.
-        ("single", "auto", "float32", 1, {}),
+        *both_steps("single", "auto", "bfloat16", 24, {}),
+        *both_steps("dep8", "all_to_all", "bfloat16", 24, exchanges(24)),
+        *both_steps("dep8", "all_to_all", "bfloat16", 2, exchanges(2), routine=PREFILL),
+        *both_steps(
+            "dep8", "allgather", "bfloat16", 2, {"all-gather": 2, "reduce-scatter": 2, "all-reduce": 1}, routine=DECODE
+        ),
+        # With the embedding's and the logits'.
+        *both_steps("tep8", "auto", "bfloat16", 2, {"all-reduce": 5, "all-gather": 1}, routine=DECODE),
+        *both_steps("single", "auto", "float32", 1, {}, routine=PREFILL),
     ],
 )
 def test_granites_steps_compile(bucket, layout, exchange, dtype, layers, collectives):
@@ -63,13 +72,12 @@ def test_granites_steps_compile(bucket, layout, exchange, dtype, layers, collect
     model = place(skeleton(config, Runtime(layout, dtype, dtype, "auto", exchange, 16_384)))
     program = compile_for(layout, lambda: lower_step(model, EngineConfig(), bucket))
 
-    assert_no_spills(program, "router", "grouped_matmul", "paged_attention")
-    assert program.text.count('custom_call_target="__gpu$xla.gpu.triton"') >= 5 * layers
+    matmul = "mosaic_matmul" if dtype == jnp.bfloat16 else "grouped_matmul"
+    assert_no_spills(program, "router", matmul, "paged_attention")
     assert {op: count for op in COLLECTIVES if (count := program.count(op))} == collectives
     for kernel in program.kernels:
-        assert ("mma" in kernel.ptx) == (
-            dtype == jnp.bfloat16 and kernel.name in ("moe_grouped_matmul", "moe_paged_attention")
-        )
+        multiplies = kernel.name.endswith(("matmul", "linear", "attention"))
+        assert ("mma" in kernel.ptx) == (dtype == jnp.bfloat16 and multiplies), kernel.name
         assert "tf32" not in kernel.ptx
 
     def bytes_on_device(leaf):
@@ -147,17 +155,18 @@ def test_the_first_use_checks_compile(operation):
     ("recipe", "layers"),
     [
         ("kimi-k2.5-dep16", 2),
-        ("deepseek-v3-dep16", 4),
+        extra("deepseek-v3-dep16", 4),
         ("glm-5-dep32", 4),
         ("gpt-oss-120b-single", 2),
-        ("gpt-oss-120b-dep64", 2),
+        extra("gpt-oss-120b-dep64", 2),
     ],
 )
 def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(recipe, layers, step):
     deployment = plan_deployment(recipe.rpartition("-")[0], read_yaml(recipes()[recipe]) | {"num_layers": layers})
     bucket, guess = largest_steps(deployment)[step], estimate_on(deployment, GPUS["h100"])
     program = compile_for(on_h100s(deployment.runtime.layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
-    assert_no_spills(program, "router", "grouped_matmul", "paged_attention")
+    assert_no_spills(program, "router", "mosaic_matmul", "cache_write")
+    assert program.count("while") == program.text.count("known_trip_count")
     moe = deployment.config.moe
     width, hidden, held = moe.intermediate_size, moe.hidden_size, moe.num_experts // deployment.runtime.layout.ep
     assert not re.search(rf"f\d+\[{held},({width},{hidden}|{hidden},{width})\]", program.text)
@@ -172,6 +181,13 @@ def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(reci
         assert guess.total_bytes == pytest.approx(total, rel=0.1)
 
 
+def test_levelling_compiles_for_kimis_416_slots():
+    tables = make_tables(first_placement(384, 16, 416), 384, 16)
+    program = compile_function(lambda kernels, *args: levelled(*args, kernels), array(384, dtype=jnp.int32), tables)
+    assert_no_spills(program, "split")
+
+
+@pytest.mark.matrix
 def test_kimi_compiles_with_416_slots():
     deployment = plan_deployment("kimi-k2.5", {"layout": "dep16", "num_layers": 2, "load_balancer": {"num_slots": 416}})
     bucket = largest_steps(deployment)["prefill"]

@@ -51,6 +51,12 @@ def test_decode_has_two_collectives_and_the_shared_expert_runs_beside_them(num_s
     assert runs_beside(collectives, "shared_experts")
 
 
+def test_fp8_activations_halve_the_tokens_bytes_but_not_the_results():
+    tokens, results = collectives_of(kimi_layer(activations="fp8"), 32)
+    assert tokens.network_bytes == 32 * (7168 + 4 * 7168 // 128 + 8 * 8)  # Codes, scales and routes.
+    assert results.network_bytes == 32 * 7168 * 2
+
+
 def test_prefill_crosses_the_network_once_each_way_and_one_chunk_travels_while_the_other_is_computed():
     collectives = collectives_of(kimi_layer(), 2048)
     assert 2 * 2048 * 7168 * 2 <= sum(one.network_bytes for one in collectives) <= 60 * MB

@@ -39,7 +39,7 @@ def compile_attention(heads, kv_heads, dim, value_dim, window, sinks, *, gpu="h1
     def step(kernels, context, inputs, grad_out):
         def attend(inputs):
             q, k, v, sinks = inputs
-            return context.attend(Variant(0.1, window), kernels, Queries(q), Pages(k, v), sinks, None)[0]
+            return context.attend(Variant(0.1, window), kernels, Queries(q), Pages(k, v), sinks)
 
         out, backward = jax.vjp(jax.checkpoint(attend), inputs)
         return out, backward(grad_out)

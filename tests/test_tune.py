@@ -55,7 +55,7 @@ def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_proces
     assert autotune(layer, [6])[0].seconds is None
     used = []
     monkeypatch.setattr(
-        experts, "expert_mlp", lambda kernel, *a: used.append(kernel) or grouped_matmul.expert_mlp(kernel, *a)
+        experts, "expert_mlp", lambda kernel, *a, **k: used.append(kernel) or grouped_matmul.expert_mlp(kernel, *a, **k)
     )
     assert_close(layer(x), oracle.moe(layer.config, arrays(layer), x)[0])
     assert used == [result.choice]

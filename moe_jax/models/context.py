@@ -49,7 +49,7 @@ class Projections(NamedTuple):
     index_weights: Float[Array, "tokens index_heads"] | None = None
 
 
-def unfinished(x: Float[Array, "tokens heads dim"], norm: RMSNorm | None, rotation: Rotation) -> Heads:
+def unfinished(x: Float[Array, "tokens heads dim"], norm: RMSNorm | LayerNorm | None, rotation: Rotation) -> Heads:
     """Heads whose norm and rotation are left to the launch that writes the cache."""
     if norm is None:
         return Heads(x, rotation=rotation)
@@ -113,7 +113,7 @@ def mix_values(
     """Attention on one rank."""
     if isinstance(context, Paged):
         return paged_attention(queries, seen, context.batch, sinks, variant=variant, kernels=kernels)
-    return context.attend(variant, kernels, queries, seen, sinks, None)[0]
+    return context.attend(variant, kernels, queries, seen, sinks)
 
 
 def cached_heads(kv_heads: int, runtime: Runtime) -> int:

@@ -1,6 +1,5 @@
 """The decoder's norms."""
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -17,11 +16,10 @@ class RMSNorm(nnx.Module):
         return rms_norm(x, self.weight[...], self.eps)
 
 
-class LayerNorm(RMSNorm):
-    def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
-        super().__init__(size, eps, maker)
-        self.bias = maker.vector((size,), (None,))
+class LayerNorm(nnx.Module):
+    """Only its weights: the launch that writes the cache applies it."""
 
-    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
-        return (super().__call__(wide - wide.mean(-1, keepdims=True)) + self.bias[...]).astype(x.dtype)
+    def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
+        self.eps = eps
+        self.weight = maker.vector((size,), (None,), fill=1)
+        self.bias = maker.vector((size,), (None,))

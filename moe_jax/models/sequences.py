@@ -1,7 +1,7 @@
 """Whole sequences with no cache, as a model's call and training see them."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.flash_attention import attend_masked, flash_attention, visible_keys
-from moe_jax.kernels.paged_attention import (
-    Pages,
-    Queries,
-    Variant,
-    index_scores,
-)
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant, index_scores
 
 
 class Sequences(NamedTuple):
@@ -25,9 +20,7 @@ class Sequences(NamedTuple):
     real: Bool[Array, " tokens"]
     segments: Int[Array, "batch length"]  # A token sees only its own segment.
 
-    def attend(
-        self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages, sinks: Array | None, pages: Any
-    ) -> tuple[Array, None]:
+    def attend(self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages, sinks: Array | None) -> Array:
         if new.values is None:
             new = new._replace(values=new.keys[..., : variant.value_dim])
         batch, length = self.segments.shape
@@ -38,7 +31,7 @@ class Sequences(NamedTuple):
             assert new.values is not None
             operands = queries.heads, new.keys, new.values, self.segments, real, sinks
             out = flash_attention(*operands, scale=variant.scale, window=variant.window, kernels=kernels)
-        return out.reshape(-1, *out.shape[2:]), None
+        return out.reshape(-1, *out.shape[2:])
 
 
 def _attend_sparsely(
