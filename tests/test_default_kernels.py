@@ -118,5 +118,5 @@ def test_q_k_and_v_take_one_launch_and_no_copy_of_their_weights(tokens, format, 
         backend="auto",
     )
     assert_no_spills(program, "mosaic_linear")
-    assert (program.count("custom-call"), program.count("dot")) == (1, 0)
-    assert program.memory.temp_size_in_bytes <= 4 * tokens * 5120
+    assert (program.count("custom-call"), program.count("dot")) == (2 if activations else 1, 0)  # Rounding is another.
+    assert program.memory.temp_size_in_bytes <= 4 * max(16, tokens) * 5120

@@ -9,6 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
+_FEW_PROGRAMS = 8192
+
 
 def launch(
     kernel: Callable[..., None], name: str, out: Any, grid: tuple[int, ...], *, warps: int, stages: int, interpret: bool
@@ -36,3 +38,15 @@ def load(ref: Any, leading: tuple[Array, ...], rows: Array, valid: Array, start:
 def store(ref: Any, leading: tuple[Any, ...], rows: Array, columns: Array, values: Array) -> None:
     mask = (rows < ref.shape[-2])[:, None] & (columns < ref.shape[-1])[None, :]
     plt.store(ref.at[*leading, rows[:, None], columns[None, :]], values.astype(ref.dtype), mask=mask)
+
+
+def row_grid(rows: int, blocks: int) -> tuple[int, int]:
+    """A few rows fill a GPU only if each block of columns has a program. With many, idle programs would add up."""
+    return rows, blocks if rows * blocks <= _FEW_PROGRAMS else 1
+
+
+def for_own_blocks(blocks: int, wanted: Array | bool, run: Callable[[Array], None]) -> None:
+    """`run(block)` for this program's share of a row's blocks in a `row_grid`, if the row is `wanted`."""
+    share = blocks // pl.num_programs(1)
+    first = pl.program_id(1) * share
+    lax.fori_loop(first, first + jnp.int32(wanted) * share, lambda block, _: run(block), None)

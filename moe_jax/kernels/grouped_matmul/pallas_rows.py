@@ -11,7 +11,7 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.grouped_matmul.tiles import Tiles
-from moe_jax.kernels.pallas_blocks import lanes, launch, load, store
+from moe_jax.kernels.pallas_blocks import for_own_blocks, lanes, launch, load, row_grid, store
 from moe_jax.quant.activations import BLOCK, as_packed, round_blocks
 from moe_jax.quant.packed import Packed
 
@@ -27,14 +27,15 @@ def _on_occupied_blocks(
     def kernel(occupied_ref: Any, refs: Sequence[Any], *out_refs: Any) -> None:
         row = lanes(pl.program_id(0), height)
 
-        def one_part(part: Array, _: None) -> None:
-            blocks = [load(ref, (), row, row >= 0, part * BLOCK, BLOCK).astype(jnp.float32) for ref in refs]
+        def one_part(part: Array) -> None:
+            blocks = [load(ref, (), row, row < ref.shape[0], part * BLOCK, BLOCK).astype(jnp.float32) for ref in refs]
             finish(row, part, blocks, out_refs)
 
-        occupied = pl.program_id(0) * height < occupied_ref[0] * tiles.rows
-        lax.fori_loop(0, jnp.int32(occupied) * parts, one_part, None)
+        for_own_blocks(parts, pl.program_id(0) * height < occupied_ref[0] * tiles.rows, one_part)
 
-    run = launch(kernel, name, tuple(outs), (tiles.total_rows // height,), warps=4, stages=2, interpret=interpret)
+    run = launch(
+        kernel, name, tuple(outs), row_grid(tiles.total_rows // height, parts), warps=4, stages=2, interpret=interpret
+    )
     return run(tiles.occupied[None], tuple(arrays))
 
 
@@ -51,7 +52,7 @@ def map_rows(
 
 
 def quantize(rows: Float[Array, "rows d"], tiles: Tiles, *, interpret: bool) -> Packed:
-    """It needs a GPU with FP8 casts. The scales are stored transposed, as the matmul reads them."""
+    """The result has all the tiles' rows. Its scales are stored transposed, as the matmul reads them."""
 
     def finish(row: Array, part: Array, blocks: list[Array], out_refs: Any) -> None:
         (words_ref, scales_ref), (codes, scales) = out_refs, round_blocks(blocks[0])
@@ -59,7 +60,7 @@ def quantize(rows: Float[Array, "rows d"], tiles: Tiles, *, interpret: bool) -> 
         store(words_ref, (), row, lanes(part, BLOCK // 4), (fours << 8 * lanes(0, 4)[None, None, :]).sum(2))
         plt.store(scales_ref.at[part, row], scales)
 
-    count, width = rows.shape
+    count, width = tiles.total_rows, rows.shape[1]
     outs = [
         jax.ShapeDtypeStruct((count, width // 4), jnp.int32),
         jax.ShapeDtypeStruct((pl.cdiv(width, BLOCK), count), jnp.float32),

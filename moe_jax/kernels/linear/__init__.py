@@ -16,7 +16,6 @@ from moe_jax.kernels.dense import project
 from moe_jax.kernels.grouped_matmul.trial import random_matrix, shortened
 from moe_jax.kernels.linear.interface import Linear, Problem
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
 
 __all__ = ["linear", "linears"]
@@ -70,7 +69,7 @@ class _Call(NamedTuple):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _multiply(call: _Call, x: Array, weights: list[Matrix]) -> list[Array]:
     if call.fp8_activations:
-        return call.kernel.multiply_fp8(quantize_rows(x), weights, x.dtype, call.dtype)
+        return call.kernel.multiply_fp8(x, weights, call.dtype)
     return call.kernel.multiply_each(x, weights, call.dtype)
 
 
@@ -113,7 +112,10 @@ def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype, device: jax.De
     def run(x: Array, weights: list[Matrix]) -> list[Any]:
         return [multiply_each(kernel, dtype, x[:tokens], weights, problem.fp8_activations) for tokens in _TRIAL_TOKENS]
 
-    return run(np.random.default_rng(0).normal(size=(max(_TRIAL_TOKENS), problem.inputs)).astype(dtype), weights)
+    # FP8 holds these exactly, so no two kernels can round one differently.
+    return run(
+        (np.random.default_rng(0).integers(-7, 8, (max(_TRIAL_TOKENS), problem.inputs)) / 4).astype(dtype), weights
+    )
 
 
 def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.table import Kernel
-from moe_jax.quant.packed import Matrix, Packed, Storage, expand
+from moe_jax.quant.activations import quantize_rows
+from moe_jax.quant.packed import Matrix, Storage, expand
 
 
 class Problem(NamedTuple):
@@ -31,6 +32,6 @@ class Linear(Kernel):
     def multiply_each(self, x: Float[Array, "tokens in"], weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
         return [self.multiply(x, weight, dtype) for weight in weights]
 
-    def multiply_fp8(self, x: Packed, weights: Sequence[Matrix], compute: np.dtype, dtype: np.dtype) -> list[Array]:
-        """`multiply_each` of FP8 rows with FP8 weights. Without FP8 tensor cores, it is done in the `compute` type."""
-        return self.multiply_each(expand(x, compute), weights, dtype)
+    def multiply_fp8(self, x: Float[Array, "tokens in"], weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        """`multiply_each` of `x`, rounded to FP8, with FP8 weights. Without FP8 tensor cores, it is widened again."""
+        return self.multiply_each(expand(quantize_rows(x), x.dtype), weights, dtype)

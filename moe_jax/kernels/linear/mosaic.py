@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
-from moe_jax.kernels.grouped_matmul import mosaic, mosaic_matmul
+from moe_jax.kernels.grouped_matmul import mosaic, mosaic_matmul, pallas_rows
 from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
+from moe_jax.kernels.grouped_matmul.tiles import one_expert_tiles
 from moe_jax.kernels.linear.interface import Linear, Problem
-from moe_jax.quant.packed import Matrix, Packed
+from moe_jax.quant.packed import Matrix
 
 _MOST_PLAIN_TOKENS = 64  # Beyond this, arithmetic starts to matter more than launches, and cuBLAS is better at it.
 # A program reads whole rows of a matrix, so one of few long rows would leave most of the GPU's bandwidth idle.
@@ -47,19 +48,14 @@ class Mosaic(Linear):
         return self.multiply_each(x, [weight], dtype)[0]
 
     def multiply_each(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
-        return [y[: len(x)] for y in self._multiply(Operand(_in_boxes(x)), weights, dtype)]
+        in_boxes = x if len(x) < _BOX else jnp.pad(x, [(0, -len(x) % _BOX), (0, 0)])
+        return self._multiply(Operand(in_boxes), len(x), weights, dtype)
 
-    def multiply_fp8(self, x: Packed, weights: Sequence[Matrix], compute: np.dtype, dtype: np.dtype) -> list[Array]:
-        codes, scales = mosaic_matmul.fp8_rows(x)
-        scales = jnp.pad(scales, [(0, 0), (0, -len(x) % self.blocks.rows)])  # They are read a whole tile at a time.
-        return [y[: len(x)] for y in self._multiply(Operand(_in_boxes(codes), scales), weights, dtype)]
+    def multiply_fp8(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        rounded = pallas_rows.quantize(x, one_expert_tiles(len(x), self.blocks.rows), interpret=self.interpret)
+        return self._multiply(mosaic_matmul.fp8_rows(rounded), len(x), weights, dtype)
 
-    def _multiply(self, x: Operand, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+    def _multiply(self, x: Operand, tokens: int, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
         blocks = mosaic.fitted(self.blocks, [weight.shape[0] for weight in weights], depth=x.values.shape[1])
-        return mosaic_matmul.dense_matmuls(
-            x, weights, blocks, dtype=dtype, interpret=mosaic.interpreter(self.interpret)
-        )
-
-
-def _in_boxes(x: Array) -> Array:
-    return x if len(x) < _BOX else jnp.pad(x, [(0, -len(x) % _BOX), (0, 0)])
+        interpret = mosaic.interpreter(self.interpret)
+        return [y[:tokens] for y in mosaic_matmul.dense_matmuls(x, weights, blocks, dtype=dtype, interpret=interpret)]

@@ -40,7 +40,7 @@ collect.defvjp(
 def _trial(kernel: Permute, dtype: np.dtype, device: jax.Device) -> list[Any]:
     """A few tokens and many, which a GPU shares out differently."""
     rng = np.random.default_rng(0)
-    ids = rng.permuted(np.tile(np.arange(-8, 8, dtype=np.int32).clip(-1), (2100, 1)), axis=1)[:, :3]
+    ids = rng.permuted(np.tile(np.arange(-8, 8, dtype=np.int32).clip(-1), (4100, 1)), axis=1)[:, :3]
     x = rng.normal(size=(len(ids), 1100)).astype(dtype)
 
     @jax.jit

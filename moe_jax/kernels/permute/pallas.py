@@ -1,7 +1,6 @@
 """Moving rows for Pallas's Triton lowering. A program takes one token, so rows that hold no pair cost nothing."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +11,7 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Shaped
 
 from moe_jax.kernels.pairing import Pairing
-from moe_jax.kernels.pallas_blocks import lanes, launch, load
+from moe_jax.kernels.pallas_blocks import for_own_blocks, lanes, launch, load, row_grid
 from moe_jax.kernels.permute.interface import Permute
 
 
@@ -32,23 +31,9 @@ class Interpreted(Pallas):
     interpret = True
 
 
-_FEW_PROGRAMS = 4096
-
-
 def _block(pairing: Pairing, width: int, values: int = 8192) -> int:
     """The columns that a program takes at once, so that it holds no more than so many `values` of a token's rows."""
     return min(1024, pl.next_power_of_2(width), values // pl.next_power_of_2(pairing.row.shape[1]))
-
-
-def _grid(tokens: int, blocks: int) -> tuple[int, int]:
-    """A few tokens fill a GPU only if each block of columns has a program. With many, idle programs would add up."""
-    return tokens, blocks if tokens * blocks <= _FEW_PROGRAMS else 1
-
-
-def _for_own_blocks(blocks: int, wanted: Array | bool, run: Callable[[Array], None]) -> None:
-    share = blocks // pl.num_programs(1)
-    first = pl.program_id(1) * share
-    lax.fori_loop(first, first + jnp.int32(wanted) * share, lambda part, _: run(part), None)
 
 
 def _own_rows(row_ref: Any) -> tuple[Array, Array, Array]:
@@ -80,9 +65,9 @@ def spread(
             values = plt.load(x_ref.at[token, column], mask=column < width, other=0)
             _store_rows(out_ref, row, column, values[None, :], transposed)
 
-        _for_own_blocks(pl.cdiv(width, block), row.max() >= 0, copy)
+        for_own_blocks(pl.cdiv(width, block), row.max() >= 0, copy)
 
-    shape, grid = (len(pairing.pair), width), _grid(tokens, pl.cdiv(width, block))
+    shape, grid = (len(pairing.pair), width), row_grid(tokens, pl.cdiv(width, block))
     out = jax.ShapeDtypeStruct(shape[::-1] if transposed else shape, x.dtype)
     return launch(kernel, "moe_spread", out, grid, warps=4, stages=1, interpret=interpret)(x, pairing.row)
 
@@ -108,9 +93,9 @@ def collect(
             column = lanes(part, block)
             plt.store(out_ref.at[token, column], values.sum(0).astype(out_ref.dtype), mask=column < width)
 
-        _for_own_blocks(pl.cdiv(width, block), row.max() >= 0 if skip_unrouted else True, add_up)
+        for_own_blocks(pl.cdiv(width, block), row.max() >= 0 if skip_unrouted else True, add_up)
 
-    out, grid = jax.ShapeDtypeStruct((tokens, width), rows.dtype), _grid(tokens, pl.cdiv(width, block))
+    out, grid = jax.ShapeDtypeStruct((tokens, width), rows.dtype), row_grid(tokens, pl.cdiv(width, block))
     return launch(kernel, "moe_combine", out, grid, warps=4, stages=1, interpret=interpret)(rows, pairing.row, weights)
 
 
