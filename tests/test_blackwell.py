@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import pytest
 
+import moe_jax
 from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
@@ -23,7 +24,7 @@ TOKAMAX_GRADIENTS = {"sm100_dq_kernel", "sm100_dkv_kernel"} if jax.__version_inf
 @pytest.fixture(scope="module")
 def compile_apart():
     """Mosaic assembles every kernel for the first kind of GPU that its process met, so these get their own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), moe_jax.simulate_devices, (1,)) as worker:
         yield lambda *call: worker.submit(*call).result()
 
 
