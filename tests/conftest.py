@@ -13,6 +13,7 @@ import pytest
 from jax import lax
 from jax._src.lax.parallel import ragged_all_to_all_p
 from jax.interpreters import mlir
+from jax.lax import empty
 
 import moe_jax
 from moe_jax.kernels import native
@@ -70,6 +71,12 @@ def hostile_memory(request, tmp_path_factory):
         cache = tmp_path_factory.getbasetemp().parent if request.config.option.gpu else tmp_path_factory.mktemp("cache")
         patch.setenv("MOE_JAX_CACHE", os.fspath(cache))
         yield
+
+
+@pytest.fixture
+def unpoisoned(monkeypatch):
+    """For counting a program's bytes, to which filling buffers with NaN would add."""
+    monkeypatch.setattr(lax, "empty", empty)
 
 
 @pytest.fixture(scope="module", autouse=True)

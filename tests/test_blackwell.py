@@ -51,7 +51,7 @@ def test_attention_and_its_gradients_compile(compile_apart, sizes, gradients):
     [
         ("qwen3-30b-a3b", "decode", "ragged_dot_sm100"),
         extra("qwen3-30b-a3b", "prefill", "ragged_dot_sm100"),
-        ("gpt-oss-20b", "decode", "moe_grouped_matmul"),
+        extra("gpt-oss-20b", "decode", "moe_grouped_matmul"),
         extra("gpt-oss-20b", "prefill", "moe_grouped_matmul"),
     ],
 )

@@ -156,8 +156,8 @@ def test_the_first_use_checks_compile(operation):
     [
         ("kimi-k2.5-dep16", 2),
         extra("deepseek-v3-dep16", 4),
-        ("glm-5-dep32", 4),
-        ("gpt-oss-120b-single", 2),
+        extra("glm-5-dep32", 4),
+        extra("gpt-oss-120b-single", 2),
         extra("gpt-oss-120b-dep64", 2),
     ],
 )
@@ -204,6 +204,7 @@ def test_whole_replicas_are_picked_by_one_kernel_and_no_loop(slots, ep):
     assert (len(program.kernels), program.count("while")) == (1, 0)
 
 
+@pytest.mark.usefixtures("unpoisoned")
 @pytest.mark.parametrize("bias", [False, pytest.param(True, marks=pytest.mark.matrix)])
 def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(bias):
     tokens = 8192
@@ -222,8 +223,8 @@ def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(b
     assert program.count("ragged-all-to-all") == 4
     launches = costs_on(program.text, options["layout"], GPUS["h100"]).launches
     assert sum("moe_mosaic_matmul" in one.instruction.scope for one in launches) == 3  # Gate, up and down.
-    # The tests fill a rank's receive buffer with NaN. It has a row for each token, and the tiles have four.
-    assert max(one.glue_bytes for one in launches) <= tokens * 512 * 2
+    # A rank's receive buffer has a row for each token, and the tiles have four.
+    assert max(one.glue_bytes for one in launches) < tokens * 512 * 2
 
 
 @pytest.mark.parametrize("layers", [1, pytest.param(48, marks=pytest.mark.full_size)])

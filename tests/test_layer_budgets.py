@@ -3,12 +3,10 @@
 import math
 
 import pytest
-from jax import lax
-from jax._src.lax.lax import empty as unpoisoned_empty
 
 from benchmarks.layer_costs import layer_costs
 
-pytestmark = pytest.mark.h100
+pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("unpoisoned")]
 
 
 @pytest.mark.parametrize(
@@ -20,8 +18,7 @@ pytestmark = pytest.mark.h100
         ("glm-5", "dep32", "decode", math.inf, 25),
     ],
 )
-def test_launches_glue_and_loops(model, layout, step, launches, glue_megabytes, monkeypatch):
-    monkeypatch.setattr(lax, "empty", unpoisoned_empty)  # The tests fill buffers with NaN, which would count.
+def test_launches_glue_and_loops(model, layout, step, launches, glue_megabytes):
     costs = layer_costs(model, {"layout": layout}, step)
     print(costs)
     assert 6 <= costs.launches <= launches  # A layer has five matmuls in a row, and attention.

@@ -24,7 +24,7 @@ def model():
     [
         ("dep8", "auto"),
         pytest.param("fsdp2-ttp2", "auto", marks=pytest.mark.slow),
-        pytest.param("ttp2ep4", "interpret", marks=pytest.mark.slow),
+        extra("ttp2ep4", "interpret"),
         *[extra(layout, "auto") for layout in ("tep8", "dtp4", "ttp4", "dtp2ep2", "dp2-dep2")],
         *[extra(layout, "interpret") for layout in ("single", "dep4")],
     ],
