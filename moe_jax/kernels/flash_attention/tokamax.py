@@ -31,12 +31,14 @@ class Tokamax(Blockwise):
             return False
         if not problem.backward:
             return max(problem.dim, problem.value_dim) <= 256
+        if is_hopper(device):  # Its backward kernels spill registers there.
+            return False
         # Before 0.0.18, the gradients of grouped keys and values came from the wrong query heads.
         return tokamax_calls.is_at_least(0, 0, 18) and problem.dim + problem.value_dim <= 320
 
     @classmethod
     def default(cls, problem: Problem, device: jax.Device) -> Self:
-        return cls(_backward_operation(device) if problem.backward else _forward_operation(problem, device), device)
+        return cls(_backward_operation() if problem.backward else _forward_operation(problem, device), device)
 
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
         # `is_causal` would skip the same blocks as `k_end`, but adds a second loop, and the kernel then spills.
@@ -80,11 +82,8 @@ def _forward_operation(problem: Problem, device: jax.Device) -> Any:
     return PallasMosaicGpuFlashAttention(ConfigSM100(block_q=128, block_kv=128, collective=False, **pipeline))
 
 
-def _backward_operation(device: jax.Device) -> Any:
-    from tokamax._src.ops.attention.pallas_mosaic_gpu_vjp import PallasMosaicGpuFlashAttentionVjp, sm90, sm100
+def _backward_operation() -> Any:
+    from tokamax._src.ops.attention.pallas_mosaic_gpu_vjp import PallasMosaicGpuFlashAttentionVjp, sm100
 
-    if is_hopper(device):
-        config = sm90.Config(block_q_dkv=64, block_kv_dkv=64, block_q_dq=64, block_kv_dq=64)
-    else:
-        config = sm100.Config(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
+    config = sm100.Config(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
     return PallasMosaicGpuFlashAttentionVjp(config=config)
