@@ -6,7 +6,7 @@ DEMO_RANKS := $(shell n=1; while [ $$((n * 2)) -le $(GPUS) ]; do n=$$((n * 2)); 
 DEMO_LAYOUT := $(if $(filter 1,$(DEMO_RANKS)),single,dep$(DEMO_RANKS))
 PROMPT := Explain what a mixture-of-experts model is in two sentences.
 PYTEST := -m pytest -q -n 2 --dist worksteal
-SPECIAL := h100 or hub or triton or torch or matrix
+SPECIAL := h100 or hub or next_jax or torch or matrix
 OLDEST_CASES := not (large_models or layer_budgets or a_training_step or offsets or kimis_sums or blackwell or (granites and not tep8))
 # Their environments lack what some other tests import.
 H100_TESTS := $(shell grep -l mark.h100 tests/test_*.py)
@@ -48,12 +48,10 @@ test-gpu: setup
 test-h100: .venv-h100/installed
 	.venv-h100/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not matrix and not full_size"
 
-# Most of that with the oldest supported JAX and CUDA 13, a model and the two-level exchange on its CPU, and the jax-triton router.
+# Most of that with the oldest supported JAX and CUDA 13, and a model and the two-level exchange on its CPU.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not matrix and not full_size" -k "$(OLDEST_CASES)"
 	.venv-oldest/bin/python $(PYTEST) tests/test_model.py tests/test_machines.py -k "dep8-auto or dep4-in-2s"
-	.venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
-	TRITON_INTERPRET=1 .venv-oldest/bin/python -m pytest -q -m triton tests/test_triton.py
 
 # The kernel configurations and full-size steps that those two leave out.
 test-gpu-matrix: .venv-h100/installed .venv-oldest/installed
