@@ -1,5 +1,7 @@
 """Compiling for GPUs that are not there. It needs JAX's CUDA plugin and ptxas, but no GPU or driver."""
 
+import collections
+import contextlib
 import functools
 import hashlib
 import os
@@ -19,7 +21,14 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 from moe_jax.kernels.backend import Kernels
 from moe_jax.quant.packed import random_packed
 from moe_jax.sharding.layout import as_layout
-from moe_jax.sizing.gpus import GPUS, on_absent_gpus
+from moe_jax.sizing import gpus
+from moe_jax.sizing.gpus import on_absent_gpus
+
+# With one of each generation that the planner lacks. They have the least shared memory.
+GPUS = gpus.GPUS | {
+    "l40s": gpus.Gpu("NVIDIA L40S", 48 * 10**9, 0.864e12, 362e12, 8.9, 142, 99 * 2**10, 96 * 2**20),
+    "rtx6000": gpus.Gpu("NVIDIA RTX PRO 6000", 96 * 10**9, 1.79e12, 500e12, 12, 188, 99 * 2**10, 128 * 2**20),
+}
 
 
 def on_h100s(layout):
@@ -63,6 +72,31 @@ class Program(NamedTuple):
         return len(re.findall(rf" {op}(?:-start)?\(", self.text))
 
 
+_TRITON_CACHES, _TRITON_RESULTS = collections.defaultdict(dict), {}
+
+
+@contextlib.contextmanager
+def triton_kernels():
+    """The results of compiling each Triton kernel that is lowered in the block, which may have been done before."""
+    from moe_jax.kernels.triton_compiler import jax_triton
+
+    function, used = jax_triton.triton_lib.TritonFunction, {}
+
+    def compiled(*args, original=function._compile_kernel):
+        found = original(*args)
+        _TRITON_RESULTS[id(found[0])] = found[-1]
+        return found
+
+    def fetched(*args, original=function.get_or_create_kernel, **options):
+        found = original(*args, **options)
+        used[id(found[0])] = _TRITON_RESULTS[id(found[0])]
+        return found
+
+    cache = property(lambda self: _TRITON_CACHES[self.fn.fn])
+    with mock.patch.multiple(function, _compile_kernel=compiled, get_or_create_kernel=fetched, _kernel_cache=cache):
+        yield used
+
+
 def compile_for(layout, lower):
     """Compile what `lower()` returns, and assemble each of our kernels again to learn of its registers."""
     with (
@@ -70,9 +104,14 @@ def compile_for(layout, lower):
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump, MOSAIC_GPU_DUMP_PTX="1"),
         # Mosaic compiles and dumps a kernel only if its hash is new to the process.
         mock.patch.object(mosaic_core, "hashlib", mock.Mock(sha256=lambda code: hashlib.sha256(code + dump.encode()))),
+        triton_kernels() as from_triton,
         jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh),
     ):
         compiled = lower().compile(compiler_options={"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
+        gpu = next(gpu for gpu in GPUS.values() if gpu.name == layout.mesh.devices.flat[0].device_kind)
+        for index, result in enumerate(from_triton.values()):
+            assert result.shared_mem_bytes <= gpu.shared_memory, result.name  # XLA checks only its own kernels.
+            Path(dump, f"triton{index}.ptx").write_text(result.binary)
         found = [(path, kernel_entry(path.read_text())) for path in Path(dump).glob("*.ptx")]
         kernels = [assemble(entry[1], path) for path, entry in found if entry]
     return Program(compiled.as_text(), compiled.memory_analysis(), kernels)
@@ -84,7 +123,7 @@ def kernel_entry(ptx):
     return ours or re.search(r"\.entry (\w+)_mosaic_gpu_kernel", ptx)
 
 
-def compile_function(fn, *args, layout="single", backend="pallas", gpu="h100"):
+def compile_function(fn, *args, layout="single", backend="triton", gpu="h100"):
     """`fn(kernels, *args)`."""
     layout = on_absent_gpus(as_layout(layout), GPUS[gpu])
     sharding = jax.NamedSharding(layout.mesh, jax.P())

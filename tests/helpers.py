@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import json
 import shutil
 import signal
@@ -16,14 +15,13 @@ from flax import nnx
 import moe_jax
 from moe_jax.kernels import table
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import mlp, problem_of
+from moe_jax.kernels.grouped_matmul import ExpertKernels, mlp, problem_of
 from moe_jax.moe.slots import Table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GRANITE = FIXTURES / "granite"
 ON_GPU = jax.default_backend() == "gpu"
-PALLAS = "pallas" if ON_GPU else "interpret"
+TRITON, MOSAIC = ("triton", "mosaic") if ON_GPU else ("interpret", "mosaic,interpret")
 CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"))
 # test_families.py takes these through more than the others.
 LATER = ["olmoe", "qwen2_moe", "deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2", "glm_5_2", "llama"]
@@ -39,18 +37,28 @@ def kernels(name):
     return Kernels(name, jax.devices()[0])
 
 
+def kernel_of(operation, backend, **settings):
+    """With no GPU, a GPU's kernel is interpreted."""
+    choice = {"triton": TRITON, "mosaic": MOSAIC}.get(backend, backend)
+    return table.kernel_class(operation, backend)(**settings, target=kernels(choice).target)
+
+
+def _runnable(operation):
+    """Mosaic's interpreter is too slow for the tests that every backend takes, so it has its own."""
+    return [name for name in table.backends_of(operation) if name == "triton" or not kernels("auto").obstacle(name)]
+
+
 def backends_of(operation):
-    """The table's rows that this machine can run. With a GPU, the Pallas kernels are not also interpreted."""
-    runnable = [name for name in table.OPERATIONS[operation] if not table.BACKENDS[name].obstacle(jax.devices()[0])]
-    return [name for name in runnable if not (ON_GPU and name == "interpret")]
+    """Values of `kernels` for the table's rows that this machine can run."""
+    return [TRITON if name == "triton" else name for name in _runnable(operation)]
 
 
-def kernels_of(operation):
+def kernels_of(operation, **for_triton):
     """A test parameter for each of their variants, such as the native backend's vector paths."""
     return [
         pytest.param(kernel, id=f"{name}{index or ''}")
-        for name in backends_of(operation)
-        for index, kernel in enumerate(table.kernel_class(operation, name).variants())
+        for name in _runnable(operation)
+        for index, kernel in enumerate(kernel_of(operation, name, **for_triton if name == "triton" else {}).variants())
     ]
 
 
@@ -175,10 +183,14 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def gathered_matmul(x, projections, tiles, kernel, activation=None, gather=True):
-    """`activation` is a name or a function. A problem that the kernel refuses is skipped."""
-    weight = projections[0].weight
-    if obstacle := kernel.obstacle(problem_of(weight, len(x), 1, len(weight), x.dtype)):
+def with_its_backend(kernel, problem):
+    """A grouped matmul, with the rest of its backend's kernels around it. A problem that it refuses is skipped."""
+    if obstacle := kernel.obstacle(problem):
         pytest.skip(obstacle)
-    kernel, activation = dataclasses.replace(kernel, rows=tiles.rows), ACTIVATIONS.get(activation, activation)
-    return mlp.matmul(kernel, x, projections, tiles, gather=gather, activation=activation)
+    return ExpertKernels(kernel, problem, kernels(kernel.backend + ",interpret" * kernel.target.interpret))
+
+
+def gathered_matmul(x, projections, tiles, kernel, activation=None, gather=True):
+    weight = projections[0].weight
+    chosen = with_its_backend(kernel.changed({"rows": tiles.rows}), problem_of(weight, len(x), 1, len(weight), x.dtype))
+    return mlp.matmul(chosen, x, projections, tiles, gather=gather, activation=activation)

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.checkpoint.source import open_source
-from moe_jax.kernels.add_norm import TRIALS, through_kernel
+from moe_jax.kernels.add_norm import Xla, through_kernel
 from moe_jax.kernels.add_norm.mosaic import Mosaic
-from moe_jax.kernels.add_norm.xla import Xla
 from moe_jax.sharding import Layout, Partition
 from moe_jax.sizing import hlo
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
@@ -21,7 +19,7 @@ from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.gpus import GPUS
 from tests import oracle
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
-from tests.helpers import assert_close, extra
+from tests.helpers import assert_close, extra, kernel_of
 
 SETTINGS = {"scale": 0.22, "eps": 0.5}
 
@@ -41,7 +39,7 @@ def in_numpy(stream, update, weight):
 @pytest.mark.parametrize(("hidden", "dtype"), [(2880, "float16"), extra(2048, "bfloat16"), extra(1032, "bfloat16")])
 def test_the_mosaic_kernel_is_right_and_has_no_race(hidden, dtype):
     values = [jnp.asarray(x, dtype) for x in example(3, hidden).values()]
-    outputs = Mosaic(plgpu.InterpretGPUParams(detect_races=True)).apply(*values, **SETTINGS)
+    outputs = kernel_of("add_norm", "mosaic").apply(*values, **SETTINGS)
     for found, wanted in zip(outputs, in_numpy(*map(np.float64, values)), strict=True):
         assert_close(found, wanted, 1.5 * jnp.finfo(dtype).eps)
 
@@ -67,15 +65,6 @@ def test_the_mosaic_kernel_compiles(hidden, stored):
     rows, weight = array(64, hidden), array(hidden, dtype=jnp.dtype(stored))
     program = compile_function(lambda _, *args: Mosaic().apply(*args, **SETTINGS), rows, rows, weight)
     assert_no_spills(program, "add_norm")
-
-
-@pytest.mark.h100
-@pytest.mark.matrix
-def test_its_first_use_trial_compiles():
-    layout = on_h100s("single")
-    trial = functools.partial(TRIALS["7168"].results, "mosaic", "bfloat16", layout.mesh.devices.flat[0])
-    run = jax.jit(trial, out_shardings=jax.NamedSharding(layout.mesh, jax.P()))
-    assert_no_spills(compile_for(layout, run.lower), "add_norm")
 
 
 @pytest.mark.h100

@@ -11,14 +11,14 @@ import pytest
 
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
-from moe_jax.kernels import cache_write, latent_projection, paged_attention
-from moe_jax.kernels.paged_attention import PagedBatch, Pages, pallas_indexer
+from moe_jax.kernels.paged_attention import PagedBatch, Pages
+from moe_jax.kernels.paged_attention.triton import SCORES_AT_ONCE
 from moe_jax.models.context import Paged
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
 from moe_jax.sizing.program_costs import read_costs
-from tests.absent_gpu import array, assert_no_spills, compile_for, on_h100s
+from tests.absent_gpu import array, assert_no_spills, compile_for
 from tests.helpers import extra
 
 pytestmark = pytest.mark.h100
@@ -64,7 +64,7 @@ def test_grouped_decode_takes_five_launches():
 @pytest.mark.parametrize("stored", ["bfloat16", extra(FP8)])
 def test_latent_decode_uses_wgmma_and_tma_and_copies_no_weights(stored):
     program = compile_attention("kimi-k2.5", DECODE, stored=stored)
-    assert_no_spills(program, "cache_write", "absorb", "mosaic_attention", "emit")
+    assert_no_spills(program, "cache_write", "mosaic_attention")
     for ptx in ptx_of(program, "mosaic_attention"):
         assert "wgmma.mma_async" in ptx
         assert "cp.async.bulk.tensor" in ptx
@@ -89,7 +89,7 @@ def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(toke
     assert program.count("while") == program.count("sort") == 0
     assert all("wgmma.mma_async" in ptx for name in ("score_keys", "paged_attention") for ptx in ptx_of(program, name))
     absorbed = tokens * 64 * (576 + 512) * 2
-    assert program.memory.temp_size_in_bytes < 1.2 * max(absorbed, 4 * pallas_indexer.SCORES_AT_ONCE + absorbed / 2)
+    assert program.memory.temp_size_in_bytes < 1.2 * max(absorbed, 4 * SCORES_AT_ONCE + absorbed / 2)
 
 
 @pytest.mark.parametrize(
@@ -114,20 +114,3 @@ def test_every_gpu_gets_tensor_cores_and_no_spills(model, tokens, gpu, stored):
     in_mosaic = gpu == "h100" and model != "deepseek-v3.2"
     assert_no_spills(program, "cache_write")
     assert all("mma" in ptx for ptx in ptx_of(program, "mosaic_attention" if in_mosaic else "paged_attention"))
-
-
-@pytest.mark.matrix
-@pytest.mark.parametrize(
-    ("trial", "backend"),
-    [
-        *((trial, "pallas") for module in (cache_write, latent_projection) for trial in module.TRIALS.values()),
-        *((trial, "mosaic") for name, trial in paged_attention.TRIALS.items() if name != "sparse"),
-    ],
-)
-def test_the_trials_compile(trial, backend):
-    layout = on_h100s("single")
-    run = jax.jit(
-        lambda: trial.results(backend, "bfloat16", layout.mesh.devices.flat[0]),
-        out_shardings=jax.NamedSharding(layout.mesh, jax.P()),
-    )
-    assert compile_for(layout, run.lower).kernels

@@ -17,8 +17,8 @@ from tests.helpers import extra, kernels
 
 @pytest.fixture
 def pretend_gpu(monkeypatch, tmp_path):
-    monkeypatch.setitem(table.BACKENDS, "pallas", table.BACKENDS["pallas"]._replace(obstacle=lambda device: None))
-    monkeypatch.setitem(table.DEFAULT_ON_PLATFORM, "cpu", "pallas")
+    monkeypatch.setitem(table.BACKENDS, "triton", table.BACKENDS["triton"]._replace(obstacle=lambda device: None))
+    monkeypatch.setitem(table.DEFAULT_ON_PLATFORM, "cpu", "triton")
     monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path))
 
 
@@ -56,8 +56,8 @@ def test_the_real_kernels_pass_their_trials_when_interpreted(trial, dtype):
 def test_a_cpu_gets_native_or_its_base_and_a_named_gpu_backend_is_an_error():
     assert kernels("auto").pick(paged_attention.TRIALS["grouped"], jnp.float32).backend == "native"
     assert kernels("auto").pick(split.TRIAL, jnp.float32).backend == "xla"
-    with pytest.raises(MoEJaxError, match=r"'pallas' cannot run: the kernels need an NVIDIA GPU.*'interpret'"):
-        kernels("pallas")
+    with pytest.raises(MoEJaxError, match=r"'triton' cannot run: the kernels need an NVIDIA GPU.*'interpret'"):
+        kernels("triton")
 
 
 @pytest.mark.usefixtures("pretend_gpu")
@@ -76,7 +76,7 @@ def test_a_faulty_kernel_is_never_used(kernel, reason, caplog, tmp_path):
         assert kernels("auto").pick(trial, jnp.float32).backend == "xla"
     assert reason in caplog.text
     with pytest.raises(MoEJaxError, match=f"float32 router-fake kernel failed its check.*{reason}"):
-        kernels("pallas").pick(trial, jnp.float32)
+        kernels("triton").pick(trial, jnp.float32)
     assert not list(tmp_path.rglob("*fake*"))
 
 
@@ -92,7 +92,7 @@ def test_the_check_runs_inside_the_callers_trace_and_mesh():
 
     with jax.set_mesh(mesh):
         jax.jit(jax.grad(body))(1.0)
-    assert chosen == ["pallas"]
+    assert chosen == ["triton"]
 
 
 @pytest.mark.usefixtures("pretend_gpu")
@@ -100,7 +100,7 @@ def test_a_pass_is_remembered_by_format_and_version(monkeypatch):
     calls = []
 
     def new_process(dtype):
-        assert kernels("auto").pick(fake_trial(lambda x: x, calls), dtype).backend == "pallas"
+        assert kernels("auto").pick(fake_trial(lambda x: x, calls), dtype).backend == "triton"
 
     for dtype in (jnp.float32, jnp.float32, jnp.bfloat16):
         new_process(dtype)
@@ -126,16 +126,16 @@ def test_each_setting_that_will_be_used_is_tried_once_with_the_same_blocks(monke
 def test_a_cache_that_cannot_be_written_does_no_harm(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path / "file"))
-    assert kernels("auto").pick(fake_trial(lambda x: x), jnp.float32).backend == "pallas"
+    assert kernels("auto").pick(fake_trial(lambda x: x), jnp.float32).backend == "triton"
 
 
 @pytest.mark.usefixtures("pretend_gpu")
 def test_a_failure_on_another_host_counts_only_if_the_mesh_spans_it(monkeypatch):
     monkeypatch.setattr(trust.hosts, "gather", lambda mine: [mine, "error 1"])
     trial = fake_trial(lambda x: x)
-    assert kernels("pallas").pick(trial, jnp.float32).backend == "pallas"
+    assert kernels("triton").pick(trial, jnp.float32).backend == "triton"
     with pytest.raises(MoEJaxError, match="on process 1"):
-        dataclasses.replace(kernels("pallas"), spans_hosts=True).pick(trial, jnp.float32)
+        dataclasses.replace(kernels("triton"), spans_hosts=True).pick(trial, jnp.float32)
 
 
 def test_every_row_of_the_table_is_its_backends_kernel():

@@ -24,7 +24,7 @@ def sweep(tmp_path):
 
 @pytest.mark.slow
 def test_what_cannot_run_is_skipped_with_the_layers_own_reason(sweep, capsys):
-    report = sweep("--model kimi_k2 --tokens 8 --layout dep4 tep4 --exchange all_to_all --kernels auto pallas")
+    report = sweep("--model kimi_k2 --tokens 8 --layout dep4 tep4 --exchange all_to_all --kernels auto triton")
     assert (report["config"]["num_experts"], report["config"]["scoring"]) == (384, "sigmoid")
     assert [row["status"] for row in report["results"]] == ["success", "skipped", "skipped", "skipped"]
     row = report["results"][0]

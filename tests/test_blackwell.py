@@ -17,8 +17,8 @@ from tests.test_training_on_gpus import DEEPSEEK, GLM_5, GPT_OSS, QWEN3, assert_
 
 pytestmark = pytest.mark.h100
 
-PALLAS_GRADIENTS = {"moe_flash_attention_dq", "moe_flash_attention_dkv"}
-TOKAMAX_GRADIENTS = {"sm100_dq_kernel", "sm100_dkv_kernel"} if jax.__version_info__ >= (0, 12) else PALLAS_GRADIENTS
+TRITON_GRADIENTS = {"moe_flash_attention_dq", "moe_flash_attention_dkv"}
+TOKAMAX_GRADIENTS = {"sm100_dq_kernel", "sm100_dkv_kernel"} if jax.__version_info__ >= (0, 12) else TRITON_GRADIENTS
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def engine_step(model, step):
 
 @pytest.mark.parametrize(
     ("sizes", "gradients"),
-    [*[extra(sizes, TOKAMAX_GRADIENTS) for sizes in (QWEN3, GPT_OSS, DEEPSEEK)], extra(GLM_5, PALLAS_GRADIENTS)],
+    [*[extra(sizes, TOKAMAX_GRADIENTS) for sizes in (QWEN3, GPT_OSS, DEEPSEEK)], extra(GLM_5, TRITON_GRADIENTS)],
 )
 def test_attention_and_its_gradients_compile(compile_apart, sizes, gradients):
     assert_runs(compile_apart(attention, sizes), {"flash_attention_sm100"} | gradients)

@@ -1,15 +1,13 @@
-"""Norms of heads, RoPE and the cache write, and latent attention's two projections, against NumPy."""
+"""Norms of heads, RoPE and the cache write, against NumPy."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels import cache_write, latent_projection, paged_attention, trust
 from moe_jax.kernels.cache_write import Heads, Norm, Rotation
-from moe_jax.kernels.latent_projection import Blend
-from moe_jax.kernels.paged_attention.storage import FP8, narrow_bits, widen_bits
-from tests.helpers import assert_close, kernels_of
+from moe_jax.kernels.paged_attention.batch import FP8
+from tests.helpers import assert_close, kernel_of, kernels_of
 
 
 def turned(x, start, frequencies, positions, interleaved):
@@ -53,37 +51,10 @@ def test_writing_to_fp8_pages_clips_and_rounds_to_nearest(kernel):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_converting_fp8_with_integers_equals_numpy_for_every_value(dtype):
+def test_tritons_integer_rounding_to_fp8_equals_numpy_for_every_value(dtype):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
-    every = every[~np.isnan(np.float32(every))]
+    every = np.where(np.isnan(np.float32(every)), every[0], every).reshape(1, 512, 128)
+    write, zero = jax.jit(kernel_of("cache_write", "triton").write), np.int32([0])
+    (cache,) = write([Heads(every, cache=jnp.zeros(every.shape, FP8))], zero, zero)
     wanted = np.float32(every).clip(-448, 448).astype(FP8)
-    np.testing.assert_array_equal(
-        np.asarray(jax.jit(narrow_bits, static_argnums=1)(every, FP8)).view(np.uint8), wanted.view(np.uint8)
-    )
-    np.testing.assert_array_equal(jax.jit(widen_bits, static_argnums=1)(wanted, jnp.float32), np.float32(wanted))
-
-
-@pytest.mark.parametrize("kernel", kernels_of("latent_projection"))
-def test_absorbing_and_emitting_use_each_heads_own_matrices(kernel):
-    rng, needed = np.random.default_rng(0), np.arange(40) >= 35
-    shapes = [(40, 2, 70 + 6), (40, 2, 80), (2, 70 + 66, 80), (40, 2, 66)]
-    q, mixed, kv_up, others = (np.float32(rng.normal(size=shape)) for shape in shapes)
-    absorbed = jax.jit(kernel.absorb, static_argnums=2)(q, kv_up, 70, needed)
-    wanted = np.concatenate([np.einsum("thn,hnr->thr", q[..., :70], kv_up[:, :70]), q[..., 70:]], -1)
-    assert_close(absorbed[35:], wanted[35:])
-
-    share = np.float32(rng.random((40, 2, 1)) * needed[:, None, None])
-    wanted = share * np.einsum("thr,hvr->thv", mixed, kv_up[:, 70:]) + (1 - share) * others
-    mixed[:35] = np.nan
-    assert_close(jax.jit(kernel.emit, static_argnums=2)(mixed, kv_up, 70, Blend(others, share[..., 0])), wanted)
-
-
-@pytest.mark.matrix
-@pytest.mark.parametrize(
-    "trial",
-    [*cache_write.TRIALS.values(), *latent_projection.TRIALS.values(), paged_attention.TRIALS["sparse"]],
-    ids=lambda trial: trial.name,
-)
-def test_the_interpreted_kernels_pass_their_trials(trial):
-    device = jax.devices()[0]
-    assert trust.compare(trial, trial.kernel("interpret", device), jnp.dtype("bfloat16"), device) is None
+    np.testing.assert_array_equal(np.asarray(cache).view(np.uint8), wanted.view(np.uint8))

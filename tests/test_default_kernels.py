@@ -7,7 +7,6 @@ import pytest
 
 from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels import router
-from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.kernels.linear import linears
 from moe_jax.moe.config import routing_rule
@@ -41,13 +40,14 @@ def experts(model, tokens, format, activations=None, backend="auto", gpu="h100")
 
     def layer(kernels, x, logits, mlp):
         ids, weights = router.route(logits, logits[0] if config.selection_bias else None, routing_rule(config), kernels)
-        problem = problem_of(mlp[0].weight, tokens, config.top_k, config.num_experts, x.dtype, activations)
+        sizes = tokens, config.top_k, config.num_experts
+        problem = problem_of(mlp[0].weight, *sizes, x.dtype, activations, config.expert_bias, config.activation)
         chosen.append(choose(problem, kernels, "dep16"))
         rows, ids = quantize_rows(x) if activations else x, jnp.where(ids < held, ids, -1)
-        return expert_mlp(chosen[0], ACTIVATIONS[config.activation], rows, ids, weights, mlp, dtype=x.dtype)
+        return expert_mlp(chosen[0], rows, ids, weights, mlp)
 
     inputs = array(tokens, config.hidden_size), array(tokens, config.num_experts, dtype=jnp.float32), mlp
-    return compile_function(layer, *inputs, backend=backend, gpu=gpu), chosen[0]
+    return compile_function(layer, *inputs, backend=backend, gpu=gpu), chosen[0].forward
 
 
 def matmuls(program):
@@ -94,16 +94,16 @@ def test_hopper_runs_every_format_in_mosaic(model, tokens, format, activations, 
     ("model", "tokens", "gpu", "packed"),
     cases(*((gpu, packed) for gpu in ("a100", "h100") for packed in (True, False))),
 )
-def test_pallas_runs_them_too(model, tokens, gpu, packed):
+def test_triton_runs_them_too(model, tokens, gpu, packed):
     format = (open_source(model).format or "int4") if packed else None
-    program, _ = experts(model, tokens, format, backend="pallas", gpu=gpu)
+    program, _ = experts(model, tokens, format, backend="triton", gpu=gpu)
     assert_no_spills(program, "router", "grouped_matmul", "combine")
     assert all(("wgmma.mma_async" if gpu == "h100" else "mma.sync") in kernel.ptx for kernel in matmuls(program))
 
 
 @pytest.mark.parametrize(("tokens", "gpu"), [(64, "a100"), extra(8192, "a100"), extra(1, "h100"), extra(8192, "h100")])
-def test_pallas_runs_nvfp4(tokens, gpu):
-    program, _ = experts("glm-5", tokens, "nvfp4", backend="pallas", gpu=gpu)
+def test_triton_runs_nvfp4(tokens, gpu):
+    program, _ = experts("glm-5", tokens, "nvfp4", backend="triton", gpu=gpu)
     assert_no_spills(program, "router", "grouped_matmul", "combine")
 
 

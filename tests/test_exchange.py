@@ -87,7 +87,7 @@ def test_chunks_that_are_empty_on_some_ranks_equal_the_oracle(layout, exchange):
 
 @pytest.mark.parametrize(("layout", "exchange"), [("dtp2ep2", "all_to_all"), ("ttp2ep4", "auto")])
 @pytest.mark.slow
-def test_the_pallas_kernels_equal_the_oracle(layout, exchange):
+def test_the_triton_kernels_equal_the_oracle(layout, exchange):
     check_awkward_batches(make_layer(CONFIG, layout=layout, exchange=exchange, kernels="interpret"))
 
 

@@ -1,20 +1,15 @@
 """Attention within packed documents, against NumPy."""
 
-import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.kernels.flash_attention import flash_attention
-from moe_jax.kernels.flash_attention.mosaic import Mosaic
-from moe_jax.kernels.flash_attention.pallas import Interpreted
 from tests import oracle
-from tests.helpers import assert_close, backends_of, extra, kernels
+from tests.helpers import MOSAIC, assert_close, backends_of, extra, kernels
 
 SCALE = 0.3
 
@@ -98,21 +93,6 @@ def test_it_matches_numpy(backend, length, sizes, options):
     check(kernels(backend), length, sizes, **options)
 
 
-@dataclasses.dataclass(frozen=True)
-class Given:
-    """Stands in for `Kernels`, with a kernel for each pass."""
-
-    forward: Any
-    backward: Any
-
-    def pick(self, trial, dtype, problem):
-        return self.backward if problem.backward else self.forward
-
-
-class InterpretedMosaic(Mosaic):
-    interpret = plgpu.InterpretGPUParams(detect_races=True)
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find.")
 @pytest.mark.parametrize(
@@ -124,4 +104,4 @@ class InterpretedMosaic(Mosaic):
     ],
 )
 def test_the_mosaic_gradients_are_right_and_have_no_race(length, sizes, options):
-    check(Given(Interpreted(), InterpretedMosaic()), length, sizes, dtype="bfloat16", **options)
+    check(kernels(MOSAIC), length, sizes, dtype="bfloat16", **options)

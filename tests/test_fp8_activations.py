@@ -12,7 +12,7 @@ from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import expand
 from moe_jax.quant.quantize import quantize
 from tests import oracle
-from tests.helpers import FIXTURES, PALLAS, arrays, expected, extra, greedy, make_layer, variables
+from tests.helpers import FIXTURES, TRITON, arrays, expected, extra, greedy, make_layer, variables
 
 CONFIG = MoEConfig(160, 136, 8, 2, shared_intermediate_size=24)  # Each width ends in a partial block.
 X = np.random.default_rng(0).normal(size=(24, 160)).astype(np.float32)
@@ -66,7 +66,7 @@ def test_rows_are_rounded_block_by_block():
         (True, {}),
         (False, {"layout": "dep4", "exchange": "allgather"}),
         (True, {"layout": "dep4", "exchange": "all_to_all", "moe_max_num_tokens": 12}),
-        extra(True, {"kernels": PALLAS, "layout": "dep2", "exchange": "all_to_all"}),
+        extra(True, {"kernels": TRITON, "layout": "dep2", "exchange": "all_to_all"}),
         extra(True, {"kernels": "xla", "layout": "dep4", "exchange": "allgather"}),
     ],
 )

@@ -8,8 +8,6 @@ import pytest
 import moe_jax
 from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels import trust
-from moe_jax.kernels.backend import kernels_on_trial
-from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.quant.packed import Packed, random_packed
 from tests import oracle
@@ -27,15 +25,15 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("trial", "kernel"),
-    [pytest.param(*case, id=f"{case[0].name}-{case[1].backend}") for case in kernels_on_trial(jax.devices()[0])],
+    [pytest.param(*case, id=f"{case[0].name}-{case[1].backend}") for case in kernels("auto").on_trial()],
 )
 def test_the_first_use_trials_pass(trial, kernel):
-    assert trust.compare(trial, kernel, jnp.dtype(trial.dtype), jax.devices()[0]) is None
+    assert trust.compare(trial, kernel) is None
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_logits_and_greedy_tokens_match_transformers(name):
-    check_against_transformers(moe_jax.load(FIXTURES / name, dtype="float32", kernels="pallas"), name)
+    check_against_transformers(moe_jax.load(FIXTURES / name, dtype="float32", kernels="triton"), name)
 
 
 @pytest.mark.parametrize("name", ["granite", "gpt_oss_mxfp4", "glm_5"])
@@ -51,7 +49,7 @@ def values(weight):
 
 
 @pytest.mark.parametrize("tokens", [1, 40, 700])
-@pytest.mark.parametrize("backend", ["auto", "pallas"])
+@pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize(
     ("model", "format"),
     [
@@ -74,8 +72,8 @@ def test_experts_of_the_published_sizes_match_the_oracle(model, format, backend,
     mlp = [draw(0, width, hidden), draw(1, width, hidden), draw(2, hidden, width)]
     x, shares = rng.normal(size=(tokens, hidden)).astype(jnp.bfloat16), rng.random((tokens, 2), np.float32)
     ids = rng.permuted(np.tile(np.int32([-1, 0, 2]), (tokens, 1)), axis=1)[:, :2]
-    choice = choose(problem_of(mlp[0].weight, tokens, 2, experts, x.dtype), kernels(backend), "single")
-    y = jax.jit(expert_mlp, static_argnums=(0, 1))(choice, ACTIVATIONS[config.activation], x, ids, shares, mlp)
+    problem = problem_of(mlp[0].weight, tokens, 2, experts, x.dtype, None, config.expert_bias, config.activation)
+    y = jax.jit(expert_mlp, static_argnums=0)(choose(problem, kernels(backend), "single"), x, ids, shares, mlp)
 
     wanted = np.zeros(x.shape)
     for expert in (0, 2):

@@ -1,4 +1,4 @@
-"""The grouped matmul, on every backend."""
+"""The grouped matmul and the steps around it, on every backend."""
 
 import dataclasses
 import itertools
@@ -9,11 +9,9 @@ import numpy as np
 import pytest
 
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
-from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
-from moe_jax.kernels.pairing import take
-from moe_jax.kernels.table import kernel_class
+from moe_jax.kernels.pairing import plan_tiles, take
 from tests import oracle
-from tests.helpers import ON_GPU, PALLAS, assert_close, gathered_matmul, kernels_of
+from tests.helpers import assert_close, extra, gathered_matmul, kernel_of, kernels_of, with_its_backend
 
 every_kernel = pytest.mark.parametrize("kernel", kernels_of("grouped_matmul"))
 
@@ -67,7 +65,7 @@ def test_each_row_meets_its_own_expert(kernel, tokens, inputs, outputs, rows, ac
 
 
 @every_kernel
-@pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
+@pytest.mark.parametrize("activation", [None, "clamped_swiglu", extra("gelu_tanh")])
 def test_gradients_match_the_oracle(kernel, activation):
     values, ids = example(37, 20, 24, np.float32)
     pull = np.random.default_rng(1).normal(size=(37, 2, 24))
@@ -99,22 +97,15 @@ def test_only_occupied_tiles_are_computed(kernel):
 
 
 @every_kernel
-@pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("routed", [True, False])
-def test_the_mlp_takes_any_activation_with_or_without_a_gate(kernel, gated, routed):
+def test_the_mlp_sums_each_tokens_experts_and_gives_zeros_for_none(kernel, routed):
     values, ids = example(21, 37, 19, np.float32)
     ids, rng = ids if routed else np.full_like(ids, -1), np.random.default_rng(1)
     down, shares = rng.normal(size=(4, 37, 19)).astype(np.float32), rng.random(ids.shape, np.float32)
-    if obstacle := kernel.obstacle(problem_of(down, 21, 2, 4, np.float32)):
-        pytest.skip(obstacle)
-    first = [values["w0"], values["w1"]][: 1 + gated]
-
-    def activation(*parts):
-        return parts[0] * parts[-1] * (parts[0] > 0)
-
+    chosen, first = with_its_backend(kernel, problem_of(down, 21, 2, 4, np.float32)), [values["w0"], values["w1"]]
     projections = [Projection(weight) for weight in (*first, down)]
-    out = jax.jit(expert_mlp, static_argnums=(0, 1))(kernel, activation, values["x"], ids, shares, projections)
-    inner = activation(*(np.einsum("tkoi,ti->tko", np.float64(weight[ids]), values["x"]) for weight in first))
+    out = jax.jit(expert_mlp, static_argnums=0)(chosen, values["x"], ids, shares, projections)
+    inner = oracle.activate("silu", *(np.einsum("tkoi,ti->tko", np.float64(one[ids]), values["x"]) for one in first))
     assert_close(out, np.einsum("tkio,tko,tk->ti", down[ids], inner, shares * (ids >= 0)))
 
 
@@ -134,28 +125,28 @@ def test_the_buffer_holds_every_routing_of_five_tokens(rows):
 @pytest.mark.parametrize(
     ("backend", "tokens", "rows", "blocks"),
     [
-        (PALLAS, 20, 16, {"split": 4}),
+        ("triton", 20, 16, {"split": 4}),
         ("xla", 45, 4, {"run": 3}),
         ("xla", 200, 32, {"run": 8}),
-        ("xla", 45, 4, {"run": 3, "widen": True, "on_cpu": not ON_GPU}),
+        ("xla", 45, 4, {"run": 3, "widen": True}),
         ("xla", 1, 1, {"run": 0}),
     ],
 )
 def test_splits_and_runs_change_nothing(backend, tokens, rows, blocks):
     values, ids = example(tokens, 1600, 24, np.float32)
-    kernel = kernel_class("grouped_matmul", backend)(**blocks)
+    kernel = kernel_of("grouped_matmul", backend, **blocks)
     out = jax.jit(lambda values: run(values, ids, rows, "silu", kernel))(values)
     assert_close(out, reference(jax.tree.map(np.float64, values), ids, "silu"))
 
 
-@every_kernel
+@pytest.mark.parametrize("kernel", kernels_of("permute"))
 @pytest.mark.parametrize(("tokens", "experts", "share"), [(1, 5, 1), (90, 5, 0.7), (40, 70, 1), (9, 3, 0)])
 def test_the_sort_is_stable(kernel, tokens, experts, share):
     rng = np.random.default_rng(0)
     ids = np.where(rng.random((tokens, 3)) < share, rng.random((tokens, experts)).argsort(1)[:, :3], -1).astype(
         np.int32
     )
-    tiles = jax.jit(dataclasses.replace(kernel, rows=16).sort, static_argnums=1)(ids, experts)
+    tiles = jax.jit(kernel.sort, static_argnums=(1, 2))(ids, experts, 16)
     groups = [np.flatnonzero(ids == expert) for expert in range(experts)]
     pairs = np.concatenate([np.pad(group, (0, -len(group) % 16), constant_values=-1) for group in groups])
     assert tiles.pairing.pair.tolist() == pairs.tolist() + [-1] * (tiles.total_rows - len(pairs))

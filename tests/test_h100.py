@@ -21,11 +21,8 @@ from moe_jax.engine.speculation.drafting import lower_drafting
 from moe_jax.engine.step import Bucket, hidden_shape, lower_step
 from moe_jax.files import read_yaml
 from moe_jax.kernels import router
-from moe_jax.kernels.backend import kernels_on_trial
-from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Projection, expert_mlp
-from moe_jax.kernels.grouped_matmul.pallas import Pallas
-from moe_jax.kernels.table import BACKENDS, OPERATIONS
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.table import OPERATIONS
 from moe_jax.models.calls import SCORED_AT_ONCE
 from moe_jax.models.draft import DraftLayer
 from moe_jax.moe.replicas import levelled, whole_slots
@@ -38,7 +35,7 @@ from moe_jax.sizing.estimate import estimate_on
 from moe_jax.sizing.gpus import GPUS
 from moe_jax.sizing.traffic import step_traffic
 from moe_jax.sizing.training import Training, estimate_training, lower_training
-from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s, stack
+from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import extra
 
 pytestmark = pytest.mark.h100
@@ -144,45 +141,17 @@ def test_the_router_compiles_for_any_expert_count(experts, rule):
     )
 
 
-def experts_of(kernels, x, ids, up, down):
-    return expert_mlp(Pallas(rows=128), ACTIVATIONS["silu"], x, ids, jnp.ones(ids.shape), (up, up, down))
-
-
-@pytest.mark.parametrize(
-    ("tokens", "experts", "format"),
-    [(37_449, 8, None), (37_450, 8, None), (64, 384, None), (64, 256, "fp8"), (64, 384, "mxfp4")],
-)
-def test_offsets_are_widened_wherever_they_could_pass_2_to_the_31(tokens, experts, format, monkeypatch):
-    from jax._src.pallas.triton import lowering
-
-    widths, offsets_of = {}, lowering._compute_offsets_from_indices
-
-    def record(block, indexer):
-        result = offsets_of(block, indexer)
-        offsets = result[0] if isinstance(result, tuple) else result
-        widths[block.full_shape_dtype.size] = int(re.search(r"i(\d+)", str(offsets.type))[1])
-        return result
-
-    monkeypatch.setattr(lowering, "_compute_offsets_from_indices", record)
-    up, down = Projection(stack(format, experts, 2048, 7168)), Projection(stack(format, experts, 7168, 2048))
-    compile_function(experts_of, array(tokens, 7168), array(tokens, 8, dtype=jnp.int32), up, down)
-    assert max(widths) > (2**29 if format else 2**31)  # As single bytes, the packed ones would pass it too.
-    assert all(size <= 2 ** (width - 1) for size, width in widths.items())
-
-
 @pytest.mark.matrix
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_the_first_use_checks_compile(operation):
     layout = on_h100s("single")
-    device, everywhere = layout.mesh.devices.flat[0], jax.NamedSharding(layout.mesh, jax.P())
-    cases = [(trial, kernel) for trial, kernel in kernels_on_trial(device) if trial.operation == operation]
+    kernels, everywhere = Kernels("auto", layout.mesh.devices.flat[0]), jax.NamedSharding(layout.mesh, jax.P())
+    cases = [(trial, kernel) for trial, kernel in kernels.on_trial() if trial.operation == operation]
     assert cases
     for trial, kernel in cases:
-        if not BACKENDS[kernel.backend].by_name_only:
-            run = jax.jit(
-                functools.partial(trial.run, kernel, jnp.dtype(trial.dtype), device), out_shardings=everywhere
-            )
-            assert "custom-call" in compile_for(layout, run.lower).text, (trial.name, kernel)
+        run = jax.jit(functools.partial(trial.run, kernel, jnp.dtype(trial.dtype)), out_shardings=everywhere)
+        assert (program := compile_for(layout, run.lower)).kernels, (trial.name, kernel)
+        assert_no_spills(program)
 
 
 @pytest.mark.parametrize("step", [pytest.param("decode", marks=pytest.mark.matrix), "prefill"])

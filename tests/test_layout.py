@@ -112,6 +112,6 @@ before = dict(os.environ), dict(jax.config.values)
 import moe_jax
 assert (dict(os.environ), dict(jax.config.values)) == before
 assert not xla_bridge.backends_are_initialized()
-assert not {"torch", "transformers", "jax.experimental.pallas.triton"} & set(sys.modules)
+assert not {"torch", "transformers", "triton"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -203,7 +203,7 @@ def test_pickle_files_are_never_read(folder, refused):
         ({"layout": "ttp2ep8"}, "num_attention_heads = 8 over ep x tp = 16"),
         ({"layout": "dp128"}, "simulate_devices"),
         ({"dtype": "float8"}, "Unsupported dtype"),
-        ({"kernels": "pallas"}, "NVIDIA GPU"),
+        ({"kernels": "triton"}, "NVIDIA GPU"),
         ({"activations": "int8"}, "Unknown activations 'int8'. Choose from: fp8"),
     ],
 )

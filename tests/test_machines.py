@@ -11,7 +11,7 @@ from jax import lax
 
 from moe_jax import Layout, MoE, MoEConfig
 from moe_jax.checkpoint.skeleton import place
-from moe_jax.kernels.permute.xla import Xla
+from moe_jax.kernels.permute import Xla
 from moe_jax.moe import exchange_choice, exchange_trial
 from moe_jax.moe.all_to_all import Peers
 from moe_jax.moe.exchange import Tokens

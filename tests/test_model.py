@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import Layout, MoEJaxError
-from tests.helpers import GRANITE, PALLAS, arrays, assert_close, assign, check_against_transformers, expected, extra
+from tests.helpers import GRANITE, TRITON, arrays, assert_close, assign, check_against_transformers, expected, extra
 
 WANTED = expected("granite")
 IDS, LOGITS = WANTED["input_ids"], WANTED["logits"]
@@ -89,7 +89,7 @@ def test_packed_sequences_longer_than_a_block_do_not_see_each_other(model):
     assert_close(logits.reshape(12, 24, -1), np.tile(LOGITS, (6, 1, 1)), 1e-4)
 
 
-@pytest.mark.parametrize("kernels", ["auto", extra(PALLAS)])
+@pytest.mark.parametrize("kernels", ["auto", extra(TRITON)])
 def test_segments_may_interleave_and_padding_may_lie_inside_them(model, kernels):
     model = model if kernels == "auto" else moe_jax.load(GRANITE, dtype="float32", kernels=kernels)
     owner = np.random.default_rng(0).permutation(np.repeat([0, 1, -1], [24, 24, 8]))[None]

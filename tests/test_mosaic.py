@@ -1,9 +1,5 @@
 """The Mosaic matmul in its interpreter, on one device, which also looks for races."""
 
-import dataclasses
-import operator
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,17 +7,24 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax import MoEConfig, MoEJaxError
-from moe_jax.kernels import grouped_matmul, linear, table, trust
-from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, mlp, mosaic, mosaic_blocks, mosaic_unpack, problem_of
-from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
+from moe_jax.kernels import hopper_unpack, linear, permute, table
+from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
 from moe_jax.kernels.grouped_matmul.trial import random_matrix
-from moe_jax.kernels.linear import mosaic as mosaic_linear
-from moe_jax.kernels.pairing import take
+from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Packed, Storage
 from tests import oracle
-from tests.helpers import ON_GPU, assert_close, extra, make_layer
+from tests.helpers import (
+    MOSAIC,
+    ON_GPU,
+    assert_close,
+    extra,
+    gathered_matmul,
+    kernel_of,
+    kernels,
+    make_layer,
+    with_its_backend,
+)
 
 needs_race_detection = pytest.mark.skipif(
     jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find."
@@ -29,50 +32,9 @@ needs_race_detection = pytest.mark.skipif(
 BFLOAT16 = jnp.dtype("bfloat16")
 
 
-class Experts(mosaic.Mosaic):
-    interpret = not ON_GPU
-
-
-class Linear(mosaic_linear.Mosaic):
-    interpret = not ON_GPU
-
-
-def run_ptx(ptx, words):
-    """The instructions that we use, as the PTX manual defines them."""
-
-    def lop3(a, b, c, table):
-        rows = (row for row in range(8) if table >> row & 1)
-        return np.bitwise_or.reduce([(a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows])
-
-    def prmt(a, b, selectors):
-        def picked(selector):
-            byte = (b if selector & 4 else a) >> 8 * (selector & 3) & 255
-            return (byte >> 7) * 255 if selector & 8 else byte
-
-        return sum(picked(selectors >> 4 * i & 15) << 8 * i for i in range(4))
-
-    meanings, registers = {"lop3": lop3, "prmt": prmt, "shl": np.left_shift, "and": np.bitwise_and}, {"$1": words}
-    for name, operands in re.findall(r"(\w+)\.b32 (.*?);", ptx):
-        target, *sources = operands.split(", ")
-        registers[target] = meanings[name](*(registers[x] if x in registers else np.uint32(int(x, 0)) for x in sources))
-    return registers["$0"]
-
-
-def twin_of_as_pairs(bits, ptx=None, *, factor=1.0):
-    """The same arithmetic in NumPy, which keeps the subnormals that XLA's CPU code takes for zero."""
-
-    def on_the_host(bits, factor):
-        words = np.uint32(run_ptx(ptx, np.asarray(bits)) if ptx else bits)
-        return (np.float64(words.view(BFLOAT16)) * np.float64(factor)).astype(BFLOAT16)
-
-    return jax.pure_callback(on_the_host, jax.ShapeDtypeStruct((len(bits), 2 * bits.shape[1]), BFLOAT16), bits, factor)
-
-
-@pytest.fixture(autouse=True)
-def with_the_twin(monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr(mosaic_unpack, "as_pairs", twin_of_as_pairs)
-    monkeypatch.setattr(mosaic_blocks, "_MOST_PROGRAMS", 3)  # So that each takes several blocks.
+def default(operation, problem):
+    """With so few programs that each takes several blocks."""
+    return table.kernel_class(operation, "mosaic").default(problem, kernels(MOSAIC).target).with_few_programs()
 
 
 @pytest.mark.skipif(ON_GPU, reason="The instructions themselves run in the tests below.")
@@ -85,11 +47,13 @@ def test_every_pair_of_codes_unpacks_to_its_values(format, scale):
     pairs = np.arange(4**details.bits, dtype=f"uint{2 * details.bits}")[None]
     scales = np.full((1, 2 * pairs.size // details.block[1]), scale, details.scale_dtype)
     wanted = oracle.unpack(Packed(pairs.view(np.int32), scales, format, details.block))
-    values = mosaic_unpack.VALUES[format](
-        jnp.asarray(pairs, jnp.uint32), scales[0, 0] if format == "fp8" else scales[:, 0]
+    values = hopper_unpack.VALUES[format](
+        jnp.asarray(pairs, jnp.uint32),
+        scales[0, 0] if format == "fp8" else scales[:, 0],
+        hopper_unpack.as_pairs_on_the_host,
     )
     numbers = ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
-    values = np.float64(values) * mosaic_unpack.LEFT_FOR_THE_SUMS.get(format, 1)
+    values = np.float64(values) * hopper_unpack.LEFT_FOR_THE_SUMS.get(format, 1)
     np.testing.assert_array_equal(values[numbers], wanted[numbers])
 
 
@@ -98,8 +62,12 @@ def test_every_pair_of_nvfp4_codes_unpacks_exactly_under_every_scale():
     pairs, scales = np.tile(np.arange(256, dtype=np.uint8), (127, 1)), np.arange(127, dtype=np.uint8)
     weight = Packed(pairs.view(np.int32), scales[:, None].repeat(32, 1), "nvfp4", (1, 16), np.ones((1, 1)))
     with_other_groups = jnp.asarray(scales, jnp.uint32) | 0x7E7E7E00
-    values = np.float64(mosaic_unpack.VALUES["nvfp4"](jnp.asarray(pairs, jnp.uint32), with_other_groups))
-    np.testing.assert_array_equal(values * mosaic_unpack.LEFT_FOR_THE_SUMS["nvfp4"], oracle.unpack(weight))
+    values = np.float64(
+        hopper_unpack.VALUES["nvfp4"](
+            jnp.asarray(pairs, jnp.uint32), with_other_groups, hopper_unpack.as_pairs_on_the_host
+        )
+    )
+    np.testing.assert_array_equal(values * hopper_unpack.LEFT_FOR_THE_SUMS["nvfp4"], oracle.unpack(weight))
 
 
 def test_a_pair_is_read_into_the_register_from_which_wgmma_takes_it():
@@ -111,7 +79,7 @@ def test_a_pair_is_read_into_the_register_from_which_wgmma_takes_it():
         return *index[thread], *np.delete(index, [*thread, layout.vector_dim]), index[layout.vector_dim]
 
     for row, byte, half in np.ndindex(128, 16, 2):
-        assert place(plgpu.Layout.WGMMA, row, 2 * byte + half) == (*place(mosaic_unpack.PAIRS, row, byte)[:-1], half)
+        assert place(plgpu.Layout.WGMMA, row, 2 * byte + half) == (*place(hopper_unpack.PAIRS, row, byte)[:-1], half)
 
 
 def matrix(seed, format, *shape):
@@ -144,12 +112,13 @@ def test_the_experts_are_right_and_have_no_race(format, activations, hidden, wid
     biases = [rng.normal(size=shape[:2]).astype(BFLOAT16) for shape in shapes]
     x, shares = rng.normal(size=(tokens, hidden)).astype(BFLOAT16), rng.random((tokens, 2), np.float32)
     ids = rng.permuted(np.tile(np.int32([-1, 0, 2]), (tokens, 1)), axis=1)[:, :2]
-    kernel = dataclasses.replace(Experts.default(problem_of(weights[0], tokens, 2, 6, BFLOAT16), None), stages=2)
+    problem = problem_of(weights[0], tokens, 2, 6, BFLOAT16, activations, activation="clamped_swiglu")
+    chosen = with_its_backend(default("grouped_matmul", problem).changed({"stages": 2}), problem)
 
     @jax.jit
     def run(x, projections):
         x = quantize_rows(x) if activations else x
-        return expert_mlp(kernel, ACTIVATIONS["clamped_swiglu"], x, ids, shares, projections, dtype=BFLOAT16)
+        return expert_mlp(chosen, x, ids, shares, projections)
 
     def project(rows, i, expert):
         rows = np.float64(rows.astype(BFLOAT16))
@@ -178,13 +147,15 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
     )
 
     def loss(x, gate, up):
-        tiles, kernel = plan_tiles(ids, 3, rows), Experts(rows, inputs=64, stages=2)
-        out = mlp.matmul(kernel, x, [Projection(gate), Projection(up)], tiles, gather=True, activation=operator.sub)
-        return (take(out, tiles.pairing.row) * pull).sum()
+        tiles, kernel = plan_tiles(ids, 3, rows), kernel_of("grouped_matmul", "mosaic", inputs=64, stages=2)
+        gated, raised = (gathered_matmul(x, [projection], tiles, kernel) for projection in (gate, up))
+        return (take(gated - raised, tiles.pairing.row) * pull).sum()
 
-    grad_x, grad_gate, grad_up = jax.jit(jax.grad(loss, (0, 1, 2)))(x, gate, up)
+    biased = Projection(gate, np.zeros((3, width), np.float32))
+    grad_x, (grad_gate, grad_bias), (grad_up, _) = jax.jit(jax.grad(loss, (0, 1, 2)))(x, biased, Projection(up))
     by_expert = np.einsum("tke,tko->teo", ids[:, :, None] == np.arange(3), np.float64(pull))
     assert_close(grad_x, np.tensordot(by_expert, wide[0] - wide[1]), 8e-3)
+    assert_close(grad_bias, by_expert.sum(0))
     for grad in (grad_gate, -grad_up):
         assert_close(grad, np.tensordot(by_expert, np.float64(x), (0, 0)), 1e-5 if stored == "float32" else 4e-3)
 
@@ -205,37 +176,19 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
 def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activations, tokens):
     weights, values = zip(matrix(0, format, 192, 384), matrix(1, format, 64, 384), strict=True)
     x = np.random.default_rng(0).normal(size=(tokens, 384)).astype(BFLOAT16)
-    kernel = Linear.default(linear.Problem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])), None)
-    outs = jax.jit(lambda x, weights: linear.multiply_each(kernel, jnp.dtype("float32"), x, weights, bool(activations)))
+    kernel = default("linear", linear.Problem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])))
+    rounder = activations and permute.choose(kernels(MOSAIC), BFLOAT16, "fp8")
+    outs = jax.jit(lambda x, weights: linear.multiply_each(kernel, jnp.dtype("float32"), x, weights, rounder))
     # A weight is rounded to bfloat16, and so is FP8's scale, unless the tensor cores take FP8 itself.
     tolerance = 1e-5 if activations else {"int4": 2**-8, "fp8": 2**-7}.get(format, 1e-5)
     for out, wanted in zip(outs(x, list(weights)), values, strict=True):
         assert_close(out, (oracle.through_fp8(x) if activations else np.float64(x)) @ wanted.T, tolerance)
 
 
-@needs_race_detection
-@pytest.mark.matrix
-@pytest.mark.parametrize(
-    ("trial", "kernel"),
-    [
-        (grouped_matmul.TRIALS["plain"], Experts),
-        (grouped_matmul.TRIALS["fp8-by-fp8"], Experts),
-        (linear.TRIALS["int4"], Linear),
-        (linear.TRIALS["nvfp4"], Linear),
-    ],
-)
-def test_it_passes_its_first_use_trials(trial, kernel):
-    assert trust.compare(trial, kernel.default(trial.problem, None), BFLOAT16, jax.devices()[0]) is None
-
-
 @pytest.mark.parametrize(
     ("width", "dtype", "message"), [(64, "float32", "16-bit activations"), (96, "bfloat16", "multiples of 64")]
 )
-def test_what_it_cannot_run_is_an_error(monkeypatch, width, dtype, message):
-    for name in ("pallas", "mosaic"):
-        monkeypatch.setitem(
-            table.BACKENDS, name, table.BACKENDS[name]._replace(obstacle=lambda _: None, on_trial=False)
-        )
-    layer = make_layer(MoEConfig(64, width, 4, 2), dtype=dtype, kernels="mosaic")
-    with pytest.raises(MoEJaxError, match=f"kernels='mosaic' cannot run: .*{message}"):
+def test_what_it_cannot_run_is_an_error(width, dtype, message):
+    layer = make_layer(MoEConfig(64, width, 4, 2), dtype=dtype, kernels=MOSAIC)
+    with pytest.raises(MoEJaxError, match=f"kernels='{MOSAIC}' cannot run: .*{message}"):
         jax.eval_shape(layer, np.zeros((4, 64), np.float32))

@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with
-from moe_jax.kernels.paged_attention.mosaic import Mosaic
 from tests import oracle
-from tests.helpers import assert_close, extra
+from tests.helpers import assert_close, extra, kernel_of
 from tests.test_paged_attention import check_the_past, scatter_into_pages
 
 pytestmark = [
@@ -20,7 +18,7 @@ pytestmark = [
         jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find."
     ),
 ]
-KERNEL = Mosaic(least_share=192, interpret=plgpu.InterpretGPUParams(detect_races=True))
+KERNEL = kernel_of("paged_attention", "mosaic", least_share=192)
 LATENT, FP8 = Variant(0.04, value_dim=512), "float8_e4m3fn"
 
 

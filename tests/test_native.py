@@ -75,9 +75,7 @@ PRINT_A_DIGEST = """
 import hashlib, os, jax, numpy as np, moe_jax
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.linear import linear
-from moe_jax.kernels.grouped_matmul import Projection, expert_mlp
-from moe_jax.kernels.grouped_matmul.native import Native
-from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.quant.packed import random_packed
 
 rng, digest = np.random.default_rng(0), hashlib.sha256()
@@ -87,7 +85,8 @@ for weight in (rng.normal(size=shape).astype("bfloat16"), random_packed(jax.rand
         x, ids = rng.normal(size=(rows, 512)).astype("bfloat16"), rng.random((rows, 4)).argsort()[:, :2].astype("int32")
         experts = [Projection(weight, None)] * 3
         digest.update(np.asarray(linear(x, weight[0], Kernels("native", jax.devices()[0]))))
-        digest.update(np.float32(expert_mlp(Native(rows=8), ACTIVATIONS["silu"], x, ids, np.float32(ids), experts)))
+        chosen = choose(problem_of(experts[0].weight, *ids.shape, 4, x.dtype), Kernels("native", jax.devices()[0]), "")
+        digest.update(np.float32(expert_mlp(chosen, x, ids, np.float32(ids), experts)))
 print(digest.hexdigest())
 """
 

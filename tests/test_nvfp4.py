@@ -21,7 +21,7 @@ from moe_jax.quant.packed import Packed
 from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.estimate import estimate
 from tests import oracle
-from tests.helpers import FIXTURES, PALLAS, assert_close, copy_checkpoint, expected, extra, variables
+from tests.helpers import FIXTURES, TRITON, assert_close, copy_checkpoint, expected, extra, variables
 
 E4M3, WIDTH = ml_dtypes.float8_e4m3fn, 64
 IDS = expected("glm_5")["input_ids"]
@@ -119,7 +119,7 @@ def test_it_computes_what_numpys_reading_does(model, reference):
     "options",
     [
         {"layout": Layout(fsdp=2, tp=2, ep=2, attention_dp=False), "num_slots": 10},
-        {"kernels": PALLAS},
+        {"kernels": TRITON},
         extra({"kernels": "xla"}),
         extra({"kernels": "unsorted"}),
         extra({"layout": "dep4"}),

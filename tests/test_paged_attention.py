@@ -1,6 +1,6 @@
 """Paged attention, on every backend."""
 
-import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -8,23 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import MoEJaxError
 from moe_jax.kernels.paged_attention import (
     PagedBatch,
     Pages,
     Queries,
     Variant,
+    Xla,
     attend_with,
     locate_tokens,
-    paged_attention,
-    pallas_indexer,
+    triton,
 )
-from moe_jax.kernels.paged_attention.pallas import Interpreted
-from moe_jax.kernels.paged_attention.xla import Xla
 from tests import oracle
-from tests.helpers import assert_close, extra, kernels, kernels_of
+from tests.helpers import assert_close, extra, kernel_of, kernels_of
 
-every_kernel = pytest.mark.parametrize("kernel", kernels_of("paged_attention"))
+every_kernel = pytest.mark.parametrize("kernel", kernels_of("paged_attention", least_share=64))
+TRITON = kernel_of("paged_attention", "triton", least_share=64)  # So that short sequences are split too.
 
 
 def scatter_into_pages(rng, sequences, page_size):
@@ -130,7 +128,7 @@ def check_the_past(kernel, heads, dim, value_dim, dtype, tolerance):
         assert_close(lse[own], np.log(weights.sum(-1)))
 
 
-@pytest.mark.parametrize("kernel", [Xla(), Interpreted(keys_first=True), extra(Interpreted())])
+@pytest.mark.parametrize("kernel", [Xla(), dataclasses.replace(TRITON, keys_first=True), extra(TRITON)])
 def test_attending_to_the_past_leaves_out_this_steps_tokens(kernel):
     check_the_past(kernel, heads=3, dim=24, value_dim=16, dtype=np.float32, tolerance=1e-5)
 
@@ -138,9 +136,9 @@ def test_attending_to_the_past_leaves_out_this_steps_tokens(kernel):
 @pytest.mark.parametrize(
     ("kernel", "query_lens", "at_once", "stored"),
     [
-        (Interpreted(), [1, 1, 1, 0], 4, "float8_e4m3fn"),
-        (Interpreted(), [6, 3, 1, 0], 7, "float32"),
-        extra(Interpreted(), [1, 1, 1, 0], 2, "float32"),
+        (TRITON, [1, 1, 1, 0], 4, "float8_e4m3fn"),
+        (TRITON, [6, 3, 1, 0], 7, "float32"),
+        extra(TRITON, [1, 1, 1, 0], 2, "float32"),
         extra(Xla(), [6, 3, 1, 0], 12, "float8_e4m3fn"),
     ],
 )
@@ -155,7 +153,7 @@ def test_the_indexer_takes_the_best_keys_and_of_equal_ones_the_earliest(
     q, weights = np.float32(rng.integers(-1, 2, (tokens, 3, 8))), np.float32(rng.integers(-2, 3, (tokens, 3)))
     q[sum(query_lens) - 1], weights[0] = 0, -1
     batch = PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), 16, tokens == 4)
-    monkeypatch.setattr(pallas_indexer, "SCORES_AT_ONCE", batch.max_length * at_once)
+    monkeypatch.setattr(triton, "SCORES_AT_ONCE", batch.max_length * at_once)
     chosen = jax.jit(lambda *args: kernel.choose_keys(*args, top_k))(Queries(q, q, weights), cache, batch)
 
     places = [
@@ -166,15 +164,6 @@ def test_the_indexer_takes_the_best_keys_and_of_equal_ones_the_earliest(
         wanted = np.argsort(-worth, kind="stable")[:top_k].tolist()
         assert sorted(chosen[token, : len(wanted)].tolist()) == sorted(wanted)
         assert chosen[token, len(wanted) :].tolist() == [-1] * (top_k - len(wanted))
-
-
-@pytest.mark.parametrize(("rows", "refused"), [(2**22, False), (2**22 + 32, True), (2**23, True), (2**23 + 32, False)])
-def test_an_fp8_cache_whose_offsets_would_wrap_is_refused(rows, refused):
-    rows_of = jax.ShapeDtypeStruct((rows, 4, 128), jnp.float8_e4m3fn)
-    batch = PagedBatch(np.zeros((1, 1), np.int32), np.int32([1]), np.int32([1]), 32, True)
-    attend = functools.partial(paged_attention, variant=Variant(1.0), kernels=kernels("interpret"))
-    with pytest.raises(MoEJaxError, match="between 2 and 4 GiB") if refused else contextlib.nullcontext():
-        jax.eval_shape(attend, Queries(jnp.zeros((1, 4, 128))), Pages(rows_of, rows_of), batch)
 
 
 def test_tokens_are_located_in_their_own_pages():

@@ -11,8 +11,7 @@ import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.checkpoint.shards import read_weight
 from moe_jax.kernels.grouped_matmul import Projection
-from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
-from moe_jax.kernels.pairing import take
+from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.moe.weights import packed_shapes
 from moe_jax.quant.packed import FORMATS, Packed, expand, random_packed
 from moe_jax.quant.quantize import quantize

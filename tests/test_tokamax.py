@@ -1,7 +1,9 @@
 """All that we pass to tokamax's kernels, through its XLA implementations, which take the same arguments."""
 
+import functools
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,10 @@ import numpy as np
 import pytest
 
 from moe_jax.kernels import table
-from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Projection
-from moe_jax.kernels.grouped_matmul.tiles import plan_tiles
-from moe_jax.kernels.pairing import take
-from tests.helpers import assert_close, extra
-from tests.test_flash_attention import Given, check
+from moe_jax.kernels.grouped_matmul import ExpertKernels, Projection, mlp, problem_of
+from moe_jax.kernels.pairing import plan_tiles, take
+from tests.helpers import assert_close, extra, kernels
+from tests.test_flash_attention import check
 from tests.test_grouped_matmul import example, reference
 
 pytestmark = pytest.mark.h100  # Only those environments have tokamax.
@@ -48,9 +48,10 @@ def gradients_from_residuals(residuals, out, grad_out, q, k, v, *, mask, logits_
 def test_attention_gets_the_right_masks_scale_and_residuals(length, sizes, options):
     from tokamax._src.ops.attention import base
 
-    kernel, device = table.kernel_class("flash_attention", "tokamax"), jax.devices()[0]
+    kernel = functools.partial(table.kernel_class("flash_attention", "tokamax"), target=kernels("auto").target)
     backward = gradients_from_residuals if options.get("sinks") else base.DotProductAttentionVjp()
-    check(Given(kernel(base.DotProductAttention(), device), kernel(backward, device)), length, sizes, **options)
+    passes = kernel(base.DotProductAttention()), kernel(backward)
+    check(types.SimpleNamespace(pick=lambda trial, dtype, problem: passes[problem.backward]), length, sizes, **options)
 
 
 @pytest.mark.parametrize(("activation", "rows"), [("silu", 16), extra(None, 128)])
@@ -64,9 +65,9 @@ def test_ragged_dot_gets_each_experts_tiles_as_a_group(activation, rows, monkeyp
     values, ids = example(70, 128, 64, jnp.bfloat16)
     values |= {name: np.zeros_like(values[name]) for name in ("b0", "b1")}
     tiles, kernel = plan_tiles(jnp.asarray(ids), 4, rows), table.kernel_class("grouped_matmul", "tokamax")(rows)
-    monkeypatch.setattr(type(kernel), "interpret", True)
     projections = [Projection(values[f"w{i}"]) for i in range(2 if activation else 1)]
-    matmul = jax.jit(lambda *args: kernel.matmul(*args, gather=True, activation=ACTIVATIONS.get(activation)))
+    chosen = ExpertKernels(kernel, problem_of(values["w0"], 70, 2, 4, jnp.bfloat16), kernels("xla"))
+    matmul = jax.jit(lambda *args: mlp.matmul(chosen, *args, gather=True, activation=activation))
     out = take(matmul(values["x"], projections, tiles), tiles.pairing.row)
     assert_close(out, reference(jax.tree.map(np.float64, values), ids, activation), 1e-2)
 
@@ -77,8 +78,9 @@ def test_importing_the_package_does_not_import_it_and_it_leaves_the_command_line
 import sys, jax, moe_jax, moe_jax.train
 assert "tokamax" not in sys.modules
 import tokamax
-from moe_jax.kernels.tokamax_calls import tracing_for
-with tracing_for(jax.devices()[0]):
+from moe_jax.kernels.devices import Target
+from moe_jax.kernels.flash_attention.tokamax import _tracing_for
+with _tracing_for(Target.of(jax.devices()[0])):
     tokamax.config.cross_compile.value
 """
     subprocess.run([sys.executable, "-c", code, "-v", "-x", "--tokamax_cross_compile=perhaps"], check=True)

@@ -1,7 +1,6 @@
 """Training's attention and embedding, compiled for GPUs that are not there."""
 
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from flax import nnx
 
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.checkpoint.source import open_source
-from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.flash_attention import TRIALS
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.sequences import Sequences
 from moe_jax.models.vocabulary import Vocabulary
@@ -30,7 +27,7 @@ LENGTH = 4096
 QWEN3, GPT_OSS = (32, 4, 128, 128, None, False), (64, 8, 64, 64, 128, True)
 DEEPSEEK, GLM_5 = (128, 128, 192, 128, None, False), (64, 64, 256, 256, None, False)
 MOSAIC = {"flash_attention_sm90", "moe_mosaic_attention_dq"}
-PALLAS = {"moe_flash_attention", "moe_flash_attention_dq", "moe_flash_attention_dkv"}
+TRITON = {"moe_flash_attention", "moe_flash_attention_dq", "moe_flash_attention_dkv"}
 
 
 def compile_attention(heads, kv_heads, dim, value_dim, window, sinks, *, gpu="h100", dtype=jnp.bfloat16):
@@ -91,8 +88,8 @@ def test_qwen3s_attention_moves_at_most_2_gb_a_layer():
         extra(GPT_OSS, {}, MOSAIC | {"moe_mosaic_attention_dkv"}),
         extra(QWEN3, {"dtype": jnp.float16}, MOSAIC | {"moe_mosaic_attention_dkv"}),
         *[extra(x, {}, MOSAIC | {"moe_mosaic_attention_dk", "moe_mosaic_attention_dv"}) for x in (DEEPSEEK, GLM_5)],
-        *[extra(x, {"gpu": "a100"}, PALLAS) for x in (QWEN3, GPT_OSS, DEEPSEEK, GLM_5)],
-        *[extra(x, {"dtype": jnp.float32}, PALLAS) for x in (QWEN3, GPT_OSS, DEEPSEEK, GLM_5)],
+        *[extra(x, {"gpu": "a100"}, TRITON) for x in (QWEN3, GPT_OSS, DEEPSEEK, GLM_5)],
+        *[extra(x, {"dtype": jnp.float32}, TRITON) for x in (QWEN3, GPT_OSS, DEEPSEEK, GLM_5)],
     ],
 )
 def test_other_attention_compiles_and_stores_no_scores(sizes, options, names):
@@ -101,26 +98,6 @@ def test_other_attention_compiles_and_stores_no_scores(sizes, options, names):
     assert not re.search(rf"\[[\d,]*{LENGTH},{LENGTH}[\d,]*\]", program.text)
     assert not program.count("while")
     assert not [kernel.name for kernel in program.kernels if "tf32" in kernel.ptx]
-
-
-@pytest.mark.matrix
-def test_without_tokamax_hopper_uses_pallas_and_says_why(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "tokamax", None)
-    trial, kernels = TRIALS["grouped"], Kernels("auto", on_h100s("single").mesh.devices.flat[0])
-    assert kernels.pick(trial, trial.dtype, trial.problem).backend == "pallas"
-    assert "it needs tokamax" in caplog.text
-
-
-@pytest.mark.matrix
-@pytest.mark.parametrize(("name", "backend"), [("grouped", "tokamax"), ("grouped-backward", "mosaic")])
-def test_attentions_first_use_trials_compile(name, backend):
-    layout = on_h100s("single")
-    run = jax.jit(
-        lambda: TRIALS[name].results(backend, "bfloat16", layout.mesh.devices.flat[0]),
-        out_shardings=jax.NamedSharding(layout.mesh, jax.P()),
-    )
-    assert_no_spills(program := compile_for(layout, run.lower))
-    assert program.kernels
 
 
 def runtime_on(layout):

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from moe_jax import Layout, MoEConfig, MoEJaxError
-from moe_jax.kernels import grouped_matmul, tuned
-from moe_jax.kernels.grouped_matmul import Problem, choose, store_tuned, tuning_key
-from moe_jax.kernels.grouped_matmul.xla import Xla
+from moe_jax.kernels import tuned
+from moe_jax.kernels.grouped_matmul import Problem, Xla, choose, expert_mlp, store_tuned, tuning_key
 from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
 from moe_jax.tune import autotune, exchanges, search, timing
@@ -48,14 +47,14 @@ def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_proces
     )
     monkeypatch.setattr(search, "pick_fastest", lambda *args, real=search.pick_fastest, **kw: (1, real(*args)[1]))
     (result,) = autotune(layer, [6, 7])
-    assert (result.rows, result.choice) == (14, Xla(8, widen=True, on_cpu=True))
+    assert (result.rows, result.choice) == (14, Xla(8, widen=True, target=kernels("xla").target))
     assert 0 < result.seconds < np.inf
     new_process()
     monkeypatch.setattr(search, "_search", None)
     assert autotune(layer, [6])[0].seconds is None
     used = []
     monkeypatch.setattr(
-        experts, "expert_mlp", lambda kernel, *a, **k: used.append(kernel) or grouped_matmul.expert_mlp(kernel, *a, **k)
+        experts, "expert_mlp", lambda kernel, *a, **k: used.append(kernel.forward) or expert_mlp(kernel, *a, **k)
     )
     assert_close(layer(x), oracle.moe(layer.config, arrays(layer), x)[0])
     assert used == [result.choice]
@@ -94,10 +93,10 @@ def test_every_setting_has_an_entry_of_its_own(new_process, monkeypatch):
     elsewhere = tuning_key(PROBLEM, kernels("xla"), "dep2") | {"device": "H100"}
     tuned.store(elsewhere, {"backend": "xla", "settings": {"rows": 1}}, False)
     new_process()
-    assert [choose(problem, kernels("xla"), layout).rows for problem, layout in cases] == list(range(100, 106))
-    assert choose(PROBLEM._replace(tokens=127), kernels("xla"), "dep2").rows == 100
+    assert [choose(problem, kernels("xla"), layout).forward.rows for problem, layout in cases] == list(range(100, 106))
+    assert choose(PROBLEM._replace(tokens=127), kernels("xla"), "dep2").forward.rows == 100
     monkeypatch.setattr(jax, "__version__", "99")
-    assert choose(PROBLEM, kernels("xla"), "dep2").rows < 100
+    assert choose(PROBLEM, kernels("xla"), "dep2").forward.rows < 100
 
 
 @pytest.mark.parametrize(

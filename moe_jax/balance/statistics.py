@@ -11,10 +11,9 @@ from jaxtyping import Array, Int
 from numpy.typing import ArrayLike
 
 from moe_jax.balance.placement import Placement, as_loads, as_placement
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.pairing import take
-from moe_jax.kernels.table import CHOICES
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.replicas import SplitRule, levelled, sole_slots
 from moe_jax.moe.slots import Tables, make_tables
@@ -43,7 +42,6 @@ def split(
         even: Share each expert evenly among its slots, whatever their ranks' loads.
         whole: Give each expert's tokens to one of its slots, evening out the experts that ranks read.
     """
-    check_choice("kernels", kernels, CHOICES)
     if even and whole:
         raise MoEJaxError("even and whole are different splits. Set at most one of them.")
     rule: SplitRule = "even" if even else "whole" if whole else "level"

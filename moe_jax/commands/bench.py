@@ -19,7 +19,7 @@ from moe_jax.commands.launch import provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.errors import MoEJaxError, check_at_most, check_choice
 from moe_jax.files import as_path, check_writable, is_stream
-from moe_jax.kernels.table import CHOICES
+from moe_jax.kernels.backend import CHOICES, read_choice
 from moe_jax.models.config import MAX_POSITIONS, MAX_WIDTH
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import ACTIVATIONS, DTYPES, EXCHANGES
@@ -142,7 +142,7 @@ def main(argv: list[str] | None = None) -> int:
     args.format = args.format or [published or "bfloat16"]
     for name, choices in _NAMED.items():
         for value in getattr(args, name):
-            check_choice(name, value, choices)
+            read_choice(value) if name == "kernels" else check_choice(name, value, choices)
     layouts = [Layout.parse(name) for name in args.layout]
     check_gpu_count(devices := max(layout.num_devices for layout in layouts))
     cases = _cases(args, layouts)

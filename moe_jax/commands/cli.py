@@ -19,7 +19,7 @@ from moe_jax.checkpoint.memory import fraction_variable
 from moe_jax.commands import compile_cache, stdout
 from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.table import CHOICES
+from moe_jax.kernels.backend import CHOICES
 from moe_jax.moe.runtime import ACTIVATIONS, DTYPES, EXCHANGES
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sizing.gpus import MEMORY_FRACTION
@@ -133,7 +133,7 @@ def add_model_flags(parser: Parser) -> None:
     group.add_argument(
         "--moe-max-num-tokens", type=int, metavar="N", help="rows that a rank's experts take at once (16384)"
     )
-    group.add_argument("--kernels", help=", ".join(CHOICES))
+    group.add_argument("--kernels", help=f"{', '.join(CHOICES)}; with any exceptions, as in auto,router=xla")
     group.add_argument("--dtype", help=", ".join(["auto", *DTYPES]))
     group.add_argument("--quantize", help=f"pack the weights as they are read: {', '.join(QUANTIZERS)}")
     group.add_argument("--random-weights", action="store_true", default=None, help="make weights up; a preset has none")

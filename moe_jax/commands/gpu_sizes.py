@@ -6,7 +6,7 @@ import jax
 
 from moe_jax.checkpoint import memory
 from moe_jax.checkpoint.load import storage_format
-from moe_jax.engine.cache.plan import addressable_tokens, plan_cache
+from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import Setup, prefill_options, prepare
 from moe_jax.sharding import hosts
@@ -97,7 +97,7 @@ def _cache_tokens(setup: Setup, config: EngineConfig, free: int) -> int:
     useful = min(config.max_batch_size * model.max_positions, 2**30 // len(plan.groups))
     # Caution does not take it below the library's default, wherever that fits.
     least = min(config.kv_cache.max_tokens, (left - guess.temporary_bytes) // token_bytes)
-    tokens = addressable_tokens(plan, setup.runtime, max(min(cautious, useful), least))
+    tokens = max(min(cautious, useful), least)
     return max(1, tokens // _CACHE_UNIT) * _CACHE_UNIT
 
 

@@ -1,7 +1,5 @@
 """Tune a model's kernels ahead of time, with one device and no weights: `python -m moe_jax.tune --model kimi-k2.5`."""
 
-import dataclasses
-
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import skeleton
 from moe_jax.commands import cli, reporting
@@ -42,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
     with profiled(args.profile):
         tuned, exchanges = tune_model(model, tokens, args.routing, progress=True)
     for rows, choice, *times in tuned:
-        settings = ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(choice).items())
+        settings = ", ".join(f"{name} {value}" for name, value in choice.settings.items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
     reporting.console().print(table)
     if exchanges:

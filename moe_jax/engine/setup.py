@@ -19,7 +19,7 @@ from moe_jax.checkpoint.source import Source, SourceName, open_source
 from moe_jax.checkpoint.tensors import fingerprint
 from moe_jax.engine.ahead import compiling
 from moe_jax.engine.cache.pages import free_bytes, page_bytes
-from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, slot_bytes
+from moe_jax.engine.cache.plan import plan_cache, slot_bytes
 from moe_jax.engine.cache.spilling import check_tiers
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.engine.core import Engine
@@ -263,7 +263,6 @@ def _start_loop(model: Model, config: EngineConfig, clock: Clock, draft: DraftLo
         block = page_bytes(model, plan) * len(plan.groups) // partition.size("dense")
         if not (tokens := min(int(free * fraction) // block * plan.page_size, 2**30 // len(plan.groups))):
             raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page of {block:,}.")
-        tokens = addressable_tokens(plan, model.runtime, tokens)
         tokens = min(tokens, cache.max_tokens) if "max_tokens" in cache.model_fields_set else tokens
         config = EngineConfig(kv_cache=KVCacheConfig(max_tokens=tokens)).over(config)
     loop = Loop(lambda: Engine(model, config, clock, draft_layer))

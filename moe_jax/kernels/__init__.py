@@ -1,4 +1,4 @@
-"""Device-local operations. Each has a folder, with its interface and gradient, and a file for each backend.
+"""Device-local operations. Each has a folder: its interface with the XLA reference, and a file for each other backend.
 
-`table.py` lists the backends and their kernels, and `backend.py` picks from it.
+`table.py` lists the backends and their kernels, `backend.py` picks from it, and `trust.py` checks what it picks.
 """

@@ -1,21 +1,60 @@
-"""Picking from the table the kernel that runs a call."""
+"""Reading the `kernels` option, and picking from the table the kernel that runs a call."""
 
 import dataclasses
 import functools
-import itertools
+import importlib
 import logging
 import pkgutil
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
-from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.table import AUTO, BACKENDS, OPERATIONS, REFERENCE, Kernel, default_backend, kernel_class
-from moe_jax.kernels.trust import Trial, find_fault
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.kernels import table
+from moe_jax.kernels.devices import Target
+from moe_jax.kernels.table import BACKENDS, OPERATIONS, REFERENCE, Kernel, backends_of, kernel_class
+from moe_jax.kernels.trust import Trial, find_fault, summary
 
 logger = logging.getLogger(__name__)
+
+AUTO, INTERPRET = "auto", "interpret"
+CHOICES = (AUTO, *BACKENDS, INTERPRET)
+
+
+class Choice(NamedTuple):
+    """The `kernels` option, such as `mosaic`, `mosaic,interpret` or `auto,paged_attention=xla`."""
+
+    backend: str
+    interpret: bool
+    by_operation: dict[str, str]
+
+    @property
+    def any_derivative(self) -> bool:
+        return self.backend != AUTO and BACKENDS[self.backend].any_derivative
+
+
+def read_choice(text: str) -> Choice:
+    if not isinstance(text, str):
+        raise MoEJaxError(f"kernels must be a string, such as 'auto' or 'auto,router=xla', not {text!r}.")
+    names, by_operation = [], {}
+    for part in text.split(","):
+        *operation, name = (word.strip() for word in part.split("=", 1))
+        if successor := table.SUCCESSORS.get(name):
+            raise MoEJaxError(f"The {name!r} kernels are gone, since JAX removed their compiler. Use {successor!r}.")
+        if not operation:
+            check_choice("kernels", name, CHOICES)
+            names.append(name)
+            continue
+        check_choice("operation in kernels", operation[0], OPERATIONS)
+        check_choice(f"kernels for {operation[0]}", name, backends_of(operation[0]))
+        if by_operation.setdefault(operation[0], name) != name:
+            raise MoEJaxError(f"kernels={text!r} gives {operation[0]} two backends. Give it one.")
+    backend, *others = [name for name in dict.fromkeys(names) if name != INTERPRET] or [AUTO]
+    if others:
+        raise MoEJaxError(f"kernels={text!r} names two backends. Name one, and exceptions such as 'router=xla'.")
+    return Choice(backend, INTERPRET in names, by_operation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,21 +70,33 @@ class Kernels:
     spans_hosts: bool = False
 
     def __post_init__(self) -> None:
-        if not self.automatic and (obstacle := BACKENDS[self.choice].obstacle(self.device)):
-            raise self._refusal(obstacle)
+        for name in self._named():
+            if obstacle := self.obstacle(name):
+                raise self._refusal(obstacle)
 
     def __str__(self) -> str:
         """Such as `native (avx2)`."""
-        return f"{self.backend} ({detail})" if (detail := BACKENDS[self.backend].detail()) else self.backend
+        details = [BACKENDS[self.backend].detail(), "interpreted" * self.target.interpret]
+        details += map("=".join, self._choice.by_operation.items())
+        return f"{self.backend} ({', '.join(filter(None, details))})" if any(details) else self.backend
+
+    @functools.cached_property
+    def _choice(self) -> Choice:
+        return read_choice(self.choice)
+
+    @functools.cached_property
+    def target(self) -> Target:
+        """Interpreters imitate the oldest GPU that has every backend that is named."""
+        if not self._choice.interpret:
+            return Target.of(self.device)
+        names = self._choice.backend, *self._choice.by_operation.values()
+        imitated = (BACKENDS[name].imitates or 0 for name in names if name != AUTO)
+        return Target(self.device, max(8, *imitated, 0), interpret=True)
 
     @property
     def backend(self) -> str:
-        """The one that is used wherever it has a kernel."""
-        return next(name for name in self._preferences() if not BACKENDS[name].obstacle(self.device))
-
-    @property
-    def automatic(self) -> bool:
-        return self.choice == AUTO
+        """The one that is used wherever it has a kernel, unless an operation is given another."""
+        return next(name for name in self._preferences() if not self.obstacle(name))
 
     @property
     def on_cpu(self) -> bool:
@@ -57,65 +108,84 @@ class Kernels:
         It is the wanted backend's, or its base's where it has none that suits. One that cannot run is an error if the
         user named its backend. Otherwise its base's runs, with a warning.
         """
-        passed_over = []
-        for name in self._preferences():
-            if not self._suits(name, trial.operation, problem):
-                continue
-            if not (fault := self.fault(name, trial, dtype, problem)):
-                break
-            if name == self.choice:
-                raise self._refusal(fault)
-            passed_over.append((name, fault))
-        for other, fault in passed_over:
-            _warn_once(f"Using the {name} kernels in place of {other}: {fault}.")
-        return kernel_class(trial.operation, name).default(problem, self.device)
+        for name in self._preferences(trial.operation):
+            if obstacle := self.obstacle(name):
+                if BACKENDS[name].imitates or not self.target.interpret:  # Or it was never to be had.
+                    _warn_once(f"The {name} kernels are left out, which costs speed: {obstacle}.")
+            elif kernel_class(trial.operation, name).suits(problem, self.target):
+                if not (fault := self.fault(name, trial, dtype, problem)):
+                    break
+                if name == self._choice.by_operation.get(trial.operation, self._choice.backend):
+                    raise self._refusal(fault)
+                _warn_once(f"A {name} kernel is left out, which costs speed: {fault}.")
+        return kernel_class(trial.operation, name).default(problem, self.target)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         """An array that may hold anything."""
         return (BACKENDS[self.backend].empty or jax.lax.empty)(shape, dtype)
 
+    def obstacle(self, name: str) -> str | None:
+        """Why none of a backend's kernels can run, or None."""
+        backend = BACKENDS[name]
+        if self.target.interpret and backend.on_trial and not backend.imitates:
+            return "they have no interpreter"
+        modules = backend.imports[:1] if self.target.interpret else backend.imports
+        return backend.obstacle(self.target) or next(filter(None, map(_import_fault, modules)), None)
+
     def fault(self, name: str, trial: Trial, dtype: DTypeLike, problem: Any = None) -> str | None:
         """Why a backend's kernel may not be used for a problem, or None. It is tried with that problem's settings."""
-        backend = BACKENDS[name]
-        if obstacle := backend.obstacle(self.device) or kernel_class(trial.operation, name).obstacle(problem):
+        if obstacle := self.obstacle(name) or kernel_class(trial.operation, name).obstacle(problem):
             return obstacle
-        if not backend.on_trial:
+        if self.target.interpret or not BACKENDS[name].on_trial:
             return None
-        kernel = kernel_class(trial.operation, name).default(problem, self.device)
-        return find_fault(trial, kernel, dtype, self.device, self.spans_hosts)
+        kernel = kernel_class(trial.operation, name).default(problem, self.target)
+        return find_fault(trial, kernel, dtype, self.spans_hosts)
 
     def rivals(self, trial: Trial, dtype: DTypeLike, problem: Any) -> list[str]:
         """The backends that the autotuner may choose among."""
-        if not self.automatic:
+        if self.target.interpret or self._choice.by_operation.get(trial.operation, self._choice.backend) != AUTO:
             return [self.pick(trial, dtype, problem).backend]
-        names = (name for name in OPERATIONS[trial.operation] if not BACKENDS[name].by_name_only)
-        usable = (name for name in names if not BACKENDS[name].obstacle(self.device))
-        suited = (name for name in usable if self._suits(name, trial.operation, problem))
+        usable = (name for name in backends_of(trial.operation) if not self.obstacle(name))
+        suited = (name for name in usable if kernel_class(trial.operation, name).suits(problem, self.target))
         return [name for name in suited if not self.fault(name, trial, dtype, problem)]
 
-    def _preferences(self) -> Iterator[str]:
-        """The wanted backend, its base, and so on down to the reference."""
-        name: str | None = default_backend(self.device) if self.automatic else self.choice
-        while name:
-            yield name
-            name = BACKENDS[name].base
+    def on_trial(self) -> Iterator[tuple[Trial, Kernel]]:
+        """Every operation's typical trials, each with every kernel that would have to pass it here."""
+        for operation, names in OPERATIONS.items():
+            kinds = [kernel_class(operation, n) for n in names if BACKENDS[n].on_trial and not self.obstacle(n)]
+            for trial in pkgutil.resolve_name(f"moe_jax.kernels.{operation}:TRIALS").values():
+                for kind in kinds:
+                    if kind.suits(trial.problem, self.target) and not kind.obstacle(trial.problem):
+                        yield trial, kind.default(trial.problem, self.target)
 
-    def _suits(self, name: str, operation: str, problem: Any) -> bool:
-        return name in OPERATIONS[operation] and kernel_class(operation, name).suits(problem, self.device)
+    def _named(self) -> list[str]:
+        """The backends that must be able to run. To interpret is to ask for the default one."""
+        first = self._choice.backend
+        if first == AUTO and self.target.interpret:
+            first = table.default_backend(self.target)
+        return [name for name in (first, *self._choice.by_operation.values()) if name != AUTO]
+
+    def _preferences(self, operation: str | None = None) -> Iterator[str]:
+        """The wanted backend, its base, and so on down to the reference: all of them, or those with an operation."""
+        name: str | None = self._choice.by_operation.get(operation or "", self._choice.backend)
+        if name == AUTO:
+            name = table.default_backend(self.target)
+        while name:
+            if operation is None or name in backends_of(operation):
+                yield name
+            name = BACKENDS[name].base
 
     def _refusal(self, reason: str) -> MoEJaxError:
         return MoEJaxError(f"kernels={self.choice!r} cannot run: {reason}. Use {AUTO!r} or {REFERENCE!r}.")
 
 
-def kernels_on_trial(device: jax.Device) -> Iterator[tuple[Trial, Kernel]]:
-    """Every operation's typical trials, each with every kernel that would have to pass it on this device."""
-    for operation, backends in OPERATIONS.items():
-        trials = pkgutil.resolve_name(f"moe_jax.kernels.{operation}:TRIALS").values()
-        for name, trial in itertools.product(backends, trials):
-            if BACKENDS[name].on_trial and not BACKENDS[name].obstacle(device):
-                kernel = kernel_class(operation, name)
-                if kernel.suits(trial.problem, device) and not kernel.obstacle(trial.problem):
-                    yield trial, trial.kernel(name, device)
+@functools.cache
+def _import_fault(module: str) -> str | None:
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # A package that does not fit the installed JAX can raise anything.
+        return f"they need what this package's CUDA extras or `triton` extra install, and got {summary(error)}"
+    return None
 
 
 @functools.cache

@@ -39,11 +39,9 @@ def _clamped_swiglu(gate: Array, up: Array) -> Array:
     return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7.0, 7.0) + 1)
 
 
-# It joins the results of an MLP's first projections: `gate` and `up`, or `up` alone. It runs inside the grouped matmul
-# too, so it may use only what Pallas can lower.
-type Activation = Callable[..., Array]
-
-ACTIVATIONS: dict[str, Activation] = {
+# Each joins the results of an MLP's first two projections. Hopper's matmul runs them as they are, so they may use only
+# what Mosaic can lower. Triton's and the native kernels have their own, under the same names.
+ACTIVATIONS: dict[str, Callable[[Array, Array], Array]] = {
     "silu": lambda gate, up: gate * jax.nn.sigmoid(gate) * up,
     "gelu_tanh": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
     "clamped_swiglu": _clamped_swiglu,  # gpt-oss

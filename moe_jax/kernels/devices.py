@@ -1,8 +1,8 @@
-"""What the kernels need to know of a device. A `needs_` function says why a device will not do, or returns None."""
+"""What the kernels need to know of a device. A `needs_` function says why a target will not do, or returns None."""
 
 import functools
-import importlib.util
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,14 +10,37 @@ import jax
 PROGRAMS_TO_FILL_A_GPU = 256
 
 
-def capability(device: jax.Device) -> float:
-    """An NVIDIA GPU's compute capability, and 0 for any other device."""
-    text = str(getattr(device, "compute_capability", ""))  # AMD GPUs report a name such as gfx942 here.
-    return float(text) if device.platform == "gpu" and text.replace(".", "").isdigit() else 0
+class Target(NamedTuple):
+    """What a kernel is made for.
 
+    Attributes:
+        capability: An NVIDIA GPU's compute capability, and 0 for any other device.
+        interpret: Whether GPU kernels run in their interpreters. `capability` is then that of the GPU imitated.
+    """
 
-def is_hopper(device: jax.Device) -> bool:
-    return capability(device) == 9
+    device: Any = None
+    capability: float = 0
+    interpret: bool = False
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Target":
+        text = str(getattr(device, "compute_capability", ""))  # AMD GPUs report a name such as gfx942 here.
+        return cls(device, float(text) if device.platform == "gpu" and text.replace(".", "").isdigit() else 0)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device is not None and self.device.platform == "cpu"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 9
+
+    @property
+    def mosaic_interpreter(self) -> Any:
+        """The `interpret` argument of a Mosaic kernel."""
+        from jax.experimental.pallas import mosaic_gpu  # It takes a second to import, and a CPU seldom needs it.
+
+        return mosaic_gpu.InterpretGPUParams(detect_races=True) if self.interpret else None
 
 
 @functools.cache
@@ -27,34 +50,24 @@ def cpu_has(feature: str) -> bool:
     return info.exists() and feature in info.read_text()
 
 
-def anywhere(device: jax.Device) -> None:
+def anywhere(target: Target) -> None:
     return None
 
 
-def needs_ampere(device: jax.Device) -> str | None:
-    return None if capability(device) >= 8 else _wrong_device("8.0 or later", device)
+def needs_ampere(target: Target) -> str | None:
+    return None if target.capability >= 8 else _wrong_device("8.0 or later", target)
 
 
-def needs_hopper(device: jax.Device) -> str | None:
-    return None if is_hopper(device) else _wrong_device("9.0", device)
+def needs_hopper(target: Target) -> str | None:
+    return None if target.is_hopper else _wrong_device("9.0", target)
 
 
-def needs_tokamax(device: jax.Device) -> str | None:
-    if capability(device) < 9:
-        return _wrong_device("9.0 or later", device)
-    return None if importlib.util.find_spec("tokamax") else "it needs tokamax, which this package's CUDA extras install"
+def needs_hopper_or_later(target: Target) -> str | None:
+    return None if target.capability >= 9 else _wrong_device("9.0 or later", target)
 
 
-def needs_jax_triton(device: jax.Device) -> str | None:
-    if obstacle := needs_ampere(device):
-        return obstacle
-    if jax.__version_info__ >= (0, 12) or not importlib.util.find_spec("jax_triton"):
-        return "it needs this package's triton extra, which installs jax-triton and a JAX older than 0.12"
-    return None
-
-
-def _wrong_device(needed: str, device: jax.Device) -> str:
+def _wrong_device(needed: str, target: Target) -> str:
     return (
-        f"the kernels need an NVIDIA GPU of compute capability {needed}, and the device is {device.device_kind} "
-        "(on a CPU, 'interpret' runs the Pallas kernels slowly)"
+        f"the kernels need an NVIDIA GPU of compute capability {needed}, and the device is {target.device.device_kind} "
+        "(on a CPU, 'interpret' runs the Triton kernels slowly, and 'mosaic,interpret' Hopper's)"
     )

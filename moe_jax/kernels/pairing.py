@@ -1,12 +1,11 @@
-"""Sorting (token, choice) pairs into groups, and XLA's way of moving rows to and from that order.
+"""Sorting (token, choice) pairs into groups, and into tiles of rows that each belong to one expert."""
 
-Both moves are gathers, so a row that nobody wrote is never read. Take gradients through `permute`, not through these.
-"""
-
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Int, Shaped
 
 
 class Pairing(NamedTuple):
@@ -48,25 +47,45 @@ def sort_into_groups(
     return Pairing(row, pair), sizes
 
 
-def spread(x: Shaped[Array, "tokens d"], pairing: Pairing) -> Shaped[Array, "rows d"]:
-    """Copy each token to its rows. Other rows are zero."""
-    return take(x, pairing.token)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """The first `occupied` tiles hold every pair. Rows of later tiles are never read or written."""
+
+    pairing: Pairing
+    expert: Int[Array, " tiles"]
+    occupied: Int[Array, ""]
+    rows: int = dataclasses.field(metadata={"static": True})  # Per tile.
+
+    @property
+    def total_rows(self) -> int:
+        return len(self.pairing.pair)
 
 
-def collect(
-    rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"] | None = None
-) -> Float[Array, "tokens d"]:
-    """Each token's weighted sum of its rows, added up in float32."""
-    picked = take(rows, pairing.row).astype(jnp.float32)
-    if weights is not None:
-        picked *= jnp.where(pairing.row >= 0, weights, 0)[:, :, None]
-    return picked.sum(1).astype(rows.dtype)
+def count_tiles(tokens: int, k: int, num_experts: int, rows: int) -> int:
+    """At worst every expert ends with a tile of one row; and no expert has more rows than there are tokens."""
+    pairs = tokens * min(k, num_experts)
+    return min(pairs, (pairs + num_experts * (rows - 1)) // rows, num_experts * -(-tokens // rows))
 
 
-def collect_gradient(
-    rows: Float[Array, "rows d"], pairing: Pairing, weights: Float[Array, "tokens k"], grad: Float[Array, "tokens d"]
-) -> tuple[Float[Array, "rows d"], Float[Array, "tokens k"]]:
-    """The gradients of `collect`'s rows and weights."""
-    grad_weights = (take(rows, pairing.row).astype(jnp.float32) * grad[:, None]).sum(-1)
-    grad_rows = spread(grad, pairing) * take(weights.ravel(), pairing.pair)[:, None]
-    return grad_rows.astype(rows.dtype), jnp.where(pairing.row >= 0, grad_weights, 0)
+def plan_tiles(ids: Int[Array, "tokens k"], num_experts: int, rows: int) -> Tiles:
+    """Tiles of `rows` rows, with room for the worst routing. A token's ids are distinct, or -1."""
+    capacity = count_tiles(len(ids), ids.shape[1], num_experts, rows)
+    pairing, sizes = sort_into_groups(ids, num_experts, num_rows=capacity * rows, align=rows)
+    ends = jnp.cumsum(-(-sizes // rows))
+    expert = (ends[:-1] <= jnp.arange(capacity)[:, None]).sum(1, dtype=jnp.int32)
+    return Tiles(pairing, expert, ends[-1], rows)
+
+
+def one_expert_tiles(tokens: int, rows: int) -> Tiles:
+    """Every token once, in order."""
+    count = -(-tokens // rows)
+    row = jnp.arange(count * rows, dtype=jnp.int32)
+    pairing = Pairing(row[:tokens, None], jnp.where(row < tokens, row, -1))
+    return Tiles(pairing, jnp.zeros(count, jnp.int32), jnp.int32(count), rows)
+
+
+def first_rows(tiles: Tiles, num_experts: int) -> Int[Array, " experts+1"]:
+    """Where each expert's tiles start, and where the last one's end."""
+    occupied = jnp.arange(len(tiles.expert)) < tiles.occupied
+    return (occupied & (tiles.expert < jnp.arange(num_experts + 1)[:, None])).sum(1, dtype=jnp.int32) * tiles.rows

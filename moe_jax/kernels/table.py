@@ -12,24 +12,29 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 
 from moe_jax.kernels import devices, native
+from moe_jax.kernels.devices import Target
 
 
 class Backend(NamedTuple):
-    """Attributes:
-    obstacle: Why it cannot run on a device, or None.
-    base: The backend whose kernels do what this one leaves out.
-    on_trial: Whether its kernels are compared with the reference on the user's device before they are used.
-    by_name_only: Whether the autotuner leaves it out unless the user names it.
-    detail: What to say of it after its name.
-    empty: Its own `lax.empty`, if it has one.
-    any_derivative: Whether the layer avoids all that has only a first reverse-mode gradient: sorting tokens by expert
-        or by rank.
+    """A set of kernels that are written in one language.
+
+    Attributes:
+        obstacle: Why it cannot run on a target, or None.
+        base: The backend that is tried next, for whatever this one leaves out or cannot run.
+        imports: The optional packages that it needs. Only the first is needed to interpret it.
+        imitates: If it has an interpreter, the compute capability that it is interpreted for.
+        on_trial: Whether its kernels are compared with the reference on the user's device before they are used.
+        detail: What to say of it after its name.
+        empty: Its own `lax.empty`, if it has one.
+        any_derivative: Whether the layer avoids all that has only a first reverse-mode gradient: sorting tokens by
+            expert or by rank.
     """
 
-    obstacle: Callable[[jax.Device], str | None]
+    obstacle: Callable[[Target], str | None]
     base: str | None = "xla"
+    imports: tuple[str, ...] = ()
+    imitates: float | None = None
     on_trial: bool = False
-    by_name_only: bool = False
     detail: Callable[[], str] = str
     empty: Callable[..., jax.Array] | None = None
     any_derivative: bool = False
@@ -38,97 +43,43 @@ class Backend(NamedTuple):
 BACKENDS = {
     "xla": Backend(devices.anywhere, base=None),
     "native": Backend(native.obstacle, detail=lambda: native.paths()[0], empty=native.empty),
-    "pallas": Backend(devices.needs_ampere, on_trial=True),
-    "tokamax": Backend(devices.needs_tokamax, base="pallas", on_trial=True),
-    "mosaic": Backend(devices.needs_hopper, base="tokamax", on_trial=True),
-    "triton": Backend(devices.needs_jax_triton, base="pallas", on_trial=True, by_name_only=True),
-    "interpret": Backend(devices.anywhere, by_name_only=True),
-    "unsorted": Backend(devices.anywhere, by_name_only=True, any_derivative=True),
+    "triton": Backend(
+        devices.needs_ampere, imports=("triton", "moe_jax.kernels.triton_compiler"), imitates=8, on_trial=True
+    ),
+    "tokamax": Backend(devices.needs_hopper_or_later, base="triton", imports=("tokamax",), on_trial=True),
+    "mosaic": Backend(devices.needs_hopper, base="tokamax", imitates=9, on_trial=True),
+    "unsorted": Backend(devices.anywhere, any_derivative=True),
 }
 REFERENCE = "xla"
-AUTO = "auto"
-DEFAULT_ON_PLATFORM = {"cpu": "native", "gpu": "pallas"}
+DEFAULT_ON_PLATFORM = {"cpu": "native", "gpu": "triton"}
 DEFAULT_ON_GENERATION = {9: "mosaic", 10: "tokamax"}  # Hopper and Blackwell, by their major compute capability.
-CHOICES = (AUTO, *BACKENDS)
+SUCCESSORS = {"pallas": "triton"}  # Of backends that are gone, for the error's sake.
 
-# For each operation, its folder's `module:Class` for each backend. A module is imported only when it is needed.
+# Each operation's backends, besides the reference. Backend `b` is class `B` in the file `b.py` of the operation's
+# folder, which is imported only when it is needed.
 OPERATIONS = {
-    "router": {
-        "xla": "xla:Xla",
-        "pallas": "pallas:Pallas",
-        "triton": "triton:Triton",
-        "interpret": "pallas:Interpreted",
-    },
-    "grouped_matmul": {
-        "xla": "xla:Xla",
-        "native": "native:Native",
-        "pallas": "pallas:Pallas",
-        "tokamax": "tokamax:Tokamax",
-        "mosaic": "mosaic:Mosaic",
-        "interpret": "pallas:Interpreted",
-    },
-    "linear": {
-        "xla": "xla:Xla",
-        "native": "native:Native",
-        "pallas": "pallas:Pallas",
-        "mosaic": "mosaic:Mosaic",
-        "interpret": "pallas:Interpreted",
-    },
-    "paged_attention": {
-        "xla": "xla:Xla",
-        "native": "native:Native",
-        "pallas": "pallas:Pallas",
-        "mosaic": "mosaic:Mosaic",
-        "interpret": "pallas:Interpreted",
-    },
-    "cache_write": {
-        "xla": "xla:Xla",
-        "native": "native:Native",
-        "pallas": "pallas:Pallas",
-        "interpret": "pallas:Interpreted",
-    },
-    "latent_projection": {
-        "xla": "xla:Xla",
-        "pallas": "pallas:Pallas",
-        "interpret": "pallas:Interpreted",
-    },
-    "flash_attention": {
-        "xla": "xla:Xla",
-        "pallas": "pallas:Pallas",
-        "tokamax": "tokamax:Tokamax",
-        "mosaic": "mosaic:Mosaic",
-        "interpret": "pallas:Interpreted",
-    },
-    "gated_delta": {
-        "xla": "xla:Xla",
-        "pallas": "pallas:Pallas",
-        "interpret": "pallas:Interpreted",
-    },
-    "add_norm": {
-        "xla": "xla:Xla",
-        "mosaic": "mosaic:Mosaic",
-    },
-    "permute": {
-        "xla": "xla:Xla",
-        "pallas": "pallas:Pallas",
-        "interpret": "pallas:Interpreted",
-    },
-    "split": {
-        "xla": "xla:Xla",
-        "pallas": "pallas:Pallas",
-        "interpret": "pallas:Interpreted",
-    },
+    "router": ("triton",),
+    "permute": ("native", "triton"),
+    "grouped_matmul": ("native", "triton", "tokamax", "mosaic"),
+    "linear": ("native", "triton", "mosaic"),
+    "split": ("triton",),
+    "add_norm": ("mosaic",),
+    "cache_write": ("native", "triton"),
+    "paged_attention": ("native", "triton", "mosaic"),
+    "flash_attention": ("triton", "tokamax", "mosaic"),
+    "gated_delta": ("triton",),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One backend's way of running one operation. Its fields are its tuning record.
+    """One backend's way of running one operation on a target. Its other fields are its tuning record.
 
     A `problem` is the operation's description of a call's sizes and types, or None if it needs none.
     """
 
-    backend: ClassVar[str]
+    backend: ClassVar[str] = REFERENCE
+    target: Target = dataclasses.field(default=Target(), kw_only=True, repr=False)
 
     @classmethod
     def obstacle(cls, problem: Any) -> str | None:
@@ -136,25 +87,37 @@ class Kernel:
         return None
 
     @classmethod
-    def suits(cls, problem: Any, device: jax.Device) -> bool:
-        """False for a problem that its backend's base runs faster."""
+    def suits(cls, problem: Any, target: Target) -> bool:
+        """False for a problem that it leaves to its backend's base."""
         return True
 
     @classmethod
-    def default(cls, problem: Any, device: jax.Device) -> Self:
+    def default(cls, problem: Any, target: Target) -> Self:
         """The settings to use until some are tuned."""
-        return cls()
+        return cls(target=target)
 
-    @classmethod
-    def variants(cls) -> list[Self]:
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+
+    def variants(self) -> list[Self]:
         """One for each separate body of code that it can run on this machine."""
-        return [cls()]
+        return [self]
+
+    def with_few_programs(self) -> Self:
+        """The same code in so few programs that even a small problem takes each through its outer loop again."""
+        return self
+
+
+def backends_of(operation: str) -> tuple[str, ...]:
+    return REFERENCE, *OPERATIONS[operation]
 
 
 def kernel_class(operation: str, backend: str) -> Any:
-    return pkgutil.resolve_name(f"moe_jax.kernels.{operation}.{OPERATIONS[operation][backend]}")
+    module = operation if backend == REFERENCE else f"{operation}.{backend}"
+    return pkgutil.resolve_name(f"moe_jax.kernels.{module}:{backend.title()}")
 
 
-def default_backend(device: jax.Device) -> str:
-    on_platform = DEFAULT_ON_PLATFORM.get(device.platform, REFERENCE)
-    return DEFAULT_ON_GENERATION.get(int(devices.capability(device)), on_platform)
+def default_backend(target: Target) -> str:
+    on_platform = DEFAULT_ON_PLATFORM.get("gpu" if target.interpret else target.device.platform, REFERENCE)
+    return DEFAULT_ON_GENERATION.get(int(target.capability), on_platform)

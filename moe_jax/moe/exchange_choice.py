@@ -58,7 +58,7 @@ def _route(name: str, runtime: Runtime, load: Load) -> Exchange:
     partition = runtime.partition
     if name == "allgather":
         return by_all_gather(partition)
-    kernel = runtime.kernels.pick(permute.TRIALS["plain"], jnp.float32)
+    kernel = permute.choose(runtime.kernels, jnp.float32)
     peers = Peers(partition.axes("experts"), count_peers(partition), not runtime.kernels.on_cpu, kernel)
     if peers.ragged and not ragged_works(partition, peers):
         if runtime.exchange == "auto":

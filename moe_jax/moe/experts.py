@@ -9,9 +9,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
-from moe_jax.kernels.grouped_matmul.every_expert import every_expert_mlp
-from moe_jax.kernels.grouped_matmul.low_rank import LowRank, adapted_mlp
+from moe_jax.kernels.grouped_matmul import (
+    LowRank,
+    Projection,
+    adapted_mlp,
+    choose,
+    every_expert_mlp,
+    expert_mlp,
+    problem_of,
+)
 from moe_jax.kernels.linear import linear, linears
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.runtime import Runtime
@@ -87,17 +93,18 @@ def run_experts(
     if down.bias is not None and runtime.layout.tp > 1:  # The slices are summed later, so only one may add the bias.
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
-    activation, mlp = ACTIVATIONS[config.activation], (gate, up, down)
-    rounded = None if adapters else runtime.activations
-    slots = held * runtime.layout.ep
-    problem = problem_of(gate.weight, len(x), ids.shape[1], slots, dtype, rounded, config.expert_bias)
+    mlp = gate, up, down
     if runtime.any_derivative:
-        return every_expert_mlp(activation, expand(x, dtype), ids, weights, mlp, adapters)
-    kernel = choose(problem, kernels, str(runtime.layout))
+        return every_expert_mlp(config.activation, expand(x, dtype), ids, weights, mlp, adapters)
+    slots, rounded = held * runtime.layout.ep, None if adapters else runtime.activations
+    problem = problem_of(
+        gate.weight, len(x), ids.shape[1], slots, dtype, rounded, config.expert_bias, config.activation
+    )
+    chosen = choose(problem, kernels, str(runtime.layout))
     if adapters:
-        return adapted_mlp(kernel, activation, expand(x, dtype), ids, weights, mlp, adapters)
+        return adapted_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
     x = x if problem.fp8_activations else expand(x, dtype)
-    return expert_mlp(kernel, activation, x, ids, weights, mlp, dtype=dtype, skip_unrouted=skip_unrouted)
+    return expert_mlp(chosen, x, ids, weights, mlp, skip_unrouted=skip_unrouted)
 
 
 def run_mlp(

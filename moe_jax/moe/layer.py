@@ -63,8 +63,8 @@ class MoE(nnx.Module):
         dtype: The compute type. By default, the wider of the input's and the parameters'.
         param_dtype: The parameters' type. By default `dtype`, or else float32.
         kernel_init: Draws each `[in, out]` matrix.
-        kernels: `auto`, `xla`, `native`, `pallas`, `mosaic`, `triton`, `interpret` for the Pallas kernels on a CPU,
-            or `unsorted` for `jax.jvp` and second derivatives.
+        kernels: `auto`, `xla`, `native`, `triton`, `tokamax`, `mosaic`, `interpret` for GPU kernels on a CPU, or
+            `unsorted` for `jax.jvp` and second derivatives. `auto,router=xla` makes an exception of one operation.
         exchange: `all_to_all`, `allgather`, or `auto`, which takes the cheaper for the machines and the step's size.
         moe_max_num_tokens: The most token rows that a rank receives in one chunk. Larger batches run in chunks.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.

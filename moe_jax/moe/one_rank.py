@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.dense import project
-from moe_jax.kernels.grouped_matmul.low_rank import LowRank
+from moe_jax.kernels.grouped_matmul import LowRank
 from moe_jax.moe.chunking import map_rounds, plan_chunks
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import Tokens

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from moe_jax.kernels import split
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.pairing import take
-from moe_jax.kernels.split import assign, level
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.slots import Tables
 from moe_jax.sharding import Partition
@@ -52,7 +52,8 @@ def _fixed_by_rank(by_expert: Int[Array, " experts"], tables: Tables) -> Int[Arr
 
 def levelled(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -> Int[Array, "rows ranks"]:
     """For each replicated expert, the running total of its tokens that the ranks take."""
-    return level(_fixed_by_rank(counts, tables), take(counts, tables.replicated), tables.slot_on_rank >= 0, kernels)
+    fixed, holds = _fixed_by_rank(counts, tables), tables.slot_on_rank >= 0
+    return split.choose(kernels).level(fixed, take(counts, tables.replicated), holds)
 
 
 def sole_slots(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -> Int[Array, " experts"]:
@@ -62,7 +63,7 @@ def sole_slots(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels)
     held = len(tables.slot_to_expert) // tables.slot_on_rank.shape[1]
     start = take(tables.home, tables.replicated) // held
     fixed, holds = _fixed_by_rank(costs, tables), tables.slot_on_rank >= 0
-    rank = assign(fixed, take(costs, tables.replicated), holds, start, kernels)
+    rank = split.choose(kernels).assign(fixed, take(costs, tables.replicated), holds, start)
     chosen = tables.slot_on_rank.at[tables.row, take(rank, tables.row)].get(mode="clip")
     return jnp.where(tables.row >= 0, chosen, tables.home)
 

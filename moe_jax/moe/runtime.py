@@ -7,8 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count, suggest
-from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.table import BACKENDS, CHOICES
+from moe_jax.kernels.backend import Kernels, read_choice
 from moe_jax.sharding import Layout, Partition
 from moe_jax.sharding.compiling import compile_alike
 from moe_jax.sharding.machines import check_machines
@@ -45,7 +44,7 @@ class Runtime:
                 f"every token. Use exchange='auto', or layout {dataclasses.replace(self.layout, attention_dp=True)}."
             )
         check_count("moe_max_num_tokens", self.moe_max_num_tokens, minimum=partition.size("senders"))
-        check_choice("kernels", self.kernels_choice, CHOICES)
+        read_choice(self.kernels_choice)
         if self.exchange == "all_to_all" and self.any_derivative:
             raise MoEJaxError(f"kernels={self.kernels_choice!r} cannot use exchange='all_to_all'. Use exchange='auto'.")
 
@@ -58,7 +57,7 @@ class Runtime:
 
     @property
     def any_derivative(self) -> bool:
-        return self.kernels_choice in BACKENDS and BACKENDS[self.kernels_choice].any_derivative
+        return read_choice(self.kernels_choice).any_derivative
 
     @property
     def partition(self) -> Partition:

@@ -8,16 +8,16 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.quant.packed import Packed
 
 BLOCK = 128
-_LARGEST_CODE = 448.0
-_SMALLEST_PEAK = 1e-10  # A block of zeros still needs a scale to divide by.
+LARGEST_CODE = 448.0
+SMALLEST_PEAK = 1e-10  # A block of zeros still needs a scale to divide by.
 
 
-def round_blocks(blocks: Float[Array, "... block"]) -> tuple[Array, Float[Array, "..."]]:
-    """Each block's FP8 codes, and the scale that puts its peak at the largest. Pallas can lower this."""
+def _round_blocks(blocks: Float[Array, "... block"]) -> tuple[Array, Float[Array, "..."]]:
+    """Each block's FP8 codes, and the scale that puts its peak at the largest."""
     blocks = blocks.astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(blocks).max(-1), _SMALLEST_PEAK) * (1 / _LARGEST_CODE)
+    scales = jnp.maximum(jnp.abs(blocks).max(-1), SMALLEST_PEAK) * (1 / LARGEST_CODE)
     # The cast alone would overflow to NaN.
-    return jnp.clip(blocks / scales[..., None], -_LARGEST_CODE, _LARGEST_CODE).astype(jnp.float8_e4m3fn), scales
+    return jnp.clip(blocks / scales[..., None], -LARGEST_CODE, LARGEST_CODE).astype(jnp.float8_e4m3fn), scales
 
 
 def quantize_rows(x: Float[Array, "rows width"]) -> Packed:
@@ -26,7 +26,7 @@ def quantize_rows(x: Float[Array, "rows width"]) -> Packed:
     if width % 4:
         raise MoEJaxError(f"activations='fp8' packs values in fours, so it cannot take a width of {width}.")
     blocks = -(-width // BLOCK)
-    codes, scales = round_blocks(jnp.pad(x, [(0, 0), (0, -width % BLOCK)]).reshape(rows, blocks, BLOCK))
+    codes, scales = _round_blocks(jnp.pad(x, [(0, 0), (0, -width % BLOCK)]).reshape(rows, blocks, BLOCK))
     fours = codes.reshape(rows, blocks * BLOCK)[:, :width].reshape(rows, width // 4, 4)
     return as_packed(lax.bitcast_convert_type(fours, jnp.int32), scales)
 

@@ -64,8 +64,6 @@ FORMATS = {
 class Packed:
     """Codes run along the inputs, lowest bits first. Blocks at the far edges may be partial.
 
-    Even FP8 is held in words: Pallas gives a one-byte array of 2 to 4 GiB offsets that wrap around.
-
     NVFP4 also has one `overall_scale` for each matrix. It is repeated for each shard of the matrix, so that all three
     arrays take the same sharding.
     """
@@ -116,7 +114,7 @@ class Storage(NamedTuple):
 def unpack(
     format: str, words: Int[Array, "out words"], scales: Array, overall_scale: Float[Array, ""] | None
 ) -> Float[Array, "out in"]:
-    """The values of a tile whose `scales` are `[out, groups]`, for groups of one width. Pallas can lower this."""
+    """The values of a tile whose `scales` are `[out, groups]`, for groups of one width."""
     bits, count = FORMATS[format].bits, FORMATS[format].per_word
     codes = (words[:, :, None] >> (bits * jnp.arange(count, dtype=jnp.int32))[None, None, :]) & (2**bits - 1)
     if decode_scale := FORMATS[format].decode_scale:

@@ -121,7 +121,7 @@ class Partition:
         mesh = self._mesh_in_context()
         if mesh is None:
             return fn
-        # Pallas kernels cannot be interpreted with the varying-axes check on.
+        # GPU kernels cannot be interpreted with the varying-axes check on.
         return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     def automatic(self, fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:

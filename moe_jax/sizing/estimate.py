@@ -9,7 +9,7 @@ import jax
 
 from moe_jax.checkpoint.selection import for_layers, selected_in
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
-from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, slot_bytes, stored_format, with_draft_layer
+from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, with_draft_layer
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.engine.sampling.settings import table_bytes
 from moe_jax.engine.step import buckets
@@ -160,7 +160,6 @@ def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
         return found
     share = int((gpu.budget - sum(found.weight_bytes.values()) - found.slot_bytes) * cache.free_gpu_memory_fraction)
     tokens = max(1, share // found.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
-    tokens = addressable_tokens(plan_cache(deployment.config, deployment.engine), deployment.runtime, tokens)
     sized = EngineConfig(kv_cache=KVCacheConfig(max_tokens=min(tokens, deployment.cache_limit or tokens)))
     return dataclasses.replace(found, deployment=deployment._replace(engine=sized.over(deployment.engine)))
 

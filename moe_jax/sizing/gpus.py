@@ -26,7 +26,7 @@ class Gpu:
     memory: int
     bandwidth: float
     flops: float
-    capability: int
+    capability: float
     cores: int
     shared_memory: int
     l2_cache: int
@@ -74,10 +74,11 @@ def on_machines(layout: Layout, gpu: Gpu) -> Layout:
 def on_absent_gpus(layout: Layout, gpu: Gpu) -> Layout:
     """The layout over devices that can be compiled for but not run. It needs JAX's CUDA plugin, and no driver."""
     features = "feature_extension: ACCELERATED_FEATURES" if gpu.capability >= 9 else ""
+    major, minor = divmod(round(10 * gpu.capability), 10)
     description = f"""
         platform_name: "CUDA"  device_description_str: "{gpu.name}"
         gpu_device_info {{
-          cuda_compute_capability {{ major: {gpu.capability} minor: 0 {features} }}
+          cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
           core_count: {gpu.cores}  fpus_per_core: 128  clock_rate_ghz: 1.98
           threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
           registers_per_block_limit: 65536  registers_per_core_limit: 65536

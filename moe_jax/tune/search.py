@@ -14,9 +14,10 @@ from flax import nnx
 from moe_jax.checkpoint.memory import device_memory
 from moe_jax.errors import MoEJaxError, check_at_most, check_choice
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.dense import ACTIVATIONS, compiler_options
+from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.grouped_matmul import (
     OPERATION,
+    ExpertKernels,
     GroupedMatmul,
     Problem,
     Projection,
@@ -121,8 +122,10 @@ def _draw(layer: MoE, name: str) -> Any:
 def _problem(layer: MoE, tokens: int) -> Problem:
     runtime, gate = layer.runtime, jax.eval_shape(lambda: _draw(layer, "gate"))
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
-    rows, slots = received_rows(tokens, runtime), len(gate) * runtime.layout.ep
-    return problem_of(gate, rows, layer.config.top_k, slots, dtype, runtime.activations, layer.config.expert_bias)
+    rows, slots, config = received_rows(tokens, runtime), len(gate) * runtime.layout.ep, layer.config
+    return problem_of(
+        gate, rows, config.top_k, slots, dtype, runtime.activations, config.expert_bias, config.activation
+    )
 
 
 def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
@@ -130,7 +133,7 @@ def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
     trial = trial_for(problem)
     choices = [kernels.pick(trial, problem.dtype, problem)]
     for name in kernels.rivals(trial, problem.dtype, problem):
-        choices += kernel_class(OPERATION, name).candidates(problem, kernels.device)
+        choices += kernel_class(OPERATION, name).candidates(problem, kernels.target)
     return list(dict.fromkeys(choices))
 
 
@@ -145,13 +148,13 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
 
     def program(kernel: GroupedMatmul) -> Callable[[], Any]:
         def run(*args: Any) -> jax.Array:
-            y = expert_mlp(kernel, ACTIVATIONS[layer.config.activation], *args, dtype=problem.dtype)
+            y = expert_mlp(ExpertKernels(kernel, problem, kernels), *args)
             # Two right kernels round a few of `down`'s FP8 inputs differently, so they are compared at 16 bits.
             return y.astype(jnp.bfloat16) if problem.fp8_activations else y
 
         return functools.partial(jax.jit(run, compiler_options=compiler_options(kernels.device)), *args)
 
     choices = _candidates(problem, kernels)
-    expected = program(kernel_class(OPERATION, REFERENCE).default(problem, kernels.device))()
+    expected = program(kernel_class(OPERATION, REFERENCE).default(problem, kernels.target))()
     best, seconds = pick_fastest([program(choice) for choice in choices], expected, spans_hosts=kernels.spans_hosts)
     return Tuned(problem.tokens, choices[best], seconds[best], seconds[0])

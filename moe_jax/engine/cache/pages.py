@@ -17,7 +17,7 @@ from moe_jax.engine.ranks import on_ranks
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
-from moe_jax.kernels.paged_attention.storage import FP8
+from moe_jax.kernels.paged_attention.batch import FP8
 from moe_jax.kernels.pairing import take
 from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model

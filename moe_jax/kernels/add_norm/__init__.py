@@ -1,19 +1,56 @@
 """Adding an update to the residual stream, and the RMSNorm that follows it, in one pass over memory."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.add_norm.interface import AddNorm, Problem
-from moe_jax.kernels.add_norm.xla import Xla, add, rms_norm
 from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.trust import Trial
 from moe_jax.sharding import Partition
 
-__all__ = ["add", "add_and_norm", "rms_norm"]
+
+class Problem(NamedTuple):
+    hidden: int
+    dtype: np.dtype
+
+
+class AddNorm(Kernel):
+    def apply(
+        self,
+        stream: Float[Array, "tokens hidden"],
+        update: Float[Array, "tokens hidden"],
+        weight: Float[Array, " hidden"],
+        *,
+        scale: float,
+        eps: float,
+    ) -> tuple[Float[Array, "tokens hidden"], Float[Array, "tokens hidden"]]:
+        """`stream + scale * update`, rounded to the stream's type, and the RMSNorm of that."""
+        raise NotImplementedError
+
+
+def add(stream: Array, update: Array, scale: float) -> Array:
+    # A bfloat16 product would round the scale.
+    return (stream + update.astype(jnp.float32) * scale).astype(stream.dtype)
+
+
+def rms_norm(x: Float[Array, "... size"], weight: Float[Array, " size"], eps: float) -> Float[Array, "... size"]:
+    wide = x.astype(jnp.float32)
+    wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
+    return (wide * weight.astype(jnp.float32)).astype(x.dtype)
+
+
+class Xla(AddNorm):
+    """On a GPU this is two launches, since a fusion with a reduction has only one result."""
+
+    def apply(self, stream: Array, update: Array, weight: Array, *, scale: float, eps: float) -> tuple[Array, Array]:
+        total = add(stream, update, scale)
+        return total, rms_norm(total, weight, eps)
 
 
 def add_and_norm(
@@ -66,7 +103,7 @@ def _backward(
 through_kernel.defvjp(_forward, _backward)
 
 
-def _trial(hidden: int, kernel: AddNorm, dtype: np.dtype, device: jax.Device) -> tuple[Array, Array]:
+def _trial(hidden: int, kernel: AddNorm, dtype: np.dtype) -> tuple[Array, Array]:
     rng = np.random.default_rng(0)
     # Rows differ in size, so that one row's factor cannot pass for another's.
     stream, update = rng.normal(size=(2, 5, hidden)) * np.arange(1, 6)[:, None]

@@ -1,6 +1,5 @@
 """The sum and its norm in one Mosaic GPU launch. A warpgroup holds one token's row in its registers."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -10,7 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.kernels.add_norm.interface import AddNorm, Problem
+from moe_jax.kernels.add_norm import AddNorm, Problem
+from moe_jax.kernels.devices import Target
 
 _THREADS = 128
 _VECTOR = 8  # Lanes that a thread reads at once: 16 bytes of a 16-bit type.
@@ -18,17 +18,11 @@ _PIECE = _THREADS * _VECTOR
 _WIDEST = 8192  # A wider row would spill registers.
 
 
-@dataclasses.dataclass(frozen=True)
 class Mosaic(AddNorm):
-    """Attributes:
-    interpret: The settings of Mosaic's interpreter, to run on a CPU.
-    """
-
     backend = "mosaic"
-    interpret: Any = None
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+    def suits(cls, problem: Problem, target: Target) -> bool:
         return problem.dtype.itemsize == 2 and _PIECE <= problem.hidden <= _WIDEST and problem.hidden % _VECTOR == 0
 
     def apply(self, stream: Array, update: Array, weight: Array, *, scale: float, eps: float) -> tuple[Array, Array]:
@@ -60,6 +54,6 @@ class Mosaic(AddNorm):
             grid=(tokens,),
             grid_names=("token",),
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-            interpret=self.interpret,
+            interpret=self.target.mosaic_interpreter,
             kernel_name="moe_add_norm",
         )(stream, update, weight)

@@ -4,37 +4,136 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.cache_write.interface import CacheWrite, Heads, Norm, Problem, Rotation, Sizes
-from moe_jax.kernels.cache_write.xla import finish
-from moe_jax.kernels.paged_attention.storage import FP8
+from moe_jax.kernels.paged_attention.batch import FP8, narrow
+from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.trust import Trial
 
-__all__ = ["TRIALS", "Heads", "Norm", "Rotation", "finish", "write_cache"]
+
+class Norm(NamedTuple):
+    """An RMS norm of a head's first `lanes`. If it is `centred` it is a layer norm, and has a bias."""
+
+    lanes: int
+    eps: float
+    centred: bool = False
+
+
+class Rotation(NamedTuple):
+    """Turns a pair of lanes for each frequency, from lane `start` on, and multiplies them by `amplitude`.
+
+    Of `n` pairs, pair `i` is lanes `(i, i + n)`, or `(2i, 2i + 1)` if `interleaved`. The result's are always
+    `(i, i + n)`, which no product of a query and a key can tell.
+    """
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    interleaved: bool = False
+    start: int = 0
+
+    @property
+    def stop(self) -> int:
+        return self.start + 2 * len(self.frequencies)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """A projection's result, and what is still to be done to it, in this order."""
+
+    x: Any  # [tokens, heads, dim]
+    norm: Norm | None = dataclasses.field(default=None, metadata={"static": True})
+    weight: Any = None  # The norm's.
+    bias: Any = None
+    rotation: Rotation | None = dataclasses.field(default=None, metadata={"static": True})
+    cache: Any = None  # [rows, heads, dim]: the buffer to write it to.
+
+
+class Sizes(NamedTuple):
+    """Of one `Heads`. `stored` is its cache's type, if it has one."""
+
+    heads: int
+    dim: int
+    norm: Norm | None = None
+    rotation: Rotation | None = None
+    stored: str | None = None
+
+    @classmethod
+    def of(cls, heads: Heads) -> "Sizes":
+        _, count, dim = heads.x.shape
+        return cls(count, dim, heads.norm, heads.rotation, None if heads.cache is None else heads.cache.dtype.name)
+
+
+type Problem = tuple[Sizes, ...]
+
+
+class CacheWrite(Kernel):
+    def write(
+        self, projections: Sequence[Heads], positions: Int[Array, " tokens"], rows: Int[Array, " tokens"]
+    ) -> list[Array]:
+        """For each projection: its finished heads or, if it has a cache, that cache with them in their `rows`.
+
+        A row of -1 is not written.
+        """
+        raise NotImplementedError
+
+
+class Xla(CacheWrite):
+    def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:
+        def one(heads: Heads) -> Array:
+            x, cache = finish(heads, positions), heads.cache
+            if cache is None:
+                return x
+            return cache.at[rows].set(narrow(x, cache.dtype), mode="drop", wrap_negative_indices=False)
+
+        return [one(heads) for heads in projections]
+
+
+def finish(heads: Heads, positions: Int[Array, " tokens"]) -> Float[Array, "tokens heads dim"]:
+    """The heads, normed and rotated. Differentiable."""
+    x = heads.x
+    if norm := heads.norm:
+        wide = x[..., : norm.lanes].astype(jnp.float32)
+        if norm.centred:
+            wide -= wide.mean(-1, keepdims=True)
+        wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + norm.eps)
+        wide *= heads.weight.astype(jnp.float32)
+        if norm.centred:
+            wide += heads.bias.astype(jnp.float32)
+        x = jnp.concatenate([wide.astype(x.dtype), x[..., norm.lanes :]], -1)
+    if rotation := heads.rotation:
+        angles = positions.astype(jnp.float32)[:, None, None] * np.array(rotation.frequencies, np.float32)
+        cos, sin = jnp.cos(angles) * rotation.amplitude, jnp.sin(angles) * rotation.amplitude
+        wide = x[..., rotation.start : rotation.stop].astype(jnp.float32)
+        first, second = (wide[..., 0::2], wide[..., 1::2]) if rotation.interleaved else jnp.split(wide, 2, axis=-1)
+        turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+        x = jnp.concatenate([x[..., : rotation.start], turned, x[..., rotation.stop :]], -1)
+    return x
 
 
 def write_cache(
     projections: Sequence[Heads], positions: Int[Array, " tokens"], rows: Int[Array, " tokens"], kernels: Kernels
 ) -> list[Array]:
     """See `CacheWrite.write`."""
-    problem = Problem.of(projections)
-    return kernels.pick(trial_for(problem.sizes), projections[0].x.dtype, problem).write(projections, positions, rows)
+    problem = tuple(map(Sizes.of, projections))
+    return kernels.pick(trial_for(problem), projections[0].x.dtype, problem).write(projections, positions, rows)
 
 
 @functools.cache
-def trial_for(sizes: tuple[Sizes, ...]) -> Trial:
+def trial_for(sizes: Problem) -> Trial:
     shapes = "-".join(f"{size.heads}x{size.dim}" for size in sizes)
     details = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
-    return Trial("cache_write", f"{shapes}-{details}", functools.partial(_trial, sizes), Problem(sizes))
+    return Trial("cache_write", f"{shapes}-{details}", functools.partial(_trial, sizes), sizes)
 
 
-def _trial(sizes: tuple[Sizes, ...], kernel: CacheWrite, dtype: np.dtype, device: jax.Device) -> list[Array]:
+def _trial(sizes: Problem, kernel: CacheWrite, dtype: np.dtype) -> list[Array]:
     rng, (positions, rows) = np.random.default_rng(0), np.array([[0, 7, 0, 300], [5, 0, -1, 2]], np.int32)
 
     def draw(size: Sizes) -> Heads:

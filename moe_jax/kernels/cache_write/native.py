@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 
-import jax
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.cache_write.interface import CacheWrite, Heads, Problem
-from moe_jax.kernels.cache_write.xla import finish
-from moe_jax.kernels.paged_attention.storage import FP8, narrow
+from moe_jax.kernels.cache_write import CacheWrite, Heads, Problem, finish
+from moe_jax.kernels.devices import Target
+from moe_jax.kernels.paged_attention.batch import FP8, narrow
 
 
 class Native(CacheWrite):
     backend = "native"
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
-        return any(size.stored == FP8.name for size in problem.sizes)
+    def suits(cls, problem: Problem, target: Target) -> bool:
+        return any(size.stored == FP8.name for size in problem)
 
     def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:
         def one(heads: Heads) -> Array:

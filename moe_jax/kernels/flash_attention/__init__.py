@@ -1,18 +1,128 @@
 """Causal attention within packed documents, with no cache. The GPU kernels store no scores, forward or backward."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Shaped
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.flash_attention.interface import Attended, FlashAttention, Inputs, Problem, Settings
-from moe_jax.kernels.flash_attention.trial import TRIALS, trial_for
-from moe_jax.kernels.flash_attention.xla import attend_masked, visible_keys
+from moe_jax.kernels.dense import einsum
+from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.trust import Logarithm, Trial
 
-__all__ = ["TRIALS", "attend_masked", "flash_attention", "visible_keys"]
+_QUERY_BLOCK = 256
+
+
+class Inputs(NamedTuple):
+    q: Float[Array, "batch length heads dim"]
+    k: Float[Array, "batch length kv_heads dim"]
+    v: Float[Array, "batch length kv_heads value_dim"]
+    segments: Shaped[Array, "batch length"]
+    real: Bool[Array, "batch length"]
+    sinks: Float[Array, " heads"] | None
+
+
+class Settings(NamedTuple):
+    """The arguments of `flash_attention` that are not arrays."""
+
+    scale: float
+    window: int | None
+    contiguous: bool
+
+
+class Attended(NamedTuple):
+    """`lse` is the log of a query's softmax denominator: the log-sum-exp of its scaled scores and its sink."""
+
+    out: Float[Array, "batch length heads value_dim"]
+    lse: Float[Array, "batch length heads"]
+
+    def along(self, grad_out: Array) -> Float[Array, "batch length heads"]:
+        """Each query's `out . grad_out`, which the softmax's gradient takes from that of every weight."""
+        return (self.out.astype(jnp.float32) * grad_out).sum(-1)
+
+
+class Problem(NamedTuple):
+    """All that a kernel's tiles depend on. The forward and the backward pass are picked separately."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    value_dim: int
+    dtype: np.dtype
+    backward: bool = False
+
+
+type Gradients = tuple[Array, Array, Array]  # Of q, k and v.
+
+
+class FlashAttention(Kernel):
+    differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `forward` itself.
+
+    def forward(self, inputs: Inputs, settings: Settings) -> Attended:
+        raise NotImplementedError
+
+    def backward(self, inputs: Inputs, settings: Settings, attended: Attended, grad_out: Array) -> Gradients:
+        """`attended` may have come from another backend."""
+        raise NotImplementedError
+
+
+class Xla(FlashAttention):
+    """A block of queries at a time against every key, so memory is linear in the length."""
+
+    differentiable = True
+
+    def forward(self, inputs: Inputs, settings: Settings) -> Attended:
+        def attend_row(q: Array, k: Array, v: Array, segments: Array, real: Array) -> Attended:
+            sees = functools.partial(visible_keys, segments, real, settings.window)
+            return attend_masked(q, k, v, inputs.sinks, settings.scale, sees, jnp.arange(len(q)))
+
+        return jax.vmap(attend_row)(inputs.q, inputs.k, inputs.v, inputs.segments, inputs.real)
+
+    def backward(self, inputs: Inputs, settings: Settings, attended: Attended, grad_out: Array) -> Gradients:
+        def output(q: Array, k: Array, v: Array) -> Array:
+            return self.forward(inputs._replace(q=q, k=k, v=v), settings).out
+
+        return jax.vjp(output, inputs.q, inputs.k, inputs.v)[1](grad_out)
+
+
+def visible_keys(
+    segments: Shaped[Array, " length"], real: Bool[Array, " length"], window: int | None, query: Int[Array, ""]
+) -> Bool[Array, " length"]:
+    """The keys that the query at one index sees. Padding sees itself, so that no softmax is over nothing."""
+    key = jnp.arange(len(segments))
+    earlier = key < query if window is None else (key < query) & (key > query - window)
+    return earlier & (segments == segments[query]) & real | (key == query)
+
+
+def attend_masked(
+    q: Float[Array, "length heads dim"],
+    k: Float[Array, "length kv_heads dim"],
+    v: Float[Array, "length kv_heads value_dim"],
+    sinks: Float[Array, " heads"] | None,
+    scale: float,
+    sees: Callable[[Any], Bool[Array, " length"]],
+    about_queries: Any,
+) -> Attended:
+    """One row of the batch, under any mask: `sees` makes a query's from that query's part of `about_queries`."""
+    length, kv_heads, dim = k.shape
+
+    @jax.checkpoint  # The backward pass computes a block's scores again.
+    def one_query(args: tuple[Array, Any]) -> Attended:
+        heads, about = args
+        scores = einsum("hgd,khd->hgk", heads.reshape(kv_heads, -1, dim), k) * scale
+        scores = jnp.where(sees(about), scores, -jnp.inf)
+        if sinks is not None:
+            scores = jnp.concatenate([scores, sinks.reshape(kv_heads, -1, 1).astype(jnp.float32)], -1)
+        weights = jax.nn.softmax(scores)[..., :length].astype(v.dtype)
+        out = einsum("hgk,khd->hgd", weights, v).astype(v.dtype)
+        return Attended(out.reshape(len(heads), -1), jax.nn.logsumexp(scores, -1).ravel())
+
+    return lax.map(one_query, (q, about_queries), batch_size=_QUERY_BLOCK)
 
 
 @jax.named_scope("flash_attention")
@@ -77,3 +187,40 @@ def _backward(kernels: Kernels, settings: Settings, saved: tuple[Inputs, Attende
 
 
 _attend.defvjp(_forward, _backward)
+
+
+@functools.cache
+def trial_for(problem: Problem) -> Trial:
+    heads = f"{problem.heads}x{problem.dim}-{problem.kv_heads}x{problem.value_dim}"
+    case = f"{heads}-{'backward' if problem.backward else 'forward'}"
+    return Trial("flash_attention", case, functools.partial(_trial, problem), problem, problem.dtype.name)
+
+
+def _trial(problem: Problem, kernel: FlashAttention, dtype: np.dtype) -> tuple:
+    """Tiles do not depend on the length, so a few blocks with a problem's heads will do."""
+    rng = np.random.default_rng(0)
+    # One row is a single document. In the other, documents start inside blocks, one resumes, and padding follows.
+    segments = np.stack([np.full(500, 0), np.repeat([3, 1, 3, 2, -1], [70, 200, 30, 180, 20])]).astype(np.int32)
+
+    def draw(heads: int, dim: int) -> Array:
+        return jnp.asarray(rng.normal(size=(*segments.shape, heads, dim)), dtype)
+
+    q, grad_out = draw(problem.heads, problem.dim), draw(problem.heads, problem.value_dim)
+    k, v = draw(problem.kv_heads, problem.dim), draw(problem.kv_heads, problem.value_dim)
+    sinks = jnp.asarray(rng.normal(size=problem.heads), jnp.float32)
+    inputs = Inputs(q, k, v, jnp.asarray(segments), jnp.asarray(segments >= 0), sinks)
+    settings = Settings(problem.dim**-0.5, window=400, contiguous=False)
+    if not problem.backward:
+        out, lse = jax.jit(kernel.forward, static_argnums=1)(inputs, settings)
+        return out, Logarithm(lse)
+    attended = jax.jit(Xla().forward, static_argnums=1)(inputs, settings)
+    return jax.jit(kernel.backward, static_argnums=1)(inputs, settings, attended, grad_out)
+
+
+# The widths of Qwen3, gpt-oss, DeepSeek-V3 and GLM-5, with a few of their heads.
+_SIZES = {"grouped": (8, 2, 128, 128), "narrow": (8, 1, 64, 64), "latent": (2, 2, 192, 128), "wide": (2, 2, 256, 256)}
+TRIALS = {
+    name + suffix: trial_for(Problem(*sizes, jnp.dtype(jnp.bfloat16), backward))
+    for name, sizes in _SIZES.items()
+    for suffix, backward in (("", False), ("-backward", True))
+}

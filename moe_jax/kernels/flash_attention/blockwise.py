@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from moe_jax.kernels.flash_attention.interface import Attended, FlashAttention, Gradients, Inputs, Settings
+from moe_jax.kernels.flash_attention import Attended, FlashAttention, Gradients, Inputs, Settings
 
 LENGTH_MULTIPLE = 128  # Every kernel's blocks divide this.
 

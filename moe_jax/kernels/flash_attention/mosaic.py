@@ -1,13 +1,13 @@
 """The backward pass for Hopper, in Mosaic GPU. The forward pass goes to the base backend.
 
 tokamax's backward kernels visit the blocks that a document or a window hides, and spill registers at heads of 128.
-These two follow `pallas.py`: one over blocks of queries and one over blocks of keys, so nothing is added atomically.
+These two follow `triton.py`: one over blocks of queries and one over blocks of keys, so nothing is added atomically.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from moe_jax.kernels.devices import Target
+from moe_jax.kernels.flash_attention import Attended, Gradients, Problem
 from moe_jax.kernels.flash_attention.blockwise import Blockwise, query_ends
-from moe_jax.kernels.flash_attention.interface import Attended, Gradients, Problem
 
 _BLOCK = 64  # Of queries and of keys: the rows of one wgmma.
 _STAGES = 2
@@ -40,10 +41,9 @@ class _Operands(NamedTuple):
 
 class Mosaic(Blockwise):
     backend = "mosaic"
-    interpret: ClassVar[Any] = None
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+    def suits(cls, problem: Problem, target: Target) -> bool:
         fits = problem.dim % 64 == problem.value_dim % 64 == 0 and max(problem.dim, problem.value_dim) <= 256
         return problem.backward and problem.dtype != jnp.float32 and fits
 
@@ -74,7 +74,7 @@ class Mosaic(Blockwise):
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Warpgroup, approx_math=True
             ),
-            interpret=self.interpret,
+            interpret=self.target.mosaic_interpreter,
             kernel_name=f"moe_mosaic_attention_d{''.join(wanted)}",
         )(operands)[0]
 

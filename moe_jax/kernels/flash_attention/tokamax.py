@@ -3,47 +3,55 @@
 Its public function neither returns the softmax's residuals nor takes them, so this calls the two operations under it.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from absl import flags
 from jax import lax
 from jaxtyping import Array
+from tokamax._src.ops.attention.base import Mask
+from tokamax._src.ops.attention.pallas_mosaic_gpu import ConfigSM90, ConfigSM100, PallasMosaicGpuFlashAttention
+from tokamax._src.ops.attention.pallas_mosaic_gpu_vjp import PallasMosaicGpuFlashAttentionVjp, sm100
 
-from moe_jax.kernels import tokamax_calls
-from moe_jax.kernels.devices import capability, is_hopper
+from moe_jax.kernels.devices import Target
+from moe_jax.kernels.flash_attention import Attended, Gradients, Problem
 from moe_jax.kernels.flash_attention.blockwise import Blockwise
-from moe_jax.kernels.flash_attention.interface import Attended, Gradients, Problem
+from moe_jax.kernels.trust import versions
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokamax(Blockwise):
-    """`operation` is tokamax's forward or backward operation, whichever the problem was, with its tiles."""
+    """`operation` is tokamax's forward or backward operation, whichever the problem was, with its tiles.
+
+    Without those it would look in a cache, and might tune inside the step.
+    """
 
     backend = "tokamax"
     operation: Any
-    device: jax.Device
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
-        if problem.dtype == jnp.float32 or capability(device) >= 11:  # It has only 16-bit kernels, for 9.x and 10.x.
+    def suits(cls, problem: Problem, target: Target) -> bool:
+        if problem.dtype == jnp.float32 or target.capability >= 11:  # It has only 16-bit kernels, for 9.x and 10.x.
             return False
         if not problem.backward:
             return max(problem.dim, problem.value_dim) <= 256
-        if is_hopper(device):  # Its backward kernels spill registers there.
+        if target.is_hopper:  # Its backward kernels spill registers there.
             return False
-        # Before 0.0.18, the gradients of grouped keys and values came from the wrong query heads.
-        return tokamax_calls.is_at_least(0, 0, 18) and problem.dim + problem.value_dim <= 320
+        # In 0.0.17, the gradients of grouped keys and values came from the wrong query heads.
+        return versions()["tokamax"] != "0.0.17" and problem.dim + problem.value_dim <= 320
 
     @classmethod
-    def default(cls, problem: Problem, device: jax.Device) -> Self:
-        return cls(_backward_operation() if problem.backward else _forward_operation(problem, device), device)
+    def default(cls, problem: Problem, target: Target) -> Self:
+        return cls(_backward_operation() if problem.backward else _forward_operation(problem, target), target=target)
 
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
         # `is_causal` would skip the same blocks as `k_end`, but adds a second loop, and the kernel then spills.
-        mask = _mask(k_start=first_key[:, None], k_end=jnp.arange(1, q.shape[1] + 1)[None, None])
-        with tokamax_calls.tracing_for(self.device):
+        mask = Mask(k_start=first_key[:, None], k_end=jnp.arange(1, q.shape[1] + 1)[None, None])
+        with _tracing_for(self.target):
             out, (peak, total) = self.operation(q, k, v, logits_scale=scale, mask=mask, return_residuals=True)
         return Attended(out, (peak + jnp.log(total)).swapaxes(1, 2))
 
@@ -52,13 +60,13 @@ class Tokamax(Blockwise):
     ) -> Gradients:
         lse = attended.lse.swapaxes(1, 2)
         residuals = lse, jnp.ones_like(lse)  # It takes a weight to be `exp(score - first) / second`.
-        with tokamax_calls.tracing_for(self.device):
+        with _tracing_for(self.target):
             grads = self.operation(
                 *(residuals, attended.out, grad_out, q, k, v),
                 precision=(lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.DEFAULT),
                 logits_dtype=jnp.dtype(jnp.float32),
                 logits_scale=scale,
-                mask=_mask(k_start=first_key[:, None], is_causal=True),  # Only `is_causal` skips blocks here.
+                mask=Mask(k_start=first_key[:, None], is_causal=True),  # Only `is_causal` skips blocks here.
                 normalize_output=True,
                 dropout_rate=0.0,
                 **dict.fromkeys(("bias", "logits_soft_cap", "dropout_mask", "paging_info", "q_indices", "k_indices")),
@@ -66,24 +74,21 @@ class Tokamax(Blockwise):
         return grads["q"], grads["k"], grads["v"]
 
 
-def _mask(**fields: Any) -> Any:
-    from tokamax._src.ops.attention.base import Mask
-
-    return Mask(**fields)
-
-
-def _forward_operation(problem: Problem, device: jax.Device) -> Any:
-    from tokamax._src.ops.attention.pallas_mosaic_gpu import ConfigSM90, ConfigSM100, PallasMosaicGpuFlashAttention
-
+def _forward_operation(problem: Problem, target: Target) -> Any:
     wide = max(problem.dim, problem.value_dim) > 192  # Shared memory then holds fewer keys.
-    if is_hopper(device):
+    if target.is_hopper:
         return PallasMosaicGpuFlashAttention(ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2))
     pipeline = {"num_stages": 1, "num_tma_splits": 2} if wide else {"num_stages": 2}
     return PallasMosaicGpuFlashAttention(ConfigSM100(block_q=128, block_kv=128, collective=False, **pipeline))
 
 
 def _backward_operation() -> Any:
-    from tokamax._src.ops.attention.pallas_mosaic_gpu_vjp import PallasMosaicGpuFlashAttentionVjp, sm100
-
     config = sm100.Config(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
     return PallasMosaicGpuFlashAttentionVjp(config=config)
+
+
+@contextlib.contextmanager
+def _tracing_for(target: Target) -> Iterator[None]:
+    flags.FLAGS.mark_as_parsed()  # Otherwise tokamax parses `sys.argv` when it first reads an option.
+    with jax.default_device(target.device):  # It chooses the code for a GPU's generation by the default device.
+        yield

@@ -1,4 +1,4 @@
-"""The gated delta rule for one head, a token or a chunk at a time. Pallas can lower all of it.
+"""The gated delta rule for one head: a token, a chunk or a whole sequence at a time. Differentiable.
 
 A head's memory `S` maps keys to values. Each token decays it, corrects what it gives for the token's key, and reads it:
 
@@ -9,11 +9,16 @@ A head's memory `S` maps keys to values. Each token decays it, corrects what it 
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from moe_jax.kernels.dense import einsum, precision
+
+CHUNK = 64
+_FORGET = -1e30  # A log of a decay that leaves nothing. Minus infinity would make the gradient NaN.
+
 
 type Memory = Float[Array, "key_dim value_dim"]  # In float32.
 
@@ -90,3 +95,22 @@ def _unit_lower_inverse(matrix: Float[Array, "size size"], how: lax.Precision) -
     for level in range(1, len(matrix).bit_length() - 1):
         inverse -= jnp.dot(jnp.dot(inverse, corners(level), precision=how), inverse, precision=how)
     return inverse
+
+
+def over_sequence(tokens: Tokens, starts: Bool[Array, " length"]) -> Float[Array, "length heads value_dim"]:
+    """The memory is emptied before each token that `starts` marks."""
+    length, heads, key_dim = tokens.q.shape
+    size = min(CHUNK, 1 << (length - 1).bit_length())
+
+    def in_chunks(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, -length % size)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(-1, size, *x.shape[1:]).swapaxes(1, 2)
+
+    @jax.checkpoint  # The gradient keeps only each chunk's first memory.
+    def add_chunk(memories: Array, chunk: tuple[Tokens, ChunkTerms]) -> tuple[Array, Array]:
+        return jax.vmap(one_chunk)(memories, *chunk)
+
+    chunks = jax.tree.map(in_chunks, tokens._replace(log_decay=jnp.where(starts[:, None], _FORGET, tokens.log_decay)))
+    terms = jax.checkpoint(jax.vmap(jax.vmap(chunk_terms)))(chunks)
+    _, out = lax.scan(add_chunk, jnp.zeros((heads, key_dim, tokens.v.shape[2]), jnp.float32), (chunks, terms))
+    return out.swapaxes(1, 2).reshape(-1, *tokens.v.shape[1:])[:length]

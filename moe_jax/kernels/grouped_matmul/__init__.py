@@ -1,6 +1,5 @@
 """Multiply each row by its own expert's weights, doing work only for the rows that exist."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,14 +7,27 @@ from jax.typing import DTypeLike
 
 from moe_jax.kernels import tuned
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem
-from moe_jax.kernels.grouped_matmul.mlp import expert_mlp
-from moe_jax.kernels.grouped_matmul.tiles import Projection
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection, Xla
+from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels, LowRank, adapted_mlp, every_expert_mlp, expert_mlp
 from moe_jax.kernels.grouped_matmul.trial import OPERATION, TRIALS, trial_for
 from moe_jax.kernels.table import kernel_class
 from moe_jax.quant.packed import Matrix, Storage
 
-__all__ = ["OPERATION", "TRIALS", "GroupedMatmul", "Problem", "Projection", "choose", "expert_mlp", "problem_of"]
+__all__ = [
+    "OPERATION",
+    "TRIALS",
+    "ExpertKernels",
+    "GroupedMatmul",
+    "LowRank",
+    "Problem",
+    "Projection",
+    "Xla",
+    "adapted_mlp",
+    "choose",
+    "every_expert_mlp",
+    "expert_mlp",
+    "problem_of",
+]
 
 
 def problem_of(
@@ -26,17 +38,19 @@ def problem_of(
     dtype: DTypeLike,
     activations: str | None = None,
     biased: bool = False,
+    activation: str = "silu",
 ) -> Problem:
     (held, outputs, inputs), storage = weight.shape, Storage.of(weight)
     fp8 = activations == storage.format == "fp8"
-    return Problem(tokens, top_k, held, slots, inputs, outputs, jnp.dtype(dtype).name, storage, fp8, biased)
+    return Problem(tokens, top_k, held, slots, inputs, outputs, jnp.dtype(dtype).name, storage, fp8, biased, activation)
 
 
-def choose(problem: Problem, kernels: Kernels, layout: str) -> GroupedMatmul:
+def choose(problem: Problem, kernels: Kernels, layout: str) -> ExpertKernels:
     """The tuned kernel, if there is one and it may still be used, or else the default."""
     default = kernels.pick(trial_for(problem), problem.dtype, problem)
     found = find_tuned(problem, kernels, layout)
-    return default if not found or kernels.fault(found.backend, trial_for(problem), problem.dtype, problem) else found
+    usable = found and not kernels.fault(found.backend, trial_for(problem), problem.dtype, problem)
+    return ExpertKernels(found if found and usable else default, problem, kernels)
 
 
 def tuning_key(problem: Problem, kernels: Kernels, layout: str) -> dict[str, Any]:
@@ -48,9 +62,9 @@ def tuning_key(problem: Problem, kernels: Kernels, layout: str) -> dict[str, Any
 
 def find_tuned(problem: Problem, kernels: Kernels, layout: str) -> GroupedMatmul | None:
     found = tuned.find(tuning_key(problem, kernels, layout), kernels.spans_hosts)
-    return kernel_class(OPERATION, found["backend"])(**found["settings"]) if found else None
+    return kernel_class(OPERATION, found["backend"])(**found["settings"], target=kernels.target) if found else None
 
 
 def store_tuned(problem: Problem, kernels: Kernels, layout: str, kernel: GroupedMatmul) -> None:
-    entry = {"backend": kernel.backend, "settings": dataclasses.asdict(kernel)}
+    entry = {"backend": kernel.backend, "settings": kernel.settings}
     tuned.store(tuning_key(problem, kernels, layout), entry, kernels.spans_hosts)

@@ -1,120 +1,206 @@
-"""The experts' MLP from any backend's steps, and its gradient."""
+"""The experts' MLP and its gradient, from one backend's matmuls and another's steps around them."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-from jax.typing import DTypeLike
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.dense import Activation
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul
-from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
-from moe_jax.quant.packed import Packed
+from moe_jax.kernels import permute
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.dense import ACTIVATIONS, einsum
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.grouped_matmul.trial import trial_for
+from moe_jax.kernels.pairing import Pairing, Tiles
+from moe_jax.quant.packed import Packed, expand
+
+
+class ExpertKernels(NamedTuple):
+    """A problem's forward matmul, and where to pick the rest. Those are picked, and so checked, only when used."""
+
+    forward: GroupedMatmul
+    problem: Problem
+    kernels: Kernels
+
+    def backward(self, tiles: Tiles) -> GroupedMatmul:
+        problem = self.problem._replace(gradient_rows=tiles.rows, fp8_activations=False)
+        return self.kernels.pick(trial_for(problem), problem.dtype, problem)
+
+    def steps(self, case: str = "forward") -> permute.Permute:
+        return permute.choose(self.kernels, self.problem.dtype, case)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """It adds `scale * b @ a` to each expert's matrix."""
+
+    a: Any  # [experts, rank, in]
+    b: Any  # [experts, out, rank]
+    scale: float = dataclasses.field(metadata={"static": True})
 
 
 def expert_mlp(
-    kernel: GroupedMatmul,
-    activation: Activation,
+    chosen: ExpertKernels,
     x: Float[Array, "tokens hidden"] | Packed,
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
-    projections: Sequence[Projection],
+    mlp: Sequence[Projection],
     *,
-    dtype: DTypeLike | None = None,
     skip_unrouted: bool = False,
 ) -> Float[Array, "tokens hidden"]:
     """Each token's weighted sum over its experts of `down(activation(gate(x), up(x)))`. An id of -1 adds nothing.
 
-    `projections` ends with `down`. An expert with no gate has only `up` before it, and an activation of one argument.
-
     Args:
         x: If it is FP8, so are the weights, and so will `down`'s input be. There is then no gradient.
-        dtype: The compute type, for an `x` in FP8.
+        mlp: `gate`, `up` and `down`.
         skip_unrouted: Whether a token with no expert here may get garbage, in place of zeros.
     """
-    *widening, down = projections
+    (gate, up, down), activation, dtype = mlp, chosen.problem.activation, chosen.problem.dtype
     with jax.named_scope("sort"):
-        tiles = dataclasses.replace(kernel.sort(ids, len(down.weight)), skip_unrouted=skip_unrouted)
+        tiles = chosen.steps().sort(ids, len(down.weight), chosen.forward.rows)
     if isinstance(x, Packed):
-        assert dtype is not None
+        kernel, steps = chosen.forward, chosen.steps("fp8")
         with jax.named_scope("gate_up"):
-            inner = kernel.matmul_fp8(x, widening, tiles, gather=True, activation=activation, dtype=dtype)
+            x = x if kernel.gathers else steps.spread_fp8(x, tiles.pairing)
+            inner = kernel.matmul_fp8(x, [gate, up], tiles, gather=kernel.gathers, activation=activation, dtype=dtype)
         with jax.named_scope("down"):
-            rows = kernel.matmul_fp8(kernel.quantize(inner, tiles), [down], tiles, gather=False, dtype=dtype)
+            rows = kernel.matmul_fp8(steps.quantize(inner, tiles), [down], tiles, gather=False, dtype=dtype)
     else:
         with jax.named_scope("gate_up"):
-            inner = matmul(kernel, x, widening, tiles, gather=True, activation=activation)
+            inner = matmul(chosen, x, [gate, up], tiles, gather=True, activation=activation)
         with jax.named_scope("down"):
-            rows = matmul(kernel, inner, [down], tiles)
+            rows = matmul(chosen, inner, [down], tiles)
     with jax.named_scope("combine"):
-        return combine(kernel, rows, tiles, weights)
+        return _combine(chosen, skip_unrouted, rows, tiles.pairing, weights)
+
+
+def adapted_mlp(
+    chosen: ExpertKernels,
+    x: Float[Array, "tokens hidden"],
+    ids: Int[Array, "tokens k"],
+    weights: Float[Array, "tokens k"],
+    mlp: Sequence[Projection],
+    adapters: Sequence[LowRank],
+) -> Float[Array, "tokens hidden"]:
+    """`expert_mlp`, with an adapter on each of its projections. The weights are never merged with them."""
+    tiles = chosen.steps().sort(ids, len(mlp[0].weight), chosen.forward.rows)
+    # Picked by a matmul, because the gradient of a gather would be a scatter-add, whose order varies.
+    owner = jax.nn.one_hot(tiles.expert, len(mlp[0].weight), dtype=x.dtype)
+
+    def project(rows: Array, i: int) -> Array:
+        base = matmul(chosen, rows, [mlp[i]], tiles)
+        change = rows.reshape(len(owner), tiles.rows, -1)
+        for factor in (adapters[i].a, adapters[i].b):
+            each = einsum("te,eoi->toi", owner, factor.astype(x.dtype)).astype(x.dtype)
+            change = einsum("tri,toi->tro", change.astype(x.dtype), each)
+        return jnp.where((tiles.pairing.pair >= 0)[:, None], base + adapters[i].scale * change.reshape(base.shape), 0)
+
+    rows = permute.spread(permute.Xla(), x, tiles.pairing)  # The adapters multiply padding too, so it must be zeros.
+    inner = ACTIVATIONS[chosen.problem.activation](project(rows, 0), project(rows, 1)).astype(x.dtype)
+    return _combine(chosen, False, project(inner, 2).astype(x.dtype), tiles.pairing, weights)
+
+
+def every_expert_mlp(
+    activation: str,
+    x: Float[Array, "tokens hidden"],
+    ids: Int[Array, "tokens k"],
+    weights: Float[Array, "tokens k"],
+    mlp: Sequence[Projection],
+    adapters: Sequence[LowRank],
+) -> Float[Array, "tokens hidden"]:
+    """The same with no sorting: every expert takes every row. It is slow, but JAX can take any derivative of it."""
+
+    def times(rows: Array, matrices: Array) -> Array:
+        return einsum("eti,eoi->eto", rows.astype(x.dtype), matrices.astype(x.dtype))
+
+    def project(rows: Array, i: int) -> Array:
+        weight, bias = mlp[i]
+        out = times(rows, jax.vmap(lambda matrix: expand(matrix, x.dtype))(weight))
+        if adapters:
+            out += adapters[i].scale * times(times(rows, adapters[i].a), adapters[i].b)
+        return out if bias is None else out + bias[:, None].astype(jnp.float32)
+
+    chosen = ids == jnp.arange(len(mlp[0].weight))[:, None, None]  # [experts, tokens, k]
+    used = chosen.any(2, keepdims=True)
+    rows = jnp.where(used, x, 0)
+    out = project(ACTIVATIONS[activation](project(rows, 0), project(rows, 1)), 2)
+    shares = jnp.where(chosen, weights, 0).sum(2, keepdims=True)
+    return (jnp.where(used, out, 0) * shares).sum(0).astype(x.dtype)
 
 
 def matmul(
-    kernel: GroupedMatmul,
+    chosen: ExpertKernels,
     x: Float[Array, "tokens_or_rows in"],
     projections: Sequence[Projection],
     tiles: Tiles,
     *,
     gather: bool = False,
-    activation: Activation | None = None,
+    activation: str | None = None,
 ) -> Float[Array, "rows out"]:
-    """`kernel.matmul`, with a gradient."""
-    return _matmul(_Call(kernel, gather, activation), x, tuple(projections), tiles)
+    """`GroupedMatmul.matmul`, with a gradient."""
+    return _matmul(chosen, gather, activation, x, tuple(projections), tiles)
 
 
-class _Call(NamedTuple):
-    kernel: GroupedMatmul
-    gather: bool
-    activation: Activation | None
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _matmul(
+    chosen: ExpertKernels, gather: bool, activation: str | None, x: Array, projections: tuple, tiles: Tiles
+) -> Array:
+    if activation and not chosen.forward.activates:
+        return _forward(chosen, gather, activation, x, projections, tiles)[0]
+    x, gather = _as_read_by(chosen.forward, chosen, x, tiles, gather)
+    return chosen.forward.matmul(x, projections, tiles, gather=gather, activation=activation)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(call: _Call, x: Array, projections: tuple[Projection, ...], tiles: Tiles) -> Array:
-    return call.kernel.matmul(x, projections, tiles, gather=call.gather, activation=call.activation)
+def _as_read_by(
+    kernel: GroupedMatmul, chosen: ExpertKernels, x: Array, tiles: Tiles, gather: bool
+) -> tuple[Array, bool]:
+    """`x` and `gather` for a kernel, which may need the tokens copied to their tiles."""
+    return (chosen.steps().spread(x, tiles.pairing), False) if gather and not kernel.gathers else (x, gather)
 
 
-def _forward(call: _Call, x: Array, projections: tuple[Projection, ...], tiles: Tiles) -> tuple[Array, tuple]:
+def _forward(
+    chosen: ExpertKernels, gather: bool, activation: str | None, x: Array, projections: tuple, tiles: Tiles
+) -> tuple[Array, tuple]:
     """The fused kernel stores none of the activation's inputs. Making them apart is cheaper than making them again."""
-    kernel, gather, activation = call
+    rows, gathers = _as_read_by(chosen.forward, chosen, x, tiles, gather)
+    parts = [_matmul(chosen, gathers, None, rows, (projection,), tiles) for projection in projections]
     if activation is None:
-        return _matmul(call, x, projections, tiles), (x, projections, tiles, [])
-    inputs = [kernel.matmul(x, [projection], tiles, gather=gather) for projection in projections]
-    (out,) = kernel.map_rows(lambda *inputs: [activation(*inputs)], inputs, tiles)
-    return out, (x, projections, tiles, inputs)
+        return parts[0], (x, projections, tiles, [])
+    return chosen.steps("training").activate(activation, parts[0], parts[1], tiles), (x, projections, tiles, parts)
 
 
-def _backward(call: _Call, saved: tuple, grad: Array) -> tuple[Array, tuple[Projection, ...], None]:
-    """As in the forward pass, rows that hold no pair get garbage."""
-    (kernel, gather, activation), (x, projections, tiles, inputs) = call, saved
-    grads = [grad]
-    if activation:
-        grads = kernel.map_rows(lambda grad, *inputs: jax.vjp(activation, *inputs)[1](grad), [grad, *inputs], tiles)
-    rows = kernel.input_gradient(grads, projections, tiles)
+def _backward(
+    chosen: ExpertKernels, gather: bool, activation: str | None, saved: tuple, grad: Array
+) -> tuple[Array, tuple[Projection, ...], None]:
+    x, projections, tiles, parts = saved
+    kernel, steps = chosen.backward(tiles), chosen.steps("training")
+    grads = steps.activate_gradient(activation, parts[0], parts[1], tiles, grad) if activation else [grad]
+    grad_rows = kernel.input_gradient(grads, projections, tiles)
+    rows, gathers = _as_read_by(kernel, chosen, x, tiles, gather)
     grad_projections = tuple(
-        Projection._make(kernel.projection_gradient(x, part, projection, tiles, gather=gather))
+        Projection._make(kernel.projection_gradient(rows, part, projection, tiles, gather=gathers))
         for part, projection in zip(grads, projections, strict=True)
     )
-    return kernel.combine(rows, tiles, None) if gather else rows, grad_projections, None
+    return steps.collect(grad_rows, tiles.pairing) if gather else grad_rows, grad_projections, None
 
 
 _matmul.defvjp(_forward, _backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def combine(
-    kernel: GroupedMatmul, rows: Array, tiles: Tiles, weights: Float[Array, "tokens k"]
-) -> Float[Array, "tokens d"]:
-    """`kernel.combine`, with a gradient."""
-    return kernel.combine(rows, tiles, weights)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _combine(chosen: ExpertKernels, skip_unrouted: bool, rows: Array, pairing: Pairing, weights: Array) -> Array:
+    return chosen.steps().collect(rows, pairing, weights, skip_unrouted)
 
 
-def _combine_backward(kernel: GroupedMatmul, saved: tuple[Array, Tiles, Array], grad: Array) -> tuple:
-    grad_rows, grad_weights = kernel.combine_gradient(*saved, grad)
+def _combine_backward(
+    chosen: ExpertKernels, skip_unrouted: bool, saved: tuple[Array, Pairing, Array], grad: Array
+) -> tuple:
+    grad_rows, grad_weights = chosen.steps("training").collect_gradient(*saved, grad)
     return grad_rows, None, grad_weights
 
 
-combine.defvjp(lambda kernel, *args: (combine(kernel, *args), args), _combine_backward)
+_combine.defvjp(lambda *args: (_combine(*args), args[2:]), _combine_backward)

@@ -1,114 +1,82 @@
-"""The experts on Hopper, in Mosaic GPU: which kernels run, and with what blocks."""
+"""The experts on Hopper, in Mosaic GPU: the matmul, and both its gradients for plain weights and tall tiles."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from moe_jax.kernels.dense import Activation
-from moe_jax.kernels.grouped_matmul import mosaic_gradients, mosaic_matmul, pallas_gradients, pallas_rows
-from moe_jax.kernels.grouped_matmul.interface import Problem
-from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
-from moe_jax.kernels.grouped_matmul.pallas import GpuSteps
-from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
-from moe_jax.kernels.permute.pallas import spread
-from moe_jax.quant import activations
-from moe_jax.quant.packed import FORMATS, Packed, Storage, expand
+from moe_jax.kernels import hopper_matmul
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.devices import Target
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.hopper_matmul import (
+    MOST_PROGRAMS,
+    SIDE,
+    Blocks,
+    Operand,
+    Work,
+    default_blocks,
+    fitted,
+    for_each_block,
+    fp8_rows,
+    launch,
+    store,
+    sums,
+    weights_for,
+)
+from moe_jax.kernels.pairing import Tiles, first_rows
+from moe_jax.quant.packed import Packed, Storage, expand
 
-SIDE = 64  # wgmma's count of outputs, and the inputs in a row of swizzled shared memory.
-_HALF_OF_SHARED_MEMORY = 110 * 2**10  # With two programs on a core, one multiplies while the other starts or stores.
-_MOST_STAGES = 6
-
-
-def obstacle(storage: Storage, dtype: str, fp8_activations: bool, sizes: Sequence[int]) -> str | None:
-    """Why the kernel cannot multiply by matrices with these sides, of which the inputs are last, or None."""
-    if dtype == "float32":
-        return "its matmul takes 16-bit activations, not float32"
-    if any(size % SIDE for size in sizes):
-        return f"its matmul needs sizes that are multiples of {SIDE}, not {' x '.join(map(str, sizes))} on a rank"
-    if storage.block is None:
-        return None
-    if storage.block != (block := FORMATS[storage.format].block) or sizes[-1] % block[1]:
-        return f"its matmul needs {storage.format} in whole blocks of {block[0]} x {block[1]} on a rank"
-    if dtype != "bfloat16" and not fp8_activations:
-        return f"its matmul unpacks {storage.format} to bfloat16, not {dtype}"
-    return None
-
-
-def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outputs: int = 128) -> Blocks:
-    """Blocks whose sums stay in registers, and whose stages fill half of a core's shared memory."""
-    rows = max(16, min(busy_rows, 64 if fp8_activations else 128))  # FP8 products keep two sets of sums.
-    if storage.format == "fp8":
-        inputs = activations.BLOCK
-    elif storage.block is not None:  # Long steps spread the pipeline's own instructions over more weights.
-        inputs = 256 if rows <= 32 else 128
-    else:
-        inputs = SIDE if outputs > SIDE else 2 * SIDE
-    bits = FORMATS[storage.format].bits if storage.block else 8 * jnp.dtype(storage.format).itemsize
-    stage_bytes = inputs * (rows * (1 if fp8_activations else 2) + outputs * bits // 8)
-    return Blocks(rows, outputs, inputs, stages=max(2, min(_MOST_STAGES, _HALF_OF_SHARED_MEMORY // stage_bytes)))
-
-
-def fitted(blocks: Blocks, widths: Sequence[int], depth: int, together: int = 1) -> Blocks:
-    """The largest blocks within these that divide the matrices, of which a program takes `together` at once."""
-
-    def divisor(most: int, sizes: Sequence[int]) -> int:
-        return max(n for n in range(SIDE, max(most, SIDE) + 1, SIDE) if not any(size % n for size in sizes))
-
-    return blocks._replace(outputs=divisor(blocks.outputs // together, widths), inputs=divisor(blocks.inputs, [depth]))
-
-
-def interpreter(interpret: bool) -> Any:
-    return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+_STEP = 64  # The terms of each sum that one step of a gradient's pipeline adds.
+_STAGES = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Mosaic(GpuSteps):
-    """The fields are those of `Blocks`, before they are `fitted` to a matrix."""
+class Mosaic(GroupedMatmul):
+    """The fields are those of `Blocks`, before they are `fitted` to a matrix, and the most programs in a launch."""
 
     backend = "mosaic"
+    gathers = False  # TMA copies only boxes.
     outputs: int = 128
     inputs: int = 128
     stages: int = 3
+    programs: int = MOST_PROGRAMS
 
     @classmethod
     def obstacle(cls, problem: Problem) -> str | None:
-        for_sides = functools.partial(obstacle, problem.storage, problem.dtype, problem.fp8_activations)
+        for_sides = functools.partial(hopper_matmul.obstacle, problem.storage, problem.dtype, problem.fp8_activations)
         return for_sides((problem.outputs, problem.inputs)) or for_sides((problem.inputs, problem.outputs))
 
     @classmethod
-    def default(cls, problem: Problem, device: jax.Device) -> Self:
-        return cls._with_rows(problem, problem.busy_rows)
+    def suits(cls, problem: Problem, target: Target) -> bool:
+        return not problem.gradient_rows or (_STEP <= problem.gradient_rows <= 128 and not problem.packed)
 
     @classmethod
-    def _with_rows(cls, problem: Problem, rows: int) -> Self:
-        return cls(*default_blocks(problem.storage, problem.fp8_activations, rows))
+    def default(cls, problem: Problem, target: Target) -> Self:
+        return cls(*default_blocks(problem.storage, problem.fp8_activations, problem.busy_rows), target=target)
 
     @classmethod
-    def candidates(cls, problem: Problem, device: jax.Device) -> list[Self]:
-        base = cls.default(problem, device)
-        others = [cls._with_rows(problem, rows) for rows in base.other_heights(problem)]
-        others += [dataclasses.replace(base, outputs=SIDE)]
-        others += [dataclasses.replace(base, stages=stages) for stages in (max(2, base.stages - 1), base.stages + 1)]
-        return list(dict.fromkeys([base, *others]))
+    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+        base = cls.default(problem, target)
+        heights = (default_blocks(problem.storage, problem.fp8_activations, n) for n in base.other_heights(problem))
+        changes = [blocks._asdict() for blocks in heights]
+        changes += [{"outputs": SIDE}, {"stages": max(2, base.stages - 1)}, {"stages": base.stages + 1}]
+        return list(dict.fromkeys([base, *map(base.changed, changes)]))
+
+    def with_few_programs(self) -> Self:
+        return dataclasses.replace(self, programs=3)
 
     def matmul(
-        self,
-        x: Array,
-        projections: Sequence[Projection],
-        tiles: Tiles,
-        *,
-        gather: bool,
-        activation: Activation | None = None,
+        self, x: Array, projections: Sequence[Projection], tiles: Tiles, *, gather: bool, activation: str | None = None
     ) -> Array:
-        if gather:  # Hopper's TMA copies only boxes, so tokens are copied to their tiles first.
-            x = spread(x, tiles.pairing, interpret=self.interpret)
         return self._multiply(Operand(x), projections, tiles, activation, x.dtype)
 
     def matmul_fp8(
@@ -118,43 +86,124 @@ class Mosaic(GpuSteps):
         tiles: Tiles,
         *,
         gather: bool,
-        activation: Activation | None = None,
+        activation: str | None = None,
         dtype: DTypeLike,
     ) -> Array:
-        if gather:
-            move = functools.partial(spread, pairing=tiles.pairing, interpret=self.interpret)
-            x = activations.as_packed(move(x.words), move(x.scales, transposed=True).T)
-        return self._multiply(mosaic_matmul.fp8_rows(x), projections, tiles, activation, dtype)
+        return self._multiply(fp8_rows(x), projections, tiles, activation, dtype)
 
-    def quantize(self, rows: Array, tiles: Tiles) -> Packed:
-        return pallas_rows.quantize(rows, tiles, interpret=self.interpret)
-
-    def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
-        if tiles.rows < mosaic_gradients.STEP or isinstance(projections[0].weight, Packed):
-            return super().input_gradient(grads, projections, tiles)
-        weights = [expand(projection.weight, grads[0].dtype) for projection in projections]
-        return mosaic_gradients.input_gradient(grads, weights, tiles, interpreter(self.interpret))
-
-    def projection_gradient(
-        self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool
-    ) -> tuple[Array | None, Array | None]:
-        if tiles.rows < mosaic_gradients.STEP or isinstance(like.weight, Packed):
-            return super().projection_gradient(x, grad, like, tiles, gather=gather)
-        rows = spread(x, tiles.pairing, interpret=self.interpret) if gather else x
-        options = {"gather": gather, "interpret": self.interpret, "bias_only": True}
-        _, bias = pallas_gradients.projection_gradient(x, grad, like, tiles, **options)
-        return mosaic_gradients.weight_gradient(rows, grad, like.weight, tiles, interpreter(self.interpret)), bias
+    def _launch(self, body: Callable[..., None], name: str, out: Any, blocks: int) -> Any:
+        return launch(body, f"moe_mosaic_{name}", out, min(blocks, self.programs), self.target)
 
     def _multiply(
-        self,
-        x: Operand,
-        projections: Sequence[Projection],
-        tiles: Tiles,
-        activation: Activation | None,
-        dtype: DTypeLike,
+        self, x: Operand, projections: Sequence[Projection], tiles: Tiles, activation: str | None, dtype: DTypeLike
     ) -> Array:
-        _, width, depth = projections[0].weight.shape
-        blocks = fitted(Blocks(**dataclasses.asdict(self)), [width], depth, together=len(projections))
-        return mosaic_matmul.grouped_matmul(
-            x, projections, tiles, blocks, activation=activation, dtype=dtype, interpret=interpreter(self.interpret)
-        )
+        storage, (_, width, depth) = Storage.of(projections[0].weight), projections[0].weight.shape
+        blocks = fitted(Blocks(self.rows, self.outputs, self.inputs, self.stages), [width], depth, len(projections))
+
+        def body(occupied_ref: Any, expert_ref: Any, x: Operand, matrices: Any, biases: Any, out_ref: Any) -> None:
+            def one_block(tile: Array, block: Array) -> None:
+                expert = expert_ref[tile]
+                own = jax.tree.map(lambda ref: ref.at[expert], matrices)
+                totals = sums(Work(self.target, blocks, storage, x, tile, own, block))
+                for i, bias_ref in enumerate(biases):
+                    bias_ref = bias_ref.at[expert, pl.ds(block * blocks.outputs, blocks.outputs)]
+                    bias = plgpu.load(bias_ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+                    totals[i] += lax.broadcast_in_dim(bias.astype(jnp.float32), totals[i].shape, [0])
+                store(
+                    ACTIVATIONS[activation](*totals) if activation else totals[0], out_ref, tile, block, transposed=True
+                )
+
+            for_each_block(occupied_ref[0], width // blocks.outputs, one_block)
+
+        out = jax.ShapeDtypeStruct((tiles.total_rows, width), dtype)
+        run = self._launch(body, "matmul", out, len(tiles.expert) * width // blocks.outputs)
+        biases = [p.bias for p in projections if p.bias is not None]
+        return run(tiles.occupied[None], tiles.expert, x, [weights_for(x, p.weight) for p in projections], biases)
+
+    def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
+        weights = [expand(projection.weight, grads[0].dtype) for projection in projections]
+        (_, outputs, inputs), side = weights[0].shape, _side(weights[0].shape[2])
+
+        def body(occupied_ref: Any, expert_ref: Any, grad_refs: Any, weight_refs: Any, out_ref: Any) -> None:
+            def one_block(tile: Array, block: Array) -> None:
+                def add_up(total: Any) -> Array:
+                    def step(_: Any, grad: Any, weight: Any) -> None:
+                        plgpu.wgmma(total, grad, weight)
+                        plgpu.wgmma_wait(1)
+
+                    places = ((tiles.rows, _STEP), lambda k: (tile, k)), ((_STEP, side), lambda k: (k, block))
+                    for grad_ref, weight_ref in zip(grad_refs, weight_refs, strict=True):
+                        _pipeline(step, outputs // _STEP, *places)(grad_ref, weight_ref.at[expert_ref[tile]])
+                        plgpu.wgmma_wait(0)  # The next pipeline has the same buffers.
+                    return total[...]
+
+                store(pl.run_scoped(add_up, plgpu.ACC((tiles.rows, side))), out_ref, tile, block, transposed=False)
+
+            for_each_block(occupied_ref[0], inputs // side, one_block)
+
+        out = jax.ShapeDtypeStruct((tiles.total_rows, inputs), grads[0].dtype)
+        run = self._launch(body, "input_gradient", out, len(tiles.expert) * inputs // side)
+        return run(tiles.occupied[None], tiles.expert, list(grads), weights)
+
+    def projection_gradient(self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool) -> tuple:
+        weight = self._weight_gradient(x, grad, like.weight, tiles)
+        if like.bias is None:
+            return weight, None
+        # A bias is the weight of an input that is always one.
+        columns = jax.ShapeDtypeStruct((*like.bias.shape, SIDE), like.bias.dtype)
+        return weight, self._weight_gradient(jnp.ones((len(x), SIDE), x.dtype), grad, columns, tiles)[..., 0]
+
+    def _weight_gradient(self, x: Float[Array, "rows in"], grad: Array, like: Any, tiles: Tiles) -> Array:
+        """A program sums one block over all of an expert's rows, in order."""
+        experts, outputs, inputs = like.shape
+        height, width = _side(outputs), _side(inputs)
+        across = inputs // width
+
+        def body(first_step_ref: Any, pair_ref: Any, x_ref: Any, grad_ref: Any, out_ref: Any) -> None:
+            def one_block(place: Array, column: Array) -> None:
+                expert, row = lax.div(place, jnp.int32(outputs // height)), lax.rem(place, jnp.int32(outputs // height))
+                first, end = first_step_ref[expert], first_step_ref[expert + 1]
+
+                def add_up(total: Any) -> Array:
+                    def step(index: tuple[Array], grad: Any, x: Any) -> None:
+                        _zero_padding(pair_ref.at[pl.ds((first + index[0]) * _STEP, _STEP)], grad, x)
+                        plgpu.wgmma(total, grad.T, x)
+                        plgpu.wgmma_wait(1)
+
+                    places = (
+                        ((_STEP, height), lambda k: (first + k, row)),
+                        ((_STEP, width), lambda k: (first + k, column)),
+                    )
+                    _pipeline(step, end - first, *places)(grad_ref, x_ref)
+                    return total[...]
+
+                store(
+                    pl.run_scoped(add_up, plgpu.ACC((height, width))), out_ref.at[expert], row, column, transposed=False
+                )
+
+            for_each_block(jnp.int32(experts * outputs // height), across, one_block)
+
+        out = jax.ShapeDtypeStruct(like.shape, like.dtype)
+        run = self._launch(body, "weight_gradient", out, like.size // (height * width))
+        return run(first_rows(tiles, experts) // _STEP, tiles.pairing.pair, x, grad)
+
+
+def _side(size: int) -> int:
+    return 128 if size % 128 == 0 else 64
+
+
+def _pipeline(step: Any, steps: Array | int, *blocks: tuple[tuple[int, int], Any]) -> Any:
+    """A step's wgmma stays in flight while the next begins, so buffers are released a step late."""
+    specs = [plgpu.BlockSpec(shape, place, delay_release=1) for shape, place in blocks]
+    return plgpu.emit_pipeline(step, grid=(steps,), in_specs=specs, max_concurrent_steps=_STAGES)
+
+
+def _zero_padding(pair_ref: Any, *refs: Any) -> None:
+    """An expert's last tile ends in rows that nobody wrote. They may hold NaN, so both operands must be cleared."""
+
+    @pl.when(pair_ref[_STEP - 1] < 0)
+    def _() -> None:
+        pairs = plgpu.load(pair_ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        for ref in refs:
+            ref[...] = jnp.where(lax.broadcast_in_dim(pairs, ref.shape, [0]) >= 0, ref[...], 0)
+        plgpu.commit_smem()

@@ -9,25 +9,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Self, cast
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.kernels.dense import Activation
-from moe_jax.kernels.devices import capability
-from moe_jax.kernels.grouped_matmul.interface import Problem
-from moe_jax.kernels.grouped_matmul.pallas import GpuSteps
-from moe_jax.kernels.grouped_matmul.tiles import Projection, Tiles
-from moe_jax.kernels.permute.pallas import spread
+from moe_jax.kernels.devices import Target
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.pairing import Tiles
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokamax(GpuSteps):
+class Tokamax(GroupedMatmul):
     """Attributes:
     inputs: The inputs that a program takes in each step of its pipeline, which has `stages`.
     """
 
     backend = "tokamax"
+    gathers = activates = False
     inputs: int = 128
     stages: int = 4
 
@@ -39,35 +36,30 @@ class Tokamax(GpuSteps):
         return "its matmul takes unpacked 16-bit weights of the compute type, with no bias, in multiples of 64"
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
-        return int(capability(device)) == 10 and not cls.obstacle(problem)
+    def suits(cls, problem: Problem, target: Target) -> bool:
+        return int(target.capability) == 10 and not problem.gradient_rows and not cls.obstacle(problem)
 
     @classmethod
-    def default(cls, problem: Problem, device: jax.Device) -> Self:
-        return cls(rows=max(16, min(problem.busy_rows, 128)))
+    def default(cls, problem: Problem, target: Target) -> Self:
+        return cls(rows=max(16, min(problem.busy_rows, 128)), target=target)
 
     @classmethod
-    def candidates(cls, problem: Problem, device: jax.Device) -> list[Self]:
-        base = cls.default(problem, device)
-        heights = [cls(rows) for rows in base.other_heights(problem) if 16 <= rows <= 128]
-        return [base, *heights, cls(base.rows, inputs=256, stages=2), cls(base.rows, inputs=64, stages=8)]
+    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+        base = cls.default(problem, target)
+        changes = [{"rows": rows} for rows in base.other_heights(problem) if 16 <= rows <= 128]
+        changes += [{"inputs": 256, "stages": 2}, {"inputs": 64, "stages": 8}]
+        return [base, *(base.changed(change) for change in changes)]
 
     def matmul(
-        self,
-        x: Array,
-        projections: Sequence[Projection],
-        tiles: Tiles,
-        *,
-        gather: bool,
-        activation: Activation | None = None,
+        self, x: Array, projections: Sequence[Projection], tiles: Tiles, *, gather: bool, activation: str | None = None
     ) -> Array:
         from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu_common as common
         from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu_kernel_sm100 import ragged_dot_gpu_non_quant_blackwell_kernel
 
-        x = spread(x, tiles.pairing, interpret=self.interpret) if gather else x
+        weight = cast(Array, projections[0].weight)
         # A group is an expert's whole tiles, so each of the kernel's blocks is one tile.
         expert = jnp.where(jnp.arange(len(tiles.expert)) < tiles.occupied, tiles.expert, -1)
-        group_sizes = (expert == jnp.arange(len(projections[0].weight))[:, None]).sum(1, dtype=jnp.int32) * tiles.rows
+        group_sizes = (expert == jnp.arange(len(weight))[:, None]).sum(1, dtype=jnp.int32) * tiles.rows
         paired = tiles.rows == 128  # Two cores share a tall tile's rows, and each makes its own outputs.
         config = common.Config(
             block_m=tiles.rows // 2 if paired else tiles.rows,
@@ -80,8 +72,4 @@ class Tokamax(GpuSteps):
             grid_tile_width=4,
         )
         # The kernel transposes the weights back, and so reads them as they are stored.
-        weights = [cast(Array, projection.weight).mT for projection in projections]
-        results = [ragged_dot_gpu_non_quant_blackwell_kernel(x, w, group_sizes, x.dtype, config) for w in weights]
-        if activation is None:
-            return results[0]
-        return self.map_rows(lambda *parts: [activation(*parts)], results, tiles)[0]
+        return ragged_dot_gpu_non_quant_blackwell_kernel(x, weight.mT, group_sizes, x.dtype, config)

@@ -9,13 +9,11 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem
-from moe_jax.kernels.grouped_matmul.mlp import expert_mlp
-from moe_jax.kernels.grouped_matmul.tiles import Projection
-from moe_jax.kernels.pairing import take
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.kernels.trust import Trial
 from moe_jax.quant.activations import quantize_rows
-from moe_jax.quant.packed import FORMATS, Matrix, Storage, expand, random_packed
+from moe_jax.quant.packed import FORMATS, Matrix, Storage, random_packed
 
 OPERATION = "grouped_matmul"
 _EXPERTS, _TOKENS = 4, 300  # Three of the experts get more than the tallest tile.
@@ -42,41 +40,62 @@ def trial_for(problem: Problem) -> Trial:
 @functools.cache
 def _trial_of(problem: Problem) -> Trial:
     details = "-by-fp8" * problem.fp8_activations + "-biased" * problem.biased
-    case = f"{problem.storage}{details}-{problem.outputs}x{problem.inputs}"
+    direction = f"backward{problem.gradient_rows}" if problem.gradient_rows else problem.activation
+    case = f"{problem.storage}{details}-{problem.outputs}x{problem.inputs}-{direction}"
     return Trial(OPERATION, case, functools.partial(_run, problem), problem, problem.dtype)
 
 
-def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype, device: jax.Device) -> list[Any]:
+def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype) -> list[Any]:
+    """Each matmul has inputs of its own, with NaN in the rows that hold no pair."""
     rng, hidden, width = np.random.default_rng(0), problem.inputs, problem.outputs
-    # FP8 holds these exactly, so no two kernels can round one differently.
-    x, shares = (rng.integers(-7, 8, (_TOKENS, hidden)) / 4).astype(dtype), rng.random((_TOKENS, 2), np.float32)
-    ids = rng.permuted(np.tile(np.array([-1, 0, 1, 3], np.int32), (_TOKENS, 1)), axis=1)[:, :2]
+    ids = rng.permuted(np.tile(np.array([-1, 0, 1, 3], np.int32), (problem.tokens, 1)), axis=1)[:, :2]
+    kernel = kernel.with_few_programs()
 
     def draw(seed: int, *shape: int) -> Projection:
         bias = jnp.asarray(rng.normal(0, 0.1, shape[:2]), dtype) if problem.biased else None
         return Projection(random_matrix(seed, shape, problem.storage), bias)
 
-    mlp = [draw(0, _EXPERTS, width, hidden), draw(1, _EXPERTS, width, hidden), draw(2, _EXPERTS, hidden, width)]
+    @jax.jit
+    def run(ids: Array, x: Array, inner: Array, gate: Projection, up: Projection, down: Projection) -> list[Any]:
+        tiles = plan_tiles(ids, _EXPERTS, problem.gradient_rows or kernel.rows)
+        wide, narrow = (take(tokens, tiles.pairing.token, np.nan) for tokens in (x, inner))
+        first, gather = x if kernel.gathers else wide, kernel.gathers
+        if problem.gradient_rows:
+            rows = (
+                kernel.input_gradient([narrow, narrow * 2], [gate, up], tiles),
+                kernel.input_gradient([wide], [down], tiles),
+            )
+            return [
+                [take(each, tiles.pairing.row) for each in rows],
+                kernel.projection_gradient(first, narrow, gate, tiles, gather=gather),
+                kernel.projection_gradient(narrow, wide, down, tiles, gather=False),
+            ]
 
-    def forward(x: Array, shares: Array, mlp: list[Projection]) -> Array:
-        return expert_mlp(kernel, ACTIVATIONS["silu"], x, jnp.asarray(ids), shares, mlp)
+        def multiply(x: Array, *projections: Projection, **options: Any) -> Array:
+            if problem.fp8_activations:
+                return kernel.matmul_fp8(quantize_rows(x), projections, tiles, dtype=dtype, **options)
+            return kernel.matmul(x, projections, tiles, **options)
 
-    def with_gradients(x: Array, shares: Array, mlp: list[Projection]) -> list[Any]:
-        grad_x, grad_shares, grads = jax.vjp(forward, x, shares, mlp)[1](x)
-        return [forward(x, shares, mlp), grad_x, grad_shares, [p.bias if problem.packed else p for p in grads]]
+        if kernel.activates:
+            widened = multiply(first, gate, up, gather=gather, activation=problem.activation)
+        else:
+            parts = (multiply(first, one, gather=gather).astype(jnp.float32) for one in (gate, up))
+            widened = ACTIVATIONS[problem.activation](*parts)
+        return [take(each, tiles.pairing.row) for each in (widened, multiply(narrow, down, gather=False))]
 
-    def in_fp8(x: Array, shares: Array, mlp: list[Projection]) -> list[Any]:
-        tiles = kernel.sort(jnp.asarray(ids), _EXPERTS)
-        multiply = functools.partial(kernel.matmul_fp8, tiles=tiles, dtype=dtype)
-        inner = multiply(quantize_rows(x), mlp[:2], gather=True, activation=ACTIVATIONS["silu"])
-        rounded = kernel.quantize(take(jnp.resize(x, (_TOKENS, width)), tiles.pairing.token), tiles)
-        results = inner, expand(rounded, dtype), multiply(rounded, mlp[2:], gather=False)
-        return [take(rows, tiles.pairing.row) for rows in results]
+    # FP8 holds these exactly, so no two kernels can round one differently.
+    x, inner = ((rng.integers(-7, 8, (problem.tokens, size)) / 4).astype(dtype) for size in (hidden, width))
+    return run(
+        ids,
+        x,
+        inner,
+        draw(0, _EXPERTS, width, hidden),
+        draw(1, _EXPERTS, width, hidden),
+        draw(2, _EXPERTS, hidden, width),
+    )
 
-    return jax.jit(in_fp8 if problem.fp8_activations else with_gradients)(x, shares, mlp)
 
-
-def _typical(storage: Storage, dtype: str = "bfloat16", **details: bool) -> Trial:
+def _typical(storage: Storage, dtype: str = "bfloat16", **details: Any) -> Trial:
     return trial_for(Problem(1, 1, 1, 1, 1152, 384, dtype, storage, **details))
 
 
@@ -86,4 +105,7 @@ TRIALS = {
     "float32": _typical(Storage("float32"), "float32", biased=True),
     **{name: _typical(Storage(name, format.block), biased=name == "mxfp4") for name, format in FORMATS.items()},
     "fp8-by-fp8": _typical(Storage("fp8", FORMATS["fp8"].block), fp8_activations=True),
+    "plain-backward": _typical(Storage("bfloat16"), biased=True, gradient_rows=128),
+    "mixed-backward": _typical(Storage("float32"), gradient_rows=64),
+    "int4-backward": _typical(Storage("int4", FORMATS["int4"].block), gradient_rows=32),
 }

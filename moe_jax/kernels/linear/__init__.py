@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,52 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from moe_jax.kernels import permute
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import project
 from moe_jax.kernels.grouped_matmul.trial import random_matrix, shortened
-from moe_jax.kernels.linear.interface import Linear, Problem
+from moe_jax.kernels.permute import Permute
+from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.trust import Trial
+from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
 
-__all__ = ["linear", "linears"]
-
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
+
+
+class Problem(NamedTuple):
+    """`tokens` rows meet some matrices that are stored alike, and have these `widths`."""
+
+    tokens: int
+    inputs: int
+    widths: tuple[int, ...]
+    dtype: str
+    storage: Storage
+    fp8_activations: bool = False
+
+
+class Linear(Kernel):
+    differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `multiply` itself.
+
+    def multiply(self, x: Float[Array, "tokens in"], weight: Matrix, dtype: np.dtype) -> Float[Array, "tokens out"]:
+        """`x @ weight.T`, summed in float32 and returned as `dtype`."""
+        raise NotImplementedError
+
+    def multiply_each(self, x: Float[Array, "tokens in"], weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        return [self.multiply(x, weight, dtype) for weight in weights]
+
+    def multiply_fp8(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype, rounder: Permute) -> list[Array]:
+        """`multiply_each` of `x`, rounded to FP8, with FP8 weights. Without FP8 tensor cores, it is widened again."""
+        return self.multiply_each(expand(quantize_rows(x), x.dtype), weights, dtype)
+
+
+class Xla(Linear):
+    """XLA's own matmul, after any unpacking."""
+
+    differentiable = True
+
+    def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
+        return project(x, expand(weight, x.dtype), matvec=self.target.is_cpu and len(x) == 1).astype(dtype)
 
 
 def linear(
@@ -48,28 +84,30 @@ def linears(
         widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"
         problem = Problem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
         kernel = kernels.pick(trial_for(problem), x.dtype, problem)
-        results.update(zip(alike, multiply_each(kernel, jnp.dtype(dtype), x, [*alike.values()], fp8), strict=True))
+        rounder = permute.choose(kernels, x.dtype, "fp8") if fp8 else None
+        results.update(zip(alike, multiply_each(kernel, jnp.dtype(dtype), x, [*alike.values()], rounder), strict=True))
     return [results[i] for i in range(len(weights))]
 
 
 def multiply_each(
-    kernel: Linear, dtype: np.dtype, x: Array, weights: list[Matrix], fp8_activations: bool = False
+    kernel: Linear, dtype: np.dtype, x: Array, weights: list[Matrix], rounder: Permute | None = None
 ) -> list[Array]:
-    if kernel.differentiable and not fp8_activations:
+    """With a `rounder`, `x` is rounded to FP8."""
+    if kernel.differentiable and not rounder:
         return kernel.multiply_each(x, weights, dtype)
-    return _multiply(_Call(kernel, dtype, fp8_activations), x, weights)
+    return _multiply(_Call(kernel, dtype, rounder), x, weights)
 
 
 class _Call(NamedTuple):
     kernel: Linear
     dtype: np.dtype
-    fp8_activations: bool
+    rounder: Permute | None
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _multiply(call: _Call, x: Array, weights: list[Matrix]) -> list[Array]:
-    if call.fp8_activations:
-        return call.kernel.multiply_fp8(x, weights, call.dtype)
+    if call.rounder:
+        return call.kernel.multiply_fp8(x, weights, call.dtype, call.rounder)
     return call.kernel.multiply_each(x, weights, call.dtype)
 
 
@@ -105,12 +143,13 @@ def _trial_of(problem: Problem) -> Trial:
     return Trial("linear", case, functools.partial(_run_trial, problem), problem)
 
 
-def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype, device: jax.Device) -> list[Any]:
+def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype) -> list[Any]:
     weights = [random_matrix(width, (width, problem.inputs), problem.storage) for width in problem.widths]
+    kernel, rounder = kernel.with_few_programs(), permute.Xla() if problem.fp8_activations else None
 
     @jax.jit
     def run(x: Array, weights: list[Matrix]) -> list[Any]:
-        return [multiply_each(kernel, dtype, x[:tokens], weights, problem.fp8_activations) for tokens in _TRIAL_TOKENS]
+        return [multiply_each(kernel, dtype, x[:tokens], weights, rounder) for tokens in _TRIAL_TOKENS]
 
     # FP8 holds these exactly, so no two kernels can round one differently.
     return run(

@@ -1,20 +1,37 @@
-"""Several matrices in one launch on Hopper, through the experts' matmul. None is copied, and no sum comes after."""
+"""Several matrices in one launch on Hopper. None is copied, and no sum comes after."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
-from moe_jax.kernels.grouped_matmul import mosaic, mosaic_matmul, pallas_rows
-from moe_jax.kernels.grouped_matmul.mosaic_sums import Blocks, Operand
-from moe_jax.kernels.grouped_matmul.tiles import one_expert_tiles
-from moe_jax.kernels.linear.interface import Linear, Problem
-from moe_jax.quant.packed import Matrix
+from moe_jax.kernels import hopper_matmul
+from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
+from moe_jax.kernels.hopper_matmul import (
+    MOST_PROGRAMS,
+    SIDE,
+    Blocks,
+    Operand,
+    Work,
+    default_blocks,
+    fitted,
+    for_each_block,
+    fp8_rows,
+    launch,
+    store,
+    sums,
+    weights_for,
+)
+from moe_jax.kernels.linear import Linear, Problem
+from moe_jax.kernels.pairing import one_expert_tiles
+from moe_jax.kernels.permute import Permute
+from moe_jax.quant.packed import Matrix, Storage
 
 _MOST_PLAIN_TOKENS = 64  # Beyond this, arithmetic starts to matter more than launches, and cuBLAS is better at it.
 # A program reads whole rows of a matrix, so one of few long rows would leave most of the GPU's bandwidth idle.
@@ -25,24 +42,27 @@ _BOX = 8  # TMA copies rows in eights, unless there are fewer.
 @dataclasses.dataclass(frozen=True)
 class Mosaic(Linear):
     backend = "mosaic"
-    interpret: ClassVar[bool] = False
     blocks: Blocks = Blocks(rows=16, outputs=64, inputs=128, stages=4)  # noqa: RUF009 - It is frozen.
+    programs: int = MOST_PROGRAMS
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+    def suits(cls, problem: Problem, target: Target) -> bool:
         sides = *problem.widths, problem.inputs
-        if not problem.tokens or mosaic.obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides):
+        if not problem.tokens or hopper_matmul.obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides):
             return False
         outputs = sum(problem.widths)
-        few_long_rows = outputs < _FEWEST_PROGRAMS * mosaic.SIDE and outputs * problem.inputs > _SMALL_MATRIX
+        few_long_rows = outputs < _FEWEST_PROGRAMS * SIDE and outputs * problem.inputs > _SMALL_MATRIX
         return problem.storage.block is not None or (problem.tokens <= _MOST_PLAIN_TOKENS and not few_long_rows)
 
     @classmethod
-    def default(cls, problem: Problem, device: jax.Device) -> Self:
+    def default(cls, problem: Problem, target: Target) -> Self:
         rows = 1 << (problem.tokens - 1).bit_length()
-        narrow, wide = (mosaic.default_blocks(problem.storage, problem.fp8_activations, rows, n) for n in (64, 128))
+        narrow, wide = (default_blocks(problem.storage, problem.fp8_activations, rows, n) for n in (64, 128))
         programs = -(-problem.tokens // wide.rows) * sum(problem.widths) // wide.outputs
-        return cls(wide if programs >= PROGRAMS_TO_FILL_A_GPU else narrow)
+        return cls(wide if programs >= PROGRAMS_TO_FILL_A_GPU else narrow, target=target)
+
+    def with_few_programs(self) -> Self:
+        return dataclasses.replace(self, programs=3)
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
         return self.multiply_each(x, [weight], dtype)[0]
@@ -51,11 +71,28 @@ class Mosaic(Linear):
         in_boxes = x if len(x) < _BOX else jnp.pad(x, [(0, -len(x) % _BOX), (0, 0)])
         return self._multiply(Operand(in_boxes), len(x), weights, dtype)
 
-    def multiply_fp8(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
-        rounded = pallas_rows.quantize(x, one_expert_tiles(len(x), self.blocks.rows), interpret=self.interpret)
-        return self._multiply(mosaic_matmul.fp8_rows(rounded), len(x), weights, dtype)
+    def multiply_fp8(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype, rounder: Permute) -> list[Array]:
+        rounded = rounder.quantize(x, one_expert_tiles(len(x), self.blocks.rows))
+        return self._multiply(fp8_rows(rounded), len(x), weights, dtype)
 
-    def _multiply(self, x: Operand, tokens: int, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
-        blocks = mosaic.fitted(self.blocks, [weight.shape[0] for weight in weights], depth=x.values.shape[1])
-        interpret = mosaic.interpreter(self.interpret)
-        return [y[:tokens] for y in mosaic_matmul.dense_matmuls(x, weights, blocks, dtype=dtype, interpret=interpret)]
+    def _multiply(self, x: Operand, tokens: int, matrices: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        """TMA cuts off the last tile where `x` ends."""
+        (rows, depth), widths = x.values.shape, [matrix.shape[0] for matrix in matrices]
+        blocks = fitted(self.blocks, widths, depth)
+        tiles, counts = pl.cdiv(rows, blocks.rows), [width // blocks.outputs for width in widths]
+
+        def body(x: Operand, operands: Any, *out_refs: Any) -> None:
+            def one_block(i: int, tile: Array, block: Array) -> None:
+                (total,) = sums(Work(self.target, blocks, Storage.of(matrices[i]), x, tile, [operands[i]], block))
+                store(total, out_refs[i], tile, block, transposed=True)
+
+            def of_any_matrix(tile: Array, place: Array) -> None:
+                for i, count in enumerate(counts):
+                    block = place - sum(counts[:i])
+                    pl.when((block >= 0) & (block < count))(functools.partial(one_block, i, tile, block))
+
+            for_each_block(jnp.int32(tiles), sum(counts), of_any_matrix)
+
+        outs = [jax.ShapeDtypeStruct((rows, width), dtype) for width in widths]
+        run = launch(body, "moe_mosaic_linear", outs, min(tiles * sum(counts), self.programs), self.target)
+        return [y[:tokens] for y in run(x, [weights_for(x, matrix) for matrix in matrices])]

@@ -2,14 +2,12 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.devices import cpu_has
-from moe_jax.kernels.linear.interface import Linear, Problem
-from moe_jax.kernels.native import matmul
+from moe_jax.kernels.devices import Target, cpu_has
+from moe_jax.kernels.linear import Linear, Problem
 from moe_jax.quant.packed import Matrix
 
 _ROWS_WORTH_AMX = 64
@@ -19,15 +17,15 @@ _ROWS_WORTH_AMX = 64
 class Native(native.VectorPath, Linear):
     @classmethod
     def obstacle(cls, problem: Problem) -> str | None:
-        return matmul.obstacle(problem.storage)
+        return native.matmul_obstacle(problem.storage)
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+    def suits(cls, problem: Problem, target: Target) -> bool:
         # XLA's bfloat16 matmul uses Intel's matrix unit where there is one, and the native kernels do not.
         plain_bfloat16 = problem.dtype == problem.storage.format == "bfloat16"
         return problem.tokens > 0 and not (plain_bfloat16 and problem.tokens >= _ROWS_WORTH_AMX and cpu_has("amx_bf16"))
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
         out = native.result((len(x), weight.shape[0]), dtype)
-        options = matmul.attributes([weight])
-        return native.call("linear", out, x, *matmul.operands(weight), path=self.path, **options).astype(dtype)
+        operands, options = native.matmul_operands(weight), native.matmul_attributes(weight)
+        return native.call("linear", out, x, *operands, path=self.path, **options).astype(dtype)

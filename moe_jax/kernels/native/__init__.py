@@ -11,7 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from moe_jax.kernels.devices import Target
+from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
+
 LIBRARY = Path(__file__).with_name("libkernels.so")
+_FORMATS = ("fp8", "int4", "mxfp4", "nvfp4")
 
 
 @functools.cache
@@ -21,9 +25,9 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def obstacle(device: jax.Device) -> str | None:
-    if device.platform != "cpu":
-        return f"they run on CPUs, and the device is {device.device_kind}"
+def obstacle(target: Target) -> str | None:
+    if not target.is_cpu:
+        return f"they run on CPUs, and the device is {target.device.device_kind}"
     return _missing()
 
 
@@ -94,6 +98,27 @@ class VectorPath:
     backend = "native"
     path: int = 0
 
-    @classmethod
-    def variants(cls) -> list[Self]:
-        return [cls(path=index) for index in range(len(paths()))]
+    def variants(self) -> list[Self]:
+        return [dataclasses.replace(self, path=index) for index in range(len(paths()))]
+
+
+def matmul_obstacle(storage: Storage) -> str | None:
+    if storage.block is None:
+        return None
+    if storage.format not in _FORMATS:
+        return f"they do not read {storage.format} weights"
+    if storage.block[1] % FORMATS[storage.format].per_word:
+        return f"a scale must cover whole words of {storage.format} weights, and here it covers {storage.block[1]}"
+    return None
+
+
+def matmul_operands(weight: Matrix, bias: jax.Array | None = None) -> list[jax.Array | None]:
+    if not isinstance(weight, Packed):
+        return [weight, None, None, bias]
+    overall_scale = None if weight.overall_scale is None else weight.overall_scale[..., :1, :1]
+    return [weight.words, weight.scales, overall_scale, bias]
+
+
+def matmul_attributes(weight: Matrix, activation: str | None = None) -> dict[str, Any]:
+    format, block = (weight.format, weight.block) if isinstance(weight, Packed) else ("", (1, 1))
+    return {"format": format, "block_outputs": block[0], "block_inputs": block[1], "activation": activation or ""}

@@ -3,22 +3,18 @@
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.paged_attention.batch import PagedBatch, locate_tokens
-from moe_jax.kernels.paged_attention.interface import PagedAttention, Problem
-from moe_jax.kernels.paged_attention.trials import TRIALS, trial_for
-from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant, index_scores
+from moe_jax.kernels.paged_attention.batch import (
+    PagedBatch,
+    Pages,
+    Queries,
+    Variant,
+    index_scores,
+    locate_tokens,
+)
+from moe_jax.kernels.paged_attention.interface import PagedAttention, Problem, Xla
+from moe_jax.kernels.paged_attention.trial import TRIALS, trial_for
 
-__all__ = [
-    "TRIALS",
-    "PagedBatch",
-    "Pages",
-    "Queries",
-    "Variant",
-    "choose_keys",
-    "index_scores",
-    "locate_tokens",
-    "paged_attention",
-]
+__all__ = ["TRIALS", "PagedBatch", "Pages", "Queries", "Variant", "Xla", "index_scores", "locate_tokens"]
 
 
 def paged_attention(

@@ -1,34 +1,52 @@
-"""Paged attention for Hopper in Mosaic GPU: which problems it takes, and how it is launched."""
+"""Paged attention for Hopper in Mosaic GPU. A program takes 64 rows of queries through its keys, 64 at a time.
 
-import dataclasses
+TMA copies the next pages into one stage of shared memory while wgmma reads the other. The lead warpgroup does nearly
+everything: it asks for pages, scores them, and sums their values.
+
+A latent value has 512 lanes, and one warpgroup's registers hold the sums of 256. So, as in FlashMLA, a second warpgroup
+sums the other half, with weights that the lead leaves in shared memory. The two take turns at those weights:
+
+    lead     scores ─ writes weights ─ `weights_ready` ─ sums its half ─ waits ─ refills the stage
+    second                             waits ─ sums its half ─ `weights_used`
+
+No wgmma is left in flight: reading its accumulator waits for it, and each is read before its operands are given up.
+"""
+
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
-from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
-from moe_jax.kernels.paged_attention import mosaic_kernel, mosaic_merge
-from moe_jax.kernels.paged_attention.interface import Problem
-from moe_jax.kernels.paged_attention.launches import Attended, Call, Launches, Tile
-from moe_jax.kernels.paged_attention.mosaic_kernel import ROWS, TILE_ROWS, Plan
-from moe_jax.kernels.paged_attention.storage import FP8
-from moe_jax.kernels.paged_attention.work import Split, Work
+from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
+from moe_jax.kernels.paged_attention.batch import (
+    FP8,
+    Variant,
+)
+from moe_jax.kernels.paged_attention.interface import NO_PEAK, Problem
+from moe_jax.kernels.paged_attention.launches import Attended, Blocks, Call, Launches, Split, Tile, Work, divide
+
+ROWS = KEYS = 64
+TILE_ROWS = 8  # Shared memory is laid out in tiles of this many rows, and a copy moves whole tiles.
+LSE_LANES = 8  # The narrowest matrix that a warpgroup can hold.
+_STAGES = 2
+_WIDEST_SUM = 256
+_LOG2_E = math.log2(math.e)  # Scores are kept in base 2, whose exponential is one instruction.
+_THREADS = 128  # Of a warpgroup. Each holds an equal part of any vector.
 
 
-@dataclasses.dataclass(frozen=True)
 class Mosaic(Launches):
-    """Attributes:
-    interpret: Settings for Mosaic's interpreter, to run it on a CPU.
-    """
-
     backend = "mosaic"
-    lse_lanes = mosaic_kernel.LSE_LANES
-    interpret: Any = None
+    lse_lanes = LSE_LANES
 
     @classmethod
-    def suits(cls, problem: Problem, device: jax.Device) -> bool:
+    def suits(cls, problem: Problem, target: Target) -> bool:
         """TMA copies boxes of 8 rows, so it cannot gather chosen keys. The widths are those that fit shared memory."""
         widths = {(64, None), (128, None), (576, 512)}
         return (
@@ -56,15 +74,15 @@ class Mosaic(Launches):
             return rows.reshape(-1, plan.box, *rows.shape[1:])
 
         return plgpu.kernel(
-            functools.partial(mosaic_kernel.attend, plan),
+            functools.partial(attend, plan),
             out_type=[out],
-            scratch_types=[mosaic_kernel.scratch(plan, call.q.dtype, call.pages.keys.dtype)],
+            scratch_types=[scratch(plan, call.q.dtype, call.pages.keys.dtype)],
             grid=(blocks.size * split.shares * (heads // tile.heads),),
             grid_names=("program",),
             num_threads=plan.warpgroups,
             thread_name="warpgroup",
             compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-            interpret=self.interpret,
+            interpret=self.target.mosaic_interpreter,
             kernel_name="moe_mosaic_attention",
         )(
             blocks,
@@ -75,4 +93,362 @@ class Mosaic(Launches):
         )[0]
 
     def merge(self, shares: Attended, blocks: Work, out: Attended) -> Attended:
-        return mosaic_merge.merge(shares, blocks, out, self.interpret)
+        """A program takes one head, or two if they are narrow."""
+        _, heads, value_dim = shares.values.shape
+        at_once = pl.cdiv(_THREADS, value_dim)
+        kernel = functools.partial(
+            plgpu.kernel,
+            functools.partial(_merge, heads=at_once, value_dim=value_dim),
+            grid=(blocks.size * (heads // at_once),),
+            grid_names=("program",),
+            interpret=self.target.mosaic_interpreter,
+            kernel_name="moe_mosaic_merge",
+        )
+        if isinstance(out.values, jax.ShapeDtypeStruct):
+            (merged,) = kernel(out_type=[jax.eval_shape(_flat, out)])(blocks, _flat(shares))
+        else:
+            refs = jax.tree.map(jax.new_ref, _flat(out))
+            kernel()(blocks, _flat(shares), refs)
+            merged = jax.tree.map(jax.freeze, refs)
+        return merged._replace(values=merged.values.reshape(out.values.shape))
+
+
+class Plan(NamedTuple):
+    """What is fixed when the kernel is compiled."""
+
+    tile: Tile
+    split: Split
+    variant: Variant
+    page_size: int
+    dim: int
+
+    @property
+    def latent(self) -> bool:
+        return self.variant.value_dim is not None
+
+    @property
+    def warpgroups(self) -> int:
+        return pl.cdiv(self.variant.value_dim or self.dim, _WIDEST_SUM)
+
+    @property
+    def parts(self) -> list[Any]:
+        """A key's lanes, in parts that each have a buffer. A latent key's first two are also its value."""
+        return [pl.ds(start, min(_WIDEST_SUM, self.dim - start)) for start in range(0, self.dim, _WIDEST_SUM)]
+
+    @property
+    def box(self) -> int:
+        """The rows of the cache that one copy moves, which all lie in one page."""
+        return math.gcd(self.page_size, KEYS)
+
+
+class Scratch(NamedTuple):
+    """Shared memory. `stages` and `widened` have a buffer for each part of the keys, then one for any values."""
+
+    q: list[Any]  # A buffer for each part. At the end, the results leave through them.
+    stages: list[Any]
+    widened: list[Any] | None  # For FP8 pages: the current stage, in the queries' type.
+    by_row: Any  # A number for each row: a factor for the second warpgroup's sums, or the log-sum-exp on its way out.
+    q_loaded: Any
+    stage_loaded: Any
+    # For the second warpgroup:
+    weights: Any = None
+    weights_ready: Any = None
+    weights_used: Any = None
+
+
+def scratch(plan: Plan, dtype: DTypeLike, stored: DTypeLike) -> Scratch:
+    widths = [part.size for part in plan.parts]
+    cached = widths if plan.latent else [*widths, plan.dim]
+    buffers = Scratch(
+        q=[_swizzled((ROWS, width), dtype) for width in widths],
+        stages=[_swizzled((_STAGES, KEYS, width), stored) for width in cached],
+        widened=None if stored == dtype else [_swizzled((KEYS, width), dtype) for width in cached],
+        by_row=_swizzled((ROWS, LSE_LANES), jnp.float32),
+        q_loaded=plgpu.Barrier(num_arrivals=len(widths) * (ROWS // plan.tile.heads)),
+        stage_loaded=plgpu.Barrier(num_arrivals=len(cached) * (KEYS // plan.box), num_barriers=_STAGES),
+    )
+    if plan.warpgroups == 1:
+        return buffers
+    return buffers._replace(
+        weights=_swizzled((ROWS, KEYS), dtype),
+        weights_ready=plgpu.Barrier(),
+        weights_used=plgpu.Barrier(),
+    )
+
+
+def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    lanes = min(64, shape[-1])  # A tile's width must divide a key's.
+    tiling = plgpu.TilingTransform((TILE_ROWS, lanes))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(lanes * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+def attend(
+    plan: Plan,
+    blocks: Work,
+    table_ref: Any,
+    q_ref: Any,
+    keys_ref: Any,
+    values_ref: Any,
+    sinks_ref: Any,
+    out: Attended,
+    smem: Scratch,
+) -> None:
+    """`keys_ref` and `values_ref` are `[boxes, box, kv_heads, dim]`."""
+    heads = q_ref.shape[1]
+    share_row, head_block = divide(lax.axis_index("program"), heads // plan.tile.heads)
+    index, share = divide(share_row, plan.split.shares)
+    block = blocks.read(index)
+    start = divide(plan.variant.first_key(block.first_position), plan.box)[0] * plan.box
+    first_step, steps = plan.split.steps(block.end - start, KEYS, share)
+    first_head = head_block * plan.tile.heads
+    program = _Program(
+        plan=plan,
+        smem=smem,
+        block=block,
+        first_head=first_head,
+        kv_head=divide(first_head, heads // keys_ref.shape[2])[0],
+        share=share,
+        start=start + first_step * KEYS,
+        steps=steps,
+        out_row=block.first_token if plan.split.shares == 1 else share_row,
+    )
+    sources = [(keys_ref, part) for part in plan.parts]
+    if values_ref is not None:
+        sources.append((values_ref, plan.parts[0]))
+
+    warpgroup, has_work = lax.axis_index("warpgroup"), block.length > 0
+    pl.when(has_work & (warpgroup == 0))(lambda: program.lead(table_ref, q_ref, sources, sinks_ref, out))
+    if plan.warpgroups == 2:
+        pl.when(has_work & (warpgroup == 1))(lambda: program.sum_second_half(out))
+
+
+class _Program(NamedTuple):
+    """Row `r` of its queries is head `first_head + r % tile.heads` of the block's token `r // tile.heads`."""
+
+    plan: Plan
+    smem: Scratch
+    block: Blocks
+    first_head: Array
+    kv_head: Array
+    share: Array
+    start: Array  # Its first key's position.
+    steps: Array
+    out_row: Array
+
+    def lead(self, table_ref: Any, q_ref: Any, sources: list[Any], sinks_ref: Any, out: Attended) -> None:
+        plan, smem = self.plan, self.smem
+        shared = plan.warpgroups == 2
+
+        @pl.when(self.steps > 0)
+        def _() -> None:
+            self.fetch_queries(q_ref)
+            pl.loop(0, _STAGES)(lambda step: self.fetch_keys(table_ref, sources, step))
+            plgpu.barrier_wait(smem.q_loaded)
+
+        def add_keys(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            old_peak, total, sums = carry
+            self.receive_keys(step)
+            scores = self.score(step)
+            peak = jnp.maximum(old_peak, scores.max(1))
+            weights, decay = jnp.exp2(scores - _across(peak, KEYS)), jnp.exp2(old_peak - peak)
+            total = total * decay + weights.sum(1)
+            weights = weights.astype(q_ref.dtype)
+            if shared:
+                smem.weights[...], smem.by_row[...] = weights, _across(decay, LSE_LANES)
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(smem.weights_ready)
+            sums = _add_values(sums, decay, weights, self.buffers(step)[0 if plan.latent else -1])
+            if shared:
+                plgpu.barrier_wait(smem.weights_used)
+            self.fetch_keys(table_ref, sources, step + _STAGES)
+            return peak, total, sums
+
+        nothing = _zeros(plan.parts[0].size)
+        peak, total, sums = lax.fori_loop(0, self.steps, add_keys, (*self.start_softmax(sinks_ref), nothing))
+
+        if out.lse is not None:
+            lse = peak / _LOG2_E + jnp.log(total) + jnp.where(self.steps > 0, 0.0, -jnp.inf)
+            smem.by_row[...] = _across(lse, LSE_LANES)
+            self.send(smem.by_row, out.lse, pl.ds(0, LSE_LANES))
+        factor = 1 / jnp.where(total == 0, 1.0, total)
+        if shared:
+            smem.by_row[...] = _across(factor, LSE_LANES)
+            plgpu.barrier_arrive(smem.weights_ready)
+        self.send_values(0, sums, factor, out)
+
+    def sum_second_half(self, out: Attended) -> None:
+        smem = self.smem
+
+        def next_factor() -> Array:
+            plgpu.barrier_wait(smem.weights_ready)
+            return plgpu.load(smem.by_row, layout=plgpu.Layout.WGMMA).max(1)
+
+        def add_keys(step: Array, sums: Array) -> Array:
+            sums = _add_values(sums, next_factor(), smem.weights, self.buffers(step)[1])
+            plgpu.barrier_arrive(smem.weights_used)
+            return sums
+
+        sums = lax.fori_loop(0, self.steps, add_keys, _zeros(self.plan.parts[1].size))
+        self.send_values(1, sums, next_factor(), out)
+
+    def fetch_queries(self, q_ref: Any) -> None:
+        """Rows past the block's end repeat its last token, so that no copy leaves the array."""
+        heads = self.plan.tile.heads
+        for offset in range(ROWS // heads):
+            token = self.block.first_token + jnp.minimum(offset, self.block.length - 1)
+            for part, buffer in zip(self.plan.parts, self.smem.q, strict=True):
+                source = q_ref.at[token, pl.ds(self.first_head, heads), part]
+                plgpu.copy_gmem_to_smem(source, buffer.at[pl.ds(offset * heads, heads)], self.smem.q_loaded)
+
+    def fetch_keys(self, table_ref: Any, sources: list[Any], step: Array) -> None:
+        """Start a step's copies, if there is such a step. Boxes past the last key repeat the one that holds it."""
+        plan, stage = self.plan, divide(step, _STAGES)[1]
+
+        @pl.when(step < self.steps)
+        def _() -> None:
+            for row in range(0, KEYS, plan.box):
+                page, within = divide(jnp.minimum(self.start + step * KEYS + row, self.block.end - 1), plan.page_size)
+                box = divide(table_ref[self.block.sequence, page] * plan.page_size + within, plan.box)[0]
+                for (ref, part), buffer in zip(sources, self.smem.stages, strict=True):
+                    plgpu.copy_gmem_to_smem(
+                        ref.at[box, :, self.kv_head, part],
+                        buffer.at[stage, pl.ds(row, plan.box)],
+                        self.smem.stage_loaded.at[stage],
+                    )
+
+    def buffers(self, step: Array) -> list[Any]:
+        """A step's keys and values, as wgmma reads them."""
+        return self.smem.widened or [buffer.at[divide(step, _STAGES)[1]] for buffer in self.smem.stages]
+
+    def receive_keys(self, step: Array) -> None:
+        """Wait for a step's copies, and make them fit to multiply."""
+        smem, stage = self.smem, divide(step, _STAGES)[1]
+        plgpu.barrier_wait(smem.stage_loaded.at[stage])
+        if smem.widened:
+            for narrow, wide in zip(smem.stages, smem.widened, strict=True):
+                for lanes in _narrow_slices(wide):
+                    tile = plgpu.load(narrow.at[stage, :, lanes], layout=plgpu.Layout.WGMMA)
+                    wide[:, lanes] = tile.astype(jnp.float32).astype(wide.dtype)
+            plgpu.commit_smem()
+
+        written = self.block.end - (self.start + step * KEYS)
+
+        @pl.when(written < KEYS)
+        def _() -> None:
+            """Unwritten rows may hold NaN, which a weight of zero would not hide."""
+            buffers = self.buffers(step)
+            for values in buffers[: self.plan.warpgroups] if self.plan.latent else buffers[-1:]:
+                for lanes in _narrow_slices(values):
+                    values[:, lanes] = jnp.where(_index(lanes.size, 0) < written, values[:, lanes], 0)
+            plgpu.commit_smem()
+
+    def score(self, step: Array) -> Float[Array, "ROWS KEYS"]:
+        """Minus infinity for the keys that a query does not see."""
+
+        def multiply(scores: Any) -> Array:
+            for q, keys in zip(self.smem.q, self.buffers(step), strict=False):
+                plgpu.wgmma(scores, q, keys.transpose((1, 0)))
+            return scores[...]
+
+        scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, KEYS), jnp.float32))
+        key = self.start + step * KEYS + _index(KEYS, 1)
+        query = self.block.first_position
+        if self.plan.tile.tokens > 1:
+            query += divide(_index(KEYS, 0), self.plan.tile.heads)[0]
+        visible = self.plan.variant.sees(query, key) & (key < self.block.end)
+        return jnp.where(visible, scores * (self.plan.variant.scale * _LOG2_E), -jnp.inf)
+
+    def start_softmax(self, sinks_ref: Any) -> tuple[Array, Array]:
+        """Each row's peak and total before any key. A sink is a first key with no value, in the first share only."""
+        peak, total = _zeros(LSE_LANES) + NO_PEAK, _zeros(LSE_LANES)
+        if sinks_ref is not None:
+            member = divide(_index(LSE_LANES, 0), self.plan.tile.heads)[1]
+            for i in range(self.plan.tile.heads):
+                sink = sinks_ref[self.first_head + i].astype(jnp.float32) * _LOG2_E
+                peak = jnp.where(member == i, jnp.where(self.share == 0, sink, NO_PEAK), peak)
+            total += 1
+        return peak.max(1), total.max(1)
+
+    def send_values(self, part: int, sums: Array, factor: Array, out: Attended) -> None:
+        @pl.when((self.steps > 0) | (self.plan.split.shares == 1))
+        def _() -> None:
+            buffer = self.smem.q[part]
+            buffer[...] = (sums * _across(factor, sums.shape[1])).astype(buffer.dtype)
+            self.send(buffer, out.values, self.plan.parts[part])
+
+    def send(self, buffer: Any, out_ref: Any, lanes: Any) -> None:
+        """Copy out the rows of the block's own tokens. Those after them belong to other programs."""
+        heads = self.plan.tile.heads
+        plgpu.commit_smem()
+
+        @pl.loop(0, self.block.length)
+        def _(offset: Array) -> None:
+            target = out_ref.at[self.out_row + offset, pl.ds(self.first_head, heads), lanes]
+            plgpu.copy_smem_to_gmem(buffer.at[pl.ds(offset * heads, heads)], target)
+
+        plgpu.wait_smem_to_gmem(0)
+
+
+def _add_values(sums: Array, decay: Array, weights: Any, values: Any) -> Array:
+    """`sums * decay + weights @ values`."""
+    start = plgpu.ACC.init(sums * _across(decay, sums.shape[1]))
+    return pl.run_state(lambda total: plgpu.wgmma(total, weights, values))(start)
+
+
+def _narrow_slices(buffer: Any) -> list[Any]:
+    """A buffer's lanes, a few at a time, since the sums leave few registers free."""
+    return [pl.ds(start, min(128, buffer.shape[1])) for start in range(0, buffer.shape[1], 128)]
+
+
+def _zeros(width: int) -> Array:
+    return plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), plgpu.Layout.WGMMA)
+
+
+def _index(width: int, axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (ROWS, width), axis, layout=plgpu.Layout.WGMMA)
+
+
+def _across(by_row: Array, width: int) -> Array:
+    return lax.broadcast_in_dim(by_row, (ROWS, width), [0])
+
+
+def _flat(attended: Attended) -> Attended:
+    return attended._replace(values=attended.values.reshape(len(attended.values), -1))
+
+
+def _merge(blocks: Work, shares: Attended, out: Attended, *, heads: int, value_dim: int) -> None:
+    index, head_block = divide(lax.axis_index("program"), shares.lse.shape[1] // heads)
+    count, width = shares.values.shape[0] // blocks.size, heads * value_dim
+    first_row, first_head, lanes = index * count, head_block * heads, pl.ds(head_block * width, width)
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
+    block = blocks.read(index)
+
+    def lse_of(share: Array, head: int) -> Array:
+        return shares.lse[first_row + share, first_head + head, 0]
+
+    @pl.when(block.length > 0)
+    def _() -> None:
+        # The shares that have keys come first. The others' values were never written, and are not read.
+        live = lax.fori_loop(0, count, lambda i, n: n + (lse_of(i, 0) != -jnp.inf).astype(jnp.int32), jnp.int32(0))
+
+        def whole_lse(head: int) -> Array:
+            peak = lax.fori_loop(0, live, lambda i, peak: jnp.maximum(peak, lse_of(i, head)), jnp.float32(NO_PEAK))
+            total = lax.fori_loop(0, live, lambda i, total: total + jnp.exp(lse_of(i, head) - peak), jnp.float32(0))
+            return peak + jnp.log(total)
+
+        wholes = [whole_lse(head) for head in range(heads)]
+
+        def add_share(share: Array, sums: Array) -> Array:
+            weight, *second = (jnp.exp(lse_of(share, head) - whole) for head, whole in enumerate(wholes))
+            if second:
+                lane = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout)
+                weight = jnp.where(lane < value_dim, weight, second[0])
+            values = plgpu.load(shares.values.at[first_row + share, lanes], layout=layout, optimized=False)
+            return sums + weight * values.astype(jnp.float32)
+
+        sums = lax.fori_loop(0, live, add_share, plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout))
+        out.values[block.first_token, lanes] = sums.astype(out.values.dtype)
+        if out.lse is not None:
+            for head, whole in enumerate(wholes):
+                out.lse[block.first_token, first_head + head, 0] = whole

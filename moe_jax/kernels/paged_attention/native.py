@@ -7,9 +7,13 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.paged_attention.batch import PagedBatch, zero_padding
-from moe_jax.kernels.paged_attention.variant import Pages, Variant
-from moe_jax.kernels.paged_attention.xla import Xla
+from moe_jax.kernels.paged_attention.batch import (
+    PagedBatch,
+    Pages,
+    Variant,
+    zero_padding,
+)
+from moe_jax.kernels.paged_attention.interface import Xla
 
 
 @dataclasses.dataclass(frozen=True)

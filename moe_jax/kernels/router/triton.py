@@ -1,118 +1,135 @@
-"""The fused router in Triton itself, called through jax-triton: one program takes one token."""
+"""The fused router in Triton: one program takes one token from its logits to its ids and weights."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from moe_jax.kernels import devices
-from moe_jax.kernels.router.interface import GUARD, LOWEST_KEY, Router, Rule
+from moe_jax.kernels import router
+from moe_jax.kernels.router import LeftOut, Router, Rule
+from moe_jax.kernels.triton_calls import (
+    Pointer,
+    launch,
+    power_of_two,
+)
+
+_NO_ID = tl.constexpr(2**30)
+_GUARD, _LOWEST_KEY, _OFF, _BELOW_ANY_SCORE = map(
+    tl.constexpr, (router.GUARD, router.LOWEST_KEY, router.OFF, router.BELOW_ANY_SCORE)
+)
 
 
 @dataclasses.dataclass(frozen=True)
+class _Plan:
+    """Experts lie on a grid of `groups` by `members`. Lanes are a size rounded up to a power of two."""
+
+    groups: int
+    members: int
+    k: int
+    group_lanes: int
+    member_lanes: int
+    k_lanes: int
+    kept_groups: int
+    sums_two: bool
+    softmax: bool
+    by_logit: bool
+    renormalize: bool
+    scale: float
+
+
 class Triton(Router):
     backend = "triton"
-    capability: int | None = None  # Without it jax-triton asks the driver, which may be absent.
 
-    @classmethod
-    def default(cls, problem: None, device: jax.Device) -> Self:
-        return cls(round(10 * devices.capability(device)))
-
-    def route(self, logits: Array, bias: Array | None, rule: Rule) -> tuple[Array, Array]:
-        from jax_triton import triton_call
-
-        return route(logits, bias, rule, functools.partial(triton_call, compute_capability=self.capability))
-
-
-def route(
-    logits: Float[Array, "tokens experts"], bias: Float[Array, " experts"] | None, rule: Rule, call: Callable[..., Any]
-) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-    """`call` is `jax_triton.triton_call`, or something that runs a kernel as it would."""
-    (tokens, experts), groups = logits.shape, rule.num_groups if rule.grouped else 1
-    sides = triton.next_power_of_2(groups), triton.next_power_of_2(experts // groups)
-    return call(
-        logits,
-        jnp.zeros(experts, jnp.float32) if bias is None else bias,
-        kernel=moe_triton_router,
-        out_type=tuple(jax.ShapeDtypeStruct((tokens, rule.top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
-        grid=(tokens,),
-        num_warps=max(1, sides[0] * sides[1] // 512),
-        GROUPS=groups,
-        MEMBERS=experts // groups,
-        GROUP_LANES=sides[0],
-        MEMBER_LANES=sides[1],
-        KEPT_GROUPS=rule.top_k_groups if rule.grouped else 1,
-        SUMS_TWO=rule.sums_two(experts // groups),
-        K=rule.top_k,
-        K_LANES=triton.next_power_of_2(rule.top_k),
-        SOFTMAX=rule.scoring == "softmax",
-        BY_LOGIT=rule.ranks_by_logit(bias is not None),
-        RENORMALIZE=rule.renormalize,
-        SCALE=rule.scale,
-        LOWEST=LOWEST_KEY,
-        EPSILON=GUARD,
-    )
+    def route(
+        self, logits: Array, bias: Array | None, rule: Rule, left_out: LeftOut | None = None
+    ) -> tuple[Array, Array]:
+        (tokens, experts), groups = logits.shape, rule.num_groups if rule.grouped else 1
+        members = experts // groups
+        plan = _Plan(
+            groups,
+            members,
+            rule.top_k,
+            group_lanes=power_of_two(groups),
+            member_lanes=power_of_two(members),
+            k_lanes=power_of_two(rule.top_k),
+            kept_groups=rule.top_k_groups,
+            sums_two=rule.sums_two(members),
+            softmax=rule.scoring == "softmax",
+            by_logit=rule.ranks_by_logit(bias is not None),
+            renormalize=rule.renormalize,
+            scale=float(rule.scale),
+        )
+        out = (jax.ShapeDtypeStruct((tokens, rule.top_k), dtype) for dtype in (jnp.int32, jnp.float32))
+        operands = logits, bias, *(left_out or (None, None)), *out, plan
+        warps = max(1, plan.group_lanes * plan.member_lanes // 512)
+        ids, weights = launch(moe_router, (tokens,), self.target, *operands, warps=warps)
+        return ids, weights
 
 
 @triton.jit
-def moe_triton_router(
-    logits_at: tl.tensor,
-    bias_at: tl.tensor,
-    ids_at: tl.tensor,
-    weights_at: tl.tensor,
-    GROUPS: tl.constexpr,
-    MEMBERS: tl.constexpr,
-    GROUP_LANES: tl.constexpr,
-    MEMBER_LANES: tl.constexpr,
-    KEPT_GROUPS: tl.constexpr,
-    SUMS_TWO: tl.constexpr,
-    K: tl.constexpr,
-    K_LANES: tl.constexpr,
-    SOFTMAX: tl.constexpr,
-    BY_LOGIT: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    SCALE: tl.constexpr,
-    LOWEST: tl.constexpr,
-    EPSILON: tl.constexpr,
+def moe_router(
+    all_logits: Pointer,
+    bias: Pointer,
+    disabled: Pointer,
+    real_tokens: Pointer,
+    all_ids: Pointer,
+    all_weights: Pointer,
+    plan: tl.constexpr,
 ) -> None:
-    token, group, member = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_LANES), tl.arange(0, MEMBER_LANES)
-    real = (group < GROUPS)[:, None] & (member < MEMBERS)[None, :]
-    expert = tl.where(real, group[:, None] * MEMBERS + member[None, :], 2**30)
-    logits = tl.load(logits_at + token * (GROUPS * MEMBERS) + expert, mask=real, other=float("-inf"))
-    if SOFTMAX:
-        scores = tl.exp(logits - tl.max(logits))
-        scores = scores / tl.sum(scores)
-    else:
-        scores = tl.sigmoid(logits)
-    keys = logits if BY_LOGIT else scores + tl.load(bias_at + expert, mask=real, other=0.0)
-    keys = tl.where(real, tl.where(keys > LOWEST, keys, LOWEST), float("-inf"))
-    if KEPT_GROUPS < GROUPS:
-        totals, first = tl.max(keys, 1, return_indices=True)
-        if SUMS_TWO:
-            totals += tl.max(tl.where(member[None, :] == first[:, None], float("-inf"), keys), 1)
-        left = totals
-        for _ in range(KEPT_GROUPS):
-            left = tl.where(group == tl.argmax(left, 0), float("-inf"), left)
-        keys = tl.where((left != totals)[:, None], keys, float("-inf"))
+    token, group, member = (
+        tl.program_id(0).to(tl.int64),
+        tl.arange(0, plan.group_lanes),
+        tl.arange(0, plan.member_lanes),
+    )
+    exists = (group < plan.groups)[:, None] & (member < plan.members)[None, :]
+    expert = tl.where(exists, group[:, None] * plan.members + member[None, :], _NO_ID)
+    logits = tl.load(all_logits + token * (plan.groups * plan.members) + expert, mask=exists, other=-float("inf"))
+    sway = tl.zeros_like(logits) if bias is None else tl.load(bias + expert, mask=exists, other=0).to(tl.float32)
+    if disabled is not None:  # As `switch_off`.
+        off = tl.load(disabled + expert, mask=exists, other=0) > 0
+        logits, sway = tl.where(off, _OFF, logits), tl.where(off, _BELOW_ANY_SCORE if bias is None else _OFF, sway)
+    scores = _softmax(logits) if plan.softmax else tl.sigmoid(logits)
+    keys = logits if plan.by_logit else scores + sway
+    keys = tl.where(exists, tl.where(keys > _LOWEST_KEY, keys, _LOWEST_KEY), -float("inf"))  # NaN too.
+    if plan.groups > 1:
+        keys = tl.where(_best_groups(keys, group, member, plan)[:, None], keys, -float("inf"))
 
-    values = logits if SOFTMAX and RENORMALIZE else scores
-    choice = tl.arange(0, K_LANES)
-    ids, weights = tl.zeros([K_LANES], tl.int32), tl.zeros([K_LANES], tl.float32)
-    for j in range(K):
-        best = tl.min(tl.where(keys == tl.max(keys), expert, 2**30))
+    values = logits if plan.softmax and plan.renormalize else scores
+    choice = tl.arange(0, plan.k_lanes)
+    ids, weights = tl.zeros([plan.k_lanes], tl.int32), tl.zeros([plan.k_lanes], tl.float32)
+    for j in range(plan.k):
+        best = tl.min(tl.where(keys == tl.max(keys), expert, _NO_ID))
         ids = tl.where(choice == j, best, ids)
         weights = tl.where(choice == j, tl.sum(tl.where(expert == best, values, 0.0)), weights)
-        keys = tl.where(expert == best, float("-inf"), keys)
-    if RENORMALIZE:
-        if SOFTMAX:
-            weights = tl.where(choice < K, weights, float("-inf"))
-            weights = tl.exp(weights - tl.max(weights))
-        weights = weights / (tl.sum(weights) + EPSILON)
-    tl.store(ids_at + token * K + choice, ids, mask=choice < K)
-    tl.store(weights_at + token * K + choice, weights * SCALE, mask=choice < K)
+        keys = tl.where(expert == best, -float("inf"), keys)
+    if plan.renormalize and plan.softmax:
+        weights = _softmax(tl.where(choice < plan.k, weights, -float("inf")))
+    elif plan.renormalize:
+        weights /= tl.sum(weights) + _GUARD
+    if real_tokens is not None:
+        routed = tl.load(real_tokens + token) != 0
+        ids, weights = tl.where(routed, ids, -1), tl.where(routed, weights, 0.0)
+    tl.store(all_ids + token * plan.k + choice, ids, mask=choice < plan.k)
+    tl.store(all_weights + token * plan.k + choice, weights * plan.scale, mask=choice < plan.k)
+
+
+@triton.jit
+def _softmax(x: tl.tensor) -> tl.tensor:
+    shifted = tl.exp(x - tl.max(x))
+    return shifted / tl.sum(shifted)
+
+
+@triton.jit
+def _best_groups(keys: tl.tensor, group: tl.tensor, member: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """Which groups have the largest scores."""
+    totals = tl.max(keys, 1)
+    if plan.sums_two:
+        first = tl.min(tl.where(keys == totals[:, None], member[None, :], _NO_ID), 1)
+        totals += tl.max(tl.where(member[None, :] == first[:, None], -float("inf"), keys), 1)
+    left = totals
+    for _ in range(plan.kept_groups):
+        left = tl.where(group == tl.min(tl.where(left == tl.max(left), group, _NO_ID)), -float("inf"), left)
+    return left != totals

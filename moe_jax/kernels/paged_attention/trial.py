@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from moe_jax.kernels.paged_attention.batch import PagedBatch
+from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Pages, Queries, Variant
 from moe_jax.kernels.paged_attention.interface import IndexerSizes, PagedAttention, Problem
-from moe_jax.kernels.paged_attention.storage import FP8
-from moe_jax.kernels.paged_attention.variant import Pages, Queries, Variant
-from moe_jax.kernels.trust import Trial
+from moe_jax.kernels.trust import Logarithm, Trial
 
 _KV_LENS: Any = np.array([150, 19, 1100, 0], np.int32)  # The third is long enough to be split among programs.
 _DECODE, _MIXED = np.array([[1, 1, 1, 0], [11, 19, 1, 0]], np.int32)
@@ -20,12 +18,8 @@ _MIXED_TOKENS = 40
 _WINDOW, _TOP_K = 100, 520
 
 
-def trial_for(problem: Problem) -> Trial:
-    return _trial_for(problem._replace(cache_rows=0))
-
-
 @functools.cache
-def _trial_for(problem: Problem) -> Trial:
+def trial_for(problem: Problem) -> Trial:
     words = [
         "latent" if problem.value_dim else "grouped",
         f"{problem.heads}x{problem.kv_heads}x{problem.dim}x{problem.value_dim or problem.dim}",
@@ -38,7 +32,7 @@ def _trial_for(problem: Problem) -> Trial:
     return Trial("paged_attention", "-".join(filter(None, words)), functools.partial(_run, problem), problem)
 
 
-def _run(problem: Problem, kernel: PagedAttention, dtype: np.dtype, device: jax.Device) -> list[Any]:
+def _run(problem: Problem, kernel: PagedAttention, dtype: np.dtype) -> list[Any]:
     """A decode step and a mixed one, whose keys are split, and a decode step too short for that."""
     rng = np.random.default_rng(0)
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
@@ -56,9 +50,10 @@ def _run(problem: Problem, kernel: PagedAttention, dtype: np.dtype, device: jax.
         return results
 
     @jax.jit
-    def past(q: Array, pages: Pages, batch: PagedBatch) -> list[Array]:
+    def past(q: Array, pages: Pages, batch: PagedBatch) -> list[Any]:
         has_past = np.flatnonzero(np.repeat(_KV_LENS > _MIXED, _MIXED))
-        return [result[has_past] for result in kernel.attend_to_past(q, pages, batch, variant)]
+        values, lse = kernel.attend_to_past(q, pages, batch, variant)
+        return [values[has_past], Logarithm(lse[has_past])]
 
     size = problem.page_size
     decode = PagedBatch(table, _DECODE, _KV_LENS, size, decode_only=True)

@@ -1,0 +1,367 @@
+"""The experts' matmul and both of its gradients in Triton. Packed weights are expanded in registers."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array
+
+from moe_jax.kernels import triton_calls
+from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.pairing import Tiles, first_rows
+from moe_jax.kernels.triton_calls import (
+    MIN_SIDE,
+    Pointer,
+    activate,
+    decode_fp8,
+    dot,
+    from_float16_bits,
+    launch,
+    load_rows,
+    store_rows,
+)
+from moe_jax.quant.packed import FORMATS, Packed, Storage
+
+_LEAST_SHARE = 512  # Of the inputs, for one program of a split.
+_BAND = 8  # Tiles whose programs run side by side, so that they share an expert's weights through the L2 cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """How a stack of matrices lies in memory, and how many of its inputs a kernel loads at once.
+
+    Attributes:
+        bits: Of a packed code, and 0 for plain weights.
+        span: The most of those inputs that always share a scale.
+        overall_scales: How many times each matrix's overall scale is repeated.
+    """
+
+    outputs: int
+    inputs: int
+    at_once: int
+    format: str = ""
+    bits: int = 0
+    block_height: int = 1
+    block_width: int = 1
+    span: int = 1
+    overall_scales: int = 0
+
+
+def _weights(projections: Sequence[Projection], at_once: int) -> list[Any]:
+    """The arrays and the `_Stored` of each of two matrices. The second's may be None."""
+    operands: list[Any] = []
+    for weight, _ in projections:
+        stored = _Stored(weight.shape[1], weight.shape[2], at_once)
+        if isinstance(weight, Packed):
+            (height, width), repeats = weight.block, 0 if weight.overall_scale is None else weight.overall_scale[0].size
+            packing = weight.format, FORMATS[weight.format].bits, height, width, math.gcd(width, at_once), repeats
+            stored = _Stored(stored.outputs, stored.inputs, at_once, *packing)
+        operands += tuple(jax.tree.leaves(weight)), stored
+    return operands + [None] * (4 - len(operands))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """A program makes `block` columns of one tile's results, and adds `depth` terms of their sums in each step.
+
+    Attributes:
+        k: The choices that a token has, or 0 if the input is already in the tiles' order.
+        split: The programs that share a sum.
+        weights_first: Whether the weights are the left operand, and the sums so `[block, rows]`.
+    """
+
+    tiles: int
+    rows: int
+    band: int
+    block: int
+    blocks: int
+    depth: int
+    k: int = 0
+    split: int = 1
+    weights_first: bool = True
+
+    @classmethod
+    def of(cls, tiles: Tiles, width: int, block: int, depth: int, **others: Any) -> Self:
+        count = len(tiles.expert)
+        return cls(count, tiles.rows, min(_BAND, count), block, triton.cdiv(width, block), depth, **others)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return triton.cdiv(self.tiles, self.band) * self.band * self.blocks, self.split
+
+
+@dataclasses.dataclass(frozen=True)
+class Triton(GroupedMatmul):
+    """Attributes:
+    outputs: The outputs that one program makes.
+    inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
+    split: The most programs that share one output's inputs, to keep a GPU full when tiles are few.
+    """
+
+    backend = "triton"
+    outputs: int = 64
+    inputs: int = 64
+    stages: int = 3
+    split: int = 1
+
+    @classmethod
+    def suits(cls, problem: Problem, target: Target) -> bool:
+        return not problem.gradient_rows or MIN_SIDE <= problem.gradient_rows <= 128
+
+    @classmethod
+    def default(cls, problem: Problem, target: Target) -> Self:
+        # Only Hopper's tensor cores read shared memory. Elsewhere both operands take registers, so blocks are smaller.
+        tallest = 32 if problem.dtype == "float32" else 64 if problem.packed and not target.is_hopper else 128
+        kernel = cls._with_rows(problem, max(MIN_SIDE, min(problem.busy_rows, tallest)), target)
+        return kernel if target.is_hopper else dataclasses.replace(kernel, inputs=min(kernel.inputs, 64))
+
+    @classmethod
+    def _with_rows(cls, problem: Problem, rows: int, target: Target) -> Self:
+        """Blocks whose accumulators stay in registers."""
+        if problem.dtype == "float32":  # Exact float32 gets no tensor cores, so the operands take registers too.
+            return cls(rows, outputs=32, inputs=16, target=target)
+        if problem.packed:
+            outputs, inputs = 128 if rows > 64 else 64, 64
+        elif rows < 64:
+            outputs, inputs = 64, 128 if jnp.dtype(problem.storage.format).itemsize == 2 else 64
+        else:
+            outputs, inputs = 128, 64
+        pairs = problem.rows_per_slot * problem.held
+        tiles = max(1, min(pairs, problem.held), pairs / rows)
+        programs = tiles * math.ceil(min(problem.inputs, problem.outputs) / outputs)
+        split = 2 ** int(math.log2(max(1, min(8, PROGRAMS_TO_FILL_A_GPU / programs))))
+        return cls(rows, outputs, inputs, split=split, target=target)
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+        base = cls.default(problem, target)
+        heights = [cls._with_rows(problem, rows, target) for rows in base.other_heights(problem) if 16 <= rows <= 128]
+        changes = [{"stages": base.stages - 1}, {"stages": base.stages + 1}]
+        if problem.dtype != "float32":
+            changes += [{"inputs": 64}, {"inputs": 128}, {"outputs": 64}, {"outputs": 128}]
+        if base.rows == 16:
+            changes += [{"split": 1}, {"split": 2 * base.split}]
+        return list(dict.fromkeys([base, *heights, *map(base.changed, changes)]))
+
+    def matmul(
+        self, x: Array, projections: Sequence[Projection], tiles: Tiles, *, gather: bool, activation: str | None = None
+    ) -> Array:
+        width, count = projections[0].weight.shape[1], len(projections)
+        # Hopper's wgmma wants 64 rows on its left, and takes only that side from registers. So the weights go there if
+        # the tile is short, or if they are unpacked or narrowed in registers.
+        weights_first = tiles.rows < 64 or any(Storage.of(p.weight).format != x.dtype.name for p in projections)
+        split, k = max(1, min(self.split, x.shape[1] // _LEAST_SHARE)), tiles.pairing.row.shape[1] * gather
+        block = self.outputs if weights_first else self.outputs // count
+        plan = _Plan.of(tiles, width, block, self.inputs, k=k, split=split, weights_first=weights_first)
+        shape = (split, count) * (split > 1) + (tiles.total_rows, width)
+        out = jax.ShapeDtypeStruct(shape, x.dtype if split == 1 else jnp.float32)
+        biases = [p.bias for p in projections] + [None] * (2 - count)
+        operands = _places(tiles), x, *_weights(projections, self.inputs), *biases, out, activation, plan
+        warps = 8 if tiles.rows * self.outputs >= 128 * 128 else 4
+        (result,) = launch(moe_grouped_matmul, plan.grid, self.target, *operands, warps=warps, stages=self.stages)
+        if split == 1:
+            return result
+        sums = result.sum(0)  # In a fixed order, which atomic adds would not keep.
+        return (ACTIVATIONS[activation](*sums) if activation else sums[0]).astype(x.dtype)
+
+    def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
+        exact, width = grads[0].dtype == jnp.float32, projections[0].weight.shape[2]
+        block, depth = (32, 16) if exact else (128 if tiles.rows > 64 else 64, 64 // len(grads))
+        plan, out = (
+            _Plan.of(tiles, width, block, depth),
+            jax.ShapeDtypeStruct((tiles.total_rows, width), grads[0].dtype),
+        )
+        operands = _places(tiles), tuple(grads), *_weights(projections, block), out, plan
+        return launch(moe_input_gradient, plan.grid, self.target, *operands, warps=max(4, block // 16), stages=3)[0]
+
+    def projection_gradient(self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool) -> tuple:
+        (experts, outputs, inputs), side = like.weight.shape, 32 if x.dtype == jnp.float32 else 128
+        wanted = None if isinstance(like.weight, Packed) else like.weight, like.bias
+        if wanted[0] is None and wanted[1] is None:
+            return None, None
+        sizes = outputs, inputs, side, min(tiles.rows, side // 2), tiles.pairing.row.shape[1] * gather
+        operands = first_rows(tiles, experts), tiles.pairing.pair, x, grad, *jax.tree.map(triton_calls.like, wanted)
+        grid = 1 if wanted[0] is None else triton.cdiv(inputs, side), triton.cdiv(outputs, side), experts
+        found = launch(moe_weight_gradient, grid, self.target, *operands, *sizes, warps=max(4, side // 16), stages=3)
+        return jax.tree.unflatten(jax.tree.structure(wanted), found)
+
+
+def _places(tiles: Tiles) -> tuple[Array, Array, Array]:
+    return tiles.occupied[None], tiles.expert, tiles.pairing.pair
+
+
+@triton.jit
+def _tile_and_columns(plan: tl.constexpr) -> tuple:
+    """This program's tile, and the first of its columns."""
+    band, within = tl.program_id(0) // (plan.band * plan.blocks), tl.program_id(0) % (plan.band * plan.blocks)
+    return band * plan.band + within % plan.band, within // plan.band * plan.block
+
+
+@triton.jit
+def _load_weights(
+    arrays: tuple, stored: tl.constexpr, expert: tl.tensor, output: tl.tensor, start: tl.tensor
+) -> tl.tensor:
+    """Some outputs' weights for the inputs from `start` on, as `quant.packed.unpack` gives them."""
+    valid, rows = output < stored.outputs, expert * stored.outputs + output
+    if stored.bits == 0:
+        values = load_rows(arrays[0], rows, valid, start + tl.arange(0, stored.at_once), stored.inputs)
+    else:
+        per_word: tl.constexpr = 32 // stored.bits
+        groups: tl.constexpr = stored.at_once // stored.span
+        word = start // per_word + tl.arange(0, stored.at_once // per_word)
+        words = load_rows(arrays[0], rows, valid, word, stored.inputs // per_word)
+        codes = words[:, :, None] >> (stored.bits * tl.arange(0, per_word))[None, None, :] & 2**stored.bits - 1
+        codes = tl.reshape(codes, [output.shape[0], groups, stored.span])
+        block_rows = expert * triton.cdiv(stored.outputs, stored.block_height) + output // stored.block_height
+        block = start // stored.block_width + tl.arange(0, groups) * stored.span // stored.block_width
+        scales = load_rows(arrays[1], block_rows, valid, block, triton.cdiv(stored.inputs, stored.block_width))
+        if stored.format == "int4":
+            decoded = (codes - 8).to(tl.float32)
+        elif stored.format == "fp8":
+            decoded = decode_fp8(codes)
+        else:
+            decoded = from_float16_bits((codes & 8) << 12 | (codes & 7) << 9) * 16384.0
+        if stored.format == "mxfp4":
+            scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        elif stored.format == "nvfp4":
+            scales = decode_fp8(scales) * tl.load(arrays[2] + expert * stored.overall_scales)
+        values = tl.reshape(decoded * scales.to(tl.float32)[:, :, None], [output.shape[0], stored.at_once])
+    return values
+
+
+@triton.jit
+def _add_product(total: tl.tensor, x: tl.tensor, weights: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    weights = weights.to(x.dtype)
+    return dot(weights, tl.trans(x), total) if plan.weights_first else dot(x, tl.trans(weights), total)
+
+
+@triton.jit
+def _with_bias(total: tl.tensor, bias: Pointer, place: tl.tensor, wanted: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    if bias is not None:
+        total += tl.expand_dims(
+            tl.load(bias + place, mask=wanted, other=0).to(tl.float32), 1 if plan.weights_first else 0
+        )
+    return total
+
+
+@triton.jit
+def _store_block(
+    out: Pointer, row: tl.tensor, column: tl.tensor, width: tl.constexpr, block: tl.tensor, plan: tl.constexpr
+) -> None:
+    block = block.to(out.dtype.element_ty)
+    store_rows(out, row, row >= 0, column, width, tl.trans(block) if plan.weights_first else block)
+
+
+@triton.jit
+def moe_grouped_matmul(
+    places: tuple,
+    x: Pointer,
+    first: tuple,
+    stored: tl.constexpr,
+    second: tuple,
+    second_stored: tl.constexpr,
+    first_bias: Pointer,
+    second_bias: Pointer,
+    out: Pointer,
+    activation: tl.constexpr,
+    plan: tl.constexpr,
+) -> None:
+    """With a split, `out` is `[share, projection, rows, outputs]`, and the caller adds up and activates it."""
+    occupied, expert_of_tile, pair_of_row = places
+    tile, first_column = _tile_and_columns(plan)
+    if tile < tl.load(occupied):
+        expert, share = tl.load(expert_of_tile + tile).to(tl.int64), tl.program_id(1)
+        row, column = tile * plan.rows + tl.arange(0, plan.rows), first_column + tl.arange(0, plan.block)
+        pair = tl.load(pair_of_row + row)
+        source = pair // plan.k if plan.k else row
+        steps: tl.constexpr = triton.cdiv(triton.cdiv(stored.inputs, plan.depth), plan.split)
+        total = tl.zeros([plan.block, plan.rows] if plan.weights_first else [plan.rows, plan.block], tl.float32)
+        second_total = total
+        for step in range(steps):
+            start = (share * steps + step) * plan.depth
+            rows = load_rows(x, source, pair >= 0, start + tl.arange(0, plan.depth), stored.inputs)
+            total = _add_product(total, rows, _load_weights(first, stored, expert, column, start), plan)
+            if second is not None:
+                weights = _load_weights(second, second_stored, expert, column, start)
+                second_total = _add_product(second_total, rows, weights, plan)
+
+        place, biased = expert * stored.outputs + column, (column < stored.outputs) & (share == 0)
+        total = _with_bias(total, first_bias, place, biased, plan)
+        second_total = _with_bias(second_total, second_bias, place, biased, plan)
+        if second is None:
+            _store_block(out, share * plan.tiles * plan.rows + row, column, stored.outputs, total, plan)
+        elif plan.split == 1:
+            _store_block(out, row, column, stored.outputs, activate(total, second_total, activation)[0], plan)
+        else:
+            _store_block(out, 2 * share * plan.tiles * plan.rows + row, column, stored.outputs, total, plan)
+            _store_block(
+                out, (2 * share + 1) * plan.tiles * plan.rows + row, column, stored.outputs, second_total, plan
+            )
+
+
+@triton.jit
+def moe_input_gradient(
+    places: tuple,
+    grads: tuple,
+    first: tuple,
+    stored: tl.constexpr,
+    second: tuple,
+    second_stored: tl.constexpr,
+    out: Pointer,
+    plan: tl.constexpr,
+) -> None:
+    occupied, expert_of_tile, pair_of_row = places
+    tile, first_column = _tile_and_columns(plan)
+    if tile < tl.load(occupied):
+        expert, row = tl.load(expert_of_tile + tile).to(tl.int64), tile * plan.rows + tl.arange(0, plan.rows)
+        real, total = tl.load(pair_of_row + row) >= 0, tl.zeros([plan.block, plan.rows], tl.float32)
+        for start in range(0, stored.outputs, plan.depth):
+            output = start + tl.arange(0, plan.depth)
+            weights = tl.trans(_load_weights(first, stored, expert, output, first_column))
+            total = _add_product(total, load_rows(grads[0], row, real, output, stored.outputs), weights, plan)
+            if second is not None:
+                weights = tl.trans(_load_weights(second, second_stored, expert, output, first_column))
+                total = _add_product(total, load_rows(grads[1], row, real, output, stored.outputs), weights, plan)
+        _store_block(out, row, first_column + tl.arange(0, plan.block), stored.inputs, total, plan)
+
+
+@triton.jit
+def moe_weight_gradient(
+    expert_starts: Pointer,
+    pair_of_row: Pointer,
+    x: Pointer,
+    grads: Pointer,
+    weight_out: Pointer,
+    bias_out: Pointer,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    side: tl.constexpr,
+    depth: tl.constexpr,
+    k: tl.constexpr,
+) -> None:
+    """A program makes one square block of one expert's gradient, from all that expert's rows, `depth` at a time."""
+    column, output = tl.program_id(0) * side + tl.arange(0, side), tl.program_id(1) * side + tl.arange(0, side)
+    expert = tl.program_id(2).to(tl.int64)
+    weight, bias = tl.zeros([side, side], tl.float32), tl.zeros([side], tl.float32)
+    for step in range(tl.load(expert_starts + expert) // depth, tl.load(expert_starts + expert + 1) // depth):
+        row = step * depth + tl.arange(0, depth)
+        pair = tl.load(pair_of_row + row)
+        grad = load_rows(grads, row, pair >= 0, output, outputs)
+        if weight_out is not None:
+            weight = dot(tl.trans(grad), load_rows(x, pair // k if k else row, pair >= 0, column, inputs), weight)
+        if bias_out is not None:
+            bias += tl.sum(grad.to(tl.float32), 0)
+    place = expert * outputs + output
+    if weight_out is not None:
+        store_rows(weight_out, place, output < outputs, column, inputs, weight)
+    if bias_out is not None:
+        tl.store(
+            bias_out + place, bias.to(bias_out.dtype.element_ty), mask=(output < outputs) & (tl.program_id(0) == 0)
+        )

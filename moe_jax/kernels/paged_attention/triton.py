@@ -1,0 +1,411 @@
+"""Paged attention in Triton, where one program serves one block of queries under one KV head; and the indexer.
+
+The indexer sorts nothing. One kernel scores the keys. Another finds each token's `top_k`th score by counting, and then
+keeps what reaches it.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Int
+
+from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
+from moe_jax.kernels.paged_attention.batch import (
+    FP8,
+    PagedBatch,
+    Queries,
+    slice_tokens,
+)
+from moe_jax.kernels.paged_attention.interface import NO_PEAK, Problem
+from moe_jax.kernels.paged_attention.launches import (
+    Attended,
+    Call,
+    DecodeRows,
+    Launches,
+    Split,
+    Tile,
+    Work,
+    every_token,
+)
+from moe_jax.kernels.triton_calls import (
+    MIN_SIDE,
+    InPlace,
+    Pointer,
+    add_to_softmax,
+    as_bytes_if_fp8,
+    decode_fp8,
+    dot,
+    lanes_of,
+    launch,
+    load_rows,
+    power_of_two,
+    row_starts,
+    store_rows,
+)
+
+SCORES_AT_ONCE = 2**26  # 256 MiB. A step whose indexer would need more takes its tokens in several rounds.
+_LEAST_SCORED = 1024  # The fewest keys that are worth a program of their own, when they are only scored.
+_MERGED_AT_ONCE = 4096  # Values, by one program.
+_COUNTED_AT_ONCE, _LOWEST, _NO_PEAK = tl.constexpr(2048), tl.constexpr(-(2**31)), tl.constexpr(NO_PEAK)
+
+
+class _Sizes(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """A program takes a `Tile` of queries through its share of a `Split` of their keys, `keys` at a time.
+
+    A `window` or a `top_k` of 0 is none.
+    """
+
+    heads: int
+    kv_heads: int
+    dim: int
+    page_size: int
+    table_width: int
+    tile_tokens: int
+    tile_heads: int
+    shares: int
+    least_share: int
+    keys: int
+    top_k: int
+    value_dim: int = 0
+    window: int = 0
+    scale: float = 1.0
+    keys_first: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Triton(Launches):
+    """Attributes:
+    keys_first: Whether scores are `[keys, queries]` and sums `[lanes, queries]`. Hopper's wgmma shares out the rows of
+        a result among warps, and a latent's sums fit their registers only if its lanes are those rows.
+    """
+
+    backend = "triton"
+    keys_first: bool = False
+
+    @classmethod
+    def default(cls, problem: Problem, target: Target) -> Self:
+        """FP8 keys pass through registers, which have no room for the 64 that wgmma takes."""
+        latent = (problem.dim, problem.value_dim) == (576, 512)
+        return cls(keys_first=target.is_hopper and latent and problem.stored in ("bfloat16", "float16"), target=target)
+
+    def _sizes(self, call: Call) -> _Sizes:
+        """Sizes whose accumulator stays in registers."""
+        wide = call.value_dim > 128
+        if call.q.dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
+            return _Sizes(rows=16, keys=16, warps=8 if wide else 4)
+        if self.keys_first:
+            return _Sizes(rows=32, keys=64, warps=8)
+        if wide:
+            return _Sizes(rows=32, keys=32, warps=8)
+        return _Sizes(rows=64, keys=32 if call.pages.keys.dtype == FP8 else 64, warps=4)  # FP8 is widened in registers.
+
+    def tile(self, call: Call, *, one_token: bool) -> Tile:
+        rows = self._sizes(call).rows
+        heads = min(power_of_two(call.group), rows)
+        return Tile(1, max(heads, MIN_SIDE)) if one_token else Tile(rows // heads, heads)
+
+    def launch(self, call: Call, blocks: Work, tile: Tile, split: Split, out: Attended) -> Attended:
+        sizes, (q, pages, batch, variant, sinks, chosen) = self._sizes(call), call
+        plan = _Plan(
+            *(q.shape[1], pages.keys.shape[1], q.shape[2], batch.page_size, batch.page_table.shape[1], *tile, *split),
+            keys=sizes.keys,
+            top_k=0 if chosen is None else chosen.shape[1],
+            value_dim=call.value_dim,
+            window=variant.window or 0,
+            scale=float(variant.scale),
+            keys_first=self.keys_first,
+        )
+        grid = blocks.size * split.shares, plan.kv_heads, triton.cdiv(call.group, tile.heads)
+        operands = tuple(blocks), batch.page_table, q, pages.keys, pages.values, sinks, chosen, *out, plan
+        return Attended(*launch(moe_paged_attention, grid, self.target, *operands, warps=sizes.warps, stages=2))
+
+    def merge(self, shares: Attended, blocks: Work, out: Attended) -> Attended:
+        rows, heads, value_dim = shares.values.shape
+        at_once = min(power_of_two(heads), max(1, _MERGED_AT_ONCE // power_of_two(value_dim)))
+        results = out if isinstance(out.values, jax.ShapeDtypeStruct) else jax.tree.map(InPlace, out)
+        operands = tuple(blocks), *shares, *results, rows // blocks.size, heads, at_once, value_dim
+        return Attended(*launch(moe_merge_shares, (blocks.size, triton.cdiv(heads, at_once)), self.target, *operands))
+
+    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
+        tokens, at_once = len(queries.heads), max(1, SCORES_AT_ONCE // batch.max_length)
+        chosen: Any = None
+        for first in range(0, tokens, at_once):
+            count = min(at_once, tokens - first)
+            part = batch if count == tokens else slice_tokens(batch, first, first + count)
+            ranks = self._score(queries, index_keys, part, range(first, first + count), top_k, chosen)
+            out = jax.ShapeDtypeStruct((tokens, top_k), jnp.int32) if chosen is None else InPlace(chosen)
+            operands = tuple(_blocks(part, count, 1)), ranks, jnp.array([first]), out, batch.max_length, top_k
+            (chosen,) = launch(moe_select_keys, (count,), self.target, *operands, warps=8)
+        return chosen
+
+    def _score(
+        self, queries: Queries, index_keys: Array, batch: PagedBatch, tokens: range, top_k: int, after: Array | None
+    ) -> Int[Array, "tokens max_length"]:
+        """Some tokens' scores, as integers that rank alike. Only those that matter are written.
+
+        `after` is an operand that is never read. It keeps XLA from holding two rounds' scores at once.
+        """
+        assert queries.index_heads is not None
+        _, heads, dim = queries.index_heads.shape
+        columns, keys = (16, 16) if queries.index_heads.dtype == jnp.float32 else (128, 64)
+        head_lanes = power_of_two(heads, MIN_SIDE)
+        tile = Tile(1 if batch.decode_only else max(1, columns // head_lanes), head_lanes)
+        blocks = _blocks(batch, len(tokens), tile.tokens)
+        # Sequences differ in length, so there are several programs for each that a GPU runs at once.
+        shares = min(
+            triton.cdiv(16 * PROGRAMS_TO_FILL_A_GPU, blocks.size), triton.cdiv(batch.max_length, _LEAST_SCORED)
+        )
+        plan = _Plan(
+            heads, 1, dim, batch.page_size, batch.page_table.shape[1], *tile, shares, _LEAST_SCORED, keys, top_k
+        )
+        inputs = batch.page_table, queries.index_heads, queries.index_weights, index_keys, jnp.array([tokens.start])
+        out = jax.ShapeDtypeStruct((len(tokens), batch.max_length), jnp.int32)
+        return launch(
+            moe_score_keys, (blocks.size, shares), self.target, after, tuple(blocks), *inputs, out, plan, stages=2
+        )[0]
+
+
+def _blocks(batch: PagedBatch, tokens: int, size: int) -> Work:
+    return DecodeRows(batch.query_lens, batch.kv_lens) if batch.decode_only else every_token(batch, tokens, size)
+
+
+@triton.jit
+def _read_block(blocks: tuple, index: tl.tensor) -> tuple:
+    """The fields of `Blocks`, from its arrays or from those of `DecodeRows`."""
+    if len(blocks) == 2:
+        end = tl.load(blocks[0] + index) * tl.load(blocks[1] + index)
+        fields = index, index, end - 1, tl.full([], 1, tl.int32), end
+    else:
+        sequences, first_tokens, first_positions, lengths, ends = blocks
+        sequence, token = tl.load(sequences + index), tl.load(first_tokens + index)
+        fields = sequence, token, tl.load(first_positions + index), tl.load(lengths + index), tl.load(ends + index)
+    return fields
+
+
+@triton.jit
+def _own_steps(keys: tl.tensor, share: tl.tensor, plan: tl.constexpr) -> tuple:
+    """As `Split.steps`."""
+    total = tl.cdiv(keys, plan.keys)
+    each = tl.maximum(tl.cdiv(total, plan.shares), plan.least_share // plan.keys)
+    return share * each, tl.minimum(tl.maximum(total - share * each, 0), each)
+
+
+@triton.jit
+def _cache_rows(
+    table: Pointer, sequence: tl.tensor, position: tl.tensor, valid: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    page = tl.load(table + sequence * plan.table_width + position // plan.page_size, mask=valid, other=0)
+    return page.to(tl.int64) * plan.page_size + position % plan.page_size
+
+
+@triton.jit
+def _load_heads(
+    array: Pointer,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    start: tl.constexpr,
+    stop: tl.constexpr,
+    dim: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """A range of lanes of some heads, as `dtype`, with zeros wherever they are not valid."""
+    lane = start + lanes_of(stop - start)[None, :]
+    tile = tl.load(row_starts(as_bytes_if_fp8(array), rows, dim) + lane, mask=valid[:, None] & (lane < stop), other=0)
+    if tile.dtype == tl.uint8:
+        tile = decode_fp8(tile)
+    return tile.to(dtype)
+
+
+@triton.jit
+def _add_scores(scores: tl.tensor, q: tl.tensor, k: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return dot(k, tl.trans(q), scores) if plan.keys_first else dot(q, tl.trans(k), scores)
+
+
+@triton.jit
+def moe_paged_attention(
+    blocks: tuple,
+    table: Pointer,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    sinks: Pointer,
+    chosen: Pointer,
+    out: Pointer,
+    lse_out: Pointer,
+    plan: tl.constexpr,
+) -> None:
+    """A latent key of 512 + 64 lanes is taken in two parts, of which the first is also the value."""
+    program, kv_head, share = tl.program_id(0), tl.program_id(1), tl.program_id(0) % plan.shares
+    sequence, first_token, first_position, length, end = _read_block(blocks, program // plan.shares)
+    key_axis: tl.constexpr = 0 if plan.keys_first else 1
+    dtype: tl.constexpr = queries.dtype.element_ty
+    if length > 0:
+        place = tl.arange(0, plan.tile_tokens * plan.tile_heads)
+        offset, member = place // plan.tile_heads, tl.program_id(2) * plan.tile_heads + place % plan.tile_heads
+        head = kv_head * (plan.heads // plan.kv_heads) + member
+        real = (offset < length) & (member < plan.heads // plan.kv_heads)
+        start = tl.maximum(first_position - (plan.window - 1), 0) if plan.window else 0
+        if chosen is not None:
+            end = tl.minimum(end, plan.top_k)
+        first_step, steps = _own_steps(end - start, share, plan)
+
+        query_rows = (first_token + offset) * plan.heads + head
+        q = _load_heads(queries, query_rows, real & (steps > 0), 0, plan.value_dim, plan.dim, dtype)
+        if plan.dim > plan.value_dim:
+            rest_of_q = _load_heads(queries, query_rows, real & (steps > 0), plan.value_dim, plan.dim, plan.dim, dtype)
+        peak, total = tl.full(place.shape, _NO_PEAK, tl.float32), tl.zeros(place.shape, tl.float32)
+        if sinks is not None:  # A sink is a first key with no value. It counts in the first share only.
+            peak = tl.where(share == 0, tl.load(sinks + head, mask=real, other=0).to(tl.float32), peak)
+            total += 1
+        sums = tl.zeros([q.shape[1], q.shape[0]] if plan.keys_first else q.shape, tl.float32)
+        for step in range(first_step, first_step + steps):
+            position = start + step * plan.keys + tl.arange(0, plan.keys)
+            written = position < end
+            if chosen is not None:
+                position = tl.load(chosen + first_token.to(tl.int64) * plan.top_k + position, mask=written, other=-1)
+                written = position >= 0
+            rows = _cache_rows(table, sequence, position, written, plan) * plan.kv_heads + kv_head
+            k = _load_heads(keys, rows, written, 0, plan.value_dim, plan.dim, dtype)
+            v = k if values is None else _load_heads(values, rows, written, 0, plan.value_dim, plan.dim, dtype)
+            scores = _add_scores(None, q, k, plan)
+            if plan.dim > plan.value_dim:
+                rest_of_k = _load_heads(keys, rows, written, plan.value_dim, plan.dim, plan.dim, dtype)
+                scores = _add_scores(scores, rest_of_q, rest_of_k, plan)
+            visible = tl.expand_dims(written, 1 - key_axis)
+            if plan.tile_tokens > 1:  # A lone token sees every key in its range.
+                distance = tl.expand_dims(first_position + offset, key_axis) - tl.expand_dims(position, 1 - key_axis)
+                visible &= (distance >= 0) & (distance < plan.window) if plan.window else distance >= 0
+            scores = tl.where(visible, scores * plan.scale, -float("inf"))
+            weights, decay, peak, total = add_to_softmax(scores, peak, total, key_axis)
+            sums *= tl.expand_dims(decay, key_axis)
+            sums = dot(tl.trans(v), weights.to(dtype), sums) if plan.keys_first else dot(weights.to(dtype), v, sums)
+
+        result = (sums / tl.expand_dims(tl.where(total == 0, 1.0, total), key_axis)).to(dtype)
+        out_rows = query_rows if plan.shares == 1 else (program + offset) * plan.heads + head
+        has_values = real if plan.shares == 1 else real & (steps > 0)
+        result = tl.trans(result) if plan.keys_first else result
+        store_rows(out, out_rows, has_values, lanes_of(plan.value_dim), plan.value_dim, result)
+        if lse_out is not None:
+            tl.store(lse_out + out_rows, tl.where(steps > 0, peak + tl.log(total), -float("inf")), mask=real)
+
+
+@triton.jit
+def moe_merge_shares(
+    blocks: tuple,
+    share_values: Pointer,
+    share_lses: Pointer,
+    out: Pointer,
+    lse_out: Pointer,
+    shares: tl.constexpr,
+    heads: tl.constexpr,
+    heads_at_once: tl.constexpr,
+    value_dim: tl.constexpr,
+) -> None:
+    """A share's log-sum-exp is its score, and its result is its value. Shares with no keys are not read."""
+    _, token, _, length, _ = _read_block(blocks, tl.program_id(0))
+    if length > 0:
+        head, lane = tl.program_id(1) * heads_at_once + tl.arange(0, heads_at_once), lanes_of(value_dim)
+        peak, total = tl.full(head.shape, _NO_PEAK, tl.float32), tl.zeros(head.shape, tl.float32)
+        sums = tl.zeros([heads_at_once, lane.shape[0]], tl.float32)
+        for share in range(shares):
+            rows = (tl.program_id(0) * shares + share) * heads + head
+            lse = tl.load(share_lses + rows, mask=head < heads, other=-float("inf"))
+            weight, decay, peak, total = add_to_softmax(lse[:, None], peak, total, 1)
+            values = load_rows(share_values, rows, lse != -float("inf"), lane, value_dim)
+            sums = sums * decay[:, None] + weight * values.to(tl.float32)
+        result = sums / tl.where(total == 0, 1.0, total)[:, None]
+        store_rows(out, token * heads + head, head < heads, lane, value_dim, result)
+        if lse_out is not None:
+            tl.store(lse_out + token * heads + head, peak + tl.log(total), mask=head < heads)
+
+
+@triton.jit
+def moe_score_keys(
+    after: Pointer,
+    blocks: tuple,
+    table: Pointer,
+    queries: Pointer,
+    head_weights: Pointer,
+    keys: Pointer,
+    tokens_before: Pointer,
+    ranks: Pointer,
+    plan: tl.constexpr,
+) -> None:
+    sequence, first_token, _, length, end = _read_block(blocks, tl.program_id(0))
+    first_step, steps = _own_steps(end, tl.program_id(1), plan)
+    if (end > plan.top_k) & (steps > 0):  # With no more keys than `top_k`, there is nothing to choose.
+        place, own = tl.arange(0, plan.tile_tokens * plan.tile_heads), tl.arange(0, plan.tile_tokens)
+        offset, head = place // plan.tile_heads, place % plan.tile_heads
+        query_rows = (tl.load(tokens_before) + first_token + offset) * plan.heads + head
+        real = (offset < length) & (head < plan.heads)
+        q = load_rows(queries, query_rows, real, lanes_of(plan.dim), plan.dim)
+        weights = tl.load(head_weights + query_rows, mask=real, other=0).to(tl.float32)
+        out = ranks + ((first_token + own).to(tl.int64) * (plan.table_width * plan.page_size))[None, :]
+        for step in range(first_step, first_step + steps):
+            position = step * plan.keys + tl.arange(0, plan.keys)
+            rows = _cache_rows(table, sequence, position, position < end, plan)
+            k = _load_heads(keys, rows, position < end, 0, plan.dim, plan.dim, q.dtype)
+            by_head = tl.maximum(dot(k, tl.trans(q)), 0.0) * weights[None, :]
+            scores = tl.sum(tl.reshape(by_head, [plan.keys, plan.tile_tokens, plan.tile_heads]), 2)
+            bits = scores.to(tl.int32, bitcast=True)
+            rank = tl.where(bits < 0, _LOWEST - bits, bits)  # In the scores' order. Both zeros become 0.
+            tl.store(out + position[:, None], rank, mask=(position < end)[:, None] & (own < length)[None, :])
+
+
+@triton.jit
+def _load_ranks(ranks: Pointer, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Past the end is a rank below any score's."""
+    position = start + tl.arange(0, _COUNTED_AT_ONCE)
+    return tl.load(ranks + position, mask=position < end, other=_LOWEST)
+
+
+@triton.jit
+def _count_reaching(ranks: Pointer, end: tl.tensor, bars: tl.tensor) -> tl.tensor:
+    counts = tl.zeros([bars.shape[0], _COUNTED_AT_ONCE], tl.int32)
+    for start in range(0, end, _COUNTED_AT_ONCE):
+        counts += (_load_ranks(ranks, start, end)[None, :] >= bars[:, None]).to(tl.int32)
+    return tl.sum(counts, 1)
+
+
+@triton.jit
+def moe_select_keys(
+    blocks: tuple,
+    all_ranks: Pointer,
+    tokens_before: Pointer,
+    out: Pointer,
+    max_length: tl.constexpr,
+    top_k: tl.constexpr,
+) -> None:
+    row, end = tl.program_id(0).to(tl.int64), _read_block(blocks, tl.program_id(0))[4]
+    ranks, chosen = all_ranks + row * max_length, out + (tl.load(tokens_before) + row) * top_k
+    if end <= top_k:
+        place = lanes_of(top_k)
+        tl.store(chosen + place, tl.where(place < end, place, -1), mask=place < top_k)
+    else:
+        # Each round raises the bar by as many quarters of what is left as `top_k` keys still reach. Sums wrap around.
+        bar, quarter = tl.full([], _LOWEST, tl.int32), tl.full([], 2**30, tl.int32)
+        for _ in range(16):
+            reached = _count_reaching(ranks, end, bar + tl.arange(0, 4) * quarter) >= top_k
+            bar, quarter = bar + quarter * (tl.sum(reached.to(tl.int32)) - 1), quarter >> 2
+        above = tl.where(bar == 2**31 - 1, 0, tl.sum(_count_reaching(ranks, end, bar + tl.arange(1, 2))))
+
+        # All that is above the bar is kept, and the earliest ties fill the places that are left.
+        kept_before, tied_before = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+        for start in range(0, end, _COUNTED_AT_ONCE):
+            rank = _load_ranks(ranks, start, end)
+            tied = (rank == bar).to(tl.int32)
+            kept = (rank > bar) | (rank == bar) & (tied_before + tl.cumsum(tied, 0) <= top_k - above)
+            slot = kept_before + tl.cumsum(kept.to(tl.int32), 0) - 1
+            tl.store(chosen + slot, start + tl.arange(0, _COUNTED_AT_ONCE), mask=kept)
+            kept_before, tied_before = kept_before + tl.sum(kept.to(tl.int32)), tied_before + tl.sum(tied)
