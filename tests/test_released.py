@@ -11,20 +11,44 @@ from safetensors.numpy import load_file
 import moe_jax
 from moe_jax import balance, finetune, generate
 from moe_jax.bench import __main__ as bench
-from tests.chats import TEMPLATES, chat_model
-from tests.helpers import GRANITE
-from tests.released import interface
+from tests.chats import TEMPLATES, Tomorrow, chat_model
+from tests.helpers import GRANITE, arrays, assert_close
+from tests.released import interface, server
 
 MODEL = ["--model", str(GRANITE), "--dtype", "float32"]
+RELEASED = Path(__file__).parent / "released"
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("released/*.*.*/")), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(path.name for path in RELEASED.glob("*.*.*/")))
 def release(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "release")
+    return shutil.copytree(RELEASED / request.param, tmp_path / "release")
+
+
+def releases_with(name):
+    """Runs a test only on the releases that stored that file."""
+    return pytest.mark.parametrize("release", sorted(p.parent.name for p in RELEASED.glob(f"*/{name}")), indirect=True)
+
+
+@pytest.fixture(scope="module")
+def present():
+    return interface.describe()
 
 
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def leaves(value, path=""):
+    """Each plain value inside a JSON value, by its path."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {key: leaf for name, item in items for key, leaf in leaves(item, f"{path}/{name}").items()}
+    return {path: value}
+
+
+def fields(value):
+    """The names and types in a JSON value."""
+    return {(path, type(leaf)) for path, leaf in leaves(value).items()}
 
 
 def breaks(old, new):
@@ -45,8 +69,8 @@ def still_takes(was, now):
     return now is not None and now[0] in (was[0], "POSITIONAL_OR_KEYWORD") and was[1:] in ([], now[1:])
 
 
-def test_every_name_parameter_and_flag_is_still_there(release):
-    released, present = json.loads((release / "interface.json").read_text()), interface.describe()
+def test_every_name_parameter_and_flag_is_still_there(release, present):
+    released = json.loads((release / "interface.json").read_text())
     assert sorted(released.keys() - present.keys()) == []
     assert {name: faults for name, old in released.items() if (faults := breaks(old, present[name]))} == {}
 
@@ -68,9 +92,11 @@ def test_the_comparison_tells_a_break_from_an_addition(changed, broken):
 
 
 def assert_same_losses(run, wanted):
-    """Today's rows have more in them."""
+    """Today's rows may have more in them, and another speed."""
     for row, old in zip(json_lines(run / "loss.jsonl"), wanted, strict=True):
-        assert {name: row[name] for name in old} == pytest.approx(old, rel=1e-4)
+        assert row.keys() >= old.keys()
+        for name in old.keys() - {"tokens_per_second"}:
+            assert row[name] == pytest.approx(old[name], rel=1e-4), name
 
 
 def test_a_training_run_resumes_with_the_same_losses(release):
@@ -82,18 +108,31 @@ def test_a_training_run_resumes_with_the_same_losses(release):
 
 
 @pytest.mark.slow
-def test_a_run_on_chats_of_release_0_1_0_resumes_on_any_later_day(tmp_path):
-    """That release wrote `chat_run` with these flags. Step 4 was then removed."""
-    release = shutil.copytree(Path(__file__).parent / "released/0.1.0", tmp_path / "release")
+@pytest.mark.parametrize(("release", "seq_len"), [("0.1.0", 24), ("0.2.0", 64)], indirect=["release"])
+def test_a_run_on_chats_resumes_on_any_later_day(release, seq_len, tmp_path, monkeypatch):
+    """The release wrote `chat_run` with these flags. Step 4 was then removed."""
+    monkeypatch.setattr("datetime.date", Tomorrow)
     wanted = json_lines(release / "chat_run/loss.jsonl")
     model = chat_model(tmp_path / "model", TEMPLATES["dated"] + TEMPLATES["thinks last"], weights=True)
-    settings = "--dtype float32 --num-layers 1 --steps 4 --save-every 2 --seq-len 24 --batch-size 2 --lora-rank 1"
+    settings = (
+        f"--dtype float32 --num-layers 1 --steps 4 --save-every 2 --seq-len {seq_len} --batch-size 2 --lora-rank 1"
+    )
     settings += " --lora-targets attention --learning-rate 0.05 --accumulate 2 --balance-loss 1 --z-loss 0.1 --resume"
     finetune.main(
         [f"--model={model}", f"--data={release}/chats.jsonl", f"--output={release}/chat_run", *settings.split()]
     )
     assert (release / "chat_run/4").is_dir()
     assert_same_losses(release / "chat_run", wanted)
+
+
+@releases_with("adapter")
+def test_an_exported_adapter_has_its_runs_weights_and_predicts_the_same(release):
+    wanted = json.loads((release / "adapter.json").read_text())
+    exported, trained = (
+        moe_jax.load(GRANITE, dtype="float32", num_layers=1, adapter=release / name) for name in ("adapter", "run")
+    )
+    np.testing.assert_equal(arrays(exported), arrays(trained))
+    assert_close(exported.log_probs(wanted["token_ids"]), wanted["log_probs"])
 
 
 def test_a_job_resumes_with_the_same_results(release):
@@ -103,7 +142,14 @@ def test_a_job_resumes_with_the_same_results(release):
     generate.main([*MODEL, "--seed=1", f"--input={release}/job.jsonl", f"--output={results}", "--resume"])
     for row, old in zip(json_lines(results), wanted, strict=True):
         assert (row["id"], row["text"], row["token_ids"]) == (old["id"], old["text"], old["token_ids"])
-        assert row.keys() >= old.keys()
+        assert fields(old) - fields(row) == set()
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_a_jobs_stored_settings_still_refuse_other_ones(release):
+    files = [f"--input={release}/job.jsonl", f"--output={release}/results.jsonl"]
+    with pytest.raises(moe_jax.MoEJaxError, match="seed was"):
+        generate.main([*MODEL, "--seed=2", *files, "--resume"])
 
 
 def test_statistics_read_whole(release):
@@ -123,17 +169,23 @@ def test_a_balancer_file_places_the_experts(release):
     assert llm.config.load_balancer.layer_updates_per_iter == 1
 
 
-def fields(value, path=""):
-    """The names and types in a JSON value."""
-    if isinstance(value, dict | list):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {field for name, item in items for field in fields(item, f"{path}/{name}")}
-    return {(path, type(value))}
-
-
 def test_a_program_that_read_benchmark_results_reads_todays(release):
     sizes = "--hidden-size 32 --intermediate-size 32 --num-experts 4 --top-k 2 --tokens 2 --repeats 1"
-    bench.main([*sizes.split(), "--kernels", "xla", "pallas", f"--output={release}/new.json"])
+    bench.main([*sizes.split(), "--kernels", "xla", "mosaic", f"--output={release}/new.json"])
     old, new = (json.loads((release / name).read_text()) for name in ("bench.json", "new.json"))
     assert (new["format_version"], fields(old) - fields(new)) == (old["format_version"], set())
     assert moe_jax.MoEConfig(**old["config"]) == moe_jax.MoEConfig(32, 32, 4, 2)
+
+
+@pytest.mark.slow
+@releases_with("server.json")
+def test_each_route_gives_the_same_reply(release):
+    """A reply may gain fields. Its id, its time and an error's wording are free."""
+    with server.serving() as address:
+        for old in json.loads((release / "server.json").read_text()):
+            new = server.ask(address, old["route"], old["body"])
+            assert fields(old) - fields(new) == set()
+            fixed = {
+                path: leaf for path, leaf in leaves(old).items() if not path.endswith(("/id", "/created", "/message"))
+            }
+            assert {path: leaves(new)[path] for path in fixed} == pytest.approx(fixed, abs=1e-4)

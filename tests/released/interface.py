@@ -14,12 +14,14 @@ import re
 import moe_jax
 from tests.helpers import GRANITE
 
-MODULES = ["moe_jax", *(f"moe_jax.{name}" for name in ("balance", "train", "tune", "plots", "models.families"))]
+SUBMODULES = ["balance", "surgery", "train", "tune", "plots", "models.families"]
+MODULES = ["moe_jax", *(f"moe_jax.{name}" for name in SUBMODULES)]
 COMMANDS = {
     "generate": "generate",
     "finetune": "finetune",
     "fit": "fit",
     "prefill": "prefill",
+    "serve": "serve",
     "bench": "bench.__main__",
     "tune": "tune.__main__",
     "balance report": "balance.__main__",
@@ -72,7 +74,7 @@ def returned_objects():
 def flags(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         importlib.import_module(f"moe_jax.{COMMANDS[command]}").main([*command.split()[1:], "--help"])
-    return sorted(set(re.findall(r"[\[ (](--?[a-z][a-z-]*)", text.getvalue().partition("\n\n")[0])))
+    return sorted(set(re.findall(r"[\[ (](--?[a-z][a-z0-9-]*)", text.getvalue().partition("\n\n")[0])))
 
 
 def describe():
