@@ -13,9 +13,12 @@ H100_TESTS := $(shell grep -l mark.h100 tests/test_*.py)
 GPU_TESTS := $(foreach name,gpu router grouped_matmul linear mosaic fp8_activations paged_attention flash_attention quant layer machines model llm sampling speculation train,tests/test_$(name).py)
 # It goes in a folder of its own: in an environment, JAX would take it for all of CUDA 13, and find no ptxas.
 DISASSEMBLER = --target $(@D)/disassembler nvidia-cuda-nvdisasm==13.5.76
+# The built wheel, with any extras, and what scripts/test-installed needs beside it.
+WHEEL = "$$(echo build/wheel/*.whl)$(1)"
+TEST_TOOLS := pytest pytest-xdist jsonschema openai
 
-.PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-gpu-matrix test-hub \
-	test-transformers test-sanitizers test-neon reference lock
+.PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-install test-next \
+	test-gpu-matrix test-hub test-transformers test-sanitizers test-neon reference lock
 
 setup: .venv/installed
 
@@ -48,15 +51,34 @@ test-gpu: setup
 test-h100: .venv-h100/installed
 	.venv-h100/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not matrix and not full_size"
 
-# Most of that with the oldest supported JAX and CUDA 13, and a model and the two-level exchange on its CPU.
-test-oldest: .venv-oldest/installed
+# Most of that with the lowest versions and CUDA 13, and a model and the two-level exchange on its CPU.
+test-oldest: setup .venv-oldest/installed
 	.venv-oldest/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not matrix and not full_size" -k "$(OLDEST_CASES)"
 	.venv-oldest/bin/python $(PYTEST) tests/test_model.py tests/test_machines.py -k "dep8-auto or dep4-in-2s"
 
 # The kernel configurations and full-size steps that those two leave out.
-test-gpu-matrix: .venv-h100/installed .venv-oldest/installed
+test-gpu-matrix: setup .venv-h100/installed .venv-oldest/installed
 	.venv-h100/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and (matrix or full_size)"
 	.venv-oldest/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not full_size"
+
+# The wheel with no lock, at both ends of every range. The newest end is resolved anew each time, and starts with no extras.
+# The CUDA and notebook extras, which are large, are only resolved.
+test-install: build/wheel/built .venv-oldest/installed
+	rm -rf .venv-newest
+	@for extra in cuda12 cuda13 notebooks; do \
+		scripts/make-env .venv-newest --dry-run $(call WHEEL,[$$extra]) && \
+		scripts/make-env .venv-newest --dry-run -c build/floors.txt $(call WHEEL,[$$extra]) || exit; \
+	done
+	@scripts/make-env .venv-newest $(WHEEL) pytest
+	scripts/test-installed .venv-newest generate
+	@scripts/make-env .venv-newest $(call WHEEL,[serve]) $(TEST_TOOLS)
+	scripts/test-installed .venv-newest dependencies
+	scripts/test-installed .venv-oldest generate
+	scripts/test-installed .venv-oldest dependencies
+
+# The package on the first JAX above its cap.
+test-next: .venv-next/installed
+	.venv-next/bin/python -m pytest -q -m next_jax tests/test_next_jax.py
 
 # Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.
 test-hub: setup
@@ -92,16 +114,31 @@ lock:
 	@touch $@
 
 .venv-h100/installed: pyproject.toml requirements.lock
-	@scripts/make-env .venv-h100 -c requirements.lock -e . pytest pytest-xdist \
+	@scripts/make-env .venv-h100 -c requirements.lock -e ".[triton]" pytest pytest-xdist \
 		jax-cuda12-plugin nvidia-cuda-nvcc-cu12 tokamax
 	@scripts/make-env .venv-h100 $(DISASSEMBLER)
 	@touch $@
 
-.venv-oldest/installed: pyproject.toml requirements.lock
-	@mkdir -p build && grep -vE '^(jax(lib|-cuda.*)?|tokamax)==' requirements.lock > build/oldest.lock
-	@scripts/make-env .venv-oldest -c build/oldest.lock -e ".[triton]" pytest pytest-xdist \
-		jax==0.11.2 jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc==13.5.37 tokamax==0.0.17
+build/wheel/built: pyproject.toml hatch_build.py $(shell find moe_jax models sharding -type f ! -name '*.pyc' ! -name '*.so') | setup
+	rm -rf $(@D)
+	.venv/bin/python -m pip wheel -q --no-deps --wheel-dir $(@D) .
+	@touch $@
+
+# Each `name>=version` as `name==version`, so a floor that cannot be installed is an error.
+build/floors.txt: pyproject.toml
+	@mkdir -p build
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' > $@
+
+.venv-oldest/installed: build/wheel/built build/floors.txt
+	@scripts/make-env .venv-oldest --reinstall-package moe-jax -c build/floors.txt $(call WHEEL,[serve$(comma)triton]) \
+		$(TEST_TOOLS) tokamax jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc==13.5.37
 	@scripts/make-env .venv-oldest $(DISASSEMBLER)
+	@touch $@
+
+.venv-next/installed: pyproject.toml requirements.lock
+	@mkdir -p build && printf '%s==0.12.2\n' jax jaxlib > build/next.txt
+	@grep -vE '^jax(lib)?==' requirements.lock > build/next.lock
+	@scripts/make-env .venv-next -c build/next.lock --overrides build/next.txt -e ".[serve,triton]" pytest
 	@touch $@
 
 .venv-torch/installed: pyproject.toml requirements.lock

@@ -29,4 +29,4 @@ __all__ = [
     "train",
     "tune",
 ]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
