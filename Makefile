@@ -76,9 +76,9 @@ test-install: build/wheel/built .venv-oldest/installed
 	scripts/test-installed .venv-oldest generate
 	scripts/test-installed .venv-oldest dependencies
 
-# The package on the first JAX above its cap.
+# The package on the first JAX above its cap. Flax does not import there until the test mends it, so conftest.py is left out.
 test-next: .venv-next/installed
-	.venv-next/bin/python -m pytest -q -m next_jax tests/test_next_jax.py
+	.venv-next/bin/python -m pytest -q --noconftest -m next_jax tests/test_next_jax.py
 
 # Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.
 test-hub: setup
