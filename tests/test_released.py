@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from safetensors.numpy import load_file
 
 import moe_jax
@@ -163,7 +164,7 @@ def test_statistics_read_whole(release):
 
 def test_a_balancer_file_places_the_experts(release):
     llm = moe_jax.LLM(GRANITE, layout="dep2", dtype="float32", load_balancer=str(release / "balancer.yaml"))
-    rows = [json.loads(line.partition(":")[2]) for line in (release / "balancer.yaml").read_text().splitlines()[3:]]
+    rows = list(yaml.safe_load((release / "balancer.yaml").read_text())["initial_global_assignments"].values())
     assert balance.placement_of(llm.model).slot_to_expert.tolist() == rows
     assert balance.read_placement(release / "balancer.yaml", 2).slot_to_expert.tolist() == rows
     assert llm.config.load_balancer.layer_updates_per_iter == 1
