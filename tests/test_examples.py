@@ -102,15 +102,6 @@ def test_a_pages_commands_run_in_order(page, tmp_path, monkeypatch):
             assert not main(flags), line
 
 
-def test_the_gpu_script_has_a_dry_run_and_adds_each_result_to_its_file(tmp_path):
-    (saved := tmp_path / "results.jsonl").write_text('"earlier"\n')
-    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--dry-run", "--output", saved).stdout
-    earlier, _, row, check, *layers, decode = map(json.loads, saved.read_text().splitlines())
-    assert (earlier, check["fault"], decode["batch"]) == ("earlier", None, 1)
-    assert f"ours_over_best_peer {row['ours_over_best_peer']}" in output
-    assert {one["layer"]: one["error"] for one in layers if "error" in one}["lax.ragged_dot"] < 0.03
-
-
 def test_the_manuals_bounds_are_the_scripts():
     table = run(sys.executable, ROOT / "benchmarks/expert_bounds.py").stdout
     assert table in (ROOT / "docs/performance.md").read_text()

@@ -118,7 +118,9 @@ class Kernels:
                 if name == self._choice.by_operation.get(trial.operation, self._choice.backend):
                     raise self._refusal(fault)
                 _warn_once(f"A {name} kernel is left out, which costs speed: {fault}.")
-        return kernel_class(trial.operation, name).default(problem, self.target)
+        kernel = kernel_class(trial.operation, name).default(problem, self.target)
+        # An interpreter runs one program at a time, so few cost it no more, and their outer loops then get to turn.
+        return kernel.with_few_programs() if self.target.interpret else kernel
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         """An array that may hold anything."""

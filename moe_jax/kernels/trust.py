@@ -22,6 +22,7 @@ from moe_jax.sharding import hosts
 
 # The largest error of a row, as a share of the row's length. tf32 in place of float32 gives about 3e-4, and must fail.
 TOLERANCE = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
+TOLERANCE["float8_e4m3fn"] = 6e-2  # For a chain of kernels. Two right ones round a few of its FP8 values differently.
 # A row whose terms nearly cancel keeps their rounding errors, so each row also gets this share of the mean length.
 _SHARE_OF_THE_MEAN = 0.1
 _PATIENCE = 600  # The seconds to wait for another process that is running the same trial.

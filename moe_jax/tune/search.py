@@ -147,14 +147,11 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
     args = quantize_rows(x) if problem.fp8_activations else x, jnp.asarray(ids), jnp.ones(ids.shape, jnp.float32), mlp
 
     def program(kernel: GroupedMatmul) -> Callable[[], Any]:
-        def run(*args: Any) -> jax.Array:
-            y = expert_mlp(ExpertKernels(kernel, problem, kernels), *args)
-            # Two right kernels round a few of `down`'s FP8 inputs differently, so they are compared at 16 bits.
-            return y.astype(jnp.bfloat16) if problem.fp8_activations else y
-
+        run = functools.partial(expert_mlp, ExpertKernels(kernel, problem, kernels))
         return functools.partial(jax.jit(run, compiler_options=compiler_options(kernels.device)), *args)
 
     choices = _candidates(problem, kernels)
     expected = program(kernel_class(OPERATION, REFERENCE).default(problem, kernels.target))()
-    best, seconds = pick_fastest([program(choice) for choice in choices], expected, spans_hosts=kernels.spans_hosts)
+    programs = [program(choice) for choice in choices]
+    best, seconds = pick_fastest(programs, expected, spans_hosts=kernels.spans_hosts, fp8=problem.fp8_activations)
     return Tuned(problem.tokens, choices[best], seconds[best], seconds[0])

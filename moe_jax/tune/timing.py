@@ -43,11 +43,15 @@ def pick_fastest(
     timer: Callable[[Callable[[], Any]], float] = seconds_for,
     *,
     spans_hosts: bool = False,
+    fp8: bool = False,
 ) -> tuple[int, list[float]]:
-    """Which program to use, and each one's time on the slowest host. One that is wrong on any host is never timed."""
+    """Which program to use, and each one's time on the slowest host. One that is wrong on any host is never timed.
+
+    With `fp8`, the programs round values to FP8 on their way, and so may differ by more.
+    """
 
     def measure(program: Callable[[], Any]) -> float:
-        if fault := departure(program, expected, expected.dtype):
+        if fault := departure(program, expected, np.dtype("float8_e4m3fn") if fp8 else expected.dtype):
             logger.info("A candidate is left out (%s).", fault)
             return math.inf
         return timer(program)

@@ -71,16 +71,16 @@ def _operands(heads: Heads) -> tuple[tuple[Array, ...], Any, _Plan]:
 def moe_cache_write(
     positions: Pointer,
     rows: Pointer,
-    inputs0: tuple,
+    inputs0: tl.tuple,
     out0: Pointer,
     plan0: tl.constexpr,
-    inputs1: tuple,
+    inputs1: tl.tuple,
     out1: Pointer,
     plan1: tl.constexpr,
-    inputs2: tuple,
+    inputs2: tl.tuple,
     out2: Pointer,
     plan2: tl.constexpr,
-    inputs3: tuple,
+    inputs3: tl.tuple,
     out3: Pointer,
     plan3: tl.constexpr,
 ) -> None:
@@ -97,7 +97,7 @@ def moe_cache_write(
 
 @triton.jit
 def _finish(
-    token: tl.tensor, position: tl.tensor, row: tl.tensor, inputs: tuple, out: Pointer, plan: tl.constexpr
+    token: tl.tensor, position: tl.tensor, row: tl.tensor, inputs: tl.tuple, out: Pointer, plan: tl.constexpr
 ) -> None:
     x, weight, bias, frequencies = inputs
     target = row if plan.cached else token
@@ -143,7 +143,7 @@ def _moments(source: Pointer, real: tl.tensor, plan: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _load(normed: tuple, lane: tl.tensor, valid: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def _load(normed: tl.tuple, lane: tl.tensor, valid: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """Some lanes of some heads after their norm, rounded to their own type, as float32."""
     source, mean, scale, weight, bias = normed
     x = tl.load(source + lane, mask=valid, other=0)
@@ -158,7 +158,7 @@ def _load(normed: tuple, lane: tl.tensor, valid: tl.tensor, plan: tl.constexpr) 
 
 @triton.jit
 def _copy(
-    normed: tuple, sink: Pointer, real: tl.tensor, start: tl.constexpr, stop: tl.constexpr, plan: tl.constexpr
+    normed: tl.tuple, sink: Pointer, real: tl.tensor, start: tl.constexpr, stop: tl.constexpr, plan: tl.constexpr
 ) -> None:
     lane = start + lanes_of(stop - start)[None, :]
     valid = real & (lane < stop)

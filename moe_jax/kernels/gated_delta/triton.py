@@ -63,7 +63,7 @@ class Triton(GatedDeltaRule):
 
 @triton.jit
 def moe_gated_delta(
-    tokens: tuple,
+    tokens: tl.tuple,
     slots: Pointer,
     firsts: Pointer,
     query_lens: Pointer,
@@ -96,7 +96,7 @@ def moe_gated_delta(
 @triton.jit
 def _add_token(
     memory: tl.tensor,
-    tokens: tuple,
+    tokens: tl.tuple,
     out: Pointer,
     row: tl.tensor,
     key_lane: tl.tensor,
@@ -117,7 +117,7 @@ def _add_token(
 @triton.jit
 def _add_chunk(
     memory: tl.tensor,
-    tokens: tuple,
+    tokens: tl.tuple,
     out: Pointer,
     rows: tl.tensor,
     real: tl.tensor,
@@ -137,7 +137,7 @@ def _add_chunk(
     below = tl.where(later > earlier, beta[:, None] * dot(k, tl.trans(k)) * decay, 0.0)
     precision: tl.constexpr = "ieee" if q.dtype == tl.float32 else "tf32"
     inverse = (later == earlier).to(tl.float32) - tl.where((later ^ earlier) == 1, below, 0.0)
-    for level in tl.static_range(1, plan.levels):
+    for level in tl.static_range(1, tl.constexpr(plan.levels)):
         corners = tl.where((later ^ earlier) >> level == 1, below, 0.0)
         inverse -= tl.dot(tl.dot(inverse, corners, input_precision=precision), inverse, input_precision=precision)
 

@@ -16,7 +16,7 @@ from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Matrix, Storage, random_packed
 
 OPERATION = "grouped_matmul"
-_EXPERTS, _TOKENS = 4, 300  # Three of the experts get more than the tallest tile.
+_EXPERTS, _TOKENS = 4, 150
 _EVERY_BLOCK = 768  # A multiple of every kernel's blocks.
 
 
@@ -48,7 +48,9 @@ def _trial_of(problem: Problem) -> Trial:
 def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype) -> list[Any]:
     """Each matmul has inputs of its own, with NaN in the rows that hold no pair."""
     rng, hidden, width = np.random.default_rng(0), problem.inputs, problem.outputs
-    ids = rng.permuted(np.tile(np.array([-1, 0, 1, 3], np.int32), (problem.tokens, 1)), axis=1)[:, :2]
+    # One expert gets more than the tallest tile, two get a few rows, and one gets none.
+    ids = rng.permuted(np.repeat(np.array([[3, -1], [3, 0], [1, -1]], np.int32), [_TOKENS - 25, 20, 5], axis=0), axis=1)
+    ids = rng.permutation(ids)
     kernel = kernel.with_few_programs()
 
     def draw(seed: int, *shape: int) -> Projection:
@@ -96,7 +98,7 @@ def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype) -> list[Any]:
 
 
 def _typical(storage: Storage, dtype: str = "bfloat16", **details: Any) -> Trial:
-    return trial_for(Problem(1, 1, 1, 1, 1152, 384, dtype, storage, **details))
+    return trial_for(Problem(1, 1, 1, 1, 640, 256, dtype, storage, **details))
 
 
 TRIALS = {

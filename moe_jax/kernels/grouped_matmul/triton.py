@@ -206,7 +206,7 @@ def _tile_and_columns(plan: tl.constexpr) -> tuple:
 
 @triton.jit
 def _load_weights(
-    arrays: tuple, stored: tl.constexpr, expert: tl.tensor, output: tl.tensor, start: tl.tensor
+    arrays: tl.tuple, stored: tl.constexpr, expert: tl.tensor, output: tl.tensor, start: tl.tensor
 ) -> tl.tensor:
     """Some outputs' weights for the inputs from `start` on, as `quant.packed.unpack` gives them."""
     valid, rows = output < stored.outputs, expert * stored.outputs + output
@@ -261,11 +261,11 @@ def _store_block(
 
 @triton.jit
 def moe_grouped_matmul(
-    places: tuple,
+    places: tl.tuple,
     x: Pointer,
-    first: tuple,
+    first: tl.tuple,
     stored: tl.constexpr,
-    second: tuple,
+    second: tl.tuple,
     second_stored: tl.constexpr,
     first_bias: Pointer,
     second_bias: Pointer,
@@ -308,11 +308,11 @@ def moe_grouped_matmul(
 
 @triton.jit
 def moe_input_gradient(
-    places: tuple,
-    grads: tuple,
-    first: tuple,
+    places: tl.tuple,
+    grads: tl.tuple,
+    first: tl.tuple,
     stored: tl.constexpr,
-    second: tuple,
+    second: tl.tuple,
     second_stored: tl.constexpr,
     out: Pointer,
     plan: tl.constexpr,

@@ -181,7 +181,7 @@ def _blocks(batch: PagedBatch, tokens: int, size: int) -> Work:
 
 
 @triton.jit
-def _read_block(blocks: tuple, index: tl.tensor) -> tuple:
+def _read_block(blocks: tl.tuple, index: tl.tensor) -> tuple:
     """The fields of `Blocks`, from its arrays or from those of `DecodeRows`."""
     if len(blocks) == 2:
         end = tl.load(blocks[0] + index) * tl.load(blocks[1] + index)
@@ -206,7 +206,7 @@ def _cache_rows(
     table: Pointer, sequence: tl.tensor, position: tl.tensor, valid: tl.tensor, plan: tl.constexpr
 ) -> tl.tensor:
     page = tl.load(table + sequence * plan.table_width + position // plan.page_size, mask=valid, other=0)
-    return page.to(tl.int64) * plan.page_size + position % plan.page_size
+    return page * plan.page_size + position % plan.page_size
 
 
 @triton.jit
@@ -234,7 +234,7 @@ def _add_scores(scores: tl.tensor, q: tl.tensor, k: tl.tensor, plan: tl.constexp
 
 @triton.jit
 def moe_paged_attention(
-    blocks: tuple,
+    blocks: tl.tuple,
     table: Pointer,
     queries: Pointer,
     keys: Pointer,
@@ -269,7 +269,8 @@ def moe_paged_attention(
             peak = tl.where(share == 0, tl.load(sinks + head, mask=real, other=0).to(tl.float32), peak)
             total += 1
         sums = tl.zeros([q.shape[1], q.shape[0]] if plan.keys_first else q.shape, tl.float32)
-        for step in range(first_step, first_step + steps):
+        # With wgmma, what the compiler would hoist out of this loop takes more registers than there are.
+        for step in tl.range(first_step, first_step + steps, disable_licm=plan.keys_first):
             position = start + step * plan.keys + tl.arange(0, plan.keys)
             written = position < end
             if chosen is not None:
@@ -302,7 +303,7 @@ def moe_paged_attention(
 
 @triton.jit
 def moe_merge_shares(
-    blocks: tuple,
+    blocks: tl.tuple,
     share_values: Pointer,
     share_lses: Pointer,
     out: Pointer,
@@ -333,7 +334,7 @@ def moe_merge_shares(
 @triton.jit
 def moe_score_keys(
     after: Pointer,
-    blocks: tuple,
+    blocks: tl.tuple,
     table: Pointer,
     queries: Pointer,
     head_weights: Pointer,
@@ -380,7 +381,7 @@ def _count_reaching(ranks: Pointer, end: tl.tensor, bars: tl.tensor) -> tl.tenso
 
 @triton.jit
 def moe_select_keys(
-    blocks: tuple,
+    blocks: tl.tuple,
     all_ranks: Pointer,
     tokens_before: Pointer,
     out: Pointer,

@@ -252,7 +252,7 @@ def moe_activate(
     grads: Pointer,
     out: Pointer,
     second_out: Pointer,
-    name: tl.constexpr,
+    activation: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
     """The activation or, given the gradient of that, the gradients of the gates and the ups."""
@@ -260,7 +260,9 @@ def moe_activate(
     for block in range(tl.program_id(1), blocks, tl.num_programs(1)):
         column, valid = block * plan.block + tl.arange(0, plan.block), row < plan.rows
         gate = load_rows(gates, row, valid, column, plan.width).to(tl.float32)
-        value, by_gate, by_up = activate(gate, load_rows(ups, row, valid, column, plan.width).to(tl.float32), name)
+        value, by_gate, by_up = activate(
+            gate, load_rows(ups, row, valid, column, plan.width).to(tl.float32), activation
+        )
         if grads is None:
             store_rows(out, row, valid, column, plan.width, value)
         else:

@@ -1,0 +1,199 @@
+"""Operations and models at the published sizes: each is compared with the reference, and then timed beside it.
+
+Each compiles before it asks for its turn on the GPU. An interpreter gets toy sizes, and its times mean nothing.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from moe_jax.checkpoint.source import open_source
+from moe_jax.engine.llm import LLM
+from moe_jax.engine.params import SamplingParams
+from moe_jax.gpu_check import models
+from moe_jax.gpu_check.peers import Row
+from moe_jax.gpu_check.processes import MY_TURN, Results
+from moe_jax.kernels import grouped_matmul, router
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.flash_attention import flash_attention
+from moe_jax.kernels.grouped_matmul.trial import random_matrix
+from moe_jax.kernels.linear import linears
+from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, paged_attention
+from moe_jax.kernels.table import REFERENCE
+from moe_jax.kernels.trust import departure
+from moe_jax.models.decoder import Model
+from moe_jax.quant.activations import quantize_rows
+from moe_jax.quant.packed import Storage
+from moe_jax.train import add_lora
+from moe_jax.tune.timing import seconds_for
+
+_REPEATS = 20  # That must be alike to the bit. A race seldom gives the same wrong result each time.
+_PAGE_SIZE = 32
+
+
+def _normal(seed: Any, *shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+
+
+def _beside_the_reference(
+    choice: str,
+    run: Callable[..., Any],
+    draw: Callable[[Any], tuple],
+    *,
+    copies: int = 8,
+    precision: str = "bfloat16",
+    **details: Any,
+) -> Results:
+    """`run(kernels, *draw(seed))`.
+
+    One program runs it on several `copies` of its inputs, since a launch from Python takes as long as a small kernel,
+    and since one copy would stay in the L2 cache.
+    """
+
+    def compiled(name: str, count: int) -> Any:
+        one = jax.jit(functools.partial(run, Kernels(name, jax.devices()[0])))
+        return jax.jit(lambda sets: [one(*inputs) for inputs in sets]).lower([shapes] * count).compile()
+
+    interpreted = Kernels(choice, jax.devices()[0]).target.interpret
+    shapes, (copies, repeats) = jax.eval_shape(draw, 0), (1, 1) if interpreted else (copies, _REPEATS)
+    ours, reference, make = compiled(choice, copies), compiled(REFERENCE, 1), jax.jit(draw).lower(0).compile()
+    yield MY_TURN
+    sets = [make(seed) for seed in range(copies)]
+    first = ours(sets)
+    fault = departure(lambda: first[0], jax.device_get(reference(sets[:1])[0]), np.dtype(precision))
+    if not fault and not all(jax.tree.all(jax.tree.map(jnp.array_equal, first, ours(sets))) for _ in range(repeats)):
+        fault = "its results differ from run to run"
+    own = 1e6 * seconds_for(lambda: ours(sets), 1 if interpreted else 5) / copies
+    times = {"microseconds": own, "xla_microseconds": 1e6 * seconds_for(lambda: reference(sets[:1]), 1)} | details
+    yield {name: value and round(value, 1) for name, value in times.items()} | {"fault": fault}
+
+
+def experts(choice: str, row: Row) -> Results:
+    """From the router's logits to the first rank's sums, as the peers were timed."""
+    config, routes = row.config, row.routes()
+    wide = row.held, config.intermediate_size, config.hidden_size
+
+    def draw(seed: Any) -> tuple:
+        mlp = [
+            grouped_matmul.Projection(
+                random_matrix(3 * seed + i, shape, row.storage), _normal(i, *shape[:2]) if config.expert_bias else None
+            )
+            for i, shape in enumerate([wide, wide, (row.held, wide[2], wide[1])])
+        ]
+        return mlp, _normal(seed, row.tokens, config.hidden_size), jax.nn.one_hot(routes, config.num_experts).sum(1)
+
+    def run(kernels: Kernels, mlp: Any, x: jax.Array, logits: jax.Array) -> jax.Array:
+        sizes = row.tokens, config.top_k, config.num_experts
+        problem = grouped_matmul.problem_of(
+            mlp[0].weight, *sizes, x.dtype, "fp8", config.expert_bias, config.activation
+        )
+        ids, weights = router.route(logits, None, router.Rule(config.top_k), kernels)
+        rows, ids = quantize_rows(x) if problem.fp8_activations else x, jnp.where(ids < row.held, ids, -1)
+        return grouped_matmul.expert_mlp(grouped_matmul.choose(problem, kernels, ""), rows, ids, weights, mlp)
+
+    yield from _beside_the_reference(
+        choice,
+        run,
+        draw,
+        precision="float8_e4m3fn" if row.format == "fp8" else "bfloat16",
+        h100_best_peer_microseconds=row.peer_microseconds,
+        h100_bound_microseconds=row.bound_microseconds(),
+    )
+
+
+def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: tuple[int, ...]) -> Results:
+    """With a `dim` of 576 it is latent."""
+    variant, counts = Variant(dim**-0.5, value_dim=512 if dim == 576 else None), -(-np.array(lengths) // _PAGE_SIZE)
+    pages = np.minimum(np.arange(counts.max()), counts[:, None] - 1) + (counts.cumsum() - counts)[:, None]
+
+    def draw(seed: Any) -> tuple:
+        keys, values = _normal(seed, 2, int(counts.sum()) * _PAGE_SIZE, kv_heads, dim)
+        kv_lens = jnp.array(lengths)
+        batch = PagedBatch(jnp.array(pages), jnp.ones_like(kv_lens), kv_lens, _PAGE_SIZE, decode_only=True)
+        return (
+            Queries(_normal(seed, len(lengths), heads, dim)),
+            Pages(keys, None if variant.value_dim else values),
+            batch,
+        )
+
+    def run(kernels: Kernels, *inputs: Any) -> jax.Array:
+        return paged_attention(*inputs, variant=variant, kernels=kernels)
+
+    yield from _beside_the_reference(choice, run, draw, copies=4)
+
+
+def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim: int, backward: bool) -> Results:
+    """One sequence's forward pass, or both passes. On a GPU, cuDNN's is timed too."""
+
+    def draw(seed: Any) -> tuple:
+        return tuple(_normal(3 * seed + i, 1, length, n, dim) for i, n in enumerate((heads, kv_heads, kv_heads)))
+
+    def passes(attend: Callable[..., jax.Array], *inputs: jax.Array) -> Any:
+        return jax.vjp(attend, *inputs)[1](inputs[0]) if backward else attend(*inputs)
+
+    def run(kernels: Kernels, *inputs: jax.Array) -> Any:
+        one: Any = {"segments": jnp.zeros((1, length), jnp.int32), "real": jnp.ones((1, length), bool)}
+        attend = functools.partial(flash_attention, **one, scale=dim**-0.5, kernels=kernels, contiguous=True)
+        # A first query's gradient is exactly zero but for rounding, so a token's heads are compared with the others'.
+        return jax.tree.map(lambda x: x.reshape(-1, 16 * x[0, 0].size), passes(attend, *inputs))
+
+    yield from _beside_the_reference(choice, run, draw, copies=2)
+    if jax.default_backend() == "gpu":
+        cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+        call = functools.partial(jax.jit(functools.partial(passes, cudnn)), *draw(0))
+        yield {"cudnn_microseconds": round(1e6 * seconds_for(call), 1)}
+
+
+def dense(choice: str, tokens: int, inputs: int, widths: tuple[int, ...], storage: Storage) -> Results:
+    def draw(seed: Any) -> tuple:
+        return _normal(seed, tokens, inputs), [
+            random_matrix(seed + width, (width, inputs), storage) for width in widths
+        ]
+
+    yield from _beside_the_reference(choice, lambda kernels, x, weights: linears(x, weights, kernels, x.dtype), draw)
+
+
+def _model(name: str, layers: int, choice: str) -> Model:
+    if name in models.SMALL_MODELS:
+        return models.small_model(name, choice)
+    return models.random_model(dataclasses.replace(open_source(name).config, num_layers=layers), None, choice)
+
+
+def steps(choice: str, name: str) -> Results:
+    """One layer, since in a deeper model rounding would send most tokens to other experts somewhere."""
+    for error in models.compare_steps(_model(name, 1, choice), _model(name, 1, REFERENCE)):
+        yield error._asdict() | {"fault": error.fault}
+
+
+def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Results:
+    """The engine's own loop, with its sampler. The first round compiles."""
+    llm = LLM(_model(name, layers, choice), max_batch_size=batch, max_num_tokens=64, max_seq_len=64)
+    for timed in (False, True):
+        yield from [MY_TURN] * timed
+        for size in sorted({1, batch}):
+            llm.stats(reset=True)
+            params = SamplingParams(max_tokens=tokens if timed else 2, ignore_eos=True)
+            llm.generate([[i + 1] for i in range(size)], params)
+            if timed:
+                yield {"batch": size, "tokens_per_second": round(llm.stats().tokens_per_second, 1)}
+
+
+def training(choice: str, name: str, length: int, lora: bool) -> Results:
+    """The gradient of two layers."""
+    pair, wrt = [_model(name, 2, kernels) for kernels in (choice, REFERENCE)], nnx.LoRAParam if lora else nnx.Param
+    for model in pair if lora else ():
+        add_lora(model, targets=["attention", "experts"])
+    error = models.compare_gradients(pair[0], pair[1], length, wrt)
+    yield error._asdict() | {"fault": error.fault}
+    tokens = np.random.default_rng(0).integers(pair[0].config.vocab_size, size=(1, length))
+    calls = [functools.partial(models.gradient, model, tokens, None, wrt) for model in pair]
+    calls[1]()  # It was compiled only to replay routes.
+    yield MY_TURN
+    own, reference = (round(1e3 * seconds_for(call, 1), 1) for call in calls)
+    yield {"milliseconds": own, "xla_milliseconds": reference}
