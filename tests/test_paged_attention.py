@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe_jax.kernels.cache_write import Heads
 from moe_jax.kernels.paged_attention import (
     PagedBatch,
     Pages,
@@ -164,6 +165,22 @@ def test_the_indexer_takes_the_best_keys_and_of_equal_ones_the_earliest(
         wanted = np.argsort(-worth, kind="stable")[:top_k].tolist()
         assert sorted(chosen[token, : len(wanted)].tolist()) == sorted(wanted)
         assert chosen[token, len(wanted) :].tolist() == [-1] * (top_k - len(wanted))
+
+
+@pytest.mark.matrix
+def test_a_cache_of_over_2_to_the_31_values_is_written_and_read_at_its_end():
+    pages = 2**31 // (32 * 576) + 2
+    batch = PagedBatch(np.int32([[pages - 1]]), np.int32([1]), np.int32([1]), 32, True)
+    latent, write = np.float32(np.arange(576) % 7)[None, None], kernel_of("cache_write", "triton").write
+
+    @jax.jit
+    def run(latent):
+        blank = jnp.zeros((pages * 32, 1, 576), jnp.float8_e4m3fn)
+        (cache,) = write([Heads(latent, cache=blank)], *locate_tokens(batch, 1))
+        return attend_with(TRITON, Variant(1.0, value_dim=512), Queries(latent), Pages(cache), batch), cache[-32]
+
+    for found in run(latent):
+        np.testing.assert_array_equal(np.float32(found).ravel()[:512], latent[0, 0, :512])
 
 
 def test_tokens_are_located_in_their_own_pages():

@@ -1,7 +1,7 @@
 """Check every kernel and some whole models on this machine's first GPU, time them, and write one report.
 
-It needs no network and no weights. Each piece has a process and a time limit of its own, so a crash or a hang costs that
-piece alone. With no GPU, the kernels run in their interpreters at toy sizes, and the times mean nothing.
+It needs no network and no weights. Each piece has a process and a time limit of its own, so a crash or a hang costs
+that piece alone. With no GPU, the kernels run in their interpreters at toy sizes, and the times mean nothing.
 """
 
 import json
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     check_writable(output := args.output or Path(time.strftime("gpu-report-%Y%m%d-%H%M%S.json")))
 
     start, outcomes = time.monotonic(), list[Outcome]()
-    # A fresh cache has no earlier pass or tuned choice. It tells later pieces of the kernels that failed their trials.
+    # A fresh cache has no earlier pass or tuned choice. It keeps later pieces from a kernel that killed its trial.
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, MOE_JAX_CACHE=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false"),
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         first = Runner(180, math.inf).run(Piece("device", pieces.describe, (args.kernels,)))
         if first.fault:
             raise MoEJaxError(f"The device cannot be used. {first.fault}")
-        (device,) = first.results
+        device = first.results[-1]
         choice, trials, interpreted = device.pop("choice"), device.pop("trials"), device["interpreted"]
         timed = pieces.at_toy_size(choice) if interpreted else pieces.at_full_size(choice, trials)
         stages = [

@@ -1,6 +1,7 @@
 """Running pieces of work, each in its own process and within its own time, so that a crash or a hang costs only one."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -102,11 +103,23 @@ def _cause_of_death(code: int | None) -> str:
     return f"Its process ended with {signal.Signals(-code).name if code and code < 0 else f'status {code}'}."
 
 
+class _Warnings(logging.Handler):
+    """A time means little without the word that a kernel was left out."""
+
+    def __init__(self, pipe: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self.pipe = pipe
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.pipe.send({"warning": record.getMessage()})
+
+
 def _work(piece: Piece, pipe: Connection, log: str) -> None:
     os.setsid()
     with Path(log).open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    logging.getLogger("moe_jax").addHandler(_Warnings(pipe))
     try:
         for message in piece.work(*piece.args):
             pipe.send(message)

@@ -28,9 +28,9 @@ from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant,
 from moe_jax.kernels.table import REFERENCE
 from moe_jax.kernels.trust import departure
 from moe_jax.models.decoder import Model
+from moe_jax.models.lora import add_lora
 from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import Storage
-from moe_jax.train import add_lora
 from moe_jax.tune.timing import seconds_for
 
 _REPEATS = 20  # That must be alike to the bit. A race seldom gives the same wrong result each time.

@@ -1,0 +1,95 @@
+"""`python -m moe_jax.check_gpu`, on a CPU."""
+
+import json
+import math
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import pytest
+
+from moe_jax import MoEJaxError
+from moe_jax.commands.check_gpu import main
+from moe_jax.gpu_check import pieces
+from moe_jax.gpu_check.processes import MY_TURN, Piece, Runner
+from moe_jax.kernels.router.triton import Triton
+from tests.helpers import run
+
+
+def with_a_router_that(fails, choice, name):
+    Triton.route = lambda *_: os.abort() if fails == "aborts" else time.sleep(3600)
+    yield from pieces.try_kernel(choice, name)
+
+
+def hold_the_turn(seconds):
+    yield MY_TURN
+    yield {"from": time.time()}
+    time.sleep(seconds)
+    yield {"to": time.time()}
+
+
+def fail_after_a_result():
+    yield {"microseconds": 3}
+    raise ZeroDivisionError("planted")
+
+
+@pytest.mark.slow
+def test_an_abort_and_a_hang_each_cost_their_own_piece(monkeypatch, tmp_path, capsys):
+    def checks(choice, trials):
+        first, second = (name for name in trials if name.startswith("router"))
+        return [
+            Piece("planted/abort", with_a_router_that, ("aborts", choice, first)),
+            Piece("planted/hang", with_a_router_that, ("hangs", choice, second)),
+            Piece("planted/error", fail_after_a_result),
+            Piece("planted/nothing", pieces.try_kernel, (choice, "split-plain/triton")),
+        ]
+
+    monkeypatch.setattr(pieces, "checks", checks)
+    assert main(["--only", "planted", "--piece-seconds", "45", "--output", str(tmp_path / "report.json")]) == 1
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["kernels"], report["versions"]["jax"]) == ("triton (interpreted)", jax.__version__)
+    assert [(one["status"], one["fault"] and one["fault"].partition("\n")[0]) for one in report["pieces"]] == [
+        ("failed", "Its process ended with SIGABRT."),
+        ("failed", "It did not end within 45 seconds."),
+        ("failed", "ZeroDivisionError: planted"),
+        ("passed", None),
+    ]
+    assert report["pieces"][2]["results"][0] == {"microseconds": 3}
+    assert "1 passed, 3 failed, 0 skipped" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_turns_do_not_overlap_and_nothing_starts_after_the_deadline():
+    runner, piece = Runner(120, math.inf), Piece("turn", hold_the_turn, (2,))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = sorted((start["from"], end["to"]) for *_, (start, end) in pool.map(runner.run, [piece] * 2))
+    assert first[1] <= second[0]
+    assert Runner(120, time.monotonic() - 1).run(piece).status == "skipped"
+
+
+@pytest.mark.parametrize(
+    "only",
+    [pytest.param(["experts/", "linear/toy"], marks=pytest.mark.slow), pytest.param([""], marks=pytest.mark.matrix)],
+)
+def test_the_command_times_kernels_beside_the_reference(only, tmp_path):
+    run(sys.executable, "-m", "moe_jax.check_gpu", "--only", *only, cwd=tmp_path)
+    (report,) = (json.loads(path.read_text()) for path in tmp_path.glob("gpu-report-*.json"))
+    assert [piece["status"] for piece in report["pieces"]] == ["passed"] * report["planned"]
+    (result,) = next(piece["results"] for piece in report["pieces"] if piece["name"] == "experts/toy/fp8/4")
+    assert min(result["microseconds"], result["xla_microseconds"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--jobs", "0"], "--jobs"),
+        (["--minutes", "nan"], "--minutes must be"),
+        (["--kernels", "pallas"], "Use 'triton'"),
+        (["--output", "/"], "/"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(flags, message):
+    with pytest.raises(MoEJaxError, match=message):
+        main(flags)

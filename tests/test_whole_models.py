@@ -1,0 +1,56 @@
+"""Whole models in bfloat16 through Ampere's and Hopper's kernels, beside `xla`. With no GPU they are interpreted."""
+
+import jax
+import pytest
+
+from moe_jax.gpu_check import models
+from moe_jax.kernels.backend import Kernels
+from tests import faults
+from tests.helpers import MOSAIC, ON_GPU, TRITON, extra
+
+pytestmark = pytest.mark.slow
+
+AMPERE = dict.fromkeys(["router", "permute", "grouped_matmul", "cache_write", "paged_attention"], frozenset(["triton"]))
+AMPERE |= {"add_norm": {"xla"}, "flash_attention": {"triton"}}
+HOPPER = AMPERE | dict.fromkeys(["grouped_matmul", "paged_attention", "add_norm", "linear"], frozenset(["mosaic"]))
+HOPPER |= {"flash_attention": {"tokamax" if ON_GPU else "triton", "mosaic"}}  # tokamax has no interpreter.
+
+
+@pytest.fixture
+def picks(monkeypatch):
+    """Each operation's backends, in the models that are not the reference."""
+    found = {}
+
+    def pick(kernels, trial, *rest, original=Kernels.pick):
+        kernel = original(kernels, trial, *rest)
+        if kernels.choice != "xla":
+            found.setdefault(trial.operation, set()).add(kernel.backend)
+        return kernel
+
+    monkeypatch.setattr(Kernels, "pick", pick)
+    return found
+
+
+@pytest.mark.parametrize("choice", [TRITON, "auto" if ON_GPU else MOSAIC])
+@pytest.mark.parametrize("name", ["grouped", "latent", "linear", "windowed" if ON_GPU else extra("windowed")])
+def test_prefill_decode_and_the_gradient_match_the_reference(name, choice, picks):
+    errors = list(models.compare_small(name, choice))
+    assert [(error.stage, error.fault) for error in errors] == [("prefill", None), ("decode", None), ("gradient", None)]
+    on_hopper = Kernels(choice, jax.devices()[0]).backend == "mosaic"
+    if on_hopper or choice == TRITON:
+        wanted = (HOPPER if on_hopper else AMPERE) | ({"gated_delta": {"triton"}} if name == "linear" else {})
+        assert {operation: picks[operation] & backends for operation, backends in wanted.items()} == wanted
+
+
+@pytest.mark.skipif(ON_GPU, reason="There the first-use check would find the fault, and leave its kernel out.")
+@pytest.mark.parametrize(
+    ("plant", "choice", "fault"),
+    [
+        (faults.shrink_one_sequence, "xla,interpret,paged_attention=triton", "prefill: token 20 is off"),
+        (faults.spoil_the_second_turn, "xla,interpret,grouped_matmul=mosaic", "prefill: token"),
+        (faults.shift_the_lse, "xla,interpret,flash_attention=triton", "gradient: layers.0.attention"),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, choice, fault, monkeypatch):
+    plant(monkeypatch)
+    assert next(filter(None, (error.fault for error in models.compare_small("grouped", choice)))).startswith(fault)
