@@ -64,7 +64,7 @@ def test_grouped_decode_takes_five_launches():
 @pytest.mark.parametrize("stored", ["bfloat16", extra(FP8)])
 def test_latent_decode_uses_wgmma_and_tma_and_copies_no_weights(stored):
     program = compile_attention("kimi-k2.5", DECODE, stored=stored)
-    assert_no_spills(program, "cache_write", "mosaic_attention")
+    assert_no_spills(program, "cache_write", "absorb", "mosaic_attention", "emit")
     for ptx in ptx_of(program, "mosaic_attention"):
         assert "wgmma.mma_async" in ptx
         assert "cp.async.bulk.tensor" in ptx

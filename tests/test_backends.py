@@ -58,7 +58,7 @@ def fake_trial(kernel, calls=None):
 
 def interpreted_trials():
     """CI takes one of each operation, and `make test-matrix` all. Tests of its own have Mosaic's in CI."""
-    routine = "router-120-6-sigmoid", "permute-", "split-", "linear-int4", "cache_write-64", "gated_delta-"
+    routine = "router-120-6-sigmoid", "permute-", "split-", "linear-int4", "cache_write-64", "gated_delta-", "latent_"
     routine += "grouped_matmul-bfloat16-", "paged_attention-grouped-16x2x64", "flash_attention-8x64"
     return [
         pytest.param(
@@ -148,6 +148,7 @@ def test_a_package_that_does_not_import_costs_one_warning_and_no_other_backend(
 ):
     (tmp_path / f"unfit_{broken}.py").write_text("raise AttributeError('no such API')")
     monkeypatch.syspath_prepend(tmp_path)
+    backend._warn_once.cache_clear()
     for name in ("triton", "tokamax"):
         imports = (f"unfit_{name}",) if name in (broken, "tokamax") else ()
         monkeypatch.setitem(table.BACKENDS, name, table.BACKENDS[name]._replace(imports=imports))

@@ -1,4 +1,4 @@
-"""Norms of heads, RoPE and the cache write, against NumPy."""
+"""Norms of heads, RoPE and the cache write, and latent attention's two projections, against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from moe_jax.kernels.cache_write import Heads, Norm, Rotation
+from moe_jax.kernels.latent_projection import Blend
 from moe_jax.kernels.paged_attention.batch import FP8
 from tests.helpers import assert_close, kernel_of, kernels_of
 
@@ -58,3 +59,18 @@ def test_tritons_integer_rounding_to_fp8_equals_numpy_for_every_value(dtype):
     (cache,) = write([Heads(every, cache=jnp.zeros(every.shape, FP8))], zero, zero)
     wanted = np.float32(every).clip(-448, 448).astype(FP8)
     np.testing.assert_array_equal(np.asarray(cache).view(np.uint8), wanted.view(np.uint8))
+
+
+@pytest.mark.parametrize("kernel", kernels_of("latent_projection"))
+def test_absorbing_and_emitting_use_each_heads_own_matrices(kernel):
+    rng, needed = np.random.default_rng(0), np.arange(40) >= 35
+    shapes = [(40, 2, 70 + 6), (40, 2, 80), (2, 70 + 66, 80), (40, 2, 66)]
+    q, mixed, kv_up, others = (np.float32(rng.normal(size=shape)) for shape in shapes)
+    absorbed = jax.jit(kernel.absorb, static_argnums=2)(q, kv_up, 70, needed)
+    wanted = np.concatenate([np.einsum("thn,hnr->thr", q[..., :70], kv_up[:, :70]), q[..., 70:]], -1)
+    assert_close(absorbed[35:], wanted[35:])
+
+    share = np.float32(rng.random((40, 2, 1)) * needed[:, None, None])
+    wanted = share * np.einsum("thr,hvr->thv", mixed, kv_up[:, 70:]) + (1 - share) * others
+    mixed[:35] = np.nan
+    assert_close(jax.jit(kernel.emit, static_argnums=2)(mixed, kv_up, 70, Blend(others, share[..., 0])), wanted)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.gated_delta.rule import Tokens, over_sequence
+from moe_jax.kernels.gated_delta import Tokens, over_sequence
 from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.models.convolution import convolve_step
 from tests import oracle

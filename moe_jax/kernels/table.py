@@ -64,6 +64,7 @@ OPERATIONS = {
     "linear": ("native", "triton", "mosaic"),
     "split": ("triton",),
     "add_norm": ("mosaic",),
+    "latent_projection": ("triton",),
     "cache_write": ("native", "triton"),
     "paged_attention": ("native", "triton", "mosaic"),
     "flash_attention": ("triton", "tokamax", "mosaic"),

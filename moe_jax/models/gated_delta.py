@@ -11,8 +11,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.gated_delta import update_memories
-from moe_jax.kernels.gated_delta.rule import Tokens, over_sequence
+from moe_jax.kernels.gated_delta import Tokens, over_sequence, update_memories
 from moe_jax.models.config import GatedDeltaConfig
 from moe_jax.models.context import Context, Mixed, Paged
 from moe_jax.models.convolution import convolve_sequence, convolve_step

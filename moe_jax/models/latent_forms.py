@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from moe_jax.kernels import paged_attention
+from moe_jax.kernels import latent_projection, paged_attention
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.flash_attention import flash_attention
+from moe_jax.kernels.latent_projection import Blend, LatentProjection, Xla
 from moe_jax.kernels.linear import linear
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.kernels.paged_attention.batch import query_blocks
@@ -30,26 +30,20 @@ def mix_latents(
     seen: Pages,
     kv_up: Float[Array, "heads nope_and_value rank"],
 ) -> Float[Array, "tokens heads value_dim"]:
-    """`kv_up` has each head's key matrix, and then its value matrix."""
-    if queries.chosen is None and not isinstance(context, Paged):
+    if isinstance(context, Paged):
+        projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
+        if not context.batch.decode_only and queries.chosen is None:
+            problem = Problem.of(queries, seen, context.batch, variant, None)
+            kernel = paged_attention.choose(problem, kernels)
+            if kernel.expands_prompts:
+                return _mixed_step(variant, nope_dim, kernels, kernel, projection, context, queries.heads, seen, kv_up)
+    elif queries.chosen is not None:
+        projection = Xla()  # It has a gradient.
+    else:
         expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
         return mix_values(Variant(variant.scale), kernels, context, Queries(queries.heads), expanded)
-    if queries.chosen is None and isinstance(context, Paged) and not context.batch.decode_only:
-        kernel = paged_attention.choose(Problem.of(queries, seen, context.batch, variant, None), kernels)
-        if kernel.expands_prompts:
-            return _mixed_step(variant, nope_dim, kernels, kernel, context, queries.heads, seen, kv_up)
-    mixed = mix_values(variant, kernels, context, queries._replace(heads=_absorb(queries.heads, kv_up, nope_dim)), seen)
-    return _values_of(mixed, kv_up, nope_dim).astype(mixed.dtype)
-
-
-def _absorb(q: Float[Array, "tokens heads nope_and_rope"], kv_up: Array, nope_dim: int) -> Array:
-    """Queries that score latents as `q` scores expanded keys."""
-    absorbed = einsum("thn,hnr->thr", q[..., :nope_dim], kv_up[:, :nope_dim].astype(q.dtype))
-    return jnp.concatenate([absorbed.astype(q.dtype), q[..., nope_dim:]], -1)
-
-
-def _values_of(mixed: Float[Array, "tokens heads rank"], kv_up: Array, nope_dim: int) -> Array:
-    return einsum("thr,hvr->thv", mixed, kv_up[:, nope_dim:].astype(mixed.dtype))
+    absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
+    return projection.emit(mix_values(variant, kernels, context, absorbed, seen), kv_up, nope_dim)
 
 
 def _mixed_step(
@@ -57,6 +51,7 @@ def _mixed_step(
     nope_dim: int,
     kernels: Kernels,
     kernel: PagedAttention,
+    projection: LatentProjection,
     context: Paged,
     q: Array,
     pages: Pages,
@@ -71,10 +66,11 @@ def _mixed_step(
     own, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
 
     has_past = context.real & (context.batch.kv_lens > context.batch.query_lens)[each.sequence]
-    past, past_lse = kernel.attend_to_past(_absorb(q, kv_up, nope_dim), pages, context.batch, variant)
-    share = jax.nn.sigmoid(past_lse - lse[0])[..., None]
-    merged = share * _values_of(past, kv_up, nope_dim) + (1 - share) * own[0]
-    return jnp.where(has_past[:, None, None], merged.astype(q.dtype), own[0])  # The others' `past` may hold anything.
+    past, past_lse = kernel.attend_to_past(
+        projection.absorb(q, kv_up, nope_dim, has_past), pages, context.batch, variant
+    )
+    share = jnp.where(has_past[:, None], jax.nn.sigmoid(past_lse - lse[0]), 0)
+    return projection.emit(past, kv_up, nope_dim, Blend(own[0], share))
 
 
 def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:

@@ -42,7 +42,8 @@ class Tokamax(Blockwise):
         if target.is_hopper:  # Its backward kernels spill registers there.
             return False
         # In 0.0.17, the gradients of grouped keys and values came from the wrong query heads.
-        return versions()["tokamax"] != "0.0.17" and problem.dim + problem.value_dim <= 320
+        version = versions()["tokamax"]
+        return version != "0.0.17" and problem.dim + problem.value_dim <= 320
 
     @classmethod
     def default(cls, problem: Problem, target: Target) -> Self:

@@ -1,4 +1,4 @@
-"""The gated delta rule in Triton. `rule.py` explains the arithmetic.
+"""The gated delta rule in Triton. The reference explains the arithmetic.
 
 One program keeps a block of one head's memory in registers through all of a sequence's new tokens, so a step reads and
 writes each memory once, in place.
@@ -12,8 +12,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from moe_jax.kernels.gated_delta import GatedDeltaRule
-from moe_jax.kernels.gated_delta.rule import Tokens
+from moe_jax.kernels.gated_delta import GatedDeltaRule, Tokens
 from moe_jax.kernels.paged_attention.batch import PagedBatch
 from moe_jax.kernels.triton_calls import (
     InPlace,

@@ -31,7 +31,5 @@ class Triton(Linear):
         return cls(triton.Triton.default(as_expert, target), target=target)
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
-        tiles = one_expert_tiles(len(x), self.grouped.rows)
-        return self.grouped.matmul(x, [grouped_matmul.Projection(weight[None])], tiles, gather=True)[: len(x)].astype(
-            dtype
-        )
+        kernel, tiles = self.grouped.changed({"target": self.target}), one_expert_tiles(len(x), self.grouped.rows)
+        return kernel.matmul(x, [grouped_matmul.Projection(weight[None])], tiles, gather=True)[: len(x)].astype(dtype)
