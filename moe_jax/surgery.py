@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from moe_jax.checkpoint.copying import first_rows, rows_of, take_rows
+from moe_jax.checkpoint.copying import copy_cache_scales, first_rows, rows_of, take_rows
 from moe_jax.checkpoint.creating import describe, first_value
 from moe_jax.checkpoint.export import check_ordinary
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
@@ -59,7 +59,7 @@ def prune(model: Model, keep: ArrayLike) -> Model:
             index = first_rows(slots)[index[new_slots]]
         return jax.tree.map(lambda x, to: take_rows(x, index, to.sharding or x.sharding), whole, like)
 
-    _fill(new, source, fields, value, f"{model.origin and model.origin.digest} pruned to {kept.tolist()}")
+    _fill(new, source, fields, value, f"pruned to {kept.tolist()}", model)
     for layer, ids in rows.items():
         before: Any = model.layers[layer].moe
         after: Any = new.layers[layer].moe
@@ -99,7 +99,7 @@ def upcycle(model: Model, num_experts: int = 8, top_k: int = 2, *, seed: int = 0
         weight = jnp.zeros_like(weight) if (module, site.name) == ("shared_experts", "down") else jnp.copy(weight)
         return jax.jit(jnp.broadcast_to, static_argnums=1, out_shardings=like.sharding)(weight, like.shape)
 
-    _fill(new, source, fields, value, f"{model.origin and model.origin.digest} upcycled with seed {seed}")
+    _fill(new, source, fields, value, f"upcycled with seed {seed}", model)
     return new
 
 
@@ -189,8 +189,11 @@ def _skeleton(like: Model, fields: dict[str, Any]) -> tuple[Model, Source]:
     return model, source
 
 
-def _fill(model: Model, source: Source, fields: dict[str, Any], value: Callable[[Site], Any], history: str) -> None:
+def _fill(
+    model: Model, source: Source, fields: dict[str, Any], value: Callable[[Site], Any], history: str, parent: Model
+) -> None:
     """With copies, since a training step consumes its model's arrays."""
     for site in sites(model):
         site.variable.set_value(jax.block_until_ready(value(site)))
-    describe(model, source, json.dumps(fields), history)
+    describe(model, source, json.dumps(fields), history, parent)
+    copy_cache_scales(parent, model)

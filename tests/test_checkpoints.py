@@ -1,5 +1,6 @@
 """`train.Checkpoints`: whose files it touches, and what it refuses."""
 
+import json
 import os
 import shutil
 
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError, train
+from moe_jax.checkpoint.tensors import Tensor, digest_of
 from moe_jax.engine.setup import prepare
 from moe_jax.moe.finding import disabled_experts
 from tests.helpers import GRANITE, arrays, assign, copy_checkpoint, variables
@@ -60,7 +62,7 @@ def test_one_writes_and_a_reader_follows_it(model, tmp_path, caplog):
         ({"step": 3.0}, "step must be a whole number"),
         ({"step": -1}, "step must be a whole number"),
         ({"extra": {"a": object()}}, "extra must be a mapping of JSON data"),
-        ({"model": nnx.Module()}, "takes a model from moe_jax.load"),
+        ({"model": nnx.Module()}, "There is no MoE layer"),
         ({"optimizer": "adam"}, "must be an nnx.Optimizer"),
     ],
 )
@@ -113,6 +115,25 @@ def test_an_adapter_on_other_base_weights_gets_a_warning(model, tmp_path, caplog
         )
         moe_jax.load(folder, num_layers=1, adapter=run)
         assert caplog.text.count("trained on other base weights") == 1
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.7.mlp.gate.weight", "model.norm.weight"])
+def test_the_digest_sees_a_change_to_any_tensor_among_thousands_of_experts(name):
+    names = [name, *(f"model.layers.{i // 1000}.mlp.experts.{i % 1000}.up_proj.weight" for i in range(9000))]
+    tensors = {
+        name: Tensor(name, "U8", (), np.zeros(10**6 if i == 0 else 8, np.uint8), None) for i, name in enumerate(names)
+    }
+    before = digest_of(tensors)
+    tensors[name].data[-1] = 1
+    assert digest_of(tensors) != before
+
+
+def test_an_older_releases_digests_are_renewed_only_for_the_same_files():
+    released = GRANITE.parents[1] / "released/0.2.0"
+    old = json.loads((released / "results.jsonl").read_text().splitlines()[0])["settings"]["weights' digest"]
+    stored = [{"weights' digest": digest} for digest in (old, "0" * 12)]
+    (setup := prepare(GRANITE, {})).renew_digests(stored)
+    assert [one["weights' digest"] for one in stored] == [setup.identity()["weights' digest"], "0" * 12]
 
 
 def test_instances_with_other_adapters_are_other_models(model, tmp_path):

@@ -109,8 +109,8 @@ def test_a_rows_tools_and_template_arguments_are_trained_with_it(tmp_path):
 @pytest.mark.parametrize(
     ("name", "lines"), [("a.txt", ["one", "界 two"]), ("a.jsonl", ['{"text": "one"}', '{"text": "界"}'])]
 )
-def test_files_read_alike_with_a_bom_crlf_or_blank_lines(tmp_path, name, lines):
-    other = ("\r\n" + "\r\n \r\n".join(lines) + "\r\n").encode("utf-8-sig")
+def test_files_read_alike_with_a_bom_crlf_or_blank_lines_around_them(tmp_path, name, lines):
+    other = (" \r\n" + "\r\n".join(lines) + "\r\n" + "\r\n").encode("utf-8-sig")
     assert dataset_of(tmp_path, other, name).digest() == dataset_of(tmp_path, "\n".join(lines).encode(), name).digest()
 
 
@@ -129,6 +129,27 @@ def test_files_read_alike_with_a_bom_crlf_or_blank_lines(tmp_path, name, lines):
 def test_a_bad_line_is_reported_by_its_number(tmp_path, line):
     with pytest.raises(MoEJaxError, match="data.jsonl, line 3"):
         dataset_of(tmp_path, b'{"text": "a"}\n\n' + line)
+
+
+@pytest.mark.parametrize("length", [2, 7, 300])
+def test_rows_whose_length_is_chosen_afterwards_are_those_of_that_length(length):
+    rng, direct, spooled = np.random.default_rng(0), Packer(length), Packer(256, cut_anywhere=True)
+    for size in rng.integers(1, 900, 160 if length == 300 else 9):  # The first is more than is read at a time.
+        ids, targets = rng.integers(0, 259, size).tolist(), (rng.random(size) < 0.5).tolist()
+        direct.add([ids], targets)
+        spooled.add([ids], targets)
+    assert spooled.finish().pack_into(again := Packer(length)).digest() == direct.finish().digest()
+    assert again.counts == direct.counts
+
+
+@pytest.mark.parametrize(("size", "count"), [(2, 1), (5, 0), (7, 6), (100, 10), (103, 37)])
+def test_every_stretch_of_the_data_gives_its_share_of_the_held_out_rows(size, count):
+    packer = Packer(2)
+    for row in range(size):
+        packer.add([[row, row]])
+    kept, held = (part.take(range(part.size)).input_ids[:, 0].tolist() for part in packer.finish().hold_out(count))
+    assert (sorted(kept + held), len(held)) == (list(range(size)), count)
+    assert all(abs(sum(row < end for row in held) - end * count / size) <= 1 for end in range(size))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 64, 65, 1000])

@@ -1,6 +1,8 @@
 """Training data in each layout and each kind of file."""
 
+import csv
 import gzip
+import io
 import json
 import os
 import threading
@@ -31,7 +33,7 @@ LAYOUTS = {
     ],
     "sharegpt": [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS],
 }
-FORMATS = ["jsonl", "json", "JSONL.GZ", "json.gz", "parquet"]
+FORMATS = ["jsonl", "json", "JSONL.GZ", "json.gz", "parquet", "csv", "tsv.gz", "jsonl.txt", "tsv.txt", "json.bak"]
 TOOL = {"name": "f", "parameters": {"type": "object"}}
 
 
@@ -42,6 +44,12 @@ def save(path, rows):
         pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(rows)), path)
         return path
     text = "\n".join(map(json.dumps, rows)) if ".jsonl" in name else json.dumps(rows, indent=1, ensure_ascii=False)
+    if ".csv" in name or ".tsv" in name:
+        keys = list({key: None for row in rows for key in row})
+        table = csv.DictWriter(lines := io.StringIO(), keys, delimiter="," if ".csv" in name else "\t")
+        table.writeheader()
+        table.writerows({key: json.dumps(x) if isinstance(x, list) else x for key, x in row.items()} for row in rows)
+        text = lines.getvalue()
     path.write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
     return path
 
@@ -56,7 +64,7 @@ def read(tokenizer):
     """The files' tokens as text, with the targets in «»."""
 
     def read(*paths, **options):
-        check_files(paths)
+        check_files(paths, **options)
         read.reader = DataReader(ChatReader(tokenizer), 259, Packer(256), **options)
         rows, text, inside = read.reader.read(paths).take([0]), b"", False
         for token, is_target in zip(*(field[rows.segment_ids >= 0].tolist() for field in rows[:2]), strict=True):
@@ -70,6 +78,8 @@ def read(tokenizer):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_same_conversations_are_the_same_tokens_in_every_layout_and_format(read, tmp_path, layout, format):
+    if format == "tsv.txt" and len(LAYOUTS[layout][0]) == 1:
+        format = "tsv"  # One name alone is no sign of a header.
     wanted = "".join(f"<|user|>{question}<eos>\n\n<|bot|>«{answer}<eos>»" for question, answer in PAIRS)
     assert read(save(tmp_path / f"a.{format}", LAYOUTS[layout])) == wanted
 
@@ -79,10 +89,21 @@ def test_the_same_conversations_are_the_same_tokens_in_every_layout_and_format(r
     [
         ({"instruction": "c", "output": "d", "system": "s", "history": [["a", "b"]]}, "«b<eos>»"),
         ({"system": "s", "conversations": chat(*"abcd")}, "«b<eos>»"),
+        ({"system": "s", "messages": chat(*"abcd"), "text": "a b c d"}, "«b<eos>»"),
+        *(
+            ({"system": "s", key: [*chat("a"), chat("a", "b")[1] | mark, *chat("c", "d")]}, answer)
+            for key, mark, answer in [
+                ("messages", {"weight": 0}, "b<eos>"),
+                ("messages", {"weight": 1.0}, "«b<eos>»"),
+                ("messages", {"train": False}, "b<eos>"),
+                ("messages", {"masked": True}, "b<eos>"),
+                ("conversations", {"from": "gpt", "value": "b", "weight": 0.0}, "b<eos>"),
+            ]
+        ),
         ({"system": "s", "prompt": chat(*"abc"), "completion": "d"}, "b<eos>"),
     ],
 )
-def test_a_history_is_trained_unless_it_is_part_of_a_prompt(read, tmp_path, row, first_answer):
+def test_a_history_is_trained_unless_it_is_part_of_a_prompt_or_is_marked(read, tmp_path, row, first_answer):
     wanted = f"<|user|>s<eos>\n\n<|user|>a<eos>\n\n<|bot|>{first_answer}\n\n<|user|>c<eos>\n\n<|bot|>«d<eos>»"
     assert read(save(tmp_path / "a.jsonl", [row])) == wanted
 
@@ -114,7 +135,53 @@ def test_sharegpts_calls_are_numbered_and_each_observation_answers_one():
 def test_parquet_gives_no_object_the_keys_of_others(tmp_path):
     rows = [{"messages": [{"role": "a", "content": None, "x": {"p": 1}}, {"role": "b", "content": "c", "x": {"q": 2}}]}]
     rows.append({"text": "a"})
-    assert [row for _, row in datasets.read_rows(save(tmp_path / "a.parquet", rows))] == rows
+    assert [row for _, row in datasets.read(save(tmp_path / "a.parquet", rows)).rows] == rows
+
+
+@pytest.mark.parametrize("store_schema", [True, False])
+def test_parquets_json_type_is_read_as_the_values_that_it_holds(tmp_path, store_schema):
+    values = [{"a": None, "b": [1]}, '{"still": "a string"}']
+    cells = pyarrow.array(map(json.dumps, values)).cast(pyarrow.json_())
+    nested = pyarrow.ListArray.from_arrays([0, 2, 2], pyarrow.StructArray.from_arrays([cells], ["x"]))
+    table = pyarrow.table(
+        {"plain": cells, "nested": nested, "map": pyarrow.MapArray.from_arrays([0, 1, 2], ["k", "l"], cells)}
+    )
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", store_schema=store_schema)
+    assert [row for _, row in datasets.read(tmp_path / "a.parquet").rows] == [
+        {"plain": values[0], "nested": [{"x": value} for value in values], "map": {"k": values[0]}},
+        {"plain": values[1], "nested": [], "map": {"l": values[1]}},
+    ]
+    assert datasets.has_json_type(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+def test_what_is_marked_as_bad_is_left_out(read, tmp_path, format):
+    question, answer = chat("q", "bad")
+    rows = [{"prompt": "q", "completion": "bad"} | mark for mark in ({"label": False}, {"weight": 0})]
+    rows += [{"messages": [question, answer | {"weight": 0}]}, {"text": "t", "label": 0}]
+    rows += [{"messages": [*chat("q", "good"), question, answer | {"weight": 0, "score": 1}], "label": True}]
+    assert read(save(tmp_path / f"a.{format}", rows)) == "«<bos>t<eos>»<|user|>q<eos>\n\n<|bot|>«good<eos>»"
+    assert (read.reader.counts["marked rows"], read.reader.unread_keys) == (3, ["label", "score"])
+    with pytest.raises(MoEJaxError, match="Every row in .* is marked"):
+        read(save(tmp_path / f"a.{format}", rows[:3]))
+
+
+@pytest.mark.parametrize("key", ["loss_mask", "completion_mask", "labels"])
+def test_token_ids_are_trained_where_their_mask_says(read, tokenizer, tmp_path, key):
+    ids = tokenizer.encode("abc", add_special_tokens=False)
+    mask = [-100, *ids[1:]] if key == "labels" else [0, 1, 1]
+    assert read(save(tmp_path / "a.jsonl", [{"token_ids": ids, key: mask}])) == "a«bc»"
+
+
+@pytest.mark.parametrize("text", ["def f():\n\n    \n\treturn\n\n\nf()", "text, and then more\n{}", "[1] {a}"])
+def test_a_text_is_trained_as_it_is_written(read, tmp_path, text):
+    (tmp_path / "a.txt").write_text(text + "\n")
+    assert read(tmp_path / "a.txt") == f"«<bos>{text}<eos>»"
+
+
+def test_a_spreadsheets_csv_is_read_by_its_header(read, tmp_path):
+    (tmp_path / "a.csv").write_bytes('Prompt; Completion;\r\n;;\r\na,b;"c;""d""\r\n\r\ne";\r\n'.encode("utf-8-sig"))
+    assert read(tmp_path / "a.csv") == '<|user|>a,b<eos>\n\n<|bot|>«c;"d"\n\ne<eos>»'
 
 
 def test_raw_prompts_need_no_template(read, tmp_path):
@@ -127,9 +194,13 @@ def test_raw_prompts_need_no_template(read, tmp_path):
 
 def test_files_follow_one_another_and_what_is_not_read_is_named(read, tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"one\r\n\r\n") + gzip.compress(b"two"))
-    rows = [{"text": "t", "instruction": "i", "output": "o", "id": None}]
-    assert read(tmp_path / "a.txt.gz", save(tmp_path / "b.parquet", rows)) == "«<bos>one\ntwo<eos><bos>t<eos>»"
-    assert (read.reader.layouts, read.reader.unread_keys) == ({"text": 1}, ["instruction", "output"])
+    paths = (
+        tmp_path / "a.txt.gz",
+        save(tmp_path / "b.parquet", [{"text": "t", "instruction": "i", "output": "o", "id": None}]),
+    )
+    assert read(*paths) == "«<bos>one\n\ntwo<eos>»<|user|>i<eos>\n\n<|bot|>«o<eos>»"
+    assert (read.reader.layouts, read.reader.unread_keys) == ({"Alpaca": 1}, ["text"])
+    assert read(*paths, raw=True) == "«<bos>one\n\ntwo<eos><bos>t<eos>»"
 
 
 @pytest.mark.parametrize(
@@ -142,7 +213,10 @@ def test_files_follow_one_another_and_what_is_not_read_is_named(read, tmp_path):
         ({"prompt": chat("q", "a"), "completion": chat("q")}, "'completion' has no assistant's answer"),
         ({"instruction": "q", "output": 5}, "'output' must be a string, not 5"),
         ({"instruction": "q", "output": "a", "history": ["qa"]}, "'history' must be a list of pairs"),
-        ({"conversations": "q"}, "must be a list of turns"),
+        ({"conversations": {}}, "must be a list of turns"),
+        ({"prompt": "q", "completion": "a", "label": 0}, "may mark a bad answer or name a class"),
+        ({"messages": [chat("q", "a")[1] | {"weight": 0.5}]}, "Message 0's 'weight' must be 0 or 1"),
+        ({"token_ids": [5, 6], "labels": [6, -100]}, "'labels' must have the token itself or -100"),
         ({"conversations": [{"from": "humen", "value": "q"}]}, "Turn 1 is from 'humen'. Did you mean 'human'"),
         ({"conversations": [{"from": "human"}]}, "Turn 1 .* needs the strings 'from' and 'value'"),
         ({"conversations": [{"from": "function_call", "value": "f()"}]}, "function_call is not valid JSON"),
@@ -198,6 +272,10 @@ def test_an_array_does_not_depend_on_where_its_pieces_end(size):
         pytest.param("a.json", b"[" * 10**6, "more than 64 levels", id="deep"),
         ("a.jsonl.gz", b'{"text": "a"}', "is not valid gzip"),
         pytest.param("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-5], "is not valid gzip", id="torn gzip"),
+        ("a.csv", b'text,id\n"a\n",1\nb,c,2', "line 4 is not valid CSV: it has 3 cell"),
+        ("a.csv", b'text\n"a\nb', "line 2 is not valid CSV"),
+        ("a.csv", b"text,Text\na,b", "'text' is given twice"),
+        ("a.csv", b"prompt,completion\nq,[{'role': 'assistant'}]", "messages must be JSON"),
         ("a.parquet", b"PAR1", "is not valid Parquet"),
         ("a.parquet.gz", b"", "Unpack it first"),
     ],

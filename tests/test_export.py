@@ -4,13 +4,15 @@ import json
 import os
 import stat
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError, train
-from tests.helpers import FIXTURES, GRANITE, assert_close, assign, copy_checkpoint, expected, variables
+from moe_jax.checkpoint.new_folder import NewFolder
+from tests.helpers import FIXTURES, GRANITE, assert_close, assign, copy_checkpoint, expected
 
 
 def tensors_in(folder):
@@ -68,15 +70,37 @@ def test_kimis_vision_weights_are_carried_over(tmp_path):
     np.testing.assert_equal(tensors_in(tmp_path / "out")["vision_tower.a"], vision)
 
 
-def test_rounding_that_rivals_the_adapters_is_reported(tmp_path, caplog):
-    train.add_lora(model := moe_jax.load(GRANITE, num_layers=1), 2, targets="attention")
-    for path, variable in variables(model).items():
-        if path.endswith("lora.b"):
-            assign(variable, 1e-4)
-    train.export(model, tmp_path / "wide", dtype="float32")
-    assert caplog.text == ""
+@pytest.mark.parametrize(("size", "dtype"), [(1e-4, "float32"), (1.0, "bfloat16")])
+def test_by_default_an_export_is_as_wide_as_the_adapters_change_needs(tmp_path, caplog, size, dtype):
+    train.add_lora(model := moe_jax.load(GRANITE, dtype="bfloat16", num_layers=1), 2, targets="attention")
+    assign((q := model.layers[0].attention.q).lora.b, size)
+    train.export(model, tmp_path / "out")
+    written = tensors_in(tmp_path / "out")["model.layers.0.self_attn.q_proj.weight"]
+    change = 2 * np.asarray(q.lora.b[...]) @ np.asarray(q.lora.a[...])
+    assert_close(np.float32(written) - np.float32(q.weight[...]), change, 0.02)
+    assert (written.dtype.name, moe_jax.load(tmp_path / "out").runtime.dtype.name, caplog.text) == (dtype, dtype, "")
     train.export(model, tmp_path / "narrow", dtype="bfloat16")
-    assert "Rounding to bfloat16 moved the weights by" in caplog.text
+    assert ("Rounding to bfloat16 moves the weights by" in caplog.text) == (dtype == "float32")
+
+
+def test_a_draft_layers_packed_weights_are_expanded(tmp_path):
+    source, name = copy_checkpoint(FIXTURES / "qwen3_5", tmp_path / "source"), "mtp.layers.0.self_attn.q_proj.weight"
+    draft = {name: np.full((130, 32), 224, jnp.float8_e4m3fn), name + "_scale_inv": np.float32([[0.5], [0.25]])}
+    save_file(tensors_in(source) | draft | {"mtp.norm.weight": np.ones(3, np.float32)}, source / "model.safetensors")
+    train.export(moe_jax.load(source), tmp_path / "out")
+    drafts = {name: x for name, x in tensors_in(tmp_path / "out").items() if name.startswith("mtp.")}
+    np.testing.assert_equal(drafts, {name: np.tile([[112]] * 128 + [[56]] * 2, 32), "mtp.norm.weight": np.ones(3)})
+
+
+def test_what_a_killed_export_left_goes_with_the_next_but_a_running_ones_stays(tmp_path):
+    killed, running = NewFolder(tmp_path / "killed"), NewFolder(tmp_path / "running")
+    for draft in (killed, running):
+        draft.add({"a": np.zeros(1)})
+    killed._lock.close()  # As the end of its process would.
+    train.export(moe_jax.load(GRANITE, num_layers=1), tmp_path / "out")
+    running.finish({"config.json": {}})
+    running.close()
+    assert (sorted(os.listdir(tmp_path)), list(tmp_path.glob("*/.*"))) == (["out", "running"], [])
 
 
 def test_a_full_disk_leaves_nothing(tmp_path, full_disk):

@@ -11,8 +11,11 @@ import sys
 import time
 import types
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 import moe_jax
@@ -34,8 +37,9 @@ def finished(tmp_path_factory):
     return folder, run_in(folder, "--tensorboard", folder / "board")
 
 
-def run_in(folder, *flags, data=("data.jsonl",)):
-    settings = "--steps 2 --save-every 1 --seq-len 24 --batch-size 2 --num-layers 1 --eval-fraction 0 --no-remat"
+def run_in(folder, *flags, data=("data.jsonl",), length=24):
+    settings = "--steps 2 --save-every 1 --batch-size 2 --num-layers 1 --eval-fraction 0 --no-remat"
+    settings += f" --seq-len {length}" if length else ""
     paths = [f"--model={folder}/model", f"--output={folder}/run", "--data", *(f"{folder}/{name}" for name in data)]
     finetune.main([*paths, *settings.split(), "--lora-targets", "attention", *map(str, flags)])
     return logged(folder / "run")
@@ -97,8 +101,8 @@ def test_a_finished_run_goes_on_with_more_steps(finished, stopped):
         finetune.main([f"--model={GRANITE}", f"--data={stopped}/data.jsonl", f"--output={stopped}/run", "--resume"])
 
 
-def weights(run):
-    model = moe_jax.load(run.parent / "model", num_layers=1, adapter=run)
+def weights(run, folder=None):
+    model = moe_jax.load((folder or run.parent) / "model", num_layers=1, adapter=run)
     return {name: array.tobytes() for name, array in arrays(model).items()}
 
 
@@ -216,6 +220,61 @@ def test_sigterm_saves_the_step_that_is_under_way_and_the_run_resumes_from_it(fi
     assert not (stopped / "export").exists()
     assert signal.getsignal(signal.SIGTERM) is before
     assert run_in(stopped, "--resume") == finished[1]
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Those that a run takes, in place of its steps."""
+    taken = []
+    monkeypatch.setattr(train.Trainer, "step", lambda trainer, **batch: taken.append(batch) or {})
+    return taken
+
+
+def test_by_default_a_row_holds_the_longest_conversation_and_a_run_keeps_its_length(stopped, batches):
+    run_in(stopped, "--resume", length=None)
+    shutil.rmtree(stopped / "run")
+    save(stopped / "data.jsonl", [{"messages": chat("q" * 200, "a" * 100)}])
+    run_in(stopped, length=None)
+    assert [batch["input_ids"].shape[1] for batch in batches] == [24, 384, 384]
+    assert batches[-1]["loss_mask"].sum(1).tolist() == [101, 101]
+
+
+def test_an_older_run_whose_data_is_now_read_otherwise_goes_on_and_says_so_once(stopped, batches, caplog):
+    meta = json.loads((path := stopped / "run/1/meta/metadata").read_text())
+    del meta["extra"]["data"]["reader"]
+    meta["extra"]["data"]["packing"] = 2
+    path.write_text(json.dumps(meta))
+    rows = [{"messages": chat("q", answer)} for answer in ANSWERS]
+    with pytest.raises(MoEJaxError, match="the data's digest was"):
+        run_in(stopped, "--resume", data=[save(stopped / "fewer.jsonl", rows[:2]).name])
+    rows[0]["label"] = False  # Release 0.2.0 trained it all the same.
+    save(stopped / "data.jsonl", rows)
+    for _ in range(2):
+        run_in(stopped, "--resume")
+        (stopped / "run/loss.jsonl").unlink()
+    assert (caplog.text.count("rows have changed"), len(batches)) == (1, 1)
+    assert weights(stopped / "run/2", stopped) == weights(stopped / "run/1", stopped)
+    with pytest.raises(MoEJaxError, match="the data's digest was"):
+        run_in(stopped, "--resume", data=[save(stopped / "fewer.jsonl", rows[:2]).name])
+
+
+def test_weight_decay_leaves_norms_and_biases_alone(tmp_path, monkeypatch):
+    moved = {}
+
+    def step(trainer, **batch):
+        ones = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), nnx.as_pure(nnx.state(trainer.model, nnx.Param)))
+        tx = trainer.optimizer.tx
+        updates = jax.jit(lambda ones: tx.update(jax.tree.map(jnp.zeros_like, ones), tx.init(ones), ones)[0])(ones)
+        moved.update({".".join(map(str, path)): bool(x.any()) for path, x in nnx.to_flat_state(updates)})
+        raise StopIteration
+
+    monkeypatch.setattr(train.Trainer, "step", step)
+    flags = f"--model {FIXTURES}/gpt_oss --num-layers 1 --lora-rank 0 --weight-decay 0.1 --eval-fraction 0"
+    data = save(tmp_path / "a.jsonl", [{"token_ids": [5, 6]}])
+    with pytest.raises(StopIteration):
+        finetune.main([*flags.split(), f"--data={data}", f"--output={tmp_path}/run"])
+    assert moved == {name: not any(word in name for word in ("norm", "bias", "sinks")) for name in moved}
+    assert {"layers.0.moe.experts.up", "layers.0.moe.experts.up_bias", "norm.weight"} < moved.keys()
 
 
 def test_two_runs_cannot_share_a_folder(stopped):

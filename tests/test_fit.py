@@ -59,17 +59,19 @@ def test_kimi_needs_two_machines(report):
     assert not report("kimi-k2.5", "--layout", "dep8")["fits"]
     best = report("kimi-k2.5")
     assert (best["layout"], best["fits"]) == ("dep16", True)
-    assert best["cache_bytes_per_device"] == 65_536 * 61 * 576 * 2
+    assert best["cache_bytes_per_device"] == best["cache_tokens"] * 61 * 576 * 2
     assert report("kimi-k2.5", "--num-gpus", "8")["layouts"] == []
 
 
 def test_gathering_sends_every_token_to_every_other_rank(report):
     sent = report("granite-1b", "--layout", "dep4", "--exchange", "allgather")["steps"]["decode"]["bytes_sent"]
-    assert sent["reduce-scatter of results"] == 24 * 3 * 32 * 1024 * 2
+    assert sent["reduce-scatter of results"] == 24 * 3 * 64 * 1024 * 2
 
 
 def test_each_step_reports_its_exchange_and_its_bytes_on_each_link(report):
-    decode, prefill = (report("kimi-k2.5", "--layout", "dep16")["steps"][name] for name in ("decode", "prefill"))
+    decode, prefill = (
+        report("kimi-k2.5", "--config", "kimi-k2.5-dep16")["steps"][name] for name in ("decode", "prefill")
+    )
     both_ways = 60 * (2 * 7168 * 2 + 8 * 8)  # A token's row, its route and its result, in every MoE layer.
     assert (decode["exchange"], prefill["exchange"]) == ("allgather", "all_to_all")
     assert (decode["network_bytes"], decode["nvlink_bytes"]) == (32 * both_ways, 14 * 32 * both_ways)
@@ -83,7 +85,7 @@ def test_each_step_reports_its_exchange_and_its_bytes_on_each_link(report):
 )
 def test_a_gb200_rack_is_one_machine(report, flags, machines):
     decode = report("deepseek-v3", "--layout", "dep64", "--exchange", "allgather", *flags)["steps"]["decode"]
-    assert decode["network_bytes"] == (machines - 1) * 32 * 58 * (2 * 7168 * 2 + 8 * 8)
+    assert decode["network_bytes"] == (machines - 1) * 64 * 58 * (2 * 7168 * 2 + 8 * 8)
 
 
 def test_a_smaller_card_needs_more_gpus(report):
@@ -127,6 +129,13 @@ def test_each_instance_of_a_disaggregated_recipe_is_reported(report):
         ("prefill 0", 384, True),
         ("prefill 1", 384, True),
     ]
+
+
+def test_a_verdict_names_the_size_that_limits_a_request(capsys):
+    fit.main(["--model=kimi-k2.5", "--config=kimi-k2.5-dep16", "--request-tokens=131072"])
+    assert "It does not fit: these sizes allow a request of only 65,536 tokens" in " ".join(
+        capsys.readouterr().out.split()
+    )
 
 
 def test_the_tables_label_the_bound(capsys):

@@ -9,7 +9,7 @@ import yaml
 import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.checkpoint import memory
-from moe_jax.commands import generate, prefill
+from moe_jax.commands import fit, generate, prefill
 from tests.helpers import GRANITE, copy_checkpoint, extra
 
 H100 = int(0.92 * 84_942_979_072)
@@ -64,13 +64,6 @@ def test_an_fp8_cache_gets_twice_the_tokens(gpu, printed):
     assert fp8 == pytest.approx(2 * plain, abs=1024)
 
 
-def test_an_fp8_cache_stops_short_of_arrays_of_2_to_4_gib(gpu, printed):
-    """gpt-oss-20b's keys have 8 heads of 64, and each array holds one full layer and one windowed layer."""
-    gpu(H100 + 10**10)
-    flags = ["--model=gpt-oss-20b", "--kv-cache-dtype=fp8"]
-    assert printed(*flags)["kv_cache.max_tokens"][0] * 2 * 8 * 64 == 2**31
-
-
 def test_kimi_on_16_gpus_gets_the_step_of_its_recipe_and_no_less_cache(gpu, printed):
     gpu(H100)
     chosen, recipe = (printed("--model=kimi-k2.5", flag) for flag in ("--layout=dep16", "--config=kimi-k2.5-dep16"))
@@ -78,10 +71,29 @@ def test_kimi_on_16_gpus_gets_the_step_of_its_recipe_and_no_less_cache(gpu, prin
     assert chosen["kv_cache.max_tokens"][0] >= recipe["kv_cache.max_tokens"][0]
 
 
+@pytest.mark.parametrize(
+    ("flags", "gigabytes", "length", "fits"),
+    [
+        ("--model=kimi-k2.5 --config=kimi-k2.5-dep16", 85, 131_072, False),
+        ("--model=kimi-k2.5 --layout=dep16", 85, 131_072, True),
+        ("--model=qwen3-30b-a3b --quantize=int4 --layout=single", 24, 8192, True),
+        ("--model=qwen3-30b-a3b --layout=single --max-seq-len=4096", 85, 8192, False),
+    ],
+)
+def test_fits_verdict_and_sizes_are_those_of_the_commands(gpu, printed, capsys, flags, gigabytes, length, fits):
+    status = fit.main([*flags.split(), f"--gpu-memory={gigabytes}", f"--request-tokens={length}", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    gpu(int(0.92 * gigabytes * 1e9))
+    config = printed(*flags.split())
+    assert (report["fits"], status == 0) == (fits, fits)
+    assert report["cache_tokens"] == config["kv_cache.max_tokens"][0]
+    assert report["steps"]["prefill"]["tokens"] == config["max_num_tokens"][0]
+
+
 def test_a_cpu_keeps_the_librarys_sizes(gpu, printed):
     gpu(H100, platform="cpu")
     config = printed(*QWEN)
-    assert (config["max_num_tokens"], config["kv_cache.max_tokens"]) == ((512, "library"), (8192, "library"))
+    assert (config["max_num_tokens"], "kv_cache.max_tokens" in config) == ((512, "library"), False)
 
 
 def test_sizes_that_were_given_stay(gpu, printed, tmp_path):
@@ -124,8 +136,8 @@ def test_the_commands_run_with_those_sizes_and_llm_does_not(gpu, monkeypatch, tm
         2**14,
         {"max_tokens": 2**16},
     )
-    config = moe_jax.LLM(model, num_layers=1).config
-    assert (config.max_num_tokens, config.kv_cache.max_tokens) == (512, 8192)
+    llm = moe_jax.LLM(model, num_layers=1)
+    assert (llm.config.max_num_tokens, llm._engine.runner.cache.plan.longest_sequence()) == (512, 8192)
 
     monkeypatch.setattr("moe_jax.engine.setup.Setup.start", lambda setup, clock: stop(None, config=setup.config))
     with pytest.raises(StopIteration) as stopped:
@@ -140,8 +152,9 @@ def test_a_job_that_the_librarys_cache_limited_resumes_on_a_gpu(gpu, tmp_path):
     row = {"id": 1, "token_ids": [5], "max_tokens": 10**5, "stop_token_ids": list(range(259))}
     (tmp_path / "in").write_text(json.dumps(row))
     flags = f"--model {model} --num-layers 1 --input {tmp_path}/in --output {tmp_path}/out --resume".split()
-    generate.main(flags)
+    generate.main([*flags, "--kv-cache-tokens", "8192"])  # Release 0.2.0's default.
     assert json.loads(written := (tmp_path / "out").read_text())["settings"]["max_tokens"] == 8191
+    generate.main(flags)
     gpu(H100)
     generate.main(flags)
     assert (tmp_path / "out").read_text() == written

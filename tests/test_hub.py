@@ -184,7 +184,7 @@ def test_weights_are_found_offline_after_another_program_moved_the_branch(hub, c
     assert f"commit {OLD} is used" in caplog.text
 
 
-def test_a_model_that_is_cut_short_fetches_only_its_shards_and_keeps_its_fingerprint(hub):
+def test_a_model_that_is_cut_short_fetches_only_its_shards_even_for_its_fingerprint(hub, tmp_path):
     tensors = safetensors.numpy.load_file(GRANITE / "model.safetensors")
     index = {name: "late.safetensors" if ".layers.1." in name else "early[0].safetensors" for name in tensors}
     hub.commits[OLD] = {
@@ -194,8 +194,12 @@ def test_a_model_that_is_cut_short_fetches_only_its_shards_and_keeps_its_fingerp
     }
     model = moe_jax.load(MODEL, num_layers=1)
     np.testing.assert_equal(arrays(model), arrays(moe_jax.load(GRANITE, num_layers=1)))
+    assert fingerprint(open_source(MODEL, 1)) == fingerprint(open_source(GRANITE, 1))
     assert "late.safetensors" not in held(model.folder)
-    assert fingerprint(open_source(MODEL, 1)) == fingerprint(open_source(GRANITE))
+    moe_jax.train.add_lora(model, 1, targets="attention")
+    moe_jax.train.export_adapter(model, tmp_path / "adapter")
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], settings["revision"]) == (MODEL, OLD)
 
 
 def test_a_new_process_that_has_not_imported_the_client_gets_a_model(hub):

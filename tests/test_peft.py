@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError, fit, train
-from tests.helpers import FIXTURES, arrays, assert_close, assign, expected, extra, variables
+from tests.helpers import FIXTURES, arrays, assert_close, assign, copy_checkpoint, expected, extra, variables
 
 BASE, ADAPTER = FIXTURES / "qwen3", FIXTURES / "peft/qwen3"
 WEIGHTS, LAYER = "adapter_model.safetensors", "base_model.model.model.layers.0."
@@ -55,6 +55,31 @@ def test_adapters_from_before_the_experts_were_fused_load_too(tmp_path):
     train.export(moe_jax.load(BASE, dtype="float32", adapter=folder), tmp_path / "merged")
     merged, base = (arrays(moe_jax.load(one))["layers.0.moe.experts.up"] for one in (tmp_path / "merged", BASE))
     assert_close(merged - base, 4 / 3 * b @ a)
+
+
+def test_layers_may_adapt_different_matrices_of_their_experts(tmp_path):
+    rng, targets = np.random.default_rng(0), ["layers.0.mlp.experts.gate_up_proj", "1.mlp.experts.down_proj"]
+    folder = changed(
+        tmp_path / "adapter", {}, target_parameters=targets, rank_pattern={}, alpha_pattern={}, use_rslora=False
+    )
+    shapes = {(0, "A"): (24, 32), (0, "B"): (32, 24), (1, "A"): (24, 16), (1, "B"): (32, 24)}
+    factors = {key: np.float32(rng.normal(size=shape)) for key, shape in shapes.items()}
+    save_file({f"{LAYER[:-2]}{i}.mlp.experts.lora_{x}.weight": y for (i, x), y in factors.items()}, folder / WEIGHTS)
+    found = arrays(moe_jax.load(BASE, adapter=folder))
+    for layer, name in ((0, "gate"), (0, "up"), (1, "down")):
+        assert_close(found[f"layers.{layer}.moe.experts.lora.{name}.a"].ravel(), factors[layer, "A"].ravel())
+    assert not found["layers.0.moe.experts.lora.down.b"].any()
+
+
+def test_an_export_names_its_base_and_qwen3_5s_layers_as_both_of_transformers_classes_do(tmp_path):
+    text = json.loads((FIXTURES / "qwen3_5/config.json").read_text())
+    base = copy_checkpoint(FIXTURES / "qwen3_5", tmp_path / "base", model_type="qwen3_5_moe", text_config=text)
+    train.add_lora(model := moe_jax.load(base, num_layers=1), 1, targets="attention")
+    train.export_adapter(model, tmp_path / "out")
+    starts = {name.partition("layers.")[0] for name in load_file(tmp_path / "out" / WEIGHTS)}
+    assert starts == {"base_model.model.model.", "base_model.model.model.language_model."}
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
+    assert moe_jax.load(base, num_layers=1, adapter=tmp_path / "out").lora == model.lora
 
 
 def test_fit_counts_one(capsys):

@@ -59,6 +59,14 @@ def test_steps_and_jobs_that_may_share_a_node_have_ports_of_their_own():
         ({"NODEID": 4}, "0,1,2,3,4,5,6,7", None),
         ({"NODEID": 0, "LOCALID": 1}, "4,5,6,7", None),
         ({"NODEID": 0, "LOCALID": 1, "GPUS_PER_TASK": 4, "GPUS_ON_NODE": 4}, "0,1,2,3", None),
+        ({"NODEID": 0, "LOCALID": 1, "GPU_BIND": "verbose,none"}, "0,1,2,3,4,5,6,7", [4, 5, 6, 7]),
+        (
+            {"NODEID": 0, "GPUS_PER_TASK": 4, "TRES_BIND": "gres/gpu:none+gres/nic:closest"},
+            "0,1,2,3,4,5,6,7",
+            [0, 1, 2, 3],
+        ),
+        ({"NODEID": 0, "TRES_BIND": "gres/gpu:per_task:4", "GPUS_ON_NODE": 4}, "0,1,2,3", None),
+        ({"NODEID": 0, "GPU_BIND": "closest"}, "0,1,2,3", None),
     ],
 )
 def test_tasks_on_one_node_divide_its_gpus_unless_slurm_has(changes, visible, gpus):
@@ -76,6 +84,10 @@ def test_tasks_on_one_node_divide_its_gpus_unless_slurm_has(changes, visible, gp
         (step(PROCID="x"), "SLURM_PROCID to be a whole number"),
         (step(STEP_TASKS_PER_NODE="1(x2)"), "has no node 3"),
         (step(STEP_TASKS_PER_NODE="3(x5)"), "3 tasks cannot share this node's 8 GPU"),
+        (
+            step(STEP_TASKS_PER_NODE="4(x5)", GPU_BIND="closest") | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"},
+            "4 tasks share GPUs",
+        ),
     ],
 )
 def test_variables_that_name_no_task_are_refused(environment, message):

@@ -186,7 +186,9 @@ def test_transformers_reads_an_upcycled_or_a_pruned_model(torch, tmp_path, kind)
     assert_close(ours(ids.numpy()), read_back(kind, ours, tmp_path / "ours")(ids, use_cache=False).logits, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", "kimi_k25", "llama"])
+@pytest.mark.parametrize(
+    "kind", ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", *MULTIMODAL, "llama"]
+)
 def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, kind):
     import peft
 
@@ -197,6 +199,9 @@ def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, k
         if ".lora." in path and path.endswith(".b"):
             assign(variable, rng.normal(0, 0.1, variable.shape))
     moe_jax.train.export_adapter(ours, tmp_path / "ours")
+    if kind != "kimi_k25":  # This finds the base by its name, and loads it as AutoModelForCausalLM does.
+        causal = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours", **EAGER)
+        assert_close(ours(ids.numpy()), causal(ids, use_cache=False).logits, 1e-4)
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "ours")
     assert_close(ours(ids.numpy()), theirs(ids, use_cache=False).logits, 1e-4)
 

@@ -61,9 +61,19 @@ def _read_assignments(path: PathName) -> tuple[BalancerConfig, dict[int, list[in
 def read_placement(path: PathName, ep: int) -> Placement:
     """A balancer file's layers, in order, on `ep` ranks. It warns if the file was planned for another number."""
     _, rows = _read_assignments(path)
+    return read_layers(path, sorted(rows), _count_experts(path, rows), ep)
+
+
+def _count_experts(path: PathName, rows: dict[int, list[int]]) -> int:
     last_expert = max(max(row, default=0) for row in rows.values())
     check_at_most(f"{path}: an expert's id", last_expert, MAX_EXPERTS - 1, minimum=0)
-    return read_layers(path, sorted(rows), last_expert + 1, ep)
+    return last_expert + 1
+
+
+def counts_slots_of(folder: PathName, path: PathName) -> bool:
+    """Whether a folder has as many counts for a layer as a balancer file has slots, which are more than its experts."""
+    config, rows = _read_assignments(path)
+    return read_json(as_path(folder) / _META).get("num_experts") == config.num_slots > _count_experts(path, rows)
 
 
 def read_layers(path: PathName, layer_ids: Sequence[int], num_experts: int, ep: int) -> Placement:
@@ -126,7 +136,10 @@ def write_statistics(
     write_atomically(folder / _META, json.dumps(meta).encode())  # Last, so that a folder cut short cannot be read.
 
 
-def read_statistics(folder: PathName) -> Statistics:
+def read_statistics(folder: PathName, recorded_with: PathName | None = None) -> Statistics:
+    """Args:
+    recorded_with: The balancer file that TensorRT-LLM ran with, if any. It then counted slots, and not experts.
+    """
     folder = as_path(folder)
     experts: Any = read_json(folder / _META).get("num_experts")
     check_at_most(f"{folder / _META}: num_experts", experts, MAX_EXPERTS)
@@ -145,7 +158,24 @@ def read_statistics(folder: PathName) -> Statistics:
         counts = np.array([rows[key] for key in sorted(rows)], np.int64).reshape(len(iterations), len(layers), -1)
         total = counts if total is None else total + counts
     assert total is not None
-    return Statistics(total, list(iterations), layers, ranks)
+    found = Statistics(total, list(iterations), layers, ranks)
+    if recorded_with is not None and os.path.lexists(folder / _RUN):
+        raise MoEJaxError(f"{folder} was recorded by this library, which always counts experts. Name no balancer file.")
+    return found if recorded_with is None else _by_expert(found, recorded_with)
+
+
+def _by_expert(by_slot: Statistics, path: PathName) -> Statistics:
+    config, rows = _read_assignments(path)
+    if config.layer_updates_per_iter:
+        raise MoEJaxError(
+            f"{path} moves the experts while it runs, so which expert a slot held is not known. Record with "
+            "layer_updates_per_iter: 0, or with no balancer."
+        )
+    if config.num_slots != (slots := by_slot.counts.shape[2]):
+        raise MoEJaxError(f"{path} has {config.num_slots} slots, but the statistics count {slots}.")
+    placement = read_layers(path, by_slot.layer_ids, _count_experts(path, rows), by_slot.num_ranks)
+    holds = placement.slot_to_expert[:, :, None] == np.arange(placement.num_experts)
+    return by_slot._replace(counts=np.einsum("ils,lse->ile", by_slot.counts, holds))
 
 
 def read_run_info(folder: Path, iterations: int) -> RunInfo | None:

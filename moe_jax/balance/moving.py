@@ -1,12 +1,12 @@
 """Moving experts' weights between devices, to a new placement."""
 
-from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import numpy as np
 from flax import nnx
 
-from moe_jax.balance.optimizers import attached_state, given_state
+from moe_jax.balance.optimizers import attach_given, attached_state, refuse_unknown_optimizers
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.balance.sending import mover
 from moe_jax.errors import MoEJaxError
@@ -24,7 +24,7 @@ def placement_of(model: nnx.Module) -> Placement:
     return Placement([slots_of(layer) for layer in layers], layers[0].layout.ep, layers[0].config.num_experts)
 
 
-def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | None = None) -> None:
+def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | Literal[False] | None = None) -> None:
     """Move the experts of a model, or of one layer, in place. Its outputs do not change.
 
     Only the slots that change are sent, a layer at a time. The old arrays are consumed, so take `nnx.state` or
@@ -32,21 +32,25 @@ def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | No
     every layer has moved.
 
     Args:
-        optimizer: Its state for each expert moves with that expert. A `Trainer`'s does so without being given.
+        optimizer: Its state for each expert moves with that expert, now and in every later move. A `Trainer`'s does so
+            without being given. If one of your own is left out, the move is refused; False skips that check.
     """
     layers = moe_layers(model)
     as_placement(placement).require("the model has", num_layers=len(layers))
     for _, layer in layers:
         placement.require("the model has", num_experts=layer.config.num_experts, ep=layer.layout.ep)
-    states = given_state(layers, optimizer)
+    pairs = [(layer, row) for (_, layer), row in zip(layers, placement.slot_to_expert, strict=True)]
+    if optimizer is None:
+        if moving := [layer for layer, row in pairs if not np.array_equal(slots_of(layer), row)]:
+            refuse_unknown_optimizers(moving)
+    elif optimizer is not False:
+        attach_given(optimizer, layers)
     with uninterrupted():
-        for (_, layer), row, state in zip(layers, placement.slot_to_expert, states, strict=True):
-            move_layer(layer, row, state)
+        for layer, row in pairs:
+            move_layer(layer, row)
 
 
-def move_layer(
-    layer: MoE, new: np.ndarray, optimizer_state: Sequence[nnx.Variable] = (), *, always: bool = False
-) -> None:
+def move_layer(layer: MoE, new: np.ndarray, *, always: bool = False) -> None:
     """With `always`, the program runs even if nothing changes, so that it is compiled."""
     old, partition = slots_of(layer), layer.runtime.partition
     sends = always or not np.array_equal(old, new)
@@ -58,7 +62,7 @@ def move_layer(
     tables = hosts.put(make_tables(new, layer.config.num_experts, layer.layout.ep), partition.sharding())
     with uninterrupted():
         if sends:
-            variables = [*weights, *optimizer_state, *attached_state(layer)]
+            variables = [*weights, *attached_state(layer)]
             _move(variables, find_sources(old, new, partition), partition, in_place=len(old) == len(new))
         if layer.slots is None:
             layer.slots = nnx.data(slot_variables(tables))

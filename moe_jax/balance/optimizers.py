@@ -1,7 +1,9 @@
 """Finding the part of an optimiser's state that belongs to a layer's experts, and so must move with them."""
 
+import gc
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ from flax import nnx
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.finding import Path, moe_layers
 from moe_jax.moe.layer import MoE
+from moe_jax.moe.weights import variables_in
 
 # For each attached optimiser, where each MoE layer is in the module that it was made for.
 _attached = weakref.WeakKeyDictionary[nnx.Optimizer, dict[MoE, Path]]()
@@ -26,14 +29,51 @@ def attached_state(layer: MoE) -> list[nnx.Variable]:
     return [variable for optimizer, path in found for variable in _state_of(layer, path, optimizer)]
 
 
-def given_state(layers: list[tuple[Path, MoE]], optimizer: nnx.Optimizer | None) -> list[list[nnx.Variable]]:
-    """Each layer's state in a caller's optimiser. An attached one gives none here, or it would move twice."""
-    if not isinstance(optimizer, nnx.Optimizer | None):
+def attach_given(optimizer: nnx.Optimizer, layers: list[tuple[Path, MoE]]) -> None:
+    """`attach`, for a caller's optimiser, which may have been made for a module around these layers."""
+    if not isinstance(optimizer, nnx.Optimizer):
         raise MoEJaxError(f"optimizer must be an nnx.Optimizer, not a {type(optimizer).__name__}.")
-    if optimizer is None or any(layer in _attached.get(optimizer, ()) for _, layer in layers):
-        return [[] for _ in layers]
-    prefix = _prefix(layers, optimizer)
-    return [list(_state_of(layer, (*prefix, *path), optimizer)) for path, layer in layers]
+    if not all(layer in _attached.get(optimizer, ()) for _, layer in layers):
+        prefix = _prefix(layers, optimizer)
+        paths = {layer: (*prefix, *path) for path, layer in layers}
+        for layer, path in paths.items():
+            list(_state_of(layer, path, optimizer))  # State that cannot move is refused before any layer has moved.
+        _attached[optimizer] = _attached.get(optimizer, {}) | paths
+
+
+def refuse_unknown_optimizers(layers: Sequence[MoE]) -> None:
+    """Refuse to move experts for which an optimiser that is not attached has state.
+
+    That state would stay in its slots and act on other experts, and replicas would drift apart. A module does not know
+    its optimisers, so they are sought among all objects: optax's state for a weight has that weight's very `dims`.
+    """
+    if any(layer in paths for layer in layers for paths in _attached.values()):
+        return
+    ours = {id(variable.dims) for layer in layers for variable in variables_in(layer.experts)}
+    known = {id(variable) for optimizer in _attached for variable in variables_in(optimizer)}
+
+    def is_state(variable: Any) -> bool:
+        is_ours = isinstance(variable, nnx.Variable) and id(getattr(variable, "dims", None)) in ours
+        return is_ours and id(variable) not in known and _is_alive(variable.get_value())
+
+    def exists() -> bool:
+        states = (x for x in gc.get_objects() if issubclass(type(x), tuple) and type(x).__module__.startswith("optax."))
+        leaves = (jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable)) for state in states)
+        return any(map(is_state, itertools.chain.from_iterable(leaves)))
+
+    if not exists():
+        return
+    gc.collect()  # It may have been garbage.
+    if exists():
+        raise MoEJaxError(
+            "An optimiser has state for these experts, which must move with them. Call balance.apply(model, placement, "
+            "optimizer) with the nnx.Optimizer, after which its state follows every move. If it is only that of a "
+            "copy of this model, give optimizer=False."
+        )
+
+
+def _is_alive(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_deleted()
 
 
 def _parameter_trees(optimizer: nnx.Optimizer) -> list[dict[Path, Any]]:

@@ -11,7 +11,7 @@ from flax import nnx
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 
-# These say how or where a model runs, or where it came from.
+# These say how or where a model runs, where it came from, or how it is trained.
 _NO_EFFECT_ON_OUTPUTS = (
     "runtime",
     "in_dim",
@@ -22,6 +22,8 @@ _NO_EFFECT_ON_OUTPUTS = (
     "origin",
     "model_type",
     "max_positions",
+    "router_jitter",
+    "attention_dropout",
 )
 _LONGEST_VALUE = 80
 

@@ -15,23 +15,51 @@ from moe_jax.checkpoint.vision import as_published
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Stored
 from moe_jax.moe.routing import SelectionBias
+from moe_jax.moe.weights import Adapter
 from moe_jax.quant.packed import Packed, expand
 from moe_jax.sharding import hosts
 
 
-class Converter:
-    """Attributes:
-    change: The sum of the squares of what the adapters have added so far.
-    rounding: The same for what rounding then did to the weights that they changed.
-    """
+def expanded(weight: Packed) -> np.ndarray:
+    """In float32, a matrix at a time."""
+    each = [weight[i] for i in range(len(weight))] if len(weight.shape) == 3 else [weight]
+    return np.stack([jax.jit(expand, static_argnums=1)(one, np.float32) for one in each]).reshape(weight.shape)
 
+
+def _adapter_of(site: Site) -> Adapter | None:
+    adapter = getattr(site.module, "lora", None)
+    if site.name == "weight":
+        return adapter
+    return adapter[site.name] if isinstance(adapter, nnx.Dict) and site.name in adapter else None
+
+
+def _merged(site: Site) -> tuple[np.ndarray, np.ndarray | None]:
+    """A weight on the host, with its adapter added; and what that added, if anything. Every host must call this."""
+    value, adapter = site.variable.get_value(), _adapter_of(site)
+    value, factors = jax.device_get(hosts.start_fetch((value, adapter and (adapter.b[...], adapter.a[...]))))
+    value = expanded(value) if isinstance(value, Packed) else value
+    if adapter and (change := adapter.scale * (factors[0] @ factors[1])).any():
+        return value.astype(np.float32) + change, change
+    return value, None
+
+
+def rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
+    """The norm of what rounding would do to the merged weights, over the norm of what their adapters add to them."""
+    lost = added = 0.0
+    for value, change in map(_merged, filter(_adapter_of, weights)):
+        if change is not None:
+            added += float(np.square(change).sum())
+            lost += float(np.square(value.astype(dtype).astype(np.float32) - value).sum())
+    return (lost / added) ** 0.5 if added else 0.0
+
+
+class Converter:
     def __init__(self, model: Model, source: Source, dtype: np.dtype) -> None:
         self._model, self._dtype = model, dtype
         # Random weights have no origin.
         self._find: Callable[[str], Stored] = (
             model.origin.places.__getitem__ if model.origin else Matcher(source, open_tensors(source)).find
         )
-        self.change = self.rounding = 0.0
 
     def as_stored(self, group: Iterable[Site]) -> dict[str, np.ndarray]:
         """Every host must call this."""
@@ -57,17 +85,7 @@ class Converter:
         }
 
     def _values(self, site: Site) -> np.ndarray:
-        value, adapter = site.variable.get_value(), getattr(site.module, "lora", None)
-        if site.name != "weight":
-            adapter = adapter[site.name] if isinstance(adapter, nnx.Dict) and site.name in adapter else None
-        value, factors = jax.device_get(hosts.start_fetch((value, adapter and (adapter.b[...], adapter.a[...]))))
-        if isinstance(value, Packed):
-            each = [value[i] for i in range(len(value))] if len(value.shape) == 3 else [value]
-            value = np.stack([jax.jit(expand, static_argnums=1)(one, np.float32) for one in each]).reshape(value.shape)
-        if adapter and (change := adapter.scale * (factors[0] @ factors[1])).any():
-            value = value.astype(np.float32) + change
-            self.change += float(np.square(change).sum())
-            self.rounding += float(np.square(value.astype(self._dtype).astype(np.float32) - value).sum())
+        value, _ = _merged(site)
         if not isinstance(site.variable, SelectionBias) and site.name != "log_rate":  # These are always float32.
             value = value.astype(self._dtype)
         return value if (rows := rows_of(self._model, site)) is None else value[first_rows(rows)]

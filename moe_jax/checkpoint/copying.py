@@ -12,8 +12,10 @@ from flax import nnx
 from moe_jax.checkpoint.comparing import require_same_adapters, require_same_settings
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.block import moe_in
+from moe_jax.models.block import block_in, moe_in
+from moe_jax.models.context import CacheScales
 from moe_jax.models.decoder import Model
+from moe_jax.models.vocabulary import Vocabulary
 from moe_jax.moe.finding import slots_of
 from moe_jax.moe.routing import Router
 from moe_jax.quant.packed import Packed
@@ -26,10 +28,12 @@ def rows_of(model: Model, site: Site) -> np.ndarray | None:
         layer = moe_in(model.layers[int(site.path.split(".")[1])])
         assert layer is not None
         return slots_of(layer)
-    if site.path in ("embedding.weight", "head.weight"):
-        rows = np.arange(site.variable.get_value().shape[0])
-        return np.where(rows < model.config.vocab_size, rows, -1)
-    return None
+    return vocabulary_rows(site.module) if isinstance(site.module, Vocabulary) else None
+
+
+def vocabulary_rows(table: Vocabulary) -> np.ndarray:
+    rows = np.arange(table.weight.get_value().shape[0])
+    return np.where(rows < table.size, rows, -1)
 
 
 def first_rows(rows: np.ndarray) -> np.ndarray:
@@ -51,6 +55,7 @@ def copy_weights(source: Model, target: Model) -> None:
     for copy in _plan(source, target):
         _run(copy)
     _copy_disabled(source, target)
+    copy_cache_scales(source, target)
 
 
 class _Copy(NamedTuple):
@@ -120,6 +125,14 @@ def _copy_disabled(source: Model, target: Model) -> None:
         if isinstance(module, Router):
             flags = np.array(routers[path].disabled.get_value())
             module.disabled.set_value(hosts.put(flags, module.runtime.partition.sharding()))
+
+
+def copy_cache_scales(source: Model, target: Model) -> None:
+    """They were calibrated for the weights that they came with."""
+    for theirs, ours in zip(map(block_in, source.layers), map(block_in, target.layers), strict=True):
+        if theirs and ours and (scales := getattr(theirs.attention, "cache_scales", None)) is not None:
+            values = hosts.put(np.array(scales.get_value()), target.runtime.partition.sharding())
+            ours.attention.cache_scales = nnx.data(CacheScales(values, dims=()))
 
 
 def take_rows(x: jax.Array, index: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:

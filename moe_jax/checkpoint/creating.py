@@ -60,11 +60,18 @@ def create(
     return model
 
 
-def describe(model: Model, source: Source, config_json: str, history: str) -> None:
-    """Give a model that no checkpoint holds its config and its tensors' names. `history` tells it from its like."""
+def describe(model: Model, source: Source, config_json: str, history: str, parent: Model | None = None) -> None:
+    """Give a model that no checkpoint holds its config and its tensors' names.
+
+    `history` tells it from its like: what was done to make it, and to the `parent` if it has one.
+    """
     paths = (site.path for site in sites(model) if not site.path.startswith("vision.") and ".lora." not in site.path)
     places = {path: source.family.places(path, source.config)[0] for path in paths}
-    model.origin = Origin(hashlib.sha256((config_json + history).encode()).hexdigest()[:12], places)
+    starts = [
+        f"{parent.origin and getattr(parent.origin, name)} " if parent else "" for name in ("digest", "sampled_digest")
+    ]
+    digest, sampled = (hashlib.sha256((config_json + start + history).encode()).hexdigest()[:12] for start in starts)
+    model.origin = Origin(digest, sampled, places)
     model.config_json, model.model_type, model.folder = config_json, source.fields["model_type"], source.folder
 
 

@@ -7,26 +7,29 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from moe_jax.checkpoint.converting import Converter
+from moe_jax.checkpoint.converting import Converter, expanded, rounding_loss
 from moe_jax.checkpoint.filenames import INDEX, QUANT_CONFIG, SMALL_FILES, tokenizer_code
 from moe_jax.checkpoint.new_folder import NewFolder, check_target
-from moe_jax.checkpoint.skeleton import sites
+from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.checkpoint.source import Source, config_of, source_of_fields
-from moe_jax.checkpoint.tensors import tensors_under
+from moe_jax.checkpoint.stored import StoredWeights
+from moe_jax.checkpoint.tensors import FLOATS, tensors_under
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path
 from moe_jax.models.decoder import Model
 from moe_jax.moe.finding import disabled_experts
 from moe_jax.moe.runtime import as_dtype
+from moe_jax.progress import track
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
-_NOTICEABLE = 0.05
+_NOTICEABLE = 0.05  # Of what the adapters add to the weights.
 
 
 def check_exportable(source: Path | None, target: Path) -> None:
@@ -46,17 +49,18 @@ def check_ordinary(model: Model, action: str) -> None:
             )
 
 
-def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) -> None:
+def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, progress: bool = True) -> None:
     """Write a folder that `load` and transformers read, with LoRA adapters merged in and packed weights expanded.
 
     It appears whole or not at all. Every host must call this, and the first writes.
 
     Args:
-        dtype: By default, the model's `param_dtype`.
+        dtype: By default the model's `param_dtype`, or float32 if that would round away some of the adapters' change.
+        progress: Show a bar on stderr, if that is a terminal.
     """
     if not isinstance(model, Model):
         raise MoEJaxError(f"export takes a model from moe_jax.load, not a {type(model).__name__}.")
-    target, kind = as_path(folder), model.runtime.param_dtype if dtype is None else as_dtype("dtype", dtype)
+    target, given = as_path(folder), None if dtype is None else as_dtype("dtype", dtype)
     fields = config_of(model)
     hosts.on_first(lambda: check_target(target))
     check_ordinary(model, "exported")
@@ -67,22 +71,33 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None) ->
                 "disable_experts([]), or keep the model with Checkpoints."
             )
     source = source_of_fields(fields, model.folder, model.config.num_layers)
-    converter = Converter(model, source, kind)
     weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
+    groups = [list(group) for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2])]
+    progress = progress and jax.process_index() == 0
+    converter = Converter(model, source, kind := _type_to_write(model, weights, given, progress))
     with contextlib.closing(NewFolder(target)) as draft:
-        for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2]):
+        for group in track(groups, "Exporting", progress):
             hosts.on_first(functools.partial(draft.add, converter.as_stored(group)))
         if model.vision is None and model.folder is not None:
-            hosts.on_first(lambda: draft.add(_unloaded_tensors(source)))
+            hosts.on_first(lambda: draft.add(_unloaded_tensors(source, kind)))
         if (origin := model.folder) is not None:
             hosts.on_first(lambda: draft.copy(origin, _small_files(origin)))
         hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": _config(fields, model, kind.name)}))
-    if converter.rounding > _NOTICEABLE**2 * converter.change:
-        logger.warning(
-            "Rounding to %s moved the weights by %.0f%% of what the adapters add to them. "
-            "Export as float32 to keep it all.",
-            *(kind.name, 100 * (converter.rounding / converter.change) ** 0.5),
-        )
+
+
+def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, progress: bool) -> np.dtype:
+    """float16 is never chosen for a bfloat16 model, since readers would then compute in it, and may overflow."""
+    kind, wide = model.runtime.param_dtype if given is None else given, np.dtype("float32")
+    if kind == wide or model.lora is None:
+        return kind
+    if (loss := rounding_loss(track(weights, "Choosing the type", progress), kind)) <= _NOTICEABLE:
+        return kind
+    message = f"Rounding to {kind.name} moves the weights by {loss:.0%} of what the adapters add to them."
+    if given is None:
+        logger.info("%s So the export is in float32.", message)
+        return wide
+    logger.warning("%s Export as float32 to keep it all.", message)
+    return kind
 
 
 def _small_files(folder: Path) -> list[Path]:
@@ -91,12 +106,18 @@ def _small_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file() and path.name != QUANT_CONFIG]
 
 
-def _unloaded_tensors(source: Source) -> dict[str, np.ndarray]:
+def _unloaded_tensors(source: Source, dtype: np.dtype) -> dict[str, np.ndarray]:
+    """Such as a draft layer's. Those that are packed are expanded, as the model's own are."""
     try:
-        return {name: tensor.array() for name, tensor in tensors_under(source, source.family.skipped).items()}
-    except MoEJaxError:
-        names = ", ".join(source.family.skipped)
-        logger.warning("The export lacks the tensors %s, since the source's weight files are not all there.", names)
+        tensors = tensors_under(source, source.family.skipped)
+        stored, found = StoredWeights(tensors), {}
+        for name, shape in stored.packed_shapes().items():
+            if (packed := stored.packed(name, shape)) is not None:
+                found[name] = expanded(packed).astype(dtype)
+        left = (tensors[name] for name in sorted(tensors.keys() - stored.used))
+        return found | {one.name: stored.array(one.name, one.shape, [*FLOATS, "I32", "I64"]) for one in left}
+    except MoEJaxError as error:
+        logger.warning("The export lacks the tensors %s. %s", ", ".join(source.family.skipped), error)
         return {}
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import mmap
 
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.adapters import open_adapter
@@ -14,12 +15,12 @@ from moe_jax.checkpoint.peft_adapter import PeftAdapter
 from moe_jax.checkpoint.shards import read_weight
 from moe_jax.checkpoint.skeleton import Site, check_seed, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.source import Source, SourceName, open_source
-from moe_jax.checkpoint.tensors import Tensor, fingerprint, open_tensors, stored_dtype
+from moe_jax.checkpoint.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype
 from moe_jax.checkpoint.vision import match_tower
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName
+from moe_jax.models.context import CacheScales
 from moe_jax.models.decoder import Model
-from moe_jax.models.origin import Origin
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
 from moe_jax.moe.slots import first_placement
 from moe_jax.progress import track
@@ -105,7 +106,7 @@ class Loader:
         self._trained = None if options.adapter is None else open_adapter(options.adapter)
         if self._trained and not isinstance(self._trained, PeftAdapter):
             # This also shows a fault of the folder's before the weights are read.
-            self._trained.check_base_by_fingerprint(lambda: None if random_weights else fingerprint(source))
+            self._trained.check_base_by_fingerprint(lambda: None if random_weights else sampled_fingerprint(source))
         self._tensors = None if random_weights else open_tensors(source)
         if self._tensors is not None:
             if format and not quantize:  # The tensors say which weights are packed, not the config.
@@ -177,8 +178,11 @@ def _match(
                 "config.json ties the output head to the embeddings, but the checkpoint holds a different head. Set "
                 "tie_word_embeddings to false to use it."
             )
+    for index, block in enumerate(model.layers):
+        if hasattr(block.attention, "cache_scales") and (scales := matcher.cache_scales(index)) != (1, 1):
+            block.attention.cache_scales = nnx.data(CacheScales(np.array(scales, np.float32), dims=()))
     matcher.check_all_used()
-    model.origin = Origin(matcher.digest(), {site.path: matcher.find(site.path) for site, _ in views})
+    model.origin = matcher.origin(site.path for site, _ in views)
     if model.vision is not None and (tower := match_tower(model.vision, source, tensors)):
         views += [(site, tower[site.path]) for site in sites(model.vision)]
     else:

@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from moe_jax.checkpoint.skeleton import Site
 from moe_jax.checkpoint.source import Source
 from moe_jax.checkpoint.stored import StoredWeights
-from moe_jax.checkpoint.tensors import FLOATS, Tensor, digest_of
+from moe_jax.checkpoint.tensors import FLOATS, Tensor, digest_of, sampled_digest_of
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.families import Stored
+from moe_jax.models.origin import Origin
 from moe_jax.moe.runtime import Runtime
 from moe_jax.quant.packed import Packed
 
@@ -59,9 +61,17 @@ class Matcher:
             site.pack(runtime, first.format, first.block, first.scales.dtype)
         return view
 
-    def digest(self) -> str:
-        """Of the tensors that have been matched."""
-        return digest_of({name: self._tensors[name] for name in self._stored.used})
+    def origin(self, paths: Iterable[str]) -> Origin:
+        """Of the tensors that have been matched, for the weights at these paths."""
+        used, places = (
+            {name: self._tensors[name] for name in self._stored.used},
+            {path: self.find(path) for path in paths},
+        )
+        return Origin(digest_of(used), sampled_digest_of(used), places, self._source.hub_id)
+
+    def cache_scales(self, layer: int) -> tuple[float, float]:
+        """Those of the keys and of the values, if the checkpoint was calibrated for an FP8 cache. Otherwise ones."""
+        return self._stored.cache_scales(self.find(f"layers.{layer}.attention.out.weight").name.rsplit(".", 2)[0])
 
     def check_all_used(self) -> None:
         source = self._source

@@ -1,9 +1,11 @@
 """The devices' memory, and refusing what would not fit in it before any weights are read."""
 
+import contextlib
 import logging
 import math
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +51,21 @@ def device_memory() -> int:
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """What this process can still take. The page cache, which holds the weights' files, counts as free."""
+
+    def entry(path: Path, name: str) -> int:
+        return next(int(line.split()[1]) for line in path.read_text().splitlines() if line.split()[0] == name)
+
+    free, top = 1024 * entry(root / "proc/meminfo", "MemAvailable:"), root / "sys/fs/cgroup"
+    with contextlib.suppress(OSError):  # A container's or a Slurm job's limit is on some control group above ours.
+        own = top / (root / "proc/self/cgroup").read_text().partition("0::/")[2].strip()
+        for group in (own, *own.parents):
+            if (file := group / "memory.max").exists() and (limit := file.read_text().strip()).isdecimal():
+                free = min(free, int(limit) - entry(group / "memory.stat", "anon"))
+    return free
 
 
 def check_room(model: Model) -> None:

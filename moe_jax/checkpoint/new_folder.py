@@ -1,18 +1,22 @@
 """Writing a folder of tensors that appears whole or not at all."""
 
+import contextlib
+import fcntl
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import check_creatable, make_folder, writing
+
+_PREFIX, _LOCK = ".moe_jax.", ".lock"
 
 
 def check_target(target: Path) -> None:
@@ -25,12 +29,31 @@ def check_target(target: Path) -> None:
     check_creatable(target)
 
 
+def _locked(folder: Path) -> IO[bytes]:
+    """It raises if another process holds the lock. A kill releases it."""
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(folder / _LOCK, "ab"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stack.pop_all()
+    return file
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """The hidden folders of exports that were killed. One that holds nothing yet may still be taking its lock."""
+    for folder in parent.glob(_PREFIX + "[0-9a-f]" * 32):
+        with contextlib.suppress(OSError):
+            if not folder.is_symlink() and set(os.listdir(folder)) - {_LOCK}:
+                with _locked(folder):
+                    shutil.rmtree(folder)
+
+
 class NewFolder:
-    """A hidden folder beside the target, which takes its name when it is whole."""
+    """A hidden folder beside the target, which takes its name when it is whole. It is locked until then."""
 
     def __init__(self, target: Path) -> None:
         self._target = Path(os.path.realpath(target))
-        self._folder = self._target.with_name(f".moe_jax.{uuid.uuid4().hex}")
+        self._folder = self._target.with_name(_PREFIX + uuid.uuid4().hex)
+        self._lock: IO[bytes] | None = None
         self._weight_map: dict[str, str] = {}
         self._files = self._size = 0
 
@@ -43,7 +66,11 @@ class NewFolder:
         """In one file, which by default is numbered."""
         if not tensors:
             return
-        make_folder(self._folder)
+        if not self._files:
+            _remove_abandoned(self._folder.parent)
+            make_folder(self._folder)
+            with contextlib.suppress(OSError):  # Where a file system has no locks, nobody removes the folder either.
+                self._lock = _locked(self._folder)
         self._files += 1
         name = name or f"model-{self._files:05}.safetensors"
         self._weight_map |= dict.fromkeys(tensors, name)
@@ -69,6 +96,9 @@ class NewFolder:
             if self._target.exists():
                 shutil.copymode(self._target, folder)
             folder.replace(self._target)
+            (self._target / _LOCK).unlink(missing_ok=True)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+        if self._lock is not None:
+            self._lock.close()

@@ -28,6 +28,7 @@ class LoadOptions:
     replica_split: str = "auto"
     adapter: PathName | None = None
     random_weights: bool = False
+    seed: int | None = None
     num_layers: int | None = None
     progress: bool = False
 

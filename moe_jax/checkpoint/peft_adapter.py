@@ -7,7 +7,7 @@ any other scale goes into `b`. Those that the file lacks start as new ones do, a
 import collections
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 from moe_jax.checkpoint import peft_names as names
 from moe_jax.checkpoint.peft_settings import PeftSettings
 from moe_jax.checkpoint.shards import read_weight
-from moe_jax.checkpoint.tensors import FLOATS, digest_of, read_file
+from moe_jax.checkpoint.tensors import FLOATS, Tensor, digest_of, read_file
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json
 from moe_jax.models.decoder import Model
@@ -59,9 +59,10 @@ class PeftAdapter:
         targets = {"experts" if ".experts." in name else "attention" for name in self._modules}
         return {"rank": rank, "alpha": rank * self._scale, "targets": sorted(targets)}
 
-    def digest(self) -> str:
+    def digest(self, of_tensors: Callable[[dict[str, Tensor]], str] = digest_of) -> str:
         scales = sorted((name, own.scale) for name, own in self._modules.items())
-        return hashlib.sha256(repr((digest_of(self._tensors), scales)).encode()).hexdigest()[:12]
+        tensors = of_tensors(self._tensors)
+        return hashlib.sha256(repr((tensors, scales)).encode()).hexdigest()[: len(tensors)]
 
     def check(self, model: Model, stored_layers: int) -> None:
         """The model's weights may be shapes, and it may have only the first of its checkpoint's layers."""

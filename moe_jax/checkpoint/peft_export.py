@@ -21,7 +21,10 @@ from moe_jax.sharding import hosts
 
 type Factors = tuple[np.ndarray, np.ndarray]
 
-_MULTIMODAL = ("kimi_k25", "qwen3_5_moe")  # transformers holds their decoder one module deeper.
+# transformers holds a multimodal model's decoder one module deeper. But `AutoModelForCausalLM` makes Qwen3.5's decoder
+# alone, so its adapters are written under both names. PEFT passes over the ones that its model lacks.
+_LAYERS, _DEEPER = "model.layers.", "model.language_model.layers."
+_STARTS = {"kimi_k25": [_DEEPER], "qwen3_5_moe": [_LAYERS, _DEEPER]}
 
 
 def export_adapter(model: Model, folder: PathName) -> None:
@@ -46,9 +49,9 @@ def export_adapter(model: Model, folder: PathName) -> None:
             factors[f"{module}.base_layer"], factors[module] = _fused_factors(block.moe, interleaved)
             parameters |= {f"{module.partition('.')[2]}.{name}" for name in (names.GATE_UP, names.DOWN)}
 
-    start = names.PREFIX + ("model.language_model.layers." if model.model_type in _MULTIMODAL else "model.layers.")
     tensors = {
-        f"{start}{module}.lora_{letter}.weight": np.ascontiguousarray(factor)
+        f"{names.PREFIX}{start}{module}.lora_{letter}.weight": np.ascontiguousarray(factor)
+        for start in _STARTS.get(model.model_type or "", [_LAYERS])
         for module, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
@@ -80,7 +83,10 @@ def _fused_factors(layer: MoE, interleaved: bool) -> tuple[Factors, Factors]:
 def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, Any]:
     assert model.lora is not None
     rank, alpha, _ = model.lora
+    hub_id, folder = model.origin and model.origin.hub_id, None if model.config_json else model.folder
     return {
+        "base_model_name_or_path": hub_id or (folder and str(folder)),
+        "revision": folder.name if hub_id and folder else None,  # The hub's cache names a snapshot by its commit.
         "peft_type": "LORA",
         "peft_version": ".".join(map(str, names.FIRST_VERSION)),
         "task_type": "CAUSAL_LM",

@@ -38,8 +38,10 @@ class PeftSettings:
             raise MoEJaxError(f"Its peft_version is before {first}, which changed the layout of the experts' factors.")
         if wrapper.endswith(".base_layer"):
             return wrapper.removesuffix("base_layer") + GATE_UP
-        is_down = has_inner or GATE_UP not in str(self._fields.get("target_parameters"))
-        return f"{wrapper}.{DOWN if is_down else GATE_UP}"
+        targets, gate_up = self._fields.get("target_parameters"), f"{wrapper}.{GATE_UP}"
+        # As in PEFT, a target is the end of a parameter's name, so it may name one layer or all.
+        named = any(f".{gate_up}".endswith(f".{target}") for target in (targets if isinstance(targets, list) else ()))
+        return gate_up if named and not has_inner else f"{wrapper}.{DOWN}"
 
     def _for(self, module: str | None, name: str, patterns: str) -> Fields:
         for pattern, value in self._fields.section(patterns).items() if module else ():

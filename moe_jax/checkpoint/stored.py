@@ -8,8 +8,9 @@ from moe_jax.checkpoint.tensors import FLOATS, Tensor
 from moe_jax.errors import MoEJaxError
 from moe_jax.quant.packed import FORMATS, Packed
 
-# ModelOpt's scales for a quantised KV cache. They have these names even in an attention that has no such projections.
-_CACHE_SCALES = ("k_proj.k_scale", "v_proj.v_scale")
+# The scales of an FP8 cache, as ModelOpt, compressed-tensors and vLLM name them. Latent attention has the same names.
+_KEY_SCALES = ("k_proj.k_scale", "k_scale", "attn.k_scale", "kv_scale")
+_VALUE_SCALES = ("v_proj.v_scale", "v_scale", "attn.v_scale", "kv_scale")
 _LARGEST_OVERALL_SCALE = np.finfo(np.float32).max / (6 * 448)  # The largest code and group scale then stay finite.
 
 
@@ -23,6 +24,15 @@ class StoredWeights:
 
     def has(self, name: str) -> bool:
         return any(name + ending in self._tensors for ending in ("", "_packed", "_blocks"))
+
+    def packed_shapes(self) -> dict[str, tuple[int, ...]]:
+        """For `packed`, where no config gives them: the name and shape of each weight that seems to be packed."""
+        values_in_a_code = {"F8_E4M3": 1, "U8": 2, "I32": 8}
+        return {
+            name.removesuffix("_packed"): (*tensor.shape[:-1], tensor.shape[-1] * values_in_a_code[tensor.kind])
+            for name, tensor in self._tensors.items()
+            if tensor.kind in values_in_a_code and len(tensor.shape) > 1 and "_scale" not in name
+        }
 
     def packed(self, name: str, shape: tuple[int, ...]) -> Packed | None:
         *rows, inputs = shape
@@ -73,6 +83,16 @@ class StoredWeights:
             )
         return scale
 
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        """What the keys and the values are divided by. Of a scale for each head, the largest, which clips nothing."""
+
+        def scale(endings: tuple[str, ...]) -> float:
+            name = next((name for ending in endings if (name := f"{attention}.{ending}") in self._tensors), None)
+            value = float(self.array(name, self._tensors[name].shape, FLOATS).max(initial=0)) if name else 1.0
+            return value if 0 < value < math.inf else 1.0  # vLLM marks one that was not calibrated with -1.
+
+        return scale(_KEY_SCALES), scale(_VALUE_SCALES)
+
     def _pass_over(self, *names: str) -> None:
         self.used.update(name for name in names if name in self._tensors)
 
@@ -84,7 +104,7 @@ class StoredWeights:
         _check_shape(name, tensor.shape, shape)
         self.used.add(name)
         owner = name.rsplit(".", 2)[0]  # For a projection's weight, its attention.
-        self._pass_over(*(f"{owner}.{scale}" for scale in _CACHE_SCALES))
+        self._pass_over(*(f"{owner}.{scale}" for scale in _KEY_SCALES + _VALUE_SCALES))
         return tensor.array()
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import mmap
 import os
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _DTYPES: dict[str, Any] = {
     **dict(zip(FLOATS, (jnp.bfloat16, np.float16, np.float32, np.float64), strict=True)),
     **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu, "U8": np.uint8, "I32": np.int32, "I64": np.int64},
 }
+_DIGESTED_BYTES, _DIGESTED_PIECE, _DIGESTED_EXPERT_TENSORS = 2**25, 2**12, 2048
 
 
 class Tensor(NamedTuple):
@@ -35,17 +37,19 @@ class Tensor(NamedTuple):
 
 def open_tensors(source: Source) -> dict[str, Tensor]:
     """Of a model that is cut short, the shards that hold only its later layers are neither fetched nor opened."""
-    return _open_files(source, _needed_files(source))
+    folder, unread = source.weights_folder(), _left_unread(source)
+    if not unread or (index := read_index(folder)) is None:
+        return _open_files(source, weight_files(folder))
+    return _open_files(source, sorted({file for tensor, file in index.items() if not tensor.startswith(unread)}))
 
 
-def _needed_files(source: Source) -> list[str]:
-    folder, kept = source.weights_folder(), source.config.num_layers
-    stored = source.fields.count("num_hidden_layers", default=kept)
-    if kept == stored or (index := read_index(folder)) is None:
-        return weight_files(folder)
+def _left_unread(source: Source) -> tuple[str, ...]:
+    """If the model is cut short, how the names of the tensors that it does not need start."""
+    kept = source.config.num_layers
+    if kept == (stored := source.fields.count("num_hidden_layers", default=kept)):
+        return ()
     stored += source.fields.count("num_nextn_predict_layers", default=0, minimum=0)
-    unread = (*source.family.skipped, *source.family.layer_prefixes(range(kept, stored)))
-    return sorted({file for tensor, file in index.items() if not tensor.startswith(unread)})
+    return (*source.family.skipped, *source.family.layer_prefixes(range(kept, stored)))
 
 
 def _open_files(source: Source, names: list[str]) -> dict[str, Tensor]:
@@ -97,11 +101,39 @@ def stored_dtype(source: Source) -> str | None:
 
 
 def fingerprint(source: Source) -> str:
-    """Tells checkpoints apart by a little of up to 256 of their tensors, however they are cut into files."""
-    return digest_of(_open_files(source, weight_files(source.weights_folder())))
+    """The digest of the tensors that the model needs, however they are cut into files. No other shard is fetched."""
+    unread = _left_unread(source)
+    return digest_of({name: tensor for name, tensor in open_tensors(source).items() if not name.startswith(unread)})
 
 
 def digest_of(tensors: dict[str, Tensor]) -> str:
+    """Of every tensor, but of only some of the experts' if they have thousands. A large one gives spaced pieces."""
+    of_experts = sorted(
+        (name for name in tensors if ".experts." in name), key=lambda name: (zlib.crc32(name.encode()), name)
+    )
+    names = sorted(tensors.keys() - set(of_experts[_DIGESTED_EXPERT_TENSORS:]))
+    digest, pieces = hashlib.sha256(), max(2, _DIGESTED_BYTES // _DIGESTED_PIECE // max(1, len(names)))
+    for name in names:
+        data = tensors[name].data
+        digest.update(f"{name} {len(data)}".encode())
+        count, last = min(pieces, -(-len(data) // _DIGESTED_PIECE)), max(0, len(data) - _DIGESTED_PIECE)
+        for start in (last * index // max(1, count - 1) for index in range(count)):
+            digest.update(data[start : start + _DIGESTED_PIECE].data)
+    return digest.hexdigest()[:16]
+
+
+def is_sampled(digest: object) -> bool:
+    """Whether a stored digest is one that `sampled_digest_of` gave. They are shorter."""
+    return isinstance(digest, str) and len(digest) == 12
+
+
+def sampled_fingerprint(source: Source) -> str:
+    """It needs every shard."""
+    return sampled_digest_of(_open_files(source, weight_files(source.weights_folder())))
+
+
+def sampled_digest_of(tensors: dict[str, Tensor]) -> str:
+    """The digest that releases up to 0.2.0 stored, of the first bytes of up to 256 tensors. It is only compared."""
     digest = hashlib.sha256()
     for name in sorted(tensors)[:: -(-len(tensors) // 256) or 1]:
         digest.update(name.encode() + tensors[name].data[:256].tobytes())

@@ -15,14 +15,13 @@ import jax
 from flax import nnx
 
 from moe_jax.checkpoint import steps
-from moe_jax.checkpoint.copying import first_rows, take_rows
-from moe_jax.checkpoint.entries import entries_of, logical_shape
+from moe_jax.checkpoint.entries import entries_of
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.files import PathName, as_path, make_folder, read_json, writing
 from moe_jax.models.block import moe_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
-from moe_jax.moe.finding import disabled_experts
+from moe_jax.moe.finding import disabled_experts, moe_layers
 from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.layer import MoE
 from moe_jax.sharding import hosts
@@ -37,6 +36,8 @@ class Checkpoints:
 
     Use it in a `with` block, or call `close`, which waits for the last save. From its first save until then, it is the
     folder's only writer. It deletes nothing that it did not write.
+
+    It takes a model from `load` or `create`, or any module of your own that has `MoE` layers.
 
     With `read_only`, `folder` may be one step's own, such as `run/20`. That is then the only step.
     """
@@ -92,7 +93,11 @@ class Checkpoints:
             steps.remove_unfinished(self.folder)
 
     def save(
-        self, step: int, model: Model, optimizer: nnx.Optimizer | None = None, extra: Mapping[str, Any] | None = None
+        self,
+        step: int,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer | None = None,
+        extra: Mapping[str, Any] | None = None,
     ) -> None:
         """`extra` is JSON data of your own, such as the position in the data."""
         from orbax.checkpoint import args
@@ -102,19 +107,16 @@ class Checkpoints:
         self.start_writing()
         self._wait()
         hosts.on_first(lambda: self._check_next(step))
-        arrays = {
-            entry.name: entry.variable.get_value()
-            if entry.rows is None
-            else take_rows(entry.variable.get_value(), first_rows(entry.rows), logical_shape(entry).sharding)
-            for entry in entries_of(model, optimizer)
-        }
+        arrays = {entry.name: entry.to_store() for entry in entries_of(model, optimizer) if entry.is_saved}
+        lora, origin = (model.lora, model.origin) if isinstance(model, Model) else (None, None)
         meta = {
             "format_version": FORMAT_VERSION,
-            "lora": model.lora and dict(zip(("rank", "alpha", "targets"), model.lora, strict=True)),
+            "lora": lora and dict(zip(("rank", "alpha", "targets"), lora, strict=True)),
             "shapes": {name: array.shape for name, array in arrays.items()},
             "extra": extra,
-            "base": model.origin and model.origin.digest,
-            "disabled_experts": {str(i): disabled_experts(layer) for i, layer in _moe_layers(model).items()},
+            "base": origin and origin.sampled_digest,
+            "base_digest": origin and origin.digest,
+            "disabled_experts": {name: disabled_experts(layer) for name, layer in _moe_layers(model).items()},
         }
         self._saving = step
         with self._reporting_failure():
@@ -163,7 +165,9 @@ class Checkpoints:
         """Tells the last step from any other, wherever it is copied."""
         return hashlib.sha256(json.dumps([self.saved_at(), self._read(None, self._meta)]).encode()).hexdigest()[:12]
 
-    def restore(self, model: Model, optimizer: nnx.Optimizer | None = None, step: int | None = None) -> dict[str, Any]:
+    def restore(
+        self, model: nnx.Module, optimizer: nnx.Optimizer | None = None, step: int | None = None
+    ) -> dict[str, Any]:
         """Read a step, by default the last, in place, and return its `extra`. Missing adapters are added.
 
         If it fails, the model and the optimiser are as they were.
@@ -171,14 +175,17 @@ class Checkpoints:
         _check_types(model, optimizer)
         meta, values = self._read(step, lambda step: self._fetch(step, model, optimizer))
         with uninterrupted():
-            if meta["lora"] and model.lora is None:
+            if meta["lora"] and isinstance(model, Model) and model.lora is None:
                 add_lora(model, **meta["lora"])
             for entry in entries_of(model, optimizer):
-                entry.variable.set_value(values[entry.name])
-            for index, layer in _moe_layers(model).items():
-                if (experts := meta.get("disabled_experts", {}).get(str(index))) not in (None, disabled_experts(layer)):
+                if entry.name in values:
+                    entry.variable.set_value(values[entry.name])
+            for name, layer in _moe_layers(model).items():
+                if (experts := meta.get("disabled_experts", {}).get(name)) not in (None, disabled_experts(layer)):
                     layer.router.disable_experts(experts)  # type: ignore[union-attr]
-        if meta["lora"] and "base" in meta and meta["base"] != (model.origin and model.origin.digest):
+        origin = model.origin if isinstance(model, Model) else None
+        base = {"base": origin and origin.sampled_digest, "base_digest": origin and origin.digest}
+        if meta["lora"] and any(meta.get(name, digest) != digest for name, digest in base.items()):
             self._warn_of_base()
         return meta["extra"]
 
@@ -192,21 +199,26 @@ class Checkpoints:
     def _warn_of_base(self) -> None:
         logger.warning("The adapter in %s was trained on other base weights than this model's.", self.folder)
 
-    def _fetch(self, step: int, model: Model, optimizer: nnx.Optimizer | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _fetch(
+        self, step: int, model: nnx.Module, optimizer: nnx.Optimizer | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """A step's `meta`, and its arrays as the model holds them."""
         import orbax.checkpoint as ocp
 
         meta = self._meta(step)
-        if (lora := meta["lora"]) and model.lora is None and optimizer is None:
+        if (lora := meta["lora"]) and isinstance(model, Model) and model.lora is None and optimizer is None:
             add_lora(model := nnx.clone(model), **lora)
         stored, own = (
             found and (found[0], found[1], sorted(found[2]))
-            for found in (lora and (lora["rank"], lora["alpha"], lora["targets"]), model.lora)
+            for found in (
+                lora and (lora["rank"], lora["alpha"], lora["targets"]),
+                model.lora if isinstance(model, Model) else None,
+            )
         )
         if stored != own:
             raise MoEJaxError(f"{self.folder} has LoRA's rank, alpha and targets {stored}, but the model has {own}.")
-        entries = list(entries_of(model, optimizer))
-        wanted = {entry.name: logical_shape(entry) for entry in entries}
+        entries = [entry for entry in entries_of(model, optimizer) if entry.is_needed or entry.name in meta["shapes"]]
+        wanted = {entry.name: entry.logical_shape() for entry in entries}
         for name in sorted(wanted.keys() | {name for name in meta["shapes"] if optimizer or name.startswith("model.")}):
             theirs, ours = meta["shapes"].get(name, "absent"), list(wanted[name].shape) if name in wanted else "absent"
             if theirs != ours:
@@ -220,10 +232,7 @@ class Checkpoints:
                 arrays = dict(reader.restore(self._path(step), args=ocp.args.Composite(arrays=item))["arrays"])
         except Exception as error:  # tensorstore's faults come as many types.
             raise MoEJaxError(f"Step {step} in {self.folder} is damaged: {_cause(error)}.") from None
-        for name, variable, rows in entries:
-            if rows is not None:
-                arrays[name] = take_rows(arrays[name], rows, variable.get_value().sharding)
-        return meta, arrays
+        return meta, {entry.name: entry.from_stored(arrays.pop(entry.name)) for entry in entries}
 
     def _meta(self, step: int) -> dict[str, Any]:
         try:
@@ -266,8 +275,11 @@ class Checkpoints:
         self.close()
 
 
-def _moe_layers(model: Model) -> dict[int, MoE]:
-    return {index: moe for index, layer in enumerate(model.layers) if (moe := moe_in(layer)) is not None}
+def _moe_layers(model: nnx.Module) -> dict[str, MoE]:
+    """By their block's number in a model from `load`, and by their path in any other module."""
+    if isinstance(model, Model):
+        return {str(index): moe for index, layer in enumerate(model.layers) if (moe := moe_in(layer)) is not None}
+    return {".".join(map(str, path)): layer for path, layer in moe_layers(model, allow_stacked=True)}
 
 
 def _as_step(step: Any) -> int:
@@ -285,11 +297,7 @@ def _as_json(extra: Any) -> dict[str, Any]:
 
 
 def _check_types(model: Any, optimizer: Any) -> None:
-    if not isinstance(model, Model):
-        raise MoEJaxError(
-            f"Checkpoints takes a model from moe_jax.load, not a {type(model).__name__}. Save a module of your own "
-            "with orbax, as nnx.to_pure_dict(nnx.state(module))."
-        )
+    _moe_layers(model)  # It refuses a module that has none, unless that is a dense model from `load`.
     if not isinstance(optimizer, nnx.Optimizer | None):
         raise MoEJaxError(f"optimizer must be an nnx.Optimizer, not a {type(optimizer).__name__}.")
 

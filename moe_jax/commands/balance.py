@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax import balance, plots
-from moe_jax.balance.files import RunInfo, Statistics, read_layers, read_run_info
+from moe_jax.balance.files import RunInfo, Statistics, counts_slots_of, read_layers, read_run_info
 from moe_jax.balance.limits import MAX_RANKS
 from moe_jax.balance.statistics import replay
 from moe_jax.commands import cli, reporting
@@ -26,6 +26,7 @@ def _parser() -> cli.Parser:
     plan = commands.add_parser("plan", help="write a balancer file")
     for command in (report, plan):
         command.add_argument("folder", type=Path, help="from generate --record-statistics, or from TensorRT-LLM")
+        command.add_argument("--recorded-with", metavar="FILE", help="the balancer file that TensorRT-LLM ran with")
         command.add_argument("--ep", type=int, metavar="N", help="expert-parallel ranks (as recorded)")
         command.add_argument("--iter-start", type=int, default=0, metavar="N", help="the first iteration to use")
         command.add_argument("--iter-stop", type=int, metavar="N", help="the first iteration to leave out")
@@ -39,8 +40,23 @@ def _parser() -> cli.Parser:
 
 
 def _window(args: argparse.Namespace) -> tuple[Statistics, RunInfo]:
-    found = balance.read_statistics(args.folder)
-    run = read_run_info(args.folder, len(found.iterations)) or RunInfo(
+    if (
+        (replayed := getattr(args, "load_balancer", None))
+        and not args.recorded_with
+        and counts_slots_of(args.folder, replayed)
+    ):
+        raise MoEJaxError(
+            f"{args.folder} counts slots, as TensorRT-LLM does when its balancer is on. Name the file that it ran "
+            f"with, as in --recorded-with {replayed}."
+        )
+    found = balance.read_statistics(args.folder, args.recorded_with)
+    if (run := read_run_info(args.folder, len(found.iterations))) is None and not args.recorded_with:
+        cli.logger.warning(
+            "These statistics are taken to be of %d experts. If TensorRT-LLM's balancer was on, they count its slots: "
+            "name its file with --recorded-with.",
+            found.counts.shape[2],
+        )
+    run = run or RunInfo(
         # With no record of the padding, a step is as large as its counts.
         padded_pairs=found.counts.sum(2).max(1).clip(1).tolist(),
         replica_split="auto",

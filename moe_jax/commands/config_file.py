@@ -92,7 +92,8 @@ def _prefill_instances(options: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def with_flags(options: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    flags = {name: value for name in OPTIONS if (value := getattr(args, name, None)) is not None}
+    # A command's --seed is for its samples, and leaves any random weights as they are.
+    flags = {name: value for name in OPTIONS if name != "seed" and (value := getattr(args, name, None)) is not None}
     options = options | flags
     for flag, (section, name) in _NESTED_FLAGS.items():
         if (value := getattr(args, flag, None)) is not None:
@@ -126,9 +127,11 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
     # These defaults do not apply, and to give them would change the settings.
     unused = {
         "kv_cache.host_cache_size": cache.manager == "v1",
-        "kv_cache.max_tokens": cache.free_gpu_memory_fraction and "max_tokens" not in cache.model_fields_set,
+        "kv_cache.max_tokens": "max_tokens" not in cache.model_fields_set,
     }
-    if origins["kv_cache.max_tokens"] in ("library", "GPU") and not cache.free_gpu_memory_fraction:
+    if origins["kv_cache.max_tokens"] == "library" and not cache.free_gpu_memory_fraction:
+        origins["kv_cache.max_tokens"] += ", or more for a long sequence"
+    elif origins["kv_cache.max_tokens"] == "GPU":
         origins["kv_cache.max_tokens"] += ", or less for a short job"
     for name, value in (loading | flatten(setup.config.model_dump())).items():
         by_flag = name in flags or name.partition(".")[0] in flags

@@ -24,18 +24,20 @@ from moe_jax.commands.finetune_data import Data, add_data_flags, read_data, show
 from moe_jax.commands.finetune_settings import (
     DATA_DIGEST,
     EVAL_DIGEST,
+    WEIGHTS_DIGEST,
     Last,
     Recipe,
     check_unchanged,
     last_checkpoint,
     settings_of,
     settings_to_keep,
+    without_outdated_digests,
 )
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.commands.termination import TERMINATED, deferred_sigterm
 from moe_jax.engine.setup import Setup, prepare
-from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.errors import MoEJaxError, check_count, printable
 from moe_jax.files import as_path, check_creatable
 from moe_jax.models.lora import TARGETS
 from moe_jax.moe.runtime import DTYPES
@@ -62,7 +64,7 @@ def _parser() -> cli.Parser:
     parser.add_argument(
         "--export", type=as_path, metavar="FOLDER", help="also write the result as Hugging Face safetensors"
     )
-    parser.add_argument("--export-dtype", choices=DTYPES, help="of those weights (--dtype); float32 rounds nothing")
+    parser.add_argument("--export-dtype", choices=DTYPES, help="of those weights (one that keeps what was learnt)")
     parser.add_argument(
         "--save-every", type=int, default=50, metavar="N", help="steps between evaluating and saving (50)"
     )
@@ -70,6 +72,7 @@ def _parser() -> cli.Parser:
     parser.add_argument("--tensorboard", type=as_path, metavar="FOLDER", help="also write the log for TensorBoard")
     for name, field in Recipe.model_fields.items():
         default = "" if field.default is None else f" ({field.default})"
+        default = f" ({field.default}, or what holds the longest conversation)" if name == "seq_len" else default
         parser.add_argument("--" + name.replace("_", "-"), metavar="N", help=f"{field.description}{default}")
     parser.add_argument("--lora-targets", nargs="+", default=TARGETS, choices=TARGETS, help="(both)")
     for flag, text in {
@@ -147,7 +150,12 @@ def _loss_log(args: argparse.Namespace) -> LossLog:
     return LossLog(stdout.follow(args.output / "loss.jsonl"))
 
 
-def _trainer(args: argparse.Namespace, setup: Setup, recipe: Recipe, config: TrainConfig) -> train.Trainer:
+def _matrices(weights: Any) -> Any:
+    """Which of the weights are neither a norm's nor a bias. The experts' biases have two axes too."""
+    return jax.tree.map_with_path(lambda path, x: x.ndim > 1 and "bias" not in jax.tree_util.keystr(path), weights)
+
+
+def _trainer(args: argparse.Namespace, setup: Setup, recipe: Recipe, config: TrainConfig, data: Data) -> train.Trainer:
     wide = {} if recipe.lora_rank else {"param_dtype": "float32"}  # Small updates would vanish in 16 bits.
     options: dict[str, Any] = {"progress": True, **wide, **setup.load_options}
     model = load(args.model, **options)
@@ -155,7 +163,8 @@ def _trainer(args: argparse.Namespace, setup: Setup, recipe: Recipe, config: Tra
         train.add_lora(model, recipe.lora_rank, targets=args.lora_targets, seed=recipe.seed)
     peak = recipe.peak_rate
     schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, recipe.steps // 10, recipe.steps, peak / 10)
-    adamw = optax.adamw(schedule, weight_decay=recipe.weight_decay)
+    decayed = _matrices if data.record.packing >= 3 else None  # An earlier release's run goes on as it began.
+    adamw = optax.adamw(schedule, weight_decay=recipe.weight_decay, mask=decayed)
     return train.Trainer(model, adamw, shard_weights=args.shard_weights, **dict(config))
 
 
@@ -222,13 +231,15 @@ def main(argv: list[str] | None = None) -> None:
             _check_tensorboard(args)
         if (last := last_checkpoint(args)) and last.data.packing == 1:
             config = config.model_copy(update={"routing_losses_by_part": True})
-        settings = settings_of(args, setup, recipe, config)
+        length = recipe.seq_len if args.seq_len is not None else last and last.settings["seq_len"]
+        settings = settings_of(args, setup, recipe, config) | {"seq_len": length}
         stored = settings_to_keep(args, recipe, last)
+        setup.renew_digests([stored], WEIGHTS_DIGEST)
         check_unchanged(stored, settings)
-        data = read_data(args, setup.source, recipe.seq_len, recipe.eval_fraction, last and last.data)
-        settings[DATA_DIGEST] = data.record.digest
+        data = read_data(args, setup.source, length, recipe.eval_fraction, last and last.data)
+        settings |= {"seq_len": data.training.length, DATA_DIGEST: data.record.digest}
         settings[EVAL_DIGEST] = data.held_out.digest() if args.eval_data else None
-        check_unchanged(stored, settings)
+        check_unchanged(without_outdated_digests(args, last, stored, settings), settings)
     hosts.require_same(_schedule(args, setup, config) | settings)
 
     with train.Checkpoints(args.output, keep=args.keep_checkpoints) as checkpoints, contextlib.ExitStack() as stack:
@@ -236,7 +247,7 @@ def main(argv: list[str] | None = None) -> None:
         hosts.require_same({"the last step": last and last.step})
         hosts.on_first(lambda: _check_folder(args, recipe, checkpoints, last))
         show_data(data)
-        trainer = _trainer(args, setup, recipe, config)
+        trainer = _trainer(args, setup, recipe, config, data)
         cli.logger.info(describe_devices(setup.runtime))
         _show_weights(trainer)
         position = checkpoints.restore(trainer.model, trainer.optimizer)["position"] if last else 0
@@ -262,8 +273,8 @@ def main(argv: list[str] | None = None) -> None:
             cli.logger.warning("Stopped by SIGTERM. Step %d is saved, and --resume goes on from it.", trainer.steps)
             sys.exit(TERMINATED)
     if args.export:
-        dtype = args.export_dtype or str(trainer.model.runtime.dtype)
-        train.export(trainer.model, args.export, dtype=dtype)
-        if not recipe.lora_rank and dtype != "float32":
-            cli.logger.warning("The export is rounded to %s, which loses small updates. See --export-dtype.", dtype)
+        cli.logger.info("Exporting to %s.", printable(args.export))
+        train.export(trainer.model, args.export, dtype=args.export_dtype)
+        if not recipe.lora_rank and args.export_dtype not in (None, "float32"):
+            cli.logger.warning("The export is rounded to %s, which loses small updates.", args.export_dtype)
     cli.logger.info("Done. Generate with %s", _generate_flags(args))

@@ -3,7 +3,6 @@
 import argparse
 import datetime
 import itertools
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from moe_jax.checkpoint.source import Source
@@ -19,17 +18,22 @@ from moe_jax.train.packing import Dataset, Packer, Rows
 
 _EXAMPLE_TOKENS, _EXAMPLE_CHARACTERS, _KEY_CHARACTERS = 4096, 300, 60
 _DAYS_SOUGHT = 14
+SHORTEST_ROW = 256  # Of a length that is chosen from the data.
+_ROW_UNIT = 128
 
 
 class DataRecord(Options):
     """What a checkpoint holds so that the same rows can be made again.
 
     Attributes:
-        packing: 1 for release 0.1.0's rows and their order, and 2 for today's.
+        packing: 1 for release 0.1.0's rows and their order. 2 for 0.2.0's, of which the last are held out. 3 for
+            today's. A run keeps the one that it began with.
+        reader: 1 if release 0.2.0 or an earlier one took the digest, and 2 if today's reading did.
         date: The day that the chat template takes it to be.
     """
 
-    packing: Literal[1, 2]
+    packing: Literal[1, 2, 3]
+    reader: Literal[1, 2] = 1
     date: datetime.date
     digest: str
 
@@ -56,43 +60,57 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         required=True,
-        help="text, or rows in .jsonl, .json or .parquet: of text, messages, token_ids, prompt and completion, Alpaca "
-        "or ShareGPT. Text and JSON may be .gz",
+        help="text, or rows in .jsonl, .json, .csv or .parquet: of text, messages, token_ids, prompt and completion, "
+        "Alpaca or ShareGPT. All but Parquet may be .gz",
         **files,
     )
     group.add_argument("--eval-data", help="to evaluate on, in place of --eval-fraction", **files)
     group.add_argument("--raw", action="store_true", help="join prompts and completions with no chat template")
 
 
-def read_data(args: argparse.Namespace, source: Source, length: int, held_out: float, last: DataRecord | None) -> Data:
-    """Every row is read now, so that a bad one is found before the weights are loaded."""
-    if length > source.config.max_positions:
-        raise MoEJaxError(f"--seq-len {length} is more than the model's context of {source.config.max_positions}.")
-    check_files([*(args.eval_data or []), *args.data])
-    if last and last.packing == 1:
+def read_data(
+    args: argparse.Namespace, source: Source, length: int | None, held_out: float, last: DataRecord | None
+) -> Data:
+    """Every row is read now, so that a bad one is found before the weights are loaded.
+
+    With no `length`, a row holds the longest conversation, as far as the model's context allows.
+    """
+    context = source.config.max_positions
+    if length and length > context:
+        raise MoEJaxError(f"--seq-len {length} is more than the model's context of {context}.")
+    check_files([*(args.eval_data or []), *args.data], raw=args.raw)
+    if length and last and last.packing == 1:
         return _read_as_first_release(args, source, length, held_out, last)
-    date = last.date if last else datetime.date.today()
+    date, packing = (last.date, last.packing) if last else (datetime.date.today(), 3)
     chat = chat_reader(Tokenizer(source.folder), args, date)
-    readers: dict[str, DataReader] = {}
+    readers, datasets = dict[str, DataReader](), dict[str, Dataset]()
+    for flag, paths in (("--eval-data", args.eval_data), ("--data", args.data)):  # The smaller is first.
+        if paths:
+            cli.logger.info("Tokenising %s.", flag)
+            packer = Packer(length) if length else Packer(SHORTEST_ROW, cut_anywhere=True)
+            readers[flag] = DataReader(chat, source.config.vocab_size, packer, raw=args.raw, limit=length or context)
+            datasets[flag] = readers[flag].read(paths)
+            if flag == "--eval-data" and not datasets[flag].count_targets():
+                raise MoEJaxError("--eval-data has no token to predict. A document needs two tokens or more.")
+    if length is None:
+        longest = max(reader.counts["longest conversation"] for reader in readers.values())
+        length = min(max(SHORTEST_ROW, longest + -longest % _ROW_UNIT), context)
+        for flag, reader in readers.items():
+            datasets[flag] = datasets[flag].pack_into(packer := Packer(length))
+            reader.counts["texts cut"] = packer.counts["texts cut"]
+    training, rest = _split(datasets["--data"], held_out, packing)
+    record = DataRecord(packing=packing, reader=2, date=date, digest=datasets["--data"].digest())
+    return Data(training, datasets.get("--eval-data", rest), readers, record)
 
-    def read(flag: str, paths: list[Path]) -> Dataset:
-        cli.logger.info("Tokenising %s.", flag)
-        readers[flag] = DataReader(chat, source.config.vocab_size, Packer(length), raw=args.raw)
-        return readers[flag].read(paths)
 
-    evaluation = read("--eval-data", args.eval_data) if args.eval_data else None  # First, since it is the smaller.
-    if evaluation and not evaluation.count_targets():
-        raise MoEJaxError("--eval-data has no token to predict. A document needs two tokens or more.")
-    dataset = read("--data", args.data)
-    training, rest = _split(dataset, held_out)
-    return Data(training, evaluation or rest, readers, DataRecord(packing=2, date=date, digest=dataset.digest()))
-
-
-def _split(dataset: Dataset, held_out: float) -> tuple[Dataset, Dataset]:
-    kept = dataset.size - (max(1, round(dataset.size * held_out)) if held_out else 0)
-    if kept < 1:
-        raise MoEJaxError(f"--data fills only {dataset.size} row(s). Lower --seq-len, or give --eval-fraction 0.")
-    return dataset.split(kept)
+def _split(dataset: Dataset, held_out: float, packing: int) -> tuple[Dataset, Dataset]:
+    count = max(1, round(dataset.size * held_out)) if held_out else 0
+    if count >= dataset.size:
+        raise MoEJaxError(
+            f"--data fills only {dataset.size} row(s) of {dataset.length} tokens, which leaves none to hold out. Give "
+            "--eval-fraction 0."
+        )
+    return dataset.hold_out(count) if packing >= 3 else dataset.split(dataset.size - count)
 
 
 def _read_as_first_release(
@@ -109,8 +127,8 @@ def _read_as_first_release(
     for days in (0, 1, -1, *range(2, _DAYS_SOUGHT)):  # It may have run in another time zone.
         date = last.date - datetime.timedelta(days)
         reader = first_release.Reader(tokenizer, source.config.vocab_size, length, date)
-        training, rest = _split(reader.read(args.data), held_out)
-        record = DataRecord(packing=1, date=date, digest=first_release.digest(training))
+        training, rest = _split(reader.read(args.data), held_out, 1)
+        record = DataRecord(packing=1, reader=2, date=date, digest=first_release.digest(training))
         if record.digest == last.digest or not reader.counts["dated"]:
             break
     return Data(training, rest, {"--data": reader}, record)
@@ -122,8 +140,8 @@ def show_data(data: Data) -> None:
         raise MoEJaxError("The rows to train on have no token to predict. A document needs two tokens or more.")
     cli.logger.info("An example, with its targets «marked»: %s", _example(training, readers["--data"].tokenizer))
     cli.logger.info(
-        "Training on %d rows with %d targets, and holding out %d with %d.",
-        *(training.size, targets, held_out.size, held_out.count_targets()),
+        "Training on %d rows with %d targets, and holding out %d with %d. A row has %d tokens.",
+        *(training.size, targets, held_out.size, held_out.count_targets(), training.length),
     )
     for flag, reader in readers.items():
         _show_reading(flag, reader)
@@ -137,12 +155,14 @@ def _show_reading(flag: str, reader: DataReader) -> None:
         "%s: %d text(s) go on over several rows, and %d conversation(s) are cut short.",
         *(flag, counts["texts cut"], counts["conversations cut short"] + counts["conversations left out"]),
     )
+    if counts["marked rows"]:
+        cli.logger.info("%s: %d row(s) are marked as not to be trained, and are left out.", flag, counts["marked rows"])
     if reader.unread_keys:
         keys = ", ".join(repr(key[:_KEY_CHARACTERS]) for key in reader.unread_keys)
         cli.logger.warning("%s: these keys are not read: %s.", flag, keys)
     if counts["lost targets"]:
         cli.logger.warning(
-            "%s: %d targets are lost, among them all of %d conversation(s). --seq-len %d would hold them all.",
+            "%s: %d targets are lost, among them all of %d conversation(s). The longest has %d tokens.",
             *(flag, counts["lost targets"], counts["conversations left out"], counts["longest conversation"]),
         )
     if counts["other roles"]:

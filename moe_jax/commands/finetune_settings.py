@@ -8,14 +8,15 @@ import pydantic
 
 from moe_jax import train
 from moe_jax.commands import cli
-from moe_jax.commands.finetune_data import DataRecord
+from moe_jax.commands.finetune_data import SHORTEST_ROW, DataRecord
 from moe_jax.engine.setup import Setup
 from moe_jax.errors import MoEJaxError
 from moe_jax.options import Count, Natural, Options, Real
 from moe_jax.sharding import hosts
+from moe_jax.train.first_release import may_be_read_otherwise
 from moe_jax.train.step import TrainConfig, Weight
 
-DATA_DIGEST, EVAL_DIGEST = "the data's digest", "the digest of --eval-data"
+DATA_DIGEST, EVAL_DIGEST, WEIGHTS_DIGEST = "the data's digest", "the digest of --eval-data", "the weights' digest"
 
 
 class Recipe(Options):
@@ -23,16 +24,16 @@ class Recipe(Options):
 
     steps: Count = pydantic.Field(100, le=10**9, description="updates in all")
     batch_size: Count = pydantic.Field(4, le=2**20, description="rows in each update, over all devices")
-    seq_len: Annotated[Count, pydantic.Field(ge=2)] = pydantic.Field(256, description="tokens in a row")
+    seq_len: Annotated[Count, pydantic.Field(ge=2)] = pydantic.Field(SHORTEST_ROW, description="tokens in a row")
     learning_rate: Annotated[Real, pydantic.Field(gt=0)] | None = pydantic.Field(
         None, description="the peak: 2e-4 for LoRA, else 2e-5"
     )
-    weight_decay: Weight = pydantic.Field(0.0, description="AdamW's")
+    weight_decay: Weight = pydantic.Field(0.0, description="AdamW's, for all but norms and biases")
     lora_rank: Natural = pydantic.Field(8, le=2**14, description="0 trains every weight")
     eval_fraction: Annotated[Real, pydantic.Field(ge=0, lt=1)] = pydantic.Field(
-        0.1, description="held out, from the data's end"
+        0.1, description="of the rows, held out from all over the data"
     )
-    seed: Natural = pydantic.Field(0, lt=2**63, description="for the adapters and the order of the rows")
+    seed: Natural = pydantic.Field(0, lt=2**63, description="for the adapters, the order of the rows and any dropout")
 
     @property
     def peak_rate(self) -> float:
@@ -65,7 +66,7 @@ def last_checkpoint(args: argparse.Namespace) -> Last | None:
 def settings_of(args: argparse.Namespace, setup: Setup, recipe: Recipe, config: TrainConfig) -> dict[str, Any]:
     """All that decides the losses, but for the data and for rounding."""
     identity = setup.identity()
-    identity["the weights' digest"] = identity.pop("weights' digest")
+    identity[WEIGHTS_DIGEST] = identity.pop("weights' digest")
     targets = {"lora_targets": sorted(set(args.lora_targets)) if recipe.lora_rank else None}
     unused = {"remat", "rebalance_every", "routing_losses_by_part"}
     if not (config.routing_losses_by_part and (config.balance_loss or config.z_loss)):
@@ -89,11 +90,30 @@ def settings_to_keep(args: argparse.Namespace, recipe: Recipe, last: Last | None
     return last.settings
 
 
+def without_outdated_digests(
+    args: argparse.Namespace, last: Last | None, stored: dict[str, Any], present: dict[str, Any]
+) -> dict[str, Any]:
+    """The stored settings, less the digests of files that an earlier release read in another way than this one does."""
+    if last is None or last.data.reader > 1:
+        return stored
+    outdated = [
+        name
+        for name, paths in ((DATA_DIGEST, args.data), (EVAL_DIGEST, args.eval_data or []))
+        if stored.get(name) not in (None, present[name]) and any(map(may_be_read_otherwise, paths))
+    ]
+    if outdated:
+        cli.logger.warning(
+            "This run's rows have changed: the release that started it read such data in another way. It goes on with "
+            "its weights and its optimiser's state, on the rows as they are read now."
+        )
+    return {name: value for name, value in stored.items() if name not in outdated}
+
+
 def check_unchanged(stored: dict[str, Any], present: dict[str, Any]) -> None:
     """Only what both have is compared, since an earlier release stored less."""
 
     def in_effect(settings: dict[str, Any]) -> dict[str, Any]:
-        recipe = Recipe(**{name: value for name, value in settings.items() if name in Recipe.model_fields})
+        recipe = Recipe(**{name: settings[name] for name in ("learning_rate", "lora_rank") if name in settings})
         changes = {"learning_rate": recipe.peak_rate}
         return {name: value for name, value in (settings | changes).items() if name in stored and name in present}
 

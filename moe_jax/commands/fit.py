@@ -9,14 +9,16 @@ from rich.console import Console
 from moe_jax.commands import cli, reporting
 from moe_jax.commands.config_file import config_options, with_flags
 from moe_jax.commands.fit_training import add_training_flags, refuse_training_flags, show_training
+from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.setup import prefill_options
 from moe_jax.engine.step import Bucket
 from moe_jax.errors import MoEJaxError, check_count, printable
 from moe_jax.sizing.compiled import compile_step, largest_steps
-from moe_jax.sizing.deployment import SERVING_LOAD, Deployment, plan_deployment
-from moe_jax.sizing.estimate import Estimate, estimate_on
+from moe_jax.sizing.deployment import Deployment, plan_deployment
+from moe_jax.sizing.estimate import Estimate
 from moe_jax.sizing.gpus import GPUS, MAX_GPUS, MEMORY_FRACTION, Gpu, check_gpu_count, find_gpu
 from moe_jax.sizing.search import estimate_whole, rank_layouts
+from moe_jax.sizing.serving import as_served
 from moe_jax.sizing.traffic import step_traffic
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
@@ -36,11 +38,11 @@ def _parser() -> cli.Parser:
     parser.add_argument("--ranks-per-machine", type=int, metavar="N", help="in one NVLink domain (8; 72 for gb200)")
     parser.add_argument("--num-gpus", type=int, metavar="N", help="rank layouts on this many (the fewest that fit)")
     parser.add_argument(
-        "--request-tokens", type=int, metavar="N", help=f"a request's length ({_REQUEST_TOKENS}, or the context)"
+        "--request-tokens", type=int, metavar="N", help=f"a request's length ({_REQUEST_TOKENS}, or --max-seq-len)"
     )
     parser.add_argument("--compile", action="store_true", help="also compile the steps; needs JAX's CUDA plugin")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    cli.add_engine_flags(parser, SERVING_LOAD)
+    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
     add_training_flags(parser)
     return parser
 
@@ -65,6 +67,7 @@ def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "cache_tokens": deployment.engine.kv_cache.max_tokens,
         "max_cache_tokens": found.max_cache_tokens(gpu),
         "request_tokens": length,
+        "longest_request": found.longest_request,
         "concurrent_requests": found.concurrent_requests(gpu, length),
         "tokens_per_second_upper_bound": round(found.decode_bound(gpu, length)),
         "steps": {name: _step_report(found, bucket) for name, bucket in largest_steps(deployment).items()},
@@ -89,7 +92,7 @@ def _add_compiled(report: Report, deployment: Deployment, gpu: Gpu) -> None:
     steps_fit = all(step["compiled"]["total_bytes"] <= gpu.budget for step in report["steps"].values())
     if deployment.engine.uses_draft_layer:  # Only the estimate counts its weights.
         steps_fit = steps_fit and report["fits"]
-    report["fits"] = steps_fit and report["concurrent_requests"] > 0
+    report["fits"] = steps_fit and report["request_tokens"] <= report["longest_request"]
 
 
 def _print_layout(console: Console, report: Report) -> None:
@@ -125,11 +128,23 @@ def _print_layout(console: Console, report: Report) -> None:
             compiled.add_row(label, *(f"{s['compiled'][f'{name}_bytes'] / 1e6:,.1f}" for s in steps.values()))
         compiled.add_row("seconds to compile", *(f"{s['compiled']['compile_seconds']:.0f}" for s in steps.values()))
         console.print(compiled)
-    console.print(
-        f"\n{'It fits' if report['fits'] else 'It does not fit'}. There is room for {report['max_cache_tokens']:,} "
-        f"cached tokens on each rank: {report['concurrent_requests']:,} requests of {report['request_tokens']:,} "
-        f"tokens in all, decoding at most {report['tokens_per_second_upper_bound']:,} tokens/s.\n{_BOUND}"
-    )
+    console.print(f"\n{_verdict(report)}")
+
+
+def _verdict(report: Report) -> str:
+    room = f"There is room for {report['max_cache_tokens']:,} cached tokens on each rank"
+    if report["fits"]:
+        return (
+            f"It fits. {room}: {report['concurrent_requests']:,} requests of {report['request_tokens']:,} tokens in "
+            f"all, decoding at most {report['tokens_per_second_upper_bound']:,} tokens/s.\n{_BOUND}"
+        )
+    if not report["concurrent_requests"]:
+        return f"It does not fit. {room}, and a request has {report['request_tokens']:,}."
+    if report["longest_request"] < report["request_tokens"]:
+        cause = f"these sizes allow a request of only {report['longest_request']:,} tokens"
+    else:
+        cause = f"a cache of {report['cache_tokens']:,} tokens leaves too little for the steps"
+    return f"It does not fit: {cause}. {room}. See --kv-cache-tokens and --max-seq-len."
 
 
 def _print_ranking(console: Console, reports: list[Report]) -> None:
@@ -146,7 +161,7 @@ def _print_ranking(console: Console, reports: list[Report]) -> None:
 def _request_tokens(given: int | None, deployment: Deployment) -> int:
     context = deployment.config.max_positions
     if given is None:
-        return min(_REQUEST_TOKENS, context)
+        return min(_REQUEST_TOKENS, deployment.engine.max_seq_len or context, context)
     check_count("--request-tokens", given)
     if given > context:
         raise MoEJaxError(f"--request-tokens {given} is more than the model's context of {context}.")
@@ -158,7 +173,7 @@ def _show_instances(instances: dict[str, Deployment], gpu: Gpu, length: int, arg
     gpus = sum(one.runtime.layout.num_devices for one in instances.values())
     if args.num_gpus not in (None, gpus):
         raise MoEJaxError(f"The {len(instances)} instances have {gpus} GPUs in all, not --num-gpus {args.num_gpus}.")
-    estimates = {name: estimate_on(one, gpu) for name, one in instances.items()}
+    estimates = {name: as_served(one, gpu) for name, one in instances.items()}
     reports: list[Report] = [{"instance": name} | _report(found, gpu, length) for name, found in estimates.items()]
     if args.compile:
         for report, found in zip(reports, estimates.values(), strict=True):
@@ -183,7 +198,7 @@ def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.
     if not searching and count != layout.num_devices:
         raise MoEJaxError(f"Layout {layout} has {layout.num_devices} GPUs, not --num-gpus {count}. Give only one.")
 
-    ranked = rank_layouts(deployment, gpu, length, args.num_gpus) if searching else [estimate_on(deployment, gpu)]
+    ranked = rank_layouts(deployment, gpu, length, args.num_gpus) if searching else [as_served(deployment, gpu)]
     if not ranked:
         where = f"{count} x {gpu.name}" if args.num_gpus else f"up to {MAX_GPUS // 4} x {gpu.name}"
         whole = _report(estimate_whole(deployment, gpu), gpu, length)
@@ -221,10 +236,12 @@ def main(argv: list[str] | None = None) -> int:
     if args.train:
         return 0 if show_training(args, options, gpu) else reporting.NEGATIVE_RESULT
     refuse_training_flags(args)
-    deployment = plan_deployment(args.model, options)
+    deployment = plan_deployment(args.model, options, EngineConfig())
     length = _request_tokens(args.request_tokens, deployment)
     if deployment.engine.disaggregation:
-        prefill = (plan_deployment(args.model, own) for own in prefill_options(options, deployment.engine))
+        prefill = (
+            plan_deployment(args.model, own, EngineConfig()) for own in prefill_options(options, deployment.engine)
+        )
         instances = {"decode": deployment} | {f"prefill {i}": one for i, one in enumerate(prefill)}
         fits = _show_instances(instances, gpu, length, args)
     else:

@@ -90,8 +90,14 @@ def _encode(args: argparse.Namespace, reader: PromptReader, params: SamplingPara
 
 def _fit_to_job(options: dict[str, Any], prompts: list[Prompt], engine: EngineConfig, limit: int) -> dict[str, Any]:
     """No more cache than the job can use. Powers of two let later runs reuse this one's compilations."""
+    is_limited = engine.kv_cache.has_size or engine.max_seq_len
+    if not is_limited and max(prompt.max_length for prompt in prompts) > engine.kv_cache.max_tokens:
+        return options  # The engine's pool grows if the replies turn out that long.
     each = ((prompt.max_length + engine.kv_cache.tokens_per_block) * prompt.params.n for prompt in prompts)
-    tokens = min(engine.kv_cache.max_tokens, _power_of_two(max(sum(each), engine.max_seq_len or 0, 1024)))
+    tokens = min(
+        max(engine.kv_cache.max_tokens, engine.max_seq_len or 0),
+        _power_of_two(max(sum(each), engine.max_seq_len or 0, 1024)),
+    )
     options = options | {"kv_cache": options.get("kv_cache", {}) | {"max_tokens": tokens}}
     # Page tables are as long as the longest sequence that is allowed, which a GPU's cache makes long.
     longest = _power_of_two(max(8192, *(prompt.max_length for prompt in prompts)))
@@ -200,6 +206,7 @@ def main(argv: list[str] | None = None) -> None:
                 reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, date))
                 rows = RowReader(reader, params, args.system, args.raw).read(lines, args.input)
             default_limit = plan_cache(given.source.config, given.config).longest_sequence()
+            setup.renew_digests([row.settings for row in results.finished if row.settings])
             left = jobs.rows_left(rows, results, settings := _shared_settings(setup, reader), default_limit)
             cli.logger.info("%d of %d rows are left to do.", len(left), len(rows))
             if own_fields := sorted({name for row in left.values() for name in row.own_fields} - {"custom_id"}):

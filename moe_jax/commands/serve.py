@@ -9,7 +9,6 @@ import os
 import sys
 
 import jax
-import pydantic
 
 from moe_jax.commands import cli
 from moe_jax.commands.chat_flags import add_chat_flags, chat_reader
@@ -18,7 +17,7 @@ from moe_jax.commands.gpu_sizes import with_gpu_sizes
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.termination import deferred_sigterm
 from moe_jax.engine.async_llm import AsyncLLM
-from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.config import EngineConfig, in_bytes
 from moe_jax.engine.disaggregation.instances import devices_needed
 from moe_jax.engine.setup import Job, prepare
 from moe_jax.errors import MoEJaxError, check_count
@@ -45,8 +44,8 @@ def _parser() -> cli.Parser:
 
 def _size(text: str) -> int:
     try:
-        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
-    except pydantic.ValidationError:
+        return in_bytes(text)
+    except ValueError:
         raise argparse.ArgumentTypeError(f"write a size such as 16MiB, not {text!r}") from None
 
 

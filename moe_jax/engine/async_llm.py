@@ -28,7 +28,7 @@ class AsyncLLM(Client):
     On several hosts, the first takes the requests, and the others call `follow`.
     """
 
-    def __init__(self, source: SourceName | Model | Job, **options: Any) -> None:
+    def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
         super().__init__(source, **options)
         self._waker, self._relay = _Waker(), Relay() if jax.process_count() > 1 else None
         if jax.process_index() == 0:

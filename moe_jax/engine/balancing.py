@@ -13,6 +13,7 @@ from moe_jax import balance
 from moe_jax.balance.config import BalancerConfig
 from moe_jax.balance.files import RunInfo, check_no_statistics, write_statistics
 from moe_jax.balance.moving import move_layer
+from moe_jax.balance.optimizers import refuse_unknown_optimizers
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.balance.stepping import step_towards
 from moe_jax.errors import MoEJaxError
@@ -42,6 +43,8 @@ class Balancer:
             first = Placement([row] * len(self._layers), self._ep)
         if first is not None:
             balance.apply(model, first)
+        if config.layer_updates_per_iter:
+            refuse_unknown_optimizers(self._layers)
         self._loads = np.zeros((len(self._layers), self._experts))
         self._moves_per_step = config.max_moves_per_step or config.layer_updates_per_iter * max(2, self._ep // 2)
         self._planner = config.planner or balance.plan

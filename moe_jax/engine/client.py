@@ -30,7 +30,10 @@ type Prompts = OnePrompt | Sequence[OnePrompt]
 
 
 class Client:
-    def __init__(self, source: SourceName | Model | Job, **options: Any) -> None:
+    def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
+        if (source is None) == ("model" not in options):
+            raise MoEJaxError("Name the model once: as the first argument, or as model=.")
+        source = options.pop("model", source)
         self._progress, self._clock = options.get("progress", False), Clock()
         self._prefill: list[PrefillInstance] = []
         if isinstance(source, Model):
@@ -47,7 +50,8 @@ class Client:
                 self._loop = setup.start(self._clock, job)
         self.config, self._stats = self._engine.config, self._engine.stats
         self._reader, self.tokenizer = reader.for_engine(self.config, self.model.config), reader.tokenizer
-        self._maker = RequestMaker(self._reader, self.config, entropy=hosts.gather(secrets.randbits(64))[0])
+        entropy = secrets.randbits(64) if options.get("seed") is None else int(options["seed"])
+        self._maker = RequestMaker(self._reader, self.config, entropy=hosts.gather(entropy)[0])
         self._numbers = itertools.count(1)
 
     @property

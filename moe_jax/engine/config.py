@@ -1,5 +1,6 @@
 """The engine's options, and their three sources: the library, the model's family, and the user."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -13,17 +14,23 @@ from moe_jax.options import Count, Natural, Options, Real, flatten
 
 MAX_STEP_SIZE = 2**20
 MAX_DRAFTS = 32
+MAX_CACHE_ROWS = 2**30  # Of a pool whose size nobody gave.
 
 
-def _in_bytes(size: Any) -> Any:
-    return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size)) if isinstance(size, str) else size
+def in_bytes(size: Any) -> Any:
+    """Text such as `64GiB` as a number. pydantic reads only the text's start, and would take `1,5GB` for one byte."""
+    if not isinstance(size, str):
+        return size
+    if not re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*[a-zA-Z]*\s*", size):
+        raise ValueError("write a number with no separators, and a unit, as in 1.5GiB")
+    return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
 
 
 def _as_folder(name: Any) -> Any:
     return None if name is None else str(as_path(str(name) if type(name) is int else name))
 
 
-Bytes = Annotated[Natural, pydantic.BeforeValidator(_in_bytes)]
+Bytes = Annotated[Natural, pydantic.BeforeValidator(in_bytes)]
 StepSize = Annotated[Count, Field(le=MAX_STEP_SIZE)]
 
 
@@ -33,9 +40,11 @@ class KVCacheConfig(Options):
     Attributes:
         manager: `v1` has device pages only, and recomputes a preempted request. `v2` also frees the pages behind a
             sliding window, has host and disk tiers, and suspends requests. `auto` takes the model's preference.
-        dtype: `auto` stores pages in the compute type, and `fp8` as float8_e4m3fn with no scales.
+        dtype: `auto` stores pages in the compute type, and `fp8` as float8_e4m3fn, with any scales that the
+            checkpoint has for them.
         tokens_per_block: Tokens in one page.
-        max_tokens: The pool has the bytes of this many tokens in every layer.
+        max_tokens: The pool has the bytes of this many tokens in every layer. If neither this nor the fraction is
+            given, the pool starts at 8,192, and grows when a sequence needs more.
         free_gpu_memory_fraction: Size the pool as this share of the memory that the weights leave free. If
             `max_tokens` is given too, the smaller wins.
         enable_block_reuse: Keep finished requests' pages, for later prompts that start the same way.
@@ -108,6 +117,9 @@ class EngineConfig(Options):
     load_balancer: Annotated[BalancerConfig | None, pydantic.BeforeValidator(read_balancer)] = None
     disaggregation: DisaggregationConfig | None = None
     speculative: SpeculativeConfig | None = None
+
+    def with_cache_tokens(self, tokens: int) -> "EngineConfig":
+        return EngineConfig(kv_cache=KVCacheConfig(max_tokens=tokens)).over(self)
 
     @property
     def slots(self) -> int:

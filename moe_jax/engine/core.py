@@ -9,9 +9,10 @@ from jax.profiler import StepTraceAnnotation, TraceAnnotation
 from moe_jax.checkpoint.copying import copy_weights
 from moe_jax.engine.balancing import Balancer, Recorder
 from moe_jax.engine.cache.manager import CacheManager
-from moe_jax.engine.cache.pages import page_bytes
+from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
+from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.cache.spilling import make_tiers, move_pages
-from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.config import MAX_DRAFTS, EngineConfig
 from moe_jax.engine.disaggregation.dispatch import Dispatcher
 from moe_jax.engine.disaggregation.handoff import KVTransfer
 from moe_jax.engine.packing import Packing
@@ -27,19 +28,33 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.draft import DraftLayer
 from moe_jax.text.grammar import MaskMaker
 
+_HEADROOM = 4 * MAX_DRAFTS  # More tokens than a sequence gains in the steps that the host has not yet read.
+
 
 class Engine:
     """Every choice depends only on the requests and on results that all hosts read, so the hosts keep in step.
+
+    Args:
+        first_tokens: The `kv_cache.max_tokens` to start with. The pool grows towards the config's as sequences need.
 
     Attributes:
         dispatcher: If set, prompts go to prefill instances first.
         on_prompt_launched: If set, it is called with each request whose last tokens have just been launched.
     """
 
-    def __init__(self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: EngineConfig,
+        clock: Clock,
+        draft_layer: DraftLayer | None,
+        first_tokens: int | None = None,
+    ) -> None:
         self.model, self.config, self.clock, self.stats = model, config, clock, Stats()
         self.balancer = config.load_balancer and Balancer(model, config.load_balancer)
-        self.runner = Runner(model, config, clock, draft_layer)
+        self._cache_tokens = first_tokens or config.kv_cache.max_tokens
+        self._long: list[Request] = []  # Those that may outgrow the pool.
+        self.runner = Runner(model, config.with_cache_tokens(self._cache_tokens), clock, draft_layer)
         self.transfer = KVTransfer(model, self.runner.cache)
         self.scheduler = Scheduler(config, self._empty_cache(), self.stats, clock)
         self.recorder: Recorder | None = None
@@ -56,6 +71,9 @@ class Engine:
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self.scheduler.add(request)
+        if self._cache_tokens < self.config.kv_cache.max_tokens:
+            longest = self.runner.cache.plan.longest_sequence()
+            self._long += [request for request in requests if request.prompt.max_length > longest]
         self._send_prompts(requests)
 
     def abort(self, ids: Iterable[RequestId], cause: str = "it was cancelled") -> None:
@@ -74,6 +92,38 @@ class Engine:
                 self.dispatcher.take_weights(self.model)
             self._send_prompts(list(self.scheduler.requests.values()))
 
+    def resize_cache(self, tokens: int) -> None:
+        """As `restart`, with a pool of so many tokens."""
+        if tokens != self._cache_tokens:
+            self._cache_tokens = tokens
+            self.runner.resize(self.config.with_cache_tokens(tokens))
+            self.transfer = KVTransfer(self.model, self.runner.cache)
+            self.restart()
+
+    def _grow_cache(self) -> None:
+        """Double the pool until it holds the longest sequence. Until one needs it, the memory is the caller's."""
+
+        def needed(request: Request) -> int:
+            return min(len(request.tokens) + _HEADROOM, request.prompt.max_length)
+
+        def holds(tokens: int) -> float:
+            return plan_cache(self.model.config, self.config.with_cache_tokens(tokens)).longest_sequence()
+
+        plan, partition = self.runner.cache.plan, self.model.runtime.partition
+        self._long = [request for request in self._long if request.finish_reason is None]
+        if (longest := max(map(needed, self._long), default=0)) <= plan.longest_sequence():
+            return
+        tokens, most = self._cache_tokens, self.config.kv_cache.max_tokens
+        while tokens < most and holds(tokens) < longest:
+            tokens = min(2 * tokens, most)
+        held = self.runner.is_allocated * page_bytes(self.model, plan) * plan.num_pages // partition.size("dense")
+        fits = tokens_that_fit(self.model, plan, free_bytes(partition) + held)
+        tokens = max(self._cache_tokens, min(tokens, fits))
+        for request in (request for request in self._long if needed(request) > holds(tokens)):
+            cause = f"the free memory holds a cache of only {tokens:,} tokens. Free some, or give fewer max_tokens"
+            self.abort([request.id], cause)
+        self.resize_cache(tokens)
+
     def notice_weights(self, *, thorough: bool) -> bool:
         """Whether the model's owner has changed it. Cached pages belong to the weights that made them."""
         signature = self.runner.weights.signature
@@ -86,8 +136,11 @@ class Engine:
     def update_weights(self, other: Model) -> None:
         self.notice_weights(thorough=True)
         if other is not self.model:
+            signature = self.runner.weights.signature
             with self.runner.weights.replacing():
                 copy_weights(other, self.model)
+            if signature != self.runner.weights.signature:  # The new weights have brought scales for the cache.
+                self.runner.programs.compiled = {}
             self.restart(new_weights=True)
 
     def allocate(self) -> None:
@@ -129,6 +182,8 @@ class Engine:
             self.stats.seconds += self.clock.now() - started
 
     def _step(self) -> None:
+        if self._long:
+            self._grow_cache()
         scheduler, earlier, self._flight = self.scheduler, self._flight, None
         if earlier and self._must_read_first(earlier):
             self._read(earlier)

@@ -36,13 +36,16 @@ class LLM(Client):
 
     Args:
         source: A folder, a hub id or a preset, as for `load`; or a loaded model, which is then shared, not copied.
+            It may be given as `model=`, as to vLLM.
         **options: Those of `load`, and:
 
-            - `kv_cache`: a mapping with `manager`, `dtype`, `max_tokens` on each rank (8,192) and more. To size
-              it from free memory, as the commands do on a GPU, give `free_gpu_memory_fraction`.
+            - `kv_cache`: a mapping with `manager`, `dtype`, `max_tokens` on each rank and more. By default the pool
+              starts at 8,192 tokens, and grows when a sequence needs more. To take a share of the free memory at once,
+              as the commands do on a GPU, give `free_gpu_memory_fraction`.
+            - `seed`: for any `random_weights`, and for the samples of prompts that have no seed of their own.
             - `max_batch_size`: sequences running at once on each rank (64).
             - `max_num_tokens`: tokens in one step on each rank (512).
-            - `max_seq_len`: the longest prompt and completion together (what the model and the cache allow).
+            - `max_seq_len`: the longest prompt and completion together (what the model and the memory allow).
             - `autotune`: tune the kernels at the start (False). Choices tuned earlier are used either way.
             - `load_balancer`: a mapping with `num_slots` and `layer_updates_per_iter`, or a file's name.
             - `disaggregation`: a mapping with a list of `prefill` instances' options.
@@ -54,7 +57,7 @@ class LLM(Client):
         config: The engine's options, with the model's defaults filled in.
     """
 
-    def __init__(self, source: SourceName | Model | Job, **options: Any) -> None:
+    def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
         super().__init__(source, **options)
         self._dropped = collections.deque[RequestId]()  # On several hosts, until they have told each other.
         # What `add_request` has added and `step` has not returned, by its id and by its prompt's number.

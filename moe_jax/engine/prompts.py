@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_jax.engine.cache.plan import seq_len_limit
-from moe_jax.engine.config import EngineConfig, KVCacheConfig
+from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.params import SamplingParams
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
@@ -50,10 +50,9 @@ class PromptReader:
     @classmethod
     def open(cls, folder: Path | None, model: ModelConfig, engine: EngineConfig) -> "PromptReader":
         """A pool that is sized from free memory sets no limit until `for_engine` is told its size."""
-        if engine.kv_cache.free_gpu_memory_fraction and "max_tokens" not in engine.kv_cache.model_fields_set:
-            engine = EngineConfig(kv_cache=KVCacheConfig(max_tokens=model.max_positions)).over(engine)
+        limit = seq_len_limit(model, engine, is_sized="max_tokens" in engine.kv_cache.model_fields_set)
         tokenizer = Tokenizer(folder)
-        return cls(ChatReader(tokenizer), Grammars(tokenizer, model.vocab_size), model, *seq_len_limit(model, engine))
+        return cls(ChatReader(tokenizer), Grammars(tokenizer, model.vocab_size), model, *limit)
 
     def for_engine(self, engine: EngineConfig, loaded: ModelConfig | None = None) -> "PromptReader":
         """The model that was `loaded` may lack the vision tower that its config has."""

@@ -57,13 +57,18 @@ class _Running:
 
 class Runner:
     def __init__(self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None) -> None:
-        self._model, self._partition, self._config = model, model.runtime.partition, config
-        self._vocab_size, self._pages_per_sequence = model.config.vocab_size, pages_per_sequence(model.config, config)
+        self._model, self._partition, self._vocab_size = model, model.runtime.partition, model.config.vocab_size
         self._sharding, self._ranks = self._partition.sharding("tokens"), self._partition.size("tokens")
+        self._clock, self._draft_layer = clock, draft_layer
         self.buckets = buckets(config)
-        self.cache = DeviceCache(model, plan_cache(model.config, config))
         self.weights, self._draft_weights = Weights(model), jax.tree.leaves(draft_layer)
-        self.programs = Programs(model, config, clock, draft_layer)
+        self.resize(config)
+
+    def resize(self, config: EngineConfig) -> None:
+        """Start again with this config's cache. Its size is in every step's shapes, so they are compiled again."""
+        self._config, self._pages_per_sequence = config, pages_per_sequence(self._model.config, config)
+        self.cache = DeviceCache(self._model, plan_cache(self._model.config, config))
+        self.programs = Programs(self._model, config, self._clock, self._draft_layer)
         self._tables: _Running | None = None
 
     @property

@@ -15,13 +15,15 @@ from moe_jax.checkpoint.draft import DraftLoader, check_has_draft_layer
 from moe_jax.checkpoint.load import Loader, make_runtime
 from moe_jax.checkpoint.memory import bytes_on_a_device, check_gpu_room, device_memory
 from moe_jax.checkpoint.options import LOAD_OPTIONS, LoadOptions
+from moe_jax.checkpoint.peft_adapter import PeftAdapter
+from moe_jax.checkpoint.skeleton import check_seed
 from moe_jax.checkpoint.source import Source, SourceName, open_source
-from moe_jax.checkpoint.tensors import fingerprint
+from moe_jax.checkpoint.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
 from moe_jax.engine.ahead import compiling
-from moe_jax.engine.cache.pages import free_bytes, page_bytes
-from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, slot_bytes
+from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
+from moe_jax.engine.cache.plan import plan_cache, slot_bytes
 from moe_jax.engine.cache.spilling import check_tiers
-from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
+from moe_jax.engine.config import EngineConfig, resolve
 from moe_jax.engine.core import Engine
 from moe_jax.engine.loop import Loop
 from moe_jax.engine.prompts import Prompt, PromptReader
@@ -48,11 +50,34 @@ logger = logging.getLogger(__name__)
 OPTIONS = (*LOAD_OPTIONS, *EngineConfig.model_fields)
 # These decide what is in the cache, so every instance must share them.
 _MODEL_OPTIONS = ("dtype", "param_dtype", "quantize", "random_weights", "num_layers", "adapter")
+_VLLM_OPTIONS = {
+    "tensor_parallel_size": "Give a layout, such as layout='tep8', or 'dep8' for data-parallel attention.",
+    "data_parallel_size": "Give a layout, such as layout='dep8' or 'dp2-tep4'.",
+    "enable_expert_parallel": "Give a layout with 'ep' in it, such as layout='dep8' or 'tep8'.",
+    "pipeline_parallel_size": "There is no pipeline parallelism. Give a layout over all the GPUs, such as 'dep16'.",
+    "gpu_memory_utilization": "Give kv_cache={'free_gpu_memory_fraction': 0.8}, a share of what the weights leave. "
+    "XLA_CLIENT_MEM_FRACTION sets JAX's share of a GPU.",
+    "max_model_len": "Give max_seq_len.",
+    "max_num_seqs": "Give max_batch_size.",
+    "max_num_batched_tokens": "Give max_num_tokens.",
+    "quantization": "Give quantize, or leave it out for a checkpoint that is quantised already.",
+    "kv_cache_dtype": "Give kv_cache={'dtype': 'fp8'}.",
+    "block_size": "Give kv_cache={'tokens_per_block': 16}.",
+    "enable_prefix_caching": "It is on, unless you give kv_cache={'enable_block_reuse': False}.",
+    "speculative_config": "Give speculative.",
+    "enable_lora": "Give adapter=FOLDER.",
+    "trust_remote_code": "Leave it out: a checkpoint's code is never run.",
+    "enforce_eager": "Leave it out: every step is compiled.",
+}
 
 
 def check_option_names(options: Mapping[str, Any]) -> None:
     for name in options:
+        if hint := _VLLM_OPTIONS.get(str(name).replace("-", "_")):
+            raise MoEJaxError(f"Unknown option {name!r}, which is vLLM's. {hint}")
         check_choice("option", name, OPTIONS)
+    if options.get("seed") is not None:
+        check_seed(options["seed"])
 
 
 class Setup(NamedTuple):
@@ -81,14 +106,15 @@ class Setup(NamedTuple):
         values = flatten(dataclasses.asdict(self.source.config)) | {name: options.get(name) for name in _MODEL_OPTIONS}
         adapter = self.loading.adapter
         values["adapter"] = None if adapter is None else open_adapter(adapter).digest()
-        values["weights' digest"] = None if options["random_weights"] else fingerprint(self.source)
+        values["weights' digest"] = (options["seed"] or None) if options["random_weights"] else fingerprint(self.source)
         values["kv_cache.dtype"] = self.config.kv_cache.dtype
         values["use of the draft layer"] = self.config.uses_draft_layer
         return {name: str(value) for name, value in values.items()}
 
     def identity(self) -> dict[str, str]:
         """`description` in short, to be stored with results. Later releases must give the same."""
-        description, config = self.description(), dataclasses.replace(self.source.config, vision=None)
+        description = self.description()
+        config = dataclasses.replace(self.source.config, vision=None, router_jitter=0.0, attention_dropout=0.0)
         shown = {name: description[name] for name in ("weights' digest", *_MODEL_OPTIONS) if name != "random_weights"}
         fields = json.dumps(
             _given_fields(config) | {"max_positions": None, "num_layers": None}, default=str, sort_keys=True
@@ -99,6 +125,18 @@ class Setup(NamedTuple):
         if self.config.kv_cache.dtype != "auto":
             shown["kv_cache.dtype"] = self.config.kv_cache.dtype
         return shown | {"num_layers": str(config.num_layers), "config's digest": digest}
+
+    def renew_digests(self, stored: Sequence[dict[str, Any]], weights_key: str = "weights' digest") -> None:
+        """In identities that release 0.2.0 stored, put today's digests for those that are of this model's files."""
+        if not (old := [one for one in stored if is_sampled(one.get(weights_key)) or is_sampled(one.get("adapter"))]):
+            return
+        renewed, adapter = {}, self.loading.adapter and open_adapter(self.loading.adapter)
+        if not self.loading.random_weights and any(is_sampled(one.get(weights_key)) for one in old):
+            renewed[sampled_fingerprint(self.source)] = fingerprint(self.source)
+        if isinstance(adapter, PeftAdapter):
+            renewed[adapter.digest(sampled_digest_of)] = adapter.digest()
+        for one in old:
+            one.update({key: renewed[one[key]] for key in (weights_key, "adapter") if str(one.get(key)) in renewed})
 
     def start(self, clock: Clock, job: "Job | None" = None) -> Loop:
         """With a `job`, all that its prompts can need is compiled: if possible, while the weights are read."""
@@ -114,11 +152,13 @@ class Setup(NamedTuple):
         waits = several_hosts or options.adapter or config.autotune or config.kv_cache.free_gpu_memory_fraction
         early = [] if job is None or waits else self._reach(job, config).buckets
         with compiling(loader.model, config, early, options.progress) as hand_over:
-            loop = _start_loop(loader.read(options.progress), config, clock, draft)
+            loop = _start_loop(loader.read(options.progress, options.seed or 0), config, clock, draft)
             with clock.compiling():
                 hand_over(loop.engine.runner.programs)
         if job is not None:
-            warm_up(loop, options.progress, self._reach(job, loop.engine.config))
+            warm_up(
+                loop, options.progress, self._reach(job, loop.engine.config if config.kv_cache.has_size else config)
+            )
         return loop
 
     def _reach(self, job: "Job", config: EngineConfig) -> Reach:
@@ -182,7 +222,9 @@ def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[di
         raise MoEJaxError("disaggregation needs a list of prefill instances, or of their addresses.")
     for own in split.prefill:
         check_option_names(own)
-        if shared := [name for name in (*_MODEL_OPTIONS, "revision", "disaggregation", "speculative") if name in own]:
+        if shared := [
+            name for name in (*_MODEL_OPTIONS, "seed", "revision", "disaggregation", "speculative") if name in own
+        ]:
             raise MoEJaxError(f"A prefill instance cannot have its own {shared[0]}. Give it once, for all instances.")
     inherited = {
         name: value for name, value in options.items() if name not in ("load_balancer", "num_slots", "disaggregation")
@@ -209,7 +251,7 @@ def _inherited_cache(decode: Mapping[str, Any], prefill: Mapping[str, Any]) -> d
 def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
     """An engine for a model that is already loaded."""
     check_option_names(options)
-    if fixed := sorted(options.keys() & set(LOAD_OPTIONS) - {"progress"}):
+    if fixed := sorted(options.keys() & set(LOAD_OPTIONS) - {"progress", "seed"}):
         raise MoEJaxError(f"{fixed[0]} cannot be changed for a model that is loaded. Pass it to load() instead.")
     config, _ = resolve(options, families.get(model.model_type).defaults if model.model_type else {})
     config = suited_to(config, model.config)
@@ -255,18 +297,30 @@ def _check_sizes(model: Model, config: EngineConfig, draft: DraftLoader | None) 
         )
 
 
-def _start_loop(model: Model, config: EngineConfig, clock: Clock, draft: DraftLoader | None) -> Loop:
-    cache, partition, draft_layer = config.kv_cache, model.runtime.partition, draft.read() if draft else None
+def _with_sized_cache(model: Model, config: EngineConfig) -> EngineConfig:
+    """With the largest pool that the engine may make: by default, what holds the longest sequence if memory allows."""
+    cache, plan = config.kv_cache, plan_cache(model.config, config)
     if fraction := cache.free_gpu_memory_fraction:
-        plan = plan_cache(model.config, config)
-        free = max(0, free_bytes(partition) - slot_bytes(plan, model.runtime))
-        block = page_bytes(model, plan) * len(plan.groups) // partition.size("dense")
-        if not (tokens := min(int(free * fraction) // block * plan.page_size, 2**30 // len(plan.groups))):
-            raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page of {block:,}.")
-        tokens = addressable_tokens(plan, model.runtime, tokens)
-        tokens = min(tokens, cache.max_tokens) if "max_tokens" in cache.model_fields_set else tokens
-        config = EngineConfig(kv_cache=KVCacheConfig(max_tokens=tokens)).over(config)
-    loop = Loop(lambda: Engine(model, config, clock, draft_layer))
+        if not (tokens := tokens_that_fit(model, plan, free := free_bytes(model.runtime.partition), fraction)):
+            raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page.")
+        return config.with_cache_tokens(
+            min(tokens, cache.max_tokens) if "max_tokens" in cache.model_fields_set else tokens
+        )
+    if cache.has_size or (wanted := config.max_seq_len or model.config.max_positions) <= cache.max_tokens:
+        return config
+    fits = tokens_that_fit(model, plan, free_bytes(model.runtime.partition))
+    sized = config.with_cache_tokens(max(cache.max_tokens, min(wanted, fits)))
+    if config.max_seq_len and (longest := plan_cache(model.config, sized).longest_sequence()) < wanted:
+        raise MoEJaxError(f"max_seq_len = {wanted} is more than the free memory can cache, which is {longest} tokens.")
+    return sized
+
+
+def _start_loop(model: Model, config: EngineConfig, clock: Clock, draft: DraftLoader | None) -> Loop:
+    draft_layer = draft.read() if draft else None
+    # A pool of no given size starts small. But handoffs need one that stays, and a max_seq_len asks for its room.
+    grows = not (config.kv_cache.has_size or config.disaggregation or config.max_seq_len)
+    sized, first_tokens = _with_sized_cache(model, config), config.kv_cache.max_tokens if grows else None
+    loop = Loop(lambda: Engine(model, sized, clock, draft_layer, first_tokens))
     if config.autotune:
         autotune(model, [bucket.tokens for bucket in loop.engine.runner.buckets])
     return loop

@@ -1,28 +1,52 @@
-"""The files of a data set, a row at a time: text, JSON Lines, JSON arrays and Parquet, and the first three gzipped."""
+"""The files of a data set, a row at a time: text, JSON Lines, JSON arrays, CSV and Parquet. Most may be gzipped."""
 
 import contextlib
+import csv
 import gzip
 import itertools
+import json
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files.json_stream import read_objects
-from moe_jax.files.reading import json_object, numbered_lines, read_pieces, reading
+from moe_jax.files.reading import (
+    MAX_CHARACTERS,
+    check_depth,
+    json_object,
+    numbered_lines,
+    read_pieces,
+    reading,
+    split_lines,
+)
 
 MAX_BYTES = 2**34  # Of one file, unpacked.
 # Text packs to about a third. A file that unpacks to more than both of these is taken to be a mistake.
 MAX_EXPANSION, SMALL_BYTES = 200, 2**28
 
-_JSON, _PARQUET, _GZIP = (".jsonl", ".ndjson", ".json"), ".parquet", ".gz"
+JSON_SUFFIXES, PARQUET = (".jsonl", ".ndjson", ".json"), ".parquet"
+_CSV_SUFFIXES, _GZIP = (".csv", ".tsv"), ".gz"
 _PIECE_BYTES, _PIECE_ROWS = 2**20, 64
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+# Spreadsheets also save tables as .txt. A first line that lists one of these among other names is such a header.
+_COLUMNS = {"text", "messages", "token_ids", "prompt", "instruction", "conversations"}
+
+type NumberedRows = Iterator[tuple[int, dict[str, Any]]]
 
 
-def has_rows(path: Path) -> bool:
-    """By its name. Any other file is text."""
-    return _format(path) in (*_JSON, _PARQUET)
+class Contents(NamedTuple):
+    """A file has one of these, and the other is None.
+
+    Attributes:
+        rows: Each row, after its place in words, such as `a.jsonl, line 3`.
+        text: The pieces of its text, without any blank lines at its start and its end.
+    """
+
+    rows: Iterator[tuple[str, dict[str, Any]]] | None = None
+    text: Iterator[str] | None = None
 
 
 def check_file(path: Path) -> None:
@@ -33,9 +57,9 @@ def check_file(path: Path) -> None:
         raise MoEJaxError(f"{path} is a folder. Name the files in it, as in {path}/*.jsonl.")
     if status.st_size > MAX_BYTES:
         raise MoEJaxError(f"{path} is above the limit of {MAX_BYTES:,} bytes. Split it into several files.")
-    if _is_gzipped(path) and _format(path) == _PARQUET:
+    if _is_gzipped(path) and suffix_of(path) == PARQUET:
         raise MoEJaxError(f"{path} is Parquet inside gzip, which cannot be read in pieces. Unpack it first.")
-    if not _is_gzipped(path) and _format(path) != _PARQUET:
+    if not _is_gzipped(path) and suffix_of(path) != PARQUET:
         return
     if not stat.S_ISREG(status.st_mode):
         raise MoEJaxError(f"{path} is a pipe or a device, and gzip and Parquet must be ordinary files.")
@@ -46,14 +70,34 @@ def check_file(path: Path) -> None:
         )
 
 
-def read_text_lines(path: Path) -> Iterator[str]:
-    """Those that are not blank."""
-    return (line for _, line in numbered_lines(read_pieces(path, gzipped=_is_gzipped(path)), path))
+def read(path: Path) -> Contents:
+    """A file whose suffix names no format, such as a pipe, is text unless it starts as JSON or a table does."""
+    if (suffix := suffix_of(path)) == PARQUET:
+        return Contents(rows=_placed(path, "row", _parquet_rows(path)))
+    rest = read_pieces(path, gzipped=_is_gzipped(path))
+    pieces = itertools.chain([start := next(rest)], rest)
+    if suffix in JSON_SUFFIXES or _JSON_START.match(start):
+        is_lines = not start.lstrip().startswith(("[", "{\n"))  # People give JSON Lines and arrays the same suffixes.
+        return Contents(rows=_placed(path, "line", (_json_lines if is_lines else read_objects)(pieces, path)))
+    header = start.lstrip().partition("\n")[0]
+    delimiter = max("\t,;" if suffix == ".tsv" else ",;\t", key=header.count)
+    names = [name.strip().strip('"').lower() for name in header.split(delimiter)]
+    is_header = len(names) > 1 and not _COLUMNS.isdisjoint(names) and all(re.fullmatch(r"\w*", name) for name in names)
+    if suffix in _CSV_SUFFIXES or is_header:
+        return Contents(rows=_placed(path, "line", _csv_rows(pieces, path, delimiter)))
+    return Contents(text=_text(pieces, path))
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row, after its place in words, such as `a.jsonl, line 3`."""
-    unit, rows = ("row", _parquet_rows(path)) if _format(path) == _PARQUET else ("line", _json_rows(path))
+def suffix_of(path: Path) -> str:
+    """The one before any `.gz`."""
+    return (Path(path.stem) if _is_gzipped(path) else path).suffix.lower()
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == _GZIP
+
+
+def _placed(path: Path, unit: str, rows: NumberedRows) -> Iterator[tuple[str, dict[str, Any]]]:
     number = 0
     for number, row in rows:
         yield f"{path}, {unit} {number}", row
@@ -61,23 +105,59 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise MoEJaxError(f"{path} has no rows.")
 
 
-def _is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == _GZIP
+def _text(pieces: Iterator[str], path: Path) -> Iterator[str]:
+    gap: list[str] = []  # The line ends and blank lines since the last line with text.
+    for line in split_lines(pieces, path):
+        if (line := line.lstrip("\ufeff")).strip():
+            yield "".join([*gap, line])
+            gap = ["\n"]
+        elif gap:
+            gap.append(line + "\n")
+    if not gap:
+        raise MoEJaxError(f"{path} has no text.")
 
 
-def _format(path: Path) -> str:
-    return (Path(path.stem) if _is_gzipped(path) else path).suffix.lower()
+def _json_lines(pieces: Iterator[str], path: Path) -> NumberedRows:
+    for number, line in numbered_lines(pieces, path):
+        yield number, json_object(line.strip(), f"{path}, line {number}")
 
 
-def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """People give JSON Lines and arrays the same suffixes, so the file's start tells them apart."""
-    rest = read_pieces(path, gzipped=_is_gzipped(path))
-    start = next(rest)
-    pieces = itertools.chain([start], rest)
-    if start.lstrip().startswith(("[", "{\n")):
-        return read_objects(pieces, path)
-    lines = numbered_lines(pieces, path)
-    return ((number, json_object(line.strip(), f"{path}, line {number}")) for number, line in lines)
+def _csv_rows(pieces: Iterator[str], path: Path, delimiter: str) -> NumberedRows:
+    """The first row names the keys. An empty cell is an absent key."""
+    csv.field_size_limit(MAX_CHARACTERS)
+    reader = csv.reader((line + "\n" for line in split_lines(pieces, path)), delimiter=delimiter, strict=True)
+    names: list[str] = []
+    first_line = 1
+    try:
+        for cells in reader:
+            if not any(cell.strip() for cell in cells):
+                pass
+            elif not names:
+                names = [cell.strip().lower() for cell in cells]
+                if twice := [name for name in names if name and names.count(name) > 1]:
+                    raise csv.Error(f"the column {twice[0]!r} is given twice")
+            elif len(cells) != len(names):
+                raise csv.Error(f"it has {len(cells)} cell(s), and the header, which comes first, has {len(names)}")
+            else:
+                yield first_line, {name: _cell(cell) for name, cell in zip(names, cells, strict=True) if cell}
+            first_line = reader.line_num + 1
+    except (csv.Error, ValueError, RecursionError) as error:
+        raise MoEJaxError(f"{path}, line {first_line} is not valid CSV: {error}.") from None
+
+
+def _cell(text: str) -> Any:
+    """Every cell is a string, but for the JSON of a list of messages."""
+    if not re.match(r"""\[\s*\{\s*["'](role|content)["']""", text):
+        return text
+    try:
+        return _from_json(text)
+    except json.JSONDecodeError as error:
+        raise csv.Error(f"a cell's messages must be JSON ({error.msg})") from None
+
+
+def _from_json(text: str) -> Any:
+    check_depth("A cell", value := json.loads(text))
+    return value
 
 
 def _gzip_sizes(path: Path) -> Iterator[int]:
@@ -96,7 +176,7 @@ def _open_parquet(path: Path) -> Iterator[Any]:
         try:
             # Without these two options it holds a whole row group, which may be the whole file.
             yield pyarrow.parquet.ParquetFile(file, buffer_size=_PIECE_BYTES, pre_buffer=False)
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
             raise MoEJaxError(f"{path} is not valid Parquet: {' '.join(str(error).split())}") from None
 
 
@@ -107,18 +187,36 @@ def _parquet_sizes(path: Path) -> Iterator[int]:
         yield from itertools.accumulate(batch.nbytes for batch in file.iter_batches(_PIECE_ROWS, use_threads=False))
 
 
-def _parquet_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def has_json_type(path: Path) -> bool:
+    """Whether any of a Parquet file's columns has that type."""
     with _open_parquet(path) as file:
-        batches = file.iter_batches(_PIECE_ROWS, use_threads=False)
+        return any(column.logical_type.type == "JSON" for column in file.schema)
+
+
+def _parquet_rows(path: Path) -> NumberedRows:
+    import pyarrow
+
+    with _open_parquet(path) as file:
+        batches, kind = file.iter_batches(_PIECE_ROWS, use_threads=False), pyarrow.struct(file.schema_arrow)
         rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-        yield from enumerate(map(_without_nulls, rows), 1)
+        yield from enumerate((_as_written(row, kind) for row in rows), 1)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives an object a null for each key that only other objects have. A message's null content is its own."""
+def _as_written(value: Any, kind: Any) -> Any:
+    """A value of this Arrow type, with what has the JSON type parsed.
+
+    Parquet gives an object a null for each key that only other objects have. A message's null content is its own.
+    """
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return _from_json(value)
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [_as_written(item, kind.value_type) for item in value]
     if not isinstance(value, dict):
         return value
+    if hasattr(kind, "item_type"):  # A map has only its own keys.
+        return {key: _as_written(item, kind.item_type) for key, item in value.items()}
     kept = "content" if "role" in value else None
-    return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == kept}
+    return {
+        key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None or key == kept
+    }

@@ -25,6 +25,13 @@ MAX_DEPTH = 64
 
 _PIECE = 2**16
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# Web pages and word processors put no-break and other wide spaces where YAML needs plain ones. Quoted text and the
+# inside of a value keep theirs.
+_WIDE = "\xa0\u2000-\u200a\u202f\u205f\u3000"
+_YAML_SPACES = re.compile(
+    rf"""("[^"\n]*"|'[^'\n]*')|(?:^|(?<=[-:,\[{{]))[ {_WIDE}]++|(?<![ {_WIDE}])[ {_WIDE}]++(?=[#:,\]}}]|$)""",
+    re.MULTILINE,
+)
 
 
 @contextlib.contextmanager
@@ -77,12 +84,12 @@ def read_lines(path: Path | None) -> Iterator[tuple[int, str]]:
 
 def numbered_lines(pieces: Iterable[str], name: object) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
-    for number, line in enumerate(_split_lines(pieces, name), 1):
+    for number, line in enumerate(split_lines(pieces, name), 1):
         if (line := line.lstrip("\ufeff")) and not line.isspace():  # Files joined end to end have a mark at each start.
             yield number, line
 
 
-def _split_lines(pieces: Iterable[str], name: object) -> Iterator[str]:
+def split_lines(pieces: Iterable[str], name: object) -> Iterator[str]:
     unfinished: list[str] = []
     for piece in pieces:
         *ended, rest = piece.split("\n")
@@ -159,6 +166,7 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.constru
 def read_yaml(path: Path) -> dict[str, Any]:
     """YAML 1.2, in which 0512 is 512, 1e9 is a number and `no` is a word."""
     text, reader = read_text(path, MAX_YAML_CHARACTERS), yaml.YAML(typ="safe", pure=True)
+    text = _YAML_SPACES.sub(lambda found: found[1] or " " * len(found[0]), text)
     reader.Constructor = _Constructor
     try:
         with warnings.catch_warnings(action="ignore", category=yaml.error.YAMLWarning):

@@ -10,7 +10,16 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.cache_write import Heads
 from moe_jax.kernels.paged_attention import Pages, Variant
 from moe_jax.models.config import AttentionConfig, ModelConfig
-from moe_jax.models.context import Context, Mixed, Projections, attend, cached_heads, mix_values, unfinished
+from moe_jax.models.context import (
+    CacheScales,
+    Context,
+    Mixed,
+    Projections,
+    attend,
+    cached_heads,
+    mix_values,
+    unfinished,
+)
 from moe_jax.models.linear import Linear, apply_together
 from moe_jax.models.norms import decoder_norm
 from moe_jax.moe.weights import WeightMaker
@@ -36,6 +45,7 @@ class Attention(nnx.Module):
         self.q_norm = decoder_norm(q_size, model, maker) if normed else None
         self.k_norm = decoder_norm(k_size, model, maker) if normed else None
         self.sinks = maker.vector((config.num_heads,), ("dense",)) if config.sinks else None
+        self.cache_scales: CacheScales | None = None
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None) -> Mixed:
         config, q_norm, k_norm = self.config, self.q_norm, self.k_norm
@@ -52,7 +62,9 @@ class Attention(nnx.Module):
         projections = Projections(unfinished(q, q_norm, rotation), (unfinished(k, k_norm, rotation), Heads(v)))
         mix = functools.partial(mix_values, self.variant, self.runtime.kernels)
         sinks = None if self.sinks is None else self.sinks[...]
-        values, pages, _ = attend(context, self.runtime, self.variant, projections, pages, mix, sinks)
+        values, pages, _ = attend(
+            context, self.runtime, self.variant, projections, pages, mix, sinks, self.cache_scales
+        )
         values = values.reshape(len(x), -1)
         if config.gated:
             values = (values * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(values.dtype)

@@ -122,6 +122,8 @@ class Block(nnx.Module):
                 assert self.mlp is not None
                 update, aux = self.mlp(normed), None
             else:
+                if isinstance(context, Sequences) and context.noise:
+                    normed = context.noise.jittered(normed)
                 update, aux = self.moe(normed, mask=context.real, routed_experts=routes, return_aux=True)
         return Residual(stream, update, chosen), state, aux
 

@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.pairing import take
 from moe_jax.models.inputs import Inputs
-from moe_jax.models.sequences import Sequences
+from moe_jax.models.sequences import Noise, Sequences
 from moe_jax.models.stack import as_stream, embed, run_blocks, score
 from moe_jax.moe.checks import nan_unless_flags
 from moe_jax.moe.layer import ModelAux
+from moe_jax.moe.weights import apply_changes, with_changes
 from moe_jax.sharding.partition import leading_spec
 
 if TYPE_CHECKING:
@@ -45,15 +46,20 @@ def _log_probs(
     return chunks.reshape(-1, batch, size).swapaxes(0, 1).reshape(batch, -1)[:, :length]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+type _Wanted = Literal["logits", "log_probs", "hidden"]
+
+
 def forward(
-    model: Model,
-    inputs: Inputs,
-    wanted: Literal["logits", "log_probs", "hidden"],
-    return_aux: bool = False,
-    remat: bool = False,
-    temperature: Any = 1.0,
+    model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool = False, remat: bool = False, temperature: Any = 1.0
 ) -> Any:
+    """A module of the caller's own keeps what the call does to its state, as it would outside the model."""
+    result, changes = _forward(model, inputs, wanted, return_aux, remat, temperature)
+    apply_changes(model, changes)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _forward(model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool, remat: bool, temperature: Any) -> Any:
     if len(model.layers) != model.config.num_layers:
         raise MoEJaxError("A model's layers may be wrapped or replaced, but none may be added or removed.")
     if return_aux and not model.moe_layer_ids:
@@ -70,6 +76,7 @@ def forward(
     def unpack(x: Array) -> Array:
         return x.reshape(-1, length, *x.shape[1:])[:batch]
 
+    @with_changes
     def run(model: Model, inputs: Inputs) -> Any:
         ids, real = inputs.input_ids.astype(jnp.int32), inputs.real
         positions = jnp.broadcast_to(jnp.arange(length), ids.shape) if inputs.positions is None else inputs.positions
@@ -86,6 +93,11 @@ def forward(
 
         routes = None if inputs.routed_experts is None else pack(inputs.routed_experts)
         places, streams = [(context, 0)] * len(model.layers), [x]
+        if inputs.noise_key is not None and model.config.has_noise:
+            keys = inputs.noise_key if inputs.noise_key.ndim else jax.random.split(inputs.noise_key, batch)
+            seeds = pack(jax.vmap(lambda key: jax.random.bits(key, (length, len(places), 2)))(keys))
+            rates = model.config.router_jitter, model.config.attention_dropout
+            places = [(context._replace(noise=Noise(*own.T, *rates)), 0) for own in seeds.swapaxes(0, 1)]
         keep = streams.append if wanted == "hidden" else None
         x, _, auxes = run_blocks(model, x, places, [None], routes, remat=remat, keep=keep)
         if wanted == "hidden":
@@ -105,7 +117,7 @@ def forward(
 
     spec = leading_spec(inputs.input_ids, 2)
     specs = (spec, ModelAux._make([spec] * 4 + [partition.spec()] * 2)) if return_aux else spec
-    return partition.automatic(run, jax.P(None, *spec) if wanted == "hidden" else specs)(model, inputs)
+    return partition.automatic(run, (jax.P(None, *spec) if wanted == "hidden" else specs, jax.P()))(model, inputs)
 
 
 @jax.jit

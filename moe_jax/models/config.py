@@ -120,6 +120,7 @@ class GatedDeltaConfig:
     Attributes:
         num_heads: Of values. Several share a head of queries and keys.
         fused: Two projections make everything, key head by key head, as Qwen3-Next stores them. Otherwise four do.
+        output_gate: `silu` or `sigmoid`: what turns `z` into the weights of the normed results.
     """
 
     num_heads: int
@@ -129,6 +130,7 @@ class GatedDeltaConfig:
     conv_width: int
     fused: bool
     activation: str = "silu"
+    output_gate: str = "silu"
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_key_heads:
@@ -183,6 +185,8 @@ class ModelConfig:
         dense_layers: The blocks that have an MLP of `dense_width` in place of experts.
         windowed_layers: The blocks whose queries see only the last `window` positions.
         zero_centred_norms: The norms of the stream, the queries and the keys multiply by one more than their weights.
+        router_jitter: In training, each lane of an MoE layer's input is multiplied by a random number this near to 1.
+        attention_dropout: In training, the share of the attention's weights that are dropped.
     """
 
     vocab_size: int
@@ -202,6 +206,8 @@ class ModelConfig:
     mixers: tuple[tuple[int, MixerConfig], ...] = ()
     zero_centred_norms: bool = False
     vision: VisionConfig | None = None
+    router_jitter: float = 0.0
+    attention_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.mixers, tuple) or not all(map(_is_layer_and_mixer, self.mixers)):
@@ -212,6 +218,10 @@ class ModelConfig:
     @property
     def hidden_size(self) -> int:
         return self.moe.hidden_size
+
+    @property
+    def has_noise(self) -> bool:
+        return bool(self.router_jitter or self.attention_dropout)
 
     @property
     def moe_layer_ids(self) -> tuple[int, ...]:

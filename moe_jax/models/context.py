@@ -21,9 +21,11 @@ from moe_jax.kernels.paged_attention import (
     locate_tokens,
     paged_attention,
 )
+from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.models.norms import LayerNorm, RMSNorm
 from moe_jax.models.sequences import Sequences
 from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.slots import Table
 
 
 class Paged(NamedTuple):
@@ -72,6 +74,18 @@ class Projections(NamedTuple):
     index_weights: Float[Array, "tokens index_heads"] | None = None
 
 
+class CacheScales(Table):
+    """A checkpoint's `k_scale` and `v_scale`: FP8 pages hold the keys and the values divided by these."""
+
+
+def _scaled(heads: Heads, factor: Array) -> Heads:
+    """So that they come out multiplied. A rotation is linear, and a norm's lanes take it through the norm's weight."""
+    if heads.norm is None:
+        return dataclasses.replace(heads, x=(heads.x * factor).astype(heads.x.dtype))
+    beyond_norm = jnp.where(jnp.arange(heads.x.shape[2]) < heads.norm.lanes, 1, factor)
+    return dataclasses.replace(heads, x=(heads.x * beyond_norm).astype(heads.x.dtype), weight=heads.weight * factor)
+
+
 def unfinished(x: Float[Array, "tokens heads dim"], norm: RMSNorm | LayerNorm | None, rotation: Rotation) -> Heads:
     """Heads whose norm and rotation are left to the launch that writes the cache."""
     if norm is None:
@@ -88,6 +102,7 @@ def attend(
     pages: Pages | None,
     mix: Callable[[Context, Queries, Pages, Any], Array],
     head_weights: Array | None,
+    scales: CacheScales | None,
 ) -> Mixed:
     """Each rank attends with its own tokens and heads. The values are `[tokens, heads, value_dim]`.
 
@@ -105,10 +120,21 @@ def attend(
         return heads and dataclasses.replace(heads, x=of_x, weight=partition.spec(), bias=partition.spec())
 
     def local(context: Context, projections: Projections, pages: Any, head_weights: Any) -> Mixed:
+        if isinstance(context, Sequences) and context.noise:
+            context = context._replace(noise=context.noise.for_heads(partition.rank("dense")))
         queries, seen = _finish(context, runtime.kernels, projections, pages)
         queries = queries._replace(chosen=_choose_keys(variant, runtime.kernels, context, queries, seen))
         values = mix(context, queries, seen, head_weights)
         return Mixed(values, seen if isinstance(context, Paged) else None, queries.chosen)
+
+    if scales is not None and pages is not None and pages.keys.dtype == FP8:
+        (keys, values, *others), (key_scale, value_scale) = projections.entries, scales[...]
+        assert keys is not None
+        stored = _scaled(keys, 1 / key_scale), values and _scaled(values, 1 / value_scale), *others
+        projections = projections._replace(q=_scaled(projections.q, key_scale), entries=stored)
+        mixed = attend(context, runtime, variant, projections, pages, mix, head_weights, None)
+        gain = key_scale if values is None else value_scale  # Latent attention's values are read from its keys.
+        return mixed._replace(values=(mixed.values * gain).astype(mixed.values.dtype))
 
     q, entries, index_q, _ = projections
     specs = Projections._make(

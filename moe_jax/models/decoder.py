@@ -77,6 +77,7 @@ class Model(nnx.Module):
         image_grid_thw: Int[ArrayLike, "images 3"] | None = None,
         return_aux: bool = False,
         remat: bool = False,
+        noise_key: Array | None = None,
     ) -> Any:
         """Float32 logits `[batch, length, vocab]`, with no cache. Differentiable.
 
@@ -92,12 +93,15 @@ class Model(nnx.Module):
             return_aux: Also return a `MoEAux` over the MoE layers: `ids` is `[batch, length, moe_layers, k]`, and
                 `counts` is `[moe_layers, experts]`.
             remat: For the gradient, keep only each block's input, and compute the rest again.
+            noise_key: For training: apply the config's `router_jitter_noise` and `attention_dropout` with this random
+                key, or with one for each row.
         """
         inputs = checked_inputs(
             self.config,
             self.vision,
             pixel_values,
             image_grid_thw,
+            noise_key,
             input_ids=input_ids,
             attention_mask=attention_mask,
             positions=positions,
@@ -120,6 +124,7 @@ class Model(nnx.Module):
         image_grid_thw: Int[ArrayLike, "images 3"] | None = None,
         return_aux: bool = False,
         remat: bool = False,
+        noise_key: Array | None = None,
         temperature: float = 1.0,
     ) -> Any:
         """Each next token's log-probability, `[batch, length - 1]`, without ever holding all the logits.
@@ -132,6 +137,7 @@ class Model(nnx.Module):
             self.vision,
             pixel_values,
             image_grid_thw,
+            noise_key,
             input_ids=input_ids,
             attention_mask=attention_mask,
             positions=positions,

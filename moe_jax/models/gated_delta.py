@@ -63,7 +63,8 @@ class GatedDelta(nnx.Module):
         values, state = partition.per_rank(local, specs, by_head)(
             context, _Inputs(qkv, log_decay, jax.nn.sigmoid(b)), taps, state
         )
-        gated = self.norm(values) * jax.nn.silu(z.astype(jnp.float32)).reshape(values.shape)
+        gate = jax.nn.sigmoid if self.config.output_gate == "sigmoid" else jax.nn.silu
+        gated = self.norm(values) * gate(z.astype(jnp.float32)).reshape(values.shape)
         return Mixed(self.out(gated.astype(x.dtype).reshape(len(x), -1)), state)
 
     def _project(self, x: Array) -> tuple[Array, Array, Array, Array]:

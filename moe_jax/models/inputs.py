@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -25,6 +26,7 @@ class Inputs(NamedTuple):
     routed_experts: Int[Array, "batch length moe_layers k"] | None = None
     inputs_embeds: Float[Array, "batch length hidden"] | None = None
     image_rows: Float[Array, "image_tokens hidden"] | None = None
+    noise_key: Array | None = None
 
     @property
     def real(self) -> Bool[Array, "batch length"]:
@@ -35,11 +37,16 @@ class Inputs(NamedTuple):
         )
 
 
-INPUT_NAMES = (*Inputs._fields[1:-1], "pixel_values", "image_grid_thw")  # The optional ones, as a call has them.
+INPUT_NAMES = (*Inputs._fields[1:-2], "pixel_values", "image_grid_thw")  # The optional ones, as a call has them.
 
 
 def checked_inputs(
-    config: ModelConfig, vision: Vision | None, pixel_values: Any, image_grid_thw: Any, **given: Any
+    config: ModelConfig,
+    vision: Vision | None,
+    pixel_values: Any,
+    image_grid_thw: Any,
+    noise_key: Any = None,
+    **given: Any,
 ) -> Inputs:
     """`given` has fields of `Inputs`. The images are encoded here, since their sizes decide the programs' shapes."""
     arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
@@ -47,10 +54,13 @@ def checked_inputs(
         if "inputs_embeds" not in arrays or pixel_values is not None:
             raise MoEJaxError("Give input_ids. A call with no images may have inputs_embeds in their place.")
         arrays["input_ids"] = jnp.zeros((*arrays["inputs_embeds"].shape, 1, 1)[:2], jnp.int32)
-    inputs = Inputs(**arrays)
+    inputs = Inputs(**arrays, noise_key=noise_key)
     ids = inputs.input_ids
     if ids.ndim != 2 or not ids.size:
         raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] and not empty.")
+    is_key = isinstance(noise_key, jax.Array) and jnp.issubdtype(noise_key.dtype, jax.dtypes.prng_key)
+    if noise_key is not None and not (is_key and noise_key.shape in ((), ids.shape[:1])):
+        raise MoEJaxError("noise_key must be a key from jax.random.key, or one for each row.")
     more_axes = {
         "routed_experts": (len(config.moe_layer_ids), config.moe.top_k),
         "inputs_embeds": (config.hidden_size,),

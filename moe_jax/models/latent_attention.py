@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.cache_write import Heads
 from moe_jax.kernels.paged_attention import Pages, Variant
 from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
-from moe_jax.models.context import Context, Mixed, Projections, attend, unfinished
+from moe_jax.models.context import CacheScales, Context, Mixed, Projections, attend, unfinished
 from moe_jax.models.latent_forms import mix_latents
 from moe_jax.models.linear import Linear, apply_together
 from moe_jax.models.norms import LayerNorm, RMSNorm
@@ -54,6 +54,7 @@ class LatentAttention(nnx.Module):
         self.kv_up = maker.matrix((heads * (config.nope_dim + config.value_dim), config.kv_rank), ("dense", "stored"))
         self.out = Linear(heads * config.value_dim, hidden, maker, split="in", bias=config.bias)
         self.indexer = Indexer(indexer, hidden, rank, config.rope_dim, maker) if indexer and rank else None
+        self.cache_scales: CacheScales | None = None
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None) -> Mixed:
         config, indexer = self.config, self.indexer
@@ -70,6 +71,8 @@ class LatentAttention(nnx.Module):
         projections = Projections(heads, (key, None, index_key), index_heads, index_weights)
         mix = functools.partial(mix_latents, self.variant, config.nope_dim, self.runtime.kernels)
         kv_up = self.kv_up[...].reshape(config.num_heads, -1, config.kv_rank)
-        values, pages, chosen = attend(context, self.runtime, self.variant, projections, pages, mix, kv_up)
+        values, pages, chosen = attend(
+            context, self.runtime, self.variant, projections, pages, mix, kv_up, self.cache_scales
+        )
         hands_on = config.indexer is None or config.indexer.shared
         return Mixed(self.out(values.reshape(len(x), -1)), pages, chosen if hands_on else None)

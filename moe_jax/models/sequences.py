@@ -1,18 +1,43 @@
 """Whole sequences with no cache, as a model's call and training see them."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.flash_attention import attend_masked, flash_attention, visible_keys
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant, index_scores
 
 _SCORED_AT_ONCE = 128  # Queries.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """What one layer adds in training. Each token has its own seeds, so its noise is the same on any rank."""
+
+    jitter_seeds: UInt32[Array, " tokens"]
+    dropout_seeds: UInt32[Array, " tokens"]
+    jitter: float = dataclasses.field(metadata={"static": True})
+    dropout: float = dataclasses.field(metadata={"static": True})
+
+    def jittered(self, x: Float[Array, "tokens hidden"]) -> Array:
+        """As in transformers, the experts get the same jittered input as the router."""
+
+        def factors(seed: Array) -> Array:
+            return jax.random.uniform(jax.random.key(seed), x.shape[1:], jnp.float32, 1 - self.jitter, 1 + self.jitter)
+
+        return (x * jax.vmap(factors)(self.jitter_seeds)).astype(x.dtype) if self.jitter else x
+
+    def for_heads(self, share: Array) -> "Noise":
+        """Ranks that share out a token's heads must not drop the same weights."""
+        return dataclasses.replace(self, dropout_seeds=self.dropout_seeds + share.astype(jnp.uint32))
 
 
 class Sequences(NamedTuple):
@@ -22,12 +47,16 @@ class Sequences(NamedTuple):
     real: Bool[Array, " tokens"]
     segments: Int[Array, "batch length"]  # A token sees only its own segment.
     chosen: Int[Array, "tokens top_k"] | None = None  # The keys that an earlier layer's indexer chose.
+    noise: Noise | None = None
 
     def attend(self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages, sinks: Array | None) -> Array:
         if new.values is None:
             new = new._replace(values=new.keys[..., : variant.value_dim])
         queries, new, real = self.by_sequence((queries, new, self.real))
-        if queries.chosen is not None:
+        if self.noise and self.noise.dropout:
+            one = functools.partial(_attend_with_dropout, variant, sinks, self.noise.dropout)
+            out = jax.vmap(one)(queries, new, self.segments, real, self.by_sequence(self.noise.dropout_seeds))
+        elif queries.chosen is not None:
             out = jax.vmap(functools.partial(_attend_sparsely, variant, sinks))(queries, new, self.segments, real)
         else:
             assert new.values is not None
@@ -57,16 +86,48 @@ def _choose_keys(variant: Variant, queries: Queries, index_keys: Array, real: Ar
     return lax.map(of_one, (queries, jnp.arange(len(segments))), batch_size=min(_SCORED_AT_ONCE, len(segments)))
 
 
+def _sees(variant: Variant, segments: Array, real: Array, about: tuple[Array | None, Array]) -> Array:
+    """The keys that one query sees, given any that were chosen for it, and its place."""
+    chosen, place = about
+    visible = visible_keys(segments, real, variant.window, place)
+    return visible if chosen is None else visible & jnp.zeros_like(visible).at[chosen].set(True)
+
+
+def _attend_with_dropout(
+    variant: Variant,
+    sinks: Array | None,
+    rate: float,
+    queries: Queries,
+    past: Pages,
+    segments: Array,
+    real: Array,
+    seeds: Array,
+) -> Array:
+    """One sequence. The flash kernels have no dropout, so this holds the weights of some queries at a time."""
+    keys, values = past.keys, past.values
+    assert values is not None
+    length, kv_heads, dim = keys.shape
+
+    @jax.checkpoint
+    def of_one(args: tuple[Array, Array, Any]) -> Array:
+        heads, seed, about = args
+        scores = einsum("hgd,khd->hgk", heads.reshape(kv_heads, -1, dim), keys) * variant.scale
+        scores = jnp.where(_sees(variant, segments, real, about), scores, -jnp.inf)
+        total = jax.nn.logsumexp(scores, -1, keepdims=True)
+        total = total if sinks is None else jnp.logaddexp(total, sinks.reshape(total.shape))
+        kept = jax.random.bernoulli(jax.random.key(seed), 1 - rate, scores.shape)
+        weights = (jnp.exp(scores - total) * kept / (1 - rate)).astype(values.dtype)
+        return einsum("hgk,khd->hgd", weights, values).astype(values.dtype).reshape(len(heads), -1)
+
+    each = queries.heads, seeds, (queries.chosen, jnp.arange(length))
+    return lax.map(of_one, each, batch_size=min(_SCORED_AT_ONCE, length))
+
+
 def _attend_sparsely(
     variant: Variant, sinks: Array | None, queries: Queries, past: Pages, segments: Array, real: Array
 ) -> Array:
     """One sequence, in which a query sees only its chosen keys."""
-
-    def sees(about: tuple[Array, Array]) -> Array:
-        chosen, place = about
-        visible = visible_keys(segments, real, variant.window, place)
-        return visible & jnp.zeros_like(visible).at[chosen].set(True)
-
+    sees = functools.partial(_sees, variant, segments, real)
     assert past.values is not None
     about_queries = queries.chosen, jnp.arange(len(segments))
     return attend_masked(queries.heads, past.keys, past.values, sinks, variant.scale, sees, about_queries).out

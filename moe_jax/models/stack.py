@@ -16,12 +16,14 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import Block, BlockContext, Residual
 from moe_jax.models.context import Context
 from moe_jax.moe.layer import MoEAux
+from moe_jax.moe.weights import apply_changes, with_changes
 
 if TYPE_CHECKING:
     from moe_jax.models.decoder import Model
 
 
 @jax.jit  # Blocks of one kind have one tree structure, so they are traced once.
+@with_changes
 def _run_block(block: Block, residual: Residual, *args: Any) -> tuple[Residual, Any, MoEAux | None]:
     return block.step(residual, *args)
 
@@ -45,13 +47,14 @@ def _barrier_on_tangents(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any
 
 
 @jax.checkpoint
-def _rerun_block(block: Block, residual: Residual, *args: Any) -> tuple[Residual, Any, MoEAux | None]:
+def _rerun_block(block: Block, residual: Residual, *args: Any) -> tuple[tuple[Residual, Any, MoEAux | None], Any]:
     """It adds its own last update, so that the gradient keeps one array for each block and not two."""
     block, residual = _finish_gradients_together((block, residual))
-    residual, state, aux = _run_block(block, residual, *args)
-    return Residual(residual.total(block.residual_scale), chosen=residual.chosen), state, aux
+    (residual, state, aux), changes = _run_block(block, residual, *args)
+    return (Residual(residual.total(block.residual_scale), chosen=residual.chosen), state, aux), changes
 
 
+@with_changes
 def _run_callers_module(
     module: Any, residual: Residual, context: Context, state: Any, routes: Array | None
 ) -> tuple[Residual, Any, MoEAux | None]:
@@ -102,11 +105,12 @@ def run_blocks(
     for index, (layer, (context, buffer)) in enumerate(zip(model.layers, places, strict=True)):
         replayed = routes[:, len(auxes)] if routes is not None and index in moe_layers else None
         if type(layer) is Block:
-            residual, cache[buffer], aux = run(layer, residual, context, cache[buffer], replayed)
+            (residual, cache[buffer], aux), changes = run(layer, residual, context, cache[buffer], replayed)
         else:
             run_own = jax.checkpoint(_run_callers_module) if remat else _run_callers_module
             summed = Residual(residual.total(scale), chosen=residual.chosen)
-            residual, cache[buffer], aux = run_own(layer, summed, context, cache[buffer], replayed)
+            (residual, cache[buffer], aux), changes = run_own(layer, summed, context, cache[buffer], replayed)
+        apply_changes(layer, changes)
         if index in moe_layers:
             auxes.append(aux or _nothing_routed(model, len(x)))
         if keep:

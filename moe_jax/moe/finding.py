@@ -35,4 +35,5 @@ def disabled_experts(layer: MoE) -> list[int]:
     """What `layer.router.disable_experts` was last given, in order. A caller's own router has none."""
     if not isinstance(layer.router, Router):
         return []
-    return np.flatnonzero(np.asarray(layer.router.disabled.get_value())).tolist()
+    flags = np.asarray(layer.router.disabled.get_value())
+    return np.flatnonzero(flags.reshape(-1, flags.shape[-1])[0]).tolist()  # Stacked layers all have the same.

@@ -1,6 +1,7 @@
 """Making weights where they will live. Each variable's `dims` name its dimensions, and so give its sharding."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -159,6 +160,34 @@ def _is_variable(node: Any) -> bool:
 def variables_in(module: nnx.Module | nnx.Optimizer) -> list[nnx.Variable]:
     """`nnx.to_flat_state` would leave them in a reference cycle, and their arrays would outlive the module."""
     return [leaf for leaf in jax.tree.leaves(module, is_leaf=_is_variable) if _is_variable(leaf)]
+
+
+def is_callers(variable: Any) -> bool:
+    """Whether it belongs to a module of the caller's own. All of this package's variables have `dims`."""
+    return not hasattr(variable, "dims")
+
+
+def with_changes[T](fn: Callable[..., T]) -> Callable[..., tuple[T, dict[int, Any]]]:
+    """`fn(module, ...)`, which then also returns what it wrote to the module's variables, for `apply_changes`.
+
+    JAX's transformations work on a copy of a module, so its random numbers and statistics would never advance.
+    """
+
+    @functools.wraps(fn)
+    def run(module: nnx.Module, *args: Any) -> tuple[T, dict[int, Any]]:
+        before = [(variable, variable.get_raw_value()) for variable in variables_in(module)]
+        result = fn(module, *args)
+        return result, {
+            i: new for i, (variable, old) in enumerate(before) if (new := variable.get_raw_value()) is not old
+        }
+
+    return run
+
+
+def apply_changes(module: nnx.Module, changes: dict[int, Any]) -> None:
+    variables = variables_in(module) if changes else []
+    for index, value in changes.items():
+        variables[index].set_raw_value(value)
 
 
 def values_of(variables: Any) -> Any:

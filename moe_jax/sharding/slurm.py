@@ -64,16 +64,25 @@ def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
     raise MoEJaxError(f"SLURM_STEP_TASKS_PER_NODE is {counts!r}, which has no node {environment['SLURM_NODEID']}.")
 
 
+def _gpu_binding(environment: Mapping[str, str]) -> str:
+    """Such as `none`, `closest` or `per_task:2`. Asking for GPUs by the task binds them, unless a binding is given."""
+    found = re.search(r"gpu:([^+]*)", environment.get("SLURM_TRES_BIND", ""))
+    given = found[1] if found else environment.get("SLURM_GPU_BIND", "")
+    by_task = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    return given.lower().removeprefix("verbose").lstrip(",") or ("per_task" if by_task else "none")
+
+
 def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     """Tasks that all see the whole node divide its GPUs, or each would take most of the memory of every one."""
     gpus, tasks = _number(environment, "SLURM_GPUS_ON_NODE", default=0), _tasks_on_this_node(environment)
-    visible = environment.get("CUDA_VISIBLE_DEVICES")
-    already_divided = (
-        any(name in environment for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "JAX_LOCAL_DEVICE_IDS"))
-        or any("gpu" in environment.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND"))
-        or (visible is not None and len(visible.split(",")) < gpus)
-    )
-    if tasks <= 1 or not gpus or already_divided:
+    visible = len(environment["CUDA_VISIBLE_DEVICES"].split(",")) if "CUDA_VISIBLE_DEVICES" in environment else gpus
+    if tasks <= 1 or not gpus or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    if (binding := _gpu_binding(environment)) == "closest" and visible > 1 and visible * tasks > gpus:
+        raise MoEJaxError(
+            f"With --gpu-bind=closest, this node's {tasks} tasks share GPUs. Use --gpu-bind=none, or --gpus-per-task."
+        )
+    if visible < gpus or binding != "none":
         return None
     if gpus % tasks:
         raise MoEJaxError(f"{tasks} tasks cannot share this node's {gpus} GPU(s) evenly. Use --ntasks-per-node=1.")

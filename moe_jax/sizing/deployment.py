@@ -47,13 +47,13 @@ class Deployment(NamedTuple):
         return self.runtime.dtype.itemsize
 
 
-def plan_deployment(model: SourceName, options: Mapping[str, Any]) -> Deployment:
-    """From `LLM`'s options, with `SERVING_LOAD` for the sizes that they leave out."""
+def plan_deployment(model: SourceName, options: Mapping[str, Any], load: EngineConfig = SERVING_LOAD) -> Deployment:
+    """From `LLM`'s options, with `load` for the sizes that they leave out."""
     check_gpu_count(as_layout(options.get("layout")).num_devices)
     source = open_source(model, options.get("num_layers"), options.get("revision"))
     runtime = make_runtime(source, LoadOptions.among(options))
     given, origins = resolve(options, source.family.defaults)
-    engine = suited_to(given.over(SERVING_LOAD), source.config)
+    engine = suited_to(given.over(load), source.config)
     format = storage_format(source, options.get("quantize"), from_shapes=True)
     num_slots = engine.load_balancer.num_slots if engine.load_balancer else options.get("num_slots")
     # A search over layouts would take these faults for layouts that do not fit, and only after trying them all.

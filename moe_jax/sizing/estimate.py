@@ -9,8 +9,8 @@ import jax
 
 from moe_jax.checkpoint.selection import for_layers, selected_in
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
-from moe_jax.engine.cache.plan import addressable_tokens, plan_cache, slot_bytes, stored_format, with_draft_layer
-from moe_jax.engine.config import EngineConfig, KVCacheConfig
+from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, with_draft_layer
+from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.sampling.settings import table_bytes
 from moe_jax.engine.step import buckets
 from moe_jax.models.config import LatentAttentionConfig
@@ -62,9 +62,33 @@ class Estimate:
     def total_bytes(self) -> int:
         return sum(self.weight_bytes.values()) + self.cache_bytes + self.slot_bytes + self.temporary_bytes
 
+    @property
+    def longest_request(self) -> int:
+        """In tokens. It is 0 if the engine would refuse to start, for a `max_seq_len` that its cache cannot hold."""
+        config, engine = self.deployment.config, self.deployment.engine
+        limit = int(min(plan_cache(config, engine).longest_sequence(), config.max_positions))
+        return limit if engine.max_seq_len is None else engine.max_seq_len * (engine.max_seq_len <= limit)
+
+    def with_engine(self, engine: EngineConfig) -> "Estimate":
+        """For other sizes of the step and the cache, which leave the weights as they are."""
+        deployment = self.deployment._replace(engine=engine)
+        slots = slot_bytes(plan_cache(deployment.config, engine), deployment.runtime)
+        return dataclasses.replace(
+            self, deployment=deployment, slot_bytes=slots, temporary_bytes=_temporary_bytes(deployment)
+        )
+
+    def with_cache_for(self, gpu: Gpu) -> "Estimate":
+        """With the cache that any `free_gpu_memory_fraction` gives on this GPU."""
+        engine, cache = self.deployment.engine, self.deployment.engine.kv_cache
+        if cache.free_gpu_memory_fraction is None:
+            return self
+        share = int((gpu.budget - sum(self.weight_bytes.values()) - self.slot_bytes) * cache.free_gpu_memory_fraction)
+        tokens = max(1, share // self.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
+        return self.with_engine(engine.with_cache_tokens(min(tokens, self.deployment.cache_limit or tokens)))
+
     def fits(self, gpu: Gpu, length: int) -> bool:
-        """With its cache as it is configured, and with room for at least one request of `length` tokens."""
-        return self.total_bytes <= gpu.budget and self.concurrent_requests(gpu, length) > 0
+        """With its cache as it is configured, which must take a request of `length` tokens."""
+        return self.total_bytes <= gpu.budget and length <= self.longest_request
 
     def max_cache_tokens(self, gpu: Gpu) -> int:
         """On each rank, if the cache took all that is left."""
@@ -154,15 +178,7 @@ def _row_bytes(state: State, deployment: Deployment) -> dict[str, int]:
 
 def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
     """On machines of this GPU, and with the cache that the engine would make there."""
-    deployment = deployment.with_layout(on_machines(deployment.runtime.layout, gpu))
-    found, cache = estimate(deployment), deployment.engine.kv_cache
-    if cache.free_gpu_memory_fraction is None:
-        return found
-    share = int((gpu.budget - sum(found.weight_bytes.values()) - found.slot_bytes) * cache.free_gpu_memory_fraction)
-    tokens = max(1, share // found.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
-    tokens = addressable_tokens(plan_cache(deployment.config, deployment.engine), deployment.runtime, tokens)
-    sized = EngineConfig(kv_cache=KVCacheConfig(max_tokens=min(tokens, deployment.cache_limit or tokens)))
-    return dataclasses.replace(found, deployment=deployment._replace(engine=sized.over(deployment.engine)))
+    return estimate(deployment.with_layout(on_machines(deployment.runtime.layout, gpu))).with_cache_for(gpu)
 
 
 def _classified(model: Model, copies_of_block: list[int]) -> Iterator[tuple[Site, str, int]]:

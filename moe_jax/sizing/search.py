@@ -8,6 +8,7 @@ from moe_jax.sharding import Layout
 from moe_jax.sizing.deployment import Deployment
 from moe_jax.sizing.estimate import Estimate, estimate_on
 from moe_jax.sizing.gpus import MAX_GPUS, Gpu
+from moe_jax.sizing.serving import as_served
 from moe_jax.sizing.traffic import step_traffic
 
 _GPUS_AT_A_TIME = 8
@@ -46,7 +47,7 @@ def _ranked(fitting: list[Estimate], gpu: Gpu, length: int) -> list[Estimate]:
 def _estimates(deployment: Deployment, gpu: Gpu, count: int) -> Iterator[Estimate]:
     for layout in _layouts(count, gpu.per_machine):
         with contextlib.suppress(MoEJaxError):  # A layout that this model cannot be cut into.
-            yield estimate_on(deployment.with_layout(layout), gpu)
+            yield as_served(deployment.with_layout(layout), gpu)
 
 
 def _layouts(count: int, per_machine: int) -> Iterator[Layout]:

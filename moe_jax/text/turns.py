@@ -9,6 +9,7 @@ turn. It ends with the last end-of-turn token before the next mark.
 import bisect
 import itertools
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
 from moe_jax.errors import MoEJaxError
@@ -35,8 +36,8 @@ class _Marked(NamedTuple):
     marks: dict[int, int]  # Where each marked message is in it.
 
 
-def encode_turns(chat: Chat, tokenizer: Tokenizer, first: int = 0) -> Turns:
-    """The conversation's tokens, up to the one that ends its last answer. No message before `first` is a target."""
+def encode_turns(chat: Chat, tokenizer: Tokenizer, untrained: Container[int] = ()) -> Turns:
+    """The conversation's tokens, up to the one that ends its last answer. No message in `untrained` is a target."""
     turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
     if not turns:
         raise MoEJaxError("The conversation has no assistant's answer to learn from.")
@@ -58,11 +59,11 @@ def encode_turns(chat: Chat, tokenizer: Tokenizer, first: int = 0) -> Turns:
         answer = whole.text[start:end]
         if (reasoning := _reasoning(message)) not in answer and index == turns[-1]:
             answer = _with_reasoning(context, answer, message)
-        without_reasoning += index >= first and reasoning not in answer
+        without_reasoning += index not in untrained and reasoning not in answer
         _check_written(message, index, answer)
         if not closed and index == turns[-1]:
             answer += _closer(chat, message, eos, tokenizer)
-        pieces += [context, answer] if index >= first else [context + answer, ""]
+        pieces += [context, answer] if index not in untrained else [context + answer, ""]
 
     pieces, locate = chat.template.control.encodable(pieces)
     ids, ends = locate("".join(pieces))

@@ -13,25 +13,34 @@ from moe_jax.files import datasets
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.conversation import ROLES, read_messages
 from moe_jax.text.turns import MAX_CHARACTERS, encode_turns
-from moe_jax.train.layouts import PROMPT_AND_COMPLETION, Conversation, Row, layout_of, tool_schemas
+from moe_jax.train.layouts import (
+    MARKS,
+    PROMPT_AND_COMPLETION,
+    TEMPLATE_KEYS,
+    Conversation,
+    Row,
+    Tokens,
+    is_marked_bad,
+    layout_of,
+)
 from moe_jax.train.packing import Dataset, Packer
 
 logger = logging.getLogger(__name__)
 
 _MAX_UNREAD_KEYS = 20
 _ROWS_BETWEEN_NOTES = 50_000
+_MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", *MARKS}
 
 
-def check_files(paths: Sequence[Path]) -> None:
+def check_files(paths: Sequence[Path], *, raw: bool = False) -> None:
     """Find what is wrong without a tokenizer, in a small part of the time that tokenising takes."""
     for path in paths:
         datasets.check_file(path)
-    for path in paths:
-        if not datasets.has_rows(path) or not path.is_file():  # A pipe can be read only once.
-            continue
-        for place, row in datasets.read_rows(path):
+    for path in filter(Path.is_file, paths):  # A pipe can be read only once.
+        for place, row in datasets.read(path).rows or ():
             with _naming(place):
-                if isinstance(found := layout_of(row).read(row), Conversation):
+                layout = layout_of(row, raw=raw)
+                if not is_marked_bad(row, layout) and isinstance(found := layout.read(row), Conversation):
                     messages, _ = read_messages(found.name, found.messages)
                     if not any(message["role"] == "assistant" for message in messages):
                         raise MoEJaxError(f"{found.name} has no assistant's answer to learn from.")
@@ -50,44 +59,54 @@ class DataReader:
 
     Args:
         raw: Join each prompt and its completion as they are, with no chat template.
+        limit: The tokens that a conversation keeps. By default, as many as a row holds.
 
     Attributes:
         counts: What was cut or left out, by its description.
         layouts: How many rows had each layout.
-        unread_keys: The first few keys that rows had, and that are no part of their layouts.
+        unread_keys: The first few keys of rows and messages that neither a layout nor the template reads.
     """
 
-    def __init__(self, chat: ChatReader, vocab_size: int, packer: Packer, *, raw: bool = False) -> None:
+    def __init__(
+        self, chat: ChatReader, vocab_size: int, packer: Packer, *, raw: bool = False, limit: int | None = None
+    ) -> None:
         self.chat, self.tokenizer, self.packer = chat, chat.tokenizer, packer
-        self._vocab_size, self._raw = vocab_size, raw
+        self._vocab_size, self._raw, self._limit = vocab_size, raw, limit or packer.length
         self.counts, self.layouts = packer.counts, collections.Counter[str]()
         self.unread_keys: list[str] = []
 
     def read(self, paths: Sequence[Path]) -> Dataset:
-        """The files follow one another. One of text is one document, less its blank lines."""
-        for path in paths:
-            if not datasets.has_rows(path):
-                self._add_text(self.tokenizer.encode_pieces(_joined_lines(path)))
-                continue
-            for place, row in datasets.read_rows(path):
+        """The files follow one another. One of text is one document."""
+        for rows, text in map(datasets.read, paths):
+            if text is not None:
+                self._add_text(self.tokenizer.encode_pieces(text))
+            for place, row in rows or ():
                 with _naming(place):
                     self._add_row(row)
                 if (done := self.layouts.total()) % _ROWS_BETWEEN_NOTES == 0:
                     logger.info("%s rows are tokenised.", f"{done:,}")
-        if not (dataset := self.packer.finish()).size:
-            raise MoEJaxError(
-                f"No conversation in {', '.join(map(str, paths))} has an answer that starts within --seq-len "
-                f"{self.packer.length}. The longest has {self.counts['longest conversation']} tokens."
-            )
-        return dataset
+        if (dataset := self.packer.finish()).size:
+            return dataset
+        if not self.counts["conversations left out"]:
+            raise MoEJaxError(f"Every row in {', '.join(map(str, paths))} is marked as not to be trained.")
+        raise MoEJaxError(
+            f"No conversation in {', '.join(map(str, paths))} has an answer that starts within --seq-len "
+            f"{self._limit}. The longest has {self.counts['longest conversation']} tokens."
+        )
+
+    def _note_unread(self, values: Row, known: Iterable[str]) -> None:
+        known = {*known, *self.unread_keys}
+        self.unread_keys += [key for key in values if key not in known and values[key] is not None]
+        del self.unread_keys[_MAX_UNREAD_KEYS:]
 
     def _add_row(self, row: Row) -> None:
-        layout = layout_of(row)
+        layout = layout_of(row, raw=self._raw)
         self.layouts[layout.name] += 1
+        if is_marked_bad(row, layout):
+            self.counts["marked rows"] += 1
+            return
         as_written = self._raw and layout is PROMPT_AND_COMPLETION
-        known = (*layout.keys, *(() if as_written else layout.optional), *self.unread_keys)
-        self.unread_keys += [key for key in row if key not in known and row[key] is not None]
-        del self.unread_keys[_MAX_UNREAD_KEYS:]
+        self._note_unread(row, {*layout.keys, *layout.optional} - set(TEMPLATE_KEYS if as_written else ()))
         if as_written:
             self._add_raw_completion(row["prompt"], row["completion"])
             return
@@ -98,16 +117,23 @@ class DataReader:
                 self.add_conversation(conversation)
             case str(text):
                 self._add_text(self.tokenizer.encode_lazily(text))
-            case list(ids):
+            case Tokens(ids, targets):
                 if min(ids) < 0 or max(ids) >= self._vocab_size:
                     raise MoEJaxError(f"'token_ids' must hold ids from 0 to {self._vocab_size - 1}.")
-                self.packer.add([ids])
+                if targets is None:
+                    self.packer.add([ids])
+                else:
+                    self._add_answered(ids, targets)
 
     def add_conversation(self, given: Conversation) -> None:
-        conversation = self.chat.read(given.name, given.messages, tool_schemas(given.tools), given.template_arguments)
+        conversation = self.chat.read(given.name, given.messages, given.tools, given.template_arguments)
         if conversation.images:
             raise MoEJaxError(f"{given.name} has an image, and training data may hold only text.")
-        ids, targets, without_reasoning = encode_turns(conversation, self.tokenizer, given.context)
+        ids, targets, without_reasoning = encode_turns(conversation, self.tokenizer, given.untrained)
+        for message in given.messages:
+            self._note_unread(
+                message, _MESSAGE_KEYS.union(key for key in message if key in conversation.template.source)
+            )
         self.counts["other roles"] += sum(message["role"] not in ROLES for message in conversation.messages)
         self.counts["without reasoning"] += without_reasoning
         self._add_answered(ids, targets)
@@ -125,8 +151,12 @@ class DataReader:
 
     def _add_answered(self, ids: list[int], targets: list[bool]) -> None:
         """A conversation that is longer than a row keeps its start, so no answer is trained without its question."""
-        counts, length = self.counts, self.packer.length
+        counts, length = self.counts, self._limit
         self._check_ids(ids)
+        if not any(targets):
+            counts["marked rows"] += 1
+            return
+        ids = ids[: len(targets) - targets[::-1].index(True)]  # Nothing is learnt from what follows the last target.
         counts["longest conversation"] = max(counts["longest conversation"], len(ids))
         counts["lost targets"] += sum(targets[length:])
         if not any(targets[1:length]):
@@ -144,12 +174,3 @@ class DataReader:
                 f"The tokenizer gave token {largest}, but the model's vocabulary has only {self._vocab_size}."
             )
         return ids
-
-
-def _joined_lines(path: Path) -> Iterator[str]:
-    separator = ""
-    for line in datasets.read_text_lines(path):
-        yield separator + line
-        separator = "\n"
-    if not separator:
-        raise MoEJaxError(f"{path} has no text.")

@@ -1,4 +1,4 @@
-"""The rows that release 0.1.0 made of a file, and their order. Only its runs use them, to resume unchanged."""
+"""How earlier releases read data, so that their runs resume: 0.1.0's rows and their order, and what 0.2.0 misread."""
 
 import datetime
 import functools
@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from moe_jax.files import datasets
 from moe_jax.text.chat import ChatReader, Template
 from moe_jax.text.conversation import read_messages
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train.data import DataReader
-from moe_jax.train.layouts import Conversation
+from moe_jax.train.layouts import Conversation, Row, Tokens, is_marked_bad, layout_of
 from moe_jax.train.packing import Dataset, Packer, Rows
 
 
@@ -44,7 +45,7 @@ class Reader(DataReader):
         ids = encoded(len(messages), False)
         targets = np.zeros(len(ids), bool)
         for index, message in enumerate(messages):
-            if index and message.get("role") == "assistant":
+            if index and message.get("role") == "assistant" and index not in given.untrained:
                 parts = encoded(index, True), encoded(index + 1, False)
                 start, end = (len(os.path.commonprefix([ids, part])) for part in parts)  # noqa: RUF071
                 targets[start:end] = True
@@ -67,3 +68,29 @@ def shuffled_row(place: int, size: int, seed: int) -> int:
 @functools.lru_cache(1)
 def _order(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def may_be_read_otherwise(path: Path) -> bool:
+    """Whether release 0.2.0 or an earlier one can have made other rows of this file than today's reader does."""
+    if not path.is_file():  # A pipe cannot be read again.
+        return True
+    (rows, text), suffix = datasets.read(path), datasets.suffix_of(path)
+    if rows is None:
+        return any(piece.count("\n") > 1 for piece in text or ())
+    if suffix not in datasets.JSON_SUFFIXES and (suffix != datasets.PARQUET or datasets.has_json_type(path)):
+        return True
+    return not all(_is_plain(row) for _, row in rows)
+
+
+def _is_plain(row: Row) -> bool:
+    if is_marked_bad(row, layout := layout_of(row)):
+        return False
+    found = layout.read(row)
+    if not isinstance(found, Conversation):
+        return not isinstance(found, Tokens) or found.targets is None
+    if row.get("text") is not None or found.tools or (row.get("messages") and row.get("system")):
+        return False
+    return all(
+        message.keys() == {"role", "content"} and (index == 0 or message["role"] in ("user", "assistant"))
+        for index, message in enumerate(found.messages)
+    )

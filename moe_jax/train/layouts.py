@@ -2,6 +2,7 @@
 
 import collections
 import json
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,13 @@ from moe_jax.text.conversation import Message, plain_role
 
 type Row = dict[str, Any]
 
-_CHAT_KEYS = ("tools", "chat_template_kwargs")
+TEMPLATE_KEYS = ("system", "tools", "chat_template_kwargs")
+_CHAT_KEYS = (*TEMPLATE_KEYS, "label", "kto_tag")
+# The keys by which OpenAI, axolotl, ms-swift, slime and torchtune mark a message, and the value that has it trained.
+MARKS = dict.fromkeys(["weight", "train", "training", "loss", "loss_mask", "step_loss_mask"], True) | {"masked": False}
+_TOKEN_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")
+_NO_LABEL = -100
+_FALSE, _TRUE = ("0", "0.0", "false"), ("1", "1.0", "true")
 _SPEAKERS = {
     "human": "user",
     "user": "user",
@@ -28,46 +35,83 @@ _SPEAKERS = {
 class Conversation(NamedTuple):
     """Attributes:
     name: The row's keys, for messages about it.
-    tools: As the row has them. `tool_schemas` reads them.
-    context: How many of the first messages are only read, even if they are answers.
+    untrained: The numbers of the messages that are only read, even if they are answers.
     """
 
     name: str
     messages: Any
     tools: Any
     template_arguments: Any
-    context: int = 0
+    untrained: frozenset[int]
+
+
+class Tokens(NamedTuple):
+    """With no `targets`, all are predicted."""
+
+    ids: list[int]
+    targets: list[bool] | None
 
 
 class Layout(NamedTuple):
-    """A row has this layout if it has all of `keys`. `read` gives a text, token ids or a conversation."""
+    """A row has this layout if it has all of `keys`."""
 
     name: str
     keys: tuple[str, ...]
     optional: tuple[str, ...]
-    read: Callable[[Row], str | list[int] | Conversation]
+    read: Callable[[Row], str | Tokens | Conversation]
 
 
-def layout_of(row: Row) -> Layout:
-    """The plain layouts come first: a data set that adds one of those keys has usually made it from the others."""
-    for layouts in (_PLAIN, _OTHERS):
+def layout_of(row: Row, *, raw: bool = False) -> Layout:
+    """A data set that has `messages` or `token_ids` has usually made them from its other keys.
+
+    So has one with `text`, but that no longer shows which part is the answer. It counts only where nothing else does,
+    or where `raw` rules out the chat template.
+    """
+    for layouts in (_PLAIN, _OTHERS, (TEXT,)):
         found = [layout for layout in layouts if all(row.get(key) is not None for key in layout.keys)]
         if len(found) > 1:
             raise MoEJaxError(f"The row has {_keys(found[0])}, and also {_keys(found[1])}. Keep one of them.")
         if found:
-            return found[0]
+            needs_template = found[0] not in (PROMPT_AND_COMPLETION, _TOKEN_IDS)
+            return TEXT if raw and needs_template and row.get("text") is not None else found[0]
     keys = ", ".join(f"{key!r}{' (null)' if value is None else ''}" for key, value in row.items())
     raise MoEJaxError(
         f"The row's layout is not recognised. Its keys are: {keys or 'none'}. "
-        f"A row needs one of: {'; '.join(map(_keys, _PLAIN + _OTHERS))}."
+        f"A row needs one of: {'; '.join(map(_keys, (TEXT, *_PLAIN, *_OTHERS)))}."
     )
 
 
-def tool_schemas(tools: Any) -> Any:
-    """Data sets often hold them as a string of JSON, since a Parquet column cannot have objects of many shapes."""
-    if isinstance(tools, str):
-        return _parsed("'tools'", tools) if tools.strip() else None
-    return tools
+def is_marked_bad(row: Row, layout: Layout) -> bool:
+    """Whether the whole row is not to be learnt. A text's `label` is its class, and an answer's is KTO's verdict."""
+    for key in ("label", "kto_tag") if "label" in layout.optional else ():
+        if (word := str(row.get(key)).strip().lower()) == "false":
+            return True
+        if word in _FALSE:
+            raise MoEJaxError(
+                f"{key!r} is 0, which may mark a bad answer or name a class. Write false to leave such rows out, or "
+                "rename the key to train on them."
+            )
+    return str(row.get("weight")).strip().lower() in _FALSE
+
+
+def _as_flag(name: str, value: Any) -> bool:
+    if (word := str(value).strip().lower()) not in _FALSE + _TRUE:
+        raise MoEJaxError(f"{name} must be 0 or 1, or false or true, not {value!r}.")
+    return word in _TRUE
+
+
+def _structured(row: Row, key: str) -> Any:
+    """A list or an object, which a table may hold as a string of JSON."""
+    if isinstance(value := row.get(key), str):
+        return _parsed(repr(key), value) if value.strip() else None
+    return value
+
+
+def _objects(row: Row, key: str) -> Any:
+    """The same for a list of objects, each of which may be such a string too."""
+    if not isinstance(items := _structured(row, key), list):
+        return items
+    return [_parsed(f"An item of {key!r}", item) if isinstance(item, str) else item for item in items]
 
 
 def _keys(layout: Layout) -> str:
@@ -93,8 +137,25 @@ def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _conversation(name: str, messages: Any, row: Row, context: int = 0) -> Conversation:
-    return Conversation(name, messages, row.get("tools"), row.get("chat_template_kwargs"), context)
+def _conversation(name: str, messages: list[Message], row: Row, context: int = 0) -> Conversation:
+    """The first `context` messages are not trained, nor are those that are marked so."""
+    system = _system(row, messages)
+    untrained = frozenset(
+        index
+        for index, message in enumerate(messages, len(system))
+        if index < len(system) + context or not _is_trained(message, index)
+    )
+    tools, arguments = _objects(row, "tools"), _structured(row, "chat_template_kwargs")
+    return Conversation(name, system + messages, tools, arguments, untrained)
+
+
+def _is_trained(message: Message, index: int) -> bool:
+    given = [key for key in MARKS if message.get(key) is not None]
+    return all(_as_flag(f"Message {index}'s {key!r}", message[key]) == MARKS[key] for key in given)
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
 
 
 def _system(row: Row, messages: list[Message]) -> list[Message]:
@@ -114,10 +175,25 @@ def _read_text(row: Row) -> str:
     return text
 
 
-def _read_ids(row: Row) -> list[int]:
-    if not isinstance(ids := row["token_ids"], list) or not ids or not all(type(id) is int for id in ids):
+def _read_ids(row: Row) -> Tokens:
+    if not isinstance(ids := _structured(row, "token_ids"), list) or not ids or not all(type(id) is int for id in ids):
         raise MoEJaxError("'token_ids' must be a list of some whole numbers.")
-    return ids
+    masks = []
+    for key in (*_TOKEN_MASKS, "labels"):
+        if (values := _structured(row, key)) is None:
+            continue
+        allowed = [(_NO_LABEL, id) if key == "labels" else (0, 1) for id in ids]  # To leave a token out, or train it.
+        if not isinstance(values, list) or len(values) != len(ids) or not all(map(operator.contains, allowed, values)):
+            each = f"the token itself or {_NO_LABEL}" if key == "labels" else "0 or 1"
+            raise MoEJaxError(f"{key!r} must have {each} for each of the {len(ids)} 'token_ids'.")
+        masks.append([value == trained for value, (_, trained) in zip(values, allowed, strict=True)])
+    return Tokens(ids, [all(flags) for flags in zip(*masks, strict=True)] if masks else None)
+
+
+def _read_messages(row: Row) -> Conversation:
+    if not _is_messages(messages := _objects(row, "messages")):
+        raise MoEJaxError("'messages' must be a list of messages such as {'role': 'user', 'content': 'Hi'}.")
+    return _conversation("'messages'", messages, row)
 
 
 def _read_completion(row: Row) -> Conversation:
@@ -126,23 +202,20 @@ def _read_completion(row: Row) -> Conversation:
     def messages(key: str, role: str) -> list[Message]:
         if isinstance(value := row[key], str):
             return [_message(role, value)]
-        if not isinstance(value, list) or not all(
-            isinstance(m, dict) and isinstance(m.get("role"), str) for m in value
-        ):
+        if not _is_messages(value):
             raise MoEJaxError(f"{key!r} must be a string, or a list of messages with 'role' and 'content'.")
         return value
 
     prompt, completion = messages("prompt", "user"), messages("completion", "assistant")
     if not any(plain_role(message["role"]) == "assistant" for message in completion):
         raise MoEJaxError("'completion' has no assistant's answer to learn from.")
-    prompt = _system(row, prompt) + prompt
     return _conversation("'prompt' with 'completion'", prompt + completion, row, len(prompt))
 
 
 def _read_alpaca(row: Row) -> Conversation:
     """The input follows the instruction on a new line, and the history's answers are trained too."""
-    messages = _system(row, [])
-    history = row.get("history") or []
+    messages: list[Message] = []
+    history = _structured(row, "history") or []
     for pair in history if isinstance(history, list) else [None]:
         match pair:
             case [str(question), str(answer)]:
@@ -156,7 +229,7 @@ def _read_alpaca(row: Row) -> Conversation:
 
 def _read_sharegpt(row: Row) -> Conversation:
     """Its calls have no ids, which some templates need. They get those that Kimi's models write."""
-    if not isinstance(turns := row["conversations"], list):
+    if not isinstance(turns := _objects(row, "conversations"), list):
         raise MoEJaxError("'conversations' must be a list of turns such as {'from': 'human', 'value': 'Hi'}.")
     messages: list[Message] = []
     num_calls, unanswered = 0, collections.deque[str]()
@@ -178,9 +251,10 @@ def _read_sharegpt(row: Row) -> Conversation:
         elif message["role"] == "tool" and unanswered:
             message["tool_call_id"] = unanswered.popleft()
         messages.append(message)
-    if isinstance(tools := tool_schemas(row.get("tools")), list):
+    conversation = _conversation("'conversations'", messages, row)
+    if isinstance(tools := conversation.tools, list):
         tools = [tool if _is_wrapped(tool) else {"type": "function", "function": tool} for tool in tools]
-    return _conversation("'conversations'", _system(row, messages) + messages, row)._replace(tools=tools)
+    return conversation._replace(tools=tools)
 
 
 def _is_wrapped(tool: Any) -> bool:
@@ -200,16 +274,12 @@ def _calls(name: str, text: str, first_index: int) -> list[dict[str, Any]]:
     return calls
 
 
-PROMPT_AND_COMPLETION = Layout(
-    "prompt and completion", ("prompt", "completion"), ("system", *_CHAT_KEYS), _read_completion
-)
-_PLAIN = (
-    Layout("text", ("text",), (), _read_text),
-    Layout("messages", ("messages",), _CHAT_KEYS, lambda row: _conversation("'messages'", row["messages"], row)),
-    Layout("token ids", ("token_ids",), (), _read_ids),
-)
+TEXT = Layout("text", ("text",), (), _read_text)
+PROMPT_AND_COMPLETION = Layout("prompt and completion", ("prompt", "completion"), _CHAT_KEYS, _read_completion)
+_TOKEN_IDS = Layout("token ids", ("token_ids",), (*_TOKEN_MASKS, "labels"), _read_ids)
+_PLAIN = (Layout("messages", ("messages",), _CHAT_KEYS, _read_messages), _TOKEN_IDS)
 _OTHERS = (
     PROMPT_AND_COMPLETION,
-    Layout("Alpaca", ("instruction", "output"), ("input", "system", "history", *_CHAT_KEYS), _read_alpaca),
-    Layout("ShareGPT", ("conversations",), ("system", *_CHAT_KEYS), _read_sharegpt),
+    Layout("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT_KEYS), _read_alpaca),
+    Layout("ShareGPT", ("conversations",), _CHAT_KEYS, _read_sharegpt),
 )

@@ -1,5 +1,6 @@
 """Packing documents into rows, which are kept in a temporary file, so that memory does not grow with the data."""
 
+import bisect
 import collections
 import contextlib
 import dataclasses
@@ -7,7 +8,7 @@ import hashlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,21 +65,37 @@ class _RowFile:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Some of a file's rows, which are read on use."""
+    """Some of a file's rows, which are read on use. `_row` gives each one's number in the file."""
 
     _file: _RowFile
-    _rows: range
+    size: int
+    _row: Callable[[int], int] = int
 
     @property
-    def size(self) -> int:
-        return len(self._rows)
+    def length(self) -> int:
+        return self._file.length
 
     def split(self, size: int) -> tuple["Dataset", "Dataset"]:
-        return Dataset(self._file, self._rows[:size]), Dataset(self._file, self._rows[size:])
+        """The first `size` rows, and the rest."""
+        return self._chosen(size, int), self._chosen(self.size - size, lambda index: size + index)
+
+    def hold_out(self, count: int) -> tuple["Dataset", "Dataset"]:
+        """The rest, and `count` rows at even distances, so that each part of the data gives its share."""
+
+        def held(index: int) -> int:
+            return (2 * index + 1) * self.size // (2 * count)
+
+        def kept(index: int) -> int:
+            return index + bisect.bisect_right(range(count), index, key=lambda before: held(before) - before)
+
+        return self._chosen(self.size - count, kept), self._chosen(count, held)
+
+    def _chosen(self, size: int, row: Callable[[int], int]) -> "Dataset":
+        return Dataset(self._file, size, lambda index: self._row(row(index)))
 
     def take(self, index: Iterable[int], padding: int = 0) -> Rows:
         """These rows, and then `padding` empty ones. A segment is a document's number in its row, or -1."""
-        tokens = np.pad(self._file.read(self._rows[row] for row in index), [(0, padding), (0, 0)])
+        tokens = np.pad(self._file.read(map(self._row, index)), [(0, padding), (0, 0)])
         segments = np.where(tokens & _FILLED, np.cumsum(_starts(tokens), 1) - 1, -1)
         places = np.arange(self._file.length)
         positions = places - np.maximum.accumulate(np.where(np.diff(segments, prepend=-2), places, 0), 1)
@@ -92,6 +109,14 @@ class Dataset:
     def count_targets(self) -> int:
         """A document's first token in a row has nothing to be predicted from."""
         return sum(int(np.count_nonzero(tokens[~_starts(tokens)] & _TARGET)) for tokens in self._in_pieces())
+
+    def pack_into(self, packer: "Packer") -> "Dataset":
+        """The same documents in that packer's rows. These must have been packed with `cut_anywhere`."""
+        for tokens in self._in_pieces():
+            tokens = tokens[tokens > 0]
+            for piece in filter(len, np.split(tokens, np.flatnonzero(tokens & _FIRST))):
+                packer.extend(piece)
+        return packer.finish()
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -115,7 +140,7 @@ class Dataset:
         return (range(start, min(start + size, self.size)) for start in range(0, self.size, size))
 
     def _in_pieces(self) -> Iterator[np.ndarray]:
-        return (self._file.read(self._rows[row] for row in index) for index in self._ranges(self._piece_rows))
+        return (self._file.read(map(self._row, index)) for index in self._ranges(self._piece_rows))
 
 
 def _starts(tokens: np.ndarray) -> np.ndarray:
@@ -141,25 +166,34 @@ class Packer:
         self.counts = collections.Counter[str]()
         self._file = _RowFile(length)
         self._open_row: np.ndarray = np.zeros(0, _TOKEN)
+        self._earlier = 0  # So many of the open row's tokens are those of earlier documents.
+        self._size = 0  # Of the last document, so far.
 
     def add(self, pieces: Iterable[Sequence[int]], targets: Sequence[bool] | None = None) -> None:
         """One document, all of which is predicted unless `targets` says otherwise."""
-        earlier, size = len(self._open_row), 0  # `earlier` of the open row's tokens are other documents'.
+        size = 0
         for piece in filter(len, pieces):
             predicted = True if targets is None else np.asarray(targets[size : size + len(piece)], bool)
             tokens = np.asarray(piece, np.int64) | _FILLED | predicted * _TARGET
             tokens[0] |= 0 if size else _FIRST
-            row, size = np.concatenate([self._open_row, tokens]), size + len(piece)
-            if earlier and len(row) > self.length and not self._cut_anywhere:
-                self._file.append(row[:earlier])
-                row, earlier = row[earlier:], 0
-            while len(row) > self.length:
-                self._file.append(row[: self.length])
-                row = row[self.length if self._cut_anywhere else self.length - 1 :]
-            self._open_row = row
-        self.counts["texts cut"] += size > self.length
+            self.extend(tokens)
+            size += len(piece)
+
+    def extend(self, tokens: np.ndarray) -> None:
+        """Stored tokens, which start a document or go on with the last."""
+        if tokens[0] & _FIRST:
+            self._earlier, self._size = len(self._open_row), 0
+        self.counts["texts cut"] += self._size <= self.length < self._size + len(tokens)
+        row, self._size = np.concatenate([self._open_row, tokens]), self._size + len(tokens)
+        if self._earlier and len(row) > self.length and not self._cut_anywhere:
+            self._file.append(row[: self._earlier])
+            row, self._earlier = row[self._earlier :], 0
+        while len(row) > self.length:
+            self._file.append(row[: self.length])
+            row = row[self.length if self._cut_anywhere else self.length - 1 :]
+        self._open_row = row
 
     def finish(self) -> Dataset:
         if len(self._open_row):
             self._file.append(self._open_row)
-        return Dataset(self._file, range(self._file.size))
+        return Dataset(self._file, self._file.size)

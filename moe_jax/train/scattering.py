@@ -8,7 +8,7 @@ from flax import nnx
 
 from moe_jax.models.decoder import Model
 from moe_jax.moe.interrupts import uninterrupted
-from moe_jax.moe.weights import sharding_metadata, variables_in
+from moe_jax.moe.weights import is_callers, sharding_metadata, variables_in
 from moe_jax.sharding import Dims, Partition
 
 
@@ -17,7 +17,7 @@ def trained_kind(model: Model) -> type[nnx.Variable]:
 
 
 def is_dense_weight(variable: nnx.Variable) -> bool:
-    return isinstance(variable, nnx.Param) and variable.dims[0] != "experts"
+    return isinstance(variable, nnx.Param) and not is_callers(variable) and variable.dims[0] != "experts"
 
 
 def scattered_dims(variable: nnx.Variable, partition: Partition) -> Dims:

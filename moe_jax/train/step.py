@@ -17,6 +17,7 @@ from moe_jax.models.decoder import Model
 from moe_jax.moe import losses
 from moe_jax.moe.finding import moe_layers
 from moe_jax.moe.layer import MoE
+from moe_jax.moe.weights import is_callers
 from moe_jax.options import Count, Natural, Options, Real
 from moe_jax.train.scattering import placed_like
 
@@ -29,9 +30,10 @@ class TrainConfig(Options):
     z_loss: The weight of the router's z-loss.
     bias_update_rate: DeepSeek's step for the selection bias, for models that have one.
     clip_norm: Scale the gradient down to this norm, in which each expert counts once.
-    accumulate: Cut each batch into this many parts, which run one after another. The result is the same.
+    accumulate: Cut each batch into this many parts, which run one after another, for the same gradient.
     remat: Keep only each block's input, and compute the rest again in the backward pass.
     rebalance_every: Replan the experts' placement after this many steps. 0 never does.
+    seed: For the config's `router_jitter_noise` and `attention_dropout`.
     routing_losses_by_part: Take them in each part alone, as release 0.1.0 did, so that its runs resume unchanged.
     """
 
@@ -42,13 +44,14 @@ class TrainConfig(Options):
     accumulate: Count = 1
     remat: bool = True
     rebalance_every: Natural = 0
+    seed: Annotated[Natural, pydantic.Field(lt=2**63)] = 0
     routing_losses_by_part: bool = False
 
 
 class Batch(NamedTuple):
     """`[batch, length]` each. A segment of -1 is padding, and `targets` marks the tokens that are to be predicted.
 
-    `extras` has arrays for a `loss_fn`, each with a first axis for the batch.
+    `extras` has arrays for a `loss_fn`, each with a first axis for the batch. `noise_keys` has a key for each row.
     """
 
     input_ids: Any
@@ -58,9 +61,11 @@ class Batch(NamedTuple):
     token_weights: Any = None
     routed_experts: Any = None
     extras: Any = None
+    noise_keys: Any = None
 
 
-# From each next token's log-probability, `[batch, length - 1]`, and the `extras` as keywords, to each one's loss.
+# From each next token's log-probability, `[batch, length - 1]`, and the `extras` as keywords, to a loss for each
+# token, or for each row, or one for the batch.
 type LossFn = Callable[..., Array]
 
 
@@ -82,82 +87,126 @@ def global_norm(model: nnx.Module, grads: nnx.State) -> Float[Array, ""]:
     return jnp.sqrt(total)
 
 
-def summed_loss(model: Model, batch: Batch, loss_fn: LossFn | None = None, *, remat: bool = False) -> tuple[Array, Any]:
-    """The weighted loss of the targets, and the model's aux if it has experts."""
-    options = {"segment_ids": batch.segment_ids, "positions": batch.positions, "remat": remat}
+def target_log_probs(model: Model, batch: Batch, *, remat: bool = False) -> tuple[Array, Any]:
+    """`[batch, length - 1]`, with 0 for the tokens that are not targets; and the model's aux if it has experts."""
+    options = {"segment_ids": batch.segment_ids, "positions": batch.positions, "noise_key": batch.noise_keys}
     if model.moe_layer_ids:
-        log_probs, aux = model.log_probs(
-            batch.input_ids, routed_experts=batch.routed_experts, return_aux=True, **options
-        )
+        options |= {"routed_experts": batch.routed_experts, "return_aux": True}
+        log_probs, aux = model.log_probs(batch.input_ids, remat=remat, **options)
     else:
-        log_probs, aux = model.log_probs(batch.input_ids, **options), None
+        log_probs, aux = model.log_probs(batch.input_ids, remat=remat, **options), None
+    return jnp.where(batch.targets[:, 1:], log_probs, 0), aux
+
+
+def _mean_loss(log_probs: Array, batch: Batch, loss_fn: LossFn | None, num_targets: Array) -> Array:
+    """Over `num_targets` tokens, or over the rows that have a target if `loss_fn` gives a loss for each row."""
     is_target = batch.targets[:, 1:]
-    if loss_fn is None:
-        each = -log_probs
-    else:  # The `where` keeps what it makes of the other tokens, such as NaN, out of the gradient.
-        each = loss_fn(jnp.where(is_target, log_probs, 0), **batch.extras or {})
-        if (shape := jnp.shape(each)) != log_probs.shape:
-            raise MoEJaxError(f"loss_fn must return a loss for each token, of shape {log_probs.shape}, not {shape}.")
+    # The `where` keeps what `loss_fn` makes of the other tokens, such as NaN, out of the gradient.
+    each = -log_probs if loss_fn is None else loss_fn(jnp.where(is_target, log_probs, 0), **batch.extras or {})
+    if (shape := jnp.shape(each)) == log_probs.shape:
+        each = each if batch.token_weights is None else each * batch.token_weights[:, 1:]
+        return jnp.where(is_target, each, 0).sum() / num_targets
+    if shape not in ((), log_probs.shape[:1]):
+        raise MoEJaxError(
+            f"loss_fn must return a loss for each token, of shape {log_probs.shape}, or for each row, or one in all; "
+            f"not an array of shape {shape}."
+        )
     if batch.token_weights is not None:
-        each *= batch.token_weights[:, 1:]
-    return jnp.where(is_target, each, 0).sum(), aux
+        raise MoEJaxError("token_weights needs a loss for each token. Give this loss_fn its weights among the extras.")
+    has_target = is_target.any(1)
+    return jnp.where(has_target, each, 0).sum() / jnp.maximum(has_target.sum(), 1)
 
 
 def _gradient(
     config: TrainConfig, loss_fn: LossFn | None, model: Model, wrt: Any, batch: Batch
 ) -> tuple[nnx.State, dict[str, Array]]:
-    """The whole batch's gradient and metrics. Each part counts by its tokens, so padding counts for nothing."""
-    graph, params, rest = nnx.split(model, wrt, ...)  # type: ignore[misc]
+    """The whole batch's gradient and metrics. Each part counts by its tokens, so padding counts for nothing.
+
+    The state of a caller's own modules, such as their random numbers, goes from part to part, and then to `model`.
+    """
+    graph, params, state, rest = nnx.split(model, wrt, lambda _, x: is_callers(x), ...)  # type: ignore[misc]
     targets, tokens = jnp.maximum(batch.targets[:, 1:].sum(), 1), jnp.maximum((batch.segment_ids >= 0).sum(), 1)
 
-    def objective(params: nnx.State, part: Batch, batch_counts: Array | None) -> tuple[Array, dict[str, Array]]:
-        total, aux = summed_loss(nnx.merge(graph, params, rest), part, loss_fn, remat=config.remat)
+    def forward(params: nnx.State, state: nnx.State, part: Batch) -> tuple[nnx.State, tuple[Array, Any]]:
+        own = nnx.merge(graph, params, state, rest, copy=True)
+        results = target_log_probs(own, part, remat=config.remat)
+        return nnx.state(own, nnx.All(nnx.Not(wrt), lambda _, x: is_callers(x))), results
+
+    def objective(
+        params: nnx.State, state: nnx.State, part: Batch, loss_fn: LossFn | None, batch_counts: Array | None
+    ) -> tuple[Array, tuple[nnx.State, dict[str, Array]]]:
+        state, (log_probs, aux) = forward(params, state, part)
+        loss = _mean_loss(log_probs, part, loss_fn, targets)
         if aux is None:
-            return total / targets, {"loss": total / targets, "balance_loss": jnp.zeros(()), "z_loss": jnp.zeros(())}
+            return loss, (state, {"loss": loss, "balance_loss": jnp.zeros(()), "z_loss": jnp.zeros(())})
         share = 1 / config.accumulate if config.routing_losses_by_part else (part.segment_ids >= 0).sum() / tokens
         probs = share * losses.mean_probs(aux)
         found = {
             "balance_loss": losses.balance_of(probs, aux.counts if batch_counts is None else batch_counts),
             "z_loss": share * losses.z_loss(aux),
         }
-        value = total / targets + sum(weight * found[name] for name in found if (weight := getattr(config, name)))
-        sums = {"loss": total / targets, "probs": probs, "counts": aux.counts, "rank_counts": aux.rank_counts}
-        return value, found | sums
+        value = loss + sum(weight * found[name] for name in found if (weight := getattr(config, name)))
+        sums = {"loss": loss, "probs": probs, "counts": aux.counts, "rank_counts": aux.rank_counts}
+        return value, (state, found | sums)
 
-    gradient = functools.partial(jax.grad(objective, has_aux=True), params)
+    def gradient(state: nnx.State, part: Batch, loss_fn: LossFn | None, counts: Array | None) -> tuple[nnx.State, Any]:
+        grads, (state, metrics) = jax.grad(objective, has_aux=True)(params, state, part, loss_fn, counts)
+        return state, (grads, metrics)
+
+    def in_parts(batch: Batch) -> Batch:
+        return jax.tree.map(lambda x: x.reshape(-1, config.accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
+
     if config.accumulate == 1:
-        grads, metrics = gradient(batch, None)
+        state, (grads, metrics) = gradient(state, batch, loss_fn, None)
     else:
-        parts = jax.tree.map(lambda x: x.reshape(-1, config.accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
-        counts = None
-        if config.balance_loss and not config.routing_losses_by_part:  # Each gradient needs the whole batch's counts.
-            counts = lax.map(lambda part: summed_loss(model, part)[1].counts, parts).sum(0)
-        grads, metrics = _sum_over(parts, lambda part: gradient(part, counts))
+        # The balance loss needs the whole batch's counts, and a `loss_fn` may compare any rows, as DPO's does. So a
+        # first pass takes the whole batch forward. The slopes of `loss_fn` there become the tokens' weights.
+        counts, whole = None, {}
+        needs_counts = config.balance_loss and not config.routing_losses_by_part
+        if needs_counts or loss_fn is not None:
+            _, (log_probs, aux) = lax.scan(functools.partial(forward, params), state, in_parts(batch))
+            counts = aux.counts.sum(0) if needs_counts else None
+        if loss_fn is not None:
+            log_probs = log_probs.swapaxes(0, 1).reshape(len(batch.input_ids), -1)
+            whole["loss"], slopes = jax.value_and_grad(_mean_loss)(log_probs, batch, loss_fn, targets)
+            batch = batch._replace(token_weights=jnp.pad(-slopes * targets, [(0, 0), (1, 0)]))
+        of_part = functools.partial(gradient, loss_fn=None, counts=counts)
+        state, (grads, metrics) = _sum_over(in_parts(batch), of_part, state)
+        metrics |= whole
+    nnx.update(model, state)
     probs = metrics.pop("probs", None)
     if probs is not None and not config.routing_losses_by_part:
         metrics["balance_loss"] = losses.balance_of(probs, metrics["counts"])
     return grads, metrics
 
 
-def _sum_over(parts: Batch, fn: Callable[[Batch], Any]) -> Any:
-    """The sum of `fn` over the first axis, in float32."""
-    like = jax.eval_shape(fn, jax.tree.map(lambda x: x[0], parts))
+def _sum_over(parts: Batch, fn: Callable[[Any, Batch], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
+    """`fn(state, part)` gives the next state and its results. Returns the last state, and the sums in float32."""
+    _, like = jax.eval_shape(fn, state, jax.tree.map(lambda x: x[0], parts))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)), like)
-    return lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, fn(part)), None), zeros, parts)[0]
+
+    def add(carried: tuple[Any, Any], part: Batch) -> tuple[tuple[Any, Any], None]:
+        state, results = fn(carried[0], part)
+        return (state, jax.tree.map(jnp.add, carried[1], results)), None
+
+    return lax.scan(add, (state, zeros), parts)[0]
 
 
 def _step(
     config: TrainConfig, loss_fn: LossFn | None, graph: Any, state: nnx.State, batch: Batch
 ) -> tuple[nnx.State, dict[str, Array]]:
     model, optimizer = nnx.merge(graph, state, copy=True)
+    if model.config.has_noise:
+        key = jax.random.fold_in(jax.random.key(config.seed), optimizer.step[...])
+        batch = batch._replace(noise_keys=jax.random.split(key, len(batch.input_ids)))
     grads, metrics = _gradient(config, loss_fn, model, optimizer.wrt, batch)
     params = nnx.state(model, optimizer.wrt)
     metrics["grad_norm"] = norm = global_norm(model, grads)
     shrink = 1 if config.clip_norm is None else config.clip_norm / jnp.maximum(norm, config.clip_norm)
     optimizer.update(model, jax.tree.map(lambda grad, like: (grad * shrink).astype(like.dtype), grads, params))
     for (_, layer), counts in zip(moe_layers(model), metrics["counts"], strict=True) if config.bias_update_rate else ():
-        bias: Any = layer.router.selection_bias  # type: ignore[union-attr]
-        bias[...] = losses.nudged_bias(bias[...], counts, config.bias_update_rate)
+        if (bias := getattr(layer.router, "selection_bias", None)) is not None:  # A caller's router may have none.
+            bias[...] = losses.nudged_bias(bias[...], counts, config.bias_update_rate)
     finite = jnp.isfinite(metrics["loss"] + norm)
 
     def unless_broken(new: Array, old: Array) -> Array:

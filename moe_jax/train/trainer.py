@@ -20,9 +20,9 @@ from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.routing import warn_if_it_cannot_learn
 from moe_jax.sharding import hosts
 from moe_jax.train.scattering import make_optimizer, scatter_weights
-from moe_jax.train.step import Batch, LossFn, TrainConfig, lower_train_step, summed_loss
+from moe_jax.train.step import Batch, LossFn, TrainConfig, lower_train_step, target_log_probs
 
-_evaluate = jax.jit(lambda model, batch: summed_loss(model, batch)[0])
+_evaluate = jax.jit(lambda model, batch: -target_log_probs(model, batch)[0].sum())
 
 
 class Trainer:
@@ -31,10 +31,11 @@ class Trainer:
     Args:
         tx: Any optax transformation. With replicas, use `clip_norm` in place of optax's clipping, which counts each.
         loss_fn: In place of the negative log-likelihood. It is called as `loss_fn(log_probs, **extras)`, with each next
-            token's log-probability, `[batch, length - 1]`, and returns each one's loss. With `accumulate` it sees a
-            part of the batch at a time.
+            token's log-probability, `[batch, length - 1]`, for the whole batch. It returns a loss for each token,
+            or for each row, or one in all.
         shard_weights: Also split the dense weights over the data-parallel ranks. The model then keeps them so.
-        **options: `balance_loss`, `z_loss`, `bias_update_rate`, `clip_norm`, `accumulate`, `remat`, `rebalance_every`.
+        **options: `balance_loss`, `z_loss`, `bias_update_rate`, `clip_norm`, `accumulate`, `remat`, `rebalance_every`,
+            `seed`.
 
     Attributes:
         optimizer: An `nnx.Optimizer`, whose state is split over the data-parallel ranks, and moves with the experts.
@@ -100,13 +101,15 @@ class Trainer:
             extras: Arrays for `loss_fn`, each with a first axis for the batch.
 
         Returns:
-            `loss`, the mean over the predicted tokens; `balance_loss`, `z_loss`, `grad_norm` and `rank_imbalance`.
+            `loss`, the mean over the targets or the rows; `balance_loss`, `z_loss`, `grad_norm` and `rank_imbalance`.
         """
         batch = self._batch(input_ids, loss_mask, segment_ids, positions, token_weights)
         batch, state = self._with_extras(batch, routed_experts, extras), nnx.state((self.model, self.optimizer))
         if len(batch.input_ids) % self.config.accumulate:
             raise MoEJaxError(f"accumulate = {self.config.accumulate} must divide the batch of {len(batch.input_ids)}.")
-        leaves, structure = jax.tree.flatten((state, batch))
+        leaves, structure = jax.tree.flatten(
+            (self.model, self.optimizer.opt_state, batch)
+        )  # With the modules' settings.
         if (key := (structure, *((leaf.shape, leaf.dtype) for leaf in leaves))) not in self._programs:
             self._programs[key] = lower_train_step(
                 self.model, self.optimizer, self.config, batch, self._loss_fn

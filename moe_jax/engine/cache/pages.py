@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.checkpoint.memory import free_host_memory
+from moe_jax.engine.cache.plan import CachePlan, slot_bytes
+from moe_jax.engine.config import MAX_CACHE_ROWS
 from moe_jax.engine.ranks import on_ranks
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, write_cache
@@ -28,6 +29,7 @@ from moe_jax.sharding import Partition, hosts
 # and each snapshot.
 type Cache = list[Any]
 
+GROWTH_SHARE = 0.8  # Of the free memory, the most that a growing pool takes. The steps need the rest.
 _BATCH = 8  # Pages that each rank moves in one call, so that there is one program each way.
 
 
@@ -74,8 +76,15 @@ def free_bytes(partition: Partition) -> int:
     if stats := [found for device in devices if (found := device.memory_stats())]:
         free = min(found["bytes_limit"] - found["bytes_in_use"] for found in stats)
     else:
-        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
+        free = free_host_memory() // len(devices)
     return min(hosts.gather(free))
+
+
+def tokens_that_fit(model: Model, plan: CachePlan, free: int, share: float = GROWTH_SHARE) -> int:
+    """The `kv_cache.max_tokens` of a pool that takes this share of what the sequences' states leave of `free` bytes."""
+    room = int(share * max(0, free - slot_bytes(plan, model.runtime)))
+    block = page_bytes(model, plan) * len(plan.groups) // model.runtime.partition.size("dense")
+    return min(room // block * plan.page_size, MAX_CACHE_ROWS // len(plan.groups))
 
 
 def take_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[Pages]:

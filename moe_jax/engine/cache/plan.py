@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.paged_attention.storage import FP8, offsets_obstacle
+from moe_jax.kernels.paged_attention.storage import FP8
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.context import cached_heads
 from moe_jax.models.state import PagedState, SequenceState
 from moe_jax.moe.runtime import Runtime
 
@@ -152,23 +151,9 @@ def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
     )
 
 
-def addressable_tokens(plan: CachePlan, runtime: Runtime, tokens: int) -> int:
-    """For a pool whose size nobody gave: `tokens`, or fewer if the GPU kernels could not address an FP8 array of it."""
-    widths = {
-        cached_heads(heads, runtime) // runtime.partition.size("dense") * lanes
-        for stack in plan.stacks
-        if stack.format.dtype == FP8
-        for heads, lanes in stack.format.fields.values()
-    }
-    for width in sorted(widths):  # Shrinking for a wider field cannot bring a narrower one back to the bad sizes.
-        if offsets_obstacle(plan.pages(tokens) * plan.page_size * len(plan.groups), [(width, FP8.name)]):
-            tokens = 2**31 // (width * len(plan.groups) * plan.page_size) * plan.page_size
-    return tokens
-
-
-def seq_len_limit(model: ModelConfig, engine: EngineConfig) -> tuple[int, str]:
-    """The longest sequence, and the name of what limits it."""
-    pool = plan_cache(model, engine).longest_sequence()
+def seq_len_limit(model: ModelConfig, engine: EngineConfig, *, is_sized: bool = True) -> tuple[int, str]:
+    """The longest sequence, and the name of what limits it. A pool sets no limit until it `is_sized`."""
+    pool = plan_cache(model, engine).longest_sequence() if is_sized else math.inf
     limit, cause = (
         (int(pool), "kv_cache.max_tokens")
         if pool < model.max_positions

@@ -74,6 +74,7 @@ class _Handoffs(Mailbox):
 
 
 def _only_prefill(engine: Engine) -> None:
+    engine.resize_cache(engine.config.kv_cache.max_tokens)  # Its pool cannot grow under a handoff.
     # It never decodes, and a prompt's lone last token is too rare to compile the decode steps for.
     engine.runner.buckets = [bucket for bucket in engine.runner.buckets if not bucket.decode_only]
     transfer, slots = engine.transfer, engine.config.slots

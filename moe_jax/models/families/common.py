@@ -20,7 +20,9 @@ type Table = dict[str, list[Stored]]
 def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
     """The arguments of `ModelConfig` that every family spells alike."""
     fields.require("is_causal", True)
-    fields.refuse("per_layer_config")
+    fields.refuse("per_layer_config", "dual_chunk_attention_config", "llama_4_scaling")  # vLLM follows the last two.
+    if (dropout := fields.number("attention_dropout", default=0)) >= 1:
+        raise MoEJaxError(f"attention_dropout must be below 1, not {dropout}.")
     context = fields.count("max_position_embeddings")
     if rope.yarn:  # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
         context = max(context, min(round(rope.yarn.original_length * rope.yarn.factor), MAX_POSITIONS))
@@ -30,6 +32,7 @@ def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
         "max_positions": context,
         "norm_eps": fields.number("rms_norm_eps"),
         "tie_embeddings": fields.flag("tie_word_embeddings"),
+        "attention_dropout": dropout,
     }
 
 

@@ -25,6 +25,7 @@ def read_config(fields: Fields) -> ModelConfig:
     return ModelConfig(
         **common.read_decoder(fields, attention.rope),
         attention=attention,
+        router_jitter=fields.number("router_jitter_noise", default=0),
         moe=MoEConfig(
             fields.count("hidden_size"),
             fields.count("intermediate_size"),

@@ -13,6 +13,7 @@ def read_config(fields: Fields) -> ModelConfig:
         **common.read_decoder(fields, attention.rope),
         **common.read_window(fields),
         attention=attention,
+        router_jitter=fields.number("router_jitter_noise", default=0),
         moe=MoEConfig(
             fields.count("hidden_size"),
             fields.count("intermediate_size"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from moe_jax.errors import check_choice
 from moe_jax.models.config import GatedDeltaConfig, ModelConfig
 from moe_jax.models.families import common, defaults, qwen
 from moe_jax.models.families.family import Family, Fields, Stored
@@ -15,12 +16,13 @@ def read_next(fields: Fields) -> ModelConfig:
 def read_3_5(fields: Fields) -> ModelConfig:
     """Its rotary embedding has three axes, which are all the same for text."""
     fields.set_defaults(defaults.QWEN3_5)
-    fields.require("attn_output_gate", True)
     fields.update(norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])  # It has no such choices.
     return _read_model(fields, fused=False)
 
 
 def _read_model(fields: Fields, *, fused: bool) -> ModelConfig:
+    fields.require("attn_output_gate", True)
+    check_choice("output_gate_type", gate := fields.get("output_gate_type") or "silu", ["silu", "swish", "sigmoid"])
     attention = common.read_attention(fields, partial_rotary=True, qk_norm=True, gated=True)
     linear = GatedDeltaConfig(
         num_heads=fields.count("linear_num_value_heads"),
@@ -30,6 +32,7 @@ def _read_model(fields: Fields, *, fused: bool) -> ModelConfig:
         conv_width=fields.count("linear_conv_kernel_dim", minimum=2),
         fused=fused,
         activation=common.read_activation(fields),
+        output_gate="silu" if gate == "swish" else gate,
     )
     if kinds := fields.by_layer("layer_types", ["linear_attention", "full_attention"]):
         layers = [i for i, kind in enumerate(kinds) if kind == "linear_attention"]
