@@ -334,3 +334,18 @@ def test_random_weights_that_no_memory_could_hold_are_refused(tmp_path):
     folder = copy_checkpoint(GRANITE, tmp_path, hidden_size=2**15, intermediate_size=2**20, num_local_experts=1024)
     with pytest.raises(MoEJaxError, match="The weights take 4..,...\\.. GB"):
         moe_jax.load(folder, random_weights=True)
+
+
+@pytest.mark.parametrize(("name", "value"), [("deepseek_v2", True), ("qwen3_5", False)])
+def test_norm_topk_prob_is_followed_even_where_transformers_ignores_it(tmp_path, caplog, name, value):
+    assert open_source(copy_checkpoint(FIXTURES / name, tmp_path, norm_topk_prob=value)).config.moe.renormalize == value
+    assert "transformers ignores it" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"output_gate_type": "gelu"}, {"dual_chunk_attention_config": {"chunk_size": 8}}, {"attention_dropout": 1}],
+)
+def test_arithmetic_that_is_not_supported_is_refused_by_its_key(tmp_path, change):
+    with pytest.raises(MoEJaxError, match=next(iter(change))):
+        open_source(copy_checkpoint(FIXTURES / "qwen3_5", tmp_path, **change))

@@ -20,6 +20,11 @@ def saved(tmp_path):
     return saved
 
 
+def test_no_break_spaces_in_yaml_are_spaces_except_inside_a_value(saved):
+    text = "a:~1~~# one\nb~:\n~~c:~[2,~3]~\n~~d:~x~y\n~\ne:\n-~'z:~'".replace("~", "\xa0")
+    assert files.read_yaml(saved(text)) == {"a": 1, "b": {"c": [2, 3], "d": "x\xa0y"}, "e": ["z:\xa0"]}
+
+
 def test_yaml_means_what_version_1_2_says(saved):
     text = "a: 0512\nb: 1e9\nc: no\nd: 2025-13-01\ne: 1:30\nf: &f {g: true}\nh: {<<: *f, i: ~}"
     merged = {"f": {"g": True}, "h": {"g": True, "i": None}}

@@ -226,7 +226,13 @@ def test_sigterm_saves_the_step_that_is_under_way_and_the_run_resumes_from_it(fi
 def batches(monkeypatch):
     """Those that a run takes, in place of its steps."""
     taken = []
-    monkeypatch.setattr(train.Trainer, "step", lambda trainer, **batch: taken.append(batch) or {})
+
+    def step(trainer, **batch):
+        taken.append(batch)
+        trainer.optimizer.step[...] += 1
+        return {}
+
+    monkeypatch.setattr(train.Trainer, "step", step)
     return taken
 
 
@@ -251,7 +257,7 @@ def test_an_older_run_whose_data_is_now_read_otherwise_goes_on_and_says_so_once(
     save(stopped / "data.jsonl", rows)
     for _ in range(2):
         run_in(stopped, "--resume")
-        (stopped / "run/loss.jsonl").unlink()
+        (stopped / "run/loss.jsonl").unlink()  # These steps' rows have no losses.
     assert (caplog.text.count("rows have changed"), len(batches)) == (1, 1)
     assert weights(stopped / "run/2", stopped) == weights(stopped / "run/1", stopped)
     with pytest.raises(MoEJaxError, match="the data's digest was"):

@@ -57,10 +57,10 @@ def test_weight_bytes_are_those_of_the_loaded_model(report, name, layout):
 
 def test_kimi_needs_two_machines(report):
     assert not report("kimi-k2.5", "--layout", "dep8")["fits"]
-    best = report("kimi-k2.5")
+    best = report("kimi-k2.5", "--request-tokens", "65536")
     assert (best["layout"], best["fits"]) == ("dep16", True)
     assert best["cache_bytes_per_device"] == best["cache_tokens"] * 61 * 576 * 2
-    assert report("kimi-k2.5", "--num-gpus", "8")["layouts"] == []
+    assert report("kimi-k2.5", "--num-gpus", "8", "--request-tokens", "65536")["layouts"] == []
 
 
 def test_gathering_sends_every_token_to_every_other_rank(report):

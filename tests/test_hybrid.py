@@ -8,7 +8,18 @@ import pytest
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, fit
-from tests.helpers import FIXTURES, assert_close, expected, extra, greedy, keep_largest_steps, tokens_of
+from moe_jax.models.sequences import Sequences
+from tests.helpers import (
+    FIXTURES,
+    assert_close,
+    assign,
+    copy_checkpoint,
+    expected,
+    extra,
+    greedy,
+    keep_largest_steps,
+    tokens_of,
+)
 
 FOLDER, WANTED = FIXTURES / "qwen3_5", expected("qwen3_5")
 IDS, LOGITS, GREEDY = WANTED["input_ids"], WANTED["logits"], WANTED["greedy"].tolist()
@@ -109,3 +120,16 @@ def test_fit_counts_the_states_and_their_snapshots(tmp_path, capsys):
 def test_what_cannot_run_is_refused(options, message):
     with pytest.raises(MoEJaxError, match=message):
         LLM(FOLDER, **options)
+
+
+def test_a_sigmoid_output_gate_is_followed(tmp_path):
+    """SiLU is z times the sigmoid of z. So where z is always 2, it gives twice what a sigmoid gate does."""
+    results = []
+    for gate in ("swish", "sigmoid"):
+        folder = copy_checkpoint(FOLDER, tmp_path / gate, output_gate_type=gate)
+        mixer = moe_jax.load(folder, dtype="float32", num_layers=1).layers[0].attention
+        assign(mixer.z.weight, 2 * np.eye(1, 32))
+        x = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float32) * (np.arange(32) > 0) + np.eye(1, 32)
+        context = Sequences(np.arange(4), np.ones(4, bool), np.zeros((1, 4), int))
+        results.append(jax.jit(lambda mixer, x, context: mixer(x, context, None).values)(mixer, x, context))
+    assert_close(results[0], 2 * results[1])

@@ -30,10 +30,13 @@ def of_neighbours(log_probs):
 
 
 def of_halves(log_probs):
-    return -jax.nn.log_sigmoid(jnp.subtract(*log_probs.sum(1).reshape(2, -1))).mean()
+    return -jax.nn.log_sigmoid(jnp.subtract(*log_probs.sum(1).reshape(2, -1))).repeat(2)
 
 
-@pytest.mark.parametrize(("loss_fn", "parts"), [(of_neighbours, 2), extra(of_neighbours, 1), extra(of_halves, 3)])
+@pytest.mark.parametrize(
+    ("loss_fn", "parts"),
+    [pytest.param(of_neighbours, 2, marks=pytest.mark.slow), extra(of_neighbours, 1), extra(of_halves, 3)],
+)
 def test_a_loss_that_compares_rows_has_its_gradient_in_any_number_of_parts(loss_fn, parts):
     model = load()
     loss, grads = nnx.jit(nnx.value_and_grad(lambda model: loss_fn(model.log_probs(IDS)).mean()))(model)
@@ -67,7 +70,7 @@ class Counted(nnx.Module):
 @pytest.mark.parametrize(
     ("wrapped", "layout", "options"),
     [
-        (False, "single", {"accumulate": 2}),
+        pytest.param(False, "single", {"accumulate": 2}, marks=pytest.mark.slow),
         extra(True, "dep2", {"shard_weights": True}),
         extra(True, "single", {"accumulate": 2, "balance_loss": 0.1, "remat": False}),
     ],
@@ -112,6 +115,7 @@ def own_step(net, optimizer):
     return loss
 
 
+@pytest.mark.slow
 def test_a_callers_module_and_optimiser_are_moved_and_saved_together(tmp_path):
     adam, nets = optax.adam(0.01), [Net(layout="dep2", num_slots=8) for _ in range(3)]
     (net, optimizer), (other, other_optimizer) = ((one, nnx.Optimizer(one, adam, wrt=nnx.Param)) for one in nets[:2])
@@ -166,7 +170,7 @@ def test_dropout_zeroes_that_share_of_the_attentions_weights_and_scales_the_rest
 @pytest.mark.parametrize(
     ("name", "key", "layout"),
     [
-        ("mixtral", "router_jitter_noise", "single"),
+        pytest.param("mixtral", "router_jitter_noise", "single", marks=pytest.mark.slow),
         extra("minimax_m2", "router_jitter_noise", "dep2"),
         extra("gpt_oss", "attention_dropout", "tep2"),
         extra("glm_5", "attention_dropout", "single"),

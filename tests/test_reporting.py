@@ -243,3 +243,20 @@ def test_expert_load_shows_each_layers_busiest_expert_over_time():
     assert [label.get_text() for label in over_time.get_yticklabels()] == ["3", "7"]
     with warnings.catch_warnings(action="error"):
         figure._repr_png_()
+
+
+def test_statistics_that_count_slots_are_summed_by_expert(caplog):
+    write_statistics("slots", np.array([[[[1, 2, 4, 8, 16, 32]]] * 2]), 0, [3], 1)
+    placement = balance.Placement([2, 0, 1, 3, 2, 0], ep=2)
+    balance.write_placement("static.yaml", placement, [3])
+    balance.write_placement("online.yaml", placement, [3], layer_updates_per_iter=1)
+    assert balance.read_statistics("slots", "static.yaml").counts.tolist() == [[[68, 8, 34, 16]]]
+    command("balance plan slots --recorded-with static.yaml --output new.yaml")
+    assert (balance.read_placement("new.yaml", 2).num_experts, "--recorded-with" in caplog.text) == (4, False)
+    for line, message in {
+        "report slots --load-balancer static.yaml": "counts slots",
+        "report slots --recorded-with online.yaml": "moves the experts while it runs",
+        "report stats --recorded-with static.yaml": "has 6 slots, but the statistics count 4",
+    }.items():
+        with pytest.raises(MoEJaxError, match=message):
+            command(f"balance {line}")

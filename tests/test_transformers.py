@@ -53,7 +53,7 @@ def random_fields(kind, seed):
     own = {
         "olmoe": {"num_experts": 10, "clip_qkv": pick([None, 1.0])},
         "qwen2_moe": windows | {"num_experts": 10, "qkv_bias": pick([False, True]), "mlp_only_layers": [1]},
-        "deepseek_v2": latent | {"topk_method": ["greedy", "group_limited_greedy"][seed % 2]},
+        "deepseek_v2": latent | {"topk_method": ["greedy", "group_limited_greedy"][seed % 2], "norm_topk_prob": False},
         "glm4_moe": {"n_routed_experts": 12, "head_dim": 12, "use_qk_norm": pick([False, True])},
         "glm4_moe_lite": latent | {"rope_interleave": pick([False, True])},
         "minimax_m2": {"num_local_experts": 10, "head_dim": 12, "rotary_dim": 6},
@@ -65,7 +65,8 @@ def random_fields(kind, seed):
         "deepseek_v32": indexed,
         "deepseek_v3": latent,
         "kimi_k25": latent | {"q_lora_rank": 12},  # With none, transformers saves q_proj as if it were the tower's.
-        **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text", "qwen3_5_moe"], hybrid),
+        "qwen3_next": hybrid,
+        **dict.fromkeys(["qwen3_5_moe_text", "qwen3_5_moe"], hybrid | {"norm_topk_prob": True}),
         **{name: {"num_local_experts": 10} for name in ("mixtral", "gpt_oss", "granitemoe")},
     }
     if kind not in MULTIMODAL:

@@ -65,7 +65,7 @@ class Batch(NamedTuple):
 
 
 # From each next token's log-probability, `[batch, length - 1]`, and the `extras` as keywords, to a loss for each
-# token, or for each row, or one for the batch.
+# token, or for each row.
 type LossFn = Callable[..., Array]
 
 
@@ -106,10 +106,10 @@ def _mean_loss(log_probs: Array, batch: Batch, loss_fn: LossFn | None, num_targe
     if (shape := jnp.shape(each)) == log_probs.shape:
         each = each if batch.token_weights is None else each * batch.token_weights[:, 1:]
         return jnp.where(is_target, each, 0).sum() / num_targets
-    if shape not in ((), log_probs.shape[:1]):
+    if shape != log_probs.shape[:1]:
         raise MoEJaxError(
-            f"loss_fn must return a loss for each token, of shape {log_probs.shape}, or for each row, or one in all; "
-            f"not an array of shape {shape}."
+            f"loss_fn must return a loss for each token, of shape {log_probs.shape}, or for each row, of shape "
+            f"{log_probs.shape[:1]}, not {shape}."
         )
     if batch.token_weights is not None:
         raise MoEJaxError("token_weights needs a loss for each token. Give this loss_fn its weights among the extras.")

@@ -1,5 +1,6 @@
 """`Trainer`: a model, its optimiser, and the steps between them."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,8 @@ from moe_jax.sharding import hosts
 from moe_jax.train.scattering import make_optimizer, scatter_weights
 from moe_jax.train.step import Batch, LossFn, TrainConfig, lower_train_step, target_log_probs
 
+logger = logging.getLogger(__name__)
+
 _evaluate = jax.jit(lambda model, batch: -target_log_probs(model, batch)[0].sum())
 
 
@@ -32,7 +35,7 @@ class Trainer:
         tx: Any optax transformation. With replicas, use `clip_norm` in place of optax's clipping, which counts each.
         loss_fn: In place of the negative log-likelihood. It is called as `loss_fn(log_probs, **extras)`, with each next
             token's log-probability, `[batch, length - 1]`, for the whole batch. It returns a loss for each token,
-            or for each row, or one in all.
+            or for each row.
         shard_weights: Also split the dense weights over the data-parallel ranks. The model then keeps them so.
         **options: `balance_loss`, `z_loss`, `bias_update_rate`, `clip_norm`, `accumulate`, `remat`, `rebalance_every`,
             `seed`.
@@ -66,6 +69,10 @@ class Trainer:
             raise MoEJaxError("bias_update_rate needs a selection bias, which this model lacks. Use balance_loss.")
         if model.lora is None:
             warn_if_it_cannot_learn(model.config.moe)
+        if model.lora is None and (stored := model.runtime.param_dtype).itemsize < 4:
+            logger.warning(
+                "The weights are %s, which rounds small updates away. Load with param_dtype='float32'.", stored
+            )
         if self.config.rebalance_every:
             balance.apply(model, balance.placement_of(model))  # Tables from the start, so that nothing compiles twice.
         if shard_weights:

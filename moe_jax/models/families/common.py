@@ -36,6 +36,17 @@ def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
     }
 
 
+def read_switch(fields: Fields, name: str, *, usual: bool) -> bool:
+    """One that publishers write and vLLM follows, but for which transformers always takes the `usual` value."""
+    if (value := fields.flag(name, default=usual)) != usual:
+        logger.warning(
+            "config.json turns %s %s. That is followed here, but transformers ignores it.",
+            name,
+            "on" if value else "off",
+        )
+    return value
+
+
 def read_activation(fields: Fields) -> str:
     known = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
     check_choice("hidden_act", name := fields.get("hidden_act") or "silu", known)

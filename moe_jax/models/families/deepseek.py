@@ -1,7 +1,6 @@
 """DeepSeek-V2, DeepSeek-V3 and R1, and DeepSeek-V3.2, which adds an indexer."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +10,13 @@ from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
 from moe_jax.moe.config import MoEConfig
 
-logger = logging.getLogger(__name__)
-
 
 def read_v2(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.DEEPSEEK_V2)
     for name, supported in {"scoring_func": "softmax", "mlp_bias": False}.items():
         fields.require(name, supported)
-    if fields.flag("norm_topk_prob"):
-        logger.warning("config.json turns norm_topk_prob on. As in transformers, DeepSeek-V2 does not follow it.")
     check_choice("topk_method", fields["topk_method"], ["greedy", "group_limited_greedy"])
-    routing: dict[str, Any] = {"renormalize": False}
+    routing: dict[str, Any] = {"renormalize": common.read_switch(fields, "norm_topk_prob", usual=False)}
     if fields["topk_method"] == "group_limited_greedy":
         routing |= _read_groups(fields) | {"group_score": "max"}
     fields["rope_interleave"] = True
@@ -43,7 +38,7 @@ def read_v32(fields: Fields) -> ModelConfig:
 
 def read_with_indexer(fields: Fields, *, interleaved: bool) -> ModelConfig:
     """`interleaved` is how the indexer pairs its rotary lanes."""
-    fields["rope_interleave"] = read_interleave(fields, "rope_interleave")
+    fields["rope_interleave"] = common.read_switch(fields, "rope_interleave", usual=True)
     attention = read_attention(fields)
     indexer = IndexerConfig(
         num_heads=fields.count("index_n_heads"),
@@ -54,13 +49,6 @@ def read_with_indexer(fields: Fields, *, interleaved: bool) -> ModelConfig:
     experts = fields.count("num_local_experts", "num_experts", "n_routed_experts")
     mlp_kinds = fields.by_layer("mlp_layer_types", ["dense", "sparse"])
     return read_model(fields, dataclasses.replace(attention, indexer=indexer), experts, mlp_kinds)
-
-
-def read_interleave(fields: Fields, name: str) -> bool:
-    """A switch that publishers write, and that transformers takes to be on in a model with an indexer."""
-    if not (interleaved := fields.flag(name, default=True)):
-        logger.warning("config.json turns %s off. That is followed here, but transformers ignores it.", name)
-    return interleaved
 
 
 def read_model(

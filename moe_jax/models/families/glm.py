@@ -28,7 +28,8 @@ def read_glm4_lite(fields: Fields) -> ModelConfig:
 
 def read_glm5(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.GLM5)
-    config = deepseek.read_with_indexer(fields, interleaved=deepseek.read_interleave(fields, "indexer_rope_interleave"))
+    interleaved = common.read_switch(fields, "indexer_rope_interleave", usual=True)
+    config = deepseek.read_with_indexer(fields, interleaved=interleaved)
     own, has_indexer = config.attention, _layers_with_an_indexer(fields)
     assert isinstance(own, LatentAttentionConfig)
     assert own.indexer is not None

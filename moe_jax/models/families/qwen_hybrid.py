@@ -16,7 +16,8 @@ def read_next(fields: Fields) -> ModelConfig:
 def read_3_5(fields: Fields) -> ModelConfig:
     """Its rotary embedding has three axes, which are all the same for text."""
     fields.set_defaults(defaults.QWEN3_5)
-    fields.update(norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])  # It has no such choices.
+    fields["norm_topk_prob"] = common.read_switch(fields, "norm_topk_prob", usual=True)
+    fields.update(decoder_sparse_step=1, mlp_only_layers=[])  # It has no such choices.
     return _read_model(fields, fused=False)
 
 
