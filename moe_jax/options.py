@@ -1,5 +1,6 @@
 """The base of every set of options that users write."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -15,7 +16,13 @@ def _not_a_flag(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-Whole = Annotated[int, pydantic.BeforeValidator(_not_a_flag)]
+def _not_in_thousands(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+\.000\s*", value):
+        raise ValueError("the point may part thousands or decimals, so write the number without it")
+    return _not_a_flag(value)
+
+
+Whole = Annotated[int, pydantic.BeforeValidator(_not_in_thousands)]
 Count = Annotated[Whole, pydantic.Field(ge=1)]
 Natural = Annotated[Whole, pydantic.Field(ge=0)]
 Real = Annotated[float, pydantic.BeforeValidator(_not_a_flag), pydantic.Field(allow_inf_nan=False)]

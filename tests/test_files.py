@@ -25,6 +25,12 @@ def test_no_break_spaces_in_yaml_are_spaces_except_inside_a_value(saved):
     assert files.read_yaml(saved(text)) == {"a": 1, "b": {"c": [2, 3], "d": "x\xa0y"}, "e": ["z:\xa0"]}
 
 
+def test_a_point_that_may_part_thousands_is_refused_only_in_a_whole_number(saved):
+    assert SamplingParams(**files.read_yaml(saved("temperature: 1.000\nmax_tokens: 8.0"))).max_tokens == 8
+    with pytest.raises(MoEJaxError, match="Invalid max_tokens '8.000': the point may part thousands"):
+        SamplingParams(**files.read_yaml(saved("max_tokens: 8.000")))
+
+
 def test_yaml_means_what_version_1_2_says(saved):
     text = "a: 0512\nb: 1e9\nc: no\nd: 2025-13-01\ne: 1:30\nf: &f {g: true}\nh: {<<: *f, i: ~}"
     merged = {"f": {"g": True}, "h": {"g": True, "i": None}}

@@ -124,7 +124,8 @@ class Setup(NamedTuple):
             shown["activations"] = self.runtime.activations
         if self.config.kv_cache.dtype != "auto":
             shown["kv_cache.dtype"] = self.config.kv_cache.dtype
-        return shown | {"num_layers": str(config.num_layers), "config's digest": digest}
+        del shown["num_layers"]  # It comes first, so that a change to it is named, and not the digest that follows it.
+        return {"num_layers": str(config.num_layers)} | shown | {"config's digest": digest}
 
     def renew_digests(self, stored: Sequence[dict[str, Any]], weights_key: str = "weights' digest") -> None:
         """In identities that release 0.2.0 stored, put today's digests for those that are of this model's files."""
@@ -148,8 +149,9 @@ class Setup(NamedTuple):
         loader = Loader(self.source, self.runtime, options)
         draft = DraftLoader(self.source, loader.model) if config.uses_draft_layer else None
         _check_sizes(loader.model, config, draft)
+        is_sized = config.kv_cache.has_size and not config.kv_cache.free_gpu_memory_fraction
         # Hosts must run their collectives in one order, and the others alter the steps once the weights are read.
-        waits = several_hosts or options.adapter or config.autotune or config.kv_cache.free_gpu_memory_fraction
+        waits = several_hosts or options.adapter or config.autotune or not is_sized
         early = [] if job is None or waits else self._reach(job, config).buckets
         with compiling(loader.model, config, early, options.progress) as hand_over:
             loop = _start_loop(loader.read(options.progress, options.seed or 0), config, clock, draft)

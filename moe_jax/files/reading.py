@@ -159,8 +159,13 @@ def too_deep(name: object) -> MoEJaxError:
 class _Constructor(yaml.SafeConstructor):
     """YAML 1.2 has no dates: 2025-12-01 is text, such as a folder's name."""
 
+    def construct_float(self, node: yaml.ScalarNode) -> float | str:
+        """In much of the world 8.000 is eight thousand. It stays text, which an option for a whole number refuses."""
+        return node.value if re.fullmatch(r"[0-9]+\.000", node.value) else self.construct_yaml_float(node)
+
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_float)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def _forward(model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool, re
             keys = inputs.noise_key if inputs.noise_key.ndim else jax.random.split(inputs.noise_key, batch)
             seeds = pack(jax.vmap(lambda key: jax.random.bits(key, (length, len(places), 2)))(keys))
             rates = model.config.router_jitter, model.config.attention_dropout
-            places = [(context._replace(noise=Noise(*own.T, *rates)), 0) for own in seeds.swapaxes(0, 1)]
+            places = [(context._replace(noise=Noise(own[:, 0], own[:, 1], *rates)), 0) for own in seeds.swapaxes(0, 1)]
         keep = streams.append if wanted == "hidden" else None
         x, _, auxes = run_blocks(model, x, places, [None], routes, remat=remat, keep=keep)
         if wanted == "hidden":
