@@ -1,12 +1,14 @@
 """The cache's size where nobody gave one, and the scales of its FP8 pages."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import moe_jax
-from moe_jax import MoEJaxError
+from moe_jax import MoEJaxError, generate
 from moe_jax.checkpoint.memory import free_host_memory
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from tests.helpers import FIXTURES, GRANITE, copy_checkpoint, expected, extra, greedy, tokens_of
@@ -67,6 +69,14 @@ def test_a_long_prompt_is_answered_beside_a_short_one_as_by_a_cache_that_was_giv
     assert tokens_of(moe_jax.LLM(long_model, **SMALL).generate(prompts, params)) == tokens_of(
         given.generate(prompts, params)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], extra(["--max-seq-len=16384"]), extra(["--config=ctx2_gen1_dep4"])])
+def test_generate_answers_a_long_prompt_on_a_cpu(long_model, capsys, flags):
+    given = ["--num-layers=1", "--prompt-ids", "5," * 9000, "--max-tokens=4", "--ignore-eos", "--json"]
+    generate.main([f"--model={long_model}", *given, *flags])
+    assert len(json.loads(capsys.readouterr().out)["token_ids"]) == 4
 
 
 def test_the_page_cache_counts_as_free_within_any_control_groups_limit(tmp_path):

@@ -143,7 +143,7 @@ def add_model_flags(parser: Parser) -> None:
     )
 
 
-def add_engine_flags(parser: Parser) -> None:
+def add_engine_flags(parser: Parser, defaults: EngineConfig, *, grows_on_gpu: bool = False) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("engine (any flag overrides --config)")
     group.add_argument(
@@ -160,14 +160,14 @@ def add_engine_flags(parser: Parser) -> None:
     group.add_argument(
         "--speculative-method", metavar="NAME", help="draft tokens, by ngram or by the model's mtp layer"
     )
-    defaults = EngineConfig()
+    more = "; more on a GPU" if grows_on_gpu else ""
     for flag, text in {
         "--layer-updates-per-iter": "layers to rebalance after each step (0)",
         "--num-speculative-tokens": "the most drafts that a step checks for one request (4)",
-        "--kv-cache-tokens": "kv_cache.max_tokens on each rank (as needed; on a GPU, most of its memory)",
+        "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens}{more})",
         "--max-batch-size": f"sequences at once on each rank ({defaults.max_batch_size})",
         "--max-seq-len": "the longest prompt and completion together (what fits)",
-        "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens}; more on a GPU)",
+        "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens}{more})",
     }.items():
         group.add_argument(flag, type=int, metavar="N", help=text)
 

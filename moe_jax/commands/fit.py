@@ -42,7 +42,7 @@ def _parser() -> cli.Parser:
     )
     parser.add_argument("--compile", action="store_true", help="also compile the steps; needs JAX's CUDA plugin")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    cli.add_engine_flags(parser)
+    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
     add_training_flags(parser)
     return parser
 

@@ -56,7 +56,7 @@ def _parser() -> cli.Parser:
     prompts.add_argument("--system", metavar="TEXT", help="a system message for each chat that has none")
     prompts.add_argument("--json", action="store_true", help="print one line of JSON for each prompt")
     add_chat_flags(parser)
-    cli.add_engine_flags(parser)
+    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
     cli.add_decode_flags(parser)
     parser.add_argument(
         "--record-statistics", type=as_path, metavar="FOLDER", help="write the experts' token counts here"

@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--instance", type=int, default=0, metavar="N", help="which of --config's prefill instances (0)"
     )
-    cli.add_engine_flags(parser)
+    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
     add_profile_flag(parser)
     add_host_flags(parser)
     args = parser.parse_args(argv)

@@ -17,7 +17,7 @@ from moe_jax.commands.gpu_sizes import with_gpu_sizes
 from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
 from moe_jax.commands.termination import deferred_sigterm
 from moe_jax.engine.async_llm import AsyncLLM
-from moe_jax.engine.config import in_bytes
+from moe_jax.engine.config import EngineConfig, in_bytes
 from moe_jax.engine.disaggregation.instances import devices_needed
 from moe_jax.engine.setup import Job, prepare
 from moe_jax.errors import MoEJaxError, check_count
@@ -36,7 +36,7 @@ def _parser() -> cli.Parser:
     group.add_argument("--max-body-size", type=_size, default=2**24, metavar="SIZE", help="of a request (16MiB)")
     group.add_argument("--max-requests", type=int, metavar="N", help="samples running and waiting (1024, or 4 batches)")
     add_chat_flags(parser)
-    cli.add_engine_flags(parser)
+    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
     cli.add_decode_flags(parser)
     add_host_flags(parser)
     return parser

@@ -164,7 +164,8 @@ def _gradient(
         counts, whole = None, {}
         needs_counts = config.balance_loss and not config.routing_losses_by_part
         if needs_counts or loss_fn is not None:
-            _, (log_probs, aux) = lax.scan(lambda state, part: forward(params, state, part), state, in_parts(batch))
+            _, results = lax.scan(functools.partial(forward, params), state, in_parts(batch))
+            log_probs, aux = results
             counts = aux.counts.sum(0) if needs_counts else None
         if loss_fn is not None:
             log_probs = log_probs.swapaxes(0, 1).reshape(len(batch.input_ids), -1)
