@@ -72,10 +72,11 @@ def test_a_long_prompt_is_answered_beside_a_short_one_as_by_a_cache_that_was_giv
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], extra(["--max-seq-len=16384"]), extra(["--config=ctx2_gen1_dep4"])])
-def test_generate_answers_a_long_prompt_on_a_cpu(long_model, capsys, flags):
+@pytest.mark.parametrize("options", ["", extra("max_seq_len: 16384"), extra("disaggregation.prefill: [{}]")])
+def test_generate_answers_a_long_prompt_on_a_cpu(long_model, capsys, options):
+    (config := long_model / "options.yaml").write_text(options)
     given = ["--num-layers=1", "--prompt-ids", "5," * 9000, "--max-tokens=4", "--ignore-eos", "--json"]
-    generate.main([f"--model={long_model}", *given, *flags])
+    generate.main([f"--model={long_model}", f"--config={config}", *given])
     assert len(json.loads(capsys.readouterr().out)["token_ids"]) == 4
 
 

@@ -21,7 +21,7 @@ from moe_jax.kernels.paged_attention import (
     locate_tokens,
     paged_attention,
 )
-from moe_jax.kernels.paged_attention.storage import FP8
+from moe_jax.kernels.paged_attention.batch import FP8
 from moe_jax.models.norms import LayerNorm, RMSNorm
 from moe_jax.models.sequences import Sequences
 from moe_jax.moe.runtime import Runtime
