@@ -95,12 +95,13 @@ def test_a_modules_state_advances_once_for_each_part_and_is_saved(wrapped, layou
     assert (restored.noises[...], restored.rngs.noise()) == (router.noises[...], rngs.noise())
 
 
-def test_a_modules_state_advances_in_a_call_of_the_model_too():
-    model = load()
-    model.layers[0] = Counted(model.layers[0])
+def test_state_advances_in_a_call_of_the_model_too_and_layers_may_share_it():
+    model = moe_jax.load(FIXTURES / "qwen3", dtype="float32")
+    first, second = model.layers[0], model.layers[1] = [Counted(block) for block in model.layers]
+    second.calls = first.calls
     model(IDS)
     model(IDS)
-    assert model.layers[0].calls[...] == 2
+    assert first.calls[...] == 4
 
 
 class Net(nnx.Module):

@@ -16,7 +16,7 @@ from moe_jax.models.sequences import Noise, Sequences
 from moe_jax.models.stack import as_stream, embed, run_blocks, score
 from moe_jax.moe.checks import nan_unless_flags
 from moe_jax.moe.layer import ModelAux
-from moe_jax.moe.weights import apply_changes, with_changes
+from moe_jax.moe.weights import apply_changes, first_places, shared_again, with_changes
 from moe_jax.sharding.partition import leading_spec
 
 if TYPE_CHECKING:
@@ -53,13 +53,21 @@ def forward(
     model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool = False, remat: bool = False, temperature: Any = 1.0
 ) -> Any:
     """A module of the caller's own keeps what the call does to its state, as it would outside the model."""
-    result, changes = _forward(model, inputs, wanted, return_aux, remat, temperature)
+    result, changes = _forward(model, inputs, wanted, return_aux, remat, first_places(model), temperature)
     apply_changes(model, changes)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _forward(model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool, remat: bool, temperature: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _forward(
+    model: Model,
+    inputs: Inputs,
+    wanted: _Wanted,
+    return_aux: bool,
+    remat: bool,
+    sharing: tuple[int, ...],
+    temperature: Any,
+) -> Any:
     if len(model.layers) != model.config.num_layers:
         raise MoEJaxError("A model's layers may be wrapped or replaced, but none may be added or removed.")
     if return_aux and not model.moe_layer_ids:
@@ -78,6 +86,7 @@ def _forward(model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool, re
 
     @with_changes
     def run(model: Model, inputs: Inputs) -> Any:
+        model = shared_again(model, sharing)
         ids, real = inputs.input_ids.astype(jnp.int32), inputs.real
         positions = jnp.broadcast_to(jnp.arange(length), ids.shape) if inputs.positions is None else inputs.positions
         segments = jnp.zeros_like(ids) if inputs.segment_ids is None else inputs.segment_ids

@@ -184,6 +184,18 @@ def with_changes[T](fn: Callable[..., T]) -> Callable[..., tuple[T, dict[int, An
     return run
 
 
+def first_places(module: nnx.Module) -> tuple[int, ...]:
+    """For each of the module's variables, the index of the first that is the same object."""
+    places: dict[int, int] = {}
+    return tuple(places.setdefault(id(variable), index) for index, variable in enumerate(variables_in(module)))
+
+
+def shared_again[M: nnx.Module](copy: M, places: tuple[int, ...]) -> M:
+    """JAX copies a variable once for each module that holds it, so layers that share an `nnx.Rngs` would draw alike."""
+    variables = map(variables_in(copy).__getitem__, places)
+    return jax.tree.map(lambda leaf: next(variables) if _is_variable(leaf) else leaf, copy, is_leaf=_is_variable)
+
+
 def apply_changes(module: nnx.Module, changes: dict[int, Any]) -> None:
     variables = variables_in(module) if changes else []
     for index, value in changes.items():
