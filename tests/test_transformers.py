@@ -53,7 +53,7 @@ def random_fields(kind, seed):
     own = {
         "olmoe": {"num_experts": 10, "clip_qkv": pick([None, 1.0])},
         "qwen2_moe": windows | {"num_experts": 10, "qkv_bias": pick([False, True]), "mlp_only_layers": [1]},
-        "deepseek_v2": latent | {"topk_method": ["greedy", "group_limited_greedy"][seed % 2]},
+        "deepseek_v2": latent | {"topk_method": ["greedy", "group_limited_greedy"][seed % 2], "norm_topk_prob": False},
         "glm4_moe": {"n_routed_experts": 12, "head_dim": 12, "use_qk_norm": pick([False, True])},
         "glm4_moe_lite": latent | {"rope_interleave": pick([False, True])},
         "minimax_m2": {"num_local_experts": 10, "head_dim": 12, "rotary_dim": 6},
@@ -65,7 +65,8 @@ def random_fields(kind, seed):
         "deepseek_v32": indexed,
         "deepseek_v3": latent,
         "kimi_k25": latent | {"q_lora_rank": 12},  # With none, transformers saves q_proj as if it were the tower's.
-        **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text", "qwen3_5_moe"], hybrid),
+        "qwen3_next": hybrid,
+        **dict.fromkeys(["qwen3_5_moe_text", "qwen3_5_moe"], hybrid | {"norm_topk_prob": True}),
         **{name: {"num_local_experts": 10} for name in ("mixtral", "gpt_oss", "granitemoe")},
     }
     if kind not in MULTIMODAL:
@@ -186,7 +187,9 @@ def test_transformers_reads_an_upcycled_or_a_pruned_model(torch, tmp_path, kind)
     assert_close(ours(ids.numpy()), read_back(kind, ours, tmp_path / "ours")(ids, use_cache=False).logits, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", "kimi_k25", "llama"])
+@pytest.mark.parametrize(
+    "kind", ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", *MULTIMODAL, "llama"]
+)
 def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, kind):
     import peft
 
@@ -197,6 +200,9 @@ def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, k
         if ".lora." in path and path.endswith(".b"):
             assign(variable, rng.normal(0, 0.1, variable.shape))
     moe_jax.train.export_adapter(ours, tmp_path / "ours")
+    if kind != "kimi_k25":  # This finds the base by its name, and loads it as AutoModelForCausalLM does.
+        causal = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours", **EAGER)
+        assert_close(ours(ids.numpy()), causal(ids, use_cache=False).logits, 1e-4)
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "ours")
     assert_close(ours(ids.numpy()), theirs(ids, use_cache=False).logits, 1e-4)
 

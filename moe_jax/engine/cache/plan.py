@@ -151,9 +151,9 @@ def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
     )
 
 
-def seq_len_limit(model: ModelConfig, engine: EngineConfig) -> tuple[int, str]:
-    """The longest sequence, and the name of what limits it."""
-    pool = plan_cache(model, engine).longest_sequence()
+def seq_len_limit(model: ModelConfig, engine: EngineConfig, *, is_sized: bool = True) -> tuple[int, str]:
+    """The longest sequence, and the name of what limits it. A pool sets no limit until it `is_sized`."""
+    pool = plan_cache(model, engine).longest_sequence() if is_sized else math.inf
     limit, cause = (
         (int(pool), "kv_cache.max_tokens")
         if pool < model.max_positions
