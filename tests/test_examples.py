@@ -25,7 +25,7 @@ srun() { "$@"; }
 for name in make source pip curl guidellm lm_eval; do eval "$name() { :; }"; done
 """
 # These need other hosts, a GPU's compiler or its memory, or never end. Only their flags are checked.
-CANNOT_RUN = r"--slurm|--coordinator|--compile|moe_jax\.serve|moe_jax\.tune|kimi_k2"
+CANNOT_RUN = r"check_gpu|--slurm|--coordinator|--compile|moe_jax\.serve|moe_jax\.tune|kimi_k2"
 
 
 def pages_with(language):

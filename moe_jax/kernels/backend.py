@@ -38,7 +38,7 @@ class Choice(NamedTuple):
 def read_choice(text: str) -> Choice:
     if not isinstance(text, str):
         raise MoEJaxError(f"kernels must be a string, such as 'auto' or 'auto,router=xla', not {text!r}.")
-    names, by_operation = [], {}
+    names, by_operation = list[str](), dict[str, str]()
     for part in text.split(","):
         *operation, name = (word.strip() for word in part.split("=", 1))
         if successor := table.SUCCESSORS.get(name):

@@ -41,7 +41,7 @@ def _clamped_swiglu(gate: Array, up: Array) -> Array:
 
 # Each joins the results of an MLP's first two projections. Hopper's matmul runs them as they are, so they may use only
 # what Mosaic can lower. Triton's and the native kernels have their own, under the same names.
-ACTIVATIONS: dict[str, Callable[[Array, Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "silu": lambda gate, up: gate * jax.nn.sigmoid(gate) * up,
     "gelu_tanh": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
     "clamped_swiglu": _clamped_swiglu,  # gpt-oss

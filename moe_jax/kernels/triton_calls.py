@@ -5,7 +5,7 @@ Offsets of rows are 64-bit, so no array is too large.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import triton
@@ -15,7 +15,7 @@ from jaxtyping import Array
 from moe_jax.kernels.devices import Target
 
 MIN_SIDE = 16  # Of a matmul in Triton.
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor  # noqa: UP040 - Triton evaluates its kernels' annotations.
 
 
 class InPlace(NamedTuple):

@@ -66,7 +66,7 @@ def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _interpreting(arrays: list[np.ndarray]) -> Iterator[None]:
     builder = interpreter.InterpreterBuilder
-    mended = {"binary_op": _in_float32(builder.binary_op), "create_dot": _dot}
+    mended: dict[str, Any] = {"binary_op": _in_float32(builder.binary_op), "create_dot": _dot}
     mended |= {name: _within(arrays, getattr(builder, name)) for name in ("create_masked_load", "create_masked_store")}
     mended |= {"cast_impl": _cast, "create_fp_to_fp": _cast, "get_bf16": lambda _, x: _rounded([x], tl.bfloat16)}
     with contextlib.ExitStack() as patches:

@@ -61,7 +61,7 @@ def _operands(heads: Heads) -> tuple[tuple[Array, ...], Any, _Plan]:
     values = _VALUES_AT_ONCE // 2 if heads.norm and dim > 128 else _VALUES_AT_ONCE  # Or their norms would spill.
     at_once = min(power_of_two(count), max(1, values // power_of_two(dim)))
     turning = len(rotation.frequencies), float(rotation.amplitude), rotation.interleaved, rotation.start
-    plan = _Plan(count, dim, at_once, heads.cache is not None, *norm, *turning)
+    plan = _Plan(count, dim, at_once, heads.cache is not None, norm.lanes, norm.eps, norm.centred, *turning)
     frequencies = heads.rotation and jnp.array(rotation.frequencies, jnp.float32)
     inputs = tuple(heads.x if array is None else array for array in (heads.x, heads.weight, heads.bias, frequencies))
     return inputs, InPlace(heads.cache) if plan.cached else like(heads.x), plan
