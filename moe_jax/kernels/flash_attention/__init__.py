@@ -207,14 +207,16 @@ def _trial(problem: Problem, kernel: FlashAttention, dtype: np.dtype) -> tuple:
 
     q, grad_out = draw(problem.heads, problem.dim), draw(problem.heads, problem.value_dim)
     k, v = draw(problem.kv_heads, problem.dim), draw(problem.kv_heads, problem.value_dim)
-    sinks = jnp.asarray(rng.normal(size=problem.heads), jnp.float32)
+    sinks = jnp.asarray(rng.normal(2, size=problem.heads), jnp.float32)
     inputs = Inputs(q, k, v, jnp.asarray(segments), jnp.asarray(segments >= 0), sinks)
     settings = Settings(problem.dim**-0.5, window=400, contiguous=False)
     if not problem.backward:
         out, lse = jax.jit(kernel.forward, static_argnums=1)(inputs, settings)
         return out, Logarithm(lse)
     attended = jax.jit(Xla().forward, static_argnums=1)(inputs, settings)
-    return jax.jit(kernel.backward, static_argnums=1)(inputs, settings, attended, grad_out)
+    grads = jax.jit(kernel.backward, static_argnums=1)(inputs, settings, attended, grad_out)
+    # The gradient of a query that sees one or two keys can nearly cancel, so a row is ten tokens of one head.
+    return tuple(grad.swapaxes(1, 2).reshape(-1, 10 * grad.shape[3]) for grad in grads)
 
 
 # The widths of Qwen3, gpt-oss, DeepSeek-V3 and GLM-5, with a few of their heads.

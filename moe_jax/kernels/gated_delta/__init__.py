@@ -202,7 +202,7 @@ def _trial(problem: Problem, kernel: GatedDeltaRule, dtype: np.dtype) -> list[Ar
     @functools.partial(jax.jit, static_argnums=3)
     def step(tokens: Tokens, pool: Array, lens: Array, decode_only: bool) -> tuple[Array, Array]:
         batch = PagedBatch(lens[:, None], lens, lens + cached, page_size=1, decode_only=decode_only)
-        out, pool = kernel.update(tokens, pool, slots, batch)
+        out, pool = kernel.update(tokens, pool, jnp.asarray(slots), batch)
         return zero_padding(out, batch), pool
 
     results = []
