@@ -40,8 +40,8 @@ def spoil_the_second_turn(monkeypatch):
 def shift_the_lse(monkeypatch):
     """Flash attention's log-sum-exp is 0.15 too large."""
 
-    def forward_runs(*args, original=Triton.forward_runs):
+    def forward(*args, original=Triton.forward):
         attended = original(*args)
         return attended._replace(lse=attended.lse + 0.15)
 
-    monkeypatch.setattr(Triton, "forward_runs", forward_runs)
+    monkeypatch.setattr(Triton, "forward", forward)

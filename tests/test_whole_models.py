@@ -53,4 +53,5 @@ def test_prefill_decode_and_the_gradient_match_the_reference(name, choice, picks
 )
 def test_a_planted_fault_is_caught(plant, choice, fault, monkeypatch):
     plant(monkeypatch)
-    assert next(filter(None, (error.fault for error in models.compare_small("grouped", choice)))).startswith(fault)
+    print(found := next(filter(None, (error.fault for error in models.compare_small("grouped", choice)))))
+    assert found.startswith(fault)

@@ -20,7 +20,7 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.engine.step import Bucket, StepInputs, input_shapes, lower_step
 from moe_jax.kernels.table import REFERENCE
-from moe_jax.kernels.trust import TOLERANCE, row_errors
+from moe_jax.kernels.trust import row_errors
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
 from moe_jax.moe.runtime import DEFAULT_RUNTIME
@@ -39,7 +39,7 @@ _COMMON = {
 }
 # Each one's part of a `config.json`, and how its weights are packed.
 SMALL_MODELS: dict[str, tuple[dict[str, Any], str | None]] = {
-    "grouped": ({"model_type": "qwen3_moe", "num_experts": 3, "norm_topk_prob": True}, None),
+    "grouped": ({"model_type": "qwen3_moe", "num_experts": 3, "norm_topk_prob": True}, "fp8"),
     "latent": (
         {"model_type": "kimi_k2", "n_routed_experts": 3, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
         | {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
@@ -48,9 +48,9 @@ SMALL_MODELS: dict[str, tuple[dict[str, Any], str | None]] = {
     ),
     "linear": (
         {"model_type": "qwen3_next", "num_hidden_layers": 2, "full_attention_interval": 2, "mlp_only_layers": [0]}
-        | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 64}
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
         | {"linear_value_head_dim": 64, "num_experts": 3, "shared_expert_intermediate_size": 128},
-        "fp8",
+        None,
     ),
     "windowed": (
         {"model_type": "gpt_oss", "num_local_experts": 3, "sliding_window": 80, "layer_types": ["sliding_attention"]},
@@ -61,6 +61,7 @@ SMALL_MODELS: dict[str, tuple[dict[str, Any], str | None]] = {
 # decoding sequence that is long enough to be split among programs.
 _NEW, _CACHED = np.array([[11, 9, 1, 0], [0, 12, 520, 0]], np.int32)
 _ENGINE = EngineConfig(max_batch_size=4, max_num_tokens=24, max_seq_len=544, kv_cache=KVCacheConfig(max_tokens=4096))
+_TOLERANCE = 0.03  # Rounding alone gives the small models errors of 0.3% to 1.7%.
 _MOST_REROUTED = 0.25  # Rounding swaps a token's nearly tied experts, and such a token is not compared.
 _FEWEST_VALUES = 64  # Of a gradient that is compared. A few sums can all nearly cancel, and leave mostly rounding.
 
@@ -74,7 +75,7 @@ class Error(NamedTuple):
 
     @property
     def fault(self) -> str | None:
-        return None if self.error <= TOLERANCE["bfloat16"] else f"{self.stage}: {self.worst} is off by {self.error:.3g}"
+        return None if self.error <= _TOLERANCE else f"{self.stage}: {self.worst} is off by {self.error:.3g}"
 
 
 def small_model(name: str, kernels: str) -> Model:
