@@ -57,6 +57,8 @@ def grpo(model: Any, prompts: list[list[int]], reward: Callable[[list[int]], flo
     with moe_jax.LLM(jax.tree.map(jnp.copy, model)) as llm:
         for number in range(rounds):
             options = {"n": GROUP, "max_tokens": REPLY_TOKENS, "logprobs": 0, "routed_experts": True}
+            # The loss is for the model's own distribution, whatever its generation_config.json suggests.
+            options |= {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
             seeds = range(number * len(prompts), (number + 1) * len(prompts))
             outputs = llm.generate(prompts, [moe_jax.SamplingParams(seed=seed, **options) for seed in seeds])
 

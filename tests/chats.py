@@ -62,6 +62,19 @@ def chat_model(folder, template, eos=("<eos>",), weights=False):
     return folder
 
 
+def with_tokens(folder, template, tokens, model_type="granitemoe"):
+    """The Granite fixture's byte tokenizer and more tokens, each of which is special or not."""
+    spec, config = (json.loads((GRANITE / name).read_text()) for name in ("tokenizer.json", "config.json"))
+    for name, special in tokens.items():
+        id = spec["model"]["vocab"][name] = len(spec["model"]["vocab"])
+        spec["added_tokens"].append(spec["added_tokens"][0] | {"id": id, "content": name, "special": special})
+    settings = {"tokenizer_class": "TokenizersBackend", "eos_token": "<eos>", "chat_template": template}
+    files = {"tokenizer": spec, "tokenizer_config": settings, "config": config | {"model_type": model_type}}
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
 def chat(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
 

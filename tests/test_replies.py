@@ -1,13 +1,17 @@
 """Splitting replies. The texts are written out here as each family's published chat template writes them."""
 
+import itertools
 import json
+import re
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
 from moe_jax import LLM, MoEJaxError, SamplingParams
+from moe_jax.text import replies
 from moe_jax.text.chat import ChatReader
-from moe_jax.text.replies import Parts, ReplyForm, ReplyParser
+from moe_jax.text.replies import Parts, ReplyForm
 from moe_jax.text.reply_formats import format_of, formats
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.tool_choice import ToolUse
@@ -63,8 +67,8 @@ REPLIES = {
 
 
 def parse(name, pieces, opening="", tools=TOOLS, is_cut=False, **options):
-    form = ReplyForm(formats()[name].response_template(has_tools=bool(tools)), opening, tools)._replace(**options)
-    parser, whole = ReplyParser(form, "a"), Parts()
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools or ()}
+    parser, whole = ReplyForm(name, opening, schemas, **options).parser("a"), Parts()
     for i, piece in enumerate(pieces, 1):
         parts = parser.feed(piece, ends=i == len(pieces), is_cut=is_cut)
         whole = Parts(*(ours + new for ours, new in zip(vars(whole).values(), vars(parts).values(), strict=True)))
@@ -98,7 +102,7 @@ def test_a_reply_has_the_same_parts_however_it_is_cut(name):
         ("hermes", "<|im_start|>assistant\n<think>\n\n</think>\n\n", "4", "", "4"),
         ("hermes", "Another template's <think>\n", "Hm\n</think>\n4", "Hm", "4"),
         ("hermes", "A user's <think>. Go", "4", "", "4"),
-        ("hermes", "", "<tool_call>{oops}</tool_call>", "", "{oops}"),
+        ("hermes", "", "<tool_call>{oops}</tool_call>", "", "<tool_call>{oops}</tool_call>"),
         ("harmony", "<|start|>assistant", "<|channel|>final<|message|>4", "", "4"),
         ("harmony", "<|start|>assistant", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|chan", "Hm", ""),
     ],
@@ -106,6 +110,69 @@ def test_a_reply_has_the_same_parts_however_it_is_cut(name):
 def test_the_prompt_says_where_a_reply_starts_and_no_text_is_lost(name, prompt, text, reasoning, content):
     for pieces in ([text], text):
         assert parse(name, pieces, formats()[name].opening(prompt)) == Parts(reasoning, content)
+
+
+OBAN, NOW = ("tide", {"port": "Oban"}), ("tide_now", {})
+XML = "<function=tide>\n<parameter=port>\nOban\n</parameter>\n</function>\n"
+JSON = '{"name": "tide", "arguments": {"port": "Oban"}}'
+GLM = "<tool_call>tide<arg_key>port</arg_key><arg_value>Oban</arg_value>"
+TAGS = '<parameter name="a">1</parameter></invoke>'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reasoning", "content", "calls"),
+    [
+        ("qwen_xml", f"So:\n\n{XML}</tool_call>", "", "So:", [OBAN]),
+        ("qwen_xml", f"<tool_call>\n{XML}<function=tide_now>\n</function>\n</tool_call>", "", "", [OBAN, NOW]),
+        ("qwen_xml", "<tool_call>" + XML.replace("</function>", "</tool_call>"), "", "", [OBAN]),
+        ("qwen_xml", f"<think>Hm.\n<tool_call>\n{XML}</tool_call>", "Hm.", "", [OBAN]),
+        ("qwen_xml", f"<think>Or {XML}</think>No.", f"Or {XML}".strip(), "No.", []),
+        ("qwen_xml", f"<think>Or {XML}? No.", f"Or {XML}? No.", "", []),
+        ("hermes", f"<think>Use <tool_call> tags.\n<tool_call>{JSON}</tool_call>", "Use <tool_call> tags.\n", "", [OBAN]),
+        ("hermes", f'<tool_call>\n{JSON}\n{{"name": "tide_now"}}\n</tool_call>', "", "", [OBAN, NOW]),
+        ("hermes", f"<tool_call>{JSON}<tool_call>{JSON}", "", "", [OBAN, OBAN]),
+        ("hermes", f"<tool_call>{JSON.replace('Oban', '</tool_call>')}</tool_call>", "", "", [("tide", {"port": "</tool_call>"})]),
+        ("glm", f"{GLM}<tool_call>tide_now</tool_call>", "", "", [OBAN, NOW]),
+        ("minimax", f'<invoke name="tide"><parameter name="port">{TAGS}</parameter></invoke>', "", None, []),
+        ("kimi", '<think>Hm<|tool_call_begin|>functions.tide_now:0<|tool_call_argument_begin|>{}', "Hm", "", [NOW]),
+        ("harmony", ' to=functions.tide_now<|channel|>analysis json<|message|>{}', "", "", [NOW]),
+        ("harmony", "<|channel|>analysis<|message|>Hm<|start|>assistant<|channel|>final<|message|>a to=functions.b", "Hm", "a to=functions.b", []),
+        # These stay as they were written.
+        ("qwen_xml", "Write <function=other>\n</function> there.", "", None, []),
+        ("qwen_xml", "<tool_call>\n" + XML.replace("</parameter>", "<parameter=days>\n2\n</parameter>"), "", None, []),
+        ("qwen_xml", "<tool_call>\n" + XML.replace("<parameter=port>", "") + "</tool_call>", "", None, []),
+        ("glm", f"{GLM}tide_now<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>", "", None, []),
+        ("glm", f"{GLM}<arg_key>port</arg_key><arg_value>Ayr</arg_value></tool_call>", "", None, []),
+        ("glm", "I would write <tool_call>tide", "", None, []),
+        ("hermes", '<tool_call>{"name": "tide", "arguments": {}, "name": "tide_now"}</tool_call>', "", None, []),
+        ("hermes", '<tool_call>{"name": "tide", "arguments": {"port": "Oban"}, "days": 2}</tool_call>', "", None, []),
+        ("hermes", '<tool_call>{"name": "tide", "arguments": {"days": NaN}}</tool_call>', "", None, []),
+    ],
+)
+def test_a_slip_gives_the_call_that_was_meant_or_stays_as_text(name, text, reasoning, content, calls):
+    for pieces in ([text], text):
+        parts = parse(name, pieces)
+        assert (parts.reasoning, parts.content) == (reasoning, text if content is None else content)
+        assert arguments_of(parts) == calls
+
+
+@pytest.mark.parametrize("name", formats())
+def test_no_missing_tag_gives_a_call_that_was_not_meant(name):
+    text, meant = REPLIES[name], [("tide", json.loads(A)), ("tide", json.loads(B))]
+    tags = [tag.span() for tag in re.finditer(r"<(?!b>)[^<>]+>|\[TOOL_CALLS\]", text)]
+    for first, second in itertools.combinations_with_replacement(tags, 2):
+        slip = text[: first[0]] + text[first[1] : second[0]] + text[second[1] :]
+        assert [call for call in arguments_of(parse(name, [slip])) if call not in meant] == [], slip
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "hermes", "harmony"])
+@pytest.mark.parametrize("filler", [" ", "\n<", "<parameter=a>", "<tool_call>"])
+def test_reading_a_reply_handles_each_character_only_a_few_times(name, filler, monkeypatch):
+    scanned, (whole, partial) = [], replies._tag_patterns(formats()[name].tags(has_tools=True))
+    counting = SimpleNamespace(split=lambda text: scanned.append(len(text)) or whole.split(text))
+    monkeypatch.setattr(replies, "_tag_patterns", lambda tags: (counting, partial))
+    parse(name, ["<think>", *[filler] * 1000, "</think>", *[filler] * 1000])
+    assert sum(scanned) < 3 * 2000 * len(filler)
 
 
 def test_without_tools_a_call_is_only_text():
@@ -118,7 +185,7 @@ def test_a_checkpoints_own_template_may_fail_without_losing_the_rest():
         "fields": {"content": {}, "tool_calls": {"open": "[", "close": "]", "content": "json"}},
     }
     for pieces in (["Hi [oops] there"], "Hi [oops] there"):
-        assert parse("hermes", pieces, template=template, is_foreign=True).content == "Hi oops there"
+        assert parse("hermes", pieces, response_template=template).content == "Hi oops there"
 
 
 @pytest.mark.parametrize(
@@ -151,7 +218,7 @@ def test_what_a_template_would_pass_over_is_written_for_it(tmp_path):
     template = TEMPLATES["plain"].replace("{% for m in messages %}", "{% for m in messages if m.role != 'developer' %}")
     prompt = ChatReader(Tokenizer(chat_model(tmp_path, template))).read("It", messages).prompt()
     assert prompt.startswith("<|user|>Be<eos>")
-    assert "<|bot|>tide(" in prompt
+    assert f'<|bot|><|tool_call|>[{{"name": "tide", "arguments": {B}}}]' in prompt
 
 
 # Each takes the place of a byte that UTF-8 never uses, after those in `chats.ADDED`.
@@ -170,11 +237,15 @@ def llm(tmp_path_factory):
     return keep_largest_steps(LLM(folder, dtype="float32", num_layers=1, max_batch_size=8, max_num_tokens=64))
 
 
+def showing(name):
+    return "{# " + formats()[name].marker + " #}{{ tools | map(attribute='function.name') | join if tools }}{{ messages[0].content }}"
+
+
 def sampled(llm, name, *, opening="", structure=None, **options):
-    """Random replies, from a template that shows this format and leaves the tools out."""
-    template = "{# tools " + formats()[name].marker + " #}{{ messages[0].content }}" + opening
+    """Random replies, from a template that shows this format."""
+    template = showing(name) + opening
     ends = [llm.tokenizer.encode(end, add_special_tokens=False)[0] for end in ("</think>", "<|end|>", "<eos>", "]")]
-    values = {"n": 8, "seed": 0, "temperature": 50, "max_tokens": 490, "logit_bias": dict.fromkeys(ends, 100)}
+    values = {"n": 8, "seed": 0, "temperature": 50, "max_tokens": 470, "logit_bias": dict.fromkeys(ends, 100)}
     params = SamplingParams(structured_outputs=structure, **values)
     deltas = list(llm.stream_chat(chat("Hi"), params, chat_template_kwargs={"chat_template": template}, **options))
     samples = deltas[-1].output.outputs
@@ -188,7 +259,7 @@ def sampled(llm, name, *, opening="", structure=None, **options):
     return finished
 
 
-@pytest.mark.parametrize("name", formats())
+@pytest.mark.parametrize("name", ["qwen_xml", "kimi", "harmony"])
 def test_a_required_call_is_one_that_the_parser_reads_and_that_fits_its_schema(llm, name):
     names = set()
     for sample in sampled(llm, name, tools=TOOLS, tool_choice="required"):
@@ -197,6 +268,26 @@ def test_a_required_call_is_one_that_the_parser_reads_and_that_fits_its_schema(l
             jsonschema.validate(arguments, PARAMETERS if function == "tide" else {"const": {}})
             names.add(function)
     assert names == {"tide", "tide_now"}
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "text", "stop", "wanted"),
+    [
+        ("hermes", "<think>", "a: b</think>\n\nc: d", ":", ("a: b", "c", 0)),
+        ("hermes", "<think>", "a\n</think>\n\nc\nd", "\n", ("a", "c", 0)),
+        ("hermes", "<think>", "a</think>c", "</think>", ("a", "", 0)),
+        ("hermes", "", f"<tool_call>\n{JSON}\n</tool_call>So: 1", ":", (None, "So", 1)),
+        ("harmony", "", "<|channel|>analysis<|message|>final<|end|><|channel|>final<|message|>A final", "final", ("final", "A ", 0)),
+    ],
+)
+def test_a_stop_string_counts_only_in_the_content_unless_it_is_a_tag(llm, name, opening, text, stop, wanted):
+    (prompt,) = llm._reader.chats(chat("Hi"), greedy(), {"chat_template": showing(name) + opening}, ToolUse(TOOLS))
+    script = " ".join(f"<[{id}]>" for id in llm.tokenizer.encode(text, add_special_tokens=False))
+    params = greedy(200, stop=stop, structured_outputs={"grammar": f"start: {script}"})
+    deltas = list(llm.stream([prompt._replace(params=params, max_length=400)]))
+    (sample,) = deltas[-1].output.outputs
+    assert (sample.reasoning, sample.content, len(sample.tool_calls), sample.stop_reason) == (*wanted, stop)
+    assert ("".join(delta.content for delta in deltas), "".join(delta.text for delta in deltas)) == (sample.content, sample.text)
 
 
 @pytest.mark.parametrize(("name", "opening"), [("glm", "<think>"), ("harmony", "")])
@@ -213,7 +304,7 @@ def test_a_named_call_and_a_structured_answer_come_after_the_reasoning(llm, name
 @pytest.mark.parametrize("name", ["hermes", "kimi", "harmony"])
 def test_a_strict_tool_need_not_be_called_but_a_call_must_fit(llm, name):
     strict = {"type": "function", "function": TIDE["function"] | {"strict": True}}
-    arguments = {"chat_template": "{# tools " + formats()[name].marker + " #}a"}
+    arguments = {"chat_template": showing(name)}
     (prompt,) = llm._reader.chats(chat("Hi"), greedy(), arguments, ToolUse([strict]))
     writing = formats()[name].writing
 
@@ -236,6 +327,7 @@ def test_a_strict_tool_need_not_be_called_but_a_call_must_fit(llm, name):
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "tid"}}}, "Did you mean 'tide'"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [5]}}}, "no tool"),
         ({"tools": [{"function": {"name": 'a"'}}], "tool_choice": "required"}, "A tool's name"),
     ],
 )

@@ -56,6 +56,44 @@ def test_text_matches_even_if_the_end_is_ignored(llm, structure, pattern):
     assert len(set(found)) > 1
 
 
+YES = {"enum": ["yes"]}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"name": "a", "strict": True, "schema": YES},
+        {"type": "json_schema", "json_schema": {"name": "a", "schema": YES}},
+        {"type": "function", "function": {"name": "a", "description": "b", "parameters": YES}},
+        {"name": "a", "input_schema": YES},
+        YES | {"schema": {"type": "null"}},
+    ],
+)
+def test_a_schema_is_taken_out_of_its_wrapper(schema):
+    assert SamplingParams(structured_outputs={"json": schema}).structured_outputs["json"]["enum"] == ["yes"]
+
+
+@pytest.mark.parametrize(
+    ("structure", "text"),
+    [
+        ({"json": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}, "1234567890123456789"),
+        ({"json": {"type": "array", "items": {"type": "string", "nullable": True}}}, '["a", null]'),
+        ({"choice": [f"x{i}" for i in range(5000)]}, "x4999"),
+    ],
+)
+def test_a_right_value_is_allowed(llm, structure, text):
+    ids, grammars = [*llm.tokenizer.encode(text, add_special_tokens=False), 2], llm._reader.grammars
+    assert grammars.matcher(grammars.checked(structure)).validate_tokens(ids) == len(ids)
+
+
+def test_allowed_tokens_that_leave_nothing_are_refused_but_need_not_include_a_grammars_end(llm):
+    (a,) = llm.tokenizer.encode("a", add_special_tokens=False)
+    assert set(texts(llm, {"regex": "[ab]{3}"}, allowed_token_ids=[a])) == {"aaa"}
+    for values in ({"structured_outputs": {"regex": "b"}}, {"min_tokens": 1, "stop_token_ids": [a]}):
+        with pytest.raises(MoEJaxError, match="allowed_token_ids"):
+            llm.add_request("Hi", SamplingParams(allowed_token_ids=[a, 2], **values))
+
+
 def test_min_tokens_holds_until_the_grammar_is_complete(llm):
     assert set(texts(llm, {"regex": "a{1,4}"}, min_tokens=9)) == {"aaaa"}
 
@@ -69,11 +107,13 @@ def test_masks_are_made_after_their_step_is_launched(llm, monkeypatch):
     assert order[order.index("forward") :] == ["forward", "make", *["forward", "read", "make"] * 2, "read"]
 
 
-def test_a_grammar_that_fails_midway_fails_only_its_request(llm):
+def test_a_grammar_that_fails_midway_fails_only_its_request(llm, monkeypatch):
+    monkeypatch.setattr(llm._reader.grammars, "checked", dict)  # As if the trial had not come that way.
     stream = llm.stream([5], greedy(40))
     tokens = [next(stream).token_id]
-    with pytest.raises(MoEJaxError, match="The grammar for prompt 1 cannot go on"):
+    with pytest.raises(MoEJaxError, match="The grammar for prompt 1 cannot go on") as raised:
         llm.generate([[5], [6]], [greedy(), greedy(structured_outputs={"grammar": 'start: "a" rest\nrest: rest'})])
+    assert raised.value.field == "structured_outputs"
     assert tokens + [delta.token_id for delta in stream] == llm.generate([5], greedy(40))[0].token_ids
 
 
@@ -89,6 +129,11 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(llm):
         ({"regex": "\udcff"}, "not valid JSON"),
         ({"regex": "a" * grammar.MAX_CHARACTERS}, "the limit is 262,144"),
         ({"grammar": "start: start"}, "no text matches it"),
+        ({"grammar": 'start: "a" rest\nrest: rest'}, "cannot be ended"),
+        ({"json": {"enum": [2**60 + 1]}}, "would round an integer"),
+        ({"json": {"properties": {"id": {"const": {"a": [-(2**53) - 1]}}}}}, "would round an integer"),
+        ({"json": {"items": {"minimum": 2**60 + 1}}}, "would round an integer"),
+        ({"json": {"ok": {"type": "boolean"}}}, "would allow any JSON"),
         ({"grammar": "root ::= missing"}, "'missing' not found"),
         ({"choice": []}, "a list of strings"),
         ({"choice": "yes"}, "a list of strings"),

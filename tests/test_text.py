@@ -10,7 +10,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from moe_jax import MoEJaxError
-from moe_jax.text.chat import ChatReader
+from moe_jax.text import turns
+from moe_jax.text.chat import Chat, ChatReader
 from moe_jax.text.control import unescape
 from moe_jax.text.tokenizer import WINDOW, Tokenizer
 from moe_jax.text.turns import encode_turns
@@ -122,7 +123,7 @@ def test_tools_and_arguments_reach_the_template_as_in_transformers(tmp_path):
 def test_a_role_is_read_in_any_case_and_one_that_the_template_would_drop_is_refused(tmp_path):
     chat_model(tmp_path, TEMPLATES["moves system"])
     assert prompt_ids(tmp_path, [{"role": " User", "content": "a"}]) == prompt_ids(tmp_path, chat("a"))
-    with pytest.raises(MoEJaxError, match="no place for the role 'human'"):
+    with pytest.raises(MoEJaxError, match="no place for message 0, whose role is 'human'. Choose from"):
         prompt_ids(tmp_path, [{"role": "human", "content": "a"}])
 
 
@@ -173,7 +174,7 @@ def test_every_answer_is_a_target_with_the_token_that_ends_it(tmp_path, template
         (
             "moves system",
             [{"role": "system", "content": "S"}, *chat("q", "a", "r", "b")],
-            "[Q] q [A]« a<eos>»[Q] r [A]« b<eos>»",
+            "[Q] S\n\nq [A]« a<eos>»[Q] r [A]« b<eos>»",
             0,
         ),
         ("no end", [*chat("q"), CALL], "<|user|>q<|bot|>«f(1)<|tool|>»", 0),
@@ -214,13 +215,25 @@ def test_thinking_that_a_template_removes_from_the_last_answer_is_put_back(tmp_p
     assert trained(tmp_path, chat("q", "<think>x</think>a")) == ("<|user|>q<eos>\n\n<|bot|>«<think>x</think>a<eos>»", 0)
 
 
-def test_what_a_template_has_no_place_for_is_reported(caplog, tmp_path):
-    assert '«<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]' in trained(GRANITE, [*chat("q"), CALL])[0]
+def test_calls_and_tools_that_a_template_has_no_place_for_are_written_as_text(tmp_path):
     chat_model(tmp_path, TEMPLATES["dated"] + "{# It passes over tool_calls. #}")
-    with pytest.raises(MoEJaxError, match="leaves out message 1's call to 'f'"):
-        trained(tmp_path, [*chat("q"), CALL])
-    prompt_ids(GRANITE, chat("q"), TOOLS)
-    assert "no place for tools" in caplog.text
+    for folder in (GRANITE, tmp_path):
+        assert '«<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]' in trained(folder, [*chat("q"), CALL])[0]
+    assert json.dumps(TOOLS[0]["function"]) in Tokenizer(GRANITE).decode(prompt_ids(GRANITE, chat("q"), TOOLS))
+
+
+@pytest.mark.parametrize("template", [*TEMPLATES, "counts turns"])
+def test_a_long_conversation_has_the_same_targets_from_few_renderings(tmp_path, template, monkeypatch):
+    counts = TEMPLATES["no tokens"].replace("[assistant]", "{{ messages | length }}[assistant]")
+    chat_model(tmp_path, TEMPLATES.get(template) or counts.replace("[{{ m.role", "{{ loop.index0 }}[{{ m.role"))
+    result = {"role": "tool", "content": "2"}
+    messages = [*chat(*"qaqa" * 10, "q"), *[CALL, result] * 20, *chat("", "a", "q", "b")[1:]]
+    rendered, render = [], Chat.render
+    monkeypatch.setattr(Chat, "render", lambda self, some, **k: rendered.append(len(some)) or render(self, some, **k))
+    found = trained(tmp_path, messages)
+    assert (sum(rendered) < 8 * len(messages)) == (template in TEMPLATES)
+    monkeypatch.setattr(turns, "_FEW_TURNS", len(messages))
+    assert found == trained(tmp_path, messages)
 
 
 def test_training_starts_with_the_tokens_that_the_engine_is_asked(tmp_path):

@@ -30,11 +30,12 @@ from moe_jax.engine.llm import LLM
 from moe_jax.engine.outputs import RequestOutput
 from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.prompts import Prompt, PromptReader
-from moe_jax.engine.results import Results
-from moe_jax.engine.rows import RowReader
+from moe_jax.engine.results import Id, Results
+from moe_jax.engine.rows import Row, RowReader
 from moe_jax.engine.setup import Job, Setup, prepare
 from moe_jax.errors import MoEJaxError, printable
-from moe_jax.files import as_path, read_json_lines, read_lines
+from moe_jax.files import as_path, read_lines
+from moe_jax.files.json_stream import read_json_rows
 from moe_jax.sharding import hosts
 
 _SHOWN = ("prompt", "prompt_token_ids", "num_cached_tokens")
@@ -186,8 +187,12 @@ def main(argv: list[str] | None = None) -> None:
         reader = setup.reader()
         today = datetime.date.today() if args.input else None
         reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, today))
-        lines = list(read_json_lines(args.input)) if args.input else []
-        rows = RowReader(reader, params, args.system, args.raw).read(lines, args.input)
+        lines = list(read_json_rows(args.input)) if args.input else []
+
+        def read_rows(reader: PromptReader) -> dict[Id, Row]:
+            return RowReader(reader, params, args.system, args.raw, args.max_tokens, args.model).read(lines, args.input)
+
+        rows = read_rows(reader)
         prompts = [row.prompt for row in rows.values()] or _encode(args, reader, params)
     require_same_prompts(prompts)
 
@@ -198,7 +203,7 @@ def main(argv: list[str] | None = None) -> None:
             results = Results(args.output, stack, resume=args.resume)
             if (date := results.date) not in (None, today):
                 reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, date))
-                rows = RowReader(reader, params, args.system, args.raw).read(lines, args.input)
+                rows = read_rows(reader)
             default_limit = plan_cache(given.source.config, given.config).longest_sequence()
             left = jobs.rows_left(rows, results, settings := _shared_settings(setup, reader), default_limit)
             cli.logger.info("%d of %d rows are left to do.", len(left), len(rows))

@@ -11,8 +11,10 @@ from moe_jax.files.reading import json_object
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     sampling = parser.add_argument_group("sampling")
-    sampling.add_argument("--max-tokens", type=int, default=128, metavar="N", help="(128)")
-    sampling.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token (1)")
+    sampling.add_argument("--max-tokens", type=int, metavar="N", help="(128; none for a line of an OpenAI batch file)")
+    sampling.add_argument(
+        "--temperature", type=float, metavar="T", help="0 takes the likeliest token (the model's, or 1)"
+    )
     sampling.add_argument("--top-k", type=int, metavar="K")
     sampling.add_argument("--top-p", type=float, metavar="P")
     sampling.add_argument("--seed", type=int)
@@ -49,7 +51,7 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     if args.allowed_token_ids is not None:
         given["allowed_token_ids"] = parse_ids(args.allowed_token_ids, "--allowed-token-ids")
     given["structured_outputs"] = _structure(args)
-    return SamplingParams(**given)
+    return SamplingParams(**{"max_tokens": 128} | given)
 
 
 def parse_ids(text: str, flag: str) -> list[int]:

@@ -6,7 +6,11 @@ import dataclasses
 import importlib.util
 import ipaddress
 import os
+import re
+import secrets
+import socket
 import sys
+from typing import Any
 
 import jax
 import pydantic
@@ -32,7 +36,12 @@ def _parser() -> cli.Parser:
     group = parser.add_argument_group("server")
     group.add_argument("--host", default="127.0.0.1", help="where clients connect (127.0.0.1)")
     group.add_argument("--port", type=int, default=8000, help="0 takes any free one (8000)")
-    group.add_argument("--api-key", metavar="KEY", help=f"needed on every route but /health (${KEY_VARIABLE})")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    keys = group.add_mutually_exclusive_group()
+    keys.add_argument("--api-key", metavar="KEY", help=f"each has its own cached prefixes (${KEY_VARIABLE})", **several)
+    keys.add_argument("--no-api-key", action="store_true", help="serve everyone; otherwise, off loopback a key is made")
+    group.add_argument("--allowed-origins", metavar="URL", help="web pages that may call it, or *", **several)
+    group.add_argument("--allowed-hosts", metavar="NAME", help="with no key: names that it answers to, or *", **several)
     group.add_argument("--served-model-name", metavar="NAME", help="what clients call the model (--model)")
     group.add_argument("--max-body-size", type=_size, default=2**24, metavar="SIZE", help="of a request (16MiB)")
     group.add_argument("--max-requests", type=int, metavar="N", help="samples running and waiting (1024, or 4 batches)")
@@ -56,15 +65,30 @@ def _check_flags(args: argparse.Namespace) -> None:
     check_count("--max-body-size", args.max_body_size)
     if args.max_requests is not None:
         check_count("--max-requests", args.max_requests)
-    if args.api_key is not None and (not args.api_key or args.api_key != args.api_key.strip()):
-        raise MoEJaxError(f"The key of --api-key or {KEY_VARIABLE} is empty, or has spaces around it.")
+    if any(not key or key != key.strip() for key in args.api_key or ()):
+        raise MoEJaxError(f"A key of --api-key or {KEY_VARIABLE} is empty, or has spaces around it.")
+    for origin in args.allowed_origins or ():
+        if not re.fullmatch(r"\*|[-+.\w]+://[^/\s]+/?", origin):
+            raise MoEJaxError(f"--allowed-origins takes addresses such as http://localhost:3000, not {origin!r}.")
+
+
+def _access(args: argparse.Namespace, address: str) -> tuple[list[str], list[str], list[str]]:
+    """The keys, origins and host names of a server that listens at this address."""
+    keys = args.api_key or []
+    if not (keys or args.no_api_key or ipaddress.ip_address(address).is_loopback):
+        keys = [secrets.token_urlsafe(24)]
+        note = f"Others can reach {address}, so requests need this key. --api-key sets one that lasts."
+        print(f"{note}\n{KEY_VARIABLE}={keys[0]}", file=sys.stderr, flush=True)
+    origins = [origin.lower().removesuffix("/") for origin in args.allowed_origins or ()]
+    return keys, origins, [name.lower() for name in (args.host, socket.gethostname(), *(args.allowed_hosts or ()))]
 
 
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    args.api_key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    if args.api_key is None and not args.no_api_key and KEY_VARIABLE in os.environ:
+        args.api_key = os.environ[KEY_VARIABLE].split("\n")
     _check_flags(args)
-    from moe_jax.server import app, running
+    from moe_jax.server import app, guard, running
 
     options = with_flags(config_options(args), args)
     setup = prepare(args.model, options)
@@ -86,11 +110,9 @@ def main(argv: list[str] | None = None) -> None:
             llm.follow()
             return
         host, port = listener.getsockname()[:2]
-        if args.api_key is None and not ipaddress.ip_address(host).is_loopback:
-            cli.logger.warning("Anyone who can reach %s can use this server. Give --api-key.", host)
         batches = 4 * llm.config.max_batch_size * setup.runtime.partition.size("tokens")
         limits = args.max_body_size, args.max_requests or max(1024, batches)
-        settings = app.Settings(args.served_model_name or args.model, args.api_key, *limits)
+        settings = app.Settings(args.served_model_name or args.model, guard.Access(*_access(args, host)), *limits)
         server = running.Server(app.make_app(llm, reader.for_engine(llm.config), settings), llm)
         listener.listen()
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)

@@ -76,6 +76,10 @@ class AsyncLLM(Client):
             raise MoEJaxError("On several hosts, every host must call update_weights. Use LLM.")
         await asyncio.to_thread(self._update_weights, other)
 
+    def watch_first_tokens(self, observe: Callable[[float], None]) -> None:
+        """`observe` gets the seconds that each sample waited for its first token, on the engine's thread."""
+        self._loop.call(lambda engine: setattr(engine.scheduler, "on_first_token", observe))
+
     def follow(self) -> None:
         """On every host but the first: run the first's steps, until it closes."""
         if self._relay is None or jax.process_index() == 0:

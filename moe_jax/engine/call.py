@@ -35,7 +35,7 @@ class Call:
         update = self.mailbox.updates.popleft()
         request = update.request
         if update.finish_reason and request.fault:
-            raise MoEJaxError(request.fault.message(self._index[request.number]))
+            raise MoEJaxError(request.fault.message(self._index[request.number]), field=request.fault.field)
         if update.finish_reason:
             self.unfinished -= 1
             self._finished[request.number] += 1
@@ -57,6 +57,7 @@ class Call:
             finish_reason,
             output_of(self.samples[index], self._tokenizer) if is_last else None,
             **vars(parts),
+            stop_reason=request.ending.reason if finish_reason else None,
         )
 
     def outputs(self) -> list[RequestOutput]:
@@ -74,6 +75,7 @@ def output_of(samples: Sequence[Request], tokenizer: Tokenizer, request_id: str 
         error=faults[0].message() if faults else None,
         prompt_logprobs=first.transcript.prompt_logprobs,
         seconds_to_first_token=max(0.0, first.first_token_at - first.added_at),
+        seconds_in_queue=max(0.0, first.started_at - first.added_at),
         seconds=max(sample.finished_at for sample in samples) - first.added_at,
     )
 
@@ -92,4 +94,5 @@ def _completion(request: Request, tokenizer: Tokenizer) -> Completion:
         reasoning=parts.reasoning or None,
         content=parts.content,
         tool_calls=parts.tool_calls,
+        stop_reason=request.ending.reason,
     )

@@ -17,11 +17,13 @@ from moe_jax.engine.rows import Row
 from moe_jax.errors import MoEJaxError
 from moe_jax.progress import progress_bar
 from moe_jax.sharding import hosts
+from moe_jax.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 _OF_THE_FIRST = ("text", "token_ids", "finish_reason", "reasoning", "content", "tool_calls")
+_READING = "reading"  # In the settings: which way of reading rows made them. Release 0.2.0 wrote none.
 
 
 def settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +36,16 @@ def settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
     return {**common, "prompt's digest": digest, "max_tokens": prompt.max_length - len(prompt.ids), **sampling}
 
 
+def _as_first_read(now: dict[str, Any], stored: dict[str, Any], row: Row, common: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's settings, with the `stored` ones wherever release 0.2.0 may have read the same row differently."""
+    if not row.is_plain:
+        return {name: value for name, value in stored.items() if name not in common} | dict(common)
+    unstored = {name for name in row.from_model if name not in stored}
+    grammar = {"structured_outputs": stored.get("structured_outputs")} if row.prompt.reply else {}
+    now = {name: value for name, value in now.items() if name not in unstored}
+    return now | (grammar if "structured_outputs" in now else {})
+
+
 def rows_left(
     rows: Mapping[Id, Row], results: Results, common: Mapping[str, Any], default_limit: float
 ) -> dict[Id, Row]:
@@ -42,14 +54,16 @@ def rows_left(
     `default_limit` is the longest sequence before the cache was sized for a GPU. A job that began with that, on a CPU
     or in an earlier release, keeps the rows that it limited.
     """
-    left = dict(rows)
-    for line, id, settings in results.finished:
+    left, reread = dict(rows), 0
+    for line, id, stored in results.finished:
         if id not in rows:
             raise MoEJaxError(f"{results.path}, line {line} is not the result of any row of the input.")
-        prompt = rows[id].prompt
+        prompt, settings = rows[id].prompt, {name: value for name, value in (stored or {}).items() if name != _READING}
         limited = prompt._replace(max_length=int(min(prompt.max_length, default_limit)))
-        difference = settings and hosts.first_difference(settings, settings_of(prompt, common))
-        if difference and settings != settings_of(limited, common):
+        accepted = [settings_of(prompt, common), settings_of(limited, common)]
+        if stored and _READING not in stored and settings not in accepted:
+            accepted, reread = [_as_first_read(now, settings, rows[id], common) for now in accepted], reread + 1
+        if stored and settings not in accepted and (difference := hosts.first_difference(settings, accepted[0])):
             name, was, now = ("the default" if value is None else value for value in difference)
             raise MoEJaxError(
                 f"This job cannot resume {results.path}: for the row with id {id!r}, {name} was {was}, and is now "
@@ -58,6 +72,10 @@ def rows_left(
         left.pop(id, None)
     if unchecked := sum(row.settings is None for row in results.finished):
         logger.warning("%d finished row(s) have no 'settings', so a change to them cannot be noticed.", unchecked)
+    if reread:
+        logger.warning(
+            "%d finished row(s) are kept as release 0.2.0 made them. Today they are read differently.", reread
+        )
     results.repair()
     return left
 
@@ -67,6 +85,8 @@ def as_json(output: RequestOutput) -> dict[str, Any]:
     samples = [dataclasses.asdict(sample) for sample in output.outputs]
     for sample in samples:
         del sample["weight_versions"]  # A command's weights do not change.
+        if sample["stop_reason"] is None:
+            del sample["stop_reason"]
         if not (sample["reasoning"] or sample["tool_calls"]) and sample["content"] == sample["text"]:
             del sample["reasoning"], sample["content"], sample["tool_calls"]
         if (routes := sample.pop("routed_experts")) is not None:
@@ -84,29 +104,40 @@ def as_json(output: RequestOutput) -> dict[str, Any]:
     return fields
 
 
+def _result(id: Id, row: Row, outcome: RequestOutput | str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """`outcome` is an output or an error. A line of an OpenAI batch file also gets the fields of OpenAI's results."""
+    if row.request is None:
+        return {"id": id} | ({"error": outcome} if isinstance(outcome, str) else as_json(outcome))
+    if isinstance(outcome, str):
+        return {"id": id, "response": None, "error": {"code": "request_failed", "message": outcome}}
+    order, model_name = row.request
+    body = order.writer(tokenizer, model_name).whole([outcome])
+    response = {"status_code": 200, "request_id": body["id"], "body": body}
+    return {"id": id} | as_json(outcome) | {"response": response, "error": None}
+
+
 def run_job(llm: LLM, rows: Mapping[Id, Row], results: Results, common: Mapping[str, Any]) -> int:
     """Returns how many rows failed. Only a few batches are queued at once, so memory does not grow with the job."""
     left = list(rows.items())[::-1]
     room, failed = 4 * llm.config.max_batch_size * llm.model.layout.num_devices, 0
     with progress_bar("Generating", len(left), jax.process_index() == 0) as advance:
         while left or llm.has_unfinished_requests():
-            finished: list[dict[str, Any]] = []
+            outcomes: dict[Any, RequestOutput | str] = {}
             while left and room:
                 id, row = left.pop()
                 try:
                     llm.add_request(cast(Any, row.prompt), request_id=id)
                     room -= 1
                 except MoEJaxError as error:  # A pool sized from free memory can turn out too small for it.
-                    finished.append({"id": id, "error": str(error)})
+                    outcomes[id] = str(error)
             for output in llm.step():
-                finished.append(
-                    {"id": output.request_id} | ({"error": output.error} if output.error else as_json(output))
-                )
+                outcomes[output.request_id] = output.error or output
                 room += 1
-            for result in finished:
-                prompt, own_fields = rows[result["id"]]
-                result |= own_fields | {"settings": settings_of(prompt, common)}
-                failed += "error" in result
+            finished = []
+            for id, outcome in outcomes.items():
+                settings = settings_of((row := rows[id]).prompt, common) | {_READING: 2}
+                finished.append(_result(id, row, outcome, llm.tokenizer) | row.own_fields | {"settings": settings})
+                failed += isinstance(outcome, str)
                 advance()
             results.append(finished)
     return failed

@@ -23,7 +23,7 @@ class Completion:
     `routed_experts` is `[tokens, moe_layers, k]`, for the prompt and every new token but the last, which was not run.
     `weight_versions` has, for each new token, how many times the engine's weights had changed when it was drawn.
     A chat's `text` is also split into `reasoning`, `content` and `tool_calls`, which are in OpenAI's form. Any other
-    text is all `content`.
+    text is all `content`. `stop_reason` is the stop string, or the one of `stop_token_ids`, that ended it.
     """
 
     text: str
@@ -35,6 +35,7 @@ class Completion:
     reasoning: str | None = dataclasses.field(default=None, compare=False, repr=False)
     content: str = dataclasses.field(default="", compare=False, repr=False)
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list, compare=False, repr=False)
+    stop_reason: str | int | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,7 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     seconds_to_first_token: float = dataclasses.field(default=0.0, compare=False, repr=False)
     seconds: float = dataclasses.field(default=0.0, compare=False, repr=False)
+    seconds_in_queue: float = dataclasses.field(default=0.0, compare=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -86,3 +88,4 @@ class Delta:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    stop_reason: str | int | None = None

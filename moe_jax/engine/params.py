@@ -1,5 +1,6 @@
 """`SamplingParams`: how to continue one prompt."""
 
+from numbers import Integral
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -11,6 +12,18 @@ from moe_jax.text.grammar import read_structure
 
 MAX_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
+MAX_STOPS = 1024  # Strings, and as many tokens.
+MAX_ALLOWED_TOKENS = 2**20
+# What a checkpoint's generation_config.json may set. A limit on length there would cut replies short.
+MODEL_DEFAULTS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 Penalty = Annotated[Real, Field(ge=-2, le=2)]
 LogprobCount = Annotated[Whole, Field(ge=0, le=MAX_LOGPROBS)]
@@ -20,14 +33,18 @@ Bias = Annotated[Real, pydantic.AfterValidator(lambda bias: min(100.0, max(-100.
 class SamplingParams(Options):
     """vLLM's names, meanings and defaults.
 
+    Where the temperature, `top_k`, `top_p`, `min_p` or a penalty is not given, the model's `generation_config.json` has
+    the first say.
+
     Attributes:
         n: Samples for each prompt.
         max_tokens: The most tokens to generate. None leaves only the engine's `max_seq_len`.
         temperature: 0 takes the likeliest token.
         top_k: Sample among this many of the likeliest tokens. 0 or -1 for all.
         top_p: Then among the fewest whose probabilities add up to this.
-        seed: Makes a prompt's samples the same whatever it is batched with.
-        stop: Strings that end a sample. They are cut from its text. One may name a special token that is skipped.
+        seed: Makes a prompt's samples the same whatever it is batched with. -1 is none.
+        stop: Strings that end a sample. They are cut from its text. In a chat they count only in the content, unless
+            they name a tag or a special token.
         stop_token_ids: Tokens that end a sample, besides the model's end-of-sequence tokens.
         ignore_eos: Go on past end-of-sequence tokens.
         logprobs: Report each chosen token's log-probability, and those of this many of the likeliest, up to 20. They
@@ -53,20 +70,20 @@ class SamplingParams(Options):
     top_k: Annotated[Whole, Field(ge=-1)] = 0
     top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
     seed: Natural | None = None
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=4096)], ...], Field(max_length=1024)] = ()
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=4096)], ...] = ()
     stop_token_ids: tuple[Natural, ...] = ()
     ignore_eos: bool = False
     logprobs: LogprobCount | None = None
     routed_experts: bool = False
-    cache_salt: str | None = None
+    cache_salt: Annotated[str, Field(max_length=4096)] | None = None
     skip_special_tokens: bool = True
     min_p: Annotated[Real, Field(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[Real, Field(gt=0)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     min_tokens: Natural = 0
-    logit_bias: Annotated[dict[Natural, Bias], Field(max_length=MAX_BIASED_TOKENS)] | None = None
-    allowed_token_ids: Annotated[tuple[Natural, ...], Field(min_length=1)] | None = None
+    logit_bias: dict[Natural, Bias] | None = None
+    allowed_token_ids: Annotated[tuple[Natural, ...], Field(min_length=1, fail_fast=True)] | None = None
     prompt_logprobs: LogprobCount | None = None
     structured_outputs: Annotated[dict[str, Any] | None, pydantic.BeforeValidator(read_structure)] = None
 
@@ -74,6 +91,24 @@ class SamplingParams(Options):
     @classmethod
     def _as_several(cls, value: Any) -> Any:
         return () if value is None else (value,) if isinstance(value, str | int) else value
+
+    @pydantic.field_validator("seed", mode="before")
+    @classmethod
+    def _minus_one_as_none(cls, value: Any) -> Any:
+        return None if isinstance(value, Integral) and value == -1 else value
+
+    @pydantic.field_validator("stop", "stop_token_ids", "allowed_token_ids", "logit_bias", mode="wrap")
+    @classmethod
+    def _within_limit(cls, value: Any, validate: Any, info: pydantic.ValidationInfo) -> Any:
+        """pydantic's own `max_length` is checked only after every item has been."""
+        limit = {"allowed_token_ids": MAX_ALLOWED_TOKENS, "logit_bias": MAX_BIASED_TOKENS}.get(
+            str(info.field_name), MAX_STOPS
+        )
+        if isinstance(value, list | tuple | dict) and len(value) > limit:
+            raise MoEJaxError(
+                f"{info.field_name} has {len(value):,} items, and the limit is {limit:,}.", field=info.field_name
+            )
+        return validate(value)
 
     @pydantic.model_validator(mode="after")
     def _check_lengths(self) -> Self:

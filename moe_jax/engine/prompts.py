@@ -1,6 +1,7 @@
 """Checking and encoding prompts. A call's prompts are all checked before any of them runs."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import Any, NamedTuple
 
 from moe_jax.engine.cache.plan import seq_len_limit
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
-from moe_jax.engine.params import SamplingParams
+from moe_jax.engine.params import MODEL_DEFAULTS, SamplingParams
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import TEXT_ONLY
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.control import unescape
 from moe_jax.text.conversation import plain_role
-from moe_jax.text.grammar import Grammars
+from moe_jax.text.grammar import Grammars, allows_any
 from moe_jax.text.images import MAX_IMAGES, Image, ImageReader
 from moe_jax.text.replies import ReplyForm
 from moe_jax.text.tokenizer import Tokenizer
@@ -84,7 +85,10 @@ class PromptReader:
         """One prompt or several, each a string, token ids, or vLLM's mapping of one of those and its images."""
         several = [prompts] if isinstance(prompts, str | Mapping) else _as_list(prompts, "prompts")
         several = [several] if several and isinstance(several[0], Integral) else several
-        pairs = enumerate(zip(several, _each(params, len(several)), strict=True))
+        each = self._settled(params, len(several))
+        for own in {id(own): own for own in each}.values():
+            self._check_first_token(own)
+        pairs = enumerate(zip(several, each, strict=True))
         return [self._completion(f"Prompt {index}", *pair) for index, pair in pairs]
 
     def chats(
@@ -94,15 +98,60 @@ class PromptReader:
         several = _as_list(conversations, "conversations")
         several = [several] if several and isinstance(several[0], Mapping) else several
         prompts = []
-        for index, (conversation, own) in enumerate(zip(several, _each(params, len(several)), strict=True)):
+        for index, (conversation, own) in enumerate(zip(several, self._settled(params, len(several)), strict=True)):
             chat = self.chat.read(f"Conversation {index}", conversation, tools.tools, template_kwargs)
             name, text = f"Prompt {index}", chat.prompt()
             ids = self._within_limit(name, chat.encode(text))
             reply, structure = plan_reply(chat, text, tools, own.structured_outputs, self.grammars)
             if structure != own.structured_outputs:
-                own = own.model_copy(update={"structured_outputs": structure})
+                own = self._with_grammar(own.model_copy(update={"structured_outputs": structure}))
+            self._check_first_token(own)
             prompts.append(self._checked(name, unescape(text), ids, own, chat.images)._replace(reply=reply))
         return prompts
+
+    @functools.cached_property
+    def model_defaults(self) -> SamplingParams:
+        """What the publisher's `generation_config.json` says about sampling."""
+        stored = self.tokenizer.generation_config
+        try:
+            return SamplingParams(**{name: stored[name] for name in MODEL_DEFAULTS if stored.get(name) is not None})
+        except MoEJaxError as error:
+            raise MoEJaxError(f"{self.tokenizer.folder}/generation_config.json: {error}") from None
+
+    def _settled(self, params: Params, count: int) -> list[SamplingParams]:
+        """Each prompt's, checked and with the model's defaults. One that many prompts share is worked on once."""
+        each, settled = _each(params, count), {}
+        for own in {id(own): own for own in each}.values():
+            for what in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+                self._check_ids(what, getattr(own, what) or (), field=what)
+            if own.stop:
+                self.tokenizer.require("A stop string")
+            whole = own.over(self.model_defaults) if self.model_defaults.model_fields_set else own
+            settled[id(own)] = self._with_grammar(whole)
+        return [settled[id(own)] for own in each]
+
+    def _with_grammar(self, params: SamplingParams) -> SamplingParams:
+        if (given := params.structured_outputs) is None:
+            return params
+        self.grammars.matcher(checked := self.grammars.checked(given))
+        return params if checked == given else params.model_copy(update={"structured_outputs": checked})
+
+    def _check_first_token(self, params: SamplingParams) -> None:
+        if (allowed := params.allowed_token_ids) is None:
+            return
+        if params.structured_outputs:
+            if not allows_any(self.grammars.matcher(params.structured_outputs), allowed):
+                raise MoEJaxError("The grammar cannot start with any of allowed_token_ids.", field="allowed_token_ids")
+        elif params.min_tokens and self.tokenizer.eos_ids.union(params.stop_token_ids).issuperset(allowed):
+            message = "Each of allowed_token_ids would end the sample, which min_tokens forbids."
+            raise MoEJaxError(message, field="allowed_token_ids")
+
+    def _check_ids(self, name: str, tokens: Iterable[Any], field: str | None = None) -> None:
+        vocab = self.model.vocab_size
+        for token in tokens:
+            is_whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+            if not is_whole or not 0 <= token < vocab:
+                raise MoEJaxError(f"{name} holds {token!r}, but token ids are from 0 to {vocab - 1}.", field=field)
 
     def _completion(self, name: str, prompt: Any, params: SamplingParams) -> Prompt:
         if isinstance(prompt, Prompt):  # A command has read it already, perhaps before the model was loaded.
@@ -136,20 +185,8 @@ class PromptReader:
             raise MoEJaxError(f"{name} has an image. {TEXT_ONLY}")
         if not ids:
             raise MoEJaxError(f"{name} is empty. Give it at least one token.")
-        vocab = self.model.vocab_size
-        named = {what: getattr(params, what) or () for what in ("stop_token_ids", "allowed_token_ids", "logit_bias")}
-        for what, tokens in {name: ids, **named}.items():
-            for token in tokens:
-                if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < vocab:
-                    raise MoEJaxError(
-                        f"{what} holds {token!r}, but token ids are from 0 to {vocab - 1}.",
-                        field=what if what in named else None,
-                    )
+        self._check_ids(name, ids)
         ids, images = self._with_images(name, [int(token) for token in ids], sources)
-        if params.stop:
-            self.tokenizer.require("A stop string")
-        if params.structured_outputs:
-            self.grammars.matcher(params.structured_outputs)
         longest = min(len(ids) + (params.max_tokens or self.max_seq_len), self.max_seq_len)
         return Prompt(text, ids, params, longest, images=tuple(images))
 

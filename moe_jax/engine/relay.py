@@ -8,6 +8,7 @@ from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.request import Mailbox, Request, RequestId, RequestMaker
 from moe_jax.sharding.channel import Channel
 from moe_jax.text.images import Image
+from moe_jax.text.replies import ReplyForm
 
 
 class Relay:
@@ -21,7 +22,8 @@ class Relay:
         for number, prompt in prompts.items():
             params = prompt.params.model_dump(mode="json", exclude_unset=True)
             images = [(start, image.as_json()) for start, image in prompt.images]
-            self._events.append(["add", number, prompt.ids, params, prompt.max_length, images])
+            reply = prompt.reply if prompt.params.stop else None  # It says where a stop string counts.
+            self._events.append(["add", number, prompt.ids, params, prompt.max_length, images, reply and list(reply)])
 
     def abort(self, ids: Sequence[RequestId]) -> None:
         self._events.append(["abort", ids])
@@ -38,9 +40,11 @@ class Relay:
         while (events := self._channel.receive()) is not None:
             for event in events:
                 match event:
-                    case ["add", number, ids, params, max_length, images]:
+                    case ["add", number, ids, params, max_length, images, reply]:
                         placed = tuple((start, Image.from_json(image)) for start, image in images)
-                        prompt = Prompt(None, ids, SamplingParams(**params), max_length, images=placed)
+                        prompt = Prompt(
+                            None, ids, SamplingParams(**params), max_length, reply and ReplyForm(*reply), placed
+                        )
                         yield maker.samples(prompt, number, _Unread()), []
                     case ["abort", ids]:
                         yield [], [(number, sample) for number, sample in ids]

@@ -27,10 +27,11 @@ class Status(enum.Enum):
 
 
 class Fault(NamedTuple):
-    """Why a request failed, as the two halves of a sentence."""
+    """Why a request failed, as the two halves of a sentence. It has a `field` if its own values are the cause."""
 
     subject: str
     predicate: str
+    field: str | None = None
 
     def message(self, index: int | None = None) -> str:
         """`index` is the prompt's place in its call."""
@@ -81,6 +82,7 @@ class Request:
     num_cached_tokens: int | None = None
     computed: int = 0
     added_at: float = 0.0
+    started_at: float = 0.0
     first_token_at: float = 0.0
     finished_at: float = 0.0
     finish_reason: FinishReason | None = None

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,14 @@ from moe_jax.engine.disaggregation.handoff import Handoff
 from moe_jax.engine.outputs import FinishReason
 from moe_jax.engine.request import Fault, Request, RequestId, Status, Update
 from moe_jax.engine.stats import Clock, Stats
-from moe_jax.text.grammar import fault_of
+from moe_jax.text.grammar import fault_in
 
 _MOST_PASSED_OVER = 64  # Waiting requests in one step, so that its cost does not grow with the queue.
 _FAULTS = {
     NOT_FINITE: Fault("The logits", "are not finite. Check the weights, or use a wider dtype."),
-    NOTHING_ALLOWED: Fault("No token", "is allowed by all of allowed_token_ids, min_tokens and structured_outputs."),
+    NOTHING_ALLOWED: Fault(
+        "No token", "is allowed by all of allowed_token_ids, min_tokens and structured_outputs.", "allowed_token_ids"
+    ),
 }
 
 
@@ -48,11 +50,13 @@ class Scheduler:
 
     Attributes:
         requests: Those that are not finished.
+        on_first_token: If set, it is called with the seconds that each request waited for its first token.
     """
 
     def __init__(self, config: EngineConfig, managers: Sequence[CacheManager], stats: Stats, clock: Clock) -> None:
         self._config, self._stats, self._clock = config, stats, clock
         self.requests: dict[RequestId, Request] = {}
+        self.on_first_token: Callable[[float], None] | None = None
         self._weight_version = 0
         self.restart(managers)
 
@@ -101,6 +105,7 @@ class Scheduler:
         self._queue.pop(request, None)
         del self.requests[request.id]
         request.finished_at = self._clock.now()
+        request.ending.release()
         request.status, request.finish_reason, request.fault, request.handoff = Status.FINISHED, reason, fault, None
         self._is_full = False
         request.mailbox.post(Update(request, request.generated, reason))
@@ -166,7 +171,7 @@ class Scheduler:
                 request.transcript.add_routes(0, np.asarray(handoff.routes), None)
             self._manager_of(request).advance(request.sequence, request.sequence.cached)
             if request.num_cached_tokens is None:
-                request.num_cached_tokens = hit
+                request.num_cached_tokens, request.started_at = hit, self._clock.now()
                 self._stats.prompt_tokens += len(request.prompt.ids)
                 self._stats.cached_tokens += hit
         return changes
@@ -233,11 +238,13 @@ class Scheduler:
             self._stats.first_tokens += 1
             request.first_token_at = self._clock.now()
             self._stats.first_token_seconds += request.first_token_at - request.added_at
+            if self.on_first_token:
+                self.on_first_token(request.first_token_at - request.added_at)
         token, grammar = int(samples.tokens[row]), request.ending.grammar
         stops = token >= 0 and request.ending.stops_at(token, request.generated + 1)
         fault = _FAULTS.get(token)
         if grammar is not None and grammar.is_error():
-            fault = Fault("The grammar", f"cannot go on: {fault_of(grammar)}.")
+            fault = Fault("The grammar", f"cannot go on: {fault_in(grammar.get_error())}.", "structured_outputs")
         if fault:
             self._stats.finished_requests += 1
             self.finish(request, "error", fault)

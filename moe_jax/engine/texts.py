@@ -4,7 +4,7 @@ import hashlib
 
 from moe_jax.engine.ending import detokenizer_for
 from moe_jax.engine.request import Request
-from moe_jax.text.replies import Parts, ReplyParser
+from moe_jax.text.replies import Parts
 from moe_jax.text.tokenizer import Tokenizer
 
 
@@ -14,7 +14,7 @@ class SampleText:
         self._detokenizers, self._parser = [detokenizer_for(prompt, tokenizer)], None
         if prompt.reply is not None:
             name = hashlib.sha256(repr((prompt.ids, request.sample)).encode()).hexdigest()
-            self._parser = ReplyParser(prompt.reply, name)
+            self._parser = prompt.reply.parser(name)
             markers = prompt.reply.markers_among(tokenizer.special_tokens)
             if markers and prompt.params.skip_special_tokens:  # The parser needs a text that still has them.
                 self._detokenizers.append(detokenizer_for(prompt, tokenizer, markers))

@@ -1,5 +1,6 @@
 """The objects of a JSON array, one at a time and with their lines, from a file that may be too large to hold."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -7,11 +8,32 @@ from pathlib import Path
 from typing import Any
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.files.reading import MAX_CHARACTERS, as_object, too_deep, without_repeats
+from moe_jax.files.reading import (
+    MAX_CHARACTERS,
+    as_object,
+    json_object,
+    numbered_lines,
+    read_pieces,
+    too_deep,
+    without_repeats,
+)
 
 _DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _LONGEST_WORD = 16  # Such as -Infinity, or an escaped surrogate pair. One that is cut short is a fault at its start.
+
+
+def read_json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """From JSON Lines, an array, or objects that are indented. Only in JSON Lines must a row end with its line."""
+    rest = read_pieces(path)
+    pieces = itertools.chain([start := next(rest)], rest)
+    if re.match(r"\s*(\[|\{\s*\n)", start):
+        rows = read_objects(pieces, path)
+    else:
+        rows = ((at, json_object(line.strip(), f"{path}, line {at}")) for at, line in numbered_lines(pieces, path))
+    if (first := next(rows, None)) is None:
+        raise MoEJaxError(f"{path} has no rows.")
+    return itertools.chain([first], rows)
 
 
 def read_objects(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

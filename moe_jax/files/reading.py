@@ -99,15 +99,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return json_object(read_text(path), str(path), allow_repeats=True)
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's number and object. Blank lines are passed over."""
-    number = 0
-    for number, line in read_lines(path):
-        yield number, json_object(line.strip(), f"{path}, line {number}")
-    if not number:
-        raise MoEJaxError(f"{path} has no rows.")
-
-
 def json_object(text: str, place: str, *, allow_repeats: bool = False) -> dict[str, Any]:
     try:
         value = json.loads(text, object_pairs_hook=None if allow_repeats else without_repeats)

@@ -1,43 +1,48 @@
 """The routes."""
 
 import asyncio
+import collections
 import contextlib
 import json
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moe_jax.engine.async_llm import AsyncLLM
+from moe_jax.engine.openai_replies import Order, Writer
 from moe_jax.engine.outputs import RequestOutput
 from moe_jax.engine.prompts import PromptReader
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.server.errors import ApiError, json_response
-from moe_jax.server.guard import Guard
+from moe_jax.server.guard import TENANT, Access, Guard
 from moe_jax.server.metrics import Metrics
-from moe_jax.server.reading import Order, RequestReader
-from moe_jax.server.writing import ChatWriter, CompletionWriter, Writer
+from moe_jax.server.reading import RequestReader, may_be_slow
 
-_LARGEST_BODIES = 32  # So many may be arriving at once.
+_LARGEST_BODIES = 32  # So many may be held at once.
+_SLOW_READERS = 4  # Threads for each key.
 
 
 class Settings(NamedTuple):
     """`max_requests` counts samples, running and waiting. A request that is still being read counts as one."""
 
     model_name: str
-    api_key: str | None = None
+    access: Access = Access()
     max_body_size: int = 2**24
     max_requests: int = 1024
 
 
 def make_app(llm: AsyncLLM, prompts: PromptReader, settings: Settings) -> ASGIApp:
     reader, metrics = RequestReader(prompts, settings.model_name), Metrics(llm.stats, settings.model_name)
-    service = _Service(llm, metrics, settings)
+    service = _Service(llm, reader, metrics, settings)
+    llm.watch_first_tokens(metrics.first_token.observe)
     card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "moe_jax"}
     card["max_model_len"] = prompts.max_seq_len
     faults: Any = dict.fromkeys([ApiError, MoEJaxError, HTTPException, Exception], _answer_fault)
@@ -45,11 +50,11 @@ def make_app(llm: AsyncLLM, prompts: PromptReader, settings: Settings) -> ASGIAp
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await service.complete(await request.body(), reader.chat, ChatWriter)
+        return await service.complete(request, RequestReader.chat)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await service.complete(await request.body(), reader.completion, CompletionWriter)
+        return await service.complete(request, RequestReader.completion)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -62,11 +67,11 @@ def make_app(llm: AsyncLLM, prompts: PromptReader, settings: Settings) -> ASGIAp
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return json_response(await service.read(await request.body(), reader.tokenize))
+        return json_response(await service.read(request, RequestReader.tokenize))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return json_response(await service.read(await request.body(), reader.detokenize))
+        return json_response(await service.read(request, RequestReader.detokenize))
 
     @app.get("/health")
     async def health() -> Response:
@@ -78,7 +83,10 @@ def make_app(llm: AsyncLLM, prompts: PromptReader, settings: Settings) -> ASGIAp
     async def scrape() -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    return Guard(app, api_key=settings.api_key, max_body_size=settings.max_body_size, max_bodies=_LARGEST_BODIES)
+    guarded = Guard(app, settings.access, max_body_size=settings.max_body_size, max_bodies=_LARGEST_BODIES)
+    if not settings.access.origins:
+        return guarded
+    return CORSMiddleware(guarded, settings.access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
 async def _answer_fault(request: Request, error: Exception) -> Response:
@@ -96,16 +104,21 @@ async def _answer_fault(request: Request, error: Exception) -> Response:
 class _Service:
     """Runs requests, and keeps their number within the limit."""
 
-    def __init__(self, llm: AsyncLLM, metrics: Metrics, settings: Settings) -> None:
-        self._llm, self._metrics, self._settings, self._open = llm, metrics, settings, 0
+    def __init__(self, llm: AsyncLLM, reader: RequestReader, metrics: Metrics, settings: Settings) -> None:
+        self._llm, self._reader, self._metrics, self._settings, self._open = llm, reader, metrics, settings, 0
+        self._slow = collections.defaultdict[str | None, ThreadPoolExecutor](lambda: ThreadPoolExecutor(_SLOW_READERS))
 
-    async def read[T](self, body: bytes, read: Callable[[bytes], T]) -> T:
+    async def read[T](self, request: Request, read: Callable[[RequestReader, bytes], T]) -> T:
+        """What may be slow waits only for its own key's threads. It is not read if its client leaves first."""
+        body, tenant = await request.body(), request.scope[TENANT]
+        threads = self._slow[tenant] if may_be_slow(body) else None
         with self._room_for(1):
-            return await asyncio.to_thread(read, body)
+            reader = self._reader._replace(tenant=tenant)
+            return await asyncio.get_running_loop().run_in_executor(threads, read, reader, body)
 
-    async def complete(self, body: bytes, read: Callable[[bytes], Order], kind: type[Writer]) -> Response:
-        order = await self.read(body, read)
-        writer = kind(order, self._llm.tokenizer, self._settings.model_name)
+    async def complete(self, request: Request, read: Callable[[RequestReader, bytes], Order]) -> Response:
+        order = await self.read(request, read)
+        writer = order.writer(self._llm.tokenizer, self._settings.model_name)
         if order.stream:
             return _EventStream(self._chunks(order, writer))
         outputs = await self._generate(order)
@@ -113,25 +126,23 @@ class _Service:
 
     async def _generate(self, order: Order) -> list[RequestOutput]:
         prompts: Any = order.prompts
-        with self._room_for(order.samples), _as_server_fault():
+        with self._room_for(order.samples), _as_api_error():
             outputs = await self._llm.generate(prompts)
         for output in outputs:
-            self._metrics.finished(output)
+            self._metrics.finished(output, order.prompts[0].params)
         return outputs
 
     async def _chunks(self, order: Order, writer: Writer) -> AsyncGenerator[dict[str, Any]]:
         outputs: list[RequestOutput] = []
-        if isinstance(writer, CompletionWriter) and (
-            order.only_echoes or order.prompts[0].params.prompt_logprobs is not None
-        ):
+        if not order.is_chat and (order.only_echoes or order.prompts[0].params.prompt_logprobs is not None):
             # A prompt's scores come with its finished output, so each choice is one chunk.
             outputs = await self._generate(order)
-            for choice in writer.whole(outputs)["choices"]:
+            for choice in (await asyncio.to_thread(writer.whole, outputs))["choices"]:
                 yield writer.chunk([choice])
         else:
             prompts: Any = order.prompts
             last_seen: dict[tuple[int, int], float] = {}
-            with self._room_for(order.samples), _as_server_fault():
+            with self._room_for(order.samples), _as_api_error():
                 async with contextlib.aclosing(self._llm.stream(prompts)) as deltas:
                     async for delta in deltas:
                         now, sample = time.monotonic(), (delta.index, delta.sample)
@@ -140,7 +151,7 @@ class _Service:
                         last_seen[sample] = now
                         if delta.output:
                             outputs.append(delta.output)
-                            self._metrics.finished(delta.output)
+                            self._metrics.finished(delta.output, order.prompts[0].params)
                         for chunk in writer.chunks(delta):
                             yield chunk
         if order.include_usage:
@@ -164,12 +175,12 @@ class _Service:
 
 
 @contextlib.contextmanager
-def _as_server_fault() -> Iterator[None]:
-    """The prompts have been checked, so what fails now is not the client's doing."""
+def _as_api_error() -> Iterator[None]:
+    """The prompts have been checked, so what fails now is the client's doing only if the engine names a field."""
     try:
         yield
     except MoEJaxError as error:
-        raise ApiError(500, str(error)) from None
+        raise ApiError(400 if error.field else 500, str(error), param=error.field) from None
 
 
 class _EventStream(Response):

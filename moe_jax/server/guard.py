@@ -1,49 +1,86 @@
-"""What stands before every route: the key, the body's size, and noticing a client that leaves or stalls."""
+"""What stands before every route: who may ask, the body's size, and noticing a client that leaves."""
 
 import asyncio
+import contextlib
+import ipaddress
 import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from moe_jax.errors import printable
 from moe_jax.server.errors import ApiError
+from moe_jax.server.reading import SMALL_BODY
 
-STALL_SECONDS = 60  # For a body to arrive, and for a client to take each piece of an answer.
+STALL_SECONDS = 60  # For a body to arrive, and for a client to take any more of an answer.
+TENANT = "moe_jax.tenant"  # In a request's scope: its key, if the server has any.
+
+
+class Access(NamedTuple):
+    """Who may use the server. Any web page can send a request to loopback, and can make its own name lead there.
+
+    Attributes:
+        keys: A request needs one of them. Without any, it must come from no web page, and be for an address.
+        origins: Web pages that may use it all the same, or `*`.
+        hosts: Names that it answers to all the same, or `*`.
+    """
+
+    keys: Sequence[str] = ()
+    origins: Sequence[str] = ()
+    hosts: Sequence[str] = ()
+
+    def check(self, headers: Headers) -> str | None:
+        """Returns the request's key."""
+        if self.keys:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            right = [key for key in self.keys if secrets.compare_digest(given.strip().encode("latin-1"), key.encode())]
+            if not right or scheme.lower() != "bearer":
+                raise ApiError(401, "Give this server's key, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+            return right[0]
+        if (origin := headers.get("origin")) is not None and {origin, "*"}.isdisjoint(self.origins):
+            raise _forbidden(f"the web page {origin}", "--allowed-origins")
+        if not self._is_ours(host := headers.get("host", "localhost")):
+            raise _forbidden(f"a request for {host}", "--allowed-hosts")
+        return None
+
+    def _is_ours(self, host: str) -> bool:
+        name = (host[1:].partition("]") if host.startswith("[") else host.partition(":"))[0].lower().removesuffix(".")
+        with contextlib.suppress(ValueError):
+            return bool(ipaddress.ip_address(name))
+        return name == "localhost" or not {name, "*"}.isdisjoint(self.hosts)
+
+
+def _forbidden(subject: str, flag: str) -> ApiError:
+    return ApiError(403, f"This server has no key, so it does not answer {printable(subject[:200])}. See {flag}.")
 
 
 class Guard:
     """ASGI middleware. When the client leaves, its route is cancelled, and so are that route's requests."""
 
-    def __init__(self, app: ASGIApp, *, api_key: str | None, max_body_size: int, max_bodies: int) -> None:
-        self._app, self._api_key, self._max_body_size = app, api_key, max_body_size
-        self._free_bytes = max_body_size * max_bodies  # For all the bodies that are arriving.
+    def __init__(self, app: ASGIApp, access: Access, *, max_body_size: int, max_bodies: int) -> None:
+        self._app, self._access, self._max_body_size = app, access, max_body_size
+        self._free_bytes = max_body_size * max_bodies  # For all the bodies that are arriving or being answered.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
+        headers, body = Headers(scope=scope), bytearray()
         try:
-            headers = Headers(scope=scope)
-            if scope["path"] != "/health":
-                self._check_key(headers.get("authorization", ""))
-            body = await self._read_body(receive, headers.get("content-length", ""))
+            scope[TENANT] = None if scope["path"] == "/health" else self._access.check(headers)
+            if await self._read_body(body, receive, headers.get("content-length", "")):
+                await self._run(scope, bytes(body), receive, send)
         except ApiError as error:
             await error.response()(scope, receive, send)
-            return
-        if body is not None:
-            await self._run(scope, body, receive, send)
+        finally:
+            self._free_bytes += len(body)
 
-    def _check_key(self, header: str) -> None:
-        scheme, _, key = header.partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode("latin-1"), (self._api_key or "").encode())
-        if self._api_key is not None and not (is_right and scheme.lower() == "bearer"):
-            raise ApiError(401, "Give this server's key, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
-
-    async def _read_body(self, receive: Receive, declared: str) -> bytes | None:
-        """None if the client left."""
+    async def _read_body(self, body: bytearray, receive: Receive, declared: str) -> bool:
+        """Into `body`. False if the client left."""
         too_large = ApiError(413, f"The request's body is above the limit of {self._max_body_size:,} bytes.")
         if declared.isdecimal() and int(declared) > self._max_body_size:
             raise too_large
-        body = bytearray()
         try:
             async with asyncio.timeout(STALL_SECONDS):
                 while (message := await receive())["type"] == "http.request":
@@ -51,25 +88,18 @@ class Guard:
                     self._free_bytes -= len(message.get("body", b""))
                     if len(body) > self._max_body_size:
                         raise too_large
+                    if self._free_bytes < 0 and len(body) > SMALL_BODY:
+                        raise ApiError(429, "The server holds too many large requests. Try again soon.")
                     if not message.get("more_body"):
-                        return bytes(body)
-                    if self._free_bytes < 0:
-                        raise ApiError(429, "Too many large requests are arriving at once. Try again soon.")
+                        return True
         except TimeoutError:
             raise ApiError(408, f"The request's body did not arrive in {STALL_SECONDS} s.") from None
-        finally:
-            self._free_bytes += len(body)
-        return None
+        return False
 
     async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         messages = asyncio.Queue[Message]()
         messages.put_nowait({"type": "http.request", "body": body})
-
-        async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(STALL_SECONDS):
-                await send(message)
-
-        route = asyncio.ensure_future(self._app(scope, messages.get, send_in_time))
+        route = asyncio.ensure_future(self._app(scope, messages.get, send))
         leaves = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([route, leaves], return_when=asyncio.FIRST_COMPLETED)
@@ -77,5 +107,5 @@ class Guard:
             leaves.cancel()
             route.cancel()
             await asyncio.wait([route])
-        if not route.cancelled() and not isinstance(route.exception(), TimeoutError):
+        if not route.cancelled():
             route.result()

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from moe_jax.engine.outputs import RequestOutput
+from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.stats import Stats
 
 # Each metric's field of `Stats`, and its meaning.
@@ -41,19 +42,33 @@ class Metrics:
             return whole.labels(model_name)
 
         self.between_tokens = histogram("inter_token_latency_seconds", "Between a streamed sample's tokens.", _SECONDS)
-        self._first_token = histogram("time_to_first_token_seconds", "Until a prompt's first token.", _SECONDS)
-        self._latency = histogram("e2e_request_latency_seconds", "Until its last.", _SECONDS)
+        self.first_token = histogram("time_to_first_token_seconds", "Until a sample's first token.", _SECONDS)
+        self._queue = histogram("request_queue_time_seconds", "Until a prompt first runs.", _SECONDS)
+        self._prefill = histogram("request_prefill_time_seconds", "From then until its first token.", _SECONDS)
+        self._decode = histogram("request_decode_time_seconds", "From its first token until its last.", _SECONDS)
+        self._inference = histogram("request_inference_time_seconds", "Those two together.", _SECONDS)
+        self._latency = histogram("e2e_request_latency_seconds", "Until a prompt's last token.", _SECONDS)
         self._per_token = histogram("request_time_per_output_token_seconds", "A later token's mean time.", _SECONDS)
         self._read = histogram("request_prompt_tokens", "A prompt's tokens.", _TOKENS)
         self._written = histogram("request_generation_tokens", "A sample's tokens.", _TOKENS)
+        self._longest = histogram("request_max_num_generation_tokens", "A prompt's longest sample's.", _TOKENS)
+        self._n = histogram("request_params_n", "A prompt's samples.", _TOKENS)
+        self._max_tokens = histogram("request_params_max_tokens", "Its max_tokens, if it has one.", _TOKENS)
         labels = ["model_name", "finished_reason"]
         self._finished = Counter("vllm:request_success", "Finished samples.", labels, registry=self._registry)
 
-    def finished(self, output: RequestOutput) -> None:
-        self._first_token.observe(output.seconds_to_first_token)
+    def finished(self, output: RequestOutput, params: SamplingParams) -> None:
+        self._queue.observe(output.seconds_in_queue)
+        self._prefill.observe(output.seconds_to_first_token - output.seconds_in_queue)
+        self._decode.observe(output.seconds - output.seconds_to_first_token)
+        self._inference.observe(output.seconds - output.seconds_in_queue)
         self._latency.observe(output.seconds)
         self._read.observe(len(output.prompt_token_ids))
-        if later := max(len(sample.token_ids) for sample in output.outputs) - 1:
+        self._n.observe(params.n)
+        if params.max_tokens:
+            self._max_tokens.observe(params.max_tokens)
+        self._longest.observe(longest := max(len(sample.token_ids) for sample in output.outputs))
+        if later := longest - 1:
             self._per_token.observe((output.seconds - output.seconds_to_first_token) / later)
         for sample in output.outputs:
             self._written.observe(len(sample.token_ids))

@@ -1,14 +1,21 @@
 """Listening, and running the app under uvicorn until a signal or the engine's end."""
 
+import asyncio
+import resource
 import socket
+import time
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from moe_jax.engine.async_llm import AsyncLLM
+from moe_jax.server import guard
 from moe_jax.sharding.joining import cannot_listen
 
 _SHUTDOWN_SECONDS = 600
+_IDLE = 1.25  # Times the stall time. It is longer than clients keep a connection, or a request could meet its closing.
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -23,6 +30,27 @@ def reserve(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Connection(H11Protocol):
+    """uvicorn would wait for ever for a request's header, and for a client to take what has been written."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._watch(None, time.monotonic())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _watch(self, before: object, since: float) -> None:
+        unsent, now = self.transport.get_write_buffer_size(), time.monotonic()
+        is_answering = self.cycle is not None and not self.cycle.response_complete
+        if (state := (self.cycle, unsent)) != before or (is_answering and not unsent):
+            since = now
+        if now - since > guard.STALL_SECONDS * (1 if unsent else _IDLE):
+            self.transport.abort()
+        self._timer = asyncio.get_running_loop().call_later(guard.STALL_SECONDS / 20, self._watch, state, since)
+
+
 class Server(uvicorn.Server):
     """On SIGTERM or Ctrl-C it takes no new connection, and ends when the running requests have."""
 
@@ -30,15 +58,18 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             lifespan="off",
+            http=_Connection,
             ws="none",
             log_level="warning",
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=75,  # Longer than clients keep a connection, or a request could meet its closing.
+            timeout_keep_alive=round(guard.STALL_SECONDS * _IDLE),
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         super().__init__(config)
         self._llm = llm
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each connection is a file, and the usual limit is 1,024.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or not self._llm.is_running

@@ -4,38 +4,40 @@ import dataclasses
 import datetime
 import functools
 import json
-import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.files.reading import check_depth
 from moe_jax.text import deepseek, kimi_tools
-from moe_jax.text.control import ControlTokens
+from moe_jax.text.control import ESCAPE, ControlTokens
 from moe_jax.text.conversation import (
+    REASONING_FIELDS,
     ROLES,
     Message,
     Tools,
     read_messages,
     read_tools,
-    with_parsed_arguments,
+    with_arguments,
     with_parts,
 )
 from moe_jax.text.reply_formats import format_of
+from moe_jax.text.rewrites import ORIGIN, Draft, Rewrite, first_loss, needed_rewrites
 from moe_jax.text.tokenizer import Tokenizer, encode_windows, is_kimi
 
-logger = logging.getLogger(__name__)
-
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_PROBE, _ARGUMENTS_PROBE = "probe0", '{"probe": "probe"}'
+_PROBE, _ARGUMENTS_PROBE = "probe0", '{"probe":  "probe"}'
+_QUESTION = {"role": "user", "content": "a"}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class Template:
     """One Jinja template, and what has been found out about it."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, date: datetime.date | None) -> None:
-        vocabulary = tokenizer.require("Chat")
+        vocabulary, self._folder = tokenizer.require("Chat"), tokenizer.folder
         self._renderer, self.control = vocabulary.renderer, ControlTokens(vocabulary, source)
         self.reply_format = format_of(tokenizer.model_type, source)
         self.response_template: dict[str, Any] | None = getattr(self._renderer, "response_template", None)
@@ -46,49 +48,68 @@ class Template:
     def render(self, messages: list[Message], arguments: Mapping[str, Any]) -> str:
         return self._render([with_parts(m) for m in messages] if self._reads_only_parts else messages, arguments)
 
-    def check_role(self, role: str) -> None:
-        """Most templates pass over a message whose role they do not know."""
-        if role not in ROLES:
-            message = {"role": role, "content": _PROBE}
-            message = with_parts(message) if self._reads_only_parts else message
-            before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-            is_named = f"'{role}'" in self.source or f'"{role}"' in self.source
-            if not is_named and not self._writes_probe(message) and not self._writes_probe(*before, message):
-                raise MoEJaxError(f"The chat template has no place for the role {role!r}. {suggest(role, ROLES)}")
+    def fit(self, draft: Draft, arguments: Mapping[str, Any]) -> Draft:
+        """The conversation as it is, if this template writes all of it; else rewritten, if it then does."""
+        own = {name: value for name, value in arguments.items() if name != "continue_final_message"}
+        render = functools.partial(self._render_draft, arguments=own)
+        roles = {message["role"] for message in draft.messages}.difference(ROLES)
+        # A template may take such a message as a setting.
+        named = {role for role in roles if f"'{role}'" in self.source or f'"{role}"' in self.source}
+        if not first_loss(draft, (), render, named):
+            return draft
+        if loss := first_loss(draft, self._rewrites, render, named):
+            hints = (f" {suggest(role, ROLES)}" for role in roles if repr(role) in loss)
+            raise MoEJaxError(loss + next(hints, ""))
+        return draft.rewritten(self._rewrites)
 
-    def fill_gaps(self, message: Message) -> Message:
-        """A message from an OpenAI client, without what this template would fail on or pass over. It is escaped."""
-        if message["role"] == "developer" and not self._writes_developers:
-            message = message | {"role": "system"}
-        if not isinstance(calls := message.get("tool_calls"), list) or not calls:
-            return message
-        if "tool_calls" not in self.source:
-            functions: list[Any] = [call.get("function", call) if isinstance(call, Mapping) else {} for call in calls]
-            written = self.reply_format.write_calls([one if isinstance(one, Mapping) else {} for one in functions])
-            if isinstance(content := message.get("content") or "", list):
-                return message | {"content": [*content, {"type": "text", "text": written}]}
-            return message | {"content": content + written}
-        return message | {"content": ""} if message.get("content") is None and not self._reads_no_content else message
+    def tool_arguments(self, tools: list[Any] | None) -> dict[str, Any]:
+        if tools and self._folder and is_kimi(self._folder):
+            return kimi_tools.template_arguments(tools, self.source)
+        if tools and self._folder and "tools_preamble" in self.source:
+            return {"tools": tools, "tools_preamble": deepseek.tools_preamble(self._folder)}
+        return {"tools": tools}
+
+    def with_effort(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """OpenAI's `reasoning_effort` in this template's terms: its switch for thinking, and its nearest level."""
+        if (effort := arguments.get("reasoning_effort")) not in _EFFORTS:
+            return arguments
+        switches = dict.fromkeys(self._thinking_switches, effort != "none")
+        named = [level for level in _EFFORTS if re.search(f"['\"]{level}['\"]", self.source)]
+        passes_on = self._writes_probe(_QUESTION, reasoning_effort=_PROBE)
+        levels = self.reply_format.efforts or (_EFFORTS if passes_on else named)
+        levels = [level for level in levels if level != "none" or effort == "none"]
+        if "reasoning_effort" in self.source and levels:
+            effort = min(levels, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
+        elif effort == "none" and not switches and self.opens_reasoning({}):
+            message = "This model's chat template always starts reasoning, so reasoning_effort cannot be 'none'."
+            raise MoEJaxError(message, field="reasoning_effort")
+        return switches | arguments | {"reasoning_effort": effort}
+
+    def opens_reasoning(self, arguments: Mapping[str, Any]) -> bool:
+        switches = {name: arguments[name] for name in _THINKING_SWITCHES if name in arguments}
+        prompt = self.render([_QUESTION], switches | {"add_generation_prompt": True})
+        return self.reply_format.is_reasoning(self.reply_format.opening(prompt))
 
     @functools.cached_property
-    def _writes_developers(self) -> bool:
-        return self._writes_probe({"role": "developer", "content": _PROBE}, {"role": "user", "content": "a"})
+    def _thinking_switches(self) -> list[str]:
+        def prompt(name: str, value: bool) -> str:
+            return self.render([_QUESTION], {name: value, "add_generation_prompt": True})
+
+        return [name for name in _THINKING_SWITCHES if prompt(name, True) != prompt(name, False)]
 
     @functools.cached_property
-    def _reads_no_content(self) -> bool:
-        """Whether it writes the calls of a message whose content is None, and does not write that word."""
-        arguments = _ARGUMENTS_PROBE if self.reads_argument_strings else {}
-        call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": arguments}}
-        chat = {"role": "user", "content": "a"}, {"role": "assistant", "content": None, "tool_calls": [call]}
-        return self._writes_probe(*chat) and not self._writes_probe(*chat, probe="None")
+    def _rewrites(self) -> frozenset[Rewrite]:
+        return needed_rewrites(self.reply_format, functools.partial(self._render_draft, arguments={}))
+
+    def _render_draft(self, draft: Draft, arguments: Mapping[str, Any]) -> str:
+        messages = [with_arguments(one, as_strings=self.reads_argument_strings) for one in draft.messages]
+        return self.render(messages, {**arguments, **self.tool_arguments(draft.tools)})
 
     @functools.cached_property
     def reads_argument_strings(self) -> bool:
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS_PROBE}}
         return self._writes_probe(
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            probe=_ARGUMENTS_PROBE,
+            _QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, probe=_ARGUMENTS_PROBE
         )
 
     @functools.cached_property
@@ -96,9 +117,9 @@ class Template:
         message = {"role": "user", "content": _PROBE}
         return not self._writes_probe(message) and self._writes_probe(with_parts(message))
 
-    def _writes_probe(self, *messages: Message, probe: str = _PROBE) -> bool:
+    def _writes_probe(self, *messages: Message, probe: str = _PROBE, **arguments: Any) -> bool:
         try:
-            return probe in self._render(list(messages), {})
+            return probe in self._render(list(messages), arguments)
         except MoEJaxError:
             return False
 
@@ -116,9 +137,10 @@ class Chat:
 
     template: Template
     messages: list[Message]
+    origins: list[int]  # Each one's index in the conversation that was given, which may have been rewritten.
     arguments: dict[str, Any]
     tools: list[Any] | None = None  # As they were given.
-    images: Sequence[Any] = ()  # The same.
+    images: Sequence[Any] = ()  # The same, in the order of `messages`.
 
     def render(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
         return self.template.render(messages, self.arguments | {"add_generation_prompt": add_generation_prompt})
@@ -145,7 +167,6 @@ class ChatReader:
     ) -> None:
         self.tokenizer, self.arguments, self.date = tokenizer, dict(arguments or {}), date
         self._templates: dict[str, Template] = {}
-        self._warned = False
 
     @property
     def used_date(self) -> bool:
@@ -157,25 +178,31 @@ class ChatReader:
         if not isinstance(arguments, Mapping | None):
             raise MoEJaxError(f"chat_template_kwargs must be a mapping of names to values, not {arguments!r}.")
         check_depth("chat_template_kwargs", given := self.arguments | dict(arguments or {}))
-        listed = given.pop("tools", None)
-        tools = read_tools(listed if tools is None else tools)
-        template = self._template(given.pop("chat_template", None), tools)
+        tools = read_tools(given.get("tools") if tools is None else tools)
+        template = self._template(given.get("chat_template"), tools)
+        given = template.with_effort(self.arguments) | template.with_effort(dict(arguments or {}))
+        given = {name: value for name, value in given.items() if name not in ("tools", "chat_template")}
         if not isinstance(sanitize := given.pop("sanitize_control_tokens", True), bool):
             raise MoEJaxError(f"sanitize_control_tokens must be true or false, not {sanitize!r}.")
-        for role in dict.fromkeys(message["role"] for message in messages):
-            template.check_role(role)
-        if any("tool_calls" in message for message in messages) and not template.reads_argument_strings:
-            messages = [with_parsed_arguments(message) for message in messages]
         escape = functools.partial(template.control.escape, trusted=not sanitize)
         # These replace the tokenizer's own, so they are meant as control tokens.
         own = {name: given.pop(name) for name in ("bos_token", "eos_token") if name in given}
-        return Chat(
-            template,
-            [template.fill_gaps(escape(message, is_reply=message["role"] == "assistant")) for message in messages],
-            self._tool_arguments(escape(tools), template) | escape(given) | own,
-            tools,
-            images,
-        )
+        given = escape(given) | own
+        opens_reasoning = functools.cache(functools.partial(template.opens_reasoning, given))
+
+        def prepared(index: int, message: Message) -> Message:
+            is_reply = message["role"] == "assistant"
+            message = with_arguments(message, as_strings="tool_calls" in message and template.reads_argument_strings)
+            message = escape(message, is_reply=is_reply) | {ORIGIN: index}
+            return _with_answer_whole(message, opens_reasoning) if is_reply else message
+
+        template.tool_arguments(tools)  # A checkpoint that lacks its own instructions for tools is refused here.
+        draft = Draft(list(map(prepared, range(len(messages)), messages)), escape(tools), template.reply_format)
+        draft = template.fit(draft, given)
+        origins = [message.pop(ORIGIN) for message in draft.messages]
+        parts = [part for one in draft.messages if isinstance(one["content"], list) for part in one["content"]]
+        images = [images[part.pop("index")] for part in parts if "index" in part]
+        return Chat(template, draft.messages, origins, template.tool_arguments(draft.tools) | given, tools, images)
 
     def _template(self, chosen: Any, tools: Tools) -> Template:
         """`chosen` is a template, or the name of one of the model's."""
@@ -194,13 +221,12 @@ class ChatReader:
             self._templates[source] = Template(self.tokenizer, source, self.date)
         return self._templates[source]
 
-    def _tool_arguments(self, tools: Tools, template: Template) -> dict[str, Any]:
-        folder = self.tokenizer.folder
-        if tools and "tools" not in template.source and not self._warned:
-            logger.warning("The chat template has no place for tools, so the model does not see them.")
-            self._warned = True
-        if tools and folder and is_kimi(folder):
-            return kimi_tools.template_arguments(tools, template.source)
-        if tools and folder and "tools_preamble" in template.source:
-            return {"tools": tools, "tools_preamble": deepseek.tools_preamble(folder)}
-        return {"tools": tools}
+
+def _with_answer_whole(message: Message, opens_reasoning: Callable[[], bool]) -> Message:
+    """Templates cut an answer at `</think>`. One that only mentions that tag must not lose what comes before it."""
+    if not isinstance(content := message["content"], str) or "</think>" not in content:
+        return message
+    is_apart = any(message.get(field) for field in REASONING_FIELDS)
+    is_inline = not is_apart and (content.lstrip().startswith("<think>") or opens_reasoning())
+    start = content.index("</think>") + 1 if is_inline else 0
+    return message | {"content": content[:start] + content[start:].replace("</think>", f"{ESCAPE}{ord('<')};/think>")}

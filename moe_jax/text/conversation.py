@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import json
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -15,8 +16,11 @@ type Message = dict[str, Any]
 type Tools = Sequence[Any] | None
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_MESSAGES = 10_000
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+MAX_MESSAGES = 10_000  # And as many calls.
+MAX_TOOLS = 1024
 _IMAGE_PARTS = ("image_url", "image", "image_pil")  # Each has its image under a key of its own name.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # And their keys.
 
 
 def plain_role(role: str) -> str:
@@ -24,9 +28,11 @@ def plain_role(role: str) -> str:
 
 
 def read_messages(name: str, conversation: Any) -> tuple[list[Message], list[Any]]:
-    """Copies of the messages, and the images that were in them, as they were given.
+    """Copies of the messages in one spelling, and the images that were in them, as they were given.
 
-    Text parts are joined as the templates that read parts join them. A message that had an image keeps its parts.
+    Each has a `content`. Its text parts are joined, as the templates that read parts join them, unless it had an image:
+    then it keeps its parts, and each image's has its `index`. Other fields that say nothing are left out, since
+    templates test whether a field is there. Calls are in OpenAI's form, with their arguments as they were given.
     """
     if not (
         isinstance(conversation, list | tuple)
@@ -35,33 +41,75 @@ def read_messages(name: str, conversation: Any) -> tuple[list[Message], list[Any
         raise MoEJaxError(f"{name} must be a list of messages such as {{'role': 'user', 'content': 'Hi'}}.")
     if len(conversation) > MAX_MESSAGES:
         raise MoEJaxError(f"{name} has {len(conversation):,} messages, and the limit is {MAX_MESSAGES:,}.")
-    check_depth(name, messages := [dict(message) for message in conversation])
+    check_depth(name, messages := [_without_nulls(message) for message in conversation])
     images: list[Any] = []
     for message in messages:
-        if (role := plain_role(message["role"])) in ROLES:
-            message["role"] = role
-        if (content := message.get("content")) is not None:
-            parts = [_read_part(name, part) for part in (content if isinstance(content, list | tuple) else [content])]
-            own = [part.pop("source") for part in parts if "source" in part]
-            message["content"] = parts if own else "".join(part["text"] for part in parts)
-            images += own
-    if not any(message.get("content") for message in messages):
+        if (role := plain_role(message["role"])) in (*ROLES, "function"):  # That is OpenAI's older name for a tool.
+            message["role"] = "tool" if role == "function" else role
+        content, before = message.get("content", []), len(images)
+        content = list(content) if isinstance(content, list | tuple) else [content]
+        parts = [_read_part(name, part, images) for part in (*content, message.pop("refusal", ""))]
+        text = "".join(part.get("text", "") for part in parts)
+        message["content"] = [part for part in parts if part.get("text") != ""] if len(images) > before else text
+        if calls := _read_calls(name, message.pop("tool_calls", []), message.pop("function_call", None)):
+            message["tool_calls"] = calls
+    if (count := sum(len(message.get("tool_calls", ())) for message in messages)) > MAX_MESSAGES:
+        raise MoEJaxError(f"{name} has {count:,} tool calls, and the limit is {MAX_MESSAGES:,}.")
+    if not any(message["content"] for message in messages):
         raise MoEJaxError(f"{name} is empty. Give it a message with some content.")
-    return messages, images
+    return _with_results_in_order(messages), images
 
 
-def _read_part(name: str, part: Any) -> dict[str, Any]:
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _read_part(name: str, part: Any, images: list[Any]) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if (kind := part.get("type") if isinstance(part, Mapping) else type(part).__name__) in _IMAGE_PARTS:
+    if (kind := str(part.get("type")) if isinstance(part, Mapping) else type(part).__name__) in _IMAGE_PARTS:
         source = part.get(kind, part.get("url"))
-        source = source.get("url") if isinstance(source, Mapping) else source
-        return {"type": "image_url" if kind == "image_url" else "image", "source": source}
-    if kind != "text":
+        images.append(source.get("url") if isinstance(source, Mapping) else source)
+        return {"type": "image_url" if kind == "image_url" else "image", "index": len(images) - 1}
+    if kind not in _TEXT_PARTS:
         raise MoEJaxError(f"{name} has content of type {kind!r}. Only text is supported, and images by some models.")
-    if not isinstance(text := part.get("text"), str):
-        raise MoEJaxError(f"{name} has a part of type 'text' whose 'text' is not a string.")
+    if not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
+        raise MoEJaxError(f"{name} has a part of type {kind!r} whose {_TEXT_PARTS[kind]!r} is not a string.")
     return {"type": "text", "text": text}
+
+
+def _read_calls(name: str, given: Any, older: Any) -> list[dict[str, Any]]:
+    """`older` is OpenAI's `function_call`. Data sets often have a call's name and arguments at its top."""
+    calls = []
+    for call in [*(given if isinstance(given, list | tuple) else [given]), *([older] if older else [])]:
+        function = _without_nulls(function_of(call)) if isinstance(call, Mapping) else {}
+        if not isinstance(function.get("name"), str):
+            raise MoEJaxError(f"{name} has a tool call with no function's name: {call!r}.")
+        rest = (
+            _without_nulls(call)
+            if "function" in call
+            else {k: function.pop(k) for k in ("id", "type") if k in function}
+        )
+        function["arguments"] = {} if function.get("arguments", "") in ("", "null") else function["arguments"]
+        calls.append(rest | {"type": rest.get("type", "function"), "function": function})
+    return calls
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates write no ids, so only its place says which call a result belongs to."""
+    ordered: list[Message] = []
+    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run, calls = list(group), ordered[-1].get("tool_calls", ()) if ordered else ()
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        ordered += (
+            sorted(run, key=lambda one: places.get(str(one.get("tool_call_id")), len(calls))) if is_result else run
+        )
+    return ordered
+
+
+def function_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a tool or a call, with OpenAI's wrapper or without."""
+    return tool["function"] if isinstance(tool.get("function"), Mapping) else tool
 
 
 def read_tools(tools: Any) -> list[Any] | None:
@@ -70,10 +118,12 @@ def read_tools(tools: Any) -> list[Any] | None:
         return None
     if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) or inspect.isroutine(t) for t in tools):
         raise MoEJaxError(f"tools must be a list such as [{{'type': 'function', 'function': ...}}], not {tools!r}.")
+    if len(tools) > MAX_TOOLS:
+        raise MoEJaxError(f"There are {len(tools):,} tools, and the limit is {MAX_TOOLS:,}.", field="tools")
     from transformers.utils import get_json_schema
 
     check_depth("tools", schemas := [dict(t) if isinstance(t, Mapping) else get_json_schema(t) for t in tools])
-    return schemas
+    return schemas or None
 
 
 def with_parts(message: Message) -> Message:
@@ -81,17 +131,20 @@ def with_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
-def with_parsed_arguments(message: Message) -> Message:
+def with_arguments(message: Message, *, as_strings: bool) -> Message:
     """OpenAI's clients give a tool call's arguments as a string of JSON, and most templates need the object."""
-    if not isinstance(calls := message.get("tool_calls"), list):
-        return message
-    return message | {"tool_calls": [_parsed(call) for call in calls]}
+    calls = [
+        call | {"function": call["function"] | {"arguments": _respelled(call["function"]["arguments"], as_strings)}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
-def _parsed(call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            with contextlib.suppress(ValueError, RecursionError):  # A model may have written anything there.
-                check_depth("A tool call", arguments := json.loads(text or "{}"))
-                return {**call, "function": {**function, "arguments": arguments}}
-    return call
+def _respelled(arguments: Any, as_string: bool) -> Any:
+    with contextlib.suppress(ValueError, TypeError, RecursionError, MoEJaxError):  # A model may have written anything.
+        if as_string and not isinstance(arguments, str):
+            return json.dumps(arguments, ensure_ascii=False)
+        if not as_string and isinstance(arguments, str):
+            check_depth("A tool call", parsed := json.loads(arguments))
+            return parsed
+    return arguments

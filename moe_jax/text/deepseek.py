@@ -9,16 +9,15 @@ from moe_jax.files import read_text
 TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")
 
 
-def tools_preamble(folder: Path) -> str | None:
+def tools_preamble(folder: Path) -> str:
     """The instructions that come before a list of tools, from the checkpoint's code, which is parsed and not run."""
-    if not (path := folder / "encoding" / "encoding_dsv32.py").exists():
-        return None
+    path = folder / "encoding" / "encoding_dsv32.py"
     try:
-        statements = ast.parse(read_text(path)).body
+        statements = ast.parse(read_text(path)).body if path.exists() else []
     except SyntaxError as error:
         raise MoEJaxError(f"{path} is damaged: {error}.") from None
     for statement in statements:
         match statement:
             case ast.Assign([ast.Name("TOOLS_SYSTEM_TEMPLATE")], ast.Constant(str(text))):
                 return text
-    return None
+    raise MoEJaxError(f"Tools need the instructions in {path}, or a chat template of your own.", field="tools")

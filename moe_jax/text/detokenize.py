@@ -12,6 +12,9 @@ class Detokenizer:
 
     Args:
         skipped: The tokens that `decode` leaves out, with their text. A stop string that names one still sees it.
+        answered: For a chat. It takes each token, and says how many of the text's last characters are then the reply's
+            content. A stop string counts only there, and not in reasoning or a call.
+        tags: A stop string that names one of these counts anywhere.
     """
 
     def __init__(
@@ -20,28 +23,34 @@ class Detokenizer:
         prompt: Sequence[int],
         stops: Sequence[str],
         skipped: Mapping[int, str] | None = None,
+        answered: Callable[[int], int] | None = None,
+        tags: Sequence[str] = (),
     ) -> None:
-        self._decode, self._stops = decode, list(stops)
+        self._decode, self._answered = decode, answered
+        self._stops = {stop: stop for stop in stops}  # Each spelling in the held text, and the stop string that it is.
         # In the held text, a lone surrogate stands for such a token, since no decoded text has one.
         named = {id: name for stop in stops for id, name in (skipped or {}).items() if name in stop}
         self._stand_ins = {id: chr(0xD800 + index) for index, id in enumerate(named)}
         self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
         for stop in stops if named else ():
+            spelling = stop
             for id, name in named.items():
-                stop = stop.replace(name, self._stand_ins[id])
-            self._stops.append(stop)
+                spelling = spelling.replace(name, self._stand_ins[id])
+            self._stops[spelling] = stop
+        self._anywhere = {one for one, stop in self._stops.items() if any(tag in stop for tag in tags)}
         context = list(prompt[-_CONTEXT:])
         self._window = [] if decode(context).endswith(_INCOMPLETE) else context
         self._settled = len(self._window)  # Tokens at the window's start that are there only as context.
         self._read = len(decode(self._window))  # Characters of its text already taken.
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # The stop string that has ended the text.
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that this token makes certain. Unless it `may_stop`, a stop string that it ends is only text."""
         before = len(self._held)
         self._held += self._stand_ins.get(token) or self._new_text(token)
-        text = self._up_to_stop(before) if may_stop else None
+        answer_start = len(self._held) - self._answered(token) if self._answered else 0
+        text = self._up_to_stop(before, answer_start) if may_stop else None
         return (self._release() if text is None else text).translate(self._without_stand_ins)
 
     def at_once(self, tokens: list[int]) -> str | None:
@@ -73,15 +82,18 @@ class Detokenizer:
             self._settled, self._read = 0, len(self._decode(self._window)) - pending
         return new
 
-    def _up_to_stop(self, before: int) -> str | None:
+    def _up_to_stop(self, before: int, answer_start: int) -> str | None:
         """The held text before a stop string that ends after its first `before` characters, if there is one."""
-        starts = ((stop, self._held.find(stop, max(0, before + 1 - len(stop)))) for stop in self._stops)
-        if not (found := [(start + len(stop), start) for stop, start in starts if start >= 0]):
+        found = []
+        for stop in self._stops:
+            earliest = max(0, before + 1 - len(stop), 0 if stop in self._anywhere else answer_start)
+            if (start := self._held.find(stop, earliest)) >= 0:
+                found.append((start + len(stop), start, stop))
+        if not found:
             return None
-        self.stopped = True
-        return self._held[
-            : min(found)[1]
-        ]  # The one that is completed first wins, however the text was cut into tokens.
+        _, start, stop = min(found)  # The one that is completed first wins, however the text was cut into tokens.
+        self.stopped = self._stops[stop]
+        return self._held[:start]
 
     def _release(self) -> str:
         held = self._held

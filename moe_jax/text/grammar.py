@@ -1,9 +1,10 @@
 """Structured output: JSON schemas, regular expressions, choices and grammars, compiled by llguidance."""
 
+import contextlib
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import llguidance
@@ -13,6 +14,8 @@ from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmas
 
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files.reading import check_depth
+from moe_jax.text.grammar_trial import GrammarError, Trials, lark_of, start_matcher
+from moe_jax.text.schemas import for_grammar, unwrapped
 
 if TYPE_CHECKING:
     from moe_jax.text.tokenizer import Tokenizer
@@ -21,7 +24,8 @@ type Matcher = llguidance.LLMatcher
 
 MAX_CHARACTERS = 2**18
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_KEPT = 64  # Compiled grammars.
+_KEPT = 32  # Compiled grammars.
+_EFFORT = 8  # How much more work a mask may take with the model's tokens than in the trial, which has only bytes.
 # If any white space were allowed, a model could write it without end.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -30,7 +34,8 @@ def read_structure(given: Any) -> dict[str, Any] | None:
     """A checked copy of `structured_outputs`, with one key. A schema may be a mapping, its text or a pydantic model."""
     if given is None:
         return None
-    if not isinstance(given, Mapping) or len(named := [kind for kind in given if given[kind] is not None]) != 1:
+    # vLLM's clients also send its other options, as null or false.
+    if not isinstance(given, Mapping) or len(named := [k for k in given if given[k] not in (None, False)]) != 1:
         raise ValueError(f"it must be a mapping with just one of {', '.join(_KINDS)}")
     check_choice("kind of structured_outputs", kind := named[0], _KINDS)
     match kind, given[kind]:
@@ -53,26 +58,34 @@ def read_structure(given: Any) -> dict[str, Any] | None:
         raise ValueError(f"{kind} is not valid JSON data ({error})") from None
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{kind} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
-    return {kind: json.loads(text)}
+    return {kind: unwrapped(json.loads(text))}
 
 
 class Grammars:
-    """Compiles grammars for one model's tokens, and keeps the latest."""
+    """Tries and compiles grammars for one model's tokens, and keeps the latest."""
 
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int) -> None:
         tokens = functools.cache(functools.partial(_tokens_of, tokenizer, vocab_size))
-        self._tokenizer, self._tokens = tokenizer, tokens
-        self._compiled = functools.lru_cache(_KEPT)(lambda text: _compile(tokens(), text))
+        self._control_tokens = control_tokens = functools.cache(lambda: _control_tokens_of(tokenizer, tokens()))
+        trials = functools.cache(lambda: Trials(vocab_size, tokens().eos_token, control_tokens()))
+        self._tried = functools.lru_cache(_KEPT)(lambda grammar: trials().run(grammar))
+        self._compiled = functools.lru_cache(_KEPT)(lambda text: _compile(tokens(), json.loads(text)))
+
+    def checked(self, structure: Mapping[str, Any]) -> dict[str, Any]:
+        """The same, with any GBNF as Lark. A grammar that is wrong, too costly or has a dead end is refused."""
+        ((kind, value),) = structure.items()
+        with _refusing(kind):
+            lark = self._tried(_whole_grammar(structure))
+        return {kind: lark if kind == "grammar" else value}
 
     def matcher(self, structure: Mapping[str, Any]) -> Matcher:
-        """One that is at the start of its text. A grammar that is wrong, or that nothing matches, is refused."""
-        return self._compiled(json.dumps(structure)).deep_copy()
+        """For a structure that has been `checked`. The matcher is shared, so give tokens only to a `deep_copy`."""
+        return self._compiled(json.dumps(structure))
 
-    @functools.cached_property
+    @property
     def control_tokens(self) -> dict[str, int]:
         """The added tokens that match no text in a grammar, by their names."""
-        tokens, added = self._tokens(), self._tokenizer.require("A grammar").added
-        return {name: token.id for name, token in added.items() if tokens.is_special_token(token.id)}
+        return self._control_tokens()
 
 
 class MaskMaker:
@@ -98,10 +111,21 @@ class MaskMaker:
         return llguidance.LLExecutor()
 
 
-def fault_of(matcher: Matcher) -> str:
-    """Without the excerpt of the grammar, which may be one that was made from the user's."""
-    message = re.split(r"\n +\d+ \| |<non-verbose/>", matcher.get_error())[0]
+def allows_any(matcher: Matcher, tokens: Sequence[int]) -> bool:
+    """Whether one of these can come next."""
+    mask = np.unpackbits(np.frombuffer(matcher.deep_copy().compute_bitmask(), np.uint8), bitorder="little")
+    return bool(mask[list(tokens)].any())
+
+
+def fault_in(error: str) -> str:
+    """llguidance's message, without the excerpt of the grammar, which may be one that was made from the user's."""
+    message = re.split(r"\n +\d+ \| |<non-verbose/>", error)[0]
     return " ".join(message.split())[:300].removesuffix(".")
+
+
+def _control_tokens_of(tokenizer: "Tokenizer", tokens: llguidance.LLTokenizer) -> dict[str, int]:
+    added = tokenizer.require("A grammar").added
+    return {name: token.id for name, token in added.items() if tokens.is_special_token(token.id)}
 
 
 def _tokens_of(tokenizer: "Tokenizer", vocab_size: int) -> llguidance.LLTokenizer:
@@ -122,31 +146,31 @@ def schema_rule(schema: Any) -> str:
 
 
 def as_lark(structure: Mapping[str, Any]) -> str:
-    """The body of a Lark rule that matches what `structured_outputs` allows."""
+    """The body of a Lark rule that matches what `structured_outputs` allows. A grammar must be in Lark already."""
     ((kind, value),) = structure.items()
     if kind in ("json", "json_object"):
-        return schema_rule(value if kind == "json" else {"type": "object"})
-    if kind == "choice":
-        return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+        return schema_rule(for_grammar(value) if kind == "json" else {"type": "object"})
     if kind == "regex":
         return f"/{llguidance.regex_to_lark(value, '')}/"
-    return f"%lark {{\n{_lark_of(value)}\n}}"
+    if kind == "choice":  # As one terminal, since the parser has a limit on alternatives, and the lexer has none.
+        value = "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+    return f"%lark {{\n{value}\n}}"
 
 
-def _lark_of(grammar: str) -> str:
+def _whole_grammar(structure: Mapping[str, Any]) -> str:
+    return structure["grammar"] if "grammar" in structure else f"start: {as_lark(structure)}"
+
+
+def _compile(tokens: llguidance.LLTokenizer, structure: Mapping[str, Any]) -> Matcher:
+    with _refusing(*structure):
+        return start_matcher(tokens, lark_of(_whole_grammar(structure)), effort=_EFFORT)
+
+
+@contextlib.contextmanager
+def _refusing(kind: str) -> Iterator[None]:
     try:
-        return llguidance.grammar_from("grammar", grammar)
-    except ValueError as error:
-        raise MoEJaxError(f"Invalid structured_outputs grammar: {error}.", field="structured_outputs") from None
-
-
-def _compile(tokens: llguidance.LLTokenizer, text: str) -> Matcher:
-    ((kind, value),) = (structure := json.loads(text)).items()
-    grammar = _lark_of(value) if kind == "grammar" else f"start: {as_lark(structure)}"
-    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # Some faults show only now.
-    if matcher.is_error():
-        fault = "no text matches it" if "NoExtension" in matcher.get_error() else fault_of(matcher)
+        yield
+    except GrammarError as error:
+        fault = fault_in(str(error))
         fault = fault if kind == "grammar" else re.sub(r"^at \d+\(\d+\): ", "", fault)
-        raise MoEJaxError(f"Invalid structured_outputs {kind}: {fault}.", field="structured_outputs")
-    return matcher
+        raise MoEJaxError(f"Invalid structured_outputs {kind}: {fault}.", field="structured_outputs") from None

@@ -88,7 +88,7 @@ class ImageReader:
             opened = _open(name, source)
             if not 0 < math.prod(opened.size) <= MAX_PIXELS:
                 raise _too_large(name, "{} x {}".format(*opened.size))
-            upright = PIL.ImageOps.exif_transpose(opened).convert("RGB")
+            upright = _as_seen(PIL.ImageOps.exif_transpose(opened))
         pixels = np.asarray(upright.resize(self._shrunk(*upright.size), PIL.Image.Resampling.BICUBIC))
         down, across = (self._config.patch_size * count for count in self._config.merge)  # A token's pixels.
         pixels = np.pad(pixels, [(0, -pixels.shape[0] % down), (0, -pixels.shape[1] % across), (0, 0)])
@@ -99,6 +99,18 @@ class ImageReader:
         patches = math.prod(max(1, size // self._config.patch_size) for size in (width, height))
         scale = min(1, math.sqrt(self._max_patches / patches), self._max_side / max(width, height))
         return max(1, int(width * scale)), max(1, int(height * scale))
+
+
+def _as_seen(image: PIL.Image.Image) -> PIL.Image.Image:
+    """RGB, as on a white page. Pillow's own conversion drops transparency, and clips 16-bit greys to white."""
+    if image.mode.startswith("I;16"):
+        levels = np.asarray(image)
+        image = PIL.Image.fromarray(
+            np.where(levels == image.info.get("transparency"), 255, levels >> 8).astype(np.uint8)
+        )
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _settings(folder: Path | None) -> Fields:

@@ -76,20 +76,20 @@ class _Function:
 
     def _object(self, schema: dict[str, Any], indent: str) -> str:
         self._definitions |= schema.get("$defs") or {}
-        inner, required = indent + _STEP, schema.get("required", ())
+        inner, required = indent + _STEP, set(schema.get("required", ()))
         fields = self._fields(schema, sorted(schema.get("properties", ()), key=lambda key: key not in required), inner)
         if (rest := schema.get("additionalProperties")) is not None:
             fields.append(f"{inner}[k: string]: {'never' if rest is False else self._type(rest, inner)}")
         return _braces(fields, indent)
 
     def _fields(self, schema: dict[str, Any], names: Iterable[str], indent: str) -> list[str]:
-        fields = []
+        fields, required = [], set(schema.get("required", ()))
         for name in names:
             comment = _comment(field := schema["properties"][name], indent)
             if isinstance(field, dict) and (default := field.get("default")) is not None:
                 shown = default if isinstance(default, int | float) else json.dumps(default, ensure_ascii=False)
                 comment += f"{indent}// Default: {shown}\n"
-            colon = ":" if name in schema.get("required", ()) else "?:"
+            colon = ":" if name in required else "?:"
             fields.append(f"{comment}{indent}{name}{colon} {self._type(field, indent)}")
         return fields
 

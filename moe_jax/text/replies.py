@@ -1,34 +1,58 @@
-"""Splitting a reply into reasoning, content and tool calls as it arrives, with transformers' response parser."""
+"""Splitting a reply into reasoning, content and tool calls as it arrives, in time that grows only with its length."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-_REASONING = ("reasoning", "reasoning_content", "thinking")
+from moe_jax.errors import MoEJaxError
+from moe_jax.text.control import any_of
+from moe_jax.text.conversation import REASONING_FIELDS
+from moe_jax.text.reply_formats import Call, calls_in, formats
+from moe_jax.text.schemas import Parameters, member
+
+# How a character changes where a call's text stands in its JSON. After a backslash, any goes back to the string.
+_JSON_STEPS = {("before", "{"): "json", ("json", '"'): "string", ("string", '"'): "json", ("string", "\\"): "escape"}
 
 
 class ReplyForm(NamedTuple):
-    """How one conversation's replies are read.
+    """How one conversation's replies are read. It is all JSON data, so that it can go to other hosts.
 
     Attributes:
-        template: A response template.
+        format: Its name in `reply_formats.yaml`.
         opening: What the prompt holds of the reply.
+        schemas: The parameters of each tool that may be called, by its name.
         most_calls: Any further calls are left out.
-        is_foreign: The template is the checkpoint's own, and may fail on what a model writes.
+        is_structured: A grammar allows either calls or an answer, so a tag inside the answer is part of it.
+        response_template: The checkpoint's own, for transformers' parser, if `format` is only a guess.
     """
 
-    template: Mapping[str, Any]
-    opening: str
-    tools: Sequence[Any] | None = None
+    format: str
+    opening: str = ""
+    schemas: Mapping[str, Any] = {}
     most_calls: int | None = None
-    is_foreign: bool = False
+    is_structured: bool = False
+    response_template: Mapping[str, Any] | None = None
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return formats()[self.format].tags(has_tools=bool(self.schemas))
 
     def markers_among(self, special_tokens: Mapping[int, str]) -> frozenset[int]:
         """The special tokens that the parser must see."""
-        patterns = json.dumps(self.template["fields"], ensure_ascii=False).replace("\\", "")
-        return frozenset(id for id, name in special_tokens.items() if name in patterns)
+        format = formats()[self.format]
+        seen = self.response_template or (self.tags, format.writing if self.schemas or format.has_channels else "")
+        text = json.dumps(seen, ensure_ascii=False).replace("\\", "")
+        return frozenset(id for id, name in special_tokens.items() if name in text)
+
+    def parser(self, name: str = "") -> "ReplyParser":
+        """`name` tells this reply from others, for its calls' ids."""
+        if self.response_template:
+            return _TemplateParser(self, name)
+        return (_ChannelParser if formats()[self.format].has_channels else _TagParser)(self, name)
 
 
 @dataclasses.dataclass
@@ -43,96 +67,303 @@ class Parts:
 class ReplyParser:
     """However the text is cut, its parts add up to the same. A call that cannot be read is kept, as content.
 
-    Args:
-        name: Tells this reply from others, for its calls' ids.
+    Attributes:
+        answered: How many of the text's last characters are content, with no tag among them.
     """
+
+    def __init__(self, form: ReplyForm, name: str) -> None:
+        self._form, self._format, self._name, self.answered = form, formats()[form.format], name, 0
+        self._ids: set[str] = set()
+        self._texts: dict[str, list[str]] = {"reasoning": [], "content": []}
+        self._calls: list[Call] = []
+
+    def feed(self, text: str, *, ends: bool = False, is_cut: bool = False) -> Parts:
+        """`is_cut` says that the model did not end the reply itself."""
+        self._read(text)
+        if ends:
+            self._end(is_cut=is_cut)
+        calls = [self._in_openais_form(call) for call in self._calls if len(self._ids) != self._form.most_calls]
+        parts = Parts("".join(self._texts["reasoning"]), "".join(self._texts["content"]), calls)
+        self._forget()
+        return parts
+
+    def _read(self, text: str) -> None:
+        raise NotImplementedError
+
+    def _end(self, *, is_cut: bool) -> None:
+        raise NotImplementedError
+
+    def _forget(self) -> None:
+        self._texts, self._calls = {"reasoning": [], "content": []}, []
+
+    def _in_openais_form(self, call: Call) -> dict[str, Any]:
+        # JSON can spell half of a surrogate pair, which no later request could hold.
+        texts = call.name, json.dumps(call.arguments, ensure_ascii=False), call.id or ""
+        name, arguments, id = (text.encode(errors="replace").decode() for text in texts)
+        if id in self._ids and id.rpartition(":")[2].isdecimal():  # Kimi numbers its calls, and may repeat a number.
+            id = f"{id.rpartition(':')[0]}:{len(self._ids)}"
+        if not id or id in self._ids:  # Mistral's template takes only ids of 9 letters and digits.
+            id = hashlib.sha256(json.dumps([self._name, len(self._ids), name, arguments]).encode()).hexdigest()[:9]
+        self._ids.add(id)
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+@functools.cache
+def _tag_patterns(tags: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """For a whole tag, and for the start of one at the text's end."""
+    starts = any_of({tag[:length] for tag in tags for length in range(1, len(tag))})
+    return re.compile(f"({any_of(tags).pattern})"), re.compile(f"(?:{starts.pattern})?\\Z")
+
+
+class _Scanner(ReplyParser):
+    """Gives its subclasses the text and the tags, in turn, and knows whether a tag is inside a JSON string."""
+
+    def __init__(self, form: ReplyForm, name: str, field: str) -> None:
+        super().__init__(form, name)
+        self._field, self._tags = field, form.tags  # The field is the part that text now goes to.
+        self._unread = ""  # It may be the start of a tag.
+        self._call: list[str] | None = None  # The text of one that is being written.
+        self._in_json, self._run = "before", 0
+
+    def _read_opening(self) -> None:
+        self._read(self._form.opening)
+        self._flush()
+        self._forget()
+
+    def _read(self, text: str) -> None:
+        whole, partial = _tag_patterns(self._tags)
+        *pieces, last = whole.split(self._unread + text)
+        found = partial.search(last, max(0, len(last) - max(map(len, self._tags))))
+        assert found
+        self._unread = found[0]
+        for index, piece in enumerate([*pieces, last[: found.start()]]):
+            if index % 2 and self._in_json not in ("string", "escape"):
+                self._on_tag(piece)
+            elif piece:
+                self._take(piece)
+        is_answering = self._call is None and self._field != "reasoning"
+        self.answered = self._run + len(self._unread) if is_answering else 0
+
+    def _flush(self) -> None:
+        unread, self._unread = self._unread, ""
+        self._take(unread)
+
+    def _take(self, text: str) -> None:
+        if self._call is None:
+            self._on_text(text)
+            return
+        self._call.append(text)
+        for character in text if self._format.key is None else ():
+            state = self._in_json
+            self._in_json = "string" if state == "escape" else _JSON_STEPS.get((state, character), state)
+
+    def _on_text(self, text: str) -> None:
+        raise NotImplementedError
+
+    def _on_tag(self, tag: str) -> None:
+        raise NotImplementedError
+
+
+class _TagParser(_Scanner):
+    """For a reply with a think block at its start, and tags around its calls.
+
+    Text that may hold a missing tag is taken for a call only if it names one of the tools.
+    """
+
+    def __init__(self, form: ReplyForm, name: str, *, doubts_calls: bool = False) -> None:
+        super().__init__(form, name, "start")
+        self._writing, self._doubts_calls = self._format.writing, doubts_calls
+        self._section = self._writing.begin.strip() if self._writing.begin.strip() in self._format.around else None
+        self._in_section, self._in_value, self._follows_call = self._section is None, False, False
+        self._gap: list[str] = []  # White space and tags since the last text. A call that follows swallows them.
+        self._trimmed: str | None = ""  # The characters that are dropped before the next text. None for white space.
+        self._aside: list[str] | None = None  # The reasoning from where a call seems to start in it.
+        self._read_opening()
+        self._gap = []
+
+    def _on_text(self, text: str) -> None:
+        if self._aside is not None:
+            self._aside.append(text)
+            return
+        if not (text := text.lstrip(self._trimmed)):
+            return
+        self._trimmed, self._follows_call = "", False
+        self._run += len(text) if self._field != "reasoning" else 0
+        if words := text.rstrip():
+            self._field = "content" if self._field == "start" else self._field
+            self._texts[self._field] += [*self._gap, words]
+            self._gap = []
+        self._gap.append(text[len(words) :])
+        if self._field == "content" and not self._form.schemas:
+            self._close_gap()
+
+    def _on_tag(self, tag: str) -> None:
+        is_of_call = tag in self._format.opens or tag in self._format.around
+        if self._field == "reasoning":
+            if tag == self._writing.reasoning_end:
+                self._texts["reasoning"] += ["".join([*self._gap, *(self._aside or ())]).rstrip()]
+                self._field, self._gap, self._aside = "answer", [], None
+                self._trimmed = "\n" if self._form.is_structured else None
+                return
+            if self._aside is None and (tag in self._format.opens or tag == self._section):
+                self._aside = []
+            self._on_text(tag)
+        elif self._field == "start" and tag == self._writing.reasoning_begin:
+            self._field, self._gap, self._trimmed, self._run = "reasoning", [], None, 0
+        elif self._call is not None and tag in self._writing.parameter_tags:
+            self._call.append(tag)
+            self._in_value = tag == self._writing.parameter_tags[0]
+        elif not is_of_call or self._in_value or (self._form.is_structured and self._field == "content"):
+            self._take(tag)
+        else:
+            self._end_call(is_closed=tag in self._format.around)
+            self._on_call_tag(tag)
+
+    def _on_call_tag(self, tag: str) -> None:
+        self._field, self._run = "answer" if self._field == "start" else self._field, 0
+        self._in_section |= tag == self._section
+        if tag in self._format.opens:
+            self._call, self._trimmed, self._follows_call = [tag], "", False
+        elif tag == self._section or not self._follows_call:
+            self._gap.append(tag)
+            self._trimmed, self._follows_call = "", False
+
+    def _end_call(self, *, is_closed: bool, is_cut: bool = False) -> None:
+        if self._call is None:
+            return
+        (tag, *pieces), self._call, self._in_json = self._call, None, "before"
+        is_bare = self._format.key is not None
+        # Half a list of parameters still parses, where half of a JSON value does not.
+        calls = [] if is_cut and is_bare else self._format.read_calls("".join(pieces), self._form.schemas)
+        is_doubtful = self._doubts_calls or not self._in_section or (is_bare and not is_closed)
+        if is_doubtful and not all(call.name in self._form.schemas for call in calls):
+            calls = []
+        if is_bare and not is_closed and not any(call.arguments for call in calls):  # It may only mention the tag.
+            calls = []
+        if calls:
+            self._calls += calls
+            self._gap, self._trimmed, self._follows_call = [], None, True
+        else:
+            self._on_text("".join([tag, *pieces]))
+
+    def _end(self, *, is_cut: bool) -> None:
+        self._flush()
+        self._end_call(is_closed=False, is_cut=is_cut)
+        if self._aside is not None:
+            # The model ended its reply with no end to its reasoning. If it wrote calls there, it meant them.
+            rest = _TagParser(self._form._replace(opening="", is_structured=False), self._name, doubts_calls=True)
+            rest._read(text := "".join(self._aside))
+            rest._end(is_cut=is_cut)
+            if rest._follows_call and not is_cut:
+                self._calls, text = rest._calls, "".join(rest._texts["content"])
+                self._gap = self._gap if text else []
+            self._gap.append(text)
+        self._close_gap()
+
+    def _close_gap(self) -> None:
+        self._texts["reasoning" if self._field == "reasoning" else "content"] += self._gap
+        self._gap = []
+
+
+class _ChannelParser(_Scanner):
+    """For gpt-oss. Each message has a header, which names its channel and any tool that it goes to."""
+
+    def __init__(self, form: ReplyForm, name: str) -> None:
+        super().__init__(form, name, "start")
+        self._header: list[str] | None = None
+        self._tool = ""
+        self._read_opening()
+
+    def _on_text(self, text: str) -> None:
+        if self._header is not None:
+            self._header.append(text)
+        elif text:
+            self._field = "content" if self._field == "start" else self._field
+            self._texts[self._field].append(text)
+            self._run += len(text) if self._field == "content" else 0
+
+    def _on_tag(self, tag: str) -> None:
+        if not tag.startswith("<|") and (self._field != "start" or self._header is not None):
+            self._take(tag)
+            return
+        self._end_call()
+        self._field, self._run = "content", 0
+        if tag in self._format.opens:
+            self._header = self._header or []
+            self._header.append(tag)
+            return
+        header, self._header = "".join(self._header or ()) if tag == "<|message|>" else "", None
+        if self._form.schemas and (found := re.search(str(self._format.name), header)):
+            self._tool, self._call = found["name"], []
+        elif "<|channel|>analysis" in header:
+            self._field = "reasoning"
+
+    def _end_call(self) -> None:
+        if self._call is not None:
+            text, self._call, self._in_json = "".join(self._call), None, "before"
+            self._calls += (calls := self._format.read_calls(f"to=functions.{self._tool} {text}", {}))
+            self._texts["content"] += [] if calls else [text]
+
+    def _end(self, *, is_cut: bool) -> None:
+        self._flush()
+        self._end_call()
+
+
+class _TemplateParser(ReplyParser):
+    """transformers' parser, with a checkpoint's own response template. That may fail on what a model writes."""
 
     def __init__(self, form: ReplyForm, name: str) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._form, self._name, self._calls, self._call_text = form, name, 0, ""
-        self._parser: Any = ResponseParser(
-            form.template, form.opening, tools=list(map(_without_references, form.tools or ()))
-        )
+        super().__init__(form, name)
+        tools = [_with_plain_types(name, schema) for name, schema in form.schemas.items()]
+        self._parser: Any = ResponseParser(form.response_template, form.opening, tools=tools)
+        self._call: list[str] = []
+        self._is_content = True
+        self._note(self._parser.initial_events)
+        self._forget()
 
-    def feed(self, text: str, *, ends: bool = False, is_cut: bool = False) -> Parts:
-        """`is_cut` says that the model did not end the reply itself."""
-        parts = Parts()
-        # A failure loses what the parser found in the same piece, so one that can fail gets the smallest pieces.
-        for piece in text if self._form.is_foreign else [text]:
+    def _read(self, text: str) -> None:
+        for character in text:  # A failure loses what the parser found in the same piece.
             if self._parser is None:
-                parts.content += piece
+                self._texts["content"].append(character)
             else:
-                self._read(parts, piece)
-        if ends and self._parser is not None:
-            self._read(parts, None, is_cut=is_cut)
-        return parts
+                self._run(functools.partial(self._parser.feed, character))
+            self.answered = self.answered + 1 if self._is_content else 0
 
-    def _read(self, parts: Parts, piece: str | None, *, is_cut: bool = False) -> None:
-        """None ends the text."""
+    def _end(self, *, is_cut: bool) -> None:
+        if self._parser is not None:
+            calls = member(member(self._form.response_template, "fields", dict), "tool_calls", dict)
+            self._run(lambda: self._parser.finalize()[1], is_whole=not is_cut or calls.get("content") == "json")
+
+    def _run(self, step: Any, *, is_whole: bool = True) -> None:
         try:
-            events = self._parser.finalize()[1] if piece is None else self._parser.feed(piece)
+            self._note(step(), is_whole=is_whole)
         except (ValueError, RecursionError):
-            parts.content += self._call_text
-            self._parser = None
-            return
+            self._texts["content"] += self._call
+            self._parser, self._is_content = None, True
+
+    def _note(self, events: Sequence[Mapping[str, Any]], *, is_whole: bool = True) -> None:
         for event in events:
+            field = "reasoning" if event["field"] in REASONING_FIELDS else event["field"]
+            self._is_content = event["type"] == "region_close" or field not in ("reasoning", "tool_calls")
             match event:
-                case {"type": "region_chunk", "field": "tool_calls", "text": text}:
-                    self._call_text += text
-                case {"type": "region_chunk", "field": field, "text": text} if field in _REASONING:
-                    parts.reasoning += text
                 case {"type": "region_chunk", "text": text}:
-                    parts.content += text
+                    (self._call if field == "tool_calls" else self._texts.get(field, self._texts["content"])).append(
+                        text
+                    )
                 case {"type": "region_close", "field": "tool_calls", "value": value}:
-                    # Half a list of parameters still parses, where half of a JSON value does not.
-                    is_whole = not is_cut or self._form.template["fields"]["tool_calls"].get("content") == "json"
-                    self._add_calls(parts, value if is_whole else None)
-
-    def _add_calls(self, parts: Parts, value: Any) -> None:
-        text, self._call_text = self._call_text, ""
-        calls = [_function_of(item) for item in (value if isinstance(value, list) else [value])]
-        if not calls or None in calls:
-            parts.content += text
-            return
-        for id, name, arguments in filter(None, calls):
-            if self._calls != self._form.most_calls:
-                # Mistral's template takes only ids of 9 letters and digits.
-                id = (
-                    id
-                    or hashlib.sha256(json.dumps([self._name, self._calls, name, arguments]).encode()).hexdigest()[:9]
-                )
-                function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
-                parts.tool_calls.append({"id": id, "type": "function", "function": function})
-                self._calls += 1
+                    self._calls += (calls := calls_in([value]) if is_whole else [])
+                    self._texts["content"] += [] if calls else self._call
+                    self._call = []
 
 
-def _function_of(item: Any) -> tuple[str | None, str, dict[str, Any]] | None:
-    match item:
-        case {"function": {"name": str(name), "arguments": dict(arguments)}}:
-            return item["id"] if isinstance(item.get("id"), str) else None, name, arguments
-        case {"name": str(name), "arguments": dict(arguments)}:
-            return None, name, arguments
-        case {"name": str(name), **rest} if not rest:
-            return None, name, {}
-    return None
-
-
-def _without_references(tool: Mapping[str, Any]) -> Any:
-    """The parser turns a bare value into its parameter's type, but follows no `$ref` to find that."""
-    match tool.get("function", tool):
-        case {"name": name, "parameters": {"properties": dict(properties)} as whole}:
-            typed = {key: _resolved(schema, whole) for key, schema in properties.items()}
-            return {"name": name, "parameters": {"properties": typed}}
-    return tool
-
-
-def _resolved(schema: Any, whole: Mapping[str, Any]) -> Any:
-    match schema:
-        case {"$ref": str(reference)} if len(path := reference.split("/")) == 3 and isinstance(
-            whole.get(path[1]), dict
-        ):
-            return whole[path[1]].get(path[2], schema)
-        case {"anyOf": [*choices]} | {"oneOf": [*choices]}:
-            return {"anyOf": [_resolved(choice, whole) for choice in choices]}
-    return schema
+def _with_plain_types(name: str, schema: Any) -> dict[str, Any]:
+    """transformers' parser turns a bare value into its parameter's type, but follows no `$ref` to find that."""
+    parameters, typed = Parameters(schema), {}
+    for key, own in member(schema, "properties", dict).items():
+        try:
+            typed[key] = {"type": sorted({type for branch in parameters.branches(own) for type in branch.types})}
+        except MoEJaxError:
+            typed[key] = own
+    return {"name": name, "parameters": {"properties": typed}}

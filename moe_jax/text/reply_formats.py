@@ -1,44 +1,64 @@
 """The families' ways of writing a reply, from `reply_formats.yaml`, and which of them a model has."""
 
 import functools
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_jax.files import read_yaml
+from moe_jax.text.schemas import DECODER, Parameters, as_text
 
-_THINK_BLOCK = {"open_pattern": r"\A\s*<think>\s*", "close_pattern": r"\s*</think>\s*"}
+_SPACE = re.compile(r"\s*")
 
 
 class Writing(NamedTuple):
     call: str
     begin: str = ""
+    other_begins: Sequence[str] = ()
     between: str | None = ""
     end: str = ""
     parameter: str | None = None
     string_parameter: str | None = None
     reasoning_begin: str = "<think>"
     reasoning_end: str = "</think>"
+    preamble_begin: str = ""
     answer_begin: str = ""
+
+    @property
+    def parameter_tags(self) -> tuple[str, ...]:
+        """What starts a parameter and what ends it, if the arguments are not JSON."""
+        return (self.parameter.split("KEY")[0], self.parameter.split("VALUE")[1].strip()) if self.parameter else ()
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
 
 
 class ReplyFormat(NamedTuple):
+    title: str
     model_types: Sequence[str]
     marker: str
     turn_start: str
-    calls: Mapping[str, Any]
+    opens: Sequence[str]
     writing: Writing
-    reasoning: Mapping[str, Any] = _THINK_BLOCK
-    dropped: str | None = None
+    around: Sequence[str] = ()
+    name: str | None = None
+    key: str | None = None
+    efforts: Sequence[str] = ()
 
-    def response_template(self, *, has_tools: bool) -> dict[str, Any]:
-        """In transformers' form."""
-        fields = {"reasoning": self.reasoning, "content": {"close_pattern": self.dropped} if self.dropped else {}}
-        if has_tools:
-            fields["tool_calls"] = {**self.calls, "repeats": True}
-        return {"start_anchor_pattern": self.turn_start, "fields": fields}
+    @property
+    def has_channels(self) -> bool:
+        return bool(self.writing.answer_begin)
+
+    def tags(self, *, has_tools: bool) -> tuple[str, ...]:
+        """All that divide a reply into its parts."""
+        if self.has_channels:
+            return (*self.opens, *self.around)
+        of_calls = (*self.opens, *self.around, *self.writing.parameter_tags) if has_tools else ()
+        return (self.writing.reasoning_begin, self.writing.reasoning_end, *of_calls)
 
     def opening(self, prompt: str) -> str:
         """The part of the reply that the prompt holds already, such as an opening `<think>`."""
@@ -46,6 +66,10 @@ class ReplyFormat(NamedTuple):
         if starts:
             return prompt[starts[-1] :]
         return self.writing.reasoning_begin if prompt.rstrip().endswith(self.writing.reasoning_begin) else ""
+
+    def is_reasoning(self, opening: str) -> bool:
+        _, begun, since = opening.rpartition(self.writing.reasoning_begin)
+        return bool(begun) and self.writing.reasoning_end not in since
 
     def write_calls(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Functions' names and arguments, as the model would have written them."""
@@ -61,24 +85,83 @@ class ReplyFormat(NamedTuple):
 
         def parameter(key: str, value: Any) -> str:
             form = writing.string_parameter if isinstance(value, str) else None
-            return fill(form or writing.parameter or "", {"KEY": key, "VALUE": as_text(value)})
+            return fill(form or writing.parameter or "", {"KEY": str(key), "VALUE": as_text(value)})
 
         writing = self.writing
         return writing.begin + (writing.between or "").join(map(one, range(len(calls)), calls)) + writing.end
+
+    def read_calls(self, text: str, schemas: Mapping[str, Any]) -> list[Call]:
+        """From what follows a tag in `opens`, and the tools' schemas by name. None, unless all of it is understood."""
+        try:
+            if self.name is None:
+                return calls_in(_json_values(text))
+            if not (head := re.match(self.name, text)):
+                return []
+            name, rest = head["name"], text[head.end() :]
+            if self.key:
+                return [Call(name, self._bare_arguments(rest, Parameters(schemas.get(name))))]
+            (arguments,) = _json_values(rest.rstrip().removesuffix("```"))
+            return calls_in([{"name": name, "arguments": arguments, "id": head.groupdict().get("id")}])
+        except (ValueError, RecursionError):
+            return []
+
+    def _bare_arguments(self, text: str, parameters: Parameters) -> dict[str, Any]:
+        """A value may hold a parameter's tags, in pairs. So one whose end is missing cannot swallow the next."""
+        arguments: dict[str, Any] = {}
+        padding = "\n" if "\nVALUE\n" in str(self.writing.parameter) else ""
+        depth, end, head = 0, 0, None
+        for tag in re.finditer(f"{self.key}|(?P<end>{re.escape(self.writing.parameter_tags[1])})", text):
+            if depth == 0:
+                if tag["end"] or text[end : tag.start()].strip() or tag["key"] in arguments:
+                    raise ValueError("the parameters are not a list of different keys")
+                head = tag
+            depth += -1 if tag["end"] else 1
+            if depth == 0 and head:
+                value, end = text[head.end() : tag.start()].removeprefix(padding).removesuffix(padding), tag.end()
+                is_string = head.groupdict().get("string")
+                if is_string == "false":
+                    arguments[head["key"]] = DECODER.decode(value)
+                else:
+                    arguments[head["key"]] = value if is_string else parameters.value(head["key"], value)
+        if text[end:].strip():
+            raise ValueError("something follows the last whole parameter")
+        return arguments
+
+
+def _json_values(text: str) -> list[Any]:
+    """Those that follow one another."""
+    values, end = [], 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        value, end = DECODER.raw_decode(text, space.end())
+        values.append(value)
+    return values
+
+
+def calls_in(values: Sequence[Any]) -> list[Call]:
+    """From JSON values that are each a call or a list of calls. None, if any is something else."""
+    calls = []
+    for item in (item for value in values for item in (value if isinstance(value, list) else [value])):
+        id = item["id"] if isinstance(item, dict) and isinstance(item.get("id"), str) else None
+        match item:
+            case {"function": {"name": str(name), "arguments": dict(arguments)}}:
+                calls.append(Call(name, arguments, id))
+            case {"name": str(name), "arguments": dict(arguments), **rest} if rest.keys() <= {"id", "type"}:
+                calls.append(Call(name, arguments, id))
+            case {"name": str(name), **rest} if not rest:
+                calls.append(Call(name, {}))
+            case _:
+                return []
+    return calls
 
 
 def fill(form: str, values: Mapping[str, str]) -> str:
     return re.sub("|".join(values), lambda found: values[found[0]], form)
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 @functools.cache
 def formats() -> dict[str, ReplyFormat]:
     stored = read_yaml(Path(__file__).with_suffix(".yaml"))
-    return {name: ReplyFormat(**fields | {"writing": Writing(**fields["writing"])}) for name, fields in stored.items()}
+    return {name: ReplyFormat(name, **own | {"writing": Writing(**own["writing"])}) for name, own in stored.items()}
 
 
 def format_of(model_type: str | None, chat_template: str) -> ReplyFormat:

@@ -2,17 +2,36 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import llguidance
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.text.control import any_of
-from moe_jax.text.grammar import as_lark, schema_rule
-from moe_jax.text.reply_formats import Writing, fill
+from moe_jax.text.grammar import MAX_CHARACTERS, as_lark, schema_rule
+from moe_jax.text.reply_formats import ReplyFormat, fill
+from moe_jax.text.schemas import CONSTRAINTS, Branch, Parameters, as_text, for_grammar, member
 
 _NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
+_GAP = r"/\n{1,2}/?"
+_NUMBER = ("[-0-9]", "[-+.0-9eE]*")
+# How JSON of each type starts, and what can follow that.
+_JSON_TEXT = {"integer": _NUMBER, "number": _NUMBER, "array": (r"\[", r"(?s:.*)\]"), "object": (r"\{", r"(?s:.*)\}")}
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_STRING_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "email": r"[-+_a-zA-Z0-9]+(\.[-+_a-zA-Z0-9]+)*@[-a-zA-Z0-9]+(\.[-a-zA-Z0-9]+)+",
+}
+_UNENFORCED = ("not", "if", "dependentRequired", "dependentSchemas", "propertyNames", "minProperties", "maxProperties")
 
 
 class ReplyGrammar:
@@ -22,86 +41,170 @@ class ReplyGrammar:
         control_tokens: The ids of the tokens that a grammar cannot spell as text, by their names.
     """
 
-    def __init__(self, writing: Writing, control_tokens: Mapping[str, int]) -> None:
-        self._writing, self._tokens, self._rules = writing, control_tokens, list[str]()
+    def __init__(self, format: ReplyFormat, control_tokens: Mapping[str, int]) -> None:
+        self._format, self._writing, self._tokens = format, format.writing, control_tokens
         self._splitter = re.compile(f"({any_of(control_tokens).pattern})")
+        self._rules, self._size = list[str](), 0
 
     def finish(self, endings: Sequence[str], *, opening: str) -> str:
         """The grammar of a reply that goes on from `opening`, and after any reasoning is one of `endings`."""
         writing, before = self._writing, ""
-        _, begun, since = opening.rpartition(writing.reasoning_begin)
-        gap = "" if writing.answer_begin else r"/\n{1,2}/?"
-        if begun and writing.reasoning_end not in since:
-            before = f"{self._text_until(writing.reasoning_end)} {gap}"
-        elif not begun and (writing.answer_begin or writing.reasoning_begin in self._tokens):
-            before = f"({self._literal(writing.reasoning_begin)} {self._text_until(writing.reasoning_end)} {gap})?"
-        return "\n".join([f"start: {before} ({' | '.join(endings)})", *self._rules])
+        gap = "" if self._format.has_channels else _GAP
+        if self._format.is_reasoning(opening):
+            before = self._reasoning()
+        elif writing.reasoning_begin not in opening and (not gap or writing.reasoning_begin in self._tokens):
+            before = f"({gap} {self._literal(writing.reasoning_begin)} {self._reasoning()})?"
+        return "\n".join([f"start: {before} {gap} ({' | '.join(endings)})", *self._rules])
 
     def answer(self, structure: Mapping[str, Any] | None) -> str:
-        body = self._rule(_ANY_TEXT if structure is None else as_lark(structure))
-        return f"{self._literal(self._writing.answer_begin)} {body}"
+        """Without a structure, any text that does not start a call."""
+        if structure is None:
+            return f"{self._literal(self._writing.answer_begin)} {self._rule(self._terminal(self._free_text()))}"
+        return f"{self._literal(self._writing.answer_begin)} {self._rule(as_lark(structure))}"
 
     def calls(self, functions: Sequence[Mapping[str, Any]], *, several: bool, after_text: bool) -> str:
-        writing = self._writing
-        whole = writing.begin + writing.call
-        trigger = self._splitter.split(whole)[1] if self._splitter.match(whole) else re.split("(?<=[>\\]])", whole)[0]
-        after_text = after_text and not writing.answer_begin
-        first = whole.removeprefix(trigger) if after_text else whole
-        grammar = self._text_until(trigger) if after_text else ""
-        grammar += f" ({' | '.join(self._call(first, function) for function in functions)})"
+        writing, firsts = self._writing, []
+        start, rest = writing.call.split("NAME")
+        call = self._rule(" | ".join(self._call("NAME" + rest, function) for function in functions))
+        for begin in (writing.begin, *writing.other_begins):
+            whole = begin + start
+            if after_text and (tag := any_of(self._call_starts()).match(whole)):
+                firsts.append(f"{self._until(self._free_text(), tag[0])} {self._literal(whole[tag.end() :])}")
+            else:
+                firsts.append(self._literal(whole))
+        grammar = f"({' | '.join(firsts)}) {call}"
         if several and writing.between is not None:
-            grammar += (
-                f" ({' | '.join(self._call(writing.between + writing.call, function) for function in functions)})*"
-            )
+            between = self._literal(writing.between + start) if writing.between else f"{_GAP} {self._literal(start)}"
+            grammar += f" ({between} {call})*"
         return f"{grammar} {self._literal(writing.end)}"
 
+    def _call_starts(self) -> list[str]:
+        format = self._format
+        sections = [tag for tag in format.around if tag == self._writing.begin.strip()]
+        return [] if format.has_channels else [*format.opens, *sections]
+
+    def _free_text(self) -> str:
+        """A control token is in no text anyway, and masks are far quicker if no text is ruled out."""
+        return _without([tag for tag in self._call_starts() if tag not in self._tokens])
+
+    def _reasoning(self) -> str:
+        end = self._writing.reasoning_end
+        return self._until(_ANY_TEXT if self._splitter.match(end) else _without([end]), end)
+
     def _call(self, form: str, function: Mapping[str, Any]) -> str:
+        """From the function's name on."""
         name: Any = function.get("name")
         schema: Any = function.get("parameters") or _NO_PARAMETERS
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise MoEJaxError(f"A tool's name must be letters, digits, '_', '.' and '-', not {name!r}.", field="tools")
-        if not isinstance(schema, Mapping) or not isinstance(schema.get("properties", {}), Mapping):
-            raise MoEJaxError(f"The parameters of the tool {name!r} must be a JSON schema.", field="tools")
+        roots = (parameters := Parameters(schema)).branches(schema) if isinstance(schema, Mapping) else []
+        if not (roots := [root for root in roots if "object" in root.types]):
+            raise MoEJaxError(f"The parameters of the tool {name!r} must be an object's JSON schema.", field="tools")
         before, after = form.split("ARGUMENTS")
         head = " /[0-9]{1,3}/ ".join(self._literal(fill(part, {"NAME": name})) for part in before.split("INDEX"))
         if self._writing.parameter is None:
-            arguments = self._rule(schema_rule({"type": "object", **schema}))
+            is_object = all(root.types == {"object"} for root in parameters.branches(schema))
+            arguments = schema_rule(
+                for_grammar(schema if is_object else {**schema, "type": "object", "nullable": False})
+            )
         else:
-            arguments = " ".join(self._parameter(key, schema) for key in schema.get("properties", {}))
-        return f"{head} {arguments} {self._literal(after)}"
+            arguments = " | ".join(self._parameters(parameters, root) or '""' for root in roots)
+        return f"{head} {self._rule(arguments)} {self._literal(after)}"
 
-    def _parameter(self, key: str, whole: Mapping[str, Any]) -> str:
-        """A string that is written bare is held only to its `enum`."""
-        schema: Mapping[str, Any] = whole["properties"][key] if isinstance(whole["properties"][key], Mapping) else {}
-        choices: list[Any] = schema["enum"] if isinstance(schema.get("enum"), list) else []
-        is_string = schema.get("type") == "string" or (choices and all(isinstance(one, str) for one in choices))
-        form = (self._writing.string_parameter if is_string else None) or self._writing.parameter or ""
-        before, after = form.split("VALUE")
-        if is_string and choices:
-            value = "(" + " | ".join(self._literal(str(choice) + after) for choice in choices) + ")"
-        elif is_string:
-            value = self._text_until(after)
-        else:
-            definitions = {name: whole[name] for name in ("$defs", "definitions") if name in whole}
-            value = f"{self._rule(schema_rule(definitions | dict(schema)))} {self._literal(after)}"
-        is_required = isinstance(whole.get("required"), list) and key in whole["required"]
-        return f"({self._literal(fill(before, {'KEY': key}))} {value}){'' if is_required else '?'}"
+    def _parameters(self, parameters: Parameters, root: Branch) -> str:
+        """In the schema's order."""
+        _refuse_unenforced(root)
+        required = dict.fromkeys(str(key) for part in root.parts for key in member(part, "required", list))
+        keys = dict.fromkeys(key for part in root.parts for key in member(part, "properties", dict)) | required
+        rules = []
+        for key in keys:
+            if options := self._parameter(key, parameters, parameters.schema_of(key, root)):
+                rules.append(self._rule(" | ".join(options)) + ("" if key in required else "?"))
+            elif key in required:
+                raise MoEJaxError(f"No value can be written for the parameter {key!r} of a tool.", field="tools")
+        return " ".join(rules)
 
-    def _text_until(self, marker: str) -> str:
-        text, *rest = self._splitter.split(marker)
-        terminal = f"{_ANY_TEXT} {json.dumps(text, ensure_ascii=False)}" if text else _ANY_TEXT
-        self._rules.append(f"TEXT{len(self._rules)}: {terminal}")
-        # No text can run past a control token. Any other marker must end it at the first chance.
-        rule = self._rule(f"TEXT{len(self._rules) - 1}", "" if rest else "[lazy]")
-        return f"{rule} {self._literal(''.join(rest))}"
+    def _parameter(self, key: str, parameters: Parameters, schema: Mapping[str, Any]) -> list[str]:
+        """The ways to write it, each of which `Parameters.value` reads as a value that the schema allows."""
+        writing, branches = self._writing, parameters.branches(schema)
+        before, after = str(writing.parameter).split("VALUE")
+        if not (found := re.fullmatch(f"{self._format.key}\n?", fill(before, {"KEY": key}))) or found["key"] != key:
+            raise MoEJaxError(f"This model's calls cannot have a parameter named {key!r}.", field="tools")
+        choices = [one for branch in branches for one in branch.choices or ()]
+        unlisted = [branch for branch in branches if branch.choices is None]
+        strings = [branch for branch in unlisted if "string" in branch.types]
+        types = {type for branch in unlisted for type in branch.types}
+        choices += [None] * ("null" in types) + [True, False] * ("boolean" in types)
+        as_json = types & _JSON_TEXT.keys()
+        if not writing.string_parameter and any(branch.allows_every("string") for branch in strings):
+            # Any text is then right, whichever type it is read as.
+            as_json -= {type for type in as_json for branch in unlisted if branch.allows_every(type)}
+
+        texts = [self._string(branch, () if writing.string_parameter else as_json) for branch in strings]
+        texts += [_quoted(one) for one in choices if isinstance(one, str)]
+        words = [_quoted(as_text(one)) for one in choices if not isinstance(one, str)]
+        groups = [(writing.string_parameter, texts), (before, words)] if writing.string_parameter else []
+        options = []
+        for form, values in groups or [(before, texts + words)]:
+            if values:
+                value = f"({' | '.join(values)}) & {_without(writing.parameter_tags)}"
+                head = self._literal(fill(form.split("VALUE")[0], {"KEY": key}))
+                options.append(f"{head} {self._until(value, after)}")
+        if as_json:
+            whole = parameters.self_contained({"allOf": [*schema["allOf"], {"type": sorted(as_json)}]})
+            head = self._literal(fill(before, {"KEY": key}))
+            options.append(f"{head} {self._rule(schema_rule(whole))} {self._literal(after)}")
+        return options
+
+    def _string(self, branch: Branch, other_types: Iterable[str]) -> str:
+        """A terminal for its strings, less those that could be read as another type."""
+        _refuse_unenforced(branch)
+        shortest, longest, patterns, formats = map(branch.values_of, CONSTRAINTS["string"])
+        if not all(type(length) is int and length >= 0 for length in shortest + longest):
+            raise MoEJaxError("A tool's minLength and maxLength must be whole numbers.", field="tools")
+        terms = [f"/(?s:.{{{max(shortest, default=0)},{min(longest, default='')}}})/"]
+        for pattern in map(str, patterns):  # A schema's pattern may match anywhere.
+            whole = f"{'(?s:.*)' * (not pattern.startswith('^'))}(?:{pattern}){'(?s:.*)' * (not pattern.endswith('$'))}"
+            terms.append(f"/{llguidance.regex_to_lark(whole, 'dw')}/")
+        terms += [f"/{_STRING_FORMATS[name]}/" for name in map(str, formats) if name in _STRING_FORMATS]
+        has_shape = len(terms) > 1
+        for start, rest in sorted({_JSON_TEXT[type] for type in other_types}):
+            # The lexer never goes back, so free text must part from JSON at its first character.
+            terms.append(rf"~/\s*{start}{rest}\s*/" if has_shape else rf"~/\s*{start}(?s:.*)/")
+        return f"({' & '.join(terms)})"
+
+    def _until(self, text: str, marker: str) -> str:
+        """`text` is a terminal. It takes in the marker up to any control token, since the lexer never goes back."""
+        spelled, *rest = self._splitter.split(marker)
+        terminal = self._terminal(f"({text}) {_quoted(spelled)}" if spelled else text)
+        return f"{terminal} {self._literal(''.join(rest))}"
 
     def _literal(self, text: str) -> str:
         pieces = filter(None, self._splitter.split(text))
-        return " ".join(
-            f"<[{self._tokens[piece]}]>" if piece in self._tokens else json.dumps(piece, ensure_ascii=False)
-            for piece in pieces
-        )
+        return " ".join(f"<[{self._tokens[piece]}]>" if piece in self._tokens else _quoted(piece) for piece in pieces)
 
-    def _rule(self, body: str, options: str = "") -> str:
-        self._rules.append(f"{(name := f'rule{len(self._rules)}')}{options}: {body}")
+    def _terminal(self, body: str) -> str:
+        return self._rule(body, "TEXT")
+
+    def _rule(self, body: str, kind: str = "rule") -> str:
+        self._size += len(body)
+        if self._size > MAX_CHARACTERS:
+            raise MoEJaxError(f"The tools make a grammar of more than {MAX_CHARACTERS:,} characters.", field="tools")
+        self._rules.append(f"{(name := f'{kind}{len(self._rules)}')}: {body}")
         return name
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _without(tags: Sequence[str]) -> str:
+    """A terminal for any text that holds none of them."""
+    if not tags:
+        return _ANY_TEXT
+    return f"{_ANY_TEXT} & ~({_ANY_TEXT} ({' | '.join(map(_quoted, tags))}) {_ANY_TEXT})"
+
+
+def _refuse_unenforced(branch: Branch) -> None:
+    for keyword in filter(branch.values_of, _UNENFORCED):
+        raise MoEJaxError(f"A grammar for this model's calls cannot enforce {keyword!r}.", field="tools")

@@ -87,6 +87,18 @@ class Tokenizer:
         return {token.id: name for name, token in added.items() if token.special}
 
     @functools.cached_property
+    def special_tokens_in(self) -> Callable[[tuple[str, ...]], dict[int, str]]:
+        """Those that some stop strings name. Each sample asks, so the last answers are kept."""
+        special = self.special_tokens
+        return functools.lru_cache(16)(
+            lambda stops: {id: name for id, name in special.items() if any(name in stop for stop in stops)}
+        )
+
+    @functools.cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self._config("generation_config.json")
+
+    @functools.cached_property
     def eos_ids(self) -> frozenset[int]:
         """Checkpoints name them in three places, which often differ. All of them count."""
         return self._configured("eos_token_id").union(self._vocabulary.eos_ids if self._vocabulary else ())

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.text.chat import Chat
 from moe_jax.text.control import unescape
+from moe_jax.text.conversation import function_of
 from moe_jax.text.grammar import Grammars
 from moe_jax.text.replies import ReplyForm
 from moe_jax.text.reply_grammar import ReplyGrammar
+from moe_jax.text.schemas import member
 
 type Choice = str | Mapping[str, Any] | None
 
@@ -20,53 +22,69 @@ class ToolUse(NamedTuple):
     tool_choice: Choice = None
     parallel_tool_calls: bool = True
 
+    @property
+    def names_one(self) -> bool:
+        return member(self.tool_choice, "type", str) == "function"
+
 
 def plan_reply(
     chat: Chat, prompt: str, use: ToolUse, structure: Mapping[str, Any] | None, grammars: Grammars
 ) -> tuple[ReplyForm | None, dict[str, Any] | None]:
     """The reply's form, or None if it is all content, and its `structured_outputs`. `prompt` is as it was rendered."""
     format, opening = chat.template.reply_format, unescape(chat.template.reply_format.opening(prompt))
-    functions, is_required = _functions(chat.tools or (), use.tool_choice)
-    several = use.parallel_tool_calls and not isinstance(use.tool_choice, Mapping)
-    form = ReplyForm(format.response_template(has_tools=bool(functions)), opening, chat.tools, None if several else 1)
-    if theirs := chat.template.response_template:
-        fields = {name: field for name, field in theirs["fields"].items() if functions or name != "tool_calls"}
-        form = form._replace(template=theirs | {"fields": fields}, is_foreign=True)
-    if not (structure or is_required or any(function.get("strict") for function in functions)):
+    offered = [function_of(tool) for tool in chat.tools or ()]
+    functions, is_required = _functions(offered, use.tool_choice)
+    if not isinstance(use.parallel_tool_calls, bool):
+        raise MoEJaxError("parallel_tool_calls must be true or false.", field="parallel_tool_calls")
+    several = use.parallel_tool_calls and not use.names_one
+    schemas = {str(function.get("name")): function.get("parameters") for function in functions}
+    form = ReplyForm(format.title, opening, schemas, None if several else 1, is_structured=bool(structure))
+    is_narrowed = 0 < len(functions) < len(offered)
+    if not (structure or is_required or is_narrowed or any(function.get("strict") for function in functions)):
+        if (theirs := chat.template.response_template) and format.marker not in chat.template.source:
+            fields = {name: field for name, field in theirs["fields"].items() if functions or name != "tool_calls"}
+            form = form._replace(response_template=theirs | {"fields": fields})
         return form, None
 
-    writing = format.writing
-    is_reasoning = writing.reasoning_begin in opening and writing.reasoning_end not in opening
-    if structure and not (functions or is_reasoning or writing.answer_begin):
+    if structure and not (functions or format.is_reasoning(opening) or format.has_channels):
         return None, dict(structure)
-    builder = ReplyGrammar(writing, grammars.control_tokens)
+    builder = ReplyGrammar(format, grammars.control_tokens)
     endings = [] if is_required else [builder.answer(structure)]
     if functions:
         endings.append(builder.calls(functions, several=several, after_text=not (is_required or structure)))
     return form, {"grammar": builder.finish(endings, opening=opening)}
 
 
-def _functions(tools: Sequence[Any], choice: Choice) -> tuple[list[Mapping[str, Any]], bool]:
+def _functions(offered: list[Mapping[str, Any]], choice: Choice) -> tuple[list[Mapping[str, Any]], bool]:
     """Those that may be called, and whether one must be."""
-    functions = [tool["function"] if isinstance(tool.get("function"), Mapping) else tool for tool in tools]
     match choice:
         case None | "auto":
-            return functions, False
+            return offered, False
         case "none":
             return [], False
-        case "required" | {"type": "function", "function": {"name": str()}} if not functions:
+        case "required" | {"type": "function" | "allowed_tools"} if not offered:
             raise MoEJaxError("tool_choice asks for a call, but there are no tools.", field="tool_choice")
         case "required":
-            return functions, True
-        case {"type": "function", "function": {"name": str(name)}}:
-            if named := [function for function in functions if function.get("name") == name]:
-                return named[:1], True
-            names = [str(function.get("name")) for function in functions]
-            raise MoEJaxError(
-                f"tool_choice names {name!r}, which is no tool. {suggest(name, names)}", field="tool_choice"
-            )
+            return offered, True
+        case {"type": "function", "function": {"name": str()}}:
+            return _named(offered, [choice]), True
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools},
+        }:
+            return _named(offered, tools), mode == "required"
     raise MoEJaxError(
-        "tool_choice must be 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}, "
-        f"not {choice!r}.",
+        "tool_choice must be 'auto', 'none', 'required', {'type': 'function', 'function': {'name': ...}} or "
+        f"OpenAI's allowed_tools, not {choice!r}.",
         field="tool_choice",
     )
+
+
+def _named(offered: list[Mapping[str, Any]], tools: Sequence[Any]) -> list[Mapping[str, Any]]:
+    by_name = {str(function.get("name")): function for function in offered}
+    names = dict.fromkeys(member(member(tool, "function", dict), "name", str) for tool in tools)
+    for name in (name for name in names if name not in by_name):
+        raise MoEJaxError(
+            f"tool_choice names {name!r}, which is no tool. {suggest(name, by_name)}", field="tool_choice"
+        )
+    return [by_name[name] for name in names]

@@ -7,21 +7,23 @@ turn. It ends with the last end-of-turn token before the next mark.
 """
 
 import bisect
+import contextlib
 import itertools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.text.chat import Chat
 from moe_jax.text.control import ESCAPE, any_of
-from moe_jax.text.conversation import Message
+from moe_jax.text.conversation import REASONING_FIELDS, Message
 from moe_jax.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 2**22  # A conversation is tokenised whole.
 
 _MARK = re.compile(f"{ESCAPE}#([0-9]+);")
+_FEW_TURNS = 8
 _ANSWER = f"{ESCAPE}answer;"
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 class Turns(NamedTuple):
@@ -40,7 +42,7 @@ def encode_turns(chat: Chat, tokenizer: Tokenizer, first: int = 0) -> Turns:
     turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
     if not turns:
         raise MoEJaxError("The conversation has no assistant's answer to learn from.")
-    whole = _render_marked(chat, len(chat.messages), add_generation_prompt=False)
+    whole = _render_marked(chat, range(len(chat.messages)), add_generation_prompt=False)
     if len(whole.text) > MAX_CHARACTERS:
         raise MoEJaxError(f"The conversation is above the limit of {MAX_CHARACTERS:,} characters.")
     if whole.text != chat.render(chat.messages, add_generation_prompt=False):
@@ -48,21 +50,24 @@ def encode_turns(chat: Chat, tokenizer: Tokenizer, first: int = 0) -> Turns:
 
     eos = {name for name, token in tokenizer.require("Chat").added.items() if token.id in tokenizer.eos_ids}
     closers = any_of(eos | {token for role in (None, "user") if (token := _token_after_answer(chat, role))})
-    starts = [_turn_start(chat, index, whole) for index in turns]
+    windows = _windows(chat, turns, whole)
+    starts = [_turn_start(chat, windows[index], whole) for index in turns]
+    places = sorted([*whole.marks.values(), len(whole.text) + 1])
     pieces, end, without_reasoning = [], 0, 0  # Context and answers, in turn.
     for index, start, following in zip(turns, starts, [*starts[1:], len(whole.text)], strict=True):
         message, start = chat.messages[index], max(start, end)
-        limit = min(place for place in (*whole.marks.values(), following, len(whole.text) + 1) if place > start)
+        limit = min(place for place in (places[bisect.bisect(places, start)], following) if place > start)
         context, closed = whole.text[end:start], list(closers.finditer(whole.text, start, limit))
-        end = closed[-1].end() if closed else _open_turn_end(chat, index, whole, start, limit)
+        end = closed[-1].end() if closed else _open_turn_end(chat, [*windows[index], index], whole, start, limit)
         answer = whole.text[start:end]
         if (reasoning := _reasoning(message)) not in answer and index == turns[-1]:
             answer = _with_reasoning(context, answer, message)
-        without_reasoning += index >= first and reasoning not in answer
-        _check_written(message, index, answer)
+        is_trained = chat.origins[index] >= first
+        without_reasoning += is_trained and reasoning not in answer
+        _check_written(message, chat.origins[index], answer)
         if not closed and index == turns[-1]:
             answer += _closer(chat, message, eos, tokenizer)
-        pieces += [context, answer] if index >= first else [context + answer, ""]
+        pieces += [context, answer] if is_trained else [context + answer, ""]
 
     pieces, locate = chat.template.control.encodable(pieces)
     ids, ends = locate("".join(pieces))
@@ -70,8 +75,33 @@ def encode_turns(chat: Chat, tokenizer: Tokenizer, first: int = 0) -> Turns:
     return Turns(ids, [bisect.bisect_left(edges, end) % 2 == 1 for end in ends], without_reasoning)
 
 
-def _render_marked(chat: Chat, count: int, *, add_generation_prompt: bool) -> _Marked:
-    marked = [_with_mark(message, index) for index, message in enumerate(chat.messages[:count])]
+def _windows(chat: Chat, turns: list[int], whole: _Marked) -> dict[int, Sequence[int]]:
+    """For each turn, the messages to render for the prompt that asks for it.
+
+    All that come before it would cost the square of the conversation. Only the prompt's end matters, so the last
+    question and the last round of calls do, unless the template counts its turns. The last turn shows whether it does.
+    """
+    prefixes: dict[int, Sequence[int]] = {index: range(index) for index in turns}
+    if len(turns) <= _FEW_TURNS:
+        return prefixes
+    windows, question, answer, start = dict(prefixes), None, 0, 0
+    for index, message in enumerate(chat.messages):
+        if message["role"] == "assistant":
+            answer = index
+            if question is not None:
+                windows[index] = [question, *range(start, index)]
+        elif index in whole.marks and message["role"] == "user":
+            question, start = index, index + 1
+        elif index in whole.marks:
+            start = max(start, answer)
+    with contextlib.suppress(MoEJaxError):
+        if _turn_start(chat, windows[turns[-1]], whole) == _turn_start(chat, prefixes[turns[-1]], whole):
+            return windows
+    return prefixes
+
+
+def _render_marked(chat: Chat, indexes: Sequence[int], *, add_generation_prompt: bool) -> _Marked:
+    marked = [_with_mark(chat.messages[index], index) for index in indexes]
     parts = _MARK.split(chat.render(marked, add_generation_prompt=add_generation_prompt))
     return _Marked("".join(parts[::2]), dict(zip(map(int, parts[1::2]), _running_lengths(parts[::2]), strict=False)))
 
@@ -89,11 +119,11 @@ def _with_mark(message: Message, index: int) -> Message:
     return message | {"content": f"{content[:place]}{ESCAPE}#{index};{content[place:]}"}
 
 
-def _turn_start(chat: Chat, index: int, whole: _Marked) -> int:
-    if index == 0:  # No template takes an empty conversation.
+def _turn_start(chat: Chat, before: Sequence[int], whole: _Marked) -> int:
+    if not before:  # No template takes an empty conversation.
         alone = chat.render([{"role": "assistant", "content": _ANSWER}], add_generation_prompt=False)
         return _agreement(chat, whole, _Marked(alone.partition(_ANSWER)[0], {}))
-    return _agreement(chat, whole, _render_marked(chat, index, add_generation_prompt=True))
+    return _agreement(chat, whole, _render_marked(chat, before, add_generation_prompt=True))
 
 
 def _agreement(chat: Chat, whole: _Marked, part: _Marked) -> int:
@@ -108,10 +138,10 @@ def _agreement(chat: Chat, whole: _Marked, part: _Marked) -> int:
     return place
 
 
-def _open_turn_end(chat: Chat, index: int, whole: _Marked, start: int, limit: int) -> int:
-    """For a turn that no token ends."""
-    end = _agreement(chat, whole, _render_marked(chat, index + 1, add_generation_prompt=False))
-    content = (chat.messages[index].get("content") or "").rpartition("</think>")[2].strip()
+def _open_turn_end(chat: Chat, window: Sequence[int], whole: _Marked, start: int, limit: int) -> int:
+    """For a turn that no token ends. It is the last message of `window`."""
+    end = _agreement(chat, whole, _render_marked(chat, window, add_generation_prompt=False))
+    content = (chat.messages[window[-1]].get("content") or "").rpartition("</think>")[2].strip()
     found = whole.text.find(content, start, limit)
     return min(max(end, found + len(content) if found >= 0 else start), limit)
 
@@ -135,7 +165,7 @@ def _closer(chat: Chat, message: Message, eos: set[str], tokenizer: Tokenizer) -
 
 def _reasoning(message: Message) -> str:
     inline = (message.get("content") or "").rpartition("</think>")[0].rpartition("<think>")[2]
-    given = (message.get(field) for field in _REASONING_FIELDS)
+    given = (message.get(field) for field in REASONING_FIELDS)
     return next((text for text in given if text and isinstance(text, str)), inline).strip()
 
 
@@ -150,14 +180,8 @@ def _with_reasoning(context: str, answer: str, message: Message) -> str:
 
 def _check_written(message: Message, index: int, answer: str) -> None:
     """A template with no form for part of an answer would otherwise teach the model to say nothing."""
-    calls = message.get("tool_calls") or []
-    for call in calls if isinstance(calls, list) else []:
-        match call:
-            case {"function": {"name": str(name)}} | {"name": str(name)}:
-                if name not in answer and str(call.get("id")) not in answer:
-                    raise MoEJaxError(
-                        f"The chat template leaves out message {index}'s call to {name!r}. Write the call in its "
-                        "content, or give another template."
-                    )
+    for call in message.get("tool_calls", ()):
+        if (name := call["function"]["name"]) not in answer and str(call.get("id")) not in answer:
+            raise MoEJaxError(f"The chat template leaves message {index}'s call to {name!r} out of its turn.")
     if not answer and message.get("content"):
         raise MoEJaxError(f"The chat template leaves out message {index}, which is an answer.")

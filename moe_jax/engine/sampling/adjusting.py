@@ -32,8 +32,10 @@ def adjust(
     changed = jnp.where(seen, repeated, changed).clip(-_LARGEST, _LARGEST)
     changed = changed - each.frequency_penalty * counts - each.presence_penalty * (counts > 0)
 
-    allowed = ((marks & ALLOWED) != 0) | (each.only_allowed == 0)
-    allowed &= _bits(masks)[:, : logits.shape[1]] | (each.has_grammar == 0)
+    in_grammar = _bits(masks)[:, : logits.shape[1]] | (each.has_grammar == 0)
+    allowed = (((marks & ALLOWED) != 0) | (each.only_allowed == 0)) & in_grammar
+    # A grammar that the allowed tokens cannot continue may end, though they do not include its end.
+    allowed = jnp.where(allowed.any(1, keepdims=True), allowed, in_grammar & ((marks & ENDS) != 0))
     going_on = allowed & ((marks & ENDS) == 0)
     # A grammar that is complete ends its sample, however short.
     must_go_on = (generated < settings.min_tokens) & (going_on.any(1) | (settings.has_grammar == 0))

@@ -5,15 +5,52 @@ import collections
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_jax.engine.outputs import Completion, Delta, Logprob, RequestOutput
-from moe_jax.server.reading import Order, token_name
+from moe_jax.engine.prompts import Prompt
 from moe_jax.text.tokenizer import Tokenizer
 
 type Entries = Sequence[dict[int, Logprob] | None]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class Order(NamedTuple):
+    """A request for completions, and what its reply is to show.
+
+    Attributes:
+        echo: Each prompt's text, if it is to be repeated.
+        only_echoes: For `max_tokens` of 0. One token is drawn, and not shown.
+        names_tool: `tool_choice` did. OpenAI then gives the `finish_reason` as "stop".
+    """
+
+    prompts: list[Prompt]
+    is_chat: bool
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False
+    return_token_ids: bool = False
+    wants_prompt_logprobs: bool = False
+    echo: list[str] | None = None
+    only_echoes: bool = False
+    include_reasoning: bool = True
+    names_tool: bool = False
+
+    @property
+    def samples(self) -> int:
+        return sum(prompt.params.n for prompt in self.prompts)
+
+    def writer(self, tokenizer: Tokenizer, model_name: str) -> "Writer":
+        return (ChatWriter if self.is_chat else CompletionWriter)(self, tokenizer, model_name)
+
+
+def token_name(data: bytes, id: int) -> str:
+    """OpenAI's spelling, which keeps tokens apart that are only part of a character."""
+    try:
+        return data.decode() or f"token_id:{id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class Writer:
@@ -24,18 +61,30 @@ class Writer:
     def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
         self._order, self._tokenizer, self._params = order, tokenizer, order.prompts[0].params
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._written = collections.Counter[int]()  # The tokens that have been streamed, for each choice.
 
     def whole(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
         choices = [
             self._choice(index, output, sample) | self._extras(output, sample)
             for index, (output, sample) in enumerate((one, sample) for one in outputs for sample in one.outputs)
         ]
-        return self._head | {"object": self.kind, "choices": choices, "usage": self._usage(outputs)}
+        body = self._head | {"object": self.kind, "choices": choices, "usage": self._usage(outputs)}
+        return body | (self._of_prompt(outputs[0]) if self._order.is_chat else {})
 
     def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
-        """None for a token that shows nothing yet."""
-        for choice in self._pieces(delta.index * self._params.n + delta.sample, delta):
-            yield self.chunk([choice])
+        """None for a token that shows nothing yet. A prompt's ids come first, and its scores last."""
+        index, ids = delta.index * self._params.n + delta.sample, self._order.prompts[delta.index].ids
+        is_first = not (self._written if self._order.is_chat else self._written[index])
+        for choice in self._pieces(index, delta):
+            chunk = self.chunk([choice | ({"stop_reason": delta.stop_reason} if choice["finish_reason"] else {})])
+            if is_first and self._order.return_token_ids:
+                (chunk if self._order.is_chat else chunk["choices"][0])["prompt_token_ids"], is_first = ids, False
+            if delta.output and choice["finish_reason"] and self._order.wants_prompt_logprobs:
+                chunk["prompt_logprobs"] = self._of_prompt(delta.output)["prompt_logprobs"]
+            if self._order.continuous_usage:
+                chunk["usage"] = _counts(len(ids), self._written[index] + ("role" not in choice.get("delta", ())))
+            yield chunk
+        self._written[index] += 1
 
     def chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         usage = {"usage": None} if self._order.include_usage else {}
@@ -52,9 +101,13 @@ class Writer:
 
     def _extras(self, output: RequestOutput, sample: Completion) -> dict[str, Any]:
         """vLLM's additions."""
+        ids = {"token_ids": self._shown(sample.token_ids)} if self._order.return_token_ids else {}
+        return {"stop_reason": sample.stop_reason} | self._of_prompt(output) | ids
+
+    def _of_prompt(self, output: RequestOutput) -> dict[str, Any]:
         extras: dict[str, Any] = {}
         if self._order.return_token_ids:
-            extras |= {"prompt_token_ids": output.prompt_token_ids, "token_ids": self._shown(sample.token_ids)}
+            extras["prompt_token_ids"] = output.prompt_token_ids
         if self._order.wants_prompt_logprobs:
             extras["prompt_logprobs"] = [
                 entry
@@ -73,8 +126,7 @@ class Writer:
         read = sum(len(output.prompt_token_ids) for output in outputs)
         written = sum(len(self._shown(sample.token_ids)) for output in outputs for sample in output.outputs)
         details = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
-        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return counts | {"prompt_tokens_details": details}
+        return _counts(read, written) | {"prompt_tokens_details": details}
 
     def _shown(self, ids: list[int]) -> list[int]:
         return [] if self._order.only_echoes else ids
@@ -92,12 +144,12 @@ class ChatWriter(Writer):
 
     def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
         content = None if sample.tool_calls and not sample.content else sample.content
-        message = {"role": "assistant", "content": content, "refusal": None} | _reasoning(sample.reasoning)
+        message = {"role": "assistant", "content": content, "refusal": None} | self._reasoning(sample.reasoning)
         return {
             "index": index,
             "message": message | ({"tool_calls": sample.tool_calls} if sample.tool_calls else {}),
             "logprobs": self._logprobs(sample.token_ids, sample.logprobs),
-            "finish_reason": _finish_reason(sample.finish_reason, len(sample.tool_calls)),
+            "finish_reason": self._finish_reason(sample.finish_reason, len(sample.tool_calls)),
         }
 
     def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
@@ -109,7 +161,7 @@ class ChatWriter(Writer):
                 "logprobs": None,
                 "finish_reason": None,
             }
-        new = ({"content": delta.content} if delta.content else {}) | _reasoning(delta.reasoning)
+        new = ({"content": delta.content} if delta.content else {}) | self._reasoning(delta.reasoning)
         if delta.tool_calls:
             new["tool_calls"] = [
                 call | {"index": i} for i, call in enumerate(delta.tool_calls, self._calls_sent[index])
@@ -120,8 +172,15 @@ class ChatWriter(Writer):
                 "index": index,
                 "delta": new,
                 "logprobs": self._logprobs([delta.token_id], delta.logprobs and [delta.logprobs]),
-                "finish_reason": _finish_reason(delta.finish_reason, self._calls_sent[index]),
+                "finish_reason": self._finish_reason(delta.finish_reason, self._calls_sent[index]),
             } | self._token_ids(delta)
+
+    def _reasoning(self, text: str | None) -> dict[str, Any]:
+        """Clients know it by either name."""
+        return {"reasoning": text, "reasoning_content": text} if text and self._order.include_reasoning else {}
+
+    def _finish_reason(self, reason: str | None, calls: int) -> str | None:
+        return "tool_calls" if reason == "stop" and calls and not self._order.names_tool else reason
 
     def _logprobs(self, ids: list[int], entries: Any) -> dict[str, Any] | None:
         def described(id: int, entry: dict[int, Logprob]) -> dict[str, Any]:
@@ -149,7 +208,6 @@ class CompletionWriter(Writer):
         self._decoders: dict[int, Any] = collections.defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
-        self._begun: set[int] = set()
 
     def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
         ids, entries, text = self._shown(sample.token_ids), list(sample.logprobs or ()), sample.text
@@ -163,8 +221,7 @@ class CompletionWriter(Writer):
 
     def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
         text = delta.text
-        if self._order.echo and index not in self._begun:
-            self._begun.add(index)
+        if self._order.echo and not self._written[index]:
             text = self._order.echo[delta.index] + text
         if text or delta.logprobs or delta.finish_reason or self._order.return_token_ids:
             logprobs = self._logprobs(index, [delta.token_id], [delta.logprobs])
@@ -188,10 +245,5 @@ class CompletionWriter(Writer):
         }
 
 
-def _reasoning(text: str | None) -> dict[str, Any]:
-    """Clients know it by either name."""
-    return {"reasoning": text, "reasoning_content": text} if text else {}
-
-
-def _finish_reason(reason: str | None, calls: int) -> str | None:
-    return "tool_calls" if reason == "stop" and calls else reason
+def _counts(read: int, written: int) -> dict[str, Any]:
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

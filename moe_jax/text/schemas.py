@@ -1,0 +1,236 @@
+"""JSON Schema: the wrappers that people put one in, the form that llguidance needs, and a tool's parameters' types."""
+
+import json
+import sys
+import urllib.parse
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from moe_jax.errors import MoEJaxError
+
+TYPES = frozenset({"string", "integer", "number", "boolean", "null", "object", "array"})
+MAX_BRANCHES = 256
+
+_PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_PYTHON_TYPES |= {"dict": "object", "list": "array"}
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems", "additionalProperties")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# The keywords that restrict a value of each type.
+CONSTRAINTS = {
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "integer": (*_BOUNDS, "multipleOf"),
+    "number": (*_BOUNDS, "multipleOf"),
+    "object": ("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
+    "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"),
+}
+_KEYWORDS = {"type", "enum", "const", "$ref", "not", "if", *_SCHEMAS}.union(*CONSTRAINTS.values())
+_NOTES = {"$schema", "$id", "$comment", "title", "description", "default", "examples", "x-guidance"}
+_WRAPPERS = ("response_format", "json_schema", "function", "schema", "parameters", "input_schema", "inputSchema")
+_EXACT, _INT64 = 2**53, 2**63  # llguidance holds a schema's numbers as floats, and its integers in 64 bits.
+
+
+def unwrapped(schema: Any) -> Any:
+    """The schema inside OpenAI's `response_format` or a tool. As it stands, such a wrapper would allow any JSON."""
+    if not isinstance(schema, dict):
+        return schema
+    keys = schema.keys() - ({"type"} if schema.get("type") in ("json_schema", "function") else set())
+    inner = next((schema[key] for key in _WRAPPERS if isinstance(schema.get(key), dict)), None)
+    if inner is not None and keys.isdisjoint(_KEYWORDS):
+        return unwrapped(inner)
+    if schema.keys().isdisjoint(_KEYWORDS) and (unknown := sorted(keys - _NOTES)):
+        raise ValueError(f"the schema has {unknown[0]!r} but no keyword such as 'type', so it would allow any JSON")
+    return schema
+
+
+def for_grammar(schema: Any, refer: Callable[[str], str] = str) -> Any:
+    """With OpenAPI's `nullable` spelled out, and no number that would be rounded. `refer` rewrites each `$ref`."""
+    if isinstance(schema, list):
+        return [for_grammar(one, refer) for one in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    own = dict(schema)
+    for key, value in schema.items():
+        if key in _SCHEMAS:
+            own[key] = for_grammar(value, refer)
+        elif key in _NAMED_SCHEMAS and isinstance(value, Mapping):
+            own[key] = {name: for_grammar(one, refer) for name, one in value.items()}
+        elif key == "$ref" and isinstance(value, str):
+            own[key] = refer(value)
+        elif key in ("minimum", "maximum") and value in (-_INT64, -_INT64 + 1, _INT64 - 1):
+            own[key] = (_INT64 - 1024) * (1 if value > 0 else -1)  # The nearest float within a 64-bit type's range.
+        elif key in ("enum", "const", *_BOUNDS):
+            _check_exact(key, value)
+    if own.pop("nullable", None) is True:
+        definitions = {key: own.pop(key) for key in ("$defs", "definitions", "x-guidance") if key in own}
+        return definitions | {"anyOf": [own, {"type": "null"}]}
+    return own
+
+
+def _check_exact(keyword: str, value: Any) -> None:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_exact(keyword, item)
+    elif isinstance(value, int) and abs(value) > _EXACT:
+        is_exact_bound = keyword in ("minimum", "maximum") and abs(value) < _INT64 and float(value) == value
+        if not is_exact_bound:
+            raise MoEJaxError(
+                f"The schema's {keyword} has {value}, and a grammar would round an integer above 2^53. Make it a "
+                "string, or leave the keyword out.",
+                field="structured_outputs",
+            )
+
+
+def _not_a_number(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _finite(text: str) -> float:
+    return max(-sys.float_info.max, min(sys.float_info.max, float(text)))
+
+
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if "arguments" in (members := dict(pairs)) and len(members) < len(pairs):
+        raise ValueError("two calls are in one object")
+    return members
+
+
+# For what a model writes. Whatever it returns can be written as JSON again.
+DECODER = json.JSONDecoder(parse_constant=_not_a_number, parse_float=_finite, object_pairs_hook=_members, strict=False)
+
+
+def as_text(value: Any) -> str:
+    """As the families write a value that has no quotes."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def type_of(value: Any) -> str:
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    return {str: "string", int: "integer", bool: "boolean", dict: "object", list: "array"}.get(type(value), "null")
+
+
+def member(schema: Any, key: str, kind: type) -> Any:
+    """Empty if it is absent or of another type: a tool's schema is checked only when a grammar is made from it."""
+    return schema[key] if isinstance(schema, Mapping) and isinstance(schema.get(key), kind) else kind()
+
+
+class Branch(NamedTuple):
+    """One of the alternatives that a schema allows, with its references and unions resolved.
+
+    Attributes:
+        types: With "number" comes "integer".
+        choices: The only values that it allows, if it lists them.
+        parts: The schemas whose other keywords all apply.
+    """
+
+    types: frozenset[str]
+    choices: list[Any] | None
+    parts: tuple[Mapping[str, Any], ...]
+
+    def values_of(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+    def allows_every(self, type: str) -> bool:
+        return type in self.types and self.choices is None and not any(map(self.values_of, CONSTRAINTS[type]))
+
+    def meet(self, other: "Branch") -> "Branch":
+        types, choices = self.types & other.types, other.choices if self.choices is None else self.choices
+        if self.choices is not None and other.choices is not None:
+            theirs = set(map(json.dumps, other.choices))
+            choices = [one for one in self.choices if json.dumps(one) in theirs]
+        parts = tuple({id(part): part for part in self.parts + other.parts}.values())
+        return Branch(types, choices and [one for one in choices if type_of(one) in types], parts)
+
+
+class Parameters:
+    """A tool's schema, for the families that write a string without quotes, so that only its type tells "7" from 7."""
+
+    def __init__(self, root: Any) -> None:
+        self.root, self._referred = root, dict[str, list[Branch]]()
+
+    def branches(self, schema: Any, depth: int = 0) -> list[Branch]:
+        if not isinstance(schema, Mapping):
+            return [] if schema is False else [Branch(TYPES, None, ())]
+        if depth > 64:
+            raise MoEJaxError("A tool's references and unions are more than 64 deep.", field="tools")
+        groups = [self.branches(one, depth + 1) for one in member(schema, "allOf", list)]
+        for union in filter(None, (member(schema, key, list) for key in ("anyOf", "oneOf"))):
+            groups.append([branch for one in union for branch in self.branches(one, depth + 1)])
+        if reference := member(schema, "$ref", str):
+            if reference not in self._referred:
+                self._referred[reference] = []  # A reference to itself adds nothing.
+                self._referred[reference] = self.branches(self._target(reference), depth + 1)
+            groups.append(self._referred[reference])
+        if "const" in schema:
+            groups.append([Branch(TYPES, [schema["const"]], ())])
+        found = [Branch(_types_of(schema), None, (schema,))]
+        for group in [*groups, [Branch(TYPES, member(schema, "enum", list) or None, ())]]:
+            if len(found) * len(group) > MAX_BRANCHES:
+                raise MoEJaxError(f"A tool's parameter has more than {MAX_BRANCHES} alternatives.", field="tools")
+            found = [both for one in found for other in group if (both := one.meet(other)).types]
+        return found + ([Branch(frozenset({"null"}), None, ())] if schema.get("nullable") is True else [])
+
+    def schema_of(self, key: str, branch: Branch) -> dict[str, Any]:
+        """For one parameter, in one of the root's branches."""
+        listed = [own[key] for part in branch.parts if key in (own := member(part, "properties", dict))]
+        return {"allOf": listed or [one for one in branch.values_of("additionalProperties") if one is not False]}
+
+    def value(self, key: str, text: str) -> Any:
+        """A listed value comes first, then JSON of a type that is allowed. Any other text is a string."""
+        try:
+            roots = self.branches(self.root)
+            branches = self.branches({"anyOf": [self.schema_of(key, root) for root in roots]})
+        except MoEJaxError:
+            branches = self.branches({})
+        choices = {as_text(one): one for branch in branches for one in branch.choices or ()}
+        types = {type for branch in branches if branch.choices is None for type in branch.types}
+        if text in choices:
+            return choices[text]
+        word = text.strip().lower()  # Qwen's templates write Python's True and None.
+        try:
+            value = DECODER.decode({"true": word, "false": word, "none": "null"}.get(word, text))
+        except (ValueError, RecursionError):
+            return text if "string" in types else choices.get(text.strip(), text)
+        if isinstance(value, str):
+            return text if "string" in types else choices.get(value, text)
+        if "string" not in types:
+            types |= set(map(type_of, choices.values()))
+        return value if type_of(value) in types or "string" not in types else text
+
+    def self_contained(self, schema: Any) -> Any:
+        """`for_grammar` of a part of the root, with all that it refers to."""
+        names: dict[str, str] = {}
+        waiting: list[str] = []
+
+        def refer(reference: str) -> str:
+            if reference not in names:
+                names[reference] = str(len(names))
+                waiting.append(reference)
+            return f"#/$defs/{names[reference]}"
+
+        whole, definitions = for_grammar(schema, refer), {}
+        while waiting:
+            target = self._target(reference := waiting.pop())
+            if isinstance(target, Mapping):
+                target = {key: value for key, value in target.items() if key not in ("$defs", "definitions", "$id")}
+            definitions[names[reference]] = for_grammar(target, refer)
+        return whole | {"$defs": definitions}
+
+    def _target(self, reference: str) -> Any:
+        anchor, *path = urllib.parse.unquote(reference).split("/")
+        defined = member(self.root, "$defs", dict).values() if anchor != "#" else ()
+        found = next((one for one in defined if f"#{member(one, '$anchor', str)}" == anchor), None)
+        found = self.root if anchor == "#" else found
+        for step in path:
+            items = {str(index): item for index, item in enumerate(found)} if isinstance(found, list) else found
+            found = items.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(items, Mapping) else None
+        if found is None:
+            raise MoEJaxError(f"A tool's schema refers to {reference!r}, which is not in it.", field="tools")
+        return found
+
+
+def _types_of(schema: Mapping[str, Any]) -> frozenset[str]:
+    given = [str(name).lower() for name in member(schema, "type", list) or [member(schema, "type", str)]]
+    types = TYPES.intersection(_PYTHON_TYPES.get(name, name) for name in given) or TYPES
+    return types | {"integer"} if "number" in types else types

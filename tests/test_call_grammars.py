@@ -1,0 +1,184 @@
+"""The grammar that forces a call and the parser that reads it agree. The jsonschema library judges the arguments."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from moe_jax import MoEJaxError
+from moe_jax.text.chat import ChatReader
+from moe_jax.text.grammar import Grammars
+from moe_jax.text.reply_formats import formats
+from moe_jax.text.tokenizer import Tokenizer
+from moe_jax.text.tool_choice import ToolUse, plan_reply
+from tests.chats import chat, with_tokens
+
+EOS, VOCAB = 2, 288
+UNITS, TEXT, WHOLE = {"type": "string", "enum": ["m", "7"]}, {"type": "string"}, {"type": "integer"}
+DEFS = {"Units": UNITS, "Alias": {"$ref": "#/$defs/Units"}, "a/b": WHOLE}
+DEFS["Tree"] = {"type": "array", "items": {"$ref": "#/$defs/Tree"}, "maxItems": 2}
+# Each way to spell a type, and values that it allows.
+SPELLINGS = [
+    (TEXT, ["", "7", '"a"', " a\n\nb ", "null", "1 < 2", "</tool_call> </function> </invoke>"]),
+    (UNITS, ["m", "7"]),
+    ({"const": "true"}, ["true"]),
+    ({"enum": ["a", 1, None, [2]]}, ["a", 1, None, [2]]),
+    ({"type": ["string", "null"]}, ["a", "7", None]),
+    ({"type": ["string", "null"], "enum": ["m", None]}, ["m", None]),
+    ({"type": "string", "nullable": True}, ["a", None]),
+    ({"anyOf": [UNITS, {"type": "null"}]}, ["7", None]),
+    ({"oneOf": [TEXT, WHOLE]}, ["12ab", 12]),
+    ({"allOf": [{"$ref": "#/$defs/Units"}], "description": "a"}, ["m"]),
+    ({"$ref": "#/$defs/Alias"}, ["7"]),
+    ({"$ref": "#/$defs/a~1b"}, [-3, 2**62 + 1]),
+    ({"$ref": "#/properties/p0"}, ["7"]),
+    ({"$ref": "#/$defs/Tree"}, [[[], [[]]]]),
+    ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, ["a", ["a", "1"]]),
+    ({"anyOf": [TEXT | {"maxLength": 2}, WHOLE | {"minimum": 10}]}, ["ab", 10]),
+    ({"anyOf": [TEXT | {"pattern": "^[0-9]-[a-z]$"}, WHOLE]}, ["1-a", 15]),
+    (TEXT | {"minLength": 2, "maxLength": 3}, ["é7"]),
+    (TEXT | {"pattern": "ab"}, ["cabs"]),
+    (TEXT | {"format": "date"}, ["2024-12-31"]),
+    ({"type": "number"}, [1.5, 2**62 + 1]),
+    ({"type": "boolean"}, [True, False]),
+    ({"type": "object", "properties": {"a": TEXT}, "additionalProperties": False}, [{"a": "7"}]),
+    ({}, ["a", 7, {"a": None}]),
+    (True, ["a", [1]]),
+]
+SCHEMA = {"type": "object", "properties": {f"p{i}": one for i, (one, _) in enumerate(SPELLINGS)}, "$defs": DEFS}
+SCHEMA["additionalProperties"] = False
+# jsonschema does not know OpenAPI's nullable.
+JUDGE = jsonschema.Draft202012Validator(SCHEMA | {"properties": SCHEMA["properties"] | {"p6": SPELLINGS[4][0]}})
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+SPECIAL = ["<|tool_call|>", "[TOOL_CALLS]", "｜DSML｜", "<minimax:tool_call>", "<|tool_call_begin|>", "<｜tool▁call▁begin｜>"]
+SPECIAL += ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|tool_calls_section_begin|>"]
+
+
+def tool(schema=SCHEMA, name="f", **fields):
+    return {"type": "function", "function": {"name": name, "parameters": schema, **fields}}
+
+
+class Model:
+    def __init__(self, folder, tokens):
+        self.tokenizer = Tokenizer(with_tokens(folder, "a", tokens))
+        self.reader, self.grammars = ChatReader(self.tokenizer), Grammars(self.tokenizer, VOCAB)
+
+    def plan(self, name, tools, choice="required", structure=None):
+        template = "{# " + formats()[name].marker + " #}{{ tools | tojson }}{{ messages[0].content }}"
+        conversation = self.reader.read("It", chat("Hi"), tools, {"chat_template": template})
+        self.form, structure = plan_reply(conversation, "", ToolUse(tools, choice), structure, self.grammars)
+        self.start = self.grammars.matcher(structure)
+        return structure
+
+    def ids(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def allows(self, text):
+        matcher = self.start.deep_copy()
+        return matcher.consume_tokens(self.ids(text)) and matcher.is_accepting()
+
+    def read(self, text):
+        parts = self.form.parser().feed(text, ends=True)
+        return parts.content, [json.loads(call["function"]["arguments"]) for call in parts.tool_calls]
+
+    def babble(self, rng, pieces):
+        """A whole reply that the grammar allows, made of these pieces wherever one fits, or None if it is too long."""
+        matcher, ids = self.start.deep_copy(), []
+        while len(ids) < 1500:
+            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
+            assert not matcher.is_error(), (self.tokenizer.decode(ids), matcher.get_error())
+            if EOS in allowed and (len(allowed) == 1 or rng.random() < 0.7):
+                return self.tokenizer.decode(ids, skip_special_tokens=False)
+            tried = rng.sample(pieces, len(pieces) if len(allowed) > 100 else 0)
+            new = next((one for one in tried if matcher.validate_tokens(one) == len(one)), None)
+            ids += (new := new or [rng.choice([id for id in allowed if id != EOS])])
+            matcher.consume_tokens(new)
+        return None
+
+
+@pytest.fixture(scope="module", params=["tags are text", "tags are tokens"])
+def model(request, tmp_path_factory):
+    tokens = dict.fromkeys(TAGS, False) | dict.fromkeys(SPECIAL, True) if request.param == "tags are tokens" else {}
+    return Model(tmp_path_factory.mktemp("tokenizer"), tokens)
+
+
+@pytest.mark.parametrize("name", formats())
+def test_every_right_value_is_allowed_and_is_read_as_it_was_written(model, name):
+    model.grammars.checked(model.plan(name, [tool()]))
+    for index, (_, values) in enumerate(SPELLINGS):
+        for value in values:
+            text = formats()[name].write_calls([{"name": "f", "arguments": {f"p{index}": value}}])
+            assert model.allows(text), text
+            assert json.dumps(model.read(text)) == json.dumps(("", [{f"p{index}": value}]))
+
+
+@pytest.mark.parametrize("name", formats())
+def test_whatever_is_allowed_is_read_as_a_call_that_fits_its_schema(model, name):
+    model.plan(name, [tool()], {"type": "function", "function": {"name": "f"}})
+    format, rng = formats()[name], random.Random(0)
+    words = ['"', '"', "7", "null", "true", " ", "\n", "[1]", "{}", "ab", "\\", *format.tags(has_tools=True)]
+    words += [str(format.writing.parameter).rpartition("VALUE")[2]] * 6 + [format.writing.reasoning_end] * 3
+    pieces = [model.ids(word) for word in words]
+    replies = list(filter(None, (model.babble(rng, pieces) for _ in range(12))))
+    assert len(replies) > 8
+    for text in replies:
+        content, (arguments,) = model.read(text)
+        assert content.strip() == ""
+        JUDGE.validate(arguments)
+
+
+ROOT = {"type": "object", "properties": {"a": TEXT}, "required": ["a"]}
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/definitions/root", "definitions": {"root": ROOT}},
+        {"allOf": [{"properties": ROOT["properties"]}, {"required": ["a"]}]},
+        {"anyOf": [ROOT, {"properties": {"b": WHOLE}, "required": ["b"]}]},
+        {"type": "object", "required": ["a"], "additionalProperties": TEXT},
+    ],
+)
+def test_the_parameters_themselves_may_be_spelled_in_any_way(model, name, schema):
+    model.plan(name, [tool(schema)])
+    right, wrong = (formats()[name].write_calls([{"name": "f", "arguments": one}]) for one in ({"a": "7"}, {}))
+    assert (model.allows(right), model.read(right), model.allows(wrong)) == (True, ("", [{"a": "7"}]), False)
+
+
+@pytest.mark.parametrize("name", formats())
+@pytest.mark.parametrize("structure", [None, {"json": TEXT}])
+def test_a_tool_can_be_called_in_each_way_that_is_read_and_none_escapes_its_schema(model, name, structure):
+    model.plan(name, [tool(ROOT | {"properties": {"a": UNITS}}, strict=True)], "auto", structure)
+    format = formats()[name]
+    before = "" if format.has_channels else "\n" if structure else "So: "
+    for begin in (format.writing.begin, *format.writing.other_begins):
+        spelled = format._replace(writing=format.writing._replace(begin=begin))
+        right, wrong = (before + spelled.write_calls([{"name": "f", "arguments": {"a": a}}]) for a in "78")
+        assert (model.allows(right), model.read(right)[1], model.allows(wrong)) == (True, [{"a": "7"}], False)
+    answer = json.dumps("<function=f></function>" if structure else "1 < 2")
+    assert model.allows(format.writing.answer_begin + answer)
+    assert model.read(format.writing.answer_begin + answer) == (answer, [])
+
+
+def test_allowed_tools_narrows_the_choice(model):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool(None, "g")]}}
+    model.plan("hermes", [tool(None), tool(None, "g")], choice)
+    calls = [formats()["hermes"].write_calls([{"name": name}]) for name in "fg"]
+    assert [model.allows(text) for text in (*calls, "No.")] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("properties", "message"),
+    [
+        ({"a": {"$ref": "#/$defs/none"}}, "which is not in it"),
+        ({"a": TEXT | {"not": {"const": "x"}}}, "cannot enforce 'not'"),
+        ({"a<": TEXT}, "cannot have a parameter named"),
+        ({"a": {"allOf": [{"anyOf": [TEXT, TEXT | {"title": "a"}]}] * 9}}, "more than 256 alternatives"),
+    ],
+)
+def test_what_a_bare_call_cannot_be_held_to_is_refused(model, properties, message):
+    with pytest.raises(MoEJaxError, match=message):
+        model.plan("glm", [tool({"properties": properties})])
