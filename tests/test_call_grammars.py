@@ -21,7 +21,7 @@ DEFS = {"Units": UNITS, "Alias": {"$ref": "#/$defs/Units"}, "a/b": WHOLE}
 DEFS["Tree"] = {"type": "array", "items": {"$ref": "#/$defs/Tree"}, "maxItems": 2}
 # Each way to spell a type, and values that it allows.
 SPELLINGS = [
-    (TEXT, ["", "7", '"a"', " a\n\nb ", "null", "1 < 2", "</tool_call> </function> </invoke>"]),
+    (TEXT, ["", "7", '"a"', " a\n\nb ", "null", "1 < 2", "</function> </invoke> <|call|>"]),
     (UNITS, ["m", "7"]),
     ({"const": "true"}, ["true"]),
     ({"enum": ["a", 1, None, [2]]}, ["a", 1, None, [2]]),
@@ -43,7 +43,10 @@ SPELLINGS = [
     (TEXT | {"format": "date"}, ["2024-12-31"]),
     ({"type": "number"}, [1.5, 2**62 + 1]),
     ({"type": "boolean"}, [True, False]),
-    ({"type": "object", "properties": {"a": TEXT}, "additionalProperties": False}, [{"a": "7"}]),
+    (
+        {"type": "object", "properties": {"a": TEXT}, "additionalProperties": False},
+        [{"a": "7"}, {"a": "</parameter></invoke></function>"}],
+    ),
     ({}, ["a", 7, {"a": None}]),
     (True, ["a", [1]]),
 ]
@@ -52,7 +55,14 @@ SCHEMA["additionalProperties"] = False
 # jsonschema does not know OpenAPI's nullable.
 JUDGE = jsonschema.Draft202012Validator(SCHEMA | {"properties": SCHEMA["properties"] | {"p6": SPELLINGS[4][0]}})
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
-SPECIAL = ["<|tool_call|>", "[TOOL_CALLS]", "｜DSML｜", "<minimax:tool_call>", "<|tool_call_begin|>", "<｜tool▁call▁begin｜>"]
+SPECIAL = [
+    "<|tool_call|>",
+    "[TOOL_CALLS]",
+    "｜DSML｜",
+    "<minimax:tool_call>",
+    "<|tool_call_begin|>",
+    "<｜tool▁call▁begin｜>",
+]
 SPECIAL += ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|tool_calls_section_begin|>"]
 
 
@@ -119,14 +129,14 @@ def test_whatever_is_allowed_is_read_as_a_call_that_fits_its_schema(model, name)
     model.plan(name, [tool()], {"type": "function", "function": {"name": "f"}})
     format, rng = formats()[name], random.Random(0)
     words = ['"', '"', "7", "null", "true", " ", "\n", "[1]", "{}", "ab", "\\", *format.tags(has_tools=True)]
-    words += [str(format.writing.parameter).rpartition("VALUE")[2]] * 6 + [format.writing.reasoning_end] * 3
+    words += [(format.writing.parameter or '"').rpartition("VALUE")[2]] * 6 + [format.writing.reasoning_end] * 3
     pieces = [model.ids(word) for word in words]
     replies = list(filter(None, (model.babble(rng, pieces) for _ in range(12))))
     assert len(replies) > 8
     for text in replies:
-        content, (arguments,) = model.read(text)
-        assert content.strip() == ""
-        JUDGE.validate(arguments)
+        content, calls = model.read(text)
+        assert (content.strip(), len(calls)) == ("", 1), text
+        JUDGE.validate(calls[0])
 
 
 ROOT = {"type": "object", "properties": {"a": TEXT}, "required": ["a"]}

@@ -23,16 +23,26 @@ FAMILIES = {
     # A system message must be the first, and arguments must be an object.
     "qwen3_5_moe": TOOLS + EACH + "{{ raise_exception('order') if m.role == 'system' and not loop.first }}"
     "{{ raise_exception('role') if m.role == 'developer' }}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}"
-    + CALLS + "<function={{ c.function.name }}>" + BARE + "{% endfor %}{% endfor %}",
+    + CALLS
+    + "<function={{ c.function.name }}>"
+    + BARE
+    + "{% endfor %}{% endfor %}",
     # It passes over other roles.
-    "glm4_moe": TOOLS + "{% for m in messages if m.role != 'developer' %}[{{ m.role }}]{{ m.content }}"
-    + CALLS + "{{ c.function.name }} " + BARE + "{% endfor %}{% endfor %}",
+    "glm4_moe": TOOLS
+    + "{% for m in messages if m.role != 'developer' %}[{{ m.role }}]{{ m.content }}"
+    + CALLS
+    + "{{ c.function.name }} "
+    + BARE
+    + "{% endfor %}{% endfor %}",
     # It sees only a first system message, and a result must follow a call.
     "minimax_m2": TOOLS + FIRST_SYSTEM + "{% set last = namespace(calls=0) %}"
     "{% for m in messages if m.role in ['user', 'assistant', 'tool'] %}"
     "{{ raise_exception('no call') if m.role == 'tool' and not last.calls }}[{{ m.role }}]{{ m.content }}"
     "{% if m.role == 'assistant' %}{% set last.calls = m.tool_calls %}{% endif %}"
-    + CALLS + "{{ c.function.name }} " + BARE + "{% endfor %}{% endfor %}",
+    + CALLS
+    + "{{ c.function.name }} "
+    + BARE
+    + "{% endfor %}{% endfor %}",
     # It has no tools, and writes calls only where the content is null.
     "deepseek_v3": ALL_SYSTEM + "{% for m in messages if m.role in ['user', 'assistant', 'tool'] %}[{{ m.role }}]"
     "{% if m.content is none %}" + CALLS + "{{ c.function.name + '```json' + c.function.arguments }}{% endfor %}"
@@ -43,15 +53,21 @@ FAMILIES = {
     "{{ c.type + ' ' + c.function.name + '<｜tool▁sep｜>' + c.function.arguments }}{% endfor %}"
     "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}{% endfor %}",
     # It writes a call's id, and not its name.
-    "kimi_k2": TOOLS + EACH + "[{{ m.role }}]{{ m.tool_call_id }} {{ m.content }}"
-    + CALLS + "{{ c.id }} {{ c.function.arguments }}{% endfor %}{% endfor %}",
+    "kimi_k2": TOOLS
+    + EACH
+    + "[{{ m.role }}]{{ m.tool_call_id }} {{ m.content }}"
+    + CALLS
+    + "{{ c.id }} {{ c.function.arguments }}{% endfor %}{% endfor %}",
     # Only a user and the assistant, in turn.
     "mixtral": EACH + "{{ raise_exception('turns') if m.role != ['user', 'assistant'][loop.index0 % 2] }}"
     "[{{ m.role }}]{{ m.content }}{% endfor %}",
     # Mistral's later one: ids have 9 characters, text with calls is dropped, and the system message needs a last question.
     "llama": TOOLS + "{% for m in messages if m.role != 'system' %}"
-    "{% if loop.last and m.role == 'user' %}" + FIRST_SYSTEM + "{% endif %}[{{ m.role }}]{% if m.tool_calls %}[TOOL_CALLS]"
-    + CALLS + "{{ raise_exception('id') if c.id | length != 9 }}{{ c.function | tojson }}{% endfor %}"
+    "{% if loop.last and m.role == 'user' %}"
+    + FIRST_SYSTEM
+    + "{% endif %}[{{ m.role }}]{% if m.tool_calls %}[TOOL_CALLS]"
+    + CALLS
+    + "{{ raise_exception('id') if c.id | length != 9 }}{{ c.function | tojson }}{% endfor %}"
     "{% else %}{{ m.content }}{% endif %}{% endfor %}",
     # One call and one text in a message, a description for each tool, and no text with a call once an answer follows.
     "gpt_oss": "{% for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }} {% endfor %}"
@@ -96,7 +112,9 @@ class Client:
         writing, thinks = self.format.writing, self.rng.random() < 0.5
         text = f"{writing.reasoning_begin}Hm{writing.reasoning_end}" * thinks
         if not functions or self.rng.random() < 0.5:
-            text += writing.preamble_begin + self.word() + self.rng.choice(["", f" </think> {self.word()}"])
+            text += (
+                writing.preamble_begin + self.word() + (f" </think> {self.word()}" if self.rng.random() < 0.5 else "")
+            )
             text += writing.reasoning_end if writing.preamble_begin else ""
         for some in [[one] for one in functions] if writing.between is None else [functions] * bool(functions):
             text += self.format.write_calls(some)
@@ -113,7 +131,10 @@ class Client:
         results = []
         for call in message["tool_calls"]:
             if self.rng.random() < 0.3:  # Another server's id, and a program's own object.
-                call["id"], call["function"]["arguments"] = f"call_{len(self.words)}", json.loads(call["function"]["arguments"])
+                call["id"], call["function"]["arguments"] = (
+                    f"call_{len(self.words)}",
+                    json.loads(call["function"]["arguments"]),
+                )
             results.append(self.said("tool", tool_call_id=call["id"]))
             self.pairs.append((call["function"]["name"], self.words[-1]))
         return [message, *self.rng.sample(results, count)]
@@ -158,6 +179,13 @@ def test_openais_older_calls_and_refusals_reach_the_prompt(tmp_path):
     messages = [*chat("q"), {"role": "assistant", "function_call": {"name": "f", "arguments": ""}}]
     messages += [{"role": "function", "name": "f", "content": "2"}, {"role": "assistant", "refusal": "No."}]
     assert reader_for(tmp_path, "glm4_moe").read("It", messages).prompt() == "[user]q[assistant]f [tool]2[assistant]No."
+
+
+def test_images_follow_their_messages_when_those_are_put_in_order(tmp_path):
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": [{"type": "image", "image": name}]} for name in "gf"]
+    messages = [*chat("q"), {"role": "assistant", "tool_calls": calls}, *results]
+    assert reader_for(tmp_path, "glm4_moe").read("It", messages).images == ["f", "g"]
 
 
 def test_what_no_rewrite_saves_is_refused_by_name(tmp_path):

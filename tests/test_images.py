@@ -79,6 +79,16 @@ def test_an_image_in_another_spelling_is_the_same(read):
     assert Image.from_json(json.loads(json.dumps(read(FIRST).as_json()))) == read(FIRST)
 
 
+def test_a_transparent_or_16_bit_image_is_seen_as_on_a_white_page(read):
+    ink = np.arange(64).reshape(8, 8) % 3 == 0
+    page = np.where(ink, 100, 255).astype(np.uint8)
+    grey, alpha = np.where(ink, 100, 0).astype(np.uint8), ink.astype(np.uint8) * 255
+    files = [file_of(np.dstack([grey] * channels + [alpha])) for channels in (1, 3)]
+    files += [file_of(PIL.Image.fromarray(grey).convert(mode), transparency=0) for mode in ("L", "P")]
+    files += [file_of(np.dstack([grey] * 3), transparency=(0, 0, 0)), file_of(page.astype(np.uint16) * 257)]
+    assert {read(data_url(file)) for file in files} == {read(page)}
+
+
 def test_the_publishers_settings_read_as_transformers(model, read, tmp_path):
     settings = {"in_patch_limit": 80, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.3] * 3}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": settings}))

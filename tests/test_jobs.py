@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 import pytest
+from openai.types.chat import ChatCompletion
 
 import moe_jax
 from moe_jax import MoEJaxError
@@ -65,6 +66,9 @@ def test_seeds_come_from_the_id_and_files_read_alike_however_saved(job):
     assert job("\r\n\r\n".join(map(json.dumps, rows)).encode("utf-8-sig")) == plain
     job.output.unlink()
     assert job(rows, "--seed", "1") != plain
+    for text in (json.dumps(rows), json.dumps(rows, indent=2), "".join(json.dumps(row, indent=2) for row in rows)):
+        job.output.unlink()
+        assert job(text.encode()) == plain
 
 
 def test_a_row_that_fails_later_is_an_error_row(job, llm):
@@ -88,6 +92,10 @@ def test_a_row_that_fails_later_is_an_error_row(job, llm):
         (b'{"id": 1, "token_ids": [999]}', "line 3: .* holds 999"),
         (b'{"id": 1, "prompt": "x", "top_p": 2}', "line 3: Invalid top_p"),
         (b'{"id": 1, "prompt": "x", "max_new_tokens": 2}', "line 3: Unknown field 'max_new_tokens'"),
+        (b'{"id": 1, "prompt": "x", "system_prompt": "a"}', "line 3: Unknown field 'system_prompt'"),
+        (b'{"id": 1, "prompt": "x", "options": {"top_k": 1}}', "line 3: The values in 'options' would not reach"),
+        (b'{"id": 1, "prompt": "x", "n": 1, "sampling_params": {"n": 2}}', "line 3: 'n' has one value"),
+        (b'{"id": 1, "token_ids": [5], "system": "a"}', "line 3: 'system', .* are for chats"),
         (b'{"id": 1, "prompt": "x", "text": "mine"}', "line 3: The field 'text' cannot be passed on"),
         (b'{"id": 1, "prompt": "x", "structured_outputs": {"regex": "("}}', "line 3: .*unclosed group"),
         (b'{"custom_id": "1", "body": {"prompt": "x", "best_of": 2}}', "line 3: The field 'best_of' is not supported"),
@@ -159,6 +167,36 @@ def test_the_system_message_goes_to_every_chat_that_has_none(job):
     rows = [{"id": 1, "prompt": "Hi"}, {"id": 2, "messages": chat("Hi")}, {"id": 3, "messages": own}]
     rows += [{"id": role, "messages": [own[0] | {"role": role}, *own[1:]]} for role in ("System", " SYSTEM")]
     assert len({json.loads(line)["settings"]["prompt's digest"] for line in job(rows, "--system", "Be")}) == 1
+
+
+def test_a_rows_own_system_and_sampling_params_take_effect(job):
+    rows = [{"id": 1, "messages": [{"role": "system", "content": "Be"}, *chat("Hi")], "temperature": 0}]
+    rows += [{"id": 2, "prompt": "Hi"}, {"id": 3, "messages": chat("Hi")}]
+    rows[1:] = [row | {"system": "Be", "sampling_params": {"temperature": 0}} for row in rows[1:]]
+    first, *others = (json.loads(line)["settings"] for line in job(rows, "--system", "No"))
+    assert others == [first, first]
+
+
+def test_an_openai_line_has_no_limit_of_ours_and_gets_openais_result(job, tmp_path):
+    body = {"model": "m", "messages": chat("Hi"), "reasoning_effort": "low", "ignore_eos": True}
+    (tmp_path / "a").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
+    generate.main([f"--model={GRANITE}", f"--input={tmp_path}/a", f"--output={job.output}", "--max-seq-len=160"])
+    result = json.loads(job.output.read_text())
+    reply = ChatCompletion.model_validate(result["response"]["body"], strict=True)
+    assert (result["custom_id"], result["error"], result["response"]["status_code"]) == ("a", None, 200)
+    assert (reply.model, reply.usage.total_tokens, reply.choices[0].message.content) == ("m", 160, result["text"])
+
+
+def test_rows_that_release_0_2_0_read_differently_are_kept_but_a_change_is_still_refused(job, tmp_path):
+    rows = [{"id": 1, "prompt": "Hi"}, {"id": 2, "prompt": "Hi"}]
+    old = [json.loads(line) for line in job(rows)]
+    job.output.write_text("".join(json.dumps(row).replace(', "reading": 2', "") + "\n" for row in old))
+    before, rows[1]["system"] = sorted(job.output.read_text().splitlines()), "That release only copied this."
+    (copy_checkpoint(GRANITE, tmp_path / "copy") / "generation_config.json").write_text('{"top_k": 5}')
+    flags = ["--resume", "--model", str(tmp_path / "copy")]
+    assert job(rows, *flags) == before
+    with pytest.raises(MoEJaxError, match="top_k was the default"):
+        job(rows, *flags, "--top-k", "5")
 
 
 def test_every_bad_row_is_named_at_once(job):

@@ -64,7 +64,7 @@ def test_long_runs_are_cut_where_the_published_tokenizer_cuts_them(folder):
 
 
 def test_tools_are_sorted_and_declared_in_typescript(folder):
-    (folder / "chat_template.jinja").write_text("{{ tools[0] | list }}{{ tools_ts_str }}")
+    (folder / "chat_template.jinja").write_text("{{ tools[0] | list }}{{ tools_ts_str }}{{ messages[0].content }}")
     properties = {
         "when": {"type": "array", "items": {"$ref": "#/$defs/Day"}, "maxItems": 2},
         "unit": {"enum": ["m", "ft"], "default": "m"},
@@ -78,5 +78,5 @@ def test_tools_are_sorted_and_declared_in_typescript(folder):
         *("interface Day {", "  n?: number | null,", "  [k: string]: never", "}"),
         *("// High", "", "// water", "type tide = (_: {", "  // maxItems: 2", "  when: Array<Day>,"),
         *("  // A name", "  // minLength: 1", "  port?: string,", '  // Default: "m"', '  unit?: "m" | "ft"'),
-        *("}) => any;", "}", ""),
+        *("}) => any;", "}", "a"),
     ]

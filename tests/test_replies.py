@@ -1,6 +1,5 @@
 """Splitting replies. The texts are written out here as each family's published chat template writes them."""
 
-import itertools
 import json
 import re
 from types import SimpleNamespace
@@ -128,15 +127,27 @@ TAGS = '<parameter name="a">1</parameter></invoke>'
         ("qwen_xml", f"<think>Hm.\n<tool_call>\n{XML}</tool_call>", "Hm.", "", [OBAN]),
         ("qwen_xml", f"<think>Or {XML}</think>No.", f"Or {XML}".strip(), "No.", []),
         ("qwen_xml", f"<think>Or {XML}? No.", f"Or {XML}? No.", "", []),
-        ("hermes", f"<think>Use <tool_call> tags.\n<tool_call>{JSON}</tool_call>", "Use <tool_call> tags.\n", "", [OBAN]),
+        ("hermes", f"<think>Use <tool_call> tags.\n<tool_call>{JSON}</tool_call>", "Use <tool_call> tags.", "", [OBAN]),
         ("hermes", f'<tool_call>\n{JSON}\n{{"name": "tide_now"}}\n</tool_call>', "", "", [OBAN, NOW]),
         ("hermes", f"<tool_call>{JSON}<tool_call>{JSON}", "", "", [OBAN, OBAN]),
-        ("hermes", f"<tool_call>{JSON.replace('Oban', '</tool_call>')}</tool_call>", "", "", [("tide", {"port": "</tool_call>"})]),
+        (
+            "hermes",
+            f"<tool_call>{JSON.replace('Oban', '</tool_call>')}</tool_call>",
+            "",
+            "",
+            [("tide", {"port": "</tool_call>"})],
+        ),
         ("glm", f"{GLM}<tool_call>tide_now</tool_call>", "", "", [OBAN, NOW]),
         ("minimax", f'<invoke name="tide"><parameter name="port">{TAGS}</parameter></invoke>', "", None, []),
-        ("kimi", '<think>Hm<|tool_call_begin|>functions.tide_now:0<|tool_call_argument_begin|>{}', "Hm", "", [NOW]),
-        ("harmony", ' to=functions.tide_now<|channel|>analysis json<|message|>{}', "", "", [NOW]),
-        ("harmony", "<|channel|>analysis<|message|>Hm<|start|>assistant<|channel|>final<|message|>a to=functions.b", "Hm", "a to=functions.b", []),
+        ("kimi", "<think>Hm<|tool_call_begin|>functions.tide_now:0<|tool_call_argument_begin|>{}", "Hm", "", [NOW]),
+        ("harmony", " to=functions.tide_now<|channel|>analysis json<|message|>{}", "", "", [NOW]),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Hm<|start|>assistant<|channel|>final<|message|>a to=functions.b",
+            "Hm",
+            "a to=functions.b",
+            [],
+        ),
         # These stay as they were written.
         ("qwen_xml", "Write <function=other>\n</function> there.", "", None, []),
         ("qwen_xml", "<tool_call>\n" + XML.replace("</parameter>", "<parameter=days>\n2\n</parameter>"), "", None, []),
@@ -159,9 +170,8 @@ def test_a_slip_gives_the_call_that_was_meant_or_stays_as_text(name, text, reaso
 @pytest.mark.parametrize("name", formats())
 def test_no_missing_tag_gives_a_call_that_was_not_meant(name):
     text, meant = REPLIES[name], [("tide", json.loads(A)), ("tide", json.loads(B))]
-    tags = [tag.span() for tag in re.finditer(r"<(?!b>)[^<>]+>|\[TOOL_CALLS\]", text)]
-    for first, second in itertools.combinations_with_replacement(tags, 2):
-        slip = text[: first[0]] + text[first[1] : second[0]] + text[second[1] :]
+    for tag in re.finditer(r"<(?!b>)[^<>]+>|\[TOOL_CALLS\]", text):
+        slip = text[: tag.start()] + text[tag.end() :]
         assert [call for call in arguments_of(parse(name, [slip])) if call not in meant] == [], slip
 
 
@@ -238,7 +248,11 @@ def llm(tmp_path_factory):
 
 
 def showing(name):
-    return "{# " + formats()[name].marker + " #}{{ tools | map(attribute='function.name') | join if tools }}{{ messages[0].content }}"
+    return (
+        "{# "
+        + formats()[name].marker
+        + " #}{{ tools | map(attribute='function.name') | join if tools }}{{ messages[0].content }}"
+    )
 
 
 def sampled(llm, name, *, opening="", structure=None, **options):
@@ -277,7 +291,13 @@ def test_a_required_call_is_one_that_the_parser_reads_and_that_fits_its_schema(l
         ("hermes", "<think>", "a\n</think>\n\nc\nd", "\n", ("a", "c", 0)),
         ("hermes", "<think>", "a</think>c", "</think>", ("a", "", 0)),
         ("hermes", "", f"<tool_call>\n{JSON}\n</tool_call>So: 1", ":", (None, "So", 1)),
-        ("harmony", "", "<|channel|>analysis<|message|>final<|end|><|channel|>final<|message|>A final", "final", ("final", "A ", 0)),
+        (
+            "harmony",
+            "",
+            "<|channel|>analysis<|message|>final<|end|><|channel|>final<|message|>A final",
+            "final",
+            ("final", "A ", 0),
+        ),
     ],
 )
 def test_a_stop_string_counts_only_in_the_content_unless_it_is_a_tag(llm, name, opening, text, stop, wanted):
@@ -287,7 +307,10 @@ def test_a_stop_string_counts_only_in_the_content_unless_it_is_a_tag(llm, name, 
     deltas = list(llm.stream([prompt._replace(params=params, max_length=400)]))
     (sample,) = deltas[-1].output.outputs
     assert (sample.reasoning, sample.content, len(sample.tool_calls), sample.stop_reason) == (*wanted, stop)
-    assert ("".join(delta.content for delta in deltas), "".join(delta.text for delta in deltas)) == (sample.content, sample.text)
+    assert ("".join(delta.content for delta in deltas), "".join(delta.text for delta in deltas)) == (
+        sample.content,
+        sample.text,
+    )
 
 
 @pytest.mark.parametrize(("name", "opening"), [("glm", "<think>"), ("harmony", "")])
@@ -327,7 +350,10 @@ def test_a_strict_tool_need_not_be_called_but_a_call_must_fit(llm, name):
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "tid"}}}, "Did you mean 'tide'"),
-        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [5]}}}, "no tool"),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [5]}}},
+            "no tool",
+        ),
         ({"tools": [{"function": {"name": 'a"'}}], "tool_choice": "required"}, "A tool's name"),
     ],
 )

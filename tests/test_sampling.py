@@ -1,6 +1,7 @@
 """Sampling options, against NumPy: on made-up logits, and in an engine, whose reference is the cache-free model."""
 
 import functools
+import json
 import types
 
 import jax
@@ -12,10 +13,20 @@ from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.sampling.logprobs import lower_scorer
 from moe_jax.engine.sampling.sampler import Rows, lower_sampler, sample
 from moe_jax.engine.sampling.settings import table_columns, write_row
+from moe_jax.engine.setup import prepare
 from moe_jax.engine.tables import SlotTable
 from moe_jax.sharding import Partition
 from tests import oracle
-from tests.helpers import GRANITE, assert_close, compilations, expected, extra, greedy, keep_largest_steps
+from tests.helpers import (
+    GRANITE,
+    assert_close,
+    compilations,
+    copy_checkpoint,
+    expected,
+    extra,
+    greedy,
+    keep_largest_steps,
+)
 
 ROWS = 10_000
 PROBS = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -213,3 +224,14 @@ def test_min_tokens_cannot_be_above_max_tokens():
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(MoEJaxError, match="Did you mean 'max_tokens'"):
         SamplingParams(max_new_tokens=3)
+
+
+def test_the_models_generation_config_fills_in_what_is_not_given(tmp_path):
+    stored = {"temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 1, "do_sample": True}
+    (copy_checkpoint(GRANITE, tmp_path) / "generation_config.json").write_text(json.dumps(stored))
+    given = [SamplingParams(), SamplingParams(temperature=1, seed=-1)]
+    prompts = prepare(tmp_path, {}).reader().completions([[5], [5]], given)
+    assert [prompt.params.model_dump(exclude_defaults=True) for prompt in prompts] == [
+        {"temperature": 0.6, "top_k": 20},
+        {"top_k": 20},
+    ]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import re
 import socket
 import threading
 import time
@@ -24,20 +25,22 @@ from moe_jax.commands import serve
 from moe_jax.server import app, guard, running
 from tests.chats import chat
 from tests.helpers import GRANITE, assert_close, assert_no_page_is_held, expected, keep_largest_steps
-from tests.test_replies import PARAMETERS, TIDE
+from tests.test_replies import PARAMETERS
 
 KEY, NAME = "secret", "org/tiny"
 OPTIONS = {"dtype": "float32", "max_batch_size": 16, "max_num_tokens": 64, "kv_cache": {"tokens_per_block": 4}}
 PROMPTS = expected("granite")["input_ids"].tolist()
 PROGRAMS = {}
+PORT = {"properties": {"port": {"enum": ["Å", "7"]}}, "required": ["port"], "additionalProperties": False}
+TIDE = {"type": "function", "function": {"name": "tide", "parameters": PORT}}
 
 
 class Served:
-    def __init__(self, folder=GRANITE, **settings):
+    def __init__(self, folder=GRANITE, access=guard.Access([KEY, "other"]), **settings):  # noqa: B008
         self.llm = keep_largest_steps(AsyncLLM(folder, **OPTIONS))
         self.llm._engine.runner.programs.compiled = PROGRAMS.setdefault(folder, {})
         self.server = running.Server(
-            app.make_app(self.llm, self.llm._reader, app.Settings(NAME, KEY, **settings)), self.llm
+            app.make_app(self.llm, self.llm._reader, app.Settings(NAME, access, **settings)), self.llm
         )
         listener = running.reserve("127.0.0.1", 0)
         listener.listen(1024)
@@ -52,10 +55,10 @@ class Served:
         self.thread.join()
         self.llm.close()
 
-    def http(self, path, body=None, key=KEY):
+    def http(self, path, body=None, key=KEY, **headers):
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         request = urllib.request.Request(
-            "http://{}:{}{}".format(*self.address, path), data, {"Authorization": f"Bearer {key}"}
+            "http://{}:{}{}".format(*self.address, path), data, {"Authorization": f"Bearer {key}", **headers}
         )
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
@@ -142,7 +145,7 @@ def test_a_schema_and_a_tool_call_and_its_follow_up(served):
         "7",
     )
 
-    fields = {"tools": [TIDE], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200, "seed": -5}
+    fields = {"tools": [TIDE], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 99, "seed": -5}
     (choice,) = checked(ChatCompletion, served.chat(**fields)).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "tide")
@@ -155,6 +158,8 @@ def test_a_schema_and_a_tool_call_and_its_follow_up(served):
     tokens = json.loads(served.http("/tokenize", {"messages": messages})[1])["tokens"]
     prompt = json.loads(served.http("/detokenize", {"tokens": tokens})[1])["prompt"]
     assert prompt.endswith(f"{call.function.arguments}}}][tool]Noon[assistant]")
+    named = fields | {"tool_choice": {"type": "function", "function": {"name": "tide"}}}
+    assert served.chat(**named).choices[0].finish_reason == "stop"
 
 
 @pytest.mark.parametrize(("max_tokens", "stream"), [(0, False), (3, False), (3, True)])
@@ -210,6 +215,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         *[({"messages": value}, "messages") for value in ([], None, "Hi", [{"content": "a"}], chat("a" * 600), IMAGE)],
         ({"messages": chat("\ud800")}, "messages"),
         ({"tools": [{"type": "custom"}]}, "tools"),
+        ({"tools": [TIDE] * 1025}, "tools"),
+        ({"stop_token_ids": [5] * 1025}, "stop_token_ids"),
+        ({"cache_salt": "a" * 4097}, "cache_salt"),
+        ({"allowed_token_ids": [2], "min_tokens": 1}, "allowed_token_ids"),
+        ({"allowed_token_ids": [67], "structured_outputs": {"regex": "ab"}, "max_tokens": 3}, "allowed_token_ids"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "dog"}}}}, "response_format"),
@@ -220,7 +230,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         *[
             ({name: value}, name)
-            for name, value in [("best_of", 2), ("audio", {}), ("reasoning_effort", "low"), ("echo", True)]
+            for name, value in [("best_of", 2), ("audio", {}), ("reasoning_effort", 5), ("echo", True)]
         ],
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         *[({"chat_template_kwargs": {name: "a"}}, "chat_template_kwargs") for name in ("chat_template", "eos_token")],
@@ -235,6 +245,110 @@ def test_a_bad_field_is_named_in_openais_shape(served, fields, param):
         "invalid_request_error",
         {"message", "type", "param", "code"},
     )
+
+
+def events(served, path, body):
+    lines = served.http(path, body | {"stream": True})[1].decode().split("\n\n")
+    return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
+
+
+def test_vllms_fields_are_where_vllm_has_them(served):
+    body = {"messages": chat("Hi"), "max_tokens": 3, "temperature": 0, "return_token_ids": True, "prompt_logprobs": 0}
+    body |= {"prompt_cache_options": {"ttl": "30m"}, "include_reasoning": True, "add_special_tokens": False}
+    whole = json.loads(served.http("/v1/chat/completions", body)[1])
+    options = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    chunks = events(served, "/v1/chat/completions", body | options)
+    assert [chunk.get("prompt_token_ids") for chunk in chunks] == [whole["prompt_token_ids"], *[None] * 4]
+    assert (len(whole["prompt_logprobs"]), len(chunks[-2]["prompt_logprobs"])) == (20, 20)
+    assert [chunk["usage"]["total_tokens"] for chunk in chunks] == [20, 21, 22, 23, 23]
+
+    token = whole["choices"][0]["token_ids"][0]
+    body = {"prompt": whole["prompt_token_ids"], "temperature": 0, "return_token_ids": True, "stop_token_ids": [token]}
+    (chunk,) = events(served, "/v1/completions", body)
+    assert (chunk["choices"][0]["prompt_token_ids"], chunk["choices"][0]["stop_reason"]) == (body["prompt"], token)
+
+
+def test_a_seed_of_minus_one_is_none(served):
+    texts = [{served.chat(seed=seed, temperature=5).choices[0].message.content for _ in range(2)} for seed in (-1, -2)]
+    assert list(map(len, texts)) == [2, 1]
+
+
+def test_each_key_has_its_own_cached_prefixes(served):
+    replies = [served.http("/v1/completions", {"prompt": "z" * 9}, key)[1] for key in (KEY, "other", "other")]
+    assert [json.loads(reply)["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 0, 8]
+
+
+def test_a_reply_that_would_be_huge_is_refused(served):
+    body = {"prompt": ["a" * 400] * 4, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 1}
+    assert b"the limit is 4,194,304" in served.http("/v1/completions", body)[1]
+    assert b"opening brackets" in served.http("/v1/completions", {"prompt": "a", "metadata": [[]] * 2**19})[1]
+
+
+def test_slow_grammars_hold_up_no_plain_request_and_no_other_key_and_are_dropped_with_their_clients(
+    served, monkeypatch
+):
+    go_on, begun, checked = threading.Event(), [], served.llm._reader.grammars.checked
+
+    def slowly(structure):
+        if structure == {"regex": "slow"}:
+            begun.append(go_on.wait())
+        return checked(structure)
+
+    monkeypatch.setattr(served.llm._reader.grammars, "checked", slowly)
+    with contextlib.ExitStack() as stack:
+        stack.callback(go_on.set)
+        with contextlib.ExitStack() as clients:
+            for _ in range(40):
+                client = clients.enter_context(socket.create_connection(served.address))
+                client.sendall(raw_request({"prompt": "a", "structured_outputs": {"regex": "slow"}}))
+            assert served.chat().choices
+            assert (
+                served.http("/v1/completions", {"prompt": "a", "structured_outputs": {"regex": "a"}}, "other")[0] == 200
+            )
+        while served.server.server_state.tasks:
+            time.sleep(0.01)
+    assert served.chat(extra_body={"structured_outputs": {"regex": "a"}}).choices
+    assert 0 < len(begun) <= app._SLOW_READERS
+
+
+def test_with_no_key_only_addresses_and_what_was_allowed_are_answered():
+    page = "http://localhost:3000"
+    with contextlib.closing(Served(access=guard.Access(origins=[page], hosts=["box"]))) as served:
+        hosts = ["127.0.0.1:80", "[::1]:80", "LocalHost", "box:80", "pages.example", "127.0.0.1.pages.example"]
+        assert [served.http("/v1/models", Host=host)[0] for host in hosts] == [200] * 4 + [403] * 2
+        origins = [page, "http://localhost:3001", "https://pages.example", "null"]
+        assert [served.http("/v1/models", Origin=origin)[0] for origin in origins] == [200, 403, 403, 403]
+        with socket.create_connection(served.address) as browser:
+            asks = f"Host: localhost\r\nOrigin: {page}\r\nAccess-Control-Request-Method: POST"
+            browser.sendall(f"OPTIONS /v1/completions HTTP/1.1\r\n{asks}\r\n\r\n".encode())
+            assert f"access-control-allow-origin: {page}".encode() in browser.recv(1000)
+
+
+@pytest.mark.parametrize(
+    ("address", "flags", "count"),
+    [("127.0.0.1", "", 0), ("0.0.0.0", "", 1), ("0.0.0.0", "--no-api-key", 0), ("::", "--api-key a b --api-key c", 3)],
+)
+def test_off_loopback_a_key_is_made_and_printed_unless_none_is_wanted(address, flags, count, capsys):
+    keys, _, _ = serve._access(serve._parser().parse_args(["--model", "a", *flags.split()]), address)
+    assert len(keys) == count
+    assert re.findall("MOE_JAX_API_KEY=(.{32})\n", capsys.readouterr().err) == (keys if count == 1 else [])
+
+
+def test_a_client_that_stalls_is_dropped(served, monkeypatch):
+    monkeypatch.setattr(guard, "STALL_SECONDS", 0.2)
+    large = raw_request({"prompt": "a" * 400, "echo": True, "logprobs": 20, "max_tokens": 1, "n": 24})
+    for data in (b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\nGET /", large):
+        before = set(served.server.server_state.connections)
+        with socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            client.connect(served.address)
+            client.sendall(data)
+            while not (new := served.server.server_state.connections - before):
+                time.sleep(0.001)
+            deadline = time.monotonic() + 60
+            while new <= served.server.server_state.connections:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
 
 
 def test_the_client_raises_the_usual_errors(served):
@@ -266,6 +380,9 @@ def test_metrics_count_what_was_served(served):
     change = {key: value - before.get(key, 0) for key, value in read().items()}
     names = ["prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"]
     assert [change["vllm:" + name,] for name in [*names, "inter_token_latency_seconds_count"]] == [20, 5, 1, 4]
+    stages = [change[f"vllm:request_{stage}_time_seconds_sum",] for stage in ("queue", "prefill", "decode")]
+    assert min(stages) > 0
+    assert sum(stages) == pytest.approx(change["vllm:e2e_request_latency_seconds_sum",])
     assert change["vllm:request_success_total", "length"] == 1
     assert change["moe_jax:rank_load_total", "0"] == (24 - change["vllm:prefix_cache_hits_total",]) * 2 * 3
 
@@ -285,6 +402,7 @@ def test_limits_and_stalls_and_an_engine_that_dies(monkeypatch):
         runner.sample = lambda *args: go_on.wait() / 0
         with pytest.raises(openai.RateLimitError):
             served.chat(n=2)
+        assert b'time_to_first_token_seconds_count{model_name="org/tiny"} 3' in served.http("/metrics")[1]
         with socket.create_connection(served.address) as waiting:
             waiting.sendall(raw_request({"prompt": "a"}))
             while served.http("/tokenize", {"prompt": "a"})[0] != 429:
@@ -348,6 +466,7 @@ def test_200_clients_of_whom_some_leave_or_send_rubbish(served, llm):
         ("--max-body-size lots", "such as 16MiB"),
         ("--max-requests 0", "at least 1"),
         ("--api-key=", "is empty"),
+        ("--allowed-origins localhost", "takes addresses"),
     ],
 )
 def test_bad_flags_are_refused_before_the_weights_are_read(served, flags, message, monkeypatch):

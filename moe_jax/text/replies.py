@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from moe_jax.errors import MoEJaxError
 from moe_jax.text.control import any_of
 from moe_jax.text.conversation import REASONING_FIELDS
-from moe_jax.text.reply_formats import Call, calls_in, formats
+from moe_jax.text.reply_formats import Call, UnfinishedCallError, calls_in, formats
 from moe_jax.text.schemas import Parameters, member
 
 # How a character changes where a call's text stands in its JSON. After a backslash, any goes back to the string.
 _JSON_STEPS = {("before", "{"): "json", ("json", '"'): "string", ("string", '"'): "json", ("string", "\\"): "escape"}
+_MOST_RETRIES = 64  # How often a reply's calls are read again from their start, which keeps the work linear.
 
 
 class ReplyForm(NamedTuple):
@@ -167,7 +168,8 @@ class _Scanner(ReplyParser):
 class _TagParser(_Scanner):
     """For a reply with a think block at its start, and tags around its calls.
 
-    Text that may hold a missing tag is taken for a call only if it names one of the tools.
+    Text that may hold a missing tag is taken for a call only if it names one of the tools. `_field` is "start"
+    while a think block can still open, and "answer" from then until there is content.
     """
 
     def __init__(self, form: ReplyForm, name: str, *, doubts_calls: bool = False) -> None:
@@ -175,6 +177,7 @@ class _TagParser(_Scanner):
         self._writing, self._doubts_calls = self._format.writing, doubts_calls
         self._section = self._writing.begin.strip() if self._writing.begin.strip() in self._format.around else None
         self._in_section, self._in_value, self._follows_call = self._section is None, False, False
+        self._retries = 0
         self._gap: list[str] = []  # White space and tags since the last text. A call that follows swallows them.
         self._trimmed: str | None = ""  # The characters that are dropped before the next text. None for white space.
         self._aside: list[str] | None = None  # The reasoning from where a call seems to start in it.
@@ -190,7 +193,7 @@ class _TagParser(_Scanner):
         self._trimmed, self._follows_call = "", False
         self._run += len(text) if self._field != "reasoning" else 0
         if words := text.rstrip():
-            self._field = "content" if self._field == "start" else self._field
+            self._field = "reasoning" if self._field == "reasoning" else "content"
             self._texts[self._field] += [*self._gap, words]
             self._gap = []
         self._gap.append(text[len(words) :])
@@ -215,9 +218,10 @@ class _TagParser(_Scanner):
             self._in_value = tag == self._writing.parameter_tags[0]
         elif not is_of_call or self._in_value or (self._form.is_structured and self._field == "content"):
             self._take(tag)
-        else:
-            self._end_call(is_closed=tag in self._format.around)
+        elif self._end_call(tag):
             self._on_call_tag(tag)
+        else:
+            self._take(tag)
 
     def _on_call_tag(self, tag: str) -> None:
         self._field, self._run = "answer" if self._field == "start" else self._field, 0
@@ -228,13 +232,21 @@ class _TagParser(_Scanner):
             self._gap.append(tag)
             self._trimmed, self._follows_call = "", False
 
-    def _end_call(self, *, is_closed: bool, is_cut: bool = False) -> None:
+    def _end_call(self, tag: str | None, *, is_cut: bool = False) -> bool:
+        """At a tag, or at the reply's end. False if the call goes on."""
         if self._call is None:
-            return
-        (tag, *pieces), self._call, self._in_json = self._call, None, "before"
-        is_bare = self._format.key is not None
-        # Half a list of parameters still parses, where half of a JSON value does not.
-        calls = [] if is_cut and is_bare else self._format.read_calls("".join(pieces), self._form.schemas)
+            return True
+        opener, text = self._call[0], "".join(self._call[1:])
+        is_bare, is_closed = self._format.key is not None, tag in self._format.around
+        try:
+            # Half a list of parameters still parses, where half of a JSON value does not.
+            calls = [] if is_cut and is_bare else self._format.read_calls(text, self._form.schemas)
+        except UnfinishedCallError:
+            self._retries += 1
+            if tag and self._retries <= _MOST_RETRIES:
+                return False
+            calls = []
+        self._call, self._in_json = None, "before"
         is_doubtful = self._doubts_calls or not self._in_section or (is_bare and not is_closed)
         if is_doubtful and not all(call.name in self._form.schemas for call in calls):
             calls = []
@@ -244,11 +256,12 @@ class _TagParser(_Scanner):
             self._calls += calls
             self._gap, self._trimmed, self._follows_call = [], None, True
         else:
-            self._on_text("".join([tag, *pieces]))
+            self._on_text(opener + text)
+        return True
 
     def _end(self, *, is_cut: bool) -> None:
         self._flush()
-        self._end_call(is_closed=False, is_cut=is_cut)
+        self._end_call(None, is_cut=is_cut)
         if self._aside is not None:
             # The model ended its reply with no end to its reasoning. If it wrote calls there, it meant them.
             rest = _TagParser(self._form._replace(opening="", is_structured=False), self._name, doubts_calls=True)
@@ -293,7 +306,8 @@ class _ChannelParser(_Scanner):
             self._header.append(tag)
             return
         header, self._header = "".join(self._header or ()) if tag == "<|message|>" else "", None
-        if self._form.schemas and (found := re.search(str(self._format.name), header)):
+        found = re.search(str(self._format.name), header) if self._form.schemas else None
+        if found and ("<|channel|>" in header or found["name"] in self._form.schemas):
             self._tool, self._call = found["name"], []
         elif "<|channel|>analysis" in header:
             self._field = "reasoning"

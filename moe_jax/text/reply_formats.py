@@ -1,6 +1,7 @@
 """The families' ways of writing a reply, from `reply_formats.yaml`, and which of them a model has."""
 
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from moe_jax.files import read_yaml
 from moe_jax.text.schemas import DECODER, Parameters, as_text
 
-_SPACE = re.compile(r"\s*")
+_SPACE, _CONTAINER = re.compile(r"\s*"), re.compile(r"\s*(?=[\[{])")
 
 
 class Writing(NamedTuple):
@@ -29,6 +30,10 @@ class Writing(NamedTuple):
     def parameter_tags(self) -> tuple[str, ...]:
         """What starts a parameter and what ends it, if the arguments are not JSON."""
         return (self.parameter.split("KEY")[0], self.parameter.split("VALUE")[1].strip()) if self.parameter else ()
+
+
+class UnfinishedCallError(Exception):
+    """A call's text ends inside a JSON string, so the tag that seemed to end the call is part of that string."""
 
 
 class Call(NamedTuple):
@@ -109,23 +114,37 @@ class ReplyFormat(NamedTuple):
         """A value may hold a parameter's tags, in pairs. So one whose end is missing cannot swallow the next."""
         arguments: dict[str, Any] = {}
         padding = "\n" if "\nVALUE\n" in str(self.writing.parameter) else ""
-        depth, end, head = 0, 0, None
-        for tag in re.finditer(f"{self.key}|(?P<end>{re.escape(self.writing.parameter_tags[1])})", text):
-            if depth == 0:
-                if tag["end"] or text[end : tag.start()].strip() or tag["key"] in arguments:
-                    raise ValueError("the parameters are not a list of different keys")
-                head = tag
-            depth += -1 if tag["end"] else 1
-            if depth == 0 and head:
-                value, end = text[head.end() : tag.start()].removeprefix(padding).removesuffix(padding), tag.end()
-                is_string = head.groupdict().get("string")
-                if is_string == "false":
-                    arguments[head["key"]] = DECODER.decode(value)
-                else:
-                    arguments[head["key"]] = value if is_string else parameters.value(head["key"], value)
+        tags = re.compile(f"{self.key}|(?P<end>{re.escape(self.writing.parameter_tags[1])})")
+        end = 0
+        while head := tags.search(text, end):
+            if head["end"] or text[end : head.start()].strip() or (key := head["key"]) in arguments:
+                raise ValueError("the parameters are not a list of different keys")
+            is_string = head.groupdict().get("string")
+            is_json = is_string == "false" if is_string else not parameters.may_be_string(key)
+            depth, end = 1, _past_json(text, head.end(), must_be=is_json)
+            while depth:
+                if not (tag := tags.search(text, end)):
+                    raise ValueError("a parameter has no end")
+                depth, end = depth + (-1 if tag["end"] else 1), tag.end()
+                value_end = tag.start()
+            value = text[head.end() : value_end].removeprefix(padding).removesuffix(padding)
+            if is_string:
+                arguments[key] = DECODER.decode(value) if is_json else value
+            else:
+                arguments[key] = parameters.value(key, value)
         if text[end:].strip():
-            raise ValueError("something follows the last whole parameter")
+            raise ValueError("something follows the last parameter")
         return arguments
+
+
+def _past_json(text: str, start: int, *, must_be: bool) -> int:
+    """The end of a list or an object that starts here, since its strings may hold any tag. Otherwise `start`."""
+    try:
+        return DECODER.raw_decode(text, found.end())[1] if (found := _CONTAINER.match(text, start)) else start
+    except json.JSONDecodeError as error:
+        if must_be and error.msg.startswith("Unterminated string"):
+            raise UnfinishedCallError from None
+        return start
 
 
 def _json_values(text: str) -> list[Any]:

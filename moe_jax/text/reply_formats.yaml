@@ -78,7 +78,7 @@ deepseek_v3: &deepseek
   turn_start: '<｜Assistant｜>|<｜tool▁outputs?▁end｜>'
   opens: ['<｜tool▁call▁begin｜>']
   around: ['<｜tool▁calls▁begin｜>', '<｜tool▁call▁end｜>', '<｜tool▁calls▁end｜>']
-  name: '(?:function<｜tool▁sep｜>)?(?P<name>[^\s<{`]+)(?:<｜tool▁sep｜>|\s*```json|\s*(?=\{))'
+  name: '(function<｜tool▁sep｜>)?(?P<name>[^\s<{`]+)(?(1)\s*(?:```json)?|<｜tool▁sep｜>)'
   writing:
     begin: '<｜tool▁calls▁begin｜>'
     other_begins: ['']

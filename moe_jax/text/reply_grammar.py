@@ -88,8 +88,9 @@ class ReplyGrammar:
         return _without([tag for tag in self._call_starts() if tag not in self._tokens])
 
     def _reasoning(self) -> str:
-        end = self._writing.reasoning_end
-        return self._until(_ANY_TEXT if self._splitter.match(end) else _without([end]), end)
+        format, end = self._format, self._writing.reasoning_end
+        ends = [tag for tag in format.tags(has_tools=False) if tag.startswith("<|")] if format.has_channels else [end]
+        return self._until(_without([tag for tag in ends if tag not in self._tokens]), end)
 
     def _call(self, form: str, function: Mapping[str, Any]) -> str:
         """From the function's name on."""

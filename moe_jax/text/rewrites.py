@@ -202,7 +202,7 @@ _AS_TEXT = [(_calls_in_content,), (_calls_in_content, _results_as_user)]
 # one; `call` and `calls`; `preamble`, a call with text; and `reasoned`, which has reasoning too.
 _SHAPES: dict[str, list[tuple[Rewrite, ...]]] = {
     "user user": [(_users_joined,)],
-    "system user assistant": [(_system_as_user,)],
+    "system user assistant": [(_system_as_user, _users_joined)],
     "developer user": [(_developer_as_system,)],
     "system system user assistant system user": [(_one_system,)],
     "developer developer user assistant developer user": [(_developer_as_system,), (_one_system,)],
@@ -213,6 +213,7 @@ _SHAPES: dict[str, list[tuple[Rewrite, ...]]] = {
     "tools user call tool call tool assistant user": _AS_TEXT,
     "tools user preamble tool": [(_preambles_apart,), *_AS_TEXT],
     "tools user preamble tool assistant user": [(_earlier_preambles_apart,), *_AS_TEXT],
+    "tools user call tool preamble tool": _AS_TEXT,
     "tools user reasoned tool": [(_preambles_in_reasoning,)],
 }
 

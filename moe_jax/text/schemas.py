@@ -176,13 +176,12 @@ class Parameters:
         listed = [own[key] for part in branch.parts if key in (own := member(part, "properties", dict))]
         return {"allOf": listed or [one for one in branch.values_of("additionalProperties") if one is not False]}
 
+    def may_be_string(self, key: str) -> bool:
+        return any("string" in branch.types and branch.choices is None for branch in self._branches_of(key))
+
     def value(self, key: str, text: str) -> Any:
         """A listed value comes first, then JSON of a type that is allowed. Any other text is a string."""
-        try:
-            roots = self.branches(self.root)
-            branches = self.branches({"anyOf": [self.schema_of(key, root) for root in roots]})
-        except MoEJaxError:
-            branches = self.branches({})
+        branches = self._branches_of(key)
         choices = {as_text(one): one for branch in branches for one in branch.choices or ()}
         types = {type for branch in branches if branch.choices is None for type in branch.types}
         if text in choices:
@@ -194,8 +193,6 @@ class Parameters:
             return text if "string" in types else choices.get(text.strip(), text)
         if isinstance(value, str):
             return text if "string" in types else choices.get(value, text)
-        if "string" not in types:
-            types |= set(map(type_of, choices.values()))
         return value if type_of(value) in types or "string" not in types else text
 
     def self_contained(self, schema: Any) -> Any:
@@ -216,6 +213,14 @@ class Parameters:
                 target = {key: value for key, value in target.items() if key not in ("$defs", "definitions", "$id")}
             definitions[names[reference]] = for_grammar(target, refer)
         return whole | {"$defs": definitions}
+
+    def _branches_of(self, key: str) -> list[Branch]:
+        """A parameter that the schema does not describe, or not in a way that can be followed, may be anything."""
+        try:
+            schemas = [schema for root in self.branches(self.root) if (schema := self.schema_of(key, root))["allOf"]]
+            return self.branches({"anyOf": schemas})
+        except MoEJaxError:
+            return self.branches({})
 
     def _target(self, reference: str) -> Any:
         anchor, *path = urllib.parse.unquote(reference).split("/")
