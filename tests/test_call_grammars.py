@@ -185,6 +185,7 @@ def test_allowed_tools_narrows_the_choice(model):
     [
         ({"a": {"$ref": "#/$defs/none"}}, "which is not in it"),
         ({"a": TEXT | {"not": {"const": "x"}}}, "cannot enforce 'not'"),
+        ({"a": {"allOf": [{"$ref": "#/properties/b"}] * 999}, "b": {"enum": list(range(999))}}, "is too large"),
         ({"a<": TEXT}, "cannot have a parameter named"),
         ({"a": {"allOf": [{"anyOf": [TEXT, TEXT | {"title": "a"}]}] * 9}}, "more than 256 alternatives"),
     ],

@@ -61,7 +61,7 @@ FAMILIES = {
     # Only a user and the assistant, in turn.
     "mixtral": EACH + "{{ raise_exception('turns') if m.role != ['user', 'assistant'][loop.index0 % 2] }}"
     "[{{ m.role }}]{{ m.content }}{% endfor %}",
-    # Mistral's later one: ids have 9 characters, text with calls is dropped, and the system message needs a last question.
+    # Mistral's later one: ids of 9 characters, no text with calls, and a system message only with a last question.
     "llama": TOOLS + "{% for m in messages if m.role != 'system' %}"
     "{% if loop.last and m.role == 'user' %}"
     + FIRST_SYSTEM

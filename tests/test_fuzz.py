@@ -1,4 +1,4 @@
-"""Seeded rubbish for the server's reader and the grammars. It gets an answer or a refusal, in little time and memory."""
+"""Seeded rubbish for the server's reader and the grammars. It is accepted or refused, in little time and memory."""
 
 import contextlib
 import json

@@ -51,7 +51,8 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     if args.allowed_token_ids is not None:
         given["allowed_token_ids"] = parse_ids(args.allowed_token_ids, "--allowed-token-ids")
     given["structured_outputs"] = _structure(args)
-    return SamplingParams(**{"max_tokens": 128} | given)
+    given.setdefault("max_tokens", 128)
+    return SamplingParams(**given)
 
 
 def parse_ids(text: str, flag: str) -> list[int]:

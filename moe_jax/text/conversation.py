@@ -17,7 +17,7 @@ type Tools = Sequence[Any] | None
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-MAX_MESSAGES = 10_000  # And as many calls.
+MAX_MESSAGES = 10_000  # And as many calls, and parts of one message.
 MAX_TOOLS = 1024
 _IMAGE_PARTS = ("image_url", "image", "image_pil")  # Each has its image under a key of its own name.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # And their keys.
@@ -48,6 +48,8 @@ def read_messages(name: str, conversation: Any) -> tuple[list[Message], list[Any
             message["role"] = "tool" if role == "function" else role
         content, before = message.get("content", []), len(images)
         content = list(content) if isinstance(content, list | tuple) else [content]
+        if len(content) > MAX_MESSAGES:
+            raise MoEJaxError(f"{name} has a message of {len(content):,} parts, and the limit is {MAX_MESSAGES:,}.")
         parts = [_read_part(name, part, images) for part in (*content, message.pop("refusal", ""))]
         text = "".join(part.get("text", "") for part in parts)
         message["content"] = [part for part in parts if part.get("text") != ""] if len(images) > before else text

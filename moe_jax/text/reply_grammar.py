@@ -63,6 +63,7 @@ class ReplyGrammar:
         return f"{self._literal(self._writing.answer_begin)} {self._rule(as_lark(structure))}"
 
     def calls(self, functions: Sequence[Mapping[str, Any]], *, several: bool, after_text: bool) -> str:
+        _check_size(len(json.dumps([function.get("parameters") for function in functions], default=str)))
         writing, firsts = self._writing, []
         start, rest = writing.call.split("NAME")
         call = self._rule(" | ".join(self._call("NAME" + rest, function) for function in functions))
@@ -98,13 +99,13 @@ class ReplyGrammar:
         schema: Any = function.get("parameters") or _NO_PARAMETERS
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise MoEJaxError(f"A tool's name must be letters, digits, '_', '.' and '-', not {name!r}.", field="tools")
-        roots = (parameters := Parameters(schema)).branches(schema) if isinstance(schema, Mapping) else []
+        roots = (parameters := Parameters(schema)).roots if isinstance(schema, Mapping) else []
         if not (roots := [root for root in roots if "object" in root.types]):
             raise MoEJaxError(f"The parameters of the tool {name!r} must be an object's JSON schema.", field="tools")
         before, after = form.split("ARGUMENTS")
         head = " /[0-9]{1,3}/ ".join(self._literal(fill(part, {"NAME": name})) for part in before.split("INDEX"))
         if self._writing.parameter is None:
-            is_object = all(root.types == {"object"} for root in parameters.branches(schema))
+            is_object = all(root.types == {"object"} for root in parameters.roots)
             arguments = schema_rule(
                 for_grammar(schema if is_object else {**schema, "type": "object", "nullable": False})
             )
@@ -189,10 +190,14 @@ class ReplyGrammar:
 
     def _rule(self, body: str, kind: str = "rule") -> str:
         self._size += len(body)
-        if self._size > MAX_CHARACTERS:
-            raise MoEJaxError(f"The tools make a grammar of more than {MAX_CHARACTERS:,} characters.", field="tools")
+        _check_size(self._size)
         self._rules.append(f"{(name := f'{kind}{len(self._rules)}')}: {body}")
         return name
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise MoEJaxError(f"The tools make a grammar of more than {MAX_CHARACTERS:,} characters.", field="tools")
 
 
 def _quoted(text: str) -> str:

@@ -197,7 +197,7 @@ _IN_ORDER = (
     *(_preambles_apart, _earlier_preambles_apart, _preambles_in_reasoning, _one_call_each, _calls_in_content),
     *(_results_as_user, _users_joined),
 )
-_AS_TEXT = [(_calls_in_content,), (_calls_in_content, _results_as_user)]
+_AS_TEXT: list[tuple[Rewrite, ...]] = [(_calls_in_content,), (_calls_in_content, _results_as_user)]
 # Conversations, and for each the rewrites to try, the mildest first. Besides the roles there are `tools`, which offers
 # one; `call` and `calls`; `preamble`, a call with text; and `reasoned`, which has reasoning too.
 _SHAPES: dict[str, list[tuple[Rewrite, ...]]] = {

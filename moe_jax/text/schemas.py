@@ -1,5 +1,6 @@
 """JSON Schema: the wrappers that people put one in, the form that llguidance needs, and a tool's parameters' types."""
 
+import functools
 import json
 import sys
 import urllib.parse
@@ -128,6 +129,10 @@ class Branch(NamedTuple):
     choices: list[Any] | None
     parts: tuple[Mapping[str, Any], ...]
 
+    @property
+    def size(self) -> int:
+        return len(self.parts) + len(self.choices or ())
+
     def values_of(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
 
@@ -148,6 +153,8 @@ class Parameters:
 
     def __init__(self, root: Any) -> None:
         self.root, self._referred = root, dict[str, list[Branch]]()
+        # References let a short schema stand for a huge one, so the work is held in proportion to its length.
+        self._work_left = 2**14 + 4 * len(json.dumps(root, default=str))
 
     def branches(self, schema: Any, depth: int = 0) -> list[Branch]:
         if not isinstance(schema, Mapping):
@@ -168,11 +175,17 @@ class Parameters:
         for group in [*groups, [Branch(TYPES, member(schema, "enum", list) or None, ())]]:
             if len(found) * len(group) > MAX_BRANCHES:
                 raise MoEJaxError(f"A tool's parameter has more than {MAX_BRANCHES} alternatives.", field="tools")
+            self._spend(sum(one.size + other.size for one in found for other in group))
             found = [both for one in found for other in group if (both := one.meet(other)).types]
         return found + ([Branch(frozenset({"null"}), None, ())] if schema.get("nullable") is True else [])
 
+    @functools.cached_property
+    def roots(self) -> list[Branch]:
+        return self.branches(self.root)
+
     def schema_of(self, key: str, branch: Branch) -> dict[str, Any]:
         """For one parameter, in one of the root's branches."""
+        self._spend(len(branch.parts))
         listed = [own[key] for part in branch.parts if key in (own := member(part, "properties", dict))]
         return {"allOf": listed or [one for one in branch.values_of("additionalProperties") if one is not False]}
 
@@ -217,17 +230,24 @@ class Parameters:
     def _branches_of(self, key: str) -> list[Branch]:
         """A parameter that the schema does not describe, or not in a way that can be followed, may be anything."""
         try:
-            schemas = [schema for root in self.branches(self.root) if (schema := self.schema_of(key, root))["allOf"]]
+            schemas = [schema for root in self.roots if (schema := self.schema_of(key, root))["allOf"]]
             return self.branches({"anyOf": schemas})
         except MoEJaxError:
             return self.branches({})
 
+    def _spend(self, work: int) -> None:
+        self._work_left -= work
+        if self._work_left < 0:
+            raise MoEJaxError("A tool's schema is too large, with its references and unions written out.", field="tools")
+
     def _target(self, reference: str) -> Any:
         anchor, *path = urllib.parse.unquote(reference).split("/")
         defined = member(self.root, "$defs", dict).values() if anchor != "#" else ()
+        self._spend(len(defined))
         found = next((one for one in defined if f"#{member(one, '$anchor', str)}" == anchor), None)
         found = self.root if anchor == "#" else found
         for step in path:
+            self._spend(len(found) if isinstance(found, list) else 0)
             items = {str(index): item for index, item in enumerate(found)} if isinstance(found, list) else found
             found = items.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(items, Mapping) else None
         if found is None:
