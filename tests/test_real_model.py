@@ -57,6 +57,18 @@ def test_sampled_replies_are_valid_against_their_schemas():
     assert finished >= 50
 
 
+def test_with_a_tool_and_a_schema_it_calls_and_then_answers():
+    tools = [
+        {"type": "function", "function": {"name": "get_weather", "parameters": object_of(city={"type": "string"})}}
+    ]
+    params = greedy(40, ignore_eos=False, structured_outputs={"json": object_of(celsius={"type": "number"})})
+    llm, messages = moe_jax.LLM(NAME), [{"role": "user", "content": "What is the weather in Oban?"}]
+    (call,) = llm.chat(messages, params, tools=tools)[0].outputs[0].tool_calls
+    assert json.loads(call["function"]["arguments"]) == {"city": "Oban"}
+    messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "11 C"}]
+    assert json.loads(llm.chat(messages, params, tools=tools)[0].outputs[0].content) == {"celsius": 11}
+
+
 @pytest.fixture
 def client():
     command = [

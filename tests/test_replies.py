@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from moe_jax import LLM, MoEJaxError, SamplingParams
+from moe_jax.engine import relay
 from moe_jax.text import replies
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.replies import Parts, ReplyForm
@@ -125,6 +126,8 @@ TAGS = '<parameter name="a">1</parameter></invoke>'
         ("qwen_xml", f"<tool_call>\n{XML}<function=tide_now>\n</function>\n</tool_call>", "", "", [OBAN, NOW]),
         ("qwen_xml", "<tool_call>" + XML.replace("</function>", "</tool_call>"), "", "", [OBAN]),
         ("qwen_xml", f"<think>Hm.\n<tool_call>\n{XML}</tool_call>", "Hm.", "", [OBAN]),
+        ("qwen_xml", f"<think>Hm.\n<tool_call>\n{XML}</tool_call>\n</think>\n\n", "Hm.", "", [OBAN]),
+        ("glm", f"<think>{GLM}</tool_call></think><tool_call>tide_now</tool_call>", f"{GLM}</tool_call>", "", [NOW]),
         ("qwen_xml", f"<think>Or {XML}</think>No.", f"Or {XML}".strip(), "No.", []),
         ("qwen_xml", f"<think>Or {XML}? No.", f"Or {XML}? No.", "", []),
         ("hermes", f"<think>Use <tool_call> tags.\n<tool_call>{JSON}</tool_call>", "Use <tool_call> tags.", "", [OBAN]),
@@ -248,11 +251,8 @@ def llm(tmp_path_factory):
 
 
 def showing(name):
-    return (
-        "{# "
-        + formats()[name].marker
-        + " #}{{ tools | map(attribute='function.name') | join if tools }}{{ messages[0].content }}"
-    )
+    tools = "{{ tools | map(attribute='function.name') | join if tools }}"
+    return "{# " + formats()[name].marker + " #}" + tools + "{{ messages | map(attribute='content') | join }}"
 
 
 def sampled(llm, name, *, opening="", structure=None, **options):
@@ -322,6 +322,33 @@ def test_a_named_call_and_a_structured_answer_come_after_the_reasoning(llm, name
         samples = sampled(llm, name, opening=opening, structure=structure)
         assert {sample.content for sample in samples} <= {"a/", "b/"}
     assert any(sample.reasoning for sample in samples)
+
+
+def test_a_model_that_may_call_or_answer_in_a_structure_is_told_both(llm):
+    def text(messages, choice):
+        params, use = greedy(structured_outputs={"json": {"type": "null"}}), ToolUse(TOOLS[1:], choice)
+        return llm._reader.chats(messages, params, None, use)[0].text
+
+    reasoned = [*chat("Hi"), {"role": "assistant", "content": "a", "reasoning": "Hm"}, *chat("So?")]
+    assert text(chat("Hi"), "auto").endswith('this schema: {"type": "null"}<eos>\n\n<|bot|>')
+    assert text(reasoned, "auto").index('{"type": "null"}') < text(reasoned, "auto").index("Hi")
+    assert "null" not in text(chat("Hi"), "required")
+
+
+def test_a_follower_gets_what_says_where_a_stop_string_counts(llm, monkeypatch):
+    sent = []
+    channel = SimpleNamespace(
+        send=lambda events: sent.append(json.dumps(events)), receive=lambda: json.loads(sent.pop(0))
+    )
+    monkeypatch.setattr(relay, "Channel", lambda: channel)
+    (prompt,) = llm._reader.chats(
+        chat("Hi"), greedy(stop="a"), {"chat_template": showing("glm") + "<think>"}, ToolUse(TOOLS)
+    )
+    (hosts := relay.Relay()).add(llm._maker.samples(prompt, 1, None))
+    hosts.step()
+    (request,), _ = next(hosts.follow(llm._maker))
+    ids = llm.tokenizer.encode("a</think>a", add_special_tokens=False)
+    assert [request.ending.stops_at(id, count) for count, id in enumerate(ids, 1)] == [False, False, True]
 
 
 @pytest.mark.parametrize("name", ["hermes", "kimi", "harmony"])

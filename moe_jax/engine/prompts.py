@@ -20,7 +20,7 @@ from moe_jax.text.grammar import Grammars, allows_any
 from moe_jax.text.images import MAX_IMAGES, Image, ImageReader
 from moe_jax.text.replies import ReplyForm
 from moe_jax.text.tokenizer import Tokenizer
-from moe_jax.text.tool_choice import ToolUse, plan_reply
+from moe_jax.text.tool_choice import ToolUse, plan_reply, with_both_options
 
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -99,6 +99,7 @@ class PromptReader:
         several = [several] if several and isinstance(several[0], Mapping) else several
         prompts = []
         for index, (conversation, own) in enumerate(zip(several, self._settled(params, len(several)), strict=True)):
+            conversation = with_both_options(conversation, tools, own.structured_outputs)
             chat = self.chat.read(f"Conversation {index}", conversation, tools.tools, template_kwargs)
             name, text = f"Prompt {index}", chat.prompt()
             ids = self._within_limit(name, chat.encode(text))

@@ -27,7 +27,8 @@ class ReplyForm(NamedTuple):
         opening: What the prompt holds of the reply.
         schemas: The parameters of each tool that may be called, by its name.
         most_calls: Any further calls are left out.
-        is_structured: A grammar allows either calls or an answer, so a tag inside the answer is part of it.
+        has_grammar: It does not reach into the reasoning, so nothing there is a call.
+        is_structured: That grammar allows either calls or an answer, so a tag inside the answer is part of it.
         response_template: The checkpoint's own, for transformers' parser, if `format` is only a guess.
     """
 
@@ -35,6 +36,7 @@ class ReplyForm(NamedTuple):
     opening: str = ""
     schemas: Mapping[str, Any] = {}
     most_calls: int | None = None
+    has_grammar: bool = False
     is_structured: bool = False
     response_template: Mapping[str, Any] | None = None
 
@@ -180,16 +182,17 @@ class _TagParser(_Scanner):
         self._retries = 0
         self._gap: list[str] = []  # White space and tags since the last text. A call that follows swallows them.
         self._trimmed: str | None = ""  # The characters that are dropped before the next text. None for white space.
-        self._aside: list[str] | None = None  # The reasoning from where a call seems to start in it.
+        self._aside: list[str] | None = None  # The reasoning from where a call seems to start, until an answer follows.
         self._read_opening()
         self._gap = []
 
     def _on_text(self, text: str) -> None:
-        if self._aside is not None:
+        if self._aside is not None and self._field == "reasoning":
             self._aside.append(text)
             return
         if not (text := text.lstrip(self._trimmed)):
             return
+        self._close_aside()
         self._trimmed, self._follows_call = "", False
         self._run += len(text) if self._field != "reasoning" else 0
         if words := text.rstrip():
@@ -204,12 +207,11 @@ class _TagParser(_Scanner):
         is_of_call = tag in self._format.opens or tag in self._format.around
         if self._field == "reasoning":
             if tag == self._writing.reasoning_end:
-                self._texts["reasoning"] += ["".join([*self._gap, *(self._aside or ())]).rstrip()]
-                self._field, self._gap, self._aside = "answer", [], None
+                self._field, self._gap = "answer", []
                 self._trimmed = "\n" if self._form.is_structured else None
                 return
-            if self._aside is None and (tag in self._format.opens or tag == self._section):
-                self._aside = []
+            if self._aside is None and not self._form.has_grammar and tag in (*self._format.opens, self._section):
+                self._aside, self._gap = self._gap, []
             self._on_text(tag)
         elif self._field == "start" and tag == self._writing.reasoning_begin:
             self._field, self._gap, self._trimmed, self._run = "reasoning", [], None, 0
@@ -224,6 +226,7 @@ class _TagParser(_Scanner):
             self._take(tag)
 
     def _on_call_tag(self, tag: str) -> None:
+        self._close_aside()
         self._field, self._run = "answer" if self._field == "start" else self._field, 0
         self._in_section |= tag == self._section
         if tag in self._format.opens:
@@ -263,15 +266,19 @@ class _TagParser(_Scanner):
         self._flush()
         self._end_call(None, is_cut=is_cut)
         if self._aside is not None:
-            # The model ended its reply with no end to its reasoning. If it wrote calls there, it meant them.
-            rest = _TagParser(self._form._replace(opening="", is_structured=False), self._name, doubts_calls=True)
-            rest._read(text := "".join(self._aside))
+            # Nothing follows the reasoning. If that ends with calls, the model meant them.
+            rest = _TagParser(self._form._replace(opening=""), self._name, doubts_calls=True)
+            rest._read("".join(self._aside))
             rest._end(is_cut=is_cut)
             if rest._follows_call and not is_cut:
-                self._calls, text = rest._calls, "".join(rest._texts["content"])
-                self._gap = self._gap if text else []
-            self._gap.append(text)
+                self._calls, self._aside = rest._calls, rest._texts["content"]
+        self._close_aside()
         self._close_gap()
+
+    def _close_aside(self) -> None:
+        if self._aside is not None:
+            self._texts["reasoning"].append("".join(self._aside).rstrip())
+            self._aside = None
 
     def _close_gap(self) -> None:
         self._texts["reasoning" if self._field == "reasoning" else "content"] += self._gap

@@ -238,7 +238,9 @@ class Parameters:
     def _spend(self, work: int) -> None:
         self._work_left -= work
         if self._work_left < 0:
-            raise MoEJaxError("A tool's schema is too large, with its references and unions written out.", field="tools")
+            raise MoEJaxError(
+                "A tool's schema is too large, with its references and unions written out.", field="tools"
+            )
 
     def _target(self, reference: str) -> Any:
         anchor, *path = urllib.parse.unquote(reference).split("/")

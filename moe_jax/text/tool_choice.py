@@ -6,13 +6,21 @@ from typing import Any, NamedTuple
 from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.text.chat import Chat
 from moe_jax.text.control import unescape
-from moe_jax.text.conversation import function_of
+from moe_jax.text.conversation import REASONING_FIELDS, function_of
 from moe_jax.text.grammar import Grammars
 from moe_jax.text.replies import ReplyForm
 from moe_jax.text.reply_grammar import ReplyGrammar
-from moe_jax.text.schemas import member
+from moe_jax.text.schemas import as_text, member
 
 type Choice = str | Mapping[str, Any] | None
+
+_WANTED = {
+    "json": "JSON that fits this schema: {}",
+    "json_object": "a JSON object.",
+    "regex": "text that matches this pattern: {}",
+    "choice": "one of these: {}",
+    "grammar": "text in this grammar: {}",
+}
 
 
 class ToolUse(NamedTuple):
@@ -27,6 +35,25 @@ class ToolUse(NamedTuple):
         return member(self.tool_choice, "type", str) == "function"
 
 
+def with_both_options(conversation: Any, use: ToolUse, structure: Mapping[str, Any] | None) -> Any:
+    """Tell a model that may either call or answer in a structure about that structure.
+
+    Otherwise it starts an answer in prose, which the grammar forbids, and so it makes its last call again.
+    """
+    may_answer = (
+        use.tool_choice in (None, "auto") or member(use.tool_choice, "allowed_tools", dict).get("mode") == "auto"
+    )
+    if not (structure and use.tools and may_answer and isinstance(conversation, list | tuple) and conversation):
+        return conversation
+    ((kind, value),) = structure.items()
+    note = f"Call a function if you need one. Otherwise answer with only {_WANTED[kind].format(as_text(value))}"
+    # Small models heed only a user's last word, but templates drop the reasoning that comes before that.
+    has_reasoning = any(member(message, field, str) for message in conversation for field in REASONING_FIELDS)
+    if has_reasoning or member(conversation[-1], "role", str) == "assistant":
+        return [{"role": "system", "content": note}, *conversation]
+    return [*conversation, {"role": "user", "content": note}]
+
+
 def plan_reply(
     chat: Chat, prompt: str, use: ToolUse, structure: Mapping[str, Any] | None, grammars: Grammars
 ) -> tuple[ReplyForm | None, dict[str, Any] | None]:
@@ -38,7 +65,7 @@ def plan_reply(
         raise MoEJaxError("parallel_tool_calls must be true or false.", field="parallel_tool_calls")
     several = use.parallel_tool_calls and not use.names_one
     schemas = {str(function.get("name")): function.get("parameters") for function in functions}
-    form = ReplyForm(format.title, opening, schemas, None if several else 1, is_structured=bool(structure))
+    form = ReplyForm(format.title, opening, schemas, None if several else 1)
     is_narrowed = 0 < len(functions) < len(offered)
     if not (structure or is_required or is_narrowed or any(function.get("strict") for function in functions)):
         if (theirs := chat.template.response_template) and format.marker not in chat.template.source:
@@ -52,6 +79,7 @@ def plan_reply(
     endings = [] if is_required else [builder.answer(structure)]
     if functions:
         endings.append(builder.calls(functions, several=several, after_text=not (is_required or structure)))
+    form = form._replace(has_grammar=True, is_structured=bool(structure))
     return form, {"grammar": builder.finish(endings, opening=opening)}
 
 
