@@ -217,6 +217,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"tools": [{"type": "custom"}]}, "tools"),
         ({"tools": [TIDE] * 1025}, "tools"),
         ({"stop_token_ids": [5] * 1025}, "stop_token_ids"),
+        ({"allowed_token_ids": [5] * 40_000, "n": 128}, "allowed_token_ids"),
         ({"cache_salt": "a" * 4097}, "cache_salt"),
         ({"allowed_token_ids": [2], "min_tokens": 1}, "allowed_token_ids"),
         ({"allowed_token_ids": [67], "structured_outputs": {"regex": "ab"}, "max_tokens": 3}, "allowed_token_ids"),
@@ -230,7 +231,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         *[
             ({name: value}, name)
-            for name, value in [("best_of", 2), ("audio", {}), ("reasoning_effort", 5), ("echo", True)]
+            for name, value in [("best_of", 2), ("audio", {}), ("reasoning_effort", "lots"), ("echo", True)]
         ],
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         *[({"chat_template_kwargs": {name: "a"}}, "chat_template_kwargs") for name in ("chat_template", "eos_token")],

@@ -65,6 +65,7 @@ YES = {"enum": ["yes"]}
         {"name": "a", "strict": True, "schema": YES},
         {"type": "json_schema", "json_schema": {"name": "a", "schema": YES}},
         {"type": "function", "function": {"name": "a", "description": "b", "parameters": YES}},
+        {"format": {"type": "json_schema", "name": "a", "schema": YES}},
         {"name": "a", "input_schema": YES},
         YES | {"schema": {"type": "null"}},
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 from moe_jax.engine.params import SamplingParams
 from moe_jax.errors import MoEJaxError, suggest
+from moe_jax.text.chat import EFFORTS
 from moe_jax.text.tool_choice import ToolUse
 
 # These do not change an answer.
@@ -41,6 +42,8 @@ def take(body: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any
 def take_chat_fields(body: dict[str, Any]) -> tuple[dict[str, Any], ToolUse]:
     """The template's arguments, and the tools."""
     arguments = take(body, "chat_template_kwargs", dict, {})
+    if (effort := body.get("reasoning_effort", "none")) not in EFFORTS:
+        raise MoEJaxError(f"Unknown reasoning_effort {effort!r}. {suggest(effort, EFFORTS)}", field="reasoning_effort")
     arguments = arguments | {name: take(body, name, kind) for name, kind in _TEMPLATE_FIELDS.items() if name in body}
     tools = []
     for tool in take(body, "tools", list, []):

@@ -20,7 +20,7 @@ MAX_N = 128
 MAX_PROMPTS = 1024
 MAX_STOPS = 64
 MAX_TOKENISED = 2**20
-MAX_REPEATED = 2**22  # Tokens of its prompts in one reply, with each alternative that is scored.
+MAX_REPEATED = 2**22  # Tokens that a request has repeated for its samples, with each alternative that is scored.
 MAX_BRACKETS = 2**19  # Each list or object in a body takes some fifty times its bytes.
 SMALL_BODY = 2**16
 # A template is a program, and the others would let a client's text become control tokens.
@@ -147,6 +147,9 @@ class RequestReader(NamedTuple):
                     f"maximum context length is {self.prompts.max_seq_len:,}. Lower either."
                 )
                 raise ApiError(400, message, param=field, code="context_length_exceeded")
+        if len(params.allowed_token_ids or ()) * order.samples > MAX_REPEATED:  # Each sample's go to the devices.
+            message = f"allowed_token_ids times the samples must be at most {MAX_REPEATED:,}."
+            raise ApiError(400, message, param="allowed_token_ids")
         if order.echo or order.return_token_ids or order.wants_prompt_logprobs:
             count = sum(len(prompt.ids) for prompt in order.prompts) * params.n * (1 + (params.prompt_logprobs or 0))
             if count > MAX_REPEATED:

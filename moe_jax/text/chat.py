@@ -29,7 +29,7 @@ from moe_jax.text.tokenizer import Tokenizer, encode_windows, is_kimi
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PROBE, _ARGUMENTS_PROBE = "probe0", '{"probe":  "probe"}'
 _QUESTION = {"role": "user", "content": "a"}
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -71,15 +71,15 @@ class Template:
 
     def with_effort(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """OpenAI's `reasoning_effort` in this template's terms: its switch for thinking, and its nearest level."""
-        if (effort := arguments.get("reasoning_effort")) not in _EFFORTS:
+        if (effort := arguments.get("reasoning_effort")) not in EFFORTS:
             return arguments
         switches = dict.fromkeys(self._thinking_switches, effort != "none")
-        named = [level for level in _EFFORTS if re.search(f"['\"]{level}['\"]", self.source)]
+        named = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", self.source)]
         passes_on = self._writes_probe(_QUESTION, reasoning_effort=_PROBE)
-        levels = self.reply_format.efforts or (_EFFORTS if passes_on else named)
+        levels = self.reply_format.efforts or (EFFORTS if passes_on else named)
         levels = [level for level in levels if level != "none" or effort == "none"]
         if "reasoning_effort" in self.source and levels:
-            effort = min(levels, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
+            effort = min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
         elif effort == "none" and not switches and self.opens_reasoning({}):
             message = "This model's chat template always starts reasoning, so reasoning_effort cannot be 'none'."
             raise MoEJaxError(message, field="reasoning_effort")

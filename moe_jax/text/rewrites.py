@@ -162,7 +162,7 @@ def _one_call_each(draft: Draft) -> Draft:
         ids = {str(call["id"]) for call in calls if "id" in call}
         for call in calls:
             messages.append(message | {"tool_calls": [call]})
-            message = _less(message, *REASONING_FIELDS) | {"content": ""}
+            message = {"role": message["role"], "content": "", ORIGIN: message[ORIGIN]}
             answers = str(waiting[-1].get("tool_call_id")) if waiting and waiting[-1]["role"] == "tool" else None
             if answers is not None and (answers == str(call.get("id")) or answers not in ids):
                 messages.append(waiting.pop())

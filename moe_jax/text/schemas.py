@@ -27,7 +27,16 @@ CONSTRAINTS = {
 }
 _KEYWORDS = {"type", "enum", "const", "$ref", "not", "if", *_SCHEMAS}.union(*CONSTRAINTS.values())
 _NOTES = {"$schema", "$id", "$comment", "title", "description", "default", "examples", "x-guidance"}
-_WRAPPERS = ("response_format", "json_schema", "function", "schema", "parameters", "input_schema", "inputSchema")
+_WRAPPERS = (
+    "response_format",
+    "format",
+    "json_schema",
+    "function",
+    "schema",
+    "parameters",
+    "input_schema",
+    "inputSchema",
+)
 _EXACT, _INT64 = 2**53, 2**63  # llguidance holds a schema's numbers as floats, and its integers in 64 bits.
 
 
@@ -36,9 +45,9 @@ def unwrapped(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     keys = schema.keys() - ({"type"} if schema.get("type") in ("json_schema", "function") else set())
-    inner = next((schema[key] for key in _WRAPPERS if isinstance(schema.get(key), dict)), None)
-    if inner is not None and keys.isdisjoint(_KEYWORDS):
-        return unwrapped(inner)
+    wrappers = [key for key in _WRAPPERS if isinstance(schema.get(key), dict)]
+    if wrappers and keys.difference(wrappers).isdisjoint(_KEYWORDS):
+        return unwrapped(schema[wrappers[0]])
     if schema.keys().isdisjoint(_KEYWORDS) and (unknown := sorted(keys - _NOTES)):
         raise ValueError(f"the schema has {unknown[0]!r} but no keyword such as 'type', so it would allow any JSON")
     return schema
