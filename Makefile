@@ -25,7 +25,7 @@ setup: .venv/installed
 
 demo: setup
 	.venv/bin/python -m moe_jax.generate --model ibm-granite/granite-3.1-1b-a400m-instruct \
-		--layout $(DEMO_LAYOUT) --dtype bfloat16 --temperature 0 --prompt "$(PROMPT)"
+		--layout $(DEMO_LAYOUT) --dtype bfloat16 --temperature 0 --max-tokens 128 --prompt "$(PROMPT)"
 
 test: setup
 	.venv/bin/python $(PYTEST)

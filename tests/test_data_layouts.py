@@ -63,9 +63,10 @@ def tokenizer(tmp_path_factory):
 def read(tokenizer):
     """The files' tokens as text, with the targets in «»."""
 
-    def read(*paths, **options):
-        check_files(paths, **options)
-        read.reader = DataReader(ChatReader(tokenizer), 259, Packer(256), **options)
+    def read(*paths, template="plain", raw=False, **options):
+        check_files(paths, raw=raw)
+        chats = ChatReader(tokenizer, {"chat_template": TEMPLATES[template]})
+        read.reader = DataReader(chats, 259, Packer(256), raw=raw, **options)
         rows, text, inside = read.reader.read(paths).take([0]), b"", False
         for token, is_target in zip(*(field[rows.segment_ids >= 0].tolist() for field in rows[:2]), strict=True):
             text += ("" if is_target == inside else "»«"[is_target]).encode() + tokenizer.token_bytes(token)
@@ -326,3 +327,23 @@ def test_memory_does_not_grow_with_the_data(tmp_path, format):
 
     peak(1)  # What is imported on first use does not count.
     assert peak(1200) - peak(200) < 100_000  # The further tokens alone are 800,000 bytes.
+
+
+def test_reasoning_that_the_template_drops_is_trained_in_a_copy_that_ends_with_it(read, tmp_path):
+    messages = chat("q", "<think>r</think>a", "Q", "b", "q", "<think>s</think>c", "Q", "<think>t</think>d")
+    messages[5]["weight"] = 0
+    path = save(tmp_path / "a.jsonl", [{"messages": messages}])
+    rest = "<|user|>Q<|bot|>«b<eos>»<|user|>q<|bot|>c<eos><|user|>Q<|bot|>«<think>t</think>d<eos>»"
+    copy = "<|user|>q<|bot|>«<think>r</think>a<eos>»"
+    assert read(path, template="thinks last") == f"<|user|>q<|bot|>a<eos>{rest}{copy}"
+    assert not read.reader.counts["without reasoning"]
+    assert read(path, template="thinks last", splits_conversations=False) == f"<|user|>q<|bot|>«a<eos>»{rest}"
+    assert read(path).count("<think>r") == 1  # This template keeps it, so there is no copy.
+
+
+def test_a_conversation_that_needs_too_many_copies_is_refused(read, tmp_path, monkeypatch):
+    monkeypatch.setattr("moe_jax.text.turns.MAX_PARTS", 3)
+    three, four = (save(tmp_path / f"{n}.jsonl", [{"messages": chat(*["q", "<think>r</think>a"] * n)}]) for n in (3, 4))
+    assert read(three, template="thinks last").count("«") == 3
+    with pytest.raises(MoEJaxError, match="line 1: .* limit of 3. Split it"):
+        read(four, template="thinks last")

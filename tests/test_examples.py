@@ -94,6 +94,8 @@ def test_a_pages_commands_run_in_order(page, tmp_path, monkeypatch):
     assert lines
     for line in lines:
         _, module, *flags = line.rstrip("\t").split("\t")
+        if module == "moe_jax.generate":
+            flags.append("--max-tokens=16")  # Random weights may never end a reply.
         main = importlib.import_module(module.replace(".", ".commands.")).main
         if re.search(CANNOT_RUN, line):
             with mock.patch.object(cli.Parser, "parse_args", only_parse), pytest.raises(ParsedError):

@@ -245,6 +245,15 @@ def test_by_default_a_row_holds_the_longest_conversation_and_a_run_keeps_its_len
     assert batches[-1]["loss_mask"].sum(1).tolist() == [101, 101]
 
 
+def test_a_conversation_beyond_the_context_is_refused_unless_the_length_is_chosen(stopped, batches):
+    shutil.rmtree(stopped / "run")
+    save(stopped / "data.jsonl", [{"messages": chat("q", answer)} for answer in ("a", "a" * 600)])
+    with pytest.raises(MoEJaxError, match=r"data.jsonl, line 2: It has 6\d\d tokens .* context is 512.* --seq-len 512"):
+        run_in(stopped, length=None)
+    run_in(stopped, length=24)
+    assert [batch["input_ids"].shape[1] for batch in batches] == [24, 24]
+
+
 def test_an_older_run_whose_data_is_now_read_otherwise_goes_on_and_says_so_once(stopped, batches, caplog):
     meta = json.loads((path := stopped / "run/1/meta/metadata").read_text())
     del meta["extra"]["data"]["reader"]

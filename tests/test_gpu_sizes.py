@@ -129,7 +129,7 @@ def test_the_commands_run_with_those_sizes_and_llm_does_not(gpu, monkeypatch, tm
     model = str(copy_checkpoint(GRANITE, tmp_path, max_position_embeddings=2**17))
     monkeypatch.setattr(generate, "LLM", stop)
     with pytest.raises(StopIteration) as stopped:
-        generate.main(["--model", model, "--prompt-ids", "5," * 9000, "-n", "6"])
+        generate.main(["--model", model, "--prompt-ids", "5," * 9000, "-n", "6", "--max-tokens", "128"])
     options = stopped.value.value
     assert (options["max_num_tokens"], options["max_seq_len"], options["kv_cache"]) == (
         8192,

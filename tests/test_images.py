@@ -150,7 +150,7 @@ def test_the_server_takes_data_urls_and_nothing_else():
 
 @pytest.mark.slow
 def test_training_on_text_leaves_the_tower_alone_and_the_export_has_the_published_names(tmp_path):
-    model = moe_jax.load(FOLDER)
+    model = moe_jax.load(FOLDER, dtype="float32")
     before = arrays(model)
     train.Trainer(model, optax.adamw(0.1, weight_decay=0.1), remat=False).step([[5, 6, 7]])
     train.export(model, tmp_path / "out")

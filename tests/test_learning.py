@@ -186,3 +186,18 @@ def test_a_configs_noise_is_new_in_each_step_and_absent_from_evaluation(name, ke
     assert trainer.evaluate(IDS) == (total, count)
     trainer.optimizer.step[...] -= 1  # As when a run resumes.
     assert trainer.step(IDS)["loss"] == losses[2]
+
+
+def test_16_bit_weights_are_refused_and_their_checkpoint_goes_on_in_float32(tmp_path):
+    narrow, tx = moe_jax.load(FIXTURES / "qwen3", dtype="bfloat16", num_layers=1), optax.adam(1e-5)
+    with pytest.raises(MoEJaxError, match='bfloat16, .* param_dtype="float32"'):
+        train.Trainer(narrow, tx)
+    wide = moe_jax.load(FIXTURES / "qwen3", dtype="bfloat16", param_dtype="float32", num_layers=1)
+    optimizer, trainer = nnx.Optimizer(narrow, tx, wrt=nnx.Param), train.Trainer(wide, tx)
+    for weight in (narrow.head.weight, optimizer.opt_state[0].mu.head.weight):
+        weight.set_value(jnp.full_like(weight.get_value(), 0.5))
+    with train.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, narrow, optimizer)
+        checkpoints.restore(wide, trainer.optimizer)
+    for weight in (wide.head.weight, trainer.optimizer.opt_state[0].mu.head.weight):
+        assert (weight.get_value().dtype, np.unique(weight.get_value()).tolist()) == (np.float32, [0.5])

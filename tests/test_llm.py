@@ -67,14 +67,14 @@ def test_the_next_step_is_launched_before_the_last_is_read(llm, monkeypatch):
 
 
 def test_unseeded_samples_differ(llm):
-    first, second = tokens_of(llm.generate([PROMPT] * 2, SamplingParams(temperature=5, ignore_eos=True)))
+    first, second = tokens_of(llm.generate([PROMPT] * 2, SamplingParams(max_tokens=16, temperature=5, ignore_eos=True)))
     assert first != second
 
 
 def test_after_warm_up_nothing_is_compiled(llm):
     llm.warm_up()
     with compilations() as compiled:
-        llm.generate(PROMPTS, SamplingParams(top_k=3, top_p=0.5, logprobs=1))
+        llm.generate(PROMPTS, SamplingParams(max_tokens=16, top_k=3, top_p=0.5, logprobs=1))
         llm.chat([{"role": "user", "content": "Hi"}], greedy())
         assert not compiled
         jax.jit(lambda x: x + 1)(1)
@@ -123,9 +123,9 @@ def test_every_eos_id_counts_and_a_model_with_no_tokenizer_takes_ids(tmp_path):
         llm.generate("Hi")
 
 
-def test_generation_ends_at_the_longest_sequence(llm):
-    (output,) = llm.generate([5] * 60, greedy(None))
-    assert (len(output.token_ids), output.finish_reason) == (4, "length")
+def test_by_default_generation_ends_only_at_the_longest_sequence(llm):
+    (output,) = llm.generate([5] * 44, SamplingParams(ignore_eos=True))
+    assert (len(output.token_ids), output.finish_reason) == (20, "length")
 
 
 @pytest.mark.parametrize(

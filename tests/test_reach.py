@@ -12,7 +12,7 @@ from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.reach import reach_of
 from moe_jax.engine.runner import Results
 from moe_jax.engine.step import buckets, smallest_bucket
-from tests.helpers import FIXTURES, extra
+from tests.helpers import FIXTURES, copy_checkpoint, extra
 
 STOP = 9
 
@@ -75,3 +75,12 @@ def test_a_short_job_compiles_no_step_that_it_cannot_take(lengths, max_tokens, p
     reach, _ = run_without_a_device(llm, prompts, SamplingParams(max_tokens=max_tokens), np.random.default_rng(0))
     wanted = [(size, False) for size in prefill] + [(size, True) for size in decode]
     assert [(bucket.tokens, bucket.decode_only) for bucket in reach.buckets] == wanted
+
+
+def test_a_lone_reply_with_no_limit_compiles_no_more_than_a_short_one(tmp_path):
+    llm = LLM(copy_checkpoint(FIXTURES / "granite", tmp_path, max_position_embeddings=2**14), num_layers=1)
+    short, unlimited = (
+        reach_of(llm._reader.completions([[5, 6]], params), llm._maker, llm._engine.runner.cache.plan, 1)
+        for params in (SamplingParams(max_tokens=4), SamplingParams())
+    )
+    assert unlimited == short

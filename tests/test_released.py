@@ -18,6 +18,8 @@ from tests.released import interface, server
 
 MODEL = ["--model", str(GRANITE), "--dtype", "float32"]
 RELEASED = Path(__file__).parent / "released"
+# Deliberate breaks, each of which has an upgrade step in the changelog.
+CHANGED_DEFAULTS = {"moe_jax.SamplingParams": {"max_tokens": "None"}}
 
 
 @pytest.fixture(params=sorted(path.name for path in RELEASED.glob("*.*.*/")))
@@ -72,6 +74,8 @@ def still_takes(was, now):
 
 def test_every_name_parameter_and_flag_is_still_there(release, present):
     released = json.loads((release / "interface.json").read_text())
+    for name, defaults in CHANGED_DEFAULTS.items():
+        released[name] |= {key: [released[name][key][0], default] for key, default in defaults.items()}
     assert sorted(released.keys() - present.keys()) == []
     assert {name: faults for name, old in released.items() if (faults := breaks(old, present[name]))} == {}
 
@@ -144,6 +148,32 @@ def test_a_job_resumes_with_the_same_results(release):
     for row, old in zip(json_lines(results), wanted, strict=True):
         assert (row["id"], row["text"], row["token_ids"]) == (old["id"], old["text"], old["token_ids"])
         assert fields(old) - fields(row) == set()
+
+
+@pytest.mark.parametrize(("is_resumed", "limit"), [(True, 128), (False, 511)])
+def test_only_a_job_that_a_release_began_keeps_its_default_max_tokens(release, is_resumed, limit, monkeypatch):
+    def stop(job, **options):
+        raise StopIteration([prompt.max_length - len(prompt.ids) for prompt in job.prompts])
+
+    (release / "job.jsonl").write_text(
+        '{"id": "a", "prompt": "Name a river.", "max_tokens": 3}\n' * is_resumed + '{"id": 4, "token_ids": [5]}\n'
+    )
+    results = release / "results.jsonl"
+    results.write_text(results.read_text().splitlines(keepends=True)[0] * is_resumed)
+    monkeypatch.setattr("moe_jax.commands.generate.LLM", stop)
+    with pytest.raises(StopIteration) as stopped:
+        generate.main([*MODEL, "--seed=1", f"--input={release}/job.jsonl", f"--output={results}", "--resume"])
+    assert stopped.value.value == [limit]
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_a_finished_row_that_recorded_the_old_default_max_tokens_is_kept(release, monkeypatch):
+    row = json_lines(results := release / "results.jsonl")[0]
+    results.write_text(written := json.dumps(row | {"settings": row["settings"] | {"max_tokens": 128}}) + "\n")
+    (release / "job.jsonl").write_text('{"id": "a", "prompt": "Name a river."}')
+    monkeypatch.setattr("moe_jax.commands.generate.LLM", None)
+    generate.main([*MODEL, "--seed=1", f"--input={release}/job.jsonl", f"--output={results}", "--resume"])
+    assert results.read_text() == written
 
 
 @pytest.mark.parametrize("release", ["0.2.0"], indirect=True)

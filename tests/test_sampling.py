@@ -218,7 +218,7 @@ def test_a_bad_value_is_refused_by_name(name, value):
 
 def test_min_tokens_cannot_be_above_max_tokens():
     with pytest.raises(MoEJaxError, match="min_tokens = 17 is more than max_tokens = 16"):
-        SamplingParams(min_tokens=17)
+        SamplingParams(min_tokens=17, max_tokens=16)
 
 
 def test_a_misspelt_name_gets_a_suggestion():

@@ -178,6 +178,11 @@ def test_echo_gives_the_prompts_logprobs(served, max_tokens, stream):
         assert choice.text.startswith(served.llm.tokenizer.decode(prompt)[:-1])
 
 
+def test_a_completion_has_openais_default_of_16_tokens(served):
+    reply = served.client.completions.create(model=NAME, prompt="a", extra_body={"ignore_eos": True})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (16, "length")
+
+
 def test_completions_of_several_prompts_and_their_offsets(served, llm):
     fields = {"model": NAME, "prompt": ["é", "b"], "n": 2, "seed": 1, "max_tokens": 9, "logprobs": 0}
     fields["extra_body"] = {"allowed_token_ids": list(range(70, 90))}

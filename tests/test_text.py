@@ -34,7 +34,7 @@ def trained(folder, messages):
     ids, targets, without_reasoning = encode_turns(ChatReader(tokenizer).read("It", messages), tokenizer)
     runs = itertools.groupby(zip(ids, targets, strict=True), lambda pair: pair[1])
     texts = ((is_target, tokenizer.decode([id for id, _ in run], skip_special_tokens=False)) for is_target, run in runs)
-    return "".join(f"«{text}»" if is_target else text for is_target, text in texts), without_reasoning
+    return "".join(f"«{text}»" if is_target else text for is_target, text in texts), len(without_reasoning)
 
 
 @pytest.fixture(scope="module", params=["bytes", "sentencepiece"])

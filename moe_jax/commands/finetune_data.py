@@ -73,7 +73,7 @@ def read_data(
 ) -> Data:
     """Every row is read now, so that a bad one is found before the weights are loaded.
 
-    With no `length`, a row holds the longest conversation, as far as the model's context allows.
+    With no `length`, a row holds the longest conversation, and one that is longer than the model's context is refused.
     """
     context = source.config.max_positions
     if length and length > context:
@@ -88,7 +88,14 @@ def read_data(
         if paths:
             cli.logger.info("Tokenising %s.", flag)
             packer = Packer(length) if length else Packer(SHORTEST_ROW, cut_anywhere=True)
-            readers[flag] = DataReader(chat, source.config.vocab_size, packer, raw=args.raw, limit=length or context)
+            readers[flag] = DataReader(
+                chat,
+                source.config.vocab_size,
+                packer,
+                raw=args.raw,
+                context=None if length else context,
+                splits_conversations=packing >= 3,
+            )
             datasets[flag] = readers[flag].read(paths)
             if flag == "--eval-data" and not datasets[flag].count_targets():
                 raise MoEJaxError("--eval-data has no token to predict. A document needs two tokens or more.")
@@ -171,8 +178,7 @@ def _show_reading(flag: str, reader: DataReader) -> None:
         )
     if counts["without reasoning"]:
         cli.logger.warning(
-            "%s: the chat template leaves out the reasoning of %d answer(s), so it is not trained. Most templates keep "
-            "it only after the last question.",
+            "%s: the chat template leaves out the reasoning of %d answer(s), so it is not trained.",
             *(flag, counts["without reasoning"]),
         )
 

@@ -195,10 +195,10 @@ def main(argv: list[str] | None = None) -> None:
         reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, today))
         lines = list(read_json_rows(args.input)) if args.input else []
 
-        def read_rows(reader: PromptReader) -> dict[Id, Row]:
-            return RowReader(reader, params, args.system, args.raw, args.max_tokens, args.model).read(lines, args.input)
+        def read_rows(reader: PromptReader, params: SamplingParams) -> dict[Id, Row]:
+            return RowReader(reader, params, args.system, args.raw, args.model).read(lines, args.input)
 
-        rows = read_rows(reader)
+        rows = read_rows(reader, params)
         prompts = [row.prompt for row in rows.values()] or _encode(args, reader, params)
     require_same_prompts(prompts)
 
@@ -207,9 +207,10 @@ def main(argv: list[str] | None = None) -> None:
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
         if rows:
             results = Results(args.output, stack, resume=args.resume)
-            if (date := results.date) not in (None, today):
+            date, defaults = results.date or today, jobs.first_defaults(params, results)
+            if (date, defaults) != (today, params):
                 reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, date))
-                rows = read_rows(reader)
+                rows = read_rows(reader, defaults)
             default_limit = plan_cache(given.source.config, given.config).longest_sequence()
             setup.renew_digests([row.settings for row in results.finished if row.settings])
             left = jobs.rows_left(rows, results, settings := _shared_settings(setup, reader), default_limit)

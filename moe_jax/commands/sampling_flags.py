@@ -11,7 +11,7 @@ from moe_jax.files.reading import json_object
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     sampling = parser.add_argument_group("sampling")
-    sampling.add_argument("--max-tokens", type=int, metavar="N", help="(128; none for a line of an OpenAI batch file)")
+    sampling.add_argument("--max-tokens", type=int, metavar="N", help="(until the reply stops or fills the context)")
     sampling.add_argument(
         "--temperature", type=float, metavar="T", help="0 takes the likeliest token (the model's, or 1)"
     )
@@ -51,7 +51,6 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     if args.allowed_token_ids is not None:
         given["allowed_token_ids"] = parse_ids(args.allowed_token_ids, "--allowed-token-ids")
     given["structured_outputs"] = _structure(args)
-    given.setdefault("max_tokens", 128)
     return SamplingParams(**given)
 
 

@@ -11,6 +11,7 @@ import jax
 
 from moe_jax.engine.llm import LLM
 from moe_jax.engine.outputs import RequestOutput
+from moe_jax.engine.params import SamplingParams
 from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.results import Id, Results
 from moe_jax.engine.rows import Row
@@ -44,6 +45,14 @@ def _as_first_read(now: dict[str, Any], stored: dict[str, Any], row: Row, common
     grammar = {"structured_outputs": stored.get("structured_outputs")} if row.prompt.reply else {}
     now = {name: value for name, value in now.items() if name not in unstored}
     return now | (grammar if "structured_outputs" in now else {})
+
+
+def first_defaults(params: SamplingParams, results: Results) -> SamplingParams:
+    """A job that release 0.2.0 or 0.1.0 began keeps their default of 128 tokens, so that all its rows are alike."""
+    if params.max_tokens or all(_READING in (row.settings or {}) for row in results.finished):
+        return params
+    logger.info("An earlier release began this job, so a row with no max_tokens keeps that release's 128.")
+    return params.model_copy(update={"max_tokens": 128})
 
 
 def rows_left(

@@ -38,7 +38,7 @@ class SamplingParams(Options):
 
     Attributes:
         n: Samples for each prompt.
-        max_tokens: The most tokens to generate. None leaves only the engine's `max_seq_len`.
+        max_tokens: The most tokens to generate. By default a sample goes on until it stops or fills the context.
         temperature: 0 takes the likeliest token.
         top_k: Sample among this many of the likeliest tokens. 0 or -1 for all.
         top_p: Then among the fewest whose probabilities add up to this.
@@ -65,7 +65,7 @@ class SamplingParams(Options):
     """
 
     n: Annotated[Count, Field(le=4096)] = 1
-    max_tokens: Count | None = 16
+    max_tokens: Count | None = None
     temperature: Annotated[Real, Field(ge=0)] = 1.0
     top_k: Annotated[Whole, Field(ge=-1)] = 0
     top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0

@@ -25,6 +25,9 @@ class Reach(NamedTuple):
 def reach_of(prompts: Sequence[Prompt], maker: RequestMaker, plan: CachePlan, ranks: int) -> Reach:
     """For a new engine that is given these prompts, in this order, and no others."""
     config, samples = maker.config, sum(prompt.params.n for prompt in prompts)
+    if samples == 1 and len(prompts[0].ids) < (longest := min(prompts[0].max_length, plan.longest_sequence())):
+        # A lone sample that outgrows the pool is not preempted. The pool grows, and its steps are other programs.
+        prompts = [prompts[0]._replace(max_length=int(longest))]
     scores = any(prompt.params.prompt_logprobs is not None for prompt in prompts)
     pages = sum(plan.pages(prompt.max_length) * prompt.params.n for prompt in prompts) * len(plan.groups)
     drafted = samples * (1 + config.max_drafts) if config.speculative else 0

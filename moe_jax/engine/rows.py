@@ -53,17 +53,12 @@ class Row(NamedTuple):
 
 
 class RowReader(NamedTuple):
-    """Reads an input's rows, with the command's flags as their defaults.
-
-    Attributes:
-        request_limit: The `max_tokens` of an OpenAI request that has none.
-    """
+    """Reads an input's rows, with the command's flags as their defaults."""
 
     prompts: PromptReader
     defaults: SamplingParams
     system: str | None
     raw: bool
-    request_limit: int | None = None
     model_name: str = ""
 
     def read(self, lines: list[tuple[int, dict[str, Any]]], path: Path) -> dict[Id, Row]:
@@ -126,7 +121,7 @@ class RowReader(NamedTuple):
             shown |= {"include_reasoning": take(body, "include_reasoning", bool, True), "names_tool": use.names_one}
         elif take(body, "add_special_tokens", bool, True) is False and isinstance(row.get("prompt"), str):
             row["token_ids"] = self.prompts.tokenizer.encode(row.pop("prompt"), add_special_tokens=False)
-        row = {"max_tokens": self.request_limit} | ours | row | sampling_fields(body, is_chat=is_chat)
+        row = ours | row | sampling_fields(body, is_chat=is_chat)
         prompt = self._read_prompt(row, seed, raw=True)
         order = Order([prompt], is_chat, wants_prompt_logprobs=prompt.params.prompt_logprobs is not None)
         return order._replace(**shown), str(body.get("model", self.model_name))

@@ -50,7 +50,7 @@ class RequestReader(NamedTuple):
         shown, (messages, arguments, use) = _shown_fields(body), _conversation_fields(body)
         shown |= {"include_reasoning": take(body, "include_reasoning", bool, True), "names_tool": use.names_one}
         with _blaming("messages", renamed=_renamed(body)):
-            params = self._params({"max_tokens": None} | sampling_fields(body, is_chat=True))
+            params = self._params(sampling_fields(body, is_chat=True))
             prompts = self.prompts.chats([messages], params, arguments, use)
         order = Order(prompts, is_chat=True, wants_prompt_logprobs=params.prompt_logprobs is not None, **shown)
         return self._with_room(order, "messages")
@@ -67,7 +67,7 @@ class RequestReader(NamedTuple):
         with _blaming("prompt", renamed=_renamed(body)):
             if not take(body, "add_special_tokens", bool, True):
                 given = [self._encode(one, False) if isinstance(one, str) else one for one in _several(given)]
-            params = self._params(sampling_fields(body, is_chat=False))
+            params = self._params({"max_tokens": 16} | sampling_fields(body, is_chat=False))  # OpenAI's default.
             wants_scores = params.prompt_logprobs is not None
             if echo and params.logprobs is not None and not wants_scores:
                 params = params.model_copy(update={"prompt_logprobs": params.logprobs})

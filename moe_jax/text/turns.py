@@ -8,9 +8,10 @@ turn. It ends with the last end-of-turn token before the next mark.
 
 import bisect
 import contextlib
+import dataclasses
 import itertools
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from moe_jax.errors import MoEJaxError
@@ -20,6 +21,7 @@ from moe_jax.text.conversation import REASONING_FIELDS, Message
 from moe_jax.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 2**22  # A conversation is tokenised whole.
+MAX_PARTS = 100  # Each repeats the conversation's start, so together they grow with the square of its length.
 
 _MARK = re.compile(f"{ESCAPE}#([0-9]+);")
 _FEW_TURNS = 8
@@ -29,7 +31,7 @@ _ANSWER = f"{ESCAPE}answer;"
 class Turns(NamedTuple):
     ids: list[int]
     targets: list[bool]
-    without_reasoning: int  # Turns whose reasoning the template leaves out.
+    without_reasoning: list[int]  # The trained messages whose reasoning the template leaves out.
 
 
 class _Marked(NamedTuple):
@@ -53,7 +55,7 @@ def encode_turns(chat: Chat, tokenizer: Tokenizer, untrained: Container[int] = (
     windows = _windows(chat, turns, whole)
     starts = [_turn_start(chat, windows[index], whole) for index in turns]
     places = sorted([*whole.marks.values(), len(whole.text) + 1])
-    pieces, end, without_reasoning = [], 0, 0  # Context and answers, in turn.
+    pieces, end, without_reasoning = [], 0, list[int]()  # Context and answers, in turn.
     for index, start, following in zip(turns, starts, [*starts[1:], len(whole.text)], strict=True):
         message, start = chat.messages[index], max(start, end)
         limit = min(place for place in (places[bisect.bisect(places, start)], following) if place > start)
@@ -63,7 +65,8 @@ def encode_turns(chat: Chat, tokenizer: Tokenizer, untrained: Container[int] = (
         if (reasoning := _reasoning(message)) not in answer and index == turns[-1]:
             answer = _with_reasoning(context, answer, message)
         is_trained = chat.origins[index] not in untrained
-        without_reasoning += is_trained and reasoning not in answer
+        if is_trained and reasoning not in answer:
+            without_reasoning.append(index)
         _check_written(message, chat.origins[index], answer)
         if not closed and index == turns[-1]:
             answer += _closer(chat, message, eos, tokenizer)
@@ -73,6 +76,30 @@ def encode_turns(chat: Chat, tokenizer: Tokenizer, untrained: Container[int] = (
     ids, ends = locate("".join(pieces))
     edges = _running_lengths(pieces)
     return Turns(ids, [bisect.bisect_left(edges, end) % 2 == 1 for end in ends], without_reasoning)
+
+
+def encode_parts(chat: Chat, tokenizer: Tokenizer, untrained: Container[int] = ()) -> Iterator[Turns]:
+    """As `encode_turns`, but an answer whose reasoning the template drops is trained in a copy that ends with it.
+
+    Each answer is a target in one part alone, where it follows what the model would have read before writing it.
+    """
+    everything = set(chat.origins)
+    for _ in range(MAX_PARTS):
+        turns = encode_turns(chat, tokenizer, untrained)
+        dropped = turns.without_reasoning
+        if not dropped or all(message["role"] != "assistant" for message in chat.messages[dropped[-1] + 1 :]):
+            yield turns  # If even the last answer lacks its reasoning, the template has no form for it.
+            return
+        left, end = {chat.origins[index] for index in dropped}, dropped[-1] + 1
+        turns = encode_turns(chat, tokenizer, {index for index in everything if index in left or index in untrained})
+        if any(turns.targets):
+            yield turns
+        chat = dataclasses.replace(chat, messages=chat.messages[:end], origins=chat.origins[:end])
+        untrained = everything - left
+    raise MoEJaxError(
+        "The chat template drops earlier answers' reasoning, so each is trained in its own copy of the conversation. "
+        f"This one needs more than the limit of {MAX_PARTS}. Split it, or remove the earlier reasoning."
+    )
 
 
 def _windows(chat: Chat, turns: list[int], whole: _Marked) -> dict[int, Sequence[int]]:

@@ -12,7 +12,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.files import datasets
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.conversation import ROLES, read_messages
-from moe_jax.text.turns import MAX_CHARACTERS, encode_turns
+from moe_jax.text.turns import MAX_CHARACTERS, encode_parts, encode_turns
 from moe_jax.train.layouts import (
     MARKS,
     PROMPT_AND_COMPLETION,
@@ -59,7 +59,8 @@ class DataReader:
 
     Args:
         raw: Join each prompt and its completion as they are, with no chat template.
-        limit: The tokens that a conversation keeps. By default, as many as a row holds.
+        context: The model's, if the user chose no length for the rows. A conversation is then kept whole, or refused.
+        splits_conversations: Train the reasoning that a template drops from earlier turns, as release 0.2.0 did not.
 
     Attributes:
         counts: What was cut or left out, by its description.
@@ -68,10 +69,18 @@ class DataReader:
     """
 
     def __init__(
-        self, chat: ChatReader, vocab_size: int, packer: Packer, *, raw: bool = False, limit: int | None = None
+        self,
+        chat: ChatReader,
+        vocab_size: int,
+        packer: Packer,
+        *,
+        raw: bool = False,
+        context: int | None = None,
+        splits_conversations: bool = True,
     ) -> None:
         self.chat, self.tokenizer, self.packer = chat, chat.tokenizer, packer
-        self._vocab_size, self._raw, self._limit = vocab_size, raw, limit or packer.length
+        self._vocab_size, self._raw, self._context = vocab_size, raw, context
+        self._splits_conversations = splits_conversations
         self.counts, self.layouts = packer.counts, collections.Counter[str]()
         self.unread_keys: list[str] = []
 
@@ -91,7 +100,7 @@ class DataReader:
             raise MoEJaxError(f"Every row in {', '.join(map(str, paths))} is marked as not to be trained.")
         raise MoEJaxError(
             f"No conversation in {', '.join(map(str, paths))} has an answer that starts within --seq-len "
-            f"{self._limit}. The longest has {self.counts['longest conversation']} tokens."
+            f"{self.packer.length}. The longest has {self.counts['longest conversation']} tokens."
         )
 
     def _note_unread(self, values: Row, known: Iterable[str]) -> None:
@@ -129,14 +138,15 @@ class DataReader:
         conversation = self.chat.read(given.name, given.messages, given.tools, given.template_arguments)
         if conversation.images:
             raise MoEJaxError(f"{given.name} has an image, and training data may hold only text.")
-        ids, targets, without_reasoning = encode_turns(conversation, self.tokenizer, given.untrained)
         for message in given.messages:
             self._note_unread(
                 message, _MESSAGE_KEYS.union(key for key in message if key in conversation.template.source)
             )
         self.counts["other roles"] += sum(message["role"] not in ROLES for message in conversation.messages)
-        self.counts["without reasoning"] += without_reasoning
-        self._add_answered(ids, targets)
+        arguments = conversation, self.tokenizer, given.untrained
+        for turns in encode_parts(*arguments) if self._splits_conversations else [encode_turns(*arguments)]:
+            self.counts["without reasoning"] += len(turns.without_reasoning)
+            self._add_answered(turns.ids, turns.targets)
 
     def _add_raw_completion(self, prompt: object, completion: object) -> None:
         """They are tokenised together, as one text. A token that spans the join is the completion's."""
@@ -151,12 +161,17 @@ class DataReader:
 
     def _add_answered(self, ids: list[int], targets: list[bool]) -> None:
         """A conversation that is longer than a row keeps its start, so no answer is trained without its question."""
-        counts, length = self.counts, self._limit
+        counts, length = self.counts, self._context or self.packer.length
         self._check_ids(ids)
         if not any(targets):
             counts["marked rows"] += 1
             return
         ids = ids[: len(targets) - targets[::-1].index(True)]  # Nothing is learnt from what follows the last target.
+        if self._context and len(ids) > self._context:
+            raise MoEJaxError(
+                f"It has {len(ids):,} tokens up to its last target, and the model's context is {length:,}. Shorten or "
+                f"split it, or give --seq-len {length} or less to train only its start."
+            )
         counts["longest conversation"] = max(counts["longest conversation"], len(ids))
         counts["lost targets"] += sum(targets[length:])
         if not any(targets[1:length]):

@@ -1,6 +1,5 @@
 """`Trainer`: a model, its optimiser, and the steps between them."""
 
-import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -23,13 +22,13 @@ from moe_jax.sharding import hosts
 from moe_jax.train.scattering import make_optimizer, scatter_weights
 from moe_jax.train.step import Batch, LossFn, TrainConfig, lower_train_step, target_log_probs
 
-logger = logging.getLogger(__name__)
-
 _evaluate = jax.jit(lambda model, batch: -target_log_probs(model, batch)[0].sum())
 
 
 class Trainer:
     """Next-token training of a model, in place: of its LoRA adapters if it has any, or else of every `nnx.Param`.
+
+    Without adapters the model needs `param_dtype="float32"`, since 16 bits round small updates away.
 
     Args:
         tx: Any optax transformation. With replicas, use `clip_norm` in place of optax's clipping, which counts each.
@@ -70,8 +69,9 @@ class Trainer:
         if model.lora is None:
             warn_if_it_cannot_learn(model.config.moe)
         if model.lora is None and (stored := model.runtime.param_dtype).itemsize < 4:
-            logger.warning(
-                "The weights are %s, which rounds small updates away. Load with param_dtype='float32'.", stored
+            raise MoEJaxError(
+                f'The weights are {stored}, which would round small updates away. Load with param_dtype="float32", '
+                "or train an adapter from add_lora."
             )
         if self.config.rebalance_every:
             balance.apply(model, balance.placement_of(model))  # Tables from the start, so that nothing compiles twice.
