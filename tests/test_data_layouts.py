@@ -333,11 +333,11 @@ def test_reasoning_that_the_template_drops_is_trained_in_a_copy_that_ends_with_i
     messages = chat("q", "<think>r</think>a", "Q", "b", "q", "<think>s</think>c", "Q", "<think>t</think>d")
     messages[5]["weight"] = 0
     path = save(tmp_path / "a.jsonl", [{"messages": messages}])
-    rest = "<|user|>Q<|bot|>«b<eos>»<|user|>q<|bot|>c<eos><|user|>Q<|bot|>«<think>t</think>d<eos>»"
-    copy = "<|user|>q<|bot|>«<think>r</think>a<eos>»"
-    assert read(path, template="thinks last") == f"<|user|>q<|bot|>a<eos>{rest}{copy}"
+    rest = "<|user|>Q<eos><|bot|>«b<eos>»<|user|>q<eos><|bot|>c<eos><|user|>Q<eos><|bot|>«<think>t</think>d<eos>»"
+    copy = "<|user|>q<eos><|bot|>«<think>r</think>a<eos>»"
+    assert read(path, template="thinks last") == f"<|user|>q<eos><|bot|>a<eos>{rest}{copy}"
     assert not read.reader.counts["without reasoning"]
-    assert read(path, template="thinks last", splits_conversations=False) == f"<|user|>q<|bot|>«a<eos>»{rest}"
+    assert read(path, template="thinks last", splits_conversations=False) == f"<|user|>q<eos><|bot|>«a<eos>»{rest}"
     assert read(path).count("<think>r") == 1  # This template keeps it, so there is no copy.
 
 
