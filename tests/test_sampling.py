@@ -177,7 +177,8 @@ def test_prompt_logprobs_are_right_in_chunks_and_after_a_prefix_hit(llm):
 
 
 def test_a_request_with_no_token_left_fails_alone(llm):
-    llm.add_request([5], greedy(allowed_token_ids=[2], min_tokens=1), request_id="none")
+    only_a = llm.tokenizer.encode("a", add_special_tokens=False)
+    llm.add_request([5], greedy(allowed_token_ids=only_a, structured_outputs={"regex": "ab"}), request_id="none")
     llm.add_request(PROMPTS[0], greedy(), request_id="plain")
     outputs = {}
     while llm.has_unfinished_requests():
@@ -205,7 +206,7 @@ def test_a_token_outside_the_vocabulary_is_refused(llm, name):
     [
         *[("temperature", value) for value in (-0.1, float("nan"), float("inf"), "hot", None)],
         *[("max_tokens", value) for value in (0, 1.5, True)],
-        *[("top_p", 0), ("top_p", 1.1), ("top_k", -2), ("n", 0), ("seed", -1), ("logprobs", 21)],
+        *[("top_p", 0), ("top_p", 1.1), ("top_k", -2), ("n", 0), ("seed", -2), ("logprobs", 21)],
         *[("stop", ""), ("stop_token_ids", [-1]), ("min_p", 1.1), ("min_tokens", -1), ("prompt_logprobs", 21)],
         *[("repetition_penalty", 0), ("presence_penalty", 2.1), ("frequency_penalty", -2.1), ("allowed_token_ids", [])],
         *[("logit_bias", value) for value in ({"a": 1}, {0: float("nan")}, [1], dict.fromkeys(range(1025), 1))],

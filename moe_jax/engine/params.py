@@ -12,8 +12,7 @@ from moe_jax.text.grammar import read_structure
 
 MAX_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
-MAX_STOPS = 1024  # Strings, and as many tokens.
-MAX_ALLOWED_TOKENS = 2**20
+_MOST_ITEMS = {"stop": 1024, "stop_token_ids": 1024, "allowed_token_ids": 2**20, "logit_bias": MAX_BIASED_TOKENS}
 # What a checkpoint's generation_config.json may set. A limit on length there would cut replies short.
 MODEL_DEFAULTS = (
     "temperature",
@@ -97,17 +96,13 @@ class SamplingParams(Options):
     def _minus_one_as_none(cls, value: Any) -> Any:
         return None if isinstance(value, Integral) and value == -1 else value
 
-    @pydantic.field_validator("stop", "stop_token_ids", "allowed_token_ids", "logit_bias", mode="wrap")
+    @pydantic.field_validator(*_MOST_ITEMS, mode="wrap")
     @classmethod
     def _within_limit(cls, value: Any, validate: Any, info: pydantic.ValidationInfo) -> Any:
         """pydantic's own `max_length` is checked only after every item has been."""
-        limit = {"allowed_token_ids": MAX_ALLOWED_TOKENS, "logit_bias": MAX_BIASED_TOKENS}.get(
-            str(info.field_name), MAX_STOPS
-        )
+        limit = _MOST_ITEMS[str(info.field_name)]
         if isinstance(value, list | tuple | dict) and len(value) > limit:
-            raise MoEJaxError(
-                f"{info.field_name} has {len(value):,} items, and the limit is {limit:,}.", field=info.field_name
-            )
+            raise ValueError(f"it has {len(value):,} items, and the limit is {limit:,}")
         return validate(value)
 
     @pydantic.model_validator(mode="after")
