@@ -11,8 +11,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.gated_delta import update_memories
-from moe_jax.kernels.gated_delta.rule import Tokens, over_sequence
+from moe_jax.kernels.gated_delta import Tokens, over_sequence, update_memories
 from moe_jax.models.config import GatedDeltaConfig
 from moe_jax.models.context import Context, Mixed, Paged
 from moe_jax.models.convolution import convolve_sequence, convolve_step
@@ -64,7 +63,8 @@ class GatedDelta(nnx.Module):
         values, state = partition.per_rank(local, specs, by_head)(
             context, _Inputs(qkv, log_decay, jax.nn.sigmoid(b)), taps, state
         )
-        gated = self.norm(values) * jax.nn.silu(z.astype(jnp.float32)).reshape(values.shape)
+        gate = jax.nn.sigmoid if self.config.output_gate == "sigmoid" else jax.nn.silu
+        gated = self.norm(values) * gate(z.astype(jnp.float32)).reshape(values.shape)
         return Mixed(self.out(gated.astype(x.dtype).reshape(len(x), -1)), state)
 
     def _project(self, x: Array) -> tuple[Array, Array, Array, Array]:
