@@ -1,6 +1,7 @@
 """Sampling options, against NumPy: on made-up logits, and in an engine, whose reference is the cache-free model."""
 
 import functools
+import json
 import types
 
 import jax
@@ -12,10 +13,20 @@ from moe_jax.engine.prompts import Prompt
 from moe_jax.engine.sampling.logprobs import lower_scorer
 from moe_jax.engine.sampling.sampler import Rows, lower_sampler, sample
 from moe_jax.engine.sampling.settings import table_columns, write_row
+from moe_jax.engine.setup import prepare
 from moe_jax.engine.tables import SlotTable
 from moe_jax.sharding import Partition
 from tests import oracle
-from tests.helpers import GRANITE, assert_close, compilations, expected, extra, greedy, keep_largest_steps
+from tests.helpers import (
+    GRANITE,
+    assert_close,
+    compilations,
+    copy_checkpoint,
+    expected,
+    extra,
+    greedy,
+    keep_largest_steps,
+)
 
 ROWS = 10_000
 PROBS = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -166,7 +177,8 @@ def test_prompt_logprobs_are_right_in_chunks_and_after_a_prefix_hit(llm):
 
 
 def test_a_request_with_no_token_left_fails_alone(llm):
-    llm.add_request([5], greedy(allowed_token_ids=[2], min_tokens=1), request_id="none")
+    only_a = llm.tokenizer.encode("a", add_special_tokens=False)
+    llm.add_request([5], greedy(allowed_token_ids=only_a, structured_outputs={"regex": "ab"}), request_id="none")
     llm.add_request(PROMPTS[0], greedy(), request_id="plain")
     outputs = {}
     while llm.has_unfinished_requests():
@@ -194,7 +206,7 @@ def test_a_token_outside_the_vocabulary_is_refused(llm, name):
     [
         *[("temperature", value) for value in (-0.1, float("nan"), float("inf"), "hot", None)],
         *[("max_tokens", value) for value in (0, 1.5, True)],
-        *[("top_p", 0), ("top_p", 1.1), ("top_k", -2), ("n", 0), ("seed", -1), ("logprobs", 21)],
+        *[("top_p", 0), ("top_p", 1.1), ("top_k", -2), ("n", 0), ("seed", -2), ("logprobs", 21)],
         *[("stop", ""), ("stop_token_ids", [-1]), ("min_p", 1.1), ("min_tokens", -1), ("prompt_logprobs", 21)],
         *[("repetition_penalty", 0), ("presence_penalty", 2.1), ("frequency_penalty", -2.1), ("allowed_token_ids", [])],
         *[("logit_bias", value) for value in ({"a": 1}, {0: float("nan")}, [1], dict.fromkeys(range(1025), 1))],
@@ -207,9 +219,20 @@ def test_a_bad_value_is_refused_by_name(name, value):
 
 def test_min_tokens_cannot_be_above_max_tokens():
     with pytest.raises(MoEJaxError, match="min_tokens = 17 is more than max_tokens = 16"):
-        SamplingParams(min_tokens=17)
+        SamplingParams(min_tokens=17, max_tokens=16)
 
 
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(MoEJaxError, match="Did you mean 'max_tokens'"):
         SamplingParams(max_new_tokens=3)
+
+
+def test_the_models_generation_config_fills_in_what_is_not_given(tmp_path):
+    stored = {"temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 1, "do_sample": True}
+    (copy_checkpoint(GRANITE, tmp_path) / "generation_config.json").write_text(json.dumps(stored))
+    given = [SamplingParams(), SamplingParams(temperature=1, seed=-1)]
+    prompts = prepare(tmp_path, {}).reader().completions([[5], [5]], given)
+    assert [prompt.params.model_dump(exclude_defaults=True) for prompt in prompts] == [
+        {"temperature": 0.6, "top_k": 20},
+        {"top_k": 20},
+    ]
