@@ -1,7 +1,7 @@
 """Launching a Triton kernel from JAX, on a GPU or in the interpreter, and the device code that kernels share.
 
 A kernel takes pointers to contiguous arrays, and a `plan`: a frozen dataclass of all that is fixed when it is compiled.
-Offsets of rows are 64-bit, so no array is too large.
+A row's number has 32 bits and its offset 64, so an array may have over 2^31 values.
 """
 
 import functools

@@ -91,7 +91,7 @@ class Triton(Blockwise):
 @triton.jit
 def _places(tokens: tl.tensor, head: tl.tensor, heads: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
     """Where some tokens of this program's row lie in an array of `[batch, length, heads]`."""
-    return (tl.program_id(2).to(tl.int64) * plan.length + tokens) * heads + head
+    return (tl.program_id(2) * plan.length + tokens) * heads + head
 
 
 @triton.jit
