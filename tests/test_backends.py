@@ -149,6 +149,7 @@ def test_a_package_that_does_not_import_costs_one_warning_and_no_other_backend(
     (tmp_path / f"unfit_{broken}.py").write_text("raise AttributeError('no such API')")
     monkeypatch.syspath_prepend(tmp_path)
     backend._warn_once.cache_clear()
+    backend._import_fault.cache_clear()
     for name in ("triton", "tokamax"):
         imports = (f"unfit_{name}",) if name in (broken, "tokamax") else ()
         monkeypatch.setitem(table.BACKENDS, name, table.BACKENDS[name]._replace(imports=imports))

@@ -31,7 +31,7 @@ from tests.helpers import (
 )
 
 
-@pytest.mark.parametrize("kernel", Native.variants(), ids=native.paths())
+@pytest.mark.parametrize("kernel", Native().variants(), ids=native.paths())
 @pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
 def test_fixed_point_activations_keep_their_stated_bound(kernel, format):
     rng, weight = np.random.default_rng(0), random_packed(jax.random.key(0), (40, 288), format)
@@ -45,7 +45,7 @@ def test_fixed_point_activations_keep_their_stated_bound(kernel, format):
     assert not np.isfinite(out[4:]).any()
 
 
-@pytest.mark.parametrize("kernel", Attention.variants(), ids=native.paths())
+@pytest.mark.parametrize("kernel", Attention().variants(), ids=native.paths())
 @pytest.mark.parametrize("heads", [1, 13], ids=["streamed", "in panels"])
 def test_attention_reads_every_fp8_code(kernel, heads):
     """Sequence `i` has code `i` in a key and in its values. Its query is scaled so that any error in the key shows."""
