@@ -4,12 +4,14 @@ import collections
 import contextlib
 import functools
 import hashlib
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -18,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import core as mosaic_core
 
+import moe_jax
 from moe_jax.kernels.backend import Kernels
 from moe_jax.quant.packed import random_packed
 from moe_jax.sharding.layout import as_layout
@@ -115,6 +118,16 @@ def compile_for(layout, lower):
         found = [(path, kernel_entry(path.read_text())) for path in Path(dump).glob("*.ptx")]
         kernels = [assemble(entry[1], path) for path, entry in found if entry]
     return Program(compiled.as_text(), compiled.memory_analysis(), kernels)
+
+
+def in_its_own_process(compile_program, *args):
+    """For a B200. Mosaic assembles every kernel for the first kind of GPU that its process met."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), moe_jax.simulate_devices, (1,)) as worker:
+        return worker.submit(_without_memory, compile_program, *args).result()
+
+
+def _without_memory(compile_program, *args):
+    return compile_program(*args)._replace(memory=None)  # It cannot be pickled.
 
 
 def kernel_entry(ptx):

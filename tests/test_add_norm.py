@@ -35,7 +35,6 @@ def in_numpy(stream, update, weight):
     return total, total / np.sqrt((total**2).mean(1, keepdims=True) + 0.5) * weight
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find.")
 @pytest.mark.parametrize(("hidden", "dtype"), [(2880, "float16"), extra(2048, "bfloat16"), extra(1032, "bfloat16")])
 def test_the_mosaic_kernel_is_right_and_has_no_race(hidden, dtype):
     values = [jnp.asarray(x, dtype) for x in example(3, hidden).values()]

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +16,7 @@ from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
 from moe_jax.sizing.program_costs import read_costs
-from tests.absent_gpu import array, assert_no_spills, compile_for
+from tests.absent_gpu import array, assert_no_spills, compile_for, in_its_own_process
 from tests.helpers import extra
 
 pytestmark = pytest.mark.h100
@@ -43,10 +41,6 @@ def compile_attention(model, tokens, gpu="h100", stored="bfloat16", dtype="bfloa
     )
     run = jax.jit(lambda attention, *inputs: attention(*inputs), donate_argnums=3)
     return compile_for(layout, lambda: run.lower(attention, *inputs))
-
-
-def kernels_for_b200(model, tokens, stored):
-    return compile_attention(model, tokens, "b200", stored)._replace(memory=None)
 
 
 def ptx_of(program, name):
@@ -106,9 +100,8 @@ def test_the_indexer_has_no_loop_or_sort_in_xla_and_holds_one_rounds_scores(toke
     ],
 )
 def test_every_gpu_gets_tensor_cores_and_no_spills(model, tokens, gpu, stored):
-    if gpu == "b200" and tokens == PREFILL:  # Mosaic assembles for the first kind of GPU that its process met.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            program = worker.submit(kernels_for_b200, model, tokens, stored).result()
+    if gpu == "b200" and tokens == PREFILL:
+        program = in_its_own_process(compile_attention, model, tokens, gpu, stored)
     else:
         program = compile_attention(model, tokens, gpu, stored)
     in_mosaic = gpu == "h100" and model != "deepseek-v3.2"

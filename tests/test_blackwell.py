@@ -1,17 +1,14 @@
 """The GPU path, compiled for a B200 that is not there."""
 
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import pytest
 
-import moe_jax
 from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
-from tests.absent_gpu import assert_no_spills, compile_for
+from tests.absent_gpu import assert_no_spills, compile_for, in_its_own_process
 from tests.helpers import extra
 from tests.test_training_on_gpus import DEEPSEEK, GLM_5, GPT_OSS, QWEN3, assert_runs, compile_attention
 
@@ -21,29 +18,22 @@ TRITON_GRADIENTS = {"moe_flash_attention_dq", "moe_flash_attention_dkv"}
 TOKAMAX_GRADIENTS = {"sm100_dq_kernel", "sm100_dkv_kernel"} if jax.__version_info__ >= (0, 12) else TRITON_GRADIENTS
 
 
-@pytest.fixture(scope="module")
-def compile_apart():
-    """Mosaic assembles every kernel for the first kind of GPU that its process met, so these get their own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), moe_jax.simulate_devices, (1,)) as worker:
-        yield lambda *call: worker.submit(*call).result()
-
-
 def attention(sizes):
-    return compile_attention(*sizes, gpu="b200")._replace(memory=None)
+    return compile_attention(*sizes, gpu="b200")
 
 
 def engine_step(model, step):
     deployment, gpu = plan_deployment(model, {"num_layers": 1}), GPUS["b200"]
     layout, bucket = on_absent_gpus(deployment.runtime.layout, gpu), largest_steps(deployment)[step]
-    return compile_for(layout, lambda: lower_for(deployment, gpu, bucket))._replace(memory=None)
+    return compile_for(layout, lambda: lower_for(deployment, gpu, bucket))
 
 
 @pytest.mark.parametrize(
     ("sizes", "gradients"),
     [*[extra(sizes, TOKAMAX_GRADIENTS) for sizes in (QWEN3, GPT_OSS, DEEPSEEK)], extra(GLM_5, TRITON_GRADIENTS)],
 )
-def test_attention_and_its_gradients_compile(compile_apart, sizes, gradients):
-    assert_runs(compile_apart(attention, sizes), {"flash_attention_sm100"} | gradients)
+def test_attention_and_its_gradients_compile(sizes, gradients):
+    assert_runs(in_its_own_process(attention, sizes), {"flash_attention_sm100"} | gradients)
 
 
 @pytest.mark.parametrize(
@@ -55,8 +45,8 @@ def test_attention_and_its_gradients_compile(compile_apart, sizes, gradients):
         extra("gpt-oss-20b", "prefill", "moe_grouped_matmul"),
     ],
 )
-def test_the_engines_steps_compile_and_copy_no_experts(compile_apart, model, step, matmul):
-    program = compile_apart(engine_step, model, step)
+def test_the_engines_steps_compile_and_copy_no_experts(model, step, matmul):
+    program = in_its_own_process(engine_step, model, step)
     print(names := {kernel.name for kernel in program.kernels})
     assert names & {"ragged_dot_sm100", "moe_grouped_matmul"} == {matmul}
     assert_no_spills(program)

@@ -94,7 +94,6 @@ def test_it_matches_numpy(backend, length, sizes, options):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find.")
 @pytest.mark.parametrize(
     ("length", "sizes", "options"),
     [

@@ -1,16 +1,12 @@
 """Three models' steps with the default kernels, compiled for each generation of GPU, from Ampere to Blackwell."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 
-import moe_jax
 from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.deployment import plan_deployment
 from moe_jax.sizing.gpus import on_absent_gpus
 from moe_jax.sizing.training import Training, lower_training
-from tests.absent_gpu import GPUS, assert_no_spills, compile_for
+from tests.absent_gpu import GPUS, assert_no_spills, compile_for, in_its_own_process
 
 pytestmark = pytest.mark.h100
 
@@ -30,10 +26,8 @@ def compile_step(model, step, gpu):
     deployment, gpu = plan_deployment(model, OPTIONS[model]), GPUS[gpu]
     layout = on_absent_gpus(deployment.runtime.layout, gpu)
     if step == "training":
-        program = compile_for(layout, lambda: lower_training(Training(deployment, 4096, 1), gpu))
-    else:
-        program = compile_for(layout, lambda: lower_for(deployment, gpu, largest_steps(deployment)[step]))
-    return program._replace(memory=None)
+        return compile_for(layout, lambda: lower_training(Training(deployment, 4096, 1), gpu))
+    return compile_for(layout, lambda: lower_for(deployment, gpu, largest_steps(deployment)[step]))
 
 
 @pytest.mark.parametrize(
@@ -45,11 +39,7 @@ def compile_step(model, step, gpu):
     ],
 )
 def test_the_step_compiles_with_no_spills(gpu, model, step):
-    if gpu == "b200":  # Mosaic assembles every kernel for the first kind of GPU that its process met.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), moe_jax.simulate_devices, (1,)) as worker:
-            program = worker.submit(compile_step, model, step, gpu).result()
-    else:
-        program = compile_step(model, step, gpu)
+    program = in_its_own_process(compile_step, model, step, gpu) if gpu == "b200" else compile_step(model, step, gpu)
     assert_no_spills(program, "router", "combine", "activate" if step == "training" else "cache_write")
     assert all(f".target {TARGETS[gpu]}" in kernel.ptx for kernel in program.kernels)
     for part in ("attention", "ragged_dot" if (gpu, model) == ("b200", "qwen3-30b-a3b") else "matmul"):

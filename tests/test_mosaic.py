@@ -26,9 +26,6 @@ from tests.helpers import (
     with_its_backend,
 )
 
-needs_race_detection = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find."
-)
 BFLOAT16 = jnp.dtype("bfloat16")
 
 
@@ -87,7 +84,6 @@ def matrix(seed, format, *shape):
     return weight, oracle.unpack(weight) if format in FORMATS else np.float64(weight.astype(BFLOAT16))
 
 
-@needs_race_detection
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "activations", "hidden", "width", "tokens"),
@@ -132,7 +128,6 @@ def test_the_experts_are_right_and_have_no_race(format, activations, hidden, wid
     assert_close(run(x, list(map(Projection, weights, biases))), wanted, 8e-3)
 
 
-@needs_race_detection
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "rows", "hidden", "width"), [("float32", 64, 128, 64), extra("bfloat16", 128, 320, 256)]
@@ -160,7 +155,6 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
         assert_close(grad, np.tensordot(by_expert, np.float64(x), (0, 0)), 1e-5 if stored == "float32" else 4e-3)
 
 
-@needs_race_detection
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "activations", "tokens"),

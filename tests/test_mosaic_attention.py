@@ -12,12 +12,7 @@ from tests import oracle
 from tests.helpers import assert_close, extra, kernel_of
 from tests.test_paged_attention import check_the_past, scatter_into_pages
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        jax.__version_info__ < (0, 12), reason="Older interpreters only print the races that they find."
-    ),
-]
+pytestmark = pytest.mark.slow
 KERNEL = kernel_of("paged_attention", "mosaic", least_share=192)
 LATENT, FP8 = Variant(0.04, value_dim=512), "float8_e4m3fn"
 

@@ -59,6 +59,8 @@ def needs_ampere(target: Target) -> str | None:
 
 
 def needs_hopper(target: Target) -> str | None:
+    if target.is_hopper and target.interpret and jax.__version_info__ < (0, 12):
+        return f"Mosaic's interpreter can run them from JAX 0.12 on, and this is {jax.__version__}"
     return None if target.is_hopper else _wrong_device("9.0", target)
 
 

@@ -149,7 +149,9 @@ def row_errors(actual: Any, expected: Any) -> np.ndarray:
 
 
 def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    """One line. A compiler's long message may have its cause at either end."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'}"
 
 
 @functools.cache

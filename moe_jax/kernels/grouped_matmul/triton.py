@@ -118,7 +118,8 @@ class Triton(GroupedMatmul):
     @classmethod
     def default(cls, problem: Problem, target: Target) -> Self:
         # Only Hopper's tensor cores read shared memory. Elsewhere both operands take registers, so blocks are smaller.
-        tallest = 32 if problem.dtype == "float32" else 64 if problem.packed and not target.is_hopper else 128
+        crowded = problem.packed and (problem.biased or not target.is_hopper)
+        tallest = 32 if problem.dtype == "float32" else 64 if crowded else 128
         kernel = cls._with_rows(problem, max(MIN_SIDE, min(problem.busy_rows, tallest)), target)
         return kernel if target.is_hopper else dataclasses.replace(kernel, inputs=min(kernel.inputs, 64))
 
@@ -277,7 +278,7 @@ def moe_grouped_matmul(
     occupied, expert_of_tile, pair_of_row = places
     tile, first_column = _tile_and_columns(plan)
     if tile < tl.load(occupied):
-        expert, share = tl.load(expert_of_tile + tile).to(tl.int64), tl.program_id(1)
+        expert, share = tl.load(expert_of_tile + tile), tl.program_id(1)
         row, column = tile * plan.rows + tl.arange(0, plan.rows), first_column + tl.arange(0, plan.block)
         pair = tl.load(pair_of_row + row)
         source = pair // plan.k if plan.k else row
@@ -320,7 +321,7 @@ def moe_input_gradient(
     occupied, expert_of_tile, pair_of_row = places
     tile, first_column = _tile_and_columns(plan)
     if tile < tl.load(occupied):
-        expert, row = tl.load(expert_of_tile + tile).to(tl.int64), tile * plan.rows + tl.arange(0, plan.rows)
+        expert, row = tl.load(expert_of_tile + tile), tile * plan.rows + tl.arange(0, plan.rows)
         real, total = tl.load(pair_of_row + row) >= 0, tl.zeros([plan.block, plan.rows], tl.float32)
         for start in range(0, stored.outputs, plan.depth):
             output = start + tl.arange(0, plan.depth)

@@ -372,11 +372,16 @@ def _load_ranks(ranks: Pointer, start: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _count_reaching(ranks: Pointer, end: tl.tensor, bars: tl.tensor) -> tl.tensor:
-    counts = tl.zeros([bars.shape[0], _COUNTED_AT_ONCE], tl.int32)
+def _count_reaching(ranks: Pointer, end: tl.tensor, bar: tl.tensor, gap: tl.tensor) -> tuple:
+    """How many ranks reach each of the three bars that are one, two and three gaps above `bar`."""
+    low = tl.zeros([_COUNTED_AT_ONCE], tl.int32)
+    middle, high = low, low
     for start in range(0, end, _COUNTED_AT_ONCE):
-        counts += (_load_ranks(ranks, start, end)[None, :] >= bars[:, None]).to(tl.int32)
-    return tl.sum(counts, 1)
+        rank = _load_ranks(ranks, start, end)
+        low += (rank >= bar + gap).to(tl.int32)
+        middle += (rank >= bar + 2 * gap).to(tl.int32)
+        high += (rank >= bar + 3 * gap).to(tl.int32)
+    return tl.sum(low), tl.sum(middle), tl.sum(high)
 
 
 @triton.jit
@@ -397,9 +402,10 @@ def moe_select_keys(
         # Each round raises the bar by as many quarters of what is left as `top_k` keys still reach. Sums wrap around.
         bar, quarter = tl.full([], _LOWEST, tl.int32), tl.full([], 2**30, tl.int32)
         for _ in range(16):
-            reached = _count_reaching(ranks, end, bar + tl.arange(0, 4) * quarter) >= top_k
-            bar, quarter = bar + quarter * (tl.sum(reached.to(tl.int32)) - 1), quarter >> 2
-        above = tl.where(bar == 2**31 - 1, 0, tl.sum(_count_reaching(ranks, end, bar + tl.arange(1, 2))))
+            low, middle, high = _count_reaching(ranks, end, bar, quarter)
+            bar += quarter * tl.where(high >= top_k, 3, tl.where(middle >= top_k, 2, tl.where(low >= top_k, 1, 0)))
+            quarter >>= 2
+        above = tl.where(bar == 2**31 - 1, 0, _count_reaching(ranks, end, bar, 1)[0])
 
         # All that is above the bar is kept, and the earliest ties fill the places that are left.
         kept_before, tied_before = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
