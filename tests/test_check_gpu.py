@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,26 @@ def test_the_command_times_kernels_beside_the_reference(only, tmp_path):
     assert [piece["status"] for piece in report["pieces"]] == ["passed"] * report["planned"]
     (result,) = next(piece["results"] for piece in report["pieces"] if piece["name"] == "experts/toy/fp8/4")
     assert min(result["microseconds"], result["xla_microseconds"]) > 0
+
+
+@pytest.mark.matrix
+def test_the_full_size_operations_compile_before_they_ask_for_the_gpu():
+    planned = pieces.at_full_size("xla", [])
+    assert len({piece.name for piece in planned}) == len(planned)
+    for piece in planned:
+        if re.search(r"^attention|^linear.*/1$|^experts/(kimi-k2.5|gpt|deepseek).*/64", piece.name):
+            assert next(piece.work(*piece.args)) == MY_TURN
+
+
+@pytest.mark.parametrize(("script", "fault"), [("exit 0", None), ("echo Invalid read; exit 1", "Invalid read\n")])
+def test_the_sanitizers_verdict_is_its_pieces(script, fault, tmp_path, monkeypatch):
+    (tool := tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    planned = pieces.at_full_size("xla", ["paged_attention-latent-64/mosaic", "router/triton"])
+    memory, races = (piece for piece in planned if "check/" in piece.name)
+    assert (memory.name[:8], races.name) == ("memcheck", "racecheck/paged_attention-latent-64/mosaic")
+    assert list(races.work(*races.args)) == [MY_TURN, {"fault": fault}]
 
 
 @pytest.mark.parametrize(

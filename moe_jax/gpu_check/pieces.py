@@ -89,7 +89,10 @@ def at_full_size(choice: str, trials: list[str]) -> list[Piece]:
     return [
         *(_experts(choice, row) for row in each_format),
         Piece(f"steps/{_MODEL}", timings.steps, (choice, _MODEL)),
-        *(Piece(f"decode/{_MODEL}/{name}", timings.decode, (name, _MODEL, 12, 64, 48)) for name in (choice, REFERENCE)),
+        *(
+            Piece(f"decode/{_MODEL}/{name}", timings.decode, (name, _MODEL, 12, 64, 48))
+            for name in dict.fromkeys((choice, REFERENCE))
+        ),
         *(
             Piece(f"attention/{kind}/{name}", timings.decode_attention, (choice, *sizes, own))
             for kind, sizes in {"grouped": (32, 4, 128), "latent": (64, 1, 576)}.items()

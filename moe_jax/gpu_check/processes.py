@@ -36,9 +36,11 @@ class Outcome(NamedTuple):
 
 
 class Runner:
-    """Attributes:
-    limit: The seconds that a piece gets to start, and gets again when its turn comes.
-    deadline: The `time.monotonic()` after which no piece starts, or starts its turn.
+    """Runs pieces, and gives those that ask their turns on the GPU.
+
+    Attributes:
+        limit: The seconds that a piece gets to start, and gets again when its turn comes.
+        deadline: The `time.monotonic()` after which no piece starts, or starts its turn.
     """
 
     def __init__(self, limit: float, deadline: float) -> None:

@@ -31,10 +31,12 @@ _BY_OUTPUT, _BY_ROW = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 
 
 class Blocks(NamedTuple):
-    """Attributes:
-    rows: The height of a tile.
-    outputs: The outputs of each matrix that a program makes at once.
-    inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
+    """The sizes in which a matmul is cut up.
+
+    Attributes:
+        rows: The height of a tile.
+        outputs: The outputs of each matrix that a program makes at once.
+        inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
     """
 
     rows: int

@@ -39,8 +39,10 @@ class _Plan:
 
 @dataclasses.dataclass(frozen=True)
 class Triton(GatedDeltaRule):
-    """Attributes:
-    chunks_float32: Float32 has no tensor cores, and its matmuls would spill, so by default it goes token by token.
+    """The kernel and its one setting.
+
+    Attributes:
+        chunks_float32: Float32 has no tensor cores, and its matmuls would spill, so by default it goes token by token.
     """
 
     backend = "triton"

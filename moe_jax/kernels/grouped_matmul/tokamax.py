@@ -19,8 +19,10 @@ from moe_jax.kernels.pairing import Tiles
 
 @dataclasses.dataclass(frozen=True)
 class Tokamax(GroupedMatmul):
-    """Attributes:
-    inputs: The inputs that a program takes in each step of its pipeline, which has `stages`.
+    """tokamax's kernel, and its blocks.
+
+    Attributes:
+        inputs: The inputs that a program takes in each step of its pipeline, which has `stages`.
     """
 
     backend = "tokamax"

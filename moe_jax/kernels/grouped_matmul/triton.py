@@ -99,10 +99,12 @@ class _Plan:
 
 @dataclasses.dataclass(frozen=True)
 class Triton(GroupedMatmul):
-    """Attributes:
-    outputs: The outputs that one program makes.
-    inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
-    split: The most programs that share one output's inputs, to keep a GPU full when tiles are few.
+    """The three kernels, and the forward one's blocks.
+
+    Attributes:
+        outputs: The outputs that one program makes.
+        inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
+        split: The most programs that share one output's inputs, to keep a GPU full when tiles are few.
     """
 
     backend = "triton"

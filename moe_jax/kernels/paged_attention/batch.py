@@ -15,11 +15,13 @@ _LARGEST = 448.0
 
 
 class Variant(NamedTuple):
-    """Attributes:
-    scale: Multiplies the scores.
-    window: A query sees only this many positions, its own included.
-    value_dim: For latent attention, which has no values of its own: they are this many of a key's first lanes.
-    top_k: A query sees only this many keys, which an indexer chooses.
+    """How one layer's attention differs from another's.
+
+    Attributes:
+        scale: Multiplies the scores.
+        window: A query sees only this many positions, its own included.
+        value_dim: For latent attention, which has no values of its own: they are this many of a key's first lanes.
+        top_k: A query sees only this many keys, which an indexer chooses.
     """
 
     scale: float

@@ -154,8 +154,10 @@ class Attended(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Launches(PagedAttention):
-    """Attributes:
-    least_share: The fewest keys that are worth a program of their own.
+    """The part of a GPU backend that decides which launches a call takes.
+
+    Attributes:
+        least_share: The fewest keys that are worth a program of their own.
     """
 
     expands_prompts = True

@@ -85,9 +85,11 @@ class _Plan:
 
 @dataclasses.dataclass(frozen=True)
 class Triton(Launches):
-    """Attributes:
-    keys_first: Whether scores are `[keys, queries]` and sums `[lanes, queries]`. Hopper's wgmma shares out the rows of
-        a result among warps, and a latent's sums fit their registers only if its lanes are those rows.
+    """The kernels, and which way round attention holds its matrices.
+
+    Attributes:
+        keys_first: Whether scores are `[keys, queries]` and sums `[lanes, queries]`. Hopper's wgmma shares out the
+            rows of a result among warps, and a latent's sums fit their registers only if its lanes are those rows.
     """
 
     backend = "triton"

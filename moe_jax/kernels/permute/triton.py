@@ -72,8 +72,10 @@ class _RowPlan:
 
 @dataclasses.dataclass(frozen=True)
 class Triton(Permute):
-    """Attributes:
-    few_programs: Up to this many, each block of columns has a program. With more, idle ones would add up.
+    """The kernels, and how they share out their work.
+
+    Attributes:
+        few_programs: Up to this many, each block of columns has a program. With more, idle ones would add up.
     """
 
     backend = "triton"
