@@ -26,9 +26,11 @@ from moe_jax.kernels import (
     router,
     split,
     table,
+    triton_calls,
     trust,
 )
 from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.split.triton import moe_split
 from moe_jax.quant.packed import Storage
 from tests import faults
 from tests.helpers import kernels, run
@@ -90,6 +92,13 @@ def test_the_real_kernels_pass_their_trials_when_interpreted(trial, kernel):
 def test_the_check_catches_a_planted_fault(plant, trial, choice, found, monkeypatch):
     plant(monkeypatch)
     assert re.search(found, trust.compare(trial, kernels(choice).pick(trial, trial.dtype, trial.problem)))
+
+
+def test_a_triton_kernel_whose_result_precedes_another_array_is_refused():
+    """A GPU would give it the wrong buffers, and the interpreter, which goes by name, the right ones."""
+    array, target = jnp.zeros(1), kernels("interpret").target
+    with pytest.raises(AssertionError, match="moe_split"):
+        triton_calls.launch(moe_split, (1,), target, array, array, triton_calls.like(array), array, None)
 
 
 def picked(choice, trial):

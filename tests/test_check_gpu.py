@@ -1,6 +1,8 @@
 """`python -m moe_jax.check_gpu`, on a CPU."""
 
+import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -24,11 +26,18 @@ def with_a_router_that(fails, choice, name):
     yield from pieces.try_kernel(choice, name)
 
 
-def hold_the_turn(seconds):
-    yield MY_TURN
+def be_busy(seconds, in_turn):
+    yield from [MY_TURN] * in_turn
     yield {"from": time.time()}
     time.sleep(seconds)
     yield {"to": time.time()}
+
+
+def run_past_a_faulty_kernel():
+    logging.getLogger("moe_jax.kernels.backend").warning(
+        "A mosaic kernel is left out: it failed its check against xla."
+    )
+    yield {"microseconds": 3}
 
 
 def fail_after_a_result():
@@ -62,12 +71,18 @@ def test_an_abort_and_a_hang_each_cost_their_own_piece(monkeypatch, tmp_path, ca
 
 
 @pytest.mark.slow
-def test_turns_do_not_overlap_and_nothing_starts_after_the_deadline():
-    runner, piece = Runner(120, math.inf), Piece("turn", hold_the_turn, (2,))
-    with ThreadPoolExecutor(2) as pool:
-        first, second = sorted((start["from"], end["to"]) for *_, (start, end) in pool.map(runner.run, [piece] * 2))
-    assert first[1] <= second[0]
-    assert Runner(120, time.monotonic() - 1).run(piece).status == "skipped"
+def test_a_turn_overlaps_no_other_work_and_nothing_starts_after_the_deadline():
+    planned = [Piece("timed", be_busy, (1, True))] * 2 + [Piece("untimed", be_busy, (3, False))]
+    with ThreadPoolExecutor(3) as pool:
+        spans = sorted((start["from"], end["to"]) for *_, (start, end) in pool.map(Runner(120, math.inf).run, planned))
+    assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+    assert Runner(120, time.monotonic() - 1).run(planned[0]).status == "skipped"
+
+
+@pytest.mark.slow
+def test_a_piece_whose_kernel_was_replaced_fails():
+    outcome = Runner(120, math.inf).run(Piece("replaced", run_past_a_faulty_kernel))
+    assert (outcome.status, outcome.fault[:27]) == ("failed", "A mosaic kernel is left out")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +99,7 @@ def test_the_command_times_kernels_beside_the_reference(only, tmp_path):
 
 @pytest.mark.matrix
 def test_the_full_size_operations_compile_before_they_ask_for_the_gpu():
-    planned = pieces.at_full_size("xla", [])
+    planned = [*itertools.chain(*pieces.at_full_size("xla", []))]
     assert len({piece.name for piece in planned}) == len(planned)
     for piece in planned:
         if re.search(r"^attention|^linear.*/1$|^experts/(kimi-k2.5|gpt|deepseek).*/64", piece.name):
@@ -96,7 +111,7 @@ def test_the_sanitizers_verdict_is_its_pieces(script, fault, tmp_path, monkeypat
     (tool := tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    planned = pieces.at_full_size("xla", ["paged_attention-latent-64/mosaic", "router/triton"])
+    planned = itertools.chain(*pieces.at_full_size("xla", ["paged_attention-latent-64/mosaic", "router/triton"]))
     memory, races = (piece for piece in planned if "check/" in piece.name)
     assert (memory.name[:8], races.name) == ("memcheck", "racecheck/paged_attention-latent-64/mosaic")
     assert list(races.work(*races.args)) == [MY_TURN, {"fault": fault}]

@@ -58,10 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise MoEJaxError(f"The device cannot be used. {first.fault}")
         device = first.results[-1]
         choice, trials, interpreted = device.pop("choice"), device.pop("trials"), device["interpreted"]
-        timed = pieces.at_toy_size(choice) if interpreted else pieces.at_full_size(choice, trials)
+        timed = [pieces.at_toy_size(choice)] if interpreted else pieces.at_full_size(choice, trials)
         stages = [
             [p for p in stage if any(text in p.name for text in args.only)]
-            for stage in (pieces.checks(choice, trials), timed)
+            for stage in (pieces.checks(choice, trials), *timed)
         ]
         if not any(stages):
             raise MoEJaxError(f"No piece has {' or '.join(map(repr, args.only))} in its name. Try --only trial/router.")

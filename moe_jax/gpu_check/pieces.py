@@ -80,19 +80,21 @@ def checks(choice: str, trials: list[str]) -> list[Piece]:
     ]
 
 
-def at_full_size(choice: str, trials: list[str]) -> list[Piece]:
+def at_full_size(choice: str, trials: list[str]) -> list[list[Piece]]:
+    """Stages, which run one after another. Whole models have their own, since each holds gigabytes while it waits."""
     rows = published_rows()
     each_format = [row for row in rows[:16] if row.tokens != 512]
     each_format += [row._replace(format="nvfp4", peer_microseconds=None) for row in each_format if row.format == "fp8"]
     lengths = {"equal": (4096,) * 32, "one-long": (32_768,) + (256,) * 31}
     sanitized = [[name for name in trials if name.startswith(start) and "backward" not in name] for start in _SANITIZED]
-    return [
-        *(_experts(choice, row) for row in each_format),
+    serving = [
         Piece(f"steps/{_MODEL}", timings.steps, (choice, _MODEL)),
         *(
             Piece(f"decode/{_MODEL}/{name}", timings.decode, (name, _MODEL, 12, 64, 48))
             for name in dict.fromkeys((choice, REFERENCE))
         ),
+    ]
+    operations = [
         *(
             Piece(f"attention/{kind}/{name}", timings.decode_attention, (choice, *sizes, own))
             for kind, sizes in {"grouped": (32, 4, 128), "latent": (64, 1, 576)}.items()
@@ -105,6 +107,8 @@ def at_full_size(choice: str, trials: list[str]) -> list[Piece]:
             for model, sizes in _PROJECTIONS.items()
             for tokens in (1, 64)
         ),
+    ]
+    training = [
         Piece("training/lora", timings.training, (choice, _MODEL, 1024, True)),
         Piece("training/full", timings.training, (choice, _MODEL, 1024, False)),
         *(
@@ -113,8 +117,9 @@ def at_full_size(choice: str, trials: list[str]) -> list[Piece]:
             for names in sanitized
             for name in names[:2]
         ),
-        *(_experts(choice, row) for row in rows if row not in each_format),
     ]
+    other_rows = [_experts(choice, row) for row in rows if row not in each_format]
+    return [[_experts(choice, row) for row in each_format], serving, operations, training, other_rows]
 
 
 def at_toy_size(choice: str) -> list[Piece]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # Work yields results, which are JSON objects with a true `fault` if something is wrong. It may first yield `MY_TURN`,
-# and then goes on only when no other work that did so is running.
+# and then has the GPU to itself: it goes on only when all other work has ended, or is waiting for a turn too.
 type Results = Iterator[Any]
 MY_TURN = "my turn"
 _DONE = "done"
@@ -44,14 +44,37 @@ class Runner:
     """
 
     def __init__(self, limit: float, deadline: float) -> None:
-        self.limit, self.deadline, self._turn = limit, deadline, threading.Lock()
+        self.limit, self.deadline, self._changed = limit, deadline, threading.Condition()
+        self._active = self._waiting = 0  # The pieces that may be using the GPU, and those that want or have a turn.
         self._running: set[Any] = set()
 
     def run(self, piece: Piece) -> Outcome:
         """Several threads may call this at once."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waiting)
+            self._active += 1
+        try:
+            return self._run(piece) if time.monotonic() < self.deadline else Outcome(piece.name, "skipped")
+        finally:
+            with self._changed:
+                self._active -= 1
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._changed:
+            self._active, self._waiting = self._active - 1, self._waiting + 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._active)
+            self._active += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._waiting -= 1
+
+    def _run(self, piece: Piece) -> Outcome:
         start, results = time.monotonic(), list[dict[str, Any]]()
-        if start > self.deadline:
-            return Outcome(piece.name, "skipped")
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         with tempfile.NamedTemporaryFile() as log, ours, contextlib.ExitStack() as turn:
@@ -85,7 +108,7 @@ class Runner:
             if message != MY_TURN:
                 results.append(message)
                 continue
-            turn.enter_context(self._turn)
+            turn.enter_context(self._turn())
             if time.monotonic() > self.deadline:
                 return "skipped", None
             due = time.monotonic() + self.limit
@@ -106,14 +129,15 @@ def _cause_of_death(code: int | None) -> str:
 
 
 class _Warnings(logging.Handler):
-    """A time means little without the word that a kernel was left out."""
+    """A kernel that fails its first-use check is replaced with a warning. Here that must fail the piece."""
 
     def __init__(self, pipe: Connection) -> None:
         super().__init__(logging.WARNING)
         self.pipe = pipe
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.pipe.send({"warning": record.getMessage()})
+        message = record.getMessage()
+        self.pipe.send({"fault" if "failed its check" in message else "warning": message})
 
 
 def _work(piece: Piece, pipe: Connection, log: str) -> None:

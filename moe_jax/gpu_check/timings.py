@@ -56,21 +56,25 @@ def _beside_the_reference(
     and since one copy would stay in the L2 cache.
     """
 
-    def compiled(name: str, count: int) -> Any:
+    def compiled(name: str) -> Any:
         one = jax.jit(functools.partial(run, Kernels(name, jax.devices()[0])))
-        return jax.jit(lambda sets: [one(*inputs) for inputs in sets]).lower([shapes] * count).compile()
+        return jax.jit(lambda sets: [one(*inputs) for inputs in sets]).lower([shapes] * copies).compile()
 
     interpreted = Kernels(choice, jax.devices()[0]).target.interpret
     shapes, (copies, repeats) = jax.eval_shape(draw, 0), (1, 1) if interpreted else (copies, _REPEATS)
-    ours, reference, make = compiled(choice, copies), compiled(REFERENCE, 1), jax.jit(draw).lower(0).compile()
+    ours, reference, make = compiled(choice), compiled(REFERENCE), jax.jit(draw).lower(0).compile()
     yield MY_TURN
     sets = [make(seed) for seed in range(copies)]
     first = ours(sets)
-    fault = departure(lambda: first[0], jax.device_get(reference(sets[:1])[0]), np.dtype(precision))
+    fault = departure(lambda: first[0], jax.device_get(reference(sets)[0]), np.dtype(precision))
     if not fault and not all(jax.tree.all(jax.tree.map(jnp.array_equal, first, ours(sets))) for _ in range(repeats)):
         fault = "its results differ from run to run"
-    own = 1e6 * seconds_for(lambda: ours(sets), 1 if interpreted else 5) / copies
-    times = {"microseconds": own, "xla_microseconds": 1e6 * seconds_for(lambda: reference(sets[:1]), 1)} | details
+    programs = {"microseconds": ours, "xla_microseconds": reference}
+    times = {
+        name: 1e6 * seconds_for(functools.partial(one, sets), min(5, repeats)) / copies
+        for name, one in programs.items()
+    }
+    times |= details
     yield {name: value and round(value, 1) for name, value in times.items()} | {"fault": fault}
 
 

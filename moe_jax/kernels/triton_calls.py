@@ -5,6 +5,7 @@ A row's number has 32 bits and its offset 64, so an array may have over 2^31 val
 """
 
 import functools
+import pkgutil
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -30,13 +31,15 @@ def launch(
     """Run a kernel, and return what it wrote, in the order of its parameters.
 
     An argument is an array, a tuple of arrays, None, a constant, `InPlace`, or the `ShapeDtypeStruct` of a result.
+    Results must follow all other arrays, and constants come last. On a GPU, jaxlib hands out buffers in that order
+    whatever the parameters' names, and jax-triton gives the wrong parameters their alignment if a constant is earlier.
     """
-    if target.interpret:
-        from moe_jax.kernels.triton_interpreter import run
-    else:
-        from moe_jax.kernels import triton_compiler
-
-        run = functools.partial(triton_compiler.run, capability=target.capability, warps=warps, stages=stages)
+    given = [(p, arg) for p, arg in zip(kernel.params, args, strict=True) if p.is_constexpr or arg is not None]
+    order = [2 if param.is_constexpr else isinstance(arg, jax.ShapeDtypeStruct) for param, arg in given]
+    assert order == sorted(order), kernel.__name__
+    run = pkgutil.resolve_name(f"moe_jax.kernels.triton_{'interpreter' if target.interpret else 'compiler'}:run")
+    if not target.interpret:
+        run = functools.partial(run, capability=target.capability, warps=warps, stages=stages)
     named = dict(zip(kernel.arg_names, args, strict=True))
     constants = {param.name: named.pop(param.name) for param in kernel.params if param.is_constexpr}
     written = [name for name, value in named.items() if isinstance(value, InPlace | jax.ShapeDtypeStruct)]
@@ -144,7 +147,7 @@ def as_bytes_if_fp8(array: Pointer) -> Pointer:
 def activate(gate: tl.tensor, up: tl.tensor, name: tl.constexpr) -> tuple:
     """One of `dense.ACTIVATIONS`, and its derivatives by `gate` and by `up`. Whatever is not used costs nothing."""
     if name == "clamped_swiglu":
-        x, factor = tl.minimum(gate, 7.0), tl.clamp(up, -7.0, 7.0) + 1
+        x, factor = tl.where(gate > 7.0, 7.0, gate), tl.clamp(up, -7.0, 7.0, tl.PropagateNan.ALL) + 1
         logit, slope = 1.702 * x, 1.702
     elif name == "gelu_tanh":  # Half of 1 + tanh(z) is the sigmoid of 2z.
         x, factor = gate, up

@@ -48,11 +48,14 @@ class Triton(CacheWrite):
     backend = "triton"
 
     def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:
-        results = []
-        for some in itertools.batched(projections, _PROJECTIONS):
-            operands = [*itertools.chain(*map(_operands, some)), *[None] * 3 * (_PROJECTIONS - len(some))]
-            results += launch(moe_cache_write, (len(positions),), self.target, positions, rows, *operands)
-        return results
+        results: dict[int, Array] = {}
+        caches_first = sorted(range(len(projections)), key=lambda i: projections[i].cache is None)
+        for some in itertools.batched(caches_first, _PROJECTIONS):
+            inputs, outs, plans = zip(*(_operands(projections[i]) for i in some), strict=True)
+            unused = (None,) * (_PROJECTIONS - len(some))
+            operands = positions, rows, inputs, *outs, *unused, *plans, *unused
+            results |= zip(some, launch(moe_cache_write, (len(positions),), self.target, *operands), strict=True)
+        return [results[i] for i in range(len(projections))]
 
 
 def _operands(heads: Heads) -> tuple[tuple[Array, ...], Any, _Plan]:
@@ -71,28 +74,25 @@ def _operands(heads: Heads) -> tuple[tuple[Array, ...], Any, _Plan]:
 def moe_cache_write(
     positions: Pointer,
     rows: Pointer,
-    inputs0: tl.tuple,
+    inputs: tl.tuple,
     out0: Pointer,
-    plan0: tl.constexpr,
-    inputs1: tl.tuple,
     out1: Pointer,
-    plan1: tl.constexpr,
-    inputs2: tl.tuple,
     out2: Pointer,
-    plan2: tl.constexpr,
-    inputs3: tl.tuple,
     out3: Pointer,
+    plan0: tl.constexpr,
+    plan1: tl.constexpr,
+    plan2: tl.constexpr,
     plan3: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     position, row = tl.load(positions + token).to(tl.float32), tl.load(rows + token)
-    _finish(token, position, row, inputs0, out0, plan0)
+    _finish(token, position, row, inputs[0], out0, plan0)
     if out1 is not None:
-        _finish(token, position, row, inputs1, out1, plan1)
+        _finish(token, position, row, inputs[1], out1, plan1)
     if out2 is not None:
-        _finish(token, position, row, inputs2, out2, plan2)
+        _finish(token, position, row, inputs[2], out2, plan2)
     if out3 is not None:
-        _finish(token, position, row, inputs3, out3, plan3)
+        _finish(token, position, row, inputs[3], out3, plan3)
 
 
 @triton.jit

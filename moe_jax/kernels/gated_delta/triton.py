@@ -55,10 +55,9 @@ class Triton(GatedDeltaRule):
         (_, heads, key_dim, value_dim), lens = pool.shape, batch.query_lens
         chunked = not batch.decode_only and (tokens.q.dtype != jnp.float32 or self.chunks_float32)
         plan, firsts = _Plan(heads, key_dim, value_dim, chunked), None if batch.decode_only else jnp.cumsum(lens) - lens
-        operands = tuple(tokens), slots, firsts, lens, batch.kv_lens, like(tokens.v), InPlace(pool), plan
-        out, pool = launch(
-            moe_gated_delta, (len(lens), heads, triton.cdiv(value_dim, plan.width)), self.target, *operands
-        )
+        operands = tuple(tokens), slots, firsts, lens, batch.kv_lens, InPlace(pool), like(tokens.v), plan
+        grid = len(lens), heads, triton.cdiv(value_dim, plan.width)
+        pool, out = launch(moe_gated_delta, grid, self.target, *operands)
         return out, pool
 
 
@@ -69,8 +68,8 @@ def moe_gated_delta(
     firsts: Pointer,
     query_lens: Pointer,
     kv_lens: Pointer,
-    out: Pointer,
     pool: Pointer,
+    out: Pointer,
     plan: tl.constexpr,
 ) -> None:
     sequence, head = tl.program_id(0), tl.program_id(1)

@@ -27,7 +27,7 @@ from moe_jax.kernels.triton_calls import (
     load_rows,
     store_rows,
 )
-from moe_jax.quant.packed import FORMATS, Packed, Storage
+from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 
 _LEAST_SHARE = 512  # Of the inputs, for one program of a split.
 _BAND = 8  # Tiles whose programs run side by side, so that they share an expert's weights through the L2 cache.
@@ -54,17 +54,18 @@ class _Stored:
     overall_scales: int = 0
 
 
-def _weights(projections: Sequence[Projection], at_once: int) -> list[Any]:
-    """The arrays and the `_Stored` of each of two matrices. The second's may be None."""
-    operands: list[Any] = []
-    for weight, _ in projections:
-        stored = _Stored(weight.shape[1], weight.shape[2], at_once)
-        if isinstance(weight, Packed):
-            (height, width), repeats = weight.block, 0 if weight.overall_scale is None else weight.overall_scale[0].size
-            packing = weight.format, FORMATS[weight.format].bits, height, width, math.gcd(width, at_once), repeats
-            stored = _Stored(stored.outputs, stored.inputs, at_once, *packing)
-        operands += tuple(jax.tree.leaves(weight)), stored
-    return operands + [None] * (4 - len(operands))
+def _weights(projections: Sequence[Projection], at_once: int) -> tuple[list[Any], list[_Stored | None]]:
+    """The arrays of each of two matrices, and how each is stored. The second's may be None."""
+
+    def describe(weight: Matrix) -> _Stored:
+        if not isinstance(weight, Packed):
+            return _Stored(weight.shape[1], weight.shape[2], at_once)
+        (height, width), repeats = weight.block, 0 if weight.overall_scale is None else weight.overall_scale[0].size
+        packing = weight.format, FORMATS[weight.format].bits, height, width, math.gcd(width, at_once), repeats
+        return _Stored(weight.shape[1], weight.shape[2], at_once, *packing)
+
+    weights, absent = [projection.weight for projection in projections], [None] * (2 - len(projections))
+    return [*(tuple(jax.tree.leaves(weight)) for weight in weights), *absent], [*map(describe, weights), *absent]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +167,8 @@ class Triton(GroupedMatmul):
         shape = (split, count) * (split > 1) + (tiles.total_rows, width)
         out = jax.ShapeDtypeStruct(shape, x.dtype if split == 1 else jnp.float32)
         biases = [p.bias for p in projections] + [None] * (2 - count)
-        operands = _places(tiles), x, *_weights(projections, self.inputs), *biases, out, activation, plan
+        weights, stored = _weights(projections, self.inputs)
+        operands = _places(tiles), x, *weights, *biases, out, *stored, activation, plan
         warps = 8 if tiles.rows * self.outputs >= 128 * 128 else 4
         (result,) = launch(moe_grouped_matmul, plan.grid, self.target, *operands, warps=warps, stages=self.stages)
         if split == 1:
@@ -177,11 +179,9 @@ class Triton(GroupedMatmul):
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         exact, width = grads[0].dtype == jnp.float32, projections[0].weight.shape[2]
         block, depth = (32, 16) if exact else (128 if tiles.rows > 64 else 64, 64 // len(grads))
-        plan, out = (
-            _Plan.of(tiles, width, block, depth),
-            jax.ShapeDtypeStruct((tiles.total_rows, width), grads[0].dtype),
-        )
-        operands = _places(tiles), tuple(grads), *_weights(projections, block), out, plan
+        plan, (weights, stored) = _Plan.of(tiles, width, block, depth), _weights(projections, block)
+        out = jax.ShapeDtypeStruct((tiles.total_rows, width), grads[0].dtype)
+        operands = _places(tiles), tuple(grads), *weights, out, *stored, plan
         return launch(moe_input_gradient, plan.grid, self.target, *operands, warps=max(4, block // 16), stages=3)[0]
 
     def projection_gradient(self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool) -> tuple:
@@ -267,12 +267,12 @@ def moe_grouped_matmul(
     places: tl.tuple,
     x: Pointer,
     first: tl.tuple,
-    stored: tl.constexpr,
     second: tl.tuple,
-    second_stored: tl.constexpr,
     first_bias: Pointer,
     second_bias: Pointer,
     out: Pointer,
+    stored: tl.constexpr,
+    second_stored: tl.constexpr,
     activation: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
@@ -314,10 +314,10 @@ def moe_input_gradient(
     places: tl.tuple,
     grads: tl.tuple,
     first: tl.tuple,
-    stored: tl.constexpr,
     second: tl.tuple,
-    second_stored: tl.constexpr,
     out: Pointer,
+    stored: tl.constexpr,
+    second_stored: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
     occupied, expert_of_tile, pair_of_row = places
