@@ -1,4 +1,4 @@
-"""Which rank a waiting request should start on, if any. It only reads the scheduler's state."""
+"""Choosing the data-parallel (DP) rank on which a waiting request starts. Nothing here changes the scheduler."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,10 +12,12 @@ from moe_jax.engine.request import Request, Status
 
 
 class Choice(NamedTuple):
-    """Attributes:
-    hit: The tokens that the rank's cache has.
-    start: The first token to compute. It is later than `hit` if a prefill instance has computed more.
-    waits: The request should start on this rank, but in a later step.
+    """The rank chosen for a request, and how much of the request is already computed.
+
+    Attributes:
+        hit: How many of the request's tokens are in that rank's prefix cache.
+        start: The first token to compute. It is later than `hit` if a prefill instance has computed more.
+        waits: The request should start on this rank, but in a later step.
     """
 
     rank: int
@@ -27,13 +29,13 @@ class Choice(NamedTuple):
 def choose_rank(
     request: Request, batch: Batch, managers: Sequence[CacheManager], config: EngineConfig
 ) -> Choice | None:
-    """The rank with the most of its prefix, unless that is overloaded. None if no rank has room."""
+    """Choose the rank with the longest prefix cache hit, unless it is overloaded. None if no rank has room."""
     sequence, pending = request.sequence, batch.by_rank(batch.pending)
     loads, backlogs = np.count_nonzero(batch.by_rank(batch.serial), 1).tolist(), pending.sum(1).tolist()
     ranks = [rank for rank, load in enumerate(loads) if load < batch.slots]
     if request.status is Status.SUSPENDED:
         home = request.slot // batch.slots
-        if managers[home].match(sequence, request.reusable) >= request.computed:  # It waits for all its work.
+        if managers[home].match(sequence, request.reusable) >= request.computed:  # Resume where its KV is.
             ranks = [home] if home in ranks else []
     crowded = min(loads) + max(4, config.max_batch_size // 4)
     options = []
@@ -51,6 +53,7 @@ def choose_rank(
 
 
 def _next_page_is_being_written(request: Request, hit: int, batch: Batch, rank: int, manager: CacheManager) -> bool:
+    """Whether a running request is about to compute this request's next page, which it could then reuse."""
     plan = manager.plan
     if plan.sequence_states:
         if not plan.num_snapshots:

@@ -18,7 +18,7 @@ from moe_jax.progress import track
 def compiling(
     model: Model, config: EngineConfig, buckets: Sequence[Bucket], progress: bool
 ) -> Iterator[Callable[[Programs], None]]:
-    """Yields a function that waits for the programs, and gives them to an engine. The model's weights may be shapes."""
+    """Compile in the background. Yields a function that waits, and hands the programs to an engine's `Programs`."""
     unchanging = jax.tree.map(lambda leaf: leaf, model) if buckets else model
     early, pool = Programs(unchanging, config, Clock()), ThreadPoolExecutor(1)
     tasks = [pool.submit(program, bucket) for bucket in buckets for program in (early.step, early.sampler)]

@@ -22,7 +22,7 @@ from moe_jax.text.tool_choice import Choice, ToolUse
 
 
 class AsyncLLM(Client):
-    """`LLM`'s options and calls, as coroutines. Its steps run whether or not anyone is reading their results.
+    """The asyncio form of `LLM`, with the same options. Steps run whether or not anyone is reading their results.
 
     Cancelling a task, or closing a stream, cancels its requests. If a step fails, every call raises from then on.
     On several hosts, the first takes the requests, and the others call `follow`.
@@ -71,17 +71,17 @@ class AsyncLLM(Client):
         )
 
     async def update_weights(self, other: Model) -> None:
-        """As `LLM`'s. Requests are running meanwhile, so train another model than this one's own."""
+        """See `LLM.update_weights`. Requests keep running meanwhile, so train a separate model, not the engine's."""
         if self._relay:
             raise MoEJaxError("On several hosts, every host must call update_weights. Use LLM.")
         await asyncio.to_thread(self._update_weights, other)
 
     def watch_first_tokens(self, observe: Callable[[float], None]) -> None:
-        """`observe` gets the seconds that each sample waited for its first token, on the engine's thread."""
+        """Call `observe`, on the engine's thread, with each sample's time to first token in seconds."""
         self._loop.call(lambda engine: setattr(engine.scheduler, "on_first_token", observe))
 
     def follow(self) -> None:
-        """On every host but the first: run the first's steps, until it closes."""
+        """Run the same steps as the first host, until that host closes. Every other host must call this."""
         if self._relay is None or jax.process_index() == 0:
             raise MoEJaxError("follow is for the hosts after the first, which takes the requests.")
         for event in self._relay.follow(self._maker):
@@ -114,7 +114,7 @@ class AsyncLLM(Client):
     async def _running(
         self, read: Callable[[], list[Prompt]], *, streams: bool
     ) -> AsyncGenerator[tuple[Call, "_WakingMailbox"]]:
-        """Prompts are read on another thread, since a long text or a large grammar takes a while."""
+        """Run a call's requests during the block. Prompts are read on another thread, since that can be slow."""
         if jax.process_index():
             raise MoEJaxError("Only the first host takes requests. The others call follow().")
         mailbox = _WakingMailbox(self._waker, streams=streams)
@@ -127,6 +127,8 @@ class AsyncLLM(Client):
 
 
 class _WakingMailbox(Mailbox):
+    """A mailbox that a coroutine can wait on."""
+
     def __init__(self, waker: "_Waker", *, streams: bool) -> None:
         super().__init__(streams=streams)
         self._event_loop, self._has_news, self._waker = asyncio.get_running_loop(), asyncio.Event(), waker
@@ -142,7 +144,7 @@ class _WakingMailbox(Mailbox):
 
 
 class _Waker:
-    """Wakes an event loop once a step, and not for each token. Only the engine's thread uses it."""
+    """Wakes each waiting event loop once per step, not once per token. Only the engine's thread uses it."""
 
     def __init__(self) -> None:
         self.due: dict[asyncio.AbstractEventLoop, set[asyncio.Event]] = {}

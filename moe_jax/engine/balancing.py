@@ -1,4 +1,4 @@
-"""Balancing between the engine's steps, and recording what it sees."""
+"""Online expert load balancing (EPLB) between the engine's steps, and recording of expert loads."""
 
 import functools
 import logging
@@ -26,10 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 class Balancer:
-    """Layers take turns to be replanned, and move to their plans by a few slots after each step.
+    """Rebalances experts over the EP ranks: layers are replanned in turn, and a few slots move after each step.
 
-    A plan is made on another thread. It is taken up once the plan before is carried out, however soon it was ready, so
-    all hosts keep in step.
+    Plans are made on another thread. Each is adopted only when the previous one has been carried out, however early it
+    was ready, so that all hosts make the same moves at the same step.
     """
 
     def __init__(self, model: Model, config: BalancerConfig) -> None:
@@ -52,7 +52,7 @@ class Balancer:
             together = model.runtime.partition.ranks_per_machine("experts")
             self._planner = functools.partial(balance.plan, ranks_per_machine=together)
         self._next = 0
-        self._targets: dict[int, np.ndarray] = {}  # The layers that are on their way, and where to.
+        self._targets: dict[int, np.ndarray] = {}  # By layer, the planned slots that it has not yet reached.
         self._pending: tuple[list[int], Future[Placement]] | None = None
         self._worker = ThreadPoolExecutor(1, "moe_jax-planner")
 
@@ -82,7 +82,7 @@ class Balancer:
         return {index: row for index, row in due.items() if (row != slots_of(self._layers[index])).any()}
 
     def _drop_outdated_targets(self) -> None:
-        """The model's owner may have changed the number of slots since they were planned."""
+        """Drop targets with the wrong number of slots, which the model's owner may have changed since planning."""
         self._targets = {i: row for i, row in self._targets.items() if len(row) == len(slots_of(self._layers[i]))}
 
     def _take_up_plan(self) -> None:
@@ -101,7 +101,7 @@ class Balancer:
         )
 
     def move(self, due: dict[int, np.ndarray]) -> int:
-        """Returns how many slots changed."""
+        """Move these layers' experts to their new slots. Returns how many slots changed."""
         moved = sum(int((row != slots_of(self._layers[index])).sum()) for index, row in due.items())
         for index, row in due.items():
             move_layer(self._layers[index], row)
@@ -117,7 +117,7 @@ class Balancer:
 
 
 class Recorder:
-    """Keeps the counts of some steps, by logical expert, and writes them as TensorRT-LLM does."""
+    """Records each logical expert's token counts over a range of steps, and writes them in TensorRT-LLM's format."""
 
     def __init__(self, model: Model, folder: Path, steps: range) -> None:
         if not isinstance(steps, range) or steps.step != 1 or not steps or steps.start < 0:
@@ -129,7 +129,7 @@ class Recorder:
         self._padded_pairs: list[int] = []
 
     def after_step(self, counts_by_rank: np.ndarray, tokens_per_rank: int) -> None:
-        """`tokens_per_rank` includes padding."""
+        """Take in a step's `[ranks, layers, experts]` counts. `tokens_per_rank` includes padding."""
         if self._seen in self._steps:
             # Readers take `ep` from the number of files, so the ranks that hold tokens are folded into that many.
             folded = np.zeros((self._model.layout.ep, *counts_by_rank.shape[1:]), np.int32)

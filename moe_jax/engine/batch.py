@@ -1,4 +1,4 @@
-"""The running requests as arrays, and one step's share of their tokens. A step's Python does not loop over them."""
+"""The running requests as NumPy arrays, so that planning a step needs no Python loop over them."""
 
 import itertools
 from collections.abc import Mapping
@@ -8,25 +8,25 @@ import numpy as np
 
 from moe_jax.engine.request import Request
 
-# In a step's input, the token that the request drew in the step before, which the host has not read yet.
+# In a step's input, a placeholder for the token that the previous step sampled and the host has not read yet.
 IN_FLIGHT = -1
-# And a token whose embedding is a row of an image's.
+# In a step's input, a placeholder for a token whose embedding comes from an image.
 IMAGE = -2
-# In a step's results, the reasons that a row has no token.
+# In a step's results, the reasons why a row of logits gave no token.
 NOT_FINITE, NOTHING_ALLOWED, REJECTED = -1, -2, -3
 
 
 class Step(NamedTuple):
-    """An entry for each request that runs, in the order of their slots.
+    """The plan of one step: arrays with an entry for each scheduled request, in the order of their slots.
 
     Attributes:
-        starts: The position of its first token in the step.
-        lengths: Its tokens in the step, with its drafts, which come last.
-        draws: Whether they reach its end.
-        rows: Its rows of logits. If it draws, it has one for its last token and one for each draft.
-        generated: The tokens that it has drawn before.
-        following: The token after them, if they do not.
-        tokens: All the requests' tokens, end to end.
+        starts: The position in the request of the first token that this step runs.
+        lengths: How many tokens the request runs, including its speculative draft tokens, which come last.
+        draws: Whether the step reaches the request's last token, and so samples (draws) a new one.
+        rows: How many rows of logits the request gets: one if it samples, and one more for each draft token.
+        generated: How many tokens the request has generated before this step.
+        following: For a prompt chunk that does not end the prompt, the next prompt token. Otherwise 0.
+        tokens: All the requests' input tokens, concatenated.
     """
 
     slots: np.ndarray
@@ -52,13 +52,13 @@ class Step(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """A step's results on the host, with no padding.
+    """A step's results on the host, with no padding. Fields that no request asked for are None.
 
     Attributes:
-        tokens: For each of its rows.
-        logprobs: The same, if any request asked for them.
-        scores: For each of its tokens, the `Logprobs` of the next, if any request asked for its prompt's.
-        routes: For each of its tokens, the experts, if any request asked for them.
+        tokens: The token sampled from each row of logits, or a negative code such as `REJECTED`.
+        logprobs: The `Logprobs` of those tokens.
+        scores: For each input token, the `Logprobs` of the token after it, for `prompt_logprobs`.
+        routes: For each input token, the experts that it was routed to.
     """
 
     tokens: np.ndarray
@@ -68,19 +68,19 @@ class Samples(NamedTuple):
 
 
 class Batch:
-    """An entry for each slot of each rank. The scheduler keeps them.
+    """The scheduler's state of the running requests. Each array has an entry for each batch slot of each DP rank.
 
     Attributes:
-        serial: It counts admissions, so it orders requests by age, and tells a slot's occupants apart. 0 if it is free.
-        cached: The tokens whose keys and values the launched steps write, but for drafts that are not yet accepted.
-        length: The tokens that it has, with the one that a launched step draws.
-        in_flight: Whether a launched step has drawn a token that the host has not yet read.
-        room: The tokens that its pages hold.
-        next_advance: When `cached` reaches this, its cache manager must be told.
-        pause_at: No step takes `cached` past this, since its states are to be copied there.
-        computed: Tokens before this position are computed for a second time.
-        watched: Whether each of its tokens needs more than being added to its list and, if it `streams`, posted.
-        wants: For each of `WANTS`, whether it needs that of its steps.
+        serial: The request's admission number, which gives its age and tells a slot's occupants apart. 0 if free.
+        cached: Tokens in the KV cache once the launched steps have run, not counting drafts that are not yet accepted.
+        length: The request's length in tokens, including one that a launched step is sampling.
+        in_flight: How many tokens launched steps have sampled that the host has not yet read.
+        room: How many tokens the request's pages can hold.
+        next_advance: When `cached` reaches this, the scheduler must call `CacheManager.advance`.
+        pause_at: No step takes `cached` past this, because a snapshot of the linear-attention state is due there.
+        computed: Tokens before this position have been computed before, and count as recomputed.
+        watched: Whether new tokens take the slow path, `Scheduler._add_token`: for timing, logprobs, stops or grammar.
+        wants: For each optional feature in `WANTS`, whether the request needs it.
     """
 
     WANTS = ("logprobs", "scores", "routes", "grammar", "images")
@@ -98,7 +98,7 @@ class Batch:
 
     @property
     def pending(self) -> np.ndarray:
-        """The tokens that each has still to run before it can draw. One that has its full length has none."""
+        """How many tokens each request must run before it can sample. 0 for one that has reached its max length."""
         return np.where(self.length < self.max_length, self.length - self.cached, 0)
 
     def by_rank(self, values: np.ndarray) -> np.ndarray:
@@ -108,12 +108,13 @@ class Batch:
         return rank * self.slots + int(self.by_rank(self.serial)[rank].argmin())
 
     def seat(self, request: Request, cached: int) -> None:
+        """Fill in the slot of a newly admitted request, which has `cached` tokens in the KV cache."""
         slot, transcript = request.slot, request.transcript
         self.requests[slot], self.tokens[slot], self.serial[slot] = request, request.tokens, next(self._serials)
         self.cached[slot], self.length[slot], self.in_flight[slot] = cached, len(request.tokens), 0
         self.prompt_length[slot], self.max_length[slot] = len(request.prompt.ids), request.prompt.max_length
         self.last_token[slot], self.computed[slot] = request.tokens[-1], request.computed
-        self.watched[slot], self.streams[slot] = True, request.mailbox.streams  # Its first token is timed.
+        self.watched[slot], self.streams[slot] = True, request.mailbox.streams  # Watch the first token, to time it.
         self.wants["logprobs"][slot] = transcript.logprobs is not None
         self.wants["scores"][slot] = transcript.is_scoring
         self.wants["routes"][slot] = transcript.routes is not None
@@ -133,11 +134,11 @@ class Batch:
         return set(itertools.compress(self.WANTS, self._wants[:, step.slots].any(1).tolist()))
 
     def is_current(self, step: Step) -> np.ndarray:
-        """Which of its requests have been running ever since."""
+        """Which of the step's requests still hold the slots that they had when it was planned."""
         return self.serial[step.slots] == step.serials
 
     def plan(self, budget: int, drafts: Mapping[int, list[int]]) -> Step:
-        """Each rank has a `budget` of tokens. Decoding comes first, so nothing stalls it; then prompts; then drafts."""
+        """Plan a step of at most `budget` tokens per rank. Decodes come first, then prefill chunks, then drafts."""
         pending = self.pending
         has_long_runs = drafts or pending.max() > 1
         lengths, drafted = self._share_out(budget, pending, drafts) if has_long_runs else (pending, 0 * pending)
@@ -178,7 +179,7 @@ class Batch:
         return lengths, drafted
 
     def _fill_long_runs(self, step: Step, entries: np.ndarray, drafts: Mapping[int, list[int]]) -> None:
-        """The tokens of the requests that have more to run than their last."""
+        """Fill in `step.tokens` and `step.following` for the entries that run a prompt chunk or draft tokens."""
         columns = (step.slots, step.first_tokens, step.starts, step.lengths)
         for entry, slot, first, start, length in zip(entries, *(x[entries].tolist() for x in columns), strict=True):
             run = self.tokens[slot][start : start + length + 1]

@@ -1,4 +1,4 @@
-"""One call's prompts on their way through the engine, and turning what comes back into text on the caller's thread."""
+"""Following one call's requests, and turning their updates into outputs and deltas on the caller's thread."""
 
 import collections
 from collections.abc import Sequence
@@ -13,9 +13,11 @@ from moe_jax.text.tokenizer import Tokenizer
 
 
 class Call:
-    """Attributes:
-    samples: Each prompt's.
-    unfinished: The samples whose last update has not been taken.
+    """The requests of one call such as `generate` or `stream`, and the mailbox that receives their updates.
+
+    Attributes:
+        samples: For each prompt, its `n` requests.
+        unfinished: How many requests' final updates have not yet been taken.
     """
 
     def __init__(self, samples: list[list[Request]], mailbox: Mailbox, tokenizer: Tokenizer) -> None:
@@ -31,7 +33,7 @@ class Call:
         return [request.id for request in self.requests]
 
     def take(self) -> Update:
-        """The next update, which must have come. It raises if that request has failed."""
+        """Pop the next update, which must already be in the mailbox. Raises if its request has failed."""
         update = self.mailbox.updates.popleft()
         request = update.request
         if update.finish_reason and request.fault:

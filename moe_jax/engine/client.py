@@ -30,6 +30,8 @@ type Prompts = OnePrompt | Sequence[OnePrompt]
 
 
 class Client:
+    """The base class of `LLM` and `AsyncLLM`. It owns the engine's thread, and turns prompts into requests."""
+
     def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
         if (source is None) == ("model" not in options):
             raise MoEJaxError("Name the model once: as the first argument, or as model=.")
@@ -81,7 +83,7 @@ class Client:
 
     @property
     def is_running(self) -> bool:
-        """False once it has been closed, or has failed."""
+        """False once the engine has been closed, or has failed."""
         return self._loop.is_alive
 
     def warm_up(self) -> None:

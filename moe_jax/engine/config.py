@@ -14,11 +14,11 @@ from moe_jax.options import Count, Natural, Options, Real, flatten
 
 MAX_STEP_SIZE = 2**20
 MAX_DRAFTS = 32
-MAX_CACHE_ROWS = 2**30  # Of a pool whose size nobody gave.
+MAX_CACHE_ROWS = 2**30  # The most rows (tokens times groups) in a pool that is sized from free memory.
 
 
 def in_bytes(size: Any) -> Any:
-    """Text such as `64GiB` as a number. pydantic reads only the text's start, and would take `1,5GB` for one byte."""
+    """Parse a size such as `64GiB`. pydantic alone reads only the text's start, and takes `1,5GB` for one byte."""
     if not isinstance(size, str):
         return size
     if not re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*[a-zA-Z]*\s*", size):
@@ -35,7 +35,7 @@ StepSize = Annotated[Count, Field(le=MAX_STEP_SIZE)]
 
 
 class KVCacheConfig(Options):
-    """Sizes are those of each rank that holds tokens of its own.
+    """Options of the paged KV cache. Sizes are per data-parallel (DP) rank. A page is vLLM's KV cache block.
 
     Attributes:
         manager: `v1` has device pages only, and recomputes a preempted request. `v2` also frees the pages behind a
@@ -47,9 +47,9 @@ class KVCacheConfig(Options):
             given, the pool starts at 8,192, and grows when a sequence needs more.
         free_gpu_memory_fraction: Size the pool as this share of the memory that the weights leave free. If
             `max_tokens` is given too, the smaller wins.
-        enable_block_reuse: Keep finished requests' pages, for later prompts that start the same way.
-        state_snapshots: For a model with linear attention, how many copies of sequences' states are kept. A prefix
-            can be reused only where one ends.
+        enable_block_reuse: Prefix caching: keep finished requests' pages, for later prompts that start the same way.
+        state_snapshots: For a model with linear attention, how many snapshots of sequences' states are kept. A prefix
+            can be reused only up to a length that has a snapshot.
         host_cache_size: Bytes of host memory for evicted pages, or a size such as "64GiB". Only `v2` uses it.
         disk_cache_size: Bytes of disk for the pages that the host tier evicts. Only `v2` uses it.
         disk_cache_path: A folder on that disk. By default, the package's cache folder.
@@ -68,16 +68,18 @@ class KVCacheConfig(Options):
 
     @property
     def has_size(self) -> bool:
-        """Whether the pool's size was given, in either way."""
+        """Whether the user gave `max_tokens` or `free_gpu_memory_fraction`."""
         return "max_tokens" in self.model_fields_set or self.free_gpu_memory_fraction is not None
 
 
 class DisaggregationConfig(Options):
-    """Attributes:
-    prefill: For each prefill instance, the options in which it differs from the decode instance.
-    addresses: Where each one listens, if they are other processes. Otherwise they take this process's next devices.
-    timeout_seconds: A prompt that is not back by then is computed by the decode instance.
-    max_tokens_in_buffer: The most prompt tokens that each instance may have on their way, or arrived and waiting.
+    """Options of disaggregated serving, in which prefill instances compute prompts for a decode instance.
+
+    Attributes:
+        prefill: For each prefill instance, the options in which it differs from the decode instance.
+        addresses: The instances' addresses, if they are other processes. Otherwise they use this one's spare devices.
+        timeout_seconds: After this long, a prompt goes to another prefill instance, or to the decode instance.
+        max_tokens_in_buffer: For each instance, the most prompt tokens that may be in transit, or back and waiting.
     """
 
     prefill: list[dict[str, Any]] = Field([], max_length=1024)
@@ -87,11 +89,13 @@ class DisaggregationConfig(Options):
 
 
 class SpeculativeConfig(Options):
-    """Attributes:
-    method: `ngram` drafts what followed the last tokens when they came before. `mtp` uses the model's draft layer.
-    num_speculative_tokens: The most drafts that a step checks for one request.
-    prompt_lookup_min: For `ngram`, the fewest tokens that count as a match.
-    prompt_lookup_max: A match of this many is looked for first, if that is more.
+    """Options of speculative decoding.
+
+    Attributes:
+        method: `ngram` drafts by prompt lookup. `mtp` uses the model's multi-token prediction (draft) layer.
+        num_speculative_tokens: The most draft tokens that a step verifies for one request.
+        prompt_lookup_min: For `ngram`, the fewest tokens that count as a match.
+        prompt_lookup_max: For `ngram`, a longer match length that is tried first.
     """
 
     method: Literal["ngram", "mtp"]
@@ -101,12 +105,14 @@ class SpeculativeConfig(Options):
 
 
 class EngineConfig(Options):
-    """Attributes:
-    max_batch_size: Sequences running at once on each rank.
-    max_num_tokens: Tokens in one step on each rank. Longer prompts are read in chunks.
-    max_seq_len: The longest prompt and completion together.
-    autotune: Tune the experts' kernels for every step size when the engine starts.
-    load_balancer: Its options, or the name of a file of them.
+    """The engine's options.
+
+    Attributes:
+        max_batch_size: Sequences running at once on each DP rank (vLLM's `max_num_seqs`).
+        max_num_tokens: Tokens in one step on each DP rank. Longer prompts are prefilled in chunks.
+        max_seq_len: The longest prompt and completion together.
+        autotune: Tune the experts' kernels for every step size when the engine starts.
+        load_balancer: The expert load balancer's options, or the name of a file that holds them.
     """
 
     kv_cache: KVCacheConfig = KVCacheConfig()
@@ -123,7 +129,7 @@ class EngineConfig(Options):
 
     @property
     def slots(self) -> int:
-        """How many requests can run at once on a rank. Each needs a token of every step."""
+        """How many requests can run at once on a rank. Each takes at least one token of a step's budget."""
         return min(self.max_batch_size, self.max_num_tokens)
 
     @property
@@ -136,7 +142,7 @@ class EngineConfig(Options):
 
 
 def resolve(options: Mapping[str, Any], model_defaults: Mapping[str, Any]) -> tuple[EngineConfig, dict[str, str]]:
-    """The engine's share of `LLM`'s options over the model's defaults, and where each dotted name's value came from."""
+    """Merge the user's engine options over the model's defaults. Also returns each dotted name's origin."""
     user = EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
     cache = user.kv_cache.model_dump(exclude_unset=True)
     if cache.get("manager") == "auto":

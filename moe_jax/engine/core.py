@@ -1,4 +1,4 @@
-"""A step: schedule, launch, and read the results of the step before. Only the loop's thread runs this."""
+"""The engine's step: schedule, launch, and read the previous step's results. Only the `Loop`'s thread runs this."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -32,14 +32,16 @@ _HEADROOM = 4 * MAX_DRAFTS  # More tokens than a sequence gains in the steps tha
 
 
 class Engine:
-    """Every choice depends only on the requests and on results that all hosts read, so the hosts keep in step.
+    """Runs a model's steps, joining the scheduler to the model runner, the drafter and the expert load balancer.
+
+    Every decision depends only on the requests and on results that all hosts read, so all hosts run the same steps.
 
     Args:
         first_tokens: The `kv_cache.max_tokens` to start with. The pool grows towards the config's as sequences need.
 
     Attributes:
         dispatcher: If set, prompts go to prefill instances first.
-        on_prompt_launched: If set, it is called with each request whose last tokens have just been launched.
+        on_prompt_launched: If set, called with each request whose last prompt chunk has just been launched.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class Engine:
         self.model, self.config, self.clock, self.stats = model, config, clock, Stats()
         self.balancer = config.load_balancer and Balancer(model, config.load_balancer)
         self._cache_tokens = first_tokens or config.kv_cache.max_tokens
-        self._long: list[Request] = []  # Those that may outgrow the pool.
+        self._long: list[Request] = []  # Requests that may outgrow the pool.
         self.runner = Runner(model, config.with_cache_tokens(self._cache_tokens), clock, draft_layer)
         self.transfer = KVTransfer(model, self.runner.cache)
         self.scheduler = Scheduler(config, self._empty_cache(), self.stats, clock)
@@ -93,7 +95,7 @@ class Engine:
             self._send_prompts(list(self.scheduler.requests.values()))
 
     def resize_cache(self, tokens: int) -> None:
-        """As `restart`, with a pool of so many tokens."""
+        """Restart with a pool of `tokens` tokens, unless the pool already has that size."""
         if tokens != self._cache_tokens:
             self._cache_tokens = tokens
             self.runner.resize(self.config.with_cache_tokens(tokens))
@@ -101,7 +103,7 @@ class Engine:
             self.restart()
 
     def _grow_cache(self) -> None:
-        """Double the pool until it holds the longest sequence. Until one needs it, the memory is the caller's."""
+        """Double the pool until it holds the longest request, and abort requests that free memory cannot hold."""
 
         def needed(request: Request) -> int:
             return min(len(request.tokens) + _HEADROOM, request.prompt.max_length)
@@ -125,7 +127,7 @@ class Engine:
         self.resize_cache(tokens)
 
     def notice_weights(self, *, thorough: bool) -> bool:
-        """Whether the model's owner has changed it. Cached pages belong to the weights that made them."""
+        """Return whether the model's owner has changed its weights. If so, restart, since the KV cache is stale."""
         signature = self.runner.weights.signature
         if changed := self.runner.weights.refresh(thorough=thorough):
             if signature != self.runner.weights.signature:
@@ -144,7 +146,7 @@ class Engine:
             self.restart(new_weights=True)
 
     def allocate(self) -> None:
-        """Make the cache and the tables, if they are not there."""
+        """Allocate the KV cache and the device tables, unless they exist."""
         if not self.runner.is_allocated:
             with self.clock.compiling():
                 self.runner.allocate()
@@ -170,7 +172,7 @@ class Engine:
             self.dispatcher.close()
         if self.balancer:
             self.balancer.close()
-        for part in (self.runner.cache, self.runner, self):  # A traceback that someone keeps may lead to these.
+        for part in (self.runner.cache, self.runner, self):  # Free memory even if a traceback holds these.
             vars(part).clear()
 
     def step(self) -> None:
@@ -194,7 +196,7 @@ class Engine:
                     scheduler.arrives(request, handoff)
         packing, store_evicted = self._schedule(has_all_tokens=earlier is None)
         flight = None
-        # Results that are due do not wait for a compilation.
+        # Do not keep the previous step's results waiting while a new bucket compiles.
         if packing and (earlier is None or self.runner.programs.has_step(packing.bucket)):
             with TraceAnnotation("launch"):
                 flight = self.runner.forward(packing, wants_counts=bool(self.balancer or self.recorder))
@@ -214,6 +216,7 @@ class Engine:
             self._flight = flight
 
     def _must_read_first(self, flight: Flight) -> bool:
+        """Whether to read `flight` before planning the next step, since drafting needs the tokens on the host."""
         if self._drafter is None:
             return False
         return bool(flight.packing.step.drafts.any()) or self._drafter.expects_drafts(self.scheduler.batch)
@@ -268,7 +271,7 @@ class Engine:
                 self.on_prompt_launched(request)
 
     def _grammar_masks(self, packing: Packing) -> np.ndarray | None:
-        """They are computed while the devices run the model."""
+        """Compute the rows' grammar bitmasks on the host, while the devices run the model."""
         batch, step = self.scheduler.batch, packing.step
         first_rows, first_tokens = step.first_rows, step.first_tokens
         wanted = [
@@ -316,7 +319,7 @@ class Engine:
                     self.scheduler.send_away(request)
 
     def _worth_sending(self, samples: list[Request]) -> bool:
-        """A prefill instance computes only prompts of text, and gives none of their logits."""
+        """Whether a prefill instance should compute this prompt. It takes no images, and returns no logprobs."""
         first = samples[0]
         if any(request.generated for request in samples) or first.transcript.is_scoring or first.prompt.images:
             return False

@@ -1,4 +1,4 @@
-"""What ends a sample before its length does: stop tokens, stop strings and its grammar."""
+"""Stop conditions other than length: stop tokens, stop strings and the end of a grammar."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from moe_jax.text.tokenizer import Tokenizer
 
 
 def detokenizer_for(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int] = frozenset()) -> Detokenizer:
-    """The special tokens in `kept` stay in the text, whatever the prompt's `skip_special_tokens`."""
+    """Make a prompt's detokenizer. The special tokens in `kept` stay in the text despite `skip_special_tokens`."""
     stops, reply = prompt.params.stop, prompt.reply
     named = tokenizer.special_tokens_in(stops) if prompt.params.skip_special_tokens else {}
     skipped = {id: name for id, name in named.items() if id not in kept}
@@ -36,7 +36,7 @@ def _decoder(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int]) -> Call
 
 
 def _answer_finder(prompt: Prompt, reply: ReplyForm, tokenizer: Tokenizer) -> Callable[[int], int]:
-    """`Detokenizer`'s `answered`."""
+    """Make the `answered` callback of a `Detokenizer`, with which stop strings count only in a reply's content."""
     markers, parser = reply.markers_among(tokenizer.special_tokens), reply.parser()
     text = Detokenizer(_decoder(prompt, tokenizer, markers), prompt.ids, ())
 
@@ -48,10 +48,12 @@ def _answer_finder(prompt: Prompt, reply: ReplyForm, tokenizer: Tokenizer) -> Ca
 
 
 class Ending:
-    """Attributes:
-    stop_ids: Tokens that end the sample, and that are left out of its text.
-    end_ids: Tokens that cannot be drawn within `min_tokens`.
-    reason: The stop string, or the one of `stop_token_ids`, that ended it.
+    """Checks one sample's stop conditions, and holds its grammar's state.
+
+    Attributes:
+        stop_ids: Tokens that end the sample, and that are left out of its text.
+        end_ids: Tokens that cannot be sampled within `min_tokens`.
+        reason: The stop string, or the one of `stop_token_ids`, that ended the sample.
     """
 
     def __init__(self, prompt: Prompt, reader: PromptReader) -> None:
@@ -66,16 +68,16 @@ class Ending:
 
     @functools.cached_property
     def grammar(self) -> Matcher | None:
-        """How far the sample has come in its grammar. A copy may be large, so a sample that waits has none yet."""
+        """The sample's own grammar matcher. It may be large, so it is copied on first use, not while queued."""
         return self._start and self._start.deep_copy()
 
     def release(self) -> None:
-        """Once the sample has finished."""
+        """Free the grammar matcher, once the sample has finished."""
         self.grammar = self._start = None
 
     @property
     def reads_every_token(self) -> bool:
-        """If not, `stops_at` need only be asked about `stop_ids`."""
+        """Whether `stops_at` must see every token. Otherwise it need only be called for those in `stop_ids`."""
         return self.grammar is not None or self._text is not None
 
     def stops_at(self, token: int, generated: int) -> bool:
@@ -91,5 +93,5 @@ class Ending:
         return self.reason is not None
 
     def possible(self, drafts: list[int]) -> list[int]:
-        """The drafts up to the first that the grammar forbids."""
+        """Return the draft tokens before the first that the grammar forbids."""
         return drafts if self.grammar is None else drafts[: self.grammar.validate_tokens(drafts)]

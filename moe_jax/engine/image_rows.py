@@ -1,4 +1,4 @@
-"""The rows that stand for images in a step's embeddings."""
+"""Image embeddings for a step: the vision encoder's output rows, which replace the placeholder tokens' embeddings."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from moe_jax.text.images import Image
 
 
 class ImageRun(NamedTuple):
-    """Some of an image's `rows`, and the step's `tokens` that they stand for."""
+    """The part of an image that a step runs: `rows` of its embeddings, for these `tokens` of the step."""
 
     image: Image
     rows: slice
@@ -34,15 +34,15 @@ def image_runs(step: Step) -> list[ImageRun]:
 
 
 class ImageRows:
-    """It encodes an image when a step first reaches it, and keeps the result on the host until the last has read it."""
+    """Encodes an image when a step first reaches it, and keeps its embeddings on the host until its last chunk."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._unfinished: dict[bytes, np.ndarray] = {}
-        self._zeros: dict[Bucket, jax.Array] = {}  # They are never read, so they are sent once.
+        self._zeros: dict[Bucket, jax.Array] = {}  # For steps with no image. Never read, so sent only once.
 
     def for_step(self, bucket: Bucket, runs: Sequence[ImageRun], places: np.ndarray) -> jax.Array | None:
-        """The step program's argument. `places` says where in it each of the step's tokens goes."""
+        """Build the step program's `image_rows` argument. `places` is each token's index in the padded arrays."""
         if not takes_images(self._model, bucket):
             return None
         if not runs and bucket in self._zeros:

@@ -24,11 +24,11 @@ logger = logging.getLogger(__name__)
 
 
 _OF_THE_FIRST = ("text", "token_ids", "finish_reason", "reasoning", "content", "tool_calls")
-_READING = "reading"  # In the settings: which way of reading rows made them. Release 0.2.0 wrote none.
+_READING = "reading"  # The key, in a result's settings, of their format's version. Results stored by 0.2.0 lack it.
 
 
 def settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
-    """All that decides a row's result, but for rounding. `common` is what every row shares."""
+    """Return every setting that decides a row's result, rounding apart. `common` holds those that all rows share."""
     unused = {"cache_salt", "max_tokens"} | (
         {"seed", "top_k", "top_p", "min_p"} if prompt.params.temperature == 0 else set()
     )
@@ -38,7 +38,7 @@ def settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_first_read(now: dict[str, Any], stored: dict[str, Any], row: Row, common: Mapping[str, Any]) -> dict[str, Any]:
-    """Today's settings, with the `stored` ones wherever release 0.2.0 may have read the same row differently."""
+    """Adapt `now` for comparison with settings stored by 0.2.0, taking `stored` values where the formats differ."""
     if not row.is_plain:
         return {name: value for name, value in stored.items() if name not in common} | dict(common)
     unstored = {name for name in row.from_model if name not in stored}
@@ -48,7 +48,7 @@ def _as_first_read(now: dict[str, Any], stored: dict[str, Any], row: Row, common
 
 
 def first_defaults(params: SamplingParams, results: Results) -> SamplingParams:
-    """A job that release 0.2.0 or 0.1.0 began keeps their default of 128 tokens, so that all its rows are alike."""
+    """Return the job's default sampling values. In results stored by 0.1.0 or 0.2.0, no `max_tokens` meant 128."""
     if params.max_tokens or all(_READING in (row.settings or {}) for row in results.finished):
         return params
     logger.info("An earlier release began this job, so a row with no max_tokens keeps that release's 128.")
@@ -58,10 +58,10 @@ def first_defaults(params: SamplingParams, results: Results) -> SamplingParams:
 def rows_left(
     rows: Mapping[Id, Row], results: Results, common: Mapping[str, Any], default_limit: float
 ) -> dict[Id, Row]:
-    """Refuse to go on unless each finished row is what this run would have written.
+    """Return the rows still to run. Raises if a finished row's stored settings differ from this run's.
 
-    `default_limit` is the longest sequence before the cache was sized for a GPU. A job that began with that, on a CPU
-    or in an earlier release, keeps the rows that it limited.
+    `default_limit` is the longest sequence with the default cache size. A row that was cut to that length, as on a CPU,
+    is accepted even if this run's cache was sized for a GPU and is larger.
     """
     left, reread = dict(rows), 0
     for line, id, stored in results.finished:
@@ -90,7 +90,7 @@ def rows_left(
 
 
 def as_json(output: RequestOutput) -> dict[str, Any]:
-    """The first sample's fields, and every sample under `outputs`."""
+    """Return an output as JSON: the first sample's fields at the top level, and every sample under `outputs`."""
     samples = [dataclasses.asdict(sample) for sample in output.outputs]
     for sample in samples:
         del sample["weight_versions"]  # A command's weights do not change.
@@ -126,7 +126,7 @@ def _result(id: Id, row: Row, outcome: RequestOutput | str, tokenizer: Tokenizer
 
 
 def run_job(llm: LLM, rows: Mapping[Id, Row], results: Results, common: Mapping[str, Any]) -> int:
-    """Returns how many rows failed. Only a few batches are queued at once, so memory does not grow with the job."""
+    """Run the rows and write their results. Returns how many failed. Only a few batches are queued at once."""
     left = list(rows.items())[::-1]
     room, failed = 4 * llm.config.max_batch_size * llm.model.layout.num_devices, 0
     with progress_bar("Generating", len(left), jax.process_index() == 0) as advance:

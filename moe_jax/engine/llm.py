@@ -1,4 +1,4 @@
-"""`LLM`: the engine's public face."""
+"""`LLM`: the engine's synchronous API."""
 
 import collections
 import contextlib
@@ -41,7 +41,7 @@ class LLM(Client):
 
             - `kv_cache`: a mapping with `manager`, `dtype`, `max_tokens` on each rank and more. By default the pool
               starts at 8,192 tokens, and grows when a sequence needs more. To take a share of the free memory at once,
-              as the commands do on a GPU, give `free_gpu_memory_fraction`.
+              give `free_gpu_memory_fraction`.
             - `seed`: for any `random_weights`, and for the samples of prompts that have no seed of their own.
             - `max_batch_size`: sequences running at once on each rank (64).
             - `max_num_tokens`: tokens in one step on each rank (512).
@@ -53,13 +53,13 @@ class LLM(Client):
 
     Attributes:
         model: The model. A call that adds prompts uses its weights as they are then.
-        tokenizer: It has `encode(text)` and `decode(ids)`.
+        tokenizer: The model's tokenizer, with `encode(text)` and `decode(ids)`.
         config: The engine's options, with the model's defaults filled in.
     """
 
     def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
         super().__init__(source, **options)
-        self._dropped = collections.deque[RequestId]()  # On several hosts, until they have told each other.
+        self._dropped = collections.deque[RequestId]()  # Dropped streams, which all hosts abort at the next call.
         # What `add_request` has added and `step` has not returned, by its id and by its prompt's number.
         self._open: dict[str | int, Call] = {}
         self._open_ids: dict[int, str | int] = {}
@@ -170,12 +170,12 @@ class LLM(Client):
             instance.release_cache()
 
     def restore_cache(self) -> None:
-        """Take the cache's device memory back now. The next step would do it too."""
+        """Allocate the KV cache again now, after `release_cache`. Otherwise the next step does so."""
         self._loop.call(Engine.allocate)
 
     @contextlib.contextmanager
     def record_statistics(self, folder: PathName, steps: range = range(1000)) -> Iterator[None]:
-        """Count the experts' tokens in these steps of the block, and write them for `python -m moe_jax.balance`."""
+        """Record expert loads in these steps, counted from entering the block, for `python -m moe_jax.balance`."""
         if self.config.disaggregation:
             raise MoEJaxError("Statistics would leave out the prefill instances' steps. Record without disaggregation.")
 
@@ -230,7 +230,7 @@ class LLM(Client):
                 self._wait(call)
                 yield call.take_delta()
         finally:
-            if jax.process_count() > 1:  # Each host's collector may find a dropped stream at another step.
+            if jax.process_count() > 1:  # Each host may garbage-collect a dropped stream at a different step.
                 self._dropped.extend(call.ids)
             else:
                 self._loop.abort(call.ids)

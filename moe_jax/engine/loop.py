@@ -19,7 +19,7 @@ from moe_jax.errors import MoEJaxError
 
 logger = logging.getLogger(__name__)
 
-# The collector may run a finaliser on a thread that the loop is waiting for, so that one cannot wait for ever.
+# A finaliser may run on a thread that the loop is itself waiting for, so its wait for the loop needs a timeout.
 _FINALISER_SECONDS = 10
 
 type Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
@@ -55,10 +55,10 @@ type Message = _Add | _Abort | _Call | _Wait | _Stop
 
 
 class Loop:
-    """Any thread may call any method. Dropping the last reference closes it.
+    """A thread-safe handle on the thread that runs an engine. Dropping the last reference closes it.
 
-    Steps run only while some caller waits for them, so between calls the model is its owner's to train, and hosts that
-    make the same calls run the same steps. After `run_freely` they run whenever there is a request.
+    Steps run only while some caller waits for them. So the model's owner can train it between calls, and hosts that
+    make the same calls run the same steps. After `run_freely`, steps run whenever there is a request.
     """
 
     def __init__(self, make_engine: Callable[[], Engine]) -> None:
@@ -75,7 +75,7 @@ class Loop:
 
     @property
     def engine(self) -> Engine:
-        """For reading what steps do not change."""
+        """The engine. Other threads may only read what steps do not change, and must use `call` for the rest."""
         engine = self._worker.engine
         if engine is None or self._worker.ended:
             raise self._worker.refusal()
@@ -89,7 +89,7 @@ class Loop:
         self._send(_Add(requests))
 
     def abort(self, ids: Sequence[RequestId]) -> None:
-        """It takes no lock and never waits, so a finaliser may call it at any moment."""
+        """Cancel requests. This takes no lock and never waits, so a finaliser may call it at any moment."""
         self._worker.inbox.put(_Abort(ids))
 
     def call[T](self, function: Callable[[Engine], T]) -> T:
@@ -97,12 +97,12 @@ class Loop:
         return _result(message.reply)
 
     def run_until(self, done: Callable[[], Any] | None) -> None:
-        """`done` is asked on the loop's thread. If a step fails, all who wait for it get its error."""
+        """Run steps until `done()`, called on the loop's thread, is true; or one step if None. Raises if one fails."""
         self._send(message := _Wait(done, queue.SimpleQueue()))
         _result(message.reply)
 
     def run_freely(self, after_step: Callable[[], None], relay: Relay | None) -> None:
-        """A step that fails then ends the loop. `relay` passes every request and step on to the other hosts."""
+        """Step whenever there are requests; a failed step then ends the loop. `relay` informs the other hosts."""
         worker = self._worker
         self.call(lambda engine: worker.run_freely(after_step, relay))
 
@@ -125,13 +125,11 @@ def _result(reply: Reply) -> Any:
             raise error
         return value
     finally:
-        del error  # Its traceback holds this frame, so the callers' would otherwise live until the next collection.
+        del error  # Break the cycle of error, traceback and frame, which would keep the callers' frames alive.
 
 
 class _Worker:
-    """Attributes:
-    ended: Why, once it has.
-    """
+    """The body of the loop's thread. `ended` is None while it runs, and then the reason why it stopped."""
 
     def __init__(self) -> None:
         self.inbox = queue.SimpleQueue[Message]()
@@ -149,7 +147,7 @@ class _Worker:
         self._after_step, self._relay = after_step, relay
 
     def run(self, makers: list[Callable[[], Engine]], started: Reply, default_device: Any) -> None:
-        """The maker is taken out of its list, since the thread keeps its arguments, and so would keep the model."""
+        """Build the engine and serve. The factory is popped from `makers`, or the thread would keep the model."""
         with jax.default_device(default_device):
             try:
                 self.engine = engine = makers.pop()()
@@ -183,7 +181,7 @@ class _Worker:
             self._answer(engine, stepped=True)
 
     def _check_weights(self, engine: Engine, *, was_idle: bool) -> None:
-        """For new requests, and for a caller that runs single steps. Any step finds out if they were consumed."""
+        """Look for changed weights, if there are new requests or a caller is running single steps."""
         has_new_requests, self._has_new_requests = self._has_new_requests, False
         if has_new_requests or any(wait.done is None for wait in self._waits):
             # A model cannot gain a module while steps run, so a busy loop is spared the slower check.
@@ -193,7 +191,7 @@ class _Worker:
         return bool(engine.scheduler.requests and (self._waits or self._after_step))
 
     def _handle(self, engine: Engine, message: Message) -> bool:
-        """False for the last."""
+        """Handle one message. Returns False if the message was `_Stop`."""
         match message:
             case _Add(requests):
                 self._has_new_requests = True
@@ -215,7 +213,7 @@ class _Worker:
         return not isinstance(message, _Stop)
 
     def _recover(self, engine: Engine, error: BaseException) -> None:
-        """From a step that failed. Requests keep their tokens."""
+        """Recover from a failed step by restarting the engine. Requests keep their tokens."""
         if engine.runner.weights.are_consumed:
             if self._relay is None and engine.notice_weights(thorough=True):
                 return  # A training step has replaced them.
@@ -247,7 +245,7 @@ class _Worker:
         try:
             for message in unanswered:
                 if isinstance(message, _Add):
-                    engine.add(message.requests)  # So that they hear of the end too.
+                    engine.add(message.requests)  # So that `close` posts them an error too.
             engine.close(f"the engine has stopped, since {self.ended}")
             if self._relay:
                 self._relay.stop()

@@ -9,13 +9,13 @@ from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.text.chat import EFFORTS
 from moe_jax.text.tool_choice import ToolUse
 
-# These do not change an answer.
+# Fields that do not change the answer, and are ignored.
 _IGNORED = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "session_id", "stream_interval"),
     *("truncation_side", "mm_payload"),
 )
-# These would, with any other value.
+# Unsupported fields, each accepted only with the value at which it has no effect.
 _NEUTRAL = {
     **dict.fromkeys(["stream", "echo", "use_beam_search", "include_stop_str_in_output", "routed_experts"], False),
     **dict.fromkeys(["early_stopping", "watermarking", "return_tokens_as_token_ids", "return_token_offsets"], False),
@@ -31,7 +31,7 @@ _RENAMED = ("max_completion_tokens", "top_logprobs", "response_format")
 
 
 def take(body: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any:
-    """Remove a field from a body that has no nulls. Without a default it must be there."""
+    """Pop a field, checking its type, from a body that has no nulls. Without a `default`, the field is required."""
     if name not in body and default is ...:
         raise MoEJaxError(f"The field {name!r} is missing.", field=name)
     if name in body and not isinstance(body[name], kind):
@@ -40,7 +40,7 @@ def take(body: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any
 
 
 def take_chat_fields(body: dict[str, Any]) -> tuple[dict[str, Any], ToolUse]:
-    """The template's arguments, and the tools."""
+    """Pop a chat request's template arguments and tool settings from its body, and return them."""
     arguments = take(body, "chat_template_kwargs", dict, {})
     if (effort := body.get("reasoning_effort", "none")) not in EFFORTS:
         raise MoEJaxError(f"Unknown reasoning_effort {effort!r}. {suggest(effort, EFFORTS)}", field="reasoning_effort")
@@ -58,7 +58,7 @@ def take_chat_fields(body: dict[str, Any]) -> tuple[dict[str, Any], ToolUse]:
 
 
 def sampling_fields(body: Mapping[str, Any], *, is_chat: bool) -> dict[str, Any]:
-    """`SamplingParams`'s arguments, from the fields that are left when the prompt's have been taken out."""
+    """Return the arguments of `SamplingParams`, from a body whose prompt fields have been removed."""
     fields = {
         name: value
         for name, value in body.items()

@@ -17,12 +17,12 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Order(NamedTuple):
-    """A request for completions, and what its reply is to show.
+    """A parsed OpenAI completion or chat request: its prompts, and what the response must include.
 
     Attributes:
-        echo: Each prompt's text, if it is to be repeated.
-        only_echoes: For `max_tokens` of 0. One token is drawn, and not shown.
-        names_tool: `tool_choice` did. OpenAI then gives the `finish_reason` as "stop".
+        echo: Each prompt's text, if the response must repeat it.
+        only_echoes: The request has `echo` and `max_tokens` = 0. One token is sampled, and not shown.
+        names_tool: `tool_choice` named a function. OpenAI then gives the `finish_reason` as "stop".
     """
 
     prompts: list[Prompt]
@@ -46,7 +46,7 @@ class Order(NamedTuple):
 
 
 def token_name(data: bytes, id: int) -> str:
-    """OpenAI's spelling, which keeps tokens apart that are only part of a character."""
+    """Return a token's name in OpenAI's logprobs. One that is only part of a character is spelt as its bytes."""
     try:
         return data.decode() or f"token_id:{id}"
     except UnicodeDecodeError:
@@ -54,7 +54,7 @@ def token_name(data: bytes, id: int) -> str:
 
 
 class Writer:
-    """For one request. A choice's index counts every prompt's samples."""
+    """Builds one request's response, whole or as stream chunks. Choices are numbered across all its prompts."""
 
     id_prefix, kind, chunk_kind = "", "", ""
 
@@ -72,7 +72,7 @@ class Writer:
         return body | (self._of_prompt(outputs[0]) if self._order.is_chat else {})
 
     def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
-        """None for a token that shows nothing yet. A prompt's ids come first, and its scores last."""
+        """Yield a delta's stream chunks, if any. The prompt's ids go in the first, and its logprobs in the last."""
         index, ids = delta.index * self._params.n + delta.sample, self._order.prompts[delta.index].ids
         is_first = not (self._written if self._order.is_chat else self._written[index])
         for choice in self._pieces(index, delta):
@@ -100,7 +100,7 @@ class Writer:
         raise NotImplementedError
 
     def _extras(self, output: RequestOutput, sample: Completion) -> dict[str, Any]:
-        """vLLM's additions."""
+        """Return the fields that vLLM adds to OpenAI's choice."""
         ids = {"token_ids": self._shown(sample.token_ids)} if self._order.return_token_ids else {}
         return {"stop_reason": sample.stop_reason} | self._of_prompt(output) | ids
 
@@ -140,7 +140,7 @@ class ChatWriter(Writer):
 
     def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
         super().__init__(order, tokenizer, model_name)
-        self._calls_sent: dict[int, int] = {}  # For each choice that has begun.
+        self._calls_sent: dict[int, int] = {}  # Tool calls streamed so far, for each choice that has begun.
 
     def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
         content = None if sample.tool_calls and not sample.content else sample.content
@@ -176,7 +176,7 @@ class ChatWriter(Writer):
             } | self._token_ids(delta)
 
     def _reasoning(self, text: str | None) -> dict[str, Any]:
-        """Clients know it by either name."""
+        """Return the reasoning under both of the field names that clients look for."""
         return {"reasoning": text, "reasoning_content": text} if text and self._order.include_reasoning else {}
 
     def _finish_reason(self, reason: str | None, calls: int) -> str | None:

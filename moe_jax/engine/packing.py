@@ -13,12 +13,14 @@ from moe_jax.engine.step import Bucket, StepInputs, smallest_bucket
 
 
 class Packing:
-    """Attributes:
-    wants: The names in `Batch.WANTS` that any of the step's requests has.
-    image_runs: The parts of images that it reads.
-    sequences: Where each of its requests goes in the arrays.
-    tokens: The same for each of its tokens,
-    rows: and for each of its rows of logits.
+    """One step's choice of bucket, and the index of each of its requests, tokens and rows in the padded arrays.
+
+    Attributes:
+        wants: The names in `Batch.WANTS` that any of the step's requests needs.
+        image_runs: The parts of images that the step runs.
+        sequences: Each request's index in the padded arrays.
+        tokens: Each input token's index in the padded arrays.
+        rows: The padded index of each row of logits.
     """
 
     def __init__(self, step: Step, batch: Batch, config: EngineConfig, choices: Sequence[Bucket]) -> None:
@@ -27,7 +29,7 @@ class Packing:
         self._rank, self._own_slots = np.divmod(step.slots, batch.slots)
         tokens = self._sum_by_rank(step.lengths)
         self.image_runs = image_runs(step) if "images" in self.wants else []
-        # Only mixed steps can score prompts, or take images.
+        # Only mixed (prefill) buckets can compute prompt logprobs, or take images.
         decode_only = len(step.tokens) == len(step.slots) and "scores" not in self.wants and not self.image_runs
         self.bucket = smallest_bucket(choices, tokens.max(), decode_only=decode_only)
         self.rows_per_rank = self.bucket.rows(config)
@@ -42,7 +44,7 @@ class Packing:
         step = self.step
         owner = np.arange(len(step.slots)).repeat(step.rows)
         drafts_before = np.arange(len(owner)) - step.first_rows[owner]
-        token = (step.lengths.cumsum() - step.rows)[owner] + drafts_before  # The one whose logits the row holds.
+        token = (step.lengths.cumsum() - step.rows)[owner] + drafts_before  # The input token that each row is for.
         ids = self.by_token(step.tokens)
         for run in self.image_runs:
             ids[self.tokens[run.tokens]] = IMAGE
@@ -61,7 +63,7 @@ class Packing:
         return StepInputs._make(inputs), Rows._make(rows)
 
     def next_tokens(self) -> np.ndarray:
-        """The token after each of the step's, where that is known."""
+        """Return the padded array of each input token's successor, or 0 where that is still to be sampled."""
         after = np.roll(self.step.tokens, -1)
         after[self.step.lengths.cumsum() - 1] = self.step.following
         return self.by_token(after)

@@ -30,17 +30,17 @@ Bias = Annotated[Real, pydantic.AfterValidator(lambda bias: min(100.0, max(-100.
 
 
 class SamplingParams(Options):
-    """vLLM's names, meanings and defaults.
+    """How to sample a prompt's completions, with vLLM's names, meanings and defaults.
 
-    Where the temperature, `top_k`, `top_p`, `min_p` or a penalty is not given, the model's `generation_config.json` has
-    the first say.
+    If the temperature, `top_k`, `top_p`, `min_p` or a penalty is not given, any value in the model's
+    `generation_config.json` is used before these defaults.
 
     Attributes:
         n: Samples for each prompt.
         max_tokens: The most tokens to generate. By default a sample goes on until it stops or fills the context.
         temperature: 0 takes the likeliest token.
         top_k: Sample among this many of the likeliest tokens. 0 or -1 for all.
-        top_p: Then among the fewest whose probabilities add up to this.
+        top_p: After `top_k`, sample among the fewest tokens whose probabilities add up to this.
         seed: Makes a prompt's samples the same whatever it is batched with. -1 is none.
         stop: Strings that end a sample. They are cut from its text. In a chat they count only in the content, unless
             they name a tag or a special token.
@@ -53,11 +53,11 @@ class SamplingParams(Options):
         skip_special_tokens: Leave special tokens out of the text.
         min_p: Before `top_k`, drop the tokens that are less likely than this share of the likeliest.
         repetition_penalty: Divides the logit of each token in the prompt or the sample, or multiplies a negative one.
-        presence_penalty: Is taken from the logit of each token in the sample so far.
-        frequency_penalty: The same, for each time that it is there.
+        presence_penalty: Subtracted from the logit of each token that the sample already has.
+        frequency_penalty: Subtracted from a token's logit once for each time that the sample has it.
         min_tokens: No stop token or stop string can end a sample within this many tokens.
-        logit_bias: Is added to these tokens' logits, before the penalties. Each is clipped to ±100.
-        allowed_token_ids: Only these can be chosen.
+        logit_bias: Added to these tokens' logits, before the penalties. Each is clipped to ±100.
+        allowed_token_ids: Only these tokens can be sampled.
         prompt_logprobs: As `logprobs`, for the prompt's tokens.
         structured_outputs: What the text must match: `{"json": schema}`, `{"regex": pattern}`, `{"choice": strings}`,
             `{"grammar": lark_or_gbnf}` or `{"json_object": True}`.
@@ -99,7 +99,7 @@ class SamplingParams(Options):
     @pydantic.field_validator(*_MOST_ITEMS, mode="wrap")
     @classmethod
     def _within_limit(cls, value: Any, validate: Any, info: pydantic.ValidationInfo) -> Any:
-        """pydantic's own `max_length` is checked only after every item has been."""
+        """Check the length first: pydantic's own `max_length` is checked only after every item is validated."""
         limit = _MOST_ITEMS[str(info.field_name)]
         if isinstance(value, list | tuple | dict) and len(value) > limit:
             raise ValueError(f"it has {len(value):,} items, and the limit is {limit:,}")

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class Programs:
-    """The model's weights may be shapes."""
+    """An engine's compiled programs, by bucket. Compiling needs only the shapes of the model's weights."""
 
     def __init__(self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None = None) -> None:
         self._model, self._config, self._clock, self._draft_layer = model, config, clock, draft_layer

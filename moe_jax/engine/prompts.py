@@ -28,16 +28,20 @@ NO_TOOLS = ToolUse()
 
 
 class Prompt(NamedTuple):
+    """A tokenised and checked prompt, with its sampling values."""
+
     text: str | None
     ids: list[int]
     params: SamplingParams
     max_length: int  # Of the prompt and its completion.
-    reply: ReplyForm | None = None  # Without one, a reply is all content.
+    reply: ReplyForm | None = None  # How to parse reasoning and tool calls. With None, a reply is all content.
     images: tuple[tuple[int, Image], ...] = ()  # Each with the position of its first token.
 
 
 @dataclasses.dataclass(frozen=True)
 class PromptReader:
+    """Turns texts, token ids and conversations into `Prompt`s for one model."""
+
     chat: ChatReader
     grammars: Grammars
     model: ModelConfig
@@ -50,17 +54,17 @@ class PromptReader:
 
     @classmethod
     def open(cls, folder: Path | None, model: ModelConfig, engine: EngineConfig) -> "PromptReader":
-        """A pool that is sized from free memory sets no limit until `for_engine` is told its size."""
+        """Load the tokenizer. A pool that is sized from free memory limits no prompt until `for_engine` is called."""
         limit = seq_len_limit(model, engine, is_sized="max_tokens" in engine.kv_cache.model_fields_set)
         tokenizer = Tokenizer(folder)
         return cls(ChatReader(tokenizer), Grammars(tokenizer, model.vocab_size), model, *limit)
 
     def for_engine(self, engine: EngineConfig, loaded: ModelConfig | None = None) -> "PromptReader":
-        """The model that was `loaded` may lack the vision tower that its config has."""
+        """Return a reader with this engine's length limit. `loaded` is the model as loaded, perhaps text-only."""
         return PromptReader(self.chat, self.grammars, loaded or self.model, *seq_len_limit(self.model, engine))
 
     def single(self, prompt: Any, params: SamplingParams | None) -> Prompt:
-        """A string, token ids or a conversation."""
+        """Read one prompt: a string, token ids or a conversation."""
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         return (self.chats([prompt], params) if is_chat else self.completions([prompt], params))[0]
 
@@ -72,7 +76,7 @@ class PromptReader:
         template_kwargs: Any = None,
         tools: ToolUse = NO_TOOLS,
     ) -> list[Prompt]:
-        """Each text as a user's turn in a chat."""
+        """Read each text as a chat with one user message."""
         for index, text in enumerate(texts):
             if not text.strip():
                 raise MoEJaxError(f"Prompt {index} is empty. Give it some text.")
@@ -119,7 +123,7 @@ class PromptReader:
             raise MoEJaxError(f"{self.tokenizer.folder}/generation_config.json: {error}") from None
 
     def _settled(self, params: Params, count: int) -> list[SamplingParams]:
-        """Each prompt's, checked and with the model's defaults. One that many prompts share is worked on once."""
+        """Return each prompt's checked params, with the model's defaults. A shared object is processed only once."""
         each, settled = _each(params, count), {}
         for own in {id(own): own for own in each}.values():
             for what in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
@@ -167,7 +171,7 @@ class PromptReader:
         return self._checked(name, prompt, ids, params, images)
 
     def _within_limit(self, name: str, pieces: Iterable[list[int]]) -> list[int]:
-        """The rest of a prompt that is too long is never tokenised."""
+        """Join the pieces of token ids. Raises as soon as they are too long, so the rest is never tokenised."""
         ids: list[int] = []
         for piece in pieces:
             ids += piece
@@ -193,7 +197,7 @@ class PromptReader:
     def _with_images(
         self, name: str, ids: list[int], sources: Sequence[Any]
     ) -> tuple[list[int], list[tuple[int, Image]]]:
-        """Each image has one placeholder in `ids`, which is repeated for each of its rows."""
+        """Read the images, and expand each one's placeholder token to its length. Returns the ids and the images."""
         if (vision := self.model.vision) is None:
             if not self.tokenizer.media_ids.isdisjoint(ids):
                 raise MoEJaxError(f"{name} holds the placeholder token of an image. {TEXT_ONLY}")
@@ -228,7 +232,7 @@ def _without_images(name: str, prompt: Mapping[str, Any]) -> tuple[Any, list[Any
 
 
 def with_system(messages: list[Any], system: str | None) -> list[Any]:
-    """A conversation that starts with a system message of its own keeps that one."""
+    """Prepend `system` as a system message, unless the conversation already starts with one."""
     role = messages[0].get("role") if messages and isinstance(messages[0], Mapping) else None
     has_own = isinstance(role, str) and plain_role(role) in ("system", "developer")
     return messages if system is None or has_own else [{"role": "system", "content": system}, *messages]

@@ -1,4 +1,4 @@
-"""Which steps a job can reach, worked out from its prompts, so that they can all be compiled before it starts."""
+"""Predicting which buckets a job's prompts can need, so that all of them are compiled before it starts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from moe_jax.engine.step import Bucket, buckets
 
 
 class Reach(NamedTuple):
-    """It may name more than the job will need, since no one knows when a sample will end, but never less."""
+    """The programs that a job may need: an upper bound, since it is not known when each sample will end."""
 
     buckets: list[Bucket]
     evicts: bool  # Whether a rank can run out of pages.
@@ -23,7 +23,7 @@ class Reach(NamedTuple):
 
 
 def reach_of(prompts: Sequence[Prompt], maker: RequestMaker, plan: CachePlan, ranks: int) -> Reach:
-    """For a new engine that is given these prompts, in this order, and no others."""
+    """Predict the programs needed by a new engine that is given exactly these prompts, in this order."""
     config, samples = maker.config, sum(prompt.params.n for prompt in prompts)
     if samples == 1 and len(prompts[0].ids) < (longest := min(prompts[0].max_length, plan.longest_sequence())):
         # A lone sample that outgrows the pool is not preempted. The pool grows, and its steps are other programs.
@@ -34,14 +34,14 @@ def reach_of(prompts: Sequence[Prompt], maker: RequestMaker, plan: CachePlan, ra
     if pages > plan.num_pages:  # A preempted sample is read again, with all that it has generated.
         tokens = sum(prompt.max_length * prompt.params.n for prompt in prompts)
         return Reach(buckets_up_to(config, sequences=samples, tokens=tokens), evicts=True, scores=scores)
-    if config.disaggregation or drafted or scores or samples > config.slots * ranks:  # Its steps depend on its results.
+    if config.disaggregation or drafted or scores or samples > config.slots * ranks:  # Steps depend on results.
         tokens = sum(len(prompt.ids) * prompt.params.n for prompt in prompts) + drafted
         return Reach(buckets_up_to(config, sequences=samples, tokens=tokens), evicts=False, scores=scores)
     return Reach(list(dict.fromkeys(_rehearse(prompts, maker, plan, ranks))), evicts=False)
 
 
 def buckets_up_to(config: EngineConfig, *, sequences: int, tokens: int) -> list[Bucket]:
-    """For a rank's decode steps of up to so many sequences, and its other steps of up to so many tokens."""
+    """Return the decode buckets needed for up to `sequences` on a rank, and the mixed ones for up to `tokens`."""
     chosen = []
     for decode_only, most in ((True, sequences), (False, tokens)):
         smaller = 0
@@ -53,7 +53,7 @@ def buckets_up_to(config: EngineConfig, *, sequences: int, tokens: int) -> list[
 
 
 def _rehearse(prompts: Sequence[Prompt], maker: RequestMaker, plan: CachePlan, ranks: int) -> list[Bucket]:
-    """Until a token is drawn, the steps depend on the prompts alone, so a scheduler with no device can list them."""
+    """List a job's buckets by running the scheduler without a device until the first token, and bound the rest."""
     config, known = maker.config, []
     scheduler = Scheduler(config, [CacheManager(plan) for _ in range(ranks)], Stats(), Clock())
     for number, prompt in enumerate(prompts):

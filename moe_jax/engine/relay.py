@@ -12,7 +12,7 @@ from moe_jax.text.replies import ReplyForm
 
 
 class Relay:
-    """Every host must make one. Before each step, the first sends what has happened since the last."""
+    """Sends the first host's added and aborted requests to the others before each step. Every host must make one."""
 
     def __init__(self) -> None:
         self._channel, self._events = Channel(), list[Any]()
@@ -22,7 +22,7 @@ class Relay:
         for number, prompt in prompts.items():
             params = prompt.params.model_dump(mode="json", exclude_unset=True)
             images = [(start, image.as_json()) for start, image in prompt.images]
-            reply = prompt.reply if prompt.params.stop else None  # It says where a stop string counts.
+            reply = prompt.reply if prompt.params.stop else None  # Needed only to tell where stop strings count.
             self._events.append(["add", number, prompt.ids, params, prompt.max_length, images, reply and list(reply)])
 
     def abort(self, ids: Sequence[RequestId]) -> None:
@@ -36,7 +36,7 @@ class Relay:
         self._channel.send(None)
 
     def follow(self, maker: RequestMaker) -> Iterator[tuple[list[Request], list[RequestId]] | None]:
-        """On the other hosts: requests to add and to abort, in order, and None for a step."""
+        """On the other hosts, yield (requests to add, ids to abort) in order, and None when a step is due."""
         while (events := self._channel.receive()) is not None:
             for event in events:
                 match event:

@@ -1,4 +1,4 @@
-"""One sample of one prompt, from when it is added until it finishes. Only the scheduler changes it."""
+"""A request: one sample of one prompt, from when it is added until it finishes. Only the scheduler changes it."""
 
 import collections
 import dataclasses
@@ -27,19 +27,19 @@ class Status(enum.Enum):
 
 
 class Fault(NamedTuple):
-    """Why a request failed, as the two halves of a sentence. It has a `field` if its own values are the cause."""
+    """Why a request failed, as the two halves of a sentence. `field` names the request's field that is to blame."""
 
     subject: str
     predicate: str
     field: str | None = None
 
     def message(self, index: int | None = None) -> str:
-        """`index` is the prompt's place in its call."""
+        """Return the error message. `index` is the prompt's index in its call."""
         return f"{self.subject}{'' if index is None else f' for prompt {index}'} {self.predicate}"
 
 
 class Update(NamedTuple):
-    """The news that a request had `generated` tokens. Its last has a `finish_reason`."""
+    """A notice that a request has `generated` tokens so far. Its final update has a `finish_reason`."""
 
     request: "Request"
     generated: int
@@ -47,7 +47,7 @@ class Update(NamedTuple):
 
 
 class Mailbox:
-    """The loop posts updates here, for the thread that added the requests. Unless it `streams`, only their last."""
+    """A queue of updates from the loop to a caller. Unless it `streams`, it gets only each request's final one."""
 
     def __init__(self, *, streams: bool = False) -> None:
         self.streams, self.updates = streams, collections.deque[Update]()
@@ -58,13 +58,15 @@ class Mailbox:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Request:
-    """Attributes:
-    number: Its prompt's, which no other prompt in the engine has.
-    tokens: The prompt's, then those that are drawn and that the host has read.
-    slot: While it runs, its row of the batch and of the devices' tables. Each rank has a run of them.
-    handoff: Keys and values from a prefill instance, until it is admitted.
-    num_cached_tokens: What the cache had of its prompt, or None before it is first admitted.
-    computed: The most tokens that it had in the cache when it stopped running.
+    """One sample of one prompt, as the scheduler tracks it.
+
+    Attributes:
+        number: The prompt's number, which is unique in the engine.
+        tokens: The prompt's tokens, then the sampled ones that the host has read.
+        slot: While it runs, its row in the batch and in the device tables. Each rank has a contiguous range of slots.
+        handoff: Keys and values from a prefill instance, held until the request is admitted.
+        num_cached_tokens: Prompt tokens found in the prefix cache, or None before the request is first admitted.
+        computed: The most tokens that the request had in the KV cache when it was preempted or restarted.
     """
 
     prompt: Prompt
@@ -102,12 +104,12 @@ class Request:
 
     @property
     def reusable(self) -> int:
-        """The most tokens that may come from the cache. Those whose logits are still needed cannot."""
+        """The longest prefix cache hit that this request can use. Tokens whose logits it still needs must be run."""
         return self.transcript.scored if self.transcript.is_scoring else len(self.tokens) - 1
 
 
 class RequestMaker(NamedTuple):
-    """`entropy` seeds the prompts that have no seed. It is the same on every host."""
+    """Makes a prompt's `n` requests. `entropy` seeds prompts that have no seed, and is the same on every host."""
 
     reader: PromptReader
     config: EngineConfig
@@ -116,7 +118,7 @@ class RequestMaker(NamedTuple):
     def samples(self, prompt: Prompt, number: int, mailbox: Mailbox) -> list[Request]:
         params, requests = prompt.params, []
         seed = (self.entropy << 64) + number if params.seed is None else params.seed
-        # With reuse off, a prompt's samples still share its pages. Only pages that kept their routes can give them.
+        # The salt keeps apart pages with and without routes. With prefix caching off, only one prompt's samples share.
         private = None if self.config.kv_cache.enable_block_reuse else number
         salt = json.dumps([params.cache_salt, params.routed_experts, private]).encode()
         images = [(start, image.digest) for start, image in prompt.images]

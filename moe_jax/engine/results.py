@@ -18,18 +18,20 @@ type Id = str | int
 
 
 class Finished(NamedTuple):
+    """A row that is already in the output file."""
+
     line: int
     id: Id
-    settings: dict[str, Any] | None  # Release 0.1.0 wrote none.
+    settings: dict[str, Any] | None  # None in results stored by 0.1.0.
 
 
 class Results:
-    """Only the first host touches the file. A row is one write, and is on disk before the next step."""
+    """A job's locked output file, which only the first host touches. Rows are on disk before the next step."""
 
     def __init__(self, path: Path, stack: contextlib.ExitStack, *, resume: bool) -> None:
         self.path, self._is_stream = path, is_stream(path)
         self._file: IO[bytes] | None = None
-        self._end = 0  # Of the last whole row.
+        self._end = 0  # The offset just after the last complete row.
         self.finished = [Finished(*row) for row in hosts.on_first(lambda: self._open(stack, resume))]
 
     @property
@@ -41,7 +43,7 @@ class Results:
         return None
 
     def repair(self) -> None:
-        """Drop a last line that a kill tore, or end one that is whole."""
+        """Truncate a partly written last line, or add the newline that a complete last row lacks."""
         if self._file and not self._is_stream:
             with writing(self.path):
                 self._file.truncate(self._end)

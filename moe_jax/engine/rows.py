@@ -33,16 +33,18 @@ _FOREIGN = (
 _MAY_HOLD_OPTIONS = ("params", "parameters", "options", "sampling", "config", "kwargs", "body")
 _RESULTS = ("text", "finish_reason", "outputs", "usage", "error", "settings", "reasoning", "content", "tool_calls")
 _URLS = ("/v1/chat/completions", "/v1/completions")
-_MISSPELT = 0.85  # A name that is this like one of ours.
+_MISSPELT = 0.85  # The `difflib` similarity to a known field at which a name counts as a misspelling.
 _MAX_FAULTS = 100
 
 
 class Row(NamedTuple):
-    """Attributes:
-    own_fields: The user's, which go into the result as they are.
-    request: For a line of an OpenAI batch file: the request, and the model that it names.
-    is_plain: It has only text and sampling values, which every release has read alike.
-    from_model: The sampling values that it takes from the model's `generation_config.json`.
+    """One checked row of a batch job's input.
+
+    Attributes:
+        own_fields: The user's extra fields, which are copied into the result.
+        request: For a line of an OpenAI batch file: the request, and the model that it names.
+        is_plain: The row has only text and sampling values, so settings stored by 0.2.0 can be compared with its own.
+        from_model: The sampling values that the row takes from the model's `generation_config.json`.
     """
 
     prompt: Prompt
@@ -62,7 +64,7 @@ class RowReader(NamedTuple):
     model_name: str = ""
 
     def read(self, lines: list[tuple[int, dict[str, Any]]], path: Path) -> dict[Id, Row]:
-        """Every row, checked. One with no seed gets one from its id, so order and restarts do not matter."""
+        """Check and return every row, by id. A row with no seed gets one from its id, so order does not matter."""
         rows: dict[Id, Row] = {}
         faults: dict[int, MoEJaxError] = {}
         for line, fields in lines:
@@ -104,7 +106,7 @@ class RowReader(NamedTuple):
         return Row(self._read_prompt(ours, seed, self.raw), own, None, is_plain, from_model)
 
     def _read_request(self, own: dict[str, Any], ours: dict[str, Any], seed: int) -> tuple[Order, str]:
-        """It takes OpenAI's fields out of `own`."""
+        """Read a line of an OpenAI batch file, and remove its OpenAI fields from `own`."""
         if url := own.pop("url", None):
             check_choice("url", url, _URLS)
         own.pop("method", None)
@@ -145,7 +147,7 @@ class RowReader(NamedTuple):
 
 
 def _is_plain(row: dict[str, Any]) -> bool:
-    """A chat is, if a user and the assistant take turns in it, after any system message."""
+    """Compute `Row.is_plain`. A chat is plain if user and assistant alternate, after any system message."""
     roles = [
         member(one, "role", str) if len(one) == 2 else ""
         for one in member(row, "messages", list)

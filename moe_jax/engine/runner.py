@@ -1,4 +1,4 @@
-"""Running steps on the devices. Nothing here waits for them, but `read`."""
+"""The model runner: it launches steps on the devices without waiting for them, and `read` fetches their results."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ class Flight:
 
 
 class Results(NamedTuple):
-    """`loads` has no ids, and has counts only if they were asked for. `drafts` has a row for each request."""
+    """A step's results on the host. `loads` holds expert counts but no `ids`. `drafts` has a row per request."""
 
     samples: Samples
     loads: Routes | None
@@ -56,6 +56,8 @@ class _Running:
 
 
 class Runner:
+    """Holds the KV cache, the device tables and the compiled programs, and runs steps with them."""
+
     def __init__(self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None) -> None:
         self._model, self._partition, self._vocab_size = model, model.runtime.partition, model.config.vocab_size
         self._sharding, self._ranks = self._partition.sharding("tokens"), self._partition.size("tokens")
@@ -65,7 +67,7 @@ class Runner:
         self.resize(config)
 
     def resize(self, config: EngineConfig) -> None:
-        """Start again with this config's cache. Its size is in every step's shapes, so they are compiled again."""
+        """Replace the KV cache with this config's. Its size is in every step's shapes, so they are compiled again."""
         self._config, self._pages_per_sequence = config, pages_per_sequence(self._model.config, config)
         self.cache = DeviceCache(self._model, plan_cache(self._model.config, config))
         self.programs = Programs(self._model, config, self._clock, self._draft_layer)
@@ -87,7 +89,7 @@ class Runner:
         )
 
     def reset(self) -> None:
-        """Free the cache and the tables, which a failed step may have consumed."""
+        """Free the cache and the tables, which a failed step may have donated."""
         self.cache.buffers = self._tables = None
 
     @property
@@ -142,7 +144,7 @@ class Runner:
         return Flight(packing, inputs, rows, logits, hidden, fetching)
 
     def sample(self, flight: Flight, masks: np.ndarray | None) -> jax.Array:
-        """Returns the tokens, where the ranks drew them."""
+        """Launch the sampler on a step's logits. Returns the sampled tokens, still on the devices."""
         running, packing = self._running, flight.packing
         given = self._no_masks(packing.rows_per_rank) if masks is None else self._arguments(masks)
         running.sampling.array, running.last_tokens, tokens, logprobs = self.programs.sampler(packing.bucket)(
@@ -154,7 +156,7 @@ class Runner:
         return tokens
 
     def draft(self, flight: Flight, tokens: jax.Array, room: np.ndarray, depth: int) -> None:
-        """Run the draft layer on the step's tokens. Each request has pages for `room` tokens, or 0 for no drafts."""
+        """Run the MTP layer after a step. `room` is the tokens that each request's pages hold, or 0 for no drafts."""
         packing = flight.packing
         known = self._arguments((packing.next_tokens(), packing.by_sequence(room)))
         arrays = self.cache.buffers, self._running.pages.array, flight.inputs, flight.hidden, tokens, *known
@@ -182,7 +184,7 @@ class Runner:
         return hosts.as_arguments(arrays, self._sharding)
 
     def _no_masks(self, rows: int) -> jax.Array:
-        """They are never read, so they are sent once."""
+        """Return placeholder grammar masks, for a step with no grammar. They are never read, so are sent only once."""
         if rows not in (kept := self._running.no_masks):
             kept[rows] = hosts.put(np.zeros((self._ranks * rows, -(-self._vocab_size // 32)), np.int32), self._sharding)
         return kept[rows]

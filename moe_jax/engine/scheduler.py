@@ -18,7 +18,7 @@ from moe_jax.engine.request import Fault, Request, RequestId, Status, Update
 from moe_jax.engine.stats import Clock, Stats
 from moe_jax.text.grammar import fault_in
 
-_MOST_PASSED_OVER = 64  # Waiting requests in one step, so that its cost does not grow with the queue.
+_MOST_PASSED_OVER = 64  # The most waiting requests that one step skips, so that its cost does not grow with the queue.
 _FAULTS = {
     NOT_FINITE: Fault("The logits", "are not finite. Check the weights, or use a wider dtype."),
     NOTHING_ALLOWED: Fault(
@@ -28,7 +28,7 @@ _FAULTS = {
 
 
 class Newcomer(NamedTuple):
-    """A request that has been admitted with `hit` tokens in the cache. Any `handoff` has still to be unpacked."""
+    """A newly admitted request, with a prefix cache hit of `hit` tokens. Any `handoff` is still to be unpacked."""
 
     request: Request
     hit: int
@@ -36,20 +36,20 @@ class Newcomer(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What the devices have still to be told. `grown` has how many pages they know of, in each group."""
+    """Pending updates to the device tables. `grown` has how many of a request's pages, per group, they have."""
 
     newcomers: dict[Request, Newcomer]
     grown: dict[Request, list[int]]
 
 
 class Scheduler:
-    """Continuous batching, first come first served.
+    """The continuous-batching scheduler, first come first served.
 
-    When a rank runs out of pages, its youngest request gives its pages up and waits at the head of the queue. Any one
+    When a rank runs out of pages, its youngest request is preempted, and waits at the head of the queue. Any one
     request fits in a rank's pages, so the oldest always advances.
 
     Attributes:
-        requests: Those that are not finished.
+        requests: The unfinished requests, by id.
         on_first_token: If set, it is called with the seconds that each request waited for its first token.
     """
 
@@ -91,7 +91,7 @@ class Scheduler:
         self._enqueue(request, Status.WAITING)
 
     def send_away(self, request: Request) -> None:
-        """It leaves the queue until it `arrives` from a prefill instance."""
+        """Take a request out of the queue until it `arrives` back from a prefill instance."""
         del self._queue[request]
         request.status = Status.IN_TRANSIT
 
@@ -131,14 +131,14 @@ class Scheduler:
         return True
 
     def reserve(self, extra: int) -> None:
-        """Add pages for so many tokens more, for drafts, wherever there are some to spare."""
+        """Give each running request pages for `extra` more tokens, for drafts, if its rank has pages to spare."""
         batch = self.batch
         wanted = np.minimum(batch.length + extra, batch.max_length)
         for slot in np.flatnonzero(wanted > batch.room).tolist():
             self._grow(batch.requests[slot], int(wanted[slot]))
 
     def admit(self) -> None:
-        """Start what fits."""
+        """Start as many waiting requests as fit, in the queue's order."""
         if self._is_full:
             return
         admitted, passed_over = [], 0
@@ -156,14 +156,14 @@ class Scheduler:
             del self._queue[request]
 
     def discard(self, rank: int, pages: Collection[int]) -> None:
-        """These pages did not come back from a tier, so the newcomers that hold them start again."""
+        """Requeue the requests that hold these pages, which could not be read back from a tier."""
         self.managers[rank].discard(pages)
         for request in self.batch.requests[self.batch.running_on(rank)][::-1]:
             if not set(pages).isdisjoint(itertools.chain(*request.sequence.pages)):
                 self._requeue(request, suspend=False)
 
     def take_changes(self) -> Changes:
-        """The caller carries them out before the next step."""
+        """Return and clear the pending changes, which the caller must apply to the devices before the next step."""
         changes, self._changes = self._changes, Changes({}, {})
         for request, hit, handoff in changes.newcomers.values():
             request.handoff = None
@@ -185,11 +185,11 @@ class Scheduler:
         batch.in_flight[slots] += step.draws
         batch.wants["scores"][slots] &= ~step.draws
         batch.wants["images"][slots] &= ~step.draws
-        if len(step.tokens) > step.rows.sum():  # Reading prompts shortens backlogs, and frees pages behind windows.
+        if len(step.tokens) > step.rows.sum():  # Prefill shortens backlogs, and frees pages behind windows.
             self._is_full = False
 
     def commit(self, step: Step, samples: Samples) -> np.ndarray:
-        """Give the requests a step's results. Returns how many drafts of each were right."""
+        """Give the requests a step's results. Returns how many draft tokens of each were accepted."""
         batch, first_rows, accepted = self.batch, step.first_rows, np.zeros_like(step.drafts)
         if step.drafts.any():
             owners = np.arange(len(step.slots)).repeat(step.rows)
@@ -222,7 +222,7 @@ class Scheduler:
         return accepted
 
     def _record(self, step: Step, samples: Samples, accepted: np.ndarray) -> None:
-        """What a step found for each token that it ran. A finished request's routes may live on with its pages."""
+        """Record a step's routed experts and prompt logprobs. A finished request's routes stay with its pages."""
         if samples.routes is None and samples.scores is None:
             return
         kept = step.lengths - step.drafts + accepted
@@ -280,7 +280,7 @@ class Scheduler:
         self._note_pages(request)
 
     def _grow(self, request: Request, length: int) -> bool:
-        """False, with nothing done, if its rank lacks the pages."""
+        """Give a request pages for `length` tokens. Returns False, and does nothing, if its rank lacks them."""
         cache, sequence = self._manager_of(request), request.sequence
         if (shortfall := cache.shortfall(sequence, length)) > cache.available:
             return False

@@ -48,7 +48,7 @@ from moe_jax.tune import autotune
 logger = logging.getLogger(__name__)
 
 OPTIONS = (*LOAD_OPTIONS, *EngineConfig.model_fields)
-# These decide what is in the cache, so every instance must share them.
+# Options that decide what is in the KV cache, which prefill and decode instances must share.
 _MODEL_OPTIONS = ("dtype", "param_dtype", "quantize", "random_weights", "num_layers", "adapter")
 _VLLM_OPTIONS = {
     "tensor_parallel_size": "Give a layout, such as layout='tep8', or 'dep8' for data-parallel attention.",
@@ -92,7 +92,7 @@ class Setup(NamedTuple):
 
     @property
     def loading(self) -> LoadOptions:
-        """`load_options`, which holds only those that were given, with the defaults of the rest."""
+        """The `LoadOptions`: the values given in `load_options`, and the defaults of the rest."""
         return LoadOptions(**self.load_options)
 
     def reader(self) -> PromptReader:
@@ -101,7 +101,7 @@ class Setup(NamedTuple):
         return PromptReader.open(self.source.folder, self.source.config, self.config)
 
     def description(self) -> dict[str, str]:
-        """What makes two instances one model. Paths are left out, since hosts may differ in them."""
+        """Return the values that instances must share to be the same model. Paths may differ, so are left out."""
         options = vars(self.loading) | {"dtype": self.runtime.dtype, "param_dtype": self.runtime.param_dtype}
         values = flatten(dataclasses.asdict(self.source.config)) | {name: options.get(name) for name in _MODEL_OPTIONS}
         adapter = self.loading.adapter
@@ -112,7 +112,7 @@ class Setup(NamedTuple):
         return {name: str(value) for name, value in values.items()}
 
     def identity(self) -> dict[str, str]:
-        """`description` in short, to be stored with results. Later releases must give the same."""
+        """Return a short form of `description`, to store with results. Resuming compares it, so keep it stable."""
         description = self.description()
         config = dataclasses.replace(self.source.config, vision=None, router_jitter=0.0, attention_dropout=0.0)
         shown = {name: description[name] for name in ("weights' digest", *_MODEL_OPTIONS) if name != "random_weights"}
@@ -124,11 +124,11 @@ class Setup(NamedTuple):
             shown["activations"] = self.runtime.activations
         if self.config.kv_cache.dtype != "auto":
             shown["kv_cache.dtype"] = self.config.kv_cache.dtype
-        del shown["num_layers"]  # It comes first, so that a change to it is named, and not the digest that follows it.
+        del shown["num_layers"]  # Put it first, so that a mismatch names it and not the weights' digest.
         return {"num_layers": str(config.num_layers)} | shown | {"config's digest": digest}
 
     def renew_digests(self, stored: Sequence[dict[str, Any]], weights_key: str = "weights' digest") -> None:
-        """In identities that release 0.2.0 stored, put today's digests for those that are of this model's files."""
+        """In identities stored by 0.2.0, replace each sampled digest that matches this model by the full digest."""
         if not (old := [one for one in stored if is_sampled(one.get(weights_key)) or is_sampled(one.get("adapter"))]):
             return
         renewed, adapter = {}, self.loading.adapter and open_adapter(self.loading.adapter)
@@ -140,7 +140,7 @@ class Setup(NamedTuple):
             one.update({key: renewed[one[key]] for key in (weights_key, "adapter") if str(one.get(key)) in renewed})
 
     def start(self, clock: Clock, job: "Job | None" = None) -> Loop:
-        """With a `job`, all that its prompts can need is compiled: if possible, while the weights are read."""
+        """Load the model and start an engine. A `job`'s programs are compiled too, if possible while loading."""
         options, config = self.loading, self.config
         if several_hosts := jax.process_count() > 1:
             compile_alike()
@@ -150,7 +150,7 @@ class Setup(NamedTuple):
         draft = DraftLoader(self.source, loader.model) if config.uses_draft_layer else None
         _check_sizes(loader.model, config, draft)
         is_sized = config.kv_cache.has_size and not config.kv_cache.free_gpu_memory_fraction
-        # Hosts must run their collectives in one order, and the others alter the steps once the weights are read.
+        # No early compiling on several hosts, whose collectives must keep one order, or if loading changes the steps.
         waits = several_hosts or options.adapter or config.autotune or not is_sized
         early = [] if job is None or waits else self._reach(job, config).buckets
         with compiling(loader.model, config, early, options.progress) as hand_over:
@@ -170,7 +170,7 @@ class Setup(NamedTuple):
 
 
 def _given_fields(config: Any) -> Any:
-    """Without those at their defaults, so that a new field changes nothing."""
+    """Return a config's fields without those at their defaults, so that adding a field changes no digest."""
     if isinstance(config, tuple):
         return tuple(map(_given_fields, config))
     if not dataclasses.is_dataclass(config):
@@ -205,7 +205,7 @@ def prepare(name: SourceName, options: Mapping[str, Any]) -> Setup:
 
 
 def suited_to(config: EngineConfig, model: ModelConfig) -> EngineConfig:
-    """The options, without those that cannot work with this model."""
+    """Check the options against the model. Returns them, without speculative decoding if the model cannot do it."""
     if config.load_balancer and not model.moe_layer_ids:
         raise MoEJaxError("load_balancer moves experts, and this model has no MoE layer. Leave it out.")
     if config.speculative and any(isinstance(state, SequenceState) for state in model.states):
@@ -217,7 +217,7 @@ def suited_to(config: EngineConfig, model: ModelConfig) -> EngineConfig:
 
 
 def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[dict[str, Any]]:
-    """Each prefill instance's options: the decode instance's but for its balancing, under the instance's own."""
+    """Return each prefill instance's options: its own, over the decode instance's without the load balancing."""
     if (split := config.disaggregation) is None:
         return []
     if not split.prefill and not split.addresses:
@@ -235,7 +235,7 @@ def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[di
 
 
 def _inherited_cache(decode: Mapping[str, Any], prefill: Mapping[str, Any]) -> dict[str, Any]:
-    """An instance's own choice of a manager, or of tiers, also replaces the inherited keys that would contradict it."""
+    """Merge a prefill instance's `kv_cache` over the decode instance's, dropping inherited keys that conflict."""
     given: list[Any] = [{"kv_cache": options.get("kv_cache") or {}} for options in (decode, prefill)]
     inherited, own = (EngineConfig(**one).kv_cache.model_dump(exclude_unset=True) for one in given)
     if (theirs := own.get("dtype")) and theirs != (ours := inherited.get("dtype", "auto")):
@@ -251,7 +251,7 @@ def _inherited_cache(decode: Mapping[str, Any], prefill: Mapping[str, Any]) -> d
 
 
 def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
-    """An engine for a model that is already loaded."""
+    """Start an engine for a model that is already loaded."""
     check_option_names(options)
     if fixed := sorted(options.keys() & set(LOAD_OPTIONS) - {"progress", "seed"}):
         raise MoEJaxError(f"{fixed[0]} cannot be changed for a model that is loaded. Pass it to load() instead.")
@@ -272,7 +272,7 @@ def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
 
 
 def warm_up(loop: Loop, progress: bool, reach: Reach | None = None) -> None:
-    """Compile all that a job with this `reach` can need, or by default all that any can."""
+    """Compile the programs in `reach`, or by default every program that the engine can need."""
     buckets, evicts, scores = reach or Reach(loop.engine.runner.buckets, evicts=True, scores=True)
     loop.call(lambda engine: engine.notice_weights(thorough=True))
     for bucket in track(buckets, "Compiling", progress):
@@ -285,7 +285,7 @@ def _warm_up_step(bucket: Bucket, scores: bool, engine: Engine) -> None:
 
 
 def _check_sizes(model: Model, config: EngineConfig, draft: DraftLoader | None) -> None:
-    """The model's weights may be shapes."""
+    """Raise if the cache and the tables cannot fit on a device. The model's weights may be abstract."""
     cache, plan = config.kv_cache, plan_cache(model.config, config)
     check_tiers(cache, size := page_bytes(model, plan))
     needed, memory = size * plan.num_pages // model.runtime.partition.size("dense"), device_memory()
@@ -300,7 +300,7 @@ def _check_sizes(model: Model, config: EngineConfig, draft: DraftLoader | None) 
 
 
 def _with_sized_cache(model: Model, config: EngineConfig) -> EngineConfig:
-    """With the largest pool that the engine may make: by default, what holds the longest sequence if memory allows."""
+    """Set the largest pool that the engine may make: by default, enough for the longest sequence if memory allows."""
     cache, plan = config.kv_cache, plan_cache(model.config, config)
     if fraction := cache.free_gpu_memory_fraction:
         if not (tokens := tokens_that_fit(model, plan, free := free_bytes(model.runtime.partition), fraction)):
@@ -319,7 +319,7 @@ def _with_sized_cache(model: Model, config: EngineConfig) -> EngineConfig:
 
 def _start_loop(model: Model, config: EngineConfig, clock: Clock, draft: DraftLoader | None) -> Loop:
     draft_layer = draft.read() if draft else None
-    # A pool of no given size starts small. But handoffs need one that stays, and a max_seq_len asks for its room.
+    # A pool of no given size starts small and grows. But handoffs need a fixed pool, and max_seq_len a full one.
     grows = not (config.kv_cache.has_size or config.disaggregation or config.max_seq_len)
     sized, first_tokens = _with_sized_cache(model, config), config.kv_cache.max_tokens if grows else None
     loop = Loop(lambda: Engine(model, sized, clock, draft_layer, first_tokens))

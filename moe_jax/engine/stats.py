@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 @dataclasses.dataclass
 class Stats:
-    """Totals since the engine started, or since they were reset. Each of a prompt's `n` samples counts as a request.
+    """An engine's totals since it started, or since a reset. Each of a prompt's `n` samples counts as a request.
 
-    No time includes compiling, by the engine or by a prefill instance in its process.
+    Times exclude compilation, whether by the engine or by a prefill instance in its process.
 
     Attributes:
         cached_tokens: The prompt tokens that were found in the cache.
@@ -19,13 +19,13 @@ class Stats:
         seconds: Time spent stepping.
         first_token_seconds: The sum over `first_tokens` requests of the wait from being added to a first token.
         busiest_rank_pairs: Over all steps and layers, the (token, expert) pairs of the busiest expert-parallel rank.
-        mean_rank_pairs: The same for the mean rank.
+        mean_rank_pairs: Over all steps and layers, the mean of the expert-parallel ranks' (token, expert) pairs.
         handoffs: Prompts that a prefill instance computed.
-        failed_handoffs: Attempts at that which failed or were late.
-        draft_tokens: Drafts that steps have checked.
-        accepted_tokens: Those of them that were right.
+        failed_handoffs: Attempts to have a prefill instance compute a prompt that failed or timed out.
+        draft_tokens: Speculative tokens that steps have verified.
+        accepted_tokens: Speculative tokens that were accepted.
         rank_pairs: The (token, expert) pairs that each expert-parallel rank has computed.
-        running_requests: This and the next two are not totals, but the state when the statistics were taken.
+        running_requests: Requests in the batch. This and the next two are current values, not totals.
         waiting_requests: Queued, suspended, or with a prefill instance.
         cache_usage: The share of the devices' pages that requests hold.
     """
@@ -70,7 +70,7 @@ class Stats:
 
     @property
     def rank_imbalance(self) -> float:
-        """The busiest rank's load over the mean. 1 is level."""
+        """The busiest EP rank's load divided by the mean. 1 is perfectly balanced."""
         return self.busiest_rank_pairs / self.mean_rank_pairs if self.mean_rank_pairs else 1.0
 
     def __repr__(self) -> str:
@@ -82,7 +82,7 @@ class Stats:
 
 
 class Clock:
-    """Seconds that stand still while any thread compiles."""
+    """A clock, in seconds, that stands still while any thread compiles."""
 
     def __init__(self) -> None:
         self.compile_seconds = 0.0

@@ -28,33 +28,35 @@ _SMALLEST_PREFILL = 32  # Every bucket is another compilation, and a smaller ste
 
 
 class Bucket(NamedTuple):
-    """A step's padded sizes on each rank. Each is at most twice the one before, so under half a step is padding."""
+    """A step's padded sizes on each rank. Each bucket is compiled separately, and is at most twice the one before."""
 
     tokens: int
     sequences: int
     decode_only: bool
 
     def rows(self, config: EngineConfig) -> int:
-        """Of logits: one for each sequence, and one for each draft."""
+        """The number of rows of logits: one for each sequence, and one for each draft token."""
         return min(self.tokens, self.sequences * (1 + config.max_drafts))
 
 
 class StepInputs(NamedTuple):
-    """Every field is the ranks' shares, end to end.
+    """A step's input arrays. Each concatenates one padded shard for each DP rank.
 
     A sequence's first token may be `IN_FLIGHT`, so a step can be launched before the host has seen the one before.
     """
 
     tokens: Int[Array, " tokens"]
-    slots: Int[Array, " sequences"]  # On its rank. -1 for padding.
+    slots: Int[Array, " sequences"]  # The batch slot within its rank. -1 for padding.
     query_lens: Int[Array, " sequences"]
     kv_lens: Int[Array, " sequences"]
-    sampled: Int[Array, " rows"]  # For each row of logits, its token on its rank. -1 for padding.
+    sampled: Int[Array, " rows"]  # For each row of logits, its token's index within its rank. -1 for padding.
 
 
 class Routes(NamedTuple):
+    """A step's routing: each token's experts, and the load on each expert and on each EP rank."""
+
     ids: Int[Array, "tokens moe_layers k"]
-    counts: Int[Array, "ranks moe_layers experts"]  # Of each token-holding rank's own tokens.
+    counts: Int[Array, "ranks moe_layers experts"]  # For each DP rank's own tokens.
     rank_counts: Int[Array, "moe_layers ep"]
 
 
@@ -66,7 +68,7 @@ class StepOutputs(NamedTuple):
 
 
 def buckets(config: EngineConfig) -> list[Bucket]:
-    """Decode buckets, then mixed ones, each from the smallest up. Drafts are checked in mixed ones."""
+    """List the decode buckets, then the mixed (prefill and decode) ones, smallest first. Drafts need mixed ones."""
 
     def ladder(size: int, top: int) -> list[int]:
         return [top] if size >= top else [size, *ladder(size * 2, top)]
@@ -88,7 +90,7 @@ def pages_per_sequence(model: ModelConfig, config: EngineConfig) -> int:
 
 
 def input_shapes(model: Model, config: EngineConfig, bucket: Bucket) -> tuple[Any, StepInputs]:
-    """Those of the page table, and of a step's own inputs."""
+    """Return the shapes of the page table and of a step's inputs."""
     partition, groups = model.runtime.partition, len(plan_cache(model.config, config).groups)
     table = shares(partition, config.slots, groups * pages_per_sequence(model.config, config))
     sizes = bucket.tokens, *[bucket.sequences] * 3, bucket.rows(config)
@@ -130,14 +132,14 @@ def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages
 
 
 def by_rank(partition: Partition, fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn` on each rank's own shares."""
+    """Apply `fn` to each DP rank's shards of `args`."""
     return partition.per_rank(fn, partition.spec("tokens"), partition.spec("tokens"))(*args)
 
 
 def locate_layers(
     model: Model, plan: CachePlan, page_table: Array, inputs: StepInputs, *, decode_only: bool
 ) -> dict[int, tuple[Paged, int]]:
-    """Each layer's context, and its buffer of the cache."""
+    """Return, by layer, its paged-attention context and the index of its buffer in the cache."""
     tables = by_rank(model.runtime.partition, take, page_table, inputs.slots)
     places: dict[int, tuple[Paged, int]] = {}
     for group, table in zip(plan.groups, jnp.split(tables, len(plan.groups), axis=1), strict=True):

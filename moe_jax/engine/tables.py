@@ -14,10 +14,10 @@ _CLEARED_AT_ONCE = 4  # Rows on each rank.
 
 
 class SlotTable:
-    """Rows are numbered over all ranks. No entry may be set twice between two flushes.
+    """An int32 table with a row for each batch slot of every rank. No entry may be set twice between two flushes.
 
     Args:
-        batch: The entries that each rank takes in one call, so that there is one program.
+        batch: The entries that each rank writes per call. A fixed size means one compiled program.
     """
 
     def __init__(self, partition: Partition, slots: int, columns: int, batch: int) -> None:
@@ -28,7 +28,7 @@ class SlotTable:
         self._rows: list[int] = []
         self._columns: list[int] = []
         self._values: list[int] = []
-        self.flush(always=True)  # So that it is compiled.
+        self.flush(always=True)  # Compile the writer now.
 
     def clear(self, row: int) -> None:
         """Zero a row, before any entries are set."""
@@ -52,7 +52,7 @@ class SlotTable:
             self.array = _writer(self._partition)(self.array, *hosts.as_arguments(call, self._sharding))
 
     def _by_rank(self, items: np.ndarray, batch: int) -> np.ndarray:
-        """`[calls, ranks * batch, fields]`, padded with -1. An item's first field, its row, becomes its rank's own."""
+        """Lay items out as `[calls, ranks * batch, fields]`, padded with -1, with rows numbered within each rank."""
         items = items[np.argsort(items[:, 0] // self._slots, kind="stable")]
         counts = np.bincount(items[:, 0] // self._slots, minlength=self._ranks)
         items[:, 0] %= self._slots

@@ -9,6 +9,8 @@ from moe_jax.text.tokenizer import Tokenizer
 
 
 class SampleText:
+    """Detokenises one sample, and parses its reasoning and tool calls."""
+
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self._request, prompt, self._read = request, request.prompt, 0
         self._detokenizers, self._parser = [detokenizer_for(prompt, tokenizer)], None
@@ -16,11 +18,11 @@ class SampleText:
             name = hashlib.sha256(repr((prompt.ids, request.sample)).encode()).hexdigest()
             self._parser = prompt.reply.parser(name)
             markers = prompt.reply.markers_among(tokenizer.special_tokens)
-            if markers and prompt.params.skip_special_tokens:  # The parser needs a text that still has them.
+            if markers and prompt.params.skip_special_tokens:  # The parser needs a text with the markers in it.
                 self._detokenizers.append(detokenizer_for(prompt, tokenizer, markers))
 
     def read(self, generated: int, *, ends: bool) -> tuple[str, Parts]:
-        """What its tokens add, from where the last call stopped up to so many."""
+        """Return the new text and reply parts, from where the last call stopped up to `generated` tokens."""
         request, first = self._request, len(self._request.prompt.ids)
         tokens = request.tokens[first + self._read : first + generated]
         if has_stop_token := bool(tokens) and tokens[-1] in request.ending.stop_ids:

@@ -11,9 +11,7 @@ from moe_jax.engine.sampling.logprobs import Logprobs
 
 
 class Transcript:
-    """Attributes:
-    routes: Each token's experts, if they are asked for. Cached pages pass this list on to whoever reuses them.
-    """
+    """One sample's logprobs, routed experts and weight versions. Its cached pages share the `routes` list."""
 
     def __init__(self, prompt: Prompt, *, scores_prompt: bool) -> None:
         params, self._prompt = prompt.params, prompt
@@ -22,11 +20,11 @@ class Transcript:
             [None] if scores_prompt and params.prompt_logprobs is not None else None
         )
         self.routes: list[np.ndarray] | None = [] if params.routed_experts else None
-        self._versions: dict[int, int] = {}  # By the first token that each drew.
+        self._versions: dict[int, int] = {}  # By the index of the first generated token that each version sampled.
 
     @property
     def scored(self) -> int:
-        """The prompt's first positions, whose logits have been used for `prompt_logprobs`."""
+        """How many leading prompt positions have had their logits used for `prompt_logprobs`."""
         return len(self.prompt_logprobs or [None]) - 1
 
     @property
@@ -34,14 +32,14 @@ class Transcript:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self._prompt.ids)
 
     def add_scores(self, scores: Logprobs, first_row: int, start: int, length: int) -> None:
-        """From a step that ran `length` tokens from `start`. Each has a row, that scores the token after it."""
+        """Add prompt logprobs from a step that ran `length` tokens from `start`. Each row scores the next token."""
         ids, count = self._prompt.ids, self._prompt.params.prompt_logprobs or 0
         assert self.prompt_logprobs is not None
         for position in range(self.scored, min(start + length, len(ids) - 1)):
             self.prompt_logprobs.append(scores.entry(first_row + position - start, ids[position + 1], count))
 
     def add_routes(self, start: int, routes: np.ndarray, cached_routes: list[np.ndarray] | None) -> None:
-        """`cached_routes` has those of the tokens that were found in the cache."""
+        """Record the routed experts from position `start`. `cached_routes` supplies those of a prefix cache hit."""
         assert self.routes is not None
         if len(self.routes) < start:
             assert cached_routes is not None
@@ -49,7 +47,7 @@ class Transcript:
         self.routes[start : start + len(routes)] = routes.copy()
 
     def start_version(self, version: int, generated: int) -> None:
-        """The tokens after the first `generated` come from these weights. If there are none, so do all the scores."""
+        """Note that tokens after the first `generated` use this weight version. If 0, drop the prompt logprobs."""
         self._versions[generated] = version
         if self.prompt_logprobs and not generated:
             del self.prompt_logprobs[1:]

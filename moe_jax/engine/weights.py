@@ -12,9 +12,7 @@ from moe_jax.models.decoder import Model
 
 
 class Weights:
-    """Attributes:
-    signature: Programs must be compiled again if it changes.
-    """
+    """A model's arrays, as `leaves`. If their `signature` changes, programs must be compiled again."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -40,7 +38,7 @@ class Weights:
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[None]:
-        """For the engine's own changes. Nothing here holds the old arrays, so each is freed as it is replaced."""
+        """Let the engine change weights in this block. The old arrays are let go, so each is freed when replaced."""
         self.leaves, self._values = [], []
         try:
             yield

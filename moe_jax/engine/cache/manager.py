@@ -1,4 +1,4 @@
-"""One rank's pages: who holds each, and which prefixes can be found again. Host code, with no device in it."""
+"""One DP rank's KV cache block manager: page allocation and prefix caching. It runs on the host only."""
 
 import array
 import collections
@@ -15,19 +15,21 @@ _serials = itertools.count()
 
 
 class Sequence:
-    """The pages that some growing tokens hold. Only a `CacheManager` changes it.
+    """A request's state in the KV cache. Only a `CacheManager` changes it.
+
+    A block is a run of `page_size` tokens, and a page is the memory that holds a block for one group of layers.
 
     Attributes:
-        salt: Only sequences with one salt share pages.
-        routes: Its tokens' experts, if they are asked for. The pages that it writes refer to this list.
-        cached_routes: Those of the sequence that wrote the prefix which this one reuses.
-        cached: The tokens that were in `pages` at the last `advance`, or will be once the launched steps have run.
-        published: Its first blocks, that others can find.
-        pages: For each group, the page of each block, or -1 where it has been given back.
-        windows_from: Before this position, windowed layers hold nothing, so their pages are not offered to others.
-        images: Where each image starts, and its digest. Its tokens are like any other image's.
-        slot: Its row of the states that have no pages.
-        snapshots_due: The lengths at which those states are still to be copied, in order. A step must end at each.
+        salt: Only sequences with the same salt share pages.
+        routes: Each token's routed experts, if the request asked for them. Pages that it publishes refer to this list.
+        cached_routes: The `routes` of the sequence that computed the prefix which this one reuses.
+        cached: How many tokens `pages` held at the last `advance`, counting those that launched steps will write.
+        published: How many leading blocks have been offered to the prefix cache.
+        pages: The block table: for each group, each block's page, or -1 if it was freed behind a sliding window.
+        windows_from: Sliding-window layers hold no data before this position, so those pages are not published.
+        images: Each image's start and digest. Block keys need them, since all images have the same placeholder token.
+        slot: The sequence's row in the buffers of linear-attention states.
+        snapshots_due: The lengths, in order, at which to take a snapshot of those states. A step must end at each.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class Sequence:
         self._serial = next(_serials)
 
     def key(self, block: int, plan: CachePlan) -> bytes:
-        """It stands for the salt and every token and image that a whole block depends on."""
+        """Return a full block's prefix cache key: a hash of the salt and every token and image it depends on."""
         for i in range(len(self._keys), block + 1):
             before = self._keys[-1] if i else hashlib.sha256(self.salt).digest()
             start, stop = i * plan.page_size, (i + 1) * plan.page_size + plan.lookahead
@@ -51,15 +53,16 @@ class Sequence:
         return self._keys[block]
 
     def tail_key(self) -> bytes:
-        """For the partial last block of a suspended sequence, which no other may share."""
+        """Return a key, unique to this sequence, for the partial last block that it had when it was suspended."""
         return b"%d:%d" % (self._serial, self.suspended_at)
 
 
 class CacheManager:
-    """A page is free, in use by some sequences, or idle: unused but findable, until it is evicted oldest first.
+    """Allocates one rank's pages, and keeps its prefix cache.
 
-    A page is found by its entry: its group and its block's key. Evicting to `tiers` and coming back are left in
-    `outgoing` and `incoming`, for the caller to carry out, in that order, before the next step.
+    A page is free, in use, or idle. An idle page stays in the prefix cache until it is evicted, least recently used
+    first. Pages are looked up by "entry": the group's number and the block's key. Moves to and from `tiers` are only
+    queued, in `outgoing` and `incoming`. The caller must carry them out, in that order, before the next step.
     """
 
     def __init__(self, plan: CachePlan, tiers: Tiers | None = None, *, reuse: bool = True) -> None:
@@ -78,7 +81,7 @@ class CacheManager:
         return len(self.free) + len(self.idle)
 
     def match(self, sequence: Sequence, limit: int) -> int:
-        """How many tokens need no computing, up to `limit`."""
+        """Return the length of the sequence's prefix cache hit, in tokens, up to `limit`."""
         paused = sequence.suspended_at
         own_pages = (self._has(entry) for *_, entry in self._entries(sequence, paused, paused))
         if 0 < paused <= limit and all(own_pages) and self._has_states(sequence, paused):
@@ -86,11 +89,11 @@ class CacheManager:
         return next((n for n in reversed(self._paged_lengths(sequence, limit)) if self._has_states(sequence, n)), 0)
 
     def match_pages(self, sequence: Sequence, limit: int) -> int:
-        """The same in whole pages, if states were no obstacle."""
+        """Like `match`, but counting only full pages, and ignoring whether a state snapshot exists at that length."""
         return max(self._paged_lengths(sequence, limit), default=0)
 
     def _paged_lengths(self, sequence: Sequence, limit: int) -> list[int]:
-        """Those from which it has all the pages that it needs to go on."""
+        """List the prefix lengths, in full pages up to `limit`, at which every page needed to continue is cached."""
         plan, size = self.plan, self.plan.page_size
         lengths, runs = [], [0] * len(plan.groups)  # For each group, its unbroken run of pages up to this block.
         for block in range(limit // size):
@@ -106,19 +109,19 @@ class CacheManager:
         return lengths
 
     def cost(self, sequence: Sequence, hit: int, start: int) -> int:
-        """The available pages that `admit` would use up."""
+        """Return how many of the `available` pages `admit` would use up."""
         shared = sum(self._page.get(entry) in self.users for *_, entry in self._entries(sequence, hit, start))
         ends = self._ends(start, len(sequence.tokens))
         return sum(end - self.plan.first_page(g, start) for g, end in zip(self.plan.groups, ends, strict=True)) - shared
 
     def admit(self, sequence: Sequence, hit: int, start: int, windows_from: int = 0, slot: int = 0) -> None:
-        """Give it the pages of a `match`, and room to go on from `start`. The caller fills any gap between the two."""
+        """Give a sequence its `hit` cached tokens' pages, and new ones. The caller fills from `hit` to `start`."""
         plan, entries = self.plan, list(self._entries(sequence, hit, start))
         sequence.slot = slot
         if plan.num_snapshots:
             self._start_states(sequence, hit, start)
         on_device = [self._page[entry] for *_, entry in entries if entry in self._page]
-        for page in on_device:  # First, or they may be evicted.
+        for page in on_device:  # Pin these first, or `_take_page` below could evict them.
             self.idle.pop(page, None)
             self.users[page] += 1
         sequence.pages = [[-1] * plan.first_page(group, start) for group in plan.groups]
@@ -146,7 +149,7 @@ class CacheManager:
             pages += [self._take_page() for _ in range(end - len(pages))]
 
     def advance(self, sequence: Sequence, cached: int) -> None:
-        """Launched steps write its first `cached` tokens. Only now are whole pages offered to others."""
+        """Note that launched steps write `cached` tokens: publish full pages, and free those behind a window."""
         plan, before, sequence.cached = self.plan, sequence.cached, cached
         whole = min(cached, len(sequence.tokens) - plan.lookahead) // plan.page_size
         for block in range(sequence.published, whole):
@@ -160,7 +163,7 @@ class CacheManager:
                 pages[block] = -1
 
     def next_advance(self, sequence: Sequence) -> int:
-        """The least `cached` for which `advance` has something to do."""
+        """Return the smallest `cached` at which `advance` can publish or free a page."""
         plan = self.plan
         behind_windows = (
             (plan.first_page(group, sequence.cached) + 1) * plan.page_size + group.window - 1
@@ -170,7 +173,7 @@ class CacheManager:
         return min((sequence.published + 1) * plan.page_size, *behind_windows, sys.maxsize)
 
     def release(self, sequence: Sequence, *, suspend: bool = False) -> None:
-        """Take back its pages. If it is suspended, `match` will find all its work for as long as some tier holds it."""
+        """Release a sequence's pages. With `suspend`, `match` can find all its tokens until they leave the tiers."""
         if suspend and sequence.cached % self.plan.page_size:
             sequence.suspended_at = sequence.cached
             self._publish(sequence, sequence.published, sequence.tail_key())
@@ -182,7 +185,7 @@ class CacheManager:
         sequence.cached, sequence.published, sequence.pages = 0, 0, []
 
     def discard(self, pages: Collection[int]) -> None:
-        """These pages did not come back intact. The caller must release every sequence that holds one."""
+        """Forget pages that were not read back intact. The caller must release every sequence that holds one."""
         for page in pages:
             self._unregister(page)
 
@@ -194,14 +197,17 @@ class CacheManager:
         return not self.plan.sequence_states or self._state_key(sequence, length) in self.snapshots
 
     def _start_states(self, sequence: Sequence, hit: int, start: int) -> None:
-        """Copies are due where it parts from the cached prompts, and at its last whole page: others may do the same."""
+        """Restore the linear-attention state for a cache hit, and schedule snapshots for later requests to reuse.
+
+        One snapshot is due where this prompt leaves the cached prefix, and one at its last full page.
+        """
         if hit:
             self.snapshots.restore(self._state_key(sequence, hit), sequence.slot)
         last = (len(sequence.tokens) - 1) // self.plan.page_size * self.plan.page_size
         sequence.snapshots_due = sorted(n for n in {self.match_pages(sequence, last), last} if n > start)
 
     def _entries(self, sequence: Sequence, hit: int, start: int) -> Iterator[tuple[int, int, bytes]]:
-        """The group, block and entry of each page of the first `hit` tokens that is read from `start` on."""
+        """Yield (group, block, entry) for each page of the first `hit` tokens that queries from `start` on read."""
         size = self.plan.page_size
         for g, group in enumerate(self.plan.groups):
             for block in range(self.plan.first_page(group, start), self.plan.pages(hit)):
@@ -209,7 +215,7 @@ class CacheManager:
                 yield g, block, b"%d:" % g + key
 
     def _ends(self, cached: int, length: int) -> list[int]:
-        """How many blocks each group must reach. A windowed one looks only a step ahead."""
+        """Return how many blocks each group needs for `length` tokens. A windowed group allocates one step ahead."""
         return [
             self.plan.pages(min(length, cached + self.plan.chunk) if g.window else length) for g in self.plan.groups
         ]
@@ -219,7 +225,7 @@ class CacheManager:
 
     def _publish(self, sequence: Sequence, block: int, key: bytes) -> None:
         if self.plan.sequence_states and not self.plan.num_snapshots:
-            return  # Another sequence could not go on from these pages, for it would lack the states.
+            return  # Without a snapshot of the linear-attention state, no other sequence could use these pages.
         complete = block * self.plan.page_size >= sequence.windows_from
         for g, (group, pages) in enumerate(zip(self.plan.groups, sequence.pages, strict=True)):
             entry = b"%d:" % g + key

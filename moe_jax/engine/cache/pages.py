@@ -1,4 +1,4 @@
-"""The cache's buffers on the devices, and copying rows out of them and into them."""
+"""The KV cache's device buffers, and copies between them and the host. A row holds one token of one layer."""
 
 import functools
 import itertools
@@ -25,12 +25,12 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.state import PagedState
 from moe_jax.sharding import Partition, hosts
 
-# The plan's buffers of pages, then for each of its `sequence_states` a tuple of arrays, with a row for each slot
-# and each snapshot.
+# The paged buffers of a `CachePlan`, then a tuple of arrays for each of its `sequence_states` (linear-attention
+# layers). Those arrays have a row for each batch slot and each snapshot.
 type Cache = list[Any]
 
 GROWTH_SHARE = 0.8  # Of the free memory, the most that a growing pool takes. The steps need the rest.
-_BATCH = 8  # Pages that each rank moves in one call, so that there is one program each way.
+_BATCH = 8  # Pages that each rank moves per call. A fixed size means one compiled program in each direction.
 
 
 def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
@@ -64,13 +64,13 @@ def cache_shapes(model: Model, plan: CachePlan) -> Cache:
 
 
 def page_bytes(model: Model, plan: CachePlan) -> int:
-    """Over all the devices of a rank."""
+    """Return the bytes of one page, summed over the TP devices of a DP rank."""
     leaves = jax.tree.leaves(cache_shapes(model, plan)[: plan.num_buffers])
     return plan.page_size * sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
 
 
 def free_bytes(partition: Partition) -> int:
-    """On the fullest device of any host. Simulated devices share the host's memory."""
+    """Return the free memory of the fullest device on any host. Simulated CPU devices share their host's memory."""
     mesh = partition.layout.mesh
     devices = [partition.device] if mesh is None else mesh.local_devices
     if stats := [found for device in devices if (found := device.memory_stats())]:
@@ -81,14 +81,14 @@ def free_bytes(partition: Partition) -> int:
 
 
 def tokens_that_fit(model: Model, plan: CachePlan, free: int, share: float = GROWTH_SHARE) -> int:
-    """The `kv_cache.max_tokens` of a pool that takes this share of what the sequences' states leave of `free` bytes."""
+    """Return the `kv_cache.max_tokens` that fills `share` of `free` bytes, less the linear-attention states."""
     room = int(share * max(0, free - slot_bytes(plan, model.runtime)))
     block = page_bytes(model, plan) * len(plan.groups) // model.runtime.partition.size("dense")
     return min(room // block * plan.page_size, MAX_CACHE_ROWS // len(plan.groups))
 
 
 def take_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[Pages]:
-    """For each stack, fields of `[buffers, rows, heads, lanes]`, with zeros for a row of -1. Use under `shard_map`."""
+    """Gather each stack's rows as `[buffers, rows, heads, head_dim]`, with zeros for -1. Use under `shard_map`."""
 
     def stacked(*buffers: Array) -> Array:
         return jnp.stack([take(buffer, rows) for buffer in buffers])
@@ -113,13 +113,13 @@ def put_rows(plan: CachePlan, kernels: Kernels, cache: Cache, rows: Int[Array, "
 
 
 def _copy_state(plan: CachePlan, cache: Cache, rows: Int[Array, " 2"]) -> Cache:
-    """From the first row to the second. Use under `shard_map`."""
+    """Copy every linear-attention state from row `rows[0]` to row `rows[1]`. Use under `shard_map`."""
     states = jax.tree.map(lambda pool: pool.at[rows[1]].set(pool[rows[0]]), cache[plan.num_buffers :])
     return cache[: plan.num_buffers] + states
 
 
 class DeviceCache:
-    """A rank's page, as bytes, is what this host's devices hold of it: none, if the rank is on another host."""
+    """The KV cache's buffers on the devices. A page's bytes are only the shards that this host's devices hold."""
 
     def __init__(self, model: Model, plan: CachePlan) -> None:
         self.plan, self._shapes = plan, stack_shapes(model, plan)
@@ -142,7 +142,7 @@ class DeviceCache:
 
     @property
     def buffers(self) -> Cache:
-        """Made on demand. New ones may hold anything: only written rows are read."""
+        """The buffers, allocated on first use. They are uninitialised, since only rows that were written are read."""
         if self._buffers is None:
             self._buffers = jax.tree.map(lambda allocate: allocate(), self._allocators)
         return self._buffers
@@ -170,7 +170,7 @@ class DeviceCache:
         return functools.cache(lambda: [[page(rank, i) for i in range(len(own))] for rank, own in enumerate(pages)])
 
     def write(self, pages: Sequence[dict[int, bytes]]) -> None:
-        """For each rank, the bytes that `read` gave, by the page that they go to."""
+        """Write pages to the devices. Each rank has a mapping from a page to the bytes that `read` returned."""
         streams = [[memoryview(data) for data in own.values()] for own in pages]
         for number, rows in enumerate(self._batches([list(own) for own in pages])):
             data = [
@@ -180,13 +180,13 @@ class DeviceCache:
             self.buffers = self._put(self.buffers, rows, data)
 
     def copy_states(self, copies: Sequence[Sequence[tuple[int, int]]]) -> None:
-        """For each rank, pairs of a source row and a target row, in order."""
+        """Copy linear-attention states. Each rank has a list of (source row, target row), carried out in order."""
         for pairs in itertools.zip_longest(*copies, fillvalue=(0, 0)):
             rows = hosts.put(np.array(pairs, np.int32).ravel(), self.partition.sharding("tokens"))
             self.buffers = self._copy(self.buffers, rows)
 
     def _assemble(self, streams: list[list[memoryview]], first: int, buffers: int, like: Any) -> Array:
-        """One field of one stack of a batch, from the front of each page's bytes, which are then consumed."""
+        """Build a batch's device array for one field of one stack, consuming the front of each page's bytes."""
         sharding = self.partition.sharding(None, "tokens", "dense") or jax.sharding.make_single_device_sharding(
             self.partition.device
         )

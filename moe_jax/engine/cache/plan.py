@@ -16,7 +16,7 @@ from moe_jax.moe.runtime import Runtime
 
 
 class Group(NamedTuple):
-    """Layers with one page table. Pages wholly behind `window` are given back."""
+    """Layers that share a page table, as in vLLM's KV cache groups. Pages wholly behind `window` are freed."""
 
     layers: tuple[int, ...]
     window: int | None
@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Neighbouring buffers of one format. Their rows leave the devices as one array for each field."""
+    """Consecutive buffers of the same format. Their rows are copied off the devices as one array per field."""
 
     format: PagedState
     buffers: range
@@ -32,9 +32,10 @@ class Stack(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CachePlan:
-    """Every group has the same number of layers of each format, so a page of the pool can serve any group.
+    """The layout of a model's KV cache: its groups of layers, its buffers and their sizes.
 
-    The device has a buffer for each layer of one group: buffer `j` holds the `j`th layer of them all.
+    Every group has the same number of layers of each format, so any page of the pool can serve any group. Buffer `j`
+    holds the `j`th layer of every group.
     """
 
     groups: tuple[Group, ...]
@@ -42,14 +43,14 @@ class CachePlan:
     num_pages: int  # On each rank.
     chunk: int  # The most tokens that a sequence adds in a step.
     stacks: tuple[Stack, ...] = ()  # In the order in which the model first uses their formats.
-    sequence_states: tuple[tuple[int, SequenceState], ...] = ()  # The layers that have no pages, and what they keep.
-    num_slots: int = 0  # On each rank, for those states: one for each running sequence.
-    num_snapshots: int = 0  # And so many more rows, for copies of them.
-    lookahead: int = 0  # A row depends on this many of the tokens after its own. A draft layer's does, on one.
+    sequence_states: tuple[tuple[int, SequenceState], ...] = ()  # Linear-attention layers: a state, and no pages.
+    num_slots: int = 0  # Rows of those states on each rank: one for each running sequence.
+    num_snapshots: int = 0  # Further rows, for snapshots of those states.
+    lookahead: int = 0  # How many later tokens a cached row depends on: 1 with an MTP draft layer, otherwise 0.
 
     @property
     def num_buffers(self) -> int:
-        """Of pages."""
+        """The number of paged buffers, which is the number of layers in a group."""
         return len(self.groups[0].layers)
 
     def pages(self, tokens: int) -> int:
@@ -63,7 +64,7 @@ class CachePlan:
         return sum(self.pages(length) - self.first_page(group, length - 1) for group in self.groups)
 
     def longest_sequence(self) -> float:
-        """One that can be read in chunks with the pool to itself."""
+        """The length of the longest sequence that fits, with chunked prefill, when it has the pool to itself."""
         windows = [self.pages(group.window - 1 + self.chunk) + 1 for group in self.groups if group.window]
         left, growing = self.num_pages - sum(windows), len(self.groups) - len(windows)
         beyond = left // growing if growing else math.inf if left >= 0 else 0
@@ -71,19 +72,19 @@ class CachePlan:
 
 
 def slot_bytes(plan: CachePlan, runtime: Runtime) -> int:
-    """What the sequences' fixed states and their snapshots take on one device."""
+    """Return the bytes that the linear-attention states and their snapshots take on one device."""
     whole = sum(state.nbytes for _, state in plan.sequence_states)
     return (plan.num_slots + plan.num_snapshots) * whole // runtime.partition.size("dense")
 
 
 def stored_format(state: PagedState, cache: KVCacheConfig) -> PagedState:
-    """How a layer's rows are stored, whatever its window. A `dtype` of None now means the compute type."""
+    """Return the format in which a layer's rows are stored, with no window. A `dtype` of None is the compute type."""
     dtype = FP8 if state.dtype is None and cache.dtype == "fp8" else state.dtype
     return dataclasses.replace(state, dtype=dtype, window=None)
 
 
 def _deal(layers: Sequence[int], kinds: Mapping[int, int], count: int) -> list[tuple[int, ...]]:
-    """`count` groups that share out each kind of layer equally, each sorted by kind."""
+    """Split `layers` into `count` groups with equally many layers of each kind, each sorted by kind."""
     groups: list[tuple[int, ...]] = [()] * count
     for kind in sorted(set(kinds.values())):
         own = [layer for layer in layers if kinds[layer] == kind]
@@ -93,10 +94,10 @@ def _deal(layers: Sequence[int], kinds: Mapping[int, int], count: int) -> list[t
 
 
 def _group_layers(windows: Mapping[int, int | None], kinds: Mapping[int, int], *, by_window: bool) -> tuple[Group, ...]:
-    """`kinds` numbers each layer's format.
+    """Group the layers by sliding window. `kinds` maps each layer to the number of its format.
 
-    Groups can trade pages only if they are alike. So where the layers of one window have another mix of formats than
-    the rest, all form one group, which gives nothing back.
+    Groups can share a pool only if they have the same mix of formats. If they would not, or without `by_window`, all
+    layers form one group, which frees no pages behind a window.
     """
     classes: dict[int | None, list[int]] = {}
     for layer, window in windows.items():
@@ -116,7 +117,7 @@ def _group_layers(windows: Mapping[int, int | None], kinds: Mapping[int, int], *
 
 
 def with_draft_layer(model: ModelConfig, engine: EngineConfig) -> ModelConfig:
-    """The layers that the engine runs. A draft layer, if it uses one, counts as one more."""
+    """Return the model's config with the MTP draft layer, if the engine uses one, counted as one more layer."""
     return dataclasses.replace(model, num_layers=model.num_layers + engine.uses_draft_layer)
 
 
@@ -152,7 +153,7 @@ def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
 
 
 def seq_len_limit(model: ModelConfig, engine: EngineConfig, *, is_sized: bool = True) -> tuple[int, str]:
-    """The longest sequence, and the name of what limits it. A pool sets no limit until it `is_sized`."""
+    """Return the longest sequence allowed, and the name of what limits it. The pool counts only if `is_sized`."""
     pool = plan_cache(model, engine).longest_sequence() if is_sized else math.inf
     limit, cause = (
         (int(pool), "kv_cache.max_tokens")

@@ -1,7 +1,7 @@
-"""One rank's copies of sequences' fixed states. Host code, with no device in it.
+"""Prefix caching for linear attention: one rank's index of state snapshots. It runs on the host only.
 
-A state sums up every token so far, and cannot be cut back to fewer. So a sequence can go on from cached pages only at a
-length at which a copy was taken.
+A recurrent state summarises every token so far, and cannot be rolled back. So a sequence can continue from cached pages
+only at a length at which a snapshot was taken.
 """
 
 import collections
@@ -10,7 +10,7 @@ from moe_jax.engine.cache.plan import CachePlan
 
 
 class Snapshots:
-    """They take the rows after the running sequences' slots. The one that was used longest ago is replaced first.
+    """An LRU cache of state snapshots, kept in the rows after the running sequences' slots.
 
     Attributes:
         copies: Pairs of a source row and a target row. The caller carries them out, in order, before the next step.

@@ -1,4 +1,4 @@
-"""Carrying out the managers' moves between the devices and the tiers."""
+"""KV cache offloading: carrying out the page moves that the managers queue, between the devices and the tiers."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from moe_jax.sharding import hosts
 
 
 def check_tiers(config: KVCacheConfig, page_bytes: int) -> None:
-    """Other engines take these sizes in gigabytes."""
+    """Refuse a tier too small for one page. Its size was probably meant in gigabytes, as other engines take it."""
     for name in ("host_cache_size", "disk_cache_size"):
         if 0 < (size := getattr(config, name)) < page_bytes and name in config.model_fields_set:
             raise MoEJaxError(
@@ -33,9 +33,9 @@ def make_tiers(config: KVCacheConfig, page_bytes: int) -> Tiers | None:
 def move_pages(
     managers: Sequence[CacheManager], cache: DeviceCache, stats: Stats
 ) -> tuple[list[list[int]], Callable[[], None]]:
-    """Returns each rank's pages that did not come back, and a function that stores the evicted ones.
+    """Move the queued pages. Returns each rank's pages that were lost, and a function that stores the evicted ones.
 
-    Call that after launching the step, so that the host waits for the copies while the device is busy.
+    Call that function after launching the step, so that the host waits for the copies while the device is busy.
     """
     outgoing, incoming = [manager.outgoing for manager in managers], [manager.incoming for manager in managers]
     if not any(outgoing) and not any(incoming):

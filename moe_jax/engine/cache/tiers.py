@@ -27,10 +27,10 @@ class _OnDisk(NamedTuple):
 
 
 class Tiers:
-    """One rank's spilled pages, oldest out first.
+    """One rank's offloaded pages, in host memory and on disk. The oldest are evicted first.
 
-    Every host keeps the same index, and holds only its own devices' bytes. So a failed write stays in the index, and
-    shows when the page is taken. The disk tier is one file with no name, so a killed process leaves nothing behind.
+    Every host keeps the same index, but only its own devices' bytes. So a page whose write failed stays in the index,
+    and `take` reports the loss. The disk tier is one unnamed file, so a killed process leaves nothing behind.
     """
 
     def __init__(self, page_bytes: int, host_bytes: int, disk_bytes: int = 0, folder: Path | None = None) -> None:

@@ -26,37 +26,42 @@ _REST_SECONDS = 30  # An instance that has failed gets no work for this long.
 
 
 class Instance(Protocol):
+    """A prefill instance as the dispatcher sees it, in this process or in another."""
+
     def __call__(self, orders: list[Order]) -> list[Handoff | None]:
-        """None for a prompt that it cannot take."""
+        """Prefill the orders. Returns a handoff for each, or None for a prompt that this instance cannot take."""
 
     def take_weights(self, model: Model) -> None: ...
 
     def close(self) -> None:
-        """Calls that are under way fail."""
+        """Shut down. Calls that are under way fail."""
 
 
 @dataclasses.dataclass(eq=False)
 class _Lane:
+    """One prefill instance, and the batch of prompts that it is working on."""
+
     instance: Instance
     batch: list[int] = dataclasses.field(default_factory=list)
     deadline: float = 0.0
-    busy: bool = False  # It stays so after a late batch is given up, until that call returns.
+    busy: bool = False  # Stays true after a late batch is given up, until that call returns.
     thread: threading.Thread | None = None
     rests_until: float = 0.0
 
 
 class Dispatcher:
-    """A prompt that fails is tried once more on another instance, and then computed by the decode instance.
+    """Sends prompts to the prefill instances, and collects their handoffs.
 
-    Only the first host talks to the instances. It tells the others what has come back.
+    A prompt that fails is tried once more on another instance, and then computed by the decode instance. Only the first
+    host talks to the instances. It tells the other hosts what has come back.
 
     Attributes:
-        has_our_weights: If not, no prompt may be added.
+        has_our_weights: Whether the instances have the decode instance's weights. If not, no prompt may be added.
     """
 
     def __init__(self, instances: Sequence[Instance], config: DisaggregationConfig, stats: Stats) -> None:
         self._lanes, self._config, self._stats = [_Lane(instance) for instance in instances], config, stats
-        self._replies = queue.SimpleQueue[tuple[_Lane, list[Handoff | None] | str]]()  # Or a fault.
+        self._replies = queue.SimpleQueue[tuple[_Lane, list[Handoff | None] | str]]()  # A string is an error.
         self._count, self.has_our_weights = 0, True
         self.clear()
 
@@ -69,7 +74,7 @@ class Dispatcher:
             lane.batch = []
 
     def take_weights(self, model: Model) -> None:
-        """The decode instance's have changed."""
+        """Pass the decode instance's new weights on to the prefill instances."""
         try:
             for lane in self._lanes:
                 lane.instance.take_weights(model)
@@ -84,7 +89,7 @@ class Dispatcher:
         for lane in self._lanes:
             lane.instance.close()
             if lane.thread:
-                lane.thread.join(timeout=1)  # One that waits for another process ends when that answers.
+                lane.thread.join(timeout=1)  # A thread that waits for another process ends when that answers.
 
     def add(self, samples: Sequence[Request]) -> None:
         self._count += 1
@@ -93,7 +98,7 @@ class Dispatcher:
             self._queue.append(self._count)
 
     def poll(self, *, wait: bool) -> list[tuple[Request, Handoff | None]]:
-        """The samples that can now be scheduled. The first of a prompt's gets the handoff, if there is one."""
+        """Return the requests that can now be scheduled. Only a prompt's first sample gets its handoff."""
         self._arrived = [sample for sample in self._arrived if sample.handoff]
         if not self._prompts:
             return []

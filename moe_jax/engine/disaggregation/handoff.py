@@ -1,4 +1,4 @@
-"""A prompt's keys, values and states between instances, in a form that depends on no layout, manager or page size."""
+"""KV transfer: a prompt's keys, values and states, in a form independent of layout, cache manager and page size."""
 
 import dataclasses
 import functools
@@ -22,16 +22,16 @@ from moe_jax.models.decoder import Model
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding import Partition, hosts
 
-CHUNK = 256  # Tokens. One size means one program.
+CHUNK = 256  # Tokens per transferred chunk. A fixed size means one compiled program.
 
 type Chunk = list[Pages]
 type States = list[tuple[Any, ...]]  # One sequence's arrays, for each layer that has no pages.
 
 
 class Order(NamedTuple):
-    """What a prefill instance is asked for: all of a prompt but its last token, which decode runs for its logits.
+    """A request to prefill all of a prompt but its last token, which the decode instance runs to get logits.
 
-    A draft layer's last row depends on that token, so it is named too.
+    `last_token` is sent too, because an MTP draft layer's last cached row depends on it.
     """
 
     tokens: list[int]
@@ -42,11 +42,13 @@ class Order(NamedTuple):
 
 @dataclasses.dataclass
 class Handoff:
-    """Attributes:
-    windows_from: Windowed layers hold nothing before this position.
-    chunks: Each as `chunk_shapes` has it, on one device. Only an instance's first host has them.
-    routes: `[length, moe_layers, k]`, if they were asked for.
-    states: After the last token. They are where the chunks are.
+    """The KV cache of a prompt's first `length` tokens, on its way from a prefill instance to the decode instance.
+
+    Attributes:
+        windows_from: Sliding-window layers hold no data before this position.
+        chunks: Keys and values, shaped by `chunk_shapes`, on one device. Empty on a decode instance's other hosts.
+        routes: The routed experts, `[length, moe_layers, k]`, if they were asked for.
+        states: The linear-attention states after the last token, on the same device as `chunks`.
     """
 
     length: int
@@ -62,7 +64,7 @@ def _layers_of(plan: CachePlan, stack: Stack) -> np.ndarray:
 
 
 def chunk_shapes(model: Model, plan: CachePlan) -> Chunk:
-    """For each format, fields of `[layers, CHUNK, heads, lanes]`, with its layers in the model's order."""
+    """Return a chunk's shapes: for each format, fields of `[layers, CHUNK, heads, head_dim]`, in layer order."""
 
     def shapes(stack: Stack) -> Pages:
         layers, dtype = _layers_of(plan, stack).size, stack.format.dtype or model.runtime.dtype
@@ -103,7 +105,7 @@ class KVTransfer:
         return Handoff(length, windows_from, _on_one_device(chunks), states=self._take_states(rank, sequence.slot))
 
     def unpack(self, handoff: Handoff, sequence: Sequence, rank: int, hit: int) -> None:
-        """Fill the pages from `hit` on. Those before it are shared, and already right."""
+        """Write a handoff into a sequence's pages from token `hit` on. Earlier pages came from the prefix cache."""
         for first in range(hit // CHUNK * CHUNK, handoff.length, CHUNK):
             chunk = self._spread(handoff.chunks[first // CHUNK] if handoff.chunks else None, self.shapes)
             rows = self._rows(sequence, rank, first, range(hit, handoff.length))
@@ -111,7 +113,7 @@ class KVTransfer:
         self._put_states(rank, sequence.slot, handoff.states or None)
 
     def warm_up(self) -> None:
-        """Pack and unpack a chunk that has no rows, unless that has been done."""
+        """Compile the transfer programs, once, by packing and unpacking a chunk that has no rows."""
         if self._is_warm:
             return
         self._is_warm = True
@@ -140,13 +142,13 @@ class KVTransfer:
             )
 
     def _slots(self, rank: int, slot: int) -> Array:
-        """The slot on its own rank, and -1 on the others."""
+        """Return an array with an entry for each rank: `slot` for `rank`, and -1 for the others."""
         partition = self._cache.partition
         slots = np.where(np.arange(partition.size("tokens")) == rank, slot, -1).astype(np.int32)
         return hosts.put(slots, partition.sharding("tokens"))
 
     def _spread(self, arrays: Any, shapes: Any) -> Any:
-        """From one device of the first host to all of this instance's. The other hosts may give None."""
+        """Replicate arrays from the first host to all of this instance's devices. Other hosts may pass None."""
         partition = self._cache.partition
         if jax.process_count() == 1:
             return jax.device_put(arrays, partition.sharding() or partition.device)

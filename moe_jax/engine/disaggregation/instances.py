@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def devices_needed(setup: Setup, options: Mapping[str, Any]) -> int:
-    """By the decode instance, and by the prefill instances that share its process."""
+    """Count the devices of the decode instance and of the prefill instances that share its process."""
     split, own = setup.config.disaggregation, prefill_options(options, setup.config)
     local = [] if split and split.addresses else own
     return setup.runtime.layout.num_devices + sum(as_layout(one.get("layout")).num_devices for one in local)
@@ -32,7 +32,7 @@ def devices_needed(setup: Setup, options: Mapping[str, Any]) -> int:
 def start_disaggregated(
     setup: Setup, options: Mapping[str, Any], clock: Clock, reader: PromptReader, job: Job | None
 ) -> tuple[Loop, list[PrefillInstance]]:
-    """The decode instance, and the prefill instances that are in this process, compiled for any `job`."""
+    """Start the decode instance and any prefill instances in this process, compiled for `job` if one is given."""
     split = setup.config.disaggregation
     assert split is not None
     setups = [] if split.addresses else _place(setup, options)
@@ -57,7 +57,7 @@ def start_disaggregated(
 
 
 def _wait_for(remote: list[RemoteInstance]) -> None:
-    """Loading and compiling can take longer than any prompt may, so there is no limit while an instance answers."""
+    """Wait for the instances to start. Loading can outlast `timeout_seconds`, so wait as long as they answer."""
     for number, instance in enumerate(remote):
         if hosts.on_first(instance.is_starting):
             logger.info("Waiting for prefill instance %d to load and compile.", number)

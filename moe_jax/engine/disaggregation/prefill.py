@@ -17,13 +17,15 @@ from moe_jax.models.decoder import Model
 
 
 class PrefillInstance:
+    """Runs an engine for prefill only, and packs each prompt's KV cache as a `Handoff`."""
+
     def __init__(self, loop: Loop, reader: PromptReader) -> None:
         self.loop, self._reader = loop, reader.for_engine(loop.engine.config)
         self._maker, self._numbers = RequestMaker(self._reader, loop.engine.config, entropy=0), itertools.count()
         loop.call(_only_prefill)
 
     def __call__(self, orders: list[Order]) -> list[Handoff | None]:
-        """None for a prompt that is too long for this instance, or whose logits are not finite."""
+        """Prefill the orders. Returns a handoff for each, or None if it is too long or its logits are not finite."""
         mailbox = _Handoffs()
         requests = [self._request(order, mailbox) for order in orders]
         taken = [request for request in requests if request is not None]
@@ -39,7 +41,7 @@ class PrefillInstance:
         return [packed[request] if request and not request.fault else None for request in requests]
 
     def warm_up(self, progress: bool, prompts: Sequence[Prompt] | None = None) -> None:
-        """Compile all that these prompts can need, or by default all that any can."""
+        """Compile every program that these prompts can need, or by default that any prompts can."""
         config = self.loop.engine.config
         tokens = config.max_num_tokens if prompts is None else sum(len(prompt.ids) for prompt in prompts)
         warm_up(self.loop, progress, Reach(buckets_up_to(config, sequences=0, tokens=tokens), evicts=True))
@@ -68,14 +70,16 @@ class PrefillInstance:
 
 
 class _Handoffs(Mailbox):
+    """A mailbox that also collects each request's packed `Handoff`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.packed: dict[Request, Handoff] = {}
 
 
 def _only_prefill(engine: Engine) -> None:
-    engine.resize_cache(engine.config.kv_cache.max_tokens)  # Its pool cannot grow under a handoff.
-    # It never decodes, and a prompt's lone last token is too rare to compile the decode steps for.
+    engine.resize_cache(engine.config.kv_cache.max_tokens)  # Growing later would drop the cache.
+    # A prefill instance never decodes, and one-token chunks are too rare to compile the decode buckets for.
     engine.runner.buckets = [bucket for bucket in engine.runner.buckets if not bucket.decode_only]
     transfer, slots = engine.transfer, engine.config.slots
 

@@ -34,7 +34,7 @@ def deadline_in(seconds: float) -> datetime.datetime:
 
 
 class RemoteInstance:
-    """Called as a `PrefillInstance` is. Every call describes the model, so a restarted peer is checked too."""
+    """A client for a `PrefillInstance` in another process. Every call checks that the peer has the same model."""
 
     def __init__(self, address: str, description: Mapping[str, Any], timeout: float) -> None:
         self._address, self._description, self._timeout = address, description, timeout
@@ -42,7 +42,7 @@ class RemoteInstance:
         self._links: dict[str, Any] = {}
 
     def expect(self, model: Model, transfer: KVTransfer) -> None:
-        """What the decode instance takes. It must be told before the first order."""
+        """Set the shapes and the device of the arrays to receive. Call this before the first order."""
         self._chunk_shapes, self._state_shapes = transfer.shapes, transfer.state_shapes
         self._device = model.runtime.partition.device
         self._routes_shape = len(model.moe_layer_ids), model.config.moe.top_k
@@ -54,7 +54,7 @@ class RemoteInstance:
         self._links = {}
 
     def greet(self) -> None:
-        """Wait for it to start, and refuse one with another model."""
+        """Wait for the remote instance to answer. Raises if it has a different model, or on a timeout."""
         deadline = time.monotonic() + self._timeout
         while True:
             try:
@@ -68,7 +68,7 @@ class RemoteInstance:
                 time.sleep(0.5)
 
     def is_starting(self) -> bool:
-        """Whether it says that it is still loading or compiling. Any fault is left for the first prompts to meet."""
+        """Whether the remote instance is still loading or compiling. False on an error, which an order will meet."""
         try:
             return bool(self._post([])[0].get("starting"))
         except (OSError, http.client.HTTPException, ValueError, MoEJaxError):
@@ -84,20 +84,20 @@ class RemoteInstance:
         link = self._links.pop(source, None) or transfer_server(own_host).connect(source)
         shapes = jax.tree.map(lambda like: like.update(sharding=sharding), wanted)
         arrays = jax.block_until_ready(link.pull(int(reply["uuid"]), shapes, deadline_in(self._timeout)))
-        self._links = {source: link}  # It is kept only while it works.
+        self._links = {source: link}  # Cache the connection only after a pull has succeeded.
         return [
             own and Handoff(len(order.tokens), int(start), own[0], jax.device_get(own[1]), own[2])
             for order, start, own in zip(orders, starts, arrays, strict=True)
         ]
 
     def _shapes(self, order: Order) -> tuple[list[Chunk], Any, States]:
-        """Of its chunks, its routes and its states."""
+        """Return the shapes of an order's chunks, routes and states."""
         routes = jax.ShapeDtypeStruct((len(order.tokens), *self._routes_shape), np.int32)
         has_routes = order.routed_experts and routes.size
         return [self._chunk_shapes] * -(-len(order.tokens) // CHUNK), routes if has_routes else None, self._state_shapes
 
     def _post(self, orders: list[Order]) -> tuple[dict[str, Any], str]:
-        """The reply, and this host's address as the peer reaches it."""
+        """Send the orders. Returns the reply, and this host's address as the peer reaches it."""
         connection = http.client.HTTPConnection(self._host, self._port, timeout=self._timeout)
         try:
             connection.request("POST", "/prefill", json.dumps({"model": self._description, "orders": orders}))

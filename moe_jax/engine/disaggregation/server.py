@@ -1,4 +1,4 @@
-"""A prefill instance's side of `remote`: listening for orders, and offering their arrays."""
+"""The server that a `RemoteInstance` calls: it takes orders over HTTP, and offers their arrays for transfer."""
 
 import contextlib
 import http.server
@@ -32,7 +32,7 @@ def serve(
 ) -> None:
     """Answer orders until interrupted. The first host listens, and passes each batch on to the others.
 
-    It listens before it calls `start`, so that a port that is taken shows at once, and decode instances know to wait.
+    The port is opened before `start` runs, so a port in use fails at once, and decode instances know to wait.
     """
     with hosts.refusing_together():
         listener = _Listener(host, port, description) if jax.process_index() == 0 else None

@@ -1,4 +1,4 @@
-"""What changes a request's logits before the temperature, in vLLM's order: biases, penalties and forbidden tokens."""
+"""Logits processors that run before the temperature, in vLLM's order: biases, penalties and forbidden tokens."""
 
 import jax
 import jax.numpy as jnp
@@ -34,17 +34,17 @@ def adjust(
 
     in_grammar = _bits(masks)[:, : logits.shape[1]] | (each.has_grammar == 0)
     allowed = (((marks & ALLOWED) != 0) | (each.only_allowed == 0)) & in_grammar
-    # A grammar that the allowed tokens cannot continue may end, though they do not include its end.
+    # If no allowed token continues the grammar, permit an end token, even one outside allowed_token_ids.
     allowed = jnp.where(allowed.any(1, keepdims=True), allowed, in_grammar & ((marks & ENDS) != 0))
     going_on = allowed & ((marks & ENDS) == 0)
-    # A grammar that is complete ends its sample, however short.
+    # A complete grammar ends its sample even within min_tokens.
     must_go_on = (generated < settings.min_tokens) & (going_on.any(1) | (settings.has_grammar == 0))
     allowed = jnp.where(must_go_on[:, None], going_on, allowed)
     return jnp.where(each.adjusts, jnp.where(allowed, changed, -jnp.inf), logits)
 
 
 def _with_drafts(marks: Int[Array, "rows vocab"], drafts: Int[Array, " rows"], max_drafts: int) -> Array:
-    """Each row also counts the drafts that it follows. They are in its own row of `drafts` and those just before."""
+    """Add to each row's token counts the drafts that precede it: its own entry of `drafts` and those just before."""
     if not max_drafts:
         return marks
     row = jnp.arange(len(drafts))[:, None]

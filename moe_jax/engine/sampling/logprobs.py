@@ -15,11 +15,11 @@ from moe_jax.kernels.dense import compiler_options
 from moe_jax.models.decoder import Model
 from moe_jax.models.stack import score
 
-_SCORED_AT_ONCE = 64  # Tokens on a rank.
+_SCORED_AT_ONCE = 64  # Tokens per rank whose logits are computed together, for prompt logprobs.
 
 
 class Logprobs(NamedTuple):
-    """For each row, those of one token and of the likeliest."""
+    """For each row of logits, the log-probability and rank of one token, and the likeliest tokens."""
 
     logprob: Float[Array, " rows"]
     rank: Int[Array, " rows"]
@@ -27,7 +27,7 @@ class Logprobs(NamedTuple):
     top_tokens: Int[Array, "rows top"]
 
     def entry(self, row: int, token: int, count: int) -> dict[int, Logprob]:
-        """On the host: `token`'s, and those of the `count` likeliest."""
+        """Build a row's logprobs entry on the host: `token` and the `count` likeliest tokens."""
         best = zip(self.top_tokens[row, :count].tolist(), self.top_logprobs[row, :count].tolist(), strict=True)
         own = {token: Logprob(float(self.logprob[row]), int(self.rank[row]))}
         return own | {other: Logprob(value, rank) for rank, (other, value) in enumerate(best, 1)}
@@ -56,7 +56,7 @@ def lower_scorer(model: Model, hidden: Any) -> jax.stages.Lowered:
 
 
 def _score(model: Model, hidden: Float[Array, "tokens hidden"], targets: Int[Array, " tokens"]) -> Logprobs:
-    """A few of each rank's tokens at a time, so that only their logits exist."""
+    """Compute the targets' `Logprobs` in small chunks of tokens, so that the whole step's logits never exist."""
     partition = model.runtime.partition
     by_rank, by_chunk, count = partition.spec("tokens"), partition.spec(None, "tokens"), partition.size("tokens")
     tokens = len(hidden) // count

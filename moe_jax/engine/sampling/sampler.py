@@ -1,4 +1,4 @@
-"""Choosing tokens and checking drafts, in one program for every mix of settings. What no row uses is skipped.
+"""Sampling tokens and verifying drafts, in one program for every mix of settings. Stages that no row uses are skipped.
 
 A token's noise depends only on its request's key and its place in the sample. So a draft is checked by drawing the
 token in the usual way, and the tokens are the same with drafts as without.
@@ -31,9 +31,11 @@ class Rows(NamedTuple):
 
 
 class Samples(NamedTuple):
+    """The sampler's outputs: the two updated tables, and a token for each row of logits."""
+
     table: Int[Array, "slots columns"]
     last_tokens: Int[Array, " slots"]
-    tokens: Int[Array, " rows"]  # Or the reason that there is none.
+    tokens: Int[Array, " rows"]  # Or a negative code, such as `REJECTED`.
     logprobs: Logprobs  # Zeros, unless some row asked for them.
 
 
@@ -80,13 +82,13 @@ def sample(
     slots = jnp.where(kept & (tokens >= 0), rows.slots, -1)
     counted = jnp.where(settings.adjusts, slots, -1)
     table = table.at[counted, MARKS + tokens].add(DRAWN, mode="drop", wrap_negative_indices=False)
-    # After drafts the host waits for the tokens, so it does not matter which of a request's rows is left here.
+    # A request with drafts writes several rows here. Any may win, since the host supplies its next input token.
     last_tokens = last_tokens.at[slots].set(tokens, mode="drop", wrap_negative_indices=False)
     return Samples(table, last_tokens, jnp.where(kept, tokens, REJECTED), logprobs)
 
 
 def first_largest(x: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
-    """`argmax`, from two plain reductions. On a CPU they take a fifth of its time."""
+    """Return `argmax` over the last axis, from two plain reductions, which on a CPU take a fifth of its time."""
     places = jnp.arange(x.shape[1], dtype=jnp.float32)
     return jnp.where(x == x.max(-1, keepdims=True), places, places[-1]).min(-1).astype(jnp.int32)
 

@@ -1,4 +1,4 @@
-"""A request's row of the sampling table: its `Settings`, then its logit biases, then a mark for each token."""
+"""A request's row of the sampling table: its `Settings`, its logit biases, and a mark for each vocabulary token."""
 
 import collections
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from moe_jax.engine.tables import SlotTable
 
 
 class Settings(NamedTuple):
-    """Numbers on the host, and on the device an array of each. A row of zeros is plain greedy sampling."""
+    """A request's sampling settings: scalars on the host, and arrays over rows on the device. All zeros is greedy."""
 
     temperature: Any
     top_p: Any
@@ -29,15 +29,15 @@ class Settings(NamedTuple):
     key_high: Any
     key_low: Any
     wants_logprobs: Any
-    adjusts: Any  # Unless it is set, the rest of the row is not read.
+    adjusts: Any  # Whether any logits processor applies. If not, the biases and marks are ignored.
     only_allowed: Any
     has_grammar: Any
 
 
 _FLOATS = Settings._fields.index("top_k")
-BIASED = len(Settings._fields)  # The first column of the biased tokens,
-BIASES = BIASED + MAX_BIASED_TOKENS  # of what is added to each,
-MARKS = BIASES + MAX_BIASED_TOKENS  # and of the marks.
+BIASED = len(Settings._fields)  # The first column of the biased tokens' ids.
+BIASES = BIASED + MAX_BIASED_TOKENS  # The first column of their biases.
+MARKS = BIASES + MAX_BIASED_TOKENS  # The first column of the marks.
 # A token's mark is the sum of its flags, and of `DRAWN` for each time that the sample has it.
 IN_PROMPT, ALLOWED, ENDS, DRAWN = 1, 2, 4, 8
 
@@ -47,7 +47,7 @@ def table_columns(vocab_size: int) -> int:
 
 
 def table_bytes(config: EngineConfig, vocab_size: int) -> int:
-    """On each device."""
+    """Return the sampling table's size on each device."""
     return 4 * config.slots * table_columns(vocab_size)
 
 
@@ -57,12 +57,12 @@ def read_settings(table: Int[Array, "slots columns"], slots: Int[Array, " rows"]
 
 
 def read_columns(table: Array, slots: Array, start: int, stop: int) -> Int[Array, "rows columns"]:
-    """Zeros for a slot of -1."""
+    """Return columns `start:stop` of these slots' rows, with zeros for a slot of -1."""
     return table.at[slots, start:stop].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def write_row(table: SlotTable, request: Request, vocab_size: int) -> None:
-    """For a request that starts running, perhaps with some tokens drawn already."""
+    """Write the row of a request that starts running. After a preemption, it may already have sampled tokens."""
     params, row = request.params, request.slot
     key = np.random.SeedSequence(request.seed, spawn_key=(request.sample,)).generate_state(2).view(np.int32)
     settings = Settings(

@@ -1,1 +1,1 @@
-"""Drafting tokens, for a step to check several at once."""
+"""Speculative decoding: drafting tokens, so that one step can verify several at once."""

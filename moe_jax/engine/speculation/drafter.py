@@ -1,4 +1,4 @@
-"""What the engine needs of a method of drafting. Its choices go by counts and never by clocks, so hosts agree."""
+"""The interface of a drafting method. Its decisions must depend on counts, never on time, so that hosts agree."""
 
 from typing import Protocol
 
@@ -13,30 +13,28 @@ _REQUESTS_PER_DRAFT = 4
 
 
 class Drafter(Protocol):
-    """Attributes:
-    extra_tokens: A request should have pages for this many more tokens than it has.
-    """
+    """Proposes draft tokens. Each request should have pages for `extra_tokens` more tokens than it has."""
 
     extra_tokens: int
 
     def start(self, request: Request) -> None:
-        """It has taken a slot."""
+        """Begin drafting for a request that has just taken a slot."""
 
     def expects_drafts(self, batch: Batch) -> bool:
-        """Whether to read the step that is running before the next is planned, since drafts follow known tokens."""
+        """Whether drafts are likely, so that the engine must read the running step before it plans the next."""
 
     def propose(self, batch: Batch) -> Drafts:
-        """For the next step. Every token has been read."""
+        """Return the drafts for the next step. The host has read every sampled token by now."""
 
     def learn(self, batch: Batch, step: Step, accepted: np.ndarray, drafts: np.ndarray | None) -> None:
-        """A step has been read, in which so many drafts were right. A draft layer may have made new `drafts`."""
+        """Take in how many of each request's drafts a step `accepted`, and any new `drafts` of an MTP layer."""
 
 
 def pay_for_the_batch(drafts: int, requests: int) -> bool:
-    """Drafts make every request wait for the host, and take a larger step, so a few in a large batch are no gain."""
+    """Whether there are enough drafts to verify. Drafts enlarge the step, and make every request wait for the host."""
     return drafts > 0 and drafts * _REQUESTS_PER_DRAFT >= requests
 
 
 def paid(drafted: np.ndarray, accepted: np.ndarray) -> np.ndarray:
-    """A wrong draft still has its experts read, so half must be right."""
+    """Whether drafting paid off: half must be accepted, since a rejected draft still costs its experts' reads."""
     return 2 * accepted >= drafted

@@ -1,4 +1,4 @@
-"""The program that runs a draft layer after a step: over the step's tokens, and then once for each further draft.
+"""The program that runs the MTP draft layer after a step: over the step's tokens, then once for each further draft.
 
 The layer's row of the cache at a position comes from the hidden state there and from the token after it.
 """
@@ -28,7 +28,7 @@ class Drafted(NamedTuple):
 
 
 class _Tips(NamedTuple):
-    """Each sequence's last position that was right. Those with the most room come first, so padding is always last."""
+    """Each sequence's last accepted position, sorted by `spare`, descending, so that padding is always last."""
 
     order: Int[Array, " sequences"]
     hidden: Float[Array, "sequences hidden"]
@@ -40,7 +40,7 @@ class _Tips(NamedTuple):
 def lower_drafting(
     model: Model, layer: DraftLayer, config: EngineConfig, bucket: Bucket, depth: int
 ) -> jax.stages.Lowered:
-    """Its arguments are `_draft`'s, with leaves for the two modules. With a `depth` of 0 it only fills the cache."""
+    """Lower `_draft`, with the two modules passed as their leaves. With a `depth` of 0 it only fills the cache."""
     partition, plan = model.runtime.partition, plan_cache(model.config, config)
     (weights, structure), (own_weights, own_structure) = jax.tree.flatten(model), jax.tree.flatten(layer)
 

@@ -1,4 +1,4 @@
-"""Drafts from a model's draft layer: how many each request gets, and when it gets none."""
+"""Multi-token prediction (MTP) on the host: how many draft tokens each request gets, and when it gets none."""
 
 import numpy as np
 
@@ -11,9 +11,10 @@ _LONGEST_PAUSE = 64  # Tokens.
 
 
 class MtpDrafter:
-    """A request gets one draft more after a step in which all were right, and one fewer after one that did not pay.
+    """A `Drafter` for the model's MTP layer, which adapts each request's number of draft tokens.
 
-    If its lone draft keeps failing, it pauses for twice as long each time.
+    A request gets one more after a step that accepted all, and one fewer after a step that accepted under half. If its
+    single draft keeps failing, its drafting pauses for twice as long each time.
     """
 
     def __init__(self, config: SpeculativeConfig, slots: int) -> None:
@@ -28,7 +29,7 @@ class MtpDrafter:
         self._drafts.pop(request.slot, None)
 
     def room_to_draft(self, batch: Batch, step: Step) -> np.ndarray:
-        """For a step that has just been launched, the tokens that each request has pages for, or 0 for no drafts."""
+        """Return, for each request of a step just launched, the tokens that its pages hold, or 0 for no drafts."""
         slots = step.slots
         wants = step.draws & batch.is_current(step) & self._is_due(batch)[slots]
         self._is_drafting = pay_for_the_batch(int(self._count[slots[wants]].sum()), int(step.draws.sum()))
@@ -57,5 +58,5 @@ class MtpDrafter:
                 self._drafts[slot] = [token for token in tokens[: self._count[slot]] if token >= 0]
 
     def _is_due(self, batch: Batch) -> np.ndarray:
-        """A request that can take only one more token needs no draft."""
+        """Which slots want drafts: those that are not paused, and that can take more than one further token."""
         return (batch.length >= self._resumes_at) & (batch.length + 1 < batch.max_length)

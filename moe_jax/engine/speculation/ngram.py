@@ -1,4 +1,4 @@
-"""Drafts from a request's own text: what followed its last few tokens when they came before."""
+"""N-gram drafting (prompt lookup): propose what followed an earlier occurrence of a request's last few tokens."""
 
 import itertools
 from typing import Any
@@ -11,22 +11,23 @@ from moe_jax.engine.request import Request
 from moe_jax.engine.speculation.drafter import Drafts, paid, pay_for_the_batch
 
 _MOST_DOUBT = 12
-_LONGEST_MATCH = 64  # As far back as a new match is compared.
+_LONGEST_MATCH = 64  # The most tokens that are compared, backwards, for a new match.
 _TOKENS_TO_COME = 4096  # The most that a hash table is sized for, beyond those that it starts with.
 
 
 class Lookup:
-    """Follows an earlier place in some growing tokens that they are now repeating. A token takes constant time.
+    """Tracks the earlier span that a growing list of tokens is now repeating, in constant time per token.
 
     Attributes:
-        source: The position of the token that should come next.
-        matched: How many tokens before it equal the last ones; 0 if there is no match.
-        doubt: So many more than the shortest match must agree before any is drafted. Wrong drafts raise it.
+        source: The position of the token that is predicted to come next.
+        matched: How many tokens before `source` equal the list's last tokens; 0 if there is no match.
+        doubt: Extra matching tokens required, beyond `prompt_lookup_min`, before drafting. It rises after rejected
+            drafts, and falls after accepted ones.
     """
 
     def __init__(self, tokens: list[int], max_length: int, sizes: list[int]) -> None:
         self._tokens, self._sizes, self.source, self.matched, self.doubt = tokens, sizes, 0, 0, 0
-        # By the hash of some tokens, where they last ended. A collision only loses a match.
+        # A hash table from an n-gram to where it last ended. A collision only loses a match.
         self._ends = np.zeros(2 * len(sizes) * min(max_length, len(tokens) + _TOKENS_TO_COME) + 1, np.int32)
         self._seen, known = len(tokens) - 1, np.array(tokens)
         for size in sizes:
@@ -47,7 +48,7 @@ class Lookup:
         self._seen = len(tokens)
 
     def drafts(self, most: int) -> list[int]:
-        """The longer the match, the more. One that reaches the end of the tokens goes round again."""
+        """Return up to `most` draft tokens, more for a longer match. They cycle on reaching the end of the list."""
         count = min(most, self.matched + 1 - min(self._sizes) - self.doubt)
         if count <= 0:
             return []
@@ -61,7 +62,7 @@ class Lookup:
             self.source, self.matched = earlier, length
 
     def _hash(self, tokens: Any, end: Any, size: int) -> Any:
-        """Of the tokens before `end`, or before each of an array of ends."""
+        """Hash the `size` tokens before `end`, which may be an array of ends."""
         value = size
         for back in range(1, size + 1):
             value = (value * 1_000_003 + tokens[end - back]) % len(self._ends)
@@ -69,6 +70,8 @@ class Lookup:
 
 
 class NgramDrafter:
+    """A `Drafter` that keeps a `Lookup` for each running request."""
+
     def __init__(self, config: SpeculativeConfig) -> None:
         self.extra_tokens = config.num_speculative_tokens
         self._sizes = sorted({config.prompt_lookup_min, max(config.prompt_lookup_min, config.prompt_lookup_max)})[::-1]
