@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP routes."""
 
 import asyncio
 import collections
@@ -26,12 +26,12 @@ from moe_jax.server.guard import TENANT, Access, Guard
 from moe_jax.server.metrics import Metrics
 from moe_jax.server.reading import RequestReader, may_be_slow
 
-_LARGEST_BODIES = 32  # So many may be held at once.
-_SLOW_READERS = 4  # Threads for each key.
+_LARGEST_BODIES = 32  # All request bodies in memory may total this many times `max_body_size`.
+_SLOW_READERS = 4  # Threads for each API key, to read requests that may be slow.
 
 
 class Settings(NamedTuple):
-    """`max_requests` counts samples, running and waiting. A request that is still being read counts as one."""
+    """The server's options. `max_requests` counts running and waiting samples, and one per request being read."""
 
     model_name: str
     access: Access = Access()
@@ -109,7 +109,7 @@ class _Service:
         self._slow = collections.defaultdict[str | None, ThreadPoolExecutor](lambda: ThreadPoolExecutor(_SLOW_READERS))
 
     async def read[T](self, request: Request, read: Callable[[RequestReader, bytes], T]) -> T:
-        """What may be slow waits only for its own key's threads. It is not read if its client leaves first."""
+        """Parse a request on a thread. Slow ones use their API key's own pool, so they cannot stall other keys."""
         body, tenant = await request.body(), request.scope[TENANT]
         threads = self._slow[tenant] if may_be_slow(body) else None
         with self._room_for(1):
@@ -176,7 +176,7 @@ class _Service:
 
 @contextlib.contextmanager
 def _as_api_error() -> Iterator[None]:
-    """The prompts have been checked, so what fails now is the client's doing only if the engine names a field."""
+    """Report an engine error as 400 if it names a request's field, and otherwise as 500."""
     try:
         yield
     except MoEJaxError as error:

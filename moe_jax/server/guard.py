@@ -1,4 +1,4 @@
-"""What stands before every route: who may ask, the body's size, and noticing a client that leaves."""
+"""Middleware in front of every route: access control, limits on the body's size, and client disconnects."""
 
 import asyncio
 import contextlib
@@ -15,16 +15,16 @@ from moe_jax.server.errors import ApiError
 from moe_jax.server.reading import SMALL_BODY
 
 STALL_SECONDS = 60  # For a body to arrive, and for a client to take any more of an answer.
-TENANT = "moe_jax.tenant"  # In a request's scope: its key, if the server has any.
+TENANT = "moe_jax.tenant"  # The key, in a request's ASGI scope, of its API key, or of None if the server has none.
 
 
 class Access(NamedTuple):
-    """Who may use the server. Any web page can send a request to loopback, and can make its own name lead there.
+    """Who may use the server. Without keys it guards against cross-origin requests and DNS rebinding.
 
     Attributes:
-        keys: A request needs one of them. Without any, it must come from no web page, and be for an address.
-        origins: Web pages that may use it all the same, or `*`.
-        hosts: Names that it answers to all the same, or `*`.
+        keys: API keys. With none, a request must have no `Origin`, and its `Host` must be localhost or an IP address.
+        origins: Origins that are allowed despite that, or `*`.
+        hosts: Host names that are allowed despite that, or `*`.
     """
 
     keys: Sequence[str] = ()
@@ -32,7 +32,7 @@ class Access(NamedTuple):
     hosts: Sequence[str] = ()
 
     def check(self, headers: Headers) -> str | None:
-        """Returns the request's key."""
+        """Return the request's API key, or None if the server has none. Raises `ApiError` if it is refused."""
         if self.keys:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             right = [key for key in self.keys if secrets.compare_digest(given.strip().encode("latin-1"), key.encode())]
@@ -77,7 +77,7 @@ class Guard:
             self._free_bytes += len(body)
 
     async def _read_body(self, body: bytearray, receive: Receive, declared: str) -> bool:
-        """Into `body`. False if the client left."""
+        """Read the request's body into `body`. Returns False if the client disconnected."""
         too_large = ApiError(413, f"The request's body is above the limit of {self._max_body_size:,} bytes.")
         if declared.isdecimal() and int(declared) > self._max_body_size:
             raise too_large

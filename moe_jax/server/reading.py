@@ -23,7 +23,7 @@ MAX_TOKENISED = 2**20
 MAX_REPEATED = 2**22  # Tokens that a request has repeated for its samples, with each alternative that is scored.
 MAX_BRACKETS = 2**19  # Each list or object in a body takes some fifty times its bytes.
 SMALL_BODY = 2**16
-# A template is a program, and the others would let a client's text become control tokens.
+# Arguments that no client may give: a template is a program, and the others could inject control tokens.
 _SERVERS_OWN = ("chat_template", "sanitize_control_tokens", "bos_token", "eos_token", "tools")
 _SLOW_FIELDS = ("structured_outputs", "response_format", "tool_choice", "strict", "image")
 
@@ -33,13 +33,13 @@ def may_be_slow(data: bytes) -> bool:
     if len(data) > SMALL_BODY:
         return True
     with contextlib.suppress(ValueError, RecursionError):
-        plain = json.dumps(json.loads(data))  # With no escapes in its names.
+        plain = json.dumps(json.loads(data))  # Re-encoded, so that escapes cannot hide a field's name.
         return any(f'"{name}' in plain for name in _SLOW_FIELDS)
     return False
 
 
 class RequestReader(NamedTuple):
-    """`tenant` keeps one key's cached prefixes from another's."""
+    """Parses the body of each route. `tenant` is the API key, which salts the prefix cache to keep keys apart."""
 
     prompts: PromptReader
     model_name: str
@@ -147,7 +147,7 @@ class RequestReader(NamedTuple):
                     f"maximum context length is {self.prompts.max_seq_len:,}. Lower either."
                 )
                 raise ApiError(400, message, param=field, code="context_length_exceeded")
-        if len(params.allowed_token_ids or ()) * order.samples > MAX_REPEATED:  # Each sample's go to the devices.
+        if len(params.allowed_token_ids or ()) * order.samples > MAX_REPEATED:  # The ids are sent for each sample.
             message = f"allowed_token_ids times the samples must be at most {MAX_REPEATED:,}."
             raise ApiError(400, message, param="allowed_token_ids")
         if order.echo or order.return_token_ids or order.wants_prompt_logprobs:
@@ -170,7 +170,7 @@ def _several(prompt: str | list[Any]) -> list[Any]:
 
 
 def _shown_fields(body: dict[str, Any]) -> dict[str, Any]:
-    """Those of `Order` that both routes have."""
+    """Pop the streaming and token-id fields that chats and completions share, as arguments of `Order`."""
     stream, given = take(body, "stream", bool, False), take(body, "stream_options", dict, {})
     options = {name: value for name, value in given.items() if value is not None}
     if options and not stream:
@@ -196,7 +196,7 @@ def _conversation_fields(body: dict[str, Any]) -> tuple[list[Any], dict[str, Any
 
 
 def _renamed(body: dict[str, Any]) -> dict[str, str]:
-    """The request's names for the fields of `SamplingParams` that they became."""
+    """Map fields of `SamplingParams` to the names that this request used for them, for error messages."""
     names = {"max_tokens": "max_completion_tokens", "logprobs": "top_logprobs", "structured_outputs": "response_format"}
     renamed = {ours: theirs for ours, theirs in names.items() if theirs in body}
     return renamed if "structured_outputs" in body else {"structured_outputs": "tools"} | renamed

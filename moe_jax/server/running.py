@@ -15,11 +15,11 @@ from moe_jax.server import guard
 from moe_jax.sharding.joining import cannot_listen
 
 _SHUTDOWN_SECONDS = 600
-_IDLE = 1.25  # Times the stall time. It is longer than clients keep a connection, or a request could meet its closing.
+_IDLE = 1.25  # The idle timeout, in `STALL_SECONDS`. It outlasts clients' keep-alive, so no request races the close.
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """A socket that does not listen yet, so that a port that is taken shows before the weights are read."""
+    """Bind a socket without listening yet, so that a port in use is reported before the weights are read."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -31,7 +31,7 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 class _Connection(H11Protocol):
-    """uvicorn would wait for ever for a request's header, and for a client to take what has been written."""
+    """An HTTP connection that is aborted if its client stalls in sending headers or reading. uvicorn would wait."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -52,7 +52,7 @@ class _Connection(H11Protocol):
 
 
 class Server(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it takes no new connection, and ends when the running requests have."""
+    """A uvicorn server that ends with the engine. On SIGTERM or Ctrl-C it first finishes the running requests."""
 
     def __init__(self, app: ASGIApp, llm: AsyncLLM) -> None:
         config = uvicorn.Config(
