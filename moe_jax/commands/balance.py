@@ -72,22 +72,24 @@ def _window(args: argparse.Namespace) -> tuple[Statistics, RunInfo]:
 
 
 class _Replayed(NamedTuple):
-    """Attributes:
-    tokens: `[iterations, layers, ranks]`.
-    reads: `[small iterations, layers]`, the most experts that any rank reads.
+    """The load that recorded steps would put on each EP rank under some placement.
+
+    Attributes:
+        tokens: `[iterations, layers, ranks]`.
+        reads: `[small iterations, layers]`: the most experts whose weights any rank reads.
     """
 
     tokens: np.ndarray
     reads: np.ndarray
 
     def imbalance(self) -> np.ndarray:
-        """Each layer's busiest rank over its mean rank. A step counts by its tokens, as in the engine's own figure."""
+        """Return each layer's busiest rank's load over the mean. Steps are weighted by tokens, as in `Stats`."""
         busiest, mean = self.tokens.max(2).sum(0), self.tokens.mean(2).sum(0)
         return np.divide(busiest, mean, out=np.ones(len(mean)), where=mean > 0)
 
 
 def _replay(statistics: Statistics, run: RunInfo, placement: balance.Placement, num_slots: int) -> _Replayed:
-    """Each step as an engine with `num_slots` would split it."""
+    """Split each recorded step over the placement's ranks, as an engine with `num_slots` would."""
     slots = replay(statistics.counts, placement, [rule_for(run.replica_split, n, num_slots) for n in run.padded_pairs])
     small = [is_small_step(pairs, num_slots) for pairs in run.padded_pairs]
     return _Replayed(slots.sum(3), (slots[small] > 0).sum(3).max(2))

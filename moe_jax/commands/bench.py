@@ -121,7 +121,7 @@ def _cases(args: argparse.Namespace, layouts: list[Layout]) -> list[Case]:
 
 
 def _plot_path(output: Path | None) -> Path | None:
-    """Where the plot goes, once both files are known to be writable. Nothing goes beside a pipe or /dev/stdout."""
+    """Check that both outputs are writable, and return the plot's path. None if there is no output, or a pipe."""
     if output is None:
         return None
     if output.suffix[1:].lower() in plots.FORMATS:

@@ -20,7 +20,7 @@ type Row = dict[str, Any]
 
 
 def _varied(rows: list[Row]) -> list[str]:
-    """What the sweep varies, besides the tokens and the layout."""
+    """List the options that the sweep varies, besides the tokens and the layout."""
     return [name for name in Case._fields[2:] if len({row[name] for row in rows}) > 1]
 
 

@@ -48,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     check_writable(output := args.output or Path(time.strftime("gpu-report-%Y%m%d-%H%M%S.json")))
 
     start, outcomes = time.monotonic(), list[Outcome]()
-    # A fresh cache has no earlier pass or tuned choice. It keeps later pieces from a kernel that killed its trial.
+    # Use a fresh cache folder: it has no stored kernel checks or tuning, but warns later pieces of kernels that
+    # crashed.
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, MOE_JAX_CACHE=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false"),

@@ -42,6 +42,8 @@ _SMALLER = "Use a smaller cache, batch or length, or more devices."
 
 
 class Parser(argparse.ArgumentParser):
+    """An `ArgumentParser` that raises `MoEJaxError`, and maps paths such as /dev/stdout to the real stdout."""
+
     def error(self, message: str) -> NoReturn:
         raise MoEJaxError(f"{message}. See --help.")
 
@@ -54,16 +56,16 @@ class Parser(argparse.ArgumentParser):
 
 
 def run(main: Callable[[], None]) -> NoReturn:
-    """Run an entry point. A fault of the user's is one message on stderr, and exit status 2."""
+    """Run an entry point. A user's error becomes one message on stderr, and exit status 2."""
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    # Importing and tracing make many objects that live on, and by default the collector would keep walking them.
+    # Importing and tracing make many long-lived objects, which the garbage collector would keep walking.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     # JAX's default of 75% is too little for the largest models that fit.
     os.environ.setdefault(fraction_variable(), str(MEMORY_FRACTION))
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would ask for torch.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Do not ask for torch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _quiet_failed_saves()
@@ -89,7 +91,7 @@ def run(main: Callable[[], None]) -> NoReturn:
         os._exit(1)  # A normal exit would wait for that peer.
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+    except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         _drop_output()
         sys.exit(141)
     except OSError as error:  # Such as a full disk under stdout.
@@ -100,7 +102,7 @@ def run(main: Callable[[], None]) -> NoReturn:
 
 
 def _quiet_failed_saves() -> None:
-    """orbax logs a fault before it raises it, and the writes that were under way then find their event loop gone."""
+    """Silence a failed save's noise: orbax logs the error it raises, and pending writes lose their event loop."""
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     report = sys.unraisablehook
@@ -118,7 +120,7 @@ def _refuse(error: MoEJaxError) -> NoReturn:
 
 
 def _drop_output() -> None:
-    """Python would try once more to write what is buffered, and report the failure."""
+    """Send stdout to /dev/null, or Python would try to flush it again at exit, and report the failure."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -173,7 +175,7 @@ def add_engine_flags(parser: Parser, defaults: EngineConfig, *, grows_on_gpu: bo
 
 
 def add_decode_flags(parser: Parser) -> None:
-    """For the commands that generate."""
+    """Add the flags of the commands that generate: `generate` and `serve`."""
     parser.add_argument(
         "--autotune", action="store_true", default=None, help="tune the kernels first, if they are not yet"
     )

@@ -1,4 +1,4 @@
-"""The commands keep JAX's compiled programs in the package's cache folder, within a size, and mend that folder."""
+"""JAX's persistent compilation cache for the commands: in the package's cache folder, capped, and self-repairing."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ MAX_BYTES = 4 * 2**30
 
 
 def enable() -> None:
-    """A cache that the user has set up is left as it is."""
+    """Turn on the compilation cache, unless the user has already set one up."""
     if jax.config.jax_compilation_cache_dir is not None:
         return
     folder, show, unwritten = cache_folder() / "compiled", warnings.showwarning, set[str]()
@@ -41,7 +41,7 @@ def enable() -> None:
 
 
 def _remove(folder: Path, program: str) -> None:
-    """The warning does not say which of a program's entries is bad. It is one that was just read, or failed to be."""
+    """Delete the program's most recently read cache entry, since JAX's warning does not say which one is bad."""
     with contextlib.suppress(OSError, ValueError):
         stamps = (path for path in folder.glob("*-atime") if path.name.startswith(f"{program}-"))
         newest = max(stamps, key=lambda path: int.from_bytes(path.read_bytes(), "little"))

@@ -30,7 +30,7 @@ _NESTED_FLAGS = {
     "num_speculative_tokens": ("speculative", "num_speculative_tokens"),
     "prefill_address": ("disaggregation", "addresses"),
 }
-# These flags are about the command's own instance. The others override the prefill instances' options too.
+# Flags that apply only to the command's own instance. The others override the prefill instances' options too.
 _OWN_INSTANCE = ("layout", "num_slots", "load_balancer", "disaggregation", "speculative")
 
 
@@ -84,7 +84,7 @@ def _nested(fields: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _prefill_instances(options: dict[str, Any]) -> list[dict[str, Any]]:
-    """Empty unless they are well formed. `EngineConfig` reports what is wrong with them."""
+    """Return the prefill instances' options, or [] if they are malformed, which `EngineConfig` will report."""
     match options:
         case {"disaggregation": {"prefill": [*instances]}} if all(isinstance(own, dict) for own in instances):
             return instances
@@ -116,7 +116,7 @@ def _with_value(given: Any, section: str, name: str, value: Any) -> Any:
 
 
 def print_config(setup: Setup, args: argparse.Namespace) -> None:
-    """Lines of YAML with dotted names, each with the source of its value. `--config` reads them back."""
+    """Print the options as YAML that `--config` can read back, with dotted names and each value's origin."""
     flags, cache = flatten(with_flags({}, args)).keys(), setup.config.kv_cache
     loading = dict(vars(setup.loading))
     loading |= {name: getattr(setup.runtime, name) for name in ("dtype", "param_dtype")}
@@ -124,7 +124,7 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
     loading["adapter"] = loading["adapter"] and as_path(loading["adapter"]).absolute()
     origins = {name: "user" if name in setup.load_options else "library" for name in loading} | setup.origins
     origins |= {name: "model" for name in ("dtype", "param_dtype") if setup.load_options.get(name, "auto") == "auto"}
-    # These defaults do not apply, and to give them would change the settings.
+    # Print these commented out: they are not in effect, and giving them explicitly would change the settings.
     unused = {
         "kv_cache.host_cache_size": cache.manager == "v1",
         "kv_cache.max_tokens": "max_tokens" not in cache.model_fields_set,

@@ -127,7 +127,7 @@ def _check_tensorboard(args: argparse.Namespace) -> None:
 
 
 def _schedule(args: argparse.Namespace, setup: Setup, config: TrainConfig) -> dict[str, str]:
-    """What may change when a run resumes, but decides what its hosts do together."""
+    """Return the flags that all hosts must share, but that may change when a run resumes."""
     names = ("export", "export_dtype", "save_every", "num_slots", "exchange", "moe_max_num_tokens", "shard_weights")
     flags = {name: getattr(args, name) for name in names}
     flags |= config.model_dump(include={"remat", "rebalance_every", "accumulate"})
@@ -136,7 +136,7 @@ def _schedule(args: argparse.Namespace, setup: Setup, config: TrainConfig) -> di
 
 
 def _check_folder(args: argparse.Namespace, recipe: Recipe, checkpoints: train.Checkpoints, last: Last | None) -> None:
-    """Nothing of the user's may be where this run will write."""
+    """Raise if the output folder holds something that this run would overwrite."""
     done = last.step if last else 0
     if (checkpoints.latest_step or 0) != done:
         raise MoEJaxError(f"Another run has just written {args.output}.")
@@ -151,7 +151,7 @@ def _loss_log(args: argparse.Namespace) -> LossLog:
 
 
 def _matrices(weights: Any) -> Any:
-    """Which of the weights are neither a norm's nor a bias. The experts' biases have two axes too."""
+    """Return the weight decay mask: all weights but norms and biases. Expert biases are 2-D, so go by name too."""
     return jax.tree.map_with_path(lambda path, x: x.ndim > 1 and "bias" not in jax.tree_util.keystr(path), weights)
 
 
@@ -163,7 +163,7 @@ def _trainer(args: argparse.Namespace, setup: Setup, recipe: Recipe, config: Tra
         train.add_lora(model, recipe.lora_rank, targets=args.lora_targets, seed=recipe.seed)
     peak = recipe.peak_rate
     schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, recipe.steps // 10, recipe.steps, peak / 10)
-    decayed = _matrices if data.record.packing >= 3 else None  # An earlier release's run goes on as it began.
+    decayed = _matrices if data.record.packing >= 3 else None  # Data records 1 and 2 decay all weights.
     adamw = optax.adamw(schedule, weight_decay=recipe.weight_decay, mask=decayed)
     return train.Trainer(model, adamw, shard_weights=args.shard_weights, **dict(config))
 
@@ -225,7 +225,7 @@ def main(argv: list[str] | None = None) -> None:
     setup = prepare(args.model, _given(args, cli.MODEL_FLAGS))
     provide_devices(setup.runtime.layout.num_devices, args)
     with hosts.refusing_together():
-        if args.export and jax.process_index() == 0:  # It alone writes the export.
+        if args.export and jax.process_index() == 0:  # Only the first host writes the export.
             _check_export(args, setup)
         if args.tensorboard and jax.process_index() == 0:
             _check_tensorboard(args)

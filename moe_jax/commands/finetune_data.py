@@ -1,4 +1,4 @@
-"""`finetune`'s data: its flags, reading it as the run first did, and showing what will be trained."""
+"""`finetune`'s data: its flags, reading it in the format that the run began with, and showing what is trained."""
 
 import argparse
 import datetime
@@ -23,13 +23,13 @@ _ROW_UNIT = 128
 
 
 class DataRecord(Options):
-    """What a checkpoint holds so that the same rows can be made again.
+    """What a checkpoint stores about its data, so that a resumed run makes the same rows.
 
     Attributes:
-        packing: 1 for release 0.1.0's rows and their order. 2 for 0.2.0's, of which the last are held out. 3 for
-            today's. A run keeps the one that it began with.
-        reader: 1 if release 0.2.0 or an earlier one took the digest, and 2 if today's reading did.
-        date: The day that the chat template takes it to be.
+        packing: The version of the row format, which a run keeps. 1 has its own packing and order (`first_release`), 2
+            holds out the last rows, and 3 holds out rows from all over the data.
+        reader: The version of the file reader that made `digest`. Version 1 (0.2.0) read some files differently.
+        date: The date that the chat template uses as today.
     """
 
     packing: Literal[1, 2, 3]
@@ -39,9 +39,7 @@ class DataRecord(Options):
 
 
 class Data(NamedTuple):
-    """Attributes:
-    readers: What read each flag's files, by the flag.
-    """
+    """A run's tokenised data. `readers` has the `DataReader` of `--data` and of any `--eval-data`, by flag."""
 
     training: Dataset
     held_out: Dataset
@@ -49,7 +47,7 @@ class Data(NamedTuple):
     record: DataRecord
 
     def batch(self, position: int, size: int, seed: int) -> Rows:
-        """Rows from `position` on, in an endless stream of shuffled epochs."""
+        """Return `size` rows from `position` on, in an endless stream of shuffled epochs."""
         row_at = first_release.shuffled_row if self.record.packing == 1 else order.shuffled_row
         return self.training.take(row_at(place, self.training.size, seed) for place in range(position, position + size))
 
@@ -71,7 +69,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
 def read_data(
     args: argparse.Namespace, source: Source, length: int | None, held_out: float, last: DataRecord | None
 ) -> Data:
-    """Every row is read now, so that a bad one is found before the weights are loaded.
+    """Read and tokenise every row now, so that a bad one is found before the weights are loaded.
 
     With no `length`, a row holds the longest conversation, and one that is longer than the model's context is refused.
     """
@@ -84,7 +82,7 @@ def read_data(
     date, packing = (last.date, last.packing) if last else (datetime.date.today(), 3)
     chat = chat_reader(Tokenizer(source.folder), args, date)
     readers, datasets = dict[str, DataReader](), dict[str, Dataset]()
-    for flag, paths in (("--eval-data", args.eval_data), ("--data", args.data)):  # The smaller is first.
+    for flag, paths in (("--eval-data", args.eval_data), ("--data", args.data)):  # The smaller first.
         if paths:
             cli.logger.info("Tokenising %s.", flag)
             packer = Packer(length) if length else Packer(SHORTEST_ROW, cut_anywhere=True)
@@ -123,7 +121,7 @@ def _split(dataset: Dataset, held_out: float, packing: int) -> tuple[Dataset, Da
 def _read_as_first_release(
     args: argparse.Namespace, source: Source, length: int, held_out: float, last: DataRecord
 ) -> Data:
-    """That release did not record the date that a template wrote, so it is sought from the last save backwards."""
+    """Read data for `packing` 1. That format stores no template date, so try dates until the digest matches."""
     if args.chat_template or args.chat_template_kwargs or args.raw or args.eval_data:
         raise MoEJaxError(
             "This run cannot resume that one, which was started without the chat template's flags, --raw and "
@@ -131,7 +129,7 @@ def _read_as_first_release(
         )
     cli.logger.warning("Release 0.1.0 started this run, so it keeps that release's targets, rows and order.")
     tokenizer = first_release.open_tokenizer(source.folder)
-    for days in (0, 1, -1, *range(2, _DAYS_SOUGHT)):  # It may have run in another time zone.
+    for days in (0, 1, -1, *range(2, _DAYS_SOUGHT)):  # The run may have used another time zone.
         date = last.date - datetime.timedelta(days)
         reader = first_release.Reader(tokenizer, source.config.vocab_size, length, date)
         training, rest = _split(reader.read(args.data), held_out, 1)
@@ -184,7 +182,7 @@ def _show_reading(flag: str, reader: DataReader) -> None:
 
 
 def _example(dataset: Dataset, tokenizer: Tokenizer) -> str:
-    """The first document, as far as it is in the first row."""
+    """Return the first row's first document as text, with its targets marked."""
     ids, mask, segments, positions = (field[0, :_EXAMPLE_TOKENS] for field in dataset.take([0]))
     first, shown = segments == segments[0], []
     pairs = zip(ids[first].tolist(), ((mask > 0) & (positions > 0))[first], strict=True)

@@ -20,7 +20,7 @@ DATA_DIGEST, EVAL_DIGEST, WEIGHTS_DIGEST = "the data's digest", "the digest of -
 
 
 class Recipe(Options):
-    """What decides the losses, and so may not change when a run resumes."""
+    """The training options that decide the losses, and so may not change when a run resumes."""
 
     steps: Count = pydantic.Field(100, le=10**9, description="updates in all")
     batch_size: Count = pydantic.Field(4, le=2**20, description="rows in each update, over all devices")
@@ -64,7 +64,7 @@ def last_checkpoint(args: argparse.Namespace) -> Last | None:
 
 
 def settings_of(args: argparse.Namespace, setup: Setup, recipe: Recipe, config: TrainConfig) -> dict[str, Any]:
-    """All that decides the losses, but for the data and for rounding."""
+    """Return every setting that decides the losses, apart from the data and rounding."""
     identity = setup.identity()
     identity[WEIGHTS_DIGEST] = identity.pop("weights' digest")
     targets = {"lora_targets": sorted(set(args.lora_targets)) if recipe.lora_rank else None}
@@ -75,7 +75,7 @@ def settings_of(args: argparse.Namespace, setup: Setup, recipe: Recipe, config: 
 
 
 def settings_to_keep(args: argparse.Namespace, recipe: Recipe, last: Last | None) -> dict[str, Any]:
-    """Those of the last checkpoint. But a run that has finished may be given more steps."""
+    """Return the last checkpoint's settings, which this run must match. A finished run may be given more steps."""
     if last is None:
         return {}
     planned = last.settings.get("steps")
@@ -93,7 +93,7 @@ def settings_to_keep(args: argparse.Namespace, recipe: Recipe, last: Last | None
 def without_outdated_digests(
     args: argparse.Namespace, last: Last | None, stored: dict[str, Any], present: dict[str, Any]
 ) -> dict[str, Any]:
-    """The stored settings, less the digests of files that an earlier release read in another way than this one does."""
+    """Return the stored settings, less the digests of files that `reader` version 1 may have read differently."""
     if last is None or last.data.reader > 1:
         return stored
     outdated = [
@@ -110,7 +110,7 @@ def without_outdated_digests(
 
 
 def check_unchanged(stored: dict[str, Any], present: dict[str, Any]) -> None:
-    """Only what both have is compared, since an earlier release stored less."""
+    """Raise if a setting has changed. Only names in both are compared, since a checkpoint may store fewer."""
 
     def in_effect(settings: dict[str, Any]) -> dict[str, Any]:
         recipe = Recipe(**{name: settings[name] for name in ("learning_rate", "lora_rank") if name in settings})

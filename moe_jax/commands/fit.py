@@ -90,7 +90,7 @@ def _add_compiled(report: Report, deployment: Deployment, gpu: Gpu) -> None:
         cli.logger.info("Compiling the %s step of %s, which can take minutes", name, report["layout"])
         report["steps"][name]["compiled"] = compile_step(deployment, gpu, bucket)._asdict()
     steps_fit = all(step["compiled"]["total_bytes"] <= gpu.budget for step in report["steps"].values())
-    if deployment.engine.uses_draft_layer:  # Only the estimate counts its weights.
+    if deployment.engine.uses_draft_layer:  # Only the estimate counts the draft layer's weights.
         steps_fit = steps_fit and report["fits"]
     report["fits"] = steps_fit and report["request_tokens"] <= report["longest_request"]
 
@@ -169,7 +169,7 @@ def _request_tokens(given: int | None, deployment: Deployment) -> int:
 
 
 def _show_instances(instances: dict[str, Deployment], gpu: Gpu, length: int, args: argparse.Namespace) -> bool:
-    """Whether they all fit."""
+    """Print a report for each instance of a disaggregated deployment. Returns whether they all fit."""
     gpus = sum(one.runtime.layout.num_devices for one in instances.values())
     if args.num_gpus not in (None, gpus):
         raise MoEJaxError(f"The {len(instances)} instances have {gpus} GPUs in all, not --num-gpus {args.num_gpus}.")
@@ -191,7 +191,7 @@ def _show_instances(instances: dict[str, Deployment], gpu: Gpu, length: int, arg
 
 
 def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.Namespace, *, searching: bool) -> bool:
-    """Whether the given layout fits, or any if `searching`."""
+    """Print the given layout's report, or with `searching` the ranking. Returns whether a layout fits."""
     layout = deployment.runtime.layout
     check_count("--num-gpus", count := layout.num_devices if args.num_gpus is None else args.num_gpus)
     check_gpu_count(count)

@@ -55,7 +55,7 @@ def _training(args: argparse.Namespace, options: dict[str, Any], gpu: Gpu) -> Tr
 
 
 def show_training(args: argparse.Namespace, options: dict[str, Any], gpu: Gpu) -> bool:
-    """Whether it fits."""
+    """Print the memory that a training step needs. Returns whether it fits."""
     training = _training(args, options, gpu)
     found, layout, lora = estimate_training(training), training.deployment.runtime.layout, training.deployment.lora
     rows = {

@@ -90,7 +90,7 @@ def _encode(args: argparse.Namespace, reader: PromptReader, params: SamplingPara
 
 
 def _fit_to_job(options: dict[str, Any], prompts: list[Prompt], engine: EngineConfig, limit: int) -> dict[str, Any]:
-    """No more cache than the job can use. Powers of two let later runs reuse this one's compilations."""
+    """Shrink the KV cache to what the job can use, in powers of two so that later runs reuse the compilations."""
     is_limited = engine.kv_cache.has_size or engine.max_seq_len
     if not is_limited and max(prompt.max_length for prompt in prompts) > engine.kv_cache.max_tokens:
         return options  # The engine's pool grows if the replies turn out that long.
@@ -100,7 +100,7 @@ def _fit_to_job(options: dict[str, Any], prompts: list[Prompt], engine: EngineCo
         _power_of_two(max(sum(each), engine.max_seq_len or 0, 1024)),
     )
     options = options | {"kv_cache": options.get("kv_cache", {}) | {"max_tokens": tokens}}
-    # Page tables are as long as the longest sequence that is allowed, which a GPU's cache makes long.
+    # Page tables are as wide as the longest allowed sequence, which with a GPU's large cache is very long.
     longest = _power_of_two(max(8192, *(prompt.max_length for prompt in prompts)))
     if longest < min(tokens, limit) and not (engine.max_seq_len or engine.disaggregation):
         options["max_seq_len"] = longest
@@ -121,7 +121,7 @@ def _print(output: RequestOutput, args: argparse.Namespace, has_text: bool) -> N
 
 
 def _generate(llm: LLM, prompts: list[Prompt], args: argparse.Namespace, has_text: bool) -> None:
-    """Print the answers, a lone one as it arrives."""
+    """Print the answers. A single answer is streamed."""
     checked: Any = prompts
     if len(prompts) == prompts[0].params.n == 1 and not args.json:
         for count, delta in enumerate(llm.stream(checked)):
@@ -148,7 +148,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _may_record(args: argparse.Namespace) -> bool:
-    """A job that goes on keeps the statistics of its first part."""
+    """Whether to record statistics. A resumed job that already has some keeps them, and records no more."""
     try:
         check_no_statistics(args.record_statistics)
     except MoEJaxError:
@@ -203,7 +203,7 @@ def main(argv: list[str] | None = None) -> None:
     require_same_prompts(prompts)
 
     with contextlib.ExitStack() as stack:
-        if jax.process_index():  # The first host speaks for all.
+        if jax.process_index():  # Only the first host prints.
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
         if rows:
             results = Results(args.output, stack, resume=args.resume)

@@ -14,7 +14,10 @@ from moe_jax.sizing.serving import with_chosen_sizes
 
 
 def with_gpu_sizes(setup: Setup, options: dict[str, Any]) -> tuple[Setup, dict[str, Any]]:
-    """Both, with the sizes that nobody gave, for prefill instances in this process too. All hosts must call this."""
+    """Fill in `max_num_tokens` and `kv_cache.max_tokens` from free GPU memory, where the user gave none.
+
+    Returns the updated setup and options. Prefill instances in this process are sized too. All hosts must call this.
+    """
     own = memory.gpu_memory(jax.local_devices())
     free_by_host = hosts.gather(None if own is None else own.free)
     if None in free_by_host:
@@ -43,7 +46,7 @@ def _with_sizes(options: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any
 
 
 def _sizes(setup: Setup, free: int) -> dict[str, int]:
-    """By dotted name, for GPUs that have `free` bytes each before the weights are read."""
+    """Choose the sizes that the user left open, by dotted name, for GPUs with `free` bytes each before loading."""
     options, given = setup.load_options, setup.config
     format = storage_format(setup.source, options.get("quantize"), from_shapes=True)
     deployment = Deployment(

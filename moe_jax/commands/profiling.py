@@ -19,7 +19,7 @@ def add_profile_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _folder(name: str) -> Path:
-    """It is made at once, so that a bad name shows before the work is done."""
+    """Make the folder at once, so that a bad name is reported before the work is done."""
     make_folder(folder := as_path(name))
     return folder
 

@@ -14,12 +14,12 @@ NEGATIVE_RESULT = 3
 
 
 def console() -> Console:
-    """It prints users' names as they are, with no markup or emoji codes read in them."""
+    """Return a console that prints users' text as it is, without reading markup or emoji codes in it."""
     return Console(markup=False, emoji=False, highlight=False)
 
 
 def check_unnamed_picture(path: Path) -> None:
-    """A picture whose name the user did not give may replace only one of ours."""
+    """Check the default path of a plot. It may overwrite only a PNG that this package wrote."""
     check_writable(path)
     if os.path.lexists(path) and not (path.is_file() and plots.is_our_png(path)):
         raise MoEJaxError(f"The plot would replace {path}, which is not marked as ours. Move it, or change --output.")

@@ -72,7 +72,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _access(args: argparse.Namespace, address: str) -> tuple[list[str], list[str], list[str]]:
-    """The keys, origins and host names of a server that listens at this address."""
+    """Return the API keys, allowed origins and host names of a server that listens at this address."""
     keys = args.api_key or []
     if not (keys or args.no_api_key or ipaddress.ip_address(address).is_loopback):
         keys = [secrets.token_urlsafe(24)]

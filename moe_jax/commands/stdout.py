@@ -11,7 +11,7 @@ _MAX_LINKS = 40
 def reserve_for_results() -> None:
     """From now on only `sys.stdout` reaches the process's stdout, through a descriptor of its own."""
     if not isinstance(old := sys.stdout, io.TextIOWrapper) or old is not sys.__stdout__:
-        return  # It is closed, or the caller has taken it over.
+        return  # stdout is closed, or the caller has replaced it.
     old.flush()
     sys.stdout = io.TextIOWrapper(
         open(os.dup(1), "wb"),  # noqa: SIM115
@@ -23,13 +23,13 @@ def reserve_for_results() -> None:
 
 
 def follow(path: Path) -> Path:
-    """`path`, unless it leads to descriptor 1, as /dev/stdout does. Then it is where the results go now."""
+    """Return `path`, or the descriptor of `sys.stdout` if `path` leads to descriptor 1, as /dev/stdout does."""
     link = path
     for _ in range(_MAX_LINKS):
         if link.name == "1" and os.path.realpath(link.parent) == os.path.realpath("/dev/fd"):
             try:
                 return Path(f"/dev/fd/{sys.stdout.fileno()}")
-            except (AttributeError, OSError):  # It is closed, or is not a file.
+            except (AttributeError, OSError):  # `sys.stdout` is closed, or is not a file.
                 break
         if not os.path.islink(link):
             break

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from moe_jax.sharding import hosts
 
-TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports for it.
+TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports for SIGTERM.
 
 
 @contextlib.contextmanager
@@ -15,8 +15,8 @@ def deferred_sigterm() -> Iterator[Callable[[], bool]]:
     """Yields a function that says whether any host has had a SIGTERM in the block. All hosts must call it together."""
     received: list[int] = []
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+        if threading.current_thread() is threading.main_thread():  # Only the main thread may set a handler.
             before = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
             stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL if before is None else before)
-            signal.siginterrupt(signal.SIGTERM, False)  # A read or a write of native code must not fail for it.
+            signal.siginterrupt(signal.SIGTERM, False)  # Restart system calls, so that native I/O does not fail.
         yield lambda: hosts.any_host(bool(received))
