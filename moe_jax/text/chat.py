@@ -34,7 +34,7 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class Template:
-    """One Jinja template, and what has been found out about it."""
+    """One Jinja chat template, and what probing has shown about the conversations that it can render."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, date: datetime.date | None) -> None:
         vocabulary, self._folder = tokenizer.require("Chat"), tokenizer.folder
@@ -49,11 +49,11 @@ class Template:
         return self._render([with_parts(m) for m in messages] if self._reads_only_parts else messages, arguments)
 
     def fit(self, draft: Draft, arguments: Mapping[str, Any]) -> Draft:
-        """The conversation as it is, if this template writes all of it; else rewritten, if it then does."""
+        """Return the conversation, rewritten if this template would drop part of it. Raises if rewriting fails."""
         own = {name: value for name, value in arguments.items() if name != "continue_final_message"}
         render = functools.partial(self._render_draft, arguments=own)
         roles = {message["role"] for message in draft.messages}.difference(ROLES)
-        # A template may take such a message as a setting.
+        # A template may read a message with an unusual role that it names as a setting, and not write it.
         named = {role for role in roles if f"'{role}'" in self.source or f'"{role}"' in self.source}
         if not first_loss(draft, (), render, named):
             return draft
@@ -70,7 +70,7 @@ class Template:
         return {"tools": tools}
 
     def with_effort(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """OpenAI's `reasoning_effort` in this template's terms: its switch for thinking, and its nearest level."""
+        """Translate OpenAI's `reasoning_effort` into this template's thinking switch and its nearest level."""
         if (effort := arguments.get("reasoning_effort")) not in EFFORTS:
             return arguments
         switches = dict.fromkeys(self._thinking_switches, effort != "none")
@@ -137,29 +137,31 @@ class Chat:
 
     template: Template
     messages: list[Message]
-    origins: list[int]  # Each one's index in the conversation that was given, which may have been rewritten.
+    origins: list[int]  # Each message's index in the given conversation, before any rewrite.
     arguments: dict[str, Any]
     tools: list[Any] | None = None  # As they were given.
-    images: Sequence[Any] = ()  # The same, in the order of `messages`.
+    images: Sequence[Any] = ()  # As they were given, in the order of `messages`.
 
     def render(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
         return self.template.render(messages, self.arguments | {"add_generation_prompt": add_generation_prompt})
 
     def prompt(self) -> str:
-        """The text that asks for the next answer, unless the template's arguments say otherwise."""
+        """Render the prompt for the next answer, or for continuing the last one with `continue_final_message`."""
         asks = not self.arguments.get("continue_final_message")
         return self.template.render(self.messages, {"add_generation_prompt": asks} | self.arguments)
 
     def encode(self, rendered: str) -> Iterator[list[int]]:
-        """Some tokens at a time. A template writes its own special tokens, so none is added."""
+        """Yield the rendered text's tokens in pieces. No special token is added: the template writes its own."""
         pieces, locate = self.template.control.encodable([rendered])
         return encode_windows(locate, pieces)
 
 
 class ChatReader:
-    """Args:
-    arguments: Template arguments for every conversation, under its own.
-    date: What templates take today to be, so that work which is resumed on another day gets the same tokens.
+    """Checks conversations and prepares them for a model's chat template.
+
+    Args:
+        arguments: Default template arguments, which a conversation's own override.
+        date: The date that templates use as today, so that work resumed on another day gets the same tokens.
     """
 
     def __init__(
@@ -170,7 +172,7 @@ class ChatReader:
 
     @property
     def used_date(self) -> bool:
-        """Whether any template so far reads the clock."""
+        """Whether any template used so far reads the date."""
         return any(template.is_dated for template in self._templates.values())
 
     def read(self, name: str, conversation: Any, tools: Tools = None, arguments: Any = None) -> Chat:
@@ -185,7 +187,7 @@ class ChatReader:
         if not isinstance(sanitize := given.pop("sanitize_control_tokens", True), bool):
             raise MoEJaxError(f"sanitize_control_tokens must be true or false, not {sanitize!r}.")
         escape = functools.partial(template.control.escape, trusted=not sanitize)
-        # These replace the tokenizer's own, so they are meant as control tokens.
+        # `bos_token` and `eos_token` replace the tokenizer's own, so they are control tokens, and are not escaped.
         own = {name: given.pop(name) for name in ("bos_token", "eos_token") if name in given}
         given = escape(given) | own
         opens_reasoning = functools.cache(functools.partial(template.opens_reasoning, given))
@@ -205,7 +207,7 @@ class ChatReader:
         return Chat(template, draft.messages, origins, template.tool_arguments(draft.tools) | given, tools, images)
 
     def _template(self, chosen: Any, tools: Tools) -> Template:
-        """`chosen` is a template, or the name of one of the model's."""
+        """Return the `Template` for `chosen`: Jinja source, the name of one of the model's, or None."""
         renderer = self.tokenizer.require("Chat").renderer
         if not isinstance(chosen, str | None):
             raise MoEJaxError(f"chat_template must be a string, not {chosen!r}.")
@@ -223,7 +225,7 @@ class ChatReader:
 
 
 def _with_answer_whole(message: Message, opens_reasoning: Callable[[], bool]) -> Message:
-    """Templates cut an answer at `</think>`. One that only mentions that tag must not lose what comes before it."""
+    """Escape any `</think>` that an answer only mentions, since templates drop the text before that tag."""
     if not isinstance(content := message["content"], str) or "</think>" not in content:
         return message
     is_apart = any(message.get(field) for field in REASONING_FIELDS)

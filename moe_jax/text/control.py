@@ -19,7 +19,7 @@ _TAG = re.compile(r"</?\w+>")
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """The longest wins, as in the tokenizer."""
+    """Return a pattern that matches any of these strings, the longest first, as the tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
@@ -28,7 +28,7 @@ def unescape(text: str) -> str:
 
 
 class ControlTokens:
-    """The special tokens, and the other added tokens that the template writes, such as DeepSeek's turn markers."""
+    """Escapes a template's control tokens: special tokens, and added tokens that it writes, such as turn markers."""
 
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
         self._vocabulary, added = vocabulary, vocabulary.added
@@ -41,7 +41,7 @@ class ControlTokens:
         self._prefix = f"{ESCAPE}{uuid.uuid4().hex}"
 
     def escape(self, value: Any, *, is_reply: bool = False, trusted: bool = False) -> Any:
-        """Every string in some JSON data, its keys too. A trusted string keeps its control tokens."""
+        """Escape every string in some JSON data, keys included. With `trusted`, control tokens are kept."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape(v, is_reply=is_reply, trusted=trusted) for key, v in value.items()}
         if isinstance(value, list | tuple):
@@ -57,7 +57,7 @@ class ControlTokens:
         return "".join([*pieces, value[start:]])
 
     def encodable(self, pieces: list[str]) -> tuple[list[str], Callable[[str], Located]]:
-        """The pieces of a rendered text without their escapes, and the function that encodes them."""
+        """Return the pieces without their escapes, and an encoder that keeps escaped control tokens as text."""
         if not any(ESCAPE in piece for piece in pieces):
             return pieces, self._vocabulary.locate
         marked = (self.pattern.sub(lambda found: self._prefix + found[0], piece) for piece in pieces)

@@ -17,10 +17,10 @@ type Tools = Sequence[Any] | None
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-MAX_MESSAGES = 10_000  # And as many calls, and parts of one message.
+MAX_MESSAGES = 10_000  # Also the limit on tool calls, and on the parts of one message.
 MAX_TOOLS = 1024
 _IMAGE_PARTS = ("image_url", "image", "image_pil")  # Each has its image under a key of its own name.
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # And their keys.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 def plain_role(role: str) -> str:
@@ -28,11 +28,11 @@ def plain_role(role: str) -> str:
 
 
 def read_messages(name: str, conversation: Any) -> tuple[list[Message], list[Any]]:
-    """Copies of the messages in one spelling, and the images that were in them, as they were given.
+    """Return normalised copies of the messages, and their images as they were given.
 
-    Each has a `content`. Its text parts are joined, as the templates that read parts join them, unless it had an image:
-    then it keeps its parts, and each image's has its `index`. Other fields that say nothing are left out, since
-    templates test whether a field is there. Calls are in OpenAI's form, with their arguments as they were given.
+    Each message gets a `content`, with its text parts joined. A message with an image keeps its parts, and each image
+    part gets an `index` into the images. Null fields are dropped, since templates test whether a field is present. Tool
+    calls are put in OpenAI's form, with their arguments as they were given.
     """
     if not (
         isinstance(conversation, list | tuple)
@@ -44,7 +44,7 @@ def read_messages(name: str, conversation: Any) -> tuple[list[Message], list[Any
     check_depth(name, messages := [_without_nulls(message) for message in conversation])
     images: list[Any] = []
     for message in messages:
-        if (role := plain_role(message["role"])) in (*ROLES, "function"):  # That is OpenAI's older name for a tool.
+        if (role := plain_role(message["role"])) in (*ROLES, "function"):  # OpenAI's older name for "tool".
             message["role"] = "tool" if role == "function" else role
         content, before = message.get("content", []), len(images)
         content = list(content) if isinstance(content, list | tuple) else [content]
@@ -81,7 +81,7 @@ def _read_part(name: str, part: Any, images: list[Any]) -> dict[str, Any]:
 
 
 def _read_calls(name: str, given: Any, older: Any) -> list[dict[str, Any]]:
-    """`older` is OpenAI's `function_call`. Data sets often have a call's name and arguments at its top."""
+    """Normalise tool calls, with or without the `function` wrapper. `older` is OpenAI's `function_call` field."""
     calls = []
     for call in [*(given if isinstance(given, list | tuple) else [given]), *([older] if older else [])]:
         function = _without_nulls(function_of(call)) if isinstance(call, Mapping) else {}
@@ -98,7 +98,7 @@ def _read_calls(name: str, given: Any, older: Any) -> list[dict[str, Any]]:
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
-    """Most templates write no ids, so only its place says which call a result belongs to."""
+    """Sort tool results into their calls' order. Most templates write no ids, so only position links the two."""
     ordered: list[Message] = []
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         run, calls = list(group), ordered[-1].get("tool_calls", ()) if ordered else ()
@@ -110,12 +110,12 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
 
 
 def function_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Of a tool or a call, with OpenAI's wrapper or without."""
+    """Return the function of a tool or a tool call, whether or not it has OpenAI's `function` wrapper."""
     return tool["function"] if isinstance(tool.get("function"), Mapping) else tool
 
 
 def read_tools(tools: Any) -> list[Any] | None:
-    """JSON schemas. A Python function is described as transformers describes it."""
+    """Return the tools as JSON schemas. Python functions are converted by transformers' `get_json_schema`."""
     if tools is None:
         return None
     if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) or inspect.isroutine(t) for t in tools):
@@ -134,7 +134,7 @@ def with_parts(message: Message) -> Message:
 
 
 def with_arguments(message: Message, *, as_strings: bool) -> Message:
-    """OpenAI's clients give a tool call's arguments as a string of JSON, and most templates need the object."""
+    """Convert tool calls' arguments to JSON strings, as OpenAI's clients send, or objects, as most templates need."""
     calls = [
         call | {"function": call["function"] | {"arguments": _respelled(call["function"]["arguments"], as_strings)}}
         for call in message.get("tool_calls", ())

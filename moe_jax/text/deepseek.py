@@ -10,7 +10,7 @@ TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")
 
 
 def tools_preamble(folder: Path) -> str:
-    """The instructions that come before a list of tools, from the checkpoint's code, which is parsed and not run."""
+    """Return the instructions that precede the tools, from the checkpoint's code, which is parsed and never run."""
     path = folder / "encoding" / "encoding_dsv32.py"
     try:
         statements = ast.parse(read_text(path)).body if path.exists() else []

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT = 4  # Tokens that are kept: a token's leading space, or the start of its character, can be in those before it.
+_CONTEXT = 4  # Earlier tokens kept for decoding, since they can affect a token's leading space or first character.
 _MAX_WINDOW = 16
 
 
 class Detokenizer:
-    """Holds back a character until its last byte, and text for as long as it could be the start of a stop string.
+    """Incremental detokenisation. It holds back partial characters, and text that may begin a stop string.
 
     Args:
-        skipped: The tokens that `decode` leaves out, with their text. A stop string that names one still sees it.
-        answered: For a chat. It takes each token, and says how many of the text's last characters are then the reply's
-            content. A stop string counts only there, and not in reasoning or a call.
-        tags: A stop string that names one of these counts anywhere.
+        skipped: The text of tokens that `decode` leaves out. A stop string that contains one still matches it.
+        answered: For a chat: takes each token, and returns how many of the text's last characters are now the reply's
+            content. A stop string counts only there, not in reasoning or in a tool call.
+        tags: A stop string that contains one of these counts anywhere.
     """
 
     def __init__(
@@ -27,8 +27,8 @@ class Detokenizer:
         tags: Sequence[str] = (),
     ) -> None:
         self._decode, self._answered = decode, answered
-        self._stops = {stop: stop for stop in stops}  # Each spelling in the held text, and the stop string that it is.
-        # In the held text, a lone surrogate stands for such a token, since no decoded text has one.
+        self._stops = {stop: stop for stop in stops}  # From its spelling in the held text to each stop string.
+        # In the held text, a lone surrogate stands for each `skipped` token, since no decoded text has one.
         named = {id: name for stop in stops for id, name in (skipped or {}).items() if name in stop}
         self._stand_ins = {id: chr(0xD800 + index) for index, id in enumerate(named)}
         self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
@@ -41,12 +41,12 @@ class Detokenizer:
         context = list(prompt[-_CONTEXT:])
         self._window = [] if decode(context).endswith(_INCOMPLETE) else context
         self._settled = len(self._window)  # Tokens at the window's start that are there only as context.
-        self._read = len(decode(self._window))  # Characters of its text already taken.
+        self._read = len(decode(self._window))  # Characters of the window's text already taken.
         self._held = ""
         self.stopped: str | None = None  # The stop string that has ended the text.
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
-        """The text that this token makes certain. Unless it `may_stop`, a stop string that it ends is only text."""
+        """Add a token, and return the text that is now final. Stop strings count only with `may_stop`."""
         before = len(self._held)
         self._held += self._stand_ins.get(token) or self._new_text(token)
         answer_start = len(self._held) - self._answered(token) if self._answered else 0
@@ -54,18 +54,18 @@ class Detokenizer:
         return (self._release() if text is None else text).translate(self._without_stand_ins)
 
     def at_once(self, tokens: list[int]) -> str | None:
-        """All the text of a sample, from one call to `decode`, if that is sure to equal what `push` would give."""
+        """Decode a whole sample in one call. Returns None if the result could differ from what `push` gives."""
         if self._stops or _INCOMPLETE in (text := self._decode(self._window + tokens)):
             return None
         return text[self._read :]
 
     def flush(self) -> str:
-        """What is still held when the sample ends, with U+FFFD for a character that was cut short."""
+        """Return the text still held when the sample ends, with U+FFFD for a character that was cut short."""
         rest = "" if self.stopped else self._held + self._decode(self._window)[self._read :]
         return rest.translate(self._without_stand_ins)
 
     def _new_text(self, token: int) -> str:
-        """The window stays short, so each token takes the same time."""
+        """Return the complete characters that a token adds. A short window keeps the time per token constant."""
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_INCOMPLETE)
@@ -73,7 +73,7 @@ class Detokenizer:
         if new and whole == text:  # At a character's end, so older tokens can go.
             self._window = self._window[self._settled :]
             self._settled, self._read = len(self._window), len(self._decode(self._window))
-        elif not new and not self._decode([token, token]):  # It has no text. One alone might be a stripped space.
+        elif not new and not self._decode([token, token]):  # No text. Twice, as a lone space may be stripped.
             self._window.pop()
         elif len(self._window) > _MAX_WINDOW:  # In a run of invalid bytes, only the last can still be a character.
             new += text[self._read : -1]
@@ -83,7 +83,7 @@ class Detokenizer:
         return new
 
     def _up_to_stop(self, before: int, answer_start: int) -> str | None:
-        """The held text before a stop string that ends after its first `before` characters, if there is one."""
+        """Return the held text before a stop string that ends after its first `before` characters, or None."""
         found = []
         for stop in self._stops:
             earliest = max(0, before + 1 - len(stop), 0 if stop in self._anywhere else answer_start)

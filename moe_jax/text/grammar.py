@@ -24,14 +24,14 @@ type Matcher = llguidance.LLMatcher
 
 MAX_CHARACTERS = 2**18
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_KEPT = 32  # Compiled grammars.
+_KEPT = 32  # The size of the LRU caches of checked and compiled grammars.
 _EFFORT = 8  # How much more work a mask may take with the model's tokens than in the trial, which has only bytes.
 # If any white space were allowed, a model could write it without end.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def read_structure(given: Any) -> dict[str, Any] | None:
-    """A checked copy of `structured_outputs`, with one key. A schema may be a mapping, its text or a pydantic model."""
+    """Return a checked copy of `structured_outputs`. A schema may be a mapping, JSON text or a pydantic model."""
     if given is None:
         return None
     # vLLM's clients also send its other options, as null or false.
@@ -62,7 +62,7 @@ def read_structure(given: Any) -> dict[str, Any] | None:
 
 
 class Grammars:
-    """Tries and compiles grammars for one model's tokens, and keeps the latest."""
+    """Checks and compiles grammars for one model's vocabulary, and caches the most recent."""
 
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int) -> None:
         tokens = functools.cache(functools.partial(_tokens_of, tokenizer, vocab_size))
@@ -72,14 +72,14 @@ class Grammars:
         self._compiled = functools.lru_cache(_KEPT)(lambda text: _compile(tokens(), json.loads(text)))
 
     def checked(self, structure: Mapping[str, Any]) -> dict[str, Any]:
-        """The same, with any GBNF as Lark. A grammar that is wrong, too costly or has a dead end is refused."""
+        """Return the structure, with any GBNF as Lark. Raises if it is invalid, too costly or has a dead end."""
         ((kind, value),) = structure.items()
         with _refusing(kind):
             lark = self._tried(_whole_grammar(structure))
         return {kind: lark if kind == "grammar" else value}
 
     def matcher(self, structure: Mapping[str, Any]) -> Matcher:
-        """For a structure that has been `checked`. The matcher is shared, so give tokens only to a `deep_copy`."""
+        """Return the matcher of a `checked` structure. It is shared, so feed tokens only to a `deep_copy`."""
         return self._compiled(json.dumps(structure))
 
     @property
@@ -95,7 +95,7 @@ class MaskMaker:
         self._words = -(-vocab_size // 32)
 
     def make(self, rows: int, wanted: Sequence[tuple[Matcher, int, list[int]]]) -> np.ndarray:
-        """`[rows, words]`, with a bit for each allowed token.
+        """Return the token bitmask, int32 `[rows, words]`, with a bit set for each allowed token.
 
         Each of `wanted` is a matcher, its row, and drafts. The mask that follows each draft is in the next row.
         """
@@ -112,13 +112,13 @@ class MaskMaker:
 
 
 def allows_any(matcher: Matcher, tokens: Sequence[int]) -> bool:
-    """Whether one of these can come next."""
+    """Whether the grammar allows any of these tokens next."""
     mask = np.unpackbits(np.frombuffer(matcher.deep_copy().compute_bitmask(), np.uint8), bitorder="little")
     return bool(mask[list(tokens)].any())
 
 
 def fault_in(error: str) -> str:
-    """llguidance's message, without the excerpt of the grammar, which may be one that was made from the user's."""
+    """Return llguidance's error without its excerpt of the grammar, which the user may not have written."""
     message = re.split(r"\n +\d+ \| |<non-verbose/>", error)[0]
     return " ".join(message.split())[:300].removesuffix(".")
 
@@ -139,7 +139,7 @@ def _tokens_of(tokenizer: "Tokenizer", vocab_size: int) -> llguidance.LLTokenize
 
 
 def schema_rule(schema: Any) -> str:
-    """The body of a Lark rule that matches JSON which is valid against it."""
+    """Return the body of a Lark rule that matches the JSON that this schema allows."""
     if isinstance(schema, Mapping) and "x-guidance" not in schema:
         schema = {**schema, "x-guidance": _ONE_LINE}
     return f"%json {json.dumps(schema, ensure_ascii=False)}"

@@ -26,7 +26,7 @@ _CAUSES: dict[int, str] = {
     -signal.SIGPROF: f"it takes more than {MAX_SECONDS} s to compile and try, which is the limit",
     -signal.SIGSEGV: "its rules or references are chained too deeply",
 }
-# Forcing reads ahead through all the text that a grammar fixes, which may have no end.
+# llguidance's forcing reads ahead through all the text that a grammar fixes, which may have no end.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
@@ -35,7 +35,7 @@ class GrammarError(ValueError):
 
 
 def start_matcher(tokens: llguidance.LLTokenizer, lark: str, *, effort: int) -> llguidance.LLMatcher:
-    """`effort` multiplies the work that one mask may take, which grows with the vocabulary."""
+    """Compile a Lark grammar. `effort` multiplies the limit on one mask's work, which grows with the vocabulary."""
     limits = llguidance.LLParserLimits(
         max_items_in_row=4000, step_max_items=50_000 * effort, step_lexer_fuel=200_000 * effort, verbose_errors=False
     )
@@ -47,7 +47,7 @@ def start_matcher(tokens: llguidance.LLTokenizer, lark: str, *, effort: int) -> 
 
 
 def lark_of(grammar: str) -> str:
-    """From Lark or GBNF."""
+    """Convert a grammar in Lark or GBNF to Lark."""
     try:
         return llguidance.grammar_from("grammar", grammar)
     except ValueError as error:
@@ -55,7 +55,7 @@ def lark_of(grammar: str) -> str:
 
 
 class Trials:
-    """Any thread may use it. A process is kept for the next grammar, and ends when this object or this program does."""
+    """A thread-safe pool of subprocesses that test grammars. They end with this object, or with the program."""
 
     def __init__(self, vocab_size: int, eos_id: int, control_tokens: Mapping[str, int]) -> None:
         self._command = [sys.executable, "-P", __file__]
@@ -63,7 +63,7 @@ class Trials:
         weakref.finalize(self, _end, self._idle)
 
     def run(self, grammar: str) -> str:
-        """The grammar in Lark, if it compiles and random texts meet no dead end in it."""
+        """Return the grammar in Lark. Raises `GrammarError` if it does not compile, or random texts get stuck."""
         process = self._take()
         try:
             answer = _ask(process, grammar)
@@ -86,7 +86,7 @@ class Trials:
                 _end([process])
             return process
         pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
-        # In a session of its own it does not get the terminal's Ctrl-C.
+        # A new session keeps the terminal's Ctrl-C from reaching the process.
         process = subprocess.Popen(
             self._command, stdin=pipe, stdout=pipe, stderr=nowhere, text=True, start_new_session=True
         )
@@ -97,7 +97,7 @@ class Trials:
 
 
 def _ask(process: subprocess.Popen[str], message: object) -> str:
-    """The answer is empty if the process died."""
+    """Send a message to the process, and return its answer, which is empty if the process died."""
     assert process.stdin
     assert process.stdout
     print(json.dumps(message), file=process.stdin, flush=True)
@@ -151,7 +151,7 @@ class _Walker:
 
 
 def _some_bit(bits: int, rng: random.Random) -> int:
-    """The place of the highest set bit below a random place."""
+    """Choose one of the set bits at random, not uniformly, and return its index."""
     lowest = (bits & -bits).bit_length()
     return (bits & ((1 << rng.randint(lowest, bits.bit_length() + 1)) - 1)).bit_length() - 1
 
@@ -163,7 +163,7 @@ def _serve() -> None:
         resource.setrlimit(limit, (size, resource.getrlimit(limit)[1]))
     print("ready", flush=True)
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # Its signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # SIGPROF ends the process.
         try:
             walker.walk(lark := lark_of(json.loads(line)))
             answer = [lark, None]

@@ -1,4 +1,4 @@
-"""From the images that users give to the pixels that Kimi-K2.5's tower takes. No file or URL is ever opened."""
+"""Image preprocessing for Kimi-K2.5's vision encoder. No file or URL is ever opened."""
 
 import base64
 import contextlib
@@ -32,10 +32,12 @@ type Colour = tuple[float, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Image:
-    """Attributes:
-    data: Its RGB bytes, resized and padded to whole tokens. They are compressed, or a small file of one colour could
-        take megabytes while its request waits.
-    mean: With `std`, what normalises each channel, once it runs from 0 to 1.
+    """A preprocessed image, which takes `tokens` positions in its prompt.
+
+    Attributes:
+        data: RGB bytes, resized and padded to whole tokens. They are zlib-compressed, or a small file of one colour
+            could take megabytes while its request waits.
+        mean: With `std`, each channel's normalisation, applied after scaling to the range 0 to 1.
     """
 
     data: bytes = dataclasses.field(repr=False)
@@ -50,7 +52,7 @@ class Image:
         return hashlib.sha256(b"%d:" % self.width + self.data).digest()
 
     def patches(self, side: int) -> tuple[np.ndarray, int, int]:
-        """As transformers' `pixel_values`, `[patches, 3, side, side]`; and their rows and columns."""
+        """Return the patches, as transformers' `pixel_values`, `[patches, 3, side, side]`, and the grid's size."""
         rows, columns = self.height // side, self.width // side
         pixels = np.frombuffer(zlib.decompress(self.data), np.uint8).reshape(-1, 3)
         values = (pixels / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
@@ -67,7 +69,7 @@ class Image:
 
 
 class ImageReader:
-    """An image keeps its shape. It shrinks to the limits of the folder's preprocessor, and never grows."""
+    """Decodes images, and shrinks them to the preprocessor's limits. It keeps the aspect ratio, and never enlarges."""
 
     def __init__(self, config: VisionConfig, folder: Path | None) -> None:
         self._config, settings = config, _settings(folder)
@@ -102,7 +104,7 @@ class ImageReader:
 
 
 def _as_seen(image: PIL.Image.Image) -> PIL.Image.Image:
-    """RGB, as on a white page. Pillow's own conversion drops transparency, and clips 16-bit greys to white."""
+    """Convert to RGB on white. Pillow's own conversion drops transparency, and clips 16-bit greys to white."""
     if image.mode.startswith("I;16"):
         levels = np.asarray(image)
         image = PIL.Image.fromarray(
@@ -114,7 +116,7 @@ def _as_seen(image: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _settings(folder: Path | None) -> Fields:
-    """transformers' fields, or the publisher's."""
+    """Read the image preprocessor's settings, in transformers' layout or in the publisher's."""
     processor, alone = (
         Fields(read_json(folder / name) if folder and (folder / name).exists() else {})
         for name in ("processor_config.json", "preprocessor_config.json")
@@ -131,7 +133,7 @@ def _colour(settings: Fields, name: str) -> Colour:
 
 
 def _open(name: str, source: Any) -> PIL.Image.Image:
-    """A file's pixels are not decoded yet."""
+    """Open an image. A data URL's pixels are not decoded yet, so its size can be checked first."""
     if isinstance(source, PIL.Image.Image):
         return source
     if isinstance(source, np.ndarray) and source.dtype == np.uint8:

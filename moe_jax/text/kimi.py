@@ -19,7 +19,7 @@ from moe_jax.text.vocabulary import AddedToken, Located
 # The published tokenizer cuts a text at these lengths, since tiktoken's stack would overflow.
 _MAX_CHARACTERS, _MAX_RUN = 400_000, 25_000
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
-_RESERVED = 256  # Ids that follow the ranks.
+_RESERVED = 256  # Ids for special tokens, after tiktoken's BPE ranks.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _PIECES = [
@@ -35,7 +35,7 @@ _PIECES = [
 
 
 class KimiVocabulary:
-    """It adds no start token."""
+    """Kimi's tiktoken tokenizer as a `Vocabulary`. It adds no BOS token."""
 
     def __init__(self, folder: Path) -> None:
         lines = (line.split() for line in read_text(folder / "tiktoken.model").splitlines() if line.strip())
@@ -85,7 +85,7 @@ def _encode(encoding: tiktoken.Encoding, text: str) -> list[int]:
 
 
 def _cut(text: str) -> Iterator[str]:
-    """Into blocks, and again wherever a run of spaces, or of anything else, has reached its limit."""
+    """Split a text as the published tokenizer does: into blocks, and inside long runs of spaces or non-spaces."""
     for start in range(0, len(text), _MAX_CHARACTERS):
         block = text[start : start + _MAX_CHARACTERS]
         runs = re.finditer(r"\s+|\S+", block) if len(block) > _MAX_RUN else ()

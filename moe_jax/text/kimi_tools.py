@@ -32,6 +32,8 @@ def template_arguments(tools: Any, template: str) -> dict[str, Any]:
 
 
 class _Function:
+    """Renders one tool's JSON schema as a TypeScript declaration."""
+
     def __init__(self, function: dict[str, Any]) -> None:
         self._function = function
         self._definitions: dict[str, Any] = {}

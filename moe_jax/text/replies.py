@@ -14,22 +14,22 @@ from moe_jax.text.conversation import REASONING_FIELDS
 from moe_jax.text.reply_formats import Call, UnfinishedCallError, calls_in, formats
 from moe_jax.text.schemas import Parameters, member
 
-# How a character changes where a call's text stands in its JSON. After a backslash, any goes back to the string.
+# A state machine that tracks whether a tool call's text is inside a JSON string. Any character ends "escape".
 _JSON_STEPS = {("before", "{"): "json", ("json", '"'): "string", ("string", '"'): "json", ("string", "\\"): "escape"}
 _MOST_RETRIES = 64  # How often a reply's calls are read again from their start, which keeps the work linear.
 
 
 class ReplyForm(NamedTuple):
-    """How one conversation's replies are read. It is all JSON data, so that it can go to other hosts.
+    """The settings for parsing one conversation's replies. It is all JSON data, so it can be sent to other hosts.
 
     Attributes:
-        format: Its name in `reply_formats.yaml`.
-        opening: What the prompt holds of the reply.
+        format: The format's name in `reply_formats.yaml`.
+        opening: The start of the reply that is already in the prompt, such as `<think>`.
         schemas: The parameters of each tool that may be called, by its name.
-        most_calls: Any further calls are left out.
-        has_grammar: It does not reach into the reasoning, so nothing there is a call.
-        is_structured: That grammar allows either calls or an answer, so a tag inside the answer is part of it.
-        response_template: The checkpoint's own, for transformers' parser, if `format` is only a guess.
+        most_calls: The most tool calls to return. Any further ones are dropped.
+        has_grammar: A grammar constrains what follows the reasoning, so nothing inside the reasoning is a tool call.
+        is_structured: The grammar allows either calls or a structured answer, so a tag inside the answer is only text.
+        response_template: The checkpoint's own template for transformers' parser, used if `format` is only a guess.
     """
 
     format: str
@@ -52,7 +52,7 @@ class ReplyForm(NamedTuple):
         return frozenset(id for id, name in special_tokens.items() if name in text)
 
     def parser(self, name: str = "") -> "ReplyParser":
-        """`name` tells this reply from others, for its calls' ids."""
+        """Make a parser for one reply. `name` seeds the ids of its tool calls, so they differ between replies."""
         if self.response_template:
             return _TemplateParser(self, name)
         return (_ChannelParser if formats()[self.format].has_channels else _TagParser)(self, name)
@@ -68,7 +68,9 @@ class Parts:
 
 
 class ReplyParser:
-    """However the text is cut, its parts add up to the same. A call that cannot be read is kept, as content.
+    """Base class of the streaming parsers of reasoning and tool calls.
+
+    The parts add up to the same however the text is split. A call that cannot be read is kept as content.
 
     Attributes:
         answered: How many of the text's last characters are content, with no tag among them.
@@ -81,7 +83,7 @@ class ReplyParser:
         self._calls: list[Call] = []
 
     def feed(self, text: str, *, ends: bool = False, is_cut: bool = False) -> Parts:
-        """`is_cut` says that the model did not end the reply itself."""
+        """Parse more text, and return its new parts. `is_cut` means that the model did not end the reply itself."""
         self._read(text)
         if ends:
             self._end(is_cut=is_cut)
@@ -113,19 +115,19 @@ class ReplyParser:
 
 @functools.cache
 def _tag_patterns(tags: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For a whole tag, and for the start of one at the text's end."""
+    """Return a pattern for a whole tag, and one for a partial tag at the end of the text."""
     starts = any_of({tag[:length] for tag in tags for length in range(1, len(tag))})
     return re.compile(f"({any_of(tags).pattern})"), re.compile(f"(?:{starts.pattern})?\\Z")
 
 
 class _Scanner(ReplyParser):
-    """Gives its subclasses the text and the tags, in turn, and knows whether a tag is inside a JSON string."""
+    """Splits a reply into text and tags for its subclasses. A tag inside a call's JSON string counts as text."""
 
     def __init__(self, form: ReplyForm, name: str, field: str) -> None:
         super().__init__(form, name)
         self._field, self._tags = field, form.tags  # The field is the part that text now goes to.
-        self._unread = ""  # It may be the start of a tag.
-        self._call: list[str] | None = None  # The text of one that is being written.
+        self._unread = ""  # Text held back, since it may be the start of a tag.
+        self._call: list[str] | None = None  # The text of the tool call that is being read.
         self._in_json, self._run = "before", 0
 
     def _read_opening(self) -> None:
@@ -168,10 +170,10 @@ class _Scanner(ReplyParser):
 
 
 class _TagParser(_Scanner):
-    """For a reply with a think block at its start, and tags around its calls.
+    """Parses a reply that has a think block at its start, and tags around its tool calls.
 
-    Text that may hold a missing tag is taken for a call only if it names one of the tools. `_field` is "start"
-    while a think block can still open, and "answer" from then until there is content.
+    A call with a missing tag is accepted only if it names one of the tools. `_field` is "start" while a think block can
+    still open, and "answer" from then until there is content.
     """
 
     def __init__(self, form: ReplyForm, name: str, *, doubts_calls: bool = False) -> None:
@@ -182,7 +184,7 @@ class _TagParser(_Scanner):
         self._retries = 0
         self._gap: list[str] = []  # White space and tags since the last text. A call that follows swallows them.
         self._trimmed: str | None = ""  # The characters that are dropped before the next text. None for white space.
-        self._aside: list[str] | None = None  # The reasoning from where a call seems to start, until an answer follows.
+        self._aside: list[str] | None = None  # Reasoning from where a call seems to start, held in case it is one.
         self._read_opening()
         self._gap = []
 
@@ -236,7 +238,7 @@ class _TagParser(_Scanner):
             self._trimmed, self._follows_call = "", False
 
     def _end_call(self, tag: str | None, *, is_cut: bool = False) -> bool:
-        """At a tag, or at the reply's end. False if the call goes on."""
+        """Try to end the current call, at a tag or at the reply's end. Returns False if the call goes on."""
         if self._call is None:
             return True
         opener, text = self._call[0], "".join(self._call[1:])
@@ -253,7 +255,7 @@ class _TagParser(_Scanner):
         is_doubtful = self._doubts_calls or not self._in_section or (is_bare and not is_closed)
         if is_doubtful and not all(call.name in self._form.schemas for call in calls):
             calls = []
-        if is_bare and not is_closed and not any(call.arguments for call in calls):  # It may only mention the tag.
+        if is_bare and not is_closed and not any(call.arguments for call in calls):  # The tag may only be mentioned.
             calls = []
         if calls:
             self._calls += calls
@@ -266,7 +268,7 @@ class _TagParser(_Scanner):
         self._flush()
         self._end_call(None, is_cut=is_cut)
         if self._aside is not None:
-            # Nothing follows the reasoning. If that ends with calls, the model meant them.
+            # The reply ended inside its reasoning. If that ends with tool calls, take them as real calls.
             rest = _TagParser(self._form._replace(opening=""), self._name, doubts_calls=True)
             rest._read("".join(self._aside))
             rest._end(is_cut=is_cut)
@@ -286,7 +288,7 @@ class _TagParser(_Scanner):
 
 
 class _ChannelParser(_Scanner):
-    """For gpt-oss. Each message has a header, which names its channel and any tool that it goes to."""
+    """Parses gpt-oss's Harmony format, in which each message's header names its channel and any tool it calls."""
 
     def __init__(self, form: ReplyForm, name: str) -> None:
         super().__init__(form, name, "start")
@@ -331,7 +333,7 @@ class _ChannelParser(_Scanner):
 
 
 class _TemplateParser(ReplyParser):
-    """transformers' parser, with a checkpoint's own response template. That may fail on what a model writes."""
+    """Wraps transformers' parser for a checkpoint's response template. If that fails, the rest is content."""
 
     def __init__(self, form: ReplyForm, name: str) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -380,7 +382,7 @@ class _TemplateParser(ReplyParser):
 
 
 def _with_plain_types(name: str, schema: Any) -> dict[str, Any]:
-    """transformers' parser turns a bare value into its parameter's type, but follows no `$ref` to find that."""
+    """Return a tool with its parameters' types resolved, since transformers' parser does not follow `$ref`."""
     parameters, typed = Parameters(schema), {}
     for key, own in member(schema, "properties", dict).items():
         try:

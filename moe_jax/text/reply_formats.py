@@ -14,6 +14,8 @@ _SPACE, _CONTAINER = re.compile(r"\s*"), re.compile(r"\s*(?=[\[{])")
 
 
 class Writing(NamedTuple):
+    """The literal text with which a family writes a reply. `reply_formats.yaml` describes the fields."""
+
     call: str
     begin: str = ""
     other_begins: Sequence[str] = ()
@@ -28,7 +30,7 @@ class Writing(NamedTuple):
 
     @property
     def parameter_tags(self) -> tuple[str, ...]:
-        """What starts a parameter and what ends it, if the arguments are not JSON."""
+        """A parameter's opening and closing tags, or () if the arguments are JSON."""
         return (self.parameter.split("KEY")[0], self.parameter.split("VALUE")[1].strip()) if self.parameter else ()
 
 
@@ -37,12 +39,16 @@ class UnfinishedCallError(Exception):
 
 
 class Call(NamedTuple):
+    """A parsed tool call."""
+
     name: str
     arguments: dict[str, Any]
     id: str | None = None
 
 
 class ReplyFormat(NamedTuple):
+    """One family's syntax for reasoning and tool calls: an entry of `reply_formats.yaml`."""
+
     title: str
     model_types: Sequence[str]
     marker: str
@@ -59,7 +65,7 @@ class ReplyFormat(NamedTuple):
         return bool(self.writing.answer_begin)
 
     def tags(self, *, has_tools: bool) -> tuple[str, ...]:
-        """All that divide a reply into its parts."""
+        """Return every tag that divides a reply into its parts."""
         if self.has_channels:
             return (*self.opens, *self.around)
         of_calls = (*self.opens, *self.around, *self.writing.parameter_tags) if has_tools else ()
@@ -77,7 +83,7 @@ class ReplyFormat(NamedTuple):
         return bool(begun) and self.writing.reasoning_end not in since
 
     def write_calls(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """Functions' names and arguments, as the model would have written them."""
+        """Write tool calls, each a function's name and arguments, as the model would have written them."""
 
         def one(index: int, call: Mapping[str, Any]) -> str:
             values = {"NAME": str(call.get("name")), "INDEX": str(index), "ARGUMENTS": arguments(call.get("arguments"))}
@@ -96,7 +102,7 @@ class ReplyFormat(NamedTuple):
         return writing.begin + (writing.between or "").join(map(one, range(len(calls)), calls)) + writing.end
 
     def read_calls(self, text: str, schemas: Mapping[str, Any]) -> list[Call]:
-        """From what follows a tag in `opens`, and the tools' schemas by name. None, unless all of it is understood."""
+        """Parse the text after a tag in `opens`, given the tools' schemas by name. Returns [] if any is invalid."""
         try:
             if self.name is None:
                 return calls_in(_json_values(text))
@@ -111,7 +117,7 @@ class ReplyFormat(NamedTuple):
             return []
 
     def _bare_arguments(self, text: str, parameters: Parameters) -> dict[str, Any]:
-        """A value may hold a parameter's tags, in pairs. So one whose end is missing cannot swallow the next."""
+        """Parse arguments written as tagged parameters. Tags in a value must pair, so a missing end is an error."""
         arguments: dict[str, Any] = {}
         padding = "\n" if "\nVALUE\n" in str(self.writing.parameter) else ""
         tags = re.compile(f"{self.key}|(?P<end>{re.escape(self.writing.parameter_tags[1])})")
@@ -138,7 +144,7 @@ class ReplyFormat(NamedTuple):
 
 
 def _past_json(text: str, start: int, *, must_be: bool) -> int:
-    """The end of a list or an object that starts here, since its strings may hold any tag. Otherwise `start`."""
+    """Return the end of a JSON list or object at `start`, whose strings may hold tags. If there is none, `start`."""
     try:
         return DECODER.raw_decode(text, found.end())[1] if (found := _CONTAINER.match(text, start)) else start
     except json.JSONDecodeError as error:
@@ -148,7 +154,7 @@ def _past_json(text: str, start: int, *, must_be: bool) -> int:
 
 
 def _json_values(text: str) -> list[Any]:
-    """Those that follow one another."""
+    """Parse a series of JSON values that are separated by white space or by nothing."""
     values, end = [], 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):
         value, end = DECODER.raw_decode(text, space.end())
@@ -157,7 +163,7 @@ def _json_values(text: str) -> list[Any]:
 
 
 def calls_in(values: Sequence[Any]) -> list[Call]:
-    """From JSON values that are each a call or a list of calls. None, if any is something else."""
+    """Return the calls in JSON values that are each a call or a list of calls, or [] if any is something else."""
     calls = []
     for item in (item for value in values for item in (value if isinstance(value, list) else [value])):
         id = item["id"] if isinstance(item, dict) and isinstance(item.get("id"), str) else None
@@ -184,7 +190,7 @@ def formats() -> dict[str, ReplyFormat]:
 
 
 def format_of(model_type: str | None, chat_template: str) -> ReplyFormat:
-    """The one that the template shows, the family's before any other; else the family's first; else the commonest."""
+    """Choose a format by its marker in the template, the family's first; else the family's default; else Hermes."""
     own = [one for one in formats().values() if model_type in one.model_types]
     shown = [one for one in (*own, *formats().values()) if one.marker in chat_template]
     return (shown or own or [formats()["hermes"]])[0]

@@ -64,7 +64,7 @@ kimi:
   turn_start: '<\|im_assistant\|>[^<]*<\|im_middle\|>'
   opens: ['<|tool_call_begin|>']
   around: ['<|tool_calls_section_begin|>', '<|tool_call_end|>', '<|tool_calls_section_end|>']
-  # Its template needs its own ids back.
+  # Kimi's chat template needs the model's own call ids back, so they are captured.
   name: '\s*(?P<id>(?:functions\.)?(?P<name>[^\s:<]+)(?::\d+)?)\s*<\|tool_call_argument_begin\|>'
   writing:
     begin: '<|tool_calls_section_begin|>'

@@ -35,7 +35,7 @@ _UNENFORCED = ("not", "if", "dependentRequired", "dependentSchemas", "propertyNa
 
 
 class ReplyGrammar:
-    """Builds one, in llguidance's Lark.
+    """Builds the grammar of one reply, in llguidance's Lark.
 
     Args:
         control_tokens: The ids of the tokens that a grammar cannot spell as text, by their names.
@@ -47,7 +47,7 @@ class ReplyGrammar:
         self._rules, self._size = list[str](), 0
 
     def finish(self, endings: Sequence[str], *, opening: str) -> str:
-        """The grammar of a reply that goes on from `opening`, and after any reasoning is one of `endings`."""
+        """Return the grammar of a reply that continues `opening`: any reasoning, and then one of `endings`."""
         writing, before = self._writing, ""
         gap = "" if self._format.has_channels else _GAP
         if self._format.is_reasoning(opening):
@@ -57,7 +57,7 @@ class ReplyGrammar:
         return "\n".join([f"start: {before} {gap} ({' | '.join(endings)})", *self._rules])
 
     def answer(self, structure: Mapping[str, Any] | None) -> str:
-        """Without a structure, any text that does not start a call."""
+        """Return the rule of an answer in `structure`, or with None, of any text that does not start a call."""
         if structure is None:
             return f"{self._literal(self._writing.answer_begin)} {self._rule(self._terminal(self._free_text()))}"
         return f"{self._literal(self._writing.answer_begin)} {self._rule(as_lark(structure))}"
@@ -85,7 +85,7 @@ class ReplyGrammar:
         return [] if format.has_channels else [*format.opens, *sections]
 
     def _free_text(self) -> str:
-        """A control token is in no text anyway, and masks are far quicker if no text is ruled out."""
+        """Return a terminal for text with no call's start. Control tokens match no text, so need no slow exclusion."""
         return _without([tag for tag in self._call_starts() if tag not in self._tokens])
 
     def _reasoning(self) -> str:
@@ -94,7 +94,7 @@ class ReplyGrammar:
         return self._until(_without([tag for tag in ends if tag not in self._tokens]), end)
 
     def _call(self, form: str, function: Mapping[str, Any]) -> str:
-        """From the function's name on."""
+        """Return the rule of a call to one function, from the function's name on."""
         name: Any = function.get("name")
         schema: Any = function.get("parameters") or _NO_PARAMETERS
         if not isinstance(name, str) or not _NAME.fullmatch(name):
@@ -114,7 +114,7 @@ class ReplyGrammar:
         return f"{head} {self._rule(arguments)} {self._literal(after)}"
 
     def _parameters(self, parameters: Parameters, root: Branch) -> str:
-        """In the schema's order."""
+        """Return the rule of a call's tagged parameters, in the schema's order."""
         _refuse_unenforced(root)
         required = dict.fromkeys(str(key) for part in root.parts for key in member(part, "required", list))
         keys = dict.fromkeys(key for part in root.parts for key in member(part, "properties", dict)) | required
@@ -127,7 +127,7 @@ class ReplyGrammar:
         return " ".join(rules)
 
     def _parameter(self, key: str, parameters: Parameters, schema: Mapping[str, Any]) -> list[str]:
-        """The ways to write it, each of which `Parameters.value` reads as a value that the schema allows."""
+        """List a parameter's alternatives. `Parameters.value` reads each as a value that the schema allows."""
         writing, branches = self._writing, parameters.branches(schema)
         before, after = str(writing.parameter).split("VALUE")
         if not (found := re.fullmatch(f"{self._format.key}\n?", fill(before, {"KEY": key}))) or found["key"] != key:
@@ -139,7 +139,7 @@ class ReplyGrammar:
         choices += [None] * ("null" in types) + [True, False] * ("boolean" in types)
         as_json = types & _JSON_TEXT.keys()
         if not writing.string_parameter and any(branch.allows_every("string") for branch in strings):
-            # Any text is then right, whichever type it is read as.
+            # Any text is then valid, whichever type it is read as.
             as_json -= {type for type in as_json for branch in unlisted if branch.allows_every(type)}
 
         texts = [self._string(branch, () if writing.string_parameter else as_json) for branch in strings]
@@ -159,7 +159,7 @@ class ReplyGrammar:
         return options
 
     def _string(self, branch: Branch, other_types: Iterable[str]) -> str:
-        """A terminal for its strings, less those that could be read as another type."""
+        """Return a terminal for the branch's strings, except those that would be read as one of `other_types`."""
         _refuse_unenforced(branch)
         shortest, longest, patterns, formats = map(branch.values_of, CONSTRAINTS["string"])
         if not all(type(length) is int and length >= 0 for length in shortest + longest):
@@ -171,12 +171,12 @@ class ReplyGrammar:
         terms += [f"/{_STRING_FORMATS[name]}/" for name in map(str, formats) if name in _STRING_FORMATS]
         has_shape = len(terms) > 1
         for start, rest in sorted({_JSON_TEXT[type] for type in other_types}):
-            # The lexer never goes back, so free text must part from JSON at its first character.
+            # The lexer never backtracks, so free text must differ from JSON at its first character.
             terms.append(rf"~/\s*{start}{rest}\s*/" if has_shape else rf"~/\s*{start}(?s:.*)/")
         return f"({' & '.join(terms)})"
 
     def _until(self, text: str, marker: str) -> str:
-        """`text` is a terminal. It takes in the marker up to any control token, since the lexer never goes back."""
+        """Match terminal `text`, then `marker`. The lexer cannot backtrack, so the marker's text joins the terminal."""
         spelled, *rest = self._splitter.split(marker)
         terminal = self._terminal(f"({text}) {_quoted(spelled)}" if spelled else text)
         return f"{terminal} {self._literal(''.join(rest))}"
@@ -205,7 +205,7 @@ def _quoted(text: str) -> str:
 
 
 def _without(tags: Sequence[str]) -> str:
-    """A terminal for any text that holds none of them."""
+    """Return a terminal for any text that contains none of these tags."""
     if not tags:
         return _ANY_TEXT
     return f"{_ANY_TEXT} & ~({_ANY_TEXT} ({' | '.join(map(_quoted, tags))}) {_ANY_TEXT})"

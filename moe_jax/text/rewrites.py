@@ -23,6 +23,8 @@ _TOOLS_PROMPT = "You can call these functions:\n{tools}\n\nTo call one, write:\n
 
 
 class Draft(NamedTuple):
+    """A conversation that is being rewritten for a chat template. It is unrelated to speculative drafts."""
+
     messages: list[Message]
     tools: list[Any] | None
     format: ReplyFormat
@@ -41,7 +43,7 @@ type Rewrite = Callable[[Draft], Draft]
 
 
 def _joined(contents: list[Any], between: str = "\n\n") -> Any:
-    """Each is a string, or parts if it has an image."""
+    """Join messages' contents. Each is a string, or a list of parts if it has an image."""
     contents = [content for content in contents if content]
     if all(isinstance(content, str) for content in contents):
         return between.join(contents)
@@ -92,7 +94,7 @@ def _system_as_user(draft: Draft) -> Draft:
 
 
 def _with_ids(draft: Draft, make: Callable[[str, int], str]) -> Draft:
-    """`make` takes a call's name and number. Each result gets the new id of its call."""
+    """Give each call the id `make(name, number)`, and each result the new id of its call."""
     numbers, renamed, waiting = itertools.count(), dict[str, str](), iter(list[str]())
 
     def change(message: Message) -> Message:
@@ -111,17 +113,17 @@ def _with_ids(draft: Draft, make: Callable[[str, int], str]) -> Draft:
 
 
 def _named_ids(draft: Draft) -> Draft:
-    """Kimi's template writes a call's id in place of its name."""
+    """Put the function's name in each call's id, since Kimi's template writes only the id."""
     return _with_ids(draft, lambda name, number: f"functions.{name}:{number}")
 
 
 def _short_ids(draft: Draft) -> Draft:
-    """Mistral's takes only 9 letters and digits."""
+    """Give each call an id of 9 letters and digits, the only kind that Mistral's template takes."""
     return _with_ids(draft, lambda name, number: hashlib.sha256(b"%d" % number).hexdigest()[:9])
 
 
 def _preambles_apart(draft: Draft, before: int | None = None) -> Draft:
-    """The text that comes with calls becomes an answer of its own."""
+    """Move the text that comes with tool calls (a preamble) into an assistant message of its own."""
     messages = []
     for index, message in enumerate(draft.messages):
         if message["content"] and "tool_calls" in message and (before is None or index < before):
@@ -132,13 +134,13 @@ def _preambles_apart(draft: Draft, before: int | None = None) -> Draft:
 
 
 def _earlier_preambles_apart(draft: Draft) -> Draft:
-    """gpt-oss's template takes that text for reasoning, which it drops once an answer follows."""
+    """Split off preambles before the last answer. gpt-oss's template takes them for reasoning, and drops them."""
     answers = [i for i, one in enumerate(draft.messages) if one["role"] == "assistant" and "tool_calls" not in one]
     return _preambles_apart(draft, max(answers, default=0))
 
 
 def _preambles_in_reasoning(draft: Draft) -> Draft:
-    """gpt-oss's has one place for both, so the preamble goes there, behind the header of its own channel."""
+    """Append a preamble to the reasoning, under its channel's header: gpt-oss's template has one place for both."""
     writing = draft.format.writing
     between = writing.reasoning_end + writing.preamble_begin if writing.preamble_begin else "\n\n"
 
@@ -153,7 +155,7 @@ def _preambles_in_reasoning(draft: Draft) -> Draft:
 
 
 def _one_call_each(draft: Draft) -> Draft:
-    """Each call is followed by its result. The results are in the calls' order already."""
+    """Split parallel tool calls into one message each, followed by its result. Results are already in order."""
     messages, waiting = [], draft.messages[::-1]
     while waiting:
         if len(calls := (message := waiting.pop()).get("tool_calls", ())) < 2:
@@ -244,7 +246,7 @@ def needed_rewrites(format: ReplyFormat, render: Callable[[Draft], str]) -> froz
 def first_loss(
     draft: Draft, rewrites: Collection[Rewrite], render: Callable[[Draft], str], unwritten: Collection[str] = ()
 ) -> str | None:
-    """A sentence about what the template would leave out, or refuse. Messages of `unwritten` roles may be left out."""
+    """Describe the first thing that the template would drop or refuse, or return None. `unwritten` roles may drop."""
     subjects: list[str] = []
 
     def probe(subject: str) -> str:

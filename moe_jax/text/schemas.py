@@ -41,7 +41,7 @@ _EXACT, _INT64 = 2**53, 2**63  # llguidance holds a schema's numbers as floats, 
 
 
 def unwrapped(schema: Any) -> Any:
-    """The schema inside OpenAI's `response_format` or a tool. As it stands, such a wrapper would allow any JSON."""
+    """Return the schema inside OpenAI's `response_format` or a tool. Read as a schema, a wrapper allows any JSON."""
     if not isinstance(schema, dict):
         return schema
     keys = schema.keys() - ({"type"} if schema.get("type") in ("json_schema", "function") else set())
@@ -54,7 +54,7 @@ def unwrapped(schema: Any) -> Any:
 
 
 def for_grammar(schema: Any, refer: Callable[[str], str] = str) -> Any:
-    """With OpenAPI's `nullable` spelled out, and no number that would be rounded. `refer` rewrites each `$ref`."""
+    """Adapt a schema for llguidance: expand `nullable`, refuse numbers it would round, and map `$ref` by `refer`."""
     if isinstance(schema, list):
         return [for_grammar(one, refer) for one in schema]
     if not isinstance(schema, Mapping):
@@ -105,12 +105,12 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-# For what a model writes. Whatever it returns can be written as JSON again.
+# The decoder for JSON that a model writes. Whatever it returns can be written as JSON again.
 DECODER = json.JSONDecoder(parse_constant=_not_a_number, parse_float=_finite, object_pairs_hook=_members, strict=False)
 
 
 def as_text(value: Any) -> str:
-    """As the families write a value that has no quotes."""
+    """Write a value as tagged parameters hold it: a string without quotes, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -121,7 +121,7 @@ def type_of(value: Any) -> str:
 
 
 def member(schema: Any, key: str, kind: type) -> Any:
-    """Empty if it is absent or of another type: a tool's schema is checked only when a grammar is made from it."""
+    """Return `schema[key]`, or an empty `kind` if it is absent or of another type. Schemas may be unchecked."""
     return schema[key] if isinstance(schema, Mapping) and isinstance(schema.get(key), kind) else kind()
 
 
@@ -129,7 +129,7 @@ class Branch(NamedTuple):
     """One of the alternatives that a schema allows, with its references and unions resolved.
 
     Attributes:
-        types: With "number" comes "integer".
+        types: The allowed JSON types. "number" always comes with "integer".
         choices: The only values that it allows, if it lists them.
         parts: The schemas whose other keywords all apply.
     """
@@ -158,7 +158,7 @@ class Branch(NamedTuple):
 
 
 class Parameters:
-    """A tool's schema, for the families that write a string without quotes, so that only its type tells "7" from 7."""
+    """Resolves the types of a tool's parameters. Where strings have no quotes, only the type tells "7" from 7."""
 
     def __init__(self, root: Any) -> None:
         self.root, self._referred = root, dict[str, list[Branch]]()
@@ -193,7 +193,7 @@ class Parameters:
         return self.branches(self.root)
 
     def schema_of(self, key: str, branch: Branch) -> dict[str, Any]:
-        """For one parameter, in one of the root's branches."""
+        """Return the schema of parameter `key` in one of the root's branches."""
         self._spend(len(branch.parts))
         listed = [own[key] for part in branch.parts if key in (own := member(part, "properties", dict))]
         return {"allOf": listed or [one for one in branch.values_of("additionalProperties") if one is not False]}
@@ -202,7 +202,7 @@ class Parameters:
         return any("string" in branch.types and branch.choices is None for branch in self._branches_of(key))
 
     def value(self, key: str, text: str) -> Any:
-        """A listed value comes first, then JSON of a type that is allowed. Any other text is a string."""
+        """Parse a parameter's text: as a listed choice, else as JSON of an allowed type, else as a string."""
         branches = self._branches_of(key)
         choices = {as_text(one): one for branch in branches for one in branch.choices or ()}
         types = {type for branch in branches if branch.choices is None for type in branch.types}
@@ -218,7 +218,7 @@ class Parameters:
         return value if type_of(value) in types or "string" not in types else text
 
     def self_contained(self, schema: Any) -> Any:
-        """`for_grammar` of a part of the root, with all that it refers to."""
+        """Return `for_grammar` of a part of the root schema, with all that it refers to copied into `$defs`."""
         names: dict[str, str] = {}
         waiting: list[str] = []
 
@@ -237,7 +237,7 @@ class Parameters:
         return whole | {"$defs": definitions}
 
     def _branches_of(self, key: str) -> list[Branch]:
-        """A parameter that the schema does not describe, or not in a way that can be followed, may be anything."""
+        """Return a parameter's branches. One with no schema, or one that cannot be resolved, may be anything."""
         try:
             schemas = [schema for root in self.roots if (schema := self.schema_of(key, root))["allOf"]]
             return self.branches({"anyOf": schemas})

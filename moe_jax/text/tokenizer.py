@@ -15,7 +15,7 @@ from moe_jax.text.vocabulary import Located, TransformersVocabulary, Vocabulary
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 # Tokenizers take hundreds of bytes a character, so a long text goes through a window of this many characters.
 WINDOW = 2**16
-_MARGIN = 1024  # How far a character is taken to affect the tokens before it.
+_MARGIN = 1024  # How many characters back new text is assumed to be able to change the tokens.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -52,7 +52,7 @@ class Tokenizer:
         return self.require("A text prompt").encode(text, add_special_tokens=add_special_tokens)
 
     def encode_lazily(self, text: str) -> Iterable[list[int]]:
-        """`encode`'s tokens: all at once for a short text, and for a long one some at a time."""
+        """Return `encode`'s tokens in pieces: one for a short text, and for a long one a lazy series."""
         return self.encode_pieces([text]) if len(text) > WINDOW else [self.encode(text)]
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[list[int]]:
@@ -67,7 +67,7 @@ class Tokenizer:
         return self._vocabulary.decode(ids, skip_special_tokens=skip_special_tokens) if self._vocabulary else ""
 
     def token_bytes(self, id: int) -> bytes:
-        """They may be only part of a character. An id that the tokenizer lacks has none."""
+        """Return a token's bytes, which may be part of a character, or b"" for an id that the tokenizer lacks."""
         added = self.added_tokens.get(id)
         if added is not None or not self.exists:
             return (added or "").encode()
@@ -88,7 +88,7 @@ class Tokenizer:
 
     @functools.cached_property
     def special_tokens_in(self) -> Callable[[tuple[str, ...]], dict[int, str]]:
-        """Those that some stop strings name. Each sample asks, so the last answers are kept."""
+        """A function from stop strings to the special tokens in them. It is cached, since every sample calls it."""
         special = self.special_tokens
         return functools.lru_cache(16)(
             lambda stops: {id: name for id, name in special.items() if any(name in stop for stop in stops)}
@@ -100,7 +100,7 @@ class Tokenizer:
 
     @functools.cached_property
     def eos_ids(self) -> frozenset[int]:
-        """Checkpoints name them in three places, which often differ. All of them count."""
+        """The end-of-sequence ids of `config.json`, `generation_config.json` and the tokenizer, which often differ."""
         return self._configured("eos_token_id").union(self._vocabulary.eos_ids if self._vocabulary else ())
 
     @property
@@ -132,7 +132,7 @@ def check_unicode(text: str) -> None:
 
 
 def encode_windows(locate: Callable[[str], Located], pieces: Iterable[str]) -> Iterator[list[int]]:
-    """Each window starts with the end of the one before. It is cut there only if both give that end the same tokens."""
+    """Encode a long text in overlapping windows, cutting only where both windows give the same tokens."""
     window, sent, size = "", 0, WINDOW  # `sent` of the window's tokens came out with the window before.
     for piece in pieces:
         check_unicode(piece)

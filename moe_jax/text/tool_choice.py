@@ -24,7 +24,7 @@ _WANTED = {
 
 
 class ToolUse(NamedTuple):
-    """OpenAI's fields, with their meanings."""
+    """OpenAI's three request fields for tool calling."""
 
     tools: Sequence[Any] | None = None
     tool_choice: Choice = None
@@ -36,9 +36,9 @@ class ToolUse(NamedTuple):
 
 
 def with_both_options(conversation: Any, use: ToolUse, structure: Mapping[str, Any] | None) -> Any:
-    """Tell a model that may either call or answer in a structure about that structure.
+    """If the model may either call a tool or answer in a structure, add a message that describes the structure.
 
-    Otherwise it starts an answer in prose, which the grammar forbids, and so it makes its last call again.
+    Otherwise the model starts an answer in prose, which the grammar forbids, and so it repeats its last call.
     """
     may_answer = (
         use.tool_choice in (None, "auto") or member(use.tool_choice, "allowed_tools", dict).get("mode") == "auto"
@@ -47,7 +47,7 @@ def with_both_options(conversation: Any, use: ToolUse, structure: Mapping[str, A
         return conversation
     ((kind, value),) = structure.items()
     note = f"Call a function if you need one. Otherwise answer with only {_WANTED[kind].format(as_text(value))}"
-    # Small models heed only a user's last word, but templates drop the reasoning that comes before that.
+    # Small models heed only the last user message, but adding one makes templates drop the earlier reasoning.
     has_reasoning = any(member(message, field, str) for message in conversation for field in REASONING_FIELDS)
     if has_reasoning or member(conversation[-1], "role", str) == "assistant":
         return [{"role": "system", "content": note}, *conversation]
@@ -57,7 +57,7 @@ def with_both_options(conversation: Any, use: ToolUse, structure: Mapping[str, A
 def plan_reply(
     chat: Chat, prompt: str, use: ToolUse, structure: Mapping[str, Any] | None, grammars: Grammars
 ) -> tuple[ReplyForm | None, dict[str, Any] | None]:
-    """The reply's form, or None if it is all content, and its `structured_outputs`. `prompt` is as it was rendered."""
+    """Return the reply's form, or None if it is all content, and its `structured_outputs`. `prompt` is rendered."""
     format, opening = chat.template.reply_format, unescape(chat.template.reply_format.opening(prompt))
     offered = [function_of(tool) for tool in chat.tools or ()]
     functions, is_required = _functions(offered, use.tool_choice)
@@ -84,7 +84,7 @@ def plan_reply(
 
 
 def _functions(offered: list[Mapping[str, Any]], choice: Choice) -> tuple[list[Mapping[str, Any]], bool]:
-    """Those that may be called, and whether one must be."""
+    """Return the functions that `tool_choice` allows, and whether it requires a call."""
     match choice:
         case None | "auto":
             return offered, False

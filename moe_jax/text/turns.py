@@ -29,18 +29,22 @@ _ANSWER = f"{ESCAPE}answer;"
 
 
 class Turns(NamedTuple):
+    """A tokenised conversation, and for each token whether it is a training target."""
+
     ids: list[int]
     targets: list[bool]
     without_reasoning: list[int]  # The trained messages whose reasoning the template leaves out.
 
 
 class _Marked(NamedTuple):
+    """A rendered conversation, and where its marked messages are."""
+
     text: str  # Without the marks.
-    marks: dict[int, int]  # Where each marked message is in it.
+    marks: dict[int, int]  # Each marked message's offset in `text`, by the message's index.
 
 
 def encode_turns(chat: Chat, tokenizer: Tokenizer, untrained: Container[int] = ()) -> Turns:
-    """The conversation's tokens, up to the one that ends its last answer. No message in `untrained` is a target."""
+    """Tokenise a conversation up to the end of its last answer. Answers not in `untrained` are the targets."""
     turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
     if not turns:
         raise MoEJaxError("The conversation has no assistant's answer to learn from.")
@@ -103,10 +107,10 @@ def encode_parts(chat: Chat, tokenizer: Tokenizer, untrained: Container[int] = (
 
 
 def _windows(chat: Chat, turns: list[int], whole: _Marked) -> dict[int, Sequence[int]]:
-    """For each turn, the messages to render for the prompt that asks for it.
+    """Return, for each assistant turn, the messages to render to find the end of the prompt that asks for it.
 
-    All that come before it would cost the square of the conversation. Only the prompt's end matters, so the last
-    question and the last round of calls do, unless the template counts its turns. The last turn shows whether it does.
+    Rendering every prefix would take quadratic time. The last question and the last round of tool calls are enough,
+    unless the template counts its turns, which is tested on the last turn.
     """
     prefixes: dict[int, Sequence[int]] = {index: range(index) for index in turns}
     if len(turns) <= _FEW_TURNS:
@@ -138,7 +142,7 @@ def _running_lengths(texts: list[str]) -> list[int]:
 
 
 def _with_mark(message: Message, index: int) -> Message:
-    """It goes before the last word, since templates strip spaces and look at how a message ends."""
+    """Put a mark before a message's last word, since templates strip spaces and look at how a message ends."""
     content = message.get("content")
     if message["role"] == "assistant" or not content or content.isspace():
         return message
@@ -154,7 +158,7 @@ def _turn_start(chat: Chat, before: Sequence[int], whole: _Marked) -> int:
 
 
 def _agreement(chat: Chat, whole: _Marked, part: _Marked) -> int:
-    """How far `whole` agrees with `part`, from the last mark that both have. A tag agrees wholly or not at all."""
+    """Return where `whole` stops agreeing with `part`, from their last shared mark. Tags are compared whole."""
     shared = part.marks.keys() & whole.marks.keys()
     last = max(shared, key=part.marks.__getitem__, default=-1)
     place, units = whole.marks.get(last, 0), f"(?s){chat.template.control.pattern.pattern}|<[^<>\\s]*>|."
@@ -166,7 +170,7 @@ def _agreement(chat: Chat, whole: _Marked, part: _Marked) -> int:
 
 
 def _open_turn_end(chat: Chat, window: Sequence[int], whole: _Marked, start: int, limit: int) -> int:
-    """For a turn that no token ends. It is the last message of `window`."""
+    """Return the end of a turn that no token closes. The turn is the last message of `window`."""
     end = _agreement(chat, whole, _render_marked(chat, window, add_generation_prompt=False))
     content = (chat.messages[window[-1]].get("content") or "").rpartition("</think>")[2].strip()
     found = whole.text.find(content, start, limit)
@@ -185,7 +189,7 @@ def _token_after_answer(chat: Chat, role: str | None) -> str | None:
 
 
 def _closer(chat: Chat, message: Message, eos: set[str], tokenizer: Tokenizer) -> str:
-    """For a template that leaves the last turn open. GLM's answers end with the next speaker's token."""
+    """Return the token to end a last turn that the template leaves open. In GLM it is the next speaker's token."""
     token = _token_after_answer(chat, "tool" if message.get("tool_calls") else "user")
     return token if token in eos else tokenizer.decode(tokenizer.document_end, skip_special_tokens=False)
 
@@ -197,7 +201,7 @@ def _reasoning(message: Message) -> str:
 
 
 def _with_reasoning(context: str, answer: str, message: Message) -> str:
-    """Some templates take even the last answer to be history. Kimi's empties its think block, and R1's removes it."""
+    """Put back the reasoning that a template drops even from the last answer, as Kimi's and DeepSeek-R1's do."""
     before, tag, after = answer.partition("</think>")
     if tag:
         return before + _reasoning(message) + tag + after if (context + before).endswith("<think>") else answer
@@ -206,7 +210,7 @@ def _with_reasoning(context: str, answer: str, message: Message) -> str:
 
 
 def _check_written(message: Message, index: int, answer: str) -> None:
-    """A template with no form for part of an answer would otherwise teach the model to say nothing."""
+    """Raise if the template drops an answer or a tool call, which would teach the model to say nothing."""
     for call in message.get("tool_calls", ()):
         if (name := call["function"]["name"]) not in answer and str(call.get("id")) not in answer:
             raise MoEJaxError(f"The chat template leaves message {index}'s call to {name!r} out of its turn.")

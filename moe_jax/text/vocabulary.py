@@ -19,14 +19,14 @@ class AddedToken(NamedTuple):
 
 
 class Located(NamedTuple):
+    """Token ids, with their offsets in the text."""
+
     ids: list[int]
     ends: list[int]  # For each token, the index of the character after it.
 
 
 class Vocabulary(Protocol):
-    """Attributes:
-    renderer: A transformers tokenizer that holds the chat template.
-    """
+    """The interface of a tokenizer. `renderer` is a transformers tokenizer that holds the chat template."""
 
     added: dict[str, AddedToken]
     eos_ids: list[int]
@@ -37,15 +37,15 @@ class Vocabulary(Protocol):
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str: ...
 
     def locate(self, text: str) -> Located:
-        """Encode without adding special tokens."""
+        """Encode without adding special tokens, and give each token's end offset too."""
         ...
 
     def respelled(self, spellings: Mapping[str, str]) -> Callable[[str], Located]:
-        """`locate`, but these added tokens have new spellings, and their old ones are ordinary text."""
+        """Return a `locate` in which these added tokens have new spellings, and their old ones are plain text."""
         ...
 
     def for_grammars(self, size: int | None, eos_ids: list[int]) -> llguidance.LLTokenizer:
-        """The same tokens, with unused ones up to `size`. It raises a `ValueError` if there are more than that."""
+        """Return llguidance's tokenizer, padded to `size` tokens. Raises `ValueError` if there are more."""
         ...
 
 
