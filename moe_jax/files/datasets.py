@@ -38,10 +38,10 @@ type NumberedRows = Iterator[tuple[int, dict[str, Any]]]
 
 
 class Contents(NamedTuple):
-    """A file has one of these, and the other is None.
+    """A data file's contents: either `rows` or `text`, and the other is None.
 
     Attributes:
-        rows: Each row, after its place in words, such as `a.jsonl, line 3`.
+        rows: Pairs of a location, such as `a.jsonl, line 3`, and a row.
         text: The pieces of its text, without any blank lines at its start and its end.
     """
 
@@ -50,7 +50,7 @@ class Contents(NamedTuple):
 
 
 def check_file(path: Path) -> None:
-    """Refuse one that is absent or too large, or that does not unpack. This takes far less time than reading it."""
+    """Raise if a file is absent, too large or does not unpack. This takes far less time than reading it."""
     with reading(path):
         status = path.stat()
     if stat.S_ISDIR(status.st_mode):
@@ -71,7 +71,7 @@ def check_file(path: Path) -> None:
 
 
 def read(path: Path) -> Contents:
-    """A file whose suffix names no format, such as a pipe, is text unless it starts as JSON or a table does."""
+    """Open a data file. With no known suffix, as for a pipe, it is text unless it starts like JSON or a table."""
     if (suffix := suffix_of(path)) == PARQUET:
         return Contents(rows=_placed(path, "row", _parquet_rows(path)))
     rest = read_pieces(path, gzipped=_is_gzipped(path))
@@ -89,7 +89,7 @@ def read(path: Path) -> Contents:
 
 
 def suffix_of(path: Path) -> str:
-    """The one before any `.gz`."""
+    """Return the suffix in lower case, ignoring a final `.gz`."""
     return (Path(path.stem) if _is_gzipped(path) else path).suffix.lower()
 
 
@@ -123,7 +123,7 @@ def _json_lines(pieces: Iterator[str], path: Path) -> NumberedRows:
 
 
 def _csv_rows(pieces: Iterator[str], path: Path, delimiter: str) -> NumberedRows:
-    """The first row names the keys. An empty cell is an absent key."""
+    """Yield a table's rows as objects, with the header's names as keys. An empty cell is an absent key."""
     csv.field_size_limit(MAX_CHARACTERS)
     reader = csv.reader((line + "\n" for line in split_lines(pieces, path)), delimiter=delimiter, strict=True)
     names: list[str] = []
@@ -146,7 +146,7 @@ def _csv_rows(pieces: Iterator[str], path: Path, delimiter: str) -> NumberedRows
 
 
 def _cell(text: str) -> Any:
-    """Every cell is a string, but for the JSON of a list of messages."""
+    """Return a cell as a string, or parsed if it is the JSON of a list of messages."""
     if not re.match(r"""\[\s*\{\s*["'](role|content)["']""", text):
         return text
     try:
@@ -161,7 +161,7 @@ def _from_json(text: str) -> Any:
 
 
 def _gzip_sizes(path: Path) -> Iterator[int]:
-    """The bytes unpacked so far. The size that gzip records is only that of the last part, modulo 4 GiB."""
+    """Yield the running unpacked size. gzip's recorded size covers only its last member, modulo 4 GiB."""
     with reading(path), gzip.open(path) as file:
         while file.read(_PIECE_BYTES):
             yield file.tell()
@@ -181,14 +181,14 @@ def _open_parquet(path: Path) -> Iterator[Any]:
 
 
 def _parquet_sizes(path: Path) -> Iterator[int]:
-    """The size that it records, and then the bytes unpacked so far, since it records a repeated value only once."""
+    """Yield the recorded size, then the running unpacked size, since the record counts a repeated value once."""
     with _open_parquet(path) as file:
         yield sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
         yield from itertools.accumulate(batch.nbytes for batch in file.iter_batches(_PIECE_ROWS, use_threads=False))
 
 
 def has_json_type(path: Path) -> bool:
-    """Whether any of a Parquet file's columns has that type."""
+    """Whether any of a Parquet file's columns has the JSON logical type."""
     with _open_parquet(path) as file:
         return any(column.logical_type.type == "JSON" for column in file.schema)
 
@@ -203,9 +203,10 @@ def _parquet_rows(path: Path) -> NumberedRows:
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """A value of this Arrow type, with what has the JSON type parsed.
+    """Convert a value of Arrow type `kind` to the JSON data that it was made from, parsing JSON columns.
 
-    Parquet gives an object a null for each key that only other objects have. A message's null content is its own.
+    Null fields are dropped, since Parquet adds one for each key that only other rows have. A message's null `content`
+    is kept.
     """
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return _from_json(value)

@@ -20,11 +20,11 @@ from moe_jax.files.reading import (
 
 _DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-_LONGEST_WORD = 16  # Such as -Infinity, or an escaped surrogate pair. One that is cut short is a fault at its start.
+_LONGEST_WORD = 16  # Such as -Infinity. An error this near the buffer's end may only be a word that is cut short.
 
 
 def read_json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """From JSON Lines, an array, or objects that are indented. Only in JSON Lines must a row end with its line."""
+    """Read (line, row) pairs from JSON Lines, a JSON array, or a series of indented objects."""
     rest = read_pieces(path)
     pieces = itertools.chain([start := next(rest)], rest)
     if re.match(r"\s*(\[|\{\s*\n)", start):
@@ -37,7 +37,7 @@ def read_json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_objects(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object, with the line on which it starts. They are in one array, or follow one another as jq writes them."""
+    """Yield each object with its first line's number, from one array or from a series, as jq writes them."""
     cursor = _Cursor(pieces, path)
     if not cursor.take("["):
         while cursor.peek():
@@ -54,14 +54,14 @@ def read_objects(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, dict[
 
 
 class _Cursor:
-    """A place in a text. What is behind it is forgotten."""
+    """A position in a stream of JSON text. It keeps only the text that it has not yet passed."""
 
     def __init__(self, pieces: Iterator[str], path: Path) -> None:
         self._pieces, self._path = pieces, path
         self._text, self._at, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """Go to the next character that is not a space, and return it. At the end there is none."""
+        """Go to the next character that is not a space, and return it, or "" at the end."""
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self._move(len(self._text))
             if not self._read_more():
@@ -103,7 +103,7 @@ class _Cursor:
         self._at = to
 
     def _read_more(self) -> bool:
-        """At least as much again as lies ahead, so that a long row is parsed only a few times."""
+        """Read enough to double the unparsed text, so a long row is parsed only a few times. False at the end."""
         ahead, more, size = self._text[self._at :], [], 0
         for piece in self._pieces:
             more.append(piece)

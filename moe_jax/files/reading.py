@@ -36,7 +36,7 @@ _YAML_SPACES = re.compile(
 
 @contextlib.contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Report the block's failure to read as the user's to put right."""
+    """Turn a read error in the block into a `MoEJaxError` that names the file."""
     try:
         yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -46,7 +46,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def read_pieces(path: Path | None, *, gzipped: bool = False) -> Iterator[str]:
-    """A file's text with Unix line ends, from UTF-8 or from UTF-16 with a byte-order mark. None is stdin."""
+    """Yield a file's text in pieces, with Unix line ends. It is UTF-8, or UTF-16 with a BOM. None is stdin."""
     name, line = path or "stdin", 1
     opener: Any = gzip.open if gzipped else open
     try:
@@ -85,7 +85,7 @@ def read_lines(path: Path | None) -> Iterator[tuple[int, str]]:
 def numbered_lines(pieces: Iterable[str], name: object) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
     for number, line in enumerate(split_lines(pieces, name), 1):
-        if (line := line.lstrip("\ufeff")) and not line.isspace():  # Files joined end to end have a mark at each start.
+        if (line := line.lstrip("\ufeff")) and not line.isspace():  # Concatenated files each start with a BOM.
             yield number, line
 
 
@@ -134,7 +134,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def check_depth(name: str, value: Any) -> None:
-    """Whatever walks lists and dicts by recursion is safe after this."""
+    """Raise if lists and dicts nest more than `MAX_DEPTH` deep, so that recursing over them is safe."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
@@ -148,10 +148,10 @@ def too_deep(name: object) -> MoEJaxError:
 
 
 class _Constructor(yaml.SafeConstructor):
-    """YAML 1.2 has no dates: 2025-12-01 is text, such as a folder's name."""
+    """A YAML constructor that keeps dates as text, as YAML 1.2 does: 2025-12-01 may be a folder's name."""
 
     def construct_float(self, node: yaml.ScalarNode) -> float | str:
-        """In much of the world 8.000 is eight thousand. It stays text, which an option for a whole number refuses."""
+        """Keep 8.000 as text, which an integer option refuses, since in much of the world it is eight thousand."""
         return node.value if re.fullmatch(r"[0-9]+\.000", node.value) else self.construct_yaml_float(node)
 
 
@@ -160,7 +160,7 @@ _Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_f
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """YAML 1.2, in which 0512 is 512, 1e9 is a number and `no` is a word."""
+    """Read a mapping in YAML 1.2, in which 0512 is 512, 1e9 is a number and `no` is a string."""
     text, reader = read_text(path, MAX_YAML_CHARACTERS), yaml.YAML(typ="safe", pure=True)
     text = _YAML_SPACES.sub(lambda found: found[1] or " " * len(found[0]), text)
     reader.Constructor = _Constructor
@@ -183,7 +183,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _check_nodes(path: Path, root: yaml.Node) -> None:
-    """A few lines of aliases can stand for billions of values, so they are counted before any value is made."""
+    """Check size, depth and repeated keys before building values: a few aliases can stand for billions of them."""
     level, count = [root], 0
     for _ in range(MAX_DEPTH + 1):
         below: list[yaml.Node] = []

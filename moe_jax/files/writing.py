@@ -14,7 +14,7 @@ from moe_jax.errors import MoEJaxError
 
 @contextlib.contextmanager
 def writing(path: object) -> Iterator[None]:
-    """Report the block's failure to write as the user's to put right."""
+    """Turn a write error in the block into a `MoEJaxError` that names the file."""
     try:
         yield
     except BrokenPipeError:  # The reader has gone, which the commands treat as a normal end.
@@ -41,7 +41,7 @@ def check_writable(path: Path) -> None:
 
 
 def check_creatable(path: Path) -> None:
-    """The same for a new file or folder, and the folders that would be made above it."""
+    """Raise if a new file or folder could not be made at `path`, with any missing folders above it."""
     with writing(path):
         nearest = next(parent for parent in Path(os.path.realpath(path)).parents if os.path.exists(parent))
         if not nearest.is_dir():
@@ -52,13 +52,13 @@ def check_creatable(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a pipe, a device or an open descriptor, none of which can be replaced or read back."""
+    """Whether `path` is a pipe, a device or an open descriptor, none of which can be replaced or read back."""
     names_descriptor = os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"))
     return names_descriptor or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader, or a writer that is killed, leaves the old contents or the new, never a part.
+    """Write a file so that a reader, even after a kill, finds the old contents or the new, never a part.
 
     A symlink's target is written. A file that exists keeps its permissions, and a new one gets the umask's.
     """
