@@ -1,4 +1,4 @@
-"""The all-to-all among the ranks of one machine. Everything here runs under `shard_map`."""
+"""The all-to-all dispatch and combine among the ranks of one machine. Everything here runs under `shard_map`."""
 
 import functools
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from moe_jax.kernels.permute import Permute, collect, spread
 
 
 class Peers(NamedTuple):
-    """The ranks along `axes`, cut into groups of `size` neighbours. An all-to-all stays inside each group.
+    """The groups within which an all-to-all runs: the ranks along `axes`, cut into runs of `size` neighbours.
 
     Attributes:
         ragged: Whether to send only the rows that exist. Otherwise every run is padded to the longest possible.
-        kernel: What copies tokens into the send buffer, and sums their results.
+        kernel: The permute kernel that copies tokens into the send buffer, and sums their results.
     """
 
     axes: tuple[str, ...]
@@ -38,7 +38,7 @@ class Peers(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """For each peer, where its rows start in a buffer here, how many they are, and where they start in its own."""
+    """Each peer's run of rows: its start in the local buffer, its length, and its start in that peer's buffer."""
 
     start: Int[Array, " peers"]
     size: Int[Array, " peers"]
@@ -58,8 +58,8 @@ def send(
 ) -> tuple[Array, Array, Receipt]:
     """Send a token and its routes once to each peer among its `owners`, which are ranks along the peers' axes.
 
-    The send buffer is sorted by destination. The receive buffer has a block of `tokens` rows for each peer, so it
-    cannot overflow. Where no token arrived, its rows are garbage and its routes are zero.
+    Returns the received rows, their routes, and a receipt. The receive buffer has a block of `tokens` rows for each
+    peer, so it cannot overflow. Where no token arrived, its rows are garbage and its routes are zero.
     """
     (tokens, k), rank = owners.shape, lax.axis_index(peers.axes)
     wanted = (owners // peers.size == rank // peers.size) & ~repeats(owners)
@@ -67,7 +67,7 @@ def send(
     pairing, sizes = sort_into_groups(destinations, peers.size, num_rows=tokens * min(k, peers.size))
     starts = jnp.cumsum(sizes) - sizes
 
-    # Routes are small, so they travel padded, under a header that saves exchanging the sizes and starts apart.
+    # Routes are small, so they travel padded. A header row carries the sizes and starts, which saves a collective.
     header = jnp.zeros((peers.size, 1, routes.shape[1]), routes.dtype)
     header = header.at[:, 0, :2].set(jnp.stack([sizes, starts], 1).astype(routes.dtype))
     blocks = take(spread(peers.kernel, routes, pairing), _block_rows(starts, sizes, tokens))
@@ -82,13 +82,15 @@ def send(
 
 
 def send_back(peers: Peers, rows: Float[Array, "rows hidden"], receipt: Receipt) -> Float[Array, "tokens hidden"]:
-    """Return each row to the peer that sent it, and add up each token's."""
+    """Return each row to the peer that sent it, and sum the rows that come back for each token."""
     pairing, sent, received = receipt
     sizes = _Sizes(len(rows), len(pairing.pair), len(pairing.row))
     return collect(peers.kernel, _move(peers, sizes, rows, received, sent), pairing)
 
 
 class _Sizes(NamedTuple):
+    """The static sizes of one all-to-all, in rows."""
+
     source_rows: int
     target_rows: int
     longest_run: int

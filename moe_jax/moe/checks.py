@@ -1,4 +1,4 @@
-"""Refusing what a layer cannot run, with the reason."""
+"""Checks of an MoE layer's layout, inputs and routing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,12 +42,12 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
 
 
 def at_hand(array: Any) -> bool:
-    """Whether this process can read its values now."""
+    """Whether this process can read the array's values now: they are not traced, and not on another host."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
 def _not_flags(mask: Any) -> Any:
-    """Any positive number counts as true. A mask that is added to scores has negative ones."""
+    """Where a mask is negative or NaN, as an additive attention mask is. Any positive number counts as true."""
     return ~(mask >= 0)
 
 
@@ -68,14 +68,14 @@ def check_padding_mask(name: str, mask: Array) -> None:
 
 
 def nan_unless_flags(result: Array, mask: Array | None) -> Array:
-    """A traced mask cannot be refused, so one that `check_flags` would refuse makes the whole result NaN."""
+    """`result`, or all NaN if `check_flags` would refuse the mask. A traced mask cannot raise an error."""
     if mask is None or mask.dtype == bool:
         return result
     return result * jnp.where(_not_flags(mask).any(), jnp.nan, 1).astype(result.dtype)
 
 
 def check_ids(name: str, ids: Array, lowest: int, count: int) -> None:
-    """Check the type, and the range too if the values are at hand."""
+    """Check that the ids are integers and, if their values can be read now, in range."""
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise MoEJaxError(f"{name} must hold integers, not {ids.dtype}.")
     if not at_hand(ids):

@@ -12,7 +12,7 @@ from moe_jax.moe.runtime import Runtime
 
 
 class Chunks(NamedTuple):
-    """`rounds` times over, `together` chunks of `tokens` tokens on each rank."""
+    """How a rank's tokens are chunked: `rounds` rounds, each of `together` chunks of `tokens` tokens."""
 
     rounds: int
     together: int
@@ -37,7 +37,7 @@ def received_rows(tokens_per_rank: int, runtime: Runtime) -> int:
 
 
 def map_rounds(fn: Callable[..., Array], chunks: Chunks, *arrays: Array) -> Array:
-    """`fn(*arrays)`, for a `fn` that treats rows independently. Added rows are 0, False, or the integer -1."""
+    """`fn(*arrays)`, computed a round at a time. `fn` must treat rows independently; padding is 0, False or -1."""
     if chunks.rounds == chunks.together == 1:
         return fn(*arrays)
     tokens, rounds, size = len(arrays[0]), chunks.rounds, chunks.together * chunks.tokens

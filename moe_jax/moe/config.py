@@ -26,7 +26,7 @@ class MoEConfig:
         top_k_groups: Choose experts only from this many of the best groups.
         routed_scaling_factor: Multiplies the weights, after any renormalising.
         shared_intermediate_size: The total inner width of the shared experts, which every token uses. 0 for none.
-        activation: `silu`, `gelu_tanh` or gpt-oss's `clamped_swiglu`.
+        activation: `silu` (SwiGLU), `gelu_tanh` (GeGLU) or gpt-oss's `clamped_swiglu`.
         router_bias: Add a learned bias to the logits.
         expert_bias: Add learned biases to the routed experts' projections.
         group_score: A group's score is the sum of its two best experts' with `top2`, and its best one's with `max`.

@@ -1,4 +1,4 @@
-"""Taking tokens to their experts' ranks, and the results back. Everything here runs under `shard_map`.
+"""Expert-parallel dispatch and combine: tokens go to their experts' ranks and back, under `shard_map`.
 
 An all-gather gives every token to every rank. An all-to-all has two levels. First, ranks that have the same place in
 their machines gather each other's tokens, so a token crosses the network once to each machine. Then, inside a machine,
@@ -21,6 +21,8 @@ from moe_jax.sharding import Partition
 
 
 class Tokens(NamedTuple):
+    """Token rows with their routes: the ids that each is sent to, and their weights."""
+
     x: Any  # [rows, hidden], which is `Packed` after an exchange in FP8.
     ids: Int[Array, "rows k"]
     weights: Float[Array, "rows k"]
@@ -40,7 +42,7 @@ class Gather(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """Some all-gathers, and then perhaps an all-to-all among `peers`, each of which has `held` slots.
+    """One way to dispatch and combine: all-gathers, then perhaps an all-to-all among `peers` of `held` slots each.
 
     With `fp8`, tokens are rounded before they leave. Results come back in the compute type.
     """
@@ -52,7 +54,7 @@ class Exchange(NamedTuple):
 
     @jax.named_scope("dispatch")
     def dispatch(self, tokens: Tokens) -> tuple[Tokens, Receipt | None]:
-        """The tokens that this rank's experts may have work for."""
+        """Send this rank's tokens out. Returns the rows that it receives, and the receipt that `combine` needs."""
         if self.fp8:
             tokens = tokens._replace(x=quantize_rows(tokens.x))
         if not self.gathers and self.peers is None:
@@ -74,7 +76,7 @@ class Exchange(NamedTuple):
         return y
 
     def run(self, compute: Callable[[Any, Array, Array], Array], tokens: Tokens, *, in_two: bool) -> Array:
-        """The tokens' routed output. `compute` gives this rank's part of each row that it receives.
+        """Dispatch, compute and combine. `compute` gives this rank's part of the output for each row it receives.
 
         With `in_two`, each half of the tokens travels while the other is computed. The barriers mark those stages:
         without them, XLA would merge the halves' collectives, and leave nothing to run beside them.
@@ -102,9 +104,9 @@ def by_all_to_all(partition: Partition, peers: Peers, held: int) -> Exchange:
 
 
 def _pack(tokens: Tokens) -> tuple[Array, Float[Array, "tokens narrow"]]:
-    """The wide rows, and all the rest side by side, which saves collectives.
+    """The tokens as two arrays, to save collectives: the activations, and the ids, weights and any FP8 scales.
 
-    Small integers are exact in float32, and a row of zeros is unrouted.
+    Small integers are exact in float32. Ids are sent plus one, so that a row of zeros is unrouted.
     """
     routes = [(tokens.ids + 1).astype(jnp.float32), tokens.weights]
     if isinstance(tokens.x, Packed):

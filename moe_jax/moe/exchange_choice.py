@@ -1,4 +1,4 @@
-"""Which exchange a step uses: the one that was asked for, the one that was timed as faster, or the cheaper one."""
+"""Choosing a step's dispatch, all-gather or all-to-all: by the user's option, else by tuning, else by a cost model."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from moe_jax.moe.runtime import Runtime
 
 
 def candidates(runtime: Runtime) -> tuple[str, ...]:
-    """An all-to-all needs ranks that share a machine and hold different tokens."""
+    """The exchanges that this runtime may use. An all-to-all needs ranks on one machine with different tokens."""
     if not runtime.layout.attention_dp or runtime.any_derivative or runtime.exchange == "allgather":
         return ("allgather",)
     if count_peers(runtime.partition) == 1:
@@ -26,7 +26,7 @@ def cheapest(runtime: Runtime, load: Load) -> str:
 
 
 def tuning_key(runtime: Runtime, load: Load) -> dict[str, Any]:
-    """Token counts share a key from one power of two up to the next."""
+    """The key of a tuned exchange. Token counts are rounded down to a power of two."""
     partition = runtime.partition
     return load._replace(tokens=1 << load.tokens.bit_length() - 1)._asdict() | {
         "device": partition.device.device_kind,
@@ -54,7 +54,7 @@ def build(name: str, runtime: Runtime, load: Load) -> Exchange:
 
 
 def _route(name: str, runtime: Runtime, load: Load) -> Exchange:
-    """A CPU has no ragged all-to-all, and pads. So do GPUs on which it fails, unless they are free to gather."""
+    """The named exchange. With no ragged all-to-all (a CPU, or a failed check) it pads; but `auto` on GPUs gathers."""
     partition = runtime.partition
     if name == "allgather":
         return by_all_gather(partition)

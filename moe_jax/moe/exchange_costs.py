@@ -1,4 +1,4 @@
-"""What each exchange sends, and how long that should take. Routing is taken to be uniform, and no device is needed."""
+"""The cost model of dispatch and combine: bytes sent and time taken, under uniform routing. It needs no device."""
 
 import math
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _SORTING_LATENCY = 30e-6  # The dozen small kernels that sort tokens by rank.
 
 
 class Load(NamedTuple):
-    """One chunk on one rank. `slots` are those of all ranks.
+    """The size of one exchange: a chunk of `tokens` on each rank, routed among `slots` expert slots in all.
 
     A token travels as `token_bytes`, and its result as `row_bytes`.
     """
@@ -49,13 +49,13 @@ class Sent(NamedTuple):
 
 
 def gathering(shard_bytes: float, ranks: int, per_machine: int) -> Sent:
-    """An all-gather or a reduce-scatter, in which each shard crosses the network once to each other machine."""
+    """The bytes of an all-gather or a reduce-scatter. Each shard crosses the network once to each other machine."""
     machines = ranks // per_machine
     return Sent((machines - 1) * shard_bytes, (ranks - machines) * shard_bytes)
 
 
 def count_peers(partition: Partition) -> int:
-    """How many ranks join in one all-to-all: those of a machine, or an even share of a very large one's."""
+    """How many ranks join one all-to-all: a machine's EP ranks, or their largest divisor up to `MAX_PEERS`."""
     together = partition.ranks_per_machine("experts")
     return max(count for count in range(1, MAX_PEERS + 1) if together % count == 0)
 
@@ -93,7 +93,7 @@ def traffic(exchange: str, partition: Partition, load: Load) -> list[tuple[str, 
 
 
 def seconds(exchange: str, partition: Partition, load: Load) -> float:
-    """Each collective pays a latency, and each byte pays for the link that it takes."""
+    """The estimated time of an exchange: each collective's latency, plus its bytes over each link's bandwidth."""
     total = 0.0
     for _, sent in traffic(exchange, partition, load):
         total += _NETWORK_LATENCY if sent.network else _NVLINK_LATENCY
@@ -101,5 +101,5 @@ def seconds(exchange: str, partition: Partition, load: Load) -> float:
     if exchange == "all_to_all":
         peers = count_peers(partition)
         send_buffer = load.tokens * partition.size("senders") // peers * min(load.top_k, peers) * load.row_bytes
-        total += _SORTING_LATENCY + 3 * send_buffer / _MEMORY_BYTES_PER_SECOND  # Its copying, and the results' sum.
+        total += _SORTING_LATENCY + 3 * send_buffer / _MEMORY_BYTES_PER_SECOND  # Sorting, packing and summing.
     return total

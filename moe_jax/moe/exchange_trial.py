@@ -1,4 +1,4 @@
-"""The first-use trial of the ragged all-to-all, which XLA cannot run between GPUs that lack peer access."""
+"""A first-use check of the ragged all-to-all, which XLA cannot run between GPUs that lack peer access."""
 
 import functools
 import logging
@@ -16,14 +16,14 @@ from moe_jax.sharding import Partition
 
 logger = logging.getLogger(__name__)
 
-# The engine's steps of every size share one communicator, so the trial grows and shrinks too.
+# The engine's steps of every size share one communicator, so the check's sizes grow and shrink too.
 _TOKENS = (8, 256, 8)
 _WIDTH = 128
 
 
 @functools.cache
 def ragged_works(partition: Partition, peers: Peers) -> bool:
-    """On several hosts every one must ask, and all get one answer."""
+    """Whether the ragged all-to-all gives right results here. Every host must call this, and all get one answer."""
     if partition.device not in jax.local_devices():
         return True  # A program compiled for absent GPUs is never run.
 
@@ -45,7 +45,7 @@ def ragged_works(partition: Partition, peers: Peers) -> bool:
 
 
 def _count_wrong(partition: Partition, peers: Peers, tokens: int) -> Array:
-    """Send tokens to a few ranks each, have each rank multiply them by its number, and check the sums that return."""
+    """The number of wrong values after a round trip in which each rank multiplies what it receives by `rank + 1`."""
     rank, row = lax.axis_index(peers.axes), jnp.arange(tokens)
     x = ((row[:, None] + jnp.arange(_WIDTH) + rank) % 251).astype(jnp.float32)
     first = rank - rank % peers.size

@@ -53,7 +53,7 @@ class Experts(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    """The weights of one dense gated MLP. Several shared experts are one wide one."""
+    """The weights of one dense gated MLP, such as SwiGLU. Several shared experts are stored as one wide MLP."""
 
     def __init__(self, hidden: int, width: int, maker: WeightMaker) -> None:
         self.gate = maker.matrix((width, hidden), ("dense", "stored"), "dense")

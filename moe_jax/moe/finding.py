@@ -1,4 +1,4 @@
-"""Finding the MoE layers in any module, the expert in each of a layer's slots, and those that are switched off."""
+"""Finding the MoE layers in any module, and reading a layer's placement and disabled experts."""
 
 from typing import Any
 

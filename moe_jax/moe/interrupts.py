@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A Ctrl-C in the block takes effect at its end. Python interrupts only the main thread, so others need nothing."""
+    """Defer a Ctrl-C to the end of the block. Other threads than the main one get no Ctrl-C, and need nothing."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

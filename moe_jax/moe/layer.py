@@ -36,7 +36,7 @@ from moe_jax.sharding.partition import leading_spec
 
 
 class MoEAux(NamedTuple):
-    """What a call routed. Padding has ids of -1 and weights of 0, and is not counted."""
+    """The routing of one call. Padding has ids of -1 and weights of 0, and is not counted."""
 
     ids: Int[Array, "... k"]
     weights: Float[Array, "... k"]
@@ -47,13 +47,13 @@ class MoEAux(NamedTuple):
 
 
 class ModelAux(MoEAux):
-    """A model's: each token's fields have an axis of MoE layers before their last. `nnx.scan` would put it first."""
+    """A whole model's `MoEAux`. Per-token fields are `[..., moe_layers, n]`, where `nnx.scan` puts layers first."""
 
     __slots__ = ()
 
 
 class MoE(nnx.Module):
-    """A mixture of gated MLPs that drops no token, on one device or on a mesh.
+    """A dropless mixture-of-experts layer of gated MLPs (SwiGLU by default), on one device or on a mesh.
 
     Args:
         config: Sizes and routing.
@@ -65,14 +65,14 @@ class MoE(nnx.Module):
         kernel_init: Draws each `[in, out]` matrix.
         kernels: `auto`, `xla`, `native`, `triton`, `tokamax`, `mosaic`, `interpret` for GPU kernels on a CPU, or
             `unsorted` for `jax.jvp` and second derivatives. `auto,router=xla` makes an exception of one operation.
-        exchange: `all_to_all`, `allgather`, or `auto`, which takes the cheaper for the machines and the step's size.
+        exchange: The dispatch and combine: `all_to_all`, `allgather`, or `auto` for whichever is cheaper in each step.
         moe_max_num_tokens: The most token rows that a rank receives in one chunk. Larger batches run in chunks.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.
         replica_split: How an expert's tokens go to its replicas. `level` evens out the ranks from each step's counts,
             `whole` gives each expert to one replica and evens out the experts that ranks read, and `even` takes the
             replicas in turn. `auto` is `whole` for small steps, and otherwise `level`.
         activations: `fp8` rounds the experts' inputs to FP8. By default they keep the compute type.
-        runtime: Another layer's or a model's, in place of the options from `layout` to `activations` that it holds.
+        runtime: The `Runtime` of another layer or model, in place of the options that it holds, such as `layout`.
     """
 
     def __init__(
@@ -162,7 +162,7 @@ class MoE(nnx.Module):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _flatten(runtime: Runtime, zero_padding: bool, x: Array, mask: Array | None) -> tuple[Array, Array]:
-    """A router's inputs. A caller's router gets zeros for padding, so that NaN there cannot reach its gradients."""
+    """The flat tokens and mask for the router. A custom router gets zeros for padding, which may hold NaN."""
 
     def run(x: Array, mask: Array | None) -> tuple[Array, Array]:
         tokens = x.reshape(-1, x.shape[-1])
@@ -224,7 +224,7 @@ def _apply(
 
 
 def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Array]:
-    """Routes from outside, with each token's ids distinct and in range, as the buffers' bounds assume.
+    """Custom or replayed routes, with each token's ids made distinct and in range, as the buffers' sizes assume.
 
     A repeated id's weights are added. A traced id out of range cannot raise, so it makes its token's output NaN.
     """

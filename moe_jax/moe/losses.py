@@ -1,4 +1,4 @@
-"""What keeps routing healthy in training. Padding counts for nothing.
+"""The router's auxiliary losses, and loss-free balancing by a bias. Padding is left out.
 
 `aux` is a layer's, a model's, or a stack of either from `nnx.scan`. Each loss is the mean over its layers.
 """
@@ -12,7 +12,7 @@ from moe_jax.moe.layer import ModelAux, MoEAux
 
 
 def _token_axes(aux: MoEAux) -> tuple[int, ...]:
-    """The axes of `aux.ids` that run over tokens. Those that run over layers are the ones that `aux.counts` has."""
+    """The axes of `aux.ids` that run over tokens. Its layer axes are told by the shape of `aux.counts`."""
     layers, shape = aux.counts.shape[:-1], aux.ids.shape[:-1]
     if not isinstance(aux, ModelAux) and shape[: len(layers)] == layers:
         return tuple(range(len(layers), len(shape)))
@@ -44,18 +44,18 @@ def mean_probs(aux: MoEAux) -> Float[Array, "*layers experts"]:
 
 
 def balance_of(probs: Float[Array, "*layers experts"], counts: Int[Array, "*layers experts"]) -> Float[Array, ""]:
-    """`balance_loss`, from the mean probabilities, in which it is linear."""
+    """`balance_loss`, from each expert's mean probability and token count. The loss is linear in `probs`."""
     shares = counts / jnp.maximum(counts.sum(-1, keepdims=True), 1)
     return counts.shape[-1] * (shares * probs).sum(-1).mean()
 
 
 def balance_loss(aux: MoEAux) -> Float[Array, ""]:
-    """The Switch Transformer's: experts x the sum of (share of choices x mean probability). 1 when both are uniform."""
+    """Switch Transformer's load-balancing loss: experts x sum(share of choices x mean probability). 1 if uniform."""
     return balance_of(mean_probs(aux), aux.counts)
 
 
 def z_loss(aux: MoEAux) -> Float[Array, ""]:
-    """The mean square of the logits' log-sum-exp."""
+    """The router z-loss: the mean square of the logits' log-sum-exp."""
     logits = _field(aux, "logits", "z_loss")
     return _mean_over_tokens(aux, jax.nn.logsumexp(logits, -1, keepdims=True) ** 2).mean()
 
@@ -63,5 +63,5 @@ def z_loss(aux: MoEAux) -> Float[Array, ""]:
 def nudged_bias(
     bias: Float[Array, " experts"], counts: Int[Array, " experts"], rate: float
 ) -> Float[Array, " experts"]:
-    """DeepSeek-V3's balancing without a loss: the selection bias of an expert moves by `rate` against its excess."""
+    """The selection bias, moved by `rate` against each expert's excess load: DeepSeek-V3's loss-free balancing."""
     return bias + rate * jnp.sign(counts.mean(-1, keepdims=True) - counts)

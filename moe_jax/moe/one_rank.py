@@ -1,4 +1,4 @@
-"""What one rank does with its routed tokens: pick replicas, exchange, compute, and add the shared expert."""
+"""What one rank does with its routed tokens: pick replicas, dispatch, compute, combine, and add the shared expert."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ from moe_jax.quant.packed import Packed
 
 
 class LayerWeights(NamedTuple):
-    """As variables, arrays or specs."""
+    """All of a layer's weights but the router's, and its placement tables, as variables, arrays or specs."""
 
     experts: Gated
     adapters: list[LowRank]
@@ -102,7 +102,7 @@ def _apply(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _apply_rounded(config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, *args: Any) -> tuple[Array, Array]:
-    """Rounding has no useful gradient, so FP8 activations take that of the layer without them."""
+    """The layer with FP8 activations. Rounding has no useful gradient, so the unrounded layer's gradient is used."""
     return _apply(config, runtime, dtype, *args)
 
 

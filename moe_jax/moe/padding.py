@@ -7,7 +7,10 @@ from jaxtyping import Array, Bool, Float
 
 @jax.custom_jvp
 def zero_padding_for_gradients(x: Float[Array, "tokens d"], real: Bool[Array, " tokens"]) -> Float[Array, "tokens d"]:
-    """For a caller that treats rows apart, and masks its results. Only a gradient sums over rows, so only it pays."""
+    """`x`, with its padding rows zeroed only when differentiated.
+
+    In the forward pass rows are independent and the caller masks its results. A weight's gradient sums over rows.
+    """
     return x
 
 

@@ -26,7 +26,7 @@ def by_rule(routing: Routing, ids: Int[Array, "tokens k"], rule: Rule) -> Routin
 def by_unknown_rule(
     routing: Routing, ids: Int[Array, "tokens k"], rule: Rule, real: Bool[Array, " tokens"]
 ) -> tuple[Routing, Bool[Array, ""]]:
-    """The same for a caller's router, and whether any token's weights could not be found, and so are NaN.
+    """`by_rule` for a custom router. Also returns whether any token's weights are unknown, and so set to NaN.
 
     A token that is given the router's own choices, in any order, gets the router's own weights. Others follow `rule`,
     provided that it gives the weights that the router gave to its own choices.

@@ -1,4 +1,4 @@
-"""What replicas add to a step: choosing among them, and summing their gradients."""
+"""Redundant experts (EPLB's replicas) in a step: choosing a replica for each token, and summing their gradients."""
 
 import functools
 from typing import Literal, cast
@@ -19,7 +19,7 @@ type SplitRule = Literal["whole", "level", "even"]
 
 # With fewer rows to a slot, a rank's time goes on reading weights, and levelling its tokens would save none.
 _ROWS_WORTH_LEVELLING = 16
-# Under `whole`, an expert costs one read, and its tokens break ties. Those of all 1,024 experts add up to under a read.
+# Under `whole`, an active expert costs one read. Token counts only break ties: 1,024 capped ones sum to under a read.
 _READ_COST, _MOST_TOKENS_COUNTED = 2**20, 2**10 - 1
 
 
@@ -28,7 +28,7 @@ def has_spare_slots(tables: Tables) -> bool:
 
 
 def is_small_step(pairs: int, num_slots: int) -> bool:
-    """Whether a rank's time follows the experts that it reads, in a step of this many (token, choice) pairs."""
+    """Whether a step of this many (token, choice) pairs is bound by reading weights, and not by compute."""
     return pairs < _ROWS_WORTH_LEVELLING * num_slots
 
 
@@ -45,13 +45,13 @@ def split_rule(runtime: Runtime, tokens_per_rank: int, top_k: int, num_slots: in
 
 
 def _fixed_by_rank(by_expert: Int[Array, " experts"], tables: Tables) -> Int[Array, " ranks"]:
-    """Each rank's sum over its experts that have no replica."""
+    """For each rank, the sum of `by_expert` over the experts there that have no replica."""
     by_slot = take(jnp.where(tables.row < 0, by_expert, 0), tables.slot_to_expert)
     return by_slot.reshape(tables.slot_on_rank.shape[1], -1).sum(1, dtype=jnp.int32)
 
 
 def levelled(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -> Int[Array, "rows ranks"]:
-    """For each replicated expert, the running total of its tokens that the ranks take."""
+    """The `level` split: for each replicated expert, the tokens that each rank takes, as a cumulative sum."""
     fixed, holds = _fixed_by_rank(counts, tables), tables.slot_on_rank >= 0
     return split.choose(kernels).level(fixed, take(counts, tables.replicated), holds)
 
@@ -59,7 +59,7 @@ def levelled(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -
 def sole_slots(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels) -> Int[Array, " experts"]:
     """The one slot that takes all of each expert's tokens, chosen to even out the experts that the ranks read."""
     costs = jnp.where(counts > 0, _READ_COST + jnp.minimum(counts, _MOST_TOKENS_COUNTED), 0)
-    # The homes are the best choice when every expert is active, which is where a local search would do worst.
+    # Start from the home slots, which are best when every expert is active, the local search's worst case.
     held = len(tables.slot_to_expert) // tables.slot_on_rank.shape[1]
     start = take(tables.home, tables.replicated) // held
     fixed, holds = _fixed_by_rank(costs, tables), tables.slot_on_rank >= 0
@@ -81,7 +81,7 @@ def whole_slots(all_ids: Int[Array, "tokens k"], tables: Tables, kernels: Kernel
 
 @jax.named_scope("pick_replicas")
 def to_slots(ids: Int[Array, "tokens k"], tables: Tables, runtime: Runtime) -> Int[Array, "tokens k"]:
-    """A slot for each of this rank's choices. Ranks that share their tokens agree. For use under `shard_map`."""
+    """The slot for each expert id on this rank. Ranks with the same tokens agree. For use under `shard_map`."""
     home, partition = take(tables.home, ids, -1), runtime.partition
     if not has_spare_slots(tables):
         return home
@@ -91,7 +91,7 @@ def to_slots(ids: Int[Array, "tokens k"], tables: Tables, runtime: Runtime) -> I
         return take(sole_slots(counts, tables, runtime.kernels), ids, -1)
     row = take(tables.row, ids, -1)
     seen = jnp.cumsum((row[:, :, None] == jnp.arange(len(tables.replicated))).any(1), 0, dtype=jnp.int32)
-    place = jnp.take_along_axis(seen, jnp.maximum(row, 0), 1, mode="clip") - 1  # Among this rank's, for that expert.
+    place = jnp.take_along_axis(seen, jnp.maximum(row, 0), 1, mode="clip") - 1  # The token's turn at its expert.
     if rule == "even":
         ends = jnp.cumsum(tables.copies_on_rank, 1)
         place = (place + partition.rank("senders")) % take(ends[:, -1], row, 1)
@@ -105,7 +105,7 @@ def to_slots(ids: Int[Array, "tokens k"], tables: Tables, runtime: Runtime) -> I
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def tied(partition: Partition, tables: Tables, weight: Array) -> Array:
-    """This rank's slots of `weight`. In the gradient, every replica of an expert gets the sum over them all."""
+    """`weight`, this rank's slots, unchanged. In the gradient, each replica of an expert gets the sum over all."""
     return weight
 
 

@@ -35,15 +35,15 @@ class Routing(NamedTuple):
 
 
 class SelectionBias(nnx.Variable):
-    """It sways which experts are chosen and has no gradient, so it is not a `Param`."""
+    """A per-expert bias that affects only which experts are chosen. It has no gradient, so it is not a `Param`."""
 
 
 class Disabled(Table):
-    """1 for each expert that is switched off. They are floats, so that `jax.grad` can take a whole layer."""
+    """A flag for each expert, 1 if it is disabled. The flags are floats so that `jax.grad` accepts a whole layer."""
 
 
 class Router(nnx.Module):
-    """A linear map to logits, then the routing that the config describes, in float32."""
+    """The built-in router: a linear map to float32 logits, then the top-k routing that the config describes."""
 
     def __init__(self, config: MoEConfig, maker: WeightMaker) -> None:
         self.rule, self.runtime = routing_rule(config), maker.runtime
@@ -71,7 +71,7 @@ class Router(nnx.Module):
         self.disabled.set_value(hosts.put(flags, self.runtime.partition.sharding()))
 
     def _check_groups(self, on: np.ndarray) -> None:
-        """Any groups that can be chosen must hold `top_k` experts that are on. One with none is chosen last."""
+        """Require `top_k` enabled experts in any groups that a token can choose. Empty groups are chosen last."""
         rule = self.rule
         counts = on.reshape(rule.num_groups, -1).sum(1)
         fewest = np.sort(counts[counts > 0])[: rule.top_k_groups].sum()

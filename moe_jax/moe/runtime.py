@@ -21,7 +21,7 @@ DEFAULT_MAX_NUM_TOKENS = 16_384
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """The options of `MoE` that change at most its rounding, checked. Every pure function takes it as static."""
+    """How a layer runs: the checked options of `MoE` that change at most its rounding. It is static under `jit`."""
 
     layout: Layout
     dtype: np.dtype | None

@@ -9,12 +9,12 @@ from moe_jax.errors import MoEJaxError, check_count
 
 
 class Tables(NamedTuple):
-    """One layer's placement, and what the host works out from it to spare the device. -1 means none.
+    """One layer's expert placement, with lookup tables that the host derives from it. -1 means none.
 
     Attributes:
         slot_to_expert: `[slots]`.
-        home: `[experts]`, a slot of each, chosen so that the ranks are home to as equal numbers as can be.
-        row: `[experts]`, each one's row in the next three, if it has replicas.
+        home: `[experts]`, each expert's default slot, chosen to spread the experts evenly over the ranks.
+        row: `[experts]`, each expert's row in the next three tables, if it has replicas.
         replicated: `[rows]`, the expert of each row.
         slot_on_rank: `[rows, ranks]`. A rank that holds an expert twice computes with its first copy.
         copies_on_rank: `[rows, ranks]`.
@@ -29,11 +29,11 @@ class Tables(NamedTuple):
 
 
 class Table(nnx.Variable):
-    """A setting that is held as an array, whole on every device. It is no weight, and no checkpoint holds it."""
+    """A variable that holds a setting and not a weight. It is replicated, and is not among a checkpoint's arrays."""
 
 
 class SlotTables(Table):
-    """One field of `Tables`. They are data, so a new placement compiles nothing; and they are not a `Param`."""
+    """A variable for one field of `Tables`. Placement is data, so changing it recompiles nothing."""
 
 
 def make_tables(slot_to_expert: np.ndarray, num_experts: int, ep: int) -> Tables:
@@ -53,7 +53,7 @@ def make_tables(slot_to_expert: np.ndarray, num_experts: int, ep: int) -> Tables
 
 
 def _home_ranks(holders: list[list[int]], fixed: list[int]) -> list[int]:
-    """One of each expert's holders, so that the fullest rank has the fewest experts, counting its `fixed` ones.
+    """A home rank for each expert among its `holders`, minimising the most on any rank, `fixed` ones included.
 
     This is matching by augmenting paths. Each expert in turn adds one to the emptiest rank that it can reach, either
     itself or by displacing a chain of earlier experts to other holders of theirs.
@@ -97,9 +97,9 @@ def check_slots(num_slots: int, num_experts: int, ep: int) -> None:
 
 
 def first_placement(num_experts: int, ep: int, num_slots: int | None) -> np.ndarray | None:
-    """Experts in order, or None where a slot is simply an expert.
+    """The initial expert in each slot, or None if slot `e` is simply expert `e`.
 
-    Slots that were asked for repeat the next rank's experts. Those added only to make the count divide are empty.
+    Spare slots from `num_slots` replicate the next rank's experts. Those added only so that `ep` divides are empty.
     """
     if num_slots is not None:
         check_slots(num_slots, num_experts, ep)

@@ -1,4 +1,4 @@
-"""Making weights where they will live. Each variable's `dims` name its dimensions, and so give its sharding."""
+"""Creating weights already sharded. Each variable's `dims` name its dimensions, and so give its sharding."""
 
 import dataclasses
 import functools
@@ -29,30 +29,30 @@ class PackedWeight(nnx.Variable):
 
 
 class Adapter(nnx.Module):
-    """LoRA: it adds `scale * b @ a` to a matrix, or to each of a stack."""
+    """A LoRA adapter, which adds `scale * b @ a` to a matrix, or to each matrix of a stack."""
 
     def __init__(self, a: nnx.LoRAParam, b: nnx.LoRAParam, scale: float) -> None:
         self.a, self.b, self.scale = a, b, scale
 
 
 class ShapesOnly(nnx.Rngs):
-    """Given in place of random numbers, it makes every weight a bare shape. That needs no devices."""
+    """A stand-in for `nnx.Rngs` that makes every weight a `ShapeDtypeStruct`, so that no device is needed."""
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightMaker:
-    """No device ever holds more of a weight than its own shard, and the values do not depend on the layout."""
+    """The factory of a module's weights. Each is created already sharded, with values that no layout changes."""
 
     runtime: Runtime
     rngs: nnx.Rngs
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
 
     def stack(self, slot_to_expert: np.ndarray, shape: tuple[int, int], dims: Dims) -> nnx.Param:
-        """A matrix for each slot. An expert's values do not depend on where it is, or on how many times."""
+        """A matrix for each slot. An expert's values do not depend on its slot, so replicas are equal."""
         return self._drawn((len(slot_to_expert), *shape), ("experts", *dims), "experts", slot_to_expert)
 
     def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Literal["dense", "head"] | None = None) -> nnx.Param:
-        """`[out, in]`, which `kernel_init` sees as Flax's `[in, out]`. One with a `kind` may be packed later."""
+        """An `[out, in]` matrix, which `kernel_init` sees as `[in, out]`. One with a `kind` may be quantised later."""
         return self._drawn(shape, dims, kind, None)
 
     def _drawn(self, shape: tuple[int, ...], dims: Dims, kind: str | None, experts: np.ndarray | None) -> nnx.Param:
@@ -77,7 +77,7 @@ class WeightMaker:
         return self._held(holder, make(shape, fill, dtype), dims, fill=fill)
 
     def on_devices(self, tables: Any) -> Any:
-        """Among shapes they stay NumPy arrays, which need no device."""
+        """The tables, replicated on the devices. With `ShapesOnly` they stay NumPy arrays."""
         if isinstance(self.rngs, ShapesOnly):
             return tables
         return jax.device_put(tables, self.runtime.partition.sharding())
@@ -97,7 +97,7 @@ def sharding_metadata(partition: Partition, dims: Dims) -> dict[str, Any]:
 
 
 class _Partitioned(meta.Partitioned):
-    """What holds a sharded weight in Linen, for its `get_partition_spec`. The layer applies the sharding itself."""
+    """The Linen box of a sharded weight, for `get_partition_spec`. The layer applies the sharding itself."""
 
     def unbox(self, apply_constraint: bool = True) -> Any:
         return self.value
@@ -128,7 +128,7 @@ def packed_shapes(
     block: tuple[int, int] | None = None,
     scale_dtype: DTypeLike | None = None,
 ) -> PackedWeight:
-    """The shapes of a matrix once packed. Where a shard cuts through FP8 blocks, they are made smaller."""
+    """The `PackedWeight` of shapes that a matrix becomes. FP8 blocks are made smaller where a shard cuts them."""
     (*stack, outputs, inputs), details = variable.shape, FORMATS[format]
     ranks = [partition.size(dim) if dim else 1 for dim in variable.dims[-2:]]
     if inputs // ranks[1] % details.group:
@@ -158,17 +158,17 @@ def _is_variable(node: Any) -> bool:
 
 
 def variables_in(module: nnx.Module | nnx.Optimizer) -> list[nnx.Variable]:
-    """`nnx.to_flat_state` would leave them in a reference cycle, and their arrays would outlive the module."""
+    """A module's variables. `nnx.to_flat_state` would make a reference cycle that keeps their arrays alive."""
     return [leaf for leaf in jax.tree.leaves(module, is_leaf=_is_variable) if _is_variable(leaf)]
 
 
 def is_callers(variable: Any) -> bool:
-    """Whether it belongs to a module of the caller's own. All of this package's variables have `dims`."""
+    """Whether a variable belongs to a user's own module. All of this package's variables have `dims`."""
     return not hasattr(variable, "dims")
 
 
 def with_changes[T](fn: Callable[..., T]) -> Callable[..., tuple[T, dict[int, Any]]]:
-    """`fn(module, ...)`, which then also returns what it wrote to the module's variables, for `apply_changes`.
+    """Wrap `fn(module, ...)` to also return what it wrote to the module's variables, for `apply_changes`.
 
     JAX's transformations work on a copy of a module, so its random numbers and statistics would never advance.
     """
@@ -191,7 +191,7 @@ def first_places(module: nnx.Module) -> tuple[int, ...]:
 
 
 def shared_again[M: nnx.Module](copy: M, places: tuple[int, ...]) -> M:
-    """JAX copies a variable once for each module that holds it, so layers that share an `nnx.Rngs` would draw alike."""
+    """`copy`, with its shared variables shared again. `jit` splits them, so layers with one `Rngs` would draw alike."""
     variables = map(variables_in(copy).__getitem__, places)
     return jax.tree.map(lambda leaf: next(variables) if _is_variable(leaf) else leaf, copy, is_leaf=_is_variable)
 
