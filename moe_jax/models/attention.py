@@ -1,4 +1,4 @@
-"""Grouped-query attention, with optional sliding window, sinks, QK norm and output gate."""
+"""Grouped-query attention (GQA), with optional sliding window, sinks, QK norm and output gate."""
 
 import functools
 
@@ -26,9 +26,9 @@ from moe_jax.moe.weights import WeightMaker
 
 
 class Attention(nnx.Module):
-    """Where the ranks do not divide the KV heads, every rank holds all of `k` and `v`.
+    """Grouped-query attention (GQA), with its heads split over the ranks under tensor parallelism.
 
-    Repeating their weights instead would let the copies drift apart in training.
+    If the ranks do not divide the KV heads, `k` and `v` stay whole: repeated heads would drift apart in training.
     """
 
     def __init__(self, config: AttentionConfig, model: ModelConfig, window: int | None, maker: WeightMaker) -> None:
@@ -52,7 +52,7 @@ class Attention(nnx.Module):
         q, k, v = apply_together(x, [self.q, self.k, self.v])
         if config.gated:
             q, gate = (y.reshape(len(x), -1) for y in jnp.split(q.reshape(len(x), config.num_heads, -1), 2, axis=-1))
-        if config.wide_qk_norm and q_norm and k_norm:  # Norms of single heads are left to the cache's launch.
+        if config.wide_qk_norm and q_norm and k_norm:  # Per-head norms are fused into the cache write.
             q, k, q_norm, k_norm = q_norm(q), k_norm(k), None, None
         if config.clip is not None:
             q, k, v = (jnp.clip(y, -config.clip, config.clip) for y in (q, k, v))

@@ -28,7 +28,7 @@ from moe_jax.sharding.partition import leading_spec
 
 @functools.singledispatch
 def make_mixer(mixer: MixerConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
-    """A module that is called as `module(x, context, state)`, and returns a `Mixed`."""
+    """Build a layer's attention (its mixer): a module that is called as `module(x, context, state)` for a `Mixed`."""
     raise MoEJaxError(f"Layer {layer}'s mixer is a {type(mixer).__name__}, for which no module is registered.")
 
 
@@ -51,7 +51,7 @@ class Residual(NamedTuple):
     """The residual stream, and an update that is still to be added to it.
 
     A block leaves its last update to the next block, where the sum and the norm of it are one pass over memory.
-    `chosen` has the keys that its indexer chose, if the next block may need them.
+    `chosen` has the keys that a sparse-attention indexer chose, if the next block may need them.
     """
 
     stream: Float[Array, "tokens hidden"]
@@ -64,7 +64,7 @@ class Residual(NamedTuple):
 
 @dataclasses.dataclass
 class BlockContext:
-    """All that a block needs besides its input, and where it leaves all but its output. A wrapper just hands it on."""
+    """A block's inputs and outputs other than the residual stream. A module that wraps a block just passes it on."""
 
     tokens: Context
     state: Any = None
@@ -74,7 +74,7 @@ class BlockContext:
 
 
 class Block(nnx.Module):
-    """A mixer of any kind, under the name `attention`. Then `moe` or, in a dense block, `mlp`; the other is None."""
+    """One decoder layer: `attention` of any kind, then `moe` or, in a dense block, `mlp`. The other is None."""
 
     def __init__(self, config: ModelConfig, index: int, maker: WeightMaker, num_slots: int | None) -> None:
         hidden, dense = config.hidden_size, index in config.dense_layers
@@ -90,7 +90,7 @@ class Block(nnx.Module):
     ) -> Float[Array, "... hidden"]:
         """The residual stream after this block.
 
-        Alone, it takes `[batch, length, hidden]`. In a model, it gets `[tokens, hidden]` and a `context`.
+        Called alone, a block takes `[batch, length, hidden]`. In a model, it gets `[tokens, hidden]` and a `context`.
         """
         if context is None:
             return _alone(self, as_array("x", x))
@@ -107,10 +107,10 @@ class Block(nnx.Module):
         state: Any = None,
         routes: Int[Array, "tokens k"] | None = None,
     ) -> tuple[Residual, Any, MoEAux | None]:
-        """The new residual, the mixer's `state` with these tokens in it, and what was routed.
+        """The new residual, the attention's `state` updated with these tokens, and the MoE layer's routing.
 
         Args:
-            state: The arrays that hold what the mixer declares, or None with no cache.
+            state: The layer's KV cache pages or recurrent state, or None with no cache.
             routes: Expert ids to replay.
         """
         with jax.named_scope("attention"):
@@ -159,7 +159,7 @@ def _alone(block: Block, x: Array) -> Array:
 
 
 def block_in(layer: nnx.Module) -> Block | None:
-    """One of a model's layers, or the block that a caller has wrapped in it."""
+    """The `Block` that a model's layer is or wraps, or None if a user's module has replaced it."""
     if isinstance(layer, Block):
         return layer
     return next((module for _, module in nnx.iter_modules(layer) if isinstance(module, Block)), None)

@@ -28,7 +28,7 @@ SCORED_AT_ONCE = 512  # Tokens on a rank.
 def _log_probs(
     model: Model, x: Float[Array, "tokens hidden"], ids: Int[Array, "batch length"], temperature: Any
 ) -> Float[Array, "batch length"]:
-    """A few positions of every sequence at a time, so that no token changes rank."""
+    """The log-probability of each of `ids`, computed a few positions of every row at a time, so no token moves rank."""
     partition, (batch, length) = model.runtime.partition, ids.shape
     size = min(length, max(1, SCORED_AT_ONCE * partition.size("tokens") // batch))
 
@@ -52,7 +52,7 @@ type _Wanted = Literal["logits", "log_probs", "hidden"]
 def forward(
     model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool = False, remat: bool = False, temperature: Any = 1.0
 ) -> Any:
-    """A module of the caller's own keeps what the call does to its state, as it would outside the model."""
+    """Run the model for the `wanted` output. Changes to the state of a user's own modules are written back."""
     result, changes = _forward(model, inputs, wanted, return_aux, remat, first_places(model), temperature)
     apply_changes(model, changes)
     return result
@@ -141,6 +141,6 @@ def unembed(model: Model, x: Array) -> Array:
 
 
 def _with_images(x: Float[Array, "tokens hidden"], is_image: Bool[Array, " tokens"], rows: Array) -> Array:
-    """Traced ids cannot be refused, so the wrong number of image tokens gives NaN."""
+    """`x`, with `rows` in place of the image tokens. A wrong count gives NaN, since traced ids cannot raise."""
     x = jnp.where(is_image[:, None], take(rows, jnp.cumsum(is_image) - 1).astype(x.dtype), x)
     return jnp.where(is_image.sum() == len(rows), x, jnp.nan)

@@ -14,7 +14,7 @@ from moe_jax.sharding import Layout, Partition
 
 # Several times the largest published sizes. Layers are unrolled, so a wrong count would otherwise be a long wait.
 MAX_LAYERS = 512
-MAX_HEADS = 4096  # Also of the lanes in a head.
+MAX_HEADS = 4096  # Also the largest head_dim.
 MAX_WIDTH = 2**20
 MAX_VOCABULARY = 2**24
 MAX_POSITIONS = 2**31 - 1
@@ -27,16 +27,16 @@ def _check_rotary(dim: int) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
-    """Grouped-query attention.
+    """The sizes and options of grouped-query attention (GQA).
 
     Attributes:
         scale: Multiplies the scores.
         bias: Whether the projections have biases. The output's has none if `out_bias` is false.
         qk_norm: Normalise each head of the queries and keys, before RoPE.
-        wide_qk_norm: The same, over all of a token's heads at once.
+        wide_qk_norm: Normalise the queries and keys over all of a token's heads at once.
         clip: The largest magnitude of the queries, keys and values, after a wide norm.
-        rotary_dim: RoPE turns only so many of a head's first lanes.
-        gated: Each head of `q` is followed by as many lanes again, whose sigmoid weights the head's result.
+        rotary_dim: Partial RoPE: only this many of a head's first dimensions are rotated.
+        gated: The `q` projection also gives a gate for each head, whose sigmoid multiplies that head's output.
     """
 
     num_heads: int
@@ -65,7 +65,7 @@ class AttentionConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IndexerConfig:
-    """A small attention of its own, which chooses the `top_k` keys that each query sees.
+    """The indexer of DeepSeek Sparse Attention (DSA), which chooses the `top_k` keys that each query sees.
 
     If it is `shared`, the layers after it that have no indexer use its choice.
     """
@@ -79,10 +79,10 @@ class IndexerConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LatentAttentionConfig:
-    """DeepSeek's multi-head latent attention. A head's query and key have `nope_dim + rope_dim` lanes.
+    """The sizes of multi-head latent attention (MLA). The query and key head_dim is `nope_dim + rope_dim`.
 
     Attributes:
-        shared_top_k: In place of an `indexer`: a query sees the keys, so many, that an earlier layer's indexer chose.
+        shared_top_k: In place of an `indexer`: attend to this many keys, which an earlier layer's indexer chose.
     """
 
     num_heads: int
@@ -108,19 +108,19 @@ class LatentAttentionConfig:
         return self.indexer.top_k if self.indexer else self.shared_top_k
 
     def state(self, window: int | None) -> PagedState:
-        """All heads share one key, the latent and its rotary lanes, and the values are read from it."""
+        """One cached key for all heads: the latent and its RoPE part. The values are read from that latent too."""
         index_keys = Row(1, self.indexer.head_dim) if self.indexer else None
         return PagedState(keys=Row(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedDeltaConfig:
-    """Linear attention by the gated delta rule, after a short causal convolution.
+    """The sizes of Gated DeltaNet: linear attention by the gated delta rule, after a short causal convolution.
 
     Attributes:
-        num_heads: Of values. Several share a head of queries and keys.
-        fused: Two projections make everything, key head by key head, as Qwen3-Next stores them. Otherwise four do.
-        output_gate: `silu` or `sigmoid`: what turns `z` into the weights of the normed results.
+        num_heads: Value heads. Several share one query and key head.
+        fused: The input projections are two, `qkvz` and `ba`, ordered by key head as in Qwen3-Next. Otherwise four.
+        output_gate: `silu` or `sigmoid`: the activation of `z`, which gates the normed output.
     """
 
     num_heads: int
@@ -139,20 +139,20 @@ class GatedDeltaConfig:
             )
 
     def state(self, window: int | None) -> SequenceState:
-        """Each head's memory, and the last inputs of its convolution."""
+        """Each head's recurrent state, and the last inputs of its convolution."""
         shapes = (self.key_dim, self.value_dim), (self.conv_width - 1, 2 * self.key_dim + self.value_dim)
         return SequenceState(tuple(jax.ShapeDtypeStruct((self.num_heads, *shape), np.float32) for shape in shapes))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionConfig:
-    """A transformer over an image's square patches, and an MLP from its results to the decoder's width.
+    """The sizes of a vision tower: a ViT over square patches, and an MLP that projects to the decoder's width.
 
     Attributes:
         image_token_id: The token whose embedding an image's rows replace.
         patch_size: Pixels on a side.
         merge: The patches, down and across, that make one token.
-        position_grid: The rows and columns of the table of positions, which is stretched over each image.
+        position_grid: The rows and columns of the position embeddings, which are interpolated to each image.
     """
 
     image_token_id: int
@@ -175,17 +175,17 @@ class VisionConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """A pre-norm decoder. The three scales multiply the embeddings, each block's output, and the logits.
+    """The architecture of a pre-norm decoder. Its three scales multiply embeddings, residual updates and logits.
 
     Attributes:
         max_positions: The usable context, with what YaRN adds to it.
-        attention: The mixer of every block that `mixers` does not name.
+        attention: The attention of every block that `mixers` does not name.
         moe: The layer of experts. A model with no such layer describes its MLP here, as a single expert.
-        mixers: Pairs of a block's number and its own mixer.
+        mixers: Pairs of a block's number and the config of its own kind of attention, for hybrid models.
         dense_layers: The blocks that have an MLP of `dense_width` in place of experts.
         windowed_layers: The blocks whose queries see only the last `window` positions.
-        zero_centred_norms: The norms of the stream, the queries and the keys multiply by one more than their weights.
-        router_jitter: In training, each lane of an MoE layer's input is multiplied by a random number this near to 1.
+        zero_centred_norms: The block, final and QK norms multiply by `1 + weight`.
+        router_jitter: In training, each value of an MoE layer's input is multiplied by a random number this near to 1.
         attention_dropout: In training, the share of the attention's weights that are dropped.
     """
 
@@ -235,7 +235,7 @@ class ModelConfig:
 
     @property
     def states(self) -> tuple[State, ...]:
-        """What each layer declares."""
+        """What each layer keeps in the cache."""
         return tuple(self.mixer_of(layer).state(self.window_of(layer)) for layer in range(self.num_layers))
 
 

@@ -29,12 +29,12 @@ from moe_jax.moe.slots import Table
 
 
 class Paged(NamedTuple):
-    """The engine's batch: each rank's new tokens, over the pages of their sequences."""
+    """The attention context of an engine step: each rank's new tokens, and the KV cache pages of their sequences."""
 
     positions: Int[Array, " tokens"]
     rows: Int[Array, " tokens"]  # Where each token is cached on its rank; -1 for padding.
     batch: PagedBatch
-    slots: Int[Array, " sequences"] | None = None  # Each one's row of the states that have no pages; -1 for padding.
+    slots: Int[Array, " sequences"] | None = None  # Each sequence's row of recurrent state; -1 for padding.
     chosen: Int[Array, "tokens top_k"] | None = None  # As in `Mixed`, from an earlier layer.
 
     @classmethod
@@ -53,10 +53,10 @@ type Context = Sequences | Paged
 
 
 class Mixed(NamedTuple):
-    """A mixer's results.
+    """What a layer's attention (its mixer) returns.
 
     Attributes:
-        state: What it keeps, with these tokens in it; or None with no cache.
+        state: The layer's cache pages or recurrent state, updated with these tokens; or None with no cache.
         chosen: The positions that an indexer let each token see, if later layers are to see the same.
     """
 
@@ -66,7 +66,7 @@ class Mixed(NamedTuple):
 
 
 class Projections(NamedTuple):
-    """What a layer's linear maps make of its tokens, before any norm or rotation of the heads."""
+    """A layer's projected queries, keys and values, and its indexer's, before any per-head norm or RoPE."""
 
     q: Heads
     entries: tuple[Heads | None, ...]  # For the fields of `Pages`, in order.
@@ -79,7 +79,7 @@ class CacheScales(Table):
 
 
 def _scaled(heads: Heads, factor: Array) -> Heads:
-    """So that they come out multiplied. A rotation is linear, and a norm's lanes take it through the norm's weight."""
+    """Heads that come out `factor` times as large after their norm and RoPE. A norm's weight is scaled for that."""
     if heads.norm is None:
         return dataclasses.replace(heads, x=(heads.x * factor).astype(heads.x.dtype))
     beyond_norm = jnp.where(jnp.arange(heads.x.shape[2]) < heads.norm.lanes, 1, factor)
@@ -87,7 +87,7 @@ def _scaled(heads: Heads, factor: Array) -> Heads:
 
 
 def unfinished(x: Float[Array, "tokens heads dim"], norm: RMSNorm | LayerNorm | None, rotation: Rotation) -> Heads:
-    """Heads whose norm and rotation are left to the launch that writes the cache."""
+    """Heads with their norm and RoPE still to be applied, which the kernel that writes the cache does."""
     if norm is None:
         return Heads(x, rotation=rotation)
     weight, bias = (norm.weight[...], norm.bias[...]) if isinstance(norm, LayerNorm) else (norm.scale, None)
@@ -104,7 +104,7 @@ def attend(
     head_weights: Array | None,
     scales: CacheScales | None,
 ) -> Mixed:
-    """Each rank attends with its own tokens and heads. The values are `[tokens, heads, value_dim]`.
+    """Write any cache and attend, each rank with its own tokens and heads. Values are `[tokens, heads, value_dim]`.
 
     A rank calls `mix(context, queries, seen, head_weights)`, where `seen` is its pages or, if there is no cache, its
     tokens' own entries. The first axis of `head_weights` runs over the heads.
@@ -148,7 +148,7 @@ def attend(
 
 
 def _finish(context: Context, kernels: Kernels, projections: Projections, pages: Any) -> tuple[Queries, Pages]:
-    """The queries and all that they may see, normed and rotated."""
+    """Apply the norms and RoPE, and write any cache. Returns the queries, and the keys and values to attend to."""
     q, entries, index_q, index_weights = projections
     if isinstance(context, Paged):
         entries = tuple(entry and dataclasses.replace(entry, cache=pages[i]) for i, entry in enumerate(entries))
@@ -162,7 +162,7 @@ def _finish(context: Context, kernels: Kernels, projections: Projections, pages:
 
 
 def _choose_keys(variant: Variant, kernels: Kernels, context: Context, queries: Queries, seen: Pages) -> Array | None:
-    """None if a query sees all its keys."""
+    """The positions that sparse attention lets each query see, or None if it sees all its keys."""
     length = context.batch.max_length if isinstance(context, Paged) else context.segments.shape[1]
     if not variant.selects(length):
         return None
@@ -183,5 +183,5 @@ def mix_values(
 
 
 def cached_heads(kv_heads: int, runtime: Runtime) -> int:
-    """KV heads are repeated until the ranks divide them, so that each rank caches the ones that it needs."""
+    """The KV heads in the cache over all ranks: `kv_heads`, repeated until the tensor-parallel ranks divide them."""
     return math.lcm(kv_heads, runtime.partition.size("dense"))

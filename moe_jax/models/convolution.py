@@ -1,4 +1,4 @@
-"""A short causal convolution along each lane, in float32. Its last tap is for a token's own input."""
+"""A short depthwise causal convolution, in float32. Its last tap multiplies a token's own input."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -10,7 +10,7 @@ type Taps = Float[Array, "width heads lanes"]
 
 
 def convolve_sequence(x: Float[Array, "length heads lanes"], taps: Taps, segments: Int[Array, " length"]) -> Array:
-    """Each segment is one run of tokens, with zeros before it."""
+    """Convolve one packed sequence. Each segment must be contiguous, and is convolved as if zeros came before it."""
     out = taps[-1] * x
     for lag in range(1, len(taps)):
         within = (jnp.arange(len(x)) >= lag) & (jnp.roll(segments, lag) == segments)
@@ -25,7 +25,7 @@ def convolve_step(
     slots: Int[Array, " sequences"],
     batch: PagedBatch,
 ) -> tuple[Array, Array]:
-    """For an engine's step. Each sequence's slot has its last inputs, and is brought up to date."""
+    """Convolve an engine step's tokens. Also returns `pool`, with each sequence's last inputs updated in its slot."""
     lens, kept = batch.query_lens, len(taps) - 1
     firsts, tails = jnp.cumsum(lens) - lens, take(pool, jnp.where(batch.kv_lens > lens, slots, -1))
 

@@ -30,7 +30,7 @@ class Model(nnx.Module):
     """A causal language model. `moe_jax.load` and `moe_jax.create` make one.
 
     Attributes:
-        config: Its sizes.
+        config: The architecture and its sizes.
         layers: The blocks. `layers[i].moe` is an `MoE` for each `i` in `moe_layer_ids`. Any module that is called as
             `module(x, context)` may take a block's place.
         vision: Its vision tower, if it has one.

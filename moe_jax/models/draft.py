@@ -1,4 +1,4 @@
-"""The layer for multi-token prediction that DeepSeek-V3's and GLM's checkpoints carry after their last block."""
+"""The multi-token prediction (MTP) layer that DeepSeek-V3's and GLM's checkpoints carry after their last block."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ from moe_jax.moe.weights import WeightMaker
 
 
 class DraftLayer(nnx.Module):
-    """From a position's hidden state and the token after it, the state that predicts the token after that.
+    """The MTP layer: from a position's hidden state and the next token, the state that predicts the one after.
 
-    It uses its model's embeddings and head. Hidden states, in and out, have had their final norm.
+    The layer uses its model's embeddings and head. Hidden states, in and out, have had their final norm.
     """
 
     def __init__(self, config: ModelConfig, maker: WeightMaker) -> None:

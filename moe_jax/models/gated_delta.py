@@ -1,4 +1,4 @@
-"""Qwen's linear attention: a short convolution, the gated delta rule, and a gated norm."""
+"""Gated DeltaNet, Qwen's linear attention: a short convolution, the gated delta rule, and a gated norm."""
 
 import functools
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from moe_jax.moe.weights import WeightMaker
 
 
 class _Inputs(NamedTuple):
-    """Each value head has its own copy of its queries and keys, so the ranks need not divide the key heads."""
+    """The projected inputs by value head. Queries and keys are repeated, so ranks need not divide the key heads."""
 
     qkv: Float[Array, "tokens heads lanes"]  # Before the convolution.
     log_decay: Float[Array, "tokens heads"]
@@ -30,7 +30,7 @@ class _Inputs(NamedTuple):
 
 
 class GatedDelta(nnx.Module):
-    """Its weights are laid out as checkpoints have them. `z` gates the results, `b` gives beta, and `a` the decay."""
+    """A Gated DeltaNet layer, with weights as in checkpoints: `z` gates the output, `b` gives beta, `a` the decay."""
 
     def __init__(self, config: GatedDeltaConfig, hidden: int, eps: float, maker: WeightMaker) -> None:
         self.config, self.runtime, heads = config, maker.runtime, config.num_heads
@@ -68,7 +68,7 @@ class GatedDelta(nnx.Module):
         return Mixed(self.out(gated.astype(x.dtype).reshape(len(x), -1)), state)
 
     def _project(self, x: Array) -> tuple[Array, Array, Array, Array]:
-        """`_Inputs.qkv`, then `z`, and `b` and `a` in float32."""
+        """The input projections: `_Inputs.qkv`, then `z`, then `b` and `a` in float32."""
         config = self.config
         if not config.fused:
             qkv, z = apply_together(x, [self.qkv, self.z])
@@ -95,7 +95,7 @@ class GatedDelta(nnx.Module):
 def _mix(
     config: GatedDeltaConfig, kernels: Kernels, context: Context, inputs: _Inputs, taps: Array, state: Any
 ) -> tuple[Float[Array, "tokens heads value_dim"], Any]:
-    """On one rank."""
+    """The convolution and the delta rule on one rank. Returns the outputs, and the new state or None."""
     if not isinstance(context, Paged):
         return _mix_sequences(config, context, inputs, taps), None
     assert context.slots is not None
@@ -123,7 +123,7 @@ def _as_tokens(config: GatedDeltaConfig, convolved: Float[Array, "tokens heads l
     def unit(x: Array) -> Array:
         return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
-    activated = ACTIVATIONS[config.activation](convolved, 1.0)  # As a gate, on nothing.
+    activated = ACTIVATIONS[config.activation](convolved, 1.0)  # These compute act(gate) * up, so `up` is 1.
     q, k, v = jnp.split(activated, [config.key_dim, 2 * config.key_dim], axis=-1)
     q, k, v = (x.astype(inputs.qkv.dtype) for x in (unit(q) * config.key_dim**-0.5, unit(k), v))
     return Tokens(q, k, v, inputs.log_decay, inputs.beta)

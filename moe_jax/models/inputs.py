@@ -17,7 +17,7 @@ TEXT_ONLY = "Only text is supported: this model has no vision tower. Kimi-K2.5 h
 
 
 class Inputs(NamedTuple):
-    """`image_rows` has a row for each image token in `input_ids`, in order."""
+    """The arrays of one call of a model. `image_rows` has an embedding for each image token, in order."""
 
     input_ids: Int[Array, "batch length"]
     attention_mask: Array | None = None
@@ -48,7 +48,7 @@ def checked_inputs(
     noise_key: Any = None,
     **given: Any,
 ) -> Inputs:
-    """`given` has fields of `Inputs`. The images are encoded here, since their sizes decide the programs' shapes."""
+    """`Inputs` from the arrays in `given`, checked. Images are encoded here, since their sizes decide shapes."""
     arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
     if "input_ids" not in arrays:
         if "inputs_embeds" not in arrays or pixel_values is not None:

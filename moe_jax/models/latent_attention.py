@@ -1,4 +1,4 @@
-"""Multi-head latent attention, and the indexer that makes it sparse in DeepSeek-V3.2 and GLM-5."""
+"""Multi-head latent attention (MLA), and the indexer that makes it sparse (DSA) in DeepSeek-V3.2 and GLM-5."""
 
 import functools
 
@@ -20,7 +20,7 @@ _EPS = 1e-6
 
 
 class Indexer(nnx.Module):
-    """Every rank of a replica runs all of it, so they choose the same keys without talking."""
+    """The sparse-attention indexer. It is never split by head, so tensor-parallel ranks choose the same keys."""
 
     def __init__(self, config: IndexerConfig, hidden: int, q_rank: int, rope_dim: int, maker: WeightMaker) -> None:
         self.config, self.rope_dim = config, rope_dim
@@ -30,9 +30,9 @@ class Indexer(nnx.Module):
         self.head_weights = Linear(hidden, config.num_heads, maker, kind=None)
 
     def __call__(self, x: Array, q: Array, k: Array) -> tuple[Heads, Heads, Array]:
-        """Its queries and keys, from the results of `q` and `k`, and its heads' weights.
+        """The indexer's queries, keys and head weights. `q` and `k` are the outputs of `self.q` and `self.k`.
 
-        The published scale factors cannot change a ranking.
+        The published scale factors are left out, since they cannot change which keys rank highest.
         """
         rotation = self.config.rope.rotation(self.rope_dim)
         queries = Heads(q.reshape(len(x), -1, self.config.head_dim), rotation=rotation)
@@ -40,7 +40,7 @@ class Indexer(nnx.Module):
 
 
 class LatentAttention(nnx.Module):
-    """The cache holds one row for all heads: a latent, which `kv_up` expands into keys and values, and rotary lanes."""
+    """Multi-head latent attention (MLA). A token caches one RoPE key and one latent, which `kv_up` expands."""
 
     def __init__(self, config: LatentAttentionConfig, hidden: int, maker: WeightMaker) -> None:
         heads, rank, indexer = config.num_heads, config.q_rank, config.indexer

@@ -1,4 +1,4 @@
-"""The two forms of latent attention on one rank, and which tokens take which.
+"""The two forms of MLA on one rank, expanded and absorbed, and which tokens take which.
 
 Expanded, each head has keys and values of its own. Absorbed, `kv_up` goes into the queries and the results instead, so
 all heads share the cached latent. That takes about three times the arithmetic for each query and key, but none for a
@@ -38,7 +38,7 @@ def mix_latents(
             if kernel.expands_prompts:
                 return _mixed_step(variant, nope_dim, kernels, kernel, projection, context, queries.heads, seen, kv_up)
     elif queries.chosen is not None:
-        projection = Xla()  # It has a gradient.
+        projection = Xla()  # This backend is differentiable.
     else:
         expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
         return mix_values(Variant(variant.scale), kernels, context, Queries(queries.heads), expanded)
@@ -57,8 +57,8 @@ def _mixed_step(
     pages: Pages,
     kv_up: Array,
 ) -> Array:
-    """The step's tokens see each other expanded, and earlier steps' tokens absorbed. The two softmaxes are merged."""
-    # They are read back from the cache, so that they are rounded as later steps will see them.
+    """MLA for a step with prompts: expanded among its own tokens, absorbed over earlier ones, merged by log-sum-exp."""
+    # The step's latents are read back from the cache, so that they are rounded as later steps will see them.
     keys, values, _ = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
     assert values is not None
     each = query_blocks(context.batch, len(q), 1)
@@ -74,7 +74,7 @@ def _mixed_step(
 
 
 def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:
-    """Each head's keys and values. All heads share the keys' rotary lanes."""
+    """Each head's keys and values, from the latents. All heads share the keys' RoPE part."""
     tokens, (heads, _, rank) = len(latents), kv_up.shape
     both = linear(latents[:, 0, :rank], kv_up.reshape(-1, rank), kernels, latents.dtype).reshape(tokens, heads, -1)
     rotary = jnp.broadcast_to(latents[..., rank:], (tokens, heads, latents.shape[2] - rank))

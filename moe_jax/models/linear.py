@@ -16,7 +16,7 @@ from moe_jax.sharding import Dim
 
 
 class Linear(nnx.Module):
-    """`x @ weight.T + bias`. Without attention DP, the ranks share out its outputs or inputs as `split` says.
+    """A linear layer, `x @ weight.T + bias`. Under tensor parallelism, `split` shards its outputs or its inputs.
 
     `kind` tells `quantize` what the weight is. With None it is never packed.
     """
@@ -54,7 +54,7 @@ class Linear(nnx.Module):
 def apply_together(
     x: Float[Array, "tokens in"], maps: Sequence[Linear], dtype: DTypeLike | None = None
 ) -> list[Float[Array, "tokens out"]]:
-    """Each of several maps of one input, such as an attention's `q`, `k` and `v`, in one launch if the kernels can."""
+    """The outputs of several linear layers on one input, such as `q`, `k` and `v`, in one kernel launch if possible."""
     runtime, (in_dim,) = maps[0].runtime, {one.in_dim for one in maps}
     partition, weights = runtime.partition, [one.weight for one in maps]
 
@@ -69,7 +69,7 @@ def apply_together(
 
 
 class MLP(GatedMLP):
-    """What a dense block has in place of experts."""
+    """The gated MLP (SwiGLU by default) that a dense block has in place of experts."""
 
     def __init__(self, hidden: int, width: int, activation: str, maker: WeightMaker) -> None:
         super().__init__(hidden, width, maker)

@@ -10,7 +10,7 @@ from moe_jax.moe.weights import WeightMaker
 
 
 class RMSNorm(nnx.Module):
-    """If it is `zero_centred`, it multiplies by one more than its weight, which weight decay then pulls towards 1."""
+    """RMS normalisation. If `zero_centred`, it multiplies by `1 + weight`, so weight decay pulls the gain to 1."""
 
     def __init__(self, size: int, eps: float, maker: WeightMaker, *, zero_centred: bool = False) -> None:
         self.eps, self.zero_centred = eps, zero_centred
@@ -29,7 +29,7 @@ def decoder_norm(size: int, config: ModelConfig, maker: WeightMaker) -> RMSNorm:
 
 
 class LayerNorm(nnx.Module):
-    """Only its weights: the launch that writes the cache applies it."""
+    """The weights of a layer norm. It has no call: the kernel that writes the cache applies it."""
 
     def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
         self.eps = eps

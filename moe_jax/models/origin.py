@@ -7,11 +7,13 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Attributes:
-    digest: Of the tensors that were read.
-    sampled_digest: The same as release 0.2.0 took it, which is what its runs have stored.
-    places: For each weight's path, the family's `Stored` that this checkpoint uses.
-    hub_id: The checkpoint's, if it came from the hub.
+    """The identity of the checkpoint that a model's weights came from, and where it kept each of them.
+
+    Attributes:
+        digest: A hash of the tensors that were read.
+        sampled_digest: A hash of their first bytes, which training checkpoints store as `base`.
+        places: For each weight's path, the family's `Stored` that this checkpoint uses.
+        hub_id: The checkpoint's id, if it came from the hub.
     """
 
     digest: str

@@ -10,8 +10,10 @@ from moe_jax.kernels.cache_write import Rotation
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Yarn:
-    """Pairs that turn fewer than `beta_slow` times over `original_length` are slowed by `factor`; those that turn
-    more than `beta_fast` times are left alone; a ramp joins the two. `amplitude` multiplies the rotated lanes.
+    """The parameters of YaRN, which extends RoPE to a longer context.
+
+    Pairs that turn fewer than `beta_slow` times over `original_length` are slowed by `factor`, those that turn more
+    than `beta_fast` times are left alone, and a ramp joins the two. `amplitude` multiplies the rotated values.
     """
 
     factor: float
@@ -33,7 +35,7 @@ class Yarn:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Llama3:
-    """As `Yarn`, with a ramp that is linear in the number of turns, and no amplitude."""
+    """Llama 3's RoPE scaling: like `Yarn`, with a ramp that is linear in the number of turns, and no amplitude."""
 
     factor: float
     original_length: int
@@ -43,7 +45,7 @@ class Llama3:
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Lanes are paired as (i, i + dim / 2), or as (2i, 2i + 1) if `interleaved`."""
+    """A RoPE's settings. Dimensions are paired as (i, i + dim / 2), or as (2i, 2i + 1) if `interleaved`."""
 
     theta: float
     yarn: Yarn | None = None
@@ -62,6 +64,6 @@ class Rope:
         return frequencies.astype(np.float32)
 
     def rotation(self, dim: int, start: int = 0) -> Rotation:
-        """Of `dim` lanes of a head, from lane `start` on."""
+        """The rotation of `dim` dimensions of a head, from `start` on."""
         amplitude = self.yarn.amplitude if self.yarn else 1.0
         return Rotation(tuple(self.frequencies(dim).tolist()), amplitude, self.interleaved, start)

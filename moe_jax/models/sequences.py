@@ -20,7 +20,7 @@ _SCORED_AT_ONCE = 128  # Queries.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Noise:
-    """What one layer adds in training. Each token has its own seeds, so its noise is the same on any rank."""
+    """One layer's router jitter and attention dropout. Seeds are per token, so no layout changes the noise."""
 
     jitter_seeds: UInt32[Array, " tokens"]
     dropout_seeds: UInt32[Array, " tokens"]
@@ -28,7 +28,7 @@ class Noise:
     dropout: float = dataclasses.field(metadata={"static": True})
 
     def jittered(self, x: Float[Array, "tokens hidden"]) -> Array:
-        """As in transformers, the experts get the same jittered input as the router."""
+        """`x` with multiplicative jitter. As in transformers, the experts get the same input as the router."""
 
         def factors(seed: Array) -> Array:
             return jax.random.uniform(jax.random.key(seed), x.shape[1:], jnp.float32, 1 - self.jitter, 1 + self.jitter)
@@ -36,12 +36,12 @@ class Noise:
         return (x * jax.vmap(factors)(self.jitter_seeds)).astype(x.dtype) if self.jitter else x
 
     def for_heads(self, share: Array) -> "Noise":
-        """Ranks that share out a token's heads must not drop the same weights."""
+        """The noise for one rank's `share` of the heads, so that tensor-parallel ranks drop different weights."""
         return dataclasses.replace(self, dropout_seeds=self.dropout_seeds + share.astype(jnp.uint32))
 
 
 class Sequences(NamedTuple):
-    """Equally long sequences, end to end. Differentiable."""
+    """The attention context with no cache: equally long sequences, end to end. Its attention is differentiable."""
 
     positions: Int[Array, " tokens"]
     real: Bool[Array, " tokens"]
@@ -65,7 +65,7 @@ class Sequences(NamedTuple):
         return out.reshape(-1, *out.shape[2:])
 
     def choose_keys(self, variant: Variant, queries: Queries, new: Pages) -> Int[Array, "tokens top_k"]:
-        """The places in each token's sequence that the indexer scores highest. An early token cannot see them all."""
+        """The `top_k` positions that the indexer scores highest. An early token's include some that it cannot see."""
         queries, index_keys, real = lax.stop_gradient(self.by_sequence((queries, new.index_keys, self.real)))
         choose = jax.vmap(functools.partial(_choose_keys, variant))
         return choose(queries, index_keys, real, self.segments).reshape(len(self.real), -1)
@@ -87,7 +87,7 @@ def _choose_keys(variant: Variant, queries: Queries, index_keys: Array, real: Ar
 
 
 def _sees(variant: Variant, segments: Array, real: Array, about: tuple[Array | None, Array]) -> Array:
-    """The keys that one query sees, given any that were chosen for it, and its place."""
+    """The mask of keys that one query sees. `about` is the keys chosen for it, if any, and its position."""
     chosen, place = about
     visible = visible_keys(segments, real, variant.window, place)
     return visible if chosen is None else visible & jnp.zeros_like(visible).at[chosen].set(True)
@@ -103,7 +103,7 @@ def _attend_with_dropout(
     real: Array,
     seeds: Array,
 ) -> Array:
-    """One sequence. The flash kernels have no dropout, so this holds the weights of some queries at a time."""
+    """Attention with dropout on one sequence. The flash kernels have none, so this takes some queries at a time."""
     keys, values = past.keys, past.values
     assert values is not None
     length, kv_heads, dim = keys.shape
@@ -126,7 +126,7 @@ def _attend_with_dropout(
 def _attend_sparsely(
     variant: Variant, sinks: Array | None, queries: Queries, past: Pages, segments: Array, real: Array
 ) -> Array:
-    """One sequence, in which a query sees only its chosen keys."""
+    """Sparse attention on one sequence: a query sees only its chosen keys."""
     sees = functools.partial(_sees, variant, segments, real)
     assert past.values is not None
     about_queries = queries.chosen, jnp.arange(len(segments))

@@ -48,7 +48,7 @@ def _barrier_on_tangents(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any
 
 @jax.checkpoint
 def _rerun_block(block: Block, residual: Residual, *args: Any) -> tuple[tuple[Residual, Any, MoEAux | None], Any]:
-    """It adds its own last update, so that the gradient keeps one array for each block and not two."""
+    """Run a block under remat. Its last update is added here, so that one array is saved for each block, not two."""
     block, residual = _finish_gradients_together((block, residual))
     (residual, state, aux), changes = _run_block(block, residual, *args)
     return (Residual(residual.total(block.residual_scale), chosen=residual.chosen), state, aux), changes
@@ -58,7 +58,7 @@ def _rerun_block(block: Block, residual: Residual, *args: Any) -> tuple[tuple[Re
 def _run_callers_module(
     module: Any, residual: Residual, context: Context, state: Any, routes: Array | None
 ) -> tuple[Residual, Any, MoEAux | None]:
-    """The residual has no update waiting."""
+    """Run a user's module in a block's place. `residual` must have no pending update."""
     given = BlockContext(context, state, routes, residual.chosen)
     x = module(residual.stream, given)
     if getattr(x, "shape", None) != residual.stream.shape:
@@ -67,7 +67,7 @@ def _run_callers_module(
 
 
 def _nothing_routed(model: Model, tokens: int) -> MoEAux:
-    """For an MoE layer that a caller's module has left out."""
+    """An empty `MoEAux`, for an MoE layer that a user's module has left out."""
     moe = model.config.moe
     scores, counts = jnp.zeros((tokens, moe.num_experts)), jnp.zeros(moe.num_experts, jnp.int32)
     ids = jnp.full((tokens, moe.top_k), -1, jnp.int32)
@@ -98,7 +98,7 @@ def run_blocks(
 
     `places` has each block's context, and which of the cache's buffers it uses. `keep` is given each block's output.
     """
-    # An update of zeros makes the first block's input like the others', so it is not traced for itself.
+    # An update of zeros gives the first block the same input structure as the others, so they share one trace.
     run, residual = (_rerun_block, Residual(x)) if remat else (_run_block, Residual(x, jnp.zeros_like(x)))
     cache, auxes = list(cache), list[MoEAux]()
     scale, moe_layers = model.config.residual_scale, set(model.moe_layer_ids)

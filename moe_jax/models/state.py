@@ -1,4 +1,4 @@
-"""What a layer's mixer keeps between the engine's steps. The cache, the handoff and `fit` are sized from this alone."""
+"""What a layer's attention keeps between engine steps. The KV cache, its transfer and `fit` are sized from this."""
 
 import dataclasses
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Row(NamedTuple):
-    """What one token leaves in one field of `Pages`, over all ranks."""
+    """The shape that one token takes in one field of `Pages`, over all ranks. `lanes` is the head_dim."""
 
     heads: int
     lanes: int
@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PagedState:
-    """A row for each token, in each field of `Pages` that the mixer uses.
+    """A layer's paged KV cache: a `Row` for each token, in each field of `Pages` that its attention uses.
 
     Attributes:
         dtype: The type that the rows are stored in. None leaves it to the engine's `kv_cache.dtype`.
@@ -31,16 +31,16 @@ class PagedState:
 
     @property
     def fields(self) -> dict[str, Row]:
-        """Those in use, by their names in `Pages`."""
+        """The rows in use, by their names in `Pages`."""
         rows = {"keys": self.keys, "values": self.values, "index_keys": self.index_keys}
         return {name: row for name, row in rows.items() if row is not None}
 
 
 @dataclasses.dataclass(frozen=True)
 class SequenceState:
-    """Arrays of a fixed size for each sequence, as a recurrent mixer keeps. They are zeros when a sequence starts.
+    """A layer's recurrent state: arrays of a fixed size for each sequence, which the layer starts from zeros.
 
-    The engine gives the mixer a tuple of them, each with a first axis for the step's sequences, and takes it back.
+    The layer gets a tuple of these arrays, each with a first axis of slots that `Paged.slots` indexes, and returns it.
 
     Attributes:
         arrays: Each one's shape and type for one sequence. The first axis is the heads, which the ranks share out.
@@ -58,7 +58,7 @@ type State = PagedState | SequenceState
 
 @runtime_checkable
 class MixerConfig(Protocol):
-    """A frozen dataclass that describes the part of a block that mixes positions. `make_mixer` builds its module."""
+    """The config of a mixer: a block's attention, or what replaces it. A frozen dataclass that `make_mixer` builds."""
 
     @property
     def num_heads(self) -> int: ...

@@ -21,7 +21,7 @@ _FEWEST_TOKENS = 16
 
 
 class VisionWeight(nnx.Variable):
-    """It is not a `Param`, so training on text leaves it alone. Every rank holds all of it."""
+    """A replicated weight of the vision tower. It is not a `Param`, so training on text leaves it alone."""
 
 
 def _weight(maker: WeightMaker, *shape: int, fill: float = 0) -> VisionWeight:
@@ -56,7 +56,7 @@ class _Layer(nnx.Module):
         self.up, self.down = _Affine(size, config.mlp_width, maker), _Affine(config.mlp_width, size, maker)
 
     def __call__(self, x: Array, angles: Float[Array, "patches pairs"], real: Bool[Array, " patches"]) -> Array:
-        """Every patch sees all the real ones."""
+        """One ViT layer. Every patch attends to all the patches that are not padding."""
 
         def rotate(heads: Array) -> Array:
             cos, sin, even, odd = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None], heads[..., ::2], heads[..., 1::2]
@@ -69,11 +69,11 @@ class _Layer(nnx.Module):
 
 
 class PatchLayout(NamedTuple):
-    """An image's patches, with those of each token together, and padded so that few sizes need compiling.
+    """The order of an image's patches: those of each token together, padded so that few sizes need compiling.
 
     Attributes:
-        order: Each one's place among the image's patches, which run row by row.
-        places: Its row and column.
+        order: Each entry's index among the image's patches, which run row by row.
+        places: Each entry's row and column in the image.
         size: The image's rows and columns.
     """
 
@@ -93,6 +93,8 @@ class PatchLayout(NamedTuple):
 
 
 class Vision(nnx.Module):
+    """The vision tower (a ViT) and its projector."""
+
     def __init__(self, config: VisionConfig, decoder_width: int, maker: WeightMaker) -> None:
         size, merged = config.hidden_size, config.hidden_size * math.prod(config.merge)
         self.config, self.runtime = config, maker.runtime
@@ -105,7 +107,7 @@ class Vision(nnx.Module):
     def __call__(
         self, patches: Float[Any, "patches 3 side side"], rows: int, columns: int
     ) -> Float[Array, "tokens hidden"]:
-        """One image, whose patches run row by row. Differentiable."""
+        """The embeddings of one image, whose patches run row by row. Differentiable."""
         layout = PatchLayout.of(self.config, rows, columns)
         return encode_padded(self, patches[layout.order], layout)[: rows * columns // math.prod(self.config.merge)]
 
@@ -126,7 +128,7 @@ def _encode(tower: Vision, patches: Array, layout: Any) -> Array:
     config = tower.config
     x = tower.patches(patches.reshape(len(patches), -1).astype(tower.runtime.dtype))
     x += _stretched(tower.positions[...].reshape(*config.position_grid, -1), layout).astype(x.dtype)
-    # Pairs of lanes take turns at following the column and the row.
+    # 2D RoPE: pairs of dimensions alternate between the patch's column and its row.
     count = config.hidden_size // config.num_heads // 4
     frequencies = (config.rope_theta ** -(np.arange(count) / count)).astype(np.float32)
     angles = (frequencies[:, None] * layout.places[:, None, ::-1]).reshape(len(x), -1)

@@ -15,7 +15,7 @@ from moe_jax.sharding import Partition
 
 
 class Vocabulary(Linear):
-    """A row for each token: `embed` looks rows up, and a call scores against them.
+    """The embedding table or the output head: `embed` looks up tokens' rows, and a call gives logits.
 
     Rows are added so that the table splits evenly. No id reaches them, and callers cut their logits off.
     """
@@ -27,7 +27,7 @@ class Vocabulary(Linear):
 
     @jax.named_scope("embed")
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-        """A traced id out of range cannot raise, so it gives NaN."""
+        """The embeddings of `ids`. An id out of range gives NaN, since a traced one cannot raise."""
         table, ids = self.weight.get_value(), jnp.where(ids < self.size, ids, -1)
         if isinstance(table, Packed):
             scales = take(table.scales, ids // table.block[0], jnp.nan)
@@ -43,7 +43,7 @@ class Vocabulary(Linear):
 def look_up(
     partition: Partition, table: Float[Array, "rows hidden"], ids: Int[Array, " tokens"]
 ) -> Float[Array, "tokens hidden"]:
-    """`table[ids]`, with a gradient that repeats exactly.
+    """`table[ids]`, with a deterministic gradient.
 
     A gather's own gradient is a scatter-add, and a GPU adds the rows of a repeated id in no fixed order.
     """
@@ -75,7 +75,7 @@ def _read_each_row_once(table: Array, ids: Array) -> Array:
     firsts = table.at[index].get(mode="fill", fill_value=0, unique_indices=True).astype(jnp.float32)
 
     def latest(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Of two stretches: whether a run starts in either, and the row of the last that does."""
+        """Join two spans of the scan: whether a run starts in either, and the row of the last run that starts."""
         return earlier[0] | later[0], jnp.where(later[0], later[1], earlier[1])
 
     rows = lax.associative_scan(latest, (starts_run[:, None], firsts))[1]

@@ -41,7 +41,7 @@ _FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen.QWEN3_MOE,
     "qwen3_next": qwen_hybrid.NEXT,
 }
-# A program may register any type but these without `replace`, so that a family that is added here breaks none.
+# Replacing these types needs `replace=True`. Other built-in ones do not, so adding a family breaks no user's program.
 _FIRST_RELEASE = {
     "deepseek_v3",
     "deepseek_v32",
@@ -69,7 +69,7 @@ def language_fields(config: Fields) -> Fields:
     """What a family's reader is given: the fields of a `config.json` that describe its language model."""
     check_choice("model_type", config.get("model_type"), sorted(_FAMILIES))
     model_type = config["model_type"]
-    config.refuse("configuration_files", "transformers_weights")  # They send transformers to other files.
+    config.refuse("configuration_files", "transformers_weights")  # These make transformers read other files.
     if model_type in _FIRST_RELEASE or not _is_registered(model_type):
         return _text_fields(config) if model_type in _TEXT_TYPES else config
     # A registered family may be multimodal, and then its language model's fields win over the outer ones.
@@ -85,7 +85,7 @@ def _text_fields(outer: Fields) -> Fields:
     text.require("model_type", *_TEXT_TYPES[outer["model_type"]])
     own = {name: outer[name] for name in _OUTER if outer.get(name) not in (None, {})}
     if "torch_dtype" in own:
-        text.pop("dtype", None)  # It would outrank the outer, older spelling.
+        text.pop("dtype", None)  # Or it would override the outer `torch_dtype`.
     return Fields(text | own | {"model_type": outer["model_type"]})
 
 

@@ -37,7 +37,7 @@ def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
 
 
 def read_switch(fields: Fields, name: str, *, usual: bool) -> bool:
-    """One that publishers write and vLLM follows, but for which transformers always takes the `usual` value."""
+    """A flag that is followed here and in vLLM. It warns unless it is `usual`, the value that transformers assumes."""
     if (value := fields.flag(name, default=usual)) != usual:
         logger.warning(
             "config.json turns %s %s. That is followed here, but transformers ignores it.",
@@ -75,7 +75,7 @@ def _rope_fields(fields: Fields) -> Fields:
 def read_rope(fields: Fields, *, interleaved: bool = False, partial: bool = False) -> tuple[Rope, float]:
     """The rotary embedding, and the factor that DeepSeek's form of YaRN puts on the attention scores.
 
-    With `partial`, the caller follows `partial_rotary_factor`.
+    With `partial`, the caller applies `partial_rotary_factor` itself. Otherwise that must be 1.
     """
     rope = _rope_fields(fields)
     kind = rope.get("rope_type") or rope.get("type") or "default"
@@ -113,7 +113,7 @@ def read_rope(fields: Fields, *, interleaved: bool = False, partial: bool = Fals
 
 
 def read_attention(fields: Fields, *, partial_rotary: bool = False, **changes: Any) -> AttentionConfig:
-    """With `partial_rotary`, the family follows `partial_rotary_factor`. Otherwise it must be 1."""
+    """The GQA config, with `changes`. `partial_rotary_factor` must be 1 unless `partial_rotary` is set."""
     heads = fields.count("num_attention_heads")
     head_dim = fields.count("head_dim", default=fields.count("hidden_size") // heads)
     rotary_dim = None
@@ -142,7 +142,7 @@ def read_window(fields: Fields, layers: Iterable[int] | None = None) -> dict[str
 
 
 def sliding_layers(fields: Fields, usual: Iterable[int]) -> list[int]:
-    """Those that `layer_types` gives a window or, without that field, the family's `usual` ones."""
+    """The layers that `layer_types` gives a sliding window or, without that field, the family's `usual` ones."""
     kinds = fields.by_layer("layer_types", ["sliding_attention", "full_attention", "attention"])
     return [i for i, kind in enumerate(kinds) if kind == "sliding_attention"] if kinds else list(usual)
 
@@ -158,7 +158,7 @@ def read_without_experts(fields: Fields) -> dict[str, Any]:
 
 
 def in_block(names: dict[str, str | list[Stored]]) -> Table:
-    """A table whose paths and names are both given from inside a block."""
+    """A table of tensor names, from paths and names that are relative to a block."""
     return {
         "layers.{layer}." + path: [
             place._replace(name="model.layers.{layer}." + place.name)
@@ -169,12 +169,12 @@ def in_block(names: dict[str, str | list[Stored]]) -> Table:
 
 
 def linears(names: dict[str, str]) -> Table:
-    """The weights and biases of modules in a block."""
+    """The table of tensor names for the weights and biases of modules in a block."""
     return in_block({f"{path}.{leaf}": f"{name}.{leaf}" for path, name in names.items() for leaf in ("weight", "bias")})
 
 
 def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Table:
-    """A router, and experts that have a tensor each or are fused as transformers 5 holds them."""
+    """The table of tensor names for a router and its experts, stored one by one or fused as in transformers 5."""
     each, modules = module + ".experts.{expert}.", dict.fromkeys([module, "mlp"])
     return in_block(
         {

@@ -1,4 +1,4 @@
-"""DeepSeek-V2, DeepSeek-V3 and R1, and DeepSeek-V3.2, which adds an indexer."""
+"""DeepSeek-V2, DeepSeek-V3 and R1, which have MLA, and DeepSeek-V3.2, which adds a sparse-attention indexer."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def read_v32(fields: Fields) -> ModelConfig:
 
 
 def read_with_indexer(fields: Fields, *, interleaved: bool) -> ModelConfig:
-    """`interleaved` is how the indexer pairs its rotary lanes."""
+    """The config of a model with sparse MLA. `interleaved` is the layout of the indexer's RoPE pairs."""
     fields["rope_interleave"] = common.read_switch(fields, "rope_interleave", usual=True)
     attention = read_attention(fields)
     indexer = IndexerConfig(
@@ -54,7 +54,7 @@ def read_with_indexer(fields: Fields, *, interleaved: bool) -> ModelConfig:
 def read_model(
     fields: Fields, attention: AttentionConfig | LatentAttentionConfig, experts: int, mlp_kinds: Sequence[str] | None
 ) -> ModelConfig:
-    """With DeepSeek-V3's routing. `mlp_kinds` says which layers are dense, in place of `first_k_dense_replace`."""
+    """A config with DeepSeek-V3's routing. `mlp_kinds` names the dense layers in place of `first_k_dense_replace`."""
     for name, supported in {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}.items():
         fields.require(name, supported)
     routing = {"scoring": "sigmoid", "renormalize": fields.flag("norm_topk_prob"), "selection_bias": True}

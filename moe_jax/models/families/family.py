@@ -24,7 +24,7 @@ _SMALLEST, _LARGEST = 1e-30, 1e30  # Well within float32, so that a number and i
 
 
 class Fields(dict[str, Any]):
-    """A `config.json`, read by type. A field that is null or absent takes `default`, and with none is an error."""
+    """The fields of a `config.json`, with checked getters. A null or absent field takes `default`, or is an error."""
 
     def set_defaults(self, defaults: Mapping[str, Any]) -> None:
         """Add the keys that are missing. A null stays, since it can mean something else, such as "no window"."""
@@ -98,7 +98,7 @@ class Stored(NamedTuple):
         name: The tensor's name. It may hold `{layer}`, and `{expert}` if each expert has a tensor of its own.
         part: Which of the tensor's outputs, if it holds both the gate and the up projection.
         transposed: Unless it is quantised, the matrix is stored as `[in, out]`.
-        when: If given, the name is only for the layers whose mixer's config passes this test.
+        when: If given, the name is only for the layers whose attention config passes this test.
     """
 
     name: str
@@ -109,7 +109,7 @@ class Stored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """One `model_type`.
+    """A model family: how to read the config, and find the weights, of one `model_type`.
 
     Attributes:
         read_config: Makes the decoder's config from `config.json`.
@@ -119,7 +119,7 @@ class Family:
         skipped: The starts of the names of tensors that are knowingly left unread.
         defaults: The engine options that this family prefers, unless the user sets them.
         draft_tensors: As `tensors`, for a `DraftLayer`'s weights other than its block's. Empty if there is none.
-        respellings: Pairs of how a whole name starts, and how some checkpoints start it instead.
+        respellings: Pairs of a usual prefix of tensor names, and the prefix that some checkpoints have instead.
     """
 
     read_config: Callable[[Fields], ModelConfig]
@@ -131,12 +131,12 @@ class Family:
     respellings: tuple[tuple[str, str], ...] = ()
 
     def spellings(self, name: str) -> list[str]:
-        """The whole names that one in `tensors`, or its start, may have in a checkpoint. The usual one is first."""
+        """The full names that a name or prefix from `tensors` may have in a checkpoint. The usual one is first."""
         usual = self.prefix + name
         return [usual, *(other + usual.removeprefix(own) for own, other in self.respellings if usual.startswith(own))]
 
     def places(self, path: str, config: ModelConfig) -> list[Stored]:
-        """Those of the weight at one of a model's paths, with whole names. Only `{expert}` is left in them."""
+        """Where a checkpoint may keep the weight at `path`. The names are complete but for `{expert}`."""
         layer = re.match(r"layers\.(\d+)\.", path)
         key, number = (path.replace(layer[0], "layers.{layer}.", 1), layer[1]) if layer else (path, "")
         if not (listed := self.tensors.get(key) or self.draft_tensors.get(key)):

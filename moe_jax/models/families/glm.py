@@ -1,6 +1,6 @@
 """GLM, whose routing is DeepSeek-V3's.
 
-GLM-4.5 has grouped attention, and GLM-4.7-Flash latent attention. GLM-5 adds an indexer, which GLM-5.2's layers share.
+GLM-4.5 has GQA, and GLM-4.7-Flash has MLA. GLM-5 adds a sparse-attention indexer, which GLM-5.2's layers share.
 """
 
 import dataclasses
@@ -43,7 +43,7 @@ def read_glm5(fields: Fields) -> ModelConfig:
 
 
 def _layers_with_an_indexer(fields: Fields) -> list[bool]:
-    """There are three ways to say which, and the first that is given counts."""
+    """Whether each layer has its own indexer. A config can say so in three ways, and the first that is given wins."""
     if isinstance(letters := fields.get("index_topk_pattern"), str):
         fields["index_topk_pattern"] = [{"F": "full", "S": "shared"}.get(letter) for letter in letters]
     for name in ("indexer_types", "index_topk_pattern"):

@@ -41,5 +41,5 @@ _OWN = common.linears({"moe.router": "mlp.router"}) | common.in_block(
     }
 )
 
-# Half its layers have a short window, whose old pages only v2 gives back.
+# Half the layers have a short sliding window, whose old pages only the v2 cache manager frees.
 FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _OWN, defaults={"kv_cache": {"manager": "v2"}})

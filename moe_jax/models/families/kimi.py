@@ -18,7 +18,7 @@ def read_k25(fields: Fields) -> ModelConfig:
 
 
 def _read_vision(fields: Fields) -> VisionConfig:
-    """Each size has transformers' name, and then the publisher's."""
+    """The vision tower's config. Each size is sought under transformers' name, and then under the publisher's."""
     tower = fields.section("vision_config")
     tower.require("hidden_act", "gelu_pytorch_tanh")
     rope = tower.section("rope_parameters")

@@ -43,7 +43,7 @@ def read_qwen3(fields: Fields) -> ModelConfig:
 
 
 def read_experts(fields: Fields, count: int, *, shared: bool) -> dict[str, Any]:
-    """The arguments of `ModelConfig` for the experts, and for the layers that have none. A `shared` one is gated."""
+    """The arguments of `ModelConfig` for the MoE and dense layers. With `shared`, there is a gated shared expert."""
     step, named = fields.count("decoder_sparse_step"), fields.get("mlp_only_layers") or []
     if not isinstance(named, list) or not all(isinstance(layer, int) for layer in named):
         raise MoEJaxError(f"mlp_only_layers must be a list of layer numbers, not {named!r}.")

@@ -14,10 +14,10 @@ def read_next(fields: Fields) -> ModelConfig:
 
 
 def read_3_5(fields: Fields) -> ModelConfig:
-    """Its rotary embedding has three axes, which are all the same for text."""
+    """Qwen3.5's config. Its multimodal RoPE has three axes, which are equal for text, so plain RoPE serves."""
     fields.set_defaults(defaults.QWEN3_5)
     fields["norm_topk_prob"] = common.read_switch(fields, "norm_topk_prob", usual=True)
-    fields.update(decoder_sparse_step=1, mlp_only_layers=[])  # It has no such choices.
+    fields.update(decoder_sparse_step=1, mlp_only_layers=[])  # Every layer of Qwen3.5 has experts.
     return _read_model(fields, fused=False)
 
 
