@@ -1,1 +1,1 @@
-"""Reading published checkpoints straight into their sharding."""
+"""Checkpoints: loading published ones straight into their sharding, saving training runs, and exporting."""

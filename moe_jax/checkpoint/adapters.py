@@ -1,4 +1,4 @@
-"""What `adapter=` names: a run of ours, or a folder in PEFT's format."""
+"""Opening what `adapter=` names: a folder of training checkpoints, or one in PEFT's format."""
 
 import os
 

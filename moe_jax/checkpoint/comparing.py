@@ -41,7 +41,7 @@ def require_same_adapters(source: Model, target: Model) -> None:
 
 
 def require_same_settings(source: Model, target: Model) -> None:
-    """The configs, and the type and attributes of every module, since a caller may have replaced one."""
+    """Refuse models that differ in config, or in any module's type or attributes, since a user may replace one."""
     theirs, ours = dict(_settings(source)), dict(_settings(target))
     for name in theirs | ours:
         given, wanted = theirs.get(name), ours.get(name)

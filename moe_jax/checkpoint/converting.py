@@ -21,7 +21,7 @@ from moe_jax.sharding import hosts
 
 
 def expanded(weight: Packed) -> np.ndarray:
-    """In float32, a matrix at a time."""
+    """A packed weight's values in float32, dequantised a matrix at a time."""
     each = [weight[i] for i in range(len(weight))] if len(weight.shape) == 3 else [weight]
     return np.stack([jax.jit(expand, static_argnums=1)(one, np.float32) for one in each]).reshape(weight.shape)
 
@@ -34,7 +34,7 @@ def _adapter_of(site: Site) -> Adapter | None:
 
 
 def _merged(site: Site) -> tuple[np.ndarray, np.ndarray | None]:
-    """A weight on the host, with its adapter added; and what that added, if anything. Every host must call this."""
+    """A weight on the host with its LoRA merged in, and the change that made or None. Every host must call this."""
     value, adapter = site.variable.get_value(), _adapter_of(site)
     value, factors = jax.device_get(hosts.start_fetch((value, adapter and (adapter.b[...], adapter.a[...]))))
     value = expanded(value) if isinstance(value, Packed) else value
@@ -54,6 +54,8 @@ def rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
 
 
 class Converter:
+    """Turns a model's weights back into the named tensors of its checkpoint's format, in `dtype`."""
+
     def __init__(self, model: Model, source: Source, dtype: np.dtype) -> None:
         self._model, self._dtype = model, dtype
         # Random weights have no origin.
@@ -62,7 +64,7 @@ class Converter:
         )
 
     def as_stored(self, group: Iterable[Site]) -> dict[str, np.ndarray]:
-        """Every host must call this."""
+        """The checkpoint's tensors for a group of weights, by name. Every host must call this."""
         tensors, transposed = dict[str, np.ndarray](), set[str]()
         for site in group:
             if (tower := self._model.config.vision) and site.path.startswith("vision."):

@@ -23,7 +23,7 @@ from moe_jax.sharding import hosts
 
 
 def rows_of(model: Model, site: Site) -> np.ndarray | None:
-    """For a stack of experts or a vocabulary, what each row stands for, or -1. Other weights have no such table."""
+    """The expert id or token id in each row of an expert stack or a vocabulary, or -1. None for other weights."""
     if site.variable.get_metadata("dims", ())[:1] == ("experts",):
         layer = moe_in(model.layers[int(site.path.split(".")[1])])
         assert layer is not None
@@ -37,7 +37,7 @@ def vocabulary_rows(table: Vocabulary) -> np.ndarray:
 
 
 def first_rows(rows: np.ndarray) -> np.ndarray:
-    """Where each of the things that a table holds is first found."""
+    """For each id in `rows`, in ascending order, the first row that holds it."""
     values, places = np.unique(rows, return_index=True)
     return places[values >= 0]
 
@@ -59,13 +59,15 @@ def copy_weights(source: Model, target: Model) -> None:
 
 
 class _Copy(NamedTuple):
+    """One planned copy of a value into a variable of the target model."""
+
     variable: nnx.Variable
     value: Any
-    rows: np.ndarray | None  # The row of the value for each of the variable's, unless they are the same.
+    rows: np.ndarray | None  # For each row of the variable, the row of `value` to take. None if they match.
 
 
 def _plan(source: Model, target: Model) -> list[_Copy]:
-    """Every refusal is here."""
+    """The copies to make. Every check of the weights and settings is here, before anything is changed."""
     require_same_adapters(source, target)
     theirs, ours = ({site.path: site for site in sites(model)} for model in (source, target))
     for path in sorted(theirs.keys() | ours.keys()):
@@ -90,7 +92,7 @@ def _plan(source: Model, target: Model) -> list[_Copy]:
 
 
 def _in_blocks(path: str, weight: Packed, block: tuple[int, int]) -> Packed:
-    """The same values, with a scale on the host for each block of another size. A layout may cut blocks smaller."""
+    """`weight`, with its scales on the host and regrouped into blocks of another size, as another layout needs."""
     scales = jax.device_get(hosts.start_fetch(weight.scales))
     for axis, old_side, new_side in zip((-2, -1), weight.block, block, strict=True):
         size = weight.shape[axis]
@@ -128,7 +130,7 @@ def _copy_disabled(source: Model, target: Model) -> None:
 
 
 def copy_cache_scales(source: Model, target: Model) -> None:
-    """They were calibrated for the weights that they came with."""
+    """Copy the FP8 KV cache scales, which were calibrated for the source's weights."""
     for theirs, ours in zip(map(block_in, source.layers), map(block_in, target.layers), strict=True):
         if theirs and ours and (scales := getattr(theirs.attention, "cache_scales", None)) is not None:
             values = hosts.put(np.array(scales.get_value()), target.runtime.partition.sharding())

@@ -61,9 +61,9 @@ def create(
 
 
 def describe(model: Model, source: Source, config_json: str, history: str, parent: Model | None = None) -> None:
-    """Give a model that no checkpoint holds its config and its tensors' names.
+    """Give a model that came from no checkpoint a config, tensor names and a digest.
 
-    `history` tells it from its like: what was done to make it, and to the `parent` if it has one.
+    The digest covers `history`, a text of how the model was made, and the digest of any `parent`.
     """
     paths = (site.path for site in sites(model) if not site.path.startswith("vision.") and ".lora." not in site.path)
     places = {path: source.family.places(path, source.config)[0] for path in paths}
@@ -76,7 +76,7 @@ def describe(model: Model, source: Source, config_json: str, history: str, paren
 
 
 def first_value(model: Model, site: Site, source: Source, key: jax.Array) -> jax.Array:
-    """For a site that has a shape and a sharding."""
+    """The initial value of a weight, as transformers would draw it. `site` must hold its shape and sharding."""
     like, metadata = site.variable.get_value(), site.variable.get_metadata()
     spread = 1.0 if site.path == "vision.positions" else source.fields.number("initializer_range", default=0.02)
 
@@ -113,7 +113,7 @@ def _normal(shape: tuple[int, ...], dtype: jnp.dtype, key: jax.Array, spread: fl
 
 
 def _table(shape: tuple[int, ...], dtype: jnp.dtype, key: jax.Array, spread: float, size: int, pad: int) -> jax.Array:
-    """The padding token's row is zeros, and so are the rows that were added for the layout."""
+    """A random embedding table, with zeros for the padding token and for the rows that were added for the layout."""
     row = jnp.arange(shape[0])[:, None]
     return jnp.where((row < size) & (row != pad), _normal(shape, dtype, key, spread), 0)
 

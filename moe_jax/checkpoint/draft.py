@@ -1,4 +1,4 @@
-"""Reading the draft layer that goes with a model. It is no part of the model, and is not trained or exported."""
+"""Reading a checkpoint's MTP draft layer. It is no part of the `Model`, and is not trained or exported."""
 
 from moe_jax.checkpoint.matching import Matcher, View
 from moe_jax.checkpoint.selection import SelectiveFormat
@@ -28,7 +28,7 @@ def _formats_in(model: Model) -> set[str]:
 
 
 class DraftLoader:
-    """As `Loader`, it checks everything first. The model's weights may be shapes. If they are random, so are these."""
+    """The `Loader` of the MTP layer. The model's weights may be shapes; if they are random, so are the layer's."""
 
     def __init__(self, source: Source, model: Model) -> None:
         check_has_draft_layer(source)

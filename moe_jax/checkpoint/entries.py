@@ -19,11 +19,13 @@ from moe_jax.moe.weights import PackedWeight, is_callers
 
 
 class Entry(NamedTuple):
-    """Attributes:
-    rows: What each row stands for, unless they are simply in order.
-    sharding: The variable's. One that is on a single device beside sharded layers counts as whole on their mesh.
-    is_saved: Whether training can have changed it. The rest comes from the published checkpoint.
-    is_needed: Whether a checkpoint that lacks it is another model's.
+    """One variable of a model or an optimiser, as a training checkpoint sees it.
+
+    Attributes:
+        rows: The expert id or token id in each row, or None if they are simply in order.
+        sharding: The variable's sharding. One on a single device beside sharded layers counts as replicated.
+        is_saved: Whether training can have changed it. The rest comes from the published checkpoint.
+        is_needed: Whether restoring a checkpoint that lacks this entry is an error.
     """
 
     name: str
@@ -61,7 +63,7 @@ def _plain(value: Any) -> jax.Array:
 
 
 def entries_of(model: nnx.Module, optimizer: nnx.Optimizer | None) -> Iterator[Entry]:
-    """Of a model from `load`, or of any module that has `MoE` layers."""
+    """The entries of a model from `load`, or of any module that has `MoE` layers, and of its optimiser."""
     first = model if isinstance(model, Model) else moe_layers(model, allow_stacked=True)[0][1]
     whole = first.runtime.partition.sharding()
     trained = nnx.LoRAParam if isinstance(model, Model) and model.lora else nnx.Param
@@ -93,7 +95,7 @@ def _named(tree: Any) -> Iterator[tuple[str, nnx.Variable]]:
 
 
 def _rows_by_module(model: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
-    """How the names of the experts' and the vocabularies' weights start, and what their rows stand for."""
+    """For each expert stack and vocabulary: the prefix of its weights' names, and the id in each of its rows."""
     for path, module in nnx.iter_modules(model):
         start = "".join(f"{key}." for key in path)
         if isinstance(module, Vocabulary):

@@ -29,11 +29,11 @@ from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
-_NOTICEABLE = 0.05  # Of what the adapters add to the weights.
+_NOTICEABLE = 0.05  # A rounding error, as a share of what the adapters add to the weights.
 
 
 def check_exportable(source: Path | None, target: Path) -> None:
-    """What can be refused before the model is trained."""
+    """The checks of an export that can be made before the model is trained."""
     if source is None:
         raise MoEJaxError("Only a model that was loaded from a checkpoint can be exported: its config.json is needed.")
     check_target(target)
@@ -52,7 +52,7 @@ def check_ordinary(model: Model, action: str) -> None:
 def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, progress: bool = True) -> None:
     """Write a folder that `load` and transformers read, with LoRA adapters merged in and packed weights expanded.
 
-    It appears whole or not at all. Every host must call this, and the first writes.
+    The folder appears whole or not at all. Every host must call this, and the first writes.
 
     Args:
         dtype: By default the model's `param_dtype`, or float32 if that would round away some of the adapters' change.
@@ -86,7 +86,7 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
 
 
 def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, progress: bool) -> np.dtype:
-    """float16 is never chosen for a bfloat16 model, since readers would then compute in it, and may overflow."""
+    """The export's dtype. A bfloat16 model widens to float32, never to float16, in which readers may overflow."""
     kind, wide = model.runtime.param_dtype if given is None else given, np.dtype("float32")
     if kind == wide or model.lora is None:
         return kind
@@ -101,13 +101,13 @@ def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, pr
 
 
 def _small_files(folder: Path) -> list[Path]:
-    """The export is not quantised, so it must not say that it is."""
+    """The files to copy beside the weights. The quantisation config is left out, as the export is not quantised."""
     paths = (path for pattern in (*SMALL_FILES, *tokenizer_code(folder)) for path in folder.glob(pattern))
     return [path for path in paths if path.is_file() and path.name != QUANT_CONFIG]
 
 
 def _unloaded_tensors(source: Source, dtype: np.dtype) -> dict[str, np.ndarray]:
-    """Such as a draft layer's. Those that are packed are expanded, as the model's own are."""
+    """The tensors that the family skips, such as Qwen's MTP layer, to export too. Packed ones are dequantised."""
     try:
         tensors = tensors_under(source, source.family.skipped)
         stored, found = StoredWeights(tensors), {}

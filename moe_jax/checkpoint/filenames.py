@@ -33,7 +33,7 @@ _RELATIVE_IMPORT = re.compile(r"^[ \t]*from +\.(\w{1,200}) +import", re.ASCII | 
 def tokenizer_code(folder: Path) -> list[str]:
     """The Python files that `tokenizer_config.json` names, and those that they import. Some may be absent.
 
-    They are only ever copied, so that transformers can open an export's tokenizer.
+    The files are only ever copied, so that transformers can open an export's tokenizer.
     """
     settings = folder / "tokenizer_config.json"
     auto_map = read_json(settings).get("auto_map") if settings.is_file() else None

@@ -77,7 +77,7 @@ def fetch(hub_id: str, revision: str | None, folder: Path, names: Sequence[str])
 
 
 def _check_revision(revision: object) -> None:
-    """It becomes a path in the cache."""
+    """Refuse a revision that is not safe as a path in the cache."""
     if not (
         isinstance(revision, str)
         and revision.isprintable()

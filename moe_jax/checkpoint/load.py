@@ -91,7 +91,7 @@ def load(
 
 
 class Loader:
-    """`load` in two stages. The first checks everything and makes `model`, whose weights are shapes until `read`."""
+    """`load` in two stages: the constructor checks everything and makes `model` as shapes, and `read` fills it."""
 
     def __init__(self, source: Source, runtime: Runtime, options: LoadOptions) -> None:
         quantize, num_slots, random_weights = options.quantize, options.num_slots, options.random_weights
@@ -105,7 +105,7 @@ class Loader:
             check_room(self.model)
         self._trained = None if options.adapter is None else open_adapter(options.adapter)
         if self._trained and not isinstance(self._trained, PeftAdapter):
-            # This also shows a fault of the folder's before the weights are read.
+            # This also finds a damaged adapter folder before the weights are read.
             self._trained.check_base_by_fingerprint(lambda: None if random_weights else sampled_fingerprint(source))
         self._tensors = None if random_weights else open_tensors(source)
         if self._tensors is not None:
@@ -124,7 +124,7 @@ class Loader:
             files = {tensor.file for tensor in self._tensors.values()}
             for site, view in track(self._views, "Loading weights", progress):
                 site.variable.set_value(read_weight(view, site.variable.get_value(), site.path))
-                for file in files:  # Or what has been read would count towards the process's memory.
+                for file in files:  # Drop the mapped pages, which would count towards the process's memory.
                     file.madvise(mmap.MADV_DONTNEED)
         if self._trained:
             self._trained.restore(self.model)
@@ -162,7 +162,7 @@ def storage_format(source: Source, quantize: str | None, *, from_shapes: bool) -
 def _match(
     model: Model, source: Source, tensors: dict[str, Tensor], slot_to_expert: np.ndarray
 ) -> list[tuple[Site, View | list[View]]]:
-    """Every fault of the checkpoint's shows here, before any weight is read."""
+    """Each weight with its stored view. A missing, extra or misshapen tensor is refused here, before any is loaded."""
     config, matcher = model.config, Matcher(source, tensors)
     table = (config.vocab_size, config.hidden_size)  # Without the model's padding.
     views: list[tuple[Site, View | list[View]]] = []

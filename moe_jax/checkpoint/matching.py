@@ -16,11 +16,13 @@ from moe_jax.models.origin import Origin
 from moe_jax.moe.runtime import Runtime
 from moe_jax.quant.packed import Packed
 
-# Memory-mapped, so nothing has been read yet.
+# A weight's stored values. They are memory-mapped, so nothing has been read yet.
 type View = np.ndarray | Packed
 
 
 class Matcher:
+    """Finds each weight of a model among a checkpoint's tensors, and tracks which tensors are left over."""
+
     def __init__(self, source: Source, tensors: dict[str, Tensor]) -> None:
         self._source, self._tensors = source, tensors
         self._stored = StoredWeights(tensors)
@@ -34,7 +36,7 @@ class Matcher:
         return _part(self._whole(place, (), shape), place.part)
 
     def expert_views(self, path: str, shape: tuple[int, ...]) -> list[View]:
-        """The same for a weight whose first axis is the experts: one view for each."""
+        """The stored values of a weight whose first axis is the experts, as one view for each expert."""
         place, (count, *each) = self.find(path), shape
         if "{expert}" in place.name:
             places = (place._replace(name=place.name.replace("{expert}", str(e))) for e in range(count))
@@ -49,7 +51,7 @@ class Matcher:
     def match(
         self, site: Site, shape: tuple[int, ...], slot_to_expert: np.ndarray, runtime: Runtime
     ) -> View | list[View]:
-        """A site's view, or one for each of its slots. A weight that is stored packed stays so."""
+        """A weight's view, or one for each expert slot. A weight that is stored packed is made packed in the model."""
         view: View | list[View]
         if site.variable.dims[0] == "experts":
             each = self.expert_views(site.path, (self._source.config.moe.num_experts, *shape[1:]))
@@ -62,7 +64,7 @@ class Matcher:
         return view
 
     def origin(self, paths: Iterable[str]) -> Origin:
-        """Of the tensors that have been matched, for the weights at these paths."""
+        """The `Origin` of the tensors matched so far, with the places of the weights at `paths`."""
         used, places = (
             {name: self._tensors[name] for name in self._stored.used},
             {path: self.find(path) for path in paths},
@@ -70,7 +72,7 @@ class Matcher:
         return Origin(digest_of(used), sampled_digest_of(used), places, self._source.hub_id)
 
     def cache_scales(self, layer: int) -> tuple[float, float]:
-        """Those of the keys and of the values, if the checkpoint was calibrated for an FP8 cache. Otherwise ones."""
+        """The layer's key and value scales, if the checkpoint was calibrated for an FP8 cache. Otherwise ones."""
         return self._stored.cache_scales(self.find(f"layers.{layer}.attention.out.weight").name.rsplit(".", 2)[0])
 
     def check_all_used(self) -> None:

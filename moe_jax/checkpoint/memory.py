@@ -31,14 +31,14 @@ class GpuMemory(NamedTuple):
 
 
 def gpu_memory(devices: Iterable[jax.Device]) -> GpuMemory | None:
-    """Of the fullest GPU among these local devices. None if there is none, or if its allocator keeps no count."""
+    """The memory of the fullest GPU among these local devices. None with no GPU, or if its allocator keeps no count."""
     reports = [device.memory_stats() for device in devices if device.platform == "gpu"]
     found = [GpuMemory(own["bytes_limit"], own["bytes_in_use"]) for own in reports if own and own.get("bytes_limit")]
     return min(found, key=lambda memory: memory.free, default=None)
 
 
 def fraction_variable() -> str:
-    """The variable that sets JAX's fraction. It has a deprecated name too, and JAX refuses to find both."""
+    """The environment variable that sets JAX's memory fraction: the deprecated one if set, as JAX refuses both."""
     return (
         "XLA_PYTHON_CLIENT_MEM_FRACTION"
         if os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -54,7 +54,7 @@ def device_memory() -> int:
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
-    """What this process can still take. The page cache, which holds the weights' files, counts as free."""
+    """The bytes that this process can still take. The page cache, which holds the weights' files, counts as free."""
 
     def entry(path: Path, name: str) -> int:
         return next(int(line.split()[1]) for line in path.read_text().splitlines() if line.split()[0] == name)
@@ -69,7 +69,7 @@ def free_host_memory(root: Path = Path("/")) -> int:
 
 
 def check_room(model: Model) -> None:
-    """For made-up weights, whose size no file bounds. It refuses only those that would not fit in all the memory."""
+    """Refuse newly made weights that exceed all the memory, since no file bounds their size. GPUs are skipped."""
     if gpu_memory(jax.local_devices()):
         return  # `check_gpu_room` knows each GPU's share, and the fix.
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))

@@ -30,7 +30,7 @@ def check_target(target: Path) -> None:
 
 
 def _locked(folder: Path) -> IO[bytes]:
-    """It raises if another process holds the lock. A kill releases it."""
+    """The folder's lock file, open and locked. It raises if another process holds the lock; a kill releases it."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open(folder / _LOCK, "ab"))
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -39,7 +39,7 @@ def _locked(folder: Path) -> IO[bytes]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """The hidden folders of exports that were killed. One that holds nothing yet may still be taking its lock."""
+    """Remove the hidden folders of killed exports. An empty one is left, since it may still be taking its lock."""
     for folder in parent.glob(_PREFIX + "[0-9a-f]" * 32):
         with contextlib.suppress(OSError):
             if not folder.is_symlink() and set(os.listdir(folder)) - {_LOCK}:
@@ -48,7 +48,7 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 class NewFolder:
-    """A hidden folder beside the target, which takes its name when it is whole. It is locked until then."""
+    """An export in progress: a hidden, locked folder beside the target, which `finish` renames to the target."""
 
     def __init__(self, target: Path) -> None:
         self._target = Path(os.path.realpath(target))
@@ -59,11 +59,11 @@ class NewFolder:
 
     @property
     def index(self) -> dict[str, Any]:
-        """transformers' list of the tensors so far."""
+        """The content of `model.safetensors.index.json` for the tensors so far."""
         return {"metadata": {"total_size": self._size}, "weight_map": self._weight_map}
 
     def add(self, tensors: dict[str, np.ndarray], name: str | None = None) -> None:
-        """In one file, which by default is numbered."""
+        """Write the tensors as one safetensors file, which by default is named by its number."""
         if not tensors:
             return
         if not self._files:

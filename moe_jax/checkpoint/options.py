@@ -13,7 +13,7 @@ from moe_jax.sharding import Layout
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """As the user gave them. `load` describes them, and each is checked where it is used."""
+    """`load`'s options, as the user gave them. `load` describes them, and each is checked where it is used."""
 
     revision: str | None = None
     layout: Layout | str | None = None
@@ -34,7 +34,7 @@ class LoadOptions:
 
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> Self:
-        """From `LLM`'s options, which hold the engine's too."""
+        """The load options among `LLM`'s, which hold the engine's too."""
         return cls(**{name: options[name] for name in LOAD_OPTIONS if name in options})
 
 

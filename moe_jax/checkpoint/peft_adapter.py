@@ -1,7 +1,7 @@
 """Reading a LoRA adapter in PEFT's format.
 
 A model's adapters all have one rank and one scale. So the file's are padded with zeros to the largest of its ranks, and
-any other scale goes into `b`. Those that the file lacks start as new ones do, and change nothing.
+any other scale goes into `b`. Adapters that the file lacks start as new ones, and change nothing.
 """
 
 import collections
@@ -29,7 +29,7 @@ _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 
 
 class _Factors(NamedTuple):
-    """`[..., rank, in]` and `[..., out, rank]`, whose product is added `scale` times."""
+    """A LoRA's factors, `a` of `[..., rank, in]` and `b` of `[..., out, rank]`. It adds `scale * b @ a`."""
 
     a: np.ndarray
     b: np.ndarray
@@ -37,7 +37,7 @@ class _Factors(NamedTuple):
 
 
 class PeftAdapter:
-    """It answers as `Checkpoints` does. Its tensors are memory-mapped."""
+    """A memory-mapped adapter in PEFT's format, with the `lora`, `digest` and `restore` of `Checkpoints`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, fields = folder, Fields(read_json(folder / names.CONFIG))
@@ -65,7 +65,7 @@ class PeftAdapter:
         return hashlib.sha256(repr((tensors, scales)).encode()).hexdigest()[: len(tensors)]
 
     def check(self, model: Model, stored_layers: int) -> None:
-        """The model's weights may be shapes, and it may have only the first of its checkpoint's layers."""
+        """Refuse an adapter that does not fit. The model may be shapes, and may be cut short of `stored_layers`."""
         if (last := max(int(name.partition(".")[0]) for name in self._modules)) >= stored_layers:
             raise MoEJaxError(
                 f"The adapter in {self._folder} has layer {last}, and the checkpoint only {stored_layers} layers."
@@ -88,7 +88,7 @@ class PeftAdapter:
                 variable.set_value(read_weight(values, variable.get_value()))
 
     def _read_modules(self) -> Iterator[tuple[str, _Factors]]:
-        """Named from their layer on. The fused experts' factors get a first axis for the experts."""
+        """Each module's name, such as `3.self_attn.q_proj`, and its factors. Fused experts' get an expert axis."""
         found = collections.defaultdict[str, dict[str, np.ndarray]](dict)
         for name, tensor in self._tensors.items():
             if not (parts := _FACTOR.fullmatch(name)) or not names.from_layer_on(name) or tensor.kind not in FLOATS:
@@ -115,7 +115,7 @@ class PeftAdapter:
         return any(not b[:, gate, rank:].any() and not b[:, up, :rank].any() for gate, up in layouts)
 
     def _match(self, model: Model) -> dict[tuple[int, str, str], _Factors]:
-        """By a block's number, the target and the projection. Layers that the model was cut before are left out."""
+        """The factors by (block number, target, projection). Layers past the model's last are left out."""
         left = {name: own for name, own in self._modules.items() if int(name.partition(".")[0]) < len(model.layers)}
         found = {}
         try:

@@ -65,7 +65,7 @@ def _on_host(adapter: Adapter) -> Factors:
 
 
 def _fused_factors(layer: MoE, interleaved: bool) -> tuple[Factors, Factors]:
-    """Those of `gate_up_proj`, which has the gate's and the up projection's side by side, and of `down_proj`."""
+    """The factors of `gate_up_proj`, with the gate's and the up projection's side by side, and of `down_proj`."""
     assert layer.experts.lora is not None
     experts = first_rows(slots_of(layer))
     (gate_a, gate_b), (up_a, up_b), (down_a, down_b) = (

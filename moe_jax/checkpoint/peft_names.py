@@ -16,17 +16,17 @@ from moe_jax.models.families import Stored
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
-FIRST_VERSION = (0, 19, 1)  # Earlier ones transpose the experts' factors.
+FIRST_VERSION = (0, 19, 1)  # The oldest PEFT whose layout this is. Older ones transpose the experts' factors.
 
 
 def from_layer_on(name: str) -> str:
-    """Such as `3.self_attn.q_proj`, which is alike however a name starts. Empty for a name in no layer."""
+    """A tensor's name from its layer number on, such as `3.self_attn.q_proj`. Empty for a name in no layer."""
     found = re.fullmatch(r"(?:.*\.)?(?:layers|blocks)\.(\d{1,9}\..*)", name)
     return found[1] if found else ""
 
 
 def module_at(model: Model, path: str) -> str:
-    """The one that holds a weight. An expert's has `{expert}` in it."""
+    """The transformers module that holds the weight at `path`, named as by `from_layer_on`, with any `{expert}`."""
     return from_layer_on(_places(model, path)[0].name).removesuffix(".weight")
 
 

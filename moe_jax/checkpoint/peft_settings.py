@@ -7,7 +7,7 @@ from moe_jax.checkpoint.peft_names import DOWN, FIRST_VERSION, GATE_UP
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.families.family import Fields
 
-# These are followed, or act only on how an adapter is made or trained, or its tensors show them. Any other must be off.
+# Settings that are applied, only affect training, or show in the tensors. Any other must be off.
 _ACCEPTED = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout", "bias", "init_lora_weights"),
@@ -18,6 +18,8 @@ _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Other initial
 
 
 class PeftSettings:
+    """A checked `adapter_config.json`."""
+
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
         fields.require("peft_type", "LORA")
@@ -26,13 +28,13 @@ class PeftSettings:
         fields.refuse(*(name for name in fields if name not in _ACCEPTED))
 
     def rank_and_scale(self, module: str | None = None) -> tuple[int, float]:
-        """Of a module or a parameter, by its whole name. With none, of those that no pattern names."""
+        """The rank and scale of a module or parameter, by its full name. With None, those that no pattern overrides."""
         rank = self._for(module, "r", "rank_pattern").count("r", default=8)
         alpha = self._for(module, "lora_alpha", "alpha_pattern").number("lora_alpha", default=8, above=0)
         return rank, alpha / (math.sqrt(rank) if self._fields.flag("use_rslora") else rank)
 
     def wrapped_parameter(self, wrapper: str, *, has_inner: bool) -> str:
-        """What a wrapper of the experts' module adapts. Of two, the inner one has `gate_up_proj`."""
+        """The name of the parameter that a PEFT wrapper of the experts adapts. Of two, the inner has `gate_up_proj`."""
         if tuple(map(int, re.findall(r"\d{1,9}", str(self._fields.get("peft_version"))))) < FIRST_VERSION:
             first = ".".join(map(str, FIRST_VERSION))
             raise MoEJaxError(f"Its peft_version is before {first}, which changed the layout of the experts' factors.")

@@ -12,11 +12,11 @@ _IN_A_LAYER = "layers.{layer}."
 
 
 class SelectiveFormat(str):
-    """A format's name, which also tells where it applies.
+    """A quantisation format's name, together with the weights that it applies to.
 
     Attributes:
         layers: For each of the model's layers, and then for its draft layer, the paths inside it of the weights that
-            are not excluded. Those that can never be packed, such as a norm's, are among them.
+            are not excluded. These include weights that can never be packed, such as a norm's.
     """
 
     layers: tuple[frozenset[str], ...]
@@ -28,7 +28,7 @@ class SelectiveFormat(str):
 
 
 def select(name: str, excluded: Sequence[str], family: Family, num_layers: int, draft_layer: int) -> SelectiveFormat:
-    """For a model of `num_layers`. `draft_layer` is the number that the checkpoint gives to that layer."""
+    """Format `name`, for all but the `excluded` modules. `draft_layer` is the checkpoint's number for its MTP layer."""
     is_excluded = _matcher(excluded)
     table = {**family.tensors, **family.draft_tensors}
 
@@ -44,7 +44,7 @@ def select(name: str, excluded: Sequence[str], family: Family, num_layers: int, 
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
-    """Whether a pattern, which may have a shell's wildcards, matches some whole parts of a tensor's dotted name.
+    """A test of whether any pattern, with shell wildcards, matches a run of whole parts of a tensor's dotted name.
 
     So a module's name covers all that is inside it, with or without a prefix, but `mlp.gate` is not `mlp.gate_proj`.
     """
@@ -60,7 +60,7 @@ def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 
 
 def selected_in(format: str | None, layer: int) -> frozenset[str]:
-    """What tells a layer's packing from another's. It is empty for a format that treats them all alike."""
+    """The paths that a selective format packs in a layer. Empty for a format that treats all layers alike."""
     return format.layers[layer] if isinstance(format, SelectiveFormat) else frozenset()
 
 

@@ -21,7 +21,7 @@ _MOST_THREADS = 16
 
 
 class _ForbiddenCodeError(Exception):
-    """Its argument describes the code."""
+    """A quantised weight holds a code that the kernels would misread, such as NaN. The argument describes it."""
 
 
 def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> Any:
@@ -57,7 +57,7 @@ def _bounded(index: Any, shape: tuple[int, ...]) -> Index:
 
 
 def _shard(view: View | list[View], like: Any, index: Index) -> Any:
-    """Always a copy: a CPU device could otherwise keep using the file's own memory."""
+    """The shard at `index` in host memory. Always a copy, since a CPU device could keep using the mapped file."""
     if not isinstance(view, list):
         part = _part(view, like, index)
         _copy(shard := jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part), part)
@@ -75,7 +75,7 @@ def _copy(target: Any, source: Any) -> None:
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A CPU device takes such an array as it is. Any other it would copy again."""
+    """An empty array whose alignment lets a CPU device take it without another copy."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -100,12 +100,12 @@ def _checked(stored: Packed) -> Packed:
 
 
 def _padded(part: np.ndarray, rows: int) -> np.ndarray:
-    """A vocabulary has more rows in the model than in the checkpoint."""
+    """`part`, padded with zeros to `rows`. A vocabulary may have more rows in the model than in the checkpoint."""
     return np.pad(part, [(0, rows - len(part)), (0, 0)]) if rows > len(part) else part
 
 
 def _quantize_around(matrix: np.ndarray, format: str, index: Index) -> tuple[Packed, Index]:
-    """The whole blocks that a shard touches, so that values do not depend on the layout; and its place in them."""
+    """Quantise the whole blocks that a shard touches, so no layout changes values. Also returns its index in them."""
     around = tuple(
         slice(part.start // side * side, -(-part.stop // side) * side)
         for part, side in zip(index, FORMATS[format].block, strict=True)
@@ -117,7 +117,7 @@ def _quantize_around(matrix: np.ndarray, format: str, index: Index) -> tuple[Pac
 
 
 def _cut(view: Packed, like: Packed, index: Index) -> Packed:
-    """Each of the shard's blocks lies within one stored block, whose scale it takes."""
+    """The shard of a packed weight at `index`. Each of its blocks lies in one stored block, whose scale it takes."""
     (rows, columns), per_word = index, FORMATS[view.format].per_word
     words = view.words[rows, columns.start // per_word : columns.stop // per_word]
     stored_rows, stored_columns = (

@@ -26,7 +26,7 @@ _PACKED_KINDS = QUANTIZERS | {"mxfp4": {"experts": "mxfp4"}, "nvfp4": {"experts"
 
 
 class Site(NamedTuple):
-    """The attribute of a module that holds one weight."""
+    """Where one weight lives: its dotted `path` in the model, and the `module` and attribute `name` that hold it."""
 
     path: str
     module: nnx.Module
@@ -48,7 +48,7 @@ def sites(model: nnx.Module) -> Iterator[Site]:
 
 
 def skeleton(config: ModelConfig, runtime: Runtime, format: str | None = None, num_slots: int | None = None) -> Model:
-    """It needs no devices."""
+    """A model whose weights are only shapes, packed as `format` says. It needs no devices."""
     check_layout(config, runtime.layout)
     model = Model(config, runtime, ShapesOnly(), num_slots)
     if not isinstance(format, SelectiveFormat):
@@ -59,14 +59,14 @@ def skeleton(config: ModelConfig, runtime: Runtime, format: str | None = None, n
 
 
 def pack_chosen(module: nnx.Module, runtime: Runtime, format: str, paths: frozenset[str]) -> None:
-    """Those of these weights that the kernels can take packed."""
+    """Make packed those of the weights at `paths` that the kernels can take packed."""
     for site in sites(module):
         if site.path in paths and site.variable.get_metadata().get("kind") in ("experts", "dense"):
             site.pack(runtime, str(format))
 
 
 def pack_all[M: (Model, MoE, DraftLayer)](model: M, format: str | None) -> M:
-    """`format` is a checkpoint's, or a value of `quantize`. Each packs what its published checkpoints do."""
+    """Make packed the weights that `format` usually quantises. It is a checkpoint's, or a value of `quantize`."""
     formats = {} if format is None else _PACKED_KINDS[format]
     for site in sites(model):
         if own := formats.get(site.variable.get_metadata().get("kind", "")):
@@ -94,7 +94,7 @@ def check_seed(seed: int) -> None:
 
 
 def fill_randomly(model: nnx.Module, progress: bool = False, seed: int = 0) -> None:
-    """Each weight is made where it will live, and already packed if it is to be."""
+    """Fill a placed skeleton with random weights, each made directly in its sharding and its packed format."""
     slots = {id(layer.experts): slots_of(layer) for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)}
     for number, site in track(list(enumerate(sites(model))), "Making weights", progress):
         like, fill = site.variable.get_value(), site.variable.get_metadata().get("fill")

@@ -26,12 +26,14 @@ type SourceName = str | os.PathLike[str]
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Attributes:
-    folder: None for a preset or a lone config.
-    hub_id: Where a hub model came from, or where a preset's weights are published.
-    fields: The language model's part of `config.json`, with the family's defaults for the keys that it lacks.
-    revision: The branch, tag or commit that a hub model was asked for by, if any.
-    commit: A hub model's commit. None for any other source.
+    """A model's source with its config read: a folder, a hub model, a preset or a lone `config.json`.
+
+    Attributes:
+        folder: None for a preset or a lone config.
+        hub_id: Where a hub model came from, or where a preset's weights are published.
+        fields: The language model's part of `config.json`, with the family's defaults for the keys that it lacks.
+        revision: The branch, tag or commit that a hub model was asked for by, if any.
+        commit: A hub model's commit. None for any other source.
     """
 
     folder: Path | None
@@ -57,7 +59,7 @@ class Source:
 
 
 def open_source(name: SourceName, num_layers: int | None = None, revision: str | None = None) -> Source:
-    """A folder or a config file if one has that name, else a preset, else a hub id."""
+    """Read the config of `name`: a folder or a config file if one exists, else a preset, else a hub id."""
     if not isinstance(name, str | os.PathLike):
         raise MoEJaxError(f"A model is named by a folder or a hub id, not by a {type(name).__name__}.")
     text, hub_id = os.fspath(name), None
@@ -98,13 +100,13 @@ def open_source(name: SourceName, num_layers: int | None = None, revision: str |
 
 
 def source_of_fields(fields: Mapping[str, Any], folder: Path | None = None, num_layers: int | None = None) -> Source:
-    """For a config that is in no file. `folder` has the tokenizer, and any tensors that the model does not read."""
+    """A `Source` for a config in no file. `folder` has the tokenizer, and any tensors that the model does not read."""
     own, family, config = _read(Fields(copy.deepcopy(fields)))
     return Source(folder, None, own, family, _first_layers(config, num_layers), None)
 
 
 def config_of(model: Model) -> dict[str, Any]:
-    """Its whole `config.json`."""
+    """A model's whole `config.json`."""
     if model.config_json is not None:
         return json.loads(model.config_json)
     if model.folder is None:

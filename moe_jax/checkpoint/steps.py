@@ -15,7 +15,7 @@ _CONTENTS = {"arrays", "meta", "_CHECKPOINT_METADATA", "commit_success.txt"}
 
 
 def steps_in(folder: Path) -> list[int]:
-    """From the first to the last. A damaged one counts, so that reading it can say so."""
+    """The folder's step numbers, ascending. A damaged step is listed too, so that reading it can report the damage."""
     names = (name for name in (os.listdir(folder) if folder.is_dir() else ()) if re.fullmatch("0|[1-9][0-9]*", name))
     return sorted(int(name) for name in names if _is_step(folder / name))
 
@@ -25,7 +25,7 @@ def _is_step(path: Path) -> bool:
 
 
 def own_number(folder: Path) -> int | None:
-    """Which step it is, if it is a step's folder and not a run's. A copy under another name counts as step 0."""
+    """The step number of a step's own folder, or None for any other. A copy under another name counts as step 0."""
     if not _is_step(folder) or not (folder / "meta" / "metadata").exists():
         return None
     name = os.path.basename(os.path.realpath(folder))
@@ -44,7 +44,7 @@ def check_free(folder: Path, step: int) -> None:
 
 
 def remove_old(folder: Path, keep: int) -> None:
-    """A step that holds anything of the user's, or that is a link, stays."""
+    """Delete all but the last `keep` steps. A step that holds a user's files, or that is a link, stays."""
     for path in (folder / str(step) for step in steps_in(folder)[:-keep]):
         with contextlib.suppress(MoEJaxError):
             is_ours = read_meta(path).keys() >= {"format_version", "lora", "shapes"}
@@ -53,7 +53,7 @@ def remove_old(folder: Path, keep: int) -> None:
 
 
 def remove_unfinished(folder: Path) -> None:
-    """What a killed save, or a killed removal, left."""
+    """Delete what a killed save, or a killed removal, left behind."""
     for path in folder.glob(f"*{_UNFINISHED}"):
         is_step = path.name.removesuffix(_UNFINISHED).isdecimal() and path.is_dir() and not path.is_symlink()
         if is_step and _CONTENTS.issuperset(name.removesuffix(_UNFINISHED) for name in os.listdir(path)):

@@ -30,7 +30,7 @@ def declared_format(fields: Fields, family: Family, num_layers: int) -> str | No
 
 
 def modelopt_format(settings: Fields, fields: Fields, family: Family, num_layers: int) -> SelectiveFormat | None:
-    """The same by ModelOpt's settings, which it spells in one way in its own file, and in another in `config.json`."""
+    """The NVFP4 format that ModelOpt's settings declare, or None. They come from its own file or `config.json`."""
     section = settings.section("quantization") or settings
     if "quant_algo" not in section:
         raise MoEJaxError("The field 'quant_algo' is missing. It must be 'NVFP4'.")

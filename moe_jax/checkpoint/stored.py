@@ -15,8 +15,10 @@ _LARGEST_OVERALL_SCALE = np.finfo(np.float32).max / (6 * 448)  # The largest cod
 
 
 class StoredWeights:
-    """Attributes:
-    used: The names of the tensors that have been found and checked, or that go with those and are not needed.
+    """A checkpoint's tensors, looked up as weights in any stored format, with their types and shapes checked.
+
+    Attributes:
+        used: The names of the tensors that have been found and checked, or that go with those and are not needed.
     """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
@@ -26,7 +28,7 @@ class StoredWeights:
         return any(name + ending in self._tensors for ending in ("", "_packed", "_blocks"))
 
     def packed_shapes(self) -> dict[str, tuple[int, ...]]:
-        """For `packed`, where no config gives them: the name and shape of each weight that seems to be packed."""
+        """The name and unpacked shape of each weight that seems to be packed, for tensors that no config describes."""
         values_in_a_code = {"F8_E4M3": 1, "U8": 2, "I32": 8}
         return {
             name.removesuffix("_packed"): (*tensor.shape[:-1], tensor.shape[-1] * values_in_a_code[tensor.kind])
@@ -84,7 +86,7 @@ class StoredWeights:
         return scale
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
-        """What the keys and the values are divided by. Of a scale for each head, the largest, which clips nothing."""
+        """The FP8 cache's key and value scales. Of per-head scales it takes the largest, which clips nothing."""
 
         def scale(endings: tuple[str, ...]) -> float:
             name = next((name for ending in endings if (name := f"{attention}.{ending}") in self._tensors), None)

@@ -25,6 +25,8 @@ _DIGESTED_BYTES, _DIGESTED_PIECE, _DIGESTED_EXPERT_TENSORS = 2**25, 2**12, 2048
 
 
 class Tensor(NamedTuple):
+    """One memory-mapped tensor of a safetensors file."""
+
     name: str
     kind: str  # The type, as safetensors spells it.
     shape: tuple[int, ...]
@@ -36,7 +38,7 @@ class Tensor(NamedTuple):
 
 
 def open_tensors(source: Source) -> dict[str, Tensor]:
-    """Of a model that is cut short, the shards that hold only its later layers are neither fetched nor opened."""
+    """The checkpoint's tensors by name. For a model cut short, shards of only later layers are not even fetched."""
     folder, unread = source.weights_folder(), _left_unread(source)
     if not unread or (index := read_index(folder)) is None:
         return _open_files(source, weight_files(folder))
@@ -44,7 +46,7 @@ def open_tensors(source: Source) -> dict[str, Tensor]:
 
 
 def _left_unread(source: Source) -> tuple[str, ...]:
-    """If the model is cut short, how the names of the tensors that it does not need start."""
+    """The name prefixes of the tensors that a model cut short does not need. Empty for a whole model."""
     kept = source.config.num_layers
     if kept == (stored := source.fields.count("num_hidden_layers", default=kept)):
         return ()
@@ -107,7 +109,7 @@ def fingerprint(source: Source) -> str:
 
 
 def digest_of(tensors: dict[str, Tensor]) -> str:
-    """Of every tensor, but of only some of the experts' if they have thousands. A large one gives spaced pieces."""
+    """A hash of the tensors' names, sizes and evenly spaced pieces. Of thousands of experts' tensors, it takes some."""
     of_experts = sorted(
         (name for name in tensors if ".experts." in name), key=lambda name: (zlib.crc32(name.encode()), name)
     )
@@ -123,17 +125,17 @@ def digest_of(tensors: dict[str, Tensor]) -> str:
 
 
 def is_sampled(digest: object) -> bool:
-    """Whether a stored digest is one that `sampled_digest_of` gave. They are shorter."""
+    """Whether a stored digest is one that `sampled_digest_of` gave, which is shorter than `digest_of`'s."""
     return isinstance(digest, str) and len(digest) == 12
 
 
 def sampled_fingerprint(source: Source) -> str:
-    """It needs every shard."""
+    """`sampled_digest_of` all the checkpoint's tensors. It fetches every shard."""
     return sampled_digest_of(_open_files(source, weight_files(source.weights_folder())))
 
 
 def sampled_digest_of(tensors: dict[str, Tensor]) -> str:
-    """The digest that releases up to 0.2.0 stored, of the first bytes of up to 256 tensors. It is only compared."""
+    """The digest stored as `base` in a training checkpoint: of the first 256 bytes of up to 256 tensors."""
     digest = hashlib.sha256()
     for name in sorted(tensors)[:: -(-len(tensors) // 256) or 1]:
         digest.update(name.encode() + tensors[name].data[:256].tobytes())
@@ -141,7 +143,7 @@ def sampled_digest_of(tensors: dict[str, Tensor]) -> str:
 
 
 def tensors_under(source: Source, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
-    """Those whose names start in one of these ways, such as a vision tower's. No other shards are fetched."""
+    """The tensors whose names have one of these prefixes, such as a vision tower's. No other shards are fetched."""
     index = read_index(source.weights_folder())
     names = {SINGLE} if index is None else {file for tensor, file in index.items() if tensor.startswith(prefixes)}
     tensors = _open_files(source, sorted(names)) if prefixes else {}

@@ -32,7 +32,7 @@ FORMAT_VERSION = 1
 
 
 class Checkpoints:
-    """A folder with the last `keep` steps. Saves go on in the background, and a step appears whole or not at all.
+    """A folder of the last `keep` training checkpoints. Saves are asynchronous, and appear whole or not at all.
 
     Use it in a `with` block, or call `close`, which waits for the last save. From its first save until then, it is the
     folder's only writer. It deletes nothing that it did not write.
@@ -64,7 +64,7 @@ class Checkpoints:
 
     @property
     def latest_step(self) -> int | None:
-        """It may still be on its way to the disk."""
+        """The number of the last step, or None. That step may still be on its way to the disk."""
         return max(self._steps(), default=None) if self._saving is None else self._saving
 
     def _steps(self) -> list[int]:
@@ -99,7 +99,7 @@ class Checkpoints:
         optimizer: nnx.Optimizer | None = None,
         extra: Mapping[str, Any] | None = None,
     ) -> None:
-        """`extra` is JSON data of your own, such as the position in the data."""
+        """Start saving a step in the background. `extra` is JSON data of your own, such as the position in the data."""
         from orbax.checkpoint import args
 
         step, extra = _as_step(step), _as_json(extra)
@@ -157,12 +157,12 @@ class Checkpoints:
         return self._read(None, self._meta)["lora"]
 
     def saved_at(self, step: int | None = None) -> float:
-        """In seconds since 1970. Copying the folder does not change it."""
+        """When a step, by default the last, was saved, in seconds since 1970. Copying the folder does not change it."""
         record = self._read(step, lambda step: read_json(self._path(step) / "_CHECKPOINT_METADATA"))
         return record.get("init_timestamp_nsecs", 0) / 1e9
 
     def digest(self) -> str:
-        """Tells the last step from any other, wherever it is copied."""
+        """A hash that identifies the last step, wherever it is copied."""
         return hashlib.sha256(json.dumps([self.saved_at(), self._read(None, self._meta)]).encode()).hexdigest()[:12]
 
     def restore(
@@ -190,7 +190,7 @@ class Checkpoints:
         return meta["extra"]
 
     def check_base_by_fingerprint(self, fingerprint: Callable[[], str | None]) -> None:
-        """Release 0.1.0 recorded the base weights only among `finetune`'s settings, by another digest."""
+        """Warn of other base weights, for a step with no `base`: 0.1.0's format has the digest among its settings."""
         match self._read(None, self._meta):
             case {"lora": dict(), "extra": {"settings": {"the weights' digest": digest}}} as meta:
                 if "base" not in meta and digest != str(fingerprint()):
@@ -246,7 +246,7 @@ class Checkpoints:
         return meta
 
     def _read[T](self, step: int | None, read: Callable[[int], T]) -> T:
-        """By default the last step. If a writer removes that one meanwhile, the one that is then last."""
+        """`read(step)`, by default of the last step. If a writer removes that one meanwhile, the new last is read."""
         self._wait()
         while present := self._steps():
             if (chosen := present[-1] if step is None else _as_step(step)) not in present:
@@ -276,7 +276,7 @@ class Checkpoints:
 
 
 def _moe_layers(model: nnx.Module) -> dict[str, MoE]:
-    """By their block's number in a model from `load`, and by their path in any other module."""
+    """The MoE layers, by block number in a model from `load`, and by path in any other module."""
     if isinstance(model, Model):
         return {str(index): moe for index, layer in enumerate(model.layers) if (moe := moe_in(layer)) is not None}
     return {".".join(map(str, path)): layer for path, layer in moe_layers(model, allow_stacked=True)}
@@ -289,7 +289,7 @@ def _as_step(step: Any) -> int:
 
 
 def _as_json(extra: Any) -> dict[str, Any]:
-    """Checked now, since a fault in the background would lose the step. NumPy's and JAX's numbers become plain."""
+    """`extra` as plain JSON data. It is checked now, since a failure in the background would lose the step."""
     try:
         return json.loads(json.dumps(dict(extra or {}), default=lambda value: value.tolist()))
     except (TypeError, ValueError, AttributeError, RecursionError) as error:

@@ -86,5 +86,5 @@ def _find(stored: StoredWeights, config: VisionConfig, path: str, shape: tuple[i
 
 
 def _interleaved(rows: np.ndarray, heads: int) -> np.ndarray:
-    """transformers keeps the two lanes of a rotary pair half a head apart, and the publisher side by side."""
+    """Reorder a projection's rows from transformers' RoPE pairs, half a head apart, to the publisher's adjacent."""
     return rows.reshape(heads, 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
