@@ -33,7 +33,7 @@ _MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", *MARKS}
 
 
 def check_files(paths: Sequence[Path], *, raw: bool = False) -> None:
-    """Find what is wrong without a tokenizer, in a small part of the time that tokenising takes."""
+    """Check the data files as far as is possible without a tokenizer, which is much quicker than tokenising."""
     for path in paths:
         datasets.check_file(path)
     for path in filter(Path.is_file, paths):  # A pipe can be read only once.
@@ -55,12 +55,12 @@ def _naming(place: str) -> Iterator[None]:
 
 
 class DataReader:
-    """Makes one data set.
+    """Tokenises data files and packs them into one `Dataset`.
 
     Args:
         raw: Join each prompt and its completion as they are, with no chat template.
-        context: The model's, if the user chose no length for the rows. A conversation is then kept whole, or refused.
-        splits_conversations: Train the reasoning that a template drops from earlier turns, as release 0.2.0 did not.
+        context: The model's context length, if the user gave no row length. Conversations are then whole, or refused.
+        splits_conversations: Split a conversation to train the reasoning that a template drops from earlier turns.
 
     Attributes:
         counts: What was cut or left out, by its description.
@@ -85,7 +85,7 @@ class DataReader:
         self.unread_keys: list[str] = []
 
     def read(self, paths: Sequence[Path]) -> Dataset:
-        """The files follow one another. One of text is one document."""
+        """The packed rows of all the files, in order. A plain text file is one document."""
         for rows, text in map(datasets.read, paths):
             if text is not None:
                 self._add_text(self.tokenizer.encode_pieces(text))
@@ -149,7 +149,7 @@ class DataReader:
             self._add_answered(turns.ids, turns.targets)
 
     def _add_raw_completion(self, prompt: object, completion: object) -> None:
-        """They are tokenised together, as one text. A token that spans the join is the completion's."""
+        """Add a prompt and completion, tokenised as one text. A token that spans the join is the completion's."""
         if not isinstance(prompt, str) or not isinstance(completion, str):
             raise MoEJaxError("With --raw, 'prompt' and 'completion' must be strings.")
         if len(prompt) + len(completion) > MAX_CHARACTERS:
@@ -160,7 +160,7 @@ class DataReader:
         self._add_answered(ids, [place >= start for place in range(len(ids))])
 
     def _add_answered(self, ids: list[int], targets: list[bool]) -> None:
-        """A conversation that is longer than a row keeps its start, so no answer is trained without its question."""
+        """Add a document with marked targets. A long one keeps its start, so no answer loses its question."""
         counts, length = self.counts, self._context or self.packer.length
         self._check_ids(ids)
         if not any(targets):

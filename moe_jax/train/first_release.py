@@ -1,4 +1,4 @@
-"""How earlier releases read data, so that their runs resume: 0.1.0's rows and their order, and what 0.2.0 misread."""
+"""Resuming runs from their stored data records: the rows and order of `packing` 1, and the digests of `reader` 1."""
 
 import datetime
 import functools
@@ -18,14 +18,14 @@ from moe_jax.train.packing import Dataset, Packer, Rows
 
 
 def open_tokenizer(folder: Path | None) -> Tokenizer:
-    """That release hid `config.json` from transformers."""
+    """The tokenizer that `packing` 1 assumes: transformers chooses it without seeing `config.json`."""
     from transformers import PreTrainedConfig
 
     return Tokenizer(folder, config=PreTrainedConfig())
 
 
 class Reader(DataReader):
-    """Documents end to end, cut wherever a row ends. The count `dated` says whether the date went into any."""
+    """The reader for `packing` 1: documents end to end. `counts["dated"]` says whether any includes the date."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, length: int, date: datetime.date) -> None:
         super().__init__(ChatReader(tokenizer, date=date), vocab_size, Packer(length, cut_anywhere=True))
@@ -71,7 +71,7 @@ def _order(seed: int, epoch: int, size: int) -> np.ndarray:
 
 
 def may_be_read_otherwise(path: Path) -> bool:
-    """Whether release 0.2.0 or an earlier one can have made other rows of this file than today's reader does."""
+    """Whether this file's rows in a data record with `reader` 1 may differ from those that `DataReader` makes."""
     if not path.is_file():  # A pipe cannot be read again.
         return True
     (rows, text), suffix = datasets.read(path), datasets.suffix_of(path)

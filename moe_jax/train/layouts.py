@@ -1,4 +1,4 @@
-"""The ways in which data sets lay out a row, and the text, tokens or conversation that each stands for."""
+"""The formats of a data set's rows (messages, Alpaca, ShareGPT and others), read as text, tokens or conversations."""
 
 import collections
 import json
@@ -33,9 +33,11 @@ _SPEAKERS = {
 
 
 class Conversation(NamedTuple):
-    """Attributes:
-    name: The row's keys, for messages about it.
-    untrained: The numbers of the messages that are only read, even if they are answers.
+    """A data row read as chat messages, with its tools and its arguments for the chat template.
+
+    Attributes:
+        name: The keys of the row that it came from, for error messages.
+        untrained: The indices of the messages that are context only, even if they are answers.
     """
 
     name: str
@@ -46,14 +48,14 @@ class Conversation(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """With no `targets`, all are predicted."""
+    """A data row of token ids. `targets` marks those to predict; with None, all are predicted."""
 
     ids: list[int]
     targets: list[bool] | None
 
 
 class Layout(NamedTuple):
-    """A row has this layout if it has all of `keys`."""
+    """One format of data rows, and its reader. A row has this format if it has all of `keys`."""
 
     name: str
     keys: tuple[str, ...]
@@ -62,10 +64,9 @@ class Layout(NamedTuple):
 
 
 def layout_of(row: Row, *, raw: bool = False) -> Layout:
-    """A data set that has `messages` or `token_ids` has usually made them from its other keys.
+    """A row's format. `messages` and `token_ids` win, since data sets usually derive them from their other keys.
 
-    So has one with `text`, but that no longer shows which part is the answer. It counts only where nothing else does,
-    or where `raw` rules out the chat template.
+    `text` does not show which part is the answer, so it counts only if nothing else does, or `raw` rules out chat.
     """
     for layouts in (_PLAIN, _OTHERS, (TEXT,)):
         found = [layout for layout in layouts if all(row.get(key) is not None for key in layout.keys)]
@@ -82,7 +83,7 @@ def layout_of(row: Row, *, raw: bool = False) -> Layout:
 
 
 def is_marked_bad(row: Row, layout: Layout) -> bool:
-    """Whether the whole row is not to be learnt. A text's `label` is its class, and an answer's is KTO's verdict."""
+    """Whether the row is marked as not to be trained: by a `weight` of 0, or in a chat by KTO's false `label`."""
     for key in ("label", "kto_tag") if "label" in layout.optional else ():
         if (word := str(row.get(key)).strip().lower()) == "false":
             return True
@@ -101,14 +102,14 @@ def _as_flag(name: str, value: Any) -> bool:
 
 
 def _structured(row: Row, key: str) -> Any:
-    """A list or an object, which a table may hold as a string of JSON."""
+    """The row's list or object under `key`, parsed if a table holds it as a string of JSON."""
     if isinstance(value := row.get(key), str):
         return _parsed(repr(key), value) if value.strip() else None
     return value
 
 
 def _objects(row: Row, key: str) -> Any:
-    """The same for a list of objects, each of which may be such a string too."""
+    """The row's list under `key`, as `_structured` gives it, with any items that are JSON strings parsed too."""
     if not isinstance(items := _structured(row, key), list):
         return items
     return [_parsed(f"An item of {key!r}", item) if isinstance(item, str) else item for item in items]
@@ -127,7 +128,7 @@ def _parsed(name: str, text: str) -> Any:
 
 
 def _string(row: Row, key: str) -> str:
-    """Empty if the row has none."""
+    """The row's string under `key`, or an empty one."""
     if not isinstance(value := row.get(key), str | None):
         raise MoEJaxError(f"{key!r} must be a string, not {value!r}.")
     return value or ""
@@ -138,7 +139,7 @@ def _message(role: str, content: str) -> Message:
 
 
 def _conversation(name: str, messages: list[Message], row: Row, context: int = 0) -> Conversation:
-    """The first `context` messages are not trained, nor are those that are marked so."""
+    """A `Conversation` in which the first `context` messages, and those marked so, are not trained."""
     system = _system(row, messages)
     untrained = frozenset(
         index
@@ -197,7 +198,7 @@ def _read_messages(row: Row) -> Conversation:
 
 
 def _read_completion(row: Row) -> Conversation:
-    """Each is a string or a list of messages. Answers inside the prompt are not trained."""
+    """A prompt and a completion, each a string or a list of messages. Answers inside the prompt are not trained."""
 
     def messages(key: str, role: str) -> list[Message]:
         if isinstance(value := row[key], str):
@@ -213,7 +214,7 @@ def _read_completion(row: Row) -> Conversation:
 
 
 def _read_alpaca(row: Row) -> Conversation:
-    """The input follows the instruction on a new line, and the history's answers are trained too."""
+    """An Alpaca row. The input follows the instruction on a new line, and the history's answers are trained too."""
     messages: list[Message] = []
     history = _structured(row, "history") or []
     for pair in history if isinstance(history, list) else [None]:
@@ -228,7 +229,7 @@ def _read_alpaca(row: Row) -> Conversation:
 
 
 def _read_sharegpt(row: Row) -> Conversation:
-    """Its calls have no ids, which some templates need. They get those that Kimi's models write."""
+    """A ShareGPT row. Its tool calls have no ids, which some templates need, so they get ids in Kimi's style."""
     if not isinstance(turns := _objects(row, "conversations"), list):
         raise MoEJaxError("'conversations' must be a list of turns such as {'from': 'human', 'value': 'Hi'}.")
     messages: list[Message] = []
@@ -258,7 +259,7 @@ def _read_sharegpt(row: Row) -> Conversation:
 
 
 def _is_wrapped(tool: Any) -> bool:
-    """ShareGPT lists bare functions, and templates take OpenAI's wrapper around each."""
+    """Whether a tool needs no wrapping. ShareGPT lists bare functions, and templates take OpenAI's wrapper."""
     return not isinstance(tool, dict) or "function" in tool
 
 

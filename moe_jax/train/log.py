@@ -1,4 +1,4 @@
-"""A run's `loss.jsonl`, with a row for each step and each evaluation, and the same for TensorBoard."""
+"""A run's `loss.jsonl`, with a row for each step and each evaluation, and its copy for TensorBoard."""
 
 import contextlib
 import json
@@ -19,14 +19,14 @@ _ROW_START = '{"step": '
 
 
 class LossLog:
-    """Only the first host writes it."""
+    """A run's log of losses and metrics. Only the first host writes it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._board: Any = None
 
     def rows_until(self, step: int) -> list[str]:
-        """It refuses a file that something else wrote."""
+        """The log's lines up to `step`. A file that something else wrote is refused."""
         is_file = self._path.exists() and not is_stream(self._path)
         lines, kept = list(read_lines(self._path)) if is_file else [], []
         for number, line in lines:
@@ -44,7 +44,7 @@ class LossLog:
         return kept
 
     def rewind(self, step: int) -> None:
-        """What a killed run wrote after its last checkpoint is dropped, since those steps run again."""
+        """Drop the rows after `step`, which a killed run wrote after its last checkpoint and will write again."""
         write_atomically(self._path, "".join(f"{line}\n" for line in self.rows_until(step)).encode())
 
     @contextlib.contextmanager
@@ -73,7 +73,7 @@ class LossLog:
 
 
 def expert_load(counts: np.ndarray | None, layer_ids: Sequence[int]) -> dict[str, Any]:
-    """A step's `[layers, experts]` counts, in short: a large model has tens of thousands. A dense one has none."""
+    """A summary of a step's `[layers, experts]` counts, which are too many to log. Empty for a dense model."""
     if counts is None:
         return {}
     imbalance = busiest_over_mean(counts)

@@ -1,7 +1,7 @@
 """The order in which a run takes its rows: an endless stream of epochs, each shuffled anew.
 
-Any place in it is computed from the seed alone. So it takes no memory, every host finds the same row, and a run resumes
-from one number.
+The row at any position is computed from the seed alone. So no table is kept, every host finds the same row, and a run
+resumes from one number.
 """
 
 import hashlib
@@ -13,14 +13,14 @@ def shuffled_row(place: int, size: int, seed: int) -> int:
     """Which of `size` rows comes at this place in the stream."""
     epoch, row = divmod(place, size)
     half_bits = max(3, -(-(size - 1).bit_length() // 2))  # With fewer, some orders would be likelier than others.
-    # The permutation is of more numbers than there are rows. Following it until it gives a row is a permutation too.
+    # Cycle walking: the permutation covers more numbers than there are rows, so repeat it until it gives a row.
     while (row := _permuted(row, half_bits, f"{seed} {epoch}")) >= size:
         pass
     return row
 
 
 def _permuted(number: int, half_bits: int, key: str) -> int:
-    """A Feistel network. Each round can be undone, so no two numbers of `2 * half_bits` bits give the same."""
+    """A keyed permutation of the numbers of `2 * half_bits` bits, by a Feistel network."""
     left, right = divmod(number, 2**half_bits)
     for index in range(_ROUNDS):
         noise = int.from_bytes(hashlib.blake2b(f"{key} {index} {right}".encode(), digest_size=8).digest())

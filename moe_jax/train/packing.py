@@ -22,7 +22,7 @@ _PIECE_TOKENS = 2**16
 
 
 class Rows(NamedTuple):
-    """`[rows, length]` each, named as `Trainer.step` takes them."""
+    """A batch of packed rows. Each field is `[rows, length]`, and named as `Trainer.step` takes it."""
 
     input_ids: np.ndarray
     loss_mask: np.ndarray
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
 
 class _RowFile:
-    """Rows of one length, end to end. The file has no name, so even a killed run leaves nothing behind."""
+    """A temporary file of equally long rows. It has no name, so even a killed run leaves nothing behind."""
 
     def __init__(self, length: int) -> None:
         self.length, self.size = length, 0
@@ -47,7 +47,7 @@ class _RowFile:
         self.size += 1
 
     def read(self, rows: Iterable[int]) -> np.ndarray:
-        """The file is not mapped, since the pages that had been read would count towards the process's memory."""
+        """The given rows. They are read and not mapped, since mapped pages would count towards the process's memory."""
         size = self.length * _TOKEN.itemsize
         data = b"".join(os.pread(self._file.fileno(), size, row * size) for row in rows)
         return np.frombuffer(data, _TOKEN).reshape(-1, self.length)
@@ -65,7 +65,7 @@ class _RowFile:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Some of a file's rows, which are read on use. `_row` gives each one's number in the file."""
+    """Packed training rows: `size` of a `_RowFile`'s, read on use. `_row` gives each one's number in the file."""
 
     _file: _RowFile
     size: int
@@ -80,7 +80,7 @@ class Dataset:
         return self._chosen(size, int), self._chosen(self.size - size, lambda index: size + index)
 
     def hold_out(self, count: int) -> tuple["Dataset", "Dataset"]:
-        """The rest, and `count` rows at even distances, so that each part of the data gives its share."""
+        """The rows to train on, and `count` evenly spaced rows that are held out."""
 
         def held(index: int) -> int:
             return (2 * index + 1) * self.size // (2 * count)
@@ -103,15 +103,15 @@ class Dataset:
         return Rows._make(field.astype(np.int32) for field in fields)
 
     def batches(self, size: int) -> Iterator[Rows]:
-        """In order. The last is filled up with padding."""
+        """The rows in order, `size` at a time. The last batch is filled up with padding."""
         return (self.take(index, size - len(index)) for index in self._ranges(size))
 
     def count_targets(self) -> int:
-        """A document's first token in a row has nothing to be predicted from."""
+        """The number of tokens to predict. A document's first token in a row is not one, having nothing before it."""
         return sum(int(np.count_nonzero(tokens[~_starts(tokens)] & _TARGET)) for tokens in self._in_pieces())
 
     def pack_into(self, packer: "Packer") -> "Dataset":
-        """The same documents in that packer's rows. These must have been packed with `cut_anywhere`."""
+        """The same documents, repacked by `packer`. This data set must have been packed with `cut_anywhere`."""
         for tokens in self._in_pieces():
             tokens = tokens[tokens > 0]
             for piece in filter(len, np.split(tokens, np.flatnonzero(tokens & _FIRST))):
@@ -149,16 +149,16 @@ def _starts(tokens: np.ndarray) -> np.ndarray:
 
 
 class Packer:
-    """In order, as many whole documents as fit in each row.
+    """Packs documents into rows in order, with as many whole documents as fit in each row.
 
-    One that is longer than a row starts a new row, and goes on in the next ones. Each of those starts with the last
+    A document longer than a row starts a new row, and goes on in the next ones. Each of those starts with the last
     token of the one before, so that every token is predicted once.
 
     Args:
         cut_anywhere: Put the documents end to end instead, and cut them wherever a row ends.
 
     Attributes:
-        counts: What is worth telling of the documents. Whoever adds them may count here too.
+        counts: Statistics for the user, such as how many texts were cut. Callers may add their own.
     """
 
     def __init__(self, length: int, *, cut_anywhere: bool = False) -> None:
@@ -166,11 +166,11 @@ class Packer:
         self.counts = collections.Counter[str]()
         self._file = _RowFile(length)
         self._open_row: np.ndarray = np.zeros(0, _TOKEN)
-        self._earlier = 0  # So many of the open row's tokens are those of earlier documents.
-        self._size = 0  # Of the last document, so far.
+        self._earlier = 0  # How many of the open row's tokens belong to earlier documents.
+        self._size = 0  # The last document's length so far.
 
     def add(self, pieces: Iterable[Sequence[int]], targets: Sequence[bool] | None = None) -> None:
-        """One document, all of which is predicted unless `targets` says otherwise."""
+        """Add one document, given in pieces. All of it is predicted unless `targets` says otherwise."""
         size = 0
         for piece in filter(len, pieces):
             predicted = True if targets is None else np.asarray(targets[size : size + len(piece)], bool)
@@ -180,7 +180,7 @@ class Packer:
             size += len(piece)
 
     def extend(self, tokens: np.ndarray) -> None:
-        """Stored tokens, which start a document or go on with the last."""
+        """Add tokens in their stored form, with flags. They start a document or continue the last."""
         if tokens[0] & _FIRST:
             self._earlier, self._size = len(self._open_row), 0
         self.counts["texts cut"] += self._size <= self.length < self._size + len(tokens)

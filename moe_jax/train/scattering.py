@@ -21,7 +21,10 @@ def is_dense_weight(variable: nnx.Variable) -> bool:
 
 
 def scattered_dims(variable: nnx.Variable, partition: Partition) -> Dims:
-    """Its own, if the ranks do not divide its hidden dimension, or if it has none."""
+    """The `dims` that also split a variable's hidden axis over the data-parallel ranks (ZeRO).
+
+    If it has no hidden axis, or the ranks do not divide it, its present `dims` are returned.
+    """
     dims, shape = variable.get_metadata().get("dims", ()), variable.get_value().shape
     wider: Any = "scattered_expert" if dims[:1] == ("experts",) else "scattered"
     if "stored" not in dims or len(shape) != len(dims) or shape[dims.index("stored")] % partition.size(wider):
@@ -30,7 +33,7 @@ def scattered_dims(variable: nnx.Variable, partition: Partition) -> Dims:
 
 
 def abstract_optimizer(model: Model, tx: optax.GradientTransformation) -> nnx.Optimizer:
-    """Its state is shapes, with scattered `dims`. The model's weights may be shapes too."""
+    """An optimiser whose state is only shapes, with ZeRO's `dims`. The model's weights may be shapes too."""
     optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, tx, wrt=trained_kind(model)), model)
     for variable in variables_in(optimizer):
         _scatter(variable, model.runtime.partition)
@@ -38,7 +41,7 @@ def abstract_optimizer(model: Model, tx: optax.GradientTransformation) -> nnx.Op
 
 
 def make_optimizer(model: Model, tx: optax.GradientTransformation) -> nnx.Optimizer:
-    """No device ever holds more of its state than its own shard."""
+    """An optimiser whose state is created already split over the data-parallel ranks (ZeRO)."""
     if model.layout.mesh is None:
         return nnx.Optimizer(model, tx, wrt=trained_kind(model))
     partition, (graph, like) = model.runtime.partition, nnx.split(abstract_optimizer(model, tx))
@@ -52,7 +55,7 @@ def make_optimizer(model: Model, tx: optax.GradientTransformation) -> nnx.Optimi
 
 
 def scatter_weights(model: Model) -> None:
-    """In place, for the `Param`s other than the experts'. Each is gathered where it is used. They may be shapes."""
+    """Split the dense `Param`s, or their shapes, in place over the data-parallel ranks, as FSDP does."""
     partition = model.runtime.partition
     with uninterrupted():
         for variable in variables_in(model):
@@ -63,7 +66,7 @@ def scatter_weights(model: Model) -> None:
 
 
 def placed_like(state: nnx.State, place: Any) -> nnx.State:
-    """`place(*dims)` for each leaf. An optimiser's state that has another shape than its weight is not split."""
+    """`state` with `place(*dims)` at each leaf. A leaf with another number of axes than its weight is not split."""
 
     def leaves(_: Any, variable: nnx.Variable) -> nnx.Variable:
         dims = variable.get_metadata().get("dims", ())
@@ -73,7 +76,7 @@ def placed_like(state: nnx.State, place: Any) -> nnx.State:
 
 
 def _scatter(variable: nnx.Variable, partition: Partition) -> bool:
-    """Whether its `dims` have changed."""
+    """Give a variable its `scattered_dims`, and return whether that changes its sharding."""
     dims, old = scattered_dims(variable, partition), variable.get_metadata().get("dims", ())
     if changes := partition.spec(*dims) != partition.spec(*old):
         variable.set_metadata(**sharding_metadata(partition, dims))

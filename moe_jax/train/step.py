@@ -25,16 +25,18 @@ Weight = Annotated[Real, pydantic.Field(ge=0)]
 
 
 class TrainConfig(Options):
-    """Attributes:
-    balance_loss: The weight of the auxiliary balance loss.
-    z_loss: The weight of the router's z-loss.
-    bias_update_rate: DeepSeek's step for the selection bias, for models that have one.
-    clip_norm: Scale the gradient down to this norm, in which each expert counts once.
-    accumulate: Cut each batch into this many parts, which run one after another, for the same gradient.
-    remat: Keep only each block's input, and compute the rest again in the backward pass.
-    rebalance_every: Replan the experts' placement after this many steps. 0 never does.
-    seed: For the config's `router_jitter_noise` and `attention_dropout`.
-    routing_losses_by_part: Take them in each part alone, as release 0.1.0 did, so that its runs resume unchanged.
+    """The options of a training step.
+
+    Attributes:
+        balance_loss: The weight of the auxiliary balance loss.
+        z_loss: The weight of the router's z-loss.
+        bias_update_rate: DeepSeek's step for the selection bias, for models that have one.
+        clip_norm: Scale the gradient down to this norm, in which each expert counts once.
+        accumulate: Gradient accumulation: cut each batch into this many micro-batches, for the same gradient.
+        remat: Keep only each block's input, and compute the rest again in the backward pass.
+        rebalance_every: Replan the experts' placement after this many steps. 0 never does.
+        seed: For the config's `router_jitter_noise` and `attention_dropout`.
+        routing_losses_by_part: Take the routing losses in each micro-batch alone, as runs stored by 0.1.0 need.
     """
 
     balance_loss: Weight = 0.0
@@ -49,9 +51,9 @@ class TrainConfig(Options):
 
 
 class Batch(NamedTuple):
-    """`[batch, length]` each. A segment of -1 is padding, and `targets` marks the tokens that are to be predicted.
+    """The arrays of one training step. The first five are `[batch, length]`, and a segment of -1 is padding.
 
-    `extras` has arrays for a `loss_fn`, each with a first axis for the batch. `noise_keys` has a key for each row.
+    `targets` marks the tokens to predict. `extras` (for a `loss_fn`) and `noise_keys` have an entry for each row.
     """
 
     input_ids: Any
@@ -88,7 +90,7 @@ def global_norm(model: nnx.Module, grads: nnx.State) -> Float[Array, ""]:
 
 
 def target_log_probs(model: Model, batch: Batch, *, remat: bool = False) -> tuple[Array, Any]:
-    """`[batch, length - 1]`, with 0 for the tokens that are not targets; and the model's aux if it has experts."""
+    """The log-probabilities, `[batch, length - 1]` with 0 for non-targets, and the model's aux or None if dense."""
     options = {"segment_ids": batch.segment_ids, "positions": batch.positions, "noise_key": batch.noise_keys}
     if model.moe_layer_ids:
         options |= {"routed_experts": batch.routed_experts, "return_aux": True}
@@ -99,7 +101,7 @@ def target_log_probs(model: Model, batch: Batch, *, remat: bool = False) -> tupl
 
 
 def _mean_loss(log_probs: Array, batch: Batch, loss_fn: LossFn | None, num_targets: Array) -> Array:
-    """Over `num_targets` tokens, or over the rows that have a target if `loss_fn` gives a loss for each row."""
+    """The mean loss over `num_targets` tokens, or over the rows with a target if `loss_fn` gives one for each row."""
     is_target = batch.targets[:, 1:]
     # The `where` keeps what `loss_fn` makes of the other tokens, such as NaN, out of the gradient.
     each = -log_probs if loss_fn is None else loss_fn(jnp.where(is_target, log_probs, 0), **batch.extras or {})
@@ -120,7 +122,7 @@ def _mean_loss(log_probs: Array, batch: Batch, loss_fn: LossFn | None, num_targe
 def _gradient(
     config: TrainConfig, loss_fn: LossFn | None, model: Model, wrt: Any, batch: Batch
 ) -> tuple[nnx.State, dict[str, Array]]:
-    """The whole batch's gradient and metrics. Each part counts by its tokens, so padding counts for nothing.
+    """The whole batch's gradient and metrics. Each micro-batch (part) is weighted by its tokens, without padding.
 
     The state of a caller's own modules, such as their random numbers, goes from part to part, and then to `model`.
     """
@@ -182,7 +184,7 @@ def _gradient(
 
 
 def _sum_over(parts: Batch, fn: Callable[[Any, Batch], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
-    """`fn(state, part)` gives the next state and its results. Returns the last state, and the sums in float32."""
+    """Scan `fn(state, part) -> (state, results)` over the parts. Returns the last state, and the sums in float32."""
     _, like = jax.eval_shape(fn, state, jax.tree.map(lambda x: x[0], parts))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)), like)
 

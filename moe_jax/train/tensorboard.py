@@ -14,7 +14,7 @@ from moe_jax.options import flatten
 
 
 class Board:
-    """A new file of events in a folder. TensorBoard drops what earlier files have from `first_step` on.
+    """A writer of one TensorBoard event file. TensorBoard drops what earlier files have from `first_step` on.
 
     tensorboardX's `SummaryWriter` writes from a thread, where a full disk could not be reported.
     """
@@ -28,7 +28,7 @@ class Board:
         self._write(first_step, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
-        """A mapping becomes a group of charts."""
+        """Write a step's scalars. A nested mapping becomes a group of charts."""
         scalars = [Summary.Value(tag=tag.replace(".", "/"), simple_value=x) for tag, x in flatten(values).items()]
         self._write(step, summary=Summary(value=scalars))
 

@@ -26,21 +26,21 @@ _evaluate = jax.jit(lambda model, batch: -target_log_probs(model, batch)[0].sum(
 
 
 class Trainer:
-    """Next-token training of a model, in place: of its LoRA adapters if it has any, or else of every `nnx.Param`.
+    """Trains a model in place on next tokens: its LoRA adapters if it has any, or else every `nnx.Param`.
 
     Without adapters the model needs `param_dtype="float32"`, since 16 bits round small updates away.
 
     Args:
-        tx: Any optax transformation. With replicas, use `clip_norm` in place of optax's clipping, which counts each.
+        tx: Any optax transformation. With replicas, use `clip_norm`: optax's clipping would count every replica.
         loss_fn: In place of the negative log-likelihood. It is called as `loss_fn(log_probs, **extras)`, with each next
             token's log-probability, `[batch, length - 1]`, for the whole batch. It returns a loss for each token,
             or for each row.
-        shard_weights: Also split the dense weights over the data-parallel ranks. The model then keeps them so.
+        shard_weights: Also split the dense weights over the data-parallel ranks (FSDP). The model then keeps them so.
         **options: `balance_loss`, `z_loss`, `bias_update_rate`, `clip_norm`, `accumulate`, `remat`, `rebalance_every`,
             `seed`.
 
     Attributes:
-        optimizer: An `nnx.Optimizer`, whose state is split over the data-parallel ranks, and moves with the experts.
+        optimizer: An `nnx.Optimizer`. Its state is split over the data-parallel ranks (ZeRO), and moves with experts.
         expert_counts: The tokens that each expert got in the last step, `[moe_layers, experts]`, or None.
     """
 
@@ -116,7 +116,7 @@ class Trainer:
             raise MoEJaxError(f"accumulate = {self.config.accumulate} must divide the batch of {len(batch.input_ids)}.")
         leaves, structure = jax.tree.flatten(
             (self.model, self.optimizer.opt_state, batch)
-        )  # With the modules' settings.
+        )  # The structure includes the modules' settings.
         if (key := (structure, *((leaf.shape, leaf.dtype) for leaf in leaves))) not in self._programs:
             self._programs[key] = lower_train_step(
                 self.model, self.optimizer, self.config, batch, self._loss_fn
