@@ -1,4 +1,4 @@
-"""Balancing experts over ranks: count their tokens, plan a placement, and move the weights to it."""
+"""Expert-parallel load balancing (EPLB): count experts' tokens, plan a placement, and move the weights to it."""
 
 from moe_jax.balance.files import read_placement, read_statistics, write_placement
 from moe_jax.balance.moving import apply, placement_of

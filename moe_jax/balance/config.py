@@ -26,17 +26,19 @@ _Row = Annotated[list[Whole], pydantic.Field(max_length=MAX_SLOTS)]
 
 
 class BalancerConfig(Options):
-    """Attributes:
-    num_slots: Expert slots in a layer, over all `ep` ranks.
-    layer_updates_per_iter: Layers that are replanned after each step, in turn. 0 keeps the first placement.
-    initial_global_assignments: For each MoE layer's number in the model, the expert in each slot.
-    planned_for_ep: The number of ranks that those were planned for. Running on another number gives a warning.
-    max_moves: The most slots of a layer that one plan changes. By default, 15%.
-    max_moves_per_step: The most slots that change after one step, over all layers. By default, one for every two
-        ranks, and at least 2, for each of `layer_updates_per_iter`.
-    decay: Multiplies the loads after each step.
-    planner: Called as `planner(loads, num_slots=, ep=, previous=, max_moves=)`. It must give the same result on every
-        host.
+    """The options of expert-parallel load balancing (EPLB).
+
+    Attributes:
+        num_slots: Expert slots in a layer, over all `ep` ranks.
+        layer_updates_per_iter: Layers that are replanned after each step, in turn. 0 keeps the first placement.
+        initial_global_assignments: For each MoE layer's number in the model, the expert in each slot.
+        planned_for_ep: The `ep` that the assignments were planned for. Running on another gives a warning.
+        max_moves: The most slots of a layer that one plan changes. By default, 15%.
+        max_moves_per_step: The most slots that change after one step, over all layers. By default, one for every two
+            ranks, and at least 2, for each of `layer_updates_per_iter`.
+        decay: Multiplies the loads after each step.
+        planner: Called as `planner(loads, num_slots=, ep=, previous=, max_moves=)`. Its result must be the same on
+            every host.
     """
 
     num_slots: Annotated[Count, pydantic.Field(le=MAX_SLOTS)]
@@ -49,7 +51,7 @@ class BalancerConfig(Options):
     planner: Callable[..., Placement] | None = None
 
     def assignments(self, layer_ids: Sequence[int], num_experts: int, ep: int) -> Placement | None:
-        """The first placement, if one is given, checked against a model. Layers past its last are for drafting."""
+        """The first placement, if one is given, checked against a model. Entries past its last layer are for MTP."""
         check_slots(self.num_slots, num_experts, ep)
         if not layer_ids:
             raise MoEJaxError("There is nothing to balance: the model is cut off before its first MoE layer.")
@@ -69,7 +71,7 @@ class BalancerConfig(Options):
         return Placement([given[layer] for layer in layer_ids], ep, num_experts)
 
     def warn_if_ill_suited(self, assignments: Placement, layer_ids: Sequence[int]) -> None:
-        """Assignments for another number of ranks give the right outputs, but not the balance that was planned."""
+        """Warn if the assignments are for another `ep`, or waste slots. That costs balance, and changes no output."""
         ep, faults = assignments.ep, []
         if self.planned_for_ep not in (None, ep):
             faults.append(f"were planned for ep = {self.planned_for_ep}")
@@ -90,7 +92,7 @@ class BalancerConfig(Options):
 
 
 def read_balancer(value: Any) -> Any:
-    """A file's name becomes its options. Anything else is left for pydantic."""
+    """A `BalancerConfig` from the name of a YAML file. Any other value is returned as it is, for pydantic."""
     if not isinstance(value, str | os.PathLike):
         return value
     fields = read_yaml(path := as_path(value))

@@ -22,15 +22,15 @@ _JOINED, _FIXED, _SPREAD = 0.02, 0.1, 0.05
 
 
 class Network:
-    """The placements of several layers, with `G` kept up to date as their slots change. No rank has an expert twice.
+    """The graph of ranks for several layers, with `G` kept up to date as slots change. No rank has an expert twice.
 
     Tables by expert have one more column than there are experts, which an empty slot's -1 picks.
 
     Attributes:
         table: `[layers, slots]`, the expert in each slot.
-        loads, copies: By expert.
-        holds: `[layers, experts, ranks]`.
-        rank: `[slots]`, the rank of each.
+        loads, copies: `[layers, experts]`, each expert's load and its number of slots.
+        holds: `[layers, experts, ranks]`, whether a rank has a copy of an expert.
+        rank: `[slots]`, the rank of each slot.
     """
 
     def __init__(self, table: np.ndarray, loads: np.ndarray, ep: int, ranks_per_machine: int) -> None:
@@ -97,7 +97,7 @@ def _multiples(load: np.ndarray, copies: np.ndarray, step: int) -> tuple[np.ndar
 
 
 class Gains:
-    """By how much moves would lower the cost of a `Network` as it now stands.
+    """The gains of candidate moves: how much each would lower the cost of a `Network` as it now stands.
 
     Attributes:
         copies, load: `[layers, slots]`, those of each slot's expert.
@@ -118,7 +118,7 @@ class Gains:
         return by_slot.reshape(len(by_slot), self._network.ep, -1).sum(2)
 
     def of_swaps(self, first: np.ndarray) -> np.ndarray:
-        """`[layers, candidates, slots]`, for `[layers, candidates]` slots. It holds for experts with no replica."""
+        """`[layers, candidates, slots]`: the gain of swapping each of `first` with each slot, if unreplicated."""
         layer, own = self._layer, self._network.rank[first]
         slope = 2 * (self.strain[layer, own][..., None] - self.strain[:, None])
         between = self._network.inverse[layer, own]
@@ -139,7 +139,7 @@ class Gains:
         return loads / (copies + 1) * (summed[:, :-1] / copies + _JOINED)
 
     def of_replacements(self, expert: np.ndarray, slot: np.ndarray) -> np.ndarray:
-        """`[layers, experts, slots]`, for some `[layers, experts]` and some `[layers, slots]`.
+        """The gain of putting each of `expert` in each of `slot`, as `[layers, experts, slots]`.
 
         The slots must include all that hold a replicated expert. A gain holds where the slot is empty or is one of
         those, and its rank lacks the expert.
@@ -148,7 +148,7 @@ class Gains:
 
 
 class _Replacements:
-    """Arrays broadcast to `[layers, experts, slots]`. The `old` expert leaves a slot, and the `new` one takes it."""
+    """The gains of replacing each slot's `old` expert by each `new` one. Arrays are `[layers, experts, slots]`."""
 
     def __init__(self, network: Network, expert: np.ndarray, slot: np.ndarray) -> None:
         self.network, self.layer = network, np.arange(len(slot))[:, None, None]
@@ -173,7 +173,7 @@ class _Replacements:
         return (self.new_holders * by_rank).sum(2, keepdims=True)
 
     def _network_gain(self, levelled: np.ndarray) -> np.ndarray:
-        """In the first two terms. `old_g_new` is `v' G v` with the old copy's `v` and the new one's, and so on."""
+        """The gain in the first two terms. `old_g_new` is `v' G v` with the old and new copies' `v`, and so on."""
         network, layer, rank = self.network, self.layer, self.rank
         diagonal = network.inverse[layer, rank, rank]
         new_rows = network.mean_rows(layer.repeat(self.new.shape[1]), self.new.ravel()).reshape(self.new_holders.shape)
@@ -201,7 +201,7 @@ class _Replacements:
         return fall / growth - rise + _JOINED * log_growth
 
     def _fixed_gain(self, fixed: np.ndarray) -> np.ndarray:
-        """A rank that holds both experts gains a little more than is counted here."""
+        """The gain in the fixed loads' term. A rank that holds both experts gains a little more than is counted."""
         freed = self.new_load * (2 * self._over_new_holders(fixed[:, None]) - self.new_load)
         here = fixed[self.layer, self.rank]
         on_last_holder = 2 * self._over_old_holders(here) - here

@@ -22,12 +22,12 @@ from moe_jax.moe.runtime import SPLITS
 from moe_jax.options import Count, Options
 
 _META = "meta_info.json"
-_RUN = "run_info.json"  # Ours alone.
+_RUN = "run_info.json"  # TensorRT-LLM neither writes nor reads this file.
 _TENSOR_NAME = re.compile(r"(\d{1,9})_(\d{1,4})", re.ASCII)
 
 
 class Statistics(NamedTuple):
-    """`counts` is `[iterations, layers, experts]`, summed over the `num_ranks` ranks that recorded them."""
+    """Recorded expert loads. `counts` is `[iterations, layers, experts]`, summed over `num_ranks` ranks."""
 
     counts: np.ndarray
     iterations: list[int]
@@ -36,7 +36,7 @@ class Statistics(NamedTuple):
 
 
 class RunInfo(Options):
-    """What decided the recorded run's split of each step, which its counts do not show.
+    """The settings that decided how a recorded run split tokens among replicas, which its counts do not show.
 
     Attributes:
         padded_pairs: For each iteration, the (token, choice) pairs that one copy of the experts had room for.
@@ -71,7 +71,7 @@ def _count_experts(path: PathName, rows: dict[int, list[int]]) -> int:
 
 
 def counts_slots_of(folder: PathName, path: PathName) -> bool:
-    """Whether a folder has as many counts for a layer as a balancer file has slots, which are more than its experts."""
+    """Whether a statistics folder counts a balancer file's slots and not its experts, judging by their number."""
     config, rows = _read_assignments(path)
     return read_json(as_path(folder) / _META).get("num_experts") == config.num_slots > _count_experts(path, rows)
 
@@ -121,7 +121,7 @@ def _rank_files(folder: Path) -> list[Path]:
 def write_statistics(
     folder: Path, counts: np.ndarray, first: int, layer_ids: Sequence[int], top_k: int, run: RunInfo | None = None
 ) -> None:
-    """`counts` is `[iterations, ranks, layers, experts]`, from iteration `first` on."""
+    """Write a statistics folder. `counts` is `[iterations, ranks, layers, experts]`, from iteration `first` on."""
     folder = as_path(folder)
     for rank in range(counts.shape[1]):
         tensors = {
@@ -137,8 +137,10 @@ def write_statistics(
 
 
 def read_statistics(folder: PathName, recorded_with: PathName | None = None) -> Statistics:
-    """Args:
-    recorded_with: The balancer file that TensorRT-LLM ran with, if any. It then counted slots, and not experts.
+    """Read a folder of expert statistics in TensorRT-LLM's format, summed over its ranks.
+
+    Args:
+        recorded_with: The balancer file that TensorRT-LLM ran with, if any. It then counted slots, and not experts.
     """
     folder = as_path(folder)
     experts: Any = read_json(folder / _META).get("num_experts")
@@ -179,7 +181,7 @@ def _by_expert(by_slot: Statistics, path: PathName) -> Statistics:
 
 
 def read_run_info(folder: Path, iterations: int) -> RunInfo | None:
-    """None for a folder that TensorRT-LLM or release 0.1.0 wrote."""
+    """The folder's `run_info.json`, or None if it has none, as TensorRT-LLM's folders do not."""
     if not os.path.lexists(path := as_path(folder) / _RUN):
         return None
     fields = read_json(path)

@@ -32,8 +32,8 @@ def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | Li
     every layer has moved.
 
     Args:
-        optimizer: Its state for each expert moves with that expert, now and in every later move. A `Trainer`'s does so
-            without being given. If one of your own is left out, the move is refused; False skips that check.
+        optimizer: An optimiser whose state is to move with the experts, now and in every later move. A `Trainer`'s does
+            so without being given. If one of your own is left out, the move is refused; False skips that check.
     """
     layers = moe_layers(model)
     as_placement(placement).require("the model has", num_layers=len(layers))
@@ -51,7 +51,7 @@ def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | Li
 
 
 def move_layer(layer: MoE, new: np.ndarray, *, always: bool = False) -> None:
-    """With `always`, the program runs even if nothing changes, so that it is compiled."""
+    """Move a layer's experts to the slots `new`. With `always`, even no change runs the program, to compile it."""
     old, partition = slots_of(layer), layer.runtime.partition
     sends = always or not np.array_equal(old, new)
     if layer.slots is not None and not sends:

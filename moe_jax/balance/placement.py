@@ -12,7 +12,7 @@ from moe_jax.moe.slots import check_slots
 
 
 class Placement:
-    """Every expert is in at least one slot of each layer. Rank `r` of `ep` owns the `r`th run of slots.
+    """The expert in each slot of each layer. Every expert has a slot, and rank `r` owns the `r`th run of slots.
 
     Attributes:
         slot_to_expert: Read-only integers, `[layers, slots]`, with -1 for an empty slot.
@@ -39,7 +39,7 @@ class Placement:
         return self.slot_to_expert.shape[1]
 
     def __getitem__(self, layers: Any) -> "Placement":
-        """Some of its layers."""
+        """The placement of some of the layers."""
         return Placement(self.slot_to_expert[layers], self.ep, self.num_experts)
 
     def __eq__(self, other: object) -> bool:

@@ -1,4 +1,4 @@
-"""Planning a placement from loads. Host code, run on all layers at once.
+"""The EPLB planner: a placement from the experts' loads. Host code, run on all layers at once.
 
 It uses no random numbers, and only arithmetic that rounds alike on every CPU, so all hosts plan alike.
 """
@@ -27,7 +27,7 @@ def plan(
     *,
     ranks_per_machine: int | None = None,
 ) -> Placement:
-    """Give hot experts the spare slots, never two on one rank, and level the ranks.
+    """A placement that levels the ranks, and gives the spare slots to hot experts, never two copies on one rank.
 
     Args:
         loads: `[layers, experts]`, or one layer's `[experts]`. Only their proportions within a layer matter.
@@ -63,7 +63,7 @@ def plan(
         "the plan is for", num_layers=layers, num_experts=experts, num_slots=num_slots, ep=ep
     )
     old = previous.slot_to_expert
-    start = np.where(twins(previous), -1, old)  # Other planners make them. The second slot is as good as empty.
+    start = np.where(twins(previous), -1, old)  # Other planners may repeat an expert on a rank. That slot is free.
     new = improve(start, values, ep, ranks_per_machine, min(num_slots, max_moves))
     new = np.where(new < 0, old, new)
     worthwhile = (_expected_peak(old, values, ep) - _expected_peak(new, values, ep) > _NEGLIGIBLE) & ~idle
@@ -83,7 +83,7 @@ def _expected_peak(table: np.ndarray, loads: np.ndarray, ep: int) -> np.ndarray:
 
 
 def _replicate(loads: np.ndarray, num_slots: int, ep: int) -> np.ndarray:
-    """Each spare slot goes to the expert with the most load on each copy."""
+    """Each expert's number of copies. Each spare slot goes to the expert with the most load on each copy."""
     copies = np.ones(loads.shape, int)
     for _ in range(num_slots - loads.shape[1]):
         copies[np.arange(len(loads)), np.where(copies < ep, loads / copies, -1).argmax(1)] += 1
@@ -91,7 +91,7 @@ def _replicate(loads: np.ndarray, num_slots: int, ep: int) -> np.ndarray:
 
 
 def _deal(loads: np.ndarray, copies: np.ndarray, ep: int, ranks_per_machine: int) -> np.ndarray:
-    """Replicas first, so that they link the ranks; then the other experts, heaviest first, each to the lightest rank.
+    """A greedy first placement: replicated experts, then the others, heaviest first, each to the lightest rank.
 
     The per-step split can pass load only along a chain of shared experts. So a replica goes, where it can, to a rank
     that no chain yet joins to the expert's other ranks. That matters more than any refinement of the mean loads.

@@ -11,7 +11,7 @@ _FILLING_GAIN = 1000  # An idle slot is filled before all else.
 
 
 def improve(start: np.ndarray, loads: np.ndarray, ep: int, ranks_per_machine: int, max_moves: int) -> np.ndarray:
-    """Change at most `max_moves` slots of each layer. A move swaps two lone experts, or replaces a spare copy."""
+    """`start` with up to `max_moves` slots changed in each layer, by swaps and by replacing spare copies."""
     network = Network(start, loads, ep, ranks_per_machine)
     for _ in range(max_moves):
         moves = _Moves(network, start, max_moves)
@@ -34,11 +34,11 @@ class _Moves:
         self.budget = (max_moves - (network.table != start).sum(1)).astype(np.float32)
 
     def best_swap(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The gain, and the two slots. The first is one of the heaviest rank's or of the lightest's."""
+        """Each layer's best swap: its gain and its two slots. The first is on the heaviest rank or the lightest."""
         network, gains, layer = self.network, self.gains, self.layer[:, None]
         lone, held = gains.copies == 1, len(network.rank) // network.ep
         ranks = np.stack([gains.strain.argmax(1), gains.strain.argmin(1)], 1)
-        # Of each rank's lone experts, some that range from the lightest to the heaviest.
+        # Of each rank's unreplicated experts, try some that range from the lightest to the heaviest.
         loads = np.where(lone, gains.load, np.inf).reshape(len(lone), -1, held)[layer, ranks]
         last = np.maximum(np.isfinite(loads).sum(2, keepdims=True) - 1, 0)
         picks = np.arange(_CANDIDATES) * last // (_CANDIDATES - 1)
@@ -53,14 +53,14 @@ class _Moves:
         return best, first[self.layer, pick], second
 
     def best_replacement(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The gain, a slot that holds a spare copy or nothing, and the expert to put there."""
+        """Each layer's best replacement: its gain, a slot that holds a spare copy or nothing, and the expert for it."""
         network, gains, empty = self.network, self.gains, self.network.table < 0
         promise = np.where(network.copies[:, :-1] < network.ep, gains.promise(), -np.inf)
         picks = []
         for _ in range(_CANDIDATES):
             picks.append(promise.argmax(1))
             promise[self.layer, picks[-1]] = -np.inf
-        if empty.any():  # The best experts may all be on its rank already.
+        if empty.any():  # The best experts may all be on the empty slot's rank already.
             picks.append(network.holds[self.layer, :-1, network.rank[empty.argmax(1)]].argmin(1))
         expert = np.stack(picks, 1)
 

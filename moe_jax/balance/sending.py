@@ -87,7 +87,7 @@ def _hop(partition: Partition, links: list[list[tuple[int, int]]], row: Array, c
 
 
 def _to_bytes(rows: list[Array]) -> UInt8[Array, " bytes"]:
-    """One array makes one collective."""
+    """The rows as one byte array, so that one collective sends them all."""
     return jnp.concatenate([row.ravel().view(jnp.uint8) for row in rows])
 
 

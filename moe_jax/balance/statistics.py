@@ -34,7 +34,7 @@ def accumulate(loads: Any, counts: Any, decay: float = DECAY) -> Any:
 def split(
     counts: ArrayLike, placement: Placement, *, even: bool = False, whole: bool = False, kernels: str = "auto"
 ) -> Int[Array, "layers slots"]:
-    """The tokens that each slot gets in a step with these `[layers, experts]` counts, as the layer deals them.
+    """The tokens that each slot gets in a step with these `[layers, experts]` counts, as the layer splits them.
 
     By default that is as under `replica_split="level"`.
 
@@ -100,6 +100,6 @@ def imbalance(counts: ArrayLike, placement: Placement, *, even: bool = False, wh
 
 
 def busiest_over_mean(loads: np.ndarray) -> np.ndarray:
-    """Over the last axis. With no load at all, it is 1."""
+    """The maximum over the mean, along the last axis. With no load at all, it is 1."""
     mean = loads.mean(-1)
     return np.divide(loads.max(-1), mean, out=np.ones(mean.shape), where=mean > 0)

@@ -16,7 +16,7 @@ def step_towards(start: np.ndarray, target: np.ndarray, ep: int, max_moves: int)
             slot = spare[np.bincount(rank[changed], minlength=ep)[rank[spare]].argmin()]
             new[slot] = target[slot]
         else:
-            # Only cycles of lone experts are left. A swap puts one right, and parks the other where that one was.
+            # Only cycles of unreplicated experts are left. A swap puts one right, and parks the other in its place.
             # Carrying on from a parked expert changes one more slot, and not two.
             slot = wrong[changed[wrong].argmax()]
             source = wrong[(row[wrong] == target[slot]).argmax()]
