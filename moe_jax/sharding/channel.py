@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 _channels = itertools.count()
-_KEPT = 64  # Messages. The steps between them are collectives, so no host falls further behind.
+_KEPT = 64  # Messages kept in the store. The steps between them are collectives, so no host lags further.
 _WAIT_MILLISECONDS = 5000  # Between chances for Ctrl-C.
 
 
 class Channel:
-    """Every host must make its channels in the same order. Messages are JSON data, and go through the coordinator."""
+    """A broadcast of JSON messages through JAX's coordinator. Every host must make its channels in the same order."""
 
     def __init__(self) -> None:
         from jax._src import distributed  # JAX has no public name for its key-value store.
@@ -27,7 +27,7 @@ class Channel:
         self._count += 1
 
     def receive(self) -> Any:
-        """It waits for as long as it takes."""
+        """The next message. There is no timeout."""
         while True:
             try:
                 text = self._store.blocking_key_value_get(f"{self._prefix}{self._count}", _WAIT_MILLISECONDS)

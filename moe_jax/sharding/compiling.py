@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def compile_alike(mesh: Mesh | None = None) -> None:
-    """Every host must call this before they compile together. A `mesh` that leaves a host out makes it do nothing."""
+    """Make the hosts compile alike. Every host must call this first. It does nothing if `mesh` leaves a host out."""
     if jax.process_count() == 1:
         return
     if mesh is None or len({device.process_index for device in mesh.devices.flat}) == jax.process_count():

@@ -18,24 +18,24 @@ from moe_jax.files import make_folder, writing
 
 
 def put(tree: Any, sharding: Sharding | None) -> Any:
-    """NumPy arrays that every host has alike, onto the devices. `device_put` would compare them across hosts first."""
+    """`device_put` for NumPy arrays that are equal on every host, without its comparison across hosts."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
 
 
 def as_arguments(tree: Any, sharding: Sharding | None) -> Any:
-    """`put`, for a compiled program. On one host that takes NumPy arrays as they are, which is faster."""
+    """`put`, for a compiled program's arguments. On one host they stay NumPy arrays, which is faster."""
     return tree if sharding is None or sharding.is_fully_addressable else put(tree, sharding)
 
 
 def in_turn(results: Any) -> Any:
-    """Wrap a call that has collectives. CPU hosts run independent programs in any order, and would deadlock."""
+    """Wait for `results` on several CPU hosts, which run programs in any order and would deadlock in collectives."""
     return jax.block_until_ready(results) if jax.process_count() > 1 and jax.default_backend() == "cpu" else results
 
 
 def start_fetch(tree: Any) -> Any:
-    """The same arrays, on their way to every host. `jax.device_get` finishes the fetch."""
+    """Start copying arrays to every host, and return them for `jax.device_get` to finish the fetch."""
     leaves = jax.tree.leaves(tree)
     if not all(leaf.is_fully_addressable for leaf in leaves):
         tree = in_turn(_replicator(leaves[0].sharding.mesh)(tree))
@@ -58,7 +58,7 @@ def gather(value: Any) -> list[Any]:
 
 
 def any_host(flag: bool) -> bool:
-    """All of them must call this."""
+    """Whether `flag` is true on any host. Every host must call this."""
     return flag if jax.process_count() == 1 else bool(_gather_rows(np.array([flag], np.int32)).any())
 
 
@@ -85,7 +85,7 @@ def require_same(description: Mapping[str, Any]) -> None:
 
 
 def on_first(work: Callable[[], Any]) -> Any:
-    """Run `work` on the first host, which alone writes files. Every host gets its JSON result or its error."""
+    """Run `work` on the first host, which alone writes files. Every host gets its JSON result or `MoEJaxError`."""
     result = fault = None
     try:
         result = work() if jax.process_index() == 0 else None
@@ -99,7 +99,7 @@ def on_first(work: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def refusing_together() -> Iterator[None]:
-    """For checks that each host makes alone, with no collective among them. If one host refuses, all do."""
+    """If any host raises `MoEJaxError` in the block, all do. The block must hold no collective."""
     try:
         yield
     except MoEJaxError as error:

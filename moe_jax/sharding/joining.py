@@ -49,7 +49,7 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
             "network, or 0.0.0.0."
         )
     _check_can_listen(bind, port if process_id == 0 else 0)
-    # That service would take SIGTERM for itself, and leave the process running.
+    # The preemption service would take SIGTERM for itself, and leave the process running.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         coordinator,
@@ -68,7 +68,7 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
 
 
 def _check_can_listen(host: str, port: int) -> None:
-    """JAX's own error names neither the address nor the cause."""
+    """Refuse an address that cannot be bound. JAX's own error names neither the address nor the cause."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host.strip("[]"), port), family=family).close()
@@ -77,7 +77,7 @@ def _check_can_listen(host: str, port: int) -> None:
 
 
 def _bind_cpu_collectives(host: str) -> None:
-    """Gloo would listen wherever the machine's name resolves to, and JAX has no public setting for that."""
+    """Make Gloo listen on `host`, and not wherever the machine's name resolves to. JAX has no public setting."""
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 

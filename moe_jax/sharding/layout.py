@@ -1,4 +1,4 @@
-"""`Layout`: how many devices play each of the four roles, and on which mesh."""
+"""`Layout`: the degrees of data, fully sharded, expert and tensor parallelism (DP, FSDP, EP, TP), and their mesh."""
 
 import dataclasses
 import math
@@ -25,6 +25,8 @@ type AxisNames = str | Sequence[str] | None
 
 
 class _Binding(NamedTuple):
+    """A user's own mesh, and which of its axes play each role."""
+
     mesh: Mesh
     axes: tuple[tuple[str, ...], ...]  # The mesh axes of each role, in the order of ROLES.
 
@@ -34,10 +36,10 @@ class Layout:
     """How a model is spread over `dp * fsdp * ep * tp` devices. `Layout()` is one device and makes no mesh.
 
     Attributes:
-        dp: Replicas of the whole model, each with its own tokens.
-        fsdp: As `dp`, but the weights are split too, and gathered for each use.
-        ep: Ranks that the experts are dealt to.
-        tp: Ranks that each expert's width is cut over.
+        dp: Data parallelism: replicas of the whole model, each with its own tokens.
+        fsdp: Fully sharded data parallelism: as `dp`, but the weights are split too, and gathered for each use.
+        ep: Expert parallelism: ranks that each hold some of the experts.
+        tp: Tensor parallelism: ranks that each hold a slice of every expert's width.
         attention_dp: If true, every device has its own tokens and all attention heads. If false, the `ep * tp`
             devices of a replica share their tokens and split the heads.
         ranks_per_machine: How many devices, in the mesh's order, share an NVLink domain. By default the devices say.

@@ -11,7 +11,7 @@ from moe_jax.sharding.layout import Layout, mesh_shape
 
 
 def machine_of(device: jax.Device) -> int:
-    """XLA calls a GPU's domain its slice. CPU devices have none, and there each process counts as a machine."""
+    """The number of a device's machine: a GPU's NVLink domain, which XLA calls its slice, or a CPU's process."""
     return getattr(device, "slice_index", device.process_index)
 
 

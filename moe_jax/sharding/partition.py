@@ -37,7 +37,7 @@ _WHOLE_IN_USE = ("stored", "scattered", "scattered_expert")
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """A layout, asked about by dimension. On one device every helper does nothing."""
+    """The mesh axes, specs and `shard_map` helpers of a layout, by kind of dimension. On one device, all are no-ops."""
 
     layout: Layout
 
@@ -67,7 +67,7 @@ class Partition:
 
     @property
     def device(self) -> jax.Device:
-        """A device that stands for them all: one of this process's, unless the program is for absent ones."""
+        """A device that stands for the whole mesh: one of this process's, unless the program is for absent devices."""
         mesh, local = self.layout.mesh, jax.local_devices()
         if mesh is not None:
             return next((device for device in mesh.devices.flat if device in local), mesh.devices.flat[0])
@@ -110,14 +110,14 @@ class Partition:
         return x if mesh is None else jax.lax.with_sharding_constraint(x, NamedSharding(mesh, self.spec(*dims)))
 
     def typed(self, x: jax.Array, *dims: Dim | None) -> jax.Array:
-        """`x`, which is split over `dims`, with a type that says so. Under a trace, `out_shardings` does not set it."""
+        """`x`, with its sharding in its type on an Explicit mesh. Under a trace, `out_shardings` does not set that."""
         mesh = self._mesh_in_context() if isinstance(x, jax.core.Tracer) else None
         if mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes:
             return x
         return jax.sharding.reshard(x, _restricted(self.spec(*dims), mesh.explicit_axes))
 
     def per_rank(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        """`fn`, run by each rank on its own shards. For use under `automatic`."""
+        """`fn` under `shard_map`, so that each rank runs it on its own shards. For use under `automatic`."""
         mesh = self._mesh_in_context()
         if mesh is None:
             return fn

@@ -11,6 +11,8 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell f
 
 
 class Task(NamedTuple):
+    """This process's place in a Slurm step, as `jax.distributed` needs it."""
+
     coordinator: str
     num_processes: int
     process_id: int
@@ -18,7 +20,7 @@ class Task(NamedTuple):
 
 
 def read_task(environment: Mapping[str, str]) -> Task:
-    """The step's variables are used and not the job's, since a step may have only some of the job's nodes."""
+    """This task, from the step's variables and not the job's, since a step may have only some of the job's nodes."""
     step = _number(environment, "SLURM_STEP_ID", default=0)
     if "SLURM_STEP_NODELIST" not in environment or step >= _SPECIAL_STEPS:
         found = "this Slurm job has no step" if "SLURM_JOB_ID" in environment else "Slurm's variables are not set"
@@ -44,7 +46,7 @@ def _number(environment: Mapping[str, str], name: str, default: int | None = Non
 
 
 def _first_node(nodes: str) -> str:
-    """`rack[1-2]-node[07,09],spare` starts with `rack1-node07`."""
+    """The first node of a Slurm node list: `rack1-node07` for `rack[1-2]-node[07,09],spare`."""
     first = re.sub(r"\[([0-9]+)[0-9,-]*\]", r"\1", nodes).partition(",")[0]
     if not re.fullmatch(r"[\w.-]+", first):
         raise MoEJaxError(f"SLURM_STEP_NODELIST is {nodes!r}, which is not a list of nodes such as node[001-004,007].")
@@ -52,7 +54,7 @@ def _first_node(nodes: str) -> str:
 
 
 def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
-    """`2(x3),1` means two tasks on each of the first three nodes, and one on the fourth."""
+    """This node's task count. Slurm's `2(x3),1` means two on each of the first three nodes, and one on the fourth."""
     counts = environment.get("SLURM_STEP_TASKS_PER_NODE")
     if counts is None:
         return 1
@@ -65,7 +67,7 @@ def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
 
 
 def _gpu_binding(environment: Mapping[str, str]) -> str:
-    """Such as `none`, `closest` or `per_task:2`. Asking for GPUs by the task binds them, unless a binding is given."""
+    """Slurm's GPU binding, such as `none`, `closest` or `per_task:2`. Asking for GPUs by the task implies one."""
     found = re.search(r"gpu:([^+]*)", environment.get("SLURM_TRES_BIND", ""))
     given = found[1] if found else environment.get("SLURM_GPU_BIND", "")
     by_task = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
@@ -73,7 +75,7 @@ def _gpu_binding(environment: Mapping[str, str]) -> str:
 
 
 def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """Tasks that all see the whole node divide its GPUs, or each would take most of the memory of every one."""
+    """This task's share of the GPUs if all tasks see the whole node, as each would fill every GPU. Otherwise None."""
     gpus, tasks = _number(environment, "SLURM_GPUS_ON_NODE", default=0), _tasks_on_this_node(environment)
     visible = len(environment["CUDA_VISIBLE_DEVICES"].split(",")) if "CUDA_VISIBLE_DEVICES" in environment else gpus
     if tasks <= 1 or not gpus or "JAX_LOCAL_DEVICE_IDS" in environment:
