@@ -17,7 +17,7 @@ from moe_jax.sizing.program_costs import Costs, read_costs
 
 
 class CompiledStep(NamedTuple):
-    """Bytes are one GPU's. The arguments are the weights, the cache and the batch."""
+    """One GPU's memory and traffic in a compiled step. Its arguments are the weights, the cache and the batch."""
 
     argument_bytes: int
     temporary_bytes: int

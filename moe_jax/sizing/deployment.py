@@ -21,9 +21,11 @@ SERVING_LOAD = EngineConfig(max_batch_size=32, max_num_tokens=2048, kv_cache=KVC
 
 
 class Deployment(NamedTuple):
-    """Attributes:
-    lora: `add_lora`'s arguments, if an adapter is loaded.
-    cache_limit: The user's own `kv_cache.max_tokens`, which caps a cache that is sized from free memory.
+    """A model's config and the options that it is run with: all that sizing needs.
+
+    Attributes:
+        lora: `add_lora`'s arguments, if an adapter is loaded.
+        cache_limit: The user's own `kv_cache.max_tokens`, which caps a cache that is sized from free memory.
     """
 
     config: ModelConfig
@@ -48,7 +50,7 @@ class Deployment(NamedTuple):
 
 
 def plan_deployment(model: SourceName, options: Mapping[str, Any], load: EngineConfig = SERVING_LOAD) -> Deployment:
-    """From `LLM`'s options, with `load` for the sizes that they leave out."""
+    """The `Deployment` for `LLM`'s options, with `load` for the sizes that they leave out."""
     check_gpu_count(as_layout(options.get("layout")).num_devices)
     source = open_source(model, options.get("num_layers"), options.get("revision"))
     runtime = make_runtime(source, LoadOptions.among(options))

@@ -25,14 +25,14 @@ from moe_jax.sizing.gpus import Gpu, on_machines
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """Bytes are those of one GPU.
+    """The estimated memory of a deployment. Bytes are those of one GPU.
 
     Attributes:
         parameters: Of the whole model, by kind: `experts`, `embedding`, `vision`, and the `other` ones that every
             token meets.
-        weight_bytes: By the same kinds.
+        weight_bytes: The weights' size, by the same kinds.
         row_bytes: For each layer, the cache that one token takes, by field of `Pages`.
-        slot_bytes: The fixed states of a full batch of sequences and their snapshots, in the layers that have no pages.
+        slot_bytes: The recurrent states of linear-attention layers, for a full batch and its snapshots.
     """
 
     deployment: Deployment
@@ -64,13 +64,13 @@ class Estimate:
 
     @property
     def longest_request(self) -> int:
-        """In tokens. It is 0 if the engine would refuse to start, for a `max_seq_len` that its cache cannot hold."""
+        """The most tokens in one request. 0 if the engine would not start, as its cache cannot hold `max_seq_len`."""
         config, engine = self.deployment.config, self.deployment.engine
         limit = int(min(plan_cache(config, engine).longest_sequence(), config.max_positions))
         return limit if engine.max_seq_len is None else engine.max_seq_len * (engine.max_seq_len <= limit)
 
     def with_engine(self, engine: EngineConfig) -> "Estimate":
-        """For other sizes of the step and the cache, which leave the weights as they are."""
+        """The estimate for other sizes of the step and the cache, which leave the weights as they are."""
         deployment = self.deployment._replace(engine=engine)
         slots = slot_bytes(plan_cache(deployment.config, engine), deployment.runtime)
         return dataclasses.replace(
@@ -78,7 +78,7 @@ class Estimate:
         )
 
     def with_cache_for(self, gpu: Gpu) -> "Estimate":
-        """With the cache that any `free_gpu_memory_fraction` gives on this GPU."""
+        """The estimate with the cache that `free_gpu_memory_fraction`, if it is set, gives on this GPU."""
         engine, cache = self.deployment.engine, self.deployment.engine.kv_cache
         if cache.free_gpu_memory_fraction is None:
             return self
@@ -87,11 +87,11 @@ class Estimate:
         return self.with_engine(engine.with_cache_tokens(min(tokens, self.deployment.cache_limit or tokens)))
 
     def fits(self, gpu: Gpu, length: int) -> bool:
-        """With its cache as it is configured, which must take a request of `length` tokens."""
+        """Whether it all fits on the GPU, with a cache as configured that takes a request of `length` tokens."""
         return self.total_bytes <= gpu.budget and length <= self.longest_request
 
     def max_cache_tokens(self, gpu: Gpu) -> int:
-        """On each rank, if the cache took all that is left."""
+        """The tokens that each rank could cache, if the cache took all the memory that is left."""
         page = self.deployment.engine.kv_cache.tokens_per_block
         return max(0, gpu.budget - self.total_bytes + self.cache_bytes) // self.token_bytes // page * page
 
@@ -99,14 +99,14 @@ class Estimate:
         """How many requests of `length` tokens all the GPUs can cache at once."""
         plan = plan_cache(self.deployment.config, self.deployment.engine)
         requests = self.max_cache_tokens(gpu) // plan.page_size * len(plan.groups) // plan.pages_to_decode(length)
-        if plan.sequence_states:  # Each one beyond the batch's slots needs room for its states too.
+        if plan.sequence_states:  # Each request beyond the batch's slots needs room for its recurrent state too.
             own = self.slot_bytes // (plan.num_slots + plan.num_snapshots)
             room = self.max_cache_tokens(gpu) * self.token_bytes + plan.num_slots * own
             requests = min(requests, room // (plan.pages(length) * plan.page_size * self.token_bytes + own))
         return self.deployment.runtime.partition.size("tokens") * requests
 
     def decode_bound(self, gpu: Gpu, length: int) -> float:
-        """Tokens a second with that many requests decoding, if a step cost only its memory reads or its matmuls."""
+        """A roofline bound on tokens a second, with `concurrent_requests` decoding: by memory reads or by matmuls."""
         config, runtime = self.deployment.config, self.deployment.runtime
         if not (requests := self.concurrent_requests(gpu, length)):
             return 0.0
@@ -118,7 +118,7 @@ class Estimate:
         return requests / max(read / gpu.bandwidth, flops / gpu.flops)
 
     def _cache_read(self, length: int) -> int:
-        """By one query. An indexer reads all its own keys, and attention only the rows that it chooses."""
+        """The cache bytes that one query reads. An indexer reads all its keys, and attention only the chosen rows."""
         config = with_draft_layer(self.deployment.config, self.deployment.engine)
         plan = plan_cache(self.deployment.config, self.deployment.engine)
         read = 2 * self.slot_bytes // (plan.num_slots + plan.num_snapshots)  # A state is written back too.
@@ -177,7 +177,7 @@ def _row_bytes(state: State, deployment: Deployment) -> dict[str, int]:
 
 
 def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
-    """On machines of this GPU, and with the cache that the engine would make there."""
+    """The estimate on machines of this GPU, with the cache that the engine would make there."""
     return estimate(deployment.with_layout(on_machines(deployment.runtime.layout, gpu))).with_cache_for(gpu)
 
 
@@ -193,10 +193,7 @@ def _classified(model: Model, copies_of_block: list[int]) -> Iterator[tuple[Site
 
 
 def _temporary_bytes(deployment: Deployment) -> int:
-    """The fullest prefill step holds the residual stream, and the buffers of its largest phase.
-
-    The sampling table is counted here too.
-    """
+    """A step's temporaries: the fullest prefill's residual stream and largest phase, and the sampling table."""
     config, runtime, engine = deployment.config, deployment.runtime, deployment.engine
     partition, moe, size = runtime.partition, config.moe, deployment.value_bytes
     tokens, hidden = engine.max_num_tokens, config.hidden_size

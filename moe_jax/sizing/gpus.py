@@ -17,7 +17,7 @@ MAX_GIGABYTES = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """An SXM card, by NVIDIA's figures. `flops` is dense bfloat16, and `bandwidth` is memory bytes a second.
+    """A model of SXM GPU, by NVIDIA's figures. `flops` is dense bfloat16, and `bandwidth` is memory bytes a second.
 
     `per_machine` of them share an NVLink domain.
     """

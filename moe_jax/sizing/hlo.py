@@ -1,4 +1,4 @@
-"""Reading the text of a compiled program: its instructions, in the order in which they run."""
+"""Parsing a compiled program's HLO text: its instructions, in the order in which they run."""
 
 import math
 import re
@@ -11,6 +11,8 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*
 
 
 class Instruction(NamedTuple):
+    """One line of HLO text."""
+
     name: str
     shape: str
     opcode: str
@@ -18,7 +20,7 @@ class Instruction(NamedTuple):
     attributes: str
 
     def attribute(self, pattern: str) -> str | None:
-        """What the pattern's one group matches."""
+        """What the pattern's one group matches in the attributes, or None."""
         return match[1] if (match := re.search(pattern, self.attributes)) else None
 
     @property
@@ -38,6 +40,8 @@ type Computation = dict[str, Instruction]
 
 
 class Module(NamedTuple):
+    """An HLO module: its computations by name, and the name of the entry."""
+
     computations: dict[str, Computation]
     entry: str
 
@@ -58,7 +62,7 @@ def parse(text: str) -> Module:
 
 
 def shape_bytes(shape: str) -> float:
-    """Of an array such as `bf16[8,128]{1,0}`, or of a tuple of them."""
+    """The bytes of an HLO shape such as `bf16[8,128]{1,0}`, or of a tuple of them."""
     arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
     return sum(int(bits or 8) / 8 * math.prod(_numbers(sides)) for bits, sides in arrays)
 

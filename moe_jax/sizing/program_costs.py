@@ -26,11 +26,11 @@ _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand has 
 
 
 class Collective(NamedTuple):
-    """Bytes are those that one GPU sends, if each has a network link of its own. A permute's are its busiest GPU's.
+    """One collective, with the bytes that a GPU sends if each has its own network link. For a permute, the busiest.
 
     Attributes:
         nvlink_bytes: For a ragged all-to-all, as if its buffer were full.
-        machines: How many its widest group spans.
+        machines: How many machines its widest group spans.
         beside: The scopes of the matmuls and kernels that are scheduled between its start and its end.
     """
 
@@ -42,7 +42,7 @@ class Collective(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """`glue_bytes` are what it reads and writes, if it is a kernel of XLA's, and no matmul or collective."""
+    """One kernel launch. `glue_bytes` is its memory traffic if XLA generated it and it is no matmul or collective."""
 
     instruction: hlo.Instruction
     collective: Collective | None
@@ -50,7 +50,7 @@ class Launch(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Of one run of a program."""
+    """The kernel launches of one run of a program."""
 
     launches: list[Launch]
 
@@ -72,7 +72,7 @@ class Costs(NamedTuple):
 
 
 def read_costs(text: str, num_devices: int, ranks_per_machine: int, *, dynamic_trips: int = 1) -> Costs:
-    """A conditional counts as its costliest branch, and a loop whose length is data as `dynamic_trips` trips."""
+    """The costs in HLO text. A conditional counts as its costliest branch, a dynamic loop as `dynamic_trips` trips."""
     module, machine_of = hlo.parse(text), np.arange(num_devices) // ranks_per_machine
 
     def walk(name: str) -> Iterator[Launch]:

@@ -15,7 +15,7 @@ _GPUS_AT_A_TIME = 8
 
 
 def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | None) -> list[Estimate]:
-    """Those that fit, most requests first. With no `num_gpus`: on the fewest of 1, 2, 4, 8, or any multiple of 8."""
+    """The layouts that fit, most requests first. By default, on the fewest of 1, 2, 4, 8, 16, 24, ... 256 GPUs."""
     weights = sum(estimate_whole(deployment, gpu).weight_bytes.values())
     for count in [num_gpus] if num_gpus else [1, 2, 4, *range(_GPUS_AT_A_TIME, MAX_GPUS // 4 + 1, _GPUS_AT_A_TIME)]:
         if count * gpu.budget < weights:
@@ -27,15 +27,12 @@ def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | 
 
 
 def estimate_whole(deployment: Deployment, gpu: Gpu) -> Estimate:
-    """One copy of every expert, on one device."""
+    """The estimate with no replicas. For a deployment on one device, that is the size of the whole model."""
     return estimate_on(deployment._replace(num_slots=None), gpu)
 
 
 def _ranked(fitting: list[Estimate], gpu: Gpu, length: int) -> list[Estimate]:
-    """The estimate cannot tell apart those within a tenth of the best, so among them the least traffic wins.
-
-    The network's counts before NVLink's.
-    """
+    """The estimates, most requests first. Within a tenth of the best, the least traffic wins: network, then NVLink."""
     close = 0.9 * max(one.concurrent_requests(gpu, length) for one in fitting)
 
     def key(one: Estimate) -> tuple[float, ...]:
@@ -51,7 +48,7 @@ def _estimates(deployment: Deployment, gpu: Gpu, count: int) -> Iterator[Estimat
 
 
 def _layouts(count: int, per_machine: int) -> Iterator[Layout]:
-    """Tensor parallelism talks in every layer, so the experts' width is cut only within a machine."""
+    """The layouts of `count` GPUs to try. TP communicates in every layer, so it stays within a machine."""
     for tp in range(1, min(per_machine, _GPUS_AT_A_TIME) + 1):
         for ep in range(1, count // tp + 1):
             if count % (ep * tp) == 0:

@@ -1,4 +1,4 @@
-"""The sizes that the commands choose on a GPU, which they have to themselves: large steps, and the rest as cache.
+"""The step and KV cache sizes that the commands choose on a GPU of their own: large steps, and the rest as cache.
 
 `fit` plans by the same rule, so its verdict is what `serve` would do.
 """
@@ -18,13 +18,13 @@ _CACHE_UNIT = 1024  # Tokens. A round size stays the same from run to run, and s
 
 
 def as_served(deployment: Deployment, gpu: Gpu) -> Estimate:
-    """On machines of this GPU, with the step and the cache that `serve` would have there."""
+    """The estimate on machines of this GPU, with the step and the cache that `serve` would have there."""
     found = estimate(deployment.with_layout(on_machines(deployment.runtime.layout, gpu)))
     return with_chosen_sizes(found, gpu.budget).with_cache_for(gpu)
 
 
 def with_chosen_sizes(found: Estimate, free: int) -> Estimate:
-    """With the sizes that nobody gave, for GPUs that have `free` bytes each before the weights are read."""
+    """`found` with `max_num_tokens` and the cache's size filled in where unset, for `free` bytes before loading."""
     if "max_num_tokens" not in found.deployment.engine.model_fields_set:
         found = found.with_engine(_largest_step(found, free))
     if not (engine := found.deployment.engine).kv_cache.has_size:
@@ -59,13 +59,13 @@ def _step_fits(guess: Estimate, usual: EngineConfig, free: int) -> bool:
 
 
 def _cache_tokens(guess: Estimate, free: int) -> int:
-    """If not even the least fits, loading says what to do."""
+    """The cache size to choose, in tokens. It is at least `_CACHE_UNIT`; if that does not fit, loading reports it."""
     model, engine = guess.deployment.config, guess.deployment.engine
     left = free - sum(guess.weight_bytes.values()) - guess.slot_bytes
     cautious = int(_CACHE_SHARE * (left - _CAUTION * guess.temporary_bytes)) // guess.token_bytes
     # A small model could hold far more than a full batch of its longest sequences, and more than a pool can number.
     useful = min(engine.max_batch_size * model.max_positions, MAX_CACHE_ROWS // len(plan_cache(model, engine).groups))
-    # Caution does not take it below the library's default, or below a given max_seq_len, wherever that fits.
+    # The margins never push the size below the default, or below a given max_seq_len, as long as that much fits.
     wanted = max(engine.kv_cache.max_tokens, engine.max_seq_len or 0)
     least = min(wanted + -wanted % _CACHE_UNIT, (left - guess.temporary_bytes) // guess.token_bytes)
     return max(1, max(min(cautious, useful), least) // _CACHE_UNIT) * _CACHE_UNIT

@@ -10,6 +10,8 @@ from moe_jax.sizing.estimate import Estimate
 
 
 class Traffic(NamedTuple):
+    """The exchange that a step uses, and the bytes that one GPU sends in each kind of collective."""
+
     exchange: str
     collectives: dict[str, Sent]
 
@@ -20,7 +22,7 @@ class Traffic(NamedTuple):
 
 
 def step_traffic(estimate: Estimate, tokens: int, sequences: int) -> Traffic:
-    """For a step with `tokens` from `sequences` on each rank that holds tokens of its own."""
+    """The traffic of a step with `tokens` from `sequences` on each rank that holds tokens of its own."""
     deployment = estimate.deployment
     config, runtime, partition = deployment.config, deployment.runtime, deployment.runtime.partition
     row_bytes, chunks = config.hidden_size * deployment.value_bytes, plan_chunks(tokens, runtime)

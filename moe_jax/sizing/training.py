@@ -21,11 +21,11 @@ from moe_jax.train.step import Batch, TrainConfig, lower_train_step
 
 
 class Training(NamedTuple):
-    """With the deployment's `lora`, only the adapters are trained. Blocks are rematerialised.
+    """A training run to size. With the deployment's `lora`, only adapters are trained. Blocks are rematerialised.
 
     Attributes:
         batch_size: Rows in a step, over all ranks.
-        accumulate: The parts that they are cut into.
+        accumulate: The micro-batches that a step's rows are cut into.
     """
 
     deployment: Deployment
@@ -36,12 +36,14 @@ class Training(NamedTuple):
 
     @property
     def tokens_per_rank(self) -> int:
-        """In one part. Its rows are padded to a multiple of the ranks that hold tokens."""
+        """A rank's tokens in one micro-batch, whose rows are padded to a multiple of the ranks that hold tokens."""
         ranks = self.deployment.runtime.partition.size("tokens")
         return -(-self.batch_size // (self.accumulate * ranks)) * self.seq_len
 
 
 class TrainingBytes(NamedTuple):
+    """One GPU's bytes in a training step, by use."""
+
     weights: int
     optimizer: int
     gradients: int
