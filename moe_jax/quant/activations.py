@@ -21,7 +21,7 @@ def _round_blocks(blocks: Float[Array, "... block"]) -> tuple[Array, Float[Array
 
 
 def quantize_rows(x: Float[Array, "rows width"]) -> Packed:
-    """The last block of a row may be partial."""
+    """`x` in FP8, with a scale for each block of a row. A row's last block may be partial."""
     rows, width = x.shape
     if width % 4:
         raise MoEJaxError(f"activations='fp8' packs values in fours, so it cannot take a width of {width}.")
@@ -36,5 +36,5 @@ def as_packed(words: Array, scales: Array) -> Packed:
 
 
 def fp8_bytes(width: int) -> int:
-    """Of one row, with its scales."""
+    """The bytes of one row in FP8, with its scales."""
     return width + 4 * -(-width // BLOCK)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 
 def _through_float16(bits: Array, factor: float) -> Array:
-    """A smaller float's bits, placed in a float16, keep their subnormals. Only the exponent's bias differs.
+    """Decode a small float from its bits placed in a float16. Subnormals survive; `factor` fixes the exponent's bias.
 
     GPUs before Ada have no FP8 cast, and none before Blackwell has one for FP4.
     """
@@ -33,6 +33,8 @@ def _power_of_two(exponents: Array) -> Array:
 
 
 class Format(NamedTuple):
+    """A quantisation format: the width of its codes, their blocks, and how codes and scales are decoded."""
+
     bits: int
     block: tuple[int, int]  # The outputs and inputs that share a scale, as published.
     scale_dtype: DTypeLike
@@ -47,7 +49,7 @@ class Format(NamedTuple):
 
     @property
     def group(self) -> int:
-        """The inputs that cannot be parted. FP8's large blocks may be cut anywhere between words."""
+        """How many consecutive inputs must stay in one shard. FP8's large blocks may be cut anywhere between words."""
         return self.block[1] if self.block[0] == 1 else self.per_word
 
 
@@ -62,7 +64,7 @@ FORMATS = {
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Codes run along the inputs, lowest bits first. Blocks at the far edges may be partial.
+    """A quantised matrix or stack. Codes run along the inputs, lowest bits first, and edge blocks may be partial.
 
     NVFP4 also has one `overall_scale` for each matrix. It is repeated for each shard of the matrix, so that all three
     arrays take the same sharding.
@@ -126,7 +128,7 @@ def unpack(
 
 
 def expand(weight: Matrix, dtype: DTypeLike) -> Float[Array, "out in"]:
-    """One matrix's values."""
+    """One matrix's values in `dtype`, dequantised if it is packed."""
     if not isinstance(weight, Packed):
         return weight.astype(dtype)
     outputs, inputs = weight.shape
@@ -138,7 +140,7 @@ def expand(weight: Matrix, dtype: DTypeLike) -> Float[Array, "out in"]:
 
 
 def forbidden_code(weight: Packed) -> str | None:
-    """What NumPy arrays hold that the kernels would misread, if anything. They take FP8's NaN for 480, for one."""
+    """A description of any code on the host that the kernels would misread, such as FP8's NaN as 480. Else None."""
     if weight.format == "nvfp4" and weight.scales.max(initial=0) >= 0x7F:
         return "nvfp4's code for NaN" if _has_fp8_nan(weight.scales) else "a negative nvfp4 scale"
     if weight.format == "fp8" and _has_fp8_nan(weight.words):
@@ -149,7 +151,7 @@ def forbidden_code(weight: Packed) -> str | None:
 
 
 def _has_fp8_nan(codes: np.ndarray) -> bool:
-    """0x7F is the largest signed byte, and 0xFF the largest unsigned."""
+    """Whether any byte is FP8's NaN: 0x7F, the largest signed byte, or 0xFF, the largest unsigned."""
     return codes.view(np.int8).max(initial=0) == 0x7F or codes.view(np.uint8).max(initial=0) == 0xFF
 
 

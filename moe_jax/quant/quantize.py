@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 512  # A multiple of every block's height.
 
 
 def quantize(matrix: np.ndarray, format: str) -> Packed:
-    """It works in place on a few rows at a time, since fresh memory would cost more than the arithmetic."""
+    """`matrix`, packed. It is done a few rows at a time, since fresh memory would cost more than the arithmetic."""
     starts = range(0, len(matrix), _ROWS_AT_ONCE)
     codes, scales = zip(*(_quantize_rows(matrix[i : i + _ROWS_AT_ONCE], format) for i in starts), strict=True)
     return Packed(np.concatenate(codes).view(np.int32), np.concatenate(scales), format, FORMATS[format].block)
