@@ -1,4 +1,4 @@
-"""Timing the exchanges on a layer's own devices, for `exchange="auto"` to choose by."""
+"""Timing all-gather and all-to-all dispatch on a layer's own devices, for `exchange="auto"` to choose by."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from moe_jax.tune.timing import pick_fastest, seconds_for
 
 
 class TimedExchange(NamedTuple):
-    """The choice for chunks of `tokens` tokens on each rank. `seconds` is empty if it was already in the table."""
+    """The tuned exchange for chunks of `tokens` tokens on each rank. `seconds` is empty if it was tuned before."""
 
     tokens: int
     choice: str
@@ -30,7 +30,7 @@ class TimedExchange(NamedTuple):
 
 
 def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchange]:
-    """Layers whose devices are absent, or that have no choice to make, are left out."""
+    """Time and store the best exchange for each token count. Layers with absent devices or no choice are skipped."""
     work = {}
     for _, layer in moe_layers(model):
         runtime, config = layer.runtime, layer.config

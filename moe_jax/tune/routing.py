@@ -8,7 +8,7 @@ KINDS = ("random", "balanced")
 
 
 def dummy_ids(tokens: int, top_k: int, slots: int, local: range, kind: str = "random") -> np.ndarray:
-    """What a rank receives: each row has `top_k` distinct slots, of which as many as possible are its own."""
+    """Slot ids that a rank might receive: `top_k` distinct ones in each row, as many as possible of them `local`."""
     check_choice("routing", kind, KINDS)
     rng, inside = np.random.default_rng(0), min(top_k, len(local))
 

@@ -1,4 +1,4 @@
-"""Trying each candidate for each of a model's problems."""
+"""Timing the candidate grouped-matmul kernels on each shape that a model's experts run."""
 
 import functools
 import math
@@ -43,7 +43,7 @@ MAX_TOKENS = 2**20
 
 
 class Tuned(NamedTuple):
-    """The choice for a rank that receives `rows` rows. The times are None if it was already in the table."""
+    """The tuned kernel for a rank that receives `rows` rows. The times are None if it was tuned before."""
 
     rows: int
     choice: GroupedMatmul
@@ -90,7 +90,7 @@ def tune_model(
 
 
 def _check_room(problem: Problem, layer: MoE) -> None:
-    """One device holds a rank's experts, and at the least a row of inputs and of outputs for each token."""
+    """Refuse a problem if one device cannot hold a rank's experts, and an input and an output row for each token."""
     weights = jax.eval_shape(lambda: [_draw(layer, name) for name in ("gate", "up", "down")])
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
     needed += 2 * problem.tokens * problem.inputs * jnp.dtype(problem.dtype).itemsize
@@ -102,7 +102,7 @@ def _check_room(problem: Problem, layer: MoE) -> None:
 
 
 def _spans_hosts(layer: MoE) -> bool:
-    """A layout may be tuned for where its devices are absent, and then it has no mesh."""
+    """Whether the layer runs on several hosts. False if its devices are absent, and so it has no mesh."""
     return layer.layout.num_devices <= jax.device_count() and layer.runtime.partition.spans_hosts
 
 
@@ -129,7 +129,7 @@ def _problem(layer: MoE, tokens: int) -> Problem:
 
 
 def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
-    """The default, then every rival backend's settings."""
+    """The kernels to time: the default, then each setting of every rival backend."""
     trial = trial_for(problem)
     choices = [kernels.pick(trial, problem.dtype, problem)]
     for name in kernels.rivals(trial, problem.dtype, problem):
@@ -138,7 +138,7 @@ def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
 
 
 def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
-    # Every row that is used has as many local choices as it can, so fewer are used, to give the rank its usual load.
+    # Dummy rows choose as many local experts as they can, so only some rows are routed, to give the usual load.
     ids = dummy_ids(problem.tokens, problem.top_k, problem.slots, range(problem.held), routing)
     used = math.ceil(problem.rows_per_slot * problem.held / min(problem.top_k, problem.held))
     ids = np.where((ids < problem.held) & (np.arange(len(ids)) < used)[:, None], ids, -1)

@@ -20,7 +20,7 @@ _MARGIN = 0.97  # A candidate has to beat the default by more than noise would.
 
 
 def seconds_for(call: Callable[[], Any], repeats: int = 5, *, run: int | None = None) -> float:
-    """The median, after a warm-up. On a GPU, short calls are queued in runs, so that no wait is counted.
+    """A call's median seconds, after a warm-up. On a GPU, calls are queued in runs, so that no wait is counted.
 
     A run's length follows the clock unless it is given, as it must be where hosts have to make the same calls.
     """
