@@ -27,7 +27,7 @@ from moe_jax.tune.timing import seconds_for
 
 
 class Case(NamedTuple):
-    """`tokens` are those of all ranks together."""
+    """The settings of one benchmark run. `tokens` are those of all ranks together."""
 
     tokens: int
     layout: str
@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
 
 class Ceiling(NamedTuple):
-    """What one device does at its best: a large dense matmul, and a sum over a large array."""
+    """One device's measured roofline: FLOP/s in a large dense matmul, and bytes a second in a large sum."""
 
     flops: float
     bandwidth: float
@@ -61,7 +61,7 @@ def measure_ceiling() -> Ceiling:
 
 
 class _Steered(nnx.Module):
-    """The model's own router does all its work, and then its ids are replaced."""
+    """A router that runs the real one, so that its cost is counted, and then returns the given ids."""
 
     def __init__(self, router: Any, ids: Any) -> None:
         self.router, self.ids = router, nnx.Variable(ids, dims=(None, None))
@@ -87,7 +87,7 @@ def _check_memory(needed: int, layer: MoE) -> None:
 
 
 def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int, *, tune: bool) -> dict[str, Any]:
-    """It raises `MoEJaxError` for a case that cannot run, by the layer's own rules, or that would not fit."""
+    """Time a case and return its rates. It raises `MoEJaxError` if the case cannot run, or would not fit."""
     dtype = "bfloat16" if case.format in FORMATS else case.format
     options = {"layout": case.layout, "exchange": case.exchange, "kernels": case.kernels, "num_slots": case.num_slots}
     layer = MoE(config, rngs=ShapesOnly(), dtype=dtype, activations=case.activations, **options)  # type: ignore[arg-type]
@@ -128,7 +128,7 @@ def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int,
 
 
 def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, seconds: float, row: int) -> dict[str, Any]:
-    """The work that no implementation could avoid, over the time taken. Backward counts as two forward passes."""
+    """A case's rates: the work that no implementation could avoid, over its time. Backward counts as two forwards."""
     layout, passes = layer.layout, 3 if case.gradients else 1
     placement, tokens_per_rank = balance.placement_of(layer), -(-case.tokens // layer.runtime.partition.size("tokens"))
     rule = split_rule(layer.runtime, tokens_per_rank, config.top_k, placement.num_slots)
@@ -142,7 +142,7 @@ def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, second
     ceiling, devices = (
         measure_ceiling(),
         1 if layer.runtime.kernels.on_cpu else layout.num_devices,
-    )  # Simulated ones share a CPU.
+    )  # Simulated devices share one CPU.
     return {
         "latency_ms": seconds * 1e3,
         "tflops": flops / seconds / 1e12,
@@ -153,7 +153,7 @@ def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, second
 
 
 def shrink(config: MoEConfig, **sizes: int | None) -> MoEConfig:
-    """Other sizes. The shared experts keep their number."""
+    """`config` with other sizes. The number of shared experts stays the same."""
     given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
     shared = (
         config.shared_intermediate_size

@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 4096
 def read_trace(name: str, experts: int, top_k: int) -> np.ndarray:
     """`[tokens, k]` from a file of ids, `[tokens, (layers,) k]`, or `[experts]` counts from a statistics folder.
 
-    Of several arrays it takes the first, and of several layers the middle one.
+    From an `.npz` file the first array is taken, and of several layers the middle one.
     """
     if not os.path.exists(path := Path(os.path.expanduser(name))):
         raise MoEJaxError(f"Unknown routing {name!r}, which is not a file either. {suggest(name, SKEWS)}")
@@ -60,7 +60,10 @@ def _first_array(path: Path) -> np.ndarray:
 
 
 def skewed_ids(skew: str | np.ndarray, tokens: int, experts: int, top_k: int, ep: int) -> np.ndarray:
-    """`power_law` weighs the `i`th expert of a shuffled order by `i ** -0.8`. `hot_rank` gives the first rank half."""
+    """`[tokens, top_k]` expert ids that follow a named skew, a trace or counts.
+
+    `power_law` weighs the `i`th expert of a shuffled order by `i ** -0.8`. `hot_rank` gives the first rank half.
+    """
     rng = np.random.default_rng(0)
     if isinstance(skew, np.ndarray):
         if skew.ndim == 2:
