@@ -9,7 +9,7 @@ _MAX_MESSAGE = 1500
 
 
 class MoEJaxError(Exception):
-    """Something that the caller can put right. The message is one line, and names the value and a valid one.
+    """An error that the caller can put right. The message is one line, and names the value and a valid one.
 
     Attributes:
         field: The option that is at fault, where that is known.
@@ -21,14 +21,14 @@ class MoEJaxError(Exception):
 
 
 def _one_line(message: str) -> str:
-    """Messages quote what users gave, which may be huge. The cause is at the start, and the remedy at the end."""
+    """A printable message, cut in the middle if it is long. The cause is at its start, and the remedy at its end."""
     if len(message) > _MAX_MESSAGE:
         message = f"{message[: _MAX_MESSAGE // 3]} [...] {message[-_MAX_MESSAGE // 3 :]}"
     return printable(message)
 
 
 def printable(text: object) -> str:
-    """With line ends, terminal codes and lone surrogates written as escapes."""
+    """`text`, with line ends, terminal codes and lone surrogates written as escapes."""
     return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(text))
 
 

@@ -43,11 +43,11 @@ class Options(pydantic.BaseModel):
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _names_as_text(cls, value: Any) -> Any:
-        """Nested options come as a mapping, whose keys in YAML may be numbers."""
+        """Turn a nested mapping's keys into strings, since YAML may give numbers."""
         return {str(name): item for name, item in value.items()} if isinstance(value, Mapping) else value
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """pydantic's own would not check the changes."""
+        """A copy with `update` applied and validated, which pydantic's own method does not do."""
         copy = super().model_copy(deep=deep)
         return type(self)(**{name: getattr(copy, name) for name in copy.model_fields_set} | dict(update or {}))
 

@@ -28,7 +28,7 @@ _LONGEST_LABEL = 80
 
 
 class _Figure(Figure):
-    """A notebook shows it without pyplot, whose figures would pile up."""
+    """A figure that a notebook shows without pyplot, whose figures would pile up."""
 
     def _repr_png_(self) -> bytes:
         return _render(self, "png")
@@ -41,7 +41,7 @@ def _render(figure: Figure, format: str) -> bytes:
 
 
 def format_of(path: Path) -> str:
-    """By its suffix. With none, as a pipe has, it is PNG."""
+    """A picture's format, by its suffix. With no suffix, as a pipe has, it is PNG."""
     if (format := path.suffix[1:].lower() or "png") not in FORMATS:
         raise MoEJaxError(f"Cannot draw {path}: the name of a picture must end in one of .{', .'.join(FORMATS)}.")
     return format
@@ -71,7 +71,7 @@ def canvas(width: float, height: float, title: str = "", **labels: str) -> tuple
 
 
 def add_legend(parent: Any, handles: Mapping[str, Any], **options: Any) -> None:
-    """The labels are set afterwards, since matplotlib may drop one that starts with an underscore."""
+    """Add a legend. Its labels are set afterwards, since matplotlib may drop one that starts with an underscore."""
     legend = parent.legend(list(handles.values()), ["label"] * len(handles), frameon=False, **options)
     for text, label in zip(legend.get_texts(), handles, strict=True):
         _set_literal(text, _shortened(label))
@@ -105,7 +105,7 @@ def _installed_fonts() -> dict[str, set[int]]:
 
 
 def _drawable(text: str, family: str) -> str:
-    """With an escape, such as `\\u4e2d`, for each character that no font has."""
+    """`text`, with an escape such as `\\u4e2d` for each character that no font has."""
     return "".join(one if _family_with(one, family) else one.encode("unicode_escape").decode() for one in text)
 
 
@@ -207,5 +207,5 @@ def tokens(pieces: Sequence[str], experts: ArrayLike) -> Figure:
 
 
 def _colour(index: int) -> np.ndarray:
-    """Pale, so that black text reads on it. The golden ratio keeps neighbours apart."""
+    """The colour for an id: pale, so that black text reads on it. The golden ratio keeps neighbours apart."""
     return 0.5 + 0.5 * np.array(colormaps["hsv"](index * 0.618034 % 1))

@@ -30,7 +30,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def prune(model: Model, keep: ArrayLike) -> Model:
-    """A new model with only some of each layer's experts. They stay packed if they were, and keep their adapters.
+    """A new model with only some of each layer's experts, which keep their packed format and their adapters.
 
     Args:
         keep: `[moe_layers, n]` expert ids. An expert's place in its row is its new id, unless the router has groups:
@@ -43,7 +43,7 @@ def prune(model: Model, keep: ArrayLike) -> Model:
     if routing_rule(moe).grouped:
         kept = np.sort(kept)
         section["n_group"] = _groups_left(moe, kept, model.moe_layer_ids)
-    elif moe.num_groups > 1:  # Every group was allowed, so they decided nothing.
+    elif moe.num_groups > 1:  # Every group was allowed, so the groups decided nothing.
         section |= {"n_group": 1, "topk_group": 1}
     new, source = _skeleton(model, fields)
     if new.config.moe.num_experts != kept.shape[1]:
@@ -129,7 +129,7 @@ def _checked_keep(model: Model, keep: Any) -> np.ndarray:
 
 
 def _groups_left(moe: MoEConfig, kept: np.ndarray, layers: tuple[int, ...]) -> int:
-    """A config can only say that the experts are cut into equal runs, the same in every layer."""
+    """The number of groups left after pruning. A config can only describe equal groups, the same in every layer."""
     members = moe.num_experts // moe.num_groups
     counts = np.stack([np.bincount(ids // members, minlength=moe.num_groups) for ids in kept])
     size = int(counts[0].max())
@@ -150,7 +150,7 @@ def _groups_left(moe: MoEConfig, kept: np.ndarray, layers: tuple[int, ...]) -> i
 
 
 def _upcycled_fields(model: Model, fields: dict[str, Any], num_experts: int, top_k: int) -> dict[str, Any]:
-    """The dense family's defaults are written out, since the new family has others."""
+    """The MoE model's config. The dense family's defaults are written out, since the new family has others."""
     if model.model_type not in ("llama", "qwen2", "qwen3"):
         raise MoEJaxError(f"upcycle takes a dense model of type llama, qwen2 or qwen3, not one of {model.model_type}.")
     config: Any = model.config
@@ -175,7 +175,7 @@ def _attention_of(config: ModelConfig) -> tuple[Any, ...]:
 
 
 def _skeleton(like: Model, fields: dict[str, Any]) -> tuple[Model, Source]:
-    """For these fields, but with the layers, the packing, the adapters and the devices of another model."""
+    """A skeleton and a source for `fields`, with the layer count, packing, adapters and devices of `like`."""
     source = source_of_fields(fields, like.folder, like.config.num_layers)
     model = skeleton(dataclasses.replace(source.config, vision=like.config.vision), like.runtime)
     weights = {site.path: site.variable.get_value() for site in sites(like)}
@@ -192,7 +192,7 @@ def _skeleton(like: Model, fields: dict[str, Any]) -> tuple[Model, Source]:
 def _fill(
     model: Model, source: Source, fields: dict[str, Any], value: Callable[[Site], Any], history: str, parent: Model
 ) -> None:
-    """With copies, since a training step consumes its model's arrays."""
+    """Set each weight to `value(site)`, which must be a copy, since a training step consumes its model's arrays."""
     for site in sites(model):
         site.variable.set_value(jax.block_until_ready(value(site)))
     describe(model, source, json.dumps(fields), history, parent)
