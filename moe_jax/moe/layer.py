@@ -141,7 +141,8 @@ class MoE(nnx.Module):
         """
         x, mask, routed_experts = checks.as_inputs(self.config, x, mask, routed_experts)
         # The router runs in the caller's own trace, so one that draws random numbers or keeps state works as usual.
-        tokens, real = _flatten(self.runtime, not isinstance(self.router, Router), x, mask)
+        built_in = type(self.router) is Router
+        tokens, real = _flatten(self.runtime, not built_in, x, mask)
         if routed_experts is not None and replay.takes_routes(self.router):
             given = routed_experts.reshape(len(tokens), self.config.top_k)
             routing, routed_experts = self.router(tokens, mask=real, routed_experts=given), None  # type: ignore[call-arg]
@@ -151,7 +152,6 @@ class MoE(nnx.Module):
         shared = None if self.shared_experts is None else projections(self.shared_experts)
         tables = None if self.slots is None else Tables(**self.slots)
         variables = LayerWeights(projections(self.experts), self.experts.adapters(), shared, self.shared_gate, tables)
-        built_in = type(self.router) is Router
         y, aux, weights_unknown = _apply(
             self.config, self.runtime, built_in, variables, x, real, routing, routed_experts
         )

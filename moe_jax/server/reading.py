@@ -164,8 +164,6 @@ def _refuse_the_rest(body: dict[str, Any]) -> None:
 
 
 def _several(prompt: str | list[Any]) -> list[Any]:
-    if any(isinstance(one, dict) for one in prompt):
-        raise MoEJaxError("prompt must hold text or token ids. Images go to /v1/chat/completions.", field="prompt")
     return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
 
 

@@ -57,8 +57,9 @@ class Xla(LatentProjection):
     """A batched matmul on a slice of the weights, which a GPU copies first. Differentiable."""
 
     def absorb(self, q: Array, kv_up: Array, nope_dim: int, needed: Array | None = None) -> Array:
-        absorbed = einsum("thn,hnr->thr", q[..., :nope_dim], kv_up[:, :nope_dim].astype(q.dtype))
-        return jnp.concatenate([absorbed.astype(q.dtype), q[..., nope_dim:]], -1)
+        # Unless the heads come first, JAX 0.11.2 cannot run this in bfloat16 on a CPU.
+        absorbed = einsum("htn,hnr->htr", q[..., :nope_dim].swapaxes(0, 1), kv_up[:, :nope_dim].astype(q.dtype))
+        return jnp.concatenate([absorbed.swapaxes(0, 1).astype(q.dtype), q[..., nope_dim:]], -1)
 
     def emit(self, mixed: Array, kv_up: Array, nope_dim: int, blend: Blend | None = None) -> Array:
         values = einsum("thr,hvr->thv", mixed, kv_up[:, nope_dim:].astype(mixed.dtype))
