@@ -1,7 +1,7 @@
 """The table of kernels: the backends, what each needs, and which operations each implements.
 
 To add a backend, write a `Kernel` for an operation, and give it a row here. The first-use trial, the autotuner, the
-commands and the shared tests all read these rows. No other module knows a backend's name.
+commands and the shared tests all read these rows.
 """
 
 import dataclasses
