@@ -140,7 +140,7 @@ build/floors.txt: pyproject.toml
 .venv-next/installed: pyproject.toml requirements.lock
 	@mkdir -p build && printf '%s==0.12.2\n' jax jaxlib > build/next.txt
 	@grep -vE '^jax(lib)?==' requirements.lock > build/next.lock
-	@scripts/make-env .venv-next -c build/next.lock --overrides build/next.txt -e ".[serve,triton]" pytest
+	@scripts/make-env .venv-next -c build/next.lock --overrides build/next.txt -e ".[serve,triton]" pytest tokamax
 	@touch $@
 
 .venv-torch/installed: pyproject.toml requirements.lock
