@@ -12,7 +12,7 @@ from moe_jax import MoEConfig, MoEJaxError, balance, train
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.sequences import Noise, Sequences
 from tests import oracle
-from tests.helpers import FIXTURES, arrays, assert_close, copy_checkpoint, extra, kernels, make_layer
+from tests.helpers import FIXTURES, arrays, assert_close, assign, copy_checkpoint, extra, kernels, make_layer
 
 IDS = np.random.default_rng(0).integers(3, 40, (6, 5))
 X = np.random.default_rng(0).normal(size=(16, 12)).astype(np.float32)
@@ -134,6 +134,19 @@ def test_a_callers_module_and_optimiser_are_moved_and_saved_together(tmp_path):
         checkpoints.restore(other, other_optimizer)
     assert_close(*([own_step(*pair) for _ in range(2)] for pair in ((net, optimizer), (other, other_optimizer))))
     np.testing.assert_array_equal(*np.asarray(net.moe.experts.up[...])[[0, 7]])
+
+
+def test_a_second_optimiser_is_refused_until_it_is_given_too():
+    net = Net(layout="dep2", num_slots=8)
+    first, second = (nnx.Optimizer(net, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param) for _ in range(2))
+    start, momentum = balance.placement_of(net), second.opt_state[0].trace["moe"]["experts"]["up"]
+    assign(momentum, np.broadcast_to(np.reshape(start.slot_to_expert, (8, 1, 1)), momentum.shape))
+    for given in (first, None):
+        with pytest.raises(MoEJaxError, match="An optimiser has state"):
+            balance.apply(net, MOVED, given)
+    assert balance.placement_of(net) == start
+    balance.apply(net, MOVED, second)
+    assert np.asarray(momentum[...])[:, 0, 0].tolist() == [5, 4, 3, 0, 2, 1, 0, 5]
 
 
 def test_optaxs_bare_state_and_an_engine_that_balances_are_refused_too():

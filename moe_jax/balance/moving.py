@@ -40,11 +40,11 @@ def apply(model: nnx.Module, placement: Placement, optimizer: nnx.Optimizer | Li
     for _, layer in layers:
         placement.require("the model has", num_experts=layer.config.num_experts, ep=layer.layout.ep)
     pairs = [(layer, row) for (_, layer), row in zip(layers, placement.slot_to_expert, strict=True)]
-    if optimizer is None:
+    if optimizer is not False:
+        if optimizer is not None:
+            attach_given(optimizer, layers)
         if moving := [layer for layer, row in pairs if not np.array_equal(slots_of(layer), row)]:
             refuse_unknown_optimizers(moving)
-    elif optimizer is not False:
-        attach_given(optimizer, layers)
     with uninterrupted():
         for layer, row in pairs:
             move_layer(layer, row)

@@ -47,8 +47,6 @@ def refuse_unknown_optimizers(layers: Sequence[MoE]) -> None:
     That state would stay in its slots and act on other experts, and replicas would drift apart. A module does not know
     its optimisers, so they are sought among all objects: optax's state for a weight has that weight's very `dims`.
     """
-    if any(layer in paths for layer in layers for paths in _attached.values()):
-        return
     ours = {id(variable.dims) for layer in layers for variable in variables_in(layer.experts)}
     known = {id(variable) for optimizer in _attached for variable in variables_in(optimizer)}
 
@@ -67,8 +65,8 @@ def refuse_unknown_optimizers(layers: Sequence[MoE]) -> None:
     if exists():
         raise MoEJaxError(
             "An optimiser has state for these experts, which must move with them. Call balance.apply(model, placement, "
-            "optimizer) with the nnx.Optimizer, after which its state follows every move. If it is only that of a "
-            "copy of this model, give optimizer=False."
+            "optimizer) with each nnx.Optimizer, after which its state follows every move. If it is only that of a "
+            "copy of this model, give it with that copy, or give optimizer=False."
         )
 
 
