@@ -173,6 +173,24 @@ def test_a_tool_can_be_called_in_each_way_that_is_read_and_none_escapes_its_sche
     assert model.read(format.writing.answer_begin + answer) == (answer, [])
 
 
+@pytest.mark.parametrize("name", ["glm", "qwen_xml"])
+def test_an_unquoted_string_is_held_to_its_format(model, name):
+    examples = {  # Right and wrong values, by RFC 3339, 4291, 1123 and 3986.
+        "duration": ("P1Y2M3DT4H5M6S PT36H P2W", "P PT 1D P1H"),
+        "ipv6": (
+            ":: ::1 fe80:: 2001:db8::8a2e:370 1:2:3:4:5:6:7:8 1:2:3:4:5:6:7::",
+            "1:2 1::2::3 g:: 1:2:3:4::5:6:7:8",
+        ),
+        "hostname": ("a a-1.example", "-a a_b a..b"),
+        "uri": ("https://u@a.example:80/b%20c?d=/e#f urn:a:b file:///a http://[::1]/", "a.example /a a:%z a:é a://b:c"),
+    }
+    model.grammars.checked(model.plan(name, [tool({"properties": {key: TEXT | {"format": key} for key in examples}})]))
+    for key, (right, wrong) in examples.items():
+        values = f"{right} {wrong}".split()
+        calls = {one: formats()[name].write_calls([{"name": "f", "arguments": {key: one}}]) for one in values}
+        assert [value for value, text in calls.items() if model.allows(text)] == right.split()
+
+
 def test_allowed_tools_narrows_the_choice(model):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool(None, "g")]}}
     model.plan("hermes", [tool(None), tool(None, "g")], choice)
@@ -186,6 +204,7 @@ def test_allowed_tools_narrows_the_choice(model):
         ({"a": {"$ref": "#/$defs/none"}}, "which is not in it"),
         ({"a": TEXT | {"not": {"const": "x"}}}, "cannot enforce 'not'"),
         ({"a": {"allOf": [{"$ref": "#/properties/b"}] * 999}, "b": {"enum": list(range(999))}}, "is too large"),
+        ({"a": TEXT | {"format": "regex"}}, "cannot enforce the format 'regex'"),
         ({"a<": TEXT}, "cannot have a parameter named"),
         ({"a": {"allOf": [{"anyOf": [TEXT, TEXT | {"title": "a"}]}] * 9}}, "more than 256 alternatives"),
     ],

@@ -23,12 +23,28 @@ _JSON_TEXT = {"integer": _NUMBER, "number": _NUMBER, "array": (r"\[", r"(?s:.*)\
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_HEX = "[0-9a-fA-F]{1,4}"
+_IPV6 = "|".join(  # All eight groups, or `::` with at most seven around it.
+    [f"{_HEX}(:{_HEX}){{7}}", f"::({_HEX}(:{_HEX}){{0,6}})?", f"({_HEX}:){{7}}:"]
+    + [f"({_HEX}:){{{count}}}:({_HEX}(:{_HEX}){{0,{6 - count}}})?" for count in range(1, 7)]
+)
+_LABEL = "[a-zA-Z0-9]([-a-zA-Z0-9]{0,61}[a-zA-Z0-9])?"
+_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_IN_URI = "([-a-zA-Z0-9._~!$&'()*+,;=]|%[0-9a-fA-F]{2})"
+_AUTHORITY = rf"(({_IN_URI}|:)*@)?({_IN_URI}*|\[({_IPV6})\])(:[0-9]*)?"
+_PATH, _QUERY = rf"({_IN_URI}|[:@\/])*", rf"({_IN_URI}|[:@\/?])*"
+_AFTER_SCHEME = rf"\/\/{_AUTHORITY}(\/{_PATH})?|\/?(({_IN_URI}|[:@]){_PATH})?"
+# The formats that llguidance enforces in JSON. It refuses any other, and so does a grammar for unquoted values.
 _STRING_FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "ipv6": _IPV6,
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "duration": f"P(([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "uri": rf"[a-zA-Z][-+.a-zA-Z0-9]*:({_AFTER_SCHEME})(\?{_QUERY})?(#{_QUERY})?",
     "email": r"[-+_a-zA-Z0-9]+(\.[-+_a-zA-Z0-9]+)*@[-a-zA-Z0-9]+(\.[-a-zA-Z0-9]+)+",
 }
 _UNENFORCED = ("not", "if", "dependentRequired", "dependentSchemas", "propertyNames", "minProperties", "maxProperties")
@@ -168,7 +184,12 @@ class ReplyGrammar:
         for pattern in map(str, patterns):  # A schema's pattern may match anywhere.
             whole = f"{'(?s:.*)' * (not pattern.startswith('^'))}(?:{pattern}){'(?s:.*)' * (not pattern.endswith('$'))}"
             terms.append(f"/{llguidance.regex_to_lark(whole, 'dw')}/")
-        terms += [f"/{_STRING_FORMATS[name]}/" for name in map(str, formats) if name in _STRING_FORMATS]
+        for name in map(str, formats):
+            if name not in _STRING_FORMATS:
+                known = ", ".join(_STRING_FORMATS)
+                message = f"A grammar cannot enforce the format {name!r}. Give a 'pattern', or one of {known}."
+                raise MoEJaxError(message, field="tools")
+            terms.append(f"/{_STRING_FORMATS[name]}/")
         has_shape = len(terms) > 1
         for start, rest in sorted({_JSON_TEXT[type] for type in other_types}):
             # The lexer never backtracks, so free text must differ from JSON at its first character.
