@@ -181,6 +181,33 @@ def test_openais_older_calls_and_refusals_reach_the_prompt(tmp_path):
     assert reader_for(tmp_path, "glm4_moe").read("It", messages).prompt() == "[user]q[assistant]f [tool]2[assistant]No."
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_name_reaches_the_prompt_but_a_results(tmp_path, family):
+    reader = reader_for(tmp_path, family)
+    for seed in range(5):
+        client = Client(seed, reader.read("It", chat("a")).template.reply_format)
+        messages = [one | {"name": "unseen" if one["role"] == "tool" else client.word()} for one in client.messages]
+        prompt = unescape(reader.read("It", messages, client.tools).prompt())
+        assert [word for word in [*client.words, "unseen"] if word not in prompt] == ["unseen"], (seed, prompt)
+
+
+def test_a_name_is_written_only_where_the_template_drops_it(tmp_path):
+    template = EACH + "[{{ m.name if m.role == 'user' else m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    messages = [one | {"name": name} for one, name in zip(chat("q", "<think>r</think>a"), "AB", strict=True)]
+    reader = reader_for(tmp_path, "llama", template)
+    assert reader.read("It", messages).prompt() == "[A]q[assistant]B: a"
+    assert reader.read("It", messages, untrained={1}).prompt() == "[A]q[assistant]B: a"
+    assert reader.read("It", messages, untrained=()).prompt() == "[A]q[assistant]a"
+
+
+def test_content_that_mentions_the_end_of_reasoning_comes_back_whole_without_its_reasoning(tmp_path):
+    template = EACH + "[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}<think>"
+    reader = reader_for(tmp_path, "glm4_moe", template)
+    content = ReplyForm("glm", "<think>").parser().feed("Hm.</think>Write </think> last.", ends=True).content
+    assert unescape(reader.read("It", chat("q", content)).prompt()) == "[user]q[assistant]Write </think> last.<think>"
+    assert reader.read("It", chat("q", "Hm.</think>a"), untrained=()).prompt() == "[user]q[assistant]a<think>"
+
+
 def test_images_follow_their_messages_when_those_are_put_in_order(tmp_path):
     calls = [{"id": name, "function": {"name": name}} for name in "fg"]
     results = [{"role": "tool", "tool_call_id": name, "content": [{"type": "image", "image": name}]} for name in "gf"]

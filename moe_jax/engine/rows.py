@@ -147,9 +147,12 @@ class RowReader(NamedTuple):
 
 
 def _is_plain(row: dict[str, Any]) -> bool:
-    """Compute `Row.is_plain`. A chat is plain if user and assistant alternate, after any system message."""
+    """Compute `Row.is_plain`. A chat is plain if user and assistant alternate, after any system message.
+
+    Its messages have only a role and a content, and no `</think>`.
+    """
     roles = [
-        member(one, "role", str) if len(one) == 2 else ""
+        member(one, "role", str) if len(one) == 2 and "</think>" not in str(one.get("content")) else ""
         for one in member(row, "messages", list)
         if isinstance(one, dict)
     ]

@@ -5,7 +5,7 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, suggest
@@ -23,7 +23,7 @@ from moe_jax.text.conversation import (
     with_parts,
 )
 from moe_jax.text.reply_formats import format_of
-from moe_jax.text.rewrites import ORIGIN, Draft, Rewrite, first_loss, needed_rewrites
+from moe_jax.text.rewrites import ORIGIN, Draft, Rewrite, first_loss, needed_rewrites, with_names
 from moe_jax.text.tokenizer import Tokenizer, encode_windows, is_kimi
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -48,19 +48,31 @@ class Template:
     def render(self, messages: list[Message], arguments: Mapping[str, Any]) -> str:
         return self._render([with_parts(m) for m in messages] if self._reads_only_parts else messages, arguments)
 
-    def fit(self, draft: Draft, arguments: Mapping[str, Any]) -> Draft:
-        """Return the conversation, rewritten if this template would drop part of it. Raises if rewriting fails."""
+    def fit(self, draft: Draft, arguments: Mapping[str, Any], targets: Container[int] = ()) -> Draft:
+        """Return the conversation, rewritten if this template would drop part of it. Raises if rewriting fails.
+
+        No name is written into `targets`, the answers to train on, since the model would learn to say it.
+        """
         own = {name: value for name, value in arguments.items() if name != "continue_final_message"}
         render = functools.partial(self._render_draft, arguments=own)
         roles = {message["role"] for message in draft.messages}.difference(ROLES)
         # A template may read a message with an unusual role that it names as a setting, and not write it.
-        named = {role for role in roles if f"'{role}'" in self.source or f'"{role}"' in self.source}
-        if not first_loss(draft, (), render, named):
-            return draft
-        if loss := first_loss(draft, self._rewrites, render, named):
-            hints = (f" {suggest(role, ROLES)}" for role in roles if repr(role) in loss)
-            raise MoEJaxError(loss + next(hints, ""))
-        return draft.rewritten(self._rewrites)
+        known = set(filter(self.knows_role, roles))
+
+        def rewrites_for(draft: Draft) -> frozenset[Rewrite]:
+            if not first_loss(draft, (), render, known):
+                return frozenset()
+            if loss := first_loss(draft, self._rewrites, render, known):
+                hints = (f" {suggest(role, ROLES)}" for role in roles if repr(role) in loss)
+                raise MoEJaxError(loss + next(hints, ""))
+            return self._rewrites
+
+        named = with_names(draft, rewrites := rewrites_for(draft), render, targets)
+        # A name may be the only text of a message with calls, which then needs a place too.
+        return named.rewritten(rewrites if named is draft else rewrites or rewrites_for(named))
+
+    def knows_role(self, role: str) -> bool:
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def tool_arguments(self, tools: list[Any] | None) -> dict[str, Any]:
         if tools and self._folder and is_kimi(self._folder):
@@ -175,7 +187,16 @@ class ChatReader:
         """Whether any template used so far reads the date."""
         return any(template.is_dated for template in self._templates.values())
 
-    def read(self, name: str, conversation: Any, tools: Tools = None, arguments: Any = None) -> Chat:
+    def read(
+        self,
+        name: str,
+        conversation: Any,
+        tools: Tools = None,
+        arguments: Any = None,
+        *,
+        untrained: Container[int] | None = None,
+    ) -> Chat:
+        """Prepare a conversation. `untrained` is given only for training data: the answers that are not targets."""
         messages, images = read_messages(name, conversation)
         if not isinstance(arguments, Mapping | None):
             raise MoEJaxError(f"chat_template_kwargs must be a mapping of names to values, not {arguments!r}.")
@@ -190,7 +211,8 @@ class ChatReader:
         # `bos_token` and `eos_token` replace the tokenizer's own, so they are control tokens, and are not escaped.
         own = {name: given.pop(name) for name in ("bos_token", "eos_token") if name in given}
         given = escape(given) | own
-        opens_reasoning = functools.cache(functools.partial(template.opens_reasoning, given))
+        # Training data is what the model writes, which may start inside a think block. A reply's content never does.
+        opens_reasoning = functools.cache(lambda: untrained is not None and template.opens_reasoning(given))
 
         def prepared(index: int, message: Message) -> Message:
             is_reply = message["role"] == "assistant"
@@ -200,7 +222,8 @@ class ChatReader:
 
         template.tool_arguments(tools)  # A checkpoint that lacks its own instructions for tools is refused here.
         draft = Draft(list(map(prepared, range(len(messages)), messages)), escape(tools), template.reply_format)
-        draft = template.fit(draft, given)
+        answers = (index for index, message in enumerate(messages) if message["role"] == "assistant")
+        draft = template.fit(draft, given, () if untrained is None else {i for i in answers if i not in untrained})
         origins = [message.pop(ORIGIN) for message in draft.messages]
         parts = [part for one in draft.messages if isinstance(one["content"], list) for part in one["content"]]
         images = [images[part.pop("index")] for part in parts if "index" in part]

@@ -9,7 +9,8 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection
+import uuid
+from collections.abc import Callable, Collection, Container
 from typing import Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
@@ -241,6 +242,29 @@ def needed_rewrites(format: ReplyFormat, render: Callable[[Draft], str]) -> froz
         attempts = (needed.union(option) for option in [(), *options])
         needed = next((one for one in attempts if not first_loss(example, one, render)), needed)
     return needed
+
+
+def with_names(
+    draft: Draft, rewrites: Collection[Rewrite], render: Callable[[Draft], str], exempt: Container[int]
+) -> Draft:
+    """Move each `name` that the template would drop into its message's content. A result's only repeats its call's."""
+    named = {m[ORIGIN] for m in draft.messages if m.get("name") and m["role"] != "tool" and m[ORIGIN] not in exempt}
+    if not named:
+        return draft
+    probe = uuid.uuid4().hex  # The messages keep their text, which must not pass for a name.
+    probed = draft.each(lambda m: m | {"name": f"{probe}{m[ORIGIN]}x"} if m[ORIGIN] in named else m)
+    dropped = named - set(map(int, re.findall(f"(?i){probe}([0-9]+)x", render(probed.rewritten(rewrites)))))
+
+    def change(message: Message) -> Message:
+        if message[ORIGIN] not in dropped:
+            return message
+        content, label = message["content"], f"{message['name']}:"
+        if message["role"] == "assistant" and isinstance(content, str):  # Templates drop what precedes `</think>`.
+            thought, tag, answer = content.rpartition("</think>")
+            return _less(message, "name") | {"content": thought + tag + _joined([label, answer], " ")}
+        return _less(message, "name") | {"content": _joined([label, content], " ")}
+
+    return draft.each(change)
 
 
 def first_loss(
