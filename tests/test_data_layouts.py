@@ -17,6 +17,7 @@ from moe_jax.files import datasets, json_stream
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train.data import DataReader, check_files
+from moe_jax.train.first_release import may_be_read_otherwise
 from moe_jax.train.layouts import layout_of
 from moe_jax.train.packing import Packer
 from tests.chats import TEMPLATES, chat, chat_model
@@ -337,7 +338,8 @@ def test_reasoning_that_the_template_drops_is_trained_in_a_copy_that_ends_with_i
     copy = "<|user|>q<eos><|bot|>«<think>r</think>a<eos>»"
     assert read(path, template="thinks last") == f"<|user|>q<eos><|bot|>a<eos>{rest}{copy}"
     assert not read.reader.counts["without reasoning"]
-    assert read(path, template="thinks last", splits_conversations=False) == f"<|user|>q<eos><|bot|>«a<eos>»{rest}"
+    resumed = read(path, template="thinks last", splits_conversations=False, resumes=True)
+    assert resumed == f"<|user|>q<eos><|bot|>«a<eos>»{rest}"
     assert read(path).count("<think>r") == 1  # This template keeps it, so there is no copy.
 
 
@@ -347,3 +349,41 @@ def test_a_conversation_that_needs_too_many_copies_is_refused(read, tmp_path, mo
     assert read(three, template="thinks last").count("«") == 3
     with pytest.raises(MoEJaxError, match="line 1: .* limit of 3. Split it"):
         read(four, template="thinks last")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message", "count"),
+    [
+        ({"reasoning_content": "Hm"}, "no place for the reasoning of message 1", "without reasoning"),
+        ({"role": "bot"}, "Message 1 has the role 'bot'", "other roles"),
+    ],
+)
+def test_what_would_not_be_trained_is_refused_unless_it_is_marked_or_the_run_resumes(
+    read, tmp_path, fields, message, count
+):
+    messages = chat("q", "a", "r", "b") if "role" in fields else chat("q", "a")
+    messages[1] |= fields
+    path = save(tmp_path / "a.jsonl", [{"messages": messages}])
+    with pytest.raises(MoEJaxError, match=f"line 1: .*{message}"):
+        read(path, template="no tokens")
+    read(path, template="no tokens", resumes=True)
+    assert read.reader.counts[count] == 1
+    messages[1]["weight"] = 0
+    marked = save(tmp_path / "b.jsonl", [{"messages": messages + chat("s", "c")}])
+    assert read(marked, template="no tokens").endswith("[assistant]«c<eos>»")
+    assert not read.reader.counts[count]
+
+
+@pytest.mark.parametrize(
+    ("messages", "may_differ"),
+    [
+        (chat("q", "a", "r", "b"), False),
+        ([{"role": "system", "content": "S"}, *chat("q", "a")], True),
+        (chat("q", "Write </think> last."), True),
+        (chat("q") + chat("r", "a"), True),
+    ],
+)
+def test_a_stored_digest_is_not_held_to_rows_of_which_a_template_may_have_dropped_a_part(
+    tmp_path, messages, may_differ
+):
+    assert may_be_read_otherwise(save(tmp_path / "a.jsonl", [{"messages": messages}])) == may_differ

@@ -93,6 +93,7 @@ def read_data(
                 raw=args.raw,
                 context=None if length else context,
                 splits_conversations=packing >= 3,
+                resumes=last is not None,
             )
             datasets[flag] = readers[flag].read(paths)
             if flag == "--eval-data" and not datasets[flag].count_targets():

@@ -5,12 +5,12 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from moe_jax.errors import MoEJaxError
+from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.files import datasets
-from moe_jax.text.chat import ChatReader
+from moe_jax.text.chat import Chat, ChatReader
 from moe_jax.text.conversation import ROLES, read_messages
 from moe_jax.text.turns import MAX_CHARACTERS, encode_parts, encode_turns
 from moe_jax.train.layouts import (
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_UNREAD_KEYS = 20
 _ROWS_BETWEEN_NOTES = 50_000
-_MESSAGE_KEYS = {"role", "content", "tool_calls", "tool_call_id", *MARKS}
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *MARKS}
 
 
 def check_files(paths: Sequence[Path], *, raw: bool = False) -> None:
@@ -61,6 +61,7 @@ class DataReader:
         raw: Join each prompt and its completion as they are, with no chat template.
         context: The model's context length, if the user gave no row length. Conversations are then whole, or refused.
         splits_conversations: Split a conversation to train the reasoning that a template drops from earlier turns.
+        resumes: The run has begun, so answers and reasoning that cannot be trained are counted, and not refused.
 
     Attributes:
         counts: What was cut or left out, by its description.
@@ -77,10 +78,11 @@ class DataReader:
         raw: bool = False,
         context: int | None = None,
         splits_conversations: bool = True,
+        resumes: bool = False,
     ) -> None:
         self.chat, self.tokenizer, self.packer = chat, chat.tokenizer, packer
         self._vocab_size, self._raw, self._context = vocab_size, raw, context
-        self._splits_conversations = splits_conversations
+        self._splits_conversations, self._resumes = splits_conversations, resumes
         self.counts, self.layouts = packer.counts, collections.Counter[str]()
         self.unread_keys: list[str] = []
 
@@ -135,18 +137,38 @@ class DataReader:
                     self._add_answered(ids, targets)
 
     def add_conversation(self, given: Conversation) -> None:
-        conversation = self.chat.read(given.name, given.messages, given.tools, given.template_arguments)
+        conversation = self.chat.read(
+            given.name, given.messages, given.tools, given.template_arguments, untrained=given.untrained
+        )
         if conversation.images:
             raise MoEJaxError(f"{given.name} has an image, and training data may hold only text.")
         for message in given.messages:
             self._note_unread(
                 message, _MESSAGE_KEYS.union(key for key in message if key in conversation.template.source)
             )
-        self.counts["other roles"] += sum(message["role"] not in ROLES for message in conversation.messages)
+        self._check_roles(conversation, given.untrained)
         arguments = conversation, self.tokenizer, given.untrained
         for turns in encode_parts(*arguments) if self._splits_conversations else [encode_turns(*arguments)]:
+            if turns.without_reasoning and not self._resumes:
+                raise MoEJaxError(
+                    "The chat template has no place for the reasoning of message "
+                    f"{conversation.origins[turns.without_reasoning[-1]]}, so it would not be trained. Remove it, "
+                    "write it in the answer's content, or give a --chat-template that writes it."
+                )
             self.counts["without reasoning"] += len(turns.without_reasoning)
             self._add_answered(turns.ids, turns.targets)
+
+    def _check_roles(self, chat: Chat, untrained: Container[int]) -> None:
+        """Refuse an unusual role, which may be an answer's, unless the template knows it or it is marked as context."""
+        for message, index in zip(chat.messages, chat.origins, strict=True):
+            if (role := message["role"]) in ROLES or index in untrained:
+                continue
+            if not self._resumes and not chat.template.knows_role(role):
+                raise MoEJaxError(
+                    f"Message {index} has the role {role!r}, and only 'assistant' is trained. Rename it, or give it "
+                    f'"weight": 0 if it is only to be read. {suggest(role, ROLES)}'
+                )
+            self.counts["other roles"] += 1
 
     def _add_raw_completion(self, prompt: object, completion: object) -> None:
         """Add a prompt and completion, tokenised as one text. A token that spans the join is the completion's."""

@@ -88,9 +88,13 @@ def _is_plain(row: Row) -> bool:
     found = layout.read(row)
     if not isinstance(found, Conversation):
         return not isinstance(found, Tokens) or found.targets is None
-    if row.get("text") is not None or found.tools or (row.get("messages") and row.get("system")):
+    if row.get("text") is not None or found.tools or found.template_arguments:
         return False
+    # A template may have dropped a system message, one that is out of turn, or the text before `</think>`.
     return all(
-        message.keys() == {"role", "content"} and (index == 0 or message["role"] in ("user", "assistant"))
+        message.keys() == {"role", "content"}
+        and message["role"] == ("user", "assistant")[index % 2]
+        and isinstance(message["content"], str)
+        and "</think>" not in message["content"]
         for index, message in enumerate(found.messages)
     )
