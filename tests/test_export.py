@@ -1,5 +1,6 @@
 """`train.export`."""
 
+import dataclasses
 import json
 import os
 import stat
@@ -90,6 +91,26 @@ def test_a_draft_layers_packed_weights_are_expanded(tmp_path):
     train.export(moe_jax.load(source), tmp_path / "out")
     drafts = {name: x for name, x in tensors_in(tmp_path / "out").items() if name.startswith("mtp.")}
     np.testing.assert_equal(drafts, {name: np.tile([[112]] * 128 + [[56]] * 2, 32), "mtp.norm.weight": np.ones(3)})
+
+
+def test_an_export_that_would_lack_the_sources_draft_layer_fetches_it_or_is_refused(tmp_path, monkeypatch):
+    source = copy_checkpoint(FIXTURES / "qwen3_5", tmp_path / "source")
+    shards = dict.fromkeys(tensors_in(source), "main.safetensors") | {"mtp.norm.weight": "draft.safetensors"}
+    (source / "model.safetensors").rename(source / "main.safetensors")
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    model = moe_jax.load(source, num_layers=1)
+    with pytest.raises(MoEJaxError, match=r"copies the tensors mtp\.\*.*draft.safetensors is missing"):
+        train.export(model, tmp_path / "out")
+    assert os.listdir(tmp_path) == ["source"]
+
+    def fetch(hub_id, revision, folder, names):
+        assert (hub_id, revision, names) == ("org/tiny", "source", ["draft.safetensors"])
+        save_file({"mtp.norm.weight": np.ones(3, np.float32)}, folder / names[0])
+
+    monkeypatch.setattr("moe_jax.checkpoint.hub.fetch", fetch)
+    model.origin = dataclasses.replace(model.origin, hub_id="org/tiny")
+    train.export(model, tmp_path / "out")
+    assert tensors_in(tmp_path / "out")["mtp.norm.weight"].tolist() == [1, 1, 1]
 
 
 def test_what_a_killed_export_left_goes_with_the_next_but_a_running_ones_stays(tmp_path):

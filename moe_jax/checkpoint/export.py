@@ -1,6 +1,7 @@
 """Writing a model as Hugging Face safetensors."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -76,10 +77,10 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
     progress = progress and jax.process_index() == 0
     converter = Converter(model, source, kind := _type_to_write(model, weights, given, progress))
     with contextlib.closing(NewFolder(target)) as draft:
+        if model.vision is None and source.family.skipped:  # First, so that a missing shard is found at once.
+            hosts.on_first(lambda: draft.add(_unloaded_tensors(model, source, kind)))
         for group in track(groups, "Exporting", progress):
             hosts.on_first(functools.partial(draft.add, converter.as_stored(group)))
-        if model.vision is None and model.folder is not None:
-            hosts.on_first(lambda: draft.add(_unloaded_tensors(source, kind)))
         if (origin := model.folder) is not None:
             hosts.on_first(lambda: draft.copy(origin, _small_files(origin)))
         hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": _config(fields, model, kind.name)}))
@@ -106,8 +107,13 @@ def _small_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file() and path.name != QUANT_CONFIG]
 
 
-def _unloaded_tensors(source: Source, dtype: np.dtype) -> dict[str, np.ndarray]:
+def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str, np.ndarray]:
     """The tensors that the family skips, such as Qwen's MTP layer, to export too. Packed ones are dequantised."""
+    folder, origin = model.folder, model.origin
+    if folder is None or (model.config_json and not any(folder.glob("*.safetensors"))):
+        return {}  # The model was created from a config alone.
+    if origin and origin.hub_id:  # A model with fewer layers did not fetch them. A snapshot is named by its commit.
+        source = dataclasses.replace(source, hub_id=origin.hub_id, revision=folder.name)
     try:
         tensors = tensors_under(source, source.family.skipped)
         stored, found = StoredWeights(tensors), {}
@@ -117,8 +123,10 @@ def _unloaded_tensors(source: Source, dtype: np.dtype) -> dict[str, np.ndarray]:
         left = (tensors[name] for name in sorted(tensors.keys() - stored.used))
         return found | {one.name: stored.array(one.name, one.shape, [*FLOATS, "I32", "I64"]) for one in left}
     except MoEJaxError as error:
-        logger.warning("The export lacks the tensors %s. %s", ", ".join(source.family.skipped), error)
-        return {}
+        names = ", ".join(f"{prefix}*" for prefix in source.family.skipped)
+        raise MoEJaxError(
+            f"The export copies the tensors {names} from {folder}, and cannot read them. {error}"
+        ) from None
 
 
 def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
