@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 from moe_jax import Layout, MoE, MoEConfig, MoEJaxError, Routing
+from moe_jax.moe.routing import Router
 from tests import oracle
 from tests.helpers import arrays, assert_close, extra, make_layer
 
@@ -85,6 +86,21 @@ def test_a_callers_router_gets_gradients_untouched_by_nan_padding(explicit):
     with jax.set_mesh(layout.mesh if explicit else None):
         gradients = nnx.jit(nnx.grad(lambda layer: (layer(poisoned, mask=mask) ** 2).sum()))(layer)
     oracle.check_gradients(lambda w: (oracle.moe(CONFIG, w, x, mask)[0] ** 2).sum(), arrays(layer), arrays(gradients))
+
+
+def test_a_subclass_of_the_built_in_router_gets_zeros_for_padding():
+    seen = []
+
+    class Watching(Router):
+        def __call__(self, x, *, mask):
+            seen.append(np.asarray(x))
+            return super().__call__(x, mask=mask)
+
+    layer, mask = make_layer(CONFIG), np.arange(7) != 2
+    layer.router.__class__ = Watching
+    y = layer(np.where(mask[:, None], X, np.nan), mask=mask)
+    np.testing.assert_array_equal(seen, [np.where(mask[:, None], X, 0)])
+    assert_close(y, oracle.moe(CONFIG, arrays(layer), X, mask)[0])
 
 
 def test_a_callers_router_may_draw_random_numbers():

@@ -280,7 +280,12 @@ def test_a_seed_of_minus_one_is_none(served):
 
 
 def test_each_key_has_its_own_cached_prefixes(served):
-    replies = [served.http("/v1/completions", {"prompt": "z" * 9}, key)[1] for key in (KEY, "other", "other")]
+    replies, hits = [], []
+    for key in (KEY, "other", "other"):
+        replies.append(served.http("/v1/completions", {"prompt": "z" * 9}, key)[1])
+        served.wait_until_idle()
+        hits.append(float(re.search(rb"prefix_cache_hits_total\S+ (\S+)", served.http("/metrics", key=key)[1])[1]))
+    assert [count - hits[0] for count in hits] == [0, 0, 8]
     assert [json.loads(reply)["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 0, 8]
 
 
