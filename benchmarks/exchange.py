@@ -17,12 +17,11 @@ from rich.table import Table
 
 import moe_jax
 from moe_jax import Layout, MoE
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place
-from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe.exchange import Tokens
-from moe_jax.moe.exchange_choice import build
-from moe_jax.moe.exchange_costs import Load, count_peers
+from moe_jax.moe.exchange_choice import Load, build, count_peers
 from moe_jax.moe.weights import ShapesOnly
 from moe_jax.sizing.compiled import costs_on
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus

@@ -28,7 +28,7 @@ TOKENIZER = SimpleNamespace(eos_ids=frozenset([0]), decode=lambda ids: "a" * len
 def deployment(batch: int, context: int) -> tuple[Any, Any]:
     """Kimi-K2.5, and its cache's plan."""
     from moe_jax.engine.cache.plan import plan_cache
-    from moe_jax.sizing.deployment import plan_deployment
+    from moe_jax.sizing.estimate import plan_deployment
 
     options = {"max_batch_size": batch, "max_num_tokens": 2**20, "kv_cache": {"max_tokens": batch * (context + 512)}}
     found = plan_deployment("kimi-k2.5", options)
@@ -37,15 +37,15 @@ def deployment(batch: int, context: int) -> tuple[Any, Any]:
 
 def present(ranks: int, batch: int, context: int, *, streams: bool = False) -> Callable[[], None]:
     from moe_jax import SamplingParams
-    from moe_jax.engine import runner, tables
     from moe_jax.engine.batch import Samples
     from moe_jax.engine.cache.manager import CacheManager
-    from moe_jax.engine.packing import Packing
-    from moe_jax.engine.prompts import Prompt
+    from moe_jax.engine.frontend.prompts import Prompt
     from moe_jax.engine.request import Mailbox, RequestMaker
+    from moe_jax.engine.runner import runner, tables
+    from moe_jax.engine.runner.inputs import Packing
+    from moe_jax.engine.runner.step import buckets
     from moe_jax.engine.scheduler import Scheduler
     from moe_jax.engine.stats import Clock, Stats
-    from moe_jax.engine.step import buckets
 
     found, plan = deployment(batch, context)
     config, choices, mailbox = found.engine, buckets(found.engine), Mailbox(streams=streams)
@@ -79,11 +79,11 @@ def released(ranks: int, batch: int, context: int) -> Callable[[], None]:
     from moe_jax.engine.generation import Generation
 
     from moe_jax.engine.cache.manager import CacheManager
-    from moe_jax.engine.params import SamplingParams
-    from moe_jax.engine.runner import Runner
+    from moe_jax.engine.frontend.params import SamplingParams
+    from moe_jax.engine.runner.runner import Runner
+    from moe_jax.engine.runner.step import Bucket, blank_inputs
     from moe_jax.engine.scheduler import Scheduler
     from moe_jax.engine.stats import Stats
-    from moe_jax.engine.step import Bucket, blank_inputs
 
     found, plan = deployment(batch, context)
     scheduler = Scheduler(found.engine, [CacheManager(plan) for _ in range(ranks)], Stats())

@@ -13,10 +13,10 @@ import jax
 from rich.console import Console
 from rich.table import Table
 
-from moe_jax.sizing import hlo
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
-from moe_jax.sizing.deployment import plan_deployment
+from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import GPUS
+from moe_jax.sizing.program_costs import parse
 
 CASES = [
     ("qwen3-30b-a3b", {"layout": "single"}),
@@ -40,7 +40,7 @@ def layer_costs(model: str, options: dict[str, Any], step: str) -> LayerCosts:
         config = dataclasses.replace(whole.config, num_layers=layers, dense_layers=(), vocab_size=1024)
         text = lower_for(whole._replace(config=config), GPUS["h100"], largest_steps(whole)[step]).compile().as_text()
         costs = costs_on(text, whole.runtime.layout, GPUS["h100"])
-        instructions = (one for computation in hlo.parse(text).computations.values() for one in computation.values())
+        instructions = (one for computation in parse(text).computations.values() for one in computation.values())
         loops = sum(one.opcode == "while" and "known_trip_count" not in one.attributes for one in instructions)
         return LayerCosts(len(costs.launches), costs.glue_bytes / 1e6, loops)
 

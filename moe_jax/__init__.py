@@ -3,9 +3,9 @@
 from moe_jax import balance, surgery, train, tune
 from moe_jax.checkpoint.creating import create
 from moe_jax.checkpoint.load import load
-from moe_jax.engine.async_llm import AsyncLLM
-from moe_jax.engine.llm import LLM
-from moe_jax.engine.params import SamplingParams
+from moe_jax.engine.frontend.async_llm import AsyncLLM
+from moe_jax.engine.frontend.llm import LLM
+from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.layer import MoE

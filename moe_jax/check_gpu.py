@@ -5,7 +5,7 @@ import sys
 
 from moe_jax.commands.check_gpu import main
 from moe_jax.commands.cli import run
-from moe_jax.commands.termination import TERMINATED
+from moe_jax.commands.process import TERMINATED
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # So that no hung piece is left holding the GPU.

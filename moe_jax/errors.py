@@ -1,8 +1,11 @@
 """The package's exception, and the checks that several folders share."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Collection
+import signal
+import threading
+from collections.abc import Collection, Iterator
 from numbers import Integral
 
 _MAX_MESSAGE = 1500
@@ -57,3 +60,20 @@ def check_at_most(name: str, value: int, limit: int, minimum: int = 1) -> None:
 
 def divisors(number: int) -> str:
     return ", ".join(str(d) for d in range(1, number + 1) if number % d == 0)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Defer a Ctrl-C to the end of the block. Other threads than the main one get no Ctrl-C, and need nothing."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *args: held.append(args))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

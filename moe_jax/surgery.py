@@ -12,16 +12,16 @@ from jax.typing import ArrayLike
 
 from moe_jax.checkpoint.copying import copy_cache_scales, first_rows, rows_of, take_rows
 from moe_jax.checkpoint.creating import describe, first_value
-from moe_jax.checkpoint.export import check_ordinary
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
+from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
 from moe_jax.checkpoint.skeleton import Site, check_seed, place, sites, skeleton
-from moe_jax.checkpoint.source import Source, config_of, source_of_fields
+from moe_jax.checkpoint.writing.export import check_ordinary
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes
 from moe_jax.moe.config import MoEConfig, routing_rule
-from moe_jax.moe.finding import disabled_experts
+from moe_jax.moe.layer import disabled_experts
 from moe_jax.quant.packed import Packed
 
 __all__ = ["prune", "upcycle"]

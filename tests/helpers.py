@@ -16,7 +16,7 @@ import moe_jax
 from moe_jax.kernels import table
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul import ExpertKernels, mlp, problem_of
-from moe_jax.moe.slots import Table
+from moe_jax.moe.replicas import Table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GRANITE = FIXTURES / "granite"

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import moe_jax
-from moe_jax.sharding import compiling, joining
+from moe_jax.sharding import hosts, joining
 
 
 def uses_cache():
@@ -48,7 +48,7 @@ def main(port, process, folder):
     }
     for name, folders in arrangements.items():
         set_cache(folders[process])
-        compiling._settle.__wrapped__("gpu")
+        hosts._settle.__wrapped__("gpu")
         kept[name] = uses_cache()
     with (
         moe_jax.train.Checkpoints(folder / f"run{process}") as checkpoints,

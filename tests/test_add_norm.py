@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.checkpoint.source import open_source
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.kernels.add_norm import Xla, through_kernel
 from moe_jax.kernels.add_norm.mosaic import Mosaic
 from moe_jax.sharding import Layout, Partition
-from moe_jax.sizing import hlo
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
-from moe_jax.sizing.deployment import plan_deployment
+from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import GPUS
+from moe_jax.sizing.program_costs import parse, shape_bytes
 from tests import oracle
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import assert_close, extra, kernel_of
@@ -83,11 +83,11 @@ def test_kimis_sums_and_norms_are_two_launches_a_layer_within_their_budget(whole
         deployment = deployment._replace(config=dataclasses.replace(deployment.config, **plain), format=None)
     bucket = largest_steps(deployment)[step]
     program = compile_for(on_h100s(layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
-    module = hlo.parse(program.text)
+    module = parse(program.text)
     entry = module.computations[module.entry]
     launches = [launch.instruction for launch in costs_on(program.text, on_h100s(layout), GPUS["h100"]).launches]
     ours = [one for one in launches if "moe_add_norm" in one.scope]
-    moved = sum(hlo.shape_bytes(entry[name].shape) for one in ours for name in (one.name, *one.operands))
+    moved = sum(shape_bytes(entry[name].shape) for one in ours for name in (one.name, *one.operands))
     assert len(ours) == 2 * 2
     assert moved / 2 <= 240e6 * bucket.tokens / 2048 + 2 * 7168 * 2
     # Each takes the stream straight from the one before, so nothing copies or widens it on the way.

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
-from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels.paged_attention import PagedBatch, Pages
 from moe_jax.kernels.paged_attention.triton import SCORES_AT_ONCE
-from moe_jax.models.context import Paged
+from moe_jax.models.mixers.context import Paged
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moe_jax import MoEJaxError
-from moe_jax.bench.skew import read_trace, skewed_ids
+from moe_jax.bench.measure import read_trace, skewed_ids
 from moe_jax.commands import bench
 
 TINY = ["--hidden-size", "32", "--intermediate-size", "32", "--repeats", "1"]

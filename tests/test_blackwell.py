@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from moe_jax.sizing.compiled import largest_steps, lower_for
-from moe_jax.sizing.deployment import plan_deployment
+from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
 from tests.absent_gpu import assert_no_spills, compile_for, in_its_own_process
 from tests.helpers import extra

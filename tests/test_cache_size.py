@@ -34,7 +34,7 @@ def free_for(monkeypatch, llm, tokens):
 
 def test_a_reply_runs_past_the_first_pool_which_grows_only_then(monkeypatch):
     """The first pool is made tiny here, so that transformers' tokens can be the oracle."""
-    monkeypatch.setattr("moe_jax.engine.core._HEADROOM", 3)
+    monkeypatch.setattr("moe_jax.engine.engine._HEADROOM", 3)
     monkeypatch.setattr("moe_jax.engine.setup.resolve", lambda *_: (tiny_first_pool(), {}))
     wanted = expected("qwen3")
     llm = moe_jax.LLM(FIXTURES / "qwen3", dtype="float32")

@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError, train
-from moe_jax.checkpoint.tensors import Tensor, digest_of
+from moe_jax.checkpoint.reading.tensors import Tensor, digest_of
 from moe_jax.engine.setup import prepare
-from moe_jax.moe.finding import disabled_experts
+from moe_jax.moe.layer import disabled_experts
 from tests.helpers import GRANITE, arrays, assign, copy_checkpoint, variables
 
 

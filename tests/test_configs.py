@@ -12,9 +12,8 @@ from transformers import AutoConfig
 
 import moe_jax
 from moe_jax import MoEJaxError
-from moe_jax.checkpoint.load import make_runtime
-from moe_jax.checkpoint.options import LoadOptions
-from moe_jax.checkpoint.source import open_source
+from moe_jax.checkpoint.load import LoadOptions, make_runtime
+from moe_jax.checkpoint.reading.source import open_source
 from tests.helpers import FIXTURES, GRANITE, copy_checkpoint
 
 FAMILIES = ["mixtral", "qwen3", "granite", "gpt_oss"]

@@ -8,9 +8,8 @@ import pytest
 
 from moe_jax import MoEJaxError
 from moe_jax.text.chat import ChatReader
-from moe_jax.text.control import unescape
 from moe_jax.text.replies import ReplyForm
-from moe_jax.text.tokenizer import Tokenizer
+from moe_jax.text.tokenizer import Tokenizer, unescape
 from tests.chats import chat, with_tokens
 
 EACH = "{% for m in messages %}"

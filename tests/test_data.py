@@ -14,8 +14,7 @@ from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train import first_release
 from moe_jax.train.data import DataReader
-from moe_jax.train.order import shuffled_row
-from moe_jax.train.packing import Packer
+from moe_jax.train.packing import Packer, shuffled_row
 from tests.chats import TEMPLATES, chat, chat_model
 from tests.helpers import GRANITE
 

@@ -344,7 +344,7 @@ def test_reasoning_that_the_template_drops_is_trained_in_a_copy_that_ends_with_i
 
 
 def test_a_conversation_that_needs_too_many_copies_is_refused(read, tmp_path, monkeypatch):
-    monkeypatch.setattr("moe_jax.text.turns.MAX_PARTS", 3)
+    monkeypatch.setattr("moe_jax.train.turns.MAX_PARTS", 3)
     three, four = (save(tmp_path / f"{n}.jsonl", [{"messages": chat(*["q", "<think>r</think>a"] * n)}]) for n in (3, 4))
     assert read(three, template="thinks last").count("«") == 3
     with pytest.raises(MoEJaxError, match="line 1: .* limit of 3. Split it"):

@@ -5,7 +5,7 @@ import re
 import jax.numpy as jnp
 import pytest
 
-from moe_jax.checkpoint.source import open_source
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.kernels import router
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.kernels.linear import linears

@@ -11,11 +11,11 @@ import pytest
 
 from moe_jax import LLM, MoEJaxError, train
 from moe_jax.commands import prefill as prefill_command
-from moe_jax.engine import programs, stats
+from moe_jax.engine import stats
 from moe_jax.engine.disaggregation.handoff import Order
 from moe_jax.engine.disaggregation.instances import _wait_for
-from moe_jax.engine.disaggregation.remote import RemoteInstance
-from moe_jax.engine.disaggregation.server import serve
+from moe_jax.engine.disaggregation.remote import RemoteInstance, serve
+from moe_jax.engine.runner import programs
 from tests.helpers import (
     FIXTURES,
     assert_close,

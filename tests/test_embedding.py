@@ -10,8 +10,7 @@ from flax import linen, nnx
 
 import moe_jax
 from moe_jax import Layout, MoE, MoEConfig, MoEJaxError, balance, plots, train
-from moe_jax.moe.finding import disabled_experts
-from moe_jax.moe.layer import ModelAux, MoEAux
+from moe_jax.moe.layer import ModelAux, MoEAux, disabled_experts
 from tests import oracle
 from tests.helpers import GRANITE, arrays, assert_close, assign, compilations, extra, make_layer
 

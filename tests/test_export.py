@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError, train
-from moe_jax.checkpoint.new_folder import NewFolder
+from moe_jax.checkpoint.writing.new_folder import NewFolder
 from tests.helpers import FIXTURES, GRANITE, assert_close, assign, copy_checkpoint, expected
 
 
@@ -107,7 +107,7 @@ def test_an_export_that_would_lack_the_sources_draft_layer_fetches_it_or_is_refu
         assert (hub_id, revision, names) == ("org/tiny", "source", ["draft.safetensors"])
         save_file({"mtp.norm.weight": np.ones(3, np.float32)}, folder / names[0])
 
-    monkeypatch.setattr("moe_jax.checkpoint.hub.fetch", fetch)
+    monkeypatch.setattr("moe_jax.checkpoint.reading.hub.fetch", fetch)
     model.origin = dataclasses.replace(model.origin, hub_id="org/tiny")
     train.export(model, tmp_path / "out")
     assert tensors_in(tmp_path / "out")["mtp.norm.weight"].tolist() == [1, 1, 1]

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import moe_jax
 from moe_jax import MoEJaxError, train
 from moe_jax.catalog import presets
-from moe_jax.checkpoint.source import open_source
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.kernels.cache_write import Heads, finish
 from moe_jax.models import families
 from tests.helpers import (

@@ -10,8 +10,7 @@ import pytest
 
 from moe_jax import MoEJaxError, SamplingParams
 from moe_jax.engine.setup import prepare
-from moe_jax.server.errors import ApiError
-from moe_jax.server.reading import RequestReader, may_be_slow
+from moe_jax.server.reading import ApiError, RequestReader, may_be_slow
 from moe_jax.text import grammar_trial
 from moe_jax.text.reply_formats import formats
 from moe_jax.text.tool_choice import ToolUse

@@ -9,7 +9,7 @@ import pytest
 
 from moe_jax.kernels.gated_delta import Tokens, over_sequence
 from moe_jax.kernels.paged_attention import PagedBatch
-from moe_jax.models.convolution import convolve_step
+from moe_jax.models.mixers.linear_attention import convolve_step
 from tests import oracle
 from tests.helpers import assert_close, kernels_of
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from moe_jax import MoEJaxError, SamplingParams
 from moe_jax.commands import generate
-from moe_jax.engine import llm
+from moe_jax.engine.frontend import llm
 from tests.chats import TEMPLATES, chat_model
 from tests.helpers import GRANITE, compilations, expected, extra, run
 

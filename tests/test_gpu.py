@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe_jax
-from moe_jax.checkpoint.source import open_source
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.kernels import trust
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.quant.packed import Packed, random_packed

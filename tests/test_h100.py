@@ -11,29 +11,27 @@ from flax import nnx
 
 from moe_jax import MoE, MoEConfig
 from moe_jax.catalog import recipes
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
-from moe_jax.checkpoint.source import open_source
 from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.runner.step import Bucket, hidden_shape, lower_step
 from moe_jax.engine.sampling.logprobs import lower_scorer
 from moe_jax.engine.sampling.sampler import lower_sampler
 from moe_jax.engine.sampling.settings import table_bytes
-from moe_jax.engine.speculation.drafting import lower_drafting
-from moe_jax.engine.step import Bucket, hidden_shape, lower_step
+from moe_jax.engine.speculation.draft_layer import lower_drafting
 from moe_jax.files import read_yaml
 from moe_jax.kernels import router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.table import OPERATIONS
 from moe_jax.models.calls import SCORED_AT_ONCE
 from moe_jax.models.draft import DraftLayer
-from moe_jax.moe.replicas import levelled, whole_slots
+from moe_jax.moe.replicas import first_placement, levelled, make_tables, whole_slots
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.slots import first_placement, make_tables
 from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
-from moe_jax.sizing.deployment import plan_deployment
-from moe_jax.sizing.estimate import estimate_on
+from moe_jax.sizing.estimate import estimate_on, plan_deployment
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.sizing.traffic import step_traffic
+from moe_jax.sizing.search import step_traffic
 from moe_jax.sizing.training import Training, estimate_training, lower_training
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import extra

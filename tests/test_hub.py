@@ -18,8 +18,8 @@ from huggingface_hub import constants, hf_api
 
 import moe_jax
 from moe_jax import MoEJaxError
-from moe_jax.checkpoint.source import open_source
-from moe_jax.checkpoint.tensors import fingerprint, open_tensors
+from moe_jax.checkpoint.reading.source import open_source
+from moe_jax.checkpoint.reading.tensors import fingerprint, open_tensors
 from tests.helpers import GRANITE, arrays
 
 MODEL, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40

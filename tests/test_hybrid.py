@@ -8,7 +8,7 @@ import pytest
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, fit
-from moe_jax.models.sequences import Sequences
+from moe_jax.models.mixers.context import Sequences
 from tests.helpers import (
     FIXTURES,
     assert_close,

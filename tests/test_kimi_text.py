@@ -8,7 +8,7 @@ import pytest
 from moe_jax import MoEJaxError
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
-from moe_jax.text.turns import encode_turns
+from moe_jax.train.turns import encode_turns
 from tests.chats import chat
 
 MERGES = [b"12", b"123", b"1234", b"ab", b"bC", "界".encode()[:2], "界".encode(), "界a".encode()]

@@ -8,7 +8,7 @@ import pytest
 
 import moe_jax
 from moe_jax import Layout, MoEJaxError
-from moe_jax.sharding import Partition, machines
+from moe_jax.sharding import Partition, partition
 from moe_jax.sharding.layout import as_layout
 
 
@@ -70,7 +70,7 @@ def test_ranks_that_share_a_machine(fields, experts, senders):
 
 @pytest.mark.parametrize(("ep", "wanted"), [("a", 1), ("b", 4), (("a", "b"), 4), (("b", "a"), 1)])
 def test_machines_are_read_from_the_devices_of_a_callers_mesh(ep, wanted, monkeypatch):
-    monkeypatch.setattr(machines, "machine_of", lambda device: device.id // 4)
+    monkeypatch.setattr(partition, "machine_of", lambda device: device.id // 4)
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[40:48], (2, 4)), ("a", "b"))
     assert Partition(Layout.from_mesh(mesh, ep=ep)).ranks_per_machine("experts") == wanted
 

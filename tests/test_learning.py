@@ -10,7 +10,7 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoEConfig, MoEJaxError, balance, train
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
-from moe_jax.models.sequences import Noise, Sequences
+from moe_jax.models.mixers.context import Noise, Sequences
 from tests import oracle
 from tests.helpers import FIXTURES, arrays, assert_close, assign, copy_checkpoint, extra, kernels, make_layer
 

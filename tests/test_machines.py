@@ -12,10 +12,9 @@ from jax import lax
 from moe_jax import Layout, MoE, MoEConfig
 from moe_jax.checkpoint.skeleton import place
 from moe_jax.kernels.permute import Xla
-from moe_jax.moe import exchange_choice, exchange_trial
-from moe_jax.moe.all_to_all import Peers
-from moe_jax.moe.exchange import Tokens
-from moe_jax.moe.exchange_costs import Load
+from moe_jax.moe import exchange_choice
+from moe_jax.moe.exchange import Peers, Tokens
+from moe_jax.moe.exchange_choice import Load, ragged_works
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly
 from moe_jax.sharding import Partition
@@ -30,7 +29,7 @@ def as_on_gpus(monkeypatch):
     monkeypatch.setattr(exchange_choice, "Peers", lambda axes, size, ragged, kernel: Peers(axes, size, True, kernel))
     jax.clear_caches()
     yield
-    exchange_trial.ragged_works.cache_clear()
+    ragged_works.cache_clear()
     jax.clear_caches()
 
 
@@ -79,14 +78,14 @@ def test_two_levels_on_a_callers_mesh_with_its_axes_out_of_order():
 @pytest.mark.slow
 def test_chunks_over_the_ragged_collective_that_gpus_use_equal_the_oracle(layout, as_on_gpus, caplog):
     check_worst_routings(layout, moe_max_num_tokens=16)
-    assert exchange_trial.ragged_works.cache_info().currsize == 1
+    assert ragged_works.cache_info().currsize == 1
     assert "failed its check" not in caplog.text
 
 
 @pytest.mark.slow
 def test_the_trial_passes_on_a_callers_explicit_mesh():
     layout = Layout.from_mesh(jax.make_mesh((2, 2), ("copies", "experts")), ep="experts")
-    assert exchange_trial.ragged_works.__wrapped__(Partition(layout), Peers(("experts",), 2, ragged=True, kernel=Xla()))
+    assert ragged_works.__wrapped__(Partition(layout), Peers(("experts",), 2, ragged=True, kernel=Xla()))
 
 
 def lowered(config, layout, tokens, **options):

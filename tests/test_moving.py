@@ -6,8 +6,7 @@ import pytest
 
 from moe_jax import Layout, MoEConfig, balance
 from moe_jax.balance import Placement
-from moe_jax.balance.moving import find_sources
-from moe_jax.balance.sending import mover
+from moe_jax.balance.moving import find_sources, mover
 from moe_jax.sharding import Partition
 from tests.helpers import arrays, extra, make_layer
 

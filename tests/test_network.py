@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from moe_jax import MoE
-from moe_jax.balance.sending import mover
+from moe_jax.balance.moving import mover
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import pack_all, place
-from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe.weights import ShapesOnly
-from moe_jax.sizing import hlo
 from moe_jax.sizing.compiled import costs_on
 from moe_jax.sizing.gpus import GPUS
+from moe_jax.sizing.program_costs import groups, parse
 from tests.absent_gpu import array, on_h100s
 
 pytestmark = pytest.mark.h100
@@ -74,8 +74,8 @@ def test_moving_eight_slots_sends_their_bytes_once_and_works_in_place():
     totals = costs_on(program.as_text(), layer.layout, GPUS["h100"], dynamic_trips=8).totals()
     assert totals["network_bytes"] + totals["nvlink_bytes"] == 8 * slot
     # That counts the busiest GPU of each permute, which is all that is sent if it is the only one.
-    instructions = (one for each in hlo.parse(program.as_text()).computations.values() for one in each.values())
+    instructions = (one for each in parse(program.as_text()).computations.values() for one in each.values())
     permutes = [one for one in instructions if one.opcode in ("collective-permute", "collective-permute-start")]
-    assert np.shape([hlo.groups(one, 16) for one in permutes]) == (16 * 15, 1, 2)
+    assert np.shape([groups(one, 16) for one in permutes]) == (16 * 15, 1, 2)
     assert memory.alias_size_in_bytes == 26 * slot
     assert memory.temp_size_in_bytes < 30 * slot

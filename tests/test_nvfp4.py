@@ -13,13 +13,12 @@ from safetensors.numpy import load_file, save_file
 import moe_jax
 from moe_jax import Layout, MoEJaxError, balance, train
 from moe_jax.checkpoint.copying import copy_weights
-from moe_jax.checkpoint.draft import DraftLoader
+from moe_jax.checkpoint.reading.draft import DraftLoader
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import skeleton
-from moe_jax.checkpoint.source import open_source
 from moe_jax.commands import fit
 from moe_jax.quant.packed import Packed
-from moe_jax.sizing.deployment import plan_deployment
-from moe_jax.sizing.estimate import estimate
+from moe_jax.sizing.estimate import estimate, plan_deployment
 from tests import oracle
 from tests.helpers import FIXTURES, TRITON, assert_close, copy_checkpoint, expected, extra, variables
 

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import moe_jax
-from moe_jax.checkpoint.options import LoadOptions
+from moe_jax.checkpoint.load import LoadOptions
 from tests.helpers import GRANITE, arrays
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from moe_jax import MoEJaxError, balance
 from moe_jax.balance import Placement, cost
-from moe_jax.balance.stepping import step_towards
+from moe_jax.balance.planner import step_towards
 from tests.helpers import backends_of
 
 

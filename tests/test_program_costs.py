@@ -2,8 +2,7 @@
 
 import pytest
 
-from moe_jax.sizing import hlo
-from moe_jax.sizing.program_costs import read_costs
+from moe_jax.sizing.program_costs import Instruction, groups, read_costs
 
 # Four GPUs, two to a machine. Each sends from an array of 400 bytes.
 PROGRAM = """
@@ -65,7 +64,7 @@ def test_bytes_on_each_link_through_loops_and_conditionals():
     ],
 )
 def test_groups_that_are_given_as_mesh_axes(text, wanted):
-    assert hlo.groups(hlo.Instruction("a", "f32[]", "all-reduce", [], f", replica_groups={text}"), 6).tolist() == wanted
+    assert groups(Instruction("a", "f32[]", "all-reduce", [], f", replica_groups={text}"), 6).tolist() == wanted
 
 
 GLUE = """

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError
-from moe_jax.checkpoint.shards import read_weight
+from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.kernels.grouped_matmul import Projection
 from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.moe.weights import packed_shapes

@@ -9,9 +9,9 @@ import moe_jax
 from moe_jax import LLM, SamplingParams
 from moe_jax.engine.batch import Samples
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.reach import reach_of
-from moe_jax.engine.runner import Results
-from moe_jax.engine.step import buckets, smallest_bucket
+from moe_jax.engine.runner.runner import Results
+from moe_jax.engine.runner.step import buckets, smallest_bucket
+from moe_jax.engine.warm_up import reach_of
 from tests.helpers import FIXTURES, copy_checkpoint, extra
 
 STOP = 9

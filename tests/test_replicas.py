@@ -9,8 +9,7 @@ from flax import nnx
 
 from moe_jax import MoEConfig, MoEJaxError, balance
 from moe_jax.balance import Placement, moving
-from moe_jax.moe.replicas import whole_slots
-from moe_jax.moe.slots import make_tables
+from moe_jax.moe.replicas import make_tables, whole_slots
 from moe_jax.moe.weights import PackedWeight
 from moe_jax.quant.packed import FORMATS, random_packed
 from tests import oracle

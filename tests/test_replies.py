@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from moe_jax import LLM, MoEJaxError, SamplingParams
-from moe_jax.engine import relay
+from moe_jax.engine import loop
 from moe_jax.text import replies
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.replies import Parts, ReplyForm
@@ -340,11 +340,11 @@ def test_a_follower_gets_what_says_where_a_stop_string_counts(llm, monkeypatch):
     channel = SimpleNamespace(
         send=lambda events: sent.append(json.dumps(events)), receive=lambda: json.loads(sent.pop(0))
     )
-    monkeypatch.setattr(relay, "Channel", lambda: channel)
+    monkeypatch.setattr(loop, "Channel", lambda: channel)
     (prompt,) = llm._reader.chats(
         chat("Hi"), greedy(stop="a"), {"chat_template": showing("glm") + "<think>"}, ToolUse(TOOLS)
     )
-    (hosts := relay.Relay()).add(llm._maker.samples(prompt, 1, None))
+    (hosts := loop.Relay()).add(llm._maker.samples(prompt, 1, None))
     hosts.step()
     (request,), _ = next(hosts.follow(llm._maker))
     ids = llm.tokenizer.encode("a</think>a", add_special_tokens=False)

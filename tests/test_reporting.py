@@ -14,8 +14,7 @@ from safetensors.numpy import save_file
 
 from moe_jax import MoEJaxError, balance, plots
 from moe_jax.balance.files import check_no_statistics, write_statistics
-from moe_jax.bench.measure import Ceiling
-from moe_jax.bench.skew import read_trace
+from moe_jax.bench.measure import Ceiling, read_trace
 from moe_jax.commands import balance as balance_command
 from moe_jax.commands import bench, fit, tune
 from moe_jax.progress import track
@@ -145,7 +144,7 @@ def test_a_trace_that_lies_or_would_unpack_too_far_is_refused(monkeypatch):
         with pytest.raises(MoEJaxError, match="t.npz (is not a|must hold)"):
             read_trace("t.npz", 4, 2)
     np.savez_compressed("t.npz", np.tile([0, 1], (10_000, 1)))
-    monkeypatch.setattr("moe_jax.bench.skew.MAX_TRACE_BYTES", 100_000)
+    monkeypatch.setattr("moe_jax.bench.measure.MAX_TRACE_BYTES", 100_000)
     with pytest.raises(MoEJaxError, match="more than 100,000 bytes"):
         read_trace("t.npz", 4, 2)
 

@@ -9,8 +9,8 @@ import pytest
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, SamplingParams
-from moe_jax.engine.speculation.ngram import Lookup
-from moe_jax.models.sequences import Sequences
+from moe_jax.engine.speculation.drafters import Lookup
+from moe_jax.models.mixers.context import Sequences
 from moe_jax.models.stack import embed, run_blocks, score_normed
 from tests import oracle
 from tests.helpers import (

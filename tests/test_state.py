@@ -12,14 +12,13 @@ from safetensors.numpy import load_file
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, fit
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
-from moe_jax.checkpoint.source import open_source
 from moe_jax.engine.cache.pages import DeviceCache, cache_shapes
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.handoff import CHUNK, KVTransfer
-from moe_jax.engine.disaggregation.remote import RemoteInstance
-from moe_jax.engine.disaggregation.server import _Listener
+from moe_jax.engine.disaggregation.remote import RemoteInstance, _Listener
 from moe_jax.engine.setup import prepare
 from moe_jax.models import families
 from tests import oracle

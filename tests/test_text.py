@@ -10,11 +10,10 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from moe_jax import MoEJaxError
-from moe_jax.text import turns
 from moe_jax.text.chat import Chat, ChatReader
-from moe_jax.text.control import unescape
-from moe_jax.text.tokenizer import WINDOW, Tokenizer
-from moe_jax.text.turns import encode_turns
+from moe_jax.text.tokenizer import WINDOW, Tokenizer, unescape
+from moe_jax.train import turns
+from moe_jax.train.turns import encode_turns
 from tests.chats import ADDED, TEMPLATES, chat, chat_model
 from tests.helpers import GRANITE, copy_checkpoint
 

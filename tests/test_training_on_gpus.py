@@ -8,14 +8,14 @@ import optax
 import pytest
 from flax import nnx
 
+from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
-from moe_jax.checkpoint.source import open_source
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
-from moe_jax.models.sequences import Sequences
-from moe_jax.models.vocabulary import Vocabulary
+from moe_jax.models.layers import Vocabulary
+from moe_jax.models.mixers.context import Sequences
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
-from moe_jax.sizing import hlo
+from moe_jax.sizing.program_costs import parse, shape_bytes
 from moe_jax.train.step import Batch, TrainConfig, lower_train_step
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import extra
@@ -57,19 +57,19 @@ def assert_runs(program, names):
 
 def bytes_moved(program, scope=""):
     """The operands and results of every launch in a scope, which may hold no loop."""
-    module = hlo.parse(program.text)
+    module = parse(program.text)
     entry = module.computations[module.entry]
     steps = [one for one in entry.values() if scope in one.scope]
     assert not [one.name for one in steps if one.opcode in ("while", "conditional", "call")]
     launches = [
         one for one in steps if one.opcode not in ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
     ]
-    return sum(hlo.shape_bytes(x.shape) for one in launches for x in (one, *map(entry.get, one.operands)))
+    return sum(shape_bytes(x.shape) for one in launches for x in (one, *map(entry.get, one.operands)))
 
 
 def unordered_sums(program):
     """The scatters of floats whose indices may repeat."""
-    every = [one for body in hlo.parse(program.text).computations.values() for one in body.values()]
+    every = [one for body in parse(program.text).computations.values() for one in body.values()]
     floats = [one for one in every if one.opcode == "scatter" and re.match("b?f", one.shape)]
     return [one.scope for one in floats if "unique_indices=true" not in one.attributes]
 

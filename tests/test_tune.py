@@ -15,7 +15,7 @@ from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
 from moe_jax.tune import autotune, exchanges, search, timing
 from moe_jax.tune.__main__ import main
-from moe_jax.tune.routing import KINDS, dummy_ids
+from moe_jax.tune.timing import KINDS, dummy_ids
 from tests import oracle
 from tests.helpers import FIXTURES, arrays, assert_close, kernels, make_layer
 

@@ -10,7 +10,7 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoEJaxError, train
 from moe_jax.checkpoint import copying
-from moe_jax.moe.finding import disabled_experts
+from moe_jax.moe.layer import disabled_experts
 from moe_jax.quant.packed import Packed
 from tests import oracle
 from tests.helpers import FIXTURES, arrays, assert_close, assign, copy_checkpoint, extra, greedy, then_ctrl_c, variables

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moe_jax import Layout
-from moe_jax.models.vocabulary import look_up
+from moe_jax.models.layers import look_up
 from moe_jax.sharding import Partition
 from moe_jax.sharding.layout import as_layout
 from tests.helpers import assert_close, extra

@@ -9,12 +9,11 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
-from moe_jax.balance.limits import MAX_LAYER_ID, MAX_SLOTS
-from moe_jax.balance.placement import Placement, check_row, twins
+from moe_jax.balance.placement import MAX_LAYER_ID, MAX_SLOTS, Placement, check_row, twins
 from moe_jax.balance.statistics import DECAY
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import as_path, read_text, read_yaml
-from moe_jax.moe.slots import check_slots
+from moe_jax.moe.replicas import check_slots
 from moe_jax.options import Count, Natural, Options, Real, Whole
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ import safetensors.numpy
 import yaml
 
 from moe_jax.balance.config import EP_COMMENT, BalancerConfig, read_balancer
-from moe_jax.balance.limits import MAX_LAYER_ID, MAX_RANKS
-from moe_jax.balance.placement import Placement, as_placement
+from moe_jax.balance.placement import MAX_LAYER_ID, MAX_RANKS, Placement, as_placement
 from moe_jax.errors import MoEJaxError, check_at_most, check_choice
 from moe_jax.files import PathName, as_path, read_json, write_atomically
 from moe_jax.kernels.router import MAX_EXPERTS

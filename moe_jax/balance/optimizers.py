@@ -10,8 +10,7 @@ import jax
 from flax import nnx
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.moe.finding import Path, moe_layers
-from moe_jax.moe.layer import MoE
+from moe_jax.moe.layer import MoE, Path, moe_layers
 from moe_jax.moe.weights import variables_in
 
 # For each attached optimiser, where each MoE layer is in the module that it was made for.

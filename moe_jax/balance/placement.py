@@ -8,7 +8,11 @@ from numpy.typing import ArrayLike
 
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.kernels.router import MAX_EXPERTS
-from moe_jax.moe.slots import check_slots
+from moe_jax.moe.replicas import check_slots
+
+MAX_RANKS = 1024
+MAX_SLOTS = 4096
+MAX_LAYER_ID = 1023  # Above any model's last layer, with its draft layers.
 
 
 class Placement:

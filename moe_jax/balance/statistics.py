@@ -15,8 +15,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.pairing import take
 from moe_jax.moe.checks import as_array
-from moe_jax.moe.replicas import SplitRule, levelled, sole_slots
-from moe_jax.moe.slots import Tables, make_tables
+from moe_jax.moe.replicas import SplitRule, Tables, levelled, make_tables, sole_slots
 from moe_jax.sharding import Layout, Partition
 
 DECAY = 0.95

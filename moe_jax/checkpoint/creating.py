@@ -10,14 +10,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.copying import rows_of
-from moe_jax.checkpoint.load import make_runtime
+from moe_jax.checkpoint.load import LoadOptions, make_runtime
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
-from moe_jax.checkpoint.options import LoadOptions
+from moe_jax.checkpoint.reading.source import Source, source_of_fields
 from moe_jax.checkpoint.skeleton import Site, check_seed, place, sites, skeleton
-from moe_jax.checkpoint.source import Source, source_of_fields
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models.decoder import Model
-from moe_jax.models.origin import Origin
+from moe_jax.models.decoder import Model, Origin
 from moe_jax.moe.weights import for_each_expert
 from moe_jax.sharding import Layout
 

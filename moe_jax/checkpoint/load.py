@@ -2,32 +2,63 @@
 
 import dataclasses
 import mmap
+import os
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from moe_jax.checkpoint.adapters import open_adapter
-from moe_jax.checkpoint.matching import Matcher, View
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
-from moe_jax.checkpoint.options import LoadOptions
-from moe_jax.checkpoint.peft_adapter import PeftAdapter
-from moe_jax.checkpoint.shards import read_weight
+from moe_jax.checkpoint.reading.matching import Matcher, View, match_tower
+from moe_jax.checkpoint.reading.shards import read_weight
+from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
+from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype
 from moe_jax.checkpoint.skeleton import Site, check_seed, fill_randomly, place, sites, skeleton
-from moe_jax.checkpoint.source import Source, SourceName, open_source
-from moe_jax.checkpoint.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype
-from moe_jax.checkpoint.vision import match_tower
+from moe_jax.checkpoint.writing.peft import CONFIG, PeftAdapter
+from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.files import PathName
-from moe_jax.models.context import CacheScales
+from moe_jax.files import PathName, as_path
 from moe_jax.models.decoder import Model
+from moe_jax.models.mixers.context import CacheScales
+from moe_jax.moe.replicas import first_placement
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
-from moe_jax.moe.slots import first_placement
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """`load`'s options, as the user gave them. `load` describes them, and each is checked where it is used."""
+
+    revision: str | None = None
+    layout: Layout | str | None = None
+    dtype: DTypeLike = "auto"
+    param_dtype: DTypeLike | None = None
+    quantize: str | None = None
+    activations: str | None = None
+    kernels: str = "auto"
+    exchange: str = "auto"
+    moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS
+    num_slots: int | None = None
+    replica_split: str = "auto"
+    adapter: PathName | None = None
+    random_weights: bool = False
+    seed: int | None = None
+    num_layers: int | None = None
+    progress: bool = False
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> Self:
+        """The load options among `LLM`'s, which hold the engine's too."""
+        return cls(**{name: options[name] for name in LOAD_OPTIONS if name in options})
+
+
+LOAD_OPTIONS = tuple(field.name for field in dataclasses.fields(LoadOptions))
 
 
 def load(
@@ -188,3 +219,8 @@ def _match(
     else:
         model.vision, model.config = None, dataclasses.replace(config, vision=None)
     return views
+
+
+def open_adapter(folder: PathName) -> Checkpoints | PeftAdapter:
+    path = as_path(folder)
+    return PeftAdapter(path) if os.path.lexists(path / CONFIG) else Checkpoints(folder, read_only=True)

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.checkpoint.selection import SelectiveFormat
+from moe_jax.checkpoint.reading.formats import SelectiveFormat
 from moe_jax.errors import check_at_most
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
 from moe_jax.models.draft import DraftLayer
-from moe_jax.moe.finding import slots_of
-from moe_jax.moe.layer import MoE
+from moe_jax.moe.layer import MoE, slots_of
+from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.slots import Table
 from moe_jax.moe.weights import ShapesOnly, for_each_expert, packed_shapes, variables_in
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed, random_packed

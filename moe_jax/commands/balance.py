@@ -8,13 +8,12 @@ import numpy as np
 
 from moe_jax import balance, plots
 from moe_jax.balance.files import RunInfo, Statistics, counts_slots_of, read_layers, read_run_info
-from moe_jax.balance.limits import MAX_RANKS
+from moe_jax.balance.placement import MAX_RANKS
 from moe_jax.balance.statistics import replay
-from moe_jax.commands import cli, reporting
+from moe_jax.commands import cli, process
 from moe_jax.errors import MoEJaxError, check_at_most, check_count, printable
 from moe_jax.files import as_path, check_writable
-from moe_jax.moe.replicas import is_small_step, rule_for
-from moe_jax.moe.slots import first_placement
+from moe_jax.moe.replicas import first_placement, is_small_step, rule_for
 
 _PICTURE = Path("expert_load.png")
 
@@ -123,7 +122,7 @@ def _report(args: argparse.Namespace, statistics: Statistics, run: RunInfo, plac
     for index, layer in enumerate(statistics.layer_ids):
         table.add_row(str(layer), *(format(values[index], style) for values, style in columns.values()))
     table.add_row("average", *(format(values.mean(), style) for values, style in columns.values()))
-    reporting.console().print(table)
+    process.console().print(table)
     plots.save(plots.expert_load(statistics.counts.sum(0), statistics.layer_ids), args.output)
 
 
@@ -164,7 +163,7 @@ def _compare(before: _Replayed, after: _Replayed) -> None:
 def _check_output(args: argparse.Namespace) -> None:
     if args.output is None:
         args.output = _PICTURE
-        reporting.check_unnamed_picture(args.output)
+        process.check_unnamed_picture(args.output)
     check_writable(args.output)
     if args.command == "report":
         plots.format_of(args.output)

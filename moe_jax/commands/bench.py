@@ -1,24 +1,24 @@
 """Time one MoE layer: `python -m moe_jax.bench --model kimi-k2 --tokens 64 8192 --layout dep8 tep8`."""
 
 import argparse
+import dataclasses
 import itertools
+import json
 import math
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from moe_jax import plots
-from moe_jax.balance.limits import MAX_SLOTS
-from moe_jax.bench.measure import Case, measure, shrink
-from moe_jax.bench.skew import SKEWS, read_trace
-from moe_jax.checkpoint.source import open_source
-from moe_jax.commands import bench_report as report
-from moe_jax.commands import cli, reporting
-from moe_jax.commands.launch import provide_devices
-from moe_jax.commands.profiling import add_profile_flag, profiled
-from moe_jax.errors import MoEJaxError, check_at_most, check_choice
-from moe_jax.files import as_path, check_writable, is_stream
+from moe_jax.balance.placement import MAX_SLOTS
+from moe_jax.bench.measure import SKEWS, Case, measure, measure_ceiling, read_trace, shrink
+from moe_jax.checkpoint.reading.source import open_source
+from moe_jax.commands import cli, process
+from moe_jax.commands.flags import add_profile_flag, profiled, provide_devices
+from moe_jax.errors import MoEJaxError, check_at_most, check_choice, printable
+from moe_jax.files import as_path, check_writable, is_stream, write_atomically
 from moe_jax.kernels.backend import CHOICES, read_choice
 from moe_jax.models.config import MAX_POSITIONS, MAX_WIDTH
 from moe_jax.moe.config import MoEConfig
@@ -26,8 +26,82 @@ from moe_jax.moe.runtime import ACTIVATIONS, DTYPES, EXCHANGES
 from moe_jax.progress import track
 from moe_jax.quant.packed import FORMATS
 from moe_jax.sharding import Layout
-from moe_jax.sharding.devices import MAX_SIMULATED_DEVICES
+from moe_jax.sharding.layout import MAX_SIMULATED_DEVICES
 from moe_jax.sizing.gpus import check_gpu_count
+
+FORMAT_VERSION = 1
+
+type Row = dict[str, Any]
+
+
+def _varied(rows: list[Row]) -> list[str]:
+    """List the options that the sweep varies, besides the tokens and the layout."""
+    return [name for name in Case._fields[2:] if len({row[name] for row in rows}) > 1]
+
+
+def _label(row: Row, varied: list[str]) -> str:
+    words = {
+        "num_slots": f"{row['num_slots'] or 'no spare'} slots",
+        "gradients": "gradients" if row["gradients"] else "forward",
+        "activations": f"{row['activations'] or 'unrounded'} activations",
+    }
+    return ", ".join([row["layout"], *(printable(words.get(name, row[name])) for name in varied)])
+
+
+def print_table(rows: list[Row]) -> None:
+    ceiling, console = measure_ceiling(), process.console()
+    varied = _varied(rows)
+    title = f"Measured ceiling: {ceiling.flops / 1e12:.3g} TFLOP/s, {ceiling.bandwidth / 1e9:,.0f} GB/s"
+    table = cli.table(title, "Case, fastest first", "tokens", "ms", "TFLOP/s", "GB/s", "of ceiling", "imbalance")
+    formats = {
+        "tokens": ",",
+        "latency_ms": ".3f",
+        "tflops": ".3g",
+        "gb_per_second": ",.1f",
+        "share_of_ceiling": ".0%",
+        "rank_imbalance": ".2f",
+    }
+    for row in sorted(
+        (row for row in rows if row["status"] == "success"), key=lambda row: (row["tokens"], row["latency_ms"])
+    ):
+        table.add_row(_label(row, varied), *(format(row[name], spec) for name, spec in formats.items()))
+    console.print(table)
+    for row in rows:
+        if row["status"] != "success":
+            console.print(
+                f"{row['status']}: {_label(row, varied)}, {row['tokens']:,} tokens. {row['reason']}", soft_wrap=True
+            )
+
+
+def write_json(path: Path, model: str | None, config: MoEConfig, rows: list[Row]) -> None:
+    ceiling = measure_ceiling()
+    content = {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "config": dataclasses.asdict(config),
+        "environment": {"jax": jax.__version__, "device": jax.devices()[0].device_kind, "devices": jax.device_count()},
+        "ceiling": {"tflops": ceiling.flops / 1e12, "gb_per_second": ceiling.bandwidth / 1e9},
+        "results": rows,
+    }
+    write_atomically(path, json.dumps(content, indent=1).encode())
+
+
+def write_plot(path: Path, model: str | None, rows: list[Row]) -> None:
+    figure, axes = plots.canvas(
+        8, 4.5, title=f"{model or 'One layer'} on {jax.devices()[0].device_kind}", xlabel="tokens", ylabel="ms"
+    )
+    lines: dict[str, list[tuple[int, float]]] = {}
+    varied = _varied(rows)
+    for row in (row for row in rows if row["status"] == "success"):
+        lines.setdefault(_label(row, varied), []).append((row["tokens"], row["latency_ms"]))
+    drawn = {label: axes.loglog(*zip(*sorted(points), strict=True), marker="o")[0] for label, points in lines.items()}
+    if drawn:
+        counts = sorted({tokens for points in lines.values() for tokens, _ in points})
+        axes.set_xticks(counts, [f"{count:,}" for count in counts])
+        axes.set_xticks([], minor=True)
+        plots.add_legend(figure, drawn, loc="outside right upper", fontsize=8)
+    plots.save(figure, path)
+
 
 _SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
 _NAMED = {
@@ -45,7 +119,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser(
         prog="python -m moe_jax.bench",
         description="Time one MoE layer on synthetic data.",
-        epilog=f"The exit status is {reporting.NEGATIVE_RESULT} if no case ran.",
+        epilog=f"The exit status is {process.NEGATIVE_RESULT} if no case ran.",
     )
     shape = parser.add_argument_group("the layer: a model, all four sizes, or a model with some of them changed")
     shape.add_argument("--model", help="a preset, a folder, a hub id or a config.json")
@@ -129,7 +203,7 @@ def _plot_path(output: Path | None) -> Path | None:
     check_writable(output)
     if is_stream(output):
         return None
-    reporting.check_unnamed_picture(picture := output.with_suffix(".png"))
+    process.check_unnamed_picture(picture := output.with_suffix(".png"))
     return picture
 
 
@@ -151,14 +225,14 @@ def main(argv: list[str] | None = None) -> int:
     }
     provide_devices(min(MAX_SIMULATED_DEVICES, devices))
 
-    rows: list[report.Row] = []
+    rows: list[Row] = []
     with profiled(args.profile):
         for case in track(cases, "Timing", True):
             rows.append(case._asdict() | _run(config, case, skews[case.routing], args))
             # A file is written after every row, so that an interrupted sweep keeps what it has. A pipe gets one copy.
             if args.output and (picture or len(rows) == len(cases)):
-                report.write_json(args.output, args.model, config, rows)
-    report.print_table(rows)
+                write_json(args.output, args.model, config, rows)
+    print_table(rows)
     if picture:
-        report.write_plot(picture, args.model, rows)
-    return 0 if any(row["status"] == "success" for row in rows) else reporting.NEGATIVE_RESULT
+        write_plot(picture, args.model, rows)
+    return 0 if any(row["status"] == "success" for row in rows) else process.NEGATIVE_RESULT

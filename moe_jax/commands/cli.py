@@ -16,7 +16,7 @@ from rich.table import Column, Table
 
 from moe_jax.catalog import presets, recipes
 from moe_jax.checkpoint.memory import fraction_variable
-from moe_jax.commands import compile_cache, stdout
+from moe_jax.commands import process
 from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.backend import CHOICES
@@ -51,7 +51,7 @@ class Parser(argparse.ArgumentParser):
         parsed = super().parse_args(*args, **options)
         for name, value in vars(parsed).items():
             if isinstance(value, Path):
-                setattr(parsed, name, stdout.follow(value))
+                setattr(parsed, name, process.follow(value))
         return parsed
 
 
@@ -69,9 +69,9 @@ def run(main: Callable[[], None]) -> NoReturn:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _quiet_failed_saves()
-    stdout.reserve_for_results()
+    process.reserve_for_results()
     try:
-        compile_cache.enable()
+        process.enable()
         main()
         print(end="", flush=True)
     except MoEJaxError as error:

@@ -15,11 +15,10 @@ import optax
 from flax import nnx
 
 from moe_jax import train
-from moe_jax.checkpoint import steps
-from moe_jax.checkpoint.export import check_exportable
 from moe_jax.checkpoint.load import load
-from moe_jax.commands import cli, stdout
-from moe_jax.commands.chat_flags import add_chat_flags
+from moe_jax.checkpoint.writing import steps
+from moe_jax.checkpoint.writing.export import check_exportable
+from moe_jax.commands import cli, process
 from moe_jax.commands.finetune_data import Data, add_data_flags, read_data, show_data
 from moe_jax.commands.finetune_settings import (
     DATA_DIGEST,
@@ -33,9 +32,15 @@ from moe_jax.commands.finetune_settings import (
     settings_to_keep,
     without_outdated_digests,
 )
-from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
-from moe_jax.commands.profiling import add_profile_flag, profiled
-from moe_jax.commands.termination import TERMINATED, deferred_sigterm
+from moe_jax.commands.flags import (
+    add_chat_flags,
+    add_host_flags,
+    add_profile_flag,
+    describe_devices,
+    profiled,
+    provide_devices,
+)
+from moe_jax.commands.process import TERMINATED, deferred_sigterm
 from moe_jax.engine.setup import Setup, prepare
 from moe_jax.errors import MoEJaxError, check_count, printable
 from moe_jax.files import as_path, check_creatable
@@ -147,7 +152,7 @@ def _check_folder(args: argparse.Namespace, recipe: Recipe, checkpoints: train.C
 
 
 def _loss_log(args: argparse.Namespace) -> LossLog:
-    return LossLog(stdout.follow(args.output / "loss.jsonl"))
+    return LossLog(process.follow(args.output / "loss.jsonl"))
 
 
 def _matrices(weights: Any) -> Any:

@@ -5,16 +5,16 @@ import datetime
 import itertools
 from typing import Any, Literal, NamedTuple
 
-from moe_jax.checkpoint.source import Source
+from moe_jax.checkpoint.reading.source import Source
 from moe_jax.commands import cli
-from moe_jax.commands.chat_flags import chat_reader
+from moe_jax.commands.flags import chat_reader
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import as_path
 from moe_jax.options import Options
 from moe_jax.text.tokenizer import Tokenizer
-from moe_jax.train import first_release, order
+from moe_jax.train import first_release
 from moe_jax.train.data import DataReader, check_files
-from moe_jax.train.packing import Dataset, Packer, Rows
+from moe_jax.train.packing import Dataset, Packer, Rows, shuffled_row
 
 _EXAMPLE_TOKENS, _EXAMPLE_CHARACTERS, _KEY_CHARACTERS = 4096, 300, 60
 _DAYS_SOUGHT = 14
@@ -48,7 +48,7 @@ class Data(NamedTuple):
 
     def batch(self, position: int, size: int, seed: int) -> Rows:
         """Return `size` rows from `position` on, in an endless stream of shuffled epochs."""
-        row_at = first_release.shuffled_row if self.record.packing == 1 else order.shuffled_row
+        row_at = first_release.shuffled_row if self.record.packing == 1 else shuffled_row
         return self.training.take(row_at(place, self.training.size, seed) for place in range(position, position + size))
 
 

@@ -6,20 +6,20 @@ from typing import Any
 
 from rich.console import Console
 
-from moe_jax.commands import cli, reporting
+from moe_jax.commands import cli, process
 from moe_jax.commands.config_file import config_options, with_flags
-from moe_jax.commands.fit_training import add_training_flags, refuse_training_flags, show_training
+from moe_jax.commands.finetune_settings import Recipe
 from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.runner.step import Bucket
 from moe_jax.engine.setup import prefill_options
-from moe_jax.engine.step import Bucket
 from moe_jax.errors import MoEJaxError, check_count, printable
+from moe_jax.models.lora import TARGETS
 from moe_jax.sizing.compiled import compile_step, largest_steps
-from moe_jax.sizing.deployment import Deployment, plan_deployment
-from moe_jax.sizing.estimate import Estimate
-from moe_jax.sizing.gpus import GPUS, MAX_GPUS, MEMORY_FRACTION, Gpu, check_gpu_count, find_gpu
-from moe_jax.sizing.search import estimate_whole, rank_layouts
+from moe_jax.sizing.estimate import Deployment, Estimate, plan_deployment
+from moe_jax.sizing.gpus import GPUS, MAX_GPUS, MEMORY_FRACTION, Gpu, check_gpu_count, find_gpu, on_machines
+from moe_jax.sizing.search import estimate_whole, rank_layouts, step_traffic
 from moe_jax.sizing.serving import as_served
-from moe_jax.sizing.traffic import step_traffic
+from moe_jax.sizing.training import Training, compile_training, estimate_training
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
 _REQUEST_TOKENS = 8192
@@ -31,7 +31,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser(
         prog="python -m moe_jax.fit",
         description="Work out each GPU's memory and traffic. With no layout, rank the layouts that fit.",
-        epilog=f"The exit status is {reporting.NEGATIVE_RESULT} if the model does not fit.",
+        epilog=f"The exit status is {process.NEGATIVE_RESULT} if the model does not fit.",
     )
     parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)} (h100)")
     parser.add_argument("--gpu-memory", type=float, metavar="GB", help="each card's, if it is not that GPU's usual")
@@ -182,7 +182,7 @@ def _show_instances(instances: dict[str, Deployment], gpu: Gpu, length: int, arg
     if args.json:
         print(json.dumps(reports[0] | {"fits": fits, "instances": reports}, indent=1))
         return fits
-    console = reporting.console()
+    console = process.console()
     console.print(f"{printable(args.model)}: {len(reports)} instances on {gpus} GPUs")
     for report in reports:
         console.rule(report["instance"], align="left")
@@ -221,7 +221,7 @@ def _show_layouts(deployment: Deployment, gpu: Gpu, length: int, args: argparse.
     if args.json:
         print(json.dumps(best | ({"layouts": [best, *others]} if searching else {}), indent=1))
         return best["fits"]
-    console, total, active = reporting.console(), best["parameters"] / 1e9, best["active_parameters"] / 1e9
+    console, total, active = process.console(), best["parameters"] / 1e9, best["active_parameters"] / 1e9
     console.print(f"{printable(args.model)}: {total:,.1f}B parameters, {active:,.1f}B active")
     if searching:
         _print_ranking(console, [best, *others])
@@ -234,7 +234,7 @@ def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     gpu, options = find_gpu(args.gpu, args.gpu_memory, args.ranks_per_machine), with_flags(config_options(args), args)
     if args.train:
-        return 0 if show_training(args, options, gpu) else reporting.NEGATIVE_RESULT
+        return 0 if show_training(args, options, gpu) else process.NEGATIVE_RESULT
     refuse_training_flags(args)
     deployment = plan_deployment(args.model, options, EngineConfig())
     length = _request_tokens(args.request_tokens, deployment)
@@ -246,4 +246,81 @@ def main(argv: list[str] | None = None) -> int:
         fits = _show_instances(instances, gpu, length, args)
     else:
         fits = _show_layouts(deployment, gpu, length, args, searching="layout" not in options)
-    return 0 if fits else reporting.NEGATIVE_RESULT
+    return 0 if fits else process.NEGATIVE_RESULT
+
+
+_RECIPE_FLAGS = ("seq_len", "batch_size", "lora_rank")
+_FLAGS = (*_RECIPE_FLAGS, "lora_targets", "accumulate", "shard_weights")
+
+
+def add_training_flags(parser: cli.Parser) -> None:
+    group = parser.add_argument_group("training (the flags of python -m moe_jax.finetune)")
+    group.add_argument("--train", action="store_true", help="size a training step with AdamW, not the engine")
+    for name in _RECIPE_FLAGS:
+        field = Recipe.model_fields[name]
+        group.add_argument("--" + name.replace("_", "-"), metavar="N", help=f"{field.description} ({field.default})")
+    group.add_argument("--lora-targets", nargs="+", choices=TARGETS, help="(both)")
+    group.add_argument("--accumulate", type=int, metavar="N", help="cut each batch into this many parts (1)")
+    group.add_argument(
+        "--shard-weights", action="store_true", default=None, help="split the dense weights over the ranks too"
+    )
+
+
+def refuse_training_flags(args: argparse.Namespace) -> None:
+    if given := [name for name in _FLAGS if getattr(args, name) is not None]:
+        raise MoEJaxError(f"--{given[0].replace('_', '-')} is for a training step. Add --train.")
+
+
+def _training(args: argparse.Namespace, options: dict[str, Any], gpu: Gpu) -> Training:
+    recipe = Recipe(**{name: value for name in _RECIPE_FLAGS if (value := getattr(args, name)) is not None})
+    check_count("--accumulate", accumulate := 1 if args.accumulate is None else args.accumulate)
+    if recipe.batch_size % accumulate:
+        raise MoEJaxError(f"--accumulate {accumulate} must divide --batch-size {recipe.batch_size}.")
+    if args.adapter or args.request_tokens is not None:
+        raise MoEJaxError(
+            "--adapter and --request-tokens are for the engine. With --train, give --lora-rank and --seq-len."
+        )
+    deployment = plan_deployment(args.model, options if recipe.lora_rank else {"param_dtype": "float32"} | options)
+    if args.num_gpus not in (None, count := deployment.runtime.layout.num_devices):
+        raise MoEJaxError(f"--train does not search for a layout, and this one has {count} GPUs. Give --layout alone.")
+    if recipe.seq_len > (context := deployment.config.max_positions):
+        raise MoEJaxError(f"--seq-len {recipe.seq_len} is more than the model's context of {context}.")
+    lora = {"rank": recipe.lora_rank, "alpha": 2.0 * recipe.lora_rank, "targets": args.lora_targets or TARGETS}
+    deployment = deployment._replace(lora=lora if recipe.lora_rank else None)
+    deployment = deployment.with_layout(on_machines(deployment.runtime.layout, gpu))
+    return Training(deployment, recipe.seq_len, recipe.batch_size, accumulate, bool(args.shard_weights))
+
+
+def show_training(args: argparse.Namespace, options: dict[str, Any], gpu: Gpu) -> bool:
+    """Print the memory that a training step needs. Returns whether it fits."""
+    training = _training(args, options, gpu)
+    found, layout, lora = estimate_training(training), training.deployment.runtime.layout, training.deployment.lora
+    rows = {
+        "weight": ("weights", found.weights),
+        "optimizer": ("AdamW's state", found.optimizer),
+        "gradient": ("gradients", found.gradients),
+        "activation": (f"activations for {training.tokens_per_rank:,} tokens", found.activations),
+        "total": ("total", sum(found)),
+        "budget": (f"available ({MEMORY_FRACTION:.0%} of the card)", gpu.budget),
+    }
+    report: dict[str, Any] = {"layout": str(layout), "num_gpus": layout.num_devices, "gpu": gpu.name}
+    report |= {"lora_rank": lora["rank"] if lora else 0, "tokens_per_rank": training.tokens_per_rank}
+    report |= {f"{name}_bytes_per_device": size for name, (_, size) in rows.items()}
+    report["fits"] = sum(found) <= gpu.budget
+    if args.compile:
+        cli.logger.info("Compiling the training step, which can take half an hour for a large model")
+        compiled = compile_training(training, gpu)
+        report |= {"compiled": compiled._asdict(), "fits": compiled.total_bytes <= gpu.budget}
+        rows["compiled"] = "the compiler's total", compiled.total_bytes
+    if args.json:
+        print(json.dumps(report, indent=1))
+        return report["fits"]
+    trained = f"LoRA of rank {lora['rank']}" if lora else "every weight that is not packed"
+    table = cli.table(f"Layout {layout} on {layout.num_devices} x {gpu.name}", "Each GPU", "GB")
+    for label, size in rows.values():
+        table.add_row(label, f"{size / 1e9:.2f}")
+    console = process.console()
+    console.print(f"{printable(args.model)}: training {trained}", table)
+    advice = "Try more GPUs, --shard-weights, --accumulate or a smaller --moe-max-num-tokens."
+    console.print("\nIt fits." if report["fits"] else f"\nIt does not fit. {advice}")
+    return report["fits"]

@@ -15,27 +15,35 @@ import jax
 
 from moe_jax.balance.files import check_no_statistics
 from moe_jax.commands import cli
-from moe_jax.commands.chat_flags import add_chat_flags, chat_reader
 from moe_jax.commands.config_file import config_options, print_config, with_flags
+from moe_jax.commands.flags import (
+    add_chat_flags,
+    add_host_flags,
+    add_profile_flag,
+    add_sampling_flags,
+    chat_reader,
+    describe_devices,
+    parse_ids,
+    profiled,
+    provide_devices,
+    sampling_params,
+)
 from moe_jax.commands.gpu_sizes import with_gpu_sizes
-from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
-from moe_jax.commands.profiling import add_profile_flag, profiled
-from moe_jax.commands.sampling_flags import add_sampling_flags, parse_ids, sampling_params
-from moe_jax.engine import jobs
 from moe_jax.engine.cache.plan import plan_cache
-from moe_jax.engine.client import require_same_prompts
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.instances import devices_needed
-from moe_jax.engine.llm import LLM
-from moe_jax.engine.outputs import RequestOutput
-from moe_jax.engine.params import SamplingParams
-from moe_jax.engine.prompts import Prompt, PromptReader
-from moe_jax.engine.results import Id, Results
-from moe_jax.engine.rows import Row, RowReader
+from moe_jax.engine.frontend.client import require_same_prompts
+from moe_jax.engine.frontend.llm import LLM
+from moe_jax.engine.frontend.outputs import RequestOutput
+from moe_jax.engine.frontend.params import SamplingParams
+from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.setup import Job, Setup, prepare
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import as_path, read_lines
 from moe_jax.files.json_stream import read_json_rows
+from moe_jax.jobs.job import as_json, first_defaults, rows_left, run_job
+from moe_jax.jobs.results import Id, Results
+from moe_jax.jobs.rows import Row, RowReader
 from moe_jax.sharding import hosts
 
 _SHOWN = ("prompt", "prompt_token_ids", "num_cached_tokens")
@@ -113,7 +121,7 @@ def _power_of_two(least: int) -> int:
 
 def _print(output: RequestOutput, args: argparse.Namespace, has_text: bool) -> None:
     if args.json:
-        print(json.dumps(jobs.as_json(output) | {name: getattr(output, name) for name in _SHOWN}, ensure_ascii=False))
+        print(json.dumps(as_json(output) | {name: getattr(output, name) for name in _SHOWN}, ensure_ascii=False))
         return
     print(f">>> {output.prompt or output.prompt_token_ids}")
     for sample in output.outputs:
@@ -207,13 +215,13 @@ def main(argv: list[str] | None = None) -> None:
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
         if rows:
             results = Results(args.output, stack, resume=args.resume)
-            date, defaults = results.date or today, jobs.first_defaults(params, results)
+            date, defaults = results.date or today, first_defaults(params, results)
             if (date, defaults) != (today, params):
                 reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, date))
                 rows = read_rows(reader, defaults)
             default_limit = plan_cache(given.source.config, given.config).longest_sequence()
             setup.renew_digests([row.settings for row in results.finished if row.settings])
-            left = jobs.rows_left(rows, results, settings := _shared_settings(setup, reader), default_limit)
+            left = rows_left(rows, results, settings := _shared_settings(setup, reader), default_limit)
             cli.logger.info("%d of %d rows are left to do.", len(left), len(rows))
             if own_fields := sorted({name for row in left.values() for name in row.own_fields} - {"custom_id"}):
                 cli.logger.info("These fields are only copied into the results: %s", printable(own_fields[:20]))
@@ -230,7 +238,7 @@ def main(argv: list[str] | None = None) -> None:
             stack.enter_context(llm.record_statistics(args.record_statistics, args.record_steps))
         if not rows:
             _generate(llm, prompts, args, reader.tokenizer.exists)
-        elif failed := jobs.run_job(llm, left, results, settings):
+        elif failed := run_job(llm, left, results, settings):
             cli.logger.warning("%d row(s) failed. Each has an 'error' in %s.", failed, args.output)
     stats = llm.stats()
     if setup.config.disaggregation:

@@ -8,8 +8,7 @@ from moe_jax.checkpoint import memory
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.engine.setup import Setup, prefill_options, prepare
 from moe_jax.sharding import hosts
-from moe_jax.sizing.deployment import Deployment, lora_of
-from moe_jax.sizing.estimate import estimate
+from moe_jax.sizing.estimate import Deployment, estimate, lora_of
 from moe_jax.sizing.serving import with_chosen_sizes
 
 

@@ -4,12 +4,11 @@ import contextlib
 
 from moe_jax.commands import cli
 from moe_jax.commands.config_file import config_options, with_flags
+from moe_jax.commands.flags import add_host_flags, add_profile_flag, describe_devices, profiled, provide_devices
 from moe_jax.commands.gpu_sizes import with_gpu_sizes
-from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
-from moe_jax.commands.profiling import add_profile_flag, profiled
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
-from moe_jax.engine.disaggregation.server import serve
+from moe_jax.engine.disaggregation.remote import serve
 from moe_jax.engine.setup import prefill_options, prepare
 from moe_jax.engine.stats import Clock
 from moe_jax.errors import MoEJaxError

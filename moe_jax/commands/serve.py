@@ -15,14 +15,13 @@ from typing import Any
 import jax
 
 from moe_jax.commands import cli
-from moe_jax.commands.chat_flags import add_chat_flags, chat_reader
 from moe_jax.commands.config_file import config_options, print_config, with_flags
+from moe_jax.commands.flags import add_chat_flags, add_host_flags, chat_reader, describe_devices, provide_devices
 from moe_jax.commands.gpu_sizes import with_gpu_sizes
-from moe_jax.commands.launch import add_host_flags, describe_devices, provide_devices
-from moe_jax.commands.termination import deferred_sigterm
-from moe_jax.engine.async_llm import AsyncLLM
+from moe_jax.commands.process import deferred_sigterm
 from moe_jax.engine.config import EngineConfig, in_bytes
 from moe_jax.engine.disaggregation.instances import devices_needed
+from moe_jax.engine.frontend.async_llm import AsyncLLM
 from moe_jax.engine.setup import Job, prepare
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.sharding import hosts

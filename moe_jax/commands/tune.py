@@ -2,18 +2,18 @@
 
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import skeleton
-from moe_jax.commands import cli, reporting
+from moe_jax.commands import cli, process
 from moe_jax.commands.config_file import config_options, with_flags
-from moe_jax.commands.profiling import add_profile_flag, profiled
+from moe_jax.commands.flags import add_profile_flag, profiled
 from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.runner.step import buckets
 from moe_jax.engine.setup import prepare
-from moe_jax.engine.step import buckets
 from moe_jax.errors import printable
 from moe_jax.files import cache_folder
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import check_gpu_count
-from moe_jax.tune.routing import KINDS
 from moe_jax.tune.search import tune_model
+from moe_jax.tune.timing import KINDS
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     for rows, choice, *times in tuned:
         settings = ", ".join(f"{name} {value}" for name, value in choice.settings.items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
-    reporting.console().print(table)
+    process.console().print(table)
     if exchanges:
         names = ("allgather", "all_to_all")
         table = cli.table("Exchanges", "Choice", "tokens a rank", *(f"{name}, ms" for name in names))
@@ -50,4 +50,4 @@ def main(argv: list[str] | None = None) -> None:
             table.add_row(
                 exchange, str(count), *(f"{seconds[name] * 1e3:.3f}" if seconds else "kept" for name in names)
             )
-        reporting.console().print(table)
+        process.console().print(table)

@@ -15,12 +15,12 @@ from moe_jax.balance.files import RunInfo, check_no_statistics, write_statistics
 from moe_jax.balance.moving import move_layer
 from moe_jax.balance.optimizers import refuse_unknown_optimizers
 from moe_jax.balance.placement import Placement, as_placement
-from moe_jax.balance.stepping import step_towards
+from moe_jax.balance.planner import step_towards
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import make_folder
 from moe_jax.models.decoder import Model
-from moe_jax.moe.finding import moe_layers, slots_of
-from moe_jax.moe.slots import first_placement
+from moe_jax.moe.layer import moe_layers, slots_of
+from moe_jax.moe.replicas import first_placement
 
 logger = logging.getLogger(__name__)
 

@@ -10,38 +10,35 @@ from typing import Any, NamedTuple
 
 import jax
 
-from moe_jax.checkpoint.adapters import open_adapter
-from moe_jax.checkpoint.draft import DraftLoader, check_has_draft_layer
-from moe_jax.checkpoint.load import Loader, make_runtime
+from moe_jax.checkpoint.load import LOAD_OPTIONS, Loader, LoadOptions, make_runtime, open_adapter
 from moe_jax.checkpoint.memory import bytes_on_a_device, check_gpu_room, device_memory
-from moe_jax.checkpoint.options import LOAD_OPTIONS, LoadOptions
-from moe_jax.checkpoint.peft_adapter import PeftAdapter
+from moe_jax.checkpoint.reading.draft import DraftLoader, check_has_draft_layer
+from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
+from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
 from moe_jax.checkpoint.skeleton import check_seed
-from moe_jax.checkpoint.source import Source, SourceName, open_source
-from moe_jax.checkpoint.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
-from moe_jax.engine.ahead import compiling
+from moe_jax.checkpoint.writing.peft import PeftAdapter
 from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
 from moe_jax.engine.cache.plan import plan_cache, slot_bytes
 from moe_jax.engine.cache.spilling import check_tiers
 from moe_jax.engine.config import EngineConfig, resolve
-from moe_jax.engine.core import Engine
+from moe_jax.engine.engine import Engine
+from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
-from moe_jax.engine.prompts import Prompt, PromptReader
-from moe_jax.engine.reach import Reach, reach_of
 from moe_jax.engine.request import RequestMaker
+from moe_jax.engine.runner.step import Bucket
 from moe_jax.engine.sampling.settings import table_bytes
 from moe_jax.engine.stats import Clock
-from moe_jax.engine.step import Bucket
+from moe_jax.engine.warm_up import Reach, compiling, reach_of
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
-from moe_jax.models.state import SequenceState
+from moe_jax.models.mixers.state import SequenceState
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import flatten
 from moe_jax.progress import track
 from moe_jax.sharding import hosts
-from moe_jax.sharding.compiling import compile_alike
+from moe_jax.sharding.hosts import compile_alike
 from moe_jax.sharding.layout import as_option
 from moe_jax.tune import autotune
 

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from moe_jax.checkpoint.reading.source import source_of_fields
 from moe_jax.checkpoint.skeleton import fill_randomly, place, skeleton
-from moe_jax.checkpoint.source import source_of_fields
 from moe_jax.engine.cache.pages import cache_shapes
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
-from moe_jax.engine.step import Bucket, StepInputs, input_shapes, lower_step
+from moe_jax.engine.runner.step import Bucket, StepInputs, input_shapes, lower_step
 from moe_jax.kernels.table import REFERENCE
 from moe_jax.kernels.trust import row_errors
 from moe_jax.models.config import ModelConfig

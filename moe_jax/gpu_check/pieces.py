@@ -8,8 +8,8 @@ import jax
 
 from moe_jax.bench.measure import measure_ceiling
 from moe_jax.gpu_check import models, timings
-from moe_jax.gpu_check.peers import Row, published_rows
 from moe_jax.gpu_check.processes import MY_TURN, Piece, Results
+from moe_jax.gpu_check.timings import Row, published_rows
 from moe_jax.kernels import trust
 from moe_jax.kernels.backend import AUTO, INTERPRET, Kernels
 from moe_jax.kernels.table import BACKENDS, REFERENCE, Kernel

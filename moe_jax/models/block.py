@@ -11,15 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.add_norm import add, add_and_norm
-from moe_jax.models.attention import Attention
 from moe_jax.models.config import AttentionConfig, GatedDeltaConfig, LatentAttentionConfig, ModelConfig
-from moe_jax.models.context import Context
-from moe_jax.models.gated_delta import GatedDelta
-from moe_jax.models.latent_attention import LatentAttention
-from moe_jax.models.linear import MLP
-from moe_jax.models.norms import RMSNorm, decoder_norm
-from moe_jax.models.sequences import Sequences
-from moe_jax.models.state import MixerConfig
+from moe_jax.models.layers import MLP, RMSNorm, decoder_norm
+from moe_jax.models.mixers.context import Context, Sequences
+from moe_jax.models.mixers.gqa import Attention
+from moe_jax.models.mixers.linear_attention import GatedDelta
+from moe_jax.models.mixers.mla import LatentAttention
+from moe_jax.models.mixers.state import MixerConfig
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.weights import WeightMaker

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.pairing import take
 from moe_jax.models.inputs import Inputs
-from moe_jax.models.sequences import Noise, Sequences
+from moe_jax.models.mixers.context import Noise, Sequences
 from moe_jax.models.stack import as_stream, embed, run_blocks, score
 from moe_jax.moe.checks import nan_unless_flags
 from moe_jax.moe.layer import ModelAux

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.models.mixers.state import MixerConfig, PagedState, Row, SequenceState, State
 from moe_jax.models.rope import Rope
-from moe_jax.models.state import MixerConfig, PagedState, Row, SequenceState, State
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
 from moe_jax.sharding import Layout, Partition

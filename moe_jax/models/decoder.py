@@ -1,7 +1,8 @@
 """The one decoder that every family is a configuration of."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,29 @@ from moe_jax.models import calls
 from moe_jax.models.block import Block
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import INPUT_NAMES, checked_inputs
-from moe_jax.models.norms import decoder_norm
-from moe_jax.models.origin import Origin
+from moe_jax.models.layers import Vocabulary, decoder_norm
 from moe_jax.models.vision import Vision
-from moe_jax.models.vocabulary import Vocabulary
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker, summary
 from moe_jax.sharding import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The identity of the checkpoint that a model's weights came from, and where it kept each of them.
+
+    Attributes:
+        digest: A hash of the tensors that were read.
+        sampled_digest: A hash of their first bytes, which training checkpoints store as `base`.
+        places: For each weight's path, the family's `Stored` that this checkpoint uses.
+        hub_id: The checkpoint's id, if it came from the hub.
+    """
+
+    digest: str
+    sampled_digest: str
+    places: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
+    hub_id: str | None = None
 
 
 class Model(nnx.Module):

@@ -8,9 +8,8 @@ from jaxtyping import Array, Float
 
 from moe_jax.models.block import Block, Residual
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.context import Context
-from moe_jax.models.linear import Linear
-from moe_jax.models.norms import RMSNorm
+from moe_jax.models.layers import Linear, RMSNorm
+from moe_jax.models.mixers.context import Context
 from moe_jax.moe.weights import WeightMaker
 
 

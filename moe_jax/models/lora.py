@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.errors import MoEJaxError, check_choice, check_count
+from moe_jax.errors import MoEJaxError, check_choice, check_count, uninterrupted
 from moe_jax.models.block import block_in
 from moe_jax.models.decoder import Model
-from moe_jax.models.linear import Linear
+from moe_jax.models.layers import Linear
 from moe_jax.moe.experts import Gated
-from moe_jax.moe.finding import moe_layers, slots_of
-from moe_jax.moe.interrupts import uninterrupted
-from moe_jax.moe.layer import MoE
+from moe_jax.moe.layer import MoE, moe_layers, slots_of
 from moe_jax.moe.weights import Adapter, for_each_expert, sharding_metadata
 from moe_jax.sharding import Dims, Partition
 

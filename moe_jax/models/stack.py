@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import Block, BlockContext, Residual
-from moe_jax.models.context import Context
+from moe_jax.models.mixers.context import Context
 from moe_jax.moe.layer import MoEAux
 from moe_jax.moe.weights import apply_changes, with_changes
 

@@ -1,15 +1,120 @@
 """Choosing a step's dispatch, all-gather or all-to-all: by the user's option, else by tuning, else by a cost model."""
 
-from typing import Any
+import functools
+import logging
+import math
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from moe_jax.kernels import permute, tuned
-from moe_jax.moe.all_to_all import Peers
-from moe_jax.moe.exchange import Exchange, by_all_gather, by_all_to_all
-from moe_jax.moe.exchange_costs import Load, count_peers, seconds
-from moe_jax.moe.exchange_trial import ragged_works
+from moe_jax.kernels.trust import departure, outside_the_trace
+from moe_jax.moe.config import MoEConfig
+from moe_jax.moe.exchange import Exchange, Peers, by_all_gather, by_all_to_all, send, send_back
 from moe_jax.moe.runtime import Runtime
+from moe_jax.quant.activations import fp8_bytes
+from moe_jax.sharding import Partition
+
+logger = logging.getLogger(__name__)
+
+# XLA's ragged all-to-all has a barrier with room for this many ranks, and crashes with more.
+MAX_PEERS = 32
+
+# Machines of H100s, with a 400 Gb/s link for each GPU. Only the ratios matter, and newer machines' are much the same.
+_NETWORK_BYTES_PER_SECOND = 50e9
+_NVLINK_BYTES_PER_SECOND = 370e9
+_MEMORY_BYTES_PER_SECOND = 3e12
+_NETWORK_LATENCY = 30e-6
+_NVLINK_LATENCY = 15e-6
+_SORTING_LATENCY = 30e-6  # The dozen small kernels that sort tokens by rank.
+
+
+class Load(NamedTuple):
+    """The size of one exchange: a chunk of `tokens` on each rank, routed among `slots` expert slots in all.
+
+    A token travels as `token_bytes`, and its result as `row_bytes`.
+    """
+
+    tokens: int
+    row_bytes: int
+    top_k: int
+    slots: int
+    token_bytes: int
+
+    @classmethod
+    def of(cls, config: MoEConfig, tokens: int, slots: int, dtype: DTypeLike, activations: str | None) -> "Load":
+        row_bytes = config.hidden_size * jnp.dtype(dtype).itemsize
+        token_bytes = row_bytes if activations is None else fp8_bytes(config.hidden_size)
+        return cls(tokens, row_bytes, config.top_k, slots, token_bytes)
+
+
+class Sent(NamedTuple):
+    """The bytes that one GPU sends in one collective."""
+
+    network: float
+    nvlink: float
+
+
+def gathering(shard_bytes: float, ranks: int, per_machine: int) -> Sent:
+    """The bytes of an all-gather or a reduce-scatter. Each shard crosses the network once to each other machine."""
+    machines = ranks // per_machine
+    return Sent((machines - 1) * shard_bytes, (ranks - machines) * shard_bytes)
+
+
+def count_peers(partition: Partition) -> int:
+    """How many ranks join one all-to-all: a machine's EP ranks, or their largest divisor up to `MAX_PEERS`."""
+    together = partition.ranks_per_machine("experts")
+    return max(count for count in range(1, MAX_PEERS + 1) if together % count == 0)
+
+
+def share_needed(load: Load, ranks: int) -> float:
+    """The share of all tokens that have an expert on any one rank."""
+    return 1 - math.comb(load.slots - load.slots // ranks, load.top_k) / math.comb(load.slots, load.top_k)
+
+
+def traffic(exchange: str, partition: Partition, load: Load) -> list[tuple[str, Sent]]:
+    """Each collective of an `allgather` or an `all_to_all`, with a name for it."""
+    ep, peers, route_bytes = partition.size("experts"), count_peers(partition), 8 * load.top_k
+    gathers = [(partition.size("senders"), partition.ranks_per_machine("senders"))]
+    if exchange == "all_to_all":
+        gathers = [
+            (ep // peers, partition.ranks_per_machine("experts") // peers),
+            (partition.size("expert_width"), partition.ranks_per_machine("expert_width")),
+        ]
+    collectives, tokens = [], load.tokens
+    for ranks, per_machine in gathers:
+        if ranks > 1:
+            collectives += [
+                ("all-gather of tokens", gathering(tokens * (load.token_bytes + route_bytes), ranks, per_machine)),
+                ("reduce-scatter of results", gathering(tokens * load.row_bytes, ranks, per_machine)),
+            ]
+        tokens *= ranks
+    if exchange == "all_to_all":
+        rows = (peers - 1) * tokens * share_needed(load, ep)
+        collectives += [
+            ("all-to-all of routes", Sent(0, (peers - 1) * tokens * route_bytes)),
+            ("all-to-all of tokens", Sent(0, rows * load.token_bytes)),
+            ("all-to-all of results", Sent(0, rows * load.row_bytes)),
+        ]
+    return collectives
+
+
+def seconds(exchange: str, partition: Partition, load: Load) -> float:
+    """The estimated time of an exchange: each collective's latency, plus its bytes over each link's bandwidth."""
+    total = 0.0
+    for _, sent in traffic(exchange, partition, load):
+        total += _NETWORK_LATENCY if sent.network else _NVLINK_LATENCY
+        total += sent.network / _NETWORK_BYTES_PER_SECOND + sent.nvlink / _NVLINK_BYTES_PER_SECOND
+    if exchange == "all_to_all":
+        peers = count_peers(partition)
+        send_buffer = load.tokens * partition.size("senders") // peers * min(load.top_k, peers) * load.row_bytes
+        total += _SORTING_LATENCY + 3 * send_buffer / _MEMORY_BYTES_PER_SECOND  # Sorting, packing and summing.
+    return total
 
 
 def candidates(runtime: Runtime) -> tuple[str, ...]:
@@ -65,3 +170,44 @@ def _route(name: str, runtime: Runtime, load: Load) -> Exchange:
             return by_all_gather(partition)
         peers = peers._replace(ragged=False)
     return by_all_to_all(partition, peers, held=load.slots // runtime.layout.ep)
+
+
+# The engine's steps of every size share one communicator, so the check's sizes grow and shrink too.
+_TOKENS = (8, 256, 8)
+_WIDTH = 128
+
+
+@functools.cache
+def ragged_works(partition: Partition, peers: Peers) -> bool:
+    """Whether the ragged all-to-all gives right results here. Every host must call this, and all get one answer."""
+    if partition.device not in jax.local_devices():
+        return True  # A program compiled for absent GPUs is never run.
+
+    def count_wrong(tokens: int) -> Array:
+        locally = functools.partial(_count_wrong, partition, peers, tokens)
+        return jax.jit(partition.per_rank(locally, (), partition.spec()))()
+
+    def check() -> str | None:
+        expected = [np.int32(0)] * len(_TOKENS)
+        return departure(lambda: [count_wrong(tokens) for tokens in _TOKENS], expected, np.dtype("float32"))
+
+    if fault := outside_the_trace(check, partition.spans_hosts):
+        logger.warning(
+            "The ragged all-to-all failed its check on these GPUs (%s), as it does where they lack peer access. "
+            "exchange='auto' gathers instead, and 'all_to_all' sends padded blocks.",
+            fault,
+        )
+    return fault is None
+
+
+def _count_wrong(partition: Partition, peers: Peers, tokens: int) -> Array:
+    """The number of wrong values after a round trip in which each rank multiplies what it receives by `rank + 1`."""
+    rank, row = lax.axis_index(peers.axes), jnp.arange(tokens)
+    x = ((row[:, None] + jnp.arange(_WIDTH) + rank) % 251).astype(jnp.float32)
+    first = rank - rank % peers.size
+    owners = first + jnp.stack([row * (rank + 1), row * (rank + 1) + 1], 1) % peers.size
+    owners = jnp.where(row[:, None] % 3 > jnp.arange(2), owners, -1)
+    rows, _, receipt = send(peers, x, jnp.zeros((tokens, 2)), owners)
+    sums = send_back(peers, rows * (rank + 1), receipt)
+    wrong = (sums != x * (owners + 1).sum(1, keepdims=True)).sum(dtype=jnp.int32)
+    return lax.psum(wrong, partition.axes("tokens"))

@@ -1,5 +1,6 @@
 """`MoE`: the Flax module."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,19 +9,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.kernels.dense import project
+from moe_jax.kernels.grouped_matmul import LowRank
 from moe_jax.kernels.pairing import repeats
-from moe_jax.moe import checks, replay
+from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig, routing_rule
-from moe_jax.moe.experts import Experts, GatedMLP, projections
-from moe_jax.moe.one_rank import LayerWeights, apply_on_rank
-from moe_jax.moe.routing import Router, Routing, warn_if_it_cannot_learn
-from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype
-from moe_jax.moe.slots import Tables, first_placement, make_tables
+from moe_jax.moe.exchange import Tokens
+from moe_jax.moe.exchange_choice import Load, choose
+from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
+from moe_jax.moe.replicas import (
+    Tables,
+    first_placement,
+    has_spare_slots,
+    make_tables,
+    split_rule,
+    tied,
+    to_slots,
+    whole_slots,
+)
+from moe_jax.moe.routing import (
+    Router,
+    Routing,
+    by_rule,
+    by_unknown_rule,
+    takes_routes,
+    warn_if_it_cannot_learn,
+    zero_padding_for_gradients,
+)
+from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype, map_rounds, plan_chunks
 from moe_jax.moe.weights import (
     DEFAULT_KERNEL_INIT,
     ShapesOnly,
@@ -30,6 +52,7 @@ from moe_jax.moe.weights import (
     summary,
     values_of,
 )
+from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sharding.partition import leading_spec
@@ -50,6 +73,16 @@ class ModelAux(MoEAux):
     """A whole model's `MoEAux`. Per-token fields are `[..., moe_layers, n]`, where `nnx.scan` puts layers first."""
 
     __slots__ = ()
+
+
+class LayerWeights(NamedTuple):
+    """All of a layer's weights but the router's, and its placement tables, as variables, arrays or specs."""
+
+    experts: Gated
+    adapters: list[LowRank]
+    shared: Gated | None
+    shared_gate: Any
+    tables: Any
 
 
 class MoE(nnx.Module):
@@ -143,7 +176,7 @@ class MoE(nnx.Module):
         # The router runs in the caller's own trace, so one that draws random numbers or keeps state works as usual.
         built_in = type(self.router) is Router
         tokens, real = _flatten(self.runtime, not built_in, x, mask)
-        if routed_experts is not None and replay.takes_routes(self.router):
+        if routed_experts is not None and takes_routes(self.router):
             given = routed_experts.reshape(len(tokens), self.config.top_k)
             routing, routed_experts = self.router(tokens, mask=real, routed_experts=given), None  # type: ignore[call-arg]
         else:
@@ -152,7 +185,7 @@ class MoE(nnx.Module):
         shared = None if self.shared_experts is None else projections(self.shared_experts)
         tables = None if self.slots is None else Tables(**self.slots)
         variables = LayerWeights(projections(self.experts), self.experts.adapters(), shared, self.shared_gate, tables)
-        y, aux, weights_unknown = _apply(
+        y, aux, weights_unknown = _apply_layer(
             self.config, self.runtime, built_in, variables, x, real, routing, routed_experts
         )
         checks.check_replayed(weights_unknown)
@@ -175,7 +208,7 @@ def _flatten(runtime: Runtime, zero_padding: bool, x: Array, mask: Array | None)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _apply(
+def _apply_layer(
     config: MoEConfig,
     runtime: Runtime,
     built_in_router: bool,
@@ -193,9 +226,9 @@ def _apply(
         if replayed is not None:
             ids = replayed.reshape(len(real), replayed.shape[-1])
             if built_in_router:
-                routing = replay.by_rule(routing, ids, routing_rule(config))
+                routing = by_rule(routing, ids, routing_rule(config))
             else:
-                routing, weights_unknown = replay.by_unknown_rule(routing, ids, routing_rule(config), real)
+                routing, weights_unknown = by_unknown_rule(routing, ids, routing_rule(config), real)
         routes = ids, weights = routing.ids, routing.weights
         if not built_in_router or replayed is not None:
             ids = jnp.where(real[:, None], ids.astype(jnp.int32), -1)
@@ -232,3 +265,116 @@ def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Arr
     ids, weights = jnp.where(invalid, 0, ids), jnp.where(invalid, jnp.nan, weights)
     merged = jnp.where(ids[:, :, None] == ids[:, None, :], weights[:, None, :], 0).sum(-1)
     return jnp.where(repeats(ids), -1, ids), merged
+
+
+def apply_on_rank(
+    config: MoEConfig,
+    runtime: Runtime,
+    dtype: jnp.dtype,
+    parameters: LayerWeights,
+    x: Float[Array, "tokens hidden"],
+    real: Bool[Array, " tokens"],
+    ids: Int[Array, "tokens k"],
+    weights: Float[Array, "tokens k"],
+) -> tuple[Float[Array, "tokens hidden"], Int[Array, "tokens k"]]:
+    """This rank's tokens through the layer, and the slots that they went to. For use under `shard_map`."""
+    apply = _apply if runtime.activations is None else _apply_rounded
+    return apply(config, runtime, dtype, parameters, x, real, ids, weights)
+
+
+def _apply(
+    config: MoEConfig,
+    runtime: Runtime,
+    dtype: jnp.dtype,
+    parameters: LayerWeights,
+    x: Array,
+    real: Array,
+    ids: Array,
+    weights: Array,
+) -> tuple[Array, Array]:
+    experts, adapters, shared, shared_gate, tables = parameters
+    partition, replicated = runtime.partition, tables is not None and has_spare_slots(tables)
+    if replicated:
+        tie = functools.partial(tied, partition, tables)
+        adapters = jax.tree.map(tie, adapters)
+        experts = jax.tree.map(
+            lambda x: x if isinstance(x, Packed) else tie(x), experts, is_leaf=lambda x: isinstance(x, Packed)
+        )
+    chunks, num_slots = plan_chunks(len(x), runtime), len(experts.gate.weight) * runtime.layout.ep
+    exchange = choose(runtime, Load.of(config, chunks.tokens, num_slots, dtype, runtime.activations))
+    # An all-to-all returns only the rows that it brought, and each of those has an expert here.
+    compute = functools.partial(
+        run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
+    )
+
+    def finish(routed: Array, x: Array, real: Array) -> Array:
+        if shared is not None:
+            with jax.named_scope("shared_experts"):
+                rows = zero_padding_for_gradients(x.astype(dtype), real)
+                y = run_mlp(shared, config.activation, runtime, rows)
+                if shared_gate is not None:
+                    y = (y * jax.nn.sigmoid(project(rows, shared_gate, matvec=True))).astype(y.dtype)
+                routed += jnp.where(real[:, None], y, 0)
+        with jax.named_scope("sum_parts"):
+            return lax.psum(routed, partition.axes("dense"))  # Ranks that share tokens each hold a part.
+
+    gathers_whole_step = exchange.peers is None and chunks.tokens == len(x)
+    if replicated and gathers_whole_step and split_rule(runtime, len(x), config.top_k, num_slots) == "whole":
+        # After the gather every rank knows every route, so picking replicas there takes no collective of its own.
+        gathered, _ = exchange.dispatch(Tokens(x.astype(dtype), ids, weights))
+        all_slots = whole_slots(gathered.ids, tables, runtime.kernels)
+        routed = exchange.combine(compute(gathered.x, all_slots, gathered.weights), None)
+        return finish(routed, x, real), lax.dynamic_slice_in_dim(all_slots, partition.rank("senders") * len(x), len(x))
+
+    def one_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
+        routed = exchange.run(compute, Tokens(x.astype(dtype), slots, weights), in_two=chunks.together == 2)
+        return finish(routed, x, real)
+
+    slots = ids if tables is None else to_slots(ids, tables, runtime)
+    return map_rounds(one_round, chunks, x, real, slots, weights), slots
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _apply_rounded(config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, *args: Any) -> tuple[Array, Array]:
+    """The layer with FP8 activations. Rounding has no useful gradient, so the unrounded layer's gradient is used."""
+    return _apply(config, runtime, dtype, *args)
+
+
+def _unrounded_gradient(config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, args: tuple, grads: tuple) -> tuple:
+    unrounded = functools.partial(_apply, config, dataclasses.replace(runtime, activations=None), dtype)
+    return jax.vjp(unrounded, *args)[1](grads)
+
+
+_apply_rounded.defvjp(
+    lambda config, runtime, dtype, *args: (_apply_rounded(config, runtime, dtype, *args), args), _unrounded_gradient
+)
+
+
+type Path = tuple[Any, ...]
+
+
+def moe_layers(model: nnx.Module, *, allow_stacked: bool = False) -> list[tuple[Path, MoE]]:
+    """Every `MoE` in a module, which may itself be one, in the order of their paths."""
+    modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else []
+    if not (found := [(path, module) for path, module in modules if isinstance(module, MoE)]):
+        raise MoEJaxError(f"There is no MoE layer in this {type(model).__name__}.")
+    if not allow_stacked and any(len(layer.experts.gate.get_value().shape) != 3 for _, layer in found):
+        raise MoEJaxError(
+            "These MoE layers are stacked along a first axis. Balancing, tuning and add_lora need each as a module of "
+            "its own, as in an nnx.List."
+        )
+    return sorted(found, key=lambda pair: [(isinstance(key, str), key) for key in pair[0]])
+
+
+def slots_of(layer: MoE) -> np.ndarray:
+    if layer.slots is None:
+        return np.arange(layer.config.num_experts)
+    return np.asarray(layer.slots["slot_to_expert"].get_value())
+
+
+def disabled_experts(layer: MoE) -> list[int]:
+    """What `layer.router.disable_experts` was last given, in order. A caller's own router has none."""
+    if not isinstance(layer.router, Router):
+        return []
+    flags = np.asarray(layer.router.disabled.get_value())
+    return np.flatnonzero(flags.reshape(-1, flags.shape[-1])[0]).tolist()  # Stacked layers all have the same.

@@ -16,8 +16,8 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.moe.replicas import SlotTables, Tables
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.slots import SlotTables, Tables
 from moe_jax.quant.packed import FORMATS, Packed
 from moe_jax.sharding import Dims, Partition
 

@@ -16,15 +16,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moe_jax.engine.async_llm import AsyncLLM
-from moe_jax.engine.openai_replies import Order, Writer
-from moe_jax.engine.outputs import RequestOutput
-from moe_jax.engine.prompts import PromptReader
+from moe_jax.engine.frontend.async_llm import AsyncLLM
+from moe_jax.engine.frontend.openai import Order, Writer
+from moe_jax.engine.frontend.outputs import RequestOutput
+from moe_jax.engine.frontend.prompts import PromptReader
 from moe_jax.errors import MoEJaxError, printable
-from moe_jax.server.errors import ApiError, json_response
 from moe_jax.server.guard import TENANT, Access, Guard
 from moe_jax.server.metrics import Metrics
-from moe_jax.server.reading import RequestReader, may_be_slow
+from moe_jax.server.reading import ApiError, RequestReader, json_response, may_be_slow
 
 _LARGEST_BODIES = 32  # All request bodies in memory may total this many times `max_body_size`.
 _SLOW_READERS = 4  # Threads for each API key, to read requests that may be slow.

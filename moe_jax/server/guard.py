@@ -11,8 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moe_jax.errors import printable
-from moe_jax.server.errors import ApiError
-from moe_jax.server.reading import SMALL_BODY
+from moe_jax.server.reading import SMALL_BODY, ApiError
 
 STALL_SECONDS = 60  # For a body to arrive, and for a client to take any more of an answer.
 TENANT = "moe_jax.tenant"  # The key, in a request's ASGI scope, of its API key, or of None if the server has none.

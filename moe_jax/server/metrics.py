@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from moe_jax.engine.outputs import RequestOutput
-from moe_jax.engine.params import SamplingParams
+from moe_jax.engine.frontend.outputs import RequestOutput
+from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.stats import Stats
 
 # Each metric's field of `Stats`, and its meaning.

@@ -6,15 +6,42 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from moe_jax.engine.openai_fields import sampling_fields, take, take_chat_fields
-from moe_jax.engine.openai_replies import Order, token_name
-from moe_jax.engine.params import SamplingParams
-from moe_jax.engine.prompts import PromptReader
-from moe_jax.errors import MoEJaxError
+from starlette.responses import Response
+
+from moe_jax.engine.frontend.openai import Order, sampling_fields, take, take_chat_fields, token_name
+from moe_jax.engine.frontend.params import SamplingParams
+from moe_jax.engine.frontend.prompts import PromptReader
+from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files.reading import json_object
-from moe_jax.server.errors import ApiError
 from moe_jax.text.tokenizer import encode_windows
 from moe_jax.text.tool_choice import ToolUse
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param and printable(param[:200]), code
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
+
 
 MAX_N = 128
 MAX_PROMPTS = 1024

@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from moe_jax.engine.async_llm import AsyncLLM
+from moe_jax.engine.frontend.async_llm import AsyncLLM
 from moe_jax.server import guard
 from moe_jax.sharding.joining import cannot_listen
 

@@ -2,19 +2,25 @@
 
 import contextlib
 import functools
+import itertools
 import json
+import logging
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import make_folder, writing
+
+logger = logging.getLogger(__name__)
 
 
 def put(tree: Any, sharding: Sharding | None) -> Any:
@@ -133,3 +139,80 @@ def require_one_folder(folder: Path) -> None:
                 f"{first_folder} on process 0 and {own_folder} on process {process} are not one folder. Name one on a "
                 "file system that all hosts share."
             )
+
+
+_channels = itertools.count()
+_KEPT = 64  # Messages kept in the store. The steps between them are collectives, so no host lags further.
+_WAIT_MILLISECONDS = 5000  # Between chances for Ctrl-C.
+
+
+class Channel:
+    """A broadcast of JSON messages through JAX's coordinator. Every host must make its channels in the same order."""
+
+    def __init__(self) -> None:
+        from jax._src import distributed  # JAX has no public name for its key-value store.
+
+        self._store: Any = distributed.global_state.client
+        self._prefix, self._count = f"moe_jax/channel{next(_channels)}/", 0
+
+    def send(self, message: Any) -> None:
+        self._store.key_value_set(f"{self._prefix}{self._count}", json.dumps(message))
+        if self._count >= _KEPT:
+            self._store.key_value_delete(f"{self._prefix}{self._count - _KEPT}")
+        self._count += 1
+
+    def receive(self) -> Any:
+        """The next message. There is no timeout."""
+        while True:
+            try:
+                text = self._store.blocking_key_value_get(f"{self._prefix}{self._count}", _WAIT_MILLISECONDS)
+            except jax.errors.JaxRuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+            else:
+                self._count += 1
+                return json.loads(text)
+
+
+def compile_alike(mesh: Mesh | None = None) -> None:
+    """Make the hosts compile alike. Every host must call this first. It does nothing if `mesh` leaves a host out."""
+    if jax.process_count() == 1:
+        return
+    if mesh is None or len({device.process_index for device in mesh.devices.flat}) == jax.process_count():
+        _settle(jax.default_backend())
+
+
+@functools.cache
+def _settle(platform: str) -> None:
+    folder = jax.config.jax_compilation_cache_dir if jax.config.jax_enable_compilation_cache else None
+    _use_cache(False)  # Asking the other hosts takes a program too.
+    if platform == "cpu":
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        return
+    with ThreadPoolExecutor(1) as worker:  # The caller may be tracing, and a new thread is not.
+        _use_cache(worker.submit(_is_shared, folder).result())
+
+
+def _is_shared(folder: str | None) -> bool:
+    folders = gather(folder)
+    if not any(folders):
+        return False
+    try:
+        if all(name and "://" not in name for name in folders):
+            require_one_folder(Path(str(folder)))
+        else:  # A bucket is the same wherever its URL is.
+            require_same({"their compilation cache": folder})
+    except MoEJaxError as error:
+        if jax.process_index() == 0:
+            logger.warning(
+                "Compiled programs are not kept, since every host would have to find them. %s The commands keep them "
+                "in JAX_COMPILATION_CACHE_DIR, or else in MOE_JAX_CACHE.",
+                error,
+            )
+        return False
+    return True
+
+
+def _use_cache(enabled: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    compilation_cache.reset_cache()  # JAX otherwise reads that option only at its first compilation.

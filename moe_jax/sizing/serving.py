@@ -5,8 +5,7 @@
 
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import MAX_CACHE_ROWS, EngineConfig
-from moe_jax.sizing.deployment import Deployment
-from moe_jax.sizing.estimate import Estimate, estimate
+from moe_jax.sizing.estimate import Deployment, Estimate, estimate
 from moe_jax.sizing.gpus import Gpu, on_machines
 
 # Ranks that hold tokens share the experts, so it is their tokens together that keep the tensor cores busy.

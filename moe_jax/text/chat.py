@@ -10,8 +10,6 @@ from typing import Any
 
 from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.files.reading import check_depth
-from moe_jax.text import deepseek, kimi_tools
-from moe_jax.text.control import ESCAPE, ControlTokens
 from moe_jax.text.conversation import (
     REASONING_FIELDS,
     ROLES,
@@ -19,12 +17,13 @@ from moe_jax.text.conversation import (
     Tools,
     read_messages,
     read_tools,
+    template_arguments,
     with_arguments,
     with_parts,
 )
 from moe_jax.text.reply_formats import format_of
 from moe_jax.text.rewrites import ORIGIN, Draft, Rewrite, first_loss, needed_rewrites, with_names
-from moe_jax.text.tokenizer import Tokenizer, encode_windows, is_kimi
+from moe_jax.text.tokenizer import ESCAPE, ControlTokens, Tokenizer, encode_windows, is_kimi, tools_preamble
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PROBE, _ARGUMENTS_PROBE = "probe0", '{"probe":  "probe"}'
@@ -76,9 +75,9 @@ class Template:
 
     def tool_arguments(self, tools: list[Any] | None) -> dict[str, Any]:
         if tools and self._folder and is_kimi(self._folder):
-            return kimi_tools.template_arguments(tools, self.source)
+            return template_arguments(tools, self.source)
         if tools and self._folder and "tools_preamble" in self.source:
-            return {"tools": tools, "tools_preamble": deepseek.tools_preamble(self._folder)}
+            return {"tools": tools, "tools_preamble": tools_preamble(self._folder)}
         return {"tools": tools}
 
     def with_effort(self, arguments: dict[str, Any]) -> dict[str, Any]:

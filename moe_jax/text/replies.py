@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.text.control import any_of
 from moe_jax.text.conversation import REASONING_FIELDS
 from moe_jax.text.reply_formats import Call, UnfinishedCallError, calls_in, formats
 from moe_jax.text.schemas import Parameters, member
+from moe_jax.text.tokenizer import any_of
 
 # A state machine that tracks whether a tool call's text is inside a JSON string. Any character ends "escape".
 _JSON_STEPS = {("before", "{"): "json", ("json", '"'): "string", ("string", '"'): "json", ("string", "\\"): "escape"}

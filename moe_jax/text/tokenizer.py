@@ -1,16 +1,34 @@
 """A checkpoint's tokenizer and end-of-sequence tokens."""
 
+import ast
 import bisect
 import functools
 import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json, read_text
-from moe_jax.text import deepseek
 from moe_jax.text.vocabulary import Located, TransformersVocabulary, Vocabulary
+
+TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")
+
+
+def tools_preamble(folder: Path) -> str:
+    """Return the instructions that precede the tools, from the checkpoint's code, which is parsed and never run."""
+    path = folder / "encoding" / "encoding_dsv32.py"
+    try:
+        statements = ast.parse(read_text(path)).body if path.exists() else []
+    except SyntaxError as error:
+        raise MoEJaxError(f"{path} is damaged: {error}.") from None
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name("TOOLS_SYSTEM_TEMPLATE")], ast.Constant(str(text))):
+                return text
+    raise MoEJaxError(f"Tools need the instructions in {path}, or a chat template of your own.", field="tools")
+
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 # Tokenizers take hundreds of bytes a character, so a long text goes through a window of this many characters.
@@ -32,7 +50,7 @@ class Tokenizer:
             self._vocabulary = _load(folder, options)
             renderer = self._vocabulary.renderer
             if not renderer.chat_template and self.model_type == "deepseek_v32":
-                renderer.chat_template = read_text(deepseek.TEMPLATE)
+                renderer.chat_template = read_text(TEMPLATE)
 
     @property
     def exists(self) -> bool:
@@ -166,9 +184,64 @@ def is_kimi(folder: Path) -> bool:
 def _load(folder: Path, options: dict[str, Any]) -> Vocabulary:
     try:
         if is_kimi(folder):
-            from moe_jax.text.kimi import KimiVocabulary
+            from moe_jax.text.vocabulary import KimiVocabulary
 
             return KimiVocabulary(folder)
         return TransformersVocabulary(folder, **options)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise MoEJaxError(f"Cannot read the tokenizer in {folder}: {' '.join(str(error).split())[:300]}") from None
+
+
+ESCAPE = "\ufdd0"  # Unicode keeps this character for programs' internal use.
+_ESCAPED = re.compile(f"{ESCAPE}([0-9]+);")
+_TAG = re.compile(r"</?\w+>")
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of these strings, the longest first, as the tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda found: chr(int(found[1])), text)
+
+
+class ControlTokens:
+    """Escapes a template's control tokens: special tokens, and added tokens that it writes, such as turn markers."""
+
+    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
+        self._vocabulary, added = vocabulary, vocabulary.added
+        self._names = {name for name, token in added.items() if token.special or (name.strip() and name in template)}
+        self.pattern = any_of(self._names)
+        # The model writes tags such as <think> and <tool_call> in its replies, which come back as its messages.
+        tags = {name for name in self._names if _TAG.fullmatch(name) and not added[name].special}
+        self._not_in_replies = any_of({ESCAPE, *self._names} - tags - {"<think>", "</think>"})
+        self._not_in_text = any_of({ESCAPE, *self._names})
+        self._prefix = f"{ESCAPE}{uuid.uuid4().hex}"
+
+    def escape(self, value: Any, *, is_reply: bool = False, trusted: bool = False) -> Any:
+        """Escape every string in some JSON data, keys included. With `trusted`, control tokens are kept."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(v, is_reply=is_reply, trusted=trusted) for key, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item, is_reply=is_reply, trusted=trusted) for item in value]
+        if not isinstance(value, str):
+            return value
+        check_unicode(value)
+        pattern = re.compile(ESCAPE) if trusted else self._not_in_replies if is_reply else self._not_in_text
+        pieces, start = [], 0
+        while found := pattern.search(value, start):
+            pieces += [value[start : found.start()], f"{ESCAPE}{ord(found[0][0])};"]
+            start = found.start() + 1
+        return "".join([*pieces, value[start:]])
+
+    def encodable(self, pieces: list[str]) -> tuple[list[str], Callable[[str], Located]]:
+        """Return the pieces without their escapes, and an encoder that keeps escaped control tokens as text."""
+        if not any(ESCAPE in piece for piece in pieces):
+            return pieces, self._vocabulary.locate
+        marked = (self.pattern.sub(lambda found: self._prefix + found[0], piece) for piece in pieces)
+        return [unescape(piece) for piece in marked], self._locate_marked
+
+    @functools.cached_property
+    def _locate_marked(self) -> Callable[[str], Located]:
+        return self._vocabulary.respelled({name: self._prefix + name for name in self._names})

@@ -1,14 +1,22 @@
 """What the rest of the package needs of a tokenizer, and the kind that transformers reads."""
 
+import base64
 import functools
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import llguidance
+import tiktoken
+import tokenizers
+from llguidance.tiktoken import lltokenizer_from_encoding
+from transformers import PreTrainedTokenizerFast
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.files import read_json, read_text
 
 
 class AddedToken(NamedTuple):
@@ -93,3 +101,91 @@ class TransformersVocabulary:
         backend.no_truncation()
         backend.no_padding()
         return backend
+
+
+# The published tokenizer cuts a text at these lengths, since tiktoken's stack would overflow.
+_MAX_CHARACTERS, _MAX_RUN = 400_000, 25_000
+_CONTINUATIONS = bytes(range(0x80, 0xC0))
+_RESERVED = 256  # Ids for special tokens, after tiktoken's BPE ranks.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_PIECES = [
+    r"[\p{Han}]+",
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+    f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r"\s*[\r\n]+",
+    r"\s+(?!\S)",
+    r"\s+",
+]
+
+
+class KimiVocabulary:
+    """Kimi's tiktoken tokenizer as a `Vocabulary`. It adds no BOS token."""
+
+    def __init__(self, folder: Path) -> None:
+        lines = (line.split() for line in read_text(folder / "tiktoken.model").splitlines() if line.strip())
+        ranks = self._ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
+        if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([b]) not in ranks for b in range(256)):
+            raise ValueError("tiktoken.model is incomplete")
+        settings = read_json(folder / "tokenizer_config.json")
+        listed = settings.get("added_tokens_decoder", {})
+        self.added: dict[str, AddedToken] = {}
+        for id in range(len(ranks), len(ranks) + _RESERVED):
+            token = listed.get(str(id), {"content": f"<|reserved_token_{id}|>"})
+            self.added[token["content"]] = AddedToken(id, token.get("special", True))
+        self._special = {token.id for token in self.added.values() if token.special}
+        self._encoding = self._make_encoding({})
+
+        roles = {role: _content(token) for role in ("bos_token", "eos_token") if (token := settings.get(role))}
+        # A turn ends with <|im_end|>, which the configs do not always list.
+        self.eos_ids = [self.added[name].id for name in (roles.get("eos_token"), "<|im_end|>") if name in self.added]
+        path = folder / "chat_template.jinja"
+        template = read_text(path) if path.exists() else settings.get("chat_template")
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        self.renderer = PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=template, **roles)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return _encode(self._encoding, text)
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        skipped, size = self._special if skip_special_tokens else (), len(self._ranks) + _RESERVED
+        return self._encoding.decode([id for id in ids if id < size and id not in skipped])
+
+    def locate(self, text: str) -> Located:
+        return _locate(self._encoding, text)
+
+    def respelled(self, spellings: Mapping[str, str]) -> Callable[[str], Located]:
+        return functools.partial(_locate, self._make_encoding(spellings))
+
+    def for_grammars(self, size: int | None, eos_ids: list[int]) -> llguidance.LLTokenizer:
+        return lltokenizer_from_encoding(self._encoding, n_vocab=size, eos_token=eos_ids)
+
+    def _make_encoding(self, spellings: Mapping[str, str]) -> tiktoken.Encoding:
+        added = {spellings.get(name, name): token.id for name, token in self.added.items()}
+        return tiktoken.Encoding("kimi", pat_str="|".join(_PIECES), mergeable_ranks=self._ranks, special_tokens=added)
+
+
+def _encode(encoding: tiktoken.Encoding, text: str) -> list[int]:
+    return [id for piece in _cut(text) for id in encoding.encode(piece, allowed_special="all")]
+
+
+def _cut(text: str) -> Iterator[str]:
+    """Split a text as the published tokenizer does: into blocks, and inside long runs of spaces or non-spaces."""
+    for start in range(0, len(text), _MAX_CHARACTERS):
+        block = text[start : start + _MAX_CHARACTERS]
+        runs = re.finditer(r"\s+|\S+", block) if len(block) > _MAX_RUN else ()
+        cuts = [cut for run in runs for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN)]
+        yield from (block[left:right] for left, right in itertools.pairwise([0, *cuts, len(block)]))
+
+
+def _locate(encoding: tiktoken.Encoding, text: str) -> Located:
+    ids = _encode(encoding, text)
+    # In UTF-8, every byte but those from 0x80 to 0xBF starts a character.
+    started = (len(piece.translate(None, _CONTINUATIONS)) for piece in encoding.decode_tokens_bytes(ids))
+    return Located(ids, list(itertools.accumulate(started)))
+
+
+def _content(token: str | dict[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]

@@ -1,8 +1,8 @@
 """Training with optax on any layout: the step, the routing losses, LoRA, checkpoints and export."""
 
-from moe_jax.checkpoint.export import export
-from moe_jax.checkpoint.peft_export import export_adapter
-from moe_jax.checkpoint.training import Checkpoints
+from moe_jax.checkpoint.writing.export import export
+from moe_jax.checkpoint.writing.peft import export_adapter
+from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.losses import balance_loss, nudged_bias, z_loss
 from moe_jax.train.step import global_norm

@@ -12,7 +12,6 @@ from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.files import datasets
 from moe_jax.text.chat import Chat, ChatReader
 from moe_jax.text.conversation import ROLES, read_messages
-from moe_jax.text.turns import MAX_CHARACTERS, encode_parts, encode_turns
 from moe_jax.train.layouts import (
     MARKS,
     PROMPT_AND_COMPLETION,
@@ -24,6 +23,7 @@ from moe_jax.train.layouts import (
     layout_of,
 )
 from moe_jax.train.packing import Dataset, Packer
+from moe_jax.train.turns import MAX_CHARACTERS, encode_parts, encode_turns
 
 logger = logging.getLogger(__name__)
 

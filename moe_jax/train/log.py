@@ -3,16 +3,21 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 
 from moe_jax.balance.statistics import busiest_over_mean
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import is_stream, read_lines, write_atomically, writing
+from moe_jax.files import is_stream, make_folder, read_lines, write_atomically, writing
+from moe_jax.options import flatten
 from moe_jax.sharding import hosts
 
 _ROW_START = '{"step": '
@@ -53,8 +58,6 @@ class LossLog:
 
         def open_board() -> None:
             if folder is not None:
-                from moe_jax.train.tensorboard import Board  # Its library takes most of a second to import.
-
                 self._board = Board(folder, first_step)
 
         hosts.on_first(open_board)
@@ -82,3 +85,32 @@ def expert_load(counts: np.ndarray | None, layer_ids: Sequence[int]) -> dict[str
         "idle_experts": float((counts == 0).mean()),
         "expert_imbalance_by_layer": dict(zip(map(str, layer_ids), imbalance.round(3).tolist(), strict=True)),
     }
+
+
+class Board:
+    """A writer of one TensorBoard event file. TensorBoard drops what earlier files have from `first_step` on.
+
+    tensorboardX's `SummaryWriter` writes from a thread, where a full disk could not be reported.
+    """
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._folder = folder
+        make_folder(folder)
+        with writing(folder):
+            # The rest of the name is the second and the host, which an earlier file may share.
+            self._writer = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
+        self._write(first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def add(self, step: int, values: Mapping[str, Any]) -> None:
+        """Write a step's scalars. A nested mapping becomes a group of charts."""
+        scalars = [Summary.Value(tag=tag.replace(".", "/"), simple_value=x) for tag, x in flatten(values).items()]
+        self._write(step, summary=Summary(value=scalars))
+
+    def close(self) -> None:
+        with writing(self._folder):
+            self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        with writing(self._folder):
+            self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._writer.flush()

@@ -6,8 +6,8 @@ import jax
 import optax
 from flax import nnx
 
+from moe_jax.errors import uninterrupted
 from moe_jax.models.decoder import Model
-from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.weights import is_callers, sharding_metadata, variables_in
 from moe_jax.sharding import Dims, Partition
 

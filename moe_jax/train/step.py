@@ -15,8 +15,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.models.decoder import Model
 from moe_jax.moe import losses
-from moe_jax.moe.finding import moe_layers
-from moe_jax.moe.layer import MoE
+from moe_jax.moe.layer import MoE, moe_layers
 from moe_jax.moe.weights import is_callers
 from moe_jax.options import Count, Natural, Options, Real
 from moe_jax.train.scattering import placed_like

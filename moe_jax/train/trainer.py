@@ -13,10 +13,9 @@ from jax.typing import ArrayLike
 from moe_jax import balance
 from moe_jax.balance.optimizers import attach
 from moe_jax.balance.statistics import busiest_over_mean
-from moe_jax.errors import MoEJaxError
+from moe_jax.errors import MoEJaxError, uninterrupted
 from moe_jax.models.decoder import Model
 from moe_jax.moe.checks import as_array, check_flags, check_ids, check_shape
-from moe_jax.moe.interrupts import uninterrupted
 from moe_jax.moe.routing import warn_if_it_cannot_learn
 from moe_jax.sharding import hosts
 from moe_jax.train.scattering import make_optimizer, scatter_weights

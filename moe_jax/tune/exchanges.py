@@ -12,11 +12,10 @@ from jaxtyping import Array
 
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe import exchange_choice
-from moe_jax.moe.chunking import plan_chunks
 from moe_jax.moe.exchange import Tokens
-from moe_jax.moe.exchange_costs import Load
-from moe_jax.moe.finding import moe_layers
-from moe_jax.moe.runtime import Runtime
+from moe_jax.moe.exchange_choice import Load
+from moe_jax.moe.layer import moe_layers
+from moe_jax.moe.runtime import Runtime, plan_chunks
 from moe_jax.quant.packed import Matrix, expand
 from moe_jax.tune.timing import pick_fastest, seconds_for
 

@@ -29,15 +29,13 @@ from moe_jax.kernels.grouped_matmul import (
     tuning_key,
 )
 from moe_jax.kernels.table import REFERENCE, kernel_class
-from moe_jax.moe.chunking import received_rows
-from moe_jax.moe.finding import moe_layers
-from moe_jax.moe.layer import MoE
+from moe_jax.moe.layer import MoE, moe_layers
+from moe_jax.moe.runtime import received_rows
 from moe_jax.progress import track
 from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import Packed, random_packed
 from moe_jax.tune.exchanges import TimedExchange, tune_exchanges
-from moe_jax.tune.routing import KINDS, dummy_ids
-from moe_jax.tune.timing import pick_fastest
+from moe_jax.tune.timing import KINDS, dummy_ids, pick_fastest
 
 MAX_TOKENS = 2**20
 

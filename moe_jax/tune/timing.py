@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.errors import MoEJaxError
+from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.kernels.trust import departure
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
+
 
 _MARGIN = 0.97  # A candidate has to beat the default by more than noise would.
 
@@ -62,3 +63,20 @@ def pick_fastest(
         raise MoEJaxError("No way of running the experts matched the reference, so none was chosen. Use kernels='xla'.")
     best = int(seconds.argmin())
     return best if seconds[best] < _MARGIN * seconds[0] else 0, seconds.tolist()
+
+
+KINDS = ("random", "balanced")
+
+
+def dummy_ids(tokens: int, top_k: int, slots: int, local: range, kind: str = "random") -> np.ndarray:
+    """Slot ids that a rank might receive: `top_k` distinct ones in each row, as many as possible of them `local`."""
+    check_choice("routing", kind, KINDS)
+    rng, inside = np.random.default_rng(0), min(top_k, len(local))
+
+    def pick(options: np.ndarray, count: int) -> np.ndarray:
+        if kind == "random":
+            return options[rng.random((tokens, len(options))).argsort(1)[:, :count]]
+        return options[np.arange(tokens * count).reshape(tokens, count) % max(1, len(options))]
+
+    others = np.setdiff1d(np.arange(slots), local)
+    return np.concatenate([pick(np.array(local), inside), pick(others, top_k - inside)], 1).astype(np.int32)

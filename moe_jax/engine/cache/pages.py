@@ -14,15 +14,15 @@ from jaxtyping import Array, Int
 from moe_jax.checkpoint.memory import free_host_memory
 from moe_jax.engine.cache.plan import CachePlan, slot_bytes
 from moe_jax.engine.config import MAX_CACHE_ROWS
-from moe_jax.engine.ranks import on_ranks
+from moe_jax.engine.runner.tables import on_ranks
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.paged_attention.batch import FP8
 from moe_jax.kernels.pairing import take
-from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
-from moe_jax.models.state import PagedState
+from moe_jax.models.mixers.context import cached_heads
+from moe_jax.models.mixers.state import PagedState
 from moe_jax.sharding import Partition, hosts
 
 # The paged buffers of a `CachePlan`, then a tuple of arrays for each of its `sequence_states` (linear-attention

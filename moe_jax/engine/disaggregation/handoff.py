@@ -14,11 +14,11 @@ from jaxtyping import Array
 from moe_jax.engine.cache.manager import Sequence
 from moe_jax.engine.cache.pages import Cache, DeviceCache, put_rows, take_rows
 from moe_jax.engine.cache.plan import CachePlan, Stack
-from moe_jax.engine.ranks import on_ranks
+from moe_jax.engine.runner.tables import on_ranks
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.pairing import take
-from moe_jax.models.context import cached_heads
 from moe_jax.models.decoder import Model
+from moe_jax.models.mixers.context import cached_heads
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding import Partition, hosts
 

@@ -10,14 +10,13 @@ import jax
 from moe_jax.engine.disaggregation.dispatch import Dispatcher
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
 from moe_jax.engine.disaggregation.remote import RemoteInstance
+from moe_jax.engine.frontend.prompts import PromptReader
 from moe_jax.engine.loop import Loop
-from moe_jax.engine.prompts import PromptReader
 from moe_jax.engine.setup import Job, Setup, prefill_options, prepare
 from moe_jax.engine.stats import Clock
 from moe_jax.errors import MoEJaxError
 from moe_jax.sharding import hosts
-from moe_jax.sharding.devices import first_devices
-from moe_jax.sharding.layout import as_layout, on_devices
+from moe_jax.sharding.layout import as_layout, first_devices, on_devices
 
 logger = logging.getLogger(__name__)
 

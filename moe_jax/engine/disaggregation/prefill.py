@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moe_jax.engine.core import Engine
 from moe_jax.engine.disaggregation.handoff import Handoff, Order
+from moe_jax.engine.engine import Engine
+from moe_jax.engine.frontend.params import SamplingParams
+from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
-from moe_jax.engine.params import SamplingParams
-from moe_jax.engine.prompts import Prompt, PromptReader
-from moe_jax.engine.reach import Reach, buckets_up_to
 from moe_jax.engine.request import Mailbox, Request, RequestMaker
 from moe_jax.engine.setup import warm_up
+from moe_jax.engine.warm_up import Reach, buckets_up_to
 from moe_jax.models.decoder import Model
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.engine.outputs import Logprob
-from moe_jax.engine.params import MAX_LOGPROBS
-from moe_jax.engine.ranks import shares
+from moe_jax.engine.frontend.outputs import Logprob
+from moe_jax.engine.frontend.params import MAX_LOGPROBS
+from moe_jax.engine.runner.tables import shares
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.models.decoder import Model
 from moe_jax.models.stack import score

@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.params import MAX_BIASED_TOKENS, SamplingParams
+from moe_jax.engine.frontend.params import MAX_BIASED_TOKENS, SamplingParams
 from moe_jax.engine.request import Request
-from moe_jax.engine.tables import SlotTable
+from moe_jax.engine.runner.tables import SlotTable
 
 
 class Settings(NamedTuple):

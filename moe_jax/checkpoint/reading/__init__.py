@@ -1,0 +1,1 @@
+"""Reading published checkpoints: finding their files, and matching their tensors to a model's weights."""

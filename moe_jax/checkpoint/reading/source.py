@@ -1,0 +1,139 @@
+"""Finding a checkpoint and reading its config. Weights are not touched, or downloaded, until they are asked for."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from moe_jax.catalog import presets
+from moe_jax.checkpoint.reading import hub
+from moe_jax.checkpoint.reading.formats import declared_format, modelopt_format
+from moe_jax.checkpoint.reading.hub import QUANT_CONFIG
+from moe_jax.errors import MoEJaxError, check_count, suggest
+from moe_jax.files import read_json, read_yaml
+from moe_jax.models import families
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.decoder import Model
+from moe_jax.models.families import Family
+from moe_jax.models.families.family import Fields
+
+type SourceName = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A model's source with its config read: a folder, a hub model, a preset or a lone `config.json`.
+
+    Attributes:
+        folder: None for a preset or a lone config.
+        hub_id: Where a hub model came from, or where a preset's weights are published.
+        fields: The language model's part of `config.json`, with the family's defaults for the keys that it lacks.
+        revision: The branch, tag or commit that a hub model was asked for by, if any.
+        commit: A hub model's commit. None for any other source.
+    """
+
+    folder: Path | None
+    hub_id: str | None
+    fields: Fields
+    family: Family
+    config: ModelConfig
+    format: str | None
+    revision: str | None = None
+    commit: str | None = None
+
+    def weights_folder(self) -> Path:
+        if self.folder is None:
+            kind = "A preset" if self.hub_id else "A lone config"
+            published = f", or name the published model, {self.hub_id}" if self.hub_id else ""
+            raise MoEJaxError(f"{kind} has no weights. Pass random_weights=True (--random-weights){published}.")
+        return self.folder
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Make sure that a hub model's files are in the folder."""
+        if self.hub_id and self.folder:
+            hub.fetch(self.hub_id, self.revision, self.folder, names)
+
+
+def open_source(name: SourceName, num_layers: int | None = None, revision: str | None = None) -> Source:
+    """Read the config of `name`: a folder or a config file if one exists, else a preset, else a hub id."""
+    if not isinstance(name, str | os.PathLike):
+        raise MoEJaxError(f"A model is named by a folder or a hub id, not by a {type(name).__name__}.")
+    text, hub_id = os.fspath(name), None
+    path, preset = Path(os.path.expanduser(text)), presets().get(text.lower().replace("_", "-"))
+    folder: Path | None
+    if text and os.path.isdir(path):
+        folder, path = path.absolute(), path / "config.json"
+    elif text.endswith(".json") or os.path.isfile(path):
+        folder = path.parent.absolute() if path.name == "config.json" else None
+    elif preset:
+        folder, path = None, preset
+    elif isinstance(name, str) and text.count("/") == 1 and not text.startswith((".", "/", "~")):
+        folder, hub_id = hub.open_snapshot(text, revision), text
+        path = folder / "config.json"
+    else:
+        raise MoEJaxError(
+            f"Unknown model {text!r}: it is not a folder, a hub id such as "
+            f"'ibm-granite/granite-3.1-1b-a400m-instruct', or a preset. {suggest(text, presets())}"
+        )
+    commit = folder.name if hub_id and folder else None
+    if revision is not None and commit is None:
+        raise MoEJaxError(f"revision = {revision!r} is only for a hub id, and {text!r} is not one. Leave it out.")
+    if path == preset:
+        content = read_yaml(path)
+        hub_id, fields = content["hub_id"], Fields(content["config"])
+    else:
+        fields = Fields(read_json(path))
+    with _blaming(path):
+        fields, family, config = _read(fields)
+    config = _first_layers(config, num_layers)
+    with _blaming(path):
+        format = declared_format(fields, family, config.num_layers)
+    if format is None and folder is not None and os.path.lexists(folder / QUANT_CONFIG):
+        settings = Fields(read_json(folder / QUANT_CONFIG))
+        with _blaming(folder / QUANT_CONFIG):
+            format = modelopt_format(settings, fields, family, config.num_layers)
+    return Source(folder, hub_id, fields, family, config, format, revision, commit)
+
+
+def source_of_fields(fields: Mapping[str, Any], folder: Path | None = None, num_layers: int | None = None) -> Source:
+    """A `Source` for a config in no file. `folder` has the tokenizer, and any tensors that the model does not read."""
+    own, family, config = _read(Fields(copy.deepcopy(fields)))
+    return Source(folder, None, own, family, _first_layers(config, num_layers), None)
+
+
+def config_of(model: Model) -> dict[str, Any]:
+    """A model's whole `config.json`."""
+    if model.config_json is not None:
+        return json.loads(model.config_json)
+    if model.folder is None:
+        raise MoEJaxError("This model's config.json is needed, and it has none. Use a checkpoint, or moe_jax.create.")
+    return read_json(model.folder / "config.json")
+
+
+def _read(whole: Fields) -> tuple[Fields, Family, ModelConfig]:
+    fields = families.language_fields(whole)
+    family = families.get(fields["model_type"])
+    config = family.read_config(fields)
+    fields.count("num_nextn_predict_layers", default=0, minimum=0)
+    return fields, family, config
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MoEJaxError as error:
+        raise MoEJaxError(f"{path}: {error}") from None
+
+
+def _first_layers(config: ModelConfig, count: int | None) -> ModelConfig:
+    if count is None:
+        return config
+    check_count("num_layers", count)
+    if count > config.num_layers:
+        raise MoEJaxError(f"num_layers = {count} is more than the model's {config.num_layers}.")
+    return dataclasses.replace(config, num_layers=count)

@@ -1,0 +1,150 @@
+"""A checkpoint's safetensors files, as memory-mapped arrays: reading a slice reads only that slice."""
+
+import hashlib
+import json
+import mmap
+import os
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from moe_jax.checkpoint.reading.hub import INDEX, SINGLE, read_index, weight_files
+from moe_jax.checkpoint.reading.source import Source
+from moe_jax.errors import MoEJaxError
+
+FLOATS = ["BF16", "F16", "F32", "F64"]
+_DTYPES: dict[str, Any] = {
+    **dict(zip(FLOATS, (jnp.bfloat16, np.float16, np.float32, np.float64), strict=True)),
+    **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu, "U8": np.uint8, "I32": np.int32, "I64": np.int64},
+}
+_DIGESTED_BYTES, _DIGESTED_PIECE, _DIGESTED_EXPERT_TENSORS = 2**25, 2**12, 2048
+
+
+class Tensor(NamedTuple):
+    """One memory-mapped tensor of a safetensors file."""
+
+    name: str
+    kind: str  # The type, as safetensors spells it.
+    shape: tuple[int, ...]
+    data: np.ndarray  # Bytes.
+    file: mmap.mmap
+
+    def array(self) -> np.ndarray:
+        return self.data.view(_DTYPES[self.kind]).reshape(self.shape)
+
+
+def open_tensors(source: Source) -> dict[str, Tensor]:
+    """The checkpoint's tensors by name. For a model cut short, shards of only later layers are not even fetched."""
+    folder, unread = source.weights_folder(), _left_unread(source)
+    if not unread or (index := read_index(folder)) is None:
+        return _open_files(source, weight_files(folder))
+    return _open_files(source, sorted({file for tensor, file in index.items() if not tensor.startswith(unread)}))
+
+
+def _left_unread(source: Source) -> tuple[str, ...]:
+    """The name prefixes of the tensors that a model cut short does not need. Empty for a whole model."""
+    kept = source.config.num_layers
+    if kept == (stored := source.fields.count("num_hidden_layers", default=kept)):
+        return ()
+    stored += source.fields.count("num_nextn_predict_layers", default=0, minimum=0)
+    return (*source.family.skipped, *source.family.layer_prefixes(range(kept, stored)))
+
+
+def _open_files(source: Source, names: list[str]) -> dict[str, Tensor]:
+    folder = source.weights_folder()
+    source.fetch(names)
+    if names == [SINGLE] and not (folder / SINGLE).exists():
+        raise MoEJaxError(
+            f"{folder} has neither {SINGLE} nor {INDEX}. Pickle files (.bin, .pt) are never read, because "
+            "they can run code: convert them to safetensors."
+        )
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        for tensor in read_file(folder / name):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise MoEJaxError(f"Tensor {tensor.name} is in two files of {folder}; the second is {name}.")
+    return tensors
+
+
+def read_file(path: Path) -> list[Tensor]:
+    if not os.path.exists(path):
+        raise MoEJaxError(f"{path} is missing, though {INDEX} lists it.")
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise MoEJaxError(f"{path} must be a safetensors file, not a folder or a pipe.")
+    try:
+        # `safe_open` checks the header against the file's length.
+        with safetensors.safe_open(path, framework="numpy"), open(path, "rb") as opened:
+            file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        # The library's own reader copies whole slices, and has no NumPy type for 8-bit floats.
+        data = np.frombuffer(file, np.uint8)
+        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        header = json.loads(data[8:start].tobytes())
+        return [
+            Tensor(name, entry["dtype"], tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])], file)
+            for name, entry in header.items()
+            if name != "__metadata__"
+        ]
+    except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
+        raise MoEJaxError(f"{path} is cut off or is not a safetensors file ({error}). Download it again.") from None
+
+
+def stored_dtype(source: Source) -> str | None:
+    """The type of a folder's first float tensor. A hub model's is not known, since its weights may never be fetched."""
+    if source.folder is None or source.commit:
+        return None
+    first = source.folder / weight_files(source.folder)[0]
+    names = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+    tensors = sorted(read_file(first), key=lambda tensor: tensor.name) if os.path.exists(first) else []
+    return next((names[tensor.kind] for tensor in tensors if tensor.kind in names), None)
+
+
+def fingerprint(source: Source) -> str:
+    """The digest of the tensors that the model needs, however they are cut into files. No other shard is fetched."""
+    unread = _left_unread(source)
+    return digest_of({name: tensor for name, tensor in open_tensors(source).items() if not name.startswith(unread)})
+
+
+def digest_of(tensors: dict[str, Tensor]) -> str:
+    """A hash of the tensors' names, sizes and evenly spaced pieces. Of thousands of experts' tensors, it takes some."""
+    of_experts = sorted(
+        (name for name in tensors if ".experts." in name), key=lambda name: (zlib.crc32(name.encode()), name)
+    )
+    names = sorted(tensors.keys() - set(of_experts[_DIGESTED_EXPERT_TENSORS:]))
+    digest, pieces = hashlib.sha256(), max(2, _DIGESTED_BYTES // _DIGESTED_PIECE // max(1, len(names)))
+    for name in names:
+        data = tensors[name].data
+        digest.update(f"{name} {len(data)}".encode())
+        count, last = min(pieces, -(-len(data) // _DIGESTED_PIECE)), max(0, len(data) - _DIGESTED_PIECE)
+        for start in (last * index // max(1, count - 1) for index in range(count)):
+            digest.update(data[start : start + _DIGESTED_PIECE].data)
+    return digest.hexdigest()[:16]
+
+
+def is_sampled(digest: object) -> bool:
+    """Whether a stored digest is one that `sampled_digest_of` gave, which is shorter than `digest_of`'s."""
+    return isinstance(digest, str) and len(digest) == 12
+
+
+def sampled_fingerprint(source: Source) -> str:
+    """`sampled_digest_of` all the checkpoint's tensors. It fetches every shard."""
+    return sampled_digest_of(_open_files(source, weight_files(source.weights_folder())))
+
+
+def sampled_digest_of(tensors: dict[str, Tensor]) -> str:
+    """The digest stored as `base` in a training checkpoint: of the first 256 bytes of up to 256 tensors."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors)[:: -(-len(tensors) // 256) or 1]:
+        digest.update(name.encode() + tensors[name].data[:256].tobytes())
+    return digest.hexdigest()[:12]
+
+
+def tensors_under(source: Source, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
+    """The tensors whose names have one of these prefixes, such as a vision tower's. No other shards are fetched."""
+    index = read_index(source.weights_folder())
+    names = {SINGLE} if index is None else {file for tensor, file in index.items() if tensor.startswith(prefixes)}
+    tensors = _open_files(source, sorted(names)) if prefixes else {}
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}

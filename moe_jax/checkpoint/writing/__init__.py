@@ -1,0 +1,1 @@
+"""What this package writes, and reads back: exported models, PEFT adapters and training checkpoints."""

@@ -1,0 +1,227 @@
+"""Writing a model as Hugging Face safetensors."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from moe_jax.checkpoint.copying import first_rows, rows_of
+from moe_jax.checkpoint.reading.hub import INDEX, QUANT_CONFIG, SMALL_FILES, tokenizer_code
+from moe_jax.checkpoint.reading.matching import Matcher, StoredWeights, as_published, rows_of_part
+from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
+from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_under
+from moe_jax.checkpoint.skeleton import Site, sites
+from moe_jax.checkpoint.writing.new_folder import NewFolder, check_target
+from moe_jax.errors import MoEJaxError
+from moe_jax.files import PathName, as_path
+from moe_jax.models.decoder import Model
+from moe_jax.models.families import Stored
+from moe_jax.moe.layer import disabled_experts
+from moe_jax.moe.routing import SelectionBias
+from moe_jax.moe.runtime import as_dtype
+from moe_jax.moe.weights import Adapter
+from moe_jax.progress import track
+from moe_jax.quant.packed import Packed, expand
+from moe_jax.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+
+_NOTICEABLE = 0.05  # A rounding error, as a share of what the adapters add to the weights.
+
+
+def check_exportable(source: Path | None, target: Path) -> None:
+    """The checks of an export that can be made before the model is trained."""
+    if source is None:
+        raise MoEJaxError("Only a model that was loaded from a checkpoint can be exported: its config.json is needed.")
+    check_target(target)
+
+
+def check_ordinary(model: Model, action: str) -> None:
+    """Refuse a model that holds one of the caller's own modules."""
+    for path, module in nnx.iter_modules(model):
+        if path and not type(module).__module__.startswith("moe_jax.") and not isinstance(module, nnx.List | nnx.Dict):
+            raise MoEJaxError(
+                f"{'.'.join(map(str, path))} is a {type(module).__name__}, which a config.json cannot describe, so the "
+                f"model cannot be {action}. Put the original back first."
+            )
+
+
+def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, progress: bool = True) -> None:
+    """Write a folder that `load` and transformers read, with LoRA adapters merged in and packed weights expanded.
+
+    The folder appears whole or not at all. Every host must call this, and the first writes.
+
+    Args:
+        dtype: By default the model's `param_dtype`, or float32 if that would round away some of the adapters' change.
+        progress: Show a bar on stderr, if that is a terminal.
+    """
+    if not isinstance(model, Model):
+        raise MoEJaxError(f"export takes a model from moe_jax.load, not a {type(model).__name__}.")
+    target, given = as_path(folder), None if dtype is None else as_dtype("dtype", dtype)
+    fields = config_of(model)
+    hosts.on_first(lambda: check_target(target))
+    check_ordinary(model, "exported")
+    for index, block in enumerate(model.layers):
+        if block.moe is not None and (experts := disabled_experts(block.moe)):
+            raise MoEJaxError(
+                f"Layer {index} has the disabled experts {experts}, which a config.json cannot say. Enable them with "
+                "disable_experts([]), or keep the model with Checkpoints."
+            )
+    source = source_of_fields(fields, model.folder, model.config.num_layers)
+    weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
+    groups = [list(group) for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2])]
+    progress = progress and jax.process_index() == 0
+    converter = Converter(model, source, kind := _type_to_write(model, weights, given, progress))
+    with contextlib.closing(NewFolder(target)) as draft:
+        if model.vision is None and source.family.skipped:  # First, so that a missing shard is found at once.
+            hosts.on_first(lambda: draft.add(_unloaded_tensors(model, source, kind)))
+        for group in track(groups, "Exporting", progress):
+            hosts.on_first(functools.partial(draft.add, converter.as_stored(group)))
+        if (origin := model.folder) is not None:
+            hosts.on_first(lambda: draft.copy(origin, _small_files(origin)))
+        hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": _config(fields, model, kind.name)}))
+
+
+def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, progress: bool) -> np.dtype:
+    """The export's dtype. A bfloat16 model widens to float32, never to float16, in which readers may overflow."""
+    kind, wide = model.runtime.param_dtype if given is None else given, np.dtype("float32")
+    if kind == wide or model.lora is None:
+        return kind
+    if (loss := rounding_loss(track(weights, "Choosing the type", progress), kind)) <= _NOTICEABLE:
+        return kind
+    message = f"Rounding to {kind.name} moves the weights by {loss:.0%} of what the adapters add to them."
+    if given is None:
+        logger.info("%s So the export is in float32.", message)
+        return wide
+    logger.warning("%s Export as float32 to keep it all.", message)
+    return kind
+
+
+def _small_files(folder: Path) -> list[Path]:
+    """The files to copy beside the weights. The quantisation config is left out, as the export is not quantised."""
+    paths = (path for pattern in (*SMALL_FILES, *tokenizer_code(folder)) for path in folder.glob(pattern))
+    return [path for path in paths if path.is_file() and path.name != QUANT_CONFIG]
+
+
+def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str, np.ndarray]:
+    """The tensors that the family skips, such as Qwen's MTP layer, to export too. Packed ones are dequantised."""
+    folder, origin = model.folder, model.origin
+    if folder is None or (model.config_json and not any(folder.glob("*.safetensors"))):
+        return {}  # The model was created from a config alone.
+    if origin and origin.hub_id:  # A model with fewer layers did not fetch them. A snapshot is named by its commit.
+        source = dataclasses.replace(source, hub_id=origin.hub_id, revision=folder.name)
+    try:
+        tensors = tensors_under(source, source.family.skipped)
+        stored, found = StoredWeights(tensors), {}
+        for name, shape in stored.packed_shapes().items():
+            if (packed := stored.packed(name, shape)) is not None:
+                found[name] = expanded(packed).astype(dtype)
+        left = (tensors[name] for name in sorted(tensors.keys() - stored.used))
+        return found | {one.name: stored.array(one.name, one.shape, [*FLOATS, "I32", "I64"]) for one in left}
+    except MoEJaxError as error:
+        names = ", ".join(f"{prefix}*" for prefix in source.family.skipped)
+        raise MoEJaxError(
+            f"The export copies the tensors {names} from {folder}, and cannot read them. {error}"
+        ) from None
+
+
+def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
+    layers = model.config.num_layers
+    for section in (fields, fields.get("text_config") or {}):
+        section.pop("quantization_config", None)
+        section.pop("auto_map", None)  # It names the publisher's code, which is not copied.
+        changes = {"num_nextn_predict_layers": 0, "torch_dtype": dtype, "dtype": dtype}
+        section |= {name: value for name, value in changes.items() if name in section}
+        section |= {
+            name: value[:layers]
+            for name, value in section.items()
+            if name.endswith(("_types", "_pattern")) and isinstance(value, list | str)
+        }
+    fields |= {"dtype": dtype, "tie_word_embeddings": model.config.tie_embeddings}
+    (fields.get("text_config") or fields)["num_hidden_layers"] = layers
+    if fields["model_type"] == "kimi_k2":  # transformers knows this architecture only by DeepSeek's name.
+        fields["model_type"] = "deepseek_v3"
+    return fields
+
+
+def expanded(weight: Packed) -> np.ndarray:
+    """A packed weight's values in float32, dequantised a matrix at a time."""
+    each = [weight[i] for i in range(len(weight))] if len(weight.shape) == 3 else [weight]
+    return np.stack([jax.jit(expand, static_argnums=1)(one, np.float32) for one in each]).reshape(weight.shape)
+
+
+def _adapter_of(site: Site) -> Adapter | None:
+    adapter = getattr(site.module, "lora", None)
+    if site.name == "weight":
+        return adapter
+    return adapter[site.name] if isinstance(adapter, nnx.Dict) and site.name in adapter else None
+
+
+def _merged(site: Site) -> tuple[np.ndarray, np.ndarray | None]:
+    """A weight on the host with its LoRA merged in, and the change that made or None. Every host must call this."""
+    value, adapter = site.variable.get_value(), _adapter_of(site)
+    value, factors = jax.device_get(hosts.start_fetch((value, adapter and (adapter.b[...], adapter.a[...]))))
+    value = expanded(value) if isinstance(value, Packed) else value
+    if adapter and (change := adapter.scale * (factors[0] @ factors[1])).any():
+        return value.astype(np.float32) + change, change
+    return value, None
+
+
+def rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
+    """The norm of what rounding would do to the merged weights, over the norm of what their adapters add to them."""
+    lost = added = 0.0
+    for value, change in map(_merged, filter(_adapter_of, weights)):
+        if change is not None:
+            added += float(np.square(change).sum())
+            lost += float(np.square(value.astype(dtype).astype(np.float32) - value).sum())
+    return (lost / added) ** 0.5 if added else 0.0
+
+
+class Converter:
+    """Turns a model's weights back into the named tensors of its checkpoint's format, in `dtype`."""
+
+    def __init__(self, model: Model, source: Source, dtype: np.dtype) -> None:
+        self._model, self._dtype = model, dtype
+        # Random weights have no origin.
+        self._find: Callable[[str], Stored] = (
+            model.origin.places.__getitem__ if model.origin else Matcher(source, open_tensors(source)).find
+        )
+
+    def as_stored(self, group: Iterable[Site]) -> dict[str, np.ndarray]:
+        """The checkpoint's tensors for a group of weights, by name. Every host must call this."""
+        tensors, transposed = dict[str, np.ndarray](), set[str]()
+        for site in group:
+            if (tower := self._model.config.vision) and site.path.startswith("vision."):
+                tensors.update([as_published(tower, site.path.removeprefix("vision."), self._values(site))])
+                continue
+            place, values = self._find(site.path), self._values(site)
+            if "{expert}" in place.name:
+                tensors |= {place.name.replace("{expert}", str(expert)): matrix for expert, matrix in enumerate(values)}
+                continue
+            if place.part:
+                shape = (len(values), 2 * values.shape[1], *values.shape[2:])
+                whole = tensors.setdefault(place.name, np.empty(shape, self._dtype))
+                whole[:, rows_of_part(place.part, values.shape[1])] = values
+            else:
+                tensors[place.name] = values
+            if place.transposed:
+                transposed.add(place.name)
+        return {
+            name: np.ascontiguousarray(x.swapaxes(-1, -2) if name in transposed else x) for name, x in tensors.items()
+        }
+
+    def _values(self, site: Site) -> np.ndarray:
+        value, _ = _merged(site)
+        if not isinstance(site.variable, SelectionBias) and site.name != "log_rate":  # These are always float32.
+            value = value.astype(self._dtype)
+        return value if (rows := rows_of(self._model, site)) is None else value[first_rows(rows)]

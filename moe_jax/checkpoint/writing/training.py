@@ -1,0 +1,400 @@
+"""Training checkpoints, with orbax. They hold logical experts, so they restore onto any layout and placement."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import filelock
+import jax
+import numpy as np
+from flax import nnx
+
+from moe_jax.checkpoint.copying import first_rows, take_rows, vocabulary_rows
+from moe_jax.checkpoint.writing import steps
+from moe_jax.errors import MoEJaxError, check_count, uninterrupted
+from moe_jax.files import PathName, as_path, make_folder, read_json, writing
+from moe_jax.models.block import moe_in
+from moe_jax.models.decoder import Model
+from moe_jax.models.layers import Vocabulary
+from moe_jax.models.lora import add_lora
+from moe_jax.moe.layer import MoE, disabled_experts, moe_layers, slots_of
+from moe_jax.moe.replicas import Table
+from moe_jax.moe.routing import SelectionBias
+from moe_jax.moe.weights import PackedWeight, is_callers
+from moe_jax.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+
+FORMAT_VERSION = 1
+
+
+class Checkpoints:
+    """A folder of the last `keep` training checkpoints. Saves are asynchronous, and appear whole or not at all.
+
+    Use it in a `with` block, or call `close`, which waits for the last save. From its first save until then, it is the
+    folder's only writer. It deletes nothing that it did not write.
+
+    It takes a model from `load` or `create`, or any module of your own that has `MoE` layers.
+
+    With `read_only`, `folder` may be one step's own, such as `run/20`. That is then the only step.
+    """
+
+    def __init__(self, folder: PathName, *, keep: int = 2, read_only: bool = False) -> None:
+        check_count("keep", keep)
+        self.folder, self._keep, self._read_only = as_path(folder).absolute(), keep, read_only
+        if found := re.search(r"[*?\[\\]", f"{self.folder}{os.path.realpath(self.folder)}"):
+            raise MoEJaxError(
+                f"orbax cannot read a path with {found[0]} in it, as {self.folder} has. Rename the folder."
+            )
+        if not read_only:
+            make_folder(self.folder)
+        elif not self.folder.is_dir():
+            others = steps.steps_in(self.folder.parent)
+            hint = f" The steps in {self.folder.parent} are {others}." if others else ""
+            raise MoEJaxError(f"There is no folder {self.folder}.{hint}")
+        self._only_step = steps.own_number(self.folder)
+        if self._only_step is not None and not read_only:
+            raise MoEJaxError(f"{self.folder} is one step of a run, and cannot take others. Name the run's folder.")
+        self._lock = filelock.FileLock(self.folder / ".moe_jax.lock", blocking=False, thread_local=False)
+        self._writer: Any = None
+        self._saving: int | None = None
+
+    @property
+    def latest_step(self) -> int | None:
+        """The number of the last step, or None. That step may still be on its way to the disk."""
+        return max(self._steps(), default=None) if self._saving is None else self._saving
+
+    def _steps(self) -> list[int]:
+        return steps.steps_in(self.folder) if self._only_step is None else [self._only_step]
+
+    def _path(self, step: int) -> Path:
+        return self.folder / str(step) if self._only_step is None else self.folder
+
+    def start_writing(self) -> None:
+        """Become the folder's only writer now, and not at the first save."""
+        import orbax.checkpoint as ocp
+
+        if self._read_only:
+            raise MoEJaxError(f"{self.folder} was opened with read_only=True, so nothing can be saved.")
+        if self._writer is None:
+            hosts.require_one_folder(self.folder)  # Each host writes its own shards, and waits to see the first's.
+            hosts.on_first(self._take_folder)
+            self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def _take_folder(self) -> None:
+        with writing(self.folder):
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise MoEJaxError(f"Another run is writing {self.folder}. End it, or use a new folder.") from None
+            steps.remove_unfinished(self.folder)
+
+    def save(
+        self,
+        step: int,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer | None = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Start saving a step in the background. `extra` is JSON data of your own, such as the position in the data."""
+        from orbax.checkpoint import args
+
+        step, extra = _as_step(step), _as_json(extra)
+        _check_types(model, optimizer)
+        self.start_writing()
+        self._wait()
+        hosts.on_first(lambda: self._check_next(step))
+        arrays = {entry.name: entry.to_store() for entry in entries_of(model, optimizer) if entry.is_saved}
+        lora, origin = (model.lora, model.origin) if isinstance(model, Model) else (None, None)
+        meta = {
+            "format_version": FORMAT_VERSION,
+            "lora": lora and dict(zip(("rank", "alpha", "targets"), lora, strict=True)),
+            "shapes": {name: array.shape for name, array in arrays.items()},
+            "extra": extra,
+            "base": origin and origin.sampled_digest,
+            "base_digest": origin and origin.digest,
+            "disabled_experts": {name: disabled_experts(layer) for name, layer in _moe_layers(model).items()},
+        }
+        self._saving = step
+        with self._reporting_failure():
+            items = args.Composite(arrays=args.PyTreeSave(arrays), meta=args.JsonSave(meta))
+            self._writer.save(self._path(step), args=items)
+
+    def _check_next(self, step: int) -> None:
+        if (latest := self.latest_step) is not None and step <= latest:
+            raise MoEJaxError(f"{self.folder} already has step {latest}, so it cannot take step {step}.")
+        steps.check_free(self.folder, step)
+
+    def _wait(self) -> None:
+        if self._saving is not None:
+            with self._reporting_failure():
+                self._writer.wait_until_finished()
+            self._saving = None
+            if jax.process_index() == 0:
+                with writing(self.folder):
+                    steps.remove_old(self.folder, self._keep)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # tensorstore raises the second for a full disk.
+            step, self._saving = self._saving, None
+            with contextlib.suppress(OSError):
+                steps.remove_unfinished(self.folder)
+            raise MoEJaxError(
+                f"Cannot save step {step} in {self.folder}: {_cause(error)}. The earlier steps are whole."
+            ) from None
+
+    def extra(self, step: int | None = None) -> dict[str, Any]:
+        return self._read(step, self._meta)["extra"]
+
+    def lora(self) -> dict[str, Any] | None:
+        """The last step's `rank`, `alpha` and `targets`, or None if it holds a whole model."""
+        return self._read(None, self._meta)["lora"]
+
+    def saved_at(self, step: int | None = None) -> float:
+        """When a step, by default the last, was saved, in seconds since 1970. Copying the folder does not change it."""
+        record = self._read(step, lambda step: read_json(self._path(step) / "_CHECKPOINT_METADATA"))
+        return record.get("init_timestamp_nsecs", 0) / 1e9
+
+    def digest(self) -> str:
+        """A hash that identifies the last step, wherever it is copied."""
+        return hashlib.sha256(json.dumps([self.saved_at(), self._read(None, self._meta)]).encode()).hexdigest()[:12]
+
+    def restore(
+        self, model: nnx.Module, optimizer: nnx.Optimizer | None = None, step: int | None = None
+    ) -> dict[str, Any]:
+        """Read a step, by default the last, in place, and return its `extra`. Missing adapters are added.
+
+        If it fails, the model and the optimiser are as they were.
+        """
+        _check_types(model, optimizer)
+        meta, values = self._read(step, lambda step: self._fetch(step, model, optimizer))
+        with uninterrupted():
+            if meta["lora"] and isinstance(model, Model) and model.lora is None:
+                add_lora(model, **meta["lora"])
+            for entry in entries_of(model, optimizer):
+                if entry.name in values:
+                    entry.variable.set_value(values[entry.name])
+            for name, layer in _moe_layers(model).items():
+                if (experts := meta.get("disabled_experts", {}).get(name)) not in (None, disabled_experts(layer)):
+                    layer.router.disable_experts(experts)  # type: ignore[union-attr]
+        origin = model.origin if isinstance(model, Model) else None
+        base = {"base": origin and origin.sampled_digest, "base_digest": origin and origin.digest}
+        if meta["lora"] and any(meta.get(name, digest) != digest for name, digest in base.items()):
+            self._warn_of_base()
+        return meta["extra"]
+
+    def check_base_by_fingerprint(self, fingerprint: Callable[[], str | None]) -> None:
+        """Warn of other base weights, for a step with no `base`: 0.1.0's format has the digest among its settings."""
+        match self._read(None, self._meta):
+            case {"lora": dict(), "extra": {"settings": {"the weights' digest": digest}}} as meta:
+                if "base" not in meta and digest != str(fingerprint()):
+                    self._warn_of_base()
+
+    def _warn_of_base(self) -> None:
+        logger.warning("The adapter in %s was trained on other base weights than this model's.", self.folder)
+
+    def _fetch(
+        self, step: int, model: nnx.Module, optimizer: nnx.Optimizer | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A step's `meta`, and its arrays as the model holds them."""
+        import orbax.checkpoint as ocp
+
+        meta = self._meta(step)
+        if (lora := meta["lora"]) and isinstance(model, Model) and model.lora is None and optimizer is None:
+            add_lora(model := nnx.clone(model), **lora)
+        stored, own = (
+            found and (found[0], found[1], sorted(found[2]))
+            for found in (
+                lora and (lora["rank"], lora["alpha"], lora["targets"]),
+                model.lora if isinstance(model, Model) else None,
+            )
+        )
+        if stored != own:
+            raise MoEJaxError(f"{self.folder} has LoRA's rank, alpha and targets {stored}, but the model has {own}.")
+        entries = [entry for entry in entries_of(model, optimizer) if entry.is_needed or entry.name in meta["shapes"]]
+        wanted = {entry.name: entry.logical_shape() for entry in entries}
+        for name in sorted(wanted.keys() | {name for name in meta["shapes"] if optimizer or name.startswith("model.")}):
+            theirs, ours = meta["shapes"].get(name, "absent"), list(wanted[name].shape) if name in wanted else "absent"
+            if theirs != ours:
+                raise MoEJaxError(
+                    f"{name} is {theirs} in {self.folder}, but {ours} here. It is another model or optimiser."
+                )
+        restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
+        item = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
+        try:
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+                arrays = dict(reader.restore(self._path(step), args=ocp.args.Composite(arrays=item))["arrays"])
+        except Exception as error:  # tensorstore's faults come as many types.
+            raise MoEJaxError(f"Step {step} in {self.folder} is damaged: {_cause(error)}.") from None
+        return meta, {entry.name: entry.from_stored(arrays.pop(entry.name)) for entry in entries}
+
+    def _meta(self, step: int) -> dict[str, Any]:
+        try:
+            meta = steps.read_meta(self._path(step))
+        except MoEJaxError as error:
+            raise MoEJaxError(f"Step {step} in {self.folder} is damaged: {error}") from None
+        if (version := meta.get("format_version")) != FORMAT_VERSION:
+            raise MoEJaxError(f"{self.folder} has format version {version}, and this release reads {FORMAT_VERSION}.")
+        if missing := {"lora", "shapes", "extra"} - meta.keys():
+            raise MoEJaxError(f"Step {step} in {self.folder} is damaged: its meta has no {min(missing)!r}.")
+        return meta
+
+    def _read[T](self, step: int | None, read: Callable[[int], T]) -> T:
+        """`read(step)`, by default of the last step. If a writer removes that one meanwhile, the new last is read."""
+        self._wait()
+        while present := self._steps():
+            if (chosen := present[-1] if step is None else _as_step(step)) not in present:
+                raise MoEJaxError(f"{self.folder} has no step {chosen}, only {present}.")
+            try:
+                return read(chosen)
+            except MoEJaxError:
+                if chosen in self._steps():
+                    raise
+        raise MoEJaxError(f"{self.folder} has no checkpoint.")
+
+    def close(self) -> None:
+        try:
+            self._wait()
+        finally:
+            if self._writer is not None:
+                with contextlib.suppress(OSError, ValueError):  # It would raise a failed save's error again.
+                    self._writer.close()
+            self._writer = None
+            self._lock.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _moe_layers(model: nnx.Module) -> dict[str, MoE]:
+    """The MoE layers, by block number in a model from `load`, and by path in any other module."""
+    if isinstance(model, Model):
+        return {str(index): moe for index, layer in enumerate(model.layers) if (moe := moe_in(layer)) is not None}
+    return {".".join(map(str, path)): layer for path, layer in moe_layers(model, allow_stacked=True)}
+
+
+def _as_step(step: Any) -> int:
+    step = step.item() if getattr(step, "shape", None) == () else step
+    check_count("step", step, 0)
+    return step
+
+
+def _as_json(extra: Any) -> dict[str, Any]:
+    """`extra` as plain JSON data. It is checked now, since a failure in the background would lose the step."""
+    try:
+        return json.loads(json.dumps(dict(extra or {}), default=lambda value: value.tolist()))
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise MoEJaxError(f"extra must be a mapping of JSON data: {error}.") from None
+
+
+def _check_types(model: Any, optimizer: Any) -> None:
+    _moe_layers(model)  # It refuses a module that has none, unless that is a dense model from `load`.
+    if not isinstance(optimizer, nnx.Optimizer | None):
+        raise MoEJaxError(f"optimizer must be an nnx.Optimizer, not a {type(optimizer).__name__}.")
+
+
+def _cause(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    known = re.search("No space left on device|File too large|Disk quota exceeded|Permission denied", text)
+    return known[0] if known else text[:300]
+
+
+class Entry(NamedTuple):
+    """One variable of a model or an optimiser, as a training checkpoint sees it.
+
+    Attributes:
+        rows: The expert id or token id in each row, or None if they are simply in order.
+        sharding: The variable's sharding. One on a single device beside sharded layers counts as replicated.
+        is_saved: Whether training can have changed it. The rest comes from the published checkpoint.
+        is_needed: Whether restoring a checkpoint that lacks this entry is an error.
+    """
+
+    name: str
+    variable: nnx.Variable
+    rows: np.ndarray | None
+    sharding: jax.sharding.Sharding
+    is_saved: bool = True
+    is_needed: bool = True
+
+    def logical_shape(self) -> jax.ShapeDtypeStruct:
+        value, sharding = self.variable.get_value(), self.sharding
+        shape, dtype = (array := _plain(value)).shape, array.dtype
+        if self.rows is not None:
+            shape, shares = (int(self.rows.max()) + 1, *shape[1:]), len(value) // sharding.shard_shape(shape)[0]
+            if isinstance(sharding, jax.NamedSharding) and shape[0] % shares:
+                sharding = sharding.update(spec=jax.P(None, *sharding.spec[1:]))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    def to_store(self) -> jax.Array:
+        value = _plain(self.variable.get_value())
+        return value if self.rows is None else take_rows(value, first_rows(self.rows), self.logical_shape().sharding)
+
+    def from_stored(self, array: jax.Array) -> jax.Array:
+        if _is_key(old := self.variable.get_value()):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(old))
+        return array if self.rows is None else take_rows(array, self.rows, self.sharding)
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _plain(value: Any) -> jax.Array:
+    return jax.random.key_data(value) if _is_key(value) else jax.numpy.asarray(value)
+
+
+def entries_of(model: nnx.Module, optimizer: nnx.Optimizer | None) -> Iterator[Entry]:
+    """The entries of a model from `load`, or of any module that has `MoE` layers, and of its optimiser."""
+    first = model if isinstance(model, Model) else moe_layers(model, allow_stacked=True)[0][1]
+    whole = first.runtime.partition.sharding()
+    trained = nnx.LoRAParam if isinstance(model, Model) and model.lora else nnx.Param
+
+    def entry(name: str, variable: nnx.Variable, rows: np.ndarray | None) -> Entry:
+        sharding = _plain(variable.get_value()).sharding
+        return Entry(name, variable, rows, sharding if isinstance(sharding, jax.NamedSharding) else whole or sharding)
+
+    tables, by_module = {}, dict(_rows_by_module(model))
+    optimised = {} if optimizer is None else dict(_named(nnx.state(model, optimizer.wrt)))
+    for name, variable in _named(model):
+        if not isinstance(variable, Table | PackedWeight):
+            rows = next((rows for start, rows in by_module.items() if name.startswith(start)), None)
+            tables[name] = None if rows is None or np.array_equal(rows, np.arange(len(rows))) else rows
+            is_needed = isinstance(variable, trained | SelectionBias)
+            is_saved = is_needed or is_callers(variable) or name in optimised
+            yield entry(f"model.{name}", variable, tables[name])._replace(is_saved=is_saved, is_needed=is_needed)
+    for name, variable in () if optimizer is None else _named(nnx.state(optimizer)):
+        endings = (name.split(".", start)[-1] for start in range(name.count(".") + 1))
+        rows = next((tables[ending] for ending in endings if ending in tables), None)
+        has_rows = rows is not None and variable.shape[:1] == rows.shape
+        yield entry(f"optimizer.{name}", variable, rows if has_rows else None)
+
+
+def _named(tree: Any) -> Iterator[tuple[str, nnx.Variable]]:
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable)):
+        if isinstance(leaf, nnx.Variable):
+            yield jax.tree_util.keystr(path, simple=True, separator="."), leaf
+
+
+def _rows_by_module(model: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
+    """For each expert stack and vocabulary: the prefix of its weights' names, and the id in each of its rows."""
+    for path, module in nnx.iter_modules(model):
+        start = "".join(f"{key}." for key in path)
+        if isinstance(module, Vocabulary):
+            yield start, vocabulary_rows(module)
+        elif isinstance(module, MoE) and module.slots is not None:
+            if (slots := slots_of(module)).ndim > 1:
+                raise MoEJaxError("Stacked MoE layers that have spare slots cannot be saved. Put them in an nnx.List.")
+            yield f"{start}experts.", slots

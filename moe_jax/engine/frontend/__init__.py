@@ -1,0 +1,1 @@
+"""The caller's side of the engine: `LLM` and `AsyncLLM`, and what they take and return."""

@@ -1,0 +1,351 @@
+"""The engine's outputs and deltas, as the bodies and chunks that OpenAI's clients read."""
+
+import codecs
+import collections
+import json
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from moe_jax.engine.frontend.outputs import Completion, Delta, Logprob, RequestOutput
+from moe_jax.engine.frontend.params import SamplingParams
+from moe_jax.engine.frontend.prompts import Prompt
+from moe_jax.errors import MoEJaxError, suggest
+from moe_jax.text.chat import EFFORTS
+from moe_jax.text.tokenizer import Tokenizer
+from moe_jax.text.tool_choice import ToolUse
+
+# Fields that do not change the answer, and are ignored.
+_IGNORED = (
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "session_id", "stream_interval"),
+    *("truncation_side", "mm_payload"),
+)
+# Unsupported fields, each accepted only with the value at which it has no effect.
+_NEUTRAL = {
+    **dict.fromkeys(["stream", "echo", "use_beam_search", "include_stop_str_in_output", "routed_experts"], False),
+    **dict.fromkeys(["early_stopping", "watermarking", "return_tokens_as_token_ids", "return_token_offsets"], False),
+    **dict.fromkeys(["return_prompt_text", "return_weight_versions", "return_mm_kwargs", "add_special_tokens"], False),
+    **{name: [] for name in ("bad_words", "documents", "functions", "logprob_token_ids")},
+    **{name: {} for name in ("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs")},
+    **{"best_of": 1, "length_penalty": 1, "priority": 0, "routed_experts_prompt_start": 0, "suffix": ""},
+    **{"modalities": ["text"], "verbosity": "medium", "function_call": "none", "spaces_between_special_tokens": True},
+}
+_TEMPLATE_FIELDS = {"add_generation_prompt": bool, "continue_final_message": bool, "reasoning_effort": str}
+_KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
+_RENAMED = ("max_completion_tokens", "top_logprobs", "response_format")
+
+
+def take(body: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any:
+    """Pop a field, checking its type, from a body that has no nulls. Without a `default`, the field is required."""
+    if name not in body and default is ...:
+        raise MoEJaxError(f"The field {name!r} is missing.", field=name)
+    if name in body and not isinstance(body[name], kind):
+        raise MoEJaxError(f"{name} must be {_KINDS[kind]}, not {body[name]!r}.", field=name)
+    return body.pop(name, default)
+
+
+def take_chat_fields(body: dict[str, Any]) -> tuple[dict[str, Any], ToolUse]:
+    """Pop a chat request's template arguments and tool settings from its body, and return them."""
+    arguments = take(body, "chat_template_kwargs", dict, {})
+    if (effort := body.get("reasoning_effort", "none")) not in EFFORTS:
+        raise MoEJaxError(f"Unknown reasoning_effort {effort!r}. {suggest(effort, EFFORTS)}", field="reasoning_effort")
+    arguments = arguments | {name: take(body, name, kind) for name, kind in _TEMPLATE_FIELDS.items() if name in body}
+    tools = []
+    for tool in take(body, "tools", list, []):
+        match tool:
+            case {"function": {"name": str()}} if tool.get("type", "function") == "function":
+                tools.append({"type": "function"} | tool if "type" not in tool else tool)
+            case _:
+                message = "Each of tools must have the type 'function', and a function with a name."
+                raise MoEJaxError(message, field="tools")
+    use = ToolUse(tools or None, body.pop("tool_choice", None), take(body, "parallel_tool_calls", bool, True))
+    return arguments, use
+
+
+def sampling_fields(body: Mapping[str, Any], *, is_chat: bool) -> dict[str, Any]:
+    """Return the arguments of `SamplingParams`, from a body whose prompt fields have been removed."""
+    fields = {
+        name: value
+        for name, value in body.items()
+        if value is not None and name not in _IGNORED and value != _NEUTRAL.get(name)
+    }
+    for name in fields:
+        if name in _NEUTRAL:
+            raise MoEJaxError(f"The field {name!r} is not supported, but as {json.dumps(_NEUTRAL[name])}.", field=name)
+        if name not in (known := [*SamplingParams.model_fields, *_RENAMED]):
+            raise MoEJaxError(f"The field {name!r} is not supported. {suggest(name, known)}", field=name)
+    if type(seed := fields.get("seed")) is int and seed != -1:  # OpenAI's may be negative. In vLLM, -1 is none.
+        fields["seed"] %= 2**64
+    if fields.get("logprobs") is False:
+        del fields["logprobs"]
+    if "max_completion_tokens" in fields:
+        fields["max_tokens"] = fields.pop("max_completion_tokens")
+    top = fields.pop("top_logprobs", None)
+    if is_chat and not isinstance(wanted := fields.pop("logprobs", False), bool):
+        raise MoEJaxError(
+            f"In a chat, logprobs must be true or false, not {wanted!r}. Give a count as top_logprobs.",
+            field="logprobs",
+        )
+    if is_chat and wanted:
+        fields["logprobs"] = top or 0
+    elif top:
+        raise MoEJaxError("top_logprobs is for a chat whose logprobs is true.", field="top_logprobs")
+    if structure := _structure_of(fields.pop("response_format", {"type": "text"})):
+        if "structured_outputs" in fields:
+            raise MoEJaxError("Give either response_format or structured_outputs, not both.", field="response_format")
+        fields["structured_outputs"] = structure
+    return fields
+
+
+def _structure_of(response_format: Any) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return {"json": schema}
+    raise MoEJaxError(
+        "response_format must have the type 'text' or 'json_object', or 'json_schema' with a json_schema.schema.",
+        field="response_format",
+    )
+
+
+type Entries = Sequence[dict[int, Logprob] | None]
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class Order(NamedTuple):
+    """A parsed OpenAI completion or chat request: its prompts, and what the response must include.
+
+    Attributes:
+        echo: Each prompt's text, if the response must repeat it.
+        only_echoes: The request has `echo` and `max_tokens` = 0. One token is sampled, and not shown.
+        names_tool: `tool_choice` named a function. OpenAI then gives the `finish_reason` as "stop".
+    """
+
+    prompts: list[Prompt]
+    is_chat: bool
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False
+    return_token_ids: bool = False
+    wants_prompt_logprobs: bool = False
+    echo: list[str] | None = None
+    only_echoes: bool = False
+    include_reasoning: bool = True
+    names_tool: bool = False
+
+    @property
+    def samples(self) -> int:
+        return sum(prompt.params.n for prompt in self.prompts)
+
+    def writer(self, tokenizer: Tokenizer, model_name: str) -> "Writer":
+        return (ChatWriter if self.is_chat else CompletionWriter)(self, tokenizer, model_name)
+
+
+def token_name(data: bytes, id: int) -> str:
+    """Return a token's name in OpenAI's logprobs. One that is only part of a character is spelt as its bytes."""
+    try:
+        return data.decode() or f"token_id:{id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class Writer:
+    """Builds one request's response, whole or as stream chunks. Choices are numbered across all its prompts."""
+
+    id_prefix, kind, chunk_kind = "", "", ""
+
+    def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
+        self._order, self._tokenizer, self._params = order, tokenizer, order.prompts[0].params
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._written = collections.Counter[int]()  # The tokens that have been streamed, for each choice.
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+        choices = [
+            self._choice(index, output, sample) | self._extras(output, sample)
+            for index, (output, sample) in enumerate((one, sample) for one in outputs for sample in one.outputs)
+        ]
+        body = self._head | {"object": self.kind, "choices": choices, "usage": self._usage(outputs)}
+        return body | (self._of_prompt(outputs[0]) if self._order.is_chat else {})
+
+    def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
+        """Yield a delta's stream chunks, if any. The prompt's ids go in the first, and its logprobs in the last."""
+        index, ids = delta.index * self._params.n + delta.sample, self._order.prompts[delta.index].ids
+        is_first = not (self._written if self._order.is_chat else self._written[index])
+        for choice in self._pieces(index, delta):
+            chunk = self.chunk([choice | ({"stop_reason": delta.stop_reason} if choice["finish_reason"] else {})])
+            if is_first and self._order.return_token_ids:
+                (chunk if self._order.is_chat else chunk["choices"][0])["prompt_token_ids"], is_first = ids, False
+            if delta.output and choice["finish_reason"] and self._order.wants_prompt_logprobs:
+                chunk["prompt_logprobs"] = self._of_prompt(delta.output)["prompt_logprobs"]
+            if self._order.continuous_usage:
+                chunk["usage"] = _counts(len(ids), self._written[index] + ("role" not in choice.get("delta", ())))
+            yield chunk
+        self._written[index] += 1
+
+    def chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        usage = {"usage": None} if self._order.include_usage else {}
+        return self._head | {"object": self.chunk_kind, "choices": choices} | usage
+
+    def usage_chunk(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+        return self.chunk([]) | {"usage": self._usage(outputs)}
+
+    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
+        raise NotImplementedError
+
+    def _extras(self, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+        """Return the fields that vLLM adds to OpenAI's choice."""
+        ids = {"token_ids": self._shown(sample.token_ids)} if self._order.return_token_ids else {}
+        return {"stop_reason": sample.stop_reason} | self._of_prompt(output) | ids
+
+    def _of_prompt(self, output: RequestOutput) -> dict[str, Any]:
+        extras: dict[str, Any] = {}
+        if self._order.return_token_ids:
+            extras["prompt_token_ids"] = output.prompt_token_ids
+        if self._order.wants_prompt_logprobs:
+            extras["prompt_logprobs"] = [
+                entry
+                and {
+                    id: {"logprob": max(one.logprob, _LEAST_LOGPROB), "rank": one.rank, "decoded_token": self._name(id)}
+                    for id, one in entry.items()
+                }
+                for entry in output.prompt_logprobs or ()
+            ]
+        return extras
+
+    def _token_ids(self, delta: Delta) -> dict[str, Any]:
+        return {"token_ids": [delta.token_id]} if self._order.return_token_ids else {}
+
+    def _usage(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+        read = sum(len(output.prompt_token_ids) for output in outputs)
+        written = sum(len(self._shown(sample.token_ids)) for output in outputs for sample in output.outputs)
+        details = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
+        return _counts(read, written) | {"prompt_tokens_details": details}
+
+    def _shown(self, ids: list[int]) -> list[int]:
+        return [] if self._order.only_echoes else ids
+
+    def _name(self, id: int) -> str:
+        return token_name(self._tokenizer.token_bytes(id), id)
+
+
+class ChatWriter(Writer):
+    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
+        super().__init__(order, tokenizer, model_name)
+        self._calls_sent: dict[int, int] = {}  # Tool calls streamed so far, for each choice that has begun.
+
+    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+        content = None if sample.tool_calls and not sample.content else sample.content
+        message = {"role": "assistant", "content": content, "refusal": None} | self._reasoning(sample.reasoning)
+        return {
+            "index": index,
+            "message": message | ({"tool_calls": sample.tool_calls} if sample.tool_calls else {}),
+            "logprobs": self._logprobs(sample.token_ids, sample.logprobs),
+            "finish_reason": self._finish_reason(sample.finish_reason, len(sample.tool_calls)),
+        }
+
+    def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
+        if index not in self._calls_sent:
+            self._calls_sent[index] = 0
+            yield {
+                "index": index,
+                "delta": {"role": "assistant", "content": ""},
+                "logprobs": None,
+                "finish_reason": None,
+            }
+        new = ({"content": delta.content} if delta.content else {}) | self._reasoning(delta.reasoning)
+        if delta.tool_calls:
+            new["tool_calls"] = [
+                call | {"index": i} for i, call in enumerate(delta.tool_calls, self._calls_sent[index])
+            ]
+            self._calls_sent[index] += len(delta.tool_calls)
+        if new or delta.logprobs or delta.finish_reason or self._order.return_token_ids:
+            yield {
+                "index": index,
+                "delta": new,
+                "logprobs": self._logprobs([delta.token_id], delta.logprobs and [delta.logprobs]),
+                "finish_reason": self._finish_reason(delta.finish_reason, self._calls_sent[index]),
+            } | self._token_ids(delta)
+
+    def _reasoning(self, text: str | None) -> dict[str, Any]:
+        """Return the reasoning under both of the field names that clients look for."""
+        return {"reasoning": text, "reasoning_content": text} if text and self._order.include_reasoning else {}
+
+    def _finish_reason(self, reason: str | None, calls: int) -> str | None:
+        return "tool_calls" if reason == "stop" and calls and not self._order.names_tool else reason
+
+    def _logprobs(self, ids: list[int], entries: Any) -> dict[str, Any] | None:
+        def described(id: int, entry: dict[int, Logprob]) -> dict[str, Any]:
+            data = self._tokenizer.token_bytes(id)
+            return {
+                "token": token_name(data, id),
+                "logprob": max(entry[id].logprob, _LEAST_LOGPROB),
+                "bytes": list(data),
+            }
+
+        def with_best(id: int, entry: dict[int, Logprob]) -> dict[str, Any]:
+            best = sorted(entry, key=lambda other: entry[other].rank)[: self._params.logprobs]
+            return described(id, entry) | {"top_logprobs": [described(other, entry) for other in best]}
+
+        return {"content": list(map(with_best, ids, entries)), "refusal": None} if entries else None
+
+
+class CompletionWriter(Writer):
+    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
+        super().__init__(order, tokenizer, model_name)
+        # For each choice, how long its text is so far.
+        self._offsets = collections.Counter[int]()
+        self._decoders: dict[int, Any] = collections.defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
+
+    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+        ids, entries, text = self._shown(sample.token_ids), list(sample.logprobs or ()), sample.text
+        if self._order.only_echoes:
+            entries, text = [], ""
+        if self._order.echo:
+            ids, text = output.prompt_token_ids + ids, self._order.echo[index // self._params.n] + text
+            entries = [*(output.prompt_logprobs or ()), *entries]
+        reason = "length" if self._order.only_echoes else sample.finish_reason
+        return {"index": index, "text": text, "logprobs": self._logprobs(index, ids, entries), "finish_reason": reason}
+
+    def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
+        text = delta.text
+        if self._order.echo and not self._written[index]:
+            text = self._order.echo[delta.index] + text
+        if text or delta.logprobs or delta.finish_reason or self._order.return_token_ids:
+            logprobs = self._logprobs(index, [delta.token_id], [delta.logprobs])
+            choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+            yield choice | self._token_ids(delta)
+
+    def _logprobs(self, index: int, ids: list[int], entries: Entries) -> dict[str, Any] | None:
+        if self._params.logprobs is None:
+            return None
+        values = [{id: max(one.logprob, _LEAST_LOGPROB) for id, one in own.items()} if own else None for own in entries]
+        offsets = []
+        for id in ids:
+            offsets.append(self._offsets[index])
+            if not (self._params.skip_special_tokens and id in self._tokenizer.special_tokens):
+                self._offsets[index] += len(self._decoders[index].decode(self._tokenizer.token_bytes(id)))
+        return {
+            "tokens": [self._name(id) for id in ids],
+            "token_logprobs": [own and own[id] for id, own in zip(ids, values, strict=True)],
+            "top_logprobs": [own and {self._name(id): value for id, value in own.items()} for own in values],
+            "text_offset": offsets,
+        }
+
+
+def _counts(read: int, written: int) -> dict[str, Any]:
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

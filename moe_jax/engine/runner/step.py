@@ -1,0 +1,189 @@
+"""The model's part of a step, as a compiled program: its shapes and its body. It ends with logits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.engine.batch import IMAGE, IN_FLIGHT
+from moe_jax.engine.cache.pages import Cache, cache_shapes
+from moe_jax.engine.cache.plan import CachePlan, plan_cache, seq_len_limit
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.runner.tables import shares
+from moe_jax.kernels.dense import compiler_options
+from moe_jax.kernels.paged_attention import PagedBatch
+from moe_jax.kernels.pairing import take
+from moe_jax.models.block import moe_in
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.decoder import Model
+from moe_jax.models.mixers.context import Paged
+from moe_jax.models.stack import embed, run_blocks, score
+from moe_jax.moe.layer import MoEAux
+from moe_jax.sharding import Partition
+
+_SMALLEST_PREFILL = 32  # Every bucket is another compilation, and a smaller step's time goes on reading the weights.
+
+
+class Bucket(NamedTuple):
+    """A step's padded sizes on each rank. Each bucket is compiled separately, and is at most twice the one before."""
+
+    tokens: int
+    sequences: int
+    decode_only: bool
+
+    def rows(self, config: EngineConfig) -> int:
+        """The number of rows of logits: one for each sequence, and one for each draft token."""
+        return min(self.tokens, self.sequences * (1 + config.max_drafts))
+
+
+class StepInputs(NamedTuple):
+    """A step's input arrays. Each concatenates one padded shard for each DP rank.
+
+    A sequence's first token may be `IN_FLIGHT`, so a step can be launched before the host has seen the one before.
+    """
+
+    tokens: Int[Array, " tokens"]
+    slots: Int[Array, " sequences"]  # The batch slot within its rank. -1 for padding.
+    query_lens: Int[Array, " sequences"]
+    kv_lens: Int[Array, " sequences"]
+    sampled: Int[Array, " rows"]  # For each row of logits, its token's index within its rank. -1 for padding.
+
+
+class Routes(NamedTuple):
+    """A step's routing: each token's experts, and the load on each expert and on each EP rank."""
+
+    ids: Int[Array, "tokens moe_layers k"]
+    counts: Int[Array, "ranks moe_layers experts"]  # For each DP rank's own tokens.
+    rank_counts: Int[Array, "moe_layers ep"]
+
+
+class StepOutputs(NamedTuple):
+    cache: Cache
+    logits: Float[Array, "rows vocab"]
+    hidden: Float[Array, "tokens hidden"]  # The last block's output, for scoring prompts and for a draft layer.
+    routes: Routes | None
+
+
+def buckets(config: EngineConfig) -> list[Bucket]:
+    """List the decode buckets, then the mixed (prefill and decode) ones, smallest first. Drafts need mixed ones."""
+
+    def ladder(size: int, top: int) -> list[int]:
+        return [top] if size >= top else [size, *ladder(size * 2, top)]
+
+    smallest = min(_SMALLEST_PREFILL, 1 << config.max_drafts.bit_length()) if config.speculative else _SMALLEST_PREFILL
+    return [Bucket(size, size, True) for size in ladder(1, config.slots)] + [
+        Bucket(size, min(size, config.slots), False) for size in ladder(smallest, config.max_num_tokens)
+    ]
+
+
+def smallest_bucket(choices: Sequence[Bucket], tokens: int, *, decode_only: bool) -> Bucket:
+    """The first of `choices` for a step with so many tokens on its busiest rank."""
+    return next(bucket for bucket in choices if bucket.tokens >= tokens and (decode_only or not bucket.decode_only))
+
+
+def pages_per_sequence(model: ModelConfig, config: EngineConfig) -> int:
+    """A row of the page table has this many columns for each of the cache's groups."""
+    return plan_cache(model, config).pages(seq_len_limit(model, config)[0])
+
+
+def input_shapes(model: Model, config: EngineConfig, bucket: Bucket) -> tuple[Any, StepInputs]:
+    """Return the shapes of the page table and of a step's inputs."""
+    partition, groups = model.runtime.partition, len(plan_cache(model.config, config).groups)
+    table = shares(partition, config.slots, groups * pages_per_sequence(model.config, config))
+    sizes = bucket.tokens, *[bucket.sequences] * 3, bucket.rows(config)
+    return table, StepInputs._make(shares(partition, size) for size in sizes)
+
+
+def hidden_shape(model: Model, bucket: Bucket) -> Any:
+    return shares(model.runtime.partition, bucket.tokens, model.config.hidden_size, dtype=model.runtime.dtype)
+
+
+def takes_images(model: Model, bucket: Bucket) -> bool:
+    return model.vision is not None and not bucket.decode_only
+
+
+def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages.Lowered:
+    """The program `(the model's leaves, cache, last tokens, page table, inputs, image rows or None) -> StepOutputs`.
+
+    The model may be abstract.
+    """
+    partition, plan = model.runtime.partition, plan_cache(model.config, config)
+    weights, structure = jax.tree.flatten(model)
+    has_routes = bool(model.moe_layer_ids)
+
+    def arranged(place: Any) -> StepOutputs:
+        routes = Routes(place("tokens"), place("tokens"), place()) if has_routes else None
+        return StepOutputs(place("tokens", "dense"), place("tokens"), place("tokens"), routes)
+
+    def step(weights: list[Array], *args: Any) -> StepOutputs:
+        run = partition.automatic(functools.partial(_step, plan, bucket), arranged(partition.spec))
+        return run(jax.tree.unflatten(structure, weights), *args)
+
+    arrays = cache_shapes(model, plan), shares(partition, config.slots), *input_shapes(model, config, bucket)
+    return jax.jit(
+        step,
+        donate_argnums=1,
+        out_shardings=arranged(partition.sharding),
+        compiler_options=compiler_options(partition.device),
+    ).lower(weights, *arrays, hidden_shape(model, bucket) if takes_images(model, bucket) else None)
+
+
+def by_rank(partition: Partition, fn: Callable[..., Any], *args: Any) -> Any:
+    """Apply `fn` to each DP rank's shards of `args`."""
+    return partition.per_rank(fn, partition.spec("tokens"), partition.spec("tokens"))(*args)
+
+
+def locate_layers(
+    model: Model, plan: CachePlan, page_table: Array, inputs: StepInputs, *, decode_only: bool
+) -> dict[int, tuple[Paged, int]]:
+    """Return, by layer, its paged-attention context and the index of its buffer in the cache."""
+    tables = by_rank(model.runtime.partition, take, page_table, inputs.slots)
+    places: dict[int, tuple[Paged, int]] = {}
+    for group, table in zip(plan.groups, jnp.split(tables, len(plan.groups), axis=1), strict=True):
+        batch = PagedBatch(table, inputs.query_lens, inputs.kv_lens, plan.page_size, decode_only)
+        context = Paged.locate(batch, len(inputs.tokens), model.runtime)
+        places |= {layer: (context, buffer) for buffer, layer in enumerate(group.layers)}
+    with_slots = context._replace(slots=inputs.slots)
+    return places | {layer: (with_slots, plan.num_buffers + i) for i, (layer, _) in enumerate(plan.sequence_states)}
+
+
+def _token_ids(inputs: StepInputs, last_tokens: Array) -> Array:
+    firsts = jnp.cumsum(inputs.query_lens) - inputs.query_lens
+    sequence = (firsts[1:] <= jnp.arange(len(inputs.tokens))[:, None]).sum(1)
+    return jnp.where(inputs.tokens == IN_FLIGHT, take(last_tokens, inputs.slots[sequence]), inputs.tokens)
+
+
+def _step(
+    plan: CachePlan,
+    bucket: Bucket,
+    model: Model,
+    cache: Cache,
+    last_tokens: Array,
+    page_table: Array,
+    inputs: StepInputs,
+    image_rows: Float[Array, "tokens hidden"] | None,
+) -> StepOutputs:
+    partition = model.runtime.partition
+    places = locate_layers(model, plan, page_table, inputs, decode_only=bucket.decode_only)
+    x = embed(model, by_rank(partition, _token_ids, inputs, last_tokens), places[0][0].real)
+    if image_rows is not None:
+        x = jnp.where((inputs.tokens == IMAGE)[:, None], image_rows, x)
+    x, cache, auxes = run_blocks(model, x, [places[i] for i in range(len(model.layers))], cache)
+    logits = score(model, by_rank(partition, take, x, inputs.sampled))
+    return StepOutputs(cache, logits, x, _routes(model, auxes) if auxes else None)
+
+
+def _routes(model: Model, auxes: list[MoEAux]) -> Routes:
+    chosen, experts = jnp.stack([aux.ids for aux in auxes], 1), jnp.arange(model.config.moe.num_experts)
+    counts = by_rank(
+        model.runtime.partition, lambda ids: (ids[..., None] == experts).sum((0, 2), dtype=jnp.int32)[None], chosen
+    )
+    if all(layer is None or layer.slots is None for layer in map(moe_in, model.layers)):
+        # A slot is then an expert, so one sum serves every layer, and the layers' own counting is compiled away.
+        rank_counts = counts.reshape(len(counts), len(auxes), model.layout.ep, -1).sum((0, 3))
+    else:
+        rank_counts = jnp.stack([aux.rank_counts for aux in auxes])
+    return Routes(chosen.astype(jnp.int16), counts, rank_counts)

@@ -1,0 +1,122 @@
+"""The program that runs the MTP draft layer after a step: over the step's tokens, then once for each further draft.
+
+The layer's row of the cache at a position comes from the hidden state there and from the token after it.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.engine.batch import REJECTED
+from moe_jax.engine.cache.pages import Cache, cache_shapes
+from moe_jax.engine.cache.plan import CachePlan, plan_cache
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, hidden_shape, input_shapes, locate_layers
+from moe_jax.kernels.dense import compiler_options
+from moe_jax.kernels.pairing import take
+from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
+from moe_jax.models.stack import embed, score_normed
+
+
+class Drafted(NamedTuple):
+    cache: Cache
+    drafts: Int[Array, "sequences depth"] | None  # -1 where there is none.
+
+
+class _Tips(NamedTuple):
+    """Each sequence's last accepted position, sorted by `spare`, descending, so that padding is always last."""
+
+    order: Int[Array, " sequences"]
+    hidden: Float[Array, "sequences hidden"]
+    slots: Int[Array, " sequences"]
+    kv_lens: Int[Array, " sequences"]
+    spare: Int[Array, " sequences"]  # The positions after it that have pages. Negative if it wants no drafts.
+
+
+def lower_drafting(
+    model: Model, layer: DraftLayer, config: EngineConfig, bucket: Bucket, depth: int
+) -> jax.stages.Lowered:
+    """Lower `_draft`, with the two modules passed as their leaves. With a `depth` of 0 it only fills the cache."""
+    partition, plan = model.runtime.partition, plan_cache(model.config, config)
+    (weights, structure), (own_weights, own_structure) = jax.tree.flatten(model), jax.tree.flatten(layer)
+
+    def arranged(place: Any) -> Drafted:
+        return Drafted(place("tokens", "dense"), place("tokens") if depth else None)
+
+    def draft(weights: list[Array], own_weights: list[Array], *args: Any) -> Drafted:
+        run = partition.automatic(functools.partial(_draft, plan, bucket, depth), arranged(partition.spec))
+        return run(jax.tree.unflatten(structure, weights), jax.tree.unflatten(own_structure, own_weights), *args)
+
+    table, inputs = input_shapes(model, config, bucket)
+    arrays = cache_shapes(model, plan), table, inputs, hidden_shape(model, bucket)
+    return jax.jit(
+        draft,
+        donate_argnums=2,
+        out_shardings=arranged(partition.sharding),
+        compiler_options=compiler_options(partition.device),
+    ).lower(weights, own_weights, *arrays, inputs.sampled, inputs.tokens, inputs.slots)
+
+
+@jax.jit  # The passes after the first are alike, so they are traced once.
+def _run_layer(layer: DraftLayer, *args: Any) -> tuple[Array, Any]:
+    return layer(*args)
+
+
+@jax.named_scope("draft")
+def _draft(
+    plan: CachePlan,
+    bucket: Bucket,
+    depth: int,
+    model: Model,
+    layer: DraftLayer,
+    cache: Cache,
+    page_table: Array,
+    inputs: StepInputs,
+    hidden: Float[Array, "tokens hidden"],
+    drawn: Int[Array, " rows"],
+    next_tokens: Int[Array, " tokens"],
+    room: Int[Array, " sequences"],
+) -> Drafted:
+    each_rank, cache = functools.partial(by_rank, model.runtime.partition), list(cache)
+
+    def run(hidden: Array, inputs: StepInputs, *, decode_only: bool) -> Array:
+        context, buffer = locate_layers(model, plan, page_table, inputs, decode_only=decode_only)[len(model.layers)]
+        embedded = embed(model, inputs.tokens.clip(0), context.real)
+        hidden, cache[buffer] = _run_layer(layer, hidden, embedded, context, cache[buffer])
+        return hidden
+
+    def likeliest(hidden: Array) -> Array:
+        return score_normed(model, hidden).argmax(-1).astype(jnp.int32)
+
+    shifted = inputs._replace(tokens=each_rank(_with_drawn, next_tokens, inputs.sampled, drawn))
+    hidden = run(model.norm(hidden), shifted, decode_only=bucket.decode_only)
+    if not depth:
+        return Drafted(cache, None)
+    tips = each_rank(_find_tips, shifted, hidden, room)
+    hidden, drafts = tips.hidden, [likeliest(tips.hidden)]
+    for ahead in range(1, depth):
+        runs = tips.spare >= ahead
+        lens = runs.astype(jnp.int32), jnp.where(runs, tips.kv_lens + ahead, 0)
+        hidden = run(hidden, StepInputs(drafts[-1], tips.slots, *lens, inputs.sampled), decode_only=True)
+        drafts.append(likeliest(hidden))
+    made = jnp.where(tips.spare[:, None] >= jnp.arange(depth), jnp.stack(drafts, 1), -1)
+    return Drafted(cache, each_rank(lambda made, order: made[order.argsort()], made, tips.order))
+
+
+def _with_drawn(next_tokens: Array, sampled: Array, drawn: Array) -> Array:
+    return next_tokens.at[sampled].set(drawn, mode="drop", wrap_negative_indices=False)
+
+
+def _find_tips(shifted: StepInputs, hidden: Array, room: Array) -> _Tips:
+    last = jnp.cumsum(shifted.query_lens) - 1
+    rejected_so_far = jnp.cumsum(shifted.tokens == REJECTED)
+    rejected = take(rejected_so_far, last) - take(rejected_so_far, last - shifted.query_lens)
+    kv_lens = shifted.kv_lens - rejected
+    spare = jnp.where(room > 0, room - kv_lens, -1)
+    order = jnp.argsort(-spare)
+    tips = take(hidden, jnp.where(spare >= 0, last - rejected, -1)[order])
+    return _Tips(order, tips, shifted.slots[order], kv_lens[order], spare[order])

@@ -1,0 +1,101 @@
+"""Predicting which buckets a job's prompts can need, so that all of them are compiled before it starts."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+
+from moe_jax.engine.cache.manager import CacheManager
+from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.frontend.prompts import Prompt
+from moe_jax.engine.request import Mailbox, RequestMaker, Status
+from moe_jax.engine.runner.inputs import Packing
+from moe_jax.engine.runner.programs import Programs
+from moe_jax.engine.runner.step import Bucket, buckets
+from moe_jax.engine.scheduler import Scheduler
+from moe_jax.engine.stats import Clock, Stats
+from moe_jax.models.decoder import Model
+from moe_jax.progress import track
+
+
+class Reach(NamedTuple):
+    """The programs that a job may need: an upper bound, since it is not known when each sample will end."""
+
+    buckets: list[Bucket]
+    evicts: bool  # Whether a rank can run out of pages.
+    scores: bool = False  # Whether any prompt wants its log-probabilities.
+
+
+def reach_of(prompts: Sequence[Prompt], maker: RequestMaker, plan: CachePlan, ranks: int) -> Reach:
+    """Predict the programs needed by a new engine that is given exactly these prompts, in this order."""
+    config, samples = maker.config, sum(prompt.params.n for prompt in prompts)
+    if samples == 1 and len(prompts[0].ids) < (longest := min(prompts[0].max_length, plan.longest_sequence())):
+        # A lone sample that outgrows the pool is not preempted. The pool grows, and its steps are other programs.
+        prompts = [prompts[0]._replace(max_length=int(longest))]
+    scores = any(prompt.params.prompt_logprobs is not None for prompt in prompts)
+    pages = sum(plan.pages(prompt.max_length) * prompt.params.n for prompt in prompts) * len(plan.groups)
+    drafted = samples * (1 + config.max_drafts) if config.speculative else 0
+    if pages > plan.num_pages:  # A preempted sample is read again, with all that it has generated.
+        tokens = sum(prompt.max_length * prompt.params.n for prompt in prompts)
+        return Reach(buckets_up_to(config, sequences=samples, tokens=tokens), evicts=True, scores=scores)
+    if config.disaggregation or drafted or scores or samples > config.slots * ranks:  # Steps depend on results.
+        tokens = sum(len(prompt.ids) * prompt.params.n for prompt in prompts) + drafted
+        return Reach(buckets_up_to(config, sequences=samples, tokens=tokens), evicts=False, scores=scores)
+    return Reach(list(dict.fromkeys(_rehearse(prompts, maker, plan, ranks))), evicts=False)
+
+
+def buckets_up_to(config: EngineConfig, *, sequences: int, tokens: int) -> list[Bucket]:
+    """Return the decode buckets needed for up to `sequences` on a rank, and the mixed ones for up to `tokens`."""
+    chosen = []
+    for decode_only, most in ((True, sequences), (False, tokens)):
+        smaller = 0
+        for bucket in (bucket for bucket in buckets(config) if bucket.decode_only == decode_only):
+            if most > smaller:
+                chosen.append(bucket)
+            smaller = bucket.tokens
+    return chosen
+
+
+def _rehearse(prompts: Sequence[Prompt], maker: RequestMaker, plan: CachePlan, ranks: int) -> list[Bucket]:
+    """List a job's buckets by running the scheduler without a device until the first token, and bound the rest."""
+    config, known = maker.config, []
+    scheduler = Scheduler(config, [CacheManager(plan) for _ in range(ranks)], Stats(), Clock())
+    for number, prompt in enumerate(prompts):
+        for request in maker.samples(prompt, number, Mailbox()):
+            scheduler.add(request)
+    batch = scheduler.batch
+    while prompts and not batch.in_flight.any():
+        scheduler.grow(may_preempt=False)
+        scheduler.admit()
+        step = batch.plan(config.max_num_tokens, {})
+        known.append(Packing(step, batch, config, buckets(config)).bucket)
+        scheduler.launched(step)
+    waiting = [len(request.tokens) for request in scheduler.requests.values() if request.status is Status.WAITING]
+    going_on = batch.pending > 0
+    if not waiting and batch.in_flight[going_on].all():  # Only decoding is left, and each stays on its rank.
+        return known + buckets_up_to(config, sequences=batch.by_rank(going_on).sum(1).max(), tokens=0)
+    sequences, tokens = int(going_on.sum()) + len(waiting), int(batch.pending.sum()) + sum(waiting)
+    return known + buckets_up_to(config, sequences=sequences, tokens=tokens)
+
+
+@contextlib.contextmanager
+def compiling(
+    model: Model, config: EngineConfig, buckets: Sequence[Bucket], progress: bool
+) -> Iterator[Callable[[Programs], None]]:
+    """Compile in the background. Yields a function that waits, and hands the programs to an engine's `Programs`."""
+    unchanging = jax.tree.map(lambda leaf: leaf, model) if buckets else model
+    early, pool = Programs(unchanging, config, Clock()), ThreadPoolExecutor(1)
+    tasks = [pool.submit(program, bucket) for bucket in buckets for program in (early.step, early.sampler)]
+
+    def hand_over(programs: Programs) -> None:
+        for task in track(tasks, "Compiling", progress and bool(tasks)):
+            task.result()
+        programs.compiled |= early.compiled
+
+    try:
+        yield hand_over
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

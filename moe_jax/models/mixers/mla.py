@@ -1,0 +1,159 @@
+"""The two forms of MLA on one rank, expanded and absorbed, and which tokens take which.
+
+Expanded, each head has keys and values of its own. Absorbed, `kv_up` goes into the queries and the results instead, so
+all heads share the cached latent. That takes about three times the arithmetic for each query and key, but none for a
+key alone, so it suits decoding and the cache.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from moe_jax.kernels import latent_projection, paged_attention
+from moe_jax.kernels.backend import Kernels
+from moe_jax.kernels.cache_write import Heads
+from moe_jax.kernels.flash_attention import flash_attention
+from moe_jax.kernels.latent_projection import Blend, LatentProjection, Xla
+from moe_jax.kernels.linear import linear
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant
+from moe_jax.kernels.paged_attention.batch import query_blocks
+from moe_jax.kernels.paged_attention.interface import PagedAttention, Problem
+from moe_jax.kernels.pairing import take
+from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
+from moe_jax.models.layers import LayerNorm, Linear, RMSNorm, apply_together
+from moe_jax.models.mixers.context import (
+    CacheScales,
+    Context,
+    Mixed,
+    Paged,
+    Projections,
+    attend,
+    mix_values,
+    unfinished,
+)
+from moe_jax.moe.weights import WeightMaker
+
+# transformers uses this for the norms in here, whatever the config's rms_norm_eps.
+_EPS = 1e-6
+
+
+class Indexer(nnx.Module):
+    """The sparse-attention indexer. It is never split by head, so tensor-parallel ranks choose the same keys."""
+
+    def __init__(self, config: IndexerConfig, hidden: int, q_rank: int, rope_dim: int, maker: WeightMaker) -> None:
+        self.config, self.rope_dim = config, rope_dim
+        self.q = Linear(q_rank, config.num_heads * config.head_dim, maker)
+        self.k = Linear(hidden, config.head_dim, maker)
+        self.k_norm = LayerNorm(config.head_dim, _EPS, maker)
+        self.head_weights = Linear(hidden, config.num_heads, maker, kind=None)
+
+    def __call__(self, x: Array, q: Array, k: Array) -> tuple[Heads, Heads, Array]:
+        """The indexer's queries, keys and head weights. `q` and `k` are the outputs of `self.q` and `self.k`.
+
+        The published scale factors are left out, since they cannot change which keys rank highest.
+        """
+        rotation = self.config.rope.rotation(self.rope_dim)
+        queries = Heads(q.reshape(len(x), -1, self.config.head_dim), rotation=rotation)
+        return queries, unfinished(k[:, None], self.k_norm, rotation), self.head_weights(x, jnp.float32)
+
+
+class LatentAttention(nnx.Module):
+    """Multi-head latent attention (MLA). A token caches one RoPE key and one latent, which `kv_up` expands."""
+
+    def __init__(self, config: LatentAttentionConfig, hidden: int, maker: WeightMaker) -> None:
+        heads, rank, indexer = config.num_heads, config.q_rank, config.indexer
+        self.config, self.runtime = config, maker.runtime
+        self.variant = Variant(config.scale, value_dim=config.kv_rank, top_k=config.top_k)
+        self.q_down = Linear(hidden, rank, maker, bias=config.bias) if rank else None
+        self.q_norm = RMSNorm(rank, _EPS, maker) if rank else None
+        self.q = Linear(rank or hidden, heads * (config.nope_dim + config.rope_dim), maker, split="out")
+        self.kv_down = Linear(hidden, config.kv_rank + config.rope_dim, maker, bias=config.bias)
+        self.kv_norm = RMSNorm(config.kv_rank, _EPS, maker)
+        self.kv_up = maker.matrix((heads * (config.nope_dim + config.value_dim), config.kv_rank), ("dense", "stored"))
+        self.out = Linear(heads * config.value_dim, hidden, maker, split="in", bias=config.bias)
+        self.indexer = Indexer(indexer, hidden, rank, config.rope_dim, maker) if indexer and rank else None
+        self.cache_scales: CacheScales | None = None
+
+    def __call__(self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None) -> Mixed:
+        config, indexer = self.config, self.indexer
+        index_k_map, index_q_map = ([indexer.k], [indexer.q]) if indexer else ([], [])
+        q, latent, *index_k = apply_together(x, [self.q_down or self.q, self.kv_down, *index_k_map])
+        index_q: list[Array] = []
+        if self.q_norm:
+            q, *index_q = apply_together(self.q_norm(q), [self.q, *index_q_map])
+        index_heads, index_key, index_weights = indexer(x, *index_q, *index_k) if indexer else (None, None, None)
+
+        rotation = functools.partial(config.rope.rotation, config.rope_dim)
+        heads = Heads(q.reshape(len(x), config.num_heads, -1), rotation=rotation(start=config.nope_dim))
+        key = unfinished(latent[:, None], self.kv_norm, rotation(start=config.kv_rank))
+        projections = Projections(heads, (key, None, index_key), index_heads, index_weights)
+        mix = functools.partial(mix_latents, self.variant, config.nope_dim, self.runtime.kernels)
+        kv_up = self.kv_up[...].reshape(config.num_heads, -1, config.kv_rank)
+        values, pages, chosen = attend(
+            context, self.runtime, self.variant, projections, pages, mix, kv_up, self.cache_scales
+        )
+        hands_on = config.indexer is None or config.indexer.shared
+        return Mixed(self.out(values.reshape(len(x), -1)), pages, chosen if hands_on else None)
+
+
+def mix_latents(
+    variant: Variant,
+    nope_dim: int,
+    kernels: Kernels,
+    context: Context,
+    queries: Queries,
+    seen: Pages,
+    kv_up: Float[Array, "heads nope_and_value rank"],
+) -> Float[Array, "tokens heads value_dim"]:
+    if isinstance(context, Paged):
+        projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
+        if not context.batch.decode_only and queries.chosen is None:
+            problem = Problem.of(queries, seen, context.batch, variant, None)
+            kernel = paged_attention.choose(problem, kernels)
+            if kernel.expands_prompts:
+                return _mixed_step(variant, nope_dim, kernels, kernel, projection, context, queries.heads, seen, kv_up)
+    elif queries.chosen is not None:
+        projection = Xla()  # This backend is differentiable.
+    else:
+        expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
+        return mix_values(Variant(variant.scale), kernels, context, Queries(queries.heads), expanded)
+    absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
+    return projection.emit(mix_values(variant, kernels, context, absorbed, seen), kv_up, nope_dim)
+
+
+def _mixed_step(
+    variant: Variant,
+    nope_dim: int,
+    kernels: Kernels,
+    kernel: PagedAttention,
+    projection: LatentProjection,
+    context: Paged,
+    q: Array,
+    pages: Pages,
+    kv_up: Array,
+) -> Array:
+    """MLA for a step with prompts: expanded among its own tokens, absorbed over earlier ones, merged by log-sum-exp."""
+    # The step's latents are read back from the cache, so that they are rounded as later steps will see them.
+    keys, values, _ = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
+    assert values is not None
+    each = query_blocks(context.batch, len(q), 1)
+    one_row = (x[None] for x in (q, keys, values, each.sequence, context.real))
+    own, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
+
+    has_past = context.real & (context.batch.kv_lens > context.batch.query_lens)[each.sequence]
+    past, past_lse = kernel.attend_to_past(
+        projection.absorb(q, kv_up, nope_dim, has_past), pages, context.batch, variant
+    )
+    share = jnp.where(has_past[:, None], jax.nn.sigmoid(past_lse - lse[0]), 0)
+    return projection.emit(past, kv_up, nope_dim, Blend(own[0], share))
+
+
+def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:
+    """Each head's keys and values, from the latents. All heads share the keys' RoPE part."""
+    tokens, (heads, _, rank) = len(latents), kv_up.shape
+    both = linear(latents[:, 0, :rank], kv_up.reshape(-1, rank), kernels, latents.dtype).reshape(tokens, heads, -1)
+    rotary = jnp.broadcast_to(latents[..., rank:], (tokens, heads, latents.shape[2] - rank))
+    return Pages(jnp.concatenate([both[..., :nope_dim], rotary], -1), both[..., nope_dim:])
