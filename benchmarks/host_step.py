@@ -1,11 +1,12 @@
-"""The host's CPU time for one decode step, with no device, beside release 0.1.0's.
+"""The host's CPU time for one decode step, with no device.
 
-    python benchmarks/host_step.py
+    python benchmarks/host_step.py [--beside COMMIT]
 
-It needs this repository's history. A step is scheduled, its inputs are filled, and its tokens are accepted. Requests
-start at staggered lengths, so each step has its share of new pages. The time is the mean of 64 steps.
+A step is scheduled, its inputs are filled, and its tokens are accepted. Requests start at staggered lengths, so each
+step has its share of new pages. The time is the mean of 64 steps. `--beside` also runs a commit's own copy.
 """
 
+import argparse
 import functools
 import json
 import os
@@ -20,7 +21,6 @@ from typing import Any
 
 import numpy as np
 
-RELEASE = "b8c9166"
 CASES = [(1, 1, 4096), (1, 64, 4096), (16, 32, 4096), (16, 32, 32768), (64, 64, 4096)]  # Ranks, requests, context.
 TOKENIZER = SimpleNamespace(eos_ids=frozenset([0]), decode=lambda ids: "a" * len(ids))
 
@@ -75,44 +75,6 @@ def present(ranks: int, batch: int, context: int, *, streams: bool = False) -> C
     return step
 
 
-def released(ranks: int, batch: int, context: int) -> Callable[[], None]:
-    from moe_jax.engine.generation import Generation
-
-    from moe_jax.engine.cache.manager import CacheManager
-    from moe_jax.engine.frontend.params import SamplingParams
-    from moe_jax.engine.runner.runner import Runner
-    from moe_jax.engine.runner.step import Bucket, blank_inputs
-    from moe_jax.engine.scheduler import Scheduler
-    from moe_jax.engine.stats import Stats
-
-    found, plan = deployment(batch, context)
-    scheduler = Scheduler(found.engine, [CacheManager(plan) for _ in range(ranks)], Stats())
-    for i in range(ranks * batch):
-        prompt = SimpleNamespace(params=SamplingParams(), ids=[i] * (context + i % 32), max_length=10**6)
-        request = Generation(prompt, 0, i, b"", TOKENIZER, lambda request: None)
-        request.rank = i % ranks
-        scheduler._running[request.rank].append(request)
-        scheduler.managers[request.rank].admit(request, 0, len(prompt.ids) - 1)
-    no_device = SimpleNamespace(_model=SimpleNamespace(config=found.config))
-    table = 1, plan.pages(min(found.config.max_positions, found.engine.kv_cache.max_tokens))
-    samples = SimpleNamespace(tokens=np.ones(1, np.int32))
-
-    def step() -> None:
-        scheduler.grow(may_preempt=False)
-        scheduler.admit()
-        work, inputs = scheduler.plan(), blank_inputs(ranks, Bucket(batch, batch, True), table)
-        for rank, share in enumerate(work):
-            for row, one in enumerate(share, rank * batch):
-                Runner._fill(no_device, inputs, row, row, one)
-        scheduler.launched(work)
-        for share in work:
-            for one in share:
-                one.request.unread -= 1
-                one.request.accept(samples, 0)
-
-    return step
-
-
 def milliseconds(step: Callable[[], None]) -> float:
     for _ in range(4):  # The prompts are read, and their pages are hashed.
         step()
@@ -122,27 +84,34 @@ def milliseconds(step: Callable[[], None]) -> float:
     return (time.thread_time() - start) / 64 * 1e3
 
 
-def measure(source: Path | str, name: str) -> list[float]:
-    """In a process that imports the package from `source`."""
-    environment = os.environ | {"PYTHONPATH": str(source), "JAX_PLATFORMS": "cpu"}
-    return json.loads(subprocess.check_output([sys.executable, __file__, name], env=environment))
+def measure(root: Path, case: str) -> list[float]:
+    """Run the script of the checkout at `root` on its own package, in a new process."""
+    environment = os.environ | {"PYTHONPATH": str(root), "JAX_PLATFORMS": "cpu"}
+    return json.loads(
+        subprocess.check_output([sys.executable, root / "benchmarks/host_step.py", case], env=environment)
+    )
 
 
 def main() -> None:
-    root = Path(__file__).parents[1]
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=root)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        columns = measure(folder, "released"), measure(root, "present"), measure(root, "streamed")
-    print("| Ranks x requests | Context | 0.1.0, ms | Now, ms | Times less | Now, every request streamed, ms |")
-    print("|---" * 6 + "|")
-    for (ranks, batch, context), old, new, streamed in zip(CASES, *columns, strict=True):
-        print(f"| {ranks} x {batch} | {context:,} | {old:.2f} | {new:.2f} | {old / new:.1f} | {streamed:.2f} |")
+    parser = argparse.ArgumentParser(description="The host's CPU time for one decode step.")
+    parser.add_argument("case", nargs="?", choices=["present", "streamed"], help="print only these times, as JSON")
+    parser.add_argument("--beside", metavar="COMMIT", help="add a column for this commit")
+    args, root = parser.parse_args(), Path(__file__).parents[1]
+    if args.case:
+        make = functools.partial(present, streams=args.case == "streamed")
+        print(json.dumps([milliseconds(make(*case)) for case in CASES]))
+        return
+    columns = {"ms": measure(root, "present"), "With every request streamed, ms": measure(root, "streamed")}
+    if args.beside:
+        with tempfile.TemporaryDirectory() as folder:
+            archive = subprocess.check_output(["git", "archive", args.beside], cwd=root)
+            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+            columns[f"{args.beside}, ms"] = measure(Path(folder), "present")
+    print(f"| Ranks x requests | Context | {' | '.join(columns)} |")
+    print("|---" * (2 + len(columns)) + "|")
+    for (ranks, batch, context), *times in zip(CASES, *columns.values(), strict=True):
+        print(f"| {ranks} x {batch} | {context:,} | {' | '.join(f'{one:.2f}' for one in times)} |")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        make = {"released": released, "present": present, "streamed": functools.partial(present, streams=True)}
-        print(json.dumps([milliseconds(make[sys.argv[1]](*case)) for case in CASES]))
-    else:
-        main()
+    main()

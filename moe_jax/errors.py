@@ -1,4 +1,4 @@
-"""The package's exception, and the checks that several folders share."""
+"""The package's exception, the checks that several folders share, and holding off Ctrl-C."""
 
 import contextlib
 import difflib

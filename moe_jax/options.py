@@ -1,7 +1,8 @@
 """The base of every set of options that users write."""
 
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -26,10 +27,16 @@ Whole = Annotated[int, pydantic.BeforeValidator(_not_in_thousands)]
 Count = Annotated[Whole, pydantic.Field(ge=1)]
 Natural = Annotated[Whole, pydantic.Field(ge=0)]
 Real = Annotated[float, pydantic.BeforeValidator(_not_a_flag), pydantic.Field(allow_inf_nan=False)]
+# Marks an option that is checked where it is used, since only there is it known what would be valid.
+CHECKED_IN_USE = pydantic.PlainValidator(lambda value: value)
 
 
 class Options(pydantic.BaseModel):
-    """Frozen, validated options whose faults are `MoEJaxError`s."""
+    """Frozen, validated options whose faults are `MoEJaxError`s.
+
+    A field states an option's type and default, and the class's docstring its meaning, under `Attributes:`. The
+    commands make their flags and their help from those.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -60,6 +67,18 @@ class Options(pydantic.BaseModel):
         return type(self)(**values)
 
     @classmethod
+    def among(cls, options: Mapping[str, Any]) -> Self:
+        """The options of this class, out of a mapping that holds others too."""
+        return cls(**{name: options[name] for name in cls.model_fields if name in options})
+
+    @classmethod
+    def meanings(cls) -> dict[str, str]:
+        """Each option's entry in the docstring."""
+        attributes = (inspect.getdoc(cls) or "").partition("Attributes:")[2]
+        entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", attributes, re.MULTILINE)
+        return {name: " ".join(text.split()) for name, text in entries}
+
+    @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
         name = fault["loc"][0]
         if fault["type"] == "extra_forbidden":
@@ -69,6 +88,24 @@ class Options(pydantic.BaseModel):
         name += "".join(f"[{key}]" for key in fault["loc"][1:] if str(key).isdecimal())
         reason = fault["msg"].removeprefix("Value error, ")
         return f"Invalid {name} {fault['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+
+def takes[F: Callable[..., object]](options: type[Options]) -> Callable[[F], F]:
+    """Show a function's `**options` as keywords, in its signature and at the end of its docstring's `Args:`."""
+
+    def spell_out(function: F) -> F:
+        signature = inspect.signature(function)
+        own = [one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD]
+        added = {name: field for name, field in options.model_fields.items() if name not in signature.parameters}
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=added[name].default) for name in added
+        ]
+        function.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+        entries = (f"    {name}: {text}" for name, text in options.meanings().items() if name in added)
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", *entries])
+        return function
+
+    return spell_out
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

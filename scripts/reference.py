@@ -9,10 +9,12 @@ from typing import Any
 
 from moe_jax import MoEJaxError
 from moe_jax.models.decoder import Model
+from moe_jax.options import Options
 
-MODULES = [f"moe_jax{name}" for name in ("", ".train", ".surgery", ".balance", ".tune", ".plots", ".models.families")]
+SUBMODULES = ("jobs", "train", "surgery", "balance", "tune", "plots", "models.families")
+MODULES = ["moe_jax", *(f"moe_jax.{name}" for name in SUBMODULES)]
 # These have no underscore only because other modules of the package call them.
-INTERNAL = {"check_base_by_fingerprint", "digest", "model_copy", "over", "require", "saved_at"}
+INTERNAL = {"check_base_by_fingerprint", "digest", "from_setup", "require", "saved_at", *vars(Options)}
 HEADER = "# Reference\n\nEvery public name, with its docstring. `make reference` writes this page."
 
 

@@ -122,9 +122,14 @@ def with_draft_layer(name, folder):
     return folder
 
 
+def engine_of(llm):
+    """The one way in to an `LLM`'s engine, for tests that watch it or make it fail."""
+    return llm._loop.engine
+
+
 def keep_largest_steps(llm):
     """One decode step and one mixed step are enough to compile."""
-    runner = llm._engine.runner
+    runner = engine_of(llm).runner
     runner.buckets = list({bucket.decode_only: bucket for bucket in runner.buckets}.values())
     return llm
 

@@ -12,7 +12,7 @@ import pytest
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, SamplingParams
-from tests.helpers import FIXTURES, GRANITE, assert_close, assign, compilations, expected, greedy, tokens_of
+from tests.helpers import FIXTURES, GRANITE, assert_close, assign, compilations, engine_of, expected, greedy, tokens_of
 
 MODELS = {"qwen3": "ttp2ep2", "gpt_oss": "single", "kimi_k2": "dep2", "glm_5": "single"}
 SEEDED = SamplingParams(seed=5, temperature=2, max_tokens=8, ignore_eos=True, routed_experts=True)
@@ -29,8 +29,8 @@ def engine(name, **cache):
     """Room for 60 tokens on a rank. Engines of one model and manager share their compiled steps."""
     cache = {"manager": "v2", "tokens_per_block": 4, "max_tokens": 60} | cache
     llm = LLM(model_of(name), max_batch_size=4, max_num_tokens=16, kv_cache=cache)
-    llm._engine.runner.buckets = llm._engine.runner.buckets[-2:]
-    llm._engine.runner.programs.compiled = PROGRAMS.setdefault(
+    engine_of(llm).runner.buckets = engine_of(llm).runner.buckets[-2:]
+    engine_of(llm).runner.programs.compiled = PROGRAMS.setdefault(
         (name, cache["manager"] if name == "gpt_oss" else None), {}
     )
     return llm
@@ -167,7 +167,7 @@ def test_a_soak_finishes_every_request_in_flat_memory():
         kv_cache=cache,
         load_balancer=balancer,
     )
-    llm._engine.runner.buckets = llm._engine.runner.buckets[-2:]
+    engine_of(llm).runner.buckets = engine_of(llm).runner.buckets[-2:]
     llm.warm_up()
     rng, stems, open_requests, sizes = np.random.default_rng(0), expected("gpt_oss")["input_ids"], {}, []
     for i in range(2000):
@@ -193,7 +193,7 @@ def test_a_soak_finishes_every_request_in_flat_memory():
     assert min(stats.preemptions, stats.pages_from_host, stats.slots_moved) > 0
     assert sizes[2][0] <= sizes[0][0] + 8
     assert sizes[2][1] - sizes[1][1] < 200_000
-    assert not any(manager.users for manager in llm._engine.scheduler.managers)
+    assert not any(manager.users for manager in engine_of(llm).scheduler.managers)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import moe_jax
 from moe_jax import MoEJaxError, generate
 from moe_jax.checkpoint.memory import free_host_memory
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
-from tests.helpers import FIXTURES, GRANITE, copy_checkpoint, expected, extra, greedy, tokens_of
+from tests.helpers import FIXTURES, GRANITE, copy_checkpoint, engine_of, expected, extra, greedy, tokens_of
 
 SMALL = {"dtype": "float32", "num_layers": 1, "max_batch_size": 2, "kv_cache": {"tokens_per_block": 4}}
 
@@ -22,13 +22,13 @@ def long_model(tmp_path):
 
 
 def pool_tokens(llm):
-    plan = llm._engine.runner.cache.plan
+    plan = engine_of(llm).runner.cache.plan
     return plan.num_pages * plan.page_size
 
 
 def free_for(monkeypatch, llm, tokens):
     """So much is free that a growing pool may hold this many tokens, counting what it holds now."""
-    token_bytes = sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.cache.buffers)) // pool_tokens(llm)
+    token_bytes = sum(x.nbytes for x in jax.tree.leaves(engine_of(llm).runner.cache.buffers)) // pool_tokens(llm)
     monkeypatch.setattr("moe_jax.engine.cache.pages.free_host_memory", lambda: int(tokens * token_bytes / 0.8) + 1)
 
 
@@ -38,20 +38,31 @@ def test_a_reply_runs_past_the_first_pool_which_grows_only_then(monkeypatch):
     monkeypatch.setattr("moe_jax.engine.setup.resolve", lambda *_: (tiny_first_pool(), {}))
     wanted = expected("qwen3")
     llm = moe_jax.LLM(FIXTURES / "qwen3", dtype="float32")
-    llm._engine.runner.buckets = llm._engine.runner.buckets[-1:]
+    engine_of(llm).runner.buckets = engine_of(llm).runner.buckets[-1:]
     stream = llm.stream(wanted["input_ids"][0], greedy())
     tokens, sizes = zip(*((delta.token_id, pool_tokens(llm)) for delta in stream), strict=True)
     assert (list(tokens), sizes[0], sizes[-1]) == (wanted["greedy"][0].tolist(), 30, 60)
 
 
-def tiny_first_pool():
+def test_prompts_that_fit_only_one_at_a_time_give_the_pool_its_whole_limit(monkeypatch):
+    monkeypatch.setattr("moe_jax.engine.setup.resolve", lambda *_: (tiny_first_pool(max_batch_size=2), {}))
+    wanted = expected("qwen3")
+    llm = moe_jax.LLM(FIXTURES / "qwen3", dtype="float32")
+    engine_of(llm).runner.buckets = engine_of(llm).runner.buckets[-1:]
+    assert pool_tokens(llm) == 30
+    outputs = llm.generate(wanted["input_ids"], greedy(4))  # Each has 24 tokens.
+    assert tokens_of(outputs) == wanted["greedy"][:, :4].tolist()
+    assert pool_tokens(llm) == llm.model.config.max_positions
+
+
+def tiny_first_pool(max_batch_size=1):
     cache = KVCacheConfig.model_construct({"tokens_per_block"}, tokens_per_block=2, max_tokens=30)
-    return EngineConfig(max_batch_size=1, max_num_tokens=32, kv_cache=cache)
+    return EngineConfig(max_batch_size=max_batch_size, max_num_tokens=32, kv_cache=cache)
 
 
 def test_by_default_the_limit_is_the_context_or_what_memory_holds(long_model, monkeypatch):
     llm = moe_jax.LLM(long_model, **SMALL)
-    assert (llm._reader.max_seq_len, pool_tokens(llm)) == (2**17, 8192)
+    assert (llm.reader.max_seq_len, pool_tokens(llm)) == (2**17, 8192)
     assert pool_tokens(moe_jax.LLM(long_model, max_seq_len=16384, **SMALL)) == 16384
     free_for(monkeypatch, llm, 20_000)
     with pytest.raises(MoEJaxError, match="at most 19999 leave room"):

@@ -7,8 +7,8 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError, generate
 from moe_jax.catalog import recipes
-from moe_jax.commands.config_file import config_options, with_flags
-from moe_jax.engine.setup import prefill_options, prepare
+from moe_jax.commands.config_file import add_engine_flags, engine_options
+from moe_jax.engine.setup import prepare
 from tests.helpers import GRANITE
 
 
@@ -49,6 +49,19 @@ def test_what_it_prints_reads_back_as_the_same_settings(printed, text):
     assert values(printed(first := printed(text))) == values(first)
 
 
+def test_options_inside_a_section_have_flags_too(printed):
+    flags = "--param-dtype float32 --replica-split even --kv-cache-tokens-per-block 16 --no-kv-cache-enable-block-reuse"
+    flags += " --num-slots 400 --load-balancer-decay 0.5 --speculative-method ngram --speculative-prompt-lookup-max 6"
+    assert {
+        'param_dtype: "float32"  # flag',
+        'replica_split: "even"  # flag',
+        "kv_cache.tokens_per_block: 16  # flag",
+        "kv_cache.enable_block_reuse: false  # flag",
+        "load_balancer.decay: 0.5  # flag",
+        "speculative.prompt_lookup_max: 6  # flag",
+    } <= set(printed("layout: dep16", *flags.split()).splitlines())
+
+
 def test_a_layouts_machines_are_printed_and_read_back(printed):
     assert '"ranks_per_machine": 4}' in printed(printed("layout: {ep: 16, ranks_per_machine: 4}"))
 
@@ -86,7 +99,7 @@ def test_a_tier_that_holds_no_page_is_refused():
 
 
 def test_a_pool_larger_than_the_device_is_refused(monkeypatch):
-    monkeypatch.setattr("moe_jax.engine.setup.device_memory", lambda: 10**9)
+    monkeypatch.setattr("moe_jax.engine.sizes.device_memory", lambda: 10**9)
     with pytest.raises(MoEJaxError, match="takes 1.3 GB on a device, which has 1.0 GB"):
         moe_jax.LLM(GRANITE, dtype="float32", kv_cache={"max_tokens": 5 * 10**6})  # 2 layers of 2 x 16 floats.
 
@@ -96,8 +109,12 @@ def test_prefill_instances_inherit_cache_keys_and_flags_override_theirs(tmp_path
         "kv_cache: {tokens_per_block: 8, host_cache_size: 1GiB}\n"
         "disaggregation: {prefill: [{layout: tep2, max_batch_size: 2, kv_cache: {max_tokens: 64, manager: v1}}]}"
     )
-    args = argparse.Namespace(config=str(tmp_path / "split.yaml"), kv_cache_tokens=96, max_batch_size=3, layout="dep4")
-    options = with_flags(config_options(args), args)
-    (own,) = prefill_options(options, prepare(GRANITE, options).config)
-    assert (own["layout"], own["max_batch_size"]) == ("tep2", 3)
-    assert own["kv_cache"] == {"tokens_per_block": 8, "max_tokens": 96, "manager": "v1"}
+    add_engine_flags(parser := argparse.ArgumentParser())
+    flags = f"--model m --config {tmp_path}/split.yaml --kv-cache-tokens 96 --max-batch-size 3 --layout dep4"
+    (own,) = prepare(GRANITE, engine_options(parser.parse_args(flags.split()))).prefill
+    assert (str(own.runtime.layout), own.config.max_batch_size) == ("tep2", 3)
+    assert own.config.kv_cache.model_dump(exclude_unset=True) == {
+        "tokens_per_block": 8,
+        "max_tokens": 96,
+        "manager": "v1",
+    }

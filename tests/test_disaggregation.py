@@ -12,15 +12,17 @@ import pytest
 from moe_jax import LLM, MoEJaxError, train
 from moe_jax.commands import prefill as prefill_command
 from moe_jax.engine import stats
-from moe_jax.engine.disaggregation.handoff import Order
-from moe_jax.engine.disaggregation.instances import _wait_for
+from moe_jax.engine.disaggregation.handoff import PrefillOrder
+from moe_jax.engine.disaggregation.instances import wait_for
 from moe_jax.engine.disaggregation.remote import RemoteInstance, serve
 from moe_jax.engine.runner import programs
+from moe_jax.engine.setup import prepare
 from tests.helpers import (
     FIXTURES,
     assert_close,
     assign,
     compilations,
+    engine_of,
     expected,
     extra,
     greedy,
@@ -57,7 +59,7 @@ def test_two_prefill_instances_on_tep2_feed_one_on_dep4(name, decode, prefill):
     assert routes.shape == (31, len(llm.model.moe_layer_ids), 2)
 
     # What a window had left behind was never sent, so it must not be offered for reuse.
-    llm._engine.dispatcher = None
+    engine_of(llm).dispatcher = None
     (short,) = llm.generate(wanted["input_ids"][0, :14], greedy(1, routed_experts=True))
     assert short.token_ids == [wanted["logits"][0, 13].argmax()]
     np.testing.assert_array_equal(short.outputs[0].routed_experts, routes[:14])
@@ -67,7 +69,7 @@ def test_two_prefill_instances_on_tep2_feed_one_on_dep4(name, decode, prefill):
 def test_a_failed_or_late_handoff_is_retried_or_recomputed_and_never_decoded_from(caplog):
     wanted, split = expected("mixtral"), {"prefill": [{}, {}]}
     llm = LLM(FIXTURES / "mixtral", kv_cache=cache("v2") | {"enable_block_reuse": False}, disaggregation=split, **SMALL)
-    dispatcher, late = llm._engine.dispatcher, threading.Event()
+    dispatcher, late = engine_of(llm).dispatcher, threading.Event()
     first, second = dispatcher._lanes
 
     def broken(orders):
@@ -119,7 +121,7 @@ def test_a_port_that_is_taken_is_named_before_the_weights_are_read(monkeypatch):
 def test_an_instance_that_is_still_compiling_takes_no_prompt_and_is_waited_for(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    remote, pauses = RemoteInstance(f"127.0.0.1:{port}", {"dtype": "float32"}, timeout=60), []
+    remote, pauses = RemoteInstance(f"127.0.0.1:{port}", setup := prepare(FIXTURES / "mixtral", {}), timeout=60), []
 
     def pause(seconds):
         pauses.append(seconds)
@@ -128,13 +130,13 @@ def test_an_instance_that_is_still_compiling_takes_no_prompt_and_is_waited_for(m
     def start():
         remote.greet()
         with pytest.raises(MoEJaxError, match="still loading or compiling"):
-            remote._post([Order([5], 6, None, False)])
+            remote._post([PrefillOrder([5], 6, None, False)])
         monkeypatch.setattr("moe_jax.engine.disaggregation.instances.time", types.SimpleNamespace(sleep=pause))
-        _wait_for([remote])
+        wait_for([remote])
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        serve(start, {"dtype": "float32"}, "127.0.0.1", port, ready=None)
+        serve(start, setup.description(), "127.0.0.1", port, ready=None)
     assert len(pauses) == 1
 
 
@@ -168,7 +170,7 @@ def test_prefill_instances_follow_the_decode_instances_weights_or_get_no_prompts
 
 
 def test_only_a_prompt_that_is_too_long_for_a_prefill_instance_is_computed_by_decode(monkeypatch, caplog):
-    monkeypatch.setattr("moe_jax.engine.setup.free_bytes", lambda partition: 2**18)
+    monkeypatch.setattr("moe_jax.engine.sizes.free_bytes", lambda partition: 2**18)
     llm = split_engine(kv_cache={"free_gpu_memory_fraction": 0.01})
     assert llm._prefill[0].loop.engine.config.kv_cache.max_tokens == 32
     prompts = [[5] * 40, [6] * 9]

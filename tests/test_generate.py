@@ -1,4 +1,4 @@
-"""`python -m moe_jax.generate`."""
+"""`moe-jax`, and its commands `generate` and `chat`."""
 
 import io
 import json
@@ -6,12 +6,13 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 from transformers import AutoTokenizer
 
 from moe_jax import MoEJaxError, SamplingParams
-from moe_jax.commands import generate
+from moe_jax.commands import chat, generate
 from moe_jax.engine.frontend import llm
 from tests.chats import TEMPLATES, chat_model
 from tests.helpers import GRANITE, compilations, expected, extra, run
@@ -20,7 +21,7 @@ MODEL = ["--model", str(GRANITE)]
 
 
 def command(*args, stdin=""):
-    line = [sys.executable, "-m", "moe_jax.generate", *MODEL, *args]
+    line = [sys.executable, "-m", "moe_jax", "generate", *MODEL, *args]
     return subprocess.run(line, input=stdin, capture_output=True, text=True, check=False)
 
 
@@ -29,13 +30,10 @@ def read(monkeypatch):
     """The prompts and options that the command would run with."""
 
     def read(*args, stdin=b""):
-        seen = {}
+        def stop(setup, reader, prompts):
+            raise StopIteration([prompt.text for prompt in prompts], [prompt.ids for prompt in prompts], setup)
 
-        def stop(engine, prompts, *_):
-            raise StopIteration([prompt.text for prompt in prompts], [prompt.ids for prompt in prompts], seen)
-
-        monkeypatch.setattr(generate, "LLM", lambda source, **options: seen.update(options))
-        monkeypatch.setattr(generate, "_generate", stop)
+        monkeypatch.setattr(llm.LLM, "from_setup", stop)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         with pytest.raises(StopIteration) as stopped:
             generate.main([*MODEL, *map(str, args)])
@@ -61,11 +59,40 @@ def test_a_fault_is_one_line_and_status_two():
     assert re.fullmatch(r"error: Layout dtp3 cannot split .*\n", result.stderr)
 
 
+def test_the_command_lists_the_others_and_names_a_near_miss():
+    listed = re.findall(r"^  (\S+)", run(sys.executable, "-m", "moe_jax").stdout, re.MULTILINE)
+    assert {"generate", "chat", "serve", "finetune", "fit", "check-gpu"} < set(listed)
+    assert "Did you mean 'generate'?" in run(sys.executable, "-m", "moe_jax", "genrate", status=2).stderr
+
+
+CHAT = [*MODEL, "--num-layers=1", "--max-num-tokens=2", "--max-batch-size=1", "--temperature=0", "--max-tokens=4"]
+
+
+def test_a_chat_keeps_its_turns_until_cleared_and_outlives_a_turn_that_fails(monkeypatch, capsys):
+    asked, replies, stream_chat = [], [], llm.LLM.stream_chat
+
+    def watched(engine, messages, params):
+        if messages[-1]["content"] == "Stop":
+            raise KeyboardInterrupt
+        deltas = stream_chat(engine, messages, params)
+        asked.append([message["content"] for message in messages])
+        replies.append(engine.chat(messages, params)[0].text)
+        return deltas
+
+    lines = iter(["Hi", "", "a" * 600, "Stop", "More", "/clear", "Hi", "/exit", "Never read"])
+    monkeypatch.setattr(llm.LLM, "stream_chat", watched)
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: True))
+    monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
+    chat.main([*CHAT, "--system=Be"])
+    printed = capsys.readouterr()
+    assert asked == [["Be", "Hi"], ["Be", "Hi", replies[0], "More"], ["Be", "Hi"]]
+    assert printed.out == "".join(f"{reply}\n\n" for reply in replies)
+    assert "too long" in printed.err
+
+
 def test_one_prompt_is_streamed_as_plain_text(capsys, monkeypatch):
-    engines = []
-    monkeypatch.setattr(
-        generate, "LLM", lambda *args, **options: engines.append(llm.LLM(*args, **options)) or engines[0]
-    )
+    engines, start = [], llm.LLM.from_setup
+    monkeypatch.setattr(llm.LLM, "from_setup", lambda *args: engines.append(start(*args)) or engines[0])
     generate.main([*MODEL, "--prompt", "Hi", "--seed", "3", "--max-tokens", "9"])
     (answer,) = engines[0].chat([{"role": "user", "content": "Hi"}], SamplingParams(seed=3, max_tokens=9))
     assert capsys.readouterr().out == answer.text + "\n"
@@ -96,9 +123,9 @@ def test_flags_override_the_config_file(read, tmp_path):
     (path := tmp_path / "recipe.yaml").write_text(
         "layout: {dp: 2, ep: 2}\ndtype: float16\nkv_cache:\n  tokens_per_block: 8"
     )
-    options = read("--prompt", "Hi", "--config", path, "--dtype", "float32", "--kv-cache-tokens", 96)[2]
-    assert (options["layout"], options["dtype"]) == ({"dp": 2, "ep": 2}, "float32")
-    assert options["kv_cache"] == {"tokens_per_block": 8, "max_tokens": 96}
+    setup = read("--prompt", "Hi", "--config", path, "--dtype", "float32", "--kv-cache-tokens", 96)[2]
+    assert (str(setup.runtime.layout), setup.runtime.dtype) == ("dp2-dep2", "float32")
+    assert (setup.config.kv_cache.tokens_per_block, setup.config.kv_cache.max_tokens) == (8, 96)
 
 
 @pytest.mark.parametrize(

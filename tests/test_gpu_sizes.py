@@ -121,29 +121,23 @@ def test_each_prefill_instance_is_sized_for_its_own_layout(gpu, printed, tmp_pat
     assert single["kv_cache"]["max_tokens"] == alone["kv_cache.max_tokens"][0] < wide["kv_cache"]["max_tokens"] / 3
 
 
-def test_the_commands_run_with_those_sizes_and_llm_does_not(gpu, monkeypatch, tmp_path):
-    def stop(source, **options):
-        raise StopIteration(options)
+def test_llm_and_the_commands_have_the_same_sizes_but_a_short_job_takes_less(gpu, monkeypatch, tmp_path):
+    def started_with(command, *flags):
+        def stop(setup, clock, first_tokens, *rest, **more):
+            raise StopIteration(setup.config, first_tokens)
+
+        monkeypatch.setattr("moe_jax.engine.setup.Setup.start", stop)
+        with pytest.raises(StopIteration) as stopped:
+            command(*flags)
+        config, first_tokens = stopped.value.args
+        return config.max_num_tokens, config.kv_cache.max_tokens, first_tokens, config.max_seq_len
 
     gpu(H100)
     model = str(copy_checkpoint(GRANITE, tmp_path, max_position_embeddings=2**17))
-    monkeypatch.setattr(generate, "LLM", stop)
-    with pytest.raises(StopIteration) as stopped:
-        generate.main(["--model", model, "--prompt-ids", "5," * 9000, "-n", "6", "--max-tokens", "128"])
-    options = stopped.value.value
-    assert (options["max_num_tokens"], options["max_seq_len"], options["kv_cache"]) == (
-        8192,
-        2**14,
-        {"max_tokens": 2**16},
-    )
-    llm = moe_jax.LLM(model, num_layers=1)
-    assert (llm.config.max_num_tokens, llm._engine.runner.cache.plan.longest_sequence()) == (512, 8192)
-
-    monkeypatch.setattr("moe_jax.engine.setup.Setup.start", lambda setup, clock: stop(None, config=setup.config))
-    with pytest.raises(StopIteration) as stopped:
-        prefill.main(["--model", model, "--port", "0"])
-    config = stopped.value.value["config"]
-    assert (config.max_num_tokens, config.kv_cache.max_tokens) == (8192, 64 * 2**17)
+    assert started_with(moe_jax.LLM, model) == (8192, 64 * 2**17, 8192, None)
+    assert started_with(prefill.main, ["--model", model, "--port", "0"]) == (8192, 64 * 2**17, None, None)
+    job = ["--model", model, "--prompt-ids", "5," * 9000, "-n", "6", "--max-tokens", "128"]
+    assert started_with(generate.main, job) == (8192, 2**16, None, 2**14)
 
 
 @pytest.mark.slow
@@ -152,7 +146,7 @@ def test_a_job_that_the_librarys_cache_limited_resumes_on_a_gpu(gpu, tmp_path):
     row = {"id": 1, "token_ids": [5], "max_tokens": 10**5, "stop_token_ids": list(range(259))}
     (tmp_path / "in").write_text(json.dumps(row))
     flags = f"--model {model} --num-layers 1 --input {tmp_path}/in --output {tmp_path}/out --resume".split()
-    generate.main([*flags, "--kv-cache-tokens", "8192"])  # Release 0.2.0's default.
+    generate.main([*flags, "--kv-cache-tokens", "8192"])  # The library's default.
     assert json.loads(written := (tmp_path / "out").read_text())["settings"]["max_tokens"] == 8191
     generate.main(flags)
     gpu(H100)
@@ -165,8 +159,8 @@ def test_a_job_that_the_librarys_cache_limited_resumes_on_a_gpu(gpu, tmp_path):
 @pytest.mark.parametrize(
     ("environment", "card", "message"),
     [
-        ({}, 80e9, r"61.1 GB for the weights, 0.8 GB for the cache.* 60.0 GB, 75%.* XLA_CLIENT_MEM_FRACTION=0.8 "),
-        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, 80e9, "50% of it. Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.8 "),
+        ({}, 80e9, r"61.1 GB for the weights, 0.1 GB for the cache.* 60.0 GB, 75%.* XLA_CLIENT_MEM_FRACTION=0.79 "),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, 80e9, "50% of it. Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.79 "),
         extra({"XLA_CLIENT_MEM_FRACTION": ".92"}, 40e9, "92% of it. Use more devices"),
     ],
 )

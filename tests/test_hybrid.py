@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_close,
     assign,
     copy_checkpoint,
+    engine_of,
     expected,
     extra,
     greedy,
@@ -34,8 +35,8 @@ def model():
 def engine(model, **cache):
     cache = {"tokens_per_block": 4, "max_tokens": 56, "state_snapshots": 4} | cache
     llm = LLM(model, kv_cache=cache, max_batch_size=2, max_num_tokens=7)
-    llm._engine.runner.buckets = llm._engine.runner.buckets[-1:]
-    llm._engine.runner.programs.compiled = PROGRAMS.setdefault(llm._engine.runner.cache.plan, {})
+    engine_of(llm).runner.buckets = engine_of(llm).runner.buckets[-1:]
+    engine_of(llm).runner.programs.compiled = PROGRAMS.setdefault(engine_of(llm).runner.cache.plan, {})
     return llm
 
 
@@ -109,7 +110,7 @@ def test_fit_counts_the_states_and_their_snapshots(tmp_path, capsys):
     pages, state = 64 * 2 * 8 * 2, 2 * (6 * 4 + 3 * (6 + 6 + 4)) * 4  # A rank has one KV head, and two value heads.
     assert json.loads(capsys.readouterr().out)["cache_bytes_per_device"] == pages + (5 + 3) * 2 * state
     llm = LLM(FOLDER, **options)
-    held = jax.tree.leaves(llm._engine.runner.cache.buffers)
+    held = jax.tree.leaves(engine_of(llm).runner.cache.buffers)
     assert sum(leaf.addressable_shards[0].data.nbytes for leaf in held) == pages + (5 + 3) * 2 * state
 
 

@@ -29,7 +29,7 @@ def llm():
 
 @pytest.fixture
 def job(llm, tmp_path, monkeypatch):
-    monkeypatch.setattr(generate, "LLM", lambda *args, **options: llm)
+    monkeypatch.setattr(moe_jax.LLM, "from_setup", lambda *args: llm)
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
     def job(rows, *flags):
@@ -43,6 +43,17 @@ def job(llm, tmp_path, monkeypatch):
 
     job.output = target
     return job
+
+
+def test_python_runs_the_same_job_as_the_command(job, llm, tmp_path, monkeypatch):
+    whole = job(ROWS)
+    job.output.write_text(whole[0] + "\n")
+    monkeypatch.setattr(llm, "close", lambda: None)  # Other tests share it.
+    files, params = (tmp_path / "in.jsonl", job.output), moe_jax.SamplingParams(max_tokens=3)
+    assert moe_jax.jobs.run(GRANITE, *files, resume=True, sampling_params=params) == 0
+    assert sorted(job.output.read_text().splitlines()) == whole
+    with pytest.raises(MoEJaxError, match="must not be the input file"):
+        moe_jax.jobs.run(GRANITE, files[0], files[0], resume=True)
 
 
 def test_a_job_cut_off_at_any_point_resumes_to_the_same_results(job):
@@ -103,7 +114,7 @@ def test_a_row_that_fails_later_is_an_error_row(job, llm):
     ],
 )
 def test_every_row_is_checked_before_the_model_is_loaded(job, monkeypatch, row, message):
-    monkeypatch.setattr(generate, "LLM", None)
+    monkeypatch.setattr(moe_jax.LLM, "from_setup", None)
     with pytest.raises(MoEJaxError, match=message):
         job(b'{"id": 0, "prompt": "x"}\n\n' + row)
     assert not job.output.exists()
@@ -157,7 +168,7 @@ def test_resume_accepts_another_day_folder_and_size_of_batch(job, tmp_path, monk
     flags = ["--chat-template", str(tmp_path / "template"), "--temperature", "0"]
     whole = job(ROWS, *flags)
     job.output.write_text(whole[1] + "\n")
-    monkeypatch.setattr(generate.datetime, "date", Tomorrow)
+    monkeypatch.setattr("datetime.date", Tomorrow)
     flags += ["--model", str(copy_checkpoint(GRANITE, tmp_path / "copy")), "--max-batch-size", "3", "--seed", "5"]
     assert job(ROWS, "--resume", *flags) == whole
 

@@ -8,7 +8,17 @@ import pytest
 
 import moe_jax
 from moe_jax import LLM, MoEJaxError, SamplingParams
-from tests.helpers import GRANITE, assert_close, assign, compilations, copy_checkpoint, expected, greedy, tokens_of
+from tests.helpers import (
+    GRANITE,
+    assert_close,
+    assign,
+    compilations,
+    copy_checkpoint,
+    engine_of,
+    expected,
+    greedy,
+    tokens_of,
+)
 
 WANTED = expected("granite")
 PROMPT, ANSWER = WANTED["input_ids"][0].tolist(), WANTED["greedy"][0].tolist()
@@ -18,7 +28,7 @@ SMALL = {"max_batch_size": 4, "max_num_tokens": 16, "kv_cache": {"tokens_per_blo
 
 def small_llm(layout):
     llm = LLM(GRANITE, layout=layout, dtype="float32", **SMALL)
-    del llm._engine.runner.buckets[1]  # Decode steps of 1 and 4 are enough to compile.
+    del engine_of(llm).runner.buckets[1]  # Decode steps of 1 and 4 are enough to compile.
     return llm
 
 
@@ -55,9 +65,9 @@ def test_a_seed_gives_the_same_samples_alone_or_batched(llm):
 def test_the_next_step_is_launched_before_the_last_is_read(llm, monkeypatch):
     llm.warm_up()
     llm.stats(reset=True)
-    launch, read_before = llm._engine.runner.forward, []
+    launch, read_before = engine_of(llm).runner.forward, []
     monkeypatch.setattr(
-        llm._engine.runner, "forward", lambda *a, **k: read_before.append(llm.stats().steps) or launch(*a, **k)
+        engine_of(llm).runner, "forward", lambda *a, **k: read_before.append(llm.stats().steps) or launch(*a, **k)
     )
     llm.generate([4, 5], greedy(4))
     assert read_before == [0, 0, 1, 2]

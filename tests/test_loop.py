@@ -18,6 +18,7 @@ from tests.helpers import (
     GRANITE,
     assert_no_page_is_held,
     assign,
+    engine_of,
     expected,
     greedy,
     keep_largest_steps,
@@ -36,7 +37,7 @@ def load(**options):
 
 def engine(kind=LLM, model=None):
     llm = keep_largest_steps(kind(model or load(), **SMALL))
-    llm._engine.runner.programs.compiled = PROGRAMS
+    engine_of(llm).runner.programs.compiled = PROGRAMS
     return llm
 
 
@@ -78,8 +79,8 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_step_harms_nobody(llm, mo
     cycle = [stream := llm.stream([5, 6], greedy(200))]
     cycle.append(cycle)
     next(stream)
-    forward = llm._engine.runner.forward
-    monkeypatch.setattr(llm._engine.runner, "forward", lambda *a, **k: (gc.collect(0), forward(*a, **k))[1])
+    forward = engine_of(llm).runner.forward
+    monkeypatch.setattr(engine_of(llm).runner, "forward", lambda *a, **k: (gc.collect(0), forward(*a, **k))[1])
     gc.disable()  # So that it is still there when the step begins.
     try:
         del cycle, stream
@@ -94,7 +95,7 @@ def test_ctrl_c_cancels_one_call_and_recomputes_nothing(llm, monkeypatch):
     stream = llm.stream(PROMPTS[0], greedy(100))
     tokens = [next(stream).token_id]
     llm.stats(reset=True)
-    runner = llm._engine.runner
+    runner = engine_of(llm).runner
 
     def once(*args, **options):
         monkeypatch.undo()
@@ -113,7 +114,7 @@ def test_a_step_that_fails_raises_in_its_caller_and_loses_no_other_request(llm, 
     stream = llm.stream(PROMPTS[0], greedy())
     tokens = [next(stream).token_id]
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine.runner, "sample", lambda *args: 1 / 0)
+        patch.setattr(engine_of(llm).runner, "sample", lambda *args: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             llm.generate(PROMPTS, greedy())
     assert tokens + [delta.token_id for delta in stream] == ANSWERS[0]
@@ -164,8 +165,8 @@ def test_closing_frees_arrays_and_threads_at_once_and_no_signal_handler_is_touch
 
 def test_closing_ends_another_threads_call():
     llm, started = engine(), threading.Event()
-    read = llm._engine.runner.read
-    llm._engine.runner.read = lambda flight: (started.set(), read(flight))[1]
+    read = engine_of(llm).runner.read
+    engine_of(llm).runner.read = lambda flight: (started.set(), read(flight))[1]
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(llm.generate, [[5]] * 500, greedy(400))
         started.wait()
@@ -264,5 +265,5 @@ def test_an_async_engine_that_fails_ends_every_call():
         return await asyncio.gather(*(llm.generate([5], greedy()) for _ in range(3)), return_exceptions=True)
 
     llm = engine(AsyncLLM)
-    llm._engine.runner.sample = lambda *args: 1 / 0
+    engine_of(llm).runner.sample = lambda *args: 1 / 0
     assert ["failed with ZeroDivisionError" in str(error) for error in asyncio.run(main())] == [True] * 3

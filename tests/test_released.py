@@ -152,15 +152,15 @@ def test_a_job_resumes_with_the_same_results(release):
 
 @pytest.mark.parametrize(("is_resumed", "limit"), [(True, 128), (False, 511)])
 def test_only_a_job_that_a_release_began_keeps_its_default_max_tokens(release, is_resumed, limit, monkeypatch):
-    def stop(job, **options):
-        raise StopIteration([prompt.max_length - len(prompt.ids) for prompt in job.prompts])
+    def stop(setup, reader, prompts):
+        raise StopIteration([prompt.max_length - len(prompt.ids) for prompt in prompts])
 
     (release / "job.jsonl").write_text(
         '{"id": "a", "prompt": "Name a river.", "max_tokens": 3}\n' * is_resumed + '{"id": 4, "token_ids": [5]}\n'
     )
     results = release / "results.jsonl"
     results.write_text(results.read_text().splitlines(keepends=True)[0] * is_resumed)
-    monkeypatch.setattr("moe_jax.commands.generate.LLM", stop)
+    monkeypatch.setattr("moe_jax.LLM.from_setup", stop)
     with pytest.raises(StopIteration) as stopped:
         generate.main([*MODEL, "--seed=1", f"--input={release}/job.jsonl", f"--output={results}", "--resume"])
     assert stopped.value.value == [limit]
@@ -171,7 +171,7 @@ def test_a_finished_row_that_recorded_the_old_default_max_tokens_is_kept(release
     row = json_lines(results := release / "results.jsonl")[0]
     results.write_text(written := json.dumps(row | {"settings": row["settings"] | {"max_tokens": 128}}) + "\n")
     (release / "job.jsonl").write_text('{"id": "a", "prompt": "Name a river."}')
-    monkeypatch.setattr("moe_jax.commands.generate.LLM", None)
+    monkeypatch.setattr("moe_jax.LLM.from_setup", None)
     generate.main([*MODEL, "--seed=1", f"--input={release}/job.jsonl", f"--output={results}", "--resume"])
     assert results.read_text() == written
 

@@ -301,7 +301,7 @@ def test_a_required_call_is_one_that_the_parser_reads_and_that_fits_its_schema(l
     ],
 )
 def test_a_stop_string_counts_only_in_the_content_unless_it_is_a_tag(llm, name, opening, text, stop, wanted):
-    (prompt,) = llm._reader.chats(chat("Hi"), greedy(), {"chat_template": showing(name) + opening}, ToolUse(TOOLS))
+    (prompt,) = llm.reader.chats(chat("Hi"), greedy(), {"chat_template": showing(name) + opening}, ToolUse(TOOLS))
     script = " ".join(f"<[{id}]>" for id in llm.tokenizer.encode(text, add_special_tokens=False))
     params = greedy(200, stop=stop, structured_outputs={"grammar": f"start: {script}"})
     deltas = list(llm.stream([prompt._replace(params=params, max_length=400)]))
@@ -327,7 +327,7 @@ def test_a_named_call_and_a_structured_answer_come_after_the_reasoning(llm, name
 def test_a_model_that_may_call_or_answer_in_a_structure_is_told_both(llm):
     def text(messages, choice):
         params, use = greedy(structured_outputs={"json": {"type": "null"}}), ToolUse(TOOLS[1:], choice)
-        return llm._reader.chats(messages, params, None, use)[0].text
+        return llm.reader.chats(messages, params, None, use)[0].text
 
     reasoned = [*chat("Hi"), {"role": "assistant", "content": "a", "reasoning": "Hm"}, *chat("So?")]
     assert text(chat("Hi"), "auto").endswith('this schema: {"type": "null"}<eos>\n\n<|bot|>')
@@ -341,7 +341,7 @@ def test_a_follower_gets_what_says_where_a_stop_string_counts(llm, monkeypatch):
         send=lambda events: sent.append(json.dumps(events)), receive=lambda: json.loads(sent.pop(0))
     )
     monkeypatch.setattr(loop, "Channel", lambda: channel)
-    (prompt,) = llm._reader.chats(
+    (prompt,) = llm.reader.chats(
         chat("Hi"), greedy(stop="a"), {"chat_template": showing("glm") + "<think>"}, ToolUse(TOOLS)
     )
     (hosts := loop.Relay()).add(llm._maker.samples(prompt, 1, None))
@@ -355,12 +355,12 @@ def test_a_follower_gets_what_says_where_a_stop_string_counts(llm, monkeypatch):
 def test_a_strict_tool_need_not_be_called_but_a_call_must_fit(llm, name):
     strict = {"type": "function", "function": TIDE["function"] | {"strict": True}}
     arguments = {"chat_template": showing(name)}
-    (prompt,) = llm._reader.chats(chat("Hi"), greedy(), arguments, ToolUse([strict]))
+    (prompt,) = llm.reader.chats(chat("Hi"), greedy(), arguments, ToolUse([strict]))
     writing = formats()[name].writing
 
     def is_allowed(text):
         ids = [*llm.tokenizer.encode(text, add_special_tokens=False), 2]
-        return llm._reader.grammars.matcher(prompt.params.structured_outputs).validate_tokens(ids) == len(ids)
+        return llm.reader.grammars.matcher(prompt.params.structured_outputs).validate_tokens(ids) == len(ids)
 
     calls = (formats()[name].write_calls([{"name": "tide", "arguments": {"port": port}}]) for port in ("7", "8"))
     before = "" if writing.answer_begin else "So: "

@@ -24,7 +24,7 @@ from moe_jax import LLM, AsyncLLM, MoEJaxError, SamplingParams
 from moe_jax.commands import serve
 from moe_jax.server import app, guard, running
 from tests.chats import chat
-from tests.helpers import GRANITE, assert_close, assert_no_page_is_held, expected, keep_largest_steps
+from tests.helpers import GRANITE, assert_close, assert_no_page_is_held, engine_of, expected, keep_largest_steps
 from tests.test_replies import PARAMETERS
 
 KEY, NAME = "secret", "org/tiny"
@@ -38,9 +38,9 @@ TIDE = {"type": "function", "function": {"name": "tide", "parameters": PORT}}
 class Served:
     def __init__(self, folder=GRANITE, access=guard.Access([KEY, "other"]), **settings):  # noqa: B008
         self.llm = keep_largest_steps(AsyncLLM(folder, **OPTIONS))
-        self.llm._engine.runner.programs.compiled = PROGRAMS.setdefault(folder, {})
+        engine_of(self.llm).runner.programs.compiled = PROGRAMS.setdefault(folder, {})
         self.server = running.Server(
-            app.make_app(self.llm, self.llm._reader, app.Settings(NAME, access, **settings)), self.llm
+            app.make_app(self.llm, self.llm.reader, app.Settings(NAME, access, **settings)), self.llm
         )
         listener = running.reserve("127.0.0.1", 0)
         listener.listen(1024)
@@ -90,7 +90,7 @@ def served():
 @pytest.fixture(scope="module")
 def llm(served):
     llm = keep_largest_steps(LLM(served.llm.model, **{name: OPTIONS[name] for name in list(OPTIONS)[1:]}))
-    llm._engine.runner.programs.compiled = PROGRAMS.setdefault(GRANITE, {})
+    engine_of(llm).runner.programs.compiled = PROGRAMS.setdefault(GRANITE, {})
     return llm
 
 
@@ -298,14 +298,14 @@ def test_a_reply_that_would_be_huge_is_refused(served):
 def test_slow_grammars_hold_up_no_plain_request_and_no_other_key_and_are_dropped_with_their_clients(
     served, monkeypatch
 ):
-    go_on, begun, checked = threading.Event(), [], served.llm._reader.grammars.checked
+    go_on, begun, checked = threading.Event(), [], served.llm.reader.grammars.checked
 
     def slowly(structure):
         if structure == {"regex": "slow"}:
             begun.append(go_on.wait())
         return checked(structure)
 
-    monkeypatch.setattr(served.llm._reader.grammars, "checked", slowly)
+    monkeypatch.setattr(served.llm.reader.grammars, "checked", slowly)
     with contextlib.ExitStack() as stack:
         stack.callback(go_on.set)
         with contextlib.ExitStack() as clients:
@@ -408,7 +408,7 @@ def test_limits_and_stalls_and_an_engine_that_dies(monkeypatch):
             assert served.chat().choices
             assert slow.recv(100).startswith(b"HTTP/1.1 408")
 
-        runner, go_on = served.llm._engine.runner, threading.Event()
+        runner, go_on = engine_of(served.llm).runner, threading.Event()
         stream = served.chat(stream=True, n=2, max_tokens=480, extra_body={"ignore_eos": True})
         runner.sample = lambda *args: go_on.wait() / 0
         with pytest.raises(openai.RateLimitError):

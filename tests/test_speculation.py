@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_no_page_is_held,
     compilations,
     copy_checkpoint,
+    engine_of,
     expected,
     extra,
     greedy,
@@ -140,7 +141,7 @@ def test_the_draft_layers_logits_are_transformers(name, tmp_path):
     model, ids = llm.model, jnp.asarray(wanted["input_ids"][0], jnp.int32)
     context = Sequences(jnp.arange(47), jnp.ones(47, bool), jnp.zeros((1, 47), jnp.int32))
     hidden, *_ = run_blocks(model, embed(model, ids[:-1], context.real), [(context, 0)] * len(model.layers), [None])
-    layer = llm._engine.runner.programs._draft_layer
+    layer = engine_of(llm).runner.programs._draft_layer
     hidden, _ = layer(model.norm(hidden), embed(model, ids[1:], context.real), context, None)
     assert_close(score_normed(model, hidden), wanted["logits"][0], 1e-4)
 
@@ -159,7 +160,7 @@ def test_the_draft_layers_logits_are_transformers(name, tmp_path):
 )
 def test_mtp_drafts_are_transformers_in_chunks_and_after_prefix_hits(name, options, tmp_path, monkeypatch):
     llm, wanted = engine(with_draft_layer(name, tmp_path), "mtp", **options), np.load(FIXTURES / name / "drafts.npz")
-    texts, drafter, checked = wanted["input_ids"].tolist(), llm._engine._drafter, []
+    texts, drafter, checked = wanted["input_ids"].tolist(), engine_of(llm)._drafter, []
     propose = drafter.propose
 
     def compare(batch):
@@ -196,7 +197,7 @@ def test_a_loaded_model_that_was_quantised_gets_a_draft_layer_like_it(tmp_path):
     tokens = llm.generate(prompt, greedy(20))[0].token_ids
     assert tokens == model([prompt + tokens])[0, 23:-1].argmax(-1).tolist()
     assert llm.stats().accepted_tokens
-    assert llm._engine.runner.programs._draft_layer.block.moe.experts.up.get_value().format == "fp8"
+    assert engine_of(llm).runner.programs._draft_layer.block.moe.experts.up.get_value().format == "fp8"
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from moe_jax.engine.setup import prepare
 from moe_jax.models import families
 from tests import oracle
 from tests.absent_gpu import compile_for, on_h100s
-from tests.helpers import FIXTURES, arrays, assert_close, copy_checkpoint, expected, extra, greedy, variables
+from tests.helpers import FIXTURES, arrays, assert_close, copy_checkpoint, engine_of, expected, extra, greedy, variables
 
 MIXTRAL = FIXTURES / "mixtral"
 PROMPT = expected("mixtral")["input_ids"][0].tolist()
@@ -57,7 +57,7 @@ def engine(source, cache, **options):
     """Room for 40 tokens, and one program for every step."""
     cache = {"manager": "v2", "tokens_per_block": 4, "max_tokens": 40} | cache
     llm = LLM(source, kv_cache=cache, **{"max_batch_size": 1, "max_num_tokens": 16} | options)
-    llm._engine.runner.buckets = llm._engine.runner.buckets[-1:]
+    engine_of(llm).runner.buckets = engine_of(llm).runner.buckets[-1:]
     return llm
 
 
@@ -90,7 +90,7 @@ def tiers(folder):
 
 def cache_bytes(llm):
     """On one device."""
-    return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(llm._engine.runner.cache.buffers))
+    return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(engine_of(llm).runner.cache.buffers))
 
 
 @pytest.mark.parametrize(
@@ -202,13 +202,13 @@ def test_an_fp8_cache_matches_numpy_with_the_same_rounding_and_through_the_tiers
 def test_fp8_halves_the_pool_and_the_tiers_pages():
     plain, fp8 = (engine(MIXTRAL, {"dtype": dtype}, dtype="bfloat16") for dtype in ("auto", "fp8"))
     assert cache_bytes(plain) == 2 * cache_bytes(fp8)
-    plain_page, fp8_page = (llm._engine.runner.cache.read([[0]])()[0][0] for llm in (plain, fp8))
+    plain_page, fp8_page = (engine_of(llm).runner.cache.read([[0]])()[0][0] for llm in (plain, fp8))
     assert len(plain_page) == 2 * len(fp8_page) == 2 * cache_bytes(fp8) // 10
 
 
 def test_no_step_or_move_on_a_cpu_copies_an_fp8_buffer():
     llm = engine(MIXTRAL, {"dtype": "fp8", "max_tokens": 2**18}, num_layers=1)
-    runner, cache = llm._engine.runner, llm._engine.runner.cache
+    runner, cache = engine_of(llm).runner, engine_of(llm).runner.cache
     (rows,) = cache._batches([[0]])
     move = cache._put.lower(cache.buffers, rows, cache._take(cache.buffers, rows)).compile()
     for program in (runner.programs.step(runner.buckets[0]), move):
@@ -227,7 +227,7 @@ def test_fp8_pages_are_handed_over_as_they_are(layout):
     llm = engine(MIXTRAL, {"dtype": "fp8"}, dtype="float32", disaggregation={"prefill": [{"layout": layout}]})
     assert_follows(run(llm), functools.partial(mixtral_in_numpy, llm.model, to_fp8))
     assert (llm.stats().handoffs, llm.stats().failed_handoffs) == (1, 0)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(llm._engine.transfer.shapes)} == {"float8_e4m3fn"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(engine_of(llm).transfer.shapes)} == {"float8_e4m3fn"}
 
 
 @pytest.mark.h100

@@ -10,7 +10,7 @@ import pytest
 
 from moe_jax import LLM, MoEJaxError, SamplingParams
 from moe_jax.text import grammar
-from tests.helpers import FIXTURES, GRANITE, greedy, keep_largest_steps
+from tests.helpers import FIXTURES, GRANITE, engine_of, greedy, keep_largest_steps
 
 
 class Pet(pydantic.BaseModel):
@@ -83,7 +83,7 @@ def test_a_schema_is_taken_out_of_its_wrapper(schema):
     ],
 )
 def test_a_right_value_is_allowed(llm, structure, text):
-    ids, grammars = [*llm.tokenizer.encode(text, add_special_tokens=False), 2], llm._reader.grammars
+    ids, grammars = [*llm.tokenizer.encode(text, add_special_tokens=False), 2], llm.reader.grammars
     assert grammars.matcher(grammars.checked(structure)).validate_tokens(ids) == len(ids)
 
 
@@ -100,7 +100,7 @@ def test_min_tokens_holds_until_the_grammar_is_complete(llm):
 
 
 def test_masks_are_made_after_their_step_is_launched(llm, monkeypatch):
-    order, engine = [], llm._engine
+    order, engine = [], engine_of(llm)
     for owner, name in ((engine.runner, "forward"), (engine.runner, "read"), (engine._masks, "make")):
         run = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, run=run, **k: order.append(run.__name__) or run(*a, **k))
@@ -109,7 +109,7 @@ def test_masks_are_made_after_their_step_is_launched(llm, monkeypatch):
 
 
 def test_a_grammar_that_fails_midway_fails_only_its_request(llm, monkeypatch):
-    monkeypatch.setattr(llm._reader.grammars, "checked", dict)  # As if the trial had not come that way.
+    monkeypatch.setattr(llm.reader.grammars, "checked", dict)  # As if the trial had not come that way.
     stream = llm.stream([5], greedy(40))
     tokens = [next(stream).token_id]
     with pytest.raises(MoEJaxError, match="The grammar for prompt 1 cannot go on") as raised:

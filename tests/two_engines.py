@@ -19,7 +19,7 @@ def the_same_calls_on_both(llm, process, prompts, answers, greedy):
         if moment == process:
             gc.collect()
         assert [output.token_ids for output in llm.generate(prompts, greedy())] == answers
-    assert not llm._engine.scheduler.requests
+    assert llm.stats().running_requests == llm.stats().waiting_requests == 0
 
 
 async def requests_on_the_first(llm, prompts, answers, greedy):

@@ -83,7 +83,7 @@ class BalancerConfig(Options):
         if faults:
             logger.warning(
                 "On ep = %d ranks, initial_global_assignments may balance badly. They %s. "
-                "Plan again with `python -m moe_jax.balance plan --ep %d`.",
+                "Plan again with `moe-jax balance plan --ep %d`.",
                 ep,
                 ", and ".join(faults),
                 ep,

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.copying import rows_of
@@ -47,8 +48,9 @@ def create(
     text = _as_json(fields)
     source = source_of_fields(json.loads(text))
     source.fields["torch_dtype"] = source.fields.get("torch_dtype") or "float32"
-    runtime = make_runtime(source, LoadOptions(layout=layout, dtype=dtype, param_dtype=param_dtype, **options))
-    model = skeleton(source.config, runtime, None, options.get("num_slots"))
+    loading = LoadOptions(layout=layout, dtype=dtype, param_dtype=param_dtype, **options)
+    runtime = make_runtime(source, loading)
+    model = skeleton(source.config, runtime, None, loading.num_slots)
     runtime.check_devices()
     check_room(model)
     check_gpu_room(place(model))
@@ -78,7 +80,7 @@ def first_value(model: Model, site: Site, source: Source, key: jax.Array) -> jax
     like, metadata = site.variable.get_value(), site.variable.get_metadata()
     spread = 1.0 if site.path == "vision.positions" else source.fields.number("initializer_range", default=0.02)
 
-    def made(fn: Any, *args: Any) -> jax.Array:
+    def made(fn: Callable[..., jax.Array], *args: object) -> jax.Array:
         make = jax.jit(fn, static_argnums=(0, 1), out_shardings=like.sharding)
         return jax.block_until_ready(make(like.shape, like.dtype, *args))
 
@@ -92,7 +94,7 @@ def first_value(model: Model, site: Site, source: Source, key: jax.Array) -> jax
     return made(_normal, key, spread, rows_of(model, site))
 
 
-def _as_json(fields: Any) -> str:
+def _as_json(fields: object) -> str:
     if not isinstance(fields, Mapping):
         raise MoEJaxError(f"create takes a config's fields as a dict, not a {type(fields).__name__}.")
     try:
@@ -105,7 +107,9 @@ def _constant(shape: tuple[int, ...], dtype: jnp.dtype, value: float) -> jax.Arr
     return jnp.full(shape, value, dtype)
 
 
-def _normal(shape: tuple[int, ...], dtype: jnp.dtype, key: jax.Array, spread: float, experts: Any = None) -> jax.Array:
+def _normal(
+    shape: tuple[int, ...], dtype: jnp.dtype, key: jax.Array, spread: float, experts: np.ndarray | None = None
+) -> jax.Array:
     each = shape if experts is None else shape[1:]
     return for_each_expert(lambda key: (spread * jax.random.normal(key, each)).astype(dtype), key, experts)
 

@@ -3,10 +3,10 @@
 import dataclasses
 import mmap
 import os
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any
 
 import numpy as np
+import pydantic
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -15,7 +15,7 @@ from moe_jax.checkpoint.reading.matching import Matcher, View, match_tower
 from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype
-from moe_jax.checkpoint.skeleton import Site, check_seed, fill_randomly, place, sites, skeleton
+from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
 from moe_jax.checkpoint.writing.peft import CONFIG, PeftAdapter
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
@@ -24,6 +24,7 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.mixers.context import CacheScales
 from moe_jax.moe.replicas import first_placement
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
+from moe_jax.options import CHECKED_IN_USE, Natural, Options, Whole, takes
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
 from moe_jax.quant.quantize import QUANTIZERS
@@ -31,94 +32,64 @@ from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LoadOptions:
-    """`load`'s options, as the user gave them. `load` describes them, and each is checked where it is used."""
+class LoadOptions(Options):
+    """How to load a model: the options that `load`, `LLM`, `--config` and the commands' flags share.
 
-    revision: str | None = None
-    layout: Layout | str | None = None
-    dtype: DTypeLike = "auto"
-    param_dtype: DTypeLike | None = None
+    Attributes:
+        revision: A hub model's branch, tag or commit. By default, `main`.
+        layout: How the model is spread over devices, such as `dep4`, `tep8`, `dtp2ep2` or `fsdp2-dep4`. By default,
+            `single`.
+        dtype: The compute type: `bfloat16`, `float16`, `float32`, or `auto` for the checkpoint's.
+        param_dtype: The type of the weights that are not packed. By default, `dtype`.
+        quantize: Pack an unquantised checkpoint as it is read. `int4` packs the experts, `fp8` the dense layers too,
+            and `int4-all` both and the output head.
+        activations: `fp8` rounds the experts' inputs to FP8. By default they keep the compute type.
+        kernels: `auto`, `xla`, `native`, `triton`, `tokamax`, `mosaic`, `interpret` or `unsorted`, with any
+            exceptions, as in `auto,router=xla`.
+        exchange: How tokens reach their experts: `all_to_all`, `allgather`, or `auto` for the cheaper in each step.
+        moe_max_num_tokens: The most token rows that a rank's experts take at once. Larger batches run in chunks.
+        num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas.
+        replica_split: How an expert's tokens go to its replicas: `auto`, `level`, `whole` or `even`.
+        adapter: A folder of training checkpoints, whose last step is put over the weights; one step of it, such as
+            `run/20`; or an adapter in PEFT's format.
+        random_weights: Make up weights of the right shapes and formats, the same each time. A preset has no others.
+        seed: For any `random_weights`, and for an engine's samples of prompts that have no seed of their own.
+        num_layers: Keep only this many of the first layers.
+        progress: Show a bar on stderr.
+    """
+
+    revision: Annotated[str | None, CHECKED_IN_USE] = None
+    layout: Annotated[Layout | str | None, CHECKED_IN_USE] = None
+    dtype: Annotated[DTypeLike, CHECKED_IN_USE] = "auto"
+    param_dtype: Annotated[DTypeLike | None, CHECKED_IN_USE] = None
     quantize: str | None = None
     activations: str | None = None
     kernels: str = "auto"
     exchange: str = "auto"
-    moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS
-    num_slots: int | None = None
+    moe_max_num_tokens: Whole = DEFAULT_MAX_NUM_TOKENS
+    num_slots: Whole | None = None
     replica_split: str = "auto"
-    adapter: PathName | None = None
+    adapter: Annotated[PathName | None, CHECKED_IN_USE] = None
     random_weights: bool = False
-    seed: int | None = None
-    num_layers: int | None = None
+    seed: Annotated[Natural, pydantic.Field(lt=2**31)] | None = None
+    num_layers: Whole | None = None
     progress: bool = False
 
-    @classmethod
-    def among(cls, options: Mapping[str, Any]) -> Self:
-        """The load options among `LLM`'s, which hold the engine's too."""
-        return cls(**{name: options[name] for name in LOAD_OPTIONS if name in options})
 
-
-LOAD_OPTIONS = tuple(field.name for field in dataclasses.fields(LoadOptions))
-
-
-def load(
-    source: SourceName,
-    *,
-    revision: str | None = None,
-    layout: Layout | str | None = None,
-    dtype: DTypeLike = "auto",
-    param_dtype: DTypeLike | None = None,
-    quantize: str | None = None,
-    activations: str | None = None,
-    kernels: str = "auto",
-    exchange: str = "auto",
-    moe_max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
-    num_slots: int | None = None,
-    replica_split: str = "auto",
-    adapter: PathName | None = None,
-    random_weights: bool = False,
-    seed: int = 0,
-    num_layers: int | None = None,
-    progress: bool = False,
-) -> Model:
+@takes(LoadOptions)
+def load(source: SourceName, *, seed: int = 0, **options: Any) -> Model:
     """Read a safetensors checkpoint into a differentiable model. Each host reads only its own shards.
 
     Args:
         source: A folder, or a model's id on the Hugging Face hub. With `random_weights`, also a preset's name or a
             `config.json`.
-        revision: A hub model's branch, tag or commit. By default, `main`.
-        dtype: The compute type. `auto` is the checkpoint's.
-        param_dtype: The type of the weights that are not packed. By default, `dtype`.
-        quantize: Pack an unquantised checkpoint as it is read. `int4` packs the experts, `fp8` the dense layers too,
-            and `int4-all` both and the output head.
-        adapter: A folder of training checkpoints, whose last step is put over the weights; or of an adapter in
-            PEFT's format.
-        random_weights: Make up weights of the right shapes and formats, the same each time.
         seed: Another one gives other `random_weights`.
-        num_layers: Keep only this many of the first layers.
-        progress: Show a bar on stderr.
-
-    The other arguments are those of `MoE`.
     """
-    options = LoadOptions(
-        layout=layout,
-        dtype=dtype,
-        param_dtype=param_dtype,
-        quantize=quantize,
-        activations=activations,
-        kernels=kernels,
-        exchange=exchange,
-        moe_max_num_tokens=moe_max_num_tokens,
-        num_slots=num_slots,
-        replica_split=replica_split,
-        adapter=adapter,
-        random_weights=random_weights,
-    )
-    check_seed(seed)
-    opened = open_source(source, num_layers, revision)
-    loader = Loader(opened, make_runtime(opened, options), options)
+    loading = LoadOptions(seed=seed, **options)
+    opened = open_source(source, loading.num_layers, loading.revision)
+    loader = Loader(opened, make_runtime(opened, loading), loading)
     check_gpu_room(loader.model)
-    return loader.read(progress, seed)
+    return loader.read()
 
 
 class Loader:
@@ -126,8 +97,7 @@ class Loader:
 
     def __init__(self, source: Source, runtime: Runtime, options: LoadOptions) -> None:
         quantize, num_slots, random_weights = options.quantize, options.num_slots, options.random_weights
-        if not isinstance(random_weights, bool):
-            raise MoEJaxError(f"random_weights must be True or False, not {random_weights!r}.")
+        self._options = options
         format, experts = storage_format(source, quantize, from_shapes=random_weights), source.config.moe.num_experts
         self.model = skeleton(source.config, runtime, format, num_slots)
         placed = first_placement(experts, runtime.layout.ep, num_slots) if source.config.moe_layer_ids else None
@@ -148,9 +118,10 @@ class Loader:
             self._trained.check(self.model, source.fields.count("num_hidden_layers", default=source.config.num_layers))
         place(self.model)
 
-    def read(self, progress: bool, seed: int = 0) -> Model:
+    def read(self) -> Model:
+        progress = self._options.progress
         if self._tensors is None:
-            fill_randomly(self.model, progress, seed)
+            fill_randomly(self.model, progress, self._options.seed or 0)
         else:
             files = {tensor.file for tensor in self._tensors.values()}
             for site, view in track(self._views, "Loading weights", progress):

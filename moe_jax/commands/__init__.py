@@ -1,1 +1,1 @@
-"""The code of each `python -m moe_jax.NAME`, and what the commands share."""
+"""The code of each `moe-jax NAME`, and what the commands share."""

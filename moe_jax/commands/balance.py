@@ -1,4 +1,4 @@
-"""Report on recorded expert statistics, or plan a placement from them: `python -m moe_jax.balance report FOLDER`."""
+"""Report on recorded expert statistics, or plan a placement from them: `moe-jax balance report FOLDER`."""
 
 import argparse
 from pathlib import Path
@@ -19,7 +19,7 @@ _PICTURE = Path("expert_load.png")
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser(prog="python -m moe_jax.balance", description="Work with recorded expert statistics.")
+    parser = cli.Parser(prog="moe-jax balance", description="Work with recorded expert statistics.")
     commands = parser.add_subparsers(dest="command", required=True)
     report = commands.add_parser("report", help="print each layer's imbalance, and draw a heat map")
     plan = commands.add_parser("plan", help="write a balancer file")

@@ -1,4 +1,4 @@
-"""Time one MoE layer: `python -m moe_jax.bench --model kimi-k2 --tokens 64 8192 --layout dep8 tep8`."""
+"""Time one MoE layer: `moe-jax bench --model kimi-k2 --tokens 64 8192 --layout dep8 tep8`."""
 
 import argparse
 import dataclasses
@@ -117,7 +117,7 @@ _MAX_CASES = 10_000
 
 def _parser() -> cli.Parser:
     parser = cli.Parser(
-        prog="python -m moe_jax.bench",
+        prog="moe-jax bench",
         description="Time one MoE layer on synthetic data.",
         epilog=f"The exit status is {process.NEGATIVE_RESULT} if no case ran.",
     )

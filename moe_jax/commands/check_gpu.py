@@ -25,7 +25,7 @@ _MOST_JOBS = 12  # Each process holds a CUDA context, and its own arrays.
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser(prog="python -m moe_jax.check_gpu", description=__doc__)
+    parser = cli.Parser(prog="moe-jax check-gpu", description=__doc__)
     add = parser.add_argument
     add("--output", type=Path, help="the report, in JSON; by default gpu-report-DATE-TIME.json")
     add("--kernels", default="auto", help="as for generate; with no GPU, mosaic,interpret checks Hopper's kernels")

@@ -1,4 +1,4 @@
-"""What the `python -m` entry points share: errors, logs, process settings, and options from flags and a file."""
+"""What the commands share: running one, reporting its errors, and its parser and tables."""
 
 import argparse
 import contextlib
@@ -14,30 +14,13 @@ from typing import Any, NoReturn
 import jax
 from rich.table import Column, Table
 
-from moe_jax.catalog import presets, recipes
 from moe_jax.checkpoint.memory import fraction_variable
 from moe_jax.commands import process
-from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.backend import CHOICES
-from moe_jax.moe.runtime import ACTIVATIONS, DTYPES, EXCHANGES
-from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sizing.gpus import MEMORY_FRACTION
 
 logger = logging.getLogger("moe_jax")
 
-MODEL_FLAGS = (
-    "revision",
-    "layout",
-    "exchange",
-    "moe_max_num_tokens",
-    "kernels",
-    "dtype",
-    "quantize",
-    "random_weights",
-    "num_layers",
-    "num_slots",
-)
 _SMALLER = "Use a smaller cache, batch or length, or more devices."
 
 
@@ -71,7 +54,7 @@ def run(main: Callable[[], None]) -> NoReturn:
     _quiet_failed_saves()
     process.reserve_for_results()
     try:
-        process.enable()
+        process.keep_compilations()
         main()
         print(end="", flush=True)
     except MoEJaxError as error:
@@ -122,67 +105,6 @@ def _refuse(error: MoEJaxError) -> NoReturn:
 def _drop_output() -> None:
     """Send stdout to /dev/null, or Python would try to flush it again at exit, and report the failure."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def add_model_flags(parser: Parser) -> None:
-    group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
-    )
-    group.add_argument("--revision", help="a hub model's branch, tag or commit (main)")
-    group.add_argument("--layout", help="such as dep4, tep8, dtp2ep2, fsdp2-dep4 or single")
-    group.add_argument("--exchange", help=", ".join(EXCHANGES))
-    group.add_argument(
-        "--moe-max-num-tokens", type=int, metavar="N", help="rows that a rank's experts take at once (16384)"
-    )
-    group.add_argument("--kernels", help=f"{', '.join(CHOICES)}; with any exceptions, as in auto,router=xla")
-    group.add_argument("--dtype", help=", ".join(["auto", *DTYPES]))
-    group.add_argument("--quantize", help=f"pack the weights as they are read: {', '.join(QUANTIZERS)}")
-    group.add_argument("--random-weights", action="store_true", default=None, help="make weights up; a preset has none")
-    group.add_argument("--num-layers", type=int, metavar="N", help="keep only the first N layers")
-    group.add_argument(
-        "--num-slots", type=int, metavar="N", help="expert slots over all ranks; spare ones hold replicas"
-    )
-
-
-def add_engine_flags(parser: Parser, defaults: EngineConfig, *, grows_on_gpu: bool = False) -> None:
-    add_model_flags(parser)
-    group = parser.add_argument_group("engine (any flag overrides --config)")
-    group.add_argument(
-        "--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}"
-    )
-    group.add_argument("--activations", help=f"round the experts' inputs: {', '.join(ACTIVATIONS)} (not rounded)")
-    group.add_argument("--adapter", metavar="FOLDER", help="finetune's --output, or a step in it, such as run/20")
-    group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
-    group.add_argument("--kv-cache-manager", metavar="NAME", help="auto, v1, v2")
-    group.add_argument("--kv-cache-dtype", metavar="NAME", help="auto, which is the compute type, or fp8")
-    group.add_argument("--host-cache-size", metavar="SIZE", help="host memory for evicted pages, such as 64GiB")
-    group.add_argument("--disk-cache-size", metavar="SIZE", help="disk for the pages that host memory evicts")
-    group.add_argument("--disk-cache-path", metavar="FOLDER", help="on that disk")
-    group.add_argument(
-        "--speculative-method", metavar="NAME", help="draft tokens, by ngram or by the model's mtp layer"
-    )
-    more = "; more on a GPU" if grows_on_gpu else ""
-    for flag, text in {
-        "--layer-updates-per-iter": "layers to rebalance after each step (0)",
-        "--num-speculative-tokens": "the most drafts that a step checks for one request (4)",
-        "--kv-cache-tokens": f"kv_cache.max_tokens on each rank ({defaults.kv_cache.max_tokens}{more})",
-        "--max-batch-size": f"sequences at once on each rank ({defaults.max_batch_size})",
-        "--max-seq-len": "the longest prompt and completion together (what fits)",
-        "--max-num-tokens": f"tokens in one step on each rank ({defaults.max_num_tokens}{more})",
-    }.items():
-        group.add_argument(flag, type=int, metavar="N", help=text)
-
-
-def add_decode_flags(parser: Parser) -> None:
-    """Add the flags of the commands that generate: `generate` and `serve`."""
-    parser.add_argument(
-        "--autotune", action="store_true", default=None, help="tune the kernels first, if they are not yet"
-    )
-    parser.add_argument("--print-config", action="store_true", help="print each option's value and source, and stop")
-    parser.add_argument(
-        "--prefill-address", action="append", metavar="HOST:PORT", help="of a prefill instance; may be repeated"
-    )
 
 
 def table(title: str, first: str, *numeric: str) -> Table:

@@ -1,37 +1,52 @@
-"""`LLM`'s options from `--config` and the flags over it, and `--print-config`."""
+"""`LLM`'s options in a command: their flags, the `--config` file under those, and `--print-config`."""
 
 import argparse
-import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
-from moe_jax.balance.config import read_balancer
+from moe_jax.balance.config import BalancerConfig, read_balancer
 from moe_jax.catalog import recipes
+from moe_jax.commands.flags import add_model_flags, add_options, given
+from moe_jax.engine.config import DisaggregationConfig, EngineConfig, KVCacheConfig, SpeculativeConfig
 from moe_jax.engine.setup import OPTIONS, Setup, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import as_path, read_yaml
 from moe_jax.options import Options, flatten
 from moe_jax.sharding.layout import as_option
 
-_NESTED_FLAGS = {
-    "kv_cache_tokens": ("kv_cache", "max_tokens"),
-    "kv_cache_manager": ("kv_cache", "manager"),
-    "kv_cache_dtype": ("kv_cache", "dtype"),
-    "host_cache_size": ("kv_cache", "host_cache_size"),
-    "disk_cache_size": ("kv_cache", "disk_cache_size"),
-    "disk_cache_path": ("kv_cache", "disk_cache_path"),
-    "num_slots": ("load_balancer", "num_slots"),
-    "layer_updates_per_iter": ("load_balancer", "layer_updates_per_iter"),
-    "speculative_method": ("speculative", "method"),
-    "num_speculative_tokens": ("speculative", "num_speculative_tokens"),
-    "prefill_address": ("disaggregation", "addresses"),
+# The options that are mappings of further options, with those of their keys that have no flag.
+_SECTIONS: dict[str, tuple[type[Options], tuple[str, ...]]] = {
+    "kv_cache": (KVCacheConfig, ()),
+    "speculative": (SpeculativeConfig, ()),
+    "load_balancer": (BalancerConfig, ("num_slots", "initial_global_assignments", "planned_for_ep", "planner")),
+    "disaggregation": (DisaggregationConfig, ("prefill",)),
 }
 # Flags that apply only to the command's own instance. The others override the prefill instances' options too.
 _OWN_INSTANCE = ("layout", "num_slots", "load_balancer", "disaggregation", "speculative")
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--model`, `--config`, and a flag for each of `LLM`'s options."""
+    add_model_flags(parser)
+    group = parser.add_argument_group("engine (any flag overrides --config)")
+    group.add_argument(
+        "--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}"
+    )
+    group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
+    add_options(group, EngineConfig, without=_SECTIONS)
+    for section, (options, without) in _SECTIONS.items():
+        add_options(parser.add_argument_group(section), options, section=section, without=without)
+
+
+def add_print_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--print-config", action="store_true", help="print each option's value and source, and stop")
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """`LLM`'s options for a command: those of `--config`, with the flags over them."""
+    return {"progress": True} | with_flags(config_options(args), args)
 
 
 def config_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -43,10 +58,9 @@ def config_options(args: argparse.Namespace) -> dict[str, Any]:
         path = recipes()[name]
     fields = read_yaml(path)
     try:
-        options = _read_instance(fields, path.parent)
+        return _read_instance(fields, path.parent)
     except MoEJaxError as error:
         raise MoEJaxError(f"{name}: {error}") from None
-    return options
 
 
 def _read_instance(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -59,9 +73,6 @@ def _read_instance(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(section, dict) and isinstance(value := section.get(name), str):
             beside = folder / os.path.expanduser(value)
             section[name] = str(beside.absolute()) if value and os.path.exists(beside) else value
-    for name in options.keys() & {"random_weights", "progress"}:
-        with contextlib.suppress(pydantic.ValidationError):  # So that `yes` and `no` work, as for the other switches.
-            options[name] = pydantic.TypeAdapter(bool).validate_python(options[name])
     if instances := _prefill_instances(options):
         options["disaggregation"]["prefill"] = [_read_instance(own, folder) for own in instances]
     return options
@@ -92,38 +103,47 @@ def _prefill_instances(options: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def with_flags(options: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    # A command's --seed is for its samples, and leaves any random weights as they are.
-    flags = {name: value for name in OPTIONS if name != "seed" and (value := getattr(args, name, None)) is not None}
-    options = options | flags
-    for flag, (section, name) in _NESTED_FLAGS.items():
-        if (value := getattr(args, flag, None)) is not None:
-            options[section] = _with_value(options.get(section), section, name, value)
+    flags = _given_flags(args)
+    options = _overridden(options, flags)
     if instances := _prefill_instances(options):
-        shared = {
-            flag: value for flag, value in vars(args).items() if _NESTED_FLAGS.get(flag, [flag])[0] not in _OWN_INSTANCE
-        }
-        overridden = [with_flags(own, argparse.Namespace(**shared)) for own in instances]
+        shared = {name: value for name, value in flags.items() if name.partition(".")[0] not in _OWN_INSTANCE}
         # What an instance does not set itself, it inherits.
-        prefill = [{name: new[name] for name in own} for own, new in zip(instances, overridden, strict=True)]
+        prefill = [{name: _overridden(own, shared)[name] for name in own} for own in instances]
         options["disaggregation"] = options["disaggregation"] | {"prefill": prefill}
     return options
 
 
-def _with_value(given: Any, section: str, name: str, value: Any) -> Any:
-    given = read_balancer(given) if section == "load_balancer" else given
-    given = given.model_dump(exclude_unset=True) if isinstance(given, Options) else given or {}
-    return given | {name: value} if isinstance(given, dict) else given
+def _given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that flags gave, by dotted name. A command's --seed is for its samples, and not for its weights."""
+    flags = given(args, [name for name in vars(args) if name.partition(".")[0] in OPTIONS and name != "seed"])
+    if "num_slots" in flags:
+        flags["load_balancer.num_slots"] = flags["num_slots"]
+    return flags
+
+
+def _overridden(options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    options = options | {name: value for name, value in flags.items() if "." not in name}
+    for section, values in _nested({name: value for name, value in flags.items() if "." in name}).items():
+        below = read_balancer(options.get(section)) if section == "load_balancer" else options.get(section)
+        below = below.model_dump(exclude_unset=True) if isinstance(below, Options) else below or {}
+        options[section] = below | values if isinstance(below, dict) else below  # `EngineConfig` reports any other.
+    return options
 
 
 def print_config(setup: Setup, args: argparse.Namespace) -> None:
     """Print the options as YAML that `--config` can read back, with dotted names and each value's origin."""
-    flags, cache = flatten(with_flags({}, args)).keys(), setup.config.kv_cache
-    loading = dict(vars(setup.loading))
-    loading |= {name: getattr(setup.runtime, name) for name in ("dtype", "param_dtype")}
+    flags, cache = _given_flags(args), setup.config.kv_cache
+    loading = dict(setup.loading) | {name: getattr(setup.runtime, name) for name in ("dtype", "param_dtype")}
     loading["layout"] = as_option(setup.runtime.layout)
     loading["adapter"] = loading["adapter"] and as_path(loading["adapter"]).absolute()
-    origins = {name: "user" if name in setup.load_options else "library" for name in loading} | setup.origins
-    origins |= {name: "model" for name in ("dtype", "param_dtype") if setup.load_options.get(name, "auto") == "auto"}
+    origins = {name: "user" if name in setup.loading.model_fields_set else "library" for name in loading}
+    origins |= {name: "model" for name in ("dtype", "param_dtype") if getattr(setup.loading, name) in ("auto", None)}
+    origins |= setup.origins
+    engine = flatten(setup.config.model_dump())
+    for own, instance in zip(engine.get("disaggregation.prefill", ()), setup.prefill, strict=False):
+        if sizes := _gpu_sizes(instance):  # Read back without these, it would inherit the decode instance's.
+            own |= _overridden(own, sizes)
+            origins["disaggregation.prefill"] = "--config and GPU"
     # Print these commented out: they are not in effect, and giving them explicitly would change the settings.
     unused = {
         "kv_cache.host_cache_size": cache.manager == "v1",
@@ -133,9 +153,13 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
         origins["kv_cache.max_tokens"] += ", or more for a long sequence"
     elif origins["kv_cache.max_tokens"] == "GPU":
         origins["kv_cache.max_tokens"] += ", or less for a short job"
-    for name, value in (loading | flatten(setup.config.model_dump())).items():
+    for name, value in (loading | engine).items():
         by_flag = name in flags or name.partition(".")[0] in flags
         origin = ("flag" if by_flag else "--config") if origins[name] == "user" else origins[name]
         if name != "progress":
             shown = json.dumps(value, default=str, ensure_ascii=False)
             print(f"{'# ' if unused.get(name) else ''}{name}: {shown}  # {origin}")
+
+
+def _gpu_sizes(setup: Setup) -> dict[str, Any]:
+    return {name: value for name, value in flatten(setup.config.model_dump()).items() if setup.origins[name] == "GPU"}

@@ -1,4 +1,4 @@
-"""Fine-tune a model: `python -m moe_jax.finetune --model NAME --data notes.txt --output run`."""
+"""Fine-tune a model: `moe-jax finetune --model NAME --data notes.txt --output run`."""
 
 import argparse
 import contextlib
@@ -56,9 +56,7 @@ from moe_jax.train.step import TrainConfig
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser(
-        prog="python -m moe_jax.finetune", description="Fine-tune a model with AdamW, by default with LoRA."
-    )
+    parser = cli.Parser(prog="moe-jax finetune", description="Fine-tune a model with AdamW, by default with LoRA.")
     add_data_flags(parser)
     parser.add_argument(
         "--output", type=as_path, required=True, metavar="FOLDER", help="for checkpoints and loss.jsonl"

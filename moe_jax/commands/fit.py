@@ -1,4 +1,4 @@
-"""See whether a model fits, with no GPU and no weights: `python -m moe_jax.fit --model kimi-k2.5 --layout dep16`."""
+"""See whether a model fits, with no GPU and no weights: `moe-jax fit --model kimi-k2.5 --layout dep16`."""
 
 import argparse
 import json
@@ -7,18 +7,25 @@ from typing import Any
 from rich.console import Console
 
 from moe_jax.commands import cli, process
-from moe_jax.commands.config_file import config_options, with_flags
+from moe_jax.commands.config_file import add_engine_flags, config_options, with_flags
 from moe_jax.commands.finetune_settings import Recipe
 from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.memory import Deployment, Estimate
 from moe_jax.engine.runner.step import Bucket
 from moe_jax.engine.setup import prefill_options
 from moe_jax.errors import MoEJaxError, check_count, printable
 from moe_jax.models.lora import TARGETS
 from moe_jax.sizing.compiled import compile_step, largest_steps
-from moe_jax.sizing.estimate import Deployment, Estimate, plan_deployment
+from moe_jax.sizing.estimate import (
+    as_served,
+    can_serve,
+    concurrent_requests,
+    decode_bound,
+    max_cache_tokens,
+    plan_deployment,
+)
 from moe_jax.sizing.gpus import GPUS, MAX_GPUS, MEMORY_FRACTION, Gpu, check_gpu_count, find_gpu, on_machines
 from moe_jax.sizing.search import estimate_whole, rank_layouts, step_traffic
-from moe_jax.sizing.serving import as_served
 from moe_jax.sizing.training import Training, compile_training, estimate_training
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
@@ -29,7 +36,7 @@ type Report = dict[str, Any]
 
 def _parser() -> cli.Parser:
     parser = cli.Parser(
-        prog="python -m moe_jax.fit",
+        prog="moe-jax fit",
         description="Work out each GPU's memory and traffic. With no layout, rank the layouts that fit.",
         epilog=f"The exit status is {process.NEGATIVE_RESULT} if the model does not fit.",
     )
@@ -42,7 +49,7 @@ def _parser() -> cli.Parser:
     )
     parser.add_argument("--compile", action="store_true", help="also compile the steps; needs JAX's CUDA plugin")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
+    add_engine_flags(parser)
     add_training_flags(parser)
     return parser
 
@@ -63,13 +70,13 @@ def _report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "temporary_bytes_per_device": found.temporary_bytes,
         "total_bytes_per_device": found.total_bytes,
         "budget_bytes_per_device": gpu.budget,
-        "fits": found.fits(gpu, length),
+        "fits": can_serve(found, gpu, length),
         "cache_tokens": deployment.engine.kv_cache.max_tokens,
-        "max_cache_tokens": found.max_cache_tokens(gpu),
+        "max_cache_tokens": max_cache_tokens(found, gpu),
         "request_tokens": length,
         "longest_request": found.longest_request,
-        "concurrent_requests": found.concurrent_requests(gpu, length),
-        "tokens_per_second_upper_bound": round(found.decode_bound(gpu, length)),
+        "concurrent_requests": concurrent_requests(found, gpu, length),
+        "tokens_per_second_upper_bound": round(decode_bound(found, gpu, length)),
         "steps": {name: _step_report(found, bucket) for name, bucket in largest_steps(deployment).items()},
     }
 
@@ -254,7 +261,7 @@ _FLAGS = (*_RECIPE_FLAGS, "lora_targets", "accumulate", "shard_weights")
 
 
 def add_training_flags(parser: cli.Parser) -> None:
-    group = parser.add_argument_group("training (the flags of python -m moe_jax.finetune)")
+    group = parser.add_argument_group("training (the flags of moe-jax finetune)")
     group.add_argument("--train", action="store_true", help="size a training step with AdamW, not the engine")
     for name in _RECIPE_FLAGS:
         field = Recipe.model_fields[name]

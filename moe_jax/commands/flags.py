@@ -1,27 +1,103 @@
-"""`SamplingParams` from flags."""
+"""The flags that several commands share. Most are made from the fields and the docstring of an `Options` class."""
 
 import argparse
 import contextlib
-import datetime
+import functools
 import logging
-from collections.abc import Iterator
+import typing
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from moe_jax.catalog import presets
+from moe_jax.checkpoint.load import LoadOptions
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import as_path, make_folder, read_text
 from moe_jax.files.reading import json_object
 from moe_jax.moe.runtime import Runtime
+from moe_jax.options import Options
 from moe_jax.sharding.hosts import compile_alike
 from moe_jax.sharding.joining import join
 from moe_jax.sharding.layout import MAX_SIMULATED_DEVICES, reserve_cpu_devices
-from moe_jax.text.chat import ChatReader
-from moe_jax.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+# The flags that are not simply their option's dotted name, with dashes.
+_FLAG_NAMES = {
+    "n": ["-n", "--n"],
+    "skip_special_tokens": ["--keep-special-tokens"],
+    "kv_cache.max_tokens": ["--kv-cache-tokens"],
+    "kv_cache.host_cache_size": ["--host-cache-size"],
+    "kv_cache.disk_cache_size": ["--disk-cache-size"],
+    "kv_cache.disk_cache_path": ["--disk-cache-path"],
+    "load_balancer.layer_updates_per_iter": ["--layer-updates-per-iter"],
+    "speculative.num_speculative_tokens": ["--num-speculative-tokens"],
+    "disaggregation.addresses": ["--prefill-address"],
+}
+
+
+def add_options(
+    group: argparse._ActionsContainer, options: type[Options], *, section: str = "", without: Collection[str] = ()
+) -> None:
+    """Add a flag for each option. Its value is stored under the option's dotted name, and is None unless given."""
+    meanings = options.meanings()
+    for name, field in options.model_fields.items():
+        if name in without:
+            continue
+        dotted = f"{section}.{name}" if section else name
+        flags = _FLAG_NAMES.get(dotted, ["--" + dotted.replace("_", "-").replace(".", "-")])
+        text = meanings[name].replace("`", "").replace("%", "%%")
+        if field.default is True:
+            flags = _FLAG_NAMES.get(dotted, [flags[0].replace("--", "--no-", 1)])
+            group.add_argument(*flags, dest=dotted, action="store_false", default=None, help=f"Turns this off: {text}")
+        elif field.default is False:
+            group.add_argument(*flags, dest=dotted, action="store_true", default=None, help=text)
+        else:
+            shown = f" ({field.default})" if isinstance(field.default, int | float | str) else ""
+            reading = _reading(field.annotation, flags[-1])
+            shown += " May be repeated." if "action" in reading else ""
+            group.add_argument(*flags, dest=dotted, help=text + shown, **reading)
+
+
+def _reading(annotation: object, flag: str) -> dict[str, Any]:
+    """How argparse should read a value of this type. The option's own class then checks it."""
+    types, has_units = _types_in(annotation), flag.endswith("cache-size")
+    read: Callable[[str], object]
+    if dict in types:
+        read, shown = functools.partial(json_object, place=flag), "JSON"
+    elif tuple in types or list in types:
+        if str in types:
+            return {"action": "append", "metavar": "TEXT"}
+        read, shown = functools.partial(parse_ids, flag=flag), "IDS"
+    elif float in types:
+        read, shown = float, "X"
+    elif int in types and not has_units:
+        read, shown = int, "N"
+    else:
+        read, shown = str, "SIZE" if has_units else "NAME"
+    return {"type": read, "metavar": shown}
+
+
+def _types_in(annotation: object) -> list[object]:
+    """The classes that a type is made of, down to its containers' items. An options class counts as one."""
+    inner = [found for argument in typing.get_args(annotation) for found in _types_in(argument)]
+    return [typing.get_origin(annotation) or annotation, *inner]
+
+
+def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    """The values of those flags, among `names`, that the user gave."""
+    return {name: value for name, value in vars(args).items() if name in names and value is not None}
+
+
+def add_model_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
+    )
+    add_options(group, LoadOptions, without=("seed", "progress", *without))
 
 
 def add_chat_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,40 +110,16 @@ def add_chat_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def chat_reader(tokenizer: Tokenizer, args: argparse.Namespace, date: datetime.date | None) -> ChatReader:
+def template_kwargs(args: argparse.Namespace) -> dict[str, Any]:
     arguments = json_object(args.chat_template_kwargs or "{}", "--chat-template-kwargs")
     if args.chat_template:
         arguments["chat_template"] = read_text(args.chat_template)
-    return ChatReader(tokenizer, arguments, date)
+    return arguments
 
 
-def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    sampling = parser.add_argument_group("sampling")
-    sampling.add_argument("--max-tokens", type=int, metavar="N", help="(until the reply stops or fills the context)")
-    sampling.add_argument(
-        "--temperature", type=float, metavar="T", help="0 takes the likeliest token (the model's, or 1)"
-    )
-    sampling.add_argument("--top-k", type=int, metavar="K")
-    sampling.add_argument("--top-p", type=float, metavar="P")
-    sampling.add_argument("--seed", type=int)
-    sampling.add_argument("-n", "--n", type=int, help="samples for each prompt (1)")
-    sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
-    sampling.add_argument(
-        "--logprobs", type=int, metavar="N", help="with --json or --output: report the N likeliest too"
-    )
-    sampling.add_argument("--ignore-eos", action="store_true")
-    sampling.add_argument(
-        "--keep-special-tokens", dest="skip_special_tokens", action="store_false", help="leave them in the text"
-    )
-    sampling.add_argument("--min-p", type=float, metavar="P")
-    sampling.add_argument("--min-tokens", type=int, metavar="N")
-    sampling.add_argument("--repetition-penalty", type=float, metavar="X", help="(1)")
-    sampling.add_argument("--presence-penalty", type=float, metavar="X", help="(0)")
-    sampling.add_argument("--frequency-penalty", type=float, metavar="X", help="(0)")
-    sampling.add_argument("--logit-bias", metavar="JSON", help="""such as '{"5": -100}'""")
-    sampling.add_argument("--allowed-token-ids", metavar="IDS", help="such as 1,5,9")
-    sampling.add_argument("--prompt-logprobs", type=int, metavar="N", help="as --logprobs, for the prompt's tokens")
-
+def add_sampling_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("sampling (a model's generation_config.json may change the defaults)")
+    add_options(group, SamplingParams, without=("structured_outputs", *without))
     structure = parser.add_argument_group("structured output").add_mutually_exclusive_group()
     structure.add_argument("--json-schema", type=as_path, metavar="FILE")
     structure.add_argument("--regex", metavar="PATTERN")
@@ -77,13 +129,9 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
-    given = {name: value for name in SamplingParams.model_fields if (value := getattr(args, name, None)) is not None}
-    if args.logit_bias is not None:
-        given["logit_bias"] = json_object(args.logit_bias, "--logit-bias")
-    if args.allowed_token_ids is not None:
-        given["allowed_token_ids"] = parse_ids(args.allowed_token_ids, "--allowed-token-ids")
-    given["structured_outputs"] = _structure(args)
-    return SamplingParams(**given)
+    values = given(args, SamplingParams.model_fields)
+    values["structured_outputs"] = _structure(args)
+    return SamplingParams(**values)
 
 
 def parse_ids(text: str, flag: str) -> list[int]:

@@ -1,11 +1,8 @@
-"""Run a prefill instance for `generate --prefill-address`: `python -m moe_jax.prefill --model NAME --port 8500`."""
+"""Run a prefill instance for `generate --prefill-address`: `moe-jax prefill --model NAME --port 8500`."""
 
 import contextlib
 
-from moe_jax.commands import cli
-from moe_jax.commands.config_file import config_options, with_flags
-from moe_jax.commands.flags import add_host_flags, add_profile_flag, describe_devices, profiled, provide_devices
-from moe_jax.commands.gpu_sizes import with_gpu_sizes
+from moe_jax.commands import cli, config_file, flags
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
 from moe_jax.engine.disaggregation.remote import serve
@@ -16,35 +13,33 @@ from moe_jax.sharding import hosts
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.Parser(
-        prog="python -m moe_jax.prefill", description="Compute prompts for a decode instance, until interrupted."
-    )
+    parser = cli.Parser(prog="moe-jax prefill", description="Compute prompts for a decode instance, until interrupted.")
     parser.add_argument("--port", type=int, default=8500, help="0 takes any free one (8500)")
     parser.add_argument(
         "--instance", type=int, default=0, metavar="N", help="which of --config's prefill instances (0)"
     )
-    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
-    add_profile_flag(parser)
-    add_host_flags(parser)
+    config_file.add_engine_flags(parser)
+    flags.add_profile_flag(parser)
+    flags.add_host_flags(parser)
     args = parser.parse_args(argv)
-    options = config_options(args)
+    options = config_file.config_options(args)
     instances = prefill_options(options, EngineConfig(disaggregation=options.get("disaggregation"))) or [options]
     if not 0 <= args.instance < len(instances):
         raise MoEJaxError(f"--instance must be from 0 to {len(instances) - 1}, not {args.instance}.")
-    options = {"progress": True} | with_flags(instances[args.instance], args) | {"disaggregation": None}
+    options = {"progress": True} | config_file.with_flags(instances[args.instance], args) | {"disaggregation": None}
     setup = prepare(args.model, options)
-    provide_devices(setup.runtime.layout.num_devices, args)
-    setup, _ = with_gpu_sizes(setup, options)
+    flags.provide_devices(setup.num_devices, args)
+    setup = setup.with_gpu_sizes()
     with hosts.refusing_together():
         reader, description = setup.reader(), setup.description()
 
     with contextlib.ExitStack() as stack:
 
         def start() -> PrefillInstance:
-            instance = PrefillInstance(setup.start(Clock()), reader)
-            instance.warm_up(options["progress"])
-            cli.logger.info(describe_devices(setup.runtime))
-            stack.enter_context(profiled(args.profile))
+            instance = PrefillInstance(setup, Clock(), reader)
+            instance.warm_up()
+            cli.logger.info(flags.describe_devices(setup.runtime))
+            stack.enter_context(flags.profiled(args.profile))
             return instance
 
         serve(start, description, args.bind, args.port, lambda port: print(f"{args.bind}:{port}", flush=True))

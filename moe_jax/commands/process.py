@@ -1,4 +1,4 @@
-"""JAX's persistent compilation cache for the commands: in the package's cache folder, capped, and self-repairing."""
+"""A command's process: its stdout, its exit statuses, SIGTERM, and JAX's cache of compilations."""
 
 import contextlib
 import io
@@ -16,14 +16,17 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from moe_jax import plots
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import cache_folder, check_writable
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
+# The exit status of a command that ran well and whose answer is no. Bad input is 2, and a crash is 1.
+NEGATIVE_RESULT = 3
+TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports for SIGTERM.
 _MAX_LINKS = 40
+_MAX_CACHE_BYTES = 4 * 2**30
 
 
 def reserve_for_results() -> None:
@@ -55,9 +58,6 @@ def follow(path: Path) -> Path:
     return path
 
 
-TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports for SIGTERM.
-
-
 @contextlib.contextmanager
 def deferred_sigterm() -> Iterator[Callable[[], bool]]:
     """Yields a function that says whether any host has had a SIGTERM in the block. All hosts must call it together."""
@@ -70,16 +70,13 @@ def deferred_sigterm() -> Iterator[Callable[[], bool]]:
         yield lambda: hosts.any_host(bool(received))
 
 
-MAX_BYTES = 4 * 2**30
-
-
-def enable() -> None:
+def keep_compilations() -> None:
     """Turn on the compilation cache, unless the user has already set one up."""
     if jax.config.jax_compilation_cache_dir is not None:
         return
     folder, show, unwritten = cache_folder() / "compiled", warnings.showwarning, set[str]()
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
+    jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
 
     def on_warning(message: Warning | str, *details: Any, **more: Any) -> None:
         # JAX reports a bad entry only by a warning, and would never replace it.
@@ -106,10 +103,6 @@ def _remove(folder: Path, program: str) -> None:
         newest.unlink()
 
 
-# The exit status of a command that ran well and whose answer is no. Bad input is 2, and a crash is 1.
-NEGATIVE_RESULT = 3
-
-
 def console() -> Console:
     """Return a console that prints users' text as it is, without reading markup or emoji codes in it."""
     return Console(markup=False, emoji=False, highlight=False)
@@ -117,6 +110,8 @@ def console() -> Console:
 
 def check_unnamed_picture(path: Path) -> None:
     """Check the default path of a plot. It may overwrite only a PNG that this package wrote."""
+    from moe_jax import plots  # Only the commands that draw need matplotlib.
+
     check_writable(path)
     if os.path.lexists(path) and not (path.is_file() and plots.is_our_png(path)):
         raise MoEJaxError(f"The plot would replace {path}, which is not marked as ours. Move it, or change --output.")

@@ -1,8 +1,7 @@
-"""Serve OpenAI's API: `python -m moe_jax.serve --model ibm-granite/granite-3.1-1b-a400m-instruct --port 8000`."""
+"""Serve OpenAI's API: `moe-jax serve --model ibm-granite/granite-3.1-1b-a400m-instruct --port 8000`."""
 
 import argparse
 import contextlib
-import dataclasses
 import importlib.util
 import ipaddress
 import os
@@ -14,15 +13,11 @@ from typing import Any
 
 import jax
 
-from moe_jax.commands import cli
-from moe_jax.commands.config_file import config_options, print_config, with_flags
-from moe_jax.commands.flags import add_chat_flags, add_host_flags, chat_reader, describe_devices, provide_devices
-from moe_jax.commands.gpu_sizes import with_gpu_sizes
+from moe_jax.commands import cli, config_file, flags
 from moe_jax.commands.process import deferred_sigterm
-from moe_jax.engine.config import EngineConfig, in_bytes
-from moe_jax.engine.disaggregation.instances import devices_needed
+from moe_jax.engine.config import in_bytes
 from moe_jax.engine.frontend.async_llm import AsyncLLM
-from moe_jax.engine.setup import Job, prepare
+from moe_jax.engine.setup import prepare
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.sharding import hosts
 
@@ -30,7 +25,7 @@ KEY_VARIABLE = "MOE_JAX_API_KEY"
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser(prog="python -m moe_jax.serve", description="Serve a model by OpenAI's API, until SIGTERM.")
+    parser = cli.Parser(prog="moe-jax serve", description="Serve a model by OpenAI's API, until SIGTERM.")
     group = parser.add_argument_group("server")
     group.add_argument("--host", default="127.0.0.1", help="where clients connect (127.0.0.1)")
     group.add_argument("--port", type=int, default=8000, help="0 takes any free one (8000)")
@@ -43,10 +38,10 @@ def _parser() -> cli.Parser:
     group.add_argument("--served-model-name", metavar="NAME", help="what clients call the model (--model)")
     group.add_argument("--max-body-size", type=_size, default=2**24, metavar="SIZE", help="of a request (16MiB)")
     group.add_argument("--max-requests", type=int, metavar="N", help="samples running and waiting (1024, or 4 batches)")
-    add_chat_flags(parser)
-    cli.add_engine_flags(parser, EngineConfig(), grows_on_gpu=True)
-    cli.add_decode_flags(parser)
-    add_host_flags(parser)
+    flags.add_chat_flags(parser)
+    config_file.add_engine_flags(parser)
+    config_file.add_print_flag(parser)
+    flags.add_host_flags(parser)
     return parser
 
 
@@ -88,21 +83,19 @@ def main(argv: list[str] | None = None) -> None:
     _check_flags(args)
     from moe_jax.server import app, guard, running
 
-    options = with_flags(config_options(args), args)
-    setup = prepare(args.model, options)
+    setup = prepare(args.model, config_file.engine_options(args))
     if args.print_config:
-        print_config(with_gpu_sizes(setup, options)[0], args)
+        config_file.print_config(setup.with_gpu_sizes(), args)
         return
-    provide_devices(devices_needed(setup, options), args)
-    setup, options = with_gpu_sizes(setup, options)
+    flags.provide_devices(setup.num_devices, args)
+    setup = setup.with_gpu_sizes()
     with contextlib.ExitStack() as stack:
         with hosts.refusing_together():
-            reader = setup.reader()
-            reader = dataclasses.replace(reader, chat=chat_reader(reader.tokenizer, args, None))
+            reader = setup.reader(flags.template_kwargs(args))
             listener = None if jax.process_index() else stack.enter_context(running.reserve(args.host, args.port))
-        llm = stack.enter_context(AsyncLLM(Job(args.model, reader, None), **{"progress": True, **options}))
+        llm = stack.enter_context(AsyncLLM.from_setup(setup, reader))
         llm.warm_up()
-        cli.logger.info(describe_devices(setup.runtime))
+        cli.logger.info(flags.describe_devices(setup.runtime))
         stack.enter_context(deferred_sigterm())  # The first host finishes its requests, and then stops the others.
         if listener is None:
             llm.follow()
@@ -111,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
         batches = 4 * llm.config.max_batch_size * setup.runtime.partition.size("tokens")
         limits = args.max_body_size, args.max_requests or max(1024, batches)
         settings = app.Settings(args.served_model_name or args.model, guard.Access(*_access(args, host)), *limits)
-        server = running.Server(app.make_app(llm, reader.for_engine(llm.config, llm.model.config), settings), llm)
+        server = running.Server(app.make_app(llm, llm.reader, settings), llm)
         listener.listen()
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
         server.run([listener])

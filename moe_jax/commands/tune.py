@@ -1,11 +1,10 @@
-"""Tune a model's kernels ahead of time, with one device and no weights: `python -m moe_jax.tune --model kimi-k2.5`."""
+"""Tune a model's kernels ahead of time, with one device and no weights: `moe-jax tune --model kimi-k2.5`."""
 
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import skeleton
 from moe_jax.commands import cli, process
-from moe_jax.commands.config_file import config_options, with_flags
+from moe_jax.commands.config_file import add_engine_flags, config_options, with_flags
 from moe_jax.commands.flags import add_profile_flag, profiled
-from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import buckets
 from moe_jax.engine.setup import prepare
 from moe_jax.errors import printable
@@ -17,17 +16,17 @@ from moe_jax.tune.timing import KINDS
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.Parser(prog="python -m moe_jax.tune", description="Time the ways of running a model's experts.")
+    parser = cli.Parser(prog="moe-jax tune", description="Time the ways of running a model's experts.")
     parser.add_argument("--tokens", type=int, nargs="+", metavar="N", help="on each rank (the engine's step sizes)")
     parser.add_argument("--routing", default="random", help=", ".join(KINDS))
-    cli.add_engine_flags(parser, EngineConfig())
+    add_engine_flags(parser)
     add_profile_flag(parser)
     args = parser.parse_args(argv)
     options = with_flags(config_options(args), args)
     check_gpu_count(as_layout(options.get("layout")).num_devices)
     setup = prepare(args.model, options)
-    format = storage_format(setup.source, options.get("quantize"), from_shapes=True)
-    model = skeleton(setup.source.config, setup.runtime, format, setup.load_options.get("num_slots"))
+    format = storage_format(setup.source, setup.loading.quantize, from_shapes=True)
+    model = skeleton(setup.source.config, setup.runtime, format, setup.loading.num_slots)
     tokens = args.tokens or sorted(bucket.tokens for bucket in buckets(setup.config))
     table = cli.table(
         f"Choices are kept in {printable(cache_folder() / 'tuned')}",

@@ -48,7 +48,7 @@ class Balancer:
         self._loads = np.zeros((len(self._layers), self._experts))
         self._moves_per_step = config.max_moves_per_step or config.layer_updates_per_iter * max(2, self._ep // 2)
         self._planner = config.planner or balance.plan
-        if self._planner is balance.plan:  # A user's own planner may not take this keyword.
+        if self._planner is balance.plan:  # A user's own planner is called with the documented keywords only.
             together = model.runtime.partition.ranks_per_machine("experts")
             self._planner = functools.partial(balance.plan, ranks_per_machine=together)
         self._next = 0

@@ -17,7 +17,7 @@ MAX_DRAFTS = 32
 MAX_CACHE_ROWS = 2**30  # The most rows (tokens times groups) in a pool that is sized from free memory.
 
 
-def in_bytes(size: Any) -> Any:
+def in_bytes(size: object) -> Any:
     """Parse a size such as `64GiB`. pydantic alone reads only the text's start, and takes `1,5GB` for one byte."""
     if not isinstance(size, str):
         return size
@@ -44,7 +44,7 @@ class KVCacheConfig(Options):
             checkpoint has for them.
         tokens_per_block: Tokens in one page.
         max_tokens: The pool has the bytes of this many tokens in every layer. If neither this nor the fraction is
-            given, the pool starts at 8,192, and grows when a sequence needs more.
+            given, the default is only where the pool starts, and the engine sizes it from the free memory.
         free_gpu_memory_fraction: Size the pool as this share of the memory that the weights leave free. If
             `max_tokens` is given too, the smaller wins.
         enable_block_reuse: Prefix caching: keep finished requests' pages, for later prompts that start the same way.
@@ -77,7 +77,8 @@ class DisaggregationConfig(Options):
 
     Attributes:
         prefill: For each prefill instance, the options in which it differs from the decode instance.
-        addresses: The instances' addresses, if they are other processes. Otherwise they use this one's spare devices.
+        addresses: The prefill instances' HOST:PORT, if they are other processes. Otherwise they use this one's spare
+            devices.
         timeout_seconds: After this long, a prompt goes to another prefill instance, or to the decode instance.
         max_tokens_in_buffer: For each instance, the most prompt tokens that may be in transit, or back and waiting.
     """
@@ -108,11 +109,17 @@ class EngineConfig(Options):
     """The engine's options.
 
     Attributes:
+        kv_cache: A mapping with the cache's `manager`, `dtype`, `max_tokens` on each rank, and more.
         max_batch_size: Sequences running at once on each DP rank (vLLM's `max_num_seqs`).
-        max_num_tokens: Tokens in one step on each DP rank. Longer prompts are prefilled in chunks.
-        max_seq_len: The longest prompt and completion together.
-        autotune: Tune the experts' kernels for every step size when the engine starts.
-        load_balancer: The expert load balancer's options, or the name of a file that holds them.
+        max_num_tokens: Tokens in one step on each DP rank. Longer prompts are prefilled in chunks. On a GPU the
+            default is raised, as far as memory allows.
+        max_seq_len: The longest prompt and completion together. By default, what the model and the memory allow.
+        autotune: Tune the experts' kernels for every step size when the engine starts. Choices that were tuned earlier
+            are used either way.
+        load_balancer: The name of a balancer file, as TensorRT-LLM's, or a mapping with `num_slots` and
+            `layer_updates_per_iter`.
+        disaggregation: A mapping with a list of `prefill` instances' options, or with their `addresses`.
+        speculative: A mapping with a `method`, `ngram` or `mtp`, and `num_speculative_tokens`.
     """
 
     kv_cache: KVCacheConfig = KVCacheConfig()
@@ -143,7 +150,7 @@ class EngineConfig(Options):
 
 def resolve(options: Mapping[str, Any], model_defaults: Mapping[str, Any]) -> tuple[EngineConfig, dict[str, str]]:
     """Merge the user's engine options over the model's defaults. Also returns each dotted name's origin."""
-    user = EngineConfig(**{name: options[name] for name in EngineConfig.model_fields if name in options})
+    user = EngineConfig.among(options)
     cache = user.kv_cache.model_dump(exclude_unset=True)
     if cache.get("manager") == "auto":
         del cache["manager"]

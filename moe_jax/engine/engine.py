@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jax.profiler import StepTraceAnnotation, TraceAnnotation
@@ -13,20 +15,33 @@ from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.cache.spilling import make_tiers, move_pages
 from moe_jax.engine.config import MAX_DRAFTS, EngineConfig
-from moe_jax.engine.disaggregation.dispatch import Dispatcher
-from moe_jax.engine.disaggregation.handoff import KVTransfer
+from moe_jax.engine.disaggregation.dispatch import Dispatcher, Instance
+from moe_jax.engine.disaggregation.handoff import Handoff, KVTransfer
 from moe_jax.engine.request import Fault, Request, RequestId
 from moe_jax.engine.runner.inputs import Packing
 from moe_jax.engine.runner.runner import Flight, Runner
 from moe_jax.engine.runner.step import Routes
 from moe_jax.engine.scheduler import Scheduler
-from moe_jax.engine.speculation.drafters import Drafter, Drafts, MtpDrafter, NgramDrafter
+from moe_jax.engine.speculation.drafters import Drafts, make_drafter
 from moe_jax.engine.stats import Clock, Stats
+from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.models.draft import DraftLayer
 from moe_jax.text.grammar import MaskMaker
 
 _HEADROOM = 4 * MAX_DRAFTS  # More tokens than a sequence gains in the steps that the host has not yet read.
+
+
+class Links(NamedTuple):
+    """An engine's ties to other instances, in disaggregated serving.
+
+    Attributes:
+        prefill_instances: For a decode instance: those that compute its prompts.
+        on_prefilled: For a prefill instance, which never decodes: it is given each prompt's packed KV cache.
+    """
+
+    prefill_instances: Sequence[Instance] = ()
+    on_prefilled: Callable[[Request, Handoff], None] | None = None
 
 
 class Engine:
@@ -35,11 +50,7 @@ class Engine:
     Every decision depends only on the requests and on results that all hosts read, so all hosts run the same steps.
 
     Args:
-        first_tokens: The `kv_cache.max_tokens` to start with. The pool grows towards the config's as sequences need.
-
-    Attributes:
-        dispatcher: If set, prompts go to prefill instances first.
-        on_prompt_launched: If set, called with each request whose last prompt chunk has just been launched.
+        first_tokens: The `kv_cache.max_tokens` to start with. The pool grows towards the config's as requests need.
     """
 
     def __init__(
@@ -48,24 +59,25 @@ class Engine:
         config: EngineConfig,
         clock: Clock,
         draft_layer: DraftLayer | None,
-        first_tokens: int | None = None,
+        first_tokens: int | None,
+        links: Links,
     ) -> None:
         self.model, self.config, self.clock, self.stats = model, config, clock, Stats()
         self.balancer = config.load_balancer and Balancer(model, config.load_balancer)
-        self._cache_tokens = first_tokens or config.kv_cache.max_tokens
+        self._on_prefilled = links.on_prefilled
+        self._cache_tokens = min(first_tokens or config.kv_cache.max_tokens, config.kv_cache.max_tokens)
         self._long: list[Request] = []  # Requests that may outgrow the pool.
-        self.runner = Runner(model, config.with_cache_tokens(self._cache_tokens), clock, draft_layer)
+        self._may_fill_memory = True  # Until a crowded pool has once taken what it can.
+        self.runner = Runner(
+            model, config.with_cache_tokens(self._cache_tokens), clock, draft_layer, decodes=not links.on_prefilled
+        )
         self.transfer = KVTransfer(model, self.runner.cache)
         self.scheduler = Scheduler(config, self._empty_cache(), self.stats, clock)
-        self.recorder: Recorder | None = None
-        self.dispatcher: Dispatcher | None = None
-        self.on_prompt_launched: Callable[[Request], None] | None = None
-        self._drafter: Drafter | None = None
-        if config.speculative and config.uses_draft_layer:
-            self._drafter = MtpDrafter(config.speculative, len(self.scheduler.batch.serial))
-        elif config.speculative:
-            self._drafter = NgramDrafter(config.speculative)
+        split = config.disaggregation
+        self.dispatcher = Dispatcher(links.prefill_instances, split, self.stats) if split else None
+        self._drafter = make_drafter(config, len(self.scheduler.batch.serial))
         self._masks = MaskMaker(model.config.vocab_size)
+        self._recorder: Recorder | None = None
         self._flight: Flight | None = None
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -92,37 +104,14 @@ class Engine:
                 self.dispatcher.take_weights(self.model)
             self._send_prompts(list(self.scheduler.requests.values()))
 
-    def resize_cache(self, tokens: int) -> None:
-        """Restart with a pool of `tokens` tokens, unless the pool already has that size."""
-        if tokens != self._cache_tokens:
-            self._cache_tokens = tokens
-            self.runner.resize(self.config.with_cache_tokens(tokens))
-            self.transfer = KVTransfer(self.model, self.runner.cache)
-            self.restart()
+    def start_recording(self, folder: Path, steps: range) -> Recorder:
+        if self._recorder:
+            raise MoEJaxError("Statistics are being recorded already. End that block first.")
+        self._recorder = Recorder(self.model, folder, steps)
+        return self._recorder
 
-    def _grow_cache(self) -> None:
-        """Double the pool until it holds the longest request, and abort requests that free memory cannot hold."""
-
-        def needed(request: Request) -> int:
-            return min(len(request.tokens) + _HEADROOM, request.prompt.max_length)
-
-        def holds(tokens: int) -> float:
-            return plan_cache(self.model.config, self.config.with_cache_tokens(tokens)).longest_sequence()
-
-        plan, partition = self.runner.cache.plan, self.model.runtime.partition
-        self._long = [request for request in self._long if request.finish_reason is None]
-        if (longest := max(map(needed, self._long), default=0)) <= plan.longest_sequence():
-            return
-        tokens, most = self._cache_tokens, self.config.kv_cache.max_tokens
-        while tokens < most and holds(tokens) < longest:
-            tokens = min(2 * tokens, most)
-        held = self.runner.is_allocated * page_bytes(self.model, plan) * plan.num_pages // partition.size("dense")
-        fits = tokens_that_fit(self.model, plan, free_bytes(partition) + held)
-        tokens = max(self._cache_tokens, min(tokens, fits))
-        for request in (request for request in self._long if needed(request) > holds(tokens)):
-            cause = f"the free memory holds a cache of only {tokens:,} tokens. Free some, or give fewer max_tokens"
-            self.abort([request.id], cause)
-        self.resize_cache(tokens)
+    def stop_recording(self) -> None:
+        self._recorder = None
 
     def notice_weights(self, *, thorough: bool) -> bool:
         """Return whether the model's owner has changed its weights. If so, restart, since the KV cache is stale."""
@@ -148,7 +137,7 @@ class Engine:
         if not self.runner.is_allocated:
             with self.clock.compiling():
                 self.runner.allocate()
-                if self.config.disaggregation or self.on_prompt_launched:
+                if self.config.disaggregation or self._on_prefilled:
                     self.transfer.warm_up()
 
     def warm_up_moves(self, *, evicts: bool) -> None:
@@ -182,8 +171,10 @@ class Engine:
             self.stats.seconds += self.clock.now() - started
 
     def _step(self) -> None:
+        if self._cache_tokens < self.config.kv_cache.max_tokens:
+            self._grow_for_a_crowd()
         if self._long:
-            self._grow_cache()
+            self._grow_for_the_longest()
         scheduler, earlier, self._flight = self.scheduler, self._flight, None
         if earlier and self._must_read_first(earlier):
             self._read(earlier)
@@ -197,7 +188,7 @@ class Engine:
         # Do not keep the previous step's results waiting while a new bucket compiles.
         if packing and (earlier is None or self.runner.programs.has_step(packing.bucket)):
             with TraceAnnotation("launch"):
-                flight = self.runner.forward(packing, wants_counts=bool(self.balancer or self.recorder))
+                flight = self.runner.forward(packing, wants_counts=bool(self.balancer or self._recorder))
                 scheduler.launched(packing.step)
             if earlier and "grammar" in packing.wants:  # A mask depends on the token before it.
                 self._read(earlier)
@@ -212,6 +203,44 @@ class Engine:
             self._read(flight)
         else:
             self._flight = flight
+
+    def _grow_for_a_crowd(self) -> None:
+        """Take the pool's whole limit if requests wait for pages: in one go, since each size is compiled anew."""
+        if self._may_fill_memory and self.scheduler.is_crowded(self._cache_tokens):
+            self._may_fill_memory = False
+            self._grow_to(self.config.kv_cache.max_tokens)
+
+    def _grow_for_the_longest(self) -> None:
+        """Double the pool until it holds the longest request, and abort requests that free memory cannot hold."""
+
+        def needed(request: Request) -> int:
+            return min(len(request.tokens) + _HEADROOM, request.prompt.max_length)
+
+        self._long = [request for request in self._long if request.finish_reason is None]
+        if (longest := max(map(needed, self._long), default=0)) <= self.runner.cache.plan.longest_sequence():
+            return
+        tokens, most = self._cache_tokens, self.config.kv_cache.max_tokens
+        while tokens < most:
+            tokens = min(2 * tokens, most)
+            if plan_cache(self.model.config, self.config.with_cache_tokens(tokens)).longest_sequence() >= longest:
+                break
+        self._grow_to(tokens)
+        holds = self.runner.cache.plan.longest_sequence()
+        self.abort(
+            [request.id for request in self._long if needed(request) > holds],
+            f"the free memory holds a cache of only {self._cache_tokens:,} tokens. Free some, or give fewer max_tokens",
+        )
+
+    def _grow_to(self, tokens: int) -> None:
+        """Restart with a pool of so many tokens, or of as many as the free memory holds, if that is a larger one."""
+        plan, partition = self.runner.cache.plan, self.model.runtime.partition
+        held = self.runner.is_allocated * page_bytes(self.model, plan) * plan.num_pages // partition.size("dense")
+        tokens = min(tokens, tokens_that_fit(self.model, plan, free_bytes(partition) + held))
+        if tokens > self._cache_tokens:
+            self._cache_tokens = tokens
+            self.runner.resize(self.config.with_cache_tokens(tokens))
+            self.transfer = KVTransfer(self.model, self.runner.cache)
+            self.restart()
 
     def _must_read_first(self, flight: Flight) -> bool:
         """Whether to read `flight` before planning the next step, since drafting needs the tokens on the host."""
@@ -261,12 +290,12 @@ class Engine:
     def _sample(self, flight: Flight) -> None:
         packing, batch, step = flight.packing, self.scheduler.batch, flight.packing.step
         tokens = self.runner.sample(flight, self._grammar_masks(packing) if "grammar" in packing.wants else None)
-        if isinstance(self._drafter, MtpDrafter):
-            room = self._drafter.room_to_draft(batch, step)
+        if self._drafter and (room := self._drafter.room_to_draft(batch, step)) is not None:
             self.runner.draft(flight, tokens, room, self.config.max_drafts if room.any() else 0)
-        if self.on_prompt_launched:
+        if self._on_prefilled:
             for request in step.requests[step.draws]:
-                self.on_prompt_launched(request)
+                rank = request.slot // self.config.slots
+                self._on_prefilled(request, self.transfer.pack(request.sequence, rank, len(request.prompt.ids)))
 
     def _grammar_masks(self, packing: Packing) -> np.ndarray | None:
         """Compute the rows' grammar bitmasks on the host, while the devices run the model."""
@@ -294,8 +323,8 @@ class Engine:
         pairs = loads.rank_counts.sum(0).tolist()
         self.stats.mean_rank_pairs += sum(pairs) / len(pairs)
         self.stats.rank_pairs = tuple(map(sum, itertools.zip_longest(self.stats.rank_pairs, pairs, fillvalue=0)))
-        if self.recorder and loads.counts is not None:
-            self.recorder.after_step(np.asarray(loads.counts), tokens_per_rank)
+        if self._recorder and loads.counts is not None:
+            self._recorder.after_step(np.asarray(loads.counts), tokens_per_rank)
         if self.balancer:
             with TraceAnnotation("rebalance"):
                 if due := self.balancer.after_step(np.asarray(loads.counts).sum(0)):

@@ -15,58 +15,13 @@ import jax
 from moe_jax.engine.engine import Engine
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt
-from moe_jax.engine.request import Mailbox, Request, RequestId, RequestMaker
+from moe_jax.engine.request import Mailbox, Request, RequestId, RequestMaker, Update
 from moe_jax.errors import MoEJaxError
 from moe_jax.sharding.hosts import Channel
 from moe_jax.text.images import Image
 from moe_jax.text.replies import ReplyForm
 
 logger = logging.getLogger(__name__)
-
-
-class Relay:
-    """Sends the first host's added and aborted requests to the others before each step. Every host must make one."""
-
-    def __init__(self) -> None:
-        self._channel, self._events = Channel(), list[Any]()
-
-    def add(self, requests: Sequence[Request]) -> None:
-        prompts = {request.number: request.prompt for request in requests}
-        for number, prompt in prompts.items():
-            params = prompt.params.model_dump(mode="json", exclude_unset=True)
-            images = [(start, image.as_json()) for start, image in prompt.images]
-            reply = prompt.reply if prompt.params.stop else None  # Needed only to tell where stop strings count.
-            self._events.append(["add", number, prompt.ids, params, prompt.max_length, images, reply and list(reply)])
-
-    def abort(self, ids: Sequence[RequestId]) -> None:
-        self._events.append(["abort", ids])
-
-    def step(self) -> None:
-        events, self._events = self._events, []
-        self._channel.send(events)
-
-    def stop(self) -> None:
-        self._channel.send(None)
-
-    def follow(self, maker: RequestMaker) -> Iterator[tuple[list[Request], list[RequestId]] | None]:
-        """On the other hosts, yield (requests to add, ids to abort) in order, and None when a step is due."""
-        while (events := self._channel.receive()) is not None:
-            for event in events:
-                match event:
-                    case ["add", number, ids, params, max_length, images, reply]:
-                        placed = tuple((start, Image.from_json(image)) for start, image in images)
-                        prompt = Prompt(
-                            None, ids, SamplingParams(**params), max_length, reply and ReplyForm(*reply), placed
-                        )
-                        yield maker.samples(prompt, number, _Unread()), []
-                    case ["abort", ids]:
-                        yield [], [(number, sample) for number, sample in ids]
-            yield None
-
-
-class _Unread(Mailbox):
-    def post(self, update: Any) -> None:
-        """Only the first host reports results."""
 
 
 # A finaliser may run on a thread that the loop is itself waiting for, so its wait for the loop needs a timeout.
@@ -76,14 +31,18 @@ type Reply = queue.SimpleQueue[tuple[Any, BaseException | None]]
 
 
 class _Add(NamedTuple):
+    """Queue these requests."""
+
     requests: Sequence[Request]
 
 
 class _Abort(NamedTuple):
+    """Cancel these requests."""
+
     ids: Sequence[RequestId]
 
 
-class _Call(NamedTuple):
+class _Run(NamedTuple):
     """Run a function between two steps."""
 
     function: Callable[[Engine], Any]
@@ -93,15 +52,15 @@ class _Call(NamedTuple):
 class _Wait(NamedTuple):
     """Run steps until `done` says so, or until no request is left. With no `done`, run one."""
 
-    done: Callable[[], Any] | None
+    done: Callable[[], object] | None
     reply: Reply
 
 
 class _Stop(NamedTuple):
-    pass
+    """Close the engine, and end the thread."""
 
 
-type Message = _Add | _Abort | _Call | _Wait | _Stop
+type _Command = _Add | _Abort | _Run | _Wait | _Stop
 
 
 class Loop:
@@ -143,20 +102,20 @@ class Loop:
         self._worker.inbox.put(_Abort(ids))
 
     def call[T](self, function: Callable[[Engine], T]) -> T:
-        self._send(message := _Call(function, queue.SimpleQueue()))
+        self._send(message := _Run(function, queue.SimpleQueue()))
         return _result(message.reply)
 
-    def run_until(self, done: Callable[[], Any] | None) -> None:
+    def run_until(self, done: Callable[[], object] | None) -> None:
         """Run steps until `done()`, called on the loop's thread, is true; or one step if None. Raises if one fails."""
         self._send(message := _Wait(done, queue.SimpleQueue()))
         _result(message.reply)
 
-    def run_freely(self, after_step: Callable[[], None], relay: Relay | None) -> None:
+    def run_freely(self, after_step: Callable[[], None], relay: "Relay | None") -> None:
         """Step whenever there are requests; a failed step then ends the loop. `relay` informs the other hosts."""
         worker = self._worker
         self.call(lambda engine: worker.run_freely(after_step, relay))
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: _Command) -> None:
         self._worker.inbox.put(message)
         if self._worker.ended:  # Otherwise the worker will find the message, at the latest as it ends.
             raise self._worker.refusal()
@@ -182,7 +141,7 @@ class _Worker:
     """The body of the loop's thread. `ended` is None while it runs, and then the reason why it stopped."""
 
     def __init__(self) -> None:
-        self.inbox = queue.SimpleQueue[Message]()
+        self.inbox = queue.SimpleQueue[_Command]()
         self.engine: Engine | None = None
         self.ended: str | None = None
         self._waits: list[_Wait] = []
@@ -193,10 +152,10 @@ class _Worker:
     def refusal(self) -> MoEJaxError:
         return MoEJaxError(f"This engine cannot be used: {self.ended}. Make a new one.")
 
-    def run_freely(self, after_step: Callable[[], None], relay: Relay | None) -> None:
+    def run_freely(self, after_step: Callable[[], None], relay: "Relay | None") -> None:
         self._after_step, self._relay = after_step, relay
 
-    def run(self, makers: list[Callable[[], Engine]], started: Reply, default_device: Any) -> None:
+    def run(self, makers: list[Callable[[], Engine]], started: Reply, default_device: jax.Device | str | None) -> None:
         """Build the engine and serve. The factory is popped from `makers`, or the thread would keep the model."""
         with jax.default_device(default_device):
             try:
@@ -240,7 +199,7 @@ class _Worker:
     def _should_step(self, engine: Engine) -> bool:
         return bool(engine.scheduler.requests and (self._waits or self._after_step))
 
-    def _handle(self, engine: Engine, message: Message) -> bool:
+    def _handle(self, engine: Engine, message: _Command) -> bool:
         """Handle one message. Returns False if the message was `_Stop`."""
         match message:
             case _Add(requests):
@@ -253,7 +212,7 @@ class _Worker:
                 engine.abort(ids)
                 if self._relay and ids:
                     self._relay.abort(ids)
-            case _Call(function, reply):
+            case _Run(function, reply):
                 try:
                     reply.put((function(engine), None))
                 except Exception as error:
@@ -289,7 +248,7 @@ class _Worker:
             self._after_step()
 
     def _shut_down(self, engine: Engine) -> None:
-        unanswered = list[Message](self._waits)
+        unanswered = list[_Command](self._waits)
         while not self.inbox.empty():
             unanswered.append(self.inbox.get())
         try:
@@ -302,7 +261,54 @@ class _Worker:
         finally:
             self.engine = None
             for message in unanswered:
-                if isinstance(message, _Call | _Wait):
+                if isinstance(message, _Run | _Wait):
                     message.reply.put((None, self.refusal()))
             if self._after_step:
                 self._after_step()
+
+
+class Relay:
+    """Sends the first host's added and aborted requests to the others before each step. Every host must make one."""
+
+    def __init__(self) -> None:
+        self._channel, self._events = Channel(), list[Any]()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        prompts = {request.number: request.prompt for request in requests}
+        for number, prompt in prompts.items():
+            params = prompt.params.model_dump(mode="json", exclude_unset=True)
+            images = [(start, image.as_json()) for start, image in prompt.images]
+            reply = prompt.reply if prompt.params.stop else None  # Needed only to tell where stop strings count.
+            self._events.append(["add", number, prompt.ids, params, prompt.max_length, images, reply and list(reply)])
+
+    def abort(self, ids: Sequence[RequestId]) -> None:
+        self._events.append(["abort", ids])
+
+    def step(self) -> None:
+        events, self._events = self._events, []
+        self._channel.send(events)
+
+    def stop(self) -> None:
+        self._channel.send(None)
+
+    def follow(self, maker: RequestMaker) -> Iterator[tuple[list[Request], list[RequestId]] | None]:
+        """On the other hosts, yield (requests to add, ids to abort) in order, and None when a step is due."""
+        while (events := self._channel.receive()) is not None:
+            for event in events:
+                match event:
+                    case ["add", number, ids, params, max_length, images, reply]:
+                        placed = tuple((start, Image.from_json(image)) for start, image in images)
+                        prompt = Prompt(
+                            None, ids, SamplingParams(**params), max_length, reply and ReplyForm(*reply), placed
+                        )
+                        yield maker.samples(prompt, number, _Unread()), []
+                    case ["abort", ids]:
+                        yield [], [(number, sample) for number, sample in ids]
+            yield None
+
+
+class _Unread(Mailbox):
+    """A mailbox that drops its updates, since only the first host reports results."""
+
+    def post(self, update: Update) -> None:
+        pass

@@ -7,11 +7,11 @@ import functools
 import itertools
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from moe_jax.engine.cache.manager import Sequence
+from moe_jax.engine.cache.manager import PagedSequence
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.handoff import Handoff
 from moe_jax.engine.frontend.outputs import FinishReason, Logprob
@@ -23,6 +23,48 @@ from moe_jax.text.grammar import Matcher
 from moe_jax.text.replies import ReplyForm
 from moe_jax.text.tokenizer import Tokenizer
 
+type RequestId = tuple[int, int]  # The prompt's number, and the sample's.
+
+
+class Status(enum.Enum):
+    """Where a request is on its way through the engine."""
+
+    IN_TRANSIT = "a prefill instance has its prompt"
+    WAITING = "it is in the queue"
+    RUNNING = "it has a slot and pages"
+    SUSPENDED = "it is in the queue again, and its work is in the cache or its tiers"
+    FINISHED = "nothing about it changes any more"
+
+
+class Fault(NamedTuple):
+    """Why a request failed, as the two halves of a sentence. `field` names the request's field that is to blame."""
+
+    subject: str
+    predicate: str
+    field: str | None = None
+
+    def message(self, index: int | None = None) -> str:
+        """Return the error message. `index` is the prompt's index in its call."""
+        return f"{self.subject}{'' if index is None else f' for prompt {index}'} {self.predicate}"
+
+
+class Update(NamedTuple):
+    """A notice that a request has `generated` tokens so far. Its final update has a `finish_reason`."""
+
+    request: "Request"
+    generated: int
+    finish_reason: FinishReason | None
+
+
+class Mailbox:
+    """A queue of updates from the loop to a caller. Unless it `streams`, it gets only each request's final one."""
+
+    def __init__(self, *, streams: bool = False) -> None:
+        self.streams, self.updates = streams, collections.deque[Update]()
+
+    def post(self, update: Update) -> None:
+        self.updates.append(update)
+
 
 class Transcript:
     """One sample's logprobs, routed experts and weight versions. Its cached pages share the `routes` list."""
@@ -30,7 +72,7 @@ class Transcript:
     def __init__(self, prompt: Prompt, *, scores_prompt: bool) -> None:
         params, self._prompt = prompt.params, prompt
         self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
-        self.prompt_logprobs: list[Any] | None = (
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
             [None] if scores_prompt and params.prompt_logprobs is not None else None
         )
         self.routes: list[np.ndarray] | None = [] if params.routed_experts else None
@@ -69,43 +111,6 @@ class Transcript:
     def weight_versions(self, generated: int) -> list[int]:
         spans = itertools.pairwise([*self._versions, generated])
         return [self._versions[first] for first, end in spans for _ in range(first, end)]
-
-
-def detokenizer_for(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int] = frozenset()) -> Detokenizer:
-    """Make a prompt's detokenizer. The special tokens in `kept` stay in the text despite `skip_special_tokens`."""
-    stops, reply = prompt.params.stop, prompt.reply
-    named = tokenizer.special_tokens_in(stops) if prompt.params.skip_special_tokens else {}
-    skipped = {id: name for id, name in named.items() if id not in kept}
-    if not (stops and reply):
-        return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped)
-    answered, tags = (
-        _answer_finder(prompt, reply, tokenizer),
-        (*reply.tags, *tokenizer.special_tokens_in(stops).values()),
-    )
-    return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped, answered, tags)
-
-
-def _decoder(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int]) -> Callable[[list[int]], str]:
-    skips, special = prompt.params.skip_special_tokens, tokenizer.special_tokens
-
-    def decode(ids: list[int]) -> str:
-        if kept and skips:
-            return tokenizer.decode([id for id in ids if id in kept or id not in special], skip_special_tokens=False)
-        return tokenizer.decode(ids, skip_special_tokens=skips)
-
-    return decode
-
-
-def _answer_finder(prompt: Prompt, reply: ReplyForm, tokenizer: Tokenizer) -> Callable[[int], int]:
-    """Make the `answered` callback of a `Detokenizer`, with which stop strings count only in a reply's content."""
-    markers, parser = reply.markers_among(tokenizer.special_tokens), reply.parser()
-    text = Detokenizer(_decoder(prompt, tokenizer, markers), prompt.ids, ())
-
-    def answered(token: int) -> int:
-        parser.feed(text.push(token))
-        return parser.answered
-
-    return answered
 
 
 class Ending:
@@ -158,47 +163,6 @@ class Ending:
         return drafts if self.grammar is None else drafts[: self.grammar.validate_tokens(drafts)]
 
 
-type RequestId = tuple[int, int]  # The prompt's number, and the sample's.
-
-
-class Status(enum.Enum):
-    IN_TRANSIT = "a prefill instance has its prompt"
-    WAITING = "it is in the queue"
-    RUNNING = "it has a slot and pages"
-    SUSPENDED = "it is in the queue again, and its work is in the cache or its tiers"
-    FINISHED = "nothing about it changes any more"
-
-
-class Fault(NamedTuple):
-    """Why a request failed, as the two halves of a sentence. `field` names the request's field that is to blame."""
-
-    subject: str
-    predicate: str
-    field: str | None = None
-
-    def message(self, index: int | None = None) -> str:
-        """Return the error message. `index` is the prompt's index in its call."""
-        return f"{self.subject}{'' if index is None else f' for prompt {index}'} {self.predicate}"
-
-
-class Update(NamedTuple):
-    """A notice that a request has `generated` tokens so far. Its final update has a `finish_reason`."""
-
-    request: "Request"
-    generated: int
-    finish_reason: FinishReason | None
-
-
-class Mailbox:
-    """A queue of updates from the loop to a caller. Unless it `streams`, it gets only each request's final one."""
-
-    def __init__(self, *, streams: bool = False) -> None:
-        self.streams, self.updates = streams, collections.deque[Update]()
-
-    def post(self, update: Update) -> None:
-        self.updates.append(update)
-
-
 @dataclasses.dataclass(eq=False, slots=True)
 class Request:
     """One sample of one prompt, as the scheduler tracks it.
@@ -220,7 +184,7 @@ class Request:
     ending: Ending
     transcript: Transcript
     tokens: list[int]
-    sequence: Sequence
+    sequence: PagedSequence
     status: Status = Status.WAITING
     slot: int = 0
     handoff: Handoff | None = None
@@ -267,6 +231,43 @@ class RequestMaker(NamedTuple):
         images = [(start, image.digest) for start, image in prompt.images]
         for sample in range(params.n):
             tokens, transcript = list(prompt.ids), Transcript(prompt, scores_prompt=sample == 0)
-            sequence, ending = Sequence(tokens, salt, transcript.routes, images), Ending(prompt, self.reader)
+            sequence, ending = PagedSequence(tokens, salt, transcript.routes, images), Ending(prompt, self.reader)
             requests.append(Request(prompt, number, sample, seed, mailbox, ending, transcript, tokens, sequence))
         return requests
+
+
+def detokenizer_for(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int] = frozenset()) -> Detokenizer:
+    """Make a prompt's detokenizer. The special tokens in `kept` stay in the text despite `skip_special_tokens`."""
+    stops, reply = prompt.params.stop, prompt.reply
+    named = tokenizer.special_tokens_in(stops) if prompt.params.skip_special_tokens else {}
+    skipped = {id: name for id, name in named.items() if id not in kept}
+    if not (stops and reply):
+        return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped)
+    answered, tags = (
+        _answer_finder(prompt, reply, tokenizer),
+        (*reply.tags, *tokenizer.special_tokens_in(stops).values()),
+    )
+    return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped, answered, tags)
+
+
+def _decoder(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int]) -> Callable[[list[int]], str]:
+    skips, special = prompt.params.skip_special_tokens, tokenizer.special_tokens
+
+    def decode(ids: list[int]) -> str:
+        if kept and skips:
+            return tokenizer.decode([id for id in ids if id in kept or id not in special], skip_special_tokens=False)
+        return tokenizer.decode(ids, skip_special_tokens=skips)
+
+    return decode
+
+
+def _answer_finder(prompt: Prompt, reply: ReplyForm, tokenizer: Tokenizer) -> Callable[[int], int]:
+    """Make the `answered` callback of a `Detokenizer`, with which stop strings count only in a reply's content."""
+    markers, parser = reply.markers_among(tokenizer.special_tokens), reply.parser()
+    text = Detokenizer(_decoder(prompt, tokenizer, markers), prompt.ids, ())
+
+    def answered(token: int) -> int:
+        parser.feed(text.push(token))
+        return parser.answered
+
+    return answered

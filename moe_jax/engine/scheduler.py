@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax.engine.batch import NOT_FINITE, NOTHING_ALLOWED, REJECTED, Batch, Samples, Step
-from moe_jax.engine.cache import manager
-from moe_jax.engine.cache.manager import CacheManager
+from moe_jax.engine.cache.manager import CacheManager, PagedSequence
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.handoff import Handoff
 from moe_jax.engine.frontend.outputs import FinishReason
@@ -41,7 +40,7 @@ class Changes(NamedTuple):
     grown: dict[Request, list[int]]
 
 
-class Choice(NamedTuple):
+class RankChoice(NamedTuple):
     """The rank chosen for a request, and how much of the request is already computed.
 
     Attributes:
@@ -64,13 +63,12 @@ class Scheduler:
 
     Attributes:
         requests: The unfinished requests, by id.
-        on_first_token: If set, it is called with the seconds that each request waited for its first token.
     """
 
     def __init__(self, config: EngineConfig, managers: Sequence[CacheManager], stats: Stats, clock: Clock) -> None:
         self._config, self._stats, self._clock = config, stats, clock
         self.requests: dict[RequestId, Request] = {}
-        self.on_first_token: Callable[[float], None] | None = None
+        self._first_token_watchers: list[Callable[[float], None]] = []
         self._weight_version = 0
         self.restart(managers)
 
@@ -85,7 +83,7 @@ class Scheduler:
             request.status, request.handoff = Status.WAITING, None
             request.computed = max(request.computed, request.sequence.cached)
             old = request.sequence
-            request.sequence = manager.Sequence(request.tokens, old.salt, request.transcript.routes, old.images)
+            request.sequence = PagedSequence(request.tokens, old.salt, request.transcript.routes, old.images)
             if new_weights:
                 request.transcript.start_version(self._weight_version, request.generated)
 
@@ -97,6 +95,19 @@ class Scheduler:
     @property
     def num_running(self) -> int:
         return int(np.count_nonzero(self.batch.serial))
+
+    def is_crowded(self, pool_tokens: int) -> bool:
+        """Whether requests are waiting, and a batch of the oldest would overflow the pools although each would fit."""
+        if not self._queue:
+            return False
+        first = itertools.islice(self.requests.values(), len(self.batch.serial))
+        # A prompt's samples share its pages.
+        lengths = [request.generated if request.sample else len(request.tokens) for request in first]
+        return max(lengths) < pool_tokens and sum(lengths) > pool_tokens * len(self.managers)
+
+    def watch_first_tokens(self, observe: Callable[[float], None]) -> None:
+        """From now on, call `observe` with the seconds that each request waited for its first token."""
+        self._first_token_watchers.append(observe)
 
     def add(self, request: Request) -> None:
         request.added_at = self._clock.now()
@@ -252,8 +263,8 @@ class Scheduler:
             self._stats.first_tokens += 1
             request.first_token_at = self._clock.now()
             self._stats.first_token_seconds += request.first_token_at - request.added_at
-            if self.on_first_token:
-                self.on_first_token(request.first_token_at - request.added_at)
+            for observe in self._first_token_watchers:
+                observe(request.first_token_at - request.added_at)
         token, grammar = int(samples.tokens[row]), request.ending.grammar
         stops = token >= 0 and request.ending.stops_at(token, request.generated + 1)
         fault = _FAULTS.get(token)
@@ -281,7 +292,7 @@ class Scheduler:
     def _enqueue(self, request: Request, status: Status) -> None:
         request.status, self._queue[request] = status, None
 
-    def _start_running(self, request: Request, choice: Choice) -> None:
+    def _start_running(self, request: Request, choice: RankChoice) -> None:
         request.status, request.slot = Status.RUNNING, self.batch.free_slot(choice.rank)
         handoff = request.handoff if choice.start > choice.hit else None
         windows_from = handoff.windows_from if handoff else 0
@@ -329,7 +340,7 @@ class Scheduler:
 
 def choose_rank(
     request: Request, batch: Batch, managers: Sequence[CacheManager], config: EngineConfig
-) -> Choice | None:
+) -> RankChoice | None:
     """Choose the rank with the longest prefix cache hit, unless it is overloaded. None if no rank has room."""
     sequence, pending = request.sequence, batch.by_rank(batch.pending)
     loads, backlogs = np.count_nonzero(batch.by_rank(batch.serial), 1).tolist(), pending.sum(1).tolist()
@@ -349,7 +360,7 @@ def choose_rank(
         is_busy = backlogs[rank] >= config.max_num_tokens
         if more_is_coming or (fits and (hit > 0 or not is_busy)):
             preference = loads[rank] > crowded, -(hit + more_is_coming), loads[rank], backlogs[rank]
-            options.append((preference, Choice(rank, hit, start, waits=more_is_coming or is_busy)))
+            options.append((preference, RankChoice(rank, hit, start, waits=more_is_coming or is_busy)))
     return min(options)[1] if options else None
 
 

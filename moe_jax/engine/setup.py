@@ -1,7 +1,6 @@
 """From `LLM`'s options to an engine. All that can be checked is checked before any weights are read."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import logging
@@ -10,25 +9,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from moe_jax.checkpoint.load import LOAD_OPTIONS, Loader, LoadOptions, make_runtime, open_adapter
-from moe_jax.checkpoint.memory import bytes_on_a_device, check_gpu_room, device_memory
+from moe_jax.checkpoint import memory
+from moe_jax.checkpoint.load import Loader, LoadOptions, make_runtime, open_adapter, storage_format
 from moe_jax.checkpoint.reading.draft import DraftLoader, check_has_draft_layer
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
-from moe_jax.checkpoint.skeleton import check_seed
 from moe_jax.checkpoint.writing.peft import PeftAdapter
-from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
-from moe_jax.engine.cache.plan import plan_cache, slot_bytes
-from moe_jax.engine.cache.spilling import check_tiers
+from moe_jax.engine import sizes
 from moe_jax.engine.config import EngineConfig, resolve
-from moe_jax.engine.engine import Engine
+from moe_jax.engine.engine import Engine, Links
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
-from moe_jax.engine.request import RequestMaker
-from moe_jax.engine.runner.step import Bucket
-from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.engine.memory import Deployment, estimate
 from moe_jax.engine.stats import Clock
-from moe_jax.engine.warm_up import Reach, compiling, reach_of
+from moe_jax.engine.warm_up import Workload, compiling, reach_of, warm_up
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
 from moe_jax.models.config import ModelConfig, check_layout
@@ -36,7 +30,6 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.mixers.state import SequenceState
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import flatten
-from moe_jax.progress import track
 from moe_jax.sharding import hosts
 from moe_jax.sharding.hosts import compile_alike
 from moe_jax.sharding.layout import as_option
@@ -44,7 +37,7 @@ from moe_jax.tune import autotune
 
 logger = logging.getLogger(__name__)
 
-OPTIONS = (*LOAD_OPTIONS, *EngineConfig.model_fields)
+OPTIONS = (*LoadOptions.model_fields, *EngineConfig.model_fields)
 # Options that decide what is in the KV cache, which prefill and decode instances must share.
 _MODEL_OPTIONS = ("dtype", "param_dtype", "quantize", "random_weights", "num_layers", "adapter")
 _VLLM_OPTIONS = {
@@ -73,33 +66,37 @@ def check_option_names(options: Mapping[str, Any]) -> None:
         if hint := _VLLM_OPTIONS.get(str(name).replace("-", "_")):
             raise MoEJaxError(f"Unknown option {name!r}, which is vLLM's. {hint}")
         check_choice("option", name, OPTIONS)
-    if options.get("seed") is not None:
-        check_seed(options["seed"])
 
 
 class Setup(NamedTuple):
-    """One instance's options, checked. `origins` says where each of `config`'s values came from."""
+    """One instance's options, checked against its model. No weights have been read.
 
-    name: SourceName
+    Attributes:
+        origins: Where each of `config`'s values came from, by its dotted name.
+        prefill: The prefill instances that share this process.
+    """
+
     source: Source
-    load_options: dict[str, Any]
+    loading: LoadOptions
     runtime: Runtime
     config: EngineConfig
     origins: dict[str, str]
+    prefill: tuple["Setup", ...] = ()
 
     @property
-    def loading(self) -> LoadOptions:
-        """The `LoadOptions`: the values given in `load_options`, and the defaults of the rest."""
-        return LoadOptions(**self.load_options)
+    def num_devices(self) -> int:
+        """The devices of this instance and of its prefill instances."""
+        return sum(one.runtime.layout.num_devices for one in (self, *self.prefill))
 
-    def reader(self) -> PromptReader:
+    def reader(self, chat_template_kwargs: Mapping[str, Any] | None = None) -> PromptReader:
+        """Load the tokenizer. `chat_template_kwargs` are the defaults for every chat."""
         if not self.loading.random_weights:
             self.source.weights_folder()  # A preset has no tokenizer either, but its user must hear of the weights.
-        return PromptReader.open(self.source.folder, self.source.config, self.config)
+        return PromptReader.open(self.source.folder, self.source.config, self.config, chat_template_kwargs)
 
     def description(self) -> dict[str, str]:
         """Return the values that instances must share to be the same model. Paths may differ, so are left out."""
-        options = vars(self.loading) | {"dtype": self.runtime.dtype, "param_dtype": self.runtime.param_dtype}
+        options = dict(self.loading) | {"dtype": self.runtime.dtype, "param_dtype": self.runtime.param_dtype}
         values = flatten(dataclasses.asdict(self.source.config)) | {name: options.get(name) for name in _MODEL_OPTIONS}
         adapter = self.loading.adapter
         values["adapter"] = None if adapter is None else open_adapter(adapter).digest()
@@ -125,7 +122,7 @@ class Setup(NamedTuple):
         return {"num_layers": str(config.num_layers)} | shown | {"config's digest": digest}
 
     def renew_digests(self, stored: Sequence[dict[str, Any]], weights_key: str = "weights' digest") -> None:
-        """In identities stored by 0.2.0, replace each sampled digest that matches this model by the full digest."""
+        """In stored identities, replace each digest of sampled bytes that matches this model by its full digest."""
         if not (old := [one for one in stored if is_sampled(one.get(weights_key)) or is_sampled(one.get("adapter"))]):
             return
         renewed, adapter = {}, self.loading.adapter and open_adapter(self.loading.adapter)
@@ -136,37 +133,61 @@ class Setup(NamedTuple):
         for one in old:
             one.update({key: renewed[one[key]] for key in (weights_key, "adapter") if str(one.get(key)) in renewed})
 
-    def start(self, clock: Clock, job: "Job | None" = None) -> Loop:
-        """Load the model and start an engine. A `job`'s programs are compiled too, if possible while loading."""
-        options, config = self.loading, self.config
+    def with_gpu_sizes(self) -> "Setup":
+        """On GPUs, choose the step's and the cache's sizes where none were given. All hosts must call this."""
+        layout = self.runtime.layout
+        has_devices = not self.prefill and layout.num_devices <= jax.device_count()
+        own = memory.gpu_memory(self.runtime.partition.local_devices if has_devices else jax.local_devices())
+        free_by_host = hosts.gather(None if own is None else own.free)
+        return self if None in free_by_host else self._sized_for(min(free_by_host))
+
+    def _sized_for(self, free: int) -> "Setup":
+        loading = self.loading
+        format = storage_format(self.source, loading.quantize, from_shapes=True)
+        lora = open_adapter(loading.adapter).lora() if loading.adapter else None
+        found = estimate(Deployment(self.source.config, format, self.runtime, self.config, loading.num_slots, lora))
+        origins = dict(self.origins)
+        if origins["max_num_tokens"] == "library":
+            origins["max_num_tokens"] = "GPU"
+        if not self.config.kv_cache.has_size:
+            origins["kv_cache.max_tokens"] = "GPU"
+        prefill = tuple(one._sized_for(free) for one in self.prefill)
+        return self._replace(
+            config=sizes.sized_for_gpu(found, free).deployment.engine, origins=origins, prefill=prefill
+        )
+
+    def for_prompts(self, prompts: Sequence[Prompt]) -> "Setup":
+        """This setup with only the cache that these prompts can use, unless the user sized the cache."""
+        if self.config.kv_cache.has_size and self.origins["kv_cache.max_tokens"] != "GPU":
+            return self
+        config = sizes.sized_for_prompts(self.config, prompts, self.source.config.max_positions)
+        return self._replace(config=config, prefill=tuple(one.for_prompts(prompts) for one in self.prefill))
+
+    def start(self, clock: Clock, first_tokens: int | None, links: Links, expected: Workload | None = None) -> Loop:
+        """Load the model and start an engine. An `expected` workload's programs are compiled, if possible meanwhile."""
+        loading, config = self.loading, self.config
         if several_hosts := jax.process_count() > 1:
             compile_alike()
             hosts.require_same(_describe_run(self.runtime, config))
             hosts.require_same(self.description())
-        loader = Loader(self.source, self.runtime, options)
+        loader = Loader(self.source, self.runtime, loading)
         draft = DraftLoader(self.source, loader.model) if config.uses_draft_layer else None
-        _check_sizes(loader.model, config, draft)
+        sizes.check_sizes(loader.model, config, draft.layer if draft else None)
         is_sized = config.kv_cache.has_size and not config.kv_cache.free_gpu_memory_fraction
         # No early compiling on several hosts, whose collectives must keep one order, or if loading changes the steps.
-        waits = several_hosts or options.adapter or config.autotune or not is_sized
-        early = [] if job is None or waits else self._reach(job, config).buckets
-        with compiling(loader.model, config, early, options.progress) as hand_over:
-            loop = _start_loop(loader.read(options.progress, options.seed or 0), config, clock, draft)
+        waits = several_hosts or loading.adapter or config.autotune or not is_sized
+        early = reach_of(expected, loader.model, config).buckets if expected and not waits else []
+        with compiling(loader.model, config, early, loading.progress) as hand_over:
+            loop = _start_loop(loader.read(), config, clock, draft, first_tokens, links)
             with clock.compiling():
                 hand_over(loop.engine.runner.programs)
-        if job is not None:
-            warm_up(
-                loop, options.progress, self._reach(job, loop.engine.config if config.kv_cache.has_size else config)
-            )
+        if expected:
+            first_config = loop.engine.config if config.kv_cache.has_size else config
+            warm_up(loop, loading.progress, reach_of(expected, loop.engine.model, first_config))
         return loop
 
-    def _reach(self, job: "Job", config: EngineConfig) -> Reach:
-        assert job.prompts is not None
-        maker, ranks = RequestMaker(job.reader, config, entropy=0), self.runtime.partition.size("tokens")
-        return reach_of(job.prompts, maker, plan_cache(self.source.config, config), ranks)
 
-
-def _given_fields(config: Any) -> Any:
+def _given_fields(config: object) -> Any:
     """Return a config's fields without those at their defaults, so that adding a field changes no digest."""
     if isinstance(config, tuple):
         return tuple(map(_given_fields, config))
@@ -176,29 +197,32 @@ def _given_fields(config: Any) -> Any:
     return {field.name: _given_fields(value) for field, value in values if value != field.default}
 
 
-class Job(NamedTuple):
-    """What a command gives `LLM` in place of a model's name, having already read its tokenizer and its prompts."""
-
-    name: SourceName
-    reader: PromptReader
-    prompts: Sequence[Prompt] | None  # None if they are still to come.
-
-
 def prepare(name: SourceName, options: Mapping[str, Any]) -> Setup:
+    """Check `LLM`'s options against a model's config."""
     check_option_names(options)
-    load_options = {key: options[key] for key in LOAD_OPTIONS if key in options}
-    source = open_source(name, options.get("num_layers"), options.get("revision"))
-    runtime = make_runtime(source, LoadOptions(**load_options))
+    loading = LoadOptions.among(options)
+    source = open_source(name, loading.num_layers, loading.revision)
+    setup = _prepare_instance(source, options)
+    each, split = prefill_options(options, setup.config), setup.config.disaggregation
+    if split is None or split.addresses:
+        return setup
+    return setup._replace(prefill=tuple(_prepare_instance(source, own) for own in each))
+
+
+def _prepare_instance(source: Source, options: Mapping[str, Any]) -> Setup:
+    loading = LoadOptions.among(options)
+    runtime = make_runtime(source, loading)
     check_layout(source.config, runtime.layout)
     config, origins = resolve(options, source.family.defaults)
     config = suited_to(config, source.config)
     if config.uses_draft_layer:
         check_has_draft_layer(source)
     if balancer := config.load_balancer:
-        if load_options.setdefault("num_slots", balancer.num_slots) != balancer.num_slots:
-            raise MoEJaxError(f"num_slots is {options['num_slots']}, but the load_balancer's is {balancer.num_slots}.")
+        if loading.num_slots not in (None, balancer.num_slots):
+            raise MoEJaxError(f"num_slots is {loading.num_slots}, but the load_balancer's is {balancer.num_slots}.")
+        loading = loading.model_copy(update={"num_slots": balancer.num_slots})
         balancer.assignments(source.config.moe_layer_ids, source.config.moe.num_experts, runtime.layout.ep)
-    return Setup(name, source, load_options, runtime, config, origins)
+    return Setup(source, loading, runtime, config, origins)
 
 
 def suited_to(config: EngineConfig, model: ModelConfig) -> EngineConfig:
@@ -250,7 +274,7 @@ def _inherited_cache(decode: Mapping[str, Any], prefill: Mapping[str, Any]) -> d
 def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
     """Start an engine for a model that is already loaded."""
     check_option_names(options)
-    if fixed := sorted(options.keys() & set(LOAD_OPTIONS) - {"progress", "seed"}):
+    if fixed := sorted(options.keys() & LoadOptions.model_fields.keys() - {"progress", "seed"}):
         raise MoEJaxError(f"{fixed[0]} cannot be changed for a model that is loaded. Pass it to load() instead.")
     config, _ = resolve(options, families.get(model.model_type).defaults if model.model_type else {})
     config = suited_to(config, model.config)
@@ -264,62 +288,16 @@ def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
         if model.folder is None:
             raise MoEJaxError("The speculative method 'mtp' reads a checkpoint, so LLM needs this model's name.")
         draft = DraftLoader(open_source(model.folder, model.config.num_layers), model)
-    _check_sizes(model, config, draft)
-    return _start_loop(model, config, clock, draft)
+    sizes.check_sizes(model, config, draft.layer if draft else None)
+    return _start_loop(model, config, clock, draft, sizes.first_pool(config), Links())
 
 
-def warm_up(loop: Loop, progress: bool, reach: Reach | None = None) -> None:
-    """Compile the programs in `reach`, or by default every program that the engine can need."""
-    buckets, evicts, scores = reach or Reach(loop.engine.runner.buckets, evicts=True, scores=True)
-    loop.call(lambda engine: engine.notice_weights(thorough=True))
-    for bucket in track(buckets, "Compiling", progress):
-        loop.call(functools.partial(_warm_up_step, bucket, scores))
-    loop.call(lambda engine: engine.warm_up_moves(evicts=evicts))
-
-
-def _warm_up_step(bucket: Bucket, scores: bool, engine: Engine) -> None:
-    engine.runner.warm_up(bucket, scores=scores)
-
-
-def _check_sizes(model: Model, config: EngineConfig, draft: DraftLoader | None) -> None:
-    """Raise if the cache and the tables cannot fit on a device. The model's weights may be abstract."""
-    cache, plan = config.kv_cache, plan_cache(model.config, config)
-    check_tiers(cache, size := page_bytes(model, plan))
-    needed, memory = size * plan.num_pages // model.runtime.partition.size("dense"), device_memory()
-    fixed = slot_bytes(plan, model.runtime) + table_bytes(config, model.config.vocab_size)
-    fixed += sum(map(bytes_on_a_device, jax.tree.leaves(draft and draft.layer)))
-    check_gpu_room(model, fixed + (0 if cache.free_gpu_memory_fraction else needed))
-    if needed > memory and not cache.free_gpu_memory_fraction:
-        raise MoEJaxError(
-            f"kv_cache.max_tokens = {cache.max_tokens} takes {needed / 1e9:,.1f} GB on a device, which has "
-            f"{memory / 1e9:,.1f} GB. Lower it."
-        )
-
-
-def _with_sized_cache(model: Model, config: EngineConfig) -> EngineConfig:
-    """Set the largest pool that the engine may make: by default, enough for the longest sequence if memory allows."""
-    cache, plan = config.kv_cache, plan_cache(model.config, config)
-    if fraction := cache.free_gpu_memory_fraction:
-        if not (tokens := tokens_that_fit(model, plan, free := free_bytes(model.runtime.partition), fraction)):
-            raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page.")
-        return config.with_cache_tokens(
-            min(tokens, cache.max_tokens) if "max_tokens" in cache.model_fields_set else tokens
-        )
-    if cache.has_size or (wanted := config.max_seq_len or model.config.max_positions) <= cache.max_tokens:
-        return config
-    fits = tokens_that_fit(model, plan, free_bytes(model.runtime.partition))
-    sized = config.with_cache_tokens(max(cache.max_tokens, min(wanted, fits)))
-    if config.max_seq_len and (longest := plan_cache(model.config, sized).longest_sequence()) < wanted:
-        raise MoEJaxError(f"max_seq_len = {wanted} is more than the free memory can cache, which is {longest} tokens.")
-    return sized
-
-
-def _start_loop(model: Model, config: EngineConfig, clock: Clock, draft: DraftLoader | None) -> Loop:
+def _start_loop(
+    model: Model, config: EngineConfig, clock: Clock, draft: DraftLoader | None, first_tokens: int | None, links: Links
+) -> Loop:
     draft_layer = draft.read() if draft else None
-    # A pool of no given size starts small and grows. But handoffs need a fixed pool, and max_seq_len a full one.
-    grows = not (config.kv_cache.has_size or config.disaggregation or config.max_seq_len)
-    sized, first_tokens = _with_sized_cache(model, config), config.kv_cache.max_tokens if grows else None
-    loop = Loop(lambda: Engine(model, sized, clock, draft_layer, first_tokens))
+    sized = sizes.sized_after_loading(model, config)
+    loop = Loop(lambda: Engine(model, sized, clock, draft_layer, first_tokens, links))
     if config.autotune:
         autotune(model, [bucket.tokens for bucket in loop.engine.runner.buckets])
     return loop

@@ -1,6 +1,7 @@
-"""Predicting which buckets a job's prompts can need, so that all of them are compiled before it starts."""
+"""Compiling an engine's programs ahead of their use: all of them, or only those that known prompts can need."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -8,9 +9,11 @@ from typing import NamedTuple
 import jax
 
 from moe_jax.engine.cache.manager import CacheManager
-from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.engine.cache.plan import CachePlan, plan_cache
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.frontend.prompts import Prompt
+from moe_jax.engine.engine import Engine
+from moe_jax.engine.frontend.prompts import Prompt, PromptReader
+from moe_jax.engine.loop import Loop
 from moe_jax.engine.request import Mailbox, RequestMaker, Status
 from moe_jax.engine.runner.inputs import Packing
 from moe_jax.engine.runner.programs import Programs
@@ -21,6 +24,13 @@ from moe_jax.models.decoder import Model
 from moe_jax.progress import track
 
 
+class Workload(NamedTuple):
+    """The prompts that a new engine will be given, in this order, and the reader that made them."""
+
+    reader: PromptReader
+    prompts: Sequence[Prompt]
+
+
 class Reach(NamedTuple):
     """The programs that a job may need: an upper bound, since it is not known when each sample will end."""
 
@@ -29,9 +39,24 @@ class Reach(NamedTuple):
     scores: bool = False  # Whether any prompt wants its log-probabilities.
 
 
-def reach_of(prompts: Sequence[Prompt], maker: RequestMaker, plan: CachePlan, ranks: int) -> Reach:
-    """Predict the programs needed by a new engine that is given exactly these prompts, in this order."""
-    config, samples = maker.config, sum(prompt.params.n for prompt in prompts)
+def warm_up(loop: Loop, progress: bool, reach: Reach | None = None) -> None:
+    """Compile the programs in `reach`, or by default every program that the engine can need."""
+    buckets, evicts, scores = reach or Reach(loop.engine.runner.buckets, evicts=True, scores=True)
+    loop.call(lambda engine: engine.notice_weights(thorough=True))
+    for bucket in track(buckets, "Compiling", progress):
+        loop.call(functools.partial(_warm_up_step, bucket, scores))
+    loop.call(lambda engine: engine.warm_up_moves(evicts=evicts))
+
+
+def _warm_up_step(bucket: Bucket, scores: bool, engine: Engine) -> None:
+    engine.runner.warm_up(bucket, scores=scores)
+
+
+def reach_of(workload: Workload, model: Model, config: EngineConfig) -> Reach:
+    """Predict the programs that a workload needs. The model may be abstract."""
+    prompts, maker = workload.prompts, RequestMaker(workload.reader, config, entropy=0)
+    plan, ranks = plan_cache(model.config, config), model.runtime.partition.size("tokens")
+    samples = sum(prompt.params.n for prompt in prompts)
     if samples == 1 and len(prompts[0].ids) < (longest := min(prompts[0].max_length, plan.longest_sequence())):
         # A lone sample that outgrows the pool is not preempted. The pool grows, and its steps are other programs.
         prompts = [prompts[0]._replace(max_length=int(longest))]

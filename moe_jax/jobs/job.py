@@ -1,33 +1,159 @@
-"""Batch jobs: JSON Lines in, JSON Lines out, and resuming after a kill at any point."""
+"""Running a batch job, and deciding which of its rows an earlier run has finished."""
 
+import contextlib
 import dataclasses
+import datetime
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Mapping
-from typing import Any, cast
+from pathlib import Path
+from typing import Any
 
 import jax
 
+from moe_jax.checkpoint.reading.source import SourceName
+from moe_jax.engine.cache.plan import plan_cache
+from moe_jax.engine.config import EngineConfig, KVCacheConfig
+from moe_jax.engine.frontend.client import require_same_prompts
 from moe_jax.engine.frontend.llm import LLM
 from moe_jax.engine.frontend.outputs import RequestOutput
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt
-from moe_jax.errors import MoEJaxError
-from moe_jax.jobs.results import Id, Results
-from moe_jax.jobs.rows import Row
+from moe_jax.engine.setup import Setup, prepare
+from moe_jax.errors import MoEJaxError, printable
+from moe_jax.files import PathName, as_path
+from moe_jax.files.json_stream import read_json_rows
+from moe_jax.jobs.results import Id, ResultsFile
+from moe_jax.jobs.rows import JobRow, RowReader
 from moe_jax.progress import progress_bar
 from moe_jax.sharding import hosts
+from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 _OF_THE_FIRST = ("text", "token_ids", "finish_reason", "reasoning", "content", "tool_calls")
-_READING = "reading"  # The key, in a result's settings, of their format's version. Results stored by 0.2.0 lack it.
+_READING = "reading"  # The key, in a result's settings, of their format's version. Version 1 lacks it.
 
 
-def settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
+def run(
+    source: SourceName,
+    input: PathName,
+    output: PathName,
+    *,
+    resume: bool = False,
+    sampling_params: SamplingParams | None = None,
+    system: str | None = None,
+    raw: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> int:
+    """Answer the rows of a file, as `moe-jax generate --input` does. Returns how many rows failed.
+
+    Args:
+        source: A folder or a hub id, as for `load`.
+        input: JSON Lines, or a JSON array, of rows that each have an `id` and a `prompt`, `messages` or `token_ids`.
+        output: Each row's result is appended to this file as it finishes.
+        resume: Skip the rows that `output` already has. Without it, a file that is not empty is refused.
+        sampling_params: The values for rows that do not give their own.
+        system: A system message for each chat that has none.
+        raw: Continue each `prompt` as it is, not as a chat turn.
+        **options: Those of `LLM`.
+    """
+    setup = prepare(source, options).with_gpu_sizes()
+    with hosts.refusing_together():
+        reader = setup.reader(chat_template_kwargs)
+    rows = RowReader(reader, sampling_params or SamplingParams(), system, raw, str(source))
+    with contextlib.ExitStack() as stack:
+        job = BatchJob(setup, rows, as_path(input), as_path(output), stack, resume=resume)
+        return job.run(stack.enter_context(job.start_engine())) if job.left else 0
+
+
+class BatchJob:
+    """A job whose rows are checked, and whose output file is locked until `stack` closes. No weights are read yet.
+
+    Attributes:
+        left: The rows that have no result yet.
+    """
+
+    def __init__(
+        self, setup: Setup, rows: RowReader, input: Path, output: Path, stack: contextlib.ExitStack, *, resume: bool
+    ) -> None:
+        if os.path.realpath(input) == os.path.realpath(output):
+            raise MoEJaxError(f"The output must not be the input file, {input}.")
+        rows = _dated(rows, today := datetime.date.today())
+        with hosts.refusing_together():
+            lines = list(read_json_rows(input))
+            self._rows = rows.read(lines, input)
+        require_same_prompts([row.prompt for row in self._rows.values()])
+        self._results = results = ResultsFile(output, stack, resume=resume)
+        date, defaults = results.date or today, _first_defaults(rows.defaults, results)
+        if (date, defaults) != (today, rows.defaults):
+            rows = _dated(rows, date)._replace(defaults=defaults)
+            self._rows = rows.read(lines, input)
+        self._setup, self._reader = setup, rows.prompts
+
+        setup.renew_digests([row.settings for row in results.finished if row.settings])
+        self._common: dict[str, Any] = setup.identity() | {"end tokens": sorted(self._reader.tokenizer.eos_ids)}
+        if self._reader.chat.used_date:
+            self._common["date"] = str(date)
+        self.left = _rows_left(self._rows, results, self._common, _default_limit(setup))
+        logger.info("%d of %d rows are left to do.", len(self.left), len(self._rows))
+        if own_fields := sorted({name for row in self.left.values() for name in row.own_fields} - {"custom_id"}):
+            logger.info("These fields are only copied into the results: %s", printable(own_fields[:20]))
+
+    def start_engine(self) -> LLM:
+        """Load the model, and compile for the rows that are left. The cache is sized for all, as in the first run."""
+        setup = self._setup.for_prompts([row.prompt for row in self._rows.values()])
+        return LLM.from_setup(setup, self._reader, [row.prompt for row in self.left.values()])
+
+    def run(self, llm: LLM) -> int:
+        """Run the rows and write their results. Returns how many failed. Only a few batches are queued at once."""
+        left = list(self.left.items())[::-1]
+        room, failed = 4 * llm.config.max_batch_size * llm.model.layout.num_devices, 0
+        with progress_bar("Generating", len(left), self._setup.loading.progress and not jax.process_index()) as advance:
+            while left or llm.has_unfinished_requests():
+                outcomes: dict[Any, RequestOutput | str] = {}
+                while left and room:
+                    id, row = left.pop()
+                    try:
+                        llm.add_request(row.prompt, request_id=id)
+                        room -= 1
+                    except MoEJaxError as error:  # A pool sized from free memory can turn out too small for it.
+                        outcomes[id] = str(error)
+                for output in llm.step():
+                    outcomes[output.request_id] = output.error or output
+                    room += 1
+                finished = []
+                for id, outcome in outcomes.items():
+                    settings = _settings_of((row := self.left[id]).prompt, self._common) | {_READING: 2}
+                    finished.append(_result(id, row, outcome, llm.tokenizer) | row.own_fields | {"settings": settings})
+                    failed += isinstance(outcome, str)
+                    advance()
+                self._results.append(finished)
+        return failed
+
+
+def _dated(rows: RowReader, date: datetime.date) -> RowReader:
+    """The same reader, with a chat template that takes `date` for today."""
+    chat = ChatReader(rows.prompts.tokenizer, rows.prompts.chat.arguments, date)
+    return rows._replace(prompts=dataclasses.replace(rows.prompts, chat=chat))
+
+
+def _default_limit(setup: Setup) -> float:
+    """The longest sequence in a cache of the size that the user gave, or else of the library's default."""
+    config = setup.config
+    if setup.origins["kv_cache.max_tokens"] == "GPU":
+        config = config.with_cache_tokens(KVCacheConfig().max_tokens)
+    if setup.origins["max_num_tokens"] == "GPU":
+        config = config.model_copy(update={"max_num_tokens": EngineConfig().max_num_tokens})
+    return plan_cache(setup.source.config, config).longest_sequence()
+
+
+def _settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
     """Return every setting that decides a row's result, rounding apart. `common` holds those that all rows share."""
     unused = {"cache_salt", "max_tokens"} | (
         {"seed", "top_k", "top_p", "min_p"} if prompt.params.temperature == 0 else set()
@@ -37,8 +163,10 @@ def settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
     return {**common, "prompt's digest": digest, "max_tokens": prompt.max_length - len(prompt.ids), **sampling}
 
 
-def _as_first_read(now: dict[str, Any], stored: dict[str, Any], row: Row, common: Mapping[str, Any]) -> dict[str, Any]:
-    """Adapt `now` for comparison with settings stored by 0.2.0, taking `stored` values where the formats differ."""
+def _as_first_read(
+    now: dict[str, Any], stored: dict[str, Any], row: JobRow, common: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Adapt `now` for comparison with stored settings of version 1, taking `stored` values where the formats differ."""
     if not row.is_plain:
         return {name: value for name, value in stored.items() if name not in common} | dict(common)
     unstored = {name for name in row.from_model if name not in stored}
@@ -47,17 +175,17 @@ def _as_first_read(now: dict[str, Any], stored: dict[str, Any], row: Row, common
     return now | (grammar if "structured_outputs" in now else {})
 
 
-def first_defaults(params: SamplingParams, results: Results) -> SamplingParams:
-    """Return the job's default sampling values. In results stored by 0.1.0 or 0.2.0, no `max_tokens` meant 128."""
+def _first_defaults(params: SamplingParams, results: ResultsFile) -> SamplingParams:
+    """Return the job's default sampling values. Before version 2 of the settings, no `max_tokens` meant 128."""
     if params.max_tokens or all(_READING in (row.settings or {}) for row in results.finished):
         return params
-    logger.info("An earlier release began this job, so a row with no max_tokens keeps that release's 128.")
+    logger.info("This job began with 128 as the default for max_tokens, and keeps it.")
     return params.model_copy(update={"max_tokens": 128})
 
 
-def rows_left(
-    rows: Mapping[Id, Row], results: Results, common: Mapping[str, Any], default_limit: float
-) -> dict[Id, Row]:
+def _rows_left(
+    rows: Mapping[Id, JobRow], results: ResultsFile, common: Mapping[str, Any], default_limit: float
+) -> dict[Id, JobRow]:
     """Return the rows still to run. Raises if a finished row's stored settings differ from this run's.
 
     `default_limit` is the longest sequence with the default cache size. A row that was cut to that length, as on a CPU,
@@ -69,7 +197,7 @@ def rows_left(
             raise MoEJaxError(f"{results.path}, line {line} is not the result of any row of the input.")
         prompt, settings = rows[id].prompt, {name: value for name, value in (stored or {}).items() if name != _READING}
         limited = prompt._replace(max_length=int(min(prompt.max_length, default_limit)))
-        accepted = [settings_of(prompt, common), settings_of(limited, common)]
+        accepted = [_settings_of(prompt, common), _settings_of(limited, common)]
         if stored and _READING not in stored and settings not in accepted:
             accepted, reread = [_as_first_read(now, settings, rows[id], common) for now in accepted], reread + 1
         if stored and settings not in accepted and (difference := hosts.first_difference(settings, accepted[0])):
@@ -83,7 +211,7 @@ def rows_left(
         logger.warning("%d finished row(s) have no 'settings', so a change to them cannot be noticed.", unchecked)
     if reread:
         logger.warning(
-            "%d finished row(s) are kept as release 0.2.0 made them. Today they are read differently.", reread
+            "%d finished row(s) are kept as they were made, though their input is now read differently.", reread
         )
     results.repair()
     return left
@@ -113,7 +241,7 @@ def as_json(output: RequestOutput) -> dict[str, Any]:
     return fields
 
 
-def _result(id: Id, row: Row, outcome: RequestOutput | str, tokenizer: Tokenizer) -> dict[str, Any]:
+def _result(id: Id, row: JobRow, outcome: RequestOutput | str, tokenizer: Tokenizer) -> dict[str, Any]:
     """`outcome` is an output or an error. A line of an OpenAI batch file also gets the fields of OpenAI's results."""
     if row.request is None:
         return {"id": id} | ({"error": outcome} if isinstance(outcome, str) else as_json(outcome))
@@ -123,30 +251,3 @@ def _result(id: Id, row: Row, outcome: RequestOutput | str, tokenizer: Tokenizer
     body = order.writer(tokenizer, model_name).whole([outcome])
     response = {"status_code": 200, "request_id": body["id"], "body": body}
     return {"id": id} | as_json(outcome) | {"response": response, "error": None}
-
-
-def run_job(llm: LLM, rows: Mapping[Id, Row], results: Results, common: Mapping[str, Any]) -> int:
-    """Run the rows and write their results. Returns how many failed. Only a few batches are queued at once."""
-    left = list(rows.items())[::-1]
-    room, failed = 4 * llm.config.max_batch_size * llm.model.layout.num_devices, 0
-    with progress_bar("Generating", len(left), jax.process_index() == 0) as advance:
-        while left or llm.has_unfinished_requests():
-            outcomes: dict[Any, RequestOutput | str] = {}
-            while left and room:
-                id, row = left.pop()
-                try:
-                    llm.add_request(cast(Any, row.prompt), request_id=id)
-                    room -= 1
-                except MoEJaxError as error:  # A pool sized from free memory can turn out too small for it.
-                    outcomes[id] = str(error)
-            for output in llm.step():
-                outcomes[output.request_id] = output.error or output
-                room += 1
-            finished = []
-            for id, outcome in outcomes.items():
-                settings = settings_of((row := rows[id]).prompt, common) | {_READING: 2}
-                finished.append(_result(id, row, outcome, llm.tokenizer) | row.own_fields | {"settings": settings})
-                failed += isinstance(outcome, str)
-                advance()
-            results.append(finished)
-    return failed

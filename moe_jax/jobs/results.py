@@ -22,10 +22,10 @@ class Finished(NamedTuple):
 
     line: int
     id: Id
-    settings: dict[str, Any] | None  # None in results stored by 0.1.0.
+    settings: dict[str, Any] | None  # None in the results' first format.
 
 
-class Results:
+class ResultsFile:
     """A job's locked output file, which only the first host touches. Rows are on disk before the next step."""
 
     def __init__(self, path: Path, stack: contextlib.ExitStack, *, resume: bool) -> None:

@@ -36,13 +36,14 @@ _MISSPELT = 0.85  # The `difflib` similarity to a known field at which a name co
 _MAX_FAULTS = 100
 
 
-class Row(NamedTuple):
+class JobRow(NamedTuple):
     """One checked row of a batch job's input.
 
     Attributes:
         own_fields: The user's extra fields, which are copied into the result.
         request: For a line of an OpenAI batch file: the request, and the model that it names.
-        is_plain: The row has only text and sampling values, so settings stored by 0.2.0 can be compared with its own.
+        is_plain: The row has only text and sampling values, so stored settings of version 1 can be compared with
+            its own.
         from_model: The sampling values that the row takes from the model's `generation_config.json`.
     """
 
@@ -54,7 +55,7 @@ class Row(NamedTuple):
 
 
 class RowReader(NamedTuple):
-    """Reads an input's rows, with the command's flags as their defaults."""
+    """Reads an input's rows, with the job's options as their defaults."""
 
     prompts: PromptReader
     defaults: SamplingParams
@@ -62,9 +63,9 @@ class RowReader(NamedTuple):
     raw: bool
     model_name: str = ""
 
-    def read(self, lines: list[tuple[int, dict[str, Any]]], path: Path) -> dict[Id, Row]:
+    def read(self, lines: list[tuple[int, dict[str, Any]]], path: Path) -> dict[Id, JobRow]:
         """Check and return every row, by id. A row with no seed gets one from its id, so order does not matter."""
-        rows: dict[Id, Row] = {}
+        rows: dict[Id, JobRow] = {}
         faults: dict[int, MoEJaxError] = {}
         for line, fields in lines:
             try:
@@ -86,7 +87,7 @@ class RowReader(NamedTuple):
             raise MoEJaxError(f"{path}, line {first}: {faults[first]}{more}{end}")
         return rows
 
-    def _read_row(self, fields: dict[str, Any], seed: int) -> Row:
+    def _read_row(self, fields: dict[str, Any], seed: int) -> JobRow:
         ours = {name: value for name, value in fields.items() if name in _FIELDS and value is not None}
         own = {name: value for name, value in fields.items() if name not in _FIELDS}
         is_plain = _is_plain(ours)
@@ -100,9 +101,9 @@ class RowReader(NamedTuple):
         for name, value in own.items():
             _check_own_field(name, value)
         if request:
-            return Row(request[0].prompts[0], own, request, is_plain=False)
+            return JobRow(request[0].prompts[0], own, request, is_plain=False)
         from_model = self.prompts.model_defaults.model_fields_set - self.defaults.model_fields_set - ours.keys()
-        return Row(self._read_prompt(ours, seed, self.raw), own, None, is_plain, from_model)
+        return JobRow(self._read_prompt(ours, seed, self.raw), own, None, is_plain, from_model)
 
     def _read_request(self, own: dict[str, Any], ours: dict[str, Any], seed: int) -> tuple[Order, str]:
         """Read a line of an OpenAI batch file, and remove its OpenAI fields from `own`."""
@@ -146,7 +147,7 @@ class RowReader(NamedTuple):
 
 
 def _is_plain(row: dict[str, Any]) -> bool:
-    """Compute `Row.is_plain`. A chat is plain if user and assistant alternate, after any system message.
+    """Compute `JobRow.is_plain`. A chat is plain if user and assistant alternate, after any system message.
 
     Its messages have only a role and a content, and no `</think>`.
     """

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -64,6 +64,12 @@ class Partition:
     def sharding(self, *dims: Dim | None) -> NamedSharding | None:
         mesh = self.layout.mesh
         return None if mesh is None else NamedSharding(mesh, self.spec(*dims))
+
+    @property
+    def local_devices(self) -> Sequence[jax.Device]:
+        """This process's share of the layout's devices."""
+        mesh = self.layout.mesh
+        return [self.device] if mesh is None else mesh.local_devices
 
     @property
     def device(self) -> jax.Device:

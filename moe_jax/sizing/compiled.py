@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax
 
 from moe_jax.checkpoint.skeleton import place, skeleton
+from moe_jax.engine.memory import Deployment
 from moe_jax.engine.runner.step import Bucket, buckets, lower_step
 from moe_jax.models.lora import add_lora_shapes
 from moe_jax.sharding import Layout
-from moe_jax.sizing.estimate import Deployment
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 from moe_jax.sizing.program_costs import Costs, read_costs
 

@@ -1,271 +1,108 @@
-"""One GPU's memory, from shapes alone, and the most tokens a second that its memory and tensor cores allow."""
+"""What a deployment would get from a GPU that need not be present: its cache, its requests, and its top speed."""
 
-import collections
-import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
-
-import jax
+from collections.abc import Mapping
+from typing import Any
 
 from moe_jax.checkpoint.load import LoadOptions, make_runtime, open_adapter, storage_format
-from moe_jax.checkpoint.reading.formats import for_layers, selected_in
 from moe_jax.checkpoint.reading.source import SourceName, open_source
-from moe_jax.checkpoint.skeleton import Site, sites, skeleton
-from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, with_draft_layer
+from moe_jax.engine.cache.plan import plan_cache, with_draft_layer
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
-from moe_jax.engine.runner.step import buckets
-from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.engine.memory import Deployment, Estimate, estimate
 from moe_jax.engine.setup import suited_to
+from moe_jax.engine.sizes import sized_for_gpu
 from moe_jax.errors import check_count
-from moe_jax.models.config import LatentAttentionConfig, ModelConfig
-from moe_jax.models.decoder import Model
-from moe_jax.models.lora import add_lora_shapes
-from moe_jax.models.mixers.context import cached_heads
-from moe_jax.models.mixers.state import PagedState, SequenceState, State
-from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
-from moe_jax.sharding.layout import Layout, as_layout
+from moe_jax.models.config import LatentAttentionConfig
+from moe_jax.models.mixers.state import SequenceState
+from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import Gpu, check_gpu_count, on_machines
 
 SERVING_LOAD = EngineConfig(max_batch_size=32, max_num_tokens=2048, kv_cache=KVCacheConfig(max_tokens=65_536))
 
 
-class Deployment(NamedTuple):
-    """A model's config and the options that it is run with: all that sizing needs.
-
-    Attributes:
-        lora: `add_lora`'s arguments, if an adapter is loaded.
-        cache_limit: The user's own `kv_cache.max_tokens`, which caps a cache that is sized from free memory.
-    """
-
-    config: ModelConfig
-    format: str | None
-    runtime: Runtime
-    engine: EngineConfig
-    num_slots: int | None
-    lora: dict[str, Any] | None = None
-    cache_limit: int | None = None
-
-    def with_layout(self, layout: Layout) -> "Deployment":
-        return self._replace(runtime=dataclasses.replace(self.runtime, layout=layout))
-
-    @property
-    def slots_per_rank(self) -> int:
-        return -(-(self.num_slots or self.config.moe.num_experts) // self.runtime.layout.ep)
-
-    @property
-    def value_bytes(self) -> int:
-        assert self.runtime.dtype is not None
-        return self.runtime.dtype.itemsize
-
-
 def plan_deployment(model: SourceName, options: Mapping[str, Any], load: EngineConfig = SERVING_LOAD) -> Deployment:
     """The `Deployment` for `LLM`'s options, with `load` for the sizes that they leave out."""
     check_gpu_count(as_layout(options.get("layout")).num_devices)
-    source = open_source(model, options.get("num_layers"), options.get("revision"))
-    runtime = make_runtime(source, LoadOptions.among(options))
+    loading = LoadOptions.among(options)
+    source = open_source(model, loading.num_layers, loading.revision)
+    runtime = make_runtime(source, loading)
     given, origins = resolve(options, source.family.defaults)
     engine = suited_to(given.over(load), source.config)
-    format = storage_format(source, options.get("quantize"), from_shapes=True)
-    num_slots = engine.load_balancer.num_slots if engine.load_balancer else options.get("num_slots")
+    format = storage_format(source, loading.quantize, from_shapes=True)
+    num_slots = engine.load_balancer.num_slots if engine.load_balancer else loading.num_slots
     # A search over layouts would take these faults for layouts that do not fit, and only after trying them all.
     plan_cache(source.config, engine)
     if num_slots is not None and "layout" not in options:
         check_count("num_slots", num_slots, minimum=source.config.moe.num_experts)
     cache_limit = engine.kv_cache.max_tokens if origins["kv_cache.max_tokens"] == "user" else None
-    return Deployment(source.config, format, runtime, engine, num_slots, lora_of(options), cache_limit)
+    lora = open_adapter(loading.adapter).lora() if loading.adapter else None
+    return Deployment(source.config, format, runtime, engine, num_slots, lora, cache_limit)
 
 
-def lora_of(options: Mapping[str, Any]) -> dict[str, Any] | None:
-    return open_adapter(options["adapter"]).lora() if options.get("adapter") else None
-
-
-@dataclasses.dataclass(frozen=True)
-class Estimate:
-    """The estimated memory of a deployment. Bytes are those of one GPU.
-
-    Attributes:
-        parameters: Of the whole model, by kind: `experts`, `embedding`, `vision`, and the `other` ones that every
-            token meets.
-        weight_bytes: The weights' size, by the same kinds.
-        row_bytes: For each layer, the cache that one token takes, by field of `Pages`.
-        slot_bytes: The recurrent states of linear-attention layers, for a full batch and its snapshots.
-    """
-
-    deployment: Deployment
-    parameters: dict[str, int]
-    weight_bytes: dict[str, int]
-    row_bytes: list[dict[str, int]]
-    slot_bytes: int
-    temporary_bytes: int
-
-    @property
-    def token_bytes(self) -> int:
-        """The cache that one token takes, over all layers."""
-        return sum(sum(fields.values()) for fields in self.row_bytes)
-
-    @property
-    def active_parameters(self) -> int:
-        moe = self.deployment.config.moe
-        idle = self.parameters["experts"] // moe.num_experts * (moe.num_experts - moe.top_k)
-        return sum(self.parameters.values()) - idle - self.parameters.get("vision", 0)
-
-    @property
-    def cache_bytes(self) -> int:
-        cache = self.deployment.engine.kv_cache
-        return (cache.max_tokens + -cache.max_tokens % cache.tokens_per_block) * self.token_bytes
-
-    @property
-    def total_bytes(self) -> int:
-        return sum(self.weight_bytes.values()) + self.cache_bytes + self.slot_bytes + self.temporary_bytes
-
-    @property
-    def longest_request(self) -> int:
-        """The most tokens in one request. 0 if the engine would not start, as its cache cannot hold `max_seq_len`."""
-        config, engine = self.deployment.config, self.deployment.engine
-        limit = int(min(plan_cache(config, engine).longest_sequence(), config.max_positions))
-        return limit if engine.max_seq_len is None else engine.max_seq_len * (engine.max_seq_len <= limit)
-
-    def with_engine(self, engine: EngineConfig) -> "Estimate":
-        """The estimate for other sizes of the step and the cache, which leave the weights as they are."""
-        deployment = self.deployment._replace(engine=engine)
-        slots = slot_bytes(plan_cache(deployment.config, engine), deployment.runtime)
-        return dataclasses.replace(
-            self, deployment=deployment, slot_bytes=slots, temporary_bytes=_temporary_bytes(deployment)
-        )
-
-    def with_cache_for(self, gpu: Gpu) -> "Estimate":
-        """The estimate with the cache that `free_gpu_memory_fraction`, if it is set, gives on this GPU."""
-        engine, cache = self.deployment.engine, self.deployment.engine.kv_cache
-        if cache.free_gpu_memory_fraction is None:
-            return self
-        share = int((gpu.budget - sum(self.weight_bytes.values()) - self.slot_bytes) * cache.free_gpu_memory_fraction)
-        tokens = max(1, share // self.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
-        return self.with_engine(engine.with_cache_tokens(min(tokens, self.deployment.cache_limit or tokens)))
-
-    def fits(self, gpu: Gpu, length: int) -> bool:
-        """Whether it all fits on the GPU, with a cache as configured that takes a request of `length` tokens."""
-        return self.total_bytes <= gpu.budget and length <= self.longest_request
-
-    def max_cache_tokens(self, gpu: Gpu) -> int:
-        """The tokens that each rank could cache, if the cache took all the memory that is left."""
-        page = self.deployment.engine.kv_cache.tokens_per_block
-        return max(0, gpu.budget - self.total_bytes + self.cache_bytes) // self.token_bytes // page * page
-
-    def concurrent_requests(self, gpu: Gpu, length: int) -> int:
-        """How many requests of `length` tokens all the GPUs can cache at once."""
-        plan = plan_cache(self.deployment.config, self.deployment.engine)
-        requests = self.max_cache_tokens(gpu) // plan.page_size * len(plan.groups) // plan.pages_to_decode(length)
-        if plan.sequence_states:  # Each request beyond the batch's slots needs room for its recurrent state too.
-            own = self.slot_bytes // (plan.num_slots + plan.num_snapshots)
-            room = self.max_cache_tokens(gpu) * self.token_bytes + plan.num_slots * own
-            requests = min(requests, room // (plan.pages(length) * plan.page_size * self.token_bytes + own))
-        return self.deployment.runtime.partition.size("tokens") * requests
-
-    def decode_bound(self, gpu: Gpu, length: int) -> float:
-        """A roofline bound on tokens a second, with `concurrent_requests` decoding: by memory reads or by matmuls."""
-        config, runtime = self.deployment.config, self.deployment.runtime
-        if not (requests := self.concurrent_requests(gpu, length)):
-            return 0.0
-        sharing = requests / (runtime.layout.dp * runtime.layout.fsdp)
-        touched = 1 - (1 - config.moe.top_k / config.moe.num_experts) ** sharing
-        read = self.weight_bytes["other"] + touched * self.weight_bytes["experts"]
-        read += requests / runtime.partition.size("tokens") * self._cache_read(length)
-        flops = 2 * (self.active_parameters - self.parameters["embedding"]) * requests / runtime.layout.num_devices
-        return requests / max(read / gpu.bandwidth, flops / gpu.flops)
-
-    def _cache_read(self, length: int) -> int:
-        """The cache bytes that one query reads. An indexer reads all its keys, and attention only the chosen rows."""
-        config = with_draft_layer(self.deployment.config, self.deployment.engine)
-        plan = plan_cache(self.deployment.config, self.deployment.engine)
-        read = 2 * self.slot_bytes // (plan.num_slots + plan.num_snapshots)  # A state is written back too.
-        for layer, (state, fields) in enumerate(zip(config.states, self.row_bytes, strict=True)):
-            if isinstance(state, SequenceState):
-                continue
-            mixer, index = config.mixer_of(layer), fields.get("index_keys", 0)
-            chosen = mixer.top_k if isinstance(mixer, LatentAttentionConfig) and mixer.top_k else length
-            read += index * length + (sum(fields.values()) - index) * min(length, state.window or chosen)
-        return read
-
-
-def estimate(deployment: Deployment) -> Estimate:
-    config, runtime = with_draft_layer(deployment.config, deployment.engine), deployment.runtime
-    partition = runtime.partition
-    # One block of each kind stands for them all, which keeps a search over layouts quick.
-    kinds = collections.Counter(
-        (config.mixer_of(i), i in config.dense_layers, selected_in(deployment.format, i))
-        for i in range(config.num_layers)
-    )
-    sample = dataclasses.replace(
-        config,
-        num_layers=len(kinds),
-        mixers=tuple(enumerate(mixer for mixer, _, _ in kinds)),
-        dense_layers=tuple(i for i, (_, dense, _) in enumerate(kinds) if dense),
-    )
-    format = for_layers(deployment.format, [selected for _, _, selected in kinds])
-    model = skeleton(sample, runtime, format, deployment.num_slots)
-    if deployment.lora:
-        add_lora_shapes(model, **deployment.lora)
-    parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
-    for site, kind, copies in _classified(model, list(kinds.values())):
-        weight, dims = site.variable.get_value(), site.variable.dims
-        table = site.path in ("embedding.weight", "head.weight")  # Its padding takes memory, but is no parameter.
-        shape = (config.moe.num_experts, *weight.shape[1:]) if kind == "experts" else weight.shape  # Nor are replicas.
-        parameters[kind] += copies * (config.vocab_size * config.hidden_size if table else math.prod(shape))
-        whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
-        weight_bytes[kind] += copies * whole // math.prod(partition.size(dim) for dim in dims if dim)
-    if deployment.engine.uses_draft_layer:  # Besides its block, it has a matrix that joins its two inputs.
-        parameters["other"] += 2 * config.hidden_size**2
-        weight_bytes["other"] += 2 * config.hidden_size**2 * runtime.param_dtype.itemsize
-    row_bytes = [_row_bytes(state, deployment) for state in config.states]
-    slots = slot_bytes(plan_cache(deployment.config, deployment.engine), runtime)
-    return Estimate(deployment, parameters, weight_bytes, row_bytes, slots, _temporary_bytes(deployment))
-
-
-def _row_bytes(state: State, deployment: Deployment) -> dict[str, int]:
-    if isinstance(state, SequenceState):
-        return {}
-    runtime, dtype = deployment.runtime, stored_format(state, deployment.engine.kv_cache).dtype
-    size = deployment.value_bytes if dtype is None else dtype.itemsize
-    return {
-        name: cached_heads(heads, runtime) // runtime.partition.size("dense") * lanes * size
-        for name, (heads, lanes) in state.fields.items()
-    }
+def as_served(deployment: Deployment, gpu: Gpu) -> Estimate:
+    """The estimate on machines of this GPU, with the step and the cache that the engine would have there."""
+    found = estimate(deployment.with_layout(on_machines(deployment.runtime.layout, gpu)))
+    return _with_cache_for(sized_for_gpu(found, gpu.budget), gpu)
 
 
 def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
-    """The estimate on machines of this GPU, with the cache that the engine would make there."""
-    return estimate(deployment.with_layout(on_machines(deployment.runtime.layout, gpu))).with_cache_for(gpu)
+    """The estimate on machines of this GPU, with the step and the cache that the deployment's options give."""
+    return _with_cache_for(estimate(deployment.with_layout(on_machines(deployment.runtime.layout, gpu))), gpu)
 
 
-def _classified(model: Model, copies_of_block: list[int]) -> Iterator[tuple[Site, str, int]]:
-    for site in sites(model):
-        first, second, *_ = site.path.split(".")
-        kind = "experts" if site.variable.dims[0] == "experts" else "other"
-        if first == "embedding" and model.head is not None:
-            kind = "embedding"
-        if first == "vision":
-            kind = "vision"
-        yield site, kind, copies_of_block[int(second)] if first == "layers" else 1
+def _with_cache_for(found: Estimate, gpu: Gpu) -> "Estimate":
+    """The estimate with the cache that `free_gpu_memory_fraction`, if it is set, gives on this GPU."""
+    engine, cache = found.deployment.engine, found.deployment.engine.kv_cache
+    if cache.free_gpu_memory_fraction is None:
+        return found
+    share = int((gpu.budget - sum(found.weight_bytes.values()) - found.slot_bytes) * cache.free_gpu_memory_fraction)
+    tokens = max(1, share // found.token_bytes // cache.tokens_per_block) * cache.tokens_per_block
+    return found.with_engine(engine.with_cache_tokens(min(tokens, found.deployment.cache_limit or tokens)))
 
 
-def _temporary_bytes(deployment: Deployment) -> int:
-    """A step's temporaries: the fullest prefill's residual stream and largest phase, and the sampling table."""
-    config, runtime, engine = deployment.config, deployment.runtime, deployment.engine
-    partition, moe, size = runtime.partition, config.moe, deployment.value_bytes
-    tokens, hidden = engine.max_num_tokens, config.hidden_size
+def can_serve(found: Estimate, gpu: Gpu, length: int) -> bool:
+    """Whether it all fits on the GPU, with a cache as configured that takes a request of `length` tokens."""
+    return found.total_bytes <= gpu.budget and length <= found.longest_request
 
-    received = received_rows(tokens, runtime)
-    pairs = received * min(moe.top_k, deployment.slots_per_rank)
-    in_flight = received * plan_chunks(tokens, runtime).together
-    experts = (in_flight * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
-    paged = {i: state for i, state in enumerate(config.states) if isinstance(state, PagedState)}
-    query_lanes = max(config.mixer_of(i).num_heads * state.keys.lanes for i, state in paged.items())
-    heads = tokens * query_lanes // partition.size("dense") * (4 + 2 * size)
-    mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
-    logits = 4 * buckets(engine)[-1].rows(engine) * config.vocab_size * 4
-    return (
-        4 * tokens * hidden * size
-        + max(experts if config.moe_layer_ids else 0, heads, mlp, logits)
-        + table_bytes(engine, config.vocab_size)
-    )
+
+def max_cache_tokens(found: Estimate, gpu: Gpu) -> int:
+    """The tokens that each rank could cache, if the cache took all the memory that is left."""
+    page = found.deployment.engine.kv_cache.tokens_per_block
+    return max(0, gpu.budget - found.total_bytes + found.cache_bytes) // found.token_bytes // page * page
+
+
+def concurrent_requests(found: Estimate, gpu: Gpu, length: int) -> int:
+    """How many requests of `length` tokens all the GPUs can cache at once."""
+    plan = plan_cache(found.deployment.config, found.deployment.engine)
+    requests = max_cache_tokens(found, gpu) // plan.page_size * len(plan.groups) // plan.pages_to_decode(length)
+    if plan.sequence_states:  # Each request beyond the batch's slots needs room for its recurrent state too.
+        own = found.slot_bytes // (plan.num_slots + plan.num_snapshots)
+        room = max_cache_tokens(found, gpu) * found.token_bytes + plan.num_slots * own
+        requests = min(requests, room // (plan.pages(length) * plan.page_size * found.token_bytes + own))
+    return found.deployment.runtime.partition.size("tokens") * requests
+
+
+def decode_bound(found: Estimate, gpu: Gpu, length: int) -> float:
+    """A roofline bound on tokens a second, with `concurrent_requests` decoding: by memory reads or by matmuls."""
+    config, runtime = found.deployment.config, found.deployment.runtime
+    if not (requests := concurrent_requests(found, gpu, length)):
+        return 0.0
+    sharing = requests / (runtime.layout.dp * runtime.layout.fsdp)
+    touched = 1 - (1 - config.moe.top_k / config.moe.num_experts) ** sharing
+    read = found.weight_bytes["other"] + touched * found.weight_bytes["experts"]
+    read += requests / runtime.partition.size("tokens") * _cache_read(found, length)
+    flops = 2 * (found.active_parameters - found.parameters["embedding"]) * requests / runtime.layout.num_devices
+    return requests / max(read / gpu.bandwidth, flops / gpu.flops)
+
+
+def _cache_read(found: Estimate, length: int) -> int:
+    """The cache bytes that one query reads. An indexer reads all its keys, and attention only the chosen rows."""
+    config = with_draft_layer(found.deployment.config, found.deployment.engine)
+    plan = plan_cache(found.deployment.config, found.deployment.engine)
+    read = 2 * found.slot_bytes // (plan.num_slots + plan.num_snapshots)  # A state is written back too.
+    for layer, (state, fields) in enumerate(zip(config.states, found.row_bytes, strict=True)):
+        if isinstance(state, SequenceState):
+            continue
+        mixer, index = config.mixer_of(layer), fields.get("index_keys", 0)
+        chosen = mixer.top_k if isinstance(mixer, LatentAttentionConfig) and mixer.top_k else length
+        read += index * length + (sum(fields.values()) - index) * min(length, state.window or chosen)
+    return read

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from moe_jax.engine.memory import Deployment, Estimate
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.exchange_choice import Load, Sent, cheapest, gathering, traffic
 from moe_jax.moe.runtime import plan_chunks
 from moe_jax.sharding import Dim, Layout
-from moe_jax.sizing.estimate import Deployment, Estimate, estimate_on
+from moe_jax.sizing.estimate import as_served, can_serve, concurrent_requests, estimate_on
 from moe_jax.sizing.gpus import MAX_GPUS, Gpu
-from moe_jax.sizing.serving import as_served
 
 
 class Traffic(NamedTuple):
@@ -61,7 +61,7 @@ def rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int | 
     for count in [num_gpus] if num_gpus else [1, 2, 4, *range(_GPUS_AT_A_TIME, MAX_GPUS // 4 + 1, _GPUS_AT_A_TIME)]:
         if count * gpu.budget < weights:
             continue
-        fitting = [one for one in _estimates(deployment, gpu, count) if one.fits(gpu, length)]
+        fitting = [one for one in _estimates(deployment, gpu, count) if can_serve(one, gpu, length)]
         if fitting:
             return _ranked(fitting, gpu, length)
     return []
@@ -74,10 +74,10 @@ def estimate_whole(deployment: Deployment, gpu: Gpu) -> Estimate:
 
 def _ranked(fitting: list[Estimate], gpu: Gpu, length: int) -> list[Estimate]:
     """The estimates, most requests first. Within a tenth of the best, the least traffic wins: network, then NVLink."""
-    close = 0.9 * max(one.concurrent_requests(gpu, length) for one in fitting)
+    close = 0.9 * max(concurrent_requests(one, gpu, length) for one in fitting)
 
     def key(one: Estimate) -> tuple[float, ...]:
-        return -min(one.concurrent_requests(gpu, length), close), *step_traffic(one, 1, 1).total
+        return -min(concurrent_requests(one, gpu, length), close), *step_traffic(one, 1, 1).total
 
     return sorted(fitting, key=key)
 

@@ -8,13 +8,13 @@ import numpy as np
 import optax
 
 from moe_jax.checkpoint.skeleton import place, skeleton
+from moe_jax.engine.memory import Deployment
 from moe_jax.models.calls import SCORED_AT_ONCE
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes
 from moe_jax.moe.runtime import received_rows
 from moe_jax.moe.weights import variables_in
 from moe_jax.sizing.compiled import CompiledStep, read_compiled
-from moe_jax.sizing.estimate import Deployment
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 from moe_jax.train.scattering import abstract_optimizer, is_dense_weight, scatter_weights, scattered_dims, trained_kind
 from moe_jax.train.step import Batch, TrainConfig, lower_train_step

@@ -14,7 +14,7 @@ import re
 import moe_jax
 from tests.helpers import GRANITE
 
-SUBMODULES = ["balance", "surgery", "train", "tune", "plots", "models.families"]
+SUBMODULES = ["balance", "jobs", "surgery", "train", "tune", "plots", "models.families"]
 MODULES = ["moe_jax", *(f"moe_jax.{name}" for name in SUBMODULES)]
 COMMANDS = {
     "generate": "generate",

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterator
 
 from moe_jax.engine.cache.plan import CachePlan
-from moe_jax.engine.cache.tiers import Routes, Tiers
+from moe_jax.engine.cache.tiers import Tiers, TokenRoutes
 
 
 class Snapshots:
@@ -39,7 +39,7 @@ class Snapshots:
 _serials = itertools.count()
 
 
-class Sequence:
+class PagedSequence:
     """A request's state in the KV cache. Only a `CacheManager` changes it.
 
     A block is a run of `page_size` tokens, and a page is the memory that holds a block for one group of layers.
@@ -58,13 +58,17 @@ class Sequence:
     """
 
     def __init__(
-        self, tokens: list[int], salt: bytes = b"", routes: Routes = None, images: Collection[tuple[int, bytes]] = ()
+        self,
+        tokens: list[int],
+        salt: bytes = b"",
+        routes: TokenRoutes = None,
+        images: Collection[tuple[int, bytes]] = (),
     ) -> None:
         self.tokens, self.salt, self.routes, self.images = tokens, salt, routes, images
         self.slot, self.snapshots_due = 0, list[int]()
         self.cached = self.published = self.windows_from = self.suspended_at = 0
         self.pages: list[list[int]] = []
-        self.cached_routes: Routes = None
+        self.cached_routes: TokenRoutes = None
         self._keys: list[bytes] = []
         self._serial = next(_serials)
 
@@ -96,8 +100,8 @@ class CacheManager:
         self.users = collections.Counter[int]()
         self.idle = collections.OrderedDict[int, None]()
         self._page: dict[bytes, int] = {}
-        self._entry: dict[int, tuple[bytes, Routes]] = {}
-        self.outgoing: dict[bytes, tuple[int, Routes]] = {}
+        self._entry: dict[int, tuple[bytes, TokenRoutes]] = {}
+        self.outgoing: dict[bytes, tuple[int, TokenRoutes]] = {}
         self.incoming: dict[bytes, int] = {}
         self.snapshots = Snapshots(plan)
 
@@ -105,7 +109,7 @@ class CacheManager:
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
-    def match(self, sequence: Sequence, limit: int) -> int:
+    def match(self, sequence: PagedSequence, limit: int) -> int:
         """Return the length of the sequence's prefix cache hit, in tokens, up to `limit`."""
         paused = sequence.suspended_at
         own_pages = (self._has(entry) for *_, entry in self._entries(sequence, paused, paused))
@@ -113,11 +117,11 @@ class CacheManager:
             return paused
         return next((n for n in reversed(self._paged_lengths(sequence, limit)) if self._has_states(sequence, n)), 0)
 
-    def match_pages(self, sequence: Sequence, limit: int) -> int:
+    def match_pages(self, sequence: PagedSequence, limit: int) -> int:
         """Like `match`, but counting only full pages, and ignoring whether a state snapshot exists at that length."""
         return max(self._paged_lengths(sequence, limit), default=0)
 
-    def _paged_lengths(self, sequence: Sequence, limit: int) -> list[int]:
+    def _paged_lengths(self, sequence: PagedSequence, limit: int) -> list[int]:
         """List the prefix lengths, in full pages up to `limit`, at which every page needed to continue is cached."""
         plan, size = self.plan, self.plan.page_size
         lengths, runs = [], [0] * len(plan.groups)  # For each group, its unbroken run of pages up to this block.
@@ -133,13 +137,13 @@ class CacheManager:
                 break
         return lengths
 
-    def cost(self, sequence: Sequence, hit: int, start: int) -> int:
+    def cost(self, sequence: PagedSequence, hit: int, start: int) -> int:
         """Return how many of the `available` pages `admit` would use up."""
         shared = sum(self._page.get(entry) in self.users for *_, entry in self._entries(sequence, hit, start))
         ends = self._ends(start, len(sequence.tokens))
         return sum(end - self.plan.first_page(g, start) for g, end in zip(self.plan.groups, ends, strict=True)) - shared
 
-    def admit(self, sequence: Sequence, hit: int, start: int, windows_from: int = 0, slot: int = 0) -> None:
+    def admit(self, sequence: PagedSequence, hit: int, start: int, windows_from: int = 0, slot: int = 0) -> None:
         """Give a sequence its `hit` cached tokens' pages, and new ones. The caller fills from `hit` to `start`."""
         plan, entries = self.plan, list(self._entries(sequence, hit, start))
         sequence.slot = slot
@@ -165,15 +169,15 @@ class CacheManager:
         sequence.windows_from = windows_from
         self.grow(sequence, len(sequence.tokens))
 
-    def shortfall(self, sequence: Sequence, length: int) -> int:
+    def shortfall(self, sequence: PagedSequence, length: int) -> int:
         ends = self._ends(sequence.cached, length)
         return sum(max(0, end - len(pages)) for end, pages in zip(ends, sequence.pages, strict=True))
 
-    def grow(self, sequence: Sequence, length: int) -> None:
+    def grow(self, sequence: PagedSequence, length: int) -> None:
         for end, pages in zip(self._ends(sequence.cached, length), sequence.pages, strict=True):
             pages += [self._take_page() for _ in range(end - len(pages))]
 
-    def advance(self, sequence: Sequence, cached: int) -> None:
+    def advance(self, sequence: PagedSequence, cached: int) -> None:
         """Note that launched steps write `cached` tokens: publish full pages, and free those behind a window."""
         plan, before, sequence.cached = self.plan, sequence.cached, cached
         whole = min(cached, len(sequence.tokens) - plan.lookahead) // plan.page_size
@@ -187,7 +191,7 @@ class CacheManager:
                 self._let_go(pages[block], keep=self._reuse)
                 pages[block] = -1
 
-    def next_advance(self, sequence: Sequence) -> int:
+    def next_advance(self, sequence: PagedSequence) -> int:
         """Return the smallest `cached` at which `advance` can publish or free a page."""
         plan = self.plan
         behind_windows = (
@@ -197,7 +201,7 @@ class CacheManager:
         )
         return min((sequence.published + 1) * plan.page_size, *behind_windows, sys.maxsize)
 
-    def release(self, sequence: Sequence, *, suspend: bool = False) -> None:
+    def release(self, sequence: PagedSequence, *, suspend: bool = False) -> None:
         """Release a sequence's pages. With `suspend`, `match` can find all its tokens until they leave the tiers."""
         if suspend and sequence.cached % self.plan.page_size:
             sequence.suspended_at = sequence.cached
@@ -214,14 +218,14 @@ class CacheManager:
         for page in pages:
             self._unregister(page)
 
-    def _state_key(self, sequence: Sequence, length: int) -> bytes:
+    def _state_key(self, sequence: PagedSequence, length: int) -> bytes:
         blocks, rest = divmod(length, self.plan.page_size)
         return sequence.tail_key() if rest else sequence.key(blocks - 1, self.plan)
 
-    def _has_states(self, sequence: Sequence, length: int) -> bool:
+    def _has_states(self, sequence: PagedSequence, length: int) -> bool:
         return not self.plan.sequence_states or self._state_key(sequence, length) in self.snapshots
 
-    def _start_states(self, sequence: Sequence, hit: int, start: int) -> None:
+    def _start_states(self, sequence: PagedSequence, hit: int, start: int) -> None:
         """Restore the linear-attention state for a cache hit, and schedule snapshots for later requests to reuse.
 
         One snapshot is due where this prompt leaves the cached prefix, and one at its last full page.
@@ -231,7 +235,7 @@ class CacheManager:
         last = (len(sequence.tokens) - 1) // self.plan.page_size * self.plan.page_size
         sequence.snapshots_due = sorted(n for n in {self.match_pages(sequence, last), last} if n > start)
 
-    def _entries(self, sequence: Sequence, hit: int, start: int) -> Iterator[tuple[int, int, bytes]]:
+    def _entries(self, sequence: PagedSequence, hit: int, start: int) -> Iterator[tuple[int, int, bytes]]:
         """Yield (group, block, entry) for each page of the first `hit` tokens that queries from `start` on read."""
         size = self.plan.page_size
         for g, group in enumerate(self.plan.groups):
@@ -248,7 +252,7 @@ class CacheManager:
     def _has(self, entry: bytes) -> bool:
         return entry in self._page or entry in self.outgoing or (self.tiers is not None and entry in self.tiers.routes)
 
-    def _publish(self, sequence: Sequence, block: int, key: bytes) -> None:
+    def _publish(self, sequence: PagedSequence, block: int, key: bytes) -> None:
         if self.plan.sequence_states and not self.plan.num_snapshots:
             return  # Without a snapshot of the linear-attention state, no other sequence could use these pages.
         complete = block * self.plan.page_size >= sequence.windows_from
@@ -257,7 +261,7 @@ class CacheManager:
             if pages[block] >= 0 and entry not in self._page and (complete or not group.has_windowed_layer):
                 self._register(pages[block], entry, sequence.routes)
 
-    def _register(self, page: int, entry: bytes, routes: Routes) -> None:
+    def _register(self, page: int, entry: bytes, routes: TokenRoutes) -> None:
         self._page[entry], self._entry[page] = page, (entry, routes)
 
     def _unregister(self, page: int) -> None:

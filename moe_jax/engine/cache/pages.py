@@ -71,8 +71,7 @@ def page_bytes(model: Model, plan: CachePlan) -> int:
 
 def free_bytes(partition: Partition) -> int:
     """Return the free memory of the fullest device on any host. Simulated CPU devices share their host's memory."""
-    mesh = partition.layout.mesh
-    devices = [partition.device] if mesh is None else mesh.local_devices
+    devices = partition.local_devices
     if stats := [found for device in devices if (found := device.memory_stats())]:
         free = min(found["bytes_limit"] - found["bytes_in_use"] for found in stats)
     else:

@@ -17,10 +17,12 @@ from moe_jax.files import make_folder
 logger = logging.getLogger(__name__)
 
 # The experts that each token of a sequence took, `[moe_layers, k]` each. None unless its request asked for them.
-type Routes = list[np.ndarray] | None
+type TokenRoutes = list[np.ndarray] | None
 
 
 class _OnDisk(NamedTuple):
+    """Where a page is in the disk tier's file."""
+
     offset: int  # In the file, in pages.
     size: int
     checksum: int | None  # None if the write failed.
@@ -39,7 +41,7 @@ class Tiers:
         self._host = collections.OrderedDict[bytes, bytes]()
         self._disk = collections.OrderedDict[bytes, _OnDisk]()
         self._vacant: list[int] = []
-        self.routes: dict[bytes, Routes] = {}  # For every page that is held.
+        self.routes: dict[bytes, TokenRoutes] = {}  # For every page that is held.
         self._warned = False
         if self._disk_pages:
             assert folder is not None
@@ -53,7 +55,7 @@ class Tiers:
     def on_disk(self, key: bytes) -> bool:
         return key in self._disk
 
-    def put(self, key: bytes, data: bytes, routes: Routes) -> None:
+    def put(self, key: bytes, data: bytes, routes: TokenRoutes) -> None:
         self.drop(key)
         self._host[key], self.routes[key] = data, routes
         if len(self._host) > self._host_pages:

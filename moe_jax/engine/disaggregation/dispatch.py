@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from moe_jax.engine.config import DisaggregationConfig
-from moe_jax.engine.disaggregation.handoff import Handoff, Order
+from moe_jax.engine.disaggregation.handoff import Handoff, PrefillOrder
 from moe_jax.engine.request import Request, Status
 from moe_jax.engine.stats import Stats
 from moe_jax.errors import MoEJaxError
@@ -28,7 +28,7 @@ _REST_SECONDS = 30  # An instance that has failed gets no work for this long.
 class Instance(Protocol):
     """A prefill instance as the dispatcher sees it, in this process or in another."""
 
-    def __call__(self, orders: list[Order]) -> list[Handoff | None]:
+    def __call__(self, orders: list[PrefillOrder]) -> list[Handoff | None]:
         """Prefill the orders. Returns a handoff for each, or None for a prompt that this instance cannot take."""
 
     def take_weights(self, model: Model) -> None: ...
@@ -148,7 +148,7 @@ class Dispatcher:
         free = [lane for lane in healthy if not lane.busy]
         for i, lane in enumerate(free):
             room, share = self._config.max_tokens_in_buffer - waiting, -(-len(self._queue) // (len(free) - i))
-            orders = list[Order]()
+            orders = list[PrefillOrder]()
             while self._queue and len(orders) < share:
                 sample = self._prompts[number := self._queue[0]][0]
                 if self._failures[number] > 1 or all(one.finish_reason for one in self._prompts[number]):
@@ -158,7 +158,7 @@ class Dispatcher:
                     break
                 lane.batch.append(self._queue.popleft())
                 ids, params = sample.prompt.ids, sample.params
-                orders.append(Order(ids[:-1], ids[-1], params.cache_salt, params.routed_experts))
+                orders.append(PrefillOrder(ids[:-1], ids[-1], params.cache_salt, params.routed_experts))
             if orders:
                 lane.busy, lane.deadline = True, time.monotonic() + self._config.timeout_seconds
                 lane.thread = threading.Thread(target=self._call, args=(lane, orders), daemon=True)
@@ -166,7 +166,7 @@ class Dispatcher:
         while self._queue and not healthy:
             done[self._queue.popleft()] = None
 
-    def _call(self, lane: _Lane, orders: list[Order]) -> None:
+    def _call(self, lane: _Lane, orders: list[PrefillOrder]) -> None:
         try:
             handoffs = lane.instance(orders)
             jax.block_until_ready(

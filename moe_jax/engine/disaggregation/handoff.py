@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jaxtyping import Array
 
-from moe_jax.engine.cache.manager import Sequence
+from moe_jax.engine.cache.manager import PagedSequence
 from moe_jax.engine.cache.pages import Cache, DeviceCache, put_rows, take_rows
 from moe_jax.engine.cache.plan import CachePlan, Stack
 from moe_jax.engine.runner.tables import on_ranks
@@ -28,7 +28,7 @@ type Chunk = list[Pages]
 type States = list[tuple[Any, ...]]  # One sequence's arrays, for each layer that has no pages.
 
 
-class Order(NamedTuple):
+class PrefillOrder(NamedTuple):
     """A request to prefill all of a prompt but its last token, which the decode instance runs to get logits.
 
     `last_token` is sent too, because an MTP draft layer's last cached row depends on it.
@@ -63,11 +63,11 @@ def _layers_of(plan: CachePlan, stack: Stack) -> np.ndarray:
     return np.array([[group.layers[j] for j in stack.buffers] for group in plan.groups])
 
 
-def chunk_shapes(model: Model, plan: CachePlan) -> Chunk:
+def chunk_shapes(runtime: Runtime, plan: CachePlan) -> Chunk:
     """Return a chunk's shapes: for each format, fields of `[layers, CHUNK, heads, head_dim]`, in layer order."""
 
     def shapes(stack: Stack) -> Pages:
-        layers, dtype = _layers_of(plan, stack).size, stack.format.dtype or model.runtime.dtype
+        layers, dtype = _layers_of(plan, stack).size, stack.format.dtype or runtime.dtype
         fields: dict[str, Any] = {
             name: jax.ShapeDtypeStruct((layers, CHUNK, *row), dtype) for name, row in stack.format.fields.items()
         }
@@ -80,7 +80,7 @@ class KVTransfer:
     """Packs handoffs from one instance's cache, and unpacks them into it."""
 
     def __init__(self, model: Model, cache: DeviceCache) -> None:
-        self._cache, self.shapes = cache, chunk_shapes(model, cache.plan)
+        self._cache, self.shapes = cache, chunk_shapes(model.runtime, cache.plan)
         partition = cache.partition
         whole, rows, anywhere = partition.spec("tokens", "dense"), partition.spec(None, "tokens"), partition.spec()
         pack = functools.partial(_pack_locally, model.runtime, cache.plan, self.shapes)
@@ -95,7 +95,7 @@ class KVTransfer:
             partition, functools.partial(_unpack_states, partition), (whole, slots, anywhere), whole, donate=1
         )
 
-    def pack(self, sequence: Sequence, rank: int, length: int) -> Handoff:
+    def pack(self, sequence: PagedSequence, rank: int, length: int) -> Handoff:
         plan = self._cache.plan
         chunks = [
             hosts.in_turn(self._pack(self._cache.buffers, self._rows(sequence, rank, first, range(length))))
@@ -104,7 +104,7 @@ class KVTransfer:
         windows_from = max(plan.first_page(group, length) for group in plan.groups) * plan.page_size
         return Handoff(length, windows_from, _on_one_device(chunks), states=self._take_states(rank, sequence.slot))
 
-    def unpack(self, handoff: Handoff, sequence: Sequence, rank: int, hit: int) -> None:
+    def unpack(self, handoff: Handoff, sequence: PagedSequence, rank: int, hit: int) -> None:
         """Write a handoff into a sequence's pages from token `hit` on. Earlier pages came from the prefix cache."""
         for first in range(hit // CHUNK * CHUNK, handoff.length, CHUNK):
             chunk = self._spread(handoff.chunks[first // CHUNK] if handoff.chunks else None, self.shapes)
@@ -155,7 +155,7 @@ class KVTransfer:
         own = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes) if arrays is None else arrays
         return hosts.put(multihost_utils.broadcast_one_to_all(jax.device_get(own)), partition.sharding())
 
-    def _rows(self, sequence: Sequence, rank: int, first: int, wanted: range) -> Array:
+    def _rows(self, sequence: PagedSequence, rank: int, first: int, wanted: range) -> Array:
         """`[groups, ranks * CHUNK]`: the rows of a chunk's `wanted` tokens on their own rank; negative elsewhere."""
         size, partition = self._cache.plan.page_size, self._cache.partition
         rows = np.full((len(sequence.pages), partition.size("tokens"), CHUNK), -1, np.int32)

@@ -5,26 +5,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moe_jax.engine.disaggregation.handoff import Handoff, Order
-from moe_jax.engine.engine import Engine
+from moe_jax.engine.disaggregation.handoff import Handoff, PrefillOrder
+from moe_jax.engine.engine import Engine, Links
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
-from moe_jax.engine.loop import Loop
 from moe_jax.engine.request import Mailbox, Request, RequestMaker
-from moe_jax.engine.setup import warm_up
-from moe_jax.engine.warm_up import Reach, buckets_up_to
+from moe_jax.engine.setup import Setup
+from moe_jax.engine.stats import Clock
+from moe_jax.engine.warm_up import Reach, buckets_up_to, warm_up
 from moe_jax.models.decoder import Model
 
 
 class PrefillInstance:
     """Runs an engine for prefill only, and packs each prompt's KV cache as a `Handoff`."""
 
-    def __init__(self, loop: Loop, reader: PromptReader) -> None:
-        self.loop, self._reader = loop, reader.for_engine(loop.engine.config)
-        self._maker, self._numbers = RequestMaker(self._reader, loop.engine.config, entropy=0), itertools.count()
-        loop.call(_only_prefill)
+    def __init__(self, setup: Setup, clock: Clock, reader: PromptReader) -> None:
+        self.loop = setup.start(clock, first_tokens=None, links=Links(on_prefilled=_keep))
+        config, self._progress = self.loop.engine.config, setup.loading.progress
+        self._reader = reader.for_engine(config)
+        self._maker, self._numbers = RequestMaker(self._reader, config, entropy=0), itertools.count()
 
-    def __call__(self, orders: list[Order]) -> list[Handoff | None]:
+    def __call__(self, orders: list[PrefillOrder]) -> list[Handoff | None]:
         """Prefill the orders. Returns a handoff for each, or None if it is too long or its logits are not finite."""
         mailbox = _Handoffs()
         requests = [self._request(order, mailbox) for order in orders]
@@ -40,11 +41,11 @@ class PrefillInstance:
             handoff.routes = np.array(request.transcript.routes, np.int32) if request.transcript.routes else None
         return [packed[request] if request and not request.fault else None for request in requests]
 
-    def warm_up(self, progress: bool, prompts: Sequence[Prompt] | None = None) -> None:
+    def warm_up(self, prompts: Sequence[Prompt] | None = None) -> None:
         """Compile every program that these prompts can need, or by default that any prompts can."""
         config = self.loop.engine.config
         tokens = config.max_num_tokens if prompts is None else sum(len(prompt.ids) for prompt in prompts)
-        warm_up(self.loop, progress, Reach(buckets_up_to(config, sequences=0, tokens=tokens), evicts=True))
+        warm_up(self.loop, self._progress, Reach(buckets_up_to(config, sequences=0, tokens=tokens), evicts=True))
 
     def take_weights(self, model: Model) -> None:
         self.loop.call(lambda engine: engine.update_weights(model))
@@ -55,7 +56,7 @@ class PrefillInstance:
     def close(self) -> None:
         self.loop.close()
 
-    def _request(self, order: Order, mailbox: Mailbox) -> Request | None:
+    def _request(self, order: PrefillOrder, mailbox: Mailbox) -> Request | None:
         if len(order.tokens) >= self._reader.max_seq_len:
             return None
         params = SamplingParams(
@@ -77,16 +78,6 @@ class _Handoffs(Mailbox):
         self.packed: dict[Request, Handoff] = {}
 
 
-def _only_prefill(engine: Engine) -> None:
-    engine.resize_cache(engine.config.kv_cache.max_tokens)  # Growing later would drop the cache.
-    # A prefill instance never decodes, and one-token chunks are too rare to compile the decode buckets for.
-    engine.runner.buckets = [bucket for bucket in engine.runner.buckets if not bucket.decode_only]
-    transfer, slots = engine.transfer, engine.config.slots
-
-    def pack(request: Request) -> None:
-        assert isinstance(request.mailbox, _Handoffs)
-        request.mailbox.packed[request] = transfer.pack(
-            request.sequence, request.slot // slots, len(request.prompt.ids)
-        )
-
-    engine.on_prompt_launched = pack
+def _keep(request: Request, handoff: Handoff) -> None:
+    assert isinstance(request.mailbox, _Handoffs)
+    request.mailbox.packed[request] = handoff

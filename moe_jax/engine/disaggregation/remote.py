@@ -19,8 +19,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.engine.disaggregation.handoff import CHUNK, Chunk, Handoff, KVTransfer, Order, States
+from moe_jax.engine.cache.plan import plan_cache
+from moe_jax.engine.disaggregation.handoff import CHUNK, Chunk, Handoff, PrefillOrder, States, chunk_shapes
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
+from moe_jax.engine.setup import Setup
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
@@ -29,6 +31,7 @@ from moe_jax.sharding.joining import cannot_listen, split_address
 logger = logging.getLogger(__name__)
 
 MAX_BODY = 2**26
+_PULL_SECONDS = 600  # Arrays that nobody has pulled by then are freed.
 
 
 @functools.cache
@@ -45,16 +48,15 @@ def deadline_in(seconds: float) -> datetime.datetime:
 class RemoteInstance:
     """A client for a `PrefillInstance` in another process. Every call checks that the peer has the same model."""
 
-    def __init__(self, address: str, description: Mapping[str, Any], timeout: float) -> None:
-        self._address, self._description, self._timeout = address, description, timeout
+    def __init__(self, address: str, decode: Setup, timeout: float) -> None:
+        self._address, self._description, self._timeout = address, decode.description(), timeout
         self._host, self._port = split_address(address)
         self._links: dict[str, Any] = {}
-
-    def expect(self, model: Model, transfer: KVTransfer) -> None:
-        """Set the shapes and the device of the arrays to receive. Call this before the first order."""
-        self._chunk_shapes, self._state_shapes = transfer.shapes, transfer.state_shapes
-        self._device = model.runtime.partition.device
-        self._routes_shape = len(model.moe_layer_ids), model.config.moe.top_k
+        model, plan = decode.source.config, plan_cache(decode.source.config, decode.config)
+        self._chunk_shapes = chunk_shapes(decode.runtime, plan)
+        self._state_shapes: States = [state.arrays for _, state in plan.sequence_states]
+        self._routes_shape = len(model.moe_layer_ids), model.moe.top_k
+        self._device = decode.runtime.partition.device
 
     def take_weights(self, model: Model) -> None:
         raise MoEJaxError(f"The one at {self._address} is another process.")
@@ -83,7 +85,7 @@ class RemoteInstance:
         except (OSError, http.client.HTTPException, ValueError, MoEJaxError):
             return False
 
-    def __call__(self, orders: list[Order]) -> list[Handoff | None]:
+    def __call__(self, orders: list[PrefillOrder]) -> list[Handoff | None]:
         reply, own_host = self._post(orders)
         starts, sharding = reply["windows_from"], jax.sharding.make_single_device_sharding(self._device)
         if all(start is None for start in starts):
@@ -99,13 +101,13 @@ class RemoteInstance:
             for order, start, own in zip(orders, starts, arrays, strict=True)
         ]
 
-    def _shapes(self, order: Order) -> tuple[list[Chunk], Any, States]:
+    def _shapes(self, order: PrefillOrder) -> tuple[list[Chunk], Any, States]:
         """Return the shapes of an order's chunks, routes and states."""
         routes = jax.ShapeDtypeStruct((len(order.tokens), *self._routes_shape), np.int32)
         has_routes = order.routed_experts and routes.size
         return [self._chunk_shapes] * -(-len(order.tokens) // CHUNK), routes if has_routes else None, self._state_shapes
 
-    def _post(self, orders: list[Order]) -> tuple[dict[str, Any], str]:
+    def _post(self, orders: list[PrefillOrder]) -> tuple[dict[str, Any], str]:
         """Send the orders. Returns the reply, and this host's address as the peer reaches it."""
         connection = http.client.HTTPConnection(self._host, self._port, timeout=self._timeout)
         try:
@@ -117,9 +119,6 @@ class RemoteInstance:
         if "error" in reply:
             raise MoEJaxError(f"The prefill instance at {self._address} refused: {reply['error']}")
         return reply, own_host
-
-
-_PULL_SECONDS = 600  # Arrays that nobody has pulled by then are freed.
 
 
 def serve(
@@ -152,12 +151,14 @@ def _follow(instance: PrefillInstance) -> None:
     while True:
         if orders := hosts.gather(None)[0]:
             try:
-                instance([Order(*order) for order in orders])
+                instance([PrefillOrder(*order) for order in orders])
             except MoEJaxError as error:  # The first host meets it too, and reports it.
                 logger.debug("Refused: %s", error)
 
 
 class _Listener(http.server.HTTPServer):
+    """A prefill instance's HTTP server. Until it has an `instance`, it answers that it is starting."""
+
     timeout = 1
 
     def __init__(self, host: str, port: int, description: Mapping[str, Any]) -> None:
@@ -179,7 +180,7 @@ class _Listener(http.server.HTTPServer):
     def answer(self, request: Any) -> dict[str, Any]:
         if difference := hosts.first_difference(self._description, request["model"]):
             raise MoEJaxError("its {} is {}, and the decode instance's is {}.".format(*difference))
-        if not (orders := [Order(*order) for order in request["orders"]]):
+        if not (orders := [PrefillOrder(*order) for order in request["orders"]]):
             return {"starting": self.instance is None}
         if self.instance is None:
             raise MoEJaxError("it is still loading or compiling.")
@@ -198,6 +199,8 @@ class _Listener(http.server.HTTPServer):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    """Reads one request, and writes the listener's answer or the fault."""
+
     server: _Listener
     timeout = 10  # A silent client must not hold up the others.
 
@@ -214,5 +217,5 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
 
-    def log_message(self, format: str, *args: Any) -> None:
+    def log_message(self, format: str, *args: object) -> None:
         logger.debug(format, *args)

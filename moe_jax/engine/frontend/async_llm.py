@@ -7,13 +7,11 @@ from typing import Any, Self
 
 import jax
 
-from moe_jax.checkpoint.reading.source import SourceName
 from moe_jax.engine.frontend.client import Call, Client, Prompts
 from moe_jax.engine.frontend.outputs import Delta, RequestOutput
 from moe_jax.engine.frontend.prompts import Params, Prompt
 from moe_jax.engine.loop import Relay
 from moe_jax.engine.request import Mailbox, Update
-from moe_jax.engine.setup import Job
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.text.conversation import Conversation, Tools
@@ -27,14 +25,13 @@ class AsyncLLM(Client):
     On several hosts, the first takes the requests, and the others call `follow`.
     """
 
-    def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
-        super().__init__(source, **options)
+    def _set_up(self) -> None:
         self._waker, self._relay = _Waker(), Relay() if jax.process_count() > 1 else None
         if jax.process_index() == 0:
             self._loop.run_freely(self._waker.wake, self._relay)
 
     async def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
-        return await self._complete(lambda: self._reader.completions(prompts, sampling_params))
+        return await self._complete(lambda: self.reader.completions(prompts, sampling_params))
 
     async def chat(
         self,
@@ -46,13 +43,11 @@ class AsyncLLM(Client):
         tool_choice: Choice = None,
     ) -> list[RequestOutput]:
         return await self._complete(
-            lambda: self._reader.chats(
-                conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice)
-            )
+            lambda: self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
         )
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> AsyncGenerator[Delta]:
-        return self._stream(lambda: self._reader.completions(prompts, sampling_params))
+        return self._stream(lambda: self.reader.completions(prompts, sampling_params))
 
     def stream_chat(
         self,
@@ -64,9 +59,7 @@ class AsyncLLM(Client):
         tool_choice: Choice = None,
     ) -> AsyncGenerator[Delta]:
         return self._stream(
-            lambda: self._reader.chats(
-                conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice)
-            )
+            lambda: self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
         )
 
     async def update_weights(self, other: Model) -> None:
@@ -77,7 +70,7 @@ class AsyncLLM(Client):
 
     def watch_first_tokens(self, observe: Callable[[float], None]) -> None:
         """Call `observe`, on the engine's thread, with each sample's time to first token in seconds."""
-        self._loop.call(lambda engine: setattr(engine.scheduler, "on_first_token", observe))
+        self._loop.call(lambda engine: engine.scheduler.watch_first_tokens(observe))
 
     def follow(self) -> None:
         """Run the same steps as the first host, until that host closes. Every other host must call this."""

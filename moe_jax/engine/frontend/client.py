@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share: starting an engine, making its requests, and closing it."""
+"""What `LLM` and `AsyncLLM` share: starting and closing an engine, making its requests, and reading their results."""
 
 import collections
 import contextlib
@@ -14,22 +14,26 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from moe_jax.checkpoint.load import LoadOptions
 from moe_jax.checkpoint.reading.source import SourceName
-from moe_jax.engine.disaggregation.instances import start_disaggregated
+from moe_jax.engine.disaggregation import instances
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
-from moe_jax.engine.engine import Engine
+from moe_jax.engine.engine import Engine, Links
 from moe_jax.engine.frontend.outputs import Completion, Delta, RequestOutput
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
+from moe_jax.engine.loop import Loop
 from moe_jax.engine.request import Mailbox, Request, RequestId, RequestMaker, Update, detokenizer_for
-from moe_jax.engine.setup import Job, adopt, prepare, warm_up
+from moe_jax.engine.setup import Setup, adopt, prepare
+from moe_jax.engine.sizes import first_pool
 from moe_jax.engine.stats import Clock, Stats
+from moe_jax.engine.warm_up import Workload, warm_up
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
 from moe_jax.text.replies import Parts
 from moe_jax.text.tokenizer import Tokenizer
 
-type OnePrompt = str | Sequence[int] | Mapping[str, Any]
+type OnePrompt = str | Sequence[int] | Mapping[str, Any] | Prompt
 type Prompts = OnePrompt | Sequence[OnePrompt]
 
 
@@ -90,33 +94,55 @@ class Call:
 class Client:
     """The base class of `LLM` and `AsyncLLM`. It owns the engine's thread, and turns prompts into requests."""
 
-    def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
+    def __init__(self, source: SourceName | Model | None = None, **options: Any) -> None:
         if (source is None) == ("model" not in options):
             raise MoEJaxError("Name the model once: as the first argument, or as model=.")
         source = options.pop("model", source)
-        self._progress, self._clock = options.get("progress", False), Clock()
-        self._prefill: list[PrefillInstance] = []
         if isinstance(source, Model):
-            self._loop = adopt(source, options, self._clock)
-            reader = PromptReader.open(source.folder, source.config, self._engine.config)
+            loading, clock = LoadOptions.among(options), Clock()
+            loop = adopt(source, options, clock)
+            self._attach(loop, PromptReader.open(source.folder, source.config, loop.engine.config), loading, [])
         else:
-            job = source if isinstance(source, Job) else None
-            setup = prepare(source.name if isinstance(source, Job) else source, options)
-            reader = job.reader if job else setup.reader()
-            job = job if job and job.prompts is not None else None
-            if setup.config.disaggregation:
-                self._loop, self._prefill = start_disaggregated(setup, options, self._clock, reader, job)
-            else:
-                self._loop = setup.start(self._clock, job)
-        self.config, self._stats = self._engine.config, self._engine.stats
-        self._reader, self.tokenizer = reader.for_engine(self.config, self.model.config), reader.tokenizer
-        entropy = secrets.randbits(64) if options.get("seed") is None else int(options["seed"])
-        self._maker = RequestMaker(self._reader, self.config, entropy=hosts.gather(entropy)[0])
+            given = prepare(source, options)
+            setup = given.with_gpu_sizes()
+            self._load(setup, setup.reader(), first_pool(given.config), None)
+
+    @classmethod
+    def from_setup(cls, setup: Setup, reader: PromptReader, prompts: Sequence[Prompt] | None = None) -> Self:
+        """Start an engine for a caller that has checked its options, and any prompts, before the weights are read.
+
+        All that those `prompts` need is compiled. A pool that the setup has sized is allocated whole.
+        """
+        client = cls.__new__(cls)
+        client._load(setup, reader, first_pool(setup.config), Workload(reader, prompts) if prompts else None)
+        return client
+
+    def _load(self, setup: Setup, reader: PromptReader, first_tokens: int | None, expected: Workload | None) -> None:
+        clock, remote = Clock(), instances.reach_remote(setup)
+        local = instances.start_local(setup, clock, reader)
+        loop = setup.start(clock, first_tokens, Links([*local, *remote]), expected)
+        if expected:
+            for instance in local:
+                instance.warm_up(expected.prompts)
+        instances.wait_for(remote)
+        self._attach(loop, reader, setup.loading, local)
+
+    def _attach(self, loop: Loop, reader: PromptReader, loading: LoadOptions, prefill: list[PrefillInstance]) -> None:
+        """Take over an engine that has started."""
+        self._loop, self._prefill, self._progress = loop, prefill, loading.progress
+        self.config, self._stats, self._clock = loop.engine.config, loop.engine.stats, loop.engine.clock
+        self.reader, self.tokenizer = reader.for_engine(self.config, self.model.config), reader.tokenizer
+        entropy = secrets.randbits(64) if loading.seed is None else loading.seed
+        self._maker = RequestMaker(self.reader, self.config, entropy=hosts.gather(entropy)[0])
         self._numbers = itertools.count(1)
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """Make a subclass's own state, once the engine has started."""
 
     @property
     def model(self) -> Model:
-        return self._engine.model
+        return self._loop.engine.model
 
     @property
     def compile_seconds(self) -> float:
@@ -133,7 +159,7 @@ class Client:
 
         stats = self._loop.call(take) if reset else copy.copy(self._stats)  # Only a reset waits for the step to end.
         with contextlib.suppress(MoEJaxError, AttributeError):  # A closed engine has no requests.
-            scheduler = self._engine.scheduler
+            scheduler = self._loop.engine.scheduler
             stats.running_requests = scheduler.num_running
             stats.waiting_requests = max(0, len(scheduler.requests) - stats.running_requests)
             stats.cache_usage = statistics.fmean(len(one.users) / one.plan.num_pages for one in scheduler.managers)
@@ -148,7 +174,7 @@ class Client:
         """Compile the step for every batch size now, not each on first use. Generation then compiles nothing."""
         warm_up(self._loop, self._progress)
         for instance in self._prefill:
-            instance.warm_up(self._progress)
+            instance.warm_up()
 
     def close(self) -> None:
         """Free the weights, the cache and the threads. Unfinished calls raise. A model that you gave is left to you."""
@@ -159,10 +185,6 @@ class Client:
 
     def __exit__(self, *details: object) -> None:
         self.close()
-
-    @property
-    def _engine(self) -> Engine:
-        return self._loop.engine
 
     def _make_call(self, prompts: Sequence[Prompt], mailbox: Mailbox) -> Call:
         samples = [self._maker.samples(prompt, next(self._numbers), mailbox) for prompt in prompts]

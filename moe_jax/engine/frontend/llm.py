@@ -9,15 +9,12 @@ from typing import Any
 
 import jax
 
-from moe_jax.checkpoint.reading.source import SourceName
-from moe_jax.engine.balancing import Recorder
 from moe_jax.engine.engine import Engine
 from moe_jax.engine.frontend.client import Call, Client, Prompts, output_of, require_same_prompts
 from moe_jax.engine.frontend.outputs import Delta, RequestOutput
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Params, Prompt
 from moe_jax.engine.request import Mailbox, RequestId
-from moe_jax.engine.setup import Job
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path
 from moe_jax.models.decoder import Model
@@ -36,19 +33,9 @@ class LLM(Client):
     Args:
         source: A folder, a hub id or a preset, as for `load`; or a loaded model, which is then shared, not copied.
             It may be given as `model=`, as to vLLM.
-        **options: Those of `load`, and:
-
-            - `kv_cache`: a mapping with `manager`, `dtype`, `max_tokens` on each rank and more. By default the pool
-              starts at 8,192 tokens, and grows when a sequence needs more. To take a share of the free memory at once,
-              give `free_gpu_memory_fraction`.
-            - `seed`: for any `random_weights`, and for the samples of prompts that have no seed of their own.
-            - `max_batch_size`: sequences running at once on each rank (64).
-            - `max_num_tokens`: tokens in one step on each rank (512).
-            - `max_seq_len`: the longest prompt and completion together (what the model and the memory allow).
-            - `autotune`: tune the kernels at the start (False). Choices tuned earlier are used either way.
-            - `load_balancer`: a mapping with `num_slots` and `layer_updates_per_iter`, or a file's name.
-            - `disaggregation`: a mapping with a list of `prefill` instances' options.
-            - `speculative`: a mapping with a `method`, `ngram` or `mtp`, and `num_speculative_tokens` (4).
+        **options: Those of `load`, and the engine's, which `moe-jax generate --help` and the manual list: `kv_cache`,
+            `max_batch_size`, `max_num_tokens`, `max_seq_len`, `autotune`, `load_balancer`, `disaggregation` and
+            `speculative`. `seed` also seeds the samples of prompts that have no seed of their own.
 
     Attributes:
         model: The model. A call that adds prompts uses its weights as they are then.
@@ -56,8 +43,7 @@ class LLM(Client):
         config: The engine's options, with the model's defaults filled in.
     """
 
-    def __init__(self, source: SourceName | Model | Job | None = None, **options: Any) -> None:
-        super().__init__(source, **options)
+    def _set_up(self) -> None:
         self._dropped = collections.deque[RequestId]()  # Dropped streams, which all hosts abort at the next call.
         # What `add_request` has added and `step` has not returned, by its id and by its prompt's number.
         self._open: dict[str | int, Call] = {}
@@ -66,7 +52,7 @@ class LLM(Client):
 
     def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
         """Continue each prompt, a string or a list of token ids, as it is. Results are in the prompts' order."""
-        return self._complete(self._reader.completions(prompts, sampling_params))
+        return self._complete(self.reader.completions(prompts, sampling_params))
 
     def chat(
         self,
@@ -86,12 +72,12 @@ class LLM(Client):
             tool_choice: `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
         """
         return self._complete(
-            self._reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
+            self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
         )
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Iterator[Delta]:
         """`generate`, a token at a time. Closing or dropping the iterator cancels what is left."""
-        return self._stream(self._reader.completions(prompts, sampling_params))
+        return self._stream(self.reader.completions(prompts, sampling_params))
 
     def stream_chat(
         self,
@@ -104,18 +90,18 @@ class LLM(Client):
     ) -> Iterator[Delta]:
         """`chat`, a token at a time."""
         return self._stream(
-            self._reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
+            self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
         )
 
     def add_request(
         self,
-        prompt: str | Sequence[int] | Conversation,
+        prompt: str | Sequence[int] | Conversation | Prompt,
         sampling_params: SamplingParams | None = None,
         *,
         request_id: str | int | None = None,
     ) -> str | int:
         """Queue a string, token ids or a conversation for `step`. Returns its id, which by default is a new number."""
-        call = self._make_call([self._reader.single(prompt, sampling_params)], self._ended)
+        call = self._make_call([self.reader.single(prompt, sampling_params)], self._ended)
         with self._lock:
             if request_id is None:
                 request_id = next(number for number in self._ids if number not in self._open)
@@ -174,22 +160,15 @@ class LLM(Client):
 
     @contextlib.contextmanager
     def record_statistics(self, folder: PathName, steps: range = range(1000)) -> Iterator[None]:
-        """Record expert loads in these steps, counted from entering the block, for `python -m moe_jax.balance`."""
+        """Record expert loads in these steps, counted from entering the block, for `moe-jax balance`."""
         if self.config.disaggregation:
             raise MoEJaxError("Statistics would leave out the prefill instances' steps. Record without disaggregation.")
-
-        def begin(engine: Engine) -> Recorder:
-            if engine.recorder:
-                raise MoEJaxError("Statistics are being recorded already. End that block first.")
-            engine.recorder = Recorder(engine.model, as_path(folder), steps)
-            return engine.recorder
-
-        recorder = self._loop.call(begin)
+        recorder = self._loop.call(lambda engine: engine.start_recording(as_path(folder), steps))
         try:
             yield
         finally:
             if self._loop.is_alive:
-                self._loop.call(lambda engine: setattr(engine, "recorder", None))
+                self._loop.call(Engine.stop_recording)
             recorder.write()
 
     def _forget(self, request_id: Any) -> Call:

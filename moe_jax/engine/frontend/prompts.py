@@ -52,11 +52,17 @@ class PromptReader:
         return self.chat.tokenizer
 
     @classmethod
-    def open(cls, folder: Path | None, model: ModelConfig, engine: EngineConfig) -> "PromptReader":
+    def open(
+        cls,
+        folder: Path | None,
+        model: ModelConfig,
+        engine: EngineConfig,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> "PromptReader":
         """Load the tokenizer. A pool that is sized from free memory limits no prompt until `for_engine` is called."""
         limit = seq_len_limit(model, engine, is_sized="max_tokens" in engine.kv_cache.model_fields_set)
         tokenizer = Tokenizer(folder)
-        return cls(ChatReader(tokenizer), Grammars(tokenizer, model.vocab_size), model, *limit)
+        return cls(ChatReader(tokenizer, template_kwargs), Grammars(tokenizer, model.vocab_size), model, *limit)
 
     def for_engine(self, engine: EngineConfig, loaded: ModelConfig | None = None) -> "PromptReader":
         """Return a reader with this engine's length limit. `loaded` is the model as loaded, perhaps text-only."""
@@ -72,7 +78,7 @@ class PromptReader:
         texts: Sequence[str],
         params: Params,
         system: str | None,
-        template_kwargs: Any = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         tools: ToolUse = NO_TOOLS,
     ) -> list[Prompt]:
         """Read each text as a chat with one user message."""
@@ -85,7 +91,7 @@ class PromptReader:
 
     def completions(self, prompts: Any, params: Params) -> list[Prompt]:
         """One prompt or several, each a string, token ids, or vLLM's mapping of one of those and its images."""
-        several = [prompts] if isinstance(prompts, str | Mapping) else _as_list(prompts, "prompts")
+        several = [prompts] if isinstance(prompts, str | Mapping | Prompt) else _as_list(prompts, "prompts")
         several = [several] if several and isinstance(several[0], Integral) else several
         each = self._settled(params, len(several))
         for own in {id(own): own for own in each}.values():
@@ -94,7 +100,11 @@ class PromptReader:
         return [self._completion(f"Prompt {index}", *pair) for index, pair in pairs]
 
     def chats(
-        self, conversations: Any, params: Params, template_kwargs: Any = None, tools: ToolUse = NO_TOOLS
+        self,
+        conversations: Any,
+        params: Params,
+        template_kwargs: Mapping[str, Any] | None = None,
+        tools: ToolUse = NO_TOOLS,
     ) -> list[Prompt]:
         """One conversation or several, each a list of messages."""
         several = _as_list(conversations, "conversations")
@@ -157,7 +167,7 @@ class PromptReader:
                 raise MoEJaxError(f"{name} holds {token!r}, but token ids are from 0 to {vocab - 1}.", field=field)
 
     def _completion(self, name: str, prompt: Any, params: SamplingParams) -> Prompt:
-        if isinstance(prompt, Prompt):  # A command has read it already, perhaps before the model was loaded.
+        if isinstance(prompt, Prompt):  # It was read earlier, perhaps before the model was loaded and the pool sized.
             self._within_limit(name, [prompt.ids])
             if prompt.images and self.model.vision is None:
                 raise MoEJaxError(f"{name} has an image. {TEXT_ONLY}")

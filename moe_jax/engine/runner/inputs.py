@@ -10,7 +10,7 @@ from moe_jax.engine.batch import IMAGE, Batch, Step
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, StepInputs, hidden_shape, smallest_bucket, takes_images
 from moe_jax.engine.runner.tables import padded, places
-from moe_jax.engine.sampling.sampler import Rows
+from moe_jax.engine.sampling.sampler import LogitRows
 from moe_jax.models.decoder import Model
 from moe_jax.models.vision import PatchLayout, encode_padded
 from moe_jax.sharding import hosts
@@ -45,7 +45,7 @@ class Packing:
         is_alike = self.bucket.decode_only and step.draws.all()
         self.rows = self.tokens if is_alike else places(self._sum_by_rank(step.rows), self.rows_per_rank)
 
-    def inputs(self) -> tuple[StepInputs, Rows]:
+    def inputs(self) -> tuple[StepInputs, LogitRows]:
         step = self.step
         owner = np.arange(len(step.slots)).repeat(step.rows)
         drafts_before = np.arange(len(owner)) - step.first_rows[owner]
@@ -65,7 +65,7 @@ class Packing:
             self._by_row(step.generated[owner] + drafts_before),
             self._by_row(np.where(drafts_before > 0, step.tokens[token], -1), -1),
         ]
-        return StepInputs._make(inputs), Rows._make(rows)
+        return StepInputs._make(inputs), LogitRows._make(rows)
 
     def next_tokens(self) -> np.ndarray:
         """Return the padded array of each input token's successor, or 0 where that is still to be sampled."""

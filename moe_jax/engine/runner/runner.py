@@ -16,8 +16,9 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.inputs import ImageRows, Packing
 from moe_jax.engine.runner.programs import Programs
-from moe_jax.engine.runner.step import Bucket, Routes, buckets, pages_per_sequence
+from moe_jax.engine.runner.step import Bucket, Routes, StepInputs, buckets, pages_per_sequence
 from moe_jax.engine.runner.tables import SlotTable
+from moe_jax.engine.sampling.sampler import LogitRows
 from moe_jax.engine.sampling.settings import table_columns, write_row
 from moe_jax.engine.scheduler import Changes
 from moe_jax.engine.stats import Clock
@@ -73,14 +74,14 @@ class Flight:
     """A step that has been launched. `results` are on their way to the host."""
 
     packing: Packing
-    inputs: Any
-    rows: Any
-    logits: Any
-    hidden: Any
+    inputs: StepInputs
+    rows: LogitRows
+    logits: jax.Array | None  # None once the sampler has them.
+    hidden: jax.Array
     results: dict[str, Any]
 
 
-class Results(NamedTuple):
+class StepResults(NamedTuple):
     """A step's results on the host. `loads` holds expert counts but no `ids`. `drafts` has a row per request."""
 
     samples: Samples
@@ -89,7 +90,7 @@ class Results(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Running:
+class _DeviceTables:
     """What the devices keep about the running requests."""
 
     pages: SlotTable
@@ -102,11 +103,14 @@ class _Running:
 class Runner:
     """Holds the KV cache, the device tables and the compiled programs, and runs steps with them."""
 
-    def __init__(self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None) -> None:
+    def __init__(
+        self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None, *, decodes: bool
+    ) -> None:
         self._model, self._partition, self._vocab_size = model, model.runtime.partition, model.config.vocab_size
         self._sharding, self._ranks = self._partition.sharding("tokens"), self._partition.size("tokens")
         self._clock, self._draft_layer = clock, draft_layer
-        self.buckets = buckets(config)
+        # In an engine that only prefills, one-token chunks are too rare to compile the decode buckets for.
+        self.buckets = [bucket for bucket in buckets(config) if decodes or not bucket.decode_only]
         self.weights, self._draft_weights = Weights(model), jax.tree.leaves(draft_layer)
         self.resize(config)
 
@@ -115,7 +119,7 @@ class Runner:
         self._config, self._pages_per_sequence = config, pages_per_sequence(self._model.config, config)
         self.cache = DeviceCache(self._model, plan_cache(self._model.config, config))
         self.programs = Programs(self._model, config, self._clock, self._draft_layer)
-        self._tables: _Running | None = None
+        self._tables: _DeviceTables | None = None
 
     @property
     def is_allocated(self) -> bool:
@@ -124,7 +128,7 @@ class Runner:
     def allocate(self) -> None:
         slots, groups = self._config.slots, len(self.cache.plan.groups)
         _ = self.cache.buffers
-        self._tables = _Running(
+        self._tables = _DeviceTables(
             pages=SlotTable(self._partition, slots, groups * self._pages_per_sequence, batch=256),
             sampling=SlotTable(self._partition, slots, table_columns(self._vocab_size), batch=1024),
             last_tokens=hosts.put(np.zeros(self._ranks * slots, np.int32), self._sharding),
@@ -137,7 +141,7 @@ class Runner:
         self.cache.buffers = self._tables = None
 
     @property
-    def _running(self) -> _Running:
+    def _running(self) -> _DeviceTables:
         assert self._tables is not None
         return self._tables
 
@@ -209,7 +213,7 @@ class Runner:
         if depth:
             flight.results["drafts"] = hosts.start_fetch(drafts)
 
-    def read(self, flight: Flight) -> Results:
+    def read(self, flight: Flight) -> StepResults:
         found, packing = jax.tree.map(np.asarray, flight.results), flight.packing
 
         def unpadded(name: str, places: np.ndarray) -> Any:
@@ -222,9 +226,9 @@ class Runner:
             routes=unpadded("routes", packing.tokens),
         )
         loads = Routes._make([None, found.get("counts"), found["rank_counts"]]) if "rank_counts" in found else None
-        return Results(samples, loads, unpadded("drafts", packing.sequences))
+        return StepResults(samples, loads, unpadded("drafts", packing.sequences))
 
-    def _arguments(self, arrays: Any) -> Any:
+    def _arguments[T](self, arrays: T) -> Any:
         return hosts.as_arguments(arrays, self._sharding)
 
     def _no_masks(self, rows: int) -> jax.Array:

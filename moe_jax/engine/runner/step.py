@@ -61,6 +61,8 @@ class Routes(NamedTuple):
 
 
 class StepOutputs(NamedTuple):
+    """What the step's program returns, on the devices."""
+
     cache: Cache
     logits: Float[Array, "rows vocab"]
     hidden: Float[Array, "tokens hidden"]  # The last block's output, for scoring prompts and for a draft layer.

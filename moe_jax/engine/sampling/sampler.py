@@ -22,7 +22,7 @@ from moe_jax.engine.sampling.settings import (
     DRAWN,
     ENDS,
     MARKS,
-    Settings,
+    SamplerSettings,
     read_columns,
     read_settings,
     table_columns,
@@ -32,7 +32,7 @@ from moe_jax.sharding import Partition
 _GREEDY_BELOW = 1e-5
 
 
-class Rows(NamedTuple):
+class LogitRows(NamedTuple):
     """What each row of logits is for. A request has one, and then one more for each of its drafts."""
 
     slots: Int[Array, " rows"]  # -1 for padding.
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
     drafts: Int[Array, " rows"]  # The draft that this row follows, or -1.
 
 
-class Samples(NamedTuple):
+class SamplerOutputs(NamedTuple):
     """The sampler's outputs: the two updated tables, and a token for each row of logits."""
 
     table: Int[Array, "slots columns"]
@@ -50,12 +50,12 @@ class Samples(NamedTuple):
 
 
 def lower_sampler(partition: Partition, slots: int, rows: int, vocab_size: int, max_drafts: int) -> jax.stages.Lowered:
-    """The program `(table, last tokens, logits, rows, the grammars' masks) -> Samples`. Sizes are each rank's."""
+    """The program `(table, last tokens, logits, rows, the grammars' masks) -> SamplerOutputs`. Sizes are per rank."""
     return _sampler(partition, max_drafts).lower(
         shares(partition, slots, table_columns(vocab_size)),
         shares(partition, slots),
         shares(partition, rows, vocab_size, dtype=jnp.float32),
-        Rows._make([shares(partition, rows)] * 3),
+        LogitRows._make([shares(partition, rows)] * 3),
         shares(partition, rows, -(-vocab_size // 32)),
     )
 
@@ -68,8 +68,14 @@ def _sampler(partition: Partition, max_drafts: int) -> Any:
 
 @jax.named_scope("sample")
 def sample(
-    table: Array, last_tokens: Array, logits: Float[Array, "rows vocab"], rows: Rows, masks: Array, *, max_drafts: int
-) -> Samples:
+    table: Array,
+    last_tokens: Array,
+    logits: Float[Array, "rows vocab"],
+    rows: LogitRows,
+    masks: Array,
+    *,
+    max_drafts: int,
+) -> SamplerOutputs:
     # Without the barrier, XLA may read the settings late, and would copy the whole table to update it meanwhile.
     settings = lax.optimization_barrier(read_settings(table, rows.slots))
     adjusted = lax.cond(
@@ -94,7 +100,7 @@ def sample(
     table = table.at[counted, MARKS + tokens].add(DRAWN, mode="drop", wrap_negative_indices=False)
     # A request with drafts writes several rows here. Any may win, since the host supplies its next input token.
     last_tokens = last_tokens.at[slots].set(tokens, mode="drop", wrap_negative_indices=False)
-    return Samples(table, last_tokens, jnp.where(kept, tokens, REJECTED), logprobs)
+    return SamplerOutputs(table, last_tokens, jnp.where(kept, tokens, REJECTED), logprobs)
 
 
 def first_largest(x: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
@@ -110,7 +116,7 @@ def _follows_right_drafts(tokens: Int[Array, " rows"], drafts: Int[Array, " rows
     return last_wrong_row < requests_first_row
 
 
-def _draw(logits: Array, settings: Settings, generated: Array, random: Array) -> Array:
+def _draw(logits: Array, settings: SamplerSettings, generated: Array, random: Array) -> Array:
     """The Gumbel-max trick, over the tokens that min-p, top-k and then top-p leave. The largest logit is 0."""
     logits /= jnp.maximum(settings.temperature, _GREEDY_BELOW)[:, None]
     logits = jnp.where(logits < jnp.log(settings.min_p)[:, None], -jnp.inf, logits)
@@ -151,7 +157,7 @@ _LARGEST = 1e30  # An extreme penalty must not make a logit infinite.
 
 def adjust(
     logits: Float[Array, "rows vocab"],
-    settings: Settings,
+    settings: SamplerSettings,
     table: Int[Array, "slots columns"],
     masks: Int[Array, "rows words"],
     slots: Int[Array, " rows"],

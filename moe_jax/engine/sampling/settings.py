@@ -1,4 +1,4 @@
-"""A request's row of the sampling table: its `Settings`, its logit biases, and a mark for each vocabulary token."""
+"""A request's row of the sampling table: its settings, its logit biases, and a mark for each vocabulary token."""
 
 import collections
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from moe_jax.engine.request import Request
 from moe_jax.engine.runner.tables import SlotTable
 
 
-class Settings(NamedTuple):
+class SamplerSettings(NamedTuple):
     """A request's sampling settings: scalars on the host, and arrays over rows on the device. All zeros is greedy."""
 
     temperature: Any
@@ -34,8 +34,8 @@ class Settings(NamedTuple):
     has_grammar: Any
 
 
-_FLOATS = Settings._fields.index("top_k")
-BIASED = len(Settings._fields)  # The first column of the biased tokens' ids.
+_FLOATS = SamplerSettings._fields.index("top_k")
+BIASED = len(SamplerSettings._fields)  # The first column of the biased tokens' ids.
 BIASES = BIASED + MAX_BIASED_TOKENS  # The first column of their biases.
 MARKS = BIASES + MAX_BIASED_TOKENS  # The first column of the marks.
 # A token's mark is the sum of its flags, and of `DRAWN` for each time that the sample has it.
@@ -51,9 +51,9 @@ def table_bytes(config: EngineConfig, vocab_size: int) -> int:
     return 4 * config.slots * table_columns(vocab_size)
 
 
-def read_settings(table: Int[Array, "slots columns"], slots: Int[Array, " rows"]) -> Settings:
+def read_settings(table: Int[Array, "slots columns"], slots: Int[Array, " rows"]) -> SamplerSettings:
     words = read_columns(table, slots, 0, BIASED).T
-    return Settings(*lax.bitcast_convert_type(words[:_FLOATS], jnp.float32), *words[_FLOATS:])
+    return SamplerSettings(*lax.bitcast_convert_type(words[:_FLOATS], jnp.float32), *words[_FLOATS:])
 
 
 def read_columns(table: Array, slots: Array, start: int, stop: int) -> Int[Array, "rows columns"]:
@@ -65,7 +65,7 @@ def write_row(table: SlotTable, request: Request, vocab_size: int) -> None:
     """Write the row of a request that starts running. After a preemption, it may already have sampled tokens."""
     params, row = request.params, request.slot
     key = np.random.SeedSequence(request.seed, spawn_key=(request.sample,)).generate_state(2).view(np.int32)
-    settings = Settings(
+    settings = SamplerSettings(
         temperature=min(params.temperature, 1e30),
         top_p=params.top_p,
         min_p=params.min_p,

@@ -23,6 +23,8 @@ from moe_jax.models.stack import embed, score_normed
 
 
 class Drafted(NamedTuple):
+    """What the drafting program returns, on the devices."""
+
     cache: Cache
     drafts: Int[Array, "sequences depth"] | None  # -1 where there is none.
 

@@ -1,4 +1,8 @@
-"""N-gram drafting (prompt lookup): propose what followed an earlier occurrence of a request's last few tokens."""
+"""The host's side of drafting: which tokens to propose, and when drafts are worth verifying.
+
+`NgramDrafter` (prompt lookup) proposes what followed an earlier occurrence of a request's last few tokens. `MtpDrafter`
+proposes what the model's multi-token prediction (MTP) layer computed.
+"""
 
 import itertools
 from typing import Any, Protocol
@@ -6,12 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from moe_jax.engine.batch import Batch, Step
-from moe_jax.engine.config import SpeculativeConfig
+from moe_jax.engine.config import EngineConfig, SpeculativeConfig
 from moe_jax.engine.request import Request
 
 type Drafts = dict[int, list[int]]  # By slot.
 
 _REQUESTS_PER_DRAFT = 4
+_MOST_DOUBT = 12
+_LONGEST_MATCH = 64  # The most tokens that are compared, backwards, for a new match.
+_TOKENS_TO_COME = 4096  # The most that a hash table is sized for, beyond those that it starts with.
+_LONGEST_PAUSE = 64  # Tokens.
 
 
 class Drafter(Protocol):
@@ -21,6 +29,12 @@ class Drafter(Protocol):
 
     def start(self, request: Request) -> None:
         """Begin drafting for a request that has just taken a slot."""
+
+    def room_to_draft(self, batch: Batch, step: Step) -> np.ndarray | None:
+        """For each request of a step just launched, the tokens that its pages hold, or 0 if it wants no drafts.
+
+        None if this drafter runs no draft layer.
+        """
 
     def expects_drafts(self, batch: Batch) -> bool:
         """Whether drafts are likely, so that the engine must read the running step before it plans the next."""
@@ -32,19 +46,20 @@ class Drafter(Protocol):
         """Take in how many of each request's drafts a step `accepted`, and any new `drafts` of an MTP layer."""
 
 
-def pay_for_the_batch(drafts: int, requests: int) -> bool:
+def make_drafter(config: EngineConfig, slots: int) -> Drafter | None:
+    if config.speculative is None:
+        return None
+    return MtpDrafter(config.speculative, slots) if config.uses_draft_layer else NgramDrafter(config.speculative)
+
+
+def _worth_verifying(drafts: int, requests: int) -> bool:
     """Whether there are enough drafts to verify. Drafts enlarge the step, and make every request wait for the host."""
     return drafts > 0 and drafts * _REQUESTS_PER_DRAFT >= requests
 
 
-def paid(drafted: np.ndarray, accepted: np.ndarray) -> np.ndarray:
+def _paid_off(drafted: np.ndarray, accepted: np.ndarray) -> np.ndarray:
     """Whether drafting paid off: half must be accepted, since a rejected draft still costs its experts' reads."""
     return 2 * accepted >= drafted
-
-
-_MOST_DOUBT = 12
-_LONGEST_MATCH = 64  # The most tokens that are compared, backwards, for a new match.
-_TOKENS_TO_COME = 4096  # The most that a hash table is sized for, beyond those that it starts with.
 
 
 class Lookup:
@@ -112,6 +127,9 @@ class NgramDrafter:
     def start(self, request: Request) -> None:
         self._lookups[request.slot] = Lookup(request.tokens, request.prompt.max_length, self._sizes)
 
+    def room_to_draft(self, batch: Batch, step: Step) -> None:
+        return None
+
     def expects_drafts(self, batch: Batch) -> bool:
         return bool(self.propose(batch))
 
@@ -121,16 +139,13 @@ class NgramDrafter:
             (lookup := self._lookups[slot]).catch_up()
             if tokens := lookup.drafts(self.extra_tokens):
                 drafts[slot] = tokens
-        return drafts if pay_for_the_batch(sum(map(len, drafts.values())), len(decoding)) else {}
+        return drafts if _worth_verifying(sum(map(len, drafts.values())), len(decoding)) else {}
 
     def learn(self, batch: Batch, step: Step, accepted: np.ndarray, drafts: np.ndarray | None) -> None:
         for entry in np.flatnonzero((step.drafts > 0) & batch.is_current(step)):
             lookup = self._lookups[step.slots[entry]]
-            change = -1 if paid(step.drafts[entry], accepted[entry]) else 1
+            change = -1 if _paid_off(step.drafts[entry], accepted[entry]) else 1
             lookup.doubt = min(max(lookup.doubt + change, 0), _MOST_DOUBT)
-
-
-_LONGEST_PAUSE = 64  # Tokens.
 
 
 class MtpDrafter:
@@ -152,10 +167,9 @@ class MtpDrafter:
         self._drafts.pop(request.slot, None)
 
     def room_to_draft(self, batch: Batch, step: Step) -> np.ndarray:
-        """Return, for each request of a step just launched, the tokens that its pages hold, or 0 for no drafts."""
         slots = step.slots
         wants = step.draws & batch.is_current(step) & self._is_due(batch)[slots]
-        self._is_drafting = pay_for_the_batch(int(self._count[slots[wants]].sum()), int(step.draws.sum()))
+        self._is_drafting = _worth_verifying(int(self._count[slots[wants]].sum()), int(step.draws.sum()))
         return np.where(wants & self._is_drafting, batch.room[slots], 0)
 
     def expects_drafts(self, batch: Batch) -> bool:
@@ -169,7 +183,7 @@ class MtpDrafter:
         current = batch.is_current(step)
         checked = current & (step.drafts > 0)
         slots, drafted, right = step.slots[checked], step.drafts[checked], accepted[checked]
-        failed = ~paid(drafted, right)
+        failed = ~_paid_off(drafted, right)
         pauses = failed & (self._count[slots] == 1)
         self._resumes_at[slots] = np.where(pauses, batch.length[slots] + self._pause[slots], 0)
         self._pause[slots] = np.where(pauses, (2 * self._pause[slots]).clip(1, _LONGEST_PAUSE), 0)

@@ -1,0 +1,185 @@
+"""The memory that an engine takes on one device, estimated from shapes alone."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from moe_jax.checkpoint.reading.formats import for_layers, selected_in
+from moe_jax.checkpoint.skeleton import Site, sites, skeleton
+from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, with_draft_layer
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.runner.step import buckets
+from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.decoder import Model
+from moe_jax.models.lora import add_lora_shapes
+from moe_jax.models.mixers.context import cached_heads
+from moe_jax.models.mixers.state import PagedState, SequenceState, State
+from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
+from moe_jax.sharding.layout import Layout
+
+
+class Deployment(NamedTuple):
+    """A model's config and the options that it is run with: all that sizing needs.
+
+    Attributes:
+        lora: `add_lora`'s arguments, if an adapter is loaded.
+        cache_limit: The user's own `kv_cache.max_tokens`, which caps a cache that is sized from free memory.
+    """
+
+    config: ModelConfig
+    format: str | None
+    runtime: Runtime
+    engine: EngineConfig
+    num_slots: int | None
+    lora: dict[str, Any] | None = None
+    cache_limit: int | None = None
+
+    def with_layout(self, layout: Layout) -> "Deployment":
+        return self._replace(runtime=dataclasses.replace(self.runtime, layout=layout))
+
+    @property
+    def slots_per_rank(self) -> int:
+        return -(-(self.num_slots or self.config.moe.num_experts) // self.runtime.layout.ep)
+
+    @property
+    def value_bytes(self) -> int:
+        assert self.runtime.dtype is not None
+        return self.runtime.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """The estimated memory of a deployment. Bytes are those of one GPU.
+
+    Attributes:
+        parameters: Of the whole model, by kind: `experts`, `embedding`, `vision`, and the `other` ones that every
+            token meets.
+        weight_bytes: The weights' size, by the same kinds.
+        row_bytes: For each layer, the cache that one token takes, by field of `Pages`.
+        slot_bytes: The recurrent states of linear-attention layers, for a full batch and its snapshots.
+    """
+
+    deployment: Deployment
+    parameters: dict[str, int]
+    weight_bytes: dict[str, int]
+    row_bytes: list[dict[str, int]]
+    slot_bytes: int
+    temporary_bytes: int
+
+    @property
+    def token_bytes(self) -> int:
+        """The cache that one token takes, over all layers."""
+        return sum(sum(fields.values()) for fields in self.row_bytes)
+
+    @property
+    def active_parameters(self) -> int:
+        moe = self.deployment.config.moe
+        idle = self.parameters["experts"] // moe.num_experts * (moe.num_experts - moe.top_k)
+        return sum(self.parameters.values()) - idle - self.parameters.get("vision", 0)
+
+    @property
+    def cache_bytes(self) -> int:
+        cache = self.deployment.engine.kv_cache
+        return (cache.max_tokens + -cache.max_tokens % cache.tokens_per_block) * self.token_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.weight_bytes.values()) + self.cache_bytes + self.slot_bytes + self.temporary_bytes
+
+    @property
+    def longest_request(self) -> int:
+        """The most tokens in one request. 0 if the engine would not start, as its cache cannot hold `max_seq_len`."""
+        config, engine = self.deployment.config, self.deployment.engine
+        limit = int(min(plan_cache(config, engine).longest_sequence(), config.max_positions))
+        return limit if engine.max_seq_len is None else engine.max_seq_len * (engine.max_seq_len <= limit)
+
+    def with_engine(self, engine: EngineConfig) -> "Estimate":
+        """The estimate for other sizes of the step and the cache, which leave the weights as they are."""
+        deployment = self.deployment._replace(engine=engine)
+        slots = slot_bytes(plan_cache(deployment.config, engine), deployment.runtime)
+        return dataclasses.replace(
+            self, deployment=deployment, slot_bytes=slots, temporary_bytes=_temporary_bytes(deployment)
+        )
+
+
+def estimate(deployment: Deployment) -> Estimate:
+    config, runtime = with_draft_layer(deployment.config, deployment.engine), deployment.runtime
+    partition = runtime.partition
+    # One block of each kind stands for them all, which keeps a search over layouts quick.
+    kinds = collections.Counter(
+        (config.mixer_of(i), i in config.dense_layers, selected_in(deployment.format, i))
+        for i in range(config.num_layers)
+    )
+    sample = dataclasses.replace(
+        config,
+        num_layers=len(kinds),
+        mixers=tuple(enumerate(mixer for mixer, _, _ in kinds)),
+        dense_layers=tuple(i for i, (_, dense, _) in enumerate(kinds) if dense),
+    )
+    format = for_layers(deployment.format, [selected for _, _, selected in kinds])
+    model = skeleton(sample, runtime, format, deployment.num_slots)
+    if deployment.lora:
+        add_lora_shapes(model, **deployment.lora)
+    parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
+    for site, kind, copies in _classified(model, list(kinds.values())):
+        weight, dims = site.variable.get_value(), site.variable.dims
+        table = site.path in ("embedding.weight", "head.weight")  # Its padding takes memory, but is no parameter.
+        shape = (config.moe.num_experts, *weight.shape[1:]) if kind == "experts" else weight.shape  # Nor are replicas.
+        parameters[kind] += copies * (config.vocab_size * config.hidden_size if table else math.prod(shape))
+        whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
+        weight_bytes[kind] += copies * whole // math.prod(partition.size(dim) for dim in dims if dim)
+    if deployment.engine.uses_draft_layer:  # Besides its block, it has a matrix that joins its two inputs.
+        parameters["other"] += 2 * config.hidden_size**2
+        weight_bytes["other"] += 2 * config.hidden_size**2 * runtime.param_dtype.itemsize
+    row_bytes = [_row_bytes(state, deployment) for state in config.states]
+    slots = slot_bytes(plan_cache(deployment.config, deployment.engine), runtime)
+    return Estimate(deployment, parameters, weight_bytes, row_bytes, slots, _temporary_bytes(deployment))
+
+
+def _row_bytes(state: State, deployment: Deployment) -> dict[str, int]:
+    if isinstance(state, SequenceState):
+        return {}
+    runtime, dtype = deployment.runtime, stored_format(state, deployment.engine.kv_cache).dtype
+    size = deployment.value_bytes if dtype is None else dtype.itemsize
+    return {
+        name: cached_heads(heads, runtime) // runtime.partition.size("dense") * head_dim * size
+        for name, (heads, head_dim) in state.fields.items()
+    }
+
+
+def _classified(model: Model, copies_of_block: list[int]) -> Iterator[tuple[Site, str, int]]:
+    for site in sites(model):
+        first, second, *_ = site.path.split(".")
+        kind = "experts" if site.variable.dims[0] == "experts" else "other"
+        if first == "embedding" and model.head is not None:
+            kind = "embedding"
+        if first == "vision":
+            kind = "vision"
+        yield site, kind, copies_of_block[int(second)] if first == "layers" else 1
+
+
+def _temporary_bytes(deployment: Deployment) -> int:
+    """A step's temporaries: the fullest prefill's residual stream and largest phase, and the sampling table."""
+    config, runtime, engine = deployment.config, deployment.runtime, deployment.engine
+    partition, moe, size = runtime.partition, config.moe, deployment.value_bytes
+    tokens, hidden = engine.max_num_tokens, config.hidden_size
+
+    received = received_rows(tokens, runtime)
+    pairs = received * min(moe.top_k, deployment.slots_per_rank)
+    in_flight = received * plan_chunks(tokens, runtime).together
+    experts = (in_flight * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
+    paged = {i: state for i, state in enumerate(config.states) if isinstance(state, PagedState)}
+    query_width = max(config.mixer_of(i).num_heads * state.keys.lanes for i, state in paged.items())
+    heads = tokens * query_width // partition.size("dense") * (4 + 2 * size)
+    mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
+    logits = 4 * buckets(engine)[-1].rows(engine) * config.vocab_size * 4
+    return (
+        4 * tokens * hidden * size
+        + max(experts if config.moe_layer_ids else 0, heads, mlp, logits)
+        + table_bytes(engine, config.vocab_size)
+    )
