@@ -1,4 +1,4 @@
-"""Tokenizers with chosen control tokens, and small templates that each have one family's habits."""
+"""Tokenizers with chosen control tokens, small templates that each have one family's habits, and tools' schemas."""
 
 import datetime
 import json
@@ -45,6 +45,54 @@ TEMPLATES = {
     "{% elif m.role == 'assistant' %} {{ m.content }}<eos>{% endif %}{% endfor %}",
     "no tokens": _template("[{{ m.role }}]{{ m.content }}", "[assistant]"),
 }
+
+UNITS, TEXT, WHOLE = {"type": "string", "enum": ["m", "7"]}, {"type": "string"}, {"type": "integer"}
+DEFS = {"Units": UNITS, "Alias": {"$ref": "#/$defs/Units"}, "a/b": WHOLE}
+DEFS["Tree"] = {"type": "array", "items": {"$ref": "#/$defs/Tree"}, "maxItems": 2}
+# Each way to spell a type, and values that it allows.
+SPELLINGS = [
+    (TEXT, ["", "7", '"a"', " a\n\nb ", "null", "1 < 2", "</function> </invoke> <|call|>"]),
+    (UNITS, ["m", "7"]),
+    ({"const": "true"}, ["true"]),
+    ({"enum": ["a", 1, None, [2]]}, ["a", 1, None, [2]]),
+    ({"type": ["string", "null"]}, ["a", "7", None]),
+    ({"type": ["string", "null"], "enum": ["m", None]}, ["m", None]),
+    ({"type": "string", "nullable": True}, ["a", None]),
+    ({"anyOf": [UNITS, {"type": "null"}]}, ["7", None]),
+    ({"oneOf": [TEXT, WHOLE]}, ["12ab", 12]),
+    ({"allOf": [{"$ref": "#/$defs/Units"}], "description": "a"}, ["m"]),
+    ({"$ref": "#/$defs/Alias"}, ["7"]),
+    ({"$ref": "#/$defs/a~1b"}, [-3, 2**62 + 1]),
+    ({"$ref": "#/properties/p0"}, ["7"]),
+    ({"$ref": "#/$defs/Tree"}, [[[], [[]]]]),
+    ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, ["a", ["a", "1"]]),
+    ({"anyOf": [TEXT | {"maxLength": 2}, WHOLE | {"minimum": 10}]}, ["ab", 10]),
+    ({"anyOf": [TEXT | {"pattern": "^[0-9]-[a-z]$"}, WHOLE]}, ["1-a", 15]),
+    (TEXT | {"minLength": 2, "maxLength": 3}, ["é7"]),
+    (TEXT | {"pattern": "ab"}, ["cabs"]),
+    (TEXT | {"format": "date"}, ["2024-12-31"]),
+    ({"type": "number"}, [1.5, 2**62 + 1]),
+    ({"type": "boolean"}, [True, False]),
+    (
+        {"type": "object", "properties": {"a": TEXT}, "additionalProperties": False},
+        [{"a": "7"}, {"a": "</parameter></invoke></function>"}],
+    ),
+    ({}, ["a", 7, {"a": None}]),
+    (True, ["a", [1]]),
+]
+SCHEMA = {"type": "object", "properties": {f"p{i}": one for i, (one, _) in enumerate(SPELLINGS)}, "$defs": DEFS}
+SCHEMA["additionalProperties"] = False
+PARAMETERS = {
+    "type": "object",
+    "properties": {"port": {"enum": ["Å <b>", "7"], "type": "string"}, "days": {"$ref": "#/$defs/days"}},
+    "required": ["port"],
+    "additionalProperties": False,
+    "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 3}},
+}
+
+
+def tool(schema=SCHEMA, name="f", **fields):
+    return {"type": "function", "function": {"name": name, "parameters": schema, **fields}}
 
 
 def chat_model(folder, template, eos=("<eos>",), weights=False):

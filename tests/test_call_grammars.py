@@ -13,45 +13,9 @@ from moe_jax.text.grammar import Grammars
 from moe_jax.text.reply_formats import formats
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.tool_choice import ToolUse, plan_reply
-from tests.chats import chat, with_tokens
+from tests.chats import SCHEMA, SPELLINGS, TEXT, UNITS, WHOLE, chat, tool, with_tokens
 
 EOS, VOCAB = 2, 288
-UNITS, TEXT, WHOLE = {"type": "string", "enum": ["m", "7"]}, {"type": "string"}, {"type": "integer"}
-DEFS = {"Units": UNITS, "Alias": {"$ref": "#/$defs/Units"}, "a/b": WHOLE}
-DEFS["Tree"] = {"type": "array", "items": {"$ref": "#/$defs/Tree"}, "maxItems": 2}
-# Each way to spell a type, and values that it allows.
-SPELLINGS = [
-    (TEXT, ["", "7", '"a"', " a\n\nb ", "null", "1 < 2", "</function> </invoke> <|call|>"]),
-    (UNITS, ["m", "7"]),
-    ({"const": "true"}, ["true"]),
-    ({"enum": ["a", 1, None, [2]]}, ["a", 1, None, [2]]),
-    ({"type": ["string", "null"]}, ["a", "7", None]),
-    ({"type": ["string", "null"], "enum": ["m", None]}, ["m", None]),
-    ({"type": "string", "nullable": True}, ["a", None]),
-    ({"anyOf": [UNITS, {"type": "null"}]}, ["7", None]),
-    ({"oneOf": [TEXT, WHOLE]}, ["12ab", 12]),
-    ({"allOf": [{"$ref": "#/$defs/Units"}], "description": "a"}, ["m"]),
-    ({"$ref": "#/$defs/Alias"}, ["7"]),
-    ({"$ref": "#/$defs/a~1b"}, [-3, 2**62 + 1]),
-    ({"$ref": "#/properties/p0"}, ["7"]),
-    ({"$ref": "#/$defs/Tree"}, [[[], [[]]]]),
-    ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, ["a", ["a", "1"]]),
-    ({"anyOf": [TEXT | {"maxLength": 2}, WHOLE | {"minimum": 10}]}, ["ab", 10]),
-    ({"anyOf": [TEXT | {"pattern": "^[0-9]-[a-z]$"}, WHOLE]}, ["1-a", 15]),
-    (TEXT | {"minLength": 2, "maxLength": 3}, ["é7"]),
-    (TEXT | {"pattern": "ab"}, ["cabs"]),
-    (TEXT | {"format": "date"}, ["2024-12-31"]),
-    ({"type": "number"}, [1.5, 2**62 + 1]),
-    ({"type": "boolean"}, [True, False]),
-    (
-        {"type": "object", "properties": {"a": TEXT}, "additionalProperties": False},
-        [{"a": "7"}, {"a": "</parameter></invoke></function>"}],
-    ),
-    ({}, ["a", 7, {"a": None}]),
-    (True, ["a", [1]]),
-]
-SCHEMA = {"type": "object", "properties": {f"p{i}": one for i, (one, _) in enumerate(SPELLINGS)}, "$defs": DEFS}
-SCHEMA["additionalProperties"] = False
 # jsonschema does not know OpenAPI's nullable.
 JUDGE = jsonschema.Draft202012Validator(SCHEMA | {"properties": SCHEMA["properties"] | {"p6": SPELLINGS[4][0]}})
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
@@ -64,10 +28,6 @@ SPECIAL = [
     "<｜tool▁call▁begin｜>",
 ]
 SPECIAL += ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|tool_calls_section_begin|>"]
-
-
-def tool(schema=SCHEMA, name="f", **fields):
-    return {"type": "function", "function": {"name": name, "parameters": schema, **fields}}
 
 
 class Model:

@@ -14,9 +14,8 @@ from moe_jax.server.reading import ApiError, RequestReader, may_be_slow
 from moe_jax.text import grammar_trial
 from moe_jax.text.reply_formats import formats
 from moe_jax.text.tool_choice import ToolUse
-from tests.chats import chat
+from tests.chats import SCHEMA, SPELLINGS, chat, tool
 from tests.helpers import GRANITE, copy_checkpoint
-from tests.test_call_grammars import SCHEMA, SPELLINGS, tool
 
 SMALL = {"properties": {"a": {"anyOf": [{"enum": ["x"]}, {"$ref": "#/$defs/b"}]}}, "$defs": {"b": {"type": "integer"}}}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}

@@ -15,16 +15,9 @@ from moe_jax.text.replies import Parts, ReplyForm
 from moe_jax.text.reply_formats import format_of, formats
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.tool_choice import ToolUse
-from tests.chats import TEMPLATES, chat, chat_model
+from tests.chats import PARAMETERS, TEMPLATES, chat, chat_model
 from tests.helpers import GRANITE, greedy, keep_largest_steps
 
-PARAMETERS = {
-    "type": "object",
-    "properties": {"port": {"enum": ["Å <b>", "7"], "type": "string"}, "days": {"$ref": "#/$defs/days"}},
-    "required": ["port"],
-    "additionalProperties": False,
-    "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 3}},
-}
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": PARAMETERS}}
 TOOLS = [TIDE, {"type": "function", "function": {"name": "tide_now"}}]
 A, B = '{"port": "Å <b>", "days": 2}', '{"port": "7"}'

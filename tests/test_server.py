@@ -23,9 +23,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from moe_jax import LLM, AsyncLLM, MoEJaxError, SamplingParams
 from moe_jax.commands import serve
 from moe_jax.server import app, guard, running
-from tests.chats import chat
+from tests.chats import PARAMETERS, chat
 from tests.helpers import GRANITE, assert_close, assert_no_page_is_held, expected, keep_largest_steps
-from tests.test_replies import PARAMETERS
 
 KEY, NAME = "secret", "org/tiny"
 OPTIONS = {"dtype": "float32", "max_batch_size": 16, "max_num_tokens": 64, "kv_cache": {"tokens_per_block": 4}}
@@ -40,7 +39,7 @@ class Served:
         self.llm = keep_largest_steps(AsyncLLM(folder, **OPTIONS))
         self.llm._engine.runner.programs.compiled = PROGRAMS.setdefault(folder, {})
         self.server = running.Server(
-            app.make_app(self.llm, self.llm._reader, app.Settings(NAME, access, **settings)), self.llm
+            app.make_app(self.llm, self.llm._reader, app.ServerSettings(NAME, access, **settings)), self.llm
         )
         listener = running.reserve("127.0.0.1", 0)
         listener.listen(1024)

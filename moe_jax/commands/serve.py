@@ -110,7 +110,7 @@ def main(argv: list[str] | None = None) -> None:
         host, port = listener.getsockname()[:2]
         batches = 4 * llm.config.max_batch_size * setup.runtime.partition.size("tokens")
         limits = args.max_body_size, args.max_requests or max(1024, batches)
-        settings = app.Settings(args.served_model_name or args.model, guard.Access(*_access(args, host)), *limits)
+        settings = app.ServerSettings(args.served_model_name or args.model, guard.Access(*_access(args, host)), *limits)
         server = running.Server(app.make_app(llm, reader.for_engine(llm.config, llm.model.config), settings), llm)
         listener.listen()
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)

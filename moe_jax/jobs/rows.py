@@ -8,7 +8,7 @@ from collections.abc import Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_jax.engine.frontend.openai import Order, sampling_fields, take, take_chat_fields
+from moe_jax.engine.frontend.openai import ParsedRequest, sampling_fields, take, take_chat_fields
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader, with_system
 from moe_jax.errors import MoEJaxError, check_choice
@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
     prompt: Prompt
     own_fields: dict[str, Any]
-    request: tuple[Order, str] | None
+    request: tuple[ParsedRequest, str] | None
     is_plain: bool
     from_model: Set[str] = frozenset()
 
@@ -104,7 +104,7 @@ class RowReader(NamedTuple):
         from_model = self.prompts.model_defaults.model_fields_set - self.defaults.model_fields_set - ours.keys()
         return Row(self._read_prompt(ours, seed, self.raw), own, None, is_plain, from_model)
 
-    def _read_request(self, own: dict[str, Any], ours: dict[str, Any], seed: int) -> tuple[Order, str]:
+    def _read_request(self, own: dict[str, Any], ours: dict[str, Any], seed: int) -> tuple[ParsedRequest, str]:
         """Read a line of an OpenAI batch file, and remove its OpenAI fields from `own`."""
         if url := own.pop("url", None):
             check_choice("url", url, _URLS)
@@ -124,7 +124,7 @@ class RowReader(NamedTuple):
             row["token_ids"] = self.prompts.tokenizer.encode(row.pop("prompt"), add_special_tokens=False)
         row = ours | row | sampling_fields(body, is_chat=is_chat)
         prompt = self._read_prompt(row, seed, raw=True)
-        order = Order([prompt], is_chat, wants_prompt_logprobs=prompt.params.prompt_logprobs is not None)
+        order = ParsedRequest([prompt], is_chat, wants_prompt_logprobs=prompt.params.prompt_logprobs is not None)
         return order._replace(**shown), str(body.get("model", self.model_name))
 
     def _read_prompt(self, row: dict[str, Any], seed: int, raw: bool) -> Prompt:

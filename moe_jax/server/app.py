@@ -7,29 +7,32 @@ import json
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
-from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moe_jax.engine.frontend.async_llm import AsyncLLM
-from moe_jax.engine.frontend.openai import Order, Writer
+from moe_jax.engine.frontend.openai import ParsedRequest, ResponseWriter
 from moe_jax.engine.frontend.outputs import RequestOutput
 from moe_jax.engine.frontend.prompts import PromptReader
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.server.guard import TENANT, Access, Guard
 from moe_jax.server.metrics import Metrics
 from moe_jax.server.reading import ApiError, RequestReader, json_response, may_be_slow
+from moe_jax.text.schemas import JsonObject
 
-_LARGEST_BODIES = 32  # All request bodies in memory may total this many times `max_body_size`.
 _SLOW_READERS = 4  # Threads for each API key, to read requests that may be slow.
 
 
-class Settings(NamedTuple):
+class ServerSettings(NamedTuple):
     """The server's options. `max_requests` counts running and waiting samples, and one per request being read."""
 
     model_name: str
@@ -38,51 +41,22 @@ class Settings(NamedTuple):
     max_requests: int = 1024
 
 
-def make_app(llm: AsyncLLM, prompts: PromptReader, settings: Settings) -> ASGIApp:
-    reader, metrics = RequestReader(prompts, settings.model_name), Metrics(llm.stats, settings.model_name)
-    service = _Service(llm, reader, metrics, settings)
-    llm.watch_first_tokens(metrics.first_token.observe)
-    card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "moe_jax"}
-    card["max_model_len"] = prompts.max_seq_len
-    faults: Any = dict.fromkeys([ApiError, MoEJaxError, HTTPException, Exception], _answer_fault)
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=faults)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await service.complete(request, RequestReader.chat)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await service.complete(request, RequestReader.completion)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        reader.check_model(name)
-        return json_response(card)
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return json_response(await service.read(request, RequestReader.tokenize))
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return json_response(await service.read(request, RequestReader.detokenize))
-
-    @app.get("/health")
-    async def health() -> Response:
-        if not llm.is_running:
-            raise ApiError(503, "The engine has stopped.")
-        return Response()
-
-    @app.get("/metrics")
-    async def scrape() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
-
-    guarded = Guard(app, settings.access, max_body_size=settings.max_body_size, max_bodies=_LARGEST_BODIES)
+def make_app(llm: AsyncLLM, prompts: PromptReader, settings: ServerSettings) -> ASGIApp:
+    service = _Service(llm, prompts, settings)
+    routes = [
+        Route("/v1/chat/completions", partial(service.complete, RequestReader.chat), methods=["POST"]),
+        Route("/v1/completions", partial(service.complete, RequestReader.completion), methods=["POST"]),
+        Route("/tokenize", partial(service.convert, RequestReader.tokenize), methods=["POST"]),
+        Route("/detokenize", partial(service.convert, RequestReader.detokenize), methods=["POST"]),
+        Route("/v1/models", service.models),
+        Route("/v1/models/{name:path}", service.model),
+        Route("/health", service.health),
+        Route("/metrics", service.metrics),
+    ]
+    faults = dict.fromkeys([ApiError, MoEJaxError, HTTPException, Exception], _answer_fault)
+    app = Starlette(routes=routes, exception_handlers=faults)
+    app.router.redirect_slashes = False
+    guarded = Guard(app, settings.access, settings.max_body_size)
     if not settings.access.origins:
         return guarded
     return CORSMiddleware(guarded, settings.access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
@@ -101,13 +75,44 @@ async def _answer_fault(request: Request, error: Exception) -> Response:
 
 
 class _Service:
-    """Runs requests, and keeps their number within the limit."""
+    """The routes' handlers. They keep the number of open requests within the limit."""
 
-    def __init__(self, llm: AsyncLLM, reader: RequestReader, metrics: Metrics, settings: Settings) -> None:
-        self._llm, self._reader, self._metrics, self._settings, self._open = llm, reader, metrics, settings, 0
+    def __init__(self, llm: AsyncLLM, prompts: PromptReader, settings: ServerSettings) -> None:
+        self._llm, self._settings, self._open = llm, settings, 0
+        self._reader = RequestReader(prompts, settings.model_name)
         self._slow = collections.defaultdict[str | None, ThreadPoolExecutor](lambda: ThreadPoolExecutor(_SLOW_READERS))
+        self._card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "moe_jax"}
+        self._card["max_model_len"] = prompts.max_seq_len
+        self._metrics = Metrics(llm.stats, settings.model_name)
+        llm.watch_first_tokens(self._metrics.first_token.observe)
 
-    async def read[T](self, request: Request, read: Callable[[RequestReader, bytes], T]) -> T:
+    async def complete(self, read: Callable[[RequestReader, bytes], ParsedRequest], request: Request) -> Response:
+        parsed = await self._read(read, request)
+        writer = parsed.writer(self._llm.tokenizer, self._settings.model_name)
+        if parsed.stream:
+            return _EventStream(self._chunks(parsed, writer))
+        outputs = await self._generate(parsed)
+        return await asyncio.to_thread(lambda: json_response(writer.whole(outputs)))
+
+    async def convert(self, read: Callable[[RequestReader, bytes], JsonObject], request: Request) -> Response:
+        return json_response(await self._read(read, request))
+
+    async def models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def model(self, request: Request) -> Response:
+        self._reader.check_model(request.path_params["name"])
+        return json_response(self._card)
+
+    async def health(self, request: Request) -> Response:
+        if not self._llm.is_running:
+            raise ApiError(503, "The engine has stopped.")
+        return Response()
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _read[T](self, read: Callable[[RequestReader, bytes], T], request: Request) -> T:
         """Parse a request on a thread. Slow ones use their API key's own pool, so they cannot stall other keys."""
         body, tenant = await request.body(), request.scope[TENANT]
         threads = self._slow[tenant] if may_be_slow(body) else None
@@ -115,33 +120,25 @@ class _Service:
             reader = self._reader._replace(tenant=tenant)
             return await asyncio.get_running_loop().run_in_executor(threads, read, reader, body)
 
-    async def complete(self, request: Request, read: Callable[[RequestReader, bytes], Order]) -> Response:
-        order = await self.read(request, read)
-        writer = order.writer(self._llm.tokenizer, self._settings.model_name)
-        if order.stream:
-            return _EventStream(self._chunks(order, writer))
-        outputs = await self._generate(order)
-        return await asyncio.to_thread(lambda: json_response(writer.whole(outputs)))
-
-    async def _generate(self, order: Order) -> list[RequestOutput]:
-        prompts: Any = order.prompts
-        with self._room_for(order.samples), _as_api_error():
+    async def _generate(self, parsed: ParsedRequest) -> list[RequestOutput]:
+        prompts: Any = parsed.prompts
+        with self._room_for(parsed.samples), _as_api_error():
             outputs = await self._llm.generate(prompts)
         for output in outputs:
-            self._metrics.finished(output, order.prompts[0].params)
+            self._metrics.finished(output, parsed.prompts[0].params)
         return outputs
 
-    async def _chunks(self, order: Order, writer: Writer) -> AsyncGenerator[dict[str, Any]]:
+    async def _chunks(self, parsed: ParsedRequest, writer: ResponseWriter) -> AsyncGenerator[JsonObject]:
         outputs: list[RequestOutput] = []
-        if not order.is_chat and (order.only_echoes or order.prompts[0].params.prompt_logprobs is not None):
+        if not parsed.is_chat and (parsed.only_echoes or parsed.prompts[0].params.prompt_logprobs is not None):
             # A prompt's scores come with its finished output, so each choice is one chunk.
-            outputs = await self._generate(order)
+            outputs = await self._generate(parsed)
             for choice in (await asyncio.to_thread(writer.whole, outputs))["choices"]:
                 yield writer.chunk([choice])
         else:
-            prompts: Any = order.prompts
+            prompts: Any = parsed.prompts
             last_seen: dict[tuple[int, int], float] = {}
-            with self._room_for(order.samples), _as_api_error():
+            with self._room_for(parsed.samples), _as_api_error():
                 async with contextlib.aclosing(self._llm.stream(prompts)) as deltas:
                     async for delta in deltas:
                         now, sample = time.monotonic(), (delta.index, delta.sample)
@@ -150,10 +147,10 @@ class _Service:
                         last_seen[sample] = now
                         if delta.output:
                             outputs.append(delta.output)
-                            self._metrics.finished(delta.output, order.prompts[0].params)
+                            self._metrics.finished(delta.output, parsed.prompts[0].params)
                         for chunk in writer.chunks(delta):
                             yield chunk
-        if order.include_usage:
+        if parsed.include_usage:
             yield writer.usage_chunk(outputs)
 
     @contextlib.contextmanager
@@ -183,9 +180,12 @@ def _as_api_error() -> Iterator[None]:
 
 
 class _EventStream(Response):
-    """Server-sent events. The status waits for the first chunk, so that a fault before it gets a status of its own."""
+    """Server-sent events. The status waits for the first chunk, so that a fault before it gets a status of its own.
 
-    def __init__(self, chunks: AsyncGenerator[dict[str, Any]]) -> None:
+    Unlike Starlette's `StreamingResponse`, it closes `chunks` when it is cancelled, which ends their requests at once.
+    """
+
+    def __init__(self, chunks: AsyncGenerator[JsonObject]) -> None:
         super().__init__()
         self._chunks = chunks
 

@@ -15,6 +15,7 @@ from moe_jax.server.reading import SMALL_BODY, ApiError
 
 STALL_SECONDS = 60  # For a body to arrive, and for a client to take any more of an answer.
 TENANT = "moe_jax.tenant"  # The key, in a request's ASGI scope, of its API key, or of None if the server has none.
+_LARGEST_BODIES = 32  # The bodies that are arriving or being answered may total this many times `max_body_size`.
 
 
 class Access(NamedTuple):
@@ -58,9 +59,9 @@ def _forbidden(subject: str, flag: str) -> ApiError:
 class Guard:
     """ASGI middleware. When the client leaves, its route is cancelled, and so are that route's requests."""
 
-    def __init__(self, app: ASGIApp, access: Access, *, max_body_size: int, max_bodies: int) -> None:
+    def __init__(self, app: ASGIApp, access: Access, max_body_size: int) -> None:
         self._app, self._access, self._max_body_size = app, access, max_body_size
-        self._free_bytes = max_body_size * max_bodies  # For all the bodies that are arriving or being answered.
+        self._free_bytes = max_body_size * _LARGEST_BODIES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -33,6 +33,8 @@ _TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
 class Metrics:
+    """One server's registry: histograms of its finished requests, and the engine's `Stats` at each scrape."""
+
     def __init__(self, stats: Callable[[], Stats], model_name: str) -> None:
         self._stats, self._model_name, self._registry = stats, model_name, CollectorRegistry()
         self._registry.register(self)

@@ -31,7 +31,10 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 class _Connection(H11Protocol):
-    """An HTTP connection that is aborted if its client stalls in sending headers or reading. uvicorn would wait."""
+    """An HTTP connection that is aborted if its client stalls in sending headers or reading. uvicorn would wait.
+
+    uvicorn has no public way to tell whether a request is being answered, so this reads its protocol's `cycle`.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -65,11 +68,14 @@ class Server(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=round(guard.STALL_SECONDS * _IDLE),
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            callback_notify=self._end_with_engine,
+            timeout_notify=0,  # uvicorn then calls it once a second.
         )
         super().__init__(config)
         self._llm = llm
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each connection is a file, and the usual limit is 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or not self._llm.is_running
+    async def _end_with_engine(self) -> None:
+        if not self._llm.is_running:
+            self.should_exit = True

@@ -1,15 +1,16 @@
 """A conversation through the model's chat template, to tokens."""
 
+import ast
 import dataclasses
 import datetime
 import functools
 import json
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
 from moe_jax.errors import MoEJaxError, suggest
-from moe_jax.files.reading import check_depth
+from moe_jax.files.reading import check_depth, read_text
 from moe_jax.text.conversation import (
     REASONING_FIELDS,
     ROLES,
@@ -17,13 +18,13 @@ from moe_jax.text.conversation import (
     Tools,
     read_messages,
     read_tools,
-    template_arguments,
     with_arguments,
     with_parts,
 )
 from moe_jax.text.reply_formats import format_of
 from moe_jax.text.rewrites import ORIGIN, Draft, Rewrite, first_loss, needed_rewrites, with_names
-from moe_jax.text.tokenizer import ESCAPE, ControlTokens, Tokenizer, encode_windows, is_kimi, tools_preamble
+from moe_jax.text.schemas import JsonObject, kimi_tool_arguments
+from moe_jax.text.tokenizer import ESCAPE, ControlTokens, Tokenizer, encode_windows, is_kimi
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PROBE, _ARGUMENTS_PROBE = "probe0", '{"probe":  "probe"}'
@@ -39,15 +40,15 @@ class Template:
         vocabulary, self._folder = tokenizer.require("Chat"), tokenizer.folder
         self._renderer, self.control = vocabulary.renderer, ControlTokens(vocabulary, source)
         self.reply_format = format_of(tokenizer.model_type, source)
-        self.response_template: dict[str, Any] | None = getattr(self._renderer, "response_template", None)
+        self.response_template: JsonObject | None = getattr(self._renderer, "response_template", None)
         self.is_dated = bool(_CLOCK.search(source))
         # transformers passes only data to a template, so the date cannot be given as a function.
         self.source = _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2])), source) if date else source
 
-    def render(self, messages: list[Message], arguments: Mapping[str, Any]) -> str:
+    def render(self, messages: list[Message], arguments: Mapping[str, object]) -> str:
         return self._render([with_parts(m) for m in messages] if self._reads_only_parts else messages, arguments)
 
-    def fit(self, draft: Draft, arguments: Mapping[str, Any], targets: Container[int] = ()) -> Draft:
+    def fit(self, draft: Draft, arguments: Mapping[str, object], targets: Container[int] = ()) -> Draft:
         """Return the conversation, rewritten if this template would drop part of it. Raises if rewriting fails.
 
         No name is written into `targets`, the answers to train on, since the model would learn to say it.
@@ -73,14 +74,14 @@ class Template:
     def knows_role(self, role: str) -> bool:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
 
-    def tool_arguments(self, tools: list[Any] | None) -> dict[str, Any]:
+    def tool_arguments(self, tools: list[JsonObject] | None) -> JsonObject:
         if tools and self._folder and is_kimi(self._folder):
-            return template_arguments(tools, self.source)
+            return kimi_tool_arguments(tools, self.source)
         if tools and self._folder and "tools_preamble" in self.source:
-            return {"tools": tools, "tools_preamble": tools_preamble(self._folder)}
+            return {"tools": tools, "tools_preamble": _tools_preamble(self._folder)}
         return {"tools": tools}
 
-    def with_effort(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def with_effort(self, arguments: JsonObject) -> JsonObject:
         """Translate OpenAI's `reasoning_effort` into this template's thinking switch and its nearest level."""
         if (effort := arguments.get("reasoning_effort")) not in EFFORTS:
             return arguments
@@ -96,7 +97,7 @@ class Template:
             raise MoEJaxError(message, field="reasoning_effort")
         return switches | arguments | {"reasoning_effort": effort}
 
-    def opens_reasoning(self, arguments: Mapping[str, Any]) -> bool:
+    def opens_reasoning(self, arguments: Mapping[str, object]) -> bool:
         switches = {name: arguments[name] for name in _THINKING_SWITCHES if name in arguments}
         prompt = self.render([_QUESTION], switches | {"add_generation_prompt": True})
         return self.reply_format.is_reasoning(self.reply_format.opening(prompt))
@@ -112,7 +113,7 @@ class Template:
     def _rewrites(self) -> frozenset[Rewrite]:
         return needed_rewrites(self.reply_format, functools.partial(self._render_draft, arguments={}))
 
-    def _render_draft(self, draft: Draft, arguments: Mapping[str, Any]) -> str:
+    def _render_draft(self, draft: Draft, arguments: Mapping[str, object]) -> str:
         messages = [with_arguments(one, as_strings=self.reads_argument_strings) for one in draft.messages]
         return self.render(messages, {**arguments, **self.tool_arguments(draft.tools)})
 
@@ -128,13 +129,13 @@ class Template:
         message = {"role": "user", "content": _PROBE}
         return not self._writes_probe(message) and self._writes_probe(with_parts(message))
 
-    def _writes_probe(self, *messages: Message, probe: str = _PROBE, **arguments: Any) -> bool:
+    def _writes_probe(self, *messages: Message, probe: str = _PROBE, **arguments: object) -> bool:
         try:
             return probe in self._render(list(messages), arguments)
         except MoEJaxError:
             return False
 
-    def _render(self, messages: list[Message], arguments: Mapping[str, Any]) -> str:
+    def _render(self, messages: list[Message], arguments: Mapping[str, object]) -> str:
         options = {**arguments, "chat_template": self.source, "tokenize": False}
         try:
             return self._renderer.apply_chat_template(messages, **options)
@@ -149,9 +150,9 @@ class Chat:
     template: Template
     messages: list[Message]
     origins: list[int]  # Each message's index in the given conversation, before any rewrite.
-    arguments: dict[str, Any]
-    tools: list[Any] | None = None  # As they were given.
-    images: Sequence[Any] = ()  # As they were given, in the order of `messages`.
+    arguments: JsonObject
+    tools: list[JsonObject] | None = None  # As they were given.
+    images: Sequence[object] = ()  # As they were given, in the order of `messages`.
 
     def render(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
         return self.template.render(messages, self.arguments | {"add_generation_prompt": add_generation_prompt})
@@ -176,7 +177,7 @@ class ChatReader:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, arguments: Mapping[str, Any] | None = None, date: datetime.date | None = None
+        self, tokenizer: Tokenizer, arguments: Mapping[str, object] | None = None, date: datetime.date | None = None
     ) -> None:
         self.tokenizer, self.arguments, self.date = tokenizer, dict(arguments or {}), date
         self._templates: dict[str, Template] = {}
@@ -189,9 +190,9 @@ class ChatReader:
     def read(
         self,
         name: str,
-        conversation: Any,
+        conversation: object,
         tools: Tools = None,
-        arguments: Any = None,
+        arguments: object = None,
         *,
         untrained: Container[int] | None = None,
     ) -> Chat:
@@ -228,7 +229,7 @@ class ChatReader:
         images = [images[part.pop("index")] for part in parts if "index" in part]
         return Chat(template, draft.messages, origins, template.tool_arguments(draft.tools) | given, tools, images)
 
-    def _template(self, chosen: Any, tools: Tools) -> Template:
+    def _template(self, chosen: object, tools: Tools) -> Template:
         """Return the `Template` for `chosen`: Jinja source, the name of one of the model's, or None."""
         renderer = self.tokenizer.require("Chat").renderer
         if not isinstance(chosen, str | None):
@@ -254,3 +255,17 @@ def _with_answer_whole(message: Message, opens_reasoning: Callable[[], bool]) ->
     is_inline = not is_apart and (content.lstrip().startswith("<think>") or opens_reasoning())
     start = content.index("</think>") + 1 if is_inline else 0
     return message | {"content": content[:start] + content[start:].replace("</think>", f"{ESCAPE}{ord('<')};/think>")}
+
+
+def _tools_preamble(folder: Path) -> str:
+    """Return DeepSeek-V3.2's instructions for tools, from the checkpoint's code, which is parsed and never run."""
+    path = folder / "encoding" / "encoding_dsv32.py"
+    try:
+        statements = ast.parse(read_text(path)).body if path.exists() else []
+    except SyntaxError as error:
+        raise MoEJaxError(f"{path} is damaged: {error}.") from None
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name("TOOLS_SYSTEM_TEMPLATE")], ast.Constant(str(text))):
+                return text
+    raise MoEJaxError(f"Tools need the instructions in {path}, or a chat template of your own.", field="tools")

@@ -5,7 +5,6 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
 
 import llguidance
 import numpy as np
@@ -15,10 +14,8 @@ from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmas
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files.reading import check_depth
 from moe_jax.text.grammar_trial import GrammarError, Trials, lark_of, start_matcher
-from moe_jax.text.schemas import for_grammar, unwrapped
-
-if TYPE_CHECKING:
-    from moe_jax.text.tokenizer import Tokenizer
+from moe_jax.text.schemas import JsonObject, for_grammar, unwrapped
+from moe_jax.text.tokenizer import Tokenizer
 
 type Matcher = llguidance.LLMatcher
 
@@ -27,10 +24,10 @@ _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _KEPT = 32  # The size of the LRU caches of checked and compiled grammars.
 _EFFORT = 8  # How much more work a mask may take with the model's tokens than in the trial, which has only bytes.
 # If any white space were allowed, a model could write it without end.
-_ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def read_structure(given: Any) -> dict[str, Any] | None:
+def read_structure(given: object) -> JsonObject | None:
     """Return a checked copy of `structured_outputs`. A schema may be a mapping, JSON text or a pydantic model."""
     if given is None:
         return None
@@ -40,7 +37,7 @@ def read_structure(given: Any) -> dict[str, Any] | None:
     check_choice("kind of structured_outputs", kind := named[0], _KINDS)
     match kind, given[kind]:
         case "json", type() as model if issubclass(model, pydantic.BaseModel):
-            value: Any = model.model_json_schema()
+            value: object = model.model_json_schema()
         case ("json", str() | Mapping()) | ("regex" | "grammar", str()) | ("json_object", True):
             value = given[kind]
         case "choice", [*choices] if choices and all(isinstance(choice, str) for choice in choices):
@@ -64,21 +61,22 @@ def read_structure(given: Any) -> dict[str, Any] | None:
 class Grammars:
     """Checks and compiles grammars for one model's vocabulary, and caches the most recent."""
 
-    def __init__(self, tokenizer: "Tokenizer", vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        # None of these refers to `self`, so the trials' processes end as soon as this object is dropped.
         tokens = functools.cache(functools.partial(_tokens_of, tokenizer, vocab_size))
         self._control_tokens = control_tokens = functools.cache(lambda: _control_tokens_of(tokenizer, tokens()))
         trials = functools.cache(lambda: Trials(vocab_size, tokens().eos_token, control_tokens()))
         self._tried = functools.lru_cache(_KEPT)(lambda grammar: trials().run(grammar))
         self._compiled = functools.lru_cache(_KEPT)(lambda text: _compile(tokens(), json.loads(text)))
 
-    def checked(self, structure: Mapping[str, Any]) -> dict[str, Any]:
+    def checked(self, structure: JsonObject) -> JsonObject:
         """Return the structure, with any GBNF as Lark. Raises if it is invalid, too costly or has a dead end."""
         ((kind, value),) = structure.items()
         with _refusing(kind):
             lark = self._tried(_whole_grammar(structure))
         return {kind: lark if kind == "grammar" else value}
 
-    def matcher(self, structure: Mapping[str, Any]) -> Matcher:
+    def matcher(self, structure: JsonObject) -> Matcher:
         """Return the matcher of a `checked` structure. It is shared, so feed tokens only to a `deep_copy`."""
         return self._compiled(json.dumps(structure))
 
@@ -123,29 +121,14 @@ def fault_in(error: str) -> str:
     return " ".join(message.split())[:300].removesuffix(".")
 
 
-def _control_tokens_of(tokenizer: "Tokenizer", tokens: llguidance.LLTokenizer) -> dict[str, int]:
-    added = tokenizer.require("A grammar").added
-    return {name: token.id for name, token in added.items() if tokens.is_special_token(token.id)}
-
-
-def _tokens_of(tokenizer: "Tokenizer", vocab_size: int) -> llguidance.LLTokenizer:
-    vocabulary = tokenizer.require("structured_outputs")
-    if not (eos_ids := sorted(id for id in tokenizer.eos_ids if 0 <= id < vocab_size)):
-        raise MoEJaxError("structured_outputs needs an end-of-sequence token, and this model's files name none.")
-    try:
-        return vocabulary.for_grammars(vocab_size, eos_ids)
-    except ValueError as error:
-        raise MoEJaxError(f"structured_outputs cannot use this model's tokenizer: {error}.") from None
-
-
-def schema_rule(schema: Any) -> str:
+def schema_rule(schema: object) -> str:
     """Return the body of a Lark rule that matches the JSON that this schema allows."""
     if isinstance(schema, Mapping) and "x-guidance" not in schema:
         schema = {**schema, "x-guidance": _ONE_LINE}
     return f"%json {json.dumps(schema, ensure_ascii=False)}"
 
 
-def as_lark(structure: Mapping[str, Any]) -> str:
+def as_lark(structure: JsonObject) -> str:
     """The body of a Lark rule that matches what `structured_outputs` allows. A grammar must be in Lark already."""
     ((kind, value),) = structure.items()
     if kind in ("json", "json_object"):
@@ -157,11 +140,26 @@ def as_lark(structure: Mapping[str, Any]) -> str:
     return f"%lark {{\n{value}\n}}"
 
 
-def _whole_grammar(structure: Mapping[str, Any]) -> str:
+def _control_tokens_of(tokenizer: Tokenizer, tokens: llguidance.LLTokenizer) -> dict[str, int]:
+    added = tokenizer.require("A grammar").added
+    return {name: token.id for name, token in added.items() if tokens.is_special_token(token.id)}
+
+
+def _tokens_of(tokenizer: Tokenizer, vocab_size: int) -> llguidance.LLTokenizer:
+    vocabulary = tokenizer.require("structured_outputs")
+    if not (eos_ids := sorted(id for id in tokenizer.eos_ids if 0 <= id < vocab_size)):
+        raise MoEJaxError("structured_outputs needs an end-of-sequence token, and this model's files name none.")
+    try:
+        return vocabulary.for_grammars(vocab_size, eos_ids)
+    except ValueError as error:
+        raise MoEJaxError(f"structured_outputs cannot use this model's tokenizer: {error}.") from None
+
+
+def _whole_grammar(structure: JsonObject) -> str:
     return structure["grammar"] if "grammar" in structure else f"start: {as_lark(structure)}"
 
 
-def _compile(tokens: llguidance.LLTokenizer, structure: Mapping[str, Any]) -> Matcher:
+def _compile(tokens: llguidance.LLTokenizer, structure: JsonObject) -> Matcher:
     with _refusing(*structure):
         return start_matcher(tokens, lark_of(_whole_grammar(structure)), effort=_EFFORT)
 

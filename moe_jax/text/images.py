@@ -1,7 +1,6 @@
 """Image preprocessing for Kimi-K2.5's vision encoder. No file or URL is ever opened."""
 
 import base64
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -9,22 +8,23 @@ import io
 import math
 import re
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import PIL.Image
-import PIL.ImageOps
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json
 from moe_jax.models.config import VisionConfig
 from moe_jax.models.families.family import Fields
 
+if TYPE_CHECKING:
+    import PIL.Image
+
 MAX_IMAGES = 64  # In one prompt.
 MAX_PIXELS = 2**26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_BICUBIC = 3  # Pillow's number for that filter, by which preprocessors' settings name it too.
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
 type Colour = tuple[float, ...]
@@ -59,7 +59,7 @@ class Image:
         patches = values.reshape(rows, side, columns, side, 3).transpose(0, 2, 4, 1, 3)
         return patches.reshape(-1, 3, side, side), rows, columns
 
-    def as_json(self) -> list[Any]:
+    def as_json(self) -> list[object]:
         return [base64.b64encode(self.data).decode(), self.height, self.width, self.tokens, self.mean, self.std]
 
     @classmethod
@@ -75,7 +75,7 @@ class ImageReader:
         self._config, settings = config, _settings(folder)
         for step in ("do_resize", "do_rescale", "do_normalize"):
             settings.require(step, True)
-        settings.require("resample", PIL.Image.Resampling.BICUBIC.value)
+        settings.require("resample", _BICUBIC)
         settings.require("rescale_factor", 1 / 255)
         self._max_patches = settings.count("max_patches", "in_patch_limit", default=16_384)
         side = settings.count("patch_limit_on_one_side", default=512)
@@ -84,14 +84,10 @@ class ImageReader:
         if not min(self._std) > 0:
             raise MoEJaxError(f"The preprocessor's image_std must be above 0, not {list(self._std)}.")
 
-    def read(self, name: str, source: Any) -> Image:
+    def read(self, name: str, source: object) -> Image:
         """`source` is a data URL, a Pillow image, or an array of bytes."""
-        with _decoding(name):
-            opened = _open(name, source)
-            if not 0 < math.prod(opened.size) <= MAX_PIXELS:
-                raise _too_large(name, "{} x {}".format(*opened.size))
-            upright = _as_seen(PIL.ImageOps.exif_transpose(opened))
-        pixels = np.asarray(upright.resize(self._shrunk(*upright.size), PIL.Image.Resampling.BICUBIC))
+        upright = _decode(name, source)
+        pixels = np.asarray(upright.resize(self._shrunk(*upright.size), _BICUBIC))
         down, across = (self._config.patch_size * count for count in self._config.merge)  # A token's pixels.
         pixels = np.pad(pixels, [(0, -pixels.shape[0] % down), (0, -pixels.shape[1] % across), (0, 0)])
         (height, width, _), data = pixels.shape, zlib.compress(pixels.tobytes(), 1)
@@ -101,18 +97,6 @@ class ImageReader:
         patches = math.prod(max(1, size // self._config.patch_size) for size in (width, height))
         scale = min(1, math.sqrt(self._max_patches / patches), self._max_side / max(width, height))
         return max(1, int(width * scale)), max(1, int(height * scale))
-
-
-def _as_seen(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Convert to RGB on white. Pillow's own conversion drops transparency, and clips 16-bit greys to white."""
-    if image.mode.startswith("I;16"):
-        levels = np.asarray(image)
-        image = PIL.Image.fromarray(
-            np.where(levels == image.info.get("transparency"), 255, levels >> 8).astype(np.uint8)
-        )
-    if image.has_transparency_data:
-        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def _settings(folder: Path | None) -> Fields:
@@ -132,24 +116,25 @@ def _colour(settings: Fields, name: str) -> Colour:
     return tuple(Fields({name: channel}).number(name) for channel in channels)
 
 
-def _open(name: str, source: Any) -> PIL.Image.Image:
-    """Open an image. A data URL's pixels are not decoded yet, so its size can be checked first."""
-    if isinstance(source, PIL.Image.Image):
-        return source
-    if isinstance(source, np.ndarray) and source.dtype == np.uint8:
-        return PIL.Image.fromarray(source)
-    if isinstance(source, str) and (header := _DATA_URL.match(source)):
-        return PIL.Image.open(io.BytesIO(base64.b64decode(source[header.end() :])), formats=_FORMATS)
-    raise MoEJaxError(
-        f"{name} must be a data URL such as 'data:image/png;base64,...' or, in Python, a Pillow image or an array of "
-        "uint8. No address is fetched, and no file is opened."
-    )
+def _decode(name: str, source: object) -> "PIL.Image.Image":
+    """Return an image as it is seen: upright, and in RGB."""
+    import PIL.Image
+    import PIL.ImageOps
 
-
-@contextlib.contextmanager
-def _decoding(name: str) -> Iterator[None]:
     try:
-        yield
+        if isinstance(source, np.ndarray) and source.dtype == np.uint8:
+            source = PIL.Image.fromarray(source)
+        elif isinstance(source, str) and (header := _DATA_URL.match(source)):
+            # No pixels are decoded yet, so the size is checked first.
+            source = PIL.Image.open(io.BytesIO(base64.b64decode(source[header.end() :])), formats=_FORMATS)
+        if not isinstance(source, PIL.Image.Image):
+            raise MoEJaxError(
+                f"{name} must be a data URL such as 'data:image/png;base64,...' or, in Python, a Pillow image or an "
+                "array of uint8. No address is fetched, and no file is opened."
+            )
+        if not 0 < math.prod(source.size) <= MAX_PIXELS:
+            raise _too_large(name, "{} x {}".format(*source.size))
+        return _on_white(PIL.ImageOps.exif_transpose(source))
     except MoEJaxError:
         raise
     except PIL.Image.DecompressionBombError:
@@ -158,6 +143,20 @@ def _decoding(name: str) -> Iterator[None]:
         raise MoEJaxError(f"{name} is not in one of the formats {', '.join(_FORMATS)}.") from None
     except Exception as error:  # Pillow's decoders fail in many ways.
         raise MoEJaxError(f"{name} cannot be decoded: {error}.") from None
+
+
+def _on_white(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Convert to RGB on white. Pillow's own conversion drops transparency, and clips 16-bit greys to white."""
+    import PIL.Image
+
+    if image.mode.startswith("I;16"):
+        levels = np.asarray(image)
+        image = PIL.Image.fromarray(
+            np.where(levels == image.info.get("transparency"), 255, levels >> 8).astype(np.uint8)
+        )
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _too_large(name: str, size: str) -> MoEJaxError:

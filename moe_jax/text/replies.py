@@ -5,18 +5,20 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.text.conversation import REASONING_FIELDS
-from moe_jax.text.reply_formats import Call, UnfinishedCallError, calls_in, formats
-from moe_jax.text.schemas import Parameters, member
+from moe_jax.text.reply_formats import ToolCall, UnfinishedCallError, calls_in, formats
+from moe_jax.text.schemas import JsonObject, Parameters, member
 from moe_jax.text.tokenizer import any_of
+from moe_jax.text.vocabulary import blank_tokenizer
 
 # A state machine that tracks whether a tool call's text is inside a JSON string. Any character ends "escape".
 _JSON_STEPS = {("before", "{"): "json", ("json", '"'): "string", ("string", '"'): "json", ("string", "\\"): "escape"}
 _MOST_RETRIES = 64  # How often a reply's calls are read again from their start, which keeps the work linear.
+_blank_tokenizer = functools.cache(blank_tokenizer)
 
 
 class ReplyForm(NamedTuple):
@@ -34,11 +36,11 @@ class ReplyForm(NamedTuple):
 
     format: str
     opening: str = ""
-    schemas: Mapping[str, Any] = {}
+    schemas: Mapping[str, object] = {}
     most_calls: int | None = None
     has_grammar: bool = False
     is_structured: bool = False
-    response_template: Mapping[str, Any] | None = None
+    response_template: JsonObject | None = None
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -64,7 +66,7 @@ class Parts:
 
     reasoning: str = ""
     content: str = ""
-    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    tool_calls: list[JsonObject] = dataclasses.field(default_factory=list)
 
 
 class ReplyParser:
@@ -80,7 +82,7 @@ class ReplyParser:
         self._form, self._format, self._name, self.answered = form, formats()[form.format], name, 0
         self._ids: set[str] = set()
         self._texts: dict[str, list[str]] = {"reasoning": [], "content": []}
-        self._calls: list[Call] = []
+        self._calls: list[ToolCall] = []
 
     def feed(self, text: str, *, ends: bool = False, is_cut: bool = False) -> Parts:
         """Parse more text, and return its new parts. `is_cut` means that the model did not end the reply itself."""
@@ -101,7 +103,7 @@ class ReplyParser:
     def _forget(self) -> None:
         self._texts, self._calls = {"reasoning": [], "content": []}, []
 
-    def _in_openais_form(self, call: Call) -> dict[str, Any]:
+    def _in_openais_form(self, call: ToolCall) -> JsonObject:
         # JSON can spell half of a surrogate pair, which no later request could hold.
         texts = call.name, json.dumps(call.arguments, ensure_ascii=False), call.id or ""
         name, arguments, id = (text.encode(errors="replace").decode() for text in texts)
@@ -179,8 +181,7 @@ class _TagParser(_Scanner):
     def __init__(self, form: ReplyForm, name: str, *, doubts_calls: bool = False) -> None:
         super().__init__(form, name, "start")
         self._writing, self._doubts_calls = self._format.writing, doubts_calls
-        self._section = self._writing.begin.strip() if self._writing.begin.strip() in self._format.around else None
-        self._in_section, self._in_value, self._follows_call = self._section is None, False, False
+        self._in_section, self._in_value, self._follows_call = self._format.section is None, False, False
         self._retries = 0
         self._gap: list[str] = []  # White space and tags since the last text. A call that follows swallows them.
         self._trimmed: str | None = ""  # The characters that are dropped before the next text. None for white space.
@@ -212,7 +213,7 @@ class _TagParser(_Scanner):
                 self._field, self._gap = "answer", []
                 self._trimmed = "\n" if self._form.is_structured else None
                 return
-            if self._aside is None and not self._form.has_grammar and tag in (*self._format.opens, self._section):
+            if self._aside is None and not self._form.has_grammar and tag in self._format.call_starts:
                 self._aside, self._gap = self._gap, []
             self._on_text(tag)
         elif self._field == "start" and tag == self._writing.reasoning_begin:
@@ -230,10 +231,10 @@ class _TagParser(_Scanner):
     def _on_call_tag(self, tag: str) -> None:
         self._close_aside()
         self._field, self._run = "answer" if self._field == "start" else self._field, 0
-        self._in_section |= tag == self._section
+        self._in_section |= tag == self._format.section
         if tag in self._format.opens:
             self._call, self._trimmed, self._follows_call = [tag], "", False
-        elif tag == self._section or not self._follows_call:
+        elif tag == self._format.section or not self._follows_call:
             self._gap.append(tag)
             self._trimmed, self._follows_call = "", False
 
@@ -336,11 +337,9 @@ class _TemplateParser(ReplyParser):
     """Wraps transformers' parser for a checkpoint's response template. If that fails, the rest is content."""
 
     def __init__(self, form: ReplyForm, name: str) -> None:
-        from transformers.utils.chat_parsing import ResponseParser
-
         super().__init__(form, name)
         tools = [_with_plain_types(name, schema) for name, schema in form.schemas.items()]
-        self._parser: Any = ResponseParser(form.response_template, form.opening, tools=tools)
+        self._parser = _blank_tokenizer().get_response_parser(form.response_template, prefix=form.opening, tools=tools)
         self._call: list[str] = []
         self._is_content = True
         self._note(self._parser.initial_events)
@@ -359,29 +358,28 @@ class _TemplateParser(ReplyParser):
             calls = member(member(self._form.response_template, "fields", dict), "tool_calls", dict)
             self._run(lambda: self._parser.finalize()[1], is_whole=not is_cut or calls.get("content") == "json")
 
-    def _run(self, step: Any, *, is_whole: bool = True) -> None:
+    def _run(self, step: Callable[[], Sequence[JsonObject]], *, is_whole: bool = True) -> None:
         try:
             self._note(step(), is_whole=is_whole)
         except (ValueError, RecursionError):
             self._texts["content"] += self._call
             self._parser, self._is_content = None, True
 
-    def _note(self, events: Sequence[Mapping[str, Any]], *, is_whole: bool = True) -> None:
+    def _note(self, events: Sequence[JsonObject], *, is_whole: bool = True) -> None:
         for event in events:
             field = "reasoning" if event["field"] in REASONING_FIELDS else event["field"]
             self._is_content = event["type"] == "region_close" or field not in ("reasoning", "tool_calls")
             match event:
                 case {"type": "region_chunk", "text": text}:
-                    (self._call if field == "tool_calls" else self._texts.get(field, self._texts["content"])).append(
-                        text
-                    )
+                    texts = self._call if field == "tool_calls" else self._texts.get(field, self._texts["content"])
+                    texts.append(text)
                 case {"type": "region_close", "field": "tool_calls", "value": value}:
                     self._calls += (calls := calls_in([value]) if is_whole else [])
                     self._texts["content"] += [] if calls else self._call
                     self._call = []
 
 
-def _with_plain_types(name: str, schema: Any) -> dict[str, Any]:
+def _with_plain_types(name: str, schema: object) -> JsonObject:
     """Return a tool with its parameters' types resolved, since transformers' parser does not follow `$ref`."""
     parameters, typed = Parameters(schema), {}
     for key, own in member(schema, "properties", dict).items():

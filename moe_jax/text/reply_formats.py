@@ -5,10 +5,10 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moe_jax.files import read_yaml
-from moe_jax.text.schemas import DECODER, Parameters, as_text
+from moe_jax.text.schemas import DECODER, JsonObject, Parameters, as_text
 
 _SPACE, _CONTAINER = re.compile(r"\s*"), re.compile(r"\s*(?=[\[{])")
 
@@ -38,11 +38,11 @@ class UnfinishedCallError(Exception):
     """A call's text ends inside a JSON string, so the tag that seemed to end the call is part of that string."""
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """A parsed tool call."""
 
     name: str
-    arguments: dict[str, Any]
+    arguments: JsonObject
     id: str | None = None
 
 
@@ -64,6 +64,16 @@ class ReplyFormat(NamedTuple):
     def has_channels(self) -> bool:
         return bool(self.writing.answer_begin)
 
+    @property
+    def section(self) -> str | None:
+        """The tag that opens the section with all of a reply's calls, if the family has one."""
+        return tag if (tag := self.writing.begin.strip()) in self.around else None
+
+    @property
+    def call_starts(self) -> tuple[str, ...]:
+        """The tags with which a reply's calls can start."""
+        return (*self.opens, self.section) if self.section else tuple(self.opens)
+
     def tags(self, *, has_tools: bool) -> tuple[str, ...]:
         """Return every tag that divides a reply into its parts."""
         if self.has_channels:
@@ -82,26 +92,26 @@ class ReplyFormat(NamedTuple):
         _, begun, since = opening.rpartition(self.writing.reasoning_begin)
         return bool(begun) and self.writing.reasoning_end not in since
 
-    def write_calls(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write_calls(self, calls: Sequence[Mapping[str, object]]) -> str:
         """Write tool calls, each a function's name and arguments, as the model would have written them."""
 
-        def one(index: int, call: Mapping[str, Any]) -> str:
+        def one(index: int, call: Mapping[str, object]) -> str:
             values = {"NAME": str(call.get("name")), "INDEX": str(index), "ARGUMENTS": arguments(call.get("arguments"))}
             return fill(writing.call, values)
 
-        def arguments(given: Any) -> str:
+        def arguments(given: object) -> str:
             if writing.parameter is None or not isinstance(given, Mapping):
                 return as_text(given or {})
             return "".join(parameter(key, value) for key, value in given.items())
 
-        def parameter(key: str, value: Any) -> str:
+        def parameter(key: str, value: object) -> str:
             form = writing.string_parameter if isinstance(value, str) else None
             return fill(form or writing.parameter or "", {"KEY": str(key), "VALUE": as_text(value)})
 
         writing = self.writing
         return writing.begin + (writing.between or "").join(map(one, range(len(calls)), calls)) + writing.end
 
-    def read_calls(self, text: str, schemas: Mapping[str, Any]) -> list[Call]:
+    def read_calls(self, text: str, schemas: Mapping[str, object]) -> list[ToolCall]:
         """Parse the text after a tag in `opens`, given the tools' schemas by name. Returns [] if any is invalid."""
         try:
             if self.name is None:
@@ -110,15 +120,15 @@ class ReplyFormat(NamedTuple):
                 return []
             name, rest = head["name"], text[head.end() :]
             if self.key:
-                return [Call(name, self._bare_arguments(rest, Parameters(schemas.get(name))))]
+                return [ToolCall(name, self._bare_arguments(rest, Parameters(schemas.get(name))))]
             (arguments,) = _json_values(rest.rstrip().removesuffix("```"))
             return calls_in([{"name": name, "arguments": arguments, "id": head.groupdict().get("id")}])
         except (ValueError, RecursionError):
             return []
 
-    def _bare_arguments(self, text: str, parameters: Parameters) -> dict[str, Any]:
+    def _bare_arguments(self, text: str, parameters: Parameters) -> JsonObject:
         """Parse arguments written as tagged parameters. Tags in a value must pair, so a missing end is an error."""
-        arguments: dict[str, Any] = {}
+        arguments: JsonObject = {}
         padding = "\n" if "\nVALUE\n" in str(self.writing.parameter) else ""
         tags = re.compile(f"{self.key}|(?P<end>{re.escape(self.writing.parameter_tags[1])})")
         end = 0
@@ -153,7 +163,7 @@ def _past_json(text: str, start: int, *, must_be: bool) -> int:
         return start
 
 
-def _json_values(text: str) -> list[Any]:
+def _json_values(text: str) -> list[object]:
     """Parse a series of JSON values that are separated by white space or by nothing."""
     values, end = [], 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):
@@ -162,24 +172,25 @@ def _json_values(text: str) -> list[Any]:
     return values
 
 
-def calls_in(values: Sequence[Any]) -> list[Call]:
+def calls_in(values: Sequence[object]) -> list[ToolCall]:
     """Return the calls in JSON values that are each a call or a list of calls, or [] if any is something else."""
     calls = []
     for item in (item for value in values for item in (value if isinstance(value, list) else [value])):
         id = item["id"] if isinstance(item, dict) and isinstance(item.get("id"), str) else None
         match item:
             case {"function": {"name": str(name), "arguments": dict(arguments)}}:
-                calls.append(Call(name, arguments, id))
+                calls.append(ToolCall(name, arguments, id))
             case {"name": str(name), "arguments": dict(arguments), **rest} if rest.keys() <= {"id", "type"}:
-                calls.append(Call(name, arguments, id))
+                calls.append(ToolCall(name, arguments, id))
             case {"name": str(name), **rest} if not rest:
-                calls.append(Call(name, {}))
+                calls.append(ToolCall(name, {}))
             case _:
                 return []
     return calls
 
 
 def fill(form: str, values: Mapping[str, str]) -> str:
+    """Replace the placeholders, such as NAME, in one of `Writing`'s forms."""
     return re.sub("|".join(values), lambda found: values[found[0]], form)
 
 

@@ -11,11 +11,12 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Collection, Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.text.conversation import REASONING_FIELDS, Message, function_of
+from moe_jax.text.conversation import REASONING_FIELDS, Message, function_of, without_nulls
 from moe_jax.text.reply_formats import ReplyFormat
+from moe_jax.text.schemas import JsonObject
 
 ORIGIN = "\0origin"  # A key of each message here: its index before any rewrite.
 _INSTRUCTS = ("system", "developer")
@@ -27,7 +28,7 @@ class Draft(NamedTuple):
     """A conversation that is being rewritten for a chat template. It is unrelated to speculative drafts."""
 
     messages: list[Message]
-    tools: list[Any] | None
+    tools: list[JsonObject] | None
     format: ReplyFormat
 
     def each(self, change: Callable[[Message], Message]) -> "Draft":
@@ -41,13 +42,14 @@ class Draft(NamedTuple):
 
 
 type Rewrite = Callable[[Draft], Draft]
+type _Content = str | list[JsonObject]  # A list of parts if the message has an image.
 
 
-def _joined(contents: list[Any], between: str = "\n\n") -> Any:
-    """Join messages' contents. Each is a string, or a list of parts if it has an image."""
+def _joined(contents: list[_Content], between: str = "\n\n") -> _Content:
+    """Join messages' contents. The result is a list of parts only if one of them is."""
     contents = [content for content in contents if content]
-    if all(isinstance(content, str) for content in contents):
-        return between.join(contents)
+    if len(texts := [content for content in contents if isinstance(content, str)]) == len(contents):
+        return between.join(texts)
     spaced = [piece for content in contents for piece in (between, content)][1:]
     return [part for one in spaced for part in ([{"type": "text", "text": one}] if isinstance(one, str) else one)]
 
@@ -65,8 +67,8 @@ def _developer_as_system(draft: Draft) -> Draft:
 
 
 def _tools_in_full(draft: Draft) -> Draft:
-    def in_full(tool: Any) -> Any:
-        function = {key: value for key, value in function_of(tool).items() if value is not None}
+    def in_full(tool: JsonObject) -> JsonObject:
+        function = without_nulls(function_of(tool))
         absent = {"description": "", "parameters": {"type": "object", "properties": {}}}
         return {"type": "function", "function": function | _less(absent, *function)}
 
@@ -236,6 +238,7 @@ def _example(shape: str, format: ReplyFormat) -> Draft:
 
 
 def needed_rewrites(format: ReplyFormat, render: Callable[[Draft], str]) -> frozenset[Rewrite]:
+    """Return the mildest rewrites with which a template writes all of each conversation in `_SHAPES`."""
     needed = frozenset[Rewrite]()
     for shape, options in _SHAPES.items():
         example = _example(shape, format)
@@ -261,7 +264,7 @@ def with_names(
         content, label = message["content"], f"{message['name']}:"
         if message["role"] == "assistant" and isinstance(content, str):  # Templates drop what precedes `</think>`.
             thought, tag, answer = content.rpartition("</think>")
-            return _less(message, "name") | {"content": thought + tag + _joined([label, answer], " ")}
+            return _less(message, "name") | {"content": thought + tag + (f"{label} {answer}" if answer else label)}
         return _less(message, "name") | {"content": _joined([label, content], " ")}
 
     return draft.each(change)
@@ -277,7 +280,7 @@ def first_loss(
         subjects.append(subject)
         return f"probe{len(subjects) - 1}x"
 
-    def probed_call(call: dict[str, Any], index: int) -> dict[str, Any]:
+    def probed_call(call: JsonObject, index: int) -> JsonObject:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         subject = f"message {index}'s call to {name!r}"
         function = {"name": probe(subject)}
@@ -298,7 +301,7 @@ def first_loss(
         calls = [probed_call(call, index) for call in message.get("tool_calls", ())]
         return message | {"content": content} | ({"tool_calls": calls} if calls else {})
 
-    def probed_tool(tool: Any) -> Any:
+    def probed_tool(tool: JsonObject) -> JsonObject:
         function = {**function_of(tool), "name": probe(f"the tool {function_of(tool).get('name')!r}")}
         return function if function_of(tool) is tool else tool | {"function": function}
 

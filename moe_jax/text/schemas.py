@@ -1,15 +1,23 @@
-"""JSON Schema: the wrappers that people put one in, the form that llguidance needs, and a tool's parameters' types."""
+"""JSON Schema: the form that llguidance needs, the types of a tool's parameters, and Kimi's form in TypeScript.
+
+A schema comes from a client unchecked, so any part of it may have any type. `member` reads one safely.
+"""
 
 import functools
 import json
+import logging
 import sys
 import urllib.parse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
 
-TYPES = frozenset({"string", "integer", "number", "boolean", "null", "object", "array"})
+logger = logging.getLogger(__name__)
+
+type JsonObject = dict[str, Any]  # Its values are JSON too. Code that needs one of a certain type checks it.
+
+_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "object", "array"})
 MAX_BRANCHES = 256
 
 _PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
@@ -40,7 +48,7 @@ _WRAPPERS = (
 _EXACT, _INT64 = 2**53, 2**63  # llguidance holds a schema's numbers as floats, and its integers in 64 bits.
 
 
-def unwrapped(schema: Any) -> Any:
+def unwrapped(schema: object) -> object:
     """Return the schema inside OpenAI's `response_format` or a tool. Read as a schema, a wrapper allows any JSON."""
     if not isinstance(schema, dict):
         return schema
@@ -53,7 +61,7 @@ def unwrapped(schema: Any) -> Any:
     return schema
 
 
-def for_grammar(schema: Any, refer: Callable[[str], str] = str) -> Any:
+def for_grammar(schema: object, refer: Callable[[str], str] = str) -> Any:
     """Adapt a schema for llguidance: expand `nullable`, refuse numbers it would round, and map `$ref` by `refer`."""
     if isinstance(schema, list):
         return [for_grammar(one, refer) for one in schema]
@@ -77,7 +85,7 @@ def for_grammar(schema: Any, refer: Callable[[str], str] = str) -> Any:
     return own
 
 
-def _check_exact(keyword: str, value: Any) -> None:
+def _check_exact(keyword: str, value: object) -> None:
     if isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             _check_exact(keyword, item)
@@ -99,7 +107,7 @@ def _finite(text: str) -> float:
     return max(-sys.float_info.max, min(sys.float_info.max, float(text)))
 
 
-def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _members(pairs: list[tuple[str, object]]) -> JsonObject:
     if "arguments" in (members := dict(pairs)) and len(members) < len(pairs):
         raise ValueError("two calls are in one object")
     return members
@@ -109,18 +117,18 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(parse_constant=_not_a_number, parse_float=_finite, object_pairs_hook=_members, strict=False)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """Write a value as tagged parameters hold it: a string without quotes, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def type_of(value: Any) -> str:
+def _type_of(value: object) -> str:
     if isinstance(value, float):
         return "integer" if value.is_integer() else "number"
     return {str: "string", int: "integer", bool: "boolean", dict: "object", list: "array"}.get(type(value), "null")
 
 
-def member(schema: Any, key: str, kind: type) -> Any:
+def member[T](schema: object, key: str, kind: type[T]) -> T:
     """Return `schema[key]`, or an empty `kind` if it is absent or of another type. Schemas may be unchecked."""
     return schema[key] if isinstance(schema, Mapping) and isinstance(schema.get(key), kind) else kind()
 
@@ -135,8 +143,8 @@ class Branch(NamedTuple):
     """
 
     types: frozenset[str]
-    choices: list[Any] | None
-    parts: tuple[Mapping[str, Any], ...]
+    choices: list[object] | None
+    parts: tuple[Mapping[str, object], ...]
 
     @property
     def size(self) -> int:
@@ -154,20 +162,20 @@ class Branch(NamedTuple):
             theirs = set(map(json.dumps, other.choices))
             choices = [one for one in self.choices if json.dumps(one) in theirs]
         parts = tuple({id(part): part for part in self.parts + other.parts}.values())
-        return Branch(types, choices and [one for one in choices if type_of(one) in types], parts)
+        return Branch(types, choices and [one for one in choices if _type_of(one) in types], parts)
 
 
 class Parameters:
     """Resolves the types of a tool's parameters. Where strings have no quotes, only the type tells "7" from 7."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self.root, self._referred = root, dict[str, list[Branch]]()
         # References let a short schema stand for a huge one, so the work is held in proportion to its length.
         self._work_left = 2**14 + 4 * len(json.dumps(root, default=str))
 
-    def branches(self, schema: Any, depth: int = 0) -> list[Branch]:
+    def branches(self, schema: object, depth: int = 0) -> list[Branch]:
         if not isinstance(schema, Mapping):
-            return [] if schema is False else [Branch(TYPES, None, ())]
+            return [] if schema is False else [Branch(_TYPES, None, ())]
         if depth > 64:
             raise MoEJaxError("A tool's references and unions are more than 64 deep.", field="tools")
         groups = [self.branches(one, depth + 1) for one in member(schema, "allOf", list)]
@@ -179,9 +187,9 @@ class Parameters:
                 self._referred[reference] = self.branches(self._target(reference), depth + 1)
             groups.append(self._referred[reference])
         if "const" in schema:
-            groups.append([Branch(TYPES, [schema["const"]], ())])
+            groups.append([Branch(_TYPES, [schema["const"]], ())])
         found = [Branch(_types_of(schema), None, (schema,))]
-        for group in [*groups, [Branch(TYPES, member(schema, "enum", list) or None, ())]]:
+        for group in [*groups, [Branch(_TYPES, member(schema, "enum", list) or None, ())]]:
             if len(found) * len(group) > MAX_BRANCHES:
                 raise MoEJaxError(f"A tool's parameter has more than {MAX_BRANCHES} alternatives.", field="tools")
             self._spend(sum(one.size + other.size for one in found for other in group))
@@ -192,7 +200,7 @@ class Parameters:
     def roots(self) -> list[Branch]:
         return self.branches(self.root)
 
-    def schema_of(self, key: str, branch: Branch) -> dict[str, Any]:
+    def schema_of(self, key: str, branch: Branch) -> JsonObject:
         """Return the schema of parameter `key` in one of the root's branches."""
         self._spend(len(branch.parts))
         listed = [own[key] for part in branch.parts if key in (own := member(part, "properties", dict))]
@@ -201,7 +209,7 @@ class Parameters:
     def may_be_string(self, key: str) -> bool:
         return any("string" in branch.types and branch.choices is None for branch in self._branches_of(key))
 
-    def value(self, key: str, text: str) -> Any:
+    def value(self, key: str, text: str) -> object:
         """Parse a parameter's text: as a listed choice, else as JSON of an allowed type, else as a string."""
         branches = self._branches_of(key)
         choices = {as_text(one): one for branch in branches for one in branch.choices or ()}
@@ -215,9 +223,9 @@ class Parameters:
             return text if "string" in types else choices.get(text.strip(), text)
         if isinstance(value, str):
             return text if "string" in types else choices.get(value, text)
-        return value if type_of(value) in types or "string" not in types else text
+        return value if _type_of(value) in types or "string" not in types else text
 
-    def self_contained(self, schema: Any) -> Any:
+    def self_contained(self, schema: JsonObject) -> JsonObject:
         """Return `for_grammar` of a part of the root schema, with all that it refers to copied into `$defs`."""
         names: dict[str, str] = {}
         waiting: list[str] = []
@@ -251,7 +259,7 @@ class Parameters:
                 "A tool's schema is too large, with its references and unions written out.", field="tools"
             )
 
-    def _target(self, reference: str) -> Any:
+    def _target(self, reference: str) -> object:
         anchor, *path = urllib.parse.unquote(reference).split("/")
         defined = member(self.root, "$defs", dict).values() if anchor != "#" else ()
         self._spend(len(defined))
@@ -266,7 +274,115 @@ class Parameters:
         return found
 
 
-def _types_of(schema: Mapping[str, Any]) -> frozenset[str]:
+def _types_of(schema: Mapping[str, object]) -> frozenset[str]:
     given = [str(name).lower() for name in member(schema, "type", list) or [member(schema, "type", str)]]
-    types = TYPES.intersection(_PYTHON_TYPES.get(name, name) for name in given) or TYPES
+    types = _TYPES.intersection(_PYTHON_TYPES.get(name, name) for name in given) or _TYPES
     return types | {"integer"} if "number" in types else types
+
+
+_INDENT = "  "
+# The keywords that Kimi's tokenizer writes in a comment above a value of each type.
+_COMMENTED = {
+    "array": ("maxItems", "minItems"),
+    "integer": ("maximum", "minimum"),
+    "number": ("maximum", "minimum"),
+    "string": ("maxLength", "minLength", "pattern"),
+}
+_TYPESCRIPT_TYPES = {"integer": "number", "object": "{}", "array": "Array<any>"}
+
+
+def kimi_tool_arguments(tools: list[JsonObject], template: str) -> JsonObject:
+    """Return the template arguments that Kimi's tokenizer makes of tools: keys sorted and, from K2.5, in TypeScript."""
+    tools = json.loads(json.dumps(tools, sort_keys=True))
+    if "tools_ts_str" not in template:
+        return {"tools": tools}
+    try:
+        functions = [_TypeScript(tool["function"]).declaration() for tool in tools if tool.get("type") == "function"]
+    except (LookupError, TypeError, AttributeError) as error:
+        logger.warning("A tool has no TypeScript form (%r), so all go as JSON, as in Kimi's own tokenizer.", error)
+        return {"tools": tools}
+    lines = ["# Tools", "", "## functions", "namespace functions {", *functions, "}", ""]
+    return {"tools": tools, "tools_ts_str": "\n".join(lines) if functions else ""}
+
+
+class _TypeScript:
+    """Renders one tool's JSON schema as a TypeScript declaration."""
+
+    def __init__(self, function: JsonObject) -> None:
+        self._function = function
+        self._definitions: JsonObject = {}
+        self._is_recursive = False
+
+    def declaration(self) -> str:
+        schema, interfaces = self._function.get("parameters") or {}, ""
+        argument = self._object(schema, "")
+        if self._is_recursive:
+            fields = self._fields(schema, schema.get("properties", ()), _INDENT)
+            argument, interfaces = "parameters", f"interface parameters {_braces(fields, '')}\n"
+        for name, defined in list(self._definitions.items()):
+            interfaces += f"{_description(defined, '')}interface {name} {self._type(defined, '')}\n"
+        name = self._function.get("name", "function")
+        return f"{interfaces}{_description(self._function, '')}type {name} = (_: {argument}) => any;"
+
+    def _type(self, schema: Any, indent: str) -> str:
+        match schema:
+            case bool():
+                return "any" if schema else "null"
+            case {"$ref": "#"}:
+                self._is_recursive = True
+                return "parameters"
+            case {"$ref": reference}:
+                if (name := reference.removeprefix("#/$defs/")) not in self._definitions:
+                    raise LookupError(reference)
+                return name
+            case {"anyOf": options}:
+                return " | ".join(self._type(option, indent) for option in options)
+            case {"enum": values}:
+                return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in values)
+            case {"type": [*names]}:
+                return " | ".join(_TYPESCRIPT_TYPES.get(name, name) for name in names)
+            case {"type": "object"}:
+                return self._object(schema, indent)
+            case {"type": "array"}:
+                item, inner = schema.get("items") or {}, indent + _INDENT
+                if comment := _comment(item, inner):
+                    return f"Array<\n{comment}{inner}{self._type(item, inner)}\n{indent}>"
+                return f"Array<{self._type(item, indent)}>"
+        return _TYPESCRIPT_TYPES.get(schema["type"], schema["type"]) if schema else "any"
+
+    def _object(self, schema: JsonObject, indent: str) -> str:
+        self._definitions |= schema.get("$defs") or {}
+        inner, required = indent + _INDENT, set(schema.get("required", ()))
+        fields = self._fields(schema, sorted(schema.get("properties", ()), key=lambda key: key not in required), inner)
+        if (rest := schema.get("additionalProperties")) is not None:
+            fields.append(f"{inner}[k: string]: {'never' if rest is False else self._type(rest, inner)}")
+        return _braces(fields, indent)
+
+    def _fields(self, schema: JsonObject, names: Iterable[str], indent: str) -> list[str]:
+        fields, required = [], set(schema.get("required", ()))
+        for name in names:
+            comment = _comment(field := schema["properties"][name], indent)
+            if isinstance(field, dict) and (default := field.get("default")) is not None:
+                shown = default if isinstance(default, int | float) else json.dumps(default, ensure_ascii=False)
+                comment += f"{indent}// Default: {shown}\n"
+            colon = ":" if name in required else "?:"
+            fields.append(f"{comment}{indent}{name}{colon} {self._type(field, indent)}")
+        return fields
+
+
+def _braces(fields: list[str], indent: str) -> str:
+    return "{\n" + ",\n".join(fields) + f"\n{indent}}}" if fields else "{}"
+
+
+def _description(schema: JsonObject, indent: str) -> str:
+    lines = schema["description"].split("\n") if schema.get("description") else []
+    return "".join(f"{indent}// {line}\n" if line else "\n" for line in lines)
+
+
+def _comment(schema: JsonObject | bool, indent: str) -> str:
+    """A type's description, and its limits if it is a plain type."""
+    if isinstance(schema, bool):
+        return ""
+    names = _COMMENTED.get(str(schema.get("type")), ()) if schema.keys().isdisjoint(("$ref", "anyOf", "enum")) else ()
+    limits = ", ".join(f"{name}: {schema[name]}" for name in names if name in schema)
+    return _description(schema, indent) + (f"{indent}// {limits}\n" if limits else "")

@@ -1,40 +1,30 @@
-"""A checkpoint's tokenizer and end-of-sequence tokens."""
+"""A checkpoint's tokenizer and end-of-sequence tokens, and keeping users' text from becoming its control tokens."""
 
-import ast
 import bisect
 import functools
+import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import llguidance
+
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json, read_text
-from moe_jax.text.vocabulary import Located, TransformersVocabulary, Vocabulary
+from moe_jax.text.schemas import JsonObject, member
+from moe_jax.text.vocabulary import KimiVocabulary, Located, TransformersVocabulary, Vocabulary
 
-TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")
-
-
-def tools_preamble(folder: Path) -> str:
-    """Return the instructions that precede the tools, from the checkpoint's code, which is parsed and never run."""
-    path = folder / "encoding" / "encoding_dsv32.py"
-    try:
-        statements = ast.parse(read_text(path)).body if path.exists() else []
-    except SyntaxError as error:
-        raise MoEJaxError(f"{path} is damaged: {error}.") from None
-    for statement in statements:
-        match statement:
-            case ast.Assign([ast.Name("TOOLS_SYSTEM_TEMPLATE")], ast.Constant(str(text))):
-                return text
-    raise MoEJaxError(f"Tools need the instructions in {path}, or a chat template of your own.", field="tools")
-
-
+_DEEPSEEK_V32_TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")  # That model ships none.
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 # Tokenizers take hundreds of bytes a character, so a long text goes through a window of this many characters.
 WINDOW = 2**16
 _MARGIN = 1024  # How many characters back new text is assumed to be able to change the tokens.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+ESCAPE = "\ufdd0"  # Unicode keeps this character for programs' internal use.
+_ESCAPED = re.compile(f"{ESCAPE}([0-9]+);")
+_TAG = re.compile(r"</?\w+>")
 
 
 class Tokenizer:
@@ -50,7 +40,7 @@ class Tokenizer:
             self._vocabulary = _load(folder, options)
             renderer = self._vocabulary.renderer
             if not renderer.chat_template and self.model_type == "deepseek_v32":
-                renderer.chat_template = read_text(TEMPLATE)
+                renderer.chat_template = read_text(_DEEPSEEK_V32_TEMPLATE)
 
     @property
     def exists(self) -> bool:
@@ -66,7 +56,7 @@ class Tokenizer:
         return self._vocabulary
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        check_unicode(text)
+        _check_unicode(text)
         return self.require("A text prompt").encode(text, add_special_tokens=add_special_tokens)
 
     def encode_lazily(self, text: str) -> Iterable[list[int]]:
@@ -86,17 +76,17 @@ class Tokenizer:
 
     def token_bytes(self, id: int) -> bytes:
         """Return a token's bytes, which may be part of a character, or b"" for an id that the tokenizer lacks."""
-        added = self.added_tokens.get(id)
+        added = self._added_tokens.get(id)
         if added is not None or not self.exists:
             return (added or "").encode()
         return self._byte_table.decode_bytes([id]) if id < self._byte_table.vocab_size else b""
 
     @functools.cached_property
-    def _byte_table(self) -> Any:
+    def _byte_table(self) -> llguidance.LLTokenizer:
         return self.require("Text").for_grammars(None, [0])
 
     @functools.cached_property
-    def added_tokens(self) -> dict[int, str]:
+    def _added_tokens(self) -> dict[int, str]:
         return {token.id: name for name, token in self._vocabulary.added.items()} if self._vocabulary else {}
 
     @functools.cached_property
@@ -113,7 +103,7 @@ class Tokenizer:
         )
 
     @functools.cached_property
-    def generation_config(self) -> dict[str, Any]:
+    def generation_config(self) -> JsonObject:
         return self._config("generation_config.json")
 
     @functools.cached_property
@@ -129,85 +119,30 @@ class Tokenizer:
     @functools.cached_property
     def media_ids(self) -> frozenset[int]:
         """The tokens that a multimodal model would replace with an image."""
-        return frozenset[int]().union(*map(self._configured, ["media_placeholder_token_id", "image_token_id"]))
+        return self._configured("media_placeholder_token_id", "image_token_id")
 
-    def _config(self, name: str) -> dict[str, Any]:
+    def _config(self, name: str) -> JsonObject:
         return read_json(self.folder / name) if self.folder and (self.folder / name).exists() else {}
 
-    def _configured(self, field: str) -> frozenset[int]:
-        found = frozenset[int]()
-        for name in ("config.json", "generation_config.json"):
-            fields = self._config(name)
-            for section in (fields, fields.get("text_config")):
-                if isinstance(section, dict):
-                    found |= _as_ids(section.get(field), f"{self.folder}/{name}: {field}")
-        return found
-
-
-def check_unicode(text: str) -> None:
-    if found := _SURROGATE.search(text):
-        raise MoEJaxError(f"The text is not valid Unicode: it has half of a surrogate pair, {found[0]}.")
-
-
-def encode_windows(locate: Callable[[str], Located], pieces: Iterable[str]) -> Iterator[list[int]]:
-    """Encode a long text in overlapping windows, cutting only where both windows give the same tokens."""
-    window, sent, size = "", 0, WINDOW  # `sent` of the window's tokens came out with the window before.
-    for piece in pieces:
-        check_unicode(piece)
-        for start in range(0, len(piece), WINDOW):
-            window += piece[start : start + WINDOW]
-            if len(window) < size:
-                continue
-            ids, ends = locate(window)
-            first, settled = (bisect.bisect(ends, len(window) - margin) for margin in (2 * _MARGIN, _MARGIN))
-            rest = window[ends[first - 1] :] if first else window
-            again, unsettled = locate(rest).ids, ids[settled:]
-            if first and unsettled and settled >= sent and again[-len(unsettled) :] == unsettled:
-                yield ids[sent:settled]
-                window, sent, size = rest, len(again) - len(unsettled), WINDOW
-            else:
-                size = len(window) * 5 // 4
-    yield locate(window).ids[sent:]
-
-
-def _as_ids(value: Any, name: str) -> frozenset[int]:
-    ids = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
-    if not all(type(token) is int for token in ids):
-        raise MoEJaxError(f"{name} must be an id or a list of ids, not {value!r}.")
-    return frozenset(ids)
-
-
-def is_kimi(folder: Path) -> bool:
-    return (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists()
-
-
-def _load(folder: Path, options: dict[str, Any]) -> Vocabulary:
-    try:
-        if is_kimi(folder):
-            from moe_jax.text.vocabulary import KimiVocabulary
-
-            return KimiVocabulary(folder)
-        return TransformersVocabulary(folder, **options)
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
-        raise MoEJaxError(f"Cannot read the tokenizer in {folder}: {' '.join(str(error).split())[:300]}") from None
-
-
-ESCAPE = "\ufdd0"  # Unicode keeps this character for programs' internal use.
-_ESCAPED = re.compile(f"{ESCAPE}([0-9]+);")
-_TAG = re.compile(r"</?\w+>")
-
-
-def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern that matches any of these strings, the longest first, as the tokenizer does."""
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
-def unescape(text: str) -> str:
-    return _ESCAPED.sub(lambda found: chr(int(found[1])), text)
+    def _configured(self, *fields: str) -> frozenset[int]:
+        """Return all the token ids that the model's two configs give under these names."""
+        found = set()
+        for name, field in itertools.product(("config.json", "generation_config.json"), fields):
+            config = self._config(name)
+            for value in (config.get(field), member(config, "text_config", dict).get(field)):
+                ids = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
+                if not all(type(token) is int for token in ids):
+                    raise MoEJaxError(f"{self.folder}/{name}: {field} must be an id or a list of ids, not {value!r}.")
+                found.update(ids)
+        return frozenset(found)
 
 
 class ControlTokens:
-    """Escapes a template's control tokens: special tokens, and added tokens that it writes, such as turn markers."""
+    """Escapes a template's control tokens: special tokens, and added tokens that it writes, such as turn markers.
+
+    Before a template sees a string, the first character of each control token in it is replaced by an escape. So the
+    only control tokens in the rendered text are the template's own, and the rest is encoded as ordinary text.
+    """
 
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
         self._vocabulary, added = vocabulary, vocabulary.added
@@ -219,7 +154,7 @@ class ControlTokens:
         self._not_in_text = any_of({ESCAPE, *self._names})
         self._prefix = f"{ESCAPE}{uuid.uuid4().hex}"
 
-    def escape(self, value: Any, *, is_reply: bool = False, trusted: bool = False) -> Any:
+    def escape(self, value: object, *, is_reply: bool = False, trusted: bool = False) -> Any:
         """Escape every string in some JSON data, keys included. With `trusted`, control tokens are kept."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape(v, is_reply=is_reply, trusted=trusted) for key, v in value.items()}
@@ -227,7 +162,7 @@ class ControlTokens:
             return [self.escape(item, is_reply=is_reply, trusted=trusted) for item in value]
         if not isinstance(value, str):
             return value
-        check_unicode(value)
+        _check_unicode(value)
         pattern = re.compile(ESCAPE) if trusted else self._not_in_replies if is_reply else self._not_in_text
         pieces, start = [], 0
         while found := pattern.search(value, start):
@@ -245,3 +180,51 @@ class ControlTokens:
     @functools.cached_property
     def _locate_marked(self) -> Callable[[str], Located]:
         return self._vocabulary.respelled({name: self._prefix + name for name in self._names})
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of these strings, the longest first, as the tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda found: chr(int(found[1])), text)
+
+
+def encode_windows(locate: Callable[[str], Located], pieces: Iterable[str]) -> Iterator[list[int]]:
+    """Encode a long text in overlapping windows, cutting only where both windows give the same tokens."""
+    window, sent, size = "", 0, WINDOW  # `sent` of the window's tokens came out with the window before.
+    for piece in pieces:
+        _check_unicode(piece)
+        for start in range(0, len(piece), WINDOW):
+            window += piece[start : start + WINDOW]
+            if len(window) < size:
+                continue
+            ids, ends = locate(window)
+            first, settled = (bisect.bisect(ends, len(window) - margin) for margin in (2 * _MARGIN, _MARGIN))
+            rest = window[ends[first - 1] :] if first else window
+            again, unsettled = locate(rest).ids, ids[settled:]
+            if first and unsettled and settled >= sent and again[-len(unsettled) :] == unsettled:
+                yield ids[sent:settled]
+                window, sent, size = rest, len(again) - len(unsettled), WINDOW
+            else:
+                size = len(window) * 5 // 4
+    yield locate(window).ids[sent:]
+
+
+def _check_unicode(text: str) -> None:
+    if found := _SURROGATE.search(text):
+        raise MoEJaxError(f"The text is not valid Unicode: it has half of a surrogate pair, {found[0]}.")
+
+
+def is_kimi(folder: Path) -> bool:
+    return (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists()
+
+
+def _load(folder: Path, options: dict[str, Any]) -> Vocabulary:
+    try:
+        if is_kimi(folder):
+            return KimiVocabulary(folder)
+        return TransformersVocabulary(folder, **options)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        raise MoEJaxError(f"Cannot read the tokenizer in {folder}: {' '.join(str(error).split())[:300]}") from None

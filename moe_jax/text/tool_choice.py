@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llguidance
 
@@ -13,10 +13,10 @@ from moe_jax.text.conversation import REASONING_FIELDS, function_of
 from moe_jax.text.grammar import MAX_CHARACTERS, Grammars, as_lark, schema_rule
 from moe_jax.text.replies import ReplyForm
 from moe_jax.text.reply_formats import ReplyFormat, fill
-from moe_jax.text.schemas import CONSTRAINTS, Branch, Parameters, as_text, for_grammar, member
+from moe_jax.text.schemas import CONSTRAINTS, Branch, JsonObject, Parameters, as_text, for_grammar, member
 from moe_jax.text.tokenizer import any_of, unescape
 
-type Choice = str | Mapping[str, Any] | None
+type ToolChoice = str | Mapping[str, object] | None
 
 _WANTED = {
     "json": "JSON that fits this schema: {}",
@@ -30,8 +30,8 @@ _WANTED = {
 class ToolUse(NamedTuple):
     """OpenAI's three request fields for tool calling."""
 
-    tools: Sequence[Any] | None = None
-    tool_choice: Choice = None
+    tools: Sequence[object] | None = None
+    tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
 
     @property
@@ -39,7 +39,7 @@ class ToolUse(NamedTuple):
         return member(self.tool_choice, "type", str) == "function"
 
 
-def with_both_options(conversation: Any, use: ToolUse, structure: Mapping[str, Any] | None) -> Any:
+def with_both_options(conversation: object, use: ToolUse, structure: JsonObject | None) -> object:
     """If the model may either call a tool or answer in a structure, add a message that describes the structure.
 
     Otherwise the model starts an answer in prose, which the grammar forbids, and so it repeats its last call.
@@ -59,8 +59,8 @@ def with_both_options(conversation: Any, use: ToolUse, structure: Mapping[str, A
 
 
 def plan_reply(
-    chat: Chat, prompt: str, use: ToolUse, structure: Mapping[str, Any] | None, grammars: Grammars
-) -> tuple[ReplyForm | None, dict[str, Any] | None]:
+    chat: Chat, prompt: str, use: ToolUse, structure: JsonObject | None, grammars: Grammars
+) -> tuple[ReplyForm | None, JsonObject | None]:
     """Return the reply's form, or None if it is all content, and its `structured_outputs`. `prompt` is rendered."""
     format, opening = chat.template.reply_format, unescape(chat.template.reply_format.opening(prompt))
     offered = [function_of(tool) for tool in chat.tools or ()]
@@ -79,7 +79,7 @@ def plan_reply(
 
     if structure and not (functions or format.is_reasoning(opening) or format.has_channels):
         return None, dict(structure)
-    builder = ReplyGrammar(format, grammars.control_tokens)
+    builder = _ReplyGrammar(format, grammars.control_tokens)
     endings = [] if is_required else [builder.answer(structure)]
     if functions:
         endings.append(builder.calls(functions, several=several, after_text=not (is_required or structure)))
@@ -87,7 +87,7 @@ def plan_reply(
     return form, {"grammar": builder.finish(endings, opening=opening)}
 
 
-def _functions(offered: list[Mapping[str, Any]], choice: Choice) -> tuple[list[Mapping[str, Any]], bool]:
+def _functions(offered: list[Mapping[str, object]], choice: ToolChoice) -> tuple[list[Mapping[str, object]], bool]:
     """Return the functions that `tool_choice` allows, and whether it requires a call."""
     match choice:
         case None | "auto":
@@ -112,7 +112,7 @@ def _functions(offered: list[Mapping[str, Any]], choice: Choice) -> tuple[list[M
     )
 
 
-def _named(offered: list[Mapping[str, Any]], tools: Sequence[Any]) -> list[Mapping[str, Any]]:
+def _named(offered: list[Mapping[str, object]], tools: Sequence[object]) -> list[Mapping[str, object]]:
     by_name = {str(function.get("name")): function for function in offered}
     names = dict.fromkeys(member(member(tool, "function", dict), "name", str) for tool in tools)
     for name in (name for name in names if name not in by_name):
@@ -159,7 +159,7 @@ _STRING_FORMATS = {
 _UNENFORCED = ("not", "if", "dependentRequired", "dependentSchemas", "propertyNames", "minProperties", "maxProperties")
 
 
-class ReplyGrammar:
+class _ReplyGrammar:
     """Builds the grammar of one reply, in llguidance's Lark.
 
     Args:
@@ -170,6 +170,7 @@ class ReplyGrammar:
         self._format, self._writing, self._tokens = format, format.writing, control_tokens
         self._splitter = re.compile(f"({any_of(control_tokens).pattern})")
         self._rules, self._size = list[str](), 0
+        self._call_starts = () if format.has_channels else format.call_starts
 
     def finish(self, endings: Sequence[str], *, opening: str) -> str:
         """Return the grammar of a reply that continues `opening`: any reasoning, and then one of `endings`."""
@@ -181,21 +182,21 @@ class ReplyGrammar:
             before = f"({gap} {self._literal(writing.reasoning_begin)} {self._reasoning()})?"
         return "\n".join([f"start: {before} {gap} ({' | '.join(endings)})", *self._rules])
 
-    def answer(self, structure: Mapping[str, Any] | None) -> str:
+    def answer(self, structure: JsonObject | None) -> str:
         """Return the rule of an answer in `structure`, or with None, of any text that does not start a call."""
-        if structure is None:
-            return f"{self._literal(self._writing.answer_begin)} {self._rule(self._terminal(self._free_text()))}"
-        return f"{self._literal(self._writing.answer_begin)} {self._rule(as_lark(structure))}"
+        body = self._rule(self._free_text(self._call_starts), "TEXT") if structure is None else as_lark(structure)
+        return f"{self._literal(self._writing.answer_begin)} {self._rule(body)}"
 
-    def calls(self, functions: Sequence[Mapping[str, Any]], *, several: bool, after_text: bool) -> str:
+    def calls(self, functions: Sequence[Mapping[str, object]], *, several: bool, after_text: bool) -> str:
         _check_size(len(json.dumps([function.get("parameters") for function in functions], default=str)))
         writing, firsts = self._writing, []
         start, rest = writing.call.split("NAME")
         call = self._rule(" | ".join(self._call("NAME" + rest, function) for function in functions))
         for begin in (writing.begin, *writing.other_begins):
             whole = begin + start
-            if after_text and (tag := any_of(self._call_starts()).match(whole)):
-                firsts.append(f"{self._until(self._free_text(), tag[0])} {self._literal(whole[tag.end() :])}")
+            if after_text and (tag := any_of(self._call_starts).match(whole)):
+                text = self._until(self._free_text(self._call_starts), tag[0])
+                firsts.append(f"{text} {self._literal(whole[tag.end() :])}")
             else:
                 firsts.append(self._literal(whole))
         grammar = f"({' | '.join(firsts)}) {call}"
@@ -204,28 +205,22 @@ class ReplyGrammar:
             grammar += f" ({between} {call})*"
         return f"{grammar} {self._literal(writing.end)}"
 
-    def _call_starts(self) -> list[str]:
-        format = self._format
-        sections = [tag for tag in format.around if tag == self._writing.begin.strip()]
-        return [] if format.has_channels else [*format.opens, *sections]
-
-    def _free_text(self) -> str:
-        """Return a terminal for text with no call's start. Control tokens match no text, so need no slow exclusion."""
-        return _without([tag for tag in self._call_starts() if tag not in self._tokens])
+    def _free_text(self, tags: Sequence[str]) -> str:
+        """Return a terminal for text without these tags. Control tokens match no text, so need no slow exclusion."""
+        return _without([tag for tag in tags if tag not in self._tokens])
 
     def _reasoning(self) -> str:
         format, end = self._format, self._writing.reasoning_end
         ends = [tag for tag in format.tags(has_tools=False) if tag.startswith("<|")] if format.has_channels else [end]
-        return self._until(_without([tag for tag in ends if tag not in self._tokens]), end)
+        return self._until(self._free_text(ends), end)
 
-    def _call(self, form: str, function: Mapping[str, Any]) -> str:
+    def _call(self, form: str, function: Mapping[str, object]) -> str:
         """Return the rule of a call to one function, from the function's name on."""
-        name: Any = function.get("name")
-        schema: Any = function.get("parameters") or _NO_PARAMETERS
+        name, schema = function.get("name"), function.get("parameters") or _NO_PARAMETERS
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise MoEJaxError(f"A tool's name must be letters, digits, '_', '.' and '-', not {name!r}.", field="tools")
-        roots = (parameters := Parameters(schema)).roots if isinstance(schema, Mapping) else []
-        if not (roots := [root for root in roots if "object" in root.types]):
+        parameters = Parameters(schema)
+        if not isinstance(schema, Mapping) or not (roots := [one for one in parameters.roots if "object" in one.types]):
             raise MoEJaxError(f"The parameters of the tool {name!r} must be an object's JSON schema.", field="tools")
         before, after = form.split("ARGUMENTS")
         head = " /[0-9]{1,3}/ ".join(self._literal(fill(part, {"NAME": name})) for part in before.split("INDEX"))
@@ -251,7 +246,7 @@ class ReplyGrammar:
                 raise MoEJaxError(f"No value can be written for the parameter {key!r} of a tool.", field="tools")
         return " ".join(rules)
 
-    def _parameter(self, key: str, parameters: Parameters, schema: Mapping[str, Any]) -> list[str]:
+    def _parameter(self, key: str, parameters: Parameters, schema: JsonObject) -> list[str]:
         """List a parameter's alternatives. `Parameters.value` reads each as a value that the schema allows."""
         writing, branches = self._writing, parameters.branches(schema)
         before, after = str(writing.parameter).split("VALUE")
@@ -308,17 +303,15 @@ class ReplyGrammar:
     def _until(self, text: str, marker: str) -> str:
         """Match terminal `text`, then `marker`. The lexer cannot backtrack, so the marker's text joins the terminal."""
         spelled, *rest = self._splitter.split(marker)
-        terminal = self._terminal(f"({text}) {_quoted(spelled)}" if spelled else text)
+        terminal = self._rule(f"({text}) {_quoted(spelled)}" if spelled else text, "TEXT")
         return f"{terminal} {self._literal(''.join(rest))}"
 
     def _literal(self, text: str) -> str:
         pieces = filter(None, self._splitter.split(text))
         return " ".join(f"<[{self._tokens[piece]}]>" if piece in self._tokens else _quoted(piece) for piece in pieces)
 
-    def _terminal(self, body: str) -> str:
-        return self._rule(body, "TEXT")
-
     def _rule(self, body: str, kind: str = "rule") -> str:
+        """Define a rule, and return its name. In Lark, a name in capitals makes it a terminal."""
         self._size += len(body)
         _check_size(self._size)
         self._rules.append(f"{(name := f'{kind}{len(self._rules)}')}: {body}")

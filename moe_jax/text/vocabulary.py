@@ -1,22 +1,27 @@
-"""What the rest of the package needs of a tokenizer, and the kind that transformers reads."""
+"""What the package needs of a tokenizer, and its two kinds: the one that transformers reads, and Kimi's.
+
+transformers and tiktoken are imported when a tokenizer is loaded. A checkpoint's own code is never run.
+"""
 
 import base64
+import copy
 import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import llguidance
-import tiktoken
-import tokenizers
-from llguidance.tiktoken import lltokenizer_from_encoding
-from transformers import PreTrainedTokenizerFast
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json, read_text
+
+if TYPE_CHECKING:
+    import tiktoken
+    import tokenizers
+    from transformers import PreTrainedTokenizerBase
 
 
 class AddedToken(NamedTuple):
@@ -38,7 +43,7 @@ class Vocabulary(Protocol):
 
     added: dict[str, AddedToken]
     eos_ids: list[int]
-    renderer: Any
+    renderer: "PreTrainedTokenizerBase"
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -58,6 +63,8 @@ class Vocabulary(Protocol):
 
 
 class TransformersVocabulary:
+    """The tokenizer that transformers' `AutoTokenizer` gives for a folder, as a `Vocabulary`."""
+
     def __init__(self, folder: Path, **options: Any) -> None:
         from transformers import AutoTokenizer
 
@@ -81,12 +88,12 @@ class TransformersVocabulary:
         spec = json.loads(self._backend.to_str())
         for token in spec["added_tokens"]:
             token["content"] = spellings.get(token["content"], token["content"])
-        copy = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        # The copy numbers its added tokens afresh.
-        original = {copy.token_to_id(token["content"]): token["id"] for token in spec["added_tokens"]}
+        twin = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        # The twin numbers its added tokens afresh.
+        original = {twin.token_to_id(token["content"]): token["id"] for token in spec["added_tokens"]}
 
         def locate(text: str) -> Located:
-            encoding = copy.encode(text, add_special_tokens=False)
+            encoding = twin.encode(text, add_special_tokens=False)
             return Located([original.get(id, id) for id in encoding.ids], [end for _, end in encoding.offsets])
 
         return locate
@@ -95,7 +102,7 @@ class TransformersVocabulary:
         return llguidance.LLTokenizer(self._backend.to_str(), n_vocab=size, eos_token=eos_ids)
 
     @functools.cached_property
-    def _backend(self) -> Any:
+    def _backend(self) -> "tokenizers.Tokenizer":
         if (backend := getattr(self._auto, "backend_tokenizer", None)) is None:
             raise MoEJaxError(f"This needs a tokenizer.json, and {type(self._auto).__name__} does not use one.")
         backend.no_truncation()
@@ -103,13 +110,13 @@ class TransformersVocabulary:
         return backend
 
 
-# The published tokenizer cuts a text at these lengths, since tiktoken's stack would overflow.
+# Kimi's published tokenizer cuts a text at these lengths, since tiktoken's stack would overflow.
 _MAX_CHARACTERS, _MAX_RUN = 400_000, 25_000
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
 _RESERVED = 256  # Ids for special tokens, after tiktoken's BPE ranks.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_PIECES = [
+_PIECES = [  # The alternatives of its pre-tokenizer's pattern.
     r"[\p{Han}]+",
     f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
     f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
@@ -138,37 +145,50 @@ class KimiVocabulary:
         self._special = {token.id for token in self.added.values() if token.special}
         self._encoding = self._make_encoding({})
 
-        roles = {role: _content(token) for role in ("bos_token", "eos_token") if (token := settings.get(role))}
+        given = {role: token for role in ("bos_token", "eos_token") if (token := settings.get(role))}
+        roles = {role: token if isinstance(token, str) else token["content"] for role, token in given.items()}
         # A turn ends with <|im_end|>, which the configs do not always list.
         self.eos_ids = [self.added[name].id for name in (roles.get("eos_token"), "<|im_end|>") if name in self.added]
         path = folder / "chat_template.jinja"
         template = read_text(path) if path.exists() else settings.get("chat_template")
-        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-        self.renderer = PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=template, **roles)
+        self.renderer = blank_tokenizer(chat_template=template, **roles)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return _encode(self._encoding, text)
+        return [id for piece in _cut(text) for id in self._encoding.encode(piece, allowed_special="all")]
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         skipped, size = self._special if skip_special_tokens else (), len(self._ranks) + _RESERVED
         return self._encoding.decode([id for id in ids if id < size and id not in skipped])
 
     def locate(self, text: str) -> Located:
-        return _locate(self._encoding, text)
+        ids = self.encode(text, add_special_tokens=False)
+        # In UTF-8, every byte but those from 0x80 to 0xBF starts a character.
+        started = (len(piece.translate(None, _CONTINUATIONS)) for piece in self._encoding.decode_tokens_bytes(ids))
+        return Located(ids, list(itertools.accumulate(started)))
 
     def respelled(self, spellings: Mapping[str, str]) -> Callable[[str], Located]:
-        return functools.partial(_locate, self._make_encoding(spellings))
+        twin = copy.copy(self)
+        twin._encoding = self._make_encoding(spellings)
+        return twin.locate
 
     def for_grammars(self, size: int | None, eos_ids: list[int]) -> llguidance.LLTokenizer:
+        from llguidance.tiktoken import lltokenizer_from_encoding
+
         return lltokenizer_from_encoding(self._encoding, n_vocab=size, eos_token=eos_ids)
 
-    def _make_encoding(self, spellings: Mapping[str, str]) -> tiktoken.Encoding:
+    def _make_encoding(self, spellings: Mapping[str, str]) -> "tiktoken.Encoding":
+        import tiktoken
+
         added = {spellings.get(name, name): token.id for name, token in self.added.items()}
         return tiktoken.Encoding("kimi", pat_str="|".join(_PIECES), mergeable_ranks=self._ranks, special_tokens=added)
 
 
-def _encode(encoding: tiktoken.Encoding, text: str) -> list[int]:
-    return [id for piece in _cut(text) for id in encoding.encode(piece, allowed_special="all")]
+def blank_tokenizer(**settings: object) -> "PreTrainedTokenizerBase":
+    """Return a transformers tokenizer with no tokens. It can still render chat templates and parse responses."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()), **settings)
 
 
 def _cut(text: str) -> Iterator[str]:
@@ -178,14 +198,3 @@ def _cut(text: str) -> Iterator[str]:
         runs = re.finditer(r"\s+|\S+", block) if len(block) > _MAX_RUN else ()
         cuts = [cut for run in runs for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN)]
         yield from (block[left:right] for left, right in itertools.pairwise([0, *cuts, len(block)]))
-
-
-def _locate(encoding: tiktoken.Encoding, text: str) -> Located:
-    ids = _encode(encoding, text)
-    # In UTF-8, every byte but those from 0x80 to 0xBF starts a character.
-    started = (len(piece.translate(None, _CONTINUATIONS)) for piece in encoding.decode_tokens_bytes(ids))
-    return Located(ids, list(itertools.accumulate(started)))
-
-
-def _content(token: str | dict[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]

@@ -17,7 +17,7 @@ from moe_jax.engine.setup import Job
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.text.conversation import Conversation, Tools
-from moe_jax.text.tool_choice import Choice, ToolUse
+from moe_jax.text.tool_choice import ToolChoice, ToolUse
 
 
 class AsyncLLM(Client):
@@ -43,7 +43,7 @@ class AsyncLLM(Client):
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools = None,
-        tool_choice: Choice = None,
+        tool_choice: ToolChoice = None,
     ) -> list[RequestOutput]:
         return await self._complete(
             lambda: self._reader.chats(
@@ -61,7 +61,7 @@ class AsyncLLM(Client):
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools = None,
-        tool_choice: Choice = None,
+        tool_choice: ToolChoice = None,
     ) -> AsyncGenerator[Delta]:
         return self._stream(
             lambda: self._reader.chats(

@@ -24,7 +24,7 @@ from moe_jax.models.decoder import Model
 from moe_jax.progress import progress_bar
 from moe_jax.sharding import hosts
 from moe_jax.text.conversation import Conversation, Tools
-from moe_jax.text.tool_choice import Choice, ToolUse
+from moe_jax.text.tool_choice import ToolChoice, ToolUse
 
 
 class LLM(Client):
@@ -75,7 +75,7 @@ class LLM(Client):
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools = None,
-        tool_choice: Choice = None,
+        tool_choice: ToolChoice = None,
     ) -> list[RequestOutput]:
         """Answer each conversation, a list of `{"role": ..., "content": ...}`, through the model's chat template.
 
@@ -100,7 +100,7 @@ class LLM(Client):
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools = None,
-        tool_choice: Choice = None,
+        tool_choice: ToolChoice = None,
     ) -> Iterator[Delta]:
         """`chat`, a token at a time."""
         return self._stream(

@@ -1,7 +1,8 @@
-"""The engine's outputs and deltas, as the bodies and chunks that OpenAI's clients read."""
+"""OpenAI's API, for the server and batch jobs: reading a request's fields, and writing outputs as its response."""
 
 import codecs
 import collections
+import functools
 import json
 import time
 import uuid
@@ -13,6 +14,7 @@ from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.text.chat import EFFORTS
+from moe_jax.text.schemas import JsonObject
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.tool_choice import ToolUse
 
@@ -35,9 +37,12 @@ _NEUTRAL = {
 _TEMPLATE_FIELDS = {"add_generation_prompt": bool, "continue_final_message": bool, "reasoning_effort": str}
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 _RENAMED = ("max_completion_tokens", "top_logprobs", "response_format")
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+type _Entries = Sequence[dict[int, Logprob] | None]  # For each token, the logprobs that were asked for, by id.
 
 
-def take(body: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any:
+def take(body: JsonObject, name: str, kind: type, default: Any = ...) -> Any:
     """Pop a field, checking its type, from a body that has no nulls. Without a `default`, the field is required."""
     if name not in body and default is ...:
         raise MoEJaxError(f"The field {name!r} is missing.", field=name)
@@ -46,7 +51,7 @@ def take(body: dict[str, Any], name: str, kind: type, default: Any = ...) -> Any
     return body.pop(name, default)
 
 
-def take_chat_fields(body: dict[str, Any]) -> tuple[dict[str, Any], ToolUse]:
+def take_chat_fields(body: JsonObject) -> tuple[JsonObject, ToolUse]:
     """Pop a chat request's template arguments and tool settings from its body, and return them."""
     arguments = take(body, "chat_template_kwargs", dict, {})
     if (effort := body.get("reasoning_effort", "none")) not in EFFORTS:
@@ -64,7 +69,7 @@ def take_chat_fields(body: dict[str, Any]) -> tuple[dict[str, Any], ToolUse]:
     return arguments, use
 
 
-def sampling_fields(body: Mapping[str, Any], *, is_chat: bool) -> dict[str, Any]:
+def sampling_fields(body: Mapping[str, Any], *, is_chat: bool) -> JsonObject:
     """Return the arguments of `SamplingParams`, from a body whose prompt fields have been removed."""
     fields = {
         name: value
@@ -99,7 +104,7 @@ def sampling_fields(body: Mapping[str, Any], *, is_chat: bool) -> dict[str, Any]
     return fields
 
 
-def _structure_of(response_format: Any) -> dict[str, Any] | None:
+def _structure_of(response_format: object) -> JsonObject | None:
     match response_format:
         case {"type": "text"}:
             return None
@@ -113,12 +118,7 @@ def _structure_of(response_format: Any) -> dict[str, Any] | None:
     )
 
 
-type Entries = Sequence[dict[int, Logprob] | None]
-
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
-
-
-class Order(NamedTuple):
+class ParsedRequest(NamedTuple):
     """A parsed OpenAI completion or chat request: its prompts, and what the response must include.
 
     Attributes:
@@ -143,8 +143,8 @@ class Order(NamedTuple):
     def samples(self) -> int:
         return sum(prompt.params.n for prompt in self.prompts)
 
-    def writer(self, tokenizer: Tokenizer, model_name: str) -> "Writer":
-        return (ChatWriter if self.is_chat else CompletionWriter)(self, tokenizer, model_name)
+    def writer(self, tokenizer: Tokenizer, model_name: str) -> "ResponseWriter":
+        return (_ChatWriter if self.is_chat else _CompletionWriter)(self, tokenizer, model_name)
 
 
 def token_name(data: bytes, id: int) -> str:
@@ -155,62 +155,62 @@ def token_name(data: bytes, id: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class Writer:
+class ResponseWriter:
     """Builds one request's response, whole or as stream chunks. Choices are numbered across all its prompts."""
 
     id_prefix, kind, chunk_kind = "", "", ""
 
-    def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
-        self._order, self._tokenizer, self._params = order, tokenizer, order.prompts[0].params
+    def __init__(self, request: ParsedRequest, tokenizer: Tokenizer, model_name: str) -> None:
+        self._request, self._tokenizer, self._params = request, tokenizer, request.prompts[0].params
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._written = collections.Counter[int]()  # The tokens that have been streamed, for each choice.
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+    def whole(self, outputs: Sequence[RequestOutput]) -> JsonObject:
         choices = [
             self._choice(index, output, sample) | self._extras(output, sample)
             for index, (output, sample) in enumerate((one, sample) for one in outputs for sample in one.outputs)
         ]
         body = self._head | {"object": self.kind, "choices": choices, "usage": self._usage(outputs)}
-        return body | (self._of_prompt(outputs[0]) if self._order.is_chat else {})
+        return body | (self._of_prompt(outputs[0]) if self._request.is_chat else {})
 
-    def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
+    def chunks(self, delta: Delta) -> Iterator[JsonObject]:
         """Yield a delta's stream chunks, if any. The prompt's ids go in the first, and its logprobs in the last."""
-        index, ids = delta.index * self._params.n + delta.sample, self._order.prompts[delta.index].ids
-        is_first = not (self._written if self._order.is_chat else self._written[index])
+        index, ids = delta.index * self._params.n + delta.sample, self._request.prompts[delta.index].ids
+        is_first = not (self._written if self._request.is_chat else self._written[index])
         for choice in self._pieces(index, delta):
             chunk = self.chunk([choice | ({"stop_reason": delta.stop_reason} if choice["finish_reason"] else {})])
-            if is_first and self._order.return_token_ids:
-                (chunk if self._order.is_chat else chunk["choices"][0])["prompt_token_ids"], is_first = ids, False
-            if delta.output and choice["finish_reason"] and self._order.wants_prompt_logprobs:
+            if is_first and self._request.return_token_ids:
+                (chunk if self._request.is_chat else chunk["choices"][0])["prompt_token_ids"], is_first = ids, False
+            if delta.output and choice["finish_reason"] and self._request.wants_prompt_logprobs:
                 chunk["prompt_logprobs"] = self._of_prompt(delta.output)["prompt_logprobs"]
-            if self._order.continuous_usage:
+            if self._request.continuous_usage:
                 chunk["usage"] = _counts(len(ids), self._written[index] + ("role" not in choice.get("delta", ())))
             yield chunk
         self._written[index] += 1
 
-    def chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        usage = {"usage": None} if self._order.include_usage else {}
+    def chunk(self, choices: list[JsonObject]) -> JsonObject:
+        usage = {"usage": None} if self._request.include_usage else {}
         return self._head | {"object": self.chunk_kind, "choices": choices} | usage
 
-    def usage_chunk(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+    def usage_chunk(self, outputs: Sequence[RequestOutput]) -> JsonObject:
         return self.chunk([]) | {"usage": self._usage(outputs)}
 
-    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> JsonObject:
         raise NotImplementedError
 
-    def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
+    def _pieces(self, index: int, delta: Delta) -> Iterator[JsonObject]:
         raise NotImplementedError
 
-    def _extras(self, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+    def _extras(self, output: RequestOutput, sample: Completion) -> JsonObject:
         """Return the fields that vLLM adds to OpenAI's choice."""
-        ids = {"token_ids": self._shown(sample.token_ids)} if self._order.return_token_ids else {}
+        ids = {"token_ids": self._shown(sample.token_ids)} if self._request.return_token_ids else {}
         return {"stop_reason": sample.stop_reason} | self._of_prompt(output) | ids
 
-    def _of_prompt(self, output: RequestOutput) -> dict[str, Any]:
-        extras: dict[str, Any] = {}
-        if self._order.return_token_ids:
+    def _of_prompt(self, output: RequestOutput) -> JsonObject:
+        extras: JsonObject = {}
+        if self._request.return_token_ids:
             extras["prompt_token_ids"] = output.prompt_token_ids
-        if self._order.wants_prompt_logprobs:
+        if self._request.wants_prompt_logprobs:
             extras["prompt_logprobs"] = [
                 entry
                 and {
@@ -221,30 +221,32 @@ class Writer:
             ]
         return extras
 
-    def _token_ids(self, delta: Delta) -> dict[str, Any]:
-        return {"token_ids": [delta.token_id]} if self._order.return_token_ids else {}
+    def _token_ids(self, delta: Delta) -> JsonObject:
+        return {"token_ids": [delta.token_id]} if self._request.return_token_ids else {}
 
-    def _usage(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+    def _usage(self, outputs: Sequence[RequestOutput]) -> JsonObject:
         read = sum(len(output.prompt_token_ids) for output in outputs)
         written = sum(len(self._shown(sample.token_ids)) for output in outputs for sample in output.outputs)
         details = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
         return _counts(read, written) | {"prompt_tokens_details": details}
 
     def _shown(self, ids: list[int]) -> list[int]:
-        return [] if self._order.only_echoes else ids
+        return [] if self._request.only_echoes else ids
 
     def _name(self, id: int) -> str:
         return token_name(self._tokenizer.token_bytes(id), id)
 
 
-class ChatWriter(Writer):
+class _ChatWriter(ResponseWriter):
+    """The writer for `/v1/chat/completions`."""
+
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
-        super().__init__(order, tokenizer, model_name)
+    def __init__(self, request: ParsedRequest, tokenizer: Tokenizer, model_name: str) -> None:
+        super().__init__(request, tokenizer, model_name)
         self._calls_sent: dict[int, int] = {}  # Tool calls streamed so far, for each choice that has begun.
 
-    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> JsonObject:
         content = None if sample.tool_calls and not sample.content else sample.content
         message = {"role": "assistant", "content": content, "refusal": None} | self._reasoning(sample.reasoning)
         return {
@@ -254,7 +256,7 @@ class ChatWriter(Writer):
             "finish_reason": self._finish_reason(sample.finish_reason, len(sample.tool_calls)),
         }
 
-    def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
+    def _pieces(self, index: int, delta: Delta) -> Iterator[JsonObject]:
         if index not in self._calls_sent:
             self._calls_sent[index] = 0
             yield {
@@ -269,23 +271,23 @@ class ChatWriter(Writer):
                 call | {"index": i} for i, call in enumerate(delta.tool_calls, self._calls_sent[index])
             ]
             self._calls_sent[index] += len(delta.tool_calls)
-        if new or delta.logprobs or delta.finish_reason or self._order.return_token_ids:
+        if new or delta.logprobs or delta.finish_reason or self._request.return_token_ids:
             yield {
                 "index": index,
                 "delta": new,
-                "logprobs": self._logprobs([delta.token_id], delta.logprobs and [delta.logprobs]),
+                "logprobs": self._logprobs([delta.token_id], [delta.logprobs] if delta.logprobs else None),
                 "finish_reason": self._finish_reason(delta.finish_reason, self._calls_sent[index]),
             } | self._token_ids(delta)
 
-    def _reasoning(self, text: str | None) -> dict[str, Any]:
+    def _reasoning(self, text: str | None) -> JsonObject:
         """Return the reasoning under both of the field names that clients look for."""
-        return {"reasoning": text, "reasoning_content": text} if text and self._order.include_reasoning else {}
+        return {"reasoning": text, "reasoning_content": text} if text and self._request.include_reasoning else {}
 
     def _finish_reason(self, reason: str | None, calls: int) -> str | None:
-        return "tool_calls" if reason == "stop" and calls and not self._order.names_tool else reason
+        return "tool_calls" if reason == "stop" and calls and not self._request.names_tool else reason
 
-    def _logprobs(self, ids: list[int], entries: Any) -> dict[str, Any] | None:
-        def described(id: int, entry: dict[int, Logprob]) -> dict[str, Any]:
+    def _logprobs(self, ids: list[int], entries: Sequence[dict[int, Logprob]] | None) -> JsonObject | None:
+        def described(id: int, entry: dict[int, Logprob]) -> JsonObject:
             data = self._tokenizer.token_bytes(id)
             return {
                 "token": token_name(data, id),
@@ -293,44 +295,44 @@ class ChatWriter(Writer):
                 "bytes": list(data),
             }
 
-        def with_best(id: int, entry: dict[int, Logprob]) -> dict[str, Any]:
+        def with_best(id: int, entry: dict[int, Logprob]) -> JsonObject:
             best = sorted(entry, key=lambda other: entry[other].rank)[: self._params.logprobs]
             return described(id, entry) | {"top_logprobs": [described(other, entry) for other in best]}
 
         return {"content": list(map(with_best, ids, entries)), "refusal": None} if entries else None
 
 
-class CompletionWriter(Writer):
+class _CompletionWriter(ResponseWriter):
+    """The writer for `/v1/completions`."""
+
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, order: Order, tokenizer: Tokenizer, model_name: str) -> None:
-        super().__init__(order, tokenizer, model_name)
-        # For each choice, how long its text is so far.
-        self._offsets = collections.Counter[int]()
-        self._decoders: dict[int, Any] = collections.defaultdict(
-            lambda: codecs.getincrementaldecoder("utf-8")("replace")
-        )
+    def __init__(self, request: ParsedRequest, tokenizer: Tokenizer, model_name: str) -> None:
+        super().__init__(request, tokenizer, model_name)
+        self._offsets = collections.Counter[int]()  # For each choice, how long its text is so far.
+        decoder = functools.partial(codecs.getincrementaldecoder("utf-8"), "replace")
+        self._decoders = collections.defaultdict[int, codecs.IncrementalDecoder](decoder)
 
-    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> dict[str, Any]:
+    def _choice(self, index: int, output: RequestOutput, sample: Completion) -> JsonObject:
         ids, entries, text = self._shown(sample.token_ids), list(sample.logprobs or ()), sample.text
-        if self._order.only_echoes:
+        if self._request.only_echoes:
             entries, text = [], ""
-        if self._order.echo:
-            ids, text = output.prompt_token_ids + ids, self._order.echo[index // self._params.n] + text
+        if self._request.echo:
+            ids, text = output.prompt_token_ids + ids, self._request.echo[index // self._params.n] + text
             entries = [*(output.prompt_logprobs or ()), *entries]
-        reason = "length" if self._order.only_echoes else sample.finish_reason
+        reason = "length" if self._request.only_echoes else sample.finish_reason
         return {"index": index, "text": text, "logprobs": self._logprobs(index, ids, entries), "finish_reason": reason}
 
-    def _pieces(self, index: int, delta: Delta) -> Iterator[dict[str, Any]]:
+    def _pieces(self, index: int, delta: Delta) -> Iterator[JsonObject]:
         text = delta.text
-        if self._order.echo and not self._written[index]:
-            text = self._order.echo[delta.index] + text
-        if text or delta.logprobs or delta.finish_reason or self._order.return_token_ids:
+        if self._request.echo and not self._written[index]:
+            text = self._request.echo[delta.index] + text
+        if text or delta.logprobs or delta.finish_reason or self._request.return_token_ids:
             logprobs = self._logprobs(index, [delta.token_id], [delta.logprobs])
             choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
             yield choice | self._token_ids(delta)
 
-    def _logprobs(self, index: int, ids: list[int], entries: Entries) -> dict[str, Any] | None:
+    def _logprobs(self, index: int, ids: list[int], entries: _Entries) -> JsonObject | None:
         if self._params.logprobs is None:
             return None
         values = [{id: max(one.logprob, _LEAST_LOGPROB) for id, one in own.items()} if own else None for own in entries]
@@ -347,5 +349,5 @@ class CompletionWriter(Writer):
         }
 
 
-def _counts(read: int, written: int) -> dict[str, Any]:
+def _counts(read: int, written: int) -> JsonObject:
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
