@@ -53,7 +53,7 @@ def _size(text: str) -> int:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         raise MoEJaxError('Serving needs the serve extra. In a clone: pip install ".[serve]"')
     check_count("--max-body-size", args.max_body_size)
     if args.max_requests is not None:
@@ -103,8 +103,8 @@ def main(argv: list[str] | None = None) -> None:
         host, port = listener.getsockname()[:2]
         batches = 4 * llm.config.max_batch_size * setup.runtime.partition.size("tokens")
         limits = args.max_body_size, args.max_requests or max(1024, batches)
-        settings = app.Settings(args.served_model_name or args.model, guard.Access(*_access(args, host)), *limits)
-        server = running.Server(app.make_app(llm, llm.reader, settings), llm)
+        settings = app.ServerSettings(args.served_model_name or args.model, guard.Access(*_access(args, host)), *limits)
+        server = running.Server(app.make_app(llm, settings), llm)
         listener.listen()
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
         server.run([listener])
