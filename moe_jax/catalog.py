@@ -8,9 +8,8 @@ _PACKAGE = Path(__file__).parent
 def _files(folder: str) -> dict[str, Path]:
     # A wheel carries the folder inside the package; a checkout has it at the top.
     inside = _PACKAGE / "_data" / folder
-    return {
-        path.stem: path for path in sorted((inside if inside.is_dir() else _PACKAGE.parent / folder).glob("*.yaml"))
-    }
+    found = inside if inside.is_dir() else _PACKAGE.parent / folder
+    return {path.stem: path for path in sorted(found.glob("*.yaml"))}
 
 
 def presets() -> dict[str, Path]:

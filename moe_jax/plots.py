@@ -1,37 +1,39 @@
-"""Pictures of routing and balancing. Each function returns a matplotlib figure, which a notebook shows."""
+"""Pictures of routing and balancing. Each function returns a matplotlib figure, which a notebook shows.
 
+matplotlib is imported only when something is drawn.
+"""
+
+from __future__ import annotations
+
+import colorsys
 import functools
 import io
-import os
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from matplotlib import colormaps, font_manager
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from moe_jax.balance.placement import Placement, as_loads, as_placement
 from moe_jax.balance.statistics import busiest_over_mean
-from moe_jax.errors import MoEJaxError
+from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import PathName, as_path, write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
 __all__ = ["expert_load", "placement", "rank_load", "tokens"]
 
 FORMATS = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 _SOFTWARE = "moe_jax"  # In each PNG's metadata, so that our pictures can be told from a user's.
 _LONGEST_LABEL = 80
-
-
-class _Figure(Figure):
-    """A figure that a notebook shows without pyplot, whose figures would pile up."""
-
-    def _repr_png_(self) -> bytes:
-        return _render(self, "png")
+# Common fonts with the Chinese, Japanese and Korean characters that matplotlib's own lacks.
+_FALLBACK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Droid Sans Fallback")
 
 
 def _render(figure: Figure, format: str) -> bytes:
@@ -61,16 +63,19 @@ def is_our_png(path: Path) -> bool:
     return start.startswith(b"\x89PNG") and f"tEXtSoftware\0{_SOFTWARE}".encode() in start
 
 
-def canvas(width: float, height: float, title: str = "", **labels: str) -> tuple[Figure, Any]:
-    figure = _Figure((width, height), layout="constrained")
+def canvas(width: float, height: float, title: str = "", **labels: str) -> tuple[Figure, Axes]:
+    """A figure with one pair of axes. It is made without pyplot, whose figures would pile up."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((width, height), layout="constrained")
+    figure._repr_png_ = functools.partial(_render, figure, "png")  # type: ignore[attr-defined]  # For notebooks.
     axes = figure.add_subplot(**labels)
     _set_literal(axes.title, _shortened(title))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True))
+    axes.locator_params(integer=True)
     return figure, axes
 
 
-def add_legend(parent: Any, handles: Mapping[str, Any], **options: Any) -> None:
+def add_legend(parent: Figure | Axes, handles: Mapping[str, Any], **options: Any) -> None:
     """Add a legend. Its labels are set afterwards, since matplotlib may drop one that starts with an underscore."""
     legend = parent.legend(list(handles.values()), ["label"] * len(handles), frameon=False, **options)
     for text, label in zip(legend.get_texts(), handles, strict=True):
@@ -82,39 +87,13 @@ def _shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
 
 
-@functools.cache
-def _family_with(character: str, preferred: str) -> str | None:
-    """An installed font family that can draw the character."""
-    if not character.isprintable():
-        return None
-    usual = font_manager.findfont(font_manager.FontProperties(family=[preferred]))
-    if font_manager.get_font(usual).get_char_index(ord(character)):
-        return preferred
-    return next((family for family, codes in _installed_fonts().items() if ord(character) in codes), None)
-
-
-@functools.cache
-def _installed_fonts() -> dict[str, set[int]]:
-    """Each family's characters. matplotlib's font of last resort has only a box for each."""
-    families = {}
-    for entry in font_manager.fontManager.ttflist:
-        regular = entry.style == "normal" and entry.weight in (400, "normal") and os.path.exists(entry.fname)
-        if regular and entry.name not in families and not entry.name.startswith(("Last Resort", "cm", "STIX")):
-            families[entry.name] = set(font_manager.get_font(entry.fname).get_charmap())
-    return families
-
-
-def _drawable(text: str, family: str) -> str:
-    """`text`, with an escape such as `\\u4e2d` for each character that no font has."""
-    return "".join(one if _family_with(one, family) else one.encode("unicode_escape").decode() for one in text)
-
-
-def _set_literal(artist: Any, text: str) -> None:
+def _set_literal(artist: Text, text: str) -> None:
     """Show a user's text as it is written: never as mathematics, and in whichever fonts have its characters."""
-    own = artist.get_fontfamily()[0]
-    text = _drawable(text, own)
-    families = dict.fromkeys([own, *(_family_with(one, own) or own for one in text)])
-    artist.set(text=text, parse_math=False, usetex=False, fontfamily=list(families))
+    from matplotlib import font_manager, rcParams
+
+    installed = [name for name in _FALLBACK_FONTS if name in font_manager.get_font_names()]
+    families = [*artist.get_fontfamily(), *rcParams["font.family"], *installed]
+    artist.set(text=printable(text), parse_math=False, usetex=False, fontfamily=families)
 
 
 def expert_load(counts: ArrayLike, layer_ids: Sequence[int] | None = None) -> Figure:
@@ -138,13 +117,13 @@ def expert_load(counts: ArrayLike, layer_ids: Sequence[int] | None = None) -> Fi
         grid = figure.add_gridspec(2)
         axes.set_subplotspec(grid[0])
         over_time = figure.add_subplot(grid[1], title="Over time", xlabel="recorded step", ylabel="layer")
-        over_time.xaxis.set_major_locator(MaxNLocator(integer=True))
+        over_time.locator_params(integer=True)
         _heat_map(over_time, busiest_over_mean(by_step).T, names, "busiest expert / mean", lowest=1)
     _heat_map(axes, relative, names, "tokens / the layer's mean", lowest=0)
     return figure
 
 
-def _heat_map(axes: Any, values: np.ndarray, layer_ids: Sequence[int], label: str, lowest: float) -> None:
+def _heat_map(axes: Axes, values: np.ndarray, layer_ids: Sequence[int], label: str, lowest: float) -> None:
     image = axes.imshow(values, "magma_r", aspect="auto", vmin=lowest, interpolation="nearest")
     rows = range(0, len(values), -(-len(values) // 12))
     axes.set_yticks(rows, [str(layer_ids[row]) for row in rows], parse_math=False)
@@ -176,10 +155,10 @@ def placement(placement: Placement, layer: int = 0) -> Figure:
         2 + 0.5 * placement.ep, 1.3 + 0.3 * len(grid), title=f"Layer {layer}", xlabel="rank", ylabel="slot"
     )
     colours = np.full((*grid.shape, 4), 0.95)
-    for place, expert in np.ndenumerate(grid):
+    for (slot, rank), expert in np.ndenumerate(grid):
         if expert in replicated:
-            colours[place] = _colour(replicated.index(expert))
-        axes.text(*place[::-1], "" if expert < 0 else expert, ha="center", va="center", fontsize=9)
+            colours[slot, rank] = _colour(replicated.index(expert))
+        axes.text(rank, slot, "" if expert < 0 else str(expert), ha="center", va="center", fontsize=9)
     axes.imshow(colours, aspect="auto", interpolation="nearest")
     return figure
 
@@ -190,7 +169,7 @@ def tokens(pieces: Sequence[str], experts: ArrayLike) -> Figure:
     if ids.shape != (len(pieces),) or not len(pieces):
         raise MoEJaxError(f"experts has shape {ids.shape}, but must have one id for each of the {len(pieces)} tokens.")
     places, column, line, width = [], 0, 0, 90
-    for text in (_drawable(piece.replace("\n", "¶"), "monospace") for piece in pieces):
+    for text in (printable(piece.replace("\n", "¶")) for piece in pieces):
         cells = sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in text)
         if column + (size := max(cells, 2)) > width:
             column, line = 0, line + 1
@@ -208,4 +187,4 @@ def tokens(pieces: Sequence[str], experts: ArrayLike) -> Figure:
 
 def _colour(index: int) -> np.ndarray:
     """The colour for an id: pale, so that black text reads on it. The golden ratio keeps neighbours apart."""
-    return 0.5 + 0.5 * np.array(colormaps["hsv"](index * 0.618034 % 1))
+    return np.array([*colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.5, 1), 1])

@@ -22,7 +22,7 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.layer import disabled_experts
-from moe_jax.quant.packed import Packed
+from moe_jax.quant.packed import Matrix, Packed
 
 __all__ = ["prune", "upcycle"]
 
@@ -50,7 +50,7 @@ def prune(model: Model, keep: ArrayLike) -> Model:
         raise MoEJaxError(f"The family {model.model_type!r} counts experts by none of {', '.join(_EXPERT_COUNTS)}.")
     old, rows = {site.path: site for site in sites(model)}, dict(zip(model.moe_layer_ids, kept, strict=True))
 
-    def value(site: Site) -> Any:
+    def value(site: Site) -> Matrix:
         whole, like = old[site.path].variable.get_value(), site.variable.get_value()
         if ".moe.experts." not in site.path and ".moe.router." not in site.path:
             return jax.tree.map(jnp.copy, whole)
@@ -88,7 +88,7 @@ def upcycle(model: Model, num_experts: int = 8, top_k: int = 2, *, seed: int = 0
     if _attention_of(new.config) != _attention_of(model.config):
         raise MoEJaxError(f"{fields['model_type']} cannot have this model's windows.")
 
-    def value(site: Site) -> Any:
+    def value(site: Site) -> Matrix:
         if site.path in old:
             return jnp.copy(old[site.path])
         like, (_, layer, _, module, *_) = site.variable.get_value(), site.path.split(".")
@@ -110,7 +110,7 @@ def _fields_of(model: Model, action: str) -> dict[str, Any]:
     return config_of(model)
 
 
-def _checked_keep(model: Model, keep: Any) -> np.ndarray:
+def _checked_keep(model: Model, keep: ArrayLike) -> np.ndarray:
     moe, layers = model.config.moe, model.moe_layer_ids
     if not layers:
         raise MoEJaxError("There is no MoE layer in this model, so there is nothing to prune.")
@@ -170,7 +170,7 @@ def _upcycled_fields(model: Model, fields: dict[str, Any], num_experts: int, top
     return fields | {"model_type": "qwen3_moe", "use_sliding_window": bool(config.windowed_layers)}
 
 
-def _attention_of(config: ModelConfig) -> tuple[Any, ...]:
+def _attention_of(config: ModelConfig) -> tuple[object, ...]:
     return config.attention, [config.window_of(layer) for layer in range(config.num_layers)]
 
 
@@ -190,7 +190,7 @@ def _skeleton(like: Model, fields: dict[str, Any]) -> tuple[Model, Source]:
 
 
 def _fill(
-    model: Model, source: Source, fields: dict[str, Any], value: Callable[[Site], Any], history: str, parent: Model
+    model: Model, source: Source, fields: dict[str, Any], value: Callable[[Site], Matrix], history: str, parent: Model
 ) -> None:
     """Set each weight to `value(site)`, which must be a copy, since a training step consumes its model's arrays."""
     for site in sites(model):

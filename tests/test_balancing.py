@@ -1,11 +1,12 @@
 """Balancing in the engine, TensorRT-LLM's files, and `python -m moe_jax.balance`."""
 
+import io
 import json
 import re
 
 import numpy as np
 import pytest
-import yaml
+from ruamel.yaml import YAML
 from safetensors.numpy import load_file, save_file
 
 import moe_jax
@@ -13,10 +14,16 @@ from moe_jax import LLM, Layout, MoEJaxError, balance, generate
 from moe_jax.balance.__main__ import main
 from moe_jax.balance.files import RunInfo, write_statistics
 from moe_jax.engine import balancing, setup
+from moe_jax.files import read_yaml
 from tests.helpers import FIXTURES, GRANITE, assign, compilations, expected, extra, greedy, tokens_of
 
 SMALL = {"dtype": "float32", "max_num_tokens": 32, "max_batch_size": 1, "kv_cache": {"max_tokens": 64}}
 ROWS = {1: [*range(12), 0, 0], 2: [*range(11, -1, -1), 3, 9]}
+
+
+def yaml_text(value):
+    YAML(typ="safe").dump(value, text := io.StringIO())
+    return text.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -95,11 +102,11 @@ def test_each_moe_layer_replicates_its_own_hot_expert_after_a_dense_one(tmp_path
 
 def test_a_balancer_file_sets_the_placement_and_is_written_back_alike(tmp_path):
     content = {"num_slots": 14, "layer_updates_per_iter": 0, "initial_global_assignments": ROWS}
-    (path := tmp_path / "eplb.yaml").write_text(yaml.safe_dump(content), encoding="utf-8-sig", newline="\r\n")
+    (path := tmp_path / "eplb.yaml").write_text(yaml_text(content), encoding="utf-8-sig", newline="\r\n")
     model = LLM(FIXTURES / "kimi_k2", layout="dep2", load_balancer=path).model
     assert balance.placement_of(model).slot_to_expert.tolist() == list(ROWS.values())
     balance.write_placement(path, balance.read_placement(path, ep=2), model.moe_layer_ids)
-    assert yaml.safe_load(path.read_text()) == content
+    assert read_yaml(path) == content
 
 
 @pytest.mark.parametrize(
@@ -116,7 +123,7 @@ def test_a_balancer_file_sets_the_placement_and_is_written_back_alike(tmp_path):
 )
 def test_a_faulty_balancer_file_is_refused_before_loading(tmp_path, monkeypatch, changes, message):
     monkeypatch.setattr(setup, "Loader", None)
-    (path := tmp_path / "eplb.yaml").write_text(yaml.safe_dump({"num_slots": 14} | changes))
+    (path := tmp_path / "eplb.yaml").write_text(yaml_text({"num_slots": 14} | changes))
     with pytest.raises(MoEJaxError, match=message):
         LLM(FIXTURES / "kimi_k2", layout="dep2", load_balancer=path)
 
@@ -144,7 +151,7 @@ def test_report_and_plan_read_tensorrt_llms_statistics(statistics, capsys):
     assert capsys.readouterr().out.split()[-4:] == ["average", "50.0", "42.4", "1.600"]
     assert picture.read_bytes().startswith(b"\x89PNG")
     main(["plan", str(statistics), "--num-slots", "6", "--output", str(planned)])
-    rows = yaml.safe_load(planned.read_text())["initial_global_assignments"]
+    rows = read_yaml(planned)["initial_global_assignments"]
     assert (rows[3].count(0), rows[4].count(3)) == (2, 2)
     main(["report", str(statistics), "--output", str(picture), "--load-balancer", str(planned)])
     assert capsys.readouterr().out.split()[-1] == "1.000"
@@ -233,7 +240,7 @@ def test_a_file_for_another_number_of_ranks_gives_one_warning(tmp_path, caplog):
     assert "were planned for ep = 4, and waste 2 slot(s): rank 0 holds expert 0 of layer 0 twice" in message
     balance.read_placement(path, 6)
     assert "They were planned for ep = 4. Plan again" in caplog.messages[1]
-    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text())))  # As TensorRT-LLM's, with no comment.
+    path.write_text(yaml_text(read_yaml(path)))  # As TensorRT-LLM's, with no comment.
     balance.read_placement(path, 2)
     assert "They waste 2 slot(s)" in caplog.messages[2]
 

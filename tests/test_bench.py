@@ -45,7 +45,7 @@ def test_spare_slots_level_a_hot_rank_with_gradients(sweep):
 
 
 def test_a_crash_is_a_failed_row_and_the_sweep_goes_on(sweep, monkeypatch):
-    monkeypatch.setattr(bench, "measure", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr("moe_jax.bench.measure.measure", lambda *args, **options: 1 / 0)
     rows = sweep("--model glm_5 --tokens 1 2")["results"]
     assert [(row["status"], row["reason"]) for row in rows] == [("failed", "ZeroDivisionError: division by zero")] * 2
 

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from moe_jax import MoEJaxError
-from moe_jax.files import datasets, json_stream
+from moe_jax.files import datasets
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train.data import DataReader, check_files
@@ -153,7 +153,6 @@ def test_parquets_json_type_is_read_as_the_values_that_it_holds(tmp_path, store_
         {"plain": values[0], "nested": [{"x": value} for value in values], "map": {"k": values[0]}},
         {"plain": values[1], "nested": [], "map": {"l": values[1]}},
     ]
-    assert datasets.has_json_type(tmp_path / "a.parquet")
 
 
 @pytest.mark.parametrize("format", ["jsonl", "csv"])
@@ -251,23 +250,22 @@ def test_a_pipe_is_read_once(read, tmp_path):
     assert read(pipe) == "«<bos>a<eos>»"
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 1000])
-def test_an_array_does_not_depend_on_where_its_pieces_end(size):
+@pytest.mark.parametrize("size", [2, 3, 7, 1000])
+def test_an_array_does_not_depend_on_where_its_pieces_end(tmp_path, monkeypatch, size):
     rows = [{"a": '🙂 "],[\\', "b": [-1.5e-7, True, None, float("-inf")], "c": {"d": 10**30}}, {}, {"e": "x" * 99}]
     text = " [\n" + " ,\n\n".join(map(json.dumps, rows)) + "\n]\n"
-    pieces = (text[start : start + size] for start in range(0, len(text), size))
-    assert list(json_stream.read_objects(pieces, "a")) == list(zip([2, 4, 6], rows, strict=True))
+    (tmp_path / "a.json").write_text(text)
+    monkeypatch.setattr("moe_jax.files.reading.PIECE", size)
+    assert list(datasets.read_json_rows(tmp_path / "a.json")) == list(zip([2, 4, 6], rows, strict=True))
 
 
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("a.json", b"[]", "has no rows"),
-        ("a.json", b'[{"text": "a"},\n]', "line 2 is not valid JSON"),
-        ("a.json", b'[{"text": "a"}\n{"text": "a"}]', "line 2 is not valid JSON: Expecting ','"),
         ("a.json", b'[{"text": "a"},\n{"text":\n"a', "line 3 is not valid JSON: Unterminated string"),
-        ("a.json", b'[{"text": "a"}', "Expecting ',' or ']'"),
-        ("a.json", b'[{"text": "a"}]\n[{"text": "a"}]', "line 2 .* follows the array's end"),
+        ("a.json", b'[{"text": "a"}', "Expecting ']'"),
+        ("a.json", b'[{"text": "a"}]\n]', "line 2 is not valid JSON"),
         ("a.json", b'[{"text": "a", "text": "b"}]', "'text' is given twice"),
         ("a.json", b'[\n"a"]', "line 2: a row must be a JSON object"),
         ("a.json", b'{\r\n"data": []\r\n}', "line 1: .* Its keys are: 'data'"),
@@ -288,24 +286,23 @@ def test_a_damaged_file_is_refused(read, tmp_path, name, data, message):
         read(tmp_path / name)
 
 
-def test_a_fault_in_an_array_or_an_endless_row_is_refused_without_reading_on(monkeypatch):
-    monkeypatch.setattr(json_stream, "MAX_CHARACTERS", 1000)
-    for start, message in (('[{"a" 1}', "Expecting ':'"), ('[{"a": "', "above the limit of 1,000 characters")):
+def test_arrays_that_were_concatenated_are_read_whole(tmp_path):
+    (tmp_path / "a.json").write_bytes(b"\n".join(f'[{{"a": {i}}},]'.encode("utf-8-sig") for i in (5, 6)))
+    assert list(datasets.read_json_rows(tmp_path / "a.json")) == [(1, {"a": 5}), (2, {"a": 6})]
+
+
+def test_a_fault_in_an_array_or_an_endless_row_is_refused_without_reading_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "MAX_CHARACTERS", 1000)
+    for start, message in ((b'[{"a" 1}', "Expecting ':'"), (b'[{"a": "', "above the limit of 1,000 characters")):
+        (tmp_path / "a.json").write_bytes(start + b" " * 10**6 + b"\xff")  # Reaching the end would be another error.
         with pytest.raises(MoEJaxError, match=message):
-            list(json_stream.read_objects(pieces := iter([start, *[" " * 100] * 100]), "a"))
-        assert len(list(pieces)) > 80
+            list(datasets.read_json_rows(tmp_path / "a.json"))
 
 
-def test_files_that_are_too_large_or_are_not_files_are_refused_before_any_row_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "SMALL_BYTES", 10**5)
-    (tmp_path / "huge.txt").touch()
-    os.truncate(tmp_path / "huge.txt", 2**34 + 1)
-    os.mkfifo(tmp_path / "pipe.gz")
+def test_what_is_not_a_file_is_refused_before_any_row_is_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe.parquet")
     for path, message in {
-        tmp_path / "huge.txt": "above the limit of 17,179,869,184 bytes",
-        save(tmp_path / "a.jsonl.gz", [{"text": "a" * 10**6}]): "unpacks to more than",
-        save(tmp_path / "a.parquet", [{"text": "a" * 10**4}] * 1000): "unpacks to more than",
-        tmp_path / "pipe.gz": "must be ordinary files",
+        tmp_path / "pipe.parquet": "cannot be read in pieces",
         tmp_path / "absent.json": "Cannot read .* No such file",
         tmp_path: "is a folder",
     }.items():

@@ -8,8 +8,6 @@ import pytest
 
 from moe_jax import MoEJaxError, SamplingParams, files
 
-ALIASES = "a: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i + 1} {{<<: [{', '.join([f'*a{i}'] * 9)}]}}\n" for i in range(12))
-
 
 @pytest.fixture
 def saved(tmp_path):
@@ -40,13 +38,12 @@ def test_yaml_means_what_version_1_2_says(saved):
 @pytest.mark.parametrize(
     ("read", "text", "message"),
     [
-        pytest.param(files.read_yaml, ALIASES, "more than 500,000 values", id="aliases"),
         pytest.param(files.read_yaml, "a: " + "[" * 2000 + "]" * 2000, "more than 64 levels", id="deep YAML"),
-        pytest.param(files.read_yaml, "#" * 3_000_000, "limit of 2,097,152 characters", id="long YAML"),
         pytest.param(files.read_json, '{"a":' + "[" * 10**5 + "]" * 10**5 + "}", "more than 64 levels", id="deep JSON"),
         pytest.param(files.read_json, '{"a":' + "1" * 5000 + "}", "not valid JSON", id="long number"),
         pytest.param(files.read_text, b"a\n" * 10**5 + b"\xe9", r"not UTF-8 text \(line 100001\)", id="late byte"),
         (files.read_yaml, "a: &a [*a]", "more than 64 levels"),
+        (files.read_yaml, "a: &a {b: 1}\nc: {<<: *a, d: 1, d: 2}", "line 2.*'d' is given twice"),
         (files.read_yaml, "a: !!int x", "not valid YAML"),
         (files.read_yaml, "a: !!python/name:os.getcwd", "not valid YAML"),
         (files.read_text, "a".encode("utf-16-le"), "not UTF-8 text"),

@@ -140,7 +140,7 @@ def test_a_connection_that_drops_during_the_weights_is_one_line(hub, monkeypatch
         ("someone/absent", None, "Cannot get model 'someone/absent'.*RepositoryNotFound"),
         ("some one/tiny", None, "Cannot get model 'some one/tiny'"),
         (MODEL, "v9", "has no such revision"),
-        (MODEL, "../x", "revision must be a string that names a branch"),
+        (MODEL, "", "revision must be a string that names a branch"),
         (MODEL, 3, "revision must be a string that names a branch"),
         (GRANITE, "main", "only for a hub id"),
         ("granite-1b", "main", "only for a hub id"),
@@ -166,19 +166,12 @@ def test_a_revision_is_followed_online_and_offline(hub):
     assert [open_source(MODEL, revision=one).commit for one in (None, "next", NEW)] == [OLD, NEW, NEW]
 
 
-def test_reading_a_new_commits_config_does_not_hide_the_cached_weights(hub):
+def test_weights_are_found_offline_after_reading_a_new_commits_config(hub, caplog):
     open_tensors(open_source(MODEL))
     hub.commits[NEW], hub.branches["main"] = edited(rms_norm_eps=0.25), NEW
-    assert (source := open_source(MODEL)).commit == NEW
-    assert (hub.storage / "refs/main").read_text() == OLD
-    open_tensors(source)
-    assert (hub.storage / "refs/main").read_text() == NEW
-
-
-def test_weights_are_found_offline_after_another_program_moved_the_branch(hub, caplog):
-    open_tensors(open_source(MODEL))
-    hub.commits[NEW], hub.branches["main"] = edited(rms_norm_eps=0.25), NEW
-    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    hub.commits["c" * 40], hub.branches["other"] = edited(rms_norm_eps=0.5), "c" * 40
+    open_tensors(open_source(MODEL, revision="other"))
+    assert open_source(MODEL).commit == NEW
     hub.go_offline()
     assert moe_jax.load(MODEL).config.norm_eps == 1e-5
     assert f"commit {OLD} is used" in caplog.text

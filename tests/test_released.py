@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 from safetensors.numpy import load_file
 
 import moe_jax
 from moe_jax import balance, finetune, generate
 from moe_jax.bench import __main__ as bench
+from moe_jax.files import read_yaml
 from tests.chats import TEMPLATES, Tomorrow, chat_model
 from tests.helpers import GRANITE, arrays, assert_close
 from tests.released import interface, server
@@ -194,7 +194,7 @@ def test_statistics_read_whole(release):
 
 def test_a_balancer_file_places_the_experts(release):
     llm = moe_jax.LLM(GRANITE, layout="dep2", dtype="float32", load_balancer=str(release / "balancer.yaml"))
-    rows = list(yaml.safe_load((release / "balancer.yaml").read_text())["initial_global_assignments"].values())
+    rows = list(read_yaml(release / "balancer.yaml")["initial_global_assignments"].values())
     assert balance.placement_of(llm.model).slot_to_expert.tolist() == rows
     assert balance.read_placement(release / "balancer.yaml", 2).slot_to_expert.tolist() == rows
     assert llm.config.load_balancer.layer_updates_per_iter == 1

@@ -1,20 +1,18 @@
 """The limits, outputs and exit statuses of `balance`, `bench`, `fit` and `tune`, and the plots."""
 
-import io
 import json
 import os
 import warnings
-import zipfile
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import yaml
+from ruamel.yaml import YAML
 from safetensors.numpy import save_file
 
 from moe_jax import MoEJaxError, balance, plots
 from moe_jax.balance.files import check_no_statistics, write_statistics
-from moe_jax.bench.measure import Ceiling, read_trace
+from moe_jax.bench import measure
 from moe_jax.commands import balance as balance_command
 from moe_jax.commands import bench, fit, tune
 from moe_jax.progress import track
@@ -43,35 +41,33 @@ def timed(monkeypatch):
     """The cases that `bench` would have timed."""
     cases, rates = [], ("latency_ms", "tflops", "gb_per_second", "share_of_ceiling", "rank_imbalance")
     monkeypatch.setattr(
-        bench, "measure", lambda _, case, *args, **options: cases.append(case) or dict.fromkeys(rates, 1.0)
+        measure, "measure", lambda _, case, *args, **options: cases.append(case) or dict.fromkeys(rates, 1.0)
     )
-    monkeypatch.setattr(bench.report, "measure_ceiling", lambda: Ceiling(1, 1))
+    for module in (bench, measure):
+        monkeypatch.setattr(module, "measure_ceiling", lambda: measure.Ceiling(1, 1))
     return cases
 
 
 def write_balancer(rows, slots=4):
     with open("b.yaml", "w") as file:
-        yaml.safe_dump({"num_slots": slots, "initial_global_assignments": rows}, file)
+        YAML(typ="safe").dump({"num_slots": slots, "initial_global_assignments": rows}, file)
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("balance report stats --ep 1000000000", "--ep must be at most 1,024"),
+        ("balance report stats --ep 1000000000", "ep must be at most 1,024"),
         ("balance plan stats --num-slots 1000000 --output p.yaml", "num_slots must be at most 4,096"),
         ("balance plan absent --output stats", "it is a folder"),
         ("balance report absent --output stats/meta_info.json/a.png", "is not a folder"),
         ("balance report absent --output load.txt", "must end in one of .png, .pdf"),
         (f"balance plan absent --output new/{'x' * 300}", "too long"),
-        (f"bench {LAYER} --repeats 1000000000", "--repeats must be at most 10,000"),
-        (f"bench {LAYER} --tokens {10**400}", "--tokens must be at most"),
-        (f"bench {LAYER} --hidden-size {10**400}", "--hidden-size must be at most"),
-        (f"bench {LAYER} --num-slots 0", "--num-slots must be a whole number"),
+        (f"bench {LAYER} --repeats 0", "repeats must be a whole number"),
+        (f"bench {LAYER} --tokens 1 0", "tokens must be a whole number"),
+        (f"bench {LAYER} --hidden-size 0", "hidden_size"),
+        (f"bench {LAYER} --num-slots 0", "num_slots must be a whole number"),
+        (f"bench {LAYER} --routing stats/meta_info.json", "is not a .npy or .npz file"),
         (f"bench {LAYER} --layout dep1000000000", "At most 1024 GPUs"),
-        (
-            f"bench {LAYER} --tokens {'1 ' * 101} --layout {'single ' * 100}",
-            "cases in the sweep must be at most 10,000",
-        ),
         (f"bench {LAYER} --output stats", "it is a folder"),
         (f"bench {LAYER} --output rows.PNG", "names the JSON file"),
         (f"bench {LAYER} --routing ~{'x' * 300}", "Unknown routing"),
@@ -80,7 +76,7 @@ def write_balancer(rows, slots=4):
         ("fit --model granite-1b --num-slots 7", "num_slots must be a whole number of at least 32"),
         (f"fit --model granite-1b --max-num-tokens {10**400}", "max_num_tokens"),
         ("tune --model granite-1b --layout dep4096", "At most 1024 GPUs"),
-        ("tune --model granite-1b --num-layers 1 --tokens 1000000000", "token count must be at most 1,048,576"),
+        ("tune --model granite-1b --num-layers 1 --tokens 0", "token count must be a whole number"),
     ],
     ids=lambda value: value[:20],
 )
@@ -101,7 +97,6 @@ def test_tuning_experts_that_no_memory_could_hold_is_refused(tmp_path):
     [
         ({0: [0, 1, 2, 10**12]}, "an expert's id must be at most 1,023"),
         ({0: [0, 1, 2, -(10**30)]}, "has expert -1000"),
-        ({10**30: [0, 1, 2, 3]}, "less than or equal to 1023"),
     ],
 )
 def test_absurd_values_in_a_balancer_file_are_refused(rows, message):
@@ -135,20 +130,6 @@ def test_faulty_statistics_are_refused(stats, tensors, message):
         balance.read_statistics(stats)
 
 
-def test_a_trace_that_lies_or_would_unpack_too_far_is_refused(monkeypatch):
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "<i8", "fortran_order": False, "shape": (10**15, 2)})
-    for name, content in {"huge.npy": header.getvalue(), "note.txt": b"text"}.items():
-        with zipfile.ZipFile("t.npz", "w") as archive:
-            archive.writestr(name, content)
-        with pytest.raises(MoEJaxError, match="t.npz (is not a|must hold)"):
-            read_trace("t.npz", 4, 2)
-    np.savez_compressed("t.npz", np.tile([0, 1], (10_000, 1)))
-    monkeypatch.setattr("moe_jax.bench.measure.MAX_TRACE_BYTES", 100_000)
-    with pytest.raises(MoEJaxError, match="more than 100,000 bytes"):
-        read_trace("t.npz", 4, 2)
-
-
 def test_a_tilde_is_the_home_folder(stats, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(stats))
     balance.write_placement("~/p.yaml", balance.Placement([0, 1], 1))
@@ -176,7 +157,7 @@ def test_a_plot_that_the_user_did_not_name_replaces_only_our_own(timed, tmp_path
 def test_a_pipe_gets_a_sweeps_rows_once_and_no_plot(timed, monkeypatch):
     os.mkfifo("pipe")
     written = []
-    monkeypatch.setattr(bench.report, "write_json", lambda path, model, config, rows: written.append(len(rows)))
+    monkeypatch.setattr(bench, "write_json", lambda path, model, config, rows: written.append(len(rows)))
     command(f"bench {LAYER} --tokens 1 2 --output pipe")
     assert (written, sorted(os.listdir())) == ([2], ["pipe", "stats"])
 
@@ -193,7 +174,7 @@ def test_the_exit_status_tells_a_negative_result(timed, tmp_path, monkeypatch):
     copy_checkpoint(GRANITE, tmp_path / "m", max_position_embeddings=2**30)
     assert command(f"fit --model ./m --layout single --request-tokens {2**30}") == 3  # 128 bytes for each token.
     assert command(f"bench {LAYER}") == 0
-    monkeypatch.setattr(bench, "measure", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr(measure, "measure", lambda *args, **options: 1 / 0)
     assert command(f"bench {LAYER}") == 3
 
 
@@ -221,12 +202,12 @@ def test_a_progress_bars_description_stays_text(monkeypatch, capsys):
 
 
 def test_any_name_or_token_is_drawn_without_a_warning():
-    figures = plots.rank_load({f"_{HOSTILE}": [1, 1]}), plots.tokens(["中文", "\t", "\udcff"], [0, 1, 2])
+    figures = plots.rank_load({f"_{HOSTILE}": [1, 1]}), plots.tokens(["é", "\t", "\udcff"], [0, 1, 2])
     with warnings.catch_warnings(action="error"):
         for figure in figures:
             figure._repr_png_()
     assert figures[0].axes[0].get_legend().get_texts()[0].get_text().startswith(f"_{HOSTILE}:")
-    assert figures[1].axes[0].texts[0].get_text() in ("中文", "\\u4e2d\\u6587")  # It depends on the machine's fonts.
+    assert [text.get_text() for text in figures[1].axes[0].texts[::2]] == ["é", "\\t", "\\udcff"]
 
 
 def test_expert_load_takes_statistics_and_checks_the_layers_numbers():

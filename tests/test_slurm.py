@@ -1,7 +1,9 @@
-"""`--slurm`, with the variables that srun's manual lists. JAX's start is replaced, so nothing is contacted."""
+"""Joining hosts, and `--slurm` with the variables that srun's manual lists. Nothing but loopback is contacted."""
 
 import os
 import socket
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -119,3 +121,26 @@ def test_a_coordinators_port_that_is_taken_is_named(started):
             joining.join(f"127.0.0.1:{port}", 2, 0, "127.0.0.1", slurm=False)
         assert not started
         joining.join(f"127.0.0.1:{port}", 2, 1, "127.0.0.1", slurm=False)  # To the others, that is the coordinator.
+
+
+ONE_HOST = """
+import sys
+import jax
+from moe_jax.sharding import hosts, joining
+
+joining.join(sys.argv[1], 1, 0, "127.0.0.1", slurm=False)
+assert jax.devices("cpu")
+sender, receiver = hosts.Channel(), hosts.Channel()
+vars(receiver).update(vars(sender))  # As another host's would be.
+for message in range(100):
+    sender.send(message)
+    assert receiver.receive() == message
+"""
+
+
+@pytest.mark.slow
+def test_jaxs_private_runtime_still_binds_gloo_and_carries_messages():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    result = subprocess.run([sys.executable, "-c", ONE_HOST, address], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr

@@ -13,7 +13,7 @@ from moe_jax.kernels import tuned
 from moe_jax.kernels.grouped_matmul import Problem, Xla, choose, expert_mlp, store_tuned, tuning_key
 from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
-from moe_jax.tune import autotune, exchanges, search, timing
+from moe_jax.tune import autotune, search, timing
 from moe_jax.tune.__main__ import main
 from moe_jax.tune.timing import KINDS, dummy_ids
 from tests import oracle
@@ -50,7 +50,7 @@ def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_proces
     assert (result.rows, result.choice) == (14, Xla(8, widen=True, target=kernels("xla").target))
     assert 0 < result.seconds < np.inf
     new_process()
-    monkeypatch.setattr(search, "_search", None)
+    monkeypatch.setattr(search, "_time_kernels", None)
     assert autotune(layer, [6])[0].seconds is None
     used = []
     monkeypatch.setattr(
@@ -67,10 +67,10 @@ def test_the_exchanges_are_timed_on_the_layers_devices_and_auto_takes_the_faster
         return "all_to_all" in jax.jit(lambda layer, x: layer(x)).lower(layer, np.ones((4 * tokens, 16))).as_text()
 
     clock = iter([2.0, 1.0])  # The cheaper by estimate is timed first.
-    monkeypatch.setattr(exchanges, "seconds_for", lambda program, run: next(clock))
-    assert exchanges.tune_exchanges(layer, [8, 9]) == [(9, "all_to_all", {"allgather": 2, "all_to_all": 1})]
+    monkeypatch.setattr(search, "seconds_for", lambda program, run: next(clock))
+    assert search.tune_exchanges(layer, [8, 9]) == [(9, "all_to_all", {"allgather": 2, "all_to_all": 1})]
     new_process()
-    assert exchanges.tune_exchanges(layer, [8]) == [(8, "all_to_all", {})]
+    assert search.tune_exchanges(layer, [8]) == [(8, "all_to_all", {})]
     assert (uses_all_to_all(8), uses_all_to_all(16)) == (True, False)
 
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
-from moe_jax.balance.placement import MAX_LAYER_ID, MAX_SLOTS, Placement, check_row, twins
+from moe_jax.balance.placement import MAX_SLOTS, Placement, check_row, twins
 from moe_jax.balance.statistics import DECAY
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import as_path, read_text, read_yaml
+from moe_jax.files import as_path, blaming, read_text, read_yaml
 from moe_jax.moe.replicas import check_slots
 from moe_jax.options import Count, Natural, Options, Real, Whole
 
@@ -20,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 # TensorRT-LLM's format has no field for the number of ranks, so our files give it in a comment.
 EP_COMMENT = "# Planned for ep = "
-_LayerId = Annotated[Natural, pydantic.Field(le=MAX_LAYER_ID)]
-_Row = Annotated[list[Whole], pydantic.Field(max_length=MAX_SLOTS)]
 
 
 class BalancerConfig(Options):
@@ -42,7 +40,7 @@ class BalancerConfig(Options):
 
     num_slots: Annotated[Count, pydantic.Field(le=MAX_SLOTS)]
     layer_updates_per_iter: Natural = 0
-    initial_global_assignments: dict[_LayerId, _Row] | None = pydantic.Field(None, repr=False)
+    initial_global_assignments: dict[Natural, list[Whole]] | None = pydantic.Field(None, repr=False)
     planned_for_ep: Count | None = None
     max_moves: Natural | None = None
     max_moves_per_step: Annotated[Whole, pydantic.Field(ge=2)] | None = None  # A swap takes two.
@@ -98,7 +96,5 @@ def read_balancer(value: Any) -> Any:
     # A pipe cannot be read a second time.
     if path.is_file() and (comment := re.search(rf"^{EP_COMMENT}(\d{{1,9}})\b", read_text(path), re.MULTILINE)):
         fields.setdefault("planned_for_ep", int(comment[1]))
-    try:
+    with blaming(value):
         return BalancerConfig(**{str(name): field for name, field in fields.items()})
-    except MoEJaxError as error:
-        raise MoEJaxError(f"{value}: {error}") from None

@@ -1,6 +1,8 @@
-"""TensorRT-LLM's balancer file and expert-statistics folder."""
+"""TensorRT-LLM's balancer file and expert-statistics folder, and replaying a recorded run over a placement."""
 
+import io
 import json
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -10,19 +12,24 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import pydantic
 import safetensors.numpy
-import yaml
+from ruamel.yaml import YAML
 
 from moe_jax.balance.config import EP_COMMENT, BalancerConfig, read_balancer
-from moe_jax.balance.placement import MAX_LAYER_ID, MAX_RANKS, Placement, as_placement
+from moe_jax.balance.placement import MAX_RANKS, Placement, as_placement
+from moe_jax.balance.planner import plan
+from moe_jax.balance.statistics import replay
 from moe_jax.errors import MoEJaxError, check_at_most, check_choice
-from moe_jax.files import PathName, as_path, read_json, write_atomically
+from moe_jax.files import PathName, as_path, blaming, read_json, write_atomically
 from moe_jax.kernels.router import MAX_EXPERTS
+from moe_jax.moe.replicas import first_placement, is_small_step, rule_for
 from moe_jax.moe.runtime import SPLITS
 from moe_jax.options import Count, Options
 
+logger = logging.getLogger(__name__)
+
 _META = "meta_info.json"
 _RUN = "run_info.json"  # TensorRT-LLM neither writes nor reads this file.
-_TENSOR_NAME = re.compile(r"(\d{1,9})_(\d{1,4})", re.ASCII)
+_TENSOR_NAME = re.compile(r"(\d{1,9})_(\d{1,9})", re.ASCII)
 
 
 class Statistics(NamedTuple):
@@ -79,10 +86,8 @@ def read_layers(path: PathName, layer_ids: Sequence[int], num_experts: int, ep: 
     """A balancer file's placement of the layers with these numbers, as the engine would take it."""
     check_at_most("ep", ep, MAX_RANKS)
     config, _ = _read_assignments(path)
-    try:
+    with blaming(path):
         placement = config.assignments(layer_ids, num_experts, ep)
-    except MoEJaxError as error:
-        raise MoEJaxError(f"{path}: {error}") from None
     assert placement is not None
     config.warn_if_ill_suited(placement, layer_ids)
     return placement
@@ -102,8 +107,11 @@ def write_placement(
         layer_updates_per_iter=layer_updates_per_iter,
         initial_global_assignments=dict(zip(ids, placement.slot_to_expert.tolist(), strict=True)),
     )
-    text = yaml.safe_dump(config.model_dump(exclude_unset=True), default_flow_style=None, sort_keys=False, width=10**6)
-    write_atomically(as_path(path), f"{text}{EP_COMMENT}{placement.ep}\n".encode())
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.width = 10**6  # One line for each layer.
+    writer.dump(config.model_dump(exclude_unset=True), text)
+    write_atomically(as_path(path), f"{text.getvalue()}{EP_COMMENT}{placement.ep}\n".encode())
 
 
 def check_no_statistics(folder: Path) -> None:
@@ -145,7 +153,6 @@ def read_statistics(folder: PathName, recorded_with: PathName | None = None) -> 
     experts: Any = read_json(folder / _META).get("num_experts")
     check_at_most(f"{folder / _META}: num_experts", experts, MAX_EXPERTS)
     ranks = len(_rank_files(folder))
-    check_at_most(f"The number of rank files in {folder}", ranks, MAX_RANKS, minimum=0)
     total = None
     for rank in range(max(1, ranks)):
         rows = _read_rank(path := folder / f"rank{rank}.safetensors", experts)
@@ -179,21 +186,6 @@ def _by_expert(by_slot: Statistics, path: PathName) -> Statistics:
     return by_slot._replace(counts=np.einsum("ils,lse->ile", by_slot.counts, holds))
 
 
-def read_run_info(folder: Path, iterations: int) -> RunInfo | None:
-    """The folder's `run_info.json`, or None if it has none, as TensorRT-LLM's folders do not."""
-    if not os.path.lexists(path := as_path(folder) / _RUN):
-        return None
-    fields = read_json(path)
-    try:
-        run = RunInfo(**fields)
-        check_choice("replica_split", run.replica_split, SPLITS)
-    except MoEJaxError as error:
-        raise MoEJaxError(f"{path}: {error}") from None
-    if len(run.padded_pairs) != iterations:
-        raise MoEJaxError(f"{path} describes {len(run.padded_pairs)} iterations, but the statistics have {iterations}.")
-    return run
-
-
 def _read_rank(path: Path, experts: int) -> dict[tuple[int, int], np.ndarray]:
     if not path.is_file():
         raise MoEJaxError(f"Cannot read {path}: it is missing, or is not a file.")
@@ -201,7 +193,9 @@ def _read_rank(path: Path, experts: int) -> dict[tuple[int, int], np.ndarray]:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             for name in file.keys():  # noqa: SIM118 (it is not a mapping)
-                if (key := _iteration_and_layer(path, name)) in rows:
+                if not (match := _TENSOR_NAME.fullmatch(name)):
+                    raise MoEJaxError(f"{path} has a tensor {name!r}, but names must be ITERATION_LAYER.")
+                if (key := (int(match[1]), int(match[2]))) in rows:
                     raise MoEJaxError(f"{path} has iteration {key[0]} of layer {key[1]} twice.")
                 header = file.get_slice(name)  # Checked first, so that a tensor of any other size is never read.
                 is_counts = header.get_shape() == [experts] and header.get_dtype().startswith(("I", "U"))
@@ -217,9 +211,91 @@ def _read_rank(path: Path, experts: int) -> dict[tuple[int, int], np.ndarray]:
     return rows
 
 
-def _iteration_and_layer(path: Path, name: str) -> tuple[int, int]:
-    if not (match := _TENSOR_NAME.fullmatch(name)) or int(match[2]) > MAX_LAYER_ID:
-        raise MoEJaxError(
-            f"{path} has a tensor {name!r}, but names must be ITERATION_LAYER, with layers up to {MAX_LAYER_ID}."
-        )
-    return int(match[1]), int(match[2])
+class RankLoads(NamedTuple):
+    """The load that recorded steps would put on each EP rank under some placement.
+
+    Attributes:
+        tokens: `[iterations, layers, ranks]`.
+        reads: `[small iterations, layers]`: the most experts whose weights any rank reads.
+    """
+
+    tokens: np.ndarray
+    reads: np.ndarray
+
+    def imbalance(self) -> np.ndarray:
+        """Return each layer's busiest rank's load over the mean. Steps are weighted by tokens, as in `Stats`."""
+        busiest, mean = self.tokens.max(2).sum(0), self.tokens.mean(2).sum(0)
+        return np.divide(busiest, mean, out=np.ones(len(mean)), where=mean > 0)
+
+
+class RecordedRun(NamedTuple):
+    """Some steps of a run, with the settings that are needed to replay them over any placement."""
+
+    statistics: Statistics
+    run: RunInfo
+
+    def unbalanced(self, ep: int) -> Placement:
+        """The placement of a model with no balancer."""
+        check_at_most("ep", ep, MAX_RANKS)
+        _, layers, experts = self.statistics.counts.shape
+        row = first_placement(experts, ep, None)
+        return Placement([np.arange(experts) if row is None else row] * layers, ep)
+
+    def planned(self, ep: int, num_slots: int | None = None, ranks_per_machine: int | None = None) -> Placement:
+        """A plan for these steps. By default it has one spare slot on each rank, and is for the recorded machines."""
+        loads, recorded = self.statistics.counts.sum(0), self.run.ranks_per_machine
+        if num_slots is None:
+            num_slots = min(self.unbalanced(ep).num_slots + ep, loads.shape[1] * ep)
+        if ranks_per_machine is None and recorded < self.statistics.num_ranks and ep % recorded == 0:
+            ranks_per_machine = recorded
+        return plan(loads, num_slots, ep, ranks_per_machine=ranks_per_machine)
+
+    def rank_loads(self, placement: Placement, num_slots: int) -> RankLoads:
+        """Split each step over the placement's ranks, as an engine with `num_slots` would."""
+        rules = [rule_for(self.run.replica_split, pairs, num_slots) for pairs in self.run.padded_pairs]
+        small = [is_small_step(pairs, num_slots) for pairs in self.run.padded_pairs]
+        slots = replay(self.statistics.counts, placement, rules)
+        return RankLoads(slots.sum(3), (slots[small] > 0).sum(3).max(2))
+
+    def warn_if_estimated(self, placement: Placement) -> None:
+        if (copies := self.run.data_parallel) > 1:
+            reason = f"the statistics sum {copies} data-parallel copies, which split their steps apart"
+        elif self.run.replica_split == "even" and placement.num_slots > placement.num_experts:
+            reason = "under replica_split='even' each rank deals its own tokens, and the statistics sum the ranks"
+        else:
+            return
+        logger.warning("These figures are estimates: %s.", reason)
+
+
+def read_run(
+    folder: PathName, recorded_with: PathName | None = None, start: int = 0, stop: int | None = None
+) -> RecordedRun:
+    """The iterations of a statistics folder from `start` up to `stop`. `recorded_with` is `read_statistics`'s."""
+    found = read_statistics(folder, recorded_with)
+    first, last = found.iterations[0], found.iterations[-1]
+    if not (kept := [i for i in found.iterations if start <= i and (stop is None or i < stop)]):
+        raise MoEJaxError(f"No iteration is left. {folder} has {first} to {last}.")
+    if os.path.lexists(path := as_path(folder) / _RUN):
+        run = _read_run_info(path, len(found.iterations))
+    else:
+        if recorded_with is None:
+            logger.warning(
+                "These statistics are taken to be of %d experts. If TensorRT-LLM's balancer was on, they count its "
+                "slots: name its file with --recorded-with.",
+                found.counts.shape[2],
+            )
+        pairs = found.counts.sum(2).max(1).clip(1).tolist()  # With no record of padding, a step is its counts.
+        run = RunInfo(padded_pairs=pairs, replica_split="auto", ranks_per_machine=found.num_ranks, data_parallel=1)
+    rows = slice(kept[0] - first, kept[-1] + 1 - first)
+    run = run.model_copy(update={"padded_pairs": run.padded_pairs[rows]})
+    return RecordedRun(found._replace(counts=found.counts[rows], iterations=kept), run)
+
+
+def _read_run_info(path: Path, iterations: int) -> RunInfo:
+    fields = read_json(path)
+    with blaming(path):
+        run = RunInfo(**fields)
+        check_choice("replica_split", run.replica_split, SPLITS)
+    if len(run.padded_pairs) != iterations:
+        raise MoEJaxError(f"{path} describes {len(run.padded_pairs)} iterations, but the statistics have {iterations}.")
+    return run

@@ -1,15 +1,15 @@
-"""Moving experts' weights between devices, to a new placement."""
+"""Moving experts' weights between devices, to a new placement: which slots to copy, and the program that does."""
 
 import functools
 import itertools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Int, UInt8
+from jaxtyping import Array, Int, PyTree, UInt8
 
 from moe_jax.balance.optimizers import attach_given, attached_state, refuse_unknown_optimizers
 from moe_jax.balance.placement import Placement, as_placement
@@ -19,6 +19,11 @@ from moe_jax.moe.layer import MoE, moe_layers, slots_of
 from moe_jax.moe.replicas import make_tables
 from moe_jax.moe.weights import slot_variables, variables_in
 from moe_jax.sharding import Dims, Partition, hosts
+
+# Up to this many ranks, every two have a link. More would make too many branches, so they form blocks, as machines do,
+# and a slot goes by way of the first rank in the sender's block and in the receiver's.
+_MOST_RANKS_FULLY_LINKED = 16
+_BLOCK = 8
 
 
 def placement_of(model: nnx.Module) -> Placement:
@@ -100,18 +105,12 @@ def find_sources(old: np.ndarray, new: np.ndarray, partition: Partition) -> np.n
     return sources
 
 
-# Up to this many ranks, every two have a link. More would make too many branches, so they form blocks, as machines do,
-# and a slot goes by way of the first rank in the sender's block and in the receiver's.
-_MOST_RANKS_FULLY_LINKED = 16
-_BLOCK = 8
-
-
 @functools.cache
-def mover(partition: Partition, dims: tuple[Dims, ...], *, in_place: bool) -> Any:
+def mover(partition: Partition, dims: tuple[Dims, ...], *, in_place: bool) -> jax.stages.Wrapped:
     """The program `(weights, sources) -> weights`. For each new slot, `sources` has the old one to copy, or -1."""
     specs = [partition.spec(*each) for each in dims]
 
-    def run(weights: list[Any], sources: Array) -> list[Any]:
+    def run(weights: list[PyTree], sources: Array) -> list[PyTree]:
         locally = functools.partial(_copy_slots, partition, in_place)
         return partition.per_rank(locally, (specs, partition.spec()), specs)(weights, sources)
 
@@ -123,7 +122,7 @@ def mover(partition: Partition, dims: tuple[Dims, ...], *, in_place: bool) -> An
     )
 
 
-def _copy_slots(partition: Partition, in_place: bool, weights: list[Any], sources: Int[Array, " slots"]) -> list[Any]:
+def _copy_slots(partition: Partition, in_place: bool, weights: PyTree, sources: Int[Array, " slots"]) -> PyTree:
     old, structure = jax.tree.flatten(weights)
     rank, held, room = partition.rank("experts"), len(old[0]), len(sources) // partition.size("experts")
     changed = jnp.flatnonzero(sources >= 0, size=len(sources))

@@ -4,7 +4,6 @@ import gc
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 from flax import nnx
@@ -49,9 +48,10 @@ def refuse_unknown_optimizers(layers: Sequence[MoE]) -> None:
     ours = {id(variable.dims) for layer in layers for variable in variables_in(layer.experts)}
     known = {id(variable) for optimizer in _attached for variable in variables_in(optimizer)}
 
-    def is_state(variable: Any) -> bool:
-        is_ours = isinstance(variable, nnx.Variable) and id(getattr(variable, "dims", None)) in ours
-        return is_ours and id(variable) not in known and _is_alive(variable.get_value())
+    def is_state(variable: object) -> bool:
+        if not isinstance(variable, nnx.Variable) or id(variable) in known:
+            return False
+        return id(getattr(variable, "dims", None)) in ours and _is_alive(variable.get_value())
 
     def exists() -> bool:
         states = (x for x in gc.get_objects() if issubclass(type(x), tuple) and type(x).__module__.startswith("optax."))
@@ -69,11 +69,11 @@ def refuse_unknown_optimizers(layers: Sequence[MoE]) -> None:
         )
 
 
-def _is_alive(value: Any) -> bool:
+def _is_alive(value: object) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_deleted()
 
 
-def _parameter_trees(optimizer: nnx.Optimizer) -> list[dict[Path, Any]]:
+def _parameter_trees(optimizer: nnx.Optimizer) -> list[dict[Path, object]]:
     """The parts of the state that have an entry for each parameter, such as Adam's two moments."""
     nodes = jax.tree.leaves(optimizer.opt_state, is_leaf=lambda node: isinstance(node, nnx.State))
     return [dict(nnx.to_flat_state(node)) for node in nodes if isinstance(node, nnx.State)]

@@ -1,7 +1,6 @@
 """`Placement`: the expert in every slot of every layer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +11,6 @@ from moe_jax.moe.replicas import check_slots
 
 MAX_RANKS = 1024
 MAX_SLOTS = 4096
-MAX_LAYER_ID = 1023  # Above any model's last layer, with its draft layers.
 
 
 class Placement:
@@ -24,7 +22,7 @@ class Placement:
     """
 
     def __init__(self, slot_to_expert: ArrayLike, ep: int, num_experts: int | None = None) -> None:
-        table = as_layers("slot_to_expert", slot_to_expert, "slots")
+        table = _as_layers("slot_to_expert", slot_to_expert, "slots")
         if not np.issubdtype(table.dtype, np.integer):
             raise MoEJaxError(f"slot_to_expert must hold integers, not {table.dtype}.")
         self.ep, self.num_experts = ep, int(table.max()) + 1 if num_experts is None else num_experts
@@ -42,7 +40,7 @@ class Placement:
     def num_slots(self) -> int:
         return self.slot_to_expert.shape[1]
 
-    def __getitem__(self, layers: Any) -> "Placement":
+    def __getitem__(self, layers: int | slice | Sequence[int] | np.ndarray) -> "Placement":
         """The placement of some of the layers."""
         return Placement(self.slot_to_expert[layers], self.ep, self.num_experts)
 
@@ -88,13 +86,13 @@ def check_row(place: str, row: Sequence[int], num_experts: int) -> None:
         raise MoEJaxError(f"{place} has no slot for expert {missing[0]}. Each of the {num_experts} needs at least one.")
 
 
-def as_placement(value: Any) -> Placement:
+def as_placement(value: object) -> Placement:
     if not isinstance(value, Placement):
         raise MoEJaxError(f"Expected a moe_jax.balance.Placement, not a {type(value).__name__}.")
     return value
 
 
-def as_layers(name: str, value: ArrayLike, columns: str) -> np.ndarray:
+def _as_layers(name: str, value: ArrayLike, columns: str) -> np.ndarray:
     """`[layers, columns]`, from that or from one layer's row."""
     try:
         array = np.asarray(value)
@@ -106,7 +104,7 @@ def as_layers(name: str, value: ArrayLike, columns: str) -> np.ndarray:
 
 
 def as_loads(name: str, value: ArrayLike) -> np.ndarray:
-    loads = as_layers(name, value, "experts").astype(np.float64)
+    loads = _as_layers(name, value, "experts").astype(np.float64)
     if (faults := np.argwhere(~(np.isfinite(loads) & (loads >= 0)))).size:
         layer, expert = faults[0]
         raise MoEJaxError(

@@ -1,6 +1,7 @@
-"""The EPLB planner: a placement from the experts' loads. Host code, run on all layers at once.
+"""The EPLB planner: a placement from the experts' loads, and the way from one placement to the next.
 
-It uses no random numbers, and only arithmetic that rounds alike on every CPU, so all hosts plan alike.
+A greedy first placement is improved by a local search, on the host and for all layers at once. It uses no random
+numbers, and only arithmetic that rounds alike on every CPU, so all hosts plan alike.
 """
 
 import numpy as np
@@ -14,6 +15,10 @@ from moe_jax.errors import MoEJaxError, check_at_most, check_count, divisors
 _NEGLIGIBLE = 0.02
 _POLISHING_MOVES = 12  # More gain little.
 _PERCENT_MOVED = 15  # Of a layer's slots, by default.
+_LEAST_GAIN = 5e-4  # For each slot that a move changes.
+_CANDIDATES = 4  # Slots tried from the heaviest rank and from the lightest, and experts tried for another replica.
+_NETWORK_PRICE = 8  # A move between machines must gain this many times as much, since NVLink is about that much faster.
+_FILLING_GAIN = 1000  # An idle slot is filled before all else.
 
 
 def plan(
@@ -55,17 +60,41 @@ def plan(
     values *= ep / values.sum(1, keepdims=True)  # A mean rank's load is now 1.
     if previous is None:
         dealt = _deal(values, _replicate(values, num_slots, ep), ep, ranks_per_machine)
-        return Placement(improve(dealt, values, ep, ranks_per_machine, min(num_slots, _POLISHING_MOVES)), ep, experts)
+        return Placement(_improve(dealt, values, ep, ranks_per_machine, min(num_slots, _POLISHING_MOVES)), ep, experts)
 
     as_placement(previous).require(
         "the plan is for", num_layers=layers, num_experts=experts, num_slots=num_slots, ep=ep
     )
     old = previous.slot_to_expert
     start = np.where(twins(previous), -1, old)  # Other planners may repeat an expert on a rank. That slot is free.
-    new = improve(start, values, ep, ranks_per_machine, min(num_slots, max_moves))
+    new = _improve(start, values, ep, ranks_per_machine, min(num_slots, max_moves))
     new = np.where(new < 0, old, new)
     worthwhile = (_expected_peak(old, values, ep) - _expected_peak(new, values, ep) > _NEGLIGIBLE) & ~idle
     return Placement(np.where((worthwhile | (start != old).any(1))[:, None], new, old), ep, experts)
+
+
+def step_towards(start: np.ndarray, target: np.ndarray, ep: int, max_moves: int) -> np.ndarray:
+    """A layer's slots, with at most `max_moves` of them changed on the way to `target`. Every expert keeps a slot.
+
+    With `max_moves` of 2 or more it always gets nearer. The changes are spread over the ranks, to arrive together.
+    """
+    row, rank = start, np.arange(len(start)) // (len(start) // ep)
+    while (wrong := np.flatnonzero(row != target)).size:
+        changed, new = row != start, row.copy()
+        copies = np.bincount(row + 1)[row + 1]
+        if (spare := wrong[(row[wrong] < 0) | (copies[wrong] > 1)]).size:
+            slot = spare[np.bincount(rank[changed], minlength=ep)[rank[spare]].argmin()]
+            new[slot] = target[slot]
+        else:
+            # Only cycles of unreplicated experts are left. A swap puts one right, and parks the other in its place.
+            # Carrying on from a parked expert changes one more slot, and not two.
+            slot = wrong[changed[wrong].argmax()]
+            source = wrong[(row[wrong] == target[slot]).argmax()]
+            new[slot], new[source] = row[source], row[slot]
+        if (new != start).sum() > max_moves:
+            break
+        row = new
+    return row
 
 
 def _expected_peak(table: np.ndarray, loads: np.ndarray, ep: int) -> np.ndarray:
@@ -117,13 +146,7 @@ def _deal(loads: np.ndarray, copies: np.ndarray, ep: int, ranks_per_machine: int
     return table.reshape(len(loads), -1)
 
 
-_LEAST_GAIN = 5e-4  # For each slot that a move changes.
-_CANDIDATES = 4  # Slots tried from the heaviest rank and from the lightest, and experts tried for another replica.
-_NETWORK_PRICE = 8  # A move between machines must gain this many times as much, since NVLink is about that much faster.
-_FILLING_GAIN = 1000  # An idle slot is filled before all else.
-
-
-def improve(start: np.ndarray, loads: np.ndarray, ep: int, ranks_per_machine: int, max_moves: int) -> np.ndarray:
+def _improve(start: np.ndarray, loads: np.ndarray, ep: int, ranks_per_machine: int, max_moves: int) -> np.ndarray:
     """`start` with up to `max_moves` slots changed in each layer, by swaps and by replacing spare copies."""
     network = Network(start, loads, ep, ranks_per_machine)
     for _ in range(max_moves):
@@ -195,27 +218,3 @@ class _Moves:
         value = gain.reshape(len(gain), -1)
         best = value.argmax(1)
         return value[self.layer, best], *np.divmod(best, gain.shape[2])
-
-
-def step_towards(start: np.ndarray, target: np.ndarray, ep: int, max_moves: int) -> np.ndarray:
-    """A layer's slots, with at most `max_moves` of them changed on the way to `target`. Every expert keeps a slot.
-
-    With `max_moves` of 2 or more it always gets nearer. The changes are spread over the ranks, to arrive together.
-    """
-    row, rank = start, np.arange(len(start)) // (len(start) // ep)
-    while (wrong := np.flatnonzero(row != target)).size:
-        changed, new = row != start, row.copy()
-        copies = np.bincount(row + 1)[row + 1]
-        if (spare := wrong[(row[wrong] < 0) | (copies[wrong] > 1)]).size:
-            slot = spare[np.bincount(rank[changed], minlength=ep)[rank[spare]].argmin()]
-            new[slot] = target[slot]
-        else:
-            # Only cycles of unreplicated experts are left. A swap puts one right, and parks the other in its place.
-            # Carrying on from a parked expert changes one more slot, and not two.
-            slot = wrong[changed[wrong].argmax()]
-            source = wrong[(row[wrong] == target[slot]).argmax()]
-            new[slot], new[source] = row[source], row[slot]
-        if (new != start).sum() > max_moves:
-            break
-        row = new
-    return row

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,48 @@ from moe_jax.models.layers import Vocabulary
 from moe_jax.models.mixers.context import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.routing import Router
-from moe_jax.quant.packed import Packed
+from moe_jax.quant.packed import Matrix, Packed
 from moe_jax.sharding import hosts
+
+# These say how or where a model runs, where it came from, or how it is trained.
+_NO_EFFECT_ON_OUTPUTS = (
+    "runtime",
+    "in_dim",
+    "out_dim",
+    "slots",
+    "folder",
+    "config_json",
+    "origin",
+    "model_type",
+    "max_positions",
+    "router_jitter",
+    "attention_dropout",
+)
+_LONGEST_VALUE = 80
+
+
+def copy_weights(source: Model, target: Model) -> None:
+    """Make the target compute what the source does, in its own types. If it cannot, it is not changed."""
+    if not isinstance(source, Model):
+        raise MoEJaxError(
+            f"Weights are copied from a model that moe_jax.load made, not from a {type(source).__name__}."
+        )
+    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(source)):
+        raise MoEJaxError(
+            "The new weights were consumed by a training step or a move of a model that shared them. Pass that model."
+        )
+    for copy in _plan(source, target):
+        _run(copy)
+    _copy_disabled(source, target)
+    copy_cache_scales(source, target)
+
+
+def copy_cache_scales(source: Model, target: Model) -> None:
+    """Copy the FP8 KV cache scales, which were calibrated for the source's weights."""
+    for theirs, ours in zip(map(block_in, source.layers), map(block_in, target.layers), strict=True):
+        if theirs and ours and (scales := getattr(theirs.attention, "cache_scales", None)) is not None:
+            values = hosts.put(np.array(scales.get_value()), target.runtime.partition.sharding())
+            ours.attention.cache_scales = nnx.data(CacheScales(values, dims=()))
 
 
 def rows_of(model: Model, site: Site) -> np.ndarray | None:
@@ -42,39 +82,33 @@ def first_rows(rows: np.ndarray) -> np.ndarray:
     return places[values >= 0]
 
 
-def copy_weights(source: Model, target: Model) -> None:
-    """Make the target compute what the source does, in its own types. If it cannot, it is not changed."""
-    if not isinstance(source, Model):
-        raise MoEJaxError(
-            f"Weights are copied from a model that moe_jax.load made, not from a {type(source).__name__}."
-        )
-    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(source)):
-        raise MoEJaxError(
-            "The new weights were consumed by a training step or a move of a model that shared them. Pass that model."
-        )
-    for copy in _plan(source, target):
-        _run(copy)
-    _copy_disabled(source, target)
-    copy_cache_scales(source, target)
+def take_rows(x: jax.Array, index: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    return _taker(sharding)(x, index)
+
+
+@functools.cache
+def _taker(sharding: jax.sharding.Sharding) -> Callable[[jax.Array, np.ndarray], jax.Array]:
+    explicit = sharding if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes else None
+    return jax.jit(lambda x, index: x.at[index].get(out_sharding=explicit), out_shardings=sharding)
 
 
 class _Copy(NamedTuple):
     """One planned copy of a value into a variable of the target model."""
 
     variable: nnx.Variable
-    value: Any
+    value: Matrix
     rows: np.ndarray | None  # For each row of the variable, the row of `value` to take. None if they match.
 
 
 def _plan(source: Model, target: Model) -> list[_Copy]:
     """The copies to make. Every check of the weights and settings is here, before anything is changed."""
-    require_same_adapters(source, target)
+    _require_same_adapters(source, target)
     theirs, ours = ({site.path: site for site in sites(model)} for model in (source, target))
     for path in sorted(theirs.keys() | ours.keys()):
         given, wanted = (_form(model, found.get(path)) for model, found in ((source, theirs), (target, ours)))
         if given != wanted:
             raise MoEJaxError(f"{path} is {given} in the new weights, but {wanted} in this model.")
-    require_same_settings(source, target)
+    _require_same_settings(source, target)
     copies = []
     for path, site in ours.items():
         value, old = theirs[path].variable.get_value(), site.variable.get_value()
@@ -129,24 +163,6 @@ def _copy_disabled(source: Model, target: Model) -> None:
             module.disabled.set_value(hosts.put(flags, module.runtime.partition.sharding()))
 
 
-def copy_cache_scales(source: Model, target: Model) -> None:
-    """Copy the FP8 KV cache scales, which were calibrated for the source's weights."""
-    for theirs, ours in zip(map(block_in, source.layers), map(block_in, target.layers), strict=True):
-        if theirs and ours and (scales := getattr(theirs.attention, "cache_scales", None)) is not None:
-            values = hosts.put(np.array(scales.get_value()), target.runtime.partition.sharding())
-            ours.attention.cache_scales = nnx.data(CacheScales(values, dims=()))
-
-
-def take_rows(x: jax.Array, index: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    return _taker(sharding)(x, index)
-
-
-@functools.cache
-def _taker(sharding: jax.sharding.Sharding) -> Any:
-    explicit = sharding if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes else None
-    return jax.jit(lambda x, index: x.at[index].get(out_sharding=explicit), out_shardings=sharding)
-
-
 def _form(model: Model, site: Site | None) -> str:
     if site is None:
         return "absent"
@@ -155,24 +171,7 @@ def _form(model: Model, site: Site | None) -> str:
     return f"{value.format} {list(shape)}" if isinstance(value, Packed) else str(list(shape))
 
 
-# These say how or where a model runs, where it came from, or how it is trained.
-_NO_EFFECT_ON_OUTPUTS = (
-    "runtime",
-    "in_dim",
-    "out_dim",
-    "slots",
-    "folder",
-    "config_json",
-    "origin",
-    "model_type",
-    "max_positions",
-    "router_jitter",
-    "attention_dropout",
-)
-_LONGEST_VALUE = 80
-
-
-def require_same_adapters(source: Model, target: Model) -> None:
+def _require_same_adapters(source: Model, target: Model) -> None:
     if source.lora == target.lora:
         return
     fix = "Load this model again, without adapters."
@@ -184,7 +183,7 @@ def require_same_adapters(source: Model, target: Model) -> None:
     )
 
 
-def require_same_settings(source: Model, target: Model) -> None:
+def _require_same_settings(source: Model, target: Model) -> None:
     """Refuse models that differ in config, or in any module's type or attributes, since a user may replace one."""
     theirs, ours = dict(_settings(source)), dict(_settings(target))
     for name in theirs | ours:
@@ -196,17 +195,18 @@ def require_same_settings(source: Model, target: Model) -> None:
             )
 
 
-def _settings(model: Model) -> Iterator[tuple[str, Any]]:
+def _settings(model: Model) -> Iterator[tuple[str, object]]:
+    flax_own = vars(nnx.Module())  # The bookkeeping that Flax puts on every module.
     yield from _fields("config", model.config)
     for path, module in nnx.iter_modules(model):
         if "slots" not in path:
             yield ".".join(map(str, path)) or "The model", type(module)
         for name, value in vars(module).items():
-            if not isinstance(value, nnx.Variable | nnx.Module) and not name.startswith("_pytree__"):
+            if not isinstance(value, nnx.Variable | nnx.Module) and name not in flax_own:
                 yield from _fields(".".join(map(str, (*path, name))), value)
 
 
-def _fields(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _fields(name: str, value: object) -> Iterator[tuple[str, object]]:
     """A value, or for a dataclass each of its fields."""
     if name.rpartition(".")[2] in _NO_EFFECT_ON_OUTPUTS:
         return
@@ -218,7 +218,7 @@ def _fields(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _equal(first: Any, second: Any) -> bool:
+def _equal(first: object, second: object) -> bool:
     ours, theirs = jax.tree.leaves_with_path(first), jax.tree.leaves_with_path(second)
     return len(ours) == len(theirs) and all(
         path == other_path and (leaf is other or np.array_equal(leaf, other))
@@ -226,6 +226,6 @@ def _equal(first: Any, second: Any) -> bool:
     )
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     text = f"a {value.__name__}" if isinstance(value, type) else " ".join(repr(value).split())
     return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."

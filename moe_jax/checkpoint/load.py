@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
-from moe_jax.checkpoint.reading.matching import Matcher, View, match_tower
+from moe_jax.checkpoint.reading.matching import View, WeightFinder, match_tower
 from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype
@@ -194,7 +194,7 @@ def _match(
     model: Model, source: Source, tensors: dict[str, Tensor], slot_to_expert: np.ndarray
 ) -> list[tuple[Site, View | list[View]]]:
     """Each weight with its stored view. A missing, extra or misshapen tensor is refused here, before any is loaded."""
-    config, matcher = model.config, Matcher(source, tensors)
+    config, matcher = model.config, WeightFinder(source, tensors)
     table = (config.vocab_size, config.hidden_size)  # Without the model's padding.
     views: list[tuple[Site, View | list[View]]] = []
     for site in sites(model):

@@ -6,9 +6,10 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jaxtyping import PyTree
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
@@ -22,6 +23,8 @@ _SPARE_PERCENT = 2  # For a step's temporaries, whose size is known only once it
 
 
 class GpuMemory(NamedTuple):
+    """The bytes of one GPU."""
+
     limit: int  # JAX's fraction of the card.
     in_use: int
 
@@ -39,11 +42,8 @@ def gpu_memory(devices: Iterable[jax.Device]) -> GpuMemory | None:
 
 def fraction_variable() -> str:
     """The environment variable that sets JAX's memory fraction: the deprecated one if set, as JAX refuses both."""
-    return (
-        "XLA_PYTHON_CLIENT_MEM_FRACTION"
-        if os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-        else "XLA_CLIENT_MEM_FRACTION"
-    )
+    deprecated = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return deprecated if os.environ.get(deprecated) else "XLA_CLIENT_MEM_FRACTION"
 
 
 def device_memory() -> int:
@@ -72,7 +72,7 @@ def check_room(model: Model) -> None:
     """Refuse newly made weights that exceed all the memory, since no file bounds their size. GPUs are skipped."""
     if gpu_memory(jax.local_devices()):
         return  # `check_gpu_room` knows each GPU's share, and the fix.
-    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
+    needed = total_bytes(model)
     memory = device_memory() * (jax.process_count() if jax.default_backend() == "cpu" else model.layout.num_devices)
     if needed > memory:
         raise MoEJaxError(
@@ -83,10 +83,7 @@ def check_room(model: Model) -> None:
 
 def check_gpu_room(model: Model, cache_bytes: int = 0) -> None:
     """Refuse weights, and a cache of so many bytes on each device, that JAX's fraction of the GPUs cannot hold."""
-    if not model.runtime.partition.spans_hosts:
-        _check_own_gpus(model, cache_bytes)
-        return
-    with hosts.refusing_together():
+    with hosts.refusing_together() if model.runtime.partition.spans_hosts else contextlib.nullcontext():
         _check_own_gpus(model, cache_bytes)
 
 
@@ -116,6 +113,11 @@ def _check_own_gpus(model: Model, cache_bytes: int) -> None:
     logger.warning("Little memory is left for the steps. %s", message)
 
 
-def bytes_on_a_device(leaf: Any) -> int:
+def total_bytes(tree: PyTree) -> int:
+    """The bytes of all the arrays in a tree, over all devices. They may be only shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def bytes_on_a_device(leaf: jax.Array | jax.ShapeDtypeStruct) -> int:
     sharding = getattr(leaf, "sharding", None)
     return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape) * leaf.dtype.itemsize

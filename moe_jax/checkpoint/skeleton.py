@@ -17,7 +17,7 @@ from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly, for_each_expert, packed_shapes, variables_in
 from moe_jax.progress import track
-from moe_jax.quant.packed import Packed, random_packed
+from moe_jax.quant.packed import Matrix, Packed, random_packed
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding import hosts
 
@@ -103,8 +103,10 @@ def fill_randomly(model: nnx.Module, progress: bool = False, seed: int = 0) -> N
         site.variable.set_value(jax.block_until_ready(make(key, shapes, fill, slots.get(id(site.module)))))
 
 
-def _random(key: jax.Array, like: jax.ShapeDtypeStruct | Packed, fill: float | None, experts: Any) -> Any:
-    def matrix(key: jax.Array) -> Any:
+def _random(
+    key: jax.Array, like: jax.ShapeDtypeStruct | Packed, fill: float | None, experts: jax.Array | None
+) -> Matrix:
+    def matrix(key: jax.Array) -> Matrix:
         if isinstance(like, Packed):
             return random_packed(key, like.shape[-2:], like.format, like.block).sharded_like(like)
         bound = (3 / like.shape[-1]) ** 0.5

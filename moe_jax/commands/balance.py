@@ -2,18 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from moe_jax import balance, plots
-from moe_jax.balance.files import RunInfo, Statistics, counts_slots_of, read_layers, read_run_info
-from moe_jax.balance.placement import MAX_RANKS
-from moe_jax.balance.statistics import replay
+from moe_jax.balance.files import RankLoads, RecordedRun, counts_slots_of, read_layers, read_run
 from moe_jax.commands import cli, process
-from moe_jax.errors import MoEJaxError, check_at_most, check_count, printable
+from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import as_path, check_writable
-from moe_jax.moe.replicas import first_placement, is_small_step, rule_for
 
 _PICTURE = Path("expert_load.png")
 
@@ -38,86 +32,20 @@ def _parser() -> cli.Parser:
     return parser
 
 
-def _window(args: argparse.Namespace) -> tuple[Statistics, RunInfo]:
-    if (
-        (replayed := getattr(args, "load_balancer", None))
-        and not args.recorded_with
-        and counts_slots_of(args.folder, replayed)
-    ):
-        raise MoEJaxError(
-            f"{args.folder} counts slots, as TensorRT-LLM does when its balancer is on. Name the file that it ran "
-            f"with, as in --recorded-with {replayed}."
-        )
-    found = balance.read_statistics(args.folder, args.recorded_with)
-    if (run := read_run_info(args.folder, len(found.iterations))) is None and not args.recorded_with:
-        cli.logger.warning(
-            "These statistics are taken to be of %d experts. If TensorRT-LLM's balancer was on, they count its slots: "
-            "name its file with --recorded-with.",
-            found.counts.shape[2],
-        )
-    run = run or RunInfo(
-        # With no record of the padding, a step is as large as its counts.
-        padded_pairs=found.counts.sum(2).max(1).clip(1).tolist(),
-        replica_split="auto",
-        ranks_per_machine=found.num_ranks,
-        data_parallel=1,
-    )
-    stop = found.iterations[-1] + 1 if args.iter_stop is None else args.iter_stop
-    if not (kept := [i for i in found.iterations if args.iter_start <= i < stop]):
-        raise MoEJaxError(f"No iteration is left. {args.folder} has {found.iterations[0]} to {found.iterations[-1]}.")
-    rows = slice(kept[0] - found.iterations[0], kept[-1] + 1 - found.iterations[0])
-    run = run.model_copy(update={"padded_pairs": run.padded_pairs[rows]})
-    return found._replace(counts=found.counts[rows], iterations=kept), run
-
-
-class _Replayed(NamedTuple):
-    """The load that recorded steps would put on each EP rank under some placement.
-
-    Attributes:
-        tokens: `[iterations, layers, ranks]`.
-        reads: `[small iterations, layers]`: the most experts whose weights any rank reads.
-    """
-
-    tokens: np.ndarray
-    reads: np.ndarray
-
-    def imbalance(self) -> np.ndarray:
-        """Return each layer's busiest rank's load over the mean. Steps are weighted by tokens, as in `Stats`."""
-        busiest, mean = self.tokens.max(2).sum(0), self.tokens.mean(2).sum(0)
-        return np.divide(busiest, mean, out=np.ones(len(mean)), where=mean > 0)
-
-
-def _replay(statistics: Statistics, run: RunInfo, placement: balance.Placement, num_slots: int) -> _Replayed:
-    """Split each recorded step over the placement's ranks, as an engine with `num_slots` would."""
-    slots = replay(statistics.counts, placement, [rule_for(run.replica_split, n, num_slots) for n in run.padded_pairs])
-    small = [is_small_step(pairs, num_slots) for pairs in run.padded_pairs]
-    return _Replayed(slots.sum(3), (slots[small] > 0).sum(3).max(2))
-
-
-def _warn_if_estimated(run: RunInfo, placement: balance.Placement) -> None:
-    if run.data_parallel > 1:
-        reason = f"the statistics sum {run.data_parallel} data-parallel copies, which split their steps apart"
-    elif run.replica_split == "even" and placement.num_slots > placement.num_experts:
-        reason = "under replica_split='even' each rank deals its own tokens, and the statistics are summed over ranks"
-    else:
-        return
-    cli.logger.warning("These figures are estimates: %s.", reason)
-
-
-def _report(args: argparse.Namespace, statistics: Statistics, run: RunInfo, placement: balance.Placement) -> None:
+def _report(args: argparse.Namespace, recorded: RecordedRun, ep: int) -> None:
+    statistics, placement = recorded.statistics, recorded.unbalanced(ep)
     if args.load_balancer:
-        placement = read_layers(args.load_balancer, statistics.layer_ids, placement.num_experts, placement.ep)
-    _warn_if_estimated(run, placement)
-    replayed = _replay(statistics, run, placement, placement.num_slots)
-    tokens, reads = replayed
-    title = f"Tokens on each of {placement.ep} ranks, averaged over {len(tokens)} iterations"
+        placement = read_layers(args.load_balancer, statistics.layer_ids, placement.num_experts, ep)
+    recorded.warn_if_estimated(placement)
+    tokens, reads = loads = recorded.rank_loads(placement, placement.num_slots)
+    title = f"Tokens on each of {ep} ranks, averaged over {len(tokens)} iterations"
     columns = {
         "mean": (tokens.mean((0, 2)), ".1f"),
-        "std": (tokens.std(2, ddof=min(1, placement.ep - 1)).mean(0), ".1f"),
+        "std": (tokens.std(2, ddof=min(1, ep - 1)).mean(0), ".1f"),
     }
     if len(reads):
         columns[f"most experts read, in {len(reads)} small"] = reads.mean(0), ".2f"
-    columns["busiest / mean"] = replayed.imbalance(), ".3f"
+    columns["busiest / mean"] = loads.imbalance(), ".3f"
     table = cli.table(title, "Layer", *columns)
     for index, layer in enumerate(statistics.layer_ids):
         table.add_row(str(layer), *(format(values[index], style) for values, style in columns.values()))
@@ -126,23 +54,17 @@ def _report(args: argparse.Namespace, statistics: Statistics, run: RunInfo, plac
     plots.save(plots.expert_load(statistics.counts.sum(0), statistics.layer_ids), args.output)
 
 
-def _plan(args: argparse.Namespace, statistics: Statistics, run: RunInfo, unbalanced: balance.Placement) -> None:
-    ep = unbalanced.ep
-    slots = min(unbalanced.num_slots + ep, unbalanced.num_experts * ep) if args.num_slots is None else args.num_slots
-    together = args.ranks_per_machine
-    if together is None and run.ranks_per_machine < statistics.num_ranks and ep % run.ranks_per_machine == 0:
-        together = run.ranks_per_machine
-    planned = balance.plan(statistics.counts.sum(0), slots, ep, ranks_per_machine=together)
-    _warn_if_estimated(run, planned)
-    before, after = (_replay(statistics, run, placement, slots) for placement in (unbalanced, planned))
-    balance.write_placement(
-        args.output, planned, statistics.layer_ids, layer_updates_per_iter=args.layer_updates_per_iter
-    )
-    print(f"{slots} slots on {ep} ranks.", end=" ")
+def _plan(args: argparse.Namespace, recorded: RecordedRun, ep: int) -> None:
+    planned = recorded.planned(ep, args.num_slots, args.ranks_per_machine)
+    recorded.warn_if_estimated(planned)
+    before, after = (recorded.rank_loads(one, planned.num_slots) for one in (recorded.unbalanced(ep), planned))
+    layer_ids = recorded.statistics.layer_ids
+    balance.write_placement(args.output, planned, layer_ids, layer_updates_per_iter=args.layer_updates_per_iter)
+    print(f"{planned.num_slots} slots on {ep} ranks.", end=" ")
     _compare(before, after)
 
 
-def _compare(before: _Replayed, after: _Replayed) -> None:
+def _compare(before: RankLoads, after: RankLoads) -> None:
     """Print what a plan changes, and warn where it does not help."""
     advice = "Record more steps, give more --num-slots, or run with no balancer."
     old, new = before.imbalance().mean(), after.imbalance().mean()
@@ -160,24 +82,20 @@ def _compare(before: _Replayed, after: _Replayed) -> None:
         cli.logger.warning("The plan does not even out the tokens of the recorded steps. %s", advice)
 
 
-def _check_output(args: argparse.Namespace) -> None:
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
     if args.output is None:
         args.output = _PICTURE
         process.check_unnamed_picture(args.output)
     check_writable(args.output)
     if args.command == "report":
         plots.format_of(args.output)
-
-
-def main(argv: list[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    _check_output(args)
-    if args.command == "plan":
-        check_count("--layer-updates-per-iter", args.layer_updates_per_iter, minimum=0)
-    statistics, run = _window(args)
-    check_at_most("--ep", ep := statistics.num_ranks if args.ep is None else args.ep, MAX_RANKS)
-    _, layers, experts = statistics.counts.shape
-    row = first_placement(experts, ep, None)
-    unbalanced = balance.Placement([np.arange(experts) if row is None else row] * layers, ep)
-    (_report if args.command == "report" else _plan)(args, statistics, run, unbalanced)
+        if args.load_balancer and not args.recorded_with and counts_slots_of(args.folder, args.load_balancer):
+            raise MoEJaxError(
+                f"{args.folder} counts slots, as TensorRT-LLM does when its balancer is on. Name the file that it ran "
+                f"with, as in --recorded-with {args.load_balancer}."
+            )
+    recorded = read_run(args.folder, args.recorded_with, args.iter_start, args.iter_stop)
+    ep = recorded.statistics.num_ranks if args.ep is None else args.ep
+    (_report if args.command == "report" else _plan)(args, recorded, ep)
     cli.logger.info("Wrote %s", printable(args.output))

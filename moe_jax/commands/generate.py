@@ -40,7 +40,7 @@ from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.setup import Job, Setup, prepare
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import as_path, read_lines
-from moe_jax.files.json_stream import read_json_rows
+from moe_jax.files.datasets import read_json_rows
 from moe_jax.jobs.job import as_json, first_defaults, rows_left, run_job
 from moe_jax.jobs.results import Id, Results
 from moe_jax.jobs.rows import Row, RowReader

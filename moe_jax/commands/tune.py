@@ -29,16 +29,10 @@ def main(argv: list[str] | None = None) -> None:
     format = storage_format(setup.source, options.get("quantize"), from_shapes=True)
     model = skeleton(setup.source.config, setup.runtime, format, setup.load_options.get("num_slots"))
     tokens = args.tokens or sorted(bucket.tokens for bucket in buckets(setup.config))
-    table = cli.table(
-        f"Choices are kept in {printable(cache_folder() / 'tuned')}",
-        "Backend",
-        "rows received",
-        "settings",
-        "ms",
-        "default's ms",
-    )
     with profiled(args.profile):
         tuned, exchanges = tune_model(model, tokens, args.routing, progress=True)
+    title = f"Choices are kept in {printable(cache_folder() / 'tuned')}"
+    table = cli.table(title, "Backend", "rows received", "settings", "ms", "default's ms")
     for rows, choice, *times in tuned:
         settings = ", ".join(f"{name} {value}" for name, value in choice.settings.items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
@@ -47,7 +41,6 @@ def main(argv: list[str] | None = None) -> None:
         names = ("allgather", "all_to_all")
         table = cli.table("Exchanges", "Choice", "tokens a rank", *(f"{name}, ms" for name in names))
         for count, exchange, seconds in exchanges:
-            table.add_row(
-                exchange, str(count), *(f"{seconds[name] * 1e3:.3f}" if seconds else "kept" for name in names)
-            )
+            cells = (f"{seconds[name] * 1e3:.3f}" if seconds else "kept" for name in names)
+            table.add_row(exchange, str(count), *cells)
         process.console().print(table)

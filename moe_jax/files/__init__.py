@@ -1,6 +1,6 @@
 """Users' files: their paths, reading them however they were saved, and writing them whole or not at all."""
 
-from moe_jax.files.reading import read_json, read_lines, read_text, read_yaml
+from moe_jax.files.reading import blaming, read_json, read_lines, read_text, read_yaml
 from moe_jax.files.writing import (
     PathName,
     as_path,
@@ -16,6 +16,7 @@ from moe_jax.files.writing import (
 __all__ = [
     "PathName",
     "as_path",
+    "blaming",
     "cache_folder",
     "check_creatable",
     "check_writable",

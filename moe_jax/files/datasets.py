@@ -1,36 +1,39 @@
 """The files of a data set, a row at a time: text, JSON Lines, JSON arrays, CSV and Parquet. Most may be gzipped."""
 
-import contextlib
 import csv
-import gzip
 import itertools
 import json
 import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.files.json_stream import read_objects
 from moe_jax.files.reading import (
     MAX_CHARACTERS,
+    PIECE,
+    as_object,
     check_depth,
     json_object,
     numbered_lines,
     read_pieces,
     reading,
     split_lines,
+    too_deep,
+    without_repeats,
 )
 
-MAX_BYTES = 2**34  # Of one file, unpacked.
-# Text packs to about a third. A file that unpacks to more than both of these is taken to be a mistake.
-MAX_EXPANSION, SMALL_BYTES = 200, 2**28
+if TYPE_CHECKING:
+    import pyarrow
 
-JSON_SUFFIXES, PARQUET = (".jsonl", ".ndjson", ".json"), ".parquet"
+_JSON_SUFFIXES, _PARQUET = (".jsonl", ".ndjson", ".json"), ".parquet"
 _CSV_SUFFIXES, _GZIP = (".csv", ".tsv"), ".gz"
 _PIECE_BYTES, _PIECE_ROWS = 2**20, 64
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
+_BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
+_LONGEST_WORD = 16  # Such as -Infinity. A JSON error this near the end of a piece may only be a word that is cut short.
 # Spreadsheets also save tables as .txt. A first line that lists one of these among other names is such a header.
 _COLUMNS = {"text", "messages", "token_ids", "prompt", "instruction", "conversations"}
 
@@ -50,35 +53,23 @@ class Contents(NamedTuple):
 
 
 def check_file(path: Path) -> None:
-    """Raise if a file is absent, too large or does not unpack. This takes far less time than reading it."""
+    """Raise if a file is absent, or is of a kind that cannot be read."""
     with reading(path):
-        status = path.stat()
-    if stat.S_ISDIR(status.st_mode):
+        mode = path.stat().st_mode
+    if stat.S_ISDIR(mode):
         raise MoEJaxError(f"{path} is a folder. Name the files in it, as in {path}/*.jsonl.")
-    if status.st_size > MAX_BYTES:
-        raise MoEJaxError(f"{path} is above the limit of {MAX_BYTES:,} bytes. Split it into several files.")
-    if _is_gzipped(path) and suffix_of(path) == PARQUET:
-        raise MoEJaxError(f"{path} is Parquet inside gzip, which cannot be read in pieces. Unpack it first.")
-    if not _is_gzipped(path) and suffix_of(path) != PARQUET:
-        return
-    if not stat.S_ISREG(status.st_mode):
-        raise MoEJaxError(f"{path} is a pipe or a device, and gzip and Parquet must be ordinary files.")
-    limit = min(MAX_BYTES, max(SMALL_BYTES, MAX_EXPANSION * status.st_size))
-    if any(size > limit for size in (_gzip_sizes if _is_gzipped(path) else _parquet_sizes)(path)):
-        raise MoEJaxError(
-            f"{path} unpacks to more than {limit:,} bytes, the limit for a file of its size. Unpack or split it."
-        )
+    if _suffix_of(path) == _PARQUET and (_is_gzipped(path) or not stat.S_ISREG(mode)):
+        raise MoEJaxError(f"{path} is Parquet inside gzip or a pipe, which cannot be read in pieces. Unpack it first.")
 
 
 def read(path: Path) -> Contents:
     """Open a data file. With no known suffix, as for a pipe, it is text unless it starts like JSON or a table."""
-    if (suffix := suffix_of(path)) == PARQUET:
+    if (suffix := _suffix_of(path)) == _PARQUET:
         return Contents(rows=_placed(path, "row", _parquet_rows(path)))
     rest = read_pieces(path, gzipped=_is_gzipped(path))
-    pieces = itertools.chain([start := next(rest)], rest)
-    if suffix in JSON_SUFFIXES or _JSON_START.match(start):
-        is_lines = not start.lstrip().startswith(("[", "{\n"))  # People give JSON Lines and arrays the same suffixes.
-        return Contents(rows=_placed(path, "line", (_json_lines if is_lines else read_objects)(pieces, path)))
+    pieces = itertools.chain([start := next(rest, "")], rest)
+    if suffix in _JSON_SUFFIXES or _JSON_START.match(start):
+        return Contents(rows=_placed(path, "line", _json_rows(start, pieces, path)))
     header = start.lstrip().partition("\n")[0]
     delimiter = max("\t,;" if suffix == ".tsv" else ",;\t", key=header.count)
     names = [name.strip().strip('"').lower() for name in header.split(delimiter)]
@@ -88,7 +79,14 @@ def read(path: Path) -> Contents:
     return Contents(text=_text(pieces, path))
 
 
-def suffix_of(path: Path) -> str:
+def read_json_rows(path: Path) -> NumberedRows:
+    """Read (line, row) pairs from a file of JSON rows, whatever its name."""
+    rest = read_pieces(path)
+    pieces = itertools.chain([start := next(rest, "")], rest)
+    return _at_least_one(path, _json_rows(start, pieces, path))
+
+
+def _suffix_of(path: Path) -> str:
     """Return the suffix in lower case, ignoring a final `.gz`."""
     return (Path(path.stem) if _is_gzipped(path) else path).suffix.lower()
 
@@ -98,11 +96,14 @@ def _is_gzipped(path: Path) -> bool:
 
 
 def _placed(path: Path, unit: str, rows: NumberedRows) -> Iterator[tuple[str, dict[str, Any]]]:
-    number = 0
-    for number, row in rows:
-        yield f"{path}, {unit} {number}", row
-    if not number:
+    return ((f"{path}, {unit} {number}", row) for number, row in _at_least_one(path, rows))
+
+
+def _at_least_one(path: Path, rows: NumberedRows) -> NumberedRows:
+    if (first := next(rows, None)) is None:
         raise MoEJaxError(f"{path} has no rows.")
+    yield first
+    yield from rows
 
 
 def _text(pieces: Iterator[str], path: Path) -> Iterator[str]:
@@ -117,9 +118,55 @@ def _text(pieces: Iterator[str], path: Path) -> Iterator[str]:
         raise MoEJaxError(f"{path} has no text.")
 
 
-def _json_lines(pieces: Iterator[str], path: Path) -> NumberedRows:
-    for number, line in numbered_lines(pieces, path):
-        yield number, json_object(line.strip(), f"{path}, line {number}")
+def _json_rows(start: str, pieces: Iterator[str], path: Path) -> NumberedRows:
+    """The rows of a text that begins with `start`. People give JSON Lines and arrays the same suffixes."""
+    if re.match(r"\s*(\[|\{\s*\n)", start):
+        return _json_objects(pieces, path)
+    lines = numbered_lines(pieces, path)
+    return ((number, json_object(line.strip(), f"{path}, line {number}")) for number, line in lines)
+
+
+def _json_objects(pieces: Iterator[str], path: Path) -> NumberedRows:
+    """Yield each object with its first line's number, from an array or from an indented series, as jq writes them.
+
+    Only the text that is not yet parsed is held, since the file may be larger than memory.
+    """
+    text, at, line, in_array = "", 0, 1, False
+    while True:
+        start = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
+        at, line = start, line + text.count("\n", at, start)
+        place = f"{path}, line {line}"
+        if text.startswith("]" if in_array else "[", at):
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            value, end = _JSON_DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            may_go_on = error.msg.startswith("Unterminated string") or error.pos > len(text) - _LONGEST_WORD
+            if may_go_on and (longer := _doubled(text[at:], pieces, place)):
+                text, at = longer, 0
+            elif at == len(text) and not in_array:
+                return
+            else:
+                reason = error.msg.removesuffix(" at").removesuffix(" starting") if text[at:] else "Expecting ']'"
+                line += text.count("\n", at, error.pos)
+                raise MoEJaxError(f"{path}, line {line} is not valid JSON: {reason}.") from None
+        except ValueError as error:
+            raise MoEJaxError(f"{place} is not valid JSON: {error}.") from None
+        except RecursionError:
+            raise too_deep(place) from None
+        else:
+            yield line, as_object(value, f"{place}: a row")
+            at, line = end, line + text.count("\n", at, end)
+
+
+def _doubled(text: str, pieces: Iterator[str], place: str) -> str | None:
+    """`text` with about as much again from `pieces`, so that a long row is parsed only a few times. None at the end."""
+    if len(text) > MAX_CHARACTERS:
+        raise MoEJaxError(f"{place} has a row above the limit of {MAX_CHARACTERS:,} characters.")
+    wanted = min(len(text), MAX_CHARACTERS - len(text))
+    more = "".join(itertools.islice(pieces, 1 + wanted // PIECE))
+    return text + more if more else None
 
 
 def _csv_rows(pieces: Iterator[str], path: Path, delimiter: str) -> NumberedRows:
@@ -145,7 +192,7 @@ def _csv_rows(pieces: Iterator[str], path: Path, delimiter: str) -> NumberedRows
         raise MoEJaxError(f"{path}, line {first_line} is not valid CSV: {error}.") from None
 
 
-def _cell(text: str) -> Any:
+def _cell(text: str) -> object:
     """Return a cell as a string, or parsed if it is the JSON of a list of messages."""
     if not re.match(r"""\[\s*\{\s*["'](role|content)["']""", text):
         return text
@@ -155,54 +202,27 @@ def _cell(text: str) -> Any:
         raise csv.Error(f"a cell's messages must be JSON ({error.msg})") from None
 
 
-def _from_json(text: str) -> Any:
+def _from_json(text: str) -> object:
     check_depth("A cell", value := json.loads(text))
     return value
 
 
-def _gzip_sizes(path: Path) -> Iterator[int]:
-    """Yield the running unpacked size. gzip's recorded size covers only its last member, modulo 4 GiB."""
-    with reading(path), gzip.open(path) as file:
-        while file.read(_PIECE_BYTES):
-            yield file.tell()
-
-
-@contextlib.contextmanager
-def _open_parquet(path: Path) -> Iterator[Any]:
+def _parquet_rows(path: Path) -> NumberedRows:
     import pyarrow
     import pyarrow.parquet
 
-    with reading(path), open(path, "rb") as file:
+    with reading(path), open(path, "rb") as data:
         try:
             # Without these two options it holds a whole row group, which may be the whole file.
-            yield pyarrow.parquet.ParquetFile(file, buffer_size=_PIECE_BYTES, pre_buffer=False)
+            file = pyarrow.parquet.ParquetFile(data, buffer_size=_PIECE_BYTES, pre_buffer=False)
+            batches, kind = file.iter_batches(_PIECE_ROWS, use_threads=False), pyarrow.struct(file.schema_arrow)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            yield from enumerate((_as_written(row, kind) for row in rows), 1)
         except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
             raise MoEJaxError(f"{path} is not valid Parquet: {' '.join(str(error).split())}") from None
 
 
-def _parquet_sizes(path: Path) -> Iterator[int]:
-    """Yield the recorded size, then the running unpacked size, since the record counts a repeated value once."""
-    with _open_parquet(path) as file:
-        yield sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
-        yield from itertools.accumulate(batch.nbytes for batch in file.iter_batches(_PIECE_ROWS, use_threads=False))
-
-
-def has_json_type(path: Path) -> bool:
-    """Whether any of a Parquet file's columns has the JSON logical type."""
-    with _open_parquet(path) as file:
-        return any(column.logical_type.type == "JSON" for column in file.schema)
-
-
-def _parquet_rows(path: Path) -> NumberedRows:
-    import pyarrow
-
-    with _open_parquet(path) as file:
-        batches, kind = file.iter_batches(_PIECE_ROWS, use_threads=False), pyarrow.struct(file.schema_arrow)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-        yield from enumerate((_as_written(row, kind) for row in rows), 1)
-
-
-def _as_written(value: Any, kind: Any) -> Any:
+def _as_written(value: object, kind: "pyarrow.DataType") -> Any:
     """Convert a value of Arrow type `kind` to the JSON data that it was made from, parsing JSON columns.
 
     Null fields are dropped, since Parquet adds one for each key that only other rows have. A message's null `content`

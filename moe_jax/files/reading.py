@@ -1,4 +1,4 @@
-"""Reading the text, JSON and YAML files that users write, in pieces and within limits."""
+"""Reading the text, JSON and YAML files that users write."""
 
 import codecs
 import collections
@@ -19,12 +19,10 @@ from ruamel import yaml
 from moe_jax.errors import MoEJaxError
 
 MAX_CHARACTERS = 2**28  # Of a file that is read whole, and of one line.
-MAX_YAML_CHARACTERS = 2**21
-MAX_YAML_VALUES = 500_000  # With each alias counted as all that it stands for.
-MAX_DEPTH = 64
+_MAX_DEPTH = 64
 
-_PIECE = 2**16
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+PIECE = 2**16  # The characters that are read at a time.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bad bytes are decoded as surrogates, so that their line can be named.
 # Web pages and word processors put no-break and other wide spaces where YAML needs plain ones. Quoted text and the
 # inside of a value keep theirs.
 _WIDE = "\xa0\u2000-\u200a\u202f\u205f\u3000"
@@ -45,36 +43,42 @@ def reading(name: object) -> Iterator[None]:
         raise MoEJaxError(f"Cannot read {name}: {error.strerror}.") from None
 
 
+@contextlib.contextmanager
+def blaming(place: object) -> Iterator[None]:
+    """Start the message of any `MoEJaxError` in the block with the file, or the place in it, that is at fault."""
+    try:
+        yield
+    except MoEJaxError as error:
+        raise MoEJaxError(f"{place}: {error}") from None
+
+
 def read_pieces(path: Path | None, *, gzipped: bool = False) -> Iterator[str]:
     """Yield a file's text in pieces, with Unix line ends. It is UTF-8, or UTF-16 with a BOM. None is stdin."""
     name, line = path or "stdin", 1
-    opener: Any = gzip.open if gzipped else open
     try:
-        with reading(name), contextlib.nullcontext(sys.stdin.buffer) if path is None else opener(path, "rb") as file:
-            data = file.read(_PIECE)
-            encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-            # Bad bytes become surrogates, so that their line can be named.
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), True)
-            while True:
-                text = decoder.decode(data, final=not data)
+        with reading(name), io.BufferedReader(_open(path, gzipped)) as data:
+            encoding = "utf-16" if data.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+            file = io.TextIOWrapper(data, encoding, "surrogateescape")
+            while text := file.read(PIECE):
                 if fault := _NOT_TEXT.search(text):
                     line += text.count("\n", 0, fault.start())
                     raise UnicodeError
                 yield text
-                if not data:
-                    return
                 line += text.count("\n")
-                data = file.read(_PIECE)
     except UnicodeError:
         raise MoEJaxError(f"{name} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
 
 
-def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
+def _open(path: Path | None, gzipped: bool) -> Any:
+    return sys.stdin.buffer if path is None else gzip.open(path) if gzipped else open(path, "rb")
+
+
+def read_text(path: Path) -> str:
     text = io.StringIO()
     for piece in read_pieces(path):
         text.write(piece)
-        if text.tell() > limit:
-            raise MoEJaxError(f"{path} is above the limit of {limit:,} characters.")
+        if text.tell() > MAX_CHARACTERS:
+            raise MoEJaxError(f"{path} is above the limit of {MAX_CHARACTERS:,} characters.")
     return text.getvalue()
 
 
@@ -119,7 +123,7 @@ def json_object(text: str, place: str, *, allow_repeats: bool = False) -> dict[s
     return as_object(value, place)
 
 
-def as_object(value: Any, place: str) -> dict[str, Any]:
+def as_object(value: object, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise MoEJaxError(f"{place} must be a JSON object, not a {type(value).__name__}.")
     check_depth(place, value)
@@ -133,10 +137,10 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-def check_depth(name: str, value: Any) -> None:
-    """Raise if lists and dicts nest more than `MAX_DEPTH` deep, so that recursing over them is safe."""
+def check_depth(name: str, value: object) -> None:
+    """Raise if lists and dicts nest more than `_MAX_DEPTH` deep, so that recursing over them is safe."""
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(_MAX_DEPTH + 1):
         containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
         if not (level := [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]):
             return
@@ -144,7 +148,19 @@ def check_depth(name: str, value: Any) -> None:
 
 
 def too_deep(name: object) -> MoEJaxError:
-    return MoEJaxError(f"{name} is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+    return MoEJaxError(f"{name} is nested more than {_MAX_DEPTH} levels deep, which is the limit.")
+
+
+class _Composer(yaml.composer.Composer):
+    """A YAML composer that refuses a repeated key. ruamel's own check skips a mapping that merges another."""
+
+    def compose_mapping_node(self, anchor: str | None) -> yaml.MappingNode:
+        mapping, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.error.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
 
 
 class _Constructor(yaml.SafeConstructor):
@@ -161,15 +177,12 @@ _Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_f
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a mapping in YAML 1.2, in which 0512 is 512, 1e9 is a number and `no` is a string."""
-    text, reader = read_text(path, MAX_YAML_CHARACTERS), yaml.YAML(typ="safe", pure=True)
-    text = _YAML_SPACES.sub(lambda found: found[1] or " " * len(found[0]), text)
-    reader.Constructor = _Constructor
+    text = _YAML_SPACES.sub(lambda found: found[1] or " " * len(found[0]), read_text(path))
+    reader = yaml.YAML(typ="safe", pure=True)
+    reader.Composer, reader.Constructor = _Composer, _Constructor
     try:
         with warnings.catch_warnings(action="ignore", category=yaml.error.YAMLWarning):
-            if (root := reader.compose(text)) is None:
-                return {}
-        _check_nodes(path, root)
-        value = reader.constructor.construct_document(root)
+            value = reader.load(text)
     except yaml.error.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise MoEJaxError(f"{path}{line} is not valid YAML: {error.problem}.") from None
@@ -179,31 +192,5 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise too_deep(path) from None
     if not isinstance(value, dict | None):
         raise MoEJaxError(f"{path} must hold lines of the form 'name: value', not a {type(value).__name__}.")
+    check_depth(str(path), value)  # An alias can make a value hold itself.
     return value or {}
-
-
-def _check_nodes(path: Path, root: yaml.Node) -> None:
-    """Check size, depth and repeated keys before building values: a few aliases can stand for billions of them."""
-    level, count = [root], 0
-    for _ in range(MAX_DEPTH + 1):
-        below: list[yaml.Node] = []
-        for node in level:
-            if isinstance(node, yaml.MappingNode):
-                _check_keys(node)
-                below += (half for pair in node.value for half in pair)
-            elif isinstance(node, yaml.SequenceNode):
-                below += node.value
-            if count + len(below) > MAX_YAML_VALUES:
-                raise MoEJaxError(f"{path} has more than {MAX_YAML_VALUES:,} values, with its aliases written out.")
-        if not below:
-            return
-        level, count = below, count + len(below)
-    raise too_deep(path)
-
-
-def _check_keys(mapping: yaml.MappingNode) -> None:
-    seen = set()
-    for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
-        if key.value in seen:
-            raise yaml.error.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-        seen.add(key.value)

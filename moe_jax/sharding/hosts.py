@@ -1,4 +1,7 @@
-"""Several processes that run one program, agreeing on values. With one process, nothing is sent."""
+"""Several processes that run one program, and agree on its values, its errors and how it is compiled.
+
+With one process, nothing is sent.
+"""
 
 import contextlib
 import functools
@@ -16,31 +19,33 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jaxtyping import PyTree
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import make_folder, writing
+from moe_jax.sharding.joining import coordinator_client
 
 logger = logging.getLogger(__name__)
 
 
-def put(tree: Any, sharding: Sharding | None) -> Any:
+def put(tree: PyTree, sharding: Sharding | None) -> PyTree:
     """`device_put` for NumPy arrays that are equal on every host, without its comparison across hosts."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
 
 
-def as_arguments(tree: Any, sharding: Sharding | None) -> Any:
+def as_arguments(tree: PyTree, sharding: Sharding | None) -> PyTree:
     """`put`, for a compiled program's arguments. On one host they stay NumPy arrays, which is faster."""
     return tree if sharding is None or sharding.is_fully_addressable else put(tree, sharding)
 
 
-def in_turn(results: Any) -> Any:
+def in_turn(results: PyTree) -> PyTree:
     """Wait for `results` on several CPU hosts, which run programs in any order and would deadlock in collectives."""
     return jax.block_until_ready(results) if jax.process_count() > 1 and jax.default_backend() == "cpu" else results
 
 
-def start_fetch(tree: Any) -> Any:
+def start_fetch(tree: PyTree) -> PyTree:
     """Start copying arrays to every host, and return them for `jax.device_get` to finish the fetch."""
     leaves = jax.tree.leaves(tree)
     if not all(leaf.is_fully_addressable for leaf in leaves):
@@ -49,11 +54,11 @@ def start_fetch(tree: Any) -> Any:
 
 
 @functools.cache
-def _replicator(mesh: Mesh) -> Any:
+def _replicator(mesh: Mesh) -> Callable[[PyTree], PyTree]:
     return jax.jit(lambda tree: tree, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: object) -> list[Any]:
     """Every process's value, which must be JSON data, in the order of their ids. All of them must call this."""
     if jax.process_count() == 1:
         return [value]
@@ -142,7 +147,7 @@ def require_one_folder(folder: Path) -> None:
 
 
 _channels = itertools.count()
-_KEPT = 64  # Messages kept in the store. The steps between them are collectives, so no host lags further.
+_MESSAGES_KEPT = 64  # The steps between them are collectives, so no host lags further.
 _WAIT_MILLISECONDS = 5000  # Between chances for Ctrl-C.
 
 
@@ -150,15 +155,13 @@ class Channel:
     """A broadcast of JSON messages through JAX's coordinator. Every host must make its channels in the same order."""
 
     def __init__(self) -> None:
-        from jax._src import distributed  # JAX has no public name for its key-value store.
-
-        self._store: Any = distributed.global_state.client
+        self._store = coordinator_client()
         self._prefix, self._count = f"moe_jax/channel{next(_channels)}/", 0
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         self._store.key_value_set(f"{self._prefix}{self._count}", json.dumps(message))
-        if self._count >= _KEPT:
-            self._store.key_value_delete(f"{self._prefix}{self._count - _KEPT}")
+        if self._count >= _MESSAGES_KEPT:
+            self._store.key_value_delete(f"{self._prefix}{self._count - _MESSAGES_KEPT}")
         self._count += 1
 
     def receive(self) -> Any:
@@ -179,21 +182,21 @@ def compile_alike(mesh: Mesh | None = None) -> None:
     if jax.process_count() == 1:
         return
     if mesh is None or len({device.process_index for device in mesh.devices.flat}) == jax.process_count():
-        _settle(jax.default_backend())
+        _choose_compilation_cache(jax.default_backend())
 
 
 @functools.cache
-def _settle(platform: str) -> None:
+def _choose_compilation_cache(platform: str) -> None:
     folder = jax.config.jax_compilation_cache_dir if jax.config.jax_enable_compilation_cache else None
     _use_cache(False)  # Asking the other hosts takes a program too.
     if platform == "cpu":
         jax.config.update("jax_traceback_in_locations_limit", 0)
         return
     with ThreadPoolExecutor(1) as worker:  # The caller may be tracing, and a new thread is not.
-        _use_cache(worker.submit(_is_shared, folder).result())
+        _use_cache(worker.submit(_is_shared_cache, folder).result())
 
 
-def _is_shared(folder: str | None) -> bool:
+def _is_shared_cache(folder: str | None) -> bool:
     folders = gather(folder)
     if not any(folders):
         return False

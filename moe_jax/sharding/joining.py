@@ -1,16 +1,21 @@
-"""Joining several processes into one JAX program, and the addresses that they listen on."""
+"""Joining several processes into one JAX program, and the addresses that they listen on.
+
+The last two functions hold all the package's uses of JAX's private distributed runtime.
+"""
 
 import errno
 import os
 import socket
+from typing import Any
 
 import jax
+from jax.extend.backend import register_backend_factory
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.sharding.slurm import read_task
 
-PEER_TIMEOUT = 30  # Seconds of silence after which a peer counts as lost.
-JOIN_TIMEOUT = 300
+_PEER_TIMEOUT = 30  # Seconds of silence after which a peer counts as lost.
+_JOIN_TIMEOUT = 300
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -58,9 +63,9 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         local_device_ids=gpus,
         cluster_detection_method="deactivate",
         coordinator_bind_address=f"{bind}:{port}",
-        initialization_timeout=JOIN_TIMEOUT,
-        heartbeat_timeout_seconds=PEER_TIMEOUT,
-        shutdown_timeout_seconds=PEER_TIMEOUT,
+        initialization_timeout=_JOIN_TIMEOUT,
+        heartbeat_timeout_seconds=_PEER_TIMEOUT,
+        shutdown_timeout_seconds=_PEER_TIMEOUT,
     )
     if bind != "0.0.0.0":
         _bind_cpu_collectives(bind)
@@ -78,9 +83,15 @@ def _check_can_listen(host: str, port: int) -> None:
 
 def _bind_cpu_collectives(host: str) -> None:
     """Make Gloo listen on `host`, and not wherever the machine's name resolves to. JAX has no public setting."""
-    from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
+    from jax._src.xla_bridge import make_cpu_client
 
-    assert distributed.global_state.client is not None
-    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
-    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo), priority=0, fail_quietly=False)
+    gloo = _jax.make_gloo_tcp_collectives(coordinator_client(), hostname=host)
+    register_backend_factory("cpu", lambda: make_cpu_client(gloo), priority=0, fail_quietly=False)
+
+
+def coordinator_client() -> Any:
+    """This process's client of the coordinator, which has a key-value store. JAX has no public name for it."""
+    from jax._src import distributed
+
+    return distributed.global_state.client

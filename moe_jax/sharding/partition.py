@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from moe_jax.errors import MoEJaxError, divisors
 from moe_jax.sharding.layout import Layout, mesh_shape, role_axes
@@ -116,7 +117,7 @@ class Partition:
             return x
         return jax.sharding.reshard(x, _restricted(self.spec(*dims), mesh.explicit_axes))
 
-    def per_rank(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    def per_rank(self, fn: Callable[..., Any], in_specs: PyTree, out_specs: PyTree) -> Callable[..., Any]:
         """`fn` under `shard_map`, so that each rank runs it on its own shards. For use under `automatic`."""
         mesh = self._mesh_in_context()
         if mesh is None:
@@ -124,7 +125,7 @@ class Partition:
         # GPU kernels cannot be interpreted with the varying-axes check on.
         return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def automatic(self, fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+    def automatic(self, fn: Callable[..., Any], out_specs: PyTree) -> Callable[..., Any]:
         """`fn`, traced with every mesh axis Auto, whatever the caller's are. For use under `jit`.
 
         Over Explicit axes, the results take `out_specs`.
@@ -140,7 +141,7 @@ class Partition:
 
         return run
 
-    def _callers_mesh(self, args: Any) -> AbstractMesh:
+    def _callers_mesh(self, args: PyTree) -> AbstractMesh:
         if (mesh := self._mesh_in_context()) is not None:
             return mesh.abstract_mesh
         context = jax.sharding.get_abstract_mesh()
@@ -174,7 +175,7 @@ def machine_of(device: jax.Device) -> int:
     return getattr(device, "slice_index", device.process_index)
 
 
-def machines_along(layout: Layout, axes: tuple[str, ...]) -> np.ndarray:
+def _machines_along(layout: Layout, axes: tuple[str, ...]) -> np.ndarray:
     """`[groups, ranks]`: the machine of every rank, in each group of devices that a collective over `axes` joins."""
     shape = mesh_shape(layout)
     if layout.ranks_per_machine is not None:
@@ -189,7 +190,7 @@ def machines_along(layout: Layout, axes: tuple[str, ...]) -> np.ndarray:
 @functools.cache
 def ranks_per_machine(layout: Layout, axes: tuple[str, ...]) -> int:
     """The largest `n` for which the ranks along `axes`, cut into runs of `n`, have each run on one machine."""
-    machines = machines_along(layout, axes)
+    machines = _machines_along(layout, axes)
     _, last_of_a_run = np.nonzero(machines[:, :-1] != machines[:, 1:])
     return math.gcd(machines.shape[1], *(last_of_a_run + 1).tolist())
 

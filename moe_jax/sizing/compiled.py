@@ -1,6 +1,5 @@
 """The compiler's own figures for the engine's largest steps."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import jax
 
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.engine.runner.step import Bucket, buckets, lower_step
+from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes
 from moe_jax.sharding import Layout
 from moe_jax.sizing.estimate import Deployment
@@ -33,13 +33,18 @@ def largest_steps(deployment: Deployment) -> dict[str, Bucket]:
     return {"decode" if bucket.decode_only else "prefill": bucket for bucket in buckets(deployment.engine)}
 
 
-def lower_for(deployment: Deployment, gpu: Gpu, bucket: Bucket) -> jax.stages.Lowered:
-    runtime = dataclasses.replace(deployment.runtime, layout=on_absent_gpus(deployment.runtime.layout, gpu))
-    model = skeleton(deployment.config, runtime, deployment.format, deployment.num_slots)
+def skeleton_of(deployment: Deployment) -> Model:
+    model = skeleton(deployment.config, deployment.runtime, deployment.format, deployment.num_slots)
     if deployment.lora:
         add_lora_shapes(model, **deployment.lora)
-    assert runtime.layout.mesh is not None
-    with jax.sharding.use_abstract_mesh(runtime.layout.mesh.abstract_mesh):
+    return model
+
+
+def lower_for(deployment: Deployment, gpu: Gpu, bucket: Bucket) -> jax.stages.Lowered:
+    layout = on_absent_gpus(deployment.runtime.layout, gpu)
+    model = skeleton_of(deployment.with_layout(layout))
+    assert layout.mesh is not None
+    with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
         return lower_step(place(model), deployment.engine, bucket)
 
 

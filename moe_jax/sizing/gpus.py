@@ -12,7 +12,7 @@ from moe_jax.sharding.layout import on_devices
 
 MEMORY_FRACTION = 0.92  # What the entry points ask JAX for. The rest is left to CUDA and NCCL.
 MAX_GPUS = 1024
-MAX_GIGABYTES = 10_000
+_MAX_GIGABYTES = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +51,8 @@ def find_gpu(name: str, gigabytes: float | None = None, per_machine: int | None 
     check_choice("GPU", name.lower(), GPUS)
     gpu = GPUS[name.lower()]
     if gigabytes is not None:
-        if not 1 <= gigabytes <= MAX_GIGABYTES:
-            raise MoEJaxError(f"A GPU's memory must be from 1 to {MAX_GIGABYTES:,} GB, not {gigabytes:g}.")
+        if not 1 <= gigabytes <= _MAX_GIGABYTES:
+            raise MoEJaxError(f"A GPU's memory must be from 1 to {_MAX_GIGABYTES:,} GB, not {gigabytes:g}.")
         gpu = dataclasses.replace(gpu, memory=int(gigabytes * 1e9))
     if per_machine is not None:
         check_count("The GPUs in a machine", per_machine)

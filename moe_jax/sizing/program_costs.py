@@ -1,4 +1,7 @@
-"""What a compiled GPU program costs: its launches, the bytes that XLA's own kernels move, and its collectives."""
+"""What a compiled GPU program costs: its launches, the bytes that XLA's own kernels move, and its collectives.
+
+The first half parses HLO text, and `read_costs` walks the result.
+"""
 
 import math
 import re
@@ -9,6 +12,21 @@ import numpy as np
 
 _HEADING = re.compile(r"(ENTRY )?%([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(,.*|$)")
+_COLLECTIVE = re.compile(
+    r"(ragged-all-to-all|all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute)(-start)?"
+)
+_FREE = {
+    "parameter",
+    "constant",
+    "bitcast",
+    "get-tuple-element",
+    "tuple",
+    "after-all",
+    "partition-id",
+    "add-dependency",
+}
+_READS_A_PART = {"slice", "dynamic-slice", "gather"}
+_WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand has the part.
 
 
 class Instruction(NamedTuple):
@@ -95,23 +113,6 @@ def _iota(text: str) -> np.ndarray:
 
 def _numbers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)]
-
-
-_COLLECTIVE = re.compile(
-    r"(ragged-all-to-all|all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute)(-start)?"
-)
-_FREE = {
-    "parameter",
-    "constant",
-    "bitcast",
-    "get-tuple-element",
-    "tuple",
-    "after-all",
-    "partition-id",
-    "add-dependency",
-}
-_READS_A_PART = {"slice", "dynamic-slice", "gather"}
-_WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand has the part.
 
 
 class Collective(NamedTuple):

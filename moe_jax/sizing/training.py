@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import optax
 
-from moe_jax.checkpoint.skeleton import place, skeleton
+from moe_jax.checkpoint.memory import total_bytes
+from moe_jax.checkpoint.skeleton import place
+from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.calls import SCORED_AT_ONCE
-from moe_jax.models.decoder import Model
-from moe_jax.models.lora import add_lora_shapes
 from moe_jax.moe.runtime import received_rows
 from moe_jax.moe.weights import variables_in
-from moe_jax.sizing.compiled import CompiledStep, read_compiled
+from moe_jax.sizing.compiled import CompiledStep, read_compiled, skeleton_of
 from moe_jax.sizing.estimate import Deployment
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 from moe_jax.train.scattering import abstract_optimizer, is_dense_weight, scatter_weights, scattered_dims, trained_kind
@@ -51,10 +51,15 @@ class TrainingBytes(NamedTuple):
 
 
 def estimate_training(training: Training) -> TrainingBytes:
-    model, partition = _model(training.deployment), training.deployment.runtime.partition
+    check_count("--accumulate", training.accumulate)
+    if training.batch_size % training.accumulate:
+        raise MoEJaxError(f"--accumulate {training.accumulate} must divide --batch-size {training.batch_size}.")
+    if training.seq_len > (context := training.deployment.config.max_positions):
+        raise MoEJaxError(f"--seq-len {training.seq_len} is more than the model's context of {context}.")
+    model, partition = skeleton_of(training.deployment), training.deployment.runtime.partition
     weights = trained = gradients = 0
     for variable in variables_in(model):
-        whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(variable))
+        whole = total_bytes(variable)
         dims = variable.get_metadata().get("dims", ())
         own, scattered = (
             whole // math.prod(partition.size(dim) for dim in split if dim)
@@ -87,16 +92,9 @@ def _activation_bytes(training: Training) -> int:
     return (config.num_layers + 16) * stream + max(experts if config.moe_layer_ids else 0, mlp, logits)
 
 
-def _model(deployment: Deployment) -> Model:
-    model = skeleton(deployment.config, deployment.runtime, deployment.format, deployment.num_slots)
-    if deployment.lora:
-        add_lora_shapes(model, **deployment.lora)
-    return model
-
-
 def lower_training(training: Training, gpu: Gpu) -> jax.stages.Lowered:
     deployment = training.deployment.with_layout(layout := on_absent_gpus(training.deployment.runtime.layout, gpu))
-    model = place(_model(deployment))
+    model = place(skeleton_of(deployment))
     shape, config = (training.batch_size, training.seq_len), TrainConfig(clip_norm=1, accumulate=training.accumulate)
     ids = jax.ShapeDtypeStruct(shape, np.int32)
     assert layout.mesh is not None

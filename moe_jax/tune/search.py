@@ -1,8 +1,8 @@
-"""Timing the candidate grouped-matmul kernels on each shape that a model's experts run."""
+"""Tuning a model: timing the grouped-matmul kernels on each shape that its experts run, and then the exchanges."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, PyTree
 
-from moe_jax.checkpoint.memory import device_memory
-from moe_jax.errors import MoEJaxError, check_at_most, check_choice
+from moe_jax.checkpoint.memory import device_memory, total_bytes
+from moe_jax.errors import MoEJaxError, check_choice, check_count
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.grouped_matmul import (
@@ -29,15 +30,15 @@ from moe_jax.kernels.grouped_matmul import (
     tuning_key,
 )
 from moe_jax.kernels.table import REFERENCE, kernel_class
+from moe_jax.moe import exchange_choice
+from moe_jax.moe.exchange import Tokens
+from moe_jax.moe.exchange_choice import Load
 from moe_jax.moe.layer import MoE, moe_layers
-from moe_jax.moe.runtime import received_rows
+from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
 from moe_jax.progress import track
 from moe_jax.quant.activations import quantize_rows
-from moe_jax.quant.packed import Packed, random_packed
-from moe_jax.tune.exchanges import TimedExchange, tune_exchanges
-from moe_jax.tune.timing import KINDS, dummy_ids, pick_fastest
-
-MAX_TOKENS = 2**20
+from moe_jax.quant.packed import Matrix, Packed, expand, random_packed
+from moe_jax.tune.timing import KINDS, dummy_ids, pick_fastest, seconds_for
 
 
 class Tuned(NamedTuple):
@@ -47,6 +48,14 @@ class Tuned(NamedTuple):
     choice: GroupedMatmul
     seconds: float | None
     default_seconds: float | None
+
+
+class TimedExchange(NamedTuple):
+    """The tuned exchange for chunks of `tokens` tokens on each rank. `seconds` is empty if it was tuned before."""
+
+    tokens: int
+    choice: str
+    seconds: dict[str, float]
 
 
 def autotune(
@@ -65,7 +74,7 @@ def tune_model(
 ) -> tuple[list[Tuned], list[TimedExchange]]:
     check_choice("routing", routing, KINDS)
     for count in (counts := list(tokens)):
-        check_at_most("A token count", count, MAX_TOKENS)
+        check_count("A token count", count)
     work = {}
     for _, layer in moe_layers(model):
         kernels = Kernels(layer.runtime.kernels_choice, jax.local_devices()[0], _spans_hosts(layer))
@@ -79,7 +88,7 @@ def tune_model(
             results.append(Tuned(problem.tokens, found, None, None))
             continue
         with ThreadPoolExecutor(1) as worker:  # A new thread is outside the caller's mesh.
-            results.append(result := worker.submit(_search, problem, kernels, layer, routing).result())
+            results.append(result := worker.submit(_time_kernels, problem, kernels, layer, routing).result())
         store_tuned(problem, kernels, str(layer.layout), result.choice)
     exchanges = tune_exchanges(model, counts)
     if any(result.seconds for result in results) or any(result.seconds for result in exchanges):
@@ -89,8 +98,7 @@ def tune_model(
 
 def _check_room(problem: Problem, layer: MoE) -> None:
     """Refuse a problem if one device cannot hold a rank's experts, and an input and an output row for each token."""
-    weights = jax.eval_shape(lambda: [_draw(layer, name) for name in ("gate", "up", "down")])
-    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
+    needed = total_bytes(jax.eval_shape(lambda: [_draw(layer, name) for name in ("gate", "up", "down")]))
     needed += 2 * problem.tokens * problem.inputs * jnp.dtype(problem.dtype).itemsize
     if needed > (memory := device_memory()):
         raise MoEJaxError(
@@ -110,7 +118,7 @@ def _local_shape(layer: MoE, name: str) -> tuple[int, ...]:
     return tuple(size if dim == "stored" else size // partition.size(dim) for size, dim in sizes)
 
 
-def _draw(layer: MoE, name: str) -> Any:
+def _draw(layer: MoE, name: str) -> Matrix:
     like, shape, key = getattr(layer.experts, name).get_value(), _local_shape(layer, name), jax.random.key(len(name))
     if isinstance(like, Packed):
         return random_packed(key, shape, like.format, like.block)
@@ -135,7 +143,7 @@ def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
     return list(dict.fromkeys(choices))
 
 
-def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
+def _time_kernels(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
     # Dummy rows choose as many local experts as they can, so only some rows are routed, to give the usual load.
     ids = dummy_ids(problem.tokens, problem.top_k, problem.slots, range(problem.held), routing)
     used = math.ceil(problem.rows_per_slot * problem.held / min(problem.top_k, problem.held))
@@ -144,7 +152,7 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
     mlp = [Projection(jax.jit(functools.partial(_draw, layer, name))()) for name in ("gate", "up", "down")]
     args = quantize_rows(x) if problem.fp8_activations else x, jnp.asarray(ids), jnp.ones(ids.shape, jnp.float32), mlp
 
-    def program(kernel: GroupedMatmul) -> Callable[[], Any]:
+    def program(kernel: GroupedMatmul) -> Callable[[], Array]:
         run = functools.partial(expert_mlp, ExpertKernels(kernel, problem, kernels))
         return functools.partial(jax.jit(run, compiler_options=compiler_options(kernels.device)), *args)
 
@@ -153,3 +161,63 @@ def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tun
     programs = [program(choice) for choice in choices]
     best, seconds = pick_fastest(programs, expected, spans_hosts=kernels.spans_hosts, fp8=problem.fp8_activations)
     return Tuned(problem.tokens, choices[best], seconds[best], seconds[0])
+
+
+def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchange]:
+    """Time and store the best exchange for each token count. Layers with absent devices or no choice are skipped."""
+    work = {}
+    for _, layer in moe_layers(model):
+        runtime, config = layer.runtime, layer.config
+        if runtime.layout.num_devices > jax.device_count() or len(exchange_choice.candidates(runtime)) == 1:
+            continue
+        dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
+        for count in tokens:
+            slots = layer.experts.gate.get_value().shape[0]
+            load = Load.of(config, plan_chunks(count, runtime).tokens, slots, dtype, runtime.activations)
+            work[repr(exchange_choice.tuning_key(runtime, load))] = runtime, load, dtype
+    results = []
+    for runtime, load, dtype in work.values():
+        if found := exchange_choice.find_tuned(runtime, load):
+            results.append(TimedExchange(load.tokens, found, {}))
+            continue
+        with ThreadPoolExecutor(1) as worker:  # A new thread is outside the caller's mesh.
+            results.append(result := worker.submit(_time_exchanges, runtime, load, dtype).result())
+        exchange_choice.store_tuned(runtime, load, result.choice)
+    return results
+
+
+def _time_exchanges(runtime: Runtime, load: Load, dtype: jnp.dtype) -> TimedExchange:
+    partition, spec = runtime.partition, runtime.partition.spec("tokens")
+
+    def draw() -> Tokens:
+        x_key, ids_key = jax.random.split(jax.random.fold_in(jax.random.key(0), partition.rank("tokens")))
+        _, ids = jax.lax.top_k(jax.random.uniform(ids_key, (load.tokens, load.slots)), load.top_k)
+        # Powers of two pass through FP8 unchanged.
+        x = 0.5 ** jax.random.randint(x_key, (load.tokens, load.row_bytes // dtype.itemsize), 0, 8).astype(dtype)
+        return Tokens(x, ids, jnp.full(ids.shape, 1 / load.top_k / runtime.layout.tp))
+
+    def program(name: str) -> Callable[[], Array]:
+        def locally(tokens: Tokens) -> Array:
+            y = exchange_choice.build(name, runtime, load).run(weigh, tokens, in_two=False)
+            # Only this comparison leaves the devices. The smallest and the largest ratio should both be 1.
+            ratios = (1 + y.astype(jnp.float32)) / (1 + tokens.x.astype(jnp.float32))
+            return jax.lax.pmax(jnp.stack([-ratios.min(), ratios.max()]), partition.axes("tokens")).astype(dtype)
+
+        return functools.partial(on_ranks(locally, (spec,), partition.spec()), tokens)
+
+    def weigh(x: Matrix, ids: Array, weights: Array) -> Array:
+        """Experts that do nothing, so every token should come back as it went."""
+        own = (ids >= 0) & (ids // (load.slots // runtime.layout.ep) == partition.rank("experts"))
+        weighed = expand(x, dtype) * (weights * own).sum(1, keepdims=True)
+        return jnp.where(own.any(1, keepdims=True), weighed, 0).astype(dtype)
+
+    def on_ranks(fn: Callable[..., Any], in_specs: PyTree, out_specs: PyTree) -> Callable[..., Any]:
+        run = partition.automatic(lambda *args: partition.per_rank(fn, in_specs, out_specs)(*args), out_specs)
+        return jax.jit(run, compiler_options=compiler_options(partition.device))
+
+    tokens, default = on_ranks(draw, (), spec)(), exchange_choice.cheapest(runtime, load)
+    names = sorted(exchange_choice.candidates(runtime), key=lambda name: name != default)
+    expected = jnp.array([-1, 1], dtype)
+    timer = functools.partial(seconds_for, run=20)
+    best, seconds = pick_fastest(list(map(program, names)), expected, timer, spans_hosts=partition.spans_hosts)
+    return TimedExchange(load.tokens, names[best], dict(zip(names, seconds, strict=True)))

@@ -1,26 +1,26 @@
-"""Timing compiled calls, and picking the fastest."""
+"""Timing compiled calls, picking the fastest, and the routing that they are timed on."""
 
 import logging
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.trust import departure
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
-
+KINDS = ("random", "balanced")  # Of routing.
 _MARGIN = 0.97  # A candidate has to beat the default by more than noise would.
 
 
-def seconds_for(call: Callable[[], Any], repeats: int = 5, *, run: int | None = None) -> float:
+def seconds_for(call: Callable[[], PyTree], repeats: int = 5, *, run: int | None = None) -> float:
     """A call's median seconds, after a warm-up. On a GPU, calls are queued in runs, so that no wait is counted.
 
     A run's length follows the clock unless it is given, as it must be where hosts have to make the same calls.
@@ -39,9 +39,9 @@ def seconds_for(call: Callable[[], Any], repeats: int = 5, *, run: int | None = 
 
 
 def pick_fastest(
-    programs: Sequence[Callable[[], Any]],
-    expected: Any,
-    timer: Callable[[Callable[[], Any]], float] = seconds_for,
+    programs: Sequence[Callable[[], PyTree]],
+    expected: jax.Array,
+    timer: Callable[[Callable[[], PyTree]], float] = seconds_for,
     *,
     spans_hosts: bool = False,
     fp8: bool = False,
@@ -51,7 +51,7 @@ def pick_fastest(
     With `fp8`, the programs round values to FP8 on their way, and so may differ by more.
     """
 
-    def measure(program: Callable[[], Any]) -> float:
+    def measure(program: Callable[[], PyTree]) -> float:
         if fault := departure(program, expected, np.dtype("float8_e4m3fn") if fp8 else expected.dtype):
             logger.info("A candidate is left out (%s).", fault)
             return math.inf
@@ -65,12 +65,8 @@ def pick_fastest(
     return best if seconds[best] < _MARGIN * seconds[0] else 0, seconds.tolist()
 
 
-KINDS = ("random", "balanced")
-
-
 def dummy_ids(tokens: int, top_k: int, slots: int, local: range, kind: str = "random") -> np.ndarray:
     """Slot ids that a rank might receive: `top_k` distinct ones in each row, as many as possible of them `local`."""
-    check_choice("routing", kind, KINDS)
     rng, inside = np.random.default_rng(0), min(top_k, len(local))
 
     def pick(options: np.ndarray, count: int) -> np.ndarray:

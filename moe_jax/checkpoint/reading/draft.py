@@ -1,7 +1,7 @@
 """Reading a checkpoint's MTP draft layer. It is no part of the `Model`, and is not trained or exported."""
 
 from moe_jax.checkpoint.reading.formats import SelectiveFormat
-from moe_jax.checkpoint.reading.matching import Matcher, View
+from moe_jax.checkpoint.reading.matching import View, WeightFinder
 from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.checkpoint.reading.tensors import tensors_under
@@ -65,10 +65,10 @@ class DraftLoader:
                 "Use 'ngram'."
             )
         assert self.layer.block.moe is not None
-        matcher, slots = Matcher(source, tensors), slots_of(self.layer.block.moe)
+        finder, slots = WeightFinder(source, tensors), slots_of(self.layer.block.moe)
         stored = [
             site._replace(path=f"layers.{number}.{site.path.removeprefix('block.')}") for site in sites(self.layer)
         ]
         return [
-            (site, matcher.match(site, site.variable.get_value().shape, slots, self.layer.runtime)) for site in stored
+            (site, finder.match(site, site.variable.get_value().shape, slots, self.layer.runtime)) for site in stored
         ]

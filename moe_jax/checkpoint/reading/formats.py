@@ -1,4 +1,4 @@
-"""Which packed format a checkpoint's configs declare."""
+"""The quantisation format that a checkpoint's configs declare, and the weights that it applies to."""
 
 import fnmatch
 import itertools
@@ -10,6 +10,8 @@ from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models.families.family import Family, Fields
 
 _IN_A_LAYER = "layers.{layer}."
+_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True}
+_NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16}
 
 
 class SelectiveFormat(str):
@@ -28,38 +30,6 @@ class SelectiveFormat(str):
         return format
 
 
-def select(name: str, excluded: Sequence[str], family: Family, num_layers: int, draft_layer: int) -> SelectiveFormat:
-    """Format `name`, for all but the `excluded` modules. `draft_layer` is the checkpoint's number for its MTP layer."""
-    is_excluded = _matcher(excluded)
-    table = {**family.tensors, **family.draft_tensors}
-
-    def in_layer(number: int) -> Iterable[str]:
-        for path, places in table.items():
-            # A layer's experts are all stored alike, so the first stands for them.
-            tensors = (place.name.replace("{layer}", str(number)).replace("{expert}", "0") for place in places)
-            names = (name for tensor in tensors for name in family.spellings(tensor))
-            if path.startswith(_IN_A_LAYER) and not any(map(is_excluded, names)):
-                yield path.removeprefix(_IN_A_LAYER)
-
-    return SelectiveFormat(name, (frozenset(in_layer(number)) for number in (*range(num_layers), draft_layer)))
-
-
-def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
-    """A test of whether any pattern, with shell wildcards, matches a run of whole parts of a tensor's dotted name.
-
-    So a module's name covers all that is inside it, with or without a prefix, but `mlp.gate` is not `mlp.gate_proj`.
-    """
-    exact = {pattern for pattern in patterns if not set(pattern) & set("*?[")}
-    wild = re.compile("|".join(map(fnmatch.translate, set(patterns) - exact)))
-
-    def matches(tensor: str) -> bool:
-        parts = tensor.split(".")
-        runs = (".".join(parts[start:end]) for start, end in itertools.combinations(range(len(parts) + 1), 2))
-        return any(run in exact or wild.fullmatch(run) for run in runs)
-
-    return matches
-
-
 def selected_in(format: str | None, layer: int) -> frozenset[str]:
     """The paths that a selective format packs in a layer. Empty for a format that treats all layers alike."""
     return format.layers[layer] if isinstance(format, SelectiveFormat) else frozenset()
@@ -68,10 +38,6 @@ def selected_in(format: str | None, layer: int) -> frozenset[str]:
 def for_layers(format: str | None, layers: Iterable[frozenset[str]]) -> str | None:
     """The format of a model that is made of only some layers, each given by `selected_in`."""
     return SelectiveFormat(format, layers) if isinstance(format, SelectiveFormat) else format
-
-
-_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True}
-_NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16}
 
 
 def declared_format(fields: Fields, family: Family, num_layers: int) -> str | None:
@@ -112,7 +78,7 @@ def modelopt_format(settings: Fields, fields: Fields, family: Family, num_layers
         if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
             raise MoEJaxError(f"{name} must be a list of modules' names, such as ['lm_head'].")
         excluded += patterns
-    return select("nvfp4", excluded, family, num_layers, fields.count("num_hidden_layers", default=num_layers))
+    return _select("nvfp4", excluded, family, num_layers, fields.count("num_hidden_layers", default=num_layers))
 
 
 def _check_fp8(section: Fields) -> None:
@@ -134,3 +100,35 @@ def _check_groups(section: Fields, wanted: dict[str, object]) -> None:
         for field, supported in wanted.items():
             weights.require(field, supported)
         weights.require("actorder", "weight", "static", False)  # These leave the stored order alone.
+
+
+def _select(name: str, excluded: Sequence[str], family: Family, num_layers: int, draft_layer: int) -> SelectiveFormat:
+    """Format `name`, for all but the `excluded` modules. `draft_layer` is the checkpoint's number for its MTP layer."""
+    is_excluded = _matcher(excluded)
+    table = {**family.tensors, **family.draft_tensors}
+
+    def in_layer(number: int) -> Iterable[str]:
+        for path, places in table.items():
+            # A layer's experts are all stored alike, so the first stands for them.
+            tensors = (place.name.replace("{layer}", str(number)).replace("{expert}", "0") for place in places)
+            names = (name for tensor in tensors for name in family.spellings(tensor))
+            if path.startswith(_IN_A_LAYER) and not any(map(is_excluded, names)):
+                yield path.removeprefix(_IN_A_LAYER)
+
+    return SelectiveFormat(name, (frozenset(in_layer(number)) for number in (*range(num_layers), draft_layer)))
+
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """A test of whether any pattern, with shell wildcards, matches a run of whole parts of a tensor's dotted name.
+
+    So a module's name covers all that is inside it, with or without a prefix, but `mlp.gate` is not `mlp.gate_proj`.
+    """
+    exact = {pattern for pattern in patterns if not set(pattern) & set("*?[")}
+    wild = re.compile("|".join(map(fnmatch.translate, set(patterns) - exact)))
+
+    def matches(tensor: str) -> bool:
+        parts = tensor.split(".")
+        runs = (".".join(parts[start:end]) for start, end in itertools.combinations(range(len(parts) + 1), 2))
+        return any(run in exact or wild.fullmatch(run) for run in runs)
+
+    return matches

@@ -1,4 +1,8 @@
-"""Matching the model's weights to a checkpoint's tensors, so that every one on each side is accounted for."""
+"""Matching the model's weights to a checkpoint's tensors, so that every one on each side is accounted for.
+
+`StoredWeights` reads tensors as weights in any format. `WeightFinder` finds the language model's among them, by its
+family's table of names, and `match_tower` finds the vision tower's.
+"""
 
 import dataclasses
 import logging
@@ -137,8 +141,8 @@ def _check_shape(name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) ->
 type View = np.ndarray | Packed
 
 
-class Matcher:
-    """Finds each weight of a model among a checkpoint's tensors, and tracks which tensors are left over."""
+class WeightFinder:
+    """A lookup of a model's weights among a checkpoint's tensors, which tracks the tensors that are left over."""
 
     def __init__(self, source: Source, tensors: dict[str, Tensor]) -> None:
         self._source, self._tensors = source, tensors
@@ -150,7 +154,7 @@ class Matcher:
     def view(self, path: str, shape: tuple[int, ...]) -> View:
         """The stored values of the weight at `path`."""
         place = self.find(path)
-        return _part(self._whole(place, (), shape), place.part)
+        return _half_of(self._whole(place, (), shape), place.part)
 
     def expert_views(self, path: str, shape: tuple[int, ...]) -> list[View]:
         """The stored values of a weight whose first axis is the experts, as one view for each expert."""
@@ -163,7 +167,7 @@ class Matcher:
             views = [stack[expert] for expert in range(count)]
         if len({view.format if isinstance(view, Packed) else None for view in views}) > 1:
             raise MoEJaxError(f"The tensors {place.name} are not all stored in one format.")
-        return [_part(view, place.part) for view in views]
+        return [_half_of(view, place.part) for view in views]
 
     def match(
         self, site: Site, shape: tuple[int, ...], slot_to_expert: np.ndarray, runtime: Runtime
@@ -182,10 +186,8 @@ class Matcher:
 
     def origin(self, paths: Iterable[str]) -> Origin:
         """The `Origin` of the tensors matched so far, with the places of the weights at `paths`."""
-        used, places = (
-            {name: self._tensors[name] for name in self._stored.used},
-            {path: self.find(path) for path in paths},
-        )
+        used = {name: self._tensors[name] for name in self._stored.used}
+        places = {path: self.find(path) for path in paths}
         return Origin(digest_of(used), sampled_digest_of(used), places, self._source.hub_id)
 
     def cache_scales(self, layer: int) -> tuple[float, float]:
@@ -236,7 +238,7 @@ def rows_of_part(part: str, half: int) -> slice:
     return {"first_half": np.s_[:half], "second_half": np.s_[half:], "even": np.s_[::2], "odd": np.s_[1::2]}[part]
 
 
-def _part(view: View, part: str | None) -> View:
+def _half_of(view: View, part: str | None) -> View:
     """Half of the outputs of one matrix or bias."""
     if part is None:
         return view
@@ -251,9 +253,10 @@ def _part(view: View, part: str | None) -> View:
     )
 
 
+# A block of the vision tower, as its publisher names it and as transformers does.
 _BLOCK, _HELD_BLOCK = "vision_tower.encoder.blocks.{layer}", "model.vision_tower.layers.{layer}"
 # For each module, the published name, and then those that transformers writes.
-_NAMES = {
+_TOWER_NAMES = {
     "patches": [
         f"{tower}.patch_embed.proj" for tower in ("vision_tower", "vision_tower.encoder", "model.vision_tower")
     ],
@@ -272,7 +275,7 @@ _NAMES = {
     "projector_in": ["mm_projector.proj.0", "model.mm_projector.in_proj"],
     "projector_out": ["mm_projector.proj.2", "model.mm_projector.out_proj"],
 }
-_PATH = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>\w+)(?P<leaf>\.weight|\.bias|)")
+_TOWER_PATH = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>\w+)(?P<leaf>\.weight|\.bias|)")
 
 
 def match_tower(tower: Vision, source: Source, tensors: dict[str, Tensor]) -> dict[str, np.ndarray] | None:
@@ -281,7 +284,7 @@ def match_tower(tower: Vision, source: Source, tensors: dict[str, Tensor]) -> di
         return None
     stored = StoredWeights(own)
     try:
-        found = {site.path: _find(stored, tower.config, site.path, site.variable.shape) for site in sites(tower)}
+        found = {site.path: _tower_view(stored, tower.config, site.path, site.variable.shape) for site in sites(tower)}
         if left := sorted(own.keys() - stored.used):
             raise MoEJaxError(f"Its config.json does not explain the tensor {left[0]}.")
     except MoEJaxError as error:
@@ -291,18 +294,18 @@ def match_tower(tower: Vision, source: Source, tensors: dict[str, Tensor]) -> di
 
 
 def as_published(config: VisionConfig, path: str, values: np.ndarray) -> tuple[str, np.ndarray]:
-    return _names(path)[0], values.reshape(_stored_shape(config, path, values.shape))
+    return _tower_names(path)[0], values.reshape(_stored_shape(config, path, values.shape))
 
 
-def _parts(path: str) -> re.Match[str]:
-    parts = _PATH.fullmatch(path)
+def _split_path(path: str) -> re.Match[str]:
+    parts = _TOWER_PATH.fullmatch(path)
     assert parts is not None
     return parts
 
 
-def _names(path: str) -> list[str]:
-    parts = _parts(path)
-    names = _NAMES[parts["module"] if parts["layer"] is None else "layers.{layer}." + parts["module"]]
+def _tower_names(path: str) -> list[str]:
+    parts = _split_path(path)
+    names = _TOWER_NAMES[parts["module"] if parts["layer"] is None else "layers.{layer}." + parts["module"]]
     return [name.format(layer=parts["layer"]) + parts["leaf"] for name in names]
 
 
@@ -311,8 +314,8 @@ def _stored_shape(config: VisionConfig, path: str, shape: tuple[int, ...]) -> tu
     return {"patches.weight": (size, 3, side, side), "positions": (*config.position_grid, size)}.get(path, shape)
 
 
-def _find(stored: StoredWeights, config: VisionConfig, path: str, shape: tuple[int, ...]) -> np.ndarray:
-    parts, names = _parts(path), _names(path)
+def _tower_view(stored: StoredWeights, config: VisionConfig, path: str, shape: tuple[int, ...]) -> np.ndarray:
+    parts, names = _split_path(path), _tower_names(path)
     apart = [f"{_HELD_BLOCK.format(layer=parts['layer'])}.attn.{one}_proj{parts['leaf']}" for one in "qkv"]
     if parts["module"] == "qkv" and stored.has(apart[0]):
         q, k, v = (stored.array(name, (shape[0] // 3, *shape[1:]), FLOATS) for name in apart)

@@ -20,31 +20,18 @@ _ALIGNMENT = 64
 _MOST_THREADS = 16
 
 
-class _ForbiddenCodeError(Exception):
-    """A quantised weight holds a code that the kernels would misread, such as NaN. The argument describes it."""
-
-
 def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> Any:
     """An array, or a `Packed` of arrays, with the shapes and shardings of `like`. A list has a view for each expert."""
-    try:
-        return _read(view, like)
-    except _ForbiddenCodeError as error:
-        raise MoEJaxError(
-            f"{name} holds {error}, so the checkpoint is damaged. Download or quantise it again."
-        ) from None
-
-
-def _read(view: View | list[View], like: Any) -> Any:
     shape, sharding = like.shape, jax.tree.leaves(like)[0].sharding
     if sharding is None:
-        weight = jax.device_put(_shard(view, like, _bounded([slice(None)] * len(shape), shape)))
+        weight = jax.device_put(_shard(view, like, tuple(slice(0, size) for size in shape), name))
     else:
         holders: dict[Index, list[jax.Device]] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             holders.setdefault(_bounded(index, shape), []).append(device)
         shards = []
         for index, devices in holders.items():
-            shard = _shard(view, like, index)
+            shard = _shard(view, like, index, name)
             shards += [jax.device_put(shard, device) for device in devices]
         weight = jax.tree.map(
             lambda whole, *parts: jax.make_array_from_single_device_arrays(whole.shape, sharding, parts), like, *shards
@@ -56,17 +43,21 @@ def _bounded(index: Any, shape: tuple[int, ...]) -> Index:
     return tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
 
 
-def _shard(view: View | list[View], like: Any, index: Index) -> Any:
+def _shard(view: View | list[View], like: Any, index: Index, name: str) -> Any:
     """The shard at `index` in host memory. Always a copy, since a CPU device could keep using the mapped file."""
     if not isinstance(view, list):
-        part = _part(view, like, index)
+        part = _part(view, like, index, name)
         _copy(shard := jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part), part)
         return shard
     experts = view[index[0]]
-    first = _part(experts[0], like, index[1:])
+    first = _part(experts[0], like, index[1:], name)
     stack = jax.tree.map(lambda x: _aligned((len(experts), *x.shape), x.dtype), first)
+
+    def fill(i: int) -> None:
+        _copy(stack[i], _part(experts[i], like, index[1:], name) if i else first)
+
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        list(pool.map(lambda i: _copy(stack[i], _part(experts[i], like, index[1:]) if i else first), range(len(stack))))
+        list(pool.map(fill, range(len(stack))))
     return stack
 
 
@@ -81,21 +72,21 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _part(view: View, like: Any, index: Index) -> Any:
+def _part(view: View, like: Any, index: Index, name: str) -> Any:
     if isinstance(like, Packed):
         if isinstance(view, Packed):
-            return _checked(_cut(view, like, index))
+            return _checked(_cut(view, like, index), name)
         view, index = _quantize_around(view, like.format, index)
         return _cut(view, like, index)
     if isinstance(view, Packed):  # A matrix that the model uses only expanded.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            view = np.asarray(jax.jit(expand, static_argnums=1)(_checked(view), np.float32))
+            view = np.asarray(jax.jit(expand, static_argnums=1)(_checked(view, name), np.float32))
     return _padded(view[index].astype(like.dtype, copy=False), index[0].stop - index[0].start)
 
 
-def _checked(stored: Packed) -> Packed:
+def _checked(stored: Packed, name: str) -> Packed:
     if code := forbidden_code(stored):
-        raise _ForbiddenCodeError(code)
+        raise MoEJaxError(f"{name} holds {code}, so the checkpoint is damaged. Download or quantise it again.")
     return stored
 
 

@@ -1,20 +1,18 @@
 """Finding a checkpoint and reading its config. Weights are not touched, or downloaded, until they are asked for."""
 
-import contextlib
 import copy
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from moe_jax.catalog import presets
 from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.formats import declared_format, modelopt_format
-from moe_jax.checkpoint.reading.hub import QUANT_CONFIG
 from moe_jax.errors import MoEJaxError, check_count, suggest
-from moe_jax.files import read_json, read_yaml
+from moe_jax.files import blaming, read_json, read_yaml
 from moe_jax.models import families
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
@@ -32,7 +30,6 @@ class Source:
         folder: None for a preset or a lone config.
         hub_id: Where a hub model came from, or where a preset's weights are published.
         fields: The language model's part of `config.json`, with the family's defaults for the keys that it lacks.
-        revision: The branch, tag or commit that a hub model was asked for by, if any.
         commit: A hub model's commit. None for any other source.
     """
 
@@ -42,7 +39,6 @@ class Source:
     family: Family
     config: ModelConfig
     format: str | None
-    revision: str | None = None
     commit: str | None = None
 
     def weights_folder(self) -> Path:
@@ -55,7 +51,7 @@ class Source:
     def fetch(self, names: Sequence[str]) -> None:
         """Make sure that a hub model's files are in the folder."""
         if self.hub_id and self.folder:
-            hub.fetch(self.hub_id, self.revision, self.folder, names)
+            hub.fetch(self.hub_id, self.folder, names)
 
 
 def open_source(name: SourceName, num_layers: int | None = None, revision: str | None = None) -> Source:
@@ -87,16 +83,16 @@ def open_source(name: SourceName, num_layers: int | None = None, revision: str |
         hub_id, fields = content["hub_id"], Fields(content["config"])
     else:
         fields = Fields(read_json(path))
-    with _blaming(path):
+    with blaming(path):
         fields, family, config = _read(fields)
     config = _first_layers(config, num_layers)
-    with _blaming(path):
+    with blaming(path):
         format = declared_format(fields, family, config.num_layers)
-    if format is None and folder is not None and os.path.lexists(folder / QUANT_CONFIG):
-        settings = Fields(read_json(folder / QUANT_CONFIG))
-        with _blaming(folder / QUANT_CONFIG):
+    if format is None and folder is not None and os.path.lexists(path := folder / hub.QUANT_CONFIG):
+        settings = Fields(read_json(path))
+        with blaming(path):
             format = modelopt_format(settings, fields, family, config.num_layers)
-    return Source(folder, hub_id, fields, family, config, format, revision, commit)
+    return Source(folder, hub_id, fields, family, config, format, commit)
 
 
 def source_of_fields(fields: Mapping[str, Any], folder: Path | None = None, num_layers: int | None = None) -> Source:
@@ -120,14 +116,6 @@ def _read(whole: Fields) -> tuple[Fields, Family, ModelConfig]:
     config = family.read_config(fields)
     fields.count("num_nextn_predict_layers", default=0, minimum=0)
     return fields, family, config
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except MoEJaxError as error:
-        raise MoEJaxError(f"{path}: {error}") from None
 
 
 def _first_layers(config: ModelConfig, count: int | None) -> ModelConfig:

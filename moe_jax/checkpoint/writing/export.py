@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.copying import first_rows, rows_of
 from moe_jax.checkpoint.reading.hub import INDEX, QUANT_CONFIG, SMALL_FILES, tokenizer_code
-from moe_jax.checkpoint.reading.matching import Matcher, StoredWeights, as_published, rows_of_part
+from moe_jax.checkpoint.reading.matching import StoredWeights, WeightFinder, as_published, rows_of_part
 from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
 from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_under
 from moe_jax.checkpoint.skeleton import Site, sites
@@ -118,8 +118,8 @@ def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str
     folder, origin = model.folder, model.origin
     if folder is None or (model.config_json and not any(folder.glob("*.safetensors"))):
         return {}  # The model was created from a config alone.
-    if origin and origin.hub_id:  # A model with fewer layers did not fetch them. A snapshot is named by its commit.
-        source = dataclasses.replace(source, hub_id=origin.hub_id, revision=folder.name)
+    if origin and origin.hub_id:  # A model with fewer layers did not fetch them.
+        source = dataclasses.replace(source, hub_id=origin.hub_id)
     try:
         tensors = tensors_under(source, source.family.skipped)
         stored, found = StoredWeights(tensors), {}
@@ -194,7 +194,7 @@ class Converter:
         self._model, self._dtype = model, dtype
         # Random weights have no origin.
         self._find: Callable[[str], Stored] = (
-            model.origin.places.__getitem__ if model.origin else Matcher(source, open_tensors(source)).find
+            model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
         )
 
     def as_stored(self, group: Iterable[Site]) -> dict[str, np.ndarray]:
