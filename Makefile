@@ -19,25 +19,19 @@ DISASSEMBLER = --target $(@D)/disassembler nvidia-cuda-nvdisasm==13.5.76
 WHEEL = "$$(echo build/wheel/*.whl)$(1)"
 TEST_TOOLS := pytest pytest-xdist jsonschema openai
 
-.PHONY: setup demo test test-gpu test-slow test-matrix lint test-h100 test-oldest test-install test-next \
-	test-gpu-matrix test-hub test-transformers test-sanitizers test-neon reference lock
+# What `make check` runs unless it is given other SUITES. CONTRIBUTING.md lists them all.
+SUITES := slow h100 oldest install next
+
+.PHONY: setup demo lint test test-gpu check
 
 setup: .venv/installed
 
 demo: setup
-	.venv/bin/python -m moe_jax.generate --model ibm-granite/granite-3.1-1b-a400m-instruct \
+	.venv/bin/python -m moe_jax generate --model ibm-granite/granite-3.1-1b-a400m-instruct \
 		--layout $(DEMO_LAYOUT) --dtype bfloat16 --temperature 0 --max-tokens 128 --prompt "$(PROMPT)"
 
 test: setup
 	.venv/bin/python $(PYTEST)
-
-# The cases that compile longest, several processes, the soak, the notebooks, the docs' examples and installing.
-test-slow: setup
-	.venv/bin/python $(PYTEST) -m "slow and not matrix"
-
-# More layouts and formats for those two.
-test-matrix: setup
-	.venv/bin/python $(PYTEST) -m "matrix and not h100"
 
 lint: setup
 	.venv/bin/ruff check .
@@ -49,23 +43,33 @@ lint: setup
 test-gpu: setup
 	.venv/bin/python -m pytest -q --gpu -n auto --maxprocesses 12 --dist worksteal -m "not ($(SPECIAL))" $(GPU_TESTS)
 
+check: $(SUITES:%=suite/%)
+
+# The cases that compile longest, several processes, the soak, the notebooks, the docs' examples and installing.
+suite/slow: setup
+	.venv/bin/python $(PYTEST) -m "slow and not matrix"
+
+# More layouts and formats for the tests on a CPU.
+suite/matrix: setup
+	.venv/bin/python $(PYTEST) -m "matrix and not h100"
+
 # Compile for absent H100s with the locked JAX and CUDA 12.
-test-h100: .venv-h100/installed
+suite/h100: .venv-h100/installed
 	.venv-h100/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not matrix and not full_size"
 
 # Most of that with the lowest versions and CUDA 13, and a model and the two-level exchange on its CPU.
-test-oldest: setup .venv-oldest/installed
+suite/oldest: setup .venv-oldest/installed
 	.venv-oldest/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not matrix and not full_size" -k "$(OLDEST_CASES)"
 	.venv-oldest/bin/python $(PYTEST) tests/test_model.py tests/test_machines.py -k "dep8-auto or dep4-in-2s"
 
 # The kernel configurations and full-size steps that those two leave out.
-test-gpu-matrix: setup .venv-h100/installed .venv-oldest/installed
+suite/gpu-matrix: setup .venv-h100/installed .venv-oldest/installed
 	.venv-h100/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and (matrix or full_size)"
 	.venv-oldest/bin/python $(PYTEST) $(H100_TESTS) -m "h100 and not full_size"
 
 # The wheel with no lock, at both ends of every range. The newest end is resolved anew each time, and starts with no extras.
 # The CUDA and notebook extras, which are large, are only resolved.
-test-install: build/wheel/built .venv-oldest/installed
+suite/install: build/wheel/built .venv-oldest/installed
 	rm -rf .venv-newest
 	@for extra in cuda12 cuda13 notebooks; do \
 		scripts/make-env .venv-newest --dry-run $(call WHEEL,[$$extra]) && \
@@ -79,19 +83,19 @@ test-install: build/wheel/built .venv-oldest/installed
 	scripts/test-installed .venv-oldest dependencies
 
 # The package on the first JAX above its cap. Flax does not import there until the test mends it, so conftest.py is left out.
-test-next: .venv-next/installed
+suite/next: .venv-next/installed
 	.venv-next/bin/python -m pytest -q --noconftest -m next_jax tests/test_next_jax.py
 
 # Downloads the real Granite model, 2.7 GB, and needs 12 GB of memory.
-test-hub: setup
+suite/hub: setup
 	.venv/bin/python -m pytest -q -m hub
 
 # Every family beside transformers itself, on checkpoints that it writes there and then. It installs torch.
-test-transformers: .venv-torch/installed
+suite/transformers: .venv-torch/installed
 	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py
 
 # The native kernels' share of the kernel tests, under GCC's address and undefined-behaviour sanitizers.
-test-sanitizers: setup
+suite/sanitizers: setup
 	@mkdir -p build
 	.venv/bin/python hatch_build.py --output build/sanitized.so -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
@@ -99,17 +103,9 @@ test-sanitizers: setup
 		$(foreach name,native linear grouped_matmul paged_attention quant,tests/test_$(name).py)
 
 # It only compiles them. Needs Debian's g++-aarch64-linux-gnu, or another cross-compiler in ARM_CXX.
-test-neon: setup
+suite/neon: setup
 	@mkdir -p build
 	CXX=$(or $(ARM_CXX),aarch64-linux-gnu-g++) .venv/bin/python hatch_build.py --machine aarch64 --output build/neon.so -Werror
-
-reference: setup
-	.venv/bin/python scripts/reference.py > docs/reference.md
-
-# Needs uv.
-lock:
-	uv pip compile -q pyproject.toml --extra dev --extra cuda12 --universal --python-version 3.12 \
-		--no-header --no-annotate -o requirements.lock
 
 .venv/installed: pyproject.toml requirements.lock hatch_build.py $(wildcard moe_jax/kernels/native/src/*)
 	@scripts/make-env .venv --reinstall-package moe-jax --compile-bytecode -c requirements.lock -e ".[$(EXTRAS)]"

@@ -1,9 +1,11 @@
-"""Print docs/reference.md from the public names' docstrings. `make reference` writes it."""
+"""Write docs/reference.md, or the file that is named, from the public names' docstrings."""
 
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +17,7 @@ SUBMODULES = ("jobs", "train", "surgery", "balance", "tune", "plots", "models.fa
 MODULES = ["moe_jax", *(f"moe_jax.{name}" for name in SUBMODULES)]
 # These have no underscore only because other modules of the package call them.
 INTERNAL = {"check_base_by_fingerprint", "digest", "from_setup", "require", "saved_at", *vars(Options)}
-HEADER = "# Reference\n\nEvery public name, with its docstring. `make reference` writes this page."
+HEADER = "# Reference\n\nEvery public name, with its docstring. `scripts/reference.py` writes this page."
 
 
 def as_markdown(docstring: str) -> str:
@@ -62,4 +64,5 @@ def paragraphs() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print("\n\n".join(filter(None, paragraphs())))
+    page = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[1] / "docs/reference.md"
+    page.write_text("\n\n".join(filter(None, paragraphs())) + "\n", encoding="utf-8")

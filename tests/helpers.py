@@ -29,7 +29,7 @@ LATER += ["qwen3_next", "qwen3_5"]
 
 
 def extra(*values):
-    """A further case of a test, which only `make test-matrix` runs."""
+    """A further case of a test, which only `make check SUITES=matrix` runs."""
     return pytest.param(*values, marks=pytest.mark.matrix)
 
 

@@ -20,7 +20,7 @@ MODELS, TOKENS = ["kimi-k2", "glm-5", "gpt-oss-120b", "qwen3-30b-a3b"], [1, 64, 
 
 
 def cases(*settings):
-    """The routine run takes one size and setting for each model. `make test-gpu-matrix` takes them all."""
+    """The routine run takes one size and setting for each model. `make check SUITES=gpu-matrix` takes them all."""
     return [
         pytest.param(model, tokens, *setting, marks=[pytest.mark.matrix] * ((j, k) != (i % 3, i)))
         for i, model in enumerate(MODELS)

@@ -1,4 +1,4 @@
-"""The notebooks, the manual's examples and the GPU script's dry run, with tiny models for the published ones."""
+"""The notebooks and the manual's examples, with tiny models for the published ones."""
 
 import importlib
 import json
@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import moe_jax
@@ -20,12 +22,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A page's shell code only lists our commands, a line for each. Other programs do nothing.
 LISTING = """
-python() { printf '%s\\t' "$@"; echo; }
+moe-jax() { printf '%s\\t' "$@"; echo; }
 srun() { "$@"; }
 for name in make source pip curl guidellm lm_eval; do eval "$name() { :; }"; done
 """
-# These need other hosts, a GPU's compiler or its memory, or never end. Only their flags are checked.
-CANNOT_RUN = r"check_gpu|--slurm|--coordinator|--compile|moe_jax\.serve|moe_jax\.tune|kimi_k2"
+# These need other hosts, a terminal, a GPU's compiler or its memory, or never end. Only their flags are checked.
+CANNOT_RUN = r"^(chat|check-gpu|serve|tune)\b|--slurm|--coordinator|--compile|kimi_k2"
 
 
 def pages_with(language):
@@ -54,24 +56,31 @@ def test_a_notebook_runs_and_draws(path, tmp_path):
     import nbformat
 
     notebook = nbformat.read(path, 4)
+    assert draws(notebook), "A notebook is committed with its outputs."
     for cell in notebook.cells:
         cell.source = shrunk(cell.source, tmp_path)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     nbformat.write(notebook, tmp_path / path.name)
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+    assert draws(notebook)
+
+
+def draws(notebook):
+    return any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("moe_jax.models.families._FAMILIES", dict(sys.modules["moe_jax.models.families"]._FAMILIES))
+    Path("in.jsonl").write_text("".join(examples(ROOT / "docs/generating.md", "json")))
     names = {}
     exec(shrunk("\n".join(examples(page, "python")), tmp_path), names)
+    # No array that an example made may hold NaN, with which the tests fill every buffer that nothing has written.
+    arrays = [leaf for name in names for leaf in jax.tree.leaves(names[name]) if isinstance(leaf, jax.Array)]
+    assert not any(jnp.isnan(x).any() for x in arrays if not x.is_deleted() and jnp.issubdtype(x.dtype, jnp.floating))
     if page.stem == "adding-a-family":
         model = moe_jax.load(copy_checkpoint(FIXTURES / "olmoe", tmp_path, model_type="my_olmoe"), dtype="float32")
         assert_close(model(expected("olmoe")["input_ids"]), expected("olmoe")["logits"], 1e-4)
-    else:
-        assert "moe_jax" in names
 
 
 class ParsedError(Exception):
@@ -93,10 +102,10 @@ def test_a_pages_commands_run_in_order(page, tmp_path, monkeypatch):
     lines, parse = run("bash", "-ec", LISTING + script).stdout.splitlines(), cli.Parser.parse_args
     assert lines
     for line in lines:
-        _, module, *flags = line.rstrip("\t").split("\t")
-        if module == "moe_jax.generate":
+        command, *flags = line.rstrip("\t").split("\t")
+        if command == "generate":
             flags.append("--max-tokens=16")  # Random weights may never end a reply.
-        main = importlib.import_module(module.replace(".", ".commands.")).main
+        main = importlib.import_module(f"moe_jax.commands.{command.replace('-', '_')}").main
         if re.search(CANNOT_RUN, line):
             with mock.patch.object(cli.Parser, "parse_args", only_parse), pytest.raises(ParsedError):
                 main(flags)
@@ -110,5 +119,6 @@ def test_the_manuals_bounds_are_the_scripts():
     assert f"| 1 | {8 * 2 * 2048 * 768 * 2 / 1e6:.0f}, " in table.splitlines()[2]  # Qwen3 reads 8 experts for a token.
 
 
-def test_the_reference_is_that_of_the_docstrings():
-    assert run(sys.executable, ROOT / "scripts/reference.py").stdout == (ROOT / "docs/reference.md").read_text()
+def test_the_reference_is_that_of_the_docstrings(tmp_path):
+    run(sys.executable, ROOT / "scripts/reference.py", tmp_path / "reference.md")
+    assert (tmp_path / "reference.md").read_text() == (ROOT / "docs/reference.md").read_text()

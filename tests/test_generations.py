@@ -18,7 +18,7 @@ OPTIONS = {
     "gpt-oss-120b": {"num_layers": 2},
 }
 STEPS = [*((model, step) for model in OPTIONS for step in ("decode", "prefill")), ("qwen3-30b-a3b", "training")]
-# CI takes one of these for each GPU, and `make test-gpu-matrix` all.
+# CI takes one of these for each GPU, and `make check SUITES=gpu-matrix` all.
 ROUTINE = {"a100": STEPS[6], "l40s": STEPS[3], "h100": STEPS[4], "b200": STEPS[2], "rtx6000": STEPS[5]}
 
 

@@ -4,7 +4,7 @@ import json
 import types
 
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 import moe_jax
 from moe_jax import MoEJaxError
@@ -41,7 +41,7 @@ def printed(capsys):
         """Each option's value and source."""
         generate.main([*map(str, flags), "--print-config"])
         lines = capsys.readouterr().out.splitlines()
-        values = yaml.safe_load("\n".join(lines))
+        values = YAML(typ="safe").load("\n".join(lines))
         sources = {line.partition(":")[0]: line.rpartition("  # ")[2].partition(",")[0] for line in lines}
         return {name: (value, sources[name]) for name, value in values.items()}
 

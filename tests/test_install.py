@@ -16,7 +16,7 @@ GENERATE = [sys.executable, "-m", "moe_jax.generate", "--model", GRANITE, "--pro
 
 
 def shared_wheel():
-    """The one that `make test-install` uses too, since compiling takes a minute."""
+    """The one that `make check SUITES=install` uses too, since compiling takes a minute."""
     run("make", "build/wheel/built", cwd=ROOT)
     (wheel,) = ROOT.glob("build/wheel/*.whl")
     return wheel
@@ -37,7 +37,7 @@ def test_it_has_its_native_kernels_presets_and_recipes(origin, tmp_path):
 
 
 def test_generate_gives_transformers_tokens_on_the_native_kernels(tmp_path):
-    """`make test-install` runs this with the newest and with the lowest versions."""
+    """`make check SUITES=install` runs this with the newest and with the lowest versions."""
     wanted = expected("granite")
     rows = [{"token_ids": ids} for ids in wanted["input_ids"].tolist()] + [{"prompt": "Hello"}]
     (tmp_path / "job.jsonl").write_text("".join(json.dumps(row | {"id": i}) + "\n" for i, row in enumerate(rows)))

@@ -24,7 +24,7 @@ from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.setup import Setup, prepare
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import PathName, as_path
-from moe_jax.files.json_stream import read_json_rows
+from moe_jax.files.datasets import read_json_rows
 from moe_jax.jobs.results import Id, ResultsFile
 from moe_jax.jobs.rows import JobRow, RowReader
 from moe_jax.progress import progress_bar
