@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -39,6 +40,25 @@ def test_only_its_own_old_steps_are_deleted(model, tmp_path):
         with pytest.raises(MoEJaxError, match="9 is in the way"):
             checkpoints.save(9, model)
     assert visible(tmp_path) == ["01", "1", "2.orbax-checkpoint-tmp", "4", "6", "9"]
+
+
+def test_orbaxs_layout_on_disk_is_still_the_one_that_steps_are_recognised_by(model, tmp_path, monkeypatch):
+    """Otherwise what a killed save left would silently stay, and every step would have the same time."""
+    killed, rename = tmp_path / "killed", os.rename
+
+    def copy_and_rename(old, new, **options):
+        if os.path.basename(new) == "arrays":  # The step's folder is as a kill would leave it.
+            shutil.copytree(unfinished := os.path.dirname(old), killed / os.path.basename(unfinished))
+        rename(old, new, **options)
+
+    monkeypatch.setattr(os, "rename", copy_and_rename)
+    with train.Checkpoints(tmp_path / "run") as checkpoints:
+        checkpoints.save(1, model)
+    assert checkpoints.saved_at() == pytest.approx(time.time(), abs=600)
+    assert len(visible(killed)) == 1
+    with train.Checkpoints(killed) as checkpoints:
+        checkpoints.start_writing()
+    assert visible(killed) == []
 
 
 def test_one_writes_and_a_reader_follows_it(model, tmp_path, caplog):

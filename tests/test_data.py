@@ -1,7 +1,6 @@
 """Training data: reading it, and packing it into rows."""
 
 import collections
-import hashlib
 import itertools
 import json
 import tracemalloc
@@ -12,7 +11,6 @@ import pytest
 from moe_jax import MoEJaxError
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
-from moe_jax.train import first_release
 from moe_jax.train.data import DataReader
 from moe_jax.train.packing import Packer, shuffled_row
 from tests.chats import TEMPLATES, chat, chat_model
@@ -132,7 +130,7 @@ def test_a_bad_line_is_reported_by_its_number(tmp_path, line):
 
 @pytest.mark.parametrize("length", [2, 7, 300])
 def test_rows_whose_length_is_chosen_afterwards_are_those_of_that_length(length):
-    rng, direct, spooled = np.random.default_rng(0), Packer(length), Packer(256, cut_anywhere=True)
+    rng, direct, spooled = np.random.default_rng(0), Packer(length), Packer(256)
     for size in rng.integers(1, 900, 160 if length == 300 else 9):  # The first is more than is read at a time.
         ids, targets = rng.integers(0, 259, size).tolist(), (rng.random(size) < 0.5).tolist()
         direct.add([ids], targets)
@@ -163,17 +161,6 @@ def test_rows_are_shuffled_over_the_whole_data_and_anew_for_each_epoch_and_seed(
     others = np.corrcoef([*orders, range(500), np.roll(orders[0], 1)]) - np.eye(5)
     assert np.abs(others).max() < 0.2  # For independent orders, its standard deviation is 0.045.
     assert np.histogram(orders[0], 5, (0, size))[0].min() > 65  # 100, give or take 9.
-
-
-def test_the_first_releases_digest_numbers_documents_through_many_rows():
-    sizes, packer = np.random.default_rng(0).integers(1, 900, 400), Packer(256, cut_anywhere=True)
-    for size in sizes:
-        packer.add([[7] * size])
-    rows = sizes.sum() // 256 - 3
-    segments = np.repeat(np.arange(400), sizes)[: rows * 256].reshape(rows, 256)
-    positions = [[place - row.index(segment) for place, segment in enumerate(row)] for row in segments.tolist()]
-    fields = np.array([np.full_like(segments, 7), np.ones_like(segments), segments, positions], np.int32)
-    assert first_release.digest(packer.finish().split(rows)[0]) == hashlib.sha256(fields).hexdigest()[:12]
 
 
 def test_a_full_disk_names_the_folder_for_the_tokens(tmp_path, full_disk):

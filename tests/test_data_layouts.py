@@ -1,8 +1,6 @@
 """Training data in each layout and each kind of file."""
 
-import csv
 import gzip
-import io
 import json
 import os
 import threading
@@ -17,42 +15,13 @@ from moe_jax.files import datasets, json_stream
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train.data import DataReader, check_files
-from moe_jax.train.first_release import may_be_read_otherwise
 from moe_jax.train.layouts import layout_of
 from moe_jax.train.packing import Packer
 from tests.chats import TEMPLATES, chat, chat_model
+from tests.runs import LAYOUTS, PAIRS, save
 
-PAIRS = [("Add\n1 界", "two"), ("Hi", "Hello"), ("q", "a")]
-LAYOUTS = {
-    "messages": [{"messages": chat(*pair)} for pair in PAIRS],
-    "strings": [{"prompt": question, "completion": answer} for question, answer in PAIRS],
-    "lists": [{"prompt": chat(*pair)[:1], "completion": chat(*pair)[1:]} for pair in PAIRS],
-    "alpaca": [
-        {"instruction": "Add", "input": "1 界", "output": "two"},
-        {"instruction": "Hi", "input": "", "output": "Hello", "history": []},
-        {"instruction": "q", "output": "a", "system": None},
-    ],
-    "sharegpt": [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS],
-}
 FORMATS = ["jsonl", "json", "JSONL.GZ", "json.gz", "parquet", "csv", "tsv.gz", "jsonl.txt", "tsv.txt", "json.bak"]
 TOOL = {"name": "f", "parameters": {"type": "object"}}
-
-
-def save(path, rows):
-    """In the format that its name says."""
-    name = path.name.lower()
-    if name.endswith(".parquet"):
-        pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(rows)), path)
-        return path
-    text = "\n".join(map(json.dumps, rows)) if ".jsonl" in name else json.dumps(rows, indent=1, ensure_ascii=False)
-    if ".csv" in name or ".tsv" in name:
-        keys = list({key: None for row in rows for key in row})
-        table = csv.DictWriter(lines := io.StringIO(), keys, delimiter="," if ".csv" in name else "\t")
-        table.writeheader()
-        table.writerows({key: json.dumps(x) if isinstance(x, list) else x for key, x in row.items()} for row in rows)
-        text = lines.getvalue()
-    path.write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +122,6 @@ def test_parquets_json_type_is_read_as_the_values_that_it_holds(tmp_path, store_
         {"plain": values[0], "nested": [{"x": value} for value in values], "map": {"k": values[0]}},
         {"plain": values[1], "nested": [], "map": {"l": values[1]}},
     ]
-    assert datasets.has_json_type(tmp_path / "a.parquet")
 
 
 @pytest.mark.parametrize("format", ["jsonl", "csv"])
@@ -338,8 +306,6 @@ def test_reasoning_that_the_template_drops_is_trained_in_a_copy_that_ends_with_i
     copy = "<|user|>q<eos><|bot|>«<think>r</think>a<eos>»"
     assert read(path, template="thinks last") == f"<|user|>q<eos><|bot|>a<eos>{rest}{copy}"
     assert not read.reader.counts["without reasoning"]
-    resumed = read(path, template="thinks last", splits_conversations=False, resumes=True)
-    assert resumed == f"<|user|>q<eos><|bot|>«a<eos>»{rest}"
     assert read(path).count("<think>r") == 1  # This template keeps it, so there is no copy.
 
 
@@ -372,18 +338,3 @@ def test_what_would_not_be_trained_is_refused_unless_it_is_marked_or_the_run_res
     marked = save(tmp_path / "b.jsonl", [{"messages": messages + chat("s", "c")}])
     assert read(marked, template="no tokens").endswith("[assistant]«c<eos>»")
     assert not read.reader.counts[count]
-
-
-@pytest.mark.parametrize(
-    ("messages", "may_differ"),
-    [
-        (chat("q", "a", "r", "b"), False),
-        ([{"role": "system", "content": "S"}, *chat("q", "a")], True),
-        (chat("q", "Write </think> last."), True),
-        (chat("q") + chat("r", "a"), True),
-    ],
-)
-def test_a_stored_digest_is_not_held_to_rows_of_which_a_template_may_have_dropped_a_part(
-    tmp_path, messages, may_differ
-):
-    assert may_be_read_otherwise(save(tmp_path / "a.jsonl", [{"messages": messages}])) == may_differ

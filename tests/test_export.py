@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax
 from moe_jax import MoEJaxError, train
-from moe_jax.checkpoint.writing.new_folder import NewFolder
+from moe_jax.checkpoint.writing.export import NewFolder
 from tests.helpers import FIXTURES, GRANITE, assert_close, assign, copy_checkpoint, expected
 
 

@@ -1,5 +1,6 @@
-"""`python -m moe_jax.finetune`."""
+"""`train.finetune`, and `python -m moe_jax.finetune`."""
 
+import contextlib
 import json
 import logging
 import shlex
@@ -23,8 +24,7 @@ from moe_jax import MoEJaxError, generate, train
 from moe_jax.commands import finetune
 from tests.chats import TEMPLATES, Tomorrow, chat, chat_model
 from tests.helpers import FIXTURES, GRANITE, arrays, copy_checkpoint, expected, extra
-from tests.runs import logged
-from tests.test_data_layouts import LAYOUTS, save
+from tests.runs import LAYOUTS, logged, save
 
 ANSWERS = ["answer", "retort", "ripost"]
 
@@ -65,10 +65,13 @@ def events_in(path):
 
 def test_tensorboard_gets_what_the_log_has(finished):
     rows = [json.loads(line) for line in (finished[0] / "run/loss.jsonl").read_text().splitlines()]
-    ((_, _, *events),) = map(events_in, (finished[0] / "board").iterdir())
-    for event, row in zip(events, rows, strict=True):
+    (events,) = map(events_in, (finished[0] / "board").iterdir())
+    for row in rows:
         row["expert_imbalance_by_layer/0"] = row.pop("expert_imbalance_by_layer")["0"]
-        assert {"step": event.step} | {one.tag: one.simple_value for one in event.summary.value} == pytest.approx(row)
+        shown = {
+            one.tag: one.simple_value for event in events if event.step == row["step"] for one in event.summary.value
+        }
+        assert {"step": row["step"]} | shown == pytest.approx(row)
 
 
 def test_the_log_has_the_steps_tokens_their_rate_and_the_experts_load(stopped, monkeypatch):
@@ -80,7 +83,7 @@ def test_the_log_has_the_steps_tokens_their_rate_and_the_experts_load(stopped, m
         return {}
 
     monkeypatch.setattr(train.Trainer, "step", step)
-    monkeypatch.setattr(finetune, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("moe_jax.train.run.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     run_in(stopped, "--resume")
     tokens = 2 * (len("29 Dec") + len("qanswer") + 4)  # Two rows, with four control tokens each, and no padding.
     load = {"expert_imbalance": 3, "idle_experts": 0.25, "expert_imbalance_by_layer": {"0": 3}}
@@ -156,8 +159,9 @@ def test_a_run_resumes_elsewhere_on_another_day_with_its_settings_and_data_spell
     assert run_in(stopped, *flags, "--tensorboard", stopped / "board", data=["a.json.gz", "b.parquet"]) == finished[1]
     assert "--data has 2 row(s) of Alpaca, 1 row(s) of prompt and completion." in caplog.text
     assert "these keys are not read: 'id'." in caplog.text
-    _, (_, start, step) = map(events_in, sorted((stopped / "board").iterdir()))
-    assert (start.session_log.status, start.step, step.step) == (SessionLog.START, 2, 2)
+    _, events = map(events_in, sorted((stopped / "board").iterdir()))
+    assert [event.step for event in events if event.session_log.status == SessionLog.START] == [2]
+    assert {event.step for event in events if event.summary.value} == {2}
     assert "<|user|>q<eos><|bot|>«answer<eos>»" in caplog.text
     assert "3 rows with 21 targets" in caplog.text
 
@@ -175,6 +179,9 @@ def test_a_run_resumes_elsewhere_on_another_day_with_its_settings_and_data_spell
         ("--tensorboard {}/run/2/board", "where the run itself is written"),
         ("--tensorboard {}/data.jsonl", "is not a folder"),
         ("--tensorboard {0}/out/board --export {0}/out", "is inside --export"),
+        ("--accumulate 3", "must divide --batch-size 2"),
+        ("--export-dtype int4", "export_dtype"),
+        ("--chat-template-kwargs [", "--chat-template-kwargs is not valid JSON"),
         ("--dtype float16", "dtype was .*, and is now float16"),
         ("--quantize int4", "quantize was None, and is now int4"),
         ("--lora-targets experts", "lora_targets was"),
@@ -186,7 +193,7 @@ def test_a_run_resumes_elsewhere_on_another_day_with_its_settings_and_data_spell
     ],
 )
 def test_what_would_change_the_losses_or_lose_the_export_is_refused_at_the_start(stopped, monkeypatch, flags, message):
-    monkeypatch.setattr(finetune, "load", None)
+    monkeypatch.setattr("moe_jax.train.run.load", None)
     copy_checkpoint(stopped / "model", stopped / "other", rms_norm_eps=0.5)
     (stopped / "template").write_text(TEMPLATES["plain"])
     with pytest.raises(MoEJaxError, match=message):
@@ -254,23 +261,36 @@ def test_a_conversation_beyond_the_context_is_refused_unless_the_length_is_chose
     assert [batch["input_ids"].shape[1] for batch in batches] == [24, 24]
 
 
-def test_an_older_run_whose_data_is_now_read_otherwise_goes_on_and_says_so_once(stopped, batches, caplog):
+def test_python_stops_a_run_and_resumes_it(stopped, batches):
+    shutil.rmtree(stopped / "run")
+    files = {"data": stopped / "data.jsonl", "output": stopped / "run", "export": stopped / "export"}
+    config = train.FinetuneConfig(**files, steps=3, batch_size=1, seq_len=24, eval_fraction=0, resume=True)
+    rows = []
+
+    def after_two_steps(trainer):
+        return contextlib.nullcontext(lambda: trainer.steps == 2)
+
+    train.finetune(stopped / "model", config, on_row=rows.append, around_steps=after_two_steps, num_layers=1)
+    assert ([row["step"] for row in rows], files["export"].exists()) == ([1, 2], False)
+    (stopped / "run/loss.jsonl").unlink()  # These steps' rows have no losses.
+    with pytest.raises(MoEJaxError, match="max_batch_size is an option of LLM"):
+        train.finetune(stopped / "model", config, max_batch_size=1)
+    model = train.finetune(stopped / "model", config, num_layers=1)
+    assert (model.lora[0], files["export"].exists()) == (8, True)
+    assert len({batch["input_ids"].tobytes() for batch in batches}) == len(batches) == len(ANSWERS)  # One epoch.
+
+
+def test_a_run_with_an_earlier_packing_says_once_what_changes_and_then_keeps_its_data(stopped, batches, caplog):
     meta = json.loads((path := stopped / "run/1/meta/metadata").read_text())
-    del meta["extra"]["data"]["reader"]
     meta["extra"]["data"]["packing"] = 2
+    meta["extra"]["settings"]["the data's digest"] = "of other rows"
     path.write_text(json.dumps(meta))
-    rows = [{"messages": chat("q", answer)} for answer in ANSWERS]
-    with pytest.raises(MoEJaxError, match="the data's digest was"):
-        run_in(stopped, "--resume", data=[save(stopped / "fewer.jsonl", rows[:2]).name])
-    rows[0]["label"] = False  # Release 0.2.0 trained it all the same.
-    save(stopped / "data.jsonl", rows)
     for _ in range(2):
         run_in(stopped, "--resume")
         (stopped / "run/loss.jsonl").unlink()  # These steps' rows have no losses.
-    assert (caplog.text.count("rows have changed"), len(batches)) == (1, 1)
-    assert weights(stopped / "run/2", stopped) == weights(stopped / "run/1", stopped)
+    assert (caplog.text.count("stored with packing 2"), len(batches)) == (1, 1)
     with pytest.raises(MoEJaxError, match="the data's digest was"):
-        run_in(stopped, "--resume", data=[save(stopped / "fewer.jsonl", rows[:2]).name])
+        run_in(stopped, "--resume", data=["data.jsonl"] * 2)
 
 
 def test_weight_decay_leaves_norms_and_biases_alone(tmp_path, monkeypatch):

@@ -4,8 +4,7 @@ import pytest
 
 from moe_jax.commands import finetune
 from tests.helpers import GRANITE
-from tests.runs import logged
-from tests.test_data_layouts import save
+from tests.runs import logged, save
 from tests.test_processes import spawn, two_hosts  # noqa: F401
 
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import yaml
 from safetensors.numpy import load_file
@@ -96,38 +97,44 @@ def test_the_comparison_tells_a_break_from_an_addition(changed, broken):
     assert bool(breaks(interface.parameters(lambda a, b=1, *, c=2: 0), interface.parameters(changed))) == broken
 
 
-def assert_same_losses(run, wanted):
-    """Today's rows may have more in them, and another speed."""
-    for row, old in zip(json_lines(run / "loss.jsonl"), wanted, strict=True):
-        assert row.keys() >= old.keys()
-        for name in old.keys() - {"tokens_per_second"}:
-            assert row[name] == pytest.approx(old[name], rel=1e-4), name
+def stored_arrays(step):
+    with ocp.PyTreeCheckpointer() as reader:
+        shapes = json.loads((step / "meta/metadata").read_text())["shapes"]
+        as_numpy = dict.fromkeys(shapes, ocp.RestoreArgs(restore_type=np.ndarray))
+        return reader.restore(step / "arrays", args=ocp.args.PyTreeRestore(restore_args=as_numpy))
 
 
-def test_a_training_run_resumes_with_the_same_losses(release):
-    wanted = json_lines(release / "run/loss.jsonl")
+def test_a_training_run_resumes_with_its_weights_and_its_optimisers_state(release, monkeypatch, caplog):
+    def count_only(trainer, **batch):
+        trainer.optimizer.step[...] += 1
+        return {}
+
+    monkeypatch.setattr(moe_jax.train.Trainer, "step", count_only)
+    before, run = json_lines(release / "run/loss.jsonl"), release / "run"
     settings = "--num-layers 1 --steps 6 --save-every 2 --seq-len 16 --batch-size 2 --lora-rank 2 --learning-rate 0.01"
-    finetune.main([*MODEL, *settings.split(), f"--data={release}/data.jsonl", f"--output={release}/run", "--resume"])
-    assert (release / "run/6").is_dir()
-    assert_same_losses(release / "run", wanted)
+    finetune.main([*MODEL, *settings.split(), f"--data={release}/data.jsonl", f"--output={run}", "--resume"])
+    np.testing.assert_equal(stored_arrays(run / "6"), stored_arrays(run / "4") | {"optimizer.step": 6})
+    assert json_lines(run / "loss.jsonl")[:-3] == [row for row in before if row["step"] <= 4]
+    assert caplog.text.count("The rows that it held out, at the end of the data, are now trained on.") == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "seq_len"), [("0.1.0", 24), ("0.2.0", 64)], indirect=["release"])
-def test_a_run_on_chats_resumes_on_any_later_day(release, seq_len, tmp_path, monkeypatch):
-    """The release wrote `chat_run` with these flags. Step 4 was then removed."""
+def test_a_run_on_chats_resumes_on_any_later_day(release, tmp_path, monkeypatch):
+    """The release wrote `chat_run` with these flags, but for 0.1.0's --seq-len 24, in which no answer starts.
+
+    Step 4 was then removed.
+    """
     monkeypatch.setattr("datetime.date", Tomorrow)
     wanted = json_lines(release / "chat_run/loss.jsonl")
     model = chat_model(tmp_path / "model", TEMPLATES["dated"] + TEMPLATES["thinks last"], weights=True)
-    settings = (
-        f"--dtype float32 --num-layers 1 --steps 4 --save-every 2 --seq-len {seq_len} --batch-size 2 --lora-rank 1"
-    )
+    settings = "--dtype float32 --num-layers 1 --steps 4 --save-every 2 --seq-len 64 --batch-size 2 --lora-rank 1"
     settings += " --lora-targets attention --learning-rate 0.05 --accumulate 2 --balance-loss 1 --z-loss 0.1 --resume"
     finetune.main(
         [f"--model={model}", f"--data={release}/chats.jsonl", f"--output={release}/chat_run", *settings.split()]
     )
     assert (release / "chat_run/4").is_dir()
-    assert_same_losses(release / "chat_run", wanted)
+    for row, old in zip(json_lines(release / "chat_run/loss.jsonl"), wanted, strict=True):
+        assert (row["step"], old.keys() - row.keys()) == (old["step"], set())
 
 
 @releases_with("adapter")

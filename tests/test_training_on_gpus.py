@@ -16,7 +16,7 @@ from moe_jax.models.mixers.context import Sequences
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
 from moe_jax.sizing.program_costs import parse, shape_bytes
-from moe_jax.train.step import Batch, TrainConfig, lower_train_step
+from moe_jax.train.step import TrainBatch, TrainConfig, lower_train_step
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import extra
 
@@ -123,7 +123,7 @@ def test_a_whole_training_step_keeps_the_budget(name):
     model = place(skeleton(open_source(name, 1).config, runtime))
     optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, optax.sgd(1e-5), wrt=nnx.Param), model)
     ids = array(1, LENGTH, dtype=jnp.int32)
-    batch = Batch(ids, array(1, LENGTH, dtype=bool), ids, ids)
+    batch = TrainBatch(ids, array(1, LENGTH, dtype=bool), ids, ids)
     program = compile_for(runtime.layout, lambda: lower_train_step(model, optimizer, TrainConfig(), batch))
     assert_no_spills(program, "mosaic_attention_dq", "mosaic_attention_dkv")
     core, block = bytes_moved(program, "flash_attention"), bytes_moved(program, "attention")

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from moe_jax.commands import cli, process
 from moe_jax.commands.config_file import config_options, with_flags
-from moe_jax.commands.finetune_settings import Recipe
+from moe_jax.commands.finetune import add_setting_flags
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket
 from moe_jax.engine.setup import prefill_options
@@ -20,6 +20,8 @@ from moe_jax.sizing.gpus import GPUS, MAX_GPUS, MEMORY_FRACTION, Gpu, check_gpu_
 from moe_jax.sizing.search import estimate_whole, rank_layouts, step_traffic
 from moe_jax.sizing.serving import as_served
 from moe_jax.sizing.training import Training, compile_training, estimate_training
+from moe_jax.train.data import SHORTEST_ROW
+from moe_jax.train.settings import Recipe
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
 _REQUEST_TOKENS = 8192
@@ -256,9 +258,7 @@ _FLAGS = (*_RECIPE_FLAGS, "lora_targets", "accumulate", "shard_weights")
 def add_training_flags(parser: cli.Parser) -> None:
     group = parser.add_argument_group("training (the flags of python -m moe_jax.finetune)")
     group.add_argument("--train", action="store_true", help="size a training step with AdamW, not the engine")
-    for name in _RECIPE_FLAGS:
-        field = Recipe.model_fields[name]
-        group.add_argument("--" + name.replace("_", "-"), metavar="N", help=f"{field.description} ({field.default})")
+    add_setting_flags(group, _RECIPE_FLAGS)
     group.add_argument("--lora-targets", nargs="+", choices=TARGETS, help="(both)")
     group.add_argument("--accumulate", type=int, metavar="N", help="cut each batch into this many parts (1)")
     group.add_argument(
@@ -283,12 +283,12 @@ def _training(args: argparse.Namespace, options: dict[str, Any], gpu: Gpu) -> Tr
     deployment = plan_deployment(args.model, options if recipe.lora_rank else {"param_dtype": "float32"} | options)
     if args.num_gpus not in (None, count := deployment.runtime.layout.num_devices):
         raise MoEJaxError(f"--train does not search for a layout, and this one has {count} GPUs. Give --layout alone.")
-    if recipe.seq_len > (context := deployment.config.max_positions):
-        raise MoEJaxError(f"--seq-len {recipe.seq_len} is more than the model's context of {context}.")
+    if (seq_len := recipe.seq_len or SHORTEST_ROW) > (context := deployment.config.max_positions):
+        raise MoEJaxError(f"--seq-len {seq_len} is more than the model's context of {context}.")
     lora = {"rank": recipe.lora_rank, "alpha": 2.0 * recipe.lora_rank, "targets": args.lora_targets or TARGETS}
     deployment = deployment._replace(lora=lora if recipe.lora_rank else None)
     deployment = deployment.with_layout(on_machines(deployment.runtime.layout, gpu))
-    return Training(deployment, recipe.seq_len, recipe.batch_size, accumulate, bool(args.shard_weights))
+    return Training(deployment, seq_len, recipe.batch_size, accumulate, bool(args.shard_weights))
 
 
 def show_training(args: argparse.Namespace, options: dict[str, Any], gpu: Gpu) -> bool:

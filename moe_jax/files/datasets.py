@@ -187,12 +187,6 @@ def _parquet_sizes(path: Path) -> Iterator[int]:
         yield from itertools.accumulate(batch.nbytes for batch in file.iter_batches(_PIECE_ROWS, use_threads=False))
 
 
-def has_json_type(path: Path) -> bool:
-    """Whether any of a Parquet file's columns has the JSON logical type."""
-    with _open_parquet(path) as file:
-        return any(column.logical_type.type == "JSON" for column in file.schema)
-
-
 def _parquet_rows(path: Path) -> NumberedRows:
     import pyarrow
 

@@ -17,7 +17,7 @@ from moe_jax.sizing.compiled import CompiledStep, read_compiled
 from moe_jax.sizing.estimate import Deployment
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 from moe_jax.train.scattering import abstract_optimizer, is_dense_weight, scatter_weights, scattered_dims, trained_kind
-from moe_jax.train.step import Batch, TrainConfig, lower_train_step
+from moe_jax.train.step import TrainBatch, TrainConfig, lower_train_step
 
 
 class Training(NamedTuple):
@@ -103,7 +103,7 @@ def lower_training(training: Training, gpu: Gpu) -> jax.stages.Lowered:
     with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
         if training.shard_weights:
             scatter_weights(model)
-        batch = Batch(ids, jax.ShapeDtypeStruct(shape, bool), ids, ids)
+        batch = TrainBatch(ids, jax.ShapeDtypeStruct(shape, bool), ids, ids)
         return lower_train_step(model, abstract_optimizer(model, optax.adamw(1e-5)), config, batch)
 
 

@@ -38,16 +38,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
-    """transformers' tokenizer for a folder. A checkpoint may have none; it then takes ids, and its text is empty.
+    """transformers' tokenizer for a folder. A checkpoint may have none; it then takes ids, and its text is empty."""
 
-    Args:
-        **options: For `AutoTokenizer.from_pretrained`.
-    """
-
-    def __init__(self, folder: Path | None, **options: Any) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self.folder, self._vocabulary = folder, None
         if folder and any((folder / name).exists() for name in _FILES):
-            self._vocabulary = _load(folder, options)
+            self._vocabulary = _load(folder)
             renderer = self._vocabulary.renderer
             if not renderer.chat_template and self.model_type == "deepseek_v32":
                 renderer.chat_template = read_text(TEMPLATE)
@@ -181,13 +177,13 @@ def is_kimi(folder: Path) -> bool:
     return (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists()
 
 
-def _load(folder: Path, options: dict[str, Any]) -> Vocabulary:
+def _load(folder: Path) -> Vocabulary:
     try:
         if is_kimi(folder):
             from moe_jax.text.vocabulary import KimiVocabulary
 
             return KimiVocabulary(folder)
-        return TransformersVocabulary(folder, **options)
+        return TransformersVocabulary(folder)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise MoEJaxError(f"Cannot read the tokenizer in {folder}: {' '.join(str(error).split())[:300]}") from None
 

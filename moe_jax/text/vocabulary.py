@@ -58,10 +58,10 @@ class Vocabulary(Protocol):
 
 
 class TransformersVocabulary:
-    def __init__(self, folder: Path, **options: Any) -> None:
+    def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
 
-        self.renderer = self._auto = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+        self.renderer = self._auto = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.added = {t.content: AddedToken(id, t.special) for id, t in self._auto.added_tokens_decoder.items()}
         self.eos_ids = [] if self._auto.eos_token_id is None else [self._auto.eos_token_id]
 

@@ -1,20 +1,24 @@
-"""Training with optax on any layout: the step, the routing losses, LoRA, checkpoints and export."""
+"""Training with optax on any layout: the step, the routing losses, LoRA, checkpoints, export and whole runs."""
 
 from moe_jax.checkpoint.writing.export import export
 from moe_jax.checkpoint.writing.peft import export_adapter
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.losses import balance_loss, nudged_bias, z_loss
+from moe_jax.train.run import finetune
+from moe_jax.train.settings import FinetuneConfig
 from moe_jax.train.step import global_norm
 from moe_jax.train.trainer import Trainer
 
 __all__ = [
     "Checkpoints",
+    "FinetuneConfig",
     "Trainer",
     "add_lora",
     "balance_loss",
     "export",
     "export_adapter",
+    "finetune",
     "global_norm",
     "nudged_bias",
     "z_loss",

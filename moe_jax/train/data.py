@@ -1,35 +1,103 @@
-"""Tokenising data files, a row at a time, as documents to train on."""
+"""A run's data: tokenising its files a row at a time, holding some out, and showing the user what is trained."""
 
 import collections
 import contextlib
+import datetime
 import itertools
 import logging
 import os
 from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from moe_jax.errors import MoEJaxError, suggest
-from moe_jax.files import datasets
+from moe_jax.checkpoint.reading.source import Source
+from moe_jax.errors import MoEJaxError, printable, suggest
+from moe_jax.files import datasets, read_text
 from moe_jax.text.chat import Chat, ChatReader
 from moe_jax.text.conversation import ROLES, read_messages
+from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train.layouts import (
     MARKS,
     PROMPT_AND_COMPLETION,
     TEMPLATE_KEYS,
-    Conversation,
-    Row,
-    Tokens,
+    DataRow,
+    RowConversation,
+    RowTokens,
     is_marked_bad,
     layout_of,
 )
-from moe_jax.train.packing import Dataset, Packer
-from moe_jax.train.turns import MAX_CHARACTERS, encode_parts, encode_turns
+from moe_jax.train.packing import Dataset, PackedRows, Packer, shuffled_row
+from moe_jax.train.settings import FinetuneConfig, held_out_fraction
+from moe_jax.train.turns import MAX_CHARACTERS, encode_parts
 
 logger = logging.getLogger(__name__)
 
+SHORTEST_ROW, _ROW_UNIT = 256, 128  # For a length that is chosen from the data.
+_EXAMPLE_TOKENS, _EXAMPLE_CHARACTERS, _KEY_CHARACTERS = 4096, 300, 60
 _MAX_UNREAD_KEYS = 20
 _ROWS_BETWEEN_NOTES = 50_000
 _MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *MARKS}
+
+
+class RunData(NamedTuple):
+    """A run's tokenised data.
+
+    Attributes:
+        readers: The `DataReader` of `--data` and of any `--eval-data`, by flag.
+        digest: Of all the rows of `--data`, held out or not.
+    """
+
+    training: Dataset
+    held_out: Dataset
+    readers: dict[str, "DataReader"]
+    digest: str
+
+    def batch(self, position: int, size: int, seed: int) -> PackedRows:
+        """Return `size` rows from `position` on, in an endless stream of shuffled epochs."""
+        places = range(position, position + size)
+        return self.training.take(shuffled_row(place, self.training.size, seed) for place in places)
+
+
+def read_data(
+    config: FinetuneConfig, source: Source, length: int | None, date: datetime.date, *, resumes: bool
+) -> RunData:
+    """Read and tokenise every row now, so that a bad one is found before the weights are loaded.
+
+    With no `length`, a row holds the longest conversation, and one that is longer than the model's context is refused.
+    """
+    context, vocab_size = source.config.max_positions, source.config.vocab_size
+    if length and length > context:
+        raise MoEJaxError(f"--seq-len {length} is more than the model's context of {context}.")
+    check_files([*config.eval_data, *config.data], raw=config.raw)
+    template = {"chat_template": read_text(config.chat_template)} if config.chat_template else {}
+    chat = ChatReader(Tokenizer(source.folder), (config.chat_template_kwargs or {}) | template, date)
+    readers, packed = dict[str, DataReader](), dict[str, Dataset]()
+    for flag, paths in (("--eval-data", config.eval_data), ("--data", config.data)):  # The smaller first.
+        if paths:
+            logger.info("Tokenising %s.", flag)
+            packer, limit = (Packer(length), None) if length else (Packer(SHORTEST_ROW), context)
+            readers[flag] = DataReader(chat, vocab_size, packer, raw=config.raw, context=limit, resumes=resumes)
+            packed[flag] = readers[flag].read(paths)
+            if flag == "--eval-data" and not packed[flag].count_targets():
+                raise MoEJaxError("--eval-data has no token to predict. A document needs two tokens or more.")
+    if length is None:
+        longest = max(reader.counts["longest conversation"] for reader in readers.values())
+        length = min(max(SHORTEST_ROW, longest + -longest % _ROW_UNIT), context)
+        for flag, reader in readers.items():
+            packed[flag] = packed[flag].pack_into(packer := Packer(length))
+            reader.counts["texts cut"] = packer.counts["texts cut"]
+    training, held_out = _hold_out(packed["--data"], held_out_fraction(config))
+    return RunData(training, packed.get("--eval-data", held_out), readers, packed["--data"].digest())
+
+
+def _hold_out(dataset: Dataset, fraction: float) -> tuple[Dataset, Dataset]:
+    count = max(1, round(dataset.size * fraction)) if fraction else 0
+    if count >= dataset.size:
+        raise MoEJaxError(
+            f"--data fills only {dataset.size} row(s) of {dataset.length} tokens, which leaves none to hold out. Give "
+            "--eval-fraction 0."
+        )
+    return dataset.hold_out(count)
 
 
 def check_files(paths: Sequence[Path], *, raw: bool = False) -> None:
@@ -40,7 +108,7 @@ def check_files(paths: Sequence[Path], *, raw: bool = False) -> None:
         for place, row in datasets.read(path).rows or ():
             with _naming(place):
                 layout = layout_of(row, raw=raw)
-                if not is_marked_bad(row, layout) and isinstance(found := layout.read(row), Conversation):
+                if not is_marked_bad(row, layout) and isinstance(found := layout.read(row), RowConversation):
                     messages, _ = read_messages(found.name, found.messages)
                     if not any(message["role"] == "assistant" for message in messages):
                         raise MoEJaxError(f"{found.name} has no assistant's answer to learn from.")
@@ -60,7 +128,6 @@ class DataReader:
     Args:
         raw: Join each prompt and its completion as they are, with no chat template.
         context: The model's context length, if the user gave no row length. Conversations are then whole, or refused.
-        splits_conversations: Split a conversation to train the reasoning that a template drops from earlier turns.
         resumes: The run has begun, so answers and reasoning that cannot be trained are counted, and not refused.
 
     Attributes:
@@ -77,12 +144,10 @@ class DataReader:
         *,
         raw: bool = False,
         context: int | None = None,
-        splits_conversations: bool = True,
         resumes: bool = False,
     ) -> None:
         self.chat, self.tokenizer, self.packer = chat, chat.tokenizer, packer
-        self._vocab_size, self._raw, self._context = vocab_size, raw, context
-        self._splits_conversations, self._resumes = splits_conversations, resumes
+        self._vocab_size, self._raw, self._context, self._resumes = vocab_size, raw, context, resumes
         self.counts, self.layouts = packer.counts, collections.Counter[str]()
         self.unread_keys: list[str] = []
 
@@ -105,12 +170,12 @@ class DataReader:
             f"{self.packer.length}. The longest has {self.counts['longest conversation']} tokens."
         )
 
-    def _note_unread(self, values: Row, known: Iterable[str]) -> None:
+    def _note_unread(self, values: DataRow, known: Iterable[str]) -> None:
         known = {*known, *self.unread_keys}
         self.unread_keys += [key for key in values if key not in known and values[key] is not None]
         del self.unread_keys[_MAX_UNREAD_KEYS:]
 
-    def _add_row(self, row: Row) -> None:
+    def _add_row(self, row: DataRow) -> None:
         layout = layout_of(row, raw=self._raw)
         self.layouts[layout.name] += 1
         if is_marked_bad(row, layout):
@@ -122,13 +187,13 @@ class DataReader:
             self._add_raw_completion(row["prompt"], row["completion"])
             return
         match layout.read(row):
-            case Conversation() if self._raw:
+            case RowConversation() if self._raw:
                 raise MoEJaxError(f"A row of {layout.name} needs the chat template. Leave out --raw.")
-            case Conversation() as conversation:
-                self.add_conversation(conversation)
+            case RowConversation() as conversation:
+                self._add_conversation(conversation)
             case str(text):
                 self._add_text(self.tokenizer.encode_lazily(text))
-            case Tokens(ids, targets):
+            case RowTokens(ids, targets):
                 if min(ids) < 0 or max(ids) >= self._vocab_size:
                     raise MoEJaxError(f"'token_ids' must hold ids from 0 to {self._vocab_size - 1}.")
                 if targets is None:
@@ -136,7 +201,7 @@ class DataReader:
                 else:
                     self._add_answered(ids, targets)
 
-    def add_conversation(self, given: Conversation) -> None:
+    def _add_conversation(self, given: RowConversation) -> None:
         conversation = self.chat.read(
             given.name, given.messages, given.tools, given.template_arguments, untrained=given.untrained
         )
@@ -147,8 +212,7 @@ class DataReader:
                 message, _MESSAGE_KEYS.union(key for key in message if key in conversation.template.source)
             )
         self._check_roles(conversation, given.untrained)
-        arguments = conversation, self.tokenizer, given.untrained
-        for turns in encode_parts(*arguments) if self._splits_conversations else [encode_turns(*arguments)]:
+        for turns in encode_parts(conversation, self.tokenizer, given.untrained):
             if turns.without_reasoning and not self._resumes:
                 raise MoEJaxError(
                     "The chat template has no place for the reasoning of message "
@@ -211,3 +275,60 @@ class DataReader:
                 f"The tokenizer gave token {largest}, but the model's vocabulary has only {self._vocab_size}."
             )
         return ids
+
+
+def show_data(data: RunData) -> None:
+    """Log an example and what was read. Raises if there is nothing to train on."""
+    training, held_out, readers, _ = data
+    if not (targets := training.count_targets()):
+        raise MoEJaxError("The rows to train on have no token to predict. A document needs two tokens or more.")
+    logger.info("An example, with its targets «marked»: %s", _example(training, readers["--data"].tokenizer))
+    logger.info(
+        "Training on %d rows with %d targets, and holding out %d with %d. A row has %d tokens.",
+        *(training.size, targets, held_out.size, held_out.count_targets(), training.length),
+    )
+    for flag, reader in readers.items():
+        _show_reading(flag, reader)
+
+
+def _show_reading(flag: str, reader: DataReader) -> None:
+    counts = reader.counts
+    if reader.layouts:
+        logger.info("%s has %s.", flag, ", ".join(f"{n} row(s) of {name}" for name, n in reader.layouts.items()))
+    logger.info(
+        "%s: %d text(s) go on over several rows, and %d conversation(s) are cut short.",
+        *(flag, counts["texts cut"], counts["conversations cut short"] + counts["conversations left out"]),
+    )
+    if counts["marked rows"]:
+        logger.info("%s: %d row(s) are marked as not to be trained, and are left out.", flag, counts["marked rows"])
+    if reader.unread_keys:
+        keys = ", ".join(repr(key[:_KEY_CHARACTERS]) for key in reader.unread_keys)
+        logger.warning("%s: these keys are not read: %s.", flag, keys)
+    if counts["lost targets"]:
+        logger.warning(
+            "%s: %d targets are lost, among them all of %d conversation(s). The longest has %d tokens.",
+            *(flag, counts["lost targets"], counts["conversations left out"], counts["longest conversation"]),
+        )
+    if counts["other roles"]:
+        logger.warning(
+            "%s: %d message(s) have an unusual role. Only 'assistant' is trained.", flag, counts["other roles"]
+        )
+    if counts["without reasoning"]:
+        logger.warning(
+            "%s: the chat template leaves out the reasoning of %d answer(s), so it is not trained.",
+            *(flag, counts["without reasoning"]),
+        )
+
+
+def _example(dataset: Dataset, tokenizer: Tokenizer) -> str:
+    """Return the first row's first document as text, with its targets marked."""
+    ids, mask, segments, positions = (field[0, :_EXAMPLE_TOKENS] for field in dataset.take([0]))
+    first, shown = segments == segments[0], []
+    pairs = zip(ids[first].tolist(), ((mask > 0) & (positions > 0))[first], strict=True)
+    for is_target, run in itertools.groupby(pairs, lambda pair: pair[1]):
+        tokens = [id for id, _ in run]
+        text = tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer.exists else str(tokens)
+        if len(text) > _EXAMPLE_CHARACTERS:
+            text = f"{text[: _EXAMPLE_CHARACTERS // 2]} [...] {text[-_EXAMPLE_CHARACTERS // 2 :]}"
+        shown.append(f"«{text}»" if is_target else text)
+    return printable("".join(shown[:12]))

@@ -10,7 +10,7 @@ from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.files.reading import check_depth
 from moe_jax.text.conversation import Message, plain_role
 
-type Row = dict[str, Any]
+type DataRow = dict[str, Any]
 
 TEMPLATE_KEYS = ("system", "tools", "chat_template_kwargs")
 _CHAT_KEYS = (*TEMPLATE_KEYS, "label", "kto_tag")
@@ -32,7 +32,7 @@ _SPEAKERS = {
 }
 
 
-class Conversation(NamedTuple):
+class RowConversation(NamedTuple):
     """A data row read as chat messages, with its tools and its arguments for the chat template.
 
     Attributes:
@@ -41,29 +41,29 @@ class Conversation(NamedTuple):
     """
 
     name: str
-    messages: Any
+    messages: list[Message]
     tools: Any
     template_arguments: Any
     untrained: frozenset[int]
 
 
-class Tokens(NamedTuple):
+class RowTokens(NamedTuple):
     """A data row of token ids. `targets` marks those to predict; with None, all are predicted."""
 
     ids: list[int]
     targets: list[bool] | None
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """One format of data rows, and its reader. A row has this format if it has all of `keys`."""
 
     name: str
     keys: tuple[str, ...]
     optional: tuple[str, ...]
-    read: Callable[[Row], str | Tokens | Conversation]
+    read: Callable[[DataRow], str | RowTokens | RowConversation]
 
 
-def layout_of(row: Row, *, raw: bool = False) -> Layout:
+def layout_of(row: DataRow, *, raw: bool = False) -> RowLayout:
     """A row's format. `messages` and `token_ids` win, since data sets usually derive them from their other keys.
 
     `text` does not show which part is the answer, so it counts only if nothing else does, or `raw` rules out chat.
@@ -82,7 +82,7 @@ def layout_of(row: Row, *, raw: bool = False) -> Layout:
     )
 
 
-def is_marked_bad(row: Row, layout: Layout) -> bool:
+def is_marked_bad(row: DataRow, layout: RowLayout) -> bool:
     """Whether the row is marked as not to be trained: by a `weight` of 0, or in a chat by KTO's false `label`."""
     for key in ("label", "kto_tag") if "label" in layout.optional else ():
         if (word := str(row.get(key)).strip().lower()) == "false":
@@ -95,27 +95,27 @@ def is_marked_bad(row: Row, layout: Layout) -> bool:
     return str(row.get("weight")).strip().lower() in _FALSE
 
 
-def _as_flag(name: str, value: Any) -> bool:
+def _as_flag(name: str, value: object) -> bool:
     if (word := str(value).strip().lower()) not in _FALSE + _TRUE:
         raise MoEJaxError(f"{name} must be 0 or 1, or false or true, not {value!r}.")
     return word in _TRUE
 
 
-def _structured(row: Row, key: str) -> Any:
+def _structured(row: DataRow, key: str) -> Any:
     """The row's list or object under `key`, parsed if a table holds it as a string of JSON."""
     if isinstance(value := row.get(key), str):
         return _parsed(repr(key), value) if value.strip() else None
     return value
 
 
-def _objects(row: Row, key: str) -> Any:
+def _objects(row: DataRow, key: str) -> Any:
     """The row's list under `key`, as `_structured` gives it, with any items that are JSON strings parsed too."""
     if not isinstance(items := _structured(row, key), list):
         return items
     return [_parsed(f"An item of {key!r}", item) if isinstance(item, str) else item for item in items]
 
 
-def _keys(layout: Layout) -> str:
+def _keys(layout: RowLayout) -> str:
     return " and ".join(map(repr, layout.keys))
 
 
@@ -127,7 +127,7 @@ def _parsed(name: str, text: str) -> Any:
     return value
 
 
-def _string(row: Row, key: str) -> str:
+def _string(row: DataRow, key: str) -> str:
     """The row's string under `key`, or an empty one."""
     if not isinstance(value := row.get(key), str | None):
         raise MoEJaxError(f"{key!r} must be a string, not {value!r}.")
@@ -138,8 +138,8 @@ def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _conversation(name: str, messages: list[Message], row: Row, context: int = 0) -> Conversation:
-    """A `Conversation` in which the first `context` messages, and those marked so, are not trained."""
+def _conversation(name: str, messages: list[Message], row: DataRow, context: int = 0) -> RowConversation:
+    """A `RowConversation` in which the first `context` messages, and those marked so, are not trained."""
     system = _system(row, messages)
     untrained = frozenset(
         index
@@ -147,7 +147,7 @@ def _conversation(name: str, messages: list[Message], row: Row, context: int = 0
         if index < len(system) + context or not _is_trained(message, index)
     )
     tools, arguments = _objects(row, "tools"), _structured(row, "chat_template_kwargs")
-    return Conversation(name, system + messages, tools, arguments, untrained)
+    return RowConversation(name, system + messages, tools, arguments, untrained)
 
 
 def _is_trained(message: Message, index: int) -> bool:
@@ -155,11 +155,11 @@ def _is_trained(message: Message, index: int) -> bool:
     return all(_as_flag(f"Message {index}'s {key!r}", message[key]) == MARKS[key] for key in given)
 
 
-def _is_messages(value: Any) -> bool:
+def _is_messages(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
 
 
-def _system(row: Row, messages: list[Message]) -> list[Message]:
+def _system(row: DataRow, messages: list[Message]) -> list[Message]:
     """The message that the row's `system` puts before these, if any."""
     if not (system := _string(row, "system")):
         return []
@@ -170,13 +170,13 @@ def _system(row: Row, messages: list[Message]) -> list[Message]:
     return []
 
 
-def _read_text(row: Row) -> str:
+def _read_text(row: DataRow) -> str:
     if not isinstance(text := row["text"], str) or not text or text.isspace():
         raise MoEJaxError("'text' must hold some text.")
     return text
 
 
-def _read_ids(row: Row) -> Tokens:
+def _read_ids(row: DataRow) -> RowTokens:
     if not isinstance(ids := _structured(row, "token_ids"), list) or not ids or not all(type(id) is int for id in ids):
         raise MoEJaxError("'token_ids' must be a list of some whole numbers.")
     masks = []
@@ -188,16 +188,16 @@ def _read_ids(row: Row) -> Tokens:
             each = f"the token itself or {_NO_LABEL}" if key == "labels" else "0 or 1"
             raise MoEJaxError(f"{key!r} must have {each} for each of the {len(ids)} 'token_ids'.")
         masks.append([value == trained for value, (_, trained) in zip(values, allowed, strict=True)])
-    return Tokens(ids, [all(flags) for flags in zip(*masks, strict=True)] if masks else None)
+    return RowTokens(ids, [all(flags) for flags in zip(*masks, strict=True)] if masks else None)
 
 
-def _read_messages(row: Row) -> Conversation:
+def _read_messages(row: DataRow) -> RowConversation:
     if not _is_messages(messages := _objects(row, "messages")):
         raise MoEJaxError("'messages' must be a list of messages such as {'role': 'user', 'content': 'Hi'}.")
     return _conversation("'messages'", messages, row)
 
 
-def _read_completion(row: Row) -> Conversation:
+def _read_completion(row: DataRow) -> RowConversation:
     """A prompt and a completion, each a string or a list of messages. Answers inside the prompt are not trained."""
 
     def messages(key: str, role: str) -> list[Message]:
@@ -213,7 +213,7 @@ def _read_completion(row: Row) -> Conversation:
     return _conversation("'prompt' with 'completion'", prompt + completion, row, len(prompt))
 
 
-def _read_alpaca(row: Row) -> Conversation:
+def _read_alpaca(row: DataRow) -> RowConversation:
     """An Alpaca row. The input follows the instruction on a new line, and the history's answers are trained too."""
     messages: list[Message] = []
     history = _structured(row, "history") or []
@@ -228,7 +228,7 @@ def _read_alpaca(row: Row) -> Conversation:
     return _conversation("'instruction' with 'output'", messages, row)
 
 
-def _read_sharegpt(row: Row) -> Conversation:
+def _read_sharegpt(row: DataRow) -> RowConversation:
     """A ShareGPT row. Its tool calls have no ids, which some templates need, so they get ids in Kimi's style."""
     if not isinstance(turns := _objects(row, "conversations"), list):
         raise MoEJaxError("'conversations' must be a list of turns such as {'from': 'human', 'value': 'Hi'}.")
@@ -258,7 +258,7 @@ def _read_sharegpt(row: Row) -> Conversation:
     return conversation._replace(tools=tools)
 
 
-def _is_wrapped(tool: Any) -> bool:
+def _is_wrapped(tool: object) -> bool:
     """Whether a tool needs no wrapping. ShareGPT lists bare functions, and templates take OpenAI's wrapper."""
     return not isinstance(tool, dict) or "function" in tool
 
@@ -275,12 +275,12 @@ def _calls(name: str, text: str, first_index: int) -> list[dict[str, Any]]:
     return calls
 
 
-TEXT = Layout("text", ("text",), (), _read_text)
-PROMPT_AND_COMPLETION = Layout("prompt and completion", ("prompt", "completion"), _CHAT_KEYS, _read_completion)
-_TOKEN_IDS = Layout("token ids", ("token_ids",), (*_TOKEN_MASKS, "labels"), _read_ids)
-_PLAIN = (Layout("messages", ("messages",), _CHAT_KEYS, _read_messages), _TOKEN_IDS)
+TEXT = RowLayout("text", ("text",), (), _read_text)
+PROMPT_AND_COMPLETION = RowLayout("prompt and completion", ("prompt", "completion"), _CHAT_KEYS, _read_completion)
+_TOKEN_IDS = RowLayout("token ids", ("token_ids",), (*_TOKEN_MASKS, "labels"), _read_ids)
+_PLAIN = (RowLayout("messages", ("messages",), _CHAT_KEYS, _read_messages), _TOKEN_IDS)
 _OTHERS = (
     PROMPT_AND_COMPLETION,
-    Layout("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT_KEYS), _read_alpaca),
-    Layout("ShareGPT", ("conversations",), _CHAT_KEYS, _read_sharegpt),
+    RowLayout("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT_KEYS), _read_alpaca),
+    RowLayout("ShareGPT", ("conversations",), _CHAT_KEYS, _read_sharegpt),
 )

@@ -2,17 +2,13 @@
 
 import contextlib
 import json
-import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
 
 from moe_jax.balance.statistics import busiest_over_mean
 from moe_jax.errors import MoEJaxError
@@ -20,15 +16,21 @@ from moe_jax.files import is_stream, make_folder, read_lines, write_atomically, 
 from moe_jax.options import flatten
 from moe_jax.sharding import hosts
 
+if TYPE_CHECKING:
+    from tensorboardX import SummaryWriter
+
+LOG_NAME = "loss.jsonl"
 _ROW_START = '{"step": '
+
+type LogRow = dict[str, Any]
 
 
 class LossLog:
-    """A run's log of losses and metrics. Only the first host writes it."""
+    """A run's log of losses and metrics. Only the first host writes it, and calls `on_row` with each row."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._board: Any = None
+    def __init__(self, path: Path, on_row: Callable[[LogRow], None] | None = None) -> None:
+        self._path, self._on_row = path, on_row
+        self._board: SummaryWriter | None = None
 
     def rows_until(self, step: int) -> list[str]:
         """The log's lines up to `step`. A file that something else wrote is refused."""
@@ -48,34 +50,51 @@ class LossLog:
                     raise MoEJaxError(f"{self._path}, line {number} is not from a run. Move it, or use a new folder.")
         return kept
 
-    def rewind(self, step: int) -> None:
-        """Drop the rows after `step`, which a killed run wrote after its last checkpoint and will write again."""
-        write_atomically(self._path, "".join(f"{line}\n" for line in self.rows_until(step)).encode())
-
     @contextlib.contextmanager
-    def showing_in(self, folder: Path | None, first_step: int) -> Iterator[None]:
-        """What is added in the block also goes to TensorBoard's folder, if there is one. All hosts must call this."""
+    def continuing_after(self, step: int, tensorboard: Path | None) -> Iterator[None]:
+        """Open the log, and any copy for TensorBoard, for the block. All hosts must call this.
 
-        def open_board() -> None:
-            if folder is not None:
-                self._board = Board(folder, first_step)
-
-        hosts.on_first(open_board)
+        The rows after `step` are dropped. A killed run wrote them after its last checkpoint, and will write them again.
+        """
+        hosts.on_first(lambda: self._open(step, tensorboard))
         try:
             yield
         finally:
-            board, self._board = self._board, None
-            if board is not None:
-                board.close()
+            if self._board is not None:
+                with writing(tensorboard):
+                    self._board.close()
 
-    def add(self, step: int, values: dict[str, Any]) -> None:
-        with writing(self._path), open(self._path if jax.process_index() == 0 else os.devnull, "a") as file:
-            file.write(json.dumps({"step": step} | values) + "\n")
+    def _open(self, step: int, tensorboard: Path | None) -> None:
+        write_atomically(self._path, "".join(f"{line}\n" for line in self.rows_until(step)).encode())
+        if tensorboard is not None:
+            from tensorboardX import SummaryWriter
+
+            make_folder(tensorboard)
+            with writing(tensorboard):
+                self._board = SummaryWriter(
+                    str(tensorboard.absolute()),
+                    purge_step=step + 1 if step else 0,
+                    max_queue=0,  # No limit. A full disk ends the writer's thread, and a full queue would then hang.
+                    filename_suffix=f".{time.time_ns()}",  # An earlier file may have the same second and host.
+                )
+
+    def add(self, step: int, values: Mapping[str, object]) -> None:
+        """Write a row. In TensorBoard, a nested mapping becomes a group of charts."""
+        if jax.process_index() != 0:
+            return
+        row = {"step": step, **values}
+        with writing(self._path), open(self._path, "a") as file:
+            file.write(json.dumps(row) + "\n")
         if self._board is not None:
-            self._board.add(step, values)
+            for name, value in flatten(values).items():
+                self._board.add_scalar(name.replace(".", "/"), value, step)
+            with writing(self._board.logdir):
+                self._board.flush()  # The writer's thread would not report a full disk.
+        if self._on_row is not None:
+            self._on_row(row)
 
 
-def expert_load(counts: np.ndarray | None, layer_ids: Sequence[int]) -> dict[str, Any]:
+def expert_load(counts: np.ndarray | None, layer_ids: Sequence[int]) -> dict[str, object]:
     """A summary of a step's `[layers, experts]` counts, which are too many to log. Empty for a dense model."""
     if counts is None:
         return {}
@@ -85,32 +104,3 @@ def expert_load(counts: np.ndarray | None, layer_ids: Sequence[int]) -> dict[str
         "idle_experts": float((counts == 0).mean()),
         "expert_imbalance_by_layer": dict(zip(map(str, layer_ids), imbalance.round(3).tolist(), strict=True)),
     }
-
-
-class Board:
-    """A writer of one TensorBoard event file. TensorBoard drops what earlier files have from `first_step` on.
-
-    tensorboardX's `SummaryWriter` writes from a thread, where a full disk could not be reported.
-    """
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._folder = folder
-        make_folder(folder)
-        with writing(folder):
-            # The rest of the name is the second and the host, which an earlier file may share.
-            self._writer = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
-        self._write(first_step, session_log=SessionLog(status=SessionLog.START))
-
-    def add(self, step: int, values: Mapping[str, Any]) -> None:
-        """Write a step's scalars. A nested mapping becomes a group of charts."""
-        scalars = [Summary.Value(tag=tag.replace(".", "/"), simple_value=x) for tag, x in flatten(values).items()]
-        self._write(step, summary=Summary(value=scalars))
-
-    def close(self) -> None:
-        with writing(self._folder):
-            self._writer.close()
-
-    def _write(self, step: int, **content: Any) -> None:
-        with writing(self._folder):
-            self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
-            self._writer.flush()

@@ -19,9 +19,10 @@ from moe_jax.errors import MoEJaxError
 _ID, _TARGET, _FIRST, _FILLED = 2**24 - 1, 2**24, 2**25, 2**26
 _TOKEN = np.dtype("<u4")
 _PIECE_TOKENS = 2**16
+_SHUFFLE_ROUNDS = 8
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """A batch of packed rows. Each field is `[rows, length]`, and named as `Trainer.step` takes it."""
 
     input_ids: np.ndarray
@@ -75,10 +76,6 @@ class Dataset:
     def length(self) -> int:
         return self._file.length
 
-    def split(self, size: int) -> tuple["Dataset", "Dataset"]:
-        """The first `size` rows, and the rest."""
-        return self._chosen(size, int), self._chosen(self.size - size, lambda index: size + index)
-
     def hold_out(self, count: int) -> tuple["Dataset", "Dataset"]:
         """The rows to train on, and `count` evenly spaced rows that are held out."""
 
@@ -93,16 +90,16 @@ class Dataset:
     def _chosen(self, size: int, row: Callable[[int], int]) -> "Dataset":
         return Dataset(self._file, size, lambda index: self._row(row(index)))
 
-    def take(self, index: Iterable[int], padding: int = 0) -> Rows:
+    def take(self, index: Iterable[int], padding: int = 0) -> PackedRows:
         """These rows, and then `padding` empty ones. A segment is a document's number in its row, or -1."""
         tokens = np.pad(self._file.read(map(self._row, index)), [(0, padding), (0, 0)])
         segments = np.where(tokens & _FILLED, np.cumsum(_starts(tokens), 1) - 1, -1)
         places = np.arange(self._file.length)
         positions = places - np.maximum.accumulate(np.where(np.diff(segments, prepend=-2), places, 0), 1)
         fields = (tokens & _ID, (tokens & _TARGET) > 0, segments, positions)
-        return Rows._make(field.astype(np.int32) for field in fields)
+        return PackedRows._make(field.astype(np.int32) for field in fields)
 
-    def batches(self, size: int) -> Iterator[Rows]:
+    def batches(self, size: int) -> Iterator[PackedRows]:
         """The rows in order, `size` at a time. The last batch is filled up with padding."""
         return (self.take(index, size - len(index)) for index in self._ranges(size))
 
@@ -111,9 +108,11 @@ class Dataset:
         return sum(int(np.count_nonzero(tokens[~_starts(tokens)] & _TARGET)) for tokens in self._in_pieces())
 
     def pack_into(self, packer: "Packer") -> "Dataset":
-        """The same documents, repacked by `packer`. This data set must have been packed with `cut_anywhere`."""
-        for tokens in self._in_pieces():
-            tokens = tokens[tokens > 0]
+        """The same documents, repacked by `packer`."""
+        for rows in self._in_pieces():
+            is_new = rows > 0
+            is_new[:, 0] = (rows[:, 0] & _FIRST) > 0  # A row that goes on with a document repeats one token of it.
+            tokens = rows[is_new]
             for piece in filter(len, np.split(tokens, np.flatnonzero(tokens & _FIRST))):
                 packer.extend(piece)
         return packer.finish()
@@ -124,23 +123,12 @@ class Dataset:
             digest.update(tokens.tobytes())
         return digest.hexdigest()[:12]
 
-    def numbered_through(self) -> Iterator[Rows]:
-        """All the rows, some at a time, with each segment as its document's number among all the documents."""
-        before = 0
-        for index, tokens in zip(self._ranges(self._piece_rows), self._in_pieces(), strict=True):
-            begun = before + np.cumsum((tokens & _FIRST) > 0).reshape(tokens.shape)
-            before = int(begun[-1, -1])
-            yield self.take(index)._replace(segment_ids=np.where(tokens & _FILLED, begun - 1, -1).astype(np.int32))
-
-    @property
-    def _piece_rows(self) -> int:
-        return max(1, _PIECE_TOKENS // self._file.length)
-
     def _ranges(self, size: int) -> Iterator[range]:
         return (range(start, min(start + size, self.size)) for start in range(0, self.size, size))
 
     def _in_pieces(self) -> Iterator[np.ndarray]:
-        return (self._file.read(map(self._row, index)) for index in self._ranges(self._piece_rows))
+        rows = max(1, _PIECE_TOKENS // self.length)
+        return (self._file.read(map(self._row, index)) for index in self._ranges(rows))
 
 
 def _starts(tokens: np.ndarray) -> np.ndarray:
@@ -154,15 +142,12 @@ class Packer:
     A document longer than a row starts a new row, and goes on in the next ones. Each of those starts with the last
     token of the one before, so that every token is predicted once.
 
-    Args:
-        cut_anywhere: Put the documents end to end instead, and cut them wherever a row ends.
-
     Attributes:
         counts: Statistics for the user, such as how many texts were cut. Callers may add their own.
     """
 
-    def __init__(self, length: int, *, cut_anywhere: bool = False) -> None:
-        self.length, self._cut_anywhere = length, cut_anywhere
+    def __init__(self, length: int) -> None:
+        self.length = length
         self.counts = collections.Counter[str]()
         self._file = _RowFile(length)
         self._open_row: np.ndarray = np.zeros(0, _TOKEN)
@@ -185,12 +170,12 @@ class Packer:
             self._earlier, self._size = len(self._open_row), 0
         self.counts["texts cut"] += self._size <= self.length < self._size + len(tokens)
         row, self._size = np.concatenate([self._open_row, tokens]), self._size + len(tokens)
-        if self._earlier and len(row) > self.length and not self._cut_anywhere:
+        if self._earlier and len(row) > self.length:
             self._file.append(row[: self._earlier])
             row, self._earlier = row[self._earlier :], 0
         while len(row) > self.length:
             self._file.append(row[: self.length])
-            row = row[self.length if self._cut_anywhere else self.length - 1 :]
+            row = row[self.length - 1 :]
         self._open_row = row
 
     def finish(self) -> Dataset:
@@ -199,11 +184,8 @@ class Packer:
         return Dataset(self._file, self._file.size)
 
 
-_ROUNDS = 8
-
-
 def shuffled_row(place: int, size: int, seed: int) -> int:
-    """Which of `size` rows comes at this place in the stream."""
+    """Which of `size` rows comes at this place in an endless stream of shuffled epochs."""
     epoch, row = divmod(place, size)
     half_bits = max(3, -(-(size - 1).bit_length() // 2))  # With fewer, some orders would be likelier than others.
     # Cycle walking: the permutation covers more numbers than there are rows, so repeat it until it gives a row.
@@ -215,7 +197,7 @@ def shuffled_row(place: int, size: int, seed: int) -> int:
 def _permuted(number: int, half_bits: int, key: str) -> int:
     """A keyed permutation of the numbers of `2 * half_bits` bits, by a Feistel network."""
     left, right = divmod(number, 2**half_bits)
-    for index in range(_ROUNDS):
+    for index in range(_SHUFFLE_ROUNDS):
         noise = int.from_bytes(hashlib.blake2b(f"{key} {index} {right}".encode(), digest_size=8).digest())
         left, right = right, left ^ (noise % 2**half_bits)
     return left * 2**half_bits + right

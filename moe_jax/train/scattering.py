@@ -1,6 +1,6 @@
 """Splitting the optimiser's state, and perhaps the dense weights, over the ranks that would each hold a copy (ZeRO)."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import optax
@@ -9,7 +9,7 @@ from flax import nnx
 from moe_jax.errors import uninterrupted
 from moe_jax.models.decoder import Model
 from moe_jax.moe.weights import is_callers, sharding_metadata, variables_in
-from moe_jax.sharding import Dims, Partition
+from moe_jax.sharding import Dim, Dims, Partition
 
 
 def trained_kind(model: Model) -> type[nnx.Variable]:
@@ -26,7 +26,7 @@ def scattered_dims(variable: nnx.Variable, partition: Partition) -> Dims:
     If it has no hidden axis, or the ranks do not divide it, its present `dims` are returned.
     """
     dims, shape = variable.get_metadata().get("dims", ()), variable.get_value().shape
-    wider: Any = "scattered_expert" if dims[:1] == ("experts",) else "scattered"
+    wider: Dim = "scattered_expert" if dims[:1] == ("experts",) else "scattered"
     if "stored" not in dims or len(shape) != len(dims) or shape[dims.index("stored")] % partition.size(wider):
         return dims
     return tuple(wider if dim == "stored" else dim for dim in dims)
@@ -65,10 +65,10 @@ def scatter_weights(model: Model) -> None:
                 variable.set_value(value.update(sharding=sharding) if is_shape else jax.device_put(value, sharding))
 
 
-def placed_like(state: nnx.State, place: Any) -> nnx.State:
+def placed_like(state: nnx.State, place: Callable[..., object]) -> nnx.State:
     """`state` with `place(*dims)` at each leaf. A leaf with another number of axes than its weight is not split."""
 
-    def leaves(_: Any, variable: nnx.Variable) -> nnx.Variable:
+    def leaves(_: object, variable: nnx.Variable) -> nnx.Variable:
         dims = variable.get_metadata().get("dims", ())
         return jax.tree.map(lambda leaf: place(*(dims if leaf.ndim == len(dims) else ())), variable)
 

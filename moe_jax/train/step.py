@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import pydantic
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.models.decoder import Model
 from moe_jax.moe import losses
-from moe_jax.moe.layer import MoE, moe_layers
+from moe_jax.moe.layer import ModelAux, MoE, moe_layers
 from moe_jax.moe.weights import is_callers
 from moe_jax.options import Count, Natural, Options, Real
 from moe_jax.train.scattering import placed_like
 
-Weight = Annotated[Real, pydantic.Field(ge=0)]
+NonNegative = Annotated[Real, pydantic.Field(ge=0)]
+Positive = Annotated[Real, pydantic.Field(gt=0)]
 
 
 class TrainConfig(Options):
@@ -34,40 +35,41 @@ class TrainConfig(Options):
         accumulate: Gradient accumulation: cut each batch into this many micro-batches, for the same gradient.
         remat: Keep only each block's input, and compute the rest again in the backward pass.
         rebalance_every: Replan the experts' placement after this many steps. 0 never does.
+        shard_weights: Split the dense weights over the data-parallel ranks too (FSDP).
         seed: For the config's `router_jitter_noise` and `attention_dropout`.
-        routing_losses_by_part: Take the routing losses in each micro-batch alone, as runs stored by 0.1.0 need.
     """
 
-    balance_loss: Weight = 0.0
-    z_loss: Weight = 0.0
-    bias_update_rate: Weight = 0.0
-    clip_norm: Annotated[Real, pydantic.Field(gt=0)] | None = None
+    balance_loss: NonNegative = 0.0
+    z_loss: NonNegative = 0.0
+    bias_update_rate: NonNegative = 0.0
+    clip_norm: Positive | None = None
     accumulate: Count = 1
     remat: bool = True
     rebalance_every: Natural = 0
+    shard_weights: bool = False
     seed: Annotated[Natural, pydantic.Field(lt=2**63)] = 0
-    routing_losses_by_part: bool = False
 
 
-class Batch(NamedTuple):
+class TrainBatch(NamedTuple):
     """The arrays of one training step. The first five are `[batch, length]`, and a segment of -1 is padding.
 
     `targets` marks the tokens to predict. `extras` (for a `loss_fn`) and `noise_keys` have an entry for each row.
     """
 
-    input_ids: Any
+    input_ids: Any  # These four are NumPy's arrays at first, and only shapes where a step is sized.
     targets: Any
     segment_ids: Any
     positions: Any
-    token_weights: Any = None
-    routed_experts: Any = None
-    extras: Any = None
-    noise_keys: Any = None
+    token_weights: Array | None = None
+    routed_experts: Array | None = None
+    extras: dict[str, Array] | None = None
+    noise_keys: Array | None = None
 
 
 # From each next token's log-probability, `[batch, length - 1]`, and the `extras` as keywords, to a loss for each
 # token, or for each row.
 type LossFn = Callable[..., Array]
+type _Carry = tuple[nnx.State, PyTree]  # The state of a caller's own modules, and results.
 
 
 def global_norm(model: nnx.Module, grads: nnx.State) -> Float[Array, ""]:
@@ -88,7 +90,7 @@ def global_norm(model: nnx.Module, grads: nnx.State) -> Float[Array, ""]:
     return jnp.sqrt(total)
 
 
-def target_log_probs(model: Model, batch: Batch, *, remat: bool = False) -> tuple[Array, Any]:
+def target_log_probs(model: Model, batch: TrainBatch, *, remat: bool = False) -> tuple[Array, ModelAux | None]:
     """The log-probabilities, `[batch, length - 1]` with 0 for non-targets, and the model's aux or None if dense."""
     options = {"segment_ids": batch.segment_ids, "positions": batch.positions, "noise_key": batch.noise_keys}
     if model.moe_layer_ids:
@@ -99,7 +101,7 @@ def target_log_probs(model: Model, batch: Batch, *, remat: bool = False) -> tupl
     return jnp.where(batch.targets[:, 1:], log_probs, 0), aux
 
 
-def _mean_loss(log_probs: Array, batch: Batch, loss_fn: LossFn | None, num_targets: Array) -> Array:
+def _mean_loss(log_probs: Array, batch: TrainBatch, loss_fn: LossFn | None, num_targets: Array) -> Array:
     """The mean loss over `num_targets` tokens, or over the rows with a target if `loss_fn` gives one for each row."""
     is_target = batch.targets[:, 1:]
     # The `where` keeps what `loss_fn` makes of the other tokens, such as NaN, out of the gradient.
@@ -119,7 +121,7 @@ def _mean_loss(log_probs: Array, batch: Batch, loss_fn: LossFn | None, num_targe
 
 
 def _gradient(
-    config: TrainConfig, loss_fn: LossFn | None, model: Model, wrt: Any, batch: Batch
+    config: TrainConfig, loss_fn: LossFn | None, model: Model, wrt: nnx.filterlib.Filter, batch: TrainBatch
 ) -> tuple[nnx.State, dict[str, Array]]:
     """The whole batch's gradient and metrics. Each micro-batch (part) is weighted by its tokens, without padding.
 
@@ -128,19 +130,21 @@ def _gradient(
     graph, params, state, rest = nnx.split(model, wrt, lambda _, x: is_callers(x), ...)  # type: ignore[misc]
     targets, tokens = jnp.maximum(batch.targets[:, 1:].sum(), 1), jnp.maximum((batch.segment_ids >= 0).sum(), 1)
 
-    def forward(params: nnx.State, state: nnx.State, part: Batch) -> tuple[nnx.State, tuple[Array, Any]]:
+    def forward(
+        params: nnx.State, state: nnx.State, part: TrainBatch
+    ) -> tuple[nnx.State, tuple[Array, ModelAux | None]]:
         own = nnx.merge(graph, params, state, rest, copy=True)
         results = target_log_probs(own, part, remat=config.remat)
         return nnx.state(own, nnx.All(nnx.Not(wrt), lambda _, x: is_callers(x))), results
 
     def objective(
-        params: nnx.State, state: nnx.State, part: Batch, loss_fn: LossFn | None, batch_counts: Array | None
+        params: nnx.State, state: nnx.State, part: TrainBatch, loss_fn: LossFn | None, batch_counts: Array | None
     ) -> tuple[Array, tuple[nnx.State, dict[str, Array]]]:
         state, (log_probs, aux) = forward(params, state, part)
         loss = _mean_loss(log_probs, part, loss_fn, targets)
         if aux is None:
             return loss, (state, {"loss": loss, "balance_loss": jnp.zeros(()), "z_loss": jnp.zeros(())})
-        share = 1 / config.accumulate if config.routing_losses_by_part else (part.segment_ids >= 0).sum() / tokens
+        share = (part.segment_ids >= 0).sum() / tokens
         probs = share * losses.mean_probs(aux)
         found = {
             "balance_loss": losses.balance_of(probs, aux.counts if batch_counts is None else batch_counts),
@@ -150,11 +154,11 @@ def _gradient(
         sums = {"loss": loss, "probs": probs, "counts": aux.counts, "rank_counts": aux.rank_counts}
         return value, (state, found | sums)
 
-    def gradient(state: nnx.State, part: Batch, loss_fn: LossFn | None, counts: Array | None) -> tuple[nnx.State, Any]:
+    def gradient(state: nnx.State, part: TrainBatch, loss_fn: LossFn | None, counts: Array | None) -> _Carry:
         grads, (state, metrics) = jax.grad(objective, has_aux=True)(params, state, part, loss_fn, counts)
         return state, (grads, metrics)
 
-    def in_parts(batch: Batch) -> Batch:
+    def in_parts(batch: TrainBatch) -> TrainBatch:
         return jax.tree.map(lambda x: x.reshape(-1, config.accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
 
     if config.accumulate == 1:
@@ -163,11 +167,10 @@ def _gradient(
         # The balance loss needs the whole batch's counts, and a `loss_fn` may compare any rows, as DPO's does. So a
         # first pass takes the whole batch forward. The slopes of `loss_fn` there become the tokens' weights.
         counts, whole = None, {}
-        needs_counts = config.balance_loss and not config.routing_losses_by_part
-        if needs_counts or loss_fn is not None:
+        if config.balance_loss or loss_fn is not None:
             _, results = lax.scan(functools.partial(forward, params), state, in_parts(batch))
             log_probs, aux = results
-            counts = aux.counts.sum(0) if needs_counts else None
+            counts = aux.counts.sum(0) if aux is not None and config.balance_loss else None
         if loss_fn is not None:
             log_probs = log_probs.swapaxes(0, 1).reshape(len(batch.input_ids), -1)
             whole["loss"], slopes = jax.value_and_grad(_mean_loss)(log_probs, batch, loss_fn, targets)
@@ -176,18 +179,17 @@ def _gradient(
         state, (grads, metrics) = _sum_over(in_parts(batch), of_part, state)
         metrics |= whole
     nnx.update(model, state)
-    probs = metrics.pop("probs", None)
-    if probs is not None and not config.routing_losses_by_part:
+    if (probs := metrics.pop("probs", None)) is not None:
         metrics["balance_loss"] = losses.balance_of(probs, metrics["counts"])
     return grads, metrics
 
 
-def _sum_over(parts: Batch, fn: Callable[[Any, Batch], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
+def _sum_over(parts: TrainBatch, fn: Callable[[nnx.State, TrainBatch], _Carry], state: nnx.State) -> _Carry:
     """Scan `fn(state, part) -> (state, results)` over the parts. Returns the last state, and the sums in float32."""
     _, like = jax.eval_shape(fn, state, jax.tree.map(lambda x: x[0], parts))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)), like)
 
-    def add(carried: tuple[Any, Any], part: Batch) -> tuple[tuple[Any, Any], None]:
+    def add(carried: _Carry, part: TrainBatch) -> tuple[_Carry, None]:
         state, results = fn(carried[0], part)
         return (state, jax.tree.map(jnp.add, carried[1], results)), None
 
@@ -195,7 +197,7 @@ def _sum_over(parts: Batch, fn: Callable[[Any, Batch], tuple[Any, Any]], state: 
 
 
 def _step(
-    config: TrainConfig, loss_fn: LossFn | None, graph: Any, state: nnx.State, batch: Batch
+    config: TrainConfig, loss_fn: LossFn | None, graph: nnx.GraphDef, state: nnx.State, batch: TrainBatch
 ) -> tuple[nnx.State, dict[str, Array]]:
     model, optimizer = nnx.merge(graph, state, copy=True)
     if model.config.has_noise:
@@ -218,7 +220,7 @@ def _step(
 
 
 def lower_train_step(
-    model: Model, optimizer: nnx.Optimizer, config: TrainConfig, batch: Batch, loss_fn: LossFn | None = None
+    model: Model, optimizer: nnx.Optimizer, config: TrainConfig, batch: TrainBatch, loss_fn: LossFn | None = None
 ) -> jax.stages.Lowered:
     """The program `(state, batch) -> (state, metrics)`, on the state of `(model, optimizer)`, which may be abstract."""
     partition, (graph, state) = model.runtime.partition, nnx.split((model, optimizer))

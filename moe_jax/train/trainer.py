@@ -1,7 +1,7 @@
 """`Trainer`: a model, its optimiser, and the steps between them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from moe_jax.moe.checks import as_array, check_flags, check_ids, check_shape
 from moe_jax.moe.routing import warn_if_it_cannot_learn
 from moe_jax.sharding import hosts
 from moe_jax.train.scattering import make_optimizer, scatter_weights
-from moe_jax.train.step import Batch, LossFn, TrainConfig, lower_train_step, target_log_probs
+from moe_jax.train.step import LossFn, TrainBatch, TrainConfig, lower_train_step, target_log_probs
 
 _evaluate = jax.jit(lambda model, batch: -target_log_probs(model, batch)[0].sum())
 
@@ -52,10 +52,8 @@ class Trainer:
         shard_weights: bool = False,
         **options: Any,
     ) -> None:
-        self.model, self.config, self._loss_fn = model, TrainConfig(**options), loss_fn
+        self.model, self.config, self._loss_fn = model, TrainConfig(shard_weights=shard_weights, **options), loss_fn
         self.expert_counts: np.ndarray | None = None
-        if not isinstance(shard_weights, bool):
-            raise MoEJaxError(f"shard_weights must be True or False, not {shard_weights!r}.")
         if loss_fn is not None and not callable(loss_fn):
             raise MoEJaxError(f"loss_fn must be a function of the log-probabilities, not {loss_fn!r}.")
         if not isinstance(model, Model):
@@ -74,12 +72,12 @@ class Trainer:
             )
         if self.config.rebalance_every:
             balance.apply(model, balance.placement_of(model))  # Tables from the start, so that nothing compiles twice.
-        if shard_weights:
+        if self.config.shard_weights:
             scatter_weights(model)
         self.optimizer = make_optimizer(model, tx)
         attach(self.optimizer, model)
         self._loads: np.ndarray | None = None
-        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self._programs: dict[Hashable, jax.stages.Compiled] = {}
 
     @property
     def steps(self) -> int:
@@ -113,9 +111,8 @@ class Trainer:
         batch, state = self._with_extras(batch, routed_experts, extras), nnx.state((self.model, self.optimizer))
         if len(batch.input_ids) % self.config.accumulate:
             raise MoEJaxError(f"accumulate = {self.config.accumulate} must divide the batch of {len(batch.input_ids)}.")
-        leaves, structure = jax.tree.flatten(
-            (self.model, self.optimizer.opt_state, batch)
-        )  # The structure includes the modules' settings.
+        # The structure includes the modules' settings.
+        leaves, structure = jax.tree.flatten((self.model, self.optimizer.opt_state, batch))
         if (key := (structure, *((leaf.shape, leaf.dtype) for leaf in leaves))) not in self._programs:
             self._programs[key] = lower_train_step(
                 self.model, self.optimizer, self.config, batch, self._loss_fn
@@ -147,7 +144,14 @@ class Trainer:
         batch = self._batch(input_ids, loss_mask, segment_ids, positions)
         return float(_evaluate(self.model, batch)), int(np.asarray(batch.targets)[:, 1:].sum())
 
-    def _batch(self, input_ids: Any, loss_mask: Any, segment_ids: Any, positions: Any, weights: Any = None) -> Batch:
+    def _batch(
+        self,
+        input_ids: ArrayLike,
+        loss_mask: ArrayLike | None,
+        segment_ids: ArrayLike | None,
+        positions: ArrayLike | None,
+        weights: ArrayLike | None = None,
+    ) -> TrainBatch:
         if (ids := np.asarray(input_ids)).ndim != 2 or ids.shape[1] < 2 or not len(ids):
             raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] with a length above 1.")
         given: dict[str, Any] = {
@@ -169,11 +173,13 @@ class Trainer:
         if not np.isfinite(arrays["token_weights"]).all():
             raise MoEJaxError("token_weights must be finite numbers.")
         targets &= arrays["token_weights"] != 0
-        batch = Batch(ids.astype(np.int32), targets, segments, arrays["positions"].astype(np.int32))
+        batch = TrainBatch(ids.astype(np.int32), targets, segments, arrays["positions"].astype(np.int32))
         batch = batch._replace(token_weights=None if weights is None else arrays["token_weights"])
         return hosts.put(batch, self.model.runtime.partition.sharding())
 
-    def _with_extras(self, batch: Batch, routed_experts: Any, extras: Any) -> Batch:
+    def _with_extras(
+        self, batch: TrainBatch, routed_experts: ArrayLike | None, extras: Mapping[str, ArrayLike] | None
+    ) -> TrainBatch:
         shape, routes = batch.input_ids.shape, None
         if routed_experts is not None:
             moe, routes = self.model.config.moe, as_array("routed_experts", routed_experts)

@@ -1,16 +1,22 @@
-"""Writing a model as Hugging Face safetensors."""
+"""Writing a model as Hugging Face safetensors, in a new folder that appears whole or not at all."""
 
 import contextlib
 import dataclasses
+import fcntl
 import functools
 import itertools
+import json
 import logging
+import os
+import shutil
+import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -20,9 +26,8 @@ from moe_jax.checkpoint.reading.matching import Matcher, StoredWeights, as_publi
 from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
 from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_under
 from moe_jax.checkpoint.skeleton import Site, sites
-from moe_jax.checkpoint.writing.new_folder import NewFolder, check_target
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, as_path
+from moe_jax.files import PathName, as_path, check_creatable, make_folder, writing
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Stored
 from moe_jax.moe.layer import disabled_experts
@@ -35,7 +40,7 @@ from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
-
+_PREFIX, _LOCK = ".moe_jax.", ".lock"  # Of the hidden folder of an export in progress, and of its lock file.
 _NOTICEABLE = 0.05  # A rounding error, as a share of what the adapters add to the weights.
 
 
@@ -81,7 +86,7 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
     weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
     groups = [list(group) for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2])]
     progress = progress and jax.process_index() == 0
-    converter = Converter(model, source, kind := _type_to_write(model, weights, given, progress))
+    converter = _Converter(model, source, kind := _type_to_write(model, weights, given, progress))
     with contextlib.closing(NewFolder(target)) as draft:
         if model.vision is None and source.family.skipped:  # First, so that a missing shard is found at once.
             hosts.on_first(lambda: draft.add(_unloaded_tensors(model, source, kind)))
@@ -97,7 +102,7 @@ def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, pr
     kind, wide = model.runtime.param_dtype if given is None else given, np.dtype("float32")
     if kind == wide or model.lora is None:
         return kind
-    if (loss := rounding_loss(track(weights, "Choosing the type", progress), kind)) <= _NOTICEABLE:
+    if (loss := _rounding_loss(track(weights, "Choosing the type", progress), kind)) <= _NOTICEABLE:
         return kind
     message = f"Rounding to {kind.name} moves the weights by {loss:.0%} of what the adapters add to them."
     if given is None:
@@ -125,7 +130,7 @@ def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str
         stored, found = StoredWeights(tensors), {}
         for name, shape in stored.packed_shapes().items():
             if (packed := stored.packed(name, shape)) is not None:
-                found[name] = expanded(packed).astype(dtype)
+                found[name] = _expanded(packed).astype(dtype)
         left = (tensors[name] for name in sorted(tensors.keys() - stored.used))
         return found | {one.name: stored.array(one.name, one.shape, [*FLOATS, "I32", "I64"]) for one in left}
     except MoEJaxError as error:
@@ -154,7 +159,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
     return fields
 
 
-def expanded(weight: Packed) -> np.ndarray:
+def _expanded(weight: Packed) -> np.ndarray:
     """A packed weight's values in float32, dequantised a matrix at a time."""
     each = [weight[i] for i in range(len(weight))] if len(weight.shape) == 3 else [weight]
     return np.stack([jax.jit(expand, static_argnums=1)(one, np.float32) for one in each]).reshape(weight.shape)
@@ -171,13 +176,13 @@ def _merged(site: Site) -> tuple[np.ndarray, np.ndarray | None]:
     """A weight on the host with its LoRA merged in, and the change that made or None. Every host must call this."""
     value, adapter = site.variable.get_value(), _adapter_of(site)
     value, factors = jax.device_get(hosts.start_fetch((value, adapter and (adapter.b[...], adapter.a[...]))))
-    value = expanded(value) if isinstance(value, Packed) else value
+    value = _expanded(value) if isinstance(value, Packed) else value
     if adapter and (change := adapter.scale * (factors[0] @ factors[1])).any():
         return value.astype(np.float32) + change, change
     return value, None
 
 
-def rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
+def _rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
     """The norm of what rounding would do to the merged weights, over the norm of what their adapters add to them."""
     lost = added = 0.0
     for value, change in map(_merged, filter(_adapter_of, weights)):
@@ -187,7 +192,7 @@ def rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
     return (lost / added) ** 0.5 if added else 0.0
 
 
-class Converter:
+class _Converter:
     """Turns a model's weights back into the named tensors of its checkpoint's format, in `dtype`."""
 
     def __init__(self, model: Model, source: Source, dtype: np.dtype) -> None:
@@ -225,3 +230,89 @@ class Converter:
         if not isinstance(site.variable, SelectionBias) and site.name != "log_rate":  # These are always float32.
             value = value.astype(self._dtype)
         return value if (rows := rows_of(self._model, site)) is None else value[first_rows(rows)]
+
+
+def check_target(target: Path) -> None:
+    """Raise unless a `NewFolder` could take this name."""
+    real = Path(os.path.realpath(target))
+    with writing(target):
+        if real.exists() and (not real.is_dir() or any(real.iterdir())):
+            raise MoEJaxError(f"{target} already exists. Export to a new folder.")
+    if real.is_mount() or real == Path.cwd():
+        raise MoEJaxError(f"{target} is in use, so it cannot be replaced by the export. Name a new folder inside it.")
+    check_creatable(target)
+
+
+class NewFolder:
+    """An export in progress: a hidden, locked folder beside the target, which `finish` renames to the target."""
+
+    def __init__(self, target: Path) -> None:
+        self._target = Path(os.path.realpath(target))
+        self._folder = self._target.with_name(_PREFIX + uuid.uuid4().hex)
+        self._lock: IO[bytes] | None = None
+        self._weight_map: dict[str, str] = {}
+        self._files = self._size = 0
+
+    @property
+    def index(self) -> dict[str, Any]:
+        """The content of `model.safetensors.index.json` for the tensors so far."""
+        return {"metadata": {"total_size": self._size}, "weight_map": self._weight_map}
+
+    def add(self, tensors: dict[str, np.ndarray], name: str | None = None) -> None:
+        """Write the tensors as one safetensors file, which by default is named by its number."""
+        if not tensors:
+            return
+        if not self._files:
+            _remove_abandoned(self._folder.parent)
+            make_folder(self._folder)
+            with contextlib.suppress(OSError):  # Where a file system has no locks, nobody removes the folder either.
+                self._lock = _locked(self._folder)
+        self._files += 1
+        name = name or f"model-{self._files:05}.safetensors"
+        self._weight_map |= dict.fromkeys(tensors, name)
+        self._size += sum(tensor.nbytes for tensor in tensors.values())
+        try:
+            safetensors.numpy.save_file(tensors, self._folder / name, {"format": "pt"})
+        except (OSError, safetensors.SafetensorError) as error:
+            raise MoEJaxError(f"Cannot write {self._target}: {error}.") from None
+
+    def copy(self, source: Path, paths: Iterable[Path]) -> None:
+        with writing(self._target):
+            for path in paths:
+                (copy := self._folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+
+    def finish(self, json_files: dict[str, Any]) -> None:
+        folder = self._folder
+        with writing(self._target):
+            for name, content in json_files.items():
+                (folder / name).write_text(json.dumps(content, indent=1))
+            for path in folder.glob("*.safetensors"):  # The library makes them private, whatever the umask.
+                shutil.copymode(folder / name, path)
+            if self._target.exists():
+                shutil.copymode(self._target, folder)
+            folder.replace(self._target)
+            (self._target / _LOCK).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        if self._lock is not None:
+            self._lock.close()
+
+
+def _locked(folder: Path) -> IO[bytes]:
+    """The folder's lock file, open and locked. It raises if another process holds the lock; a kill releases it."""
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(folder / _LOCK, "ab"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stack.pop_all()
+    return file
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Remove the hidden folders of killed exports. An empty one is left, since it may still be taking its lock."""
+    for folder in parent.glob(_PREFIX + "[0-9a-f]" * 32):
+        with contextlib.suppress(OSError):
+            if not folder.is_symlink() and set(os.listdir(folder)) - {_LOCK}:
+                with _locked(folder):
+                    shutil.rmtree(folder)

@@ -1,7 +1,7 @@
-"""Reading a LoRA adapter in PEFT's format.
+"""Reading and writing LoRA adapters in PEFT's format.
 
-A model's adapters all have one rank and one scale. So the file's are padded with zeros to the largest of its ranks, and
-any other scale goes into `b`. Adapters that the file lacks start as new ones, and change nothing.
+A model's adapters all have one rank and one scale. So on reading, the file's are padded with zeros to the largest of
+its ranks, and any other scale goes into `b`. Adapters that the file lacks start as new ones, and change nothing.
 """
 
 import collections
@@ -20,8 +20,7 @@ from moe_jax.checkpoint.copying import first_rows
 from moe_jax.checkpoint.reading.matching import rows_of_part
 from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, read_file
-from moe_jax.checkpoint.writing.export import check_ordinary
-from moe_jax.checkpoint.writing.new_folder import NewFolder, check_target
+from moe_jax.checkpoint.writing.export import NewFolder, check_ordinary, check_target
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, read_json
 from moe_jax.models import families
@@ -34,45 +33,11 @@ from moe_jax.moe.layer import MoE, slots_of
 from moe_jax.moe.weights import Adapter
 from moe_jax.sharding import hosts
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
-GATE_UP, DOWN = "gate_up_proj", "down_proj"
-FIRST_VERSION = (0, 19, 1)  # The oldest PEFT whose layout this is. Older ones transpose the experts' factors.
-
-
-def from_layer_on(name: str) -> str:
-    """A tensor's name from its layer number on, such as `3.self_attn.q_proj`. Empty for a name in no layer."""
-    found = re.fullmatch(r"(?:.*\.)?(?:layers|blocks)\.(\d{1,9}\..*)", name)
-    return found[1] if found else ""
-
-
-def module_at(model: Model, path: str) -> str:
-    """The transformers module that holds the weight at `path`, named as by `from_layer_on`, with any `{expert}`."""
-    return from_layer_on(_places(model, path)[0].name).removesuffix(".weight")
-
-
-def fused_experts(model: Model, layer: int) -> tuple[str, bool]:
-    """The experts' module as transformers holds it, and whether its gate and up rows are interleaved."""
-    place = [one for one in _places(model, f"layers.{layer}.moe.experts.gate") if one.name.endswith(GATE_UP)][-1]
-    return from_layer_on(place.name).removesuffix(f".{GATE_UP}"), place.part == "even"
-
-
-def gate_and_up_rows(width: int, interleaved: bool) -> list[slice]:
-    return [rows_of_part(part, width) for part in (("even", "odd") if interleaved else ("first_half", "second_half"))]
-
-
-def stacked(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From `[experts, rank, in]` and `[experts, out, rank]`, to `[experts * rank, in]` and `[out, rank * experts]`."""
-    return a.reshape(-1, a.shape[2]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
-
-
-def unstacked(a: np.ndarray, b: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray]:
-    return a.reshape(experts, -1, a.shape[1]), b.reshape(len(b), -1, experts).transpose(2, 0, 1)
-
-
-def _places(model: Model, path: str) -> list[Stored]:
-    return families.get(model.model_type or "").places(path, model.config)
-
+CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_GATE_UP, _DOWN = "gate_up_proj", "down_proj"
+_FIRST_VERSION = (0, 19, 1)  # The oldest PEFT whose layout this is. Older ones transpose the experts' factors.
+_FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 
 # Settings that are applied, only affect training, or show in the tensors. Any other must be off.
 _ACCEPTED = {
@@ -83,46 +48,12 @@ _ACCEPTED = {
 }
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Other initialisations change the base's weights.
 
+# transformers holds a multimodal model's decoder one module deeper. But `AutoModelForCausalLM` makes Qwen3.5's decoder
+# alone, so its adapters are written under both names. PEFT passes over the ones that its model lacks.
+_LAYERS, _DEEPER = "model.layers.", "model.language_model.layers."
+_STARTS = {"kimi_k25": [_DEEPER], "qwen3_5_moe": [_LAYERS, _DEEPER]}
 
-class PeftSettings:
-    """A checked `adapter_config.json`."""
-
-    def __init__(self, fields: Fields) -> None:
-        self._fields = fields
-        fields.require("peft_type", "LORA")
-        fields.require("bias", "none")
-        fields.require("init_lora_weights", *_KEEP_THE_BASE)
-        fields.refuse(*(name for name in fields if name not in _ACCEPTED))
-
-    def rank_and_scale(self, module: str | None = None) -> tuple[int, float]:
-        """The rank and scale of a module or parameter, by its full name. With None, those that no pattern overrides."""
-        rank = self._for(module, "r", "rank_pattern").count("r", default=8)
-        alpha = self._for(module, "lora_alpha", "alpha_pattern").number("lora_alpha", default=8, above=0)
-        return rank, alpha / (math.sqrt(rank) if self._fields.flag("use_rslora") else rank)
-
-    def wrapped_parameter(self, wrapper: str, *, has_inner: bool) -> str:
-        """The name of the parameter that a PEFT wrapper of the experts adapts. Of two, the inner has `gate_up_proj`."""
-        if tuple(map(int, re.findall(r"\d{1,9}", str(self._fields.get("peft_version"))))) < FIRST_VERSION:
-            first = ".".join(map(str, FIRST_VERSION))
-            raise MoEJaxError(f"Its peft_version is before {first}, which changed the layout of the experts' factors.")
-        if wrapper.endswith(".base_layer"):
-            return wrapper.removesuffix("base_layer") + GATE_UP
-        targets, gate_up = self._fields.get("target_parameters"), f"{wrapper}.{GATE_UP}"
-        # As in PEFT, a target is the end of a parameter's name, so it may name one layer or all.
-        named = any(f".{gate_up}".endswith(f".{target}") for target in (targets if isinstance(targets, list) else ()))
-        return gate_up if named and not has_inner else f"{wrapper}.{DOWN}"
-
-    def _for(self, module: str | None, name: str, patterns: str) -> Fields:
-        for pattern, value in self._fields.section(patterns).items() if module else ():
-            try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module or ""):
-                    return Fields({name: value})
-            except re.error as error:
-                raise MoEJaxError(f"{patterns} has {pattern!r}, which is no regular expression: {error}.") from None
-        return self._fields
-
-
-_FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
+type _Pair = tuple[np.ndarray, np.ndarray]  # The factors `a` and `b`, with no scale.
 
 
 class _Factors(NamedTuple):
@@ -138,11 +69,11 @@ class PeftAdapter:
 
     def __init__(self, folder: Path) -> None:
         self._folder, fields = folder, Fields(read_json(folder / CONFIG))
-        if not (folder / WEIGHTS).exists():
-            raise MoEJaxError(f"{folder} has no {WEIGHTS}. Pickle files are never read: convert it to that.")
-        self._tensors = {tensor.name: tensor for tensor in read_file(folder / WEIGHTS)}
+        if not (folder / _WEIGHTS).exists():
+            raise MoEJaxError(f"{folder} has no {_WEIGHTS}. Pickle files are never read: convert it to that.")
+        self._tensors = {tensor.name: tensor for tensor in read_file(folder / _WEIGHTS)}
         try:
-            self._settings = PeftSettings(fields)
+            self._settings = _PeftSettings(fields)
             self._rank, self._scale = self._settings.rank_and_scale()
             self._modules = dict(self._read_modules())
         except MoEJaxError as error:
@@ -188,11 +119,11 @@ class PeftAdapter:
         """Each module's name, such as `3.self_attn.q_proj`, and its factors. Fused experts' get an expert axis."""
         found = collections.defaultdict[str, dict[str, np.ndarray]](dict)
         for name, tensor in self._tensors.items():
-            if not (parts := _FACTOR.fullmatch(name)) or not from_layer_on(name) or tensor.kind not in FLOATS:
+            if not (parts := _FACTOR.fullmatch(name)) or not _from_layer_on(name) or tensor.kind not in FLOATS:
                 raise MoEJaxError(_no_place(name))
-            found[parts[1].removeprefix(PREFIX)][parts[2]] = tensor.array()
+            found[parts[1].removeprefix(_PREFIX)][parts[2]] = tensor.array()
         if not found:
-            raise MoEJaxError(f"{WEIGHTS} is empty.")
+            raise MoEJaxError(f"{_WEIGHTS} is empty.")
         for module, own in found.items():
             if is_fused := module.endswith((".experts", ".experts.base_layer")):
                 module = self._settings.wrapped_parameter(module, has_inner=f"{module}.base_layer" in found)
@@ -201,14 +132,14 @@ class PeftAdapter:
             count, rest = divmod(len(a) if a.ndim else 0, rank)
             if a.ndim != 2 or b.shape[1:] != a.shape[:1] or rest or not count or (count > 1 and not is_fused):
                 raise MoEJaxError(f"{module} needs a lora_A and a lora_B of rank {rank}, not {a.shape} and {b.shape}.")
-            yield from_layer_on(module), _Factors(*(unstacked(a, b, count) if is_fused else (a, b)), scale)
+            yield _from_layer_on(module), _Factors(*(_unstacked(a, b, count) if is_fused else (a, b)), scale)
 
     def _is_two_adapters(self, name: str) -> bool:
         """Whether a `gate_up_proj` has one adapter for each of the two, side by side, as `export_adapter` writes it."""
         b, rank = self._modules[name].b, self._rank
-        if not name.endswith(GATE_UP) or b.shape[2] != 2 * rank:
+        if not name.endswith(_GATE_UP) or b.shape[2] != 2 * rank:
             return False
-        layouts = (gate_and_up_rows(b.shape[1] // 2, interleaved) for interleaved in (False, True))
+        layouts = (_gate_and_up_rows(b.shape[1] // 2, interleaved) for interleaved in (False, True))
         return any(not b[:, gate, rank:].any() and not b[:, up, :rank].any() for gate, up in layouts)
 
     def _match(self, model: Model) -> dict[tuple[int, str, str], _Factors]:
@@ -219,7 +150,7 @@ class PeftAdapter:
             for index, block in enumerate(model.layers):
                 for name, linear in vars(block.attention).items():
                     path = f"layers.{index}.attention.{name}.weight"
-                    if isinstance(linear, Linear) and (module := module_at(model, path)) in left:
+                    if isinstance(linear, Linear) and (module := _module_at(model, path)) in left:
                         found[index, "attention", name] = _take(left, module, linear.weight.get_value().shape)
                 if block.moe is not None:
                     found |= {(index, "experts", name): own for name, own in self._of_experts(model, index, left)}
@@ -230,27 +161,25 @@ class PeftAdapter:
         return found
 
     def _of_experts(self, model: Model, index: int, left: dict[str, _Factors]) -> Iterator[tuple[str, _Factors]]:
-        moe, (fused, interleaved) = model.config.moe, fused_experts(model, index)
+        moe, (fused, interleaved) = model.config.moe, _fused_experts(model, index)
         experts, hidden, width = moe.num_experts, moe.hidden_size, moe.intermediate_size
-        if (module := f"{fused}.{GATE_UP}") in left:
+        if (module := f"{fused}.{_GATE_UP}") in left:
             a, b, scale = _take(left, module, (experts, 2 * width, hidden))
             shares = (np.s_[: self._rank], np.s_[self._rank :]) if self._is_two_adapters(module) else (np.s_[:],) * 2
-            for name, rows, share in zip(("gate", "up"), gate_and_up_rows(width, interleaved), shares, strict=True):
+            for name, rows, share in zip(("gate", "up"), _gate_and_up_rows(width, interleaved), shares, strict=True):
                 yield name, _Factors(a[:, share], b[:, rows, share], scale)
-        if (module := f"{fused}.{DOWN}") in left:
+        if (module := f"{fused}.{_DOWN}") in left:
             yield "down", _take(left, module, (experts, hidden, width))
         # Before transformers 5, each expert had modules of its own.
         for name, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
-            pattern = module_at(model, f"layers.{index}.moe.experts.{name}")
+            pattern = _module_at(model, f"layers.{index}.moe.experts.{name}")
             modules = [pattern.replace("{expert}", str(expert)) for expert in range(experts)]
             if "{expert}" in pattern and left.keys() >= set(modules):
                 each = [_take(left, module, shape) for module in modules]
                 if len({(own.a.shape, own.scale) for own in each}) > 1:
                     raise MoEJaxError(f"The adapters of layers.{pattern} must all have one rank and one alpha.")
-                yield (
-                    name,
-                    _Factors(np.stack([own.a for own in each]), np.stack([own.b for own in each]), each[0].scale),
-                )
+                a, b = np.stack([own.a for own in each]), np.stack([own.b for own in each])
+                yield name, _Factors(a, b, each[0].scale)
 
 
 def _take(left: dict[str, _Factors], module: str, shape: tuple[int, ...]) -> _Factors:
@@ -264,12 +193,42 @@ def _no_place(name: str) -> str:
     return f"It has {name}, but only attention's projections and the routed experts take adapters here."
 
 
-type Factors = tuple[np.ndarray, np.ndarray]
+class _PeftSettings:
+    """A checked `adapter_config.json`."""
 
-# transformers holds a multimodal model's decoder one module deeper. But `AutoModelForCausalLM` makes Qwen3.5's decoder
-# alone, so its adapters are written under both names. PEFT passes over the ones that its model lacks.
-_LAYERS, _DEEPER = "model.layers.", "model.language_model.layers."
-_STARTS = {"kimi_k25": [_DEEPER], "qwen3_5_moe": [_LAYERS, _DEEPER]}
+    def __init__(self, fields: Fields) -> None:
+        self._fields = fields
+        fields.require("peft_type", "LORA")
+        fields.require("bias", "none")
+        fields.require("init_lora_weights", *_KEEP_THE_BASE)
+        fields.refuse(*(name for name in fields if name not in _ACCEPTED))
+
+    def rank_and_scale(self, module: str | None = None) -> tuple[int, float]:
+        """The rank and scale of a module or parameter, by its full name. With None, those that no pattern overrides."""
+        rank = self._for(module, "r", "rank_pattern").count("r", default=8)
+        alpha = self._for(module, "lora_alpha", "alpha_pattern").number("lora_alpha", default=8, above=0)
+        return rank, alpha / (math.sqrt(rank) if self._fields.flag("use_rslora") else rank)
+
+    def wrapped_parameter(self, wrapper: str, *, has_inner: bool) -> str:
+        """The name of the parameter that a PEFT wrapper of the experts adapts. Of two, the inner has `gate_up_proj`."""
+        if tuple(map(int, re.findall(r"\d{1,9}", str(self._fields.get("peft_version"))))) < _FIRST_VERSION:
+            first = ".".join(map(str, _FIRST_VERSION))
+            raise MoEJaxError(f"Its peft_version is before {first}, which changed the layout of the experts' factors.")
+        if wrapper.endswith(".base_layer"):
+            return wrapper.removesuffix("base_layer") + _GATE_UP
+        targets, gate_up = self._fields.get("target_parameters"), f"{wrapper}.{_GATE_UP}"
+        # As in PEFT, a target is the end of a parameter's name, so it may name one layer or all.
+        named = any(f".{gate_up}".endswith(f".{target}") for target in (targets if isinstance(targets, list) else ()))
+        return gate_up if named and not has_inner else f"{wrapper}.{_DOWN}"
+
+    def _for(self, module: str | None, name: str, patterns: str) -> Fields:
+        for pattern, value in self._fields.section(patterns).items() if module else ():
+            try:
+                if re.fullmatch(rf"(.*\.)?({pattern})", module or ""):
+                    return Fields({name: value})
+            except re.error as error:
+                raise MoEJaxError(f"{patterns} has {pattern!r}, which is no regular expression: {error}.") from None
+        return self._fields
 
 
 def export_adapter(model: Model, folder: PathName) -> None:
@@ -282,34 +241,34 @@ def export_adapter(model: Model, folder: PathName) -> None:
     check_ordinary(model, "exported")
     target = as_path(folder)
     hosts.on_first(lambda: check_target(target))
-    factors, modules, parameters = dict[str, Factors](), set[str](), set[str]()
+    factors, modules, parameters = dict[str, _Pair](), set[str](), set[str]()
     for index, block in enumerate(model.layers):
         for name, linear in vars(block.attention).items():
             if isinstance(linear, Linear) and linear.lora is not None:
-                module = module_at(model, f"layers.{index}.attention.{name}.weight")
+                module = _module_at(model, f"layers.{index}.attention.{name}.weight")
                 factors[module] = _on_host(linear.lora)
                 modules.add(module.partition(".")[2])
         if block.moe is not None and block.moe.experts.lora is not None:
-            module, interleaved = fused_experts(model, index)
+            module, interleaved = _fused_experts(model, index)
             factors[f"{module}.base_layer"], factors[module] = _fused_factors(block.moe, interleaved)
-            parameters |= {f"{module.partition('.')[2]}.{name}" for name in (GATE_UP, DOWN)}
+            parameters |= {f"{module.partition('.')[2]}.{name}" for name in (_GATE_UP, _DOWN)}
 
     tensors = {
-        f"{PREFIX}{start}{module}.lora_{letter}.weight": np.ascontiguousarray(factor)
+        f"{_PREFIX}{start}{module}.lora_{letter}.weight": np.ascontiguousarray(factor)
         for start in _STARTS.get(model.model_type or "", [_LAYERS])
         for module, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
     with contextlib.closing(NewFolder(target)) as draft:
-        hosts.on_first(lambda: draft.add(tensors, WEIGHTS))
+        hosts.on_first(lambda: draft.add(tensors, _WEIGHTS))
         hosts.on_first(lambda: draft.finish({CONFIG: _config(model, modules, parameters)}))
 
 
-def _on_host(adapter: Adapter) -> Factors:
+def _on_host(adapter: Adapter) -> _Pair:
     return jax.device_get(hosts.start_fetch((adapter.a[...], adapter.b[...])))
 
 
-def _fused_factors(layer: MoE, interleaved: bool) -> tuple[Factors, Factors]:
+def _fused_factors(layer: MoE, interleaved: bool) -> tuple[_Pair, _Pair]:
     """The factors of `gate_up_proj`, with the gate's and the up projection's side by side, and of `down_proj`."""
     assert layer.experts.lora is not None
     experts = first_rows(slots_of(layer))
@@ -317,12 +276,10 @@ def _fused_factors(layer: MoE, interleaved: bool) -> tuple[Factors, Factors]:
         [factor[experts] for factor in _on_host(layer.experts.lora[name])] for name in ("gate", "up", "down")
     )
     count, width, rank = gate_b.shape
-    b, (gate_rows, up_rows) = (
-        np.zeros((count, 2 * width, 2 * rank), np.float32),
-        gate_and_up_rows(width, interleaved),
-    )
+    b = np.zeros((count, 2 * width, 2 * rank), np.float32)
+    gate_rows, up_rows = _gate_and_up_rows(width, interleaved)
     b[:, gate_rows, :rank], b[:, up_rows, rank:] = gate_b, up_b
-    return stacked(np.concatenate([gate_a, up_a], 1), b), stacked(down_a, down_b)
+    return _stacked(np.concatenate([gate_a, up_a], 1), b), _stacked(down_a, down_b)
 
 
 def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, Any]:
@@ -333,13 +290,47 @@ def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, 
         "base_model_name_or_path": hub_id or (folder and str(folder)),
         "revision": folder.name if hub_id and folder else None,  # The hub's cache names a snapshot by its commit.
         "peft_type": "LORA",
-        "peft_version": ".".join(map(str, FIRST_VERSION)),
+        "peft_version": ".".join(map(str, _FIRST_VERSION)),
         "task_type": "CAUSAL_LM",
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "target_modules": sorted(modules),
         "target_parameters": sorted(parameters) or None,
-        "rank_pattern": {GATE_UP: 2 * rank} if parameters else {},
-        "alpha_pattern": {GATE_UP: 2 * alpha} if parameters else {},
+        "rank_pattern": {_GATE_UP: 2 * rank} if parameters else {},
+        "alpha_pattern": {_GATE_UP: 2 * alpha} if parameters else {},
     }
+
+
+def _from_layer_on(name: str) -> str:
+    """A tensor's name from its layer number on, such as `3.self_attn.q_proj`. Empty for a name in no layer."""
+    found = re.fullmatch(r"(?:.*\.)?(?:layers|blocks)\.(\d{1,9}\..*)", name)
+    return found[1] if found else ""
+
+
+def _module_at(model: Model, path: str) -> str:
+    """The transformers module that holds the weight at `path`, named as by `_from_layer_on`, with any `{expert}`."""
+    return _from_layer_on(_places(model, path)[0].name).removesuffix(".weight")
+
+
+def _fused_experts(model: Model, layer: int) -> tuple[str, bool]:
+    """The experts' module as transformers holds it, and whether its gate and up rows are interleaved."""
+    place = [one for one in _places(model, f"layers.{layer}.moe.experts.gate") if one.name.endswith(_GATE_UP)][-1]
+    return _from_layer_on(place.name).removesuffix(f".{_GATE_UP}"), place.part == "even"
+
+
+def _gate_and_up_rows(width: int, interleaved: bool) -> list[slice]:
+    return [rows_of_part(part, width) for part in (("even", "odd") if interleaved else ("first_half", "second_half"))]
+
+
+def _stacked(a: np.ndarray, b: np.ndarray) -> _Pair:
+    """From `[experts, rank, in]` and `[experts, out, rank]`, to `[experts * rank, in]` and `[out, rank * experts]`."""
+    return a.reshape(-1, a.shape[2]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
+
+
+def _unstacked(a: np.ndarray, b: np.ndarray, experts: int) -> _Pair:
+    return a.reshape(experts, -1, a.shape[1]), b.reshape(len(b), -1, experts).transpose(2, 0, 1)
+
+
+def _places(model: Model, path: str) -> list[Stored]:
+    return families.get(model.model_type or "").places(path, model.config)

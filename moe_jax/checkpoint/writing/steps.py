@@ -1,4 +1,8 @@
-"""A run folder's step folders. Users keep their own files there too, so only what is recognised is ever deleted."""
+"""A run folder's step folders. Users keep their own files there too, so only what is recognised is ever deleted.
+
+This is the only module that knows orbax's layout on disk. orbax's own `CheckpointManager` takes every numbered folder
+for a step, and deletes it with whatever it holds.
+"""
 
 import contextlib
 import os
@@ -11,6 +15,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json
 
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_ANY_UNFINISHED = re.escape(_UNFINISHED) + "(-[0-9]+)?"  # orbax 0.11.19 adds a number.
 _CONTENTS = {"arrays", "meta", "_CHECKPOINT_METADATA", "commit_success.txt"}
 
 
@@ -36,6 +41,10 @@ def read_meta(step_folder: Path) -> dict[str, Any]:
     return read_json(step_folder / "meta" / "metadata")
 
 
+def saved_at(step_folder: Path) -> float:
+    return read_json(step_folder / "_CHECKPOINT_METADATA").get("init_timestamp_nsecs", 0) / 1e9
+
+
 def check_free(folder: Path, step: int) -> None:
     if os.path.lexists(path := folder / str(step)):
         raise MoEJaxError(
@@ -54,7 +63,7 @@ def remove_old(folder: Path, keep: int) -> None:
 
 def remove_unfinished(folder: Path) -> None:
     """Delete what a killed save, or a killed removal, left behind."""
-    for path in folder.glob(f"*{_UNFINISHED}"):
-        is_step = path.name.removesuffix(_UNFINISHED).isdecimal() and path.is_dir() and not path.is_symlink()
-        if is_step and _CONTENTS.issuperset(name.removesuffix(_UNFINISHED) for name in os.listdir(path)):
+    for path in folder.glob(f"*{_UNFINISHED}*"):
+        is_step = re.fullmatch(f"[0-9]+{_ANY_UNFINISHED}", path.name) and path.is_dir() and not path.is_symlink()
+        if is_step and _CONTENTS.issuperset(re.sub(f"{_ANY_UNFINISHED}$", "", name) for name in os.listdir(path)):
             shutil.rmtree(path)

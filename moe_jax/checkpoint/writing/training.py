@@ -18,7 +18,7 @@ from flax import nnx
 from moe_jax.checkpoint.copying import first_rows, take_rows, vocabulary_rows
 from moe_jax.checkpoint.writing import steps
 from moe_jax.errors import MoEJaxError, check_count, uninterrupted
-from moe_jax.files import PathName, as_path, make_folder, read_json, writing
+from moe_jax.files import PathName, as_path, make_folder, writing
 from moe_jax.models.block import moe_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import Vocabulary
@@ -30,7 +30,6 @@ from moe_jax.moe.weights import PackedWeight, is_callers
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
-
 
 FORMAT_VERSION = 1
 
@@ -63,7 +62,7 @@ class Checkpoints:
         if self._only_step is not None and not read_only:
             raise MoEJaxError(f"{self.folder} is one step of a run, and cannot take others. Name the run's folder.")
         self._lock = filelock.FileLock(self.folder / ".moe_jax.lock", blocking=False, thread_local=False)
-        self._writer: Any = None
+        self._writer: Any = None  # orbax's `AsyncCheckpointer`, once this is the folder's writer.
         self._saving: int | None = None
 
     @property
@@ -111,7 +110,7 @@ class Checkpoints:
         self.start_writing()
         self._wait()
         hosts.on_first(lambda: self._check_next(step))
-        arrays = {entry.name: entry.to_store() for entry in entries_of(model, optimizer) if entry.is_saved}
+        arrays = {entry.name: entry.to_store() for entry in _arrays_of(model, optimizer) if entry.is_saved}
         lora, origin = (model.lora, model.origin) if isinstance(model, Model) else (None, None)
         meta = {
             "format_version": FORMAT_VERSION,
@@ -162,8 +161,7 @@ class Checkpoints:
 
     def saved_at(self, step: int | None = None) -> float:
         """When a step, by default the last, was saved, in seconds since 1970. Copying the folder does not change it."""
-        record = self._read(step, lambda step: read_json(self._path(step) / "_CHECKPOINT_METADATA"))
-        return record.get("init_timestamp_nsecs", 0) / 1e9
+        return self._read(step, lambda step: steps.saved_at(self._path(step)))
 
     def digest(self) -> str:
         """A hash that identifies the last step, wherever it is copied."""
@@ -181,7 +179,7 @@ class Checkpoints:
         with uninterrupted():
             if meta["lora"] and isinstance(model, Model) and model.lora is None:
                 add_lora(model, **meta["lora"])
-            for entry in entries_of(model, optimizer):
+            for entry in _arrays_of(model, optimizer):
                 if entry.name in values:
                     entry.variable.set_value(values[entry.name])
             for name, layer in _moe_layers(model).items():
@@ -194,7 +192,7 @@ class Checkpoints:
         return meta["extra"]
 
     def check_base_by_fingerprint(self, fingerprint: Callable[[], str | None]) -> None:
-        """Warn of other base weights, for a step with no `base`: 0.1.0's format has the digest among its settings."""
+        """Warn of other base weights, for a step whose `meta` has no `base`, but a digest among its settings."""
         match self._read(None, self._meta):
             case {"lora": dict(), "extra": {"settings": {"the weights' digest": digest}}} as meta:
                 if "base" not in meta and digest != str(fingerprint()):
@@ -212,16 +210,11 @@ class Checkpoints:
         meta = self._meta(step)
         if (lora := meta["lora"]) and isinstance(model, Model) and model.lora is None and optimizer is None:
             add_lora(model := nnx.clone(model), **lora)
-        stored, own = (
-            found and (found[0], found[1], sorted(found[2]))
-            for found in (
-                lora and (lora["rank"], lora["alpha"], lora["targets"]),
-                model.lora if isinstance(model, Model) else None,
-            )
-        )
+        stored = lora and (lora["rank"], lora["alpha"], sorted(lora["targets"]))
+        own = (*model.lora[:2], sorted(model.lora[2])) if isinstance(model, Model) and model.lora else None
         if stored != own:
             raise MoEJaxError(f"{self.folder} has LoRA's rank, alpha and targets {stored}, but the model has {own}.")
-        entries = [entry for entry in entries_of(model, optimizer) if entry.is_needed or entry.name in meta["shapes"]]
+        entries = [entry for entry in _arrays_of(model, optimizer) if entry.is_needed or entry.name in meta["shapes"]]
         wanted = {entry.name: entry.logical_shape() for entry in entries}
         for name in sorted(wanted.keys() | {name for name in meta["shapes"] if optimizer or name.startswith("model.")}):
             theirs, ours = meta["shapes"].get(name, "absent"), list(wanted[name].shape) if name in wanted else "absent"
@@ -292,7 +285,7 @@ def _as_step(step: Any) -> int:
     return step
 
 
-def _as_json(extra: Any) -> dict[str, Any]:
+def _as_json(extra: Mapping[str, Any] | None) -> dict[str, Any]:
     """`extra` as plain JSON data. It is checked now, since a failure in the background would lose the step."""
     try:
         return json.loads(json.dumps(dict(extra or {}), default=lambda value: value.tolist()))
@@ -300,7 +293,7 @@ def _as_json(extra: Any) -> dict[str, Any]:
         raise MoEJaxError(f"extra must be a mapping of JSON data: {error}.") from None
 
 
-def _check_types(model: Any, optimizer: Any) -> None:
+def _check_types(model: nnx.Module, optimizer: object) -> None:
     _moe_layers(model)  # It refuses a module that has none, unless that is a dense model from `load`.
     if not isinstance(optimizer, nnx.Optimizer | None):
         raise MoEJaxError(f"optimizer must be an nnx.Optimizer, not a {type(optimizer).__name__}.")
@@ -312,14 +305,14 @@ def _cause(error: Exception) -> str:
     return known[0] if known else text[:300]
 
 
-class Entry(NamedTuple):
+class _StoredArray(NamedTuple):
     """One variable of a model or an optimiser, as a training checkpoint sees it.
 
     Attributes:
         rows: The expert id or token id in each row, or None if they are simply in order.
         sharding: The variable's sharding. One on a single device beside sharded layers counts as replicated.
         is_saved: Whether training can have changed it. The rest comes from the published checkpoint.
-        is_needed: Whether restoring a checkpoint that lacks this entry is an error.
+        is_needed: Whether restoring a checkpoint that lacks this variable is an error.
     """
 
     name: str
@@ -348,23 +341,25 @@ class Entry(NamedTuple):
         return array if self.rows is None else take_rows(array, self.rows, self.sharding)
 
 
-def _is_key(value: Any) -> bool:
+def _is_key(value: object) -> bool:
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _plain(value: Any) -> jax.Array:
+def _plain(value: jax.Array) -> jax.Array:
     return jax.random.key_data(value) if _is_key(value) else jax.numpy.asarray(value)
 
 
-def entries_of(model: nnx.Module, optimizer: nnx.Optimizer | None) -> Iterator[Entry]:
-    """The entries of a model from `load`, or of any module that has `MoE` layers, and of its optimiser."""
+def _arrays_of(model: nnx.Module, optimizer: nnx.Optimizer | None) -> Iterator[_StoredArray]:
+    """The variables of a model from `load`, or of any module that has `MoE` layers, and of its optimiser."""
     first = model if isinstance(model, Model) else moe_layers(model, allow_stacked=True)[0][1]
     whole = first.runtime.partition.sharding()
     trained = nnx.LoRAParam if isinstance(model, Model) and model.lora else nnx.Param
 
-    def entry(name: str, variable: nnx.Variable, rows: np.ndarray | None) -> Entry:
+    def entry(name: str, variable: nnx.Variable, rows: np.ndarray | None) -> _StoredArray:
         sharding = _plain(variable.get_value()).sharding
-        return Entry(name, variable, rows, sharding if isinstance(sharding, jax.NamedSharding) else whole or sharding)
+        return _StoredArray(
+            name, variable, rows, sharding if isinstance(sharding, jax.NamedSharding) else whole or sharding
+        )
 
     tables, by_module = {}, dict(_rows_by_module(model))
     optimised = {} if optimizer is None else dict(_named(nnx.state(model, optimizer.wrt)))
@@ -382,7 +377,7 @@ def entries_of(model: nnx.Module, optimizer: nnx.Optimizer | None) -> Iterator[E
         yield entry(f"optimizer.{name}", variable, rows if has_rows else None)
 
 
-def _named(tree: Any) -> Iterator[tuple[str, nnx.Variable]]:
+def _named(tree: nnx.Module | nnx.State) -> Iterator[tuple[str, nnx.Variable]]:
     for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable)):
         if isinstance(leaf, nnx.Variable):
             yield jax.tree_util.keystr(path, simple=True, separator="."), leaf

@@ -1,0 +1,209 @@
+"""The settings of a fine-tuning run, what its checkpoints record of them, and whether a run may go on from one."""
+
+import datetime
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+import pydantic
+
+from moe_jax.checkpoint.writing.training import Checkpoints
+from moe_jax.engine.setup import Setup
+from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.files import as_path
+from moe_jax.files.reading import json_object
+from moe_jax.models.lora import TARGETS
+from moe_jax.moe.runtime import DTYPES
+from moe_jax.options import Count, Natural, Real
+from moe_jax.sharding import hosts
+from moe_jax.train.step import NonNegative, Positive, TrainConfig
+
+logger = logging.getLogger(__name__)
+
+PACKING = 3  # The version of the way in which data becomes rows. It changes whenever the same files give other rows.
+DATA_DIGEST, EVAL_DIGEST, WEIGHTS_DIGEST = "the data's digest", "the digest of --eval-data", "the weights' digest"
+
+LocalPath = Annotated[Path, pydantic.BeforeValidator(as_path)]
+
+
+class Recipe(TrainConfig):
+    """How to train, apart from the files: the size of a step, the optimiser and the adapters.
+
+    Attributes:
+        steps: Updates in all.
+        batch_size: Rows in each update, over all devices.
+        seq_len: Tokens in a row. By default 256, or what holds the longest conversation.
+        learning_rate: The peak. By default 2e-4 for LoRA, or else 2e-5.
+        weight_decay: AdamW's, for all weights but norms and biases.
+        lora_rank: The adapters' rank. 0 trains every weight.
+        lora_targets: What gets adapters: `attention`, `experts` or both.
+        seed: For the adapters, the order of the rows and any dropout.
+    """
+
+    steps: Annotated[Count, pydantic.Field(le=10**9)] = 100
+    batch_size: Annotated[Count, pydantic.Field(le=2**20)] = 4
+    seq_len: Annotated[Count, pydantic.Field(ge=2)] | None = None
+    learning_rate: Positive | None = None
+    weight_decay: NonNegative = 0.0
+    lora_rank: Annotated[Natural, pydantic.Field(le=2**14)] = 8
+    lora_targets: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = TARGETS
+    clip_norm: Positive | None = 1.0
+
+    @pydantic.model_validator(mode="after")
+    def _check_recipe(self) -> Self:
+        for target in self.lora_targets:
+            check_choice("LoRA target", target, TARGETS)
+        if self.batch_size % self.accumulate:
+            raise MoEJaxError(f"--accumulate {self.accumulate} must divide --batch-size {self.batch_size}.")
+        return self
+
+
+class FinetuneConfig(Recipe):
+    """The settings of `finetune`. Each is also a flag of the command, by which error messages name it.
+
+    Attributes:
+        data: Files of text, or of rows in .jsonl, .json, .csv or .parquet: text, messages, token_ids, prompt and
+            completion, Alpaca or ShareGPT. All but Parquet may be .gz.
+        output: The run's folder, for its checkpoints and loss.jsonl.
+        resume: Go on from the last checkpoint in the run's folder, if there is one.
+        eval_fraction: The share of the rows that is held out, from all over the data.
+        eval_data: Files to evaluate on, in place of held-out rows.
+        raw: Join prompts and completions with no chat template.
+        chat_template: A file with a Jinja template, in place of the model's.
+        chat_template_kwargs: The template's arguments, such as {"enable_thinking": false}.
+        save_every: Steps between evaluating and saving.
+        keep_checkpoints: How many of the last saved steps are kept.
+        tensorboard: A folder in which to write the log for TensorBoard too.
+        export: A folder in which to write the result as Hugging Face safetensors too.
+        export_dtype: The type of the exported weights. By default, one that keeps what was learnt.
+    """
+
+    data: Annotated[tuple[LocalPath, ...], pydantic.Field(min_length=1)]
+    output: LocalPath
+    resume: bool = False
+    eval_fraction: Annotated[Real, pydantic.Field(ge=0, lt=1)] = 0.1
+    eval_data: tuple[LocalPath, ...] = ()
+    raw: bool = False
+    chat_template: LocalPath | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    save_every: Count = 50
+    keep_checkpoints: Count = 2
+    tensorboard: LocalPath | None = None
+    export: LocalPath | None = None
+    export_dtype: str | None = None
+
+    @pydantic.field_validator("data", "eval_data", "lora_targets", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return [value] if isinstance(value, str | os.PathLike) else value
+
+    @pydantic.field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _from_json(cls, value: object) -> object:
+        return json_object(value or "{}", "--chat-template-kwargs") if isinstance(value, str) else value
+
+    @pydantic.model_validator(mode="after")
+    def _check_run(self) -> Self:
+        if self.eval_data and self.eval_fraction and "eval_fraction" in self.model_fields_set:
+            raise MoEJaxError("--eval-data takes the place of --eval-fraction. Give only one of them.")
+        if self.export_dtype is not None:
+            check_choice("export_dtype", self.export_dtype, DTYPES)
+        return self
+
+
+def peak_rate(learning_rate: float | None, lora_rank: int) -> float:
+    return learning_rate or (2e-4 if lora_rank else 2e-5)
+
+
+def held_out_fraction(config: FinetuneConfig) -> float:
+    return 0.0 if config.eval_data else config.eval_fraction
+
+
+def fixed_settings(config: FinetuneConfig, setup: Setup) -> dict[str, Any]:
+    """The settings that decide the losses, and so may not change on resuming, but for those that depend on the data."""
+    free = {"seq_len", "accumulate", "remat", "rebalance_every", "shard_weights"}
+    settings = config.model_dump(include=Recipe.model_fields.keys() - free)
+    settings["learning_rate"] = peak_rate(config.learning_rate, config.lora_rank)
+    settings["lora_targets"] = sorted(set(config.lora_targets)) if config.lora_rank else None
+    settings["eval_fraction"] = held_out_fraction(config)
+    identity = setup.identity()
+    identity[WEIGHTS_DIGEST] = identity.pop("weights' digest")
+    return settings | identity
+
+
+class RunRecord(NamedTuple):
+    """What a checkpoint stores beside its arrays, so that a resumed run takes the same batches.
+
+    Attributes:
+        position: How many rows the run has taken from its endless stream of shuffled epochs.
+        settings: The `fixed_settings`, with the rows' length and the data's digests.
+        date: The day that the chat template takes for today.
+        packing: The `PACKING` of the rows that the run took.
+    """
+
+    position: int
+    settings: dict[str, Any]
+    date: datetime.date
+    packing: int = PACKING
+
+    def as_extra(self) -> dict[str, Any]:
+        data = {"packing": self.packing, "date": self.date.isoformat()}
+        return {"position": self.position, "settings": self.settings, "data": data}
+
+
+def last_checkpoint(config: FinetuneConfig, setup: Setup) -> tuple[int, RunRecord | None]:
+    """The step that a run goes on from, and its record with the settings that this run must match. Or 0 and None."""
+    output = config.output
+    if not output.is_dir() or (step := (checkpoints := Checkpoints(output, read_only=True)).latest_step) is None:
+        return 0, None
+    if not config.resume:
+        raise MoEJaxError(f"{output} already has step {step}. Add --resume to go on, or name a new folder.")
+    if not (extra := checkpoints.extra(step)).keys() >= {"settings", "position"}:
+        raise MoEJaxError(f"{output} was not written by finetune, so it cannot resume. Name a new folder.")
+    settings, data = extra["settings"], extra.get("data") or {"packing": 1, "date": datetime.date.today().isoformat()}
+    if data["packing"] > PACKING:
+        raise MoEJaxError(f"{output} has packing {data['packing']}, and this release reads up to {PACKING}. Upgrade.")
+    if data["packing"] < PACKING:  # Its digests are of other rows than the same files give now.
+        settings = {name: value for name, value in settings.items() if name not in (DATA_DIGEST, EVAL_DIGEST)}
+        settings["seq_len"] = config.seq_len or settings["seq_len"]  # Its conversations may now need longer rows.
+    settings["learning_rate"] = peak_rate(settings["learning_rate"], settings["lora_rank"])
+    settings["steps"] = _steps_in_all(config, step, settings["steps"])
+    setup.renew_digests([settings], WEIGHTS_DIGEST)
+    return step, RunRecord(extra["position"], settings, datetime.date.fromisoformat(data["date"]), data["packing"])
+
+
+def _steps_in_all(config: FinetuneConfig, done: int, planned: int) -> int:
+    """The length of a resumed run. It is the planned one, unless the run is finished and the user asks for more."""
+    if done == planned < config.steps and "steps" in config.model_fields_set:
+        logger.info("The run goes on from step %d, at the learning rates of a run of %d.", done, config.steps)
+    elif planned != config.steps:
+        raise MoEJaxError(
+            f"This run cannot resume that one: steps was {planned}, and is now {config.steps}. Give --steps {planned}, "
+            "or more once it has taken those."
+        )
+    return config.steps
+
+
+def check_unchanged(last: RunRecord | None, settings: Mapping[str, Any]) -> None:
+    """Raise if a setting has changed. Only names in both are compared, since a checkpoint may store fewer."""
+    stored = {name: value for name, value in last.settings.items() if name in settings} if last else {}
+    if difference := hosts.first_difference(stored, {name: settings[name] for name in stored}):
+        raise MoEJaxError("This run cannot resume that one: {} was {}, and is now {}.".format(*difference))
+
+
+def warn_of_new_packing(config: FinetuneConfig, packing: int) -> None:
+    """Say what changes for a run that was stored with an earlier `packing`."""
+    message = (
+        f"This run was stored with packing {packing}, and goes on with packing {PACKING}, keeping its weights and its "
+        "optimiser's state. Its rows may differ from now on, so nothing checks that the data is what it began with."
+    )
+    if held_out_fraction(config):
+        message += (
+            " The rows that it held out, at the end of the data, are now trained on. Those that it now holds out may "
+            "have been trained on, which makes the held-out loss too low."
+        )
+    if config.weight_decay:
+        message += " Weight decay now leaves norms and biases alone."
+    logger.warning("%s", message)
