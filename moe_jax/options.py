@@ -73,8 +73,8 @@ class Options(pydantic.BaseModel):
 
     @classmethod
     def meanings(cls) -> dict[str, str]:
-        """Each option's entry in the docstring."""
-        attributes = (inspect.getdoc(cls) or "").partition("Attributes:")[2]
+        """Each option's entry in the docstring of this class, or else of a base."""
+        attributes = "\n".join((inspect.getdoc(base) or "").partition("Attributes:")[2] for base in cls.__mro__[::-1])
         entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", attributes, re.MULTILINE)
         return {name: " ".join(text.split()) for name, text in entries}
 

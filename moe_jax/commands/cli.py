@@ -51,7 +51,6 @@ def run(main: Callable[[], None]) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Do not ask for torch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    _quiet_failed_saves()
     process.reserve_for_results()
     try:
         process.keep_compilations()
@@ -82,14 +81,6 @@ def run(main: Callable[[], None]) -> NoReturn:
     finally:
         gc.freeze()  # Python would otherwise walk every object once more on its way out.
     sys.exit(0)
-
-
-def _quiet_failed_saves() -> None:
-    """Silence a failed save's noise: orbax logs the error it raises, and pending writes lose their event loop."""
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    report = sys.unraisablehook
-    sys.unraisablehook = lambda fault: None if str(fault.exc_value) == "Event loop is closed" else report(fault)
 
 
 def _refuse(error: MoEJaxError) -> NoReturn:

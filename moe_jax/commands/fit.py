@@ -9,18 +9,18 @@ from rich.table import Table
 
 from moe_jax.commands import cli, process
 from moe_jax.commands.config_file import add_engine_flags, config_options, with_flags
-from moe_jax.commands.finetune_settings import Recipe
+from moe_jax.commands.flags import add_options, given
 from moe_jax.errors import MoEJaxError, printable
-from moe_jax.models.lora import TARGETS
 from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
 from moe_jax.sizing.report import MOST_GPUS_TRIED, REQUEST_TOKENS, Report, report_serving, report_training
 from moe_jax.sizing.training import Training
+from moe_jax.train.data import SHORTEST_ROW
+from moe_jax.train.settings import Recipe
 
 _BOUND = "The upper bound counts memory reads and weight matmuls only, with the cache full. It is not a measurement."
 _AVAILABLE = f"available ({MEMORY_FRACTION:.0%} of the card)"
-_RECIPE_FLAGS = ("seq_len", "batch_size", "lora_rank")
-_TRAINING_FLAGS = (*_RECIPE_FLAGS, "lora_targets", "accumulate", "shard_weights")
+_TRAINING_FLAGS = ("seq_len", "batch_size", "lora_rank", "lora_targets", "accumulate", "shard_weights")
 
 
 def _parser() -> cli.Parser:
@@ -41,14 +41,7 @@ def _parser() -> cli.Parser:
     add_engine_flags(parser)
     group = parser.add_argument_group("training (the flags of moe-jax finetune)")
     group.add_argument("--train", action="store_true", help="size a training step with AdamW, not the engine")
-    for name in _RECIPE_FLAGS:
-        field = Recipe.model_fields[name]
-        group.add_argument("--" + name.replace("_", "-"), metavar="N", help=f"{field.description} ({field.default})")
-    group.add_argument("--lora-targets", nargs="+", choices=TARGETS, help="(both)")
-    group.add_argument("--accumulate", type=int, metavar="N", help="cut each batch into this many parts (1)")
-    group.add_argument(
-        "--shard-weights", action="store_true", default=None, help="split the dense weights over the ranks too"
-    )
+    add_options(group, Recipe, without=Recipe.model_fields.keys() - set(_TRAINING_FLAGS))
     return parser
 
 
@@ -156,7 +149,7 @@ def _print_training(console: Console, report: Report, args: argparse.Namespace) 
 
 
 def _training(args: argparse.Namespace, options: dict[str, Any]) -> Training:
-    recipe = Recipe(**{name: value for name in _RECIPE_FLAGS if (value := getattr(args, name)) is not None})
+    recipe = Recipe(**given(args, _TRAINING_FLAGS))
     if args.adapter or args.request_tokens is not None:
         raise MoEJaxError(
             "--adapter and --request-tokens are for the engine. With --train, give --lora-rank and --seq-len."
@@ -164,10 +157,11 @@ def _training(args: argparse.Namespace, options: dict[str, Any]) -> Training:
     deployment = plan_deployment(args.model, options if recipe.lora_rank else {"param_dtype": "float32"} | options)
     if args.num_gpus not in (None, count := deployment.runtime.layout.num_devices):
         raise MoEJaxError(f"--train does not search for a layout, and this one has {count} GPUs. Give --layout alone.")
-    lora = {"rank": recipe.lora_rank, "alpha": 2.0 * recipe.lora_rank, "targets": args.lora_targets or TARGETS}
+    lora = {"rank": recipe.lora_rank, "alpha": 2.0 * recipe.lora_rank, "targets": recipe.lora_targets}
     deployment = deployment._replace(lora=lora if recipe.lora_rank else None)
-    accumulate = 1 if args.accumulate is None else args.accumulate
-    return Training(deployment, recipe.seq_len, recipe.batch_size, accumulate, bool(args.shard_weights))
+    return Training(
+        deployment, recipe.seq_len or SHORTEST_ROW, recipe.batch_size, recipe.accumulate, recipe.shard_weights
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -176,8 +170,8 @@ def main(argv: list[str] | None = None) -> int:
     gpu, options = find_gpu(args.gpu, args.gpu_memory, args.ranks_per_machine), with_flags(config_options(args), args)
     if args.train:
         report = report_training(_training(args, options), gpu, compile=args.compile)
-    elif given := [name for name in _TRAINING_FLAGS if getattr(args, name) is not None]:
-        raise MoEJaxError(f"--{given[0].replace('_', '-')} is for a training step. Add --train.")
+    elif for_training := list(given(args, _TRAINING_FLAGS)):
+        raise MoEJaxError(f"--{for_training[0].replace('_', '-')} is for a training step. Add --train.")
     else:
         report = report_serving(args.model, options, gpu, args.request_tokens, args.num_gpus, compile=args.compile)
     if args.json:

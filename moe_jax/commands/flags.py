@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import typing
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,32 +57,28 @@ def add_options(
             group.add_argument(*flags, dest=dotted, action="store_true", default=None, help=text)
         else:
             shown = f" ({field.default})" if isinstance(field.default, int | float | str) else ""
-            reading = _reading(field.annotation, flags[-1])
-            shown += " May be repeated." if "action" in reading else ""
-            group.add_argument(*flags, dest=dotted, help=text + shown, **reading)
+            reading, is_required = _reading(field.annotation, flags[-1]), field.is_required() and not section
+            group.add_argument(*flags, dest=dotted, help=text + shown, required=is_required, **reading)
 
 
 def _reading(annotation: object, flag: str) -> dict[str, Any]:
     """How argparse should read a value of this type. The option's own class then checks it."""
-    types, has_units = _types_in(annotation), flag.endswith("cache-size")
-    read: Callable[[str], object]
+    types = _types_in(annotation)
+    several = {"nargs": "+", "action": "extend"} if tuple in types or list in types else {}
     if dict in types:
-        read, shown = functools.partial(json_object, place=flag), "JSON"
-    elif tuple in types or list in types:
-        if str in types:
-            return {"action": "append", "metavar": "TEXT"}
-        read, shown = functools.partial(parse_ids, flag=flag), "IDS"
-    elif float in types:
-        read, shown = float, "X"
-    elif int in types and not has_units:
-        read, shown = int, "N"
-    else:
-        read, shown = str, "SIZE" if has_units else "NAME"
-    return {"type": read, "metavar": shown}
+        return {"type": functools.partial(json_object, place=flag), "metavar": "JSON"}
+    if several and int in types:
+        return {"type": functools.partial(parse_ids, flag=flag), "metavar": "IDS"}
+    if flag.endswith("cache-size"):  # It may have a unit.
+        return {"metavar": "SIZE"}
+    for kind, read, shown in ((float, float, "X"), (int, int, "N"), (Path, as_path, "PATH")):
+        if kind in types:
+            return {"type": read, "metavar": shown} | several
+    return {"metavar": "TEXT"} | several
 
 
 def _types_in(annotation: object) -> list[object]:
-    """The classes that a type is made of, down to its containers' items. An options class counts as one."""
+    """The classes that a type is made of, down to its containers' items."""
     inner = [found for argument in typing.get_args(annotation) for found in _types_in(argument)]
     return [typing.get_origin(annotation) or annotation, *inner]
 

@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import llguidance
 
@@ -65,10 +65,10 @@ class Vocabulary(Protocol):
 class TransformersVocabulary:
     """The tokenizer that transformers' `AutoTokenizer` gives for a folder, as a `Vocabulary`."""
 
-    def __init__(self, folder: Path, **options: Any) -> None:
+    def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
 
-        self.renderer = self._auto = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+        self.renderer = self._auto = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.added = {t.content: AddedToken(id, t.special) for id, t in self._auto.added_tokens_decoder.items()}
         self.eos_ids = [] if self._auto.eos_token_id is None else [self._auto.eos_token_id]
 
