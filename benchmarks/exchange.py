@@ -20,7 +20,7 @@ from moe_jax import Layout, MoE
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place
 from moe_jax.kernels.dense import compiler_options
-from moe_jax.moe.exchange import Tokens
+from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.exchange_choice import Load, build, count_peers
 from moe_jax.moe.weights import ShapesOnly
 from moe_jax.sizing.compiled import costs_on
@@ -39,7 +39,7 @@ def rows_received(layer: MoE, exchange: str, tokens: int) -> float:
     dispatch = build(exchange, runtime, Load(tokens, 4, config.top_k, config.num_experts, 4)).dispatch
     spec = runtime.partition.spec("tokens")
     count = runtime.partition.per_rank(lambda tokens: (dispatch(tokens)[0].ids[:, 0] >= 0).sum()[None], (spec,), spec)
-    return float(jax.jit(count)(Tokens(scores[:, :1], ids, np.ones(ids.shape, np.float32))).mean())
+    return float(jax.jit(count)(RoutedTokens(scores[:, :1], ids, np.ones(ids.shape, np.float32))).mean())
 
 
 def figures(model: str, ranks: int, exchange: str, tokens: int) -> list[str]:

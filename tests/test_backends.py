@@ -35,8 +35,8 @@ from moe_jax.quant.packed import Storage
 from tests import faults
 from tests.helpers import kernels, run
 
-SMALL_EXPERTS = grouped_matmul.Problem(1, 1, 1, 1, 128, 64, "bfloat16", Storage("bfloat16"))
-ONE_HEAD = flash_attention.Problem(1, 1, 64, 64, jnp.dtype("bfloat16"))
+SMALL_EXPERTS = grouped_matmul.GroupedProblem(1, 1, 1, 1, 128, 64, "bfloat16", Storage("bfloat16"))
+ONE_HEAD = flash_attention.FlashProblem(1, 1, 64, 64, jnp.dtype("bfloat16"))
 
 
 @pytest.fixture

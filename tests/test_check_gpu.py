@@ -16,7 +16,7 @@ import pytest
 from moe_jax import MoEJaxError
 from moe_jax.commands.check_gpu import main
 from moe_jax.gpu_check import pieces
-from moe_jax.gpu_check.processes import MY_TURN, Piece, Runner
+from moe_jax.gpu_check.processes import MY_TURN, Piece, PieceRunner
 from moe_jax.kernels.router.triton import Triton
 from tests.helpers import run
 
@@ -74,14 +74,16 @@ def test_an_abort_and_a_hang_each_cost_their_own_piece(monkeypatch, tmp_path, ca
 def test_a_turn_overlaps_no_other_work_and_nothing_starts_after_the_deadline():
     planned = [Piece("timed", be_busy, (1, True))] * 2 + [Piece("untimed", be_busy, (3, False))]
     with ThreadPoolExecutor(3) as pool:
-        spans = sorted((start["from"], end["to"]) for *_, (start, end) in pool.map(Runner(120, math.inf).run, planned))
+        spans = sorted(
+            (start["from"], end["to"]) for *_, (start, end) in pool.map(PieceRunner(120, math.inf).run, planned)
+        )
     assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
-    assert Runner(120, time.monotonic() - 1).run(planned[0]).status == "skipped"
+    assert PieceRunner(120, time.monotonic() - 1).run(planned[0]).status == "skipped"
 
 
 @pytest.mark.slow
 def test_a_piece_whose_kernel_was_replaced_fails():
-    outcome = Runner(120, math.inf).run(Piece("replaced", run_past_a_faulty_kernel))
+    outcome = PieceRunner(120, math.inf).run(Piece("replaced", run_past_a_faulty_kernel))
     assert (outcome.status, outcome.fault[:27]) == ("failed", "A mosaic kernel is left out")
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels.gated_delta import Tokens, over_sequence
+from moe_jax.kernels.gated_delta import DeltaInputs, over_sequence
 from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.models.mixers.linear_attention import convolve_step
 from tests import oracle
@@ -25,7 +25,7 @@ def random_tokens(count, same_key=False):
     log_decay[::9, 1] = -3000
     beta = rng.uniform(0.98 if same_key else 0, 1, (count, HEADS))
     unit = k / np.linalg.norm(k, axis=-1, keepdims=True)
-    return Tokens(*map(np.float32, (q, unit, rng.normal(size=(count, HEADS, VALUE_DIM)), log_decay, beta)))
+    return DeltaInputs(*map(np.float32, (q, unit, rng.normal(size=(count, HEADS, VALUE_DIM)), log_decay, beta)))
 
 
 def token_by_token(tokens, memory=0.0):
@@ -38,7 +38,7 @@ def token_by_token(tokens, memory=0.0):
 
 
 def part(tokens, start, stop):
-    return Tokens(*(x[start:stop] for x in tokens))
+    return DeltaInputs(*(x[start:stop] for x in tokens))
 
 
 @pytest.mark.parametrize("kernel", kernels_of("gated_delta"))
@@ -50,7 +50,7 @@ def test_a_step_updates_only_its_sequences_slots(kernel, lens, dtype, tolerance)
     lens, cached, slots = np.array([lens, [0, 3, 8, 0], [4, 0, 2, -1]], np.int32)
     decode_only = lens.max() == 1
     tokens = random_tokens(4 if decode_only else 96)
-    tokens = Tokens(*(x.astype(jnp.dtype(dtype)) for x in tokens[:3]), *tokens[3:])
+    tokens = DeltaInputs(*(x.astype(jnp.dtype(dtype)) for x in tokens[:3]), *tokens[3:])
     pool = np.full((5, HEADS, KEY_DIM, VALUE_DIM), np.nan, np.float32)
     pool[[0, 2]] = np.random.default_rng(1).normal(size=pool[:2].shape)
     batch = PagedBatch(lens[:, None], lens, lens + cached, 1, bool(decode_only))
@@ -69,7 +69,7 @@ def test_a_whole_sequence_starts_afresh_at_each_mark_and_has_the_right_gradient(
     starts, pull = np.isin(np.arange(150), bounds), np.random.default_rng(1).normal(size=(150, HEADS, VALUE_DIM))
 
     def wanted(values):
-        pieces = (part(Tokens(**values), *pair) for pair in itertools.pairwise(bounds))
+        pieces = (part(DeltaInputs(**values), *pair) for pair in itertools.pairwise(bounds))
         return np.concatenate([token_by_token(piece)[0] for piece in pieces])
 
     out, back = jax.vjp(jax.jit(lambda tokens: over_sequence(tokens, starts)), tokens)

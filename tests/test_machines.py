@@ -13,7 +13,7 @@ from moe_jax import Layout, MoE, MoEConfig
 from moe_jax.checkpoint.skeleton import place
 from moe_jax.kernels.permute import Xla
 from moe_jax.moe import exchange_choice
-from moe_jax.moe.exchange import Peers, Tokens
+from moe_jax.moe.exchange import Peers, RoutedTokens
 from moe_jax.moe.exchange_choice import Load, ragged_works
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly
@@ -147,6 +147,8 @@ def test_a_rank_receives_only_the_tokens_that_it_has_an_expert_for():
         (x, ids, _), _ = exchange_choice.choose(runtime, Load(16, 4, 3, 32, 4)).dispatch(tokens)
         return jnp.where(ids[:, 0] >= 0, x[:, 0], -1)[None]
 
-    received = jax.jit(partition.per_rank(receive, (spec,), spec))(Tokens(numbers, ids, np.ones(ids.shape, np.float32)))
+    received = jax.jit(partition.per_rank(receive, (spec,), spec))(
+        RoutedTokens(numbers, ids, np.ones(ids.shape, np.float32))
+    )
     for rank, row in enumerate(np.asarray(received)):
         assert sorted(row[row >= 0]) == np.flatnonzero((ids // 4 == rank).any(1)).tolist()

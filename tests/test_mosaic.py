@@ -170,7 +170,7 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
 def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activations, tokens):
     weights, values = zip(matrix(0, format, 192, 384), matrix(1, format, 64, 384), strict=True)
     x = np.random.default_rng(0).normal(size=(tokens, 384)).astype(BFLOAT16)
-    kernel = default("linear", linear.Problem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])))
+    kernel = default("linear", linear.DenseProblem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])))
     rounder = activations and permute.choose(kernels(MOSAIC), BFLOAT16, "fp8")
     outs = jax.jit(lambda x, weights: linear.multiply_each(kernel, jnp.dtype("float32"), x, weights, rounder))
     # A weight is rounded to bfloat16, and so is FP8's scale, unless the tensor cores take FP8 itself.

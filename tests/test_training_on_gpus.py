@@ -11,7 +11,7 @@ from flax import nnx
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
-from moe_jax.models.layers import Vocabulary
+from moe_jax.models.layers import TokenTable
 from moe_jax.models.mixers.context import Sequences
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
@@ -107,7 +107,7 @@ def runtime_on(layout):
 @pytest.mark.parametrize("layout", ["fsdp2-tep2", *map(extra, ["single", "dep8", "tep4", "dp2-dtp2ep2", "dp2-ttp2"])])
 def test_the_embeddings_gradient_adds_in_a_fixed_order(layout):
     runtime, size, hidden, tokens = runtime_on(layout), 4000, 128, 64
-    vocabulary = nnx.eval_shape(lambda: Vocabulary(size, hidden, WeightMaker(runtime, nnx.Rngs(0)), is_head=False))
+    vocabulary = nnx.eval_shape(lambda: TokenTable(size, hidden, WeightMaker(runtime, nnx.Rngs(0)), is_head=False))
     gradient = jax.grad(lambda vocabulary, ids, grad: (vocabulary.embed(ids) * grad).sum())
     operands = vocabulary, array(tokens, dtype=jnp.int32), array(tokens, hidden, dtype=jnp.float32)
     program = compile_function(lambda _, *args: gradient(*args), *operands, layout=layout)

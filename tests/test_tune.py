@@ -10,7 +10,7 @@ import pytest
 
 from moe_jax import Layout, MoEConfig, MoEJaxError
 from moe_jax.kernels import tuned
-from moe_jax.kernels.grouped_matmul import Problem, Xla, choose, expert_mlp, store_tuned, tuning_key
+from moe_jax.kernels.grouped_matmul import GroupedProblem, Xla, choose, expert_mlp, store_tuned, tuning_key
 from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
 from moe_jax.tune import autotune, exchanges, search, timing
@@ -19,7 +19,7 @@ from moe_jax.tune.timing import KINDS, dummy_ids
 from tests import oracle
 from tests.helpers import FIXTURES, arrays, assert_close, kernels, make_layer
 
-PROBLEM = Problem(64, 2, 4, 8, 256, 128, "bfloat16", Storage("fp8", (128, 128)))
+PROBLEM = GroupedProblem(64, 2, 4, 8, 256, 128, "bfloat16", Storage("fp8", (128, 128)))
 RIGHT = jnp.arange(1.0, 5)
 
 

@@ -14,7 +14,7 @@ from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import block_in, moe_in
 from moe_jax.models.decoder import Model
-from moe_jax.models.layers import Vocabulary
+from moe_jax.models.layers import TokenTable
 from moe_jax.models.mixers.context import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.routing import Router
@@ -28,10 +28,10 @@ def rows_of(model: Model, site: Site) -> np.ndarray | None:
         layer = moe_in(model.layers[int(site.path.split(".")[1])])
         assert layer is not None
         return slots_of(layer)
-    return vocabulary_rows(site.module) if isinstance(site.module, Vocabulary) else None
+    return vocabulary_rows(site.module) if isinstance(site.module, TokenTable) else None
 
 
-def vocabulary_rows(table: Vocabulary) -> np.ndarray:
+def vocabulary_rows(table: TokenTable) -> np.ndarray:
     rows = np.arange(table.weight.get_value().shape[0])
     return np.where(rows < table.size, rows, -1)
 

@@ -18,7 +18,7 @@ from moe_jax.commands import cli
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.files import check_writable, write_atomically
 from moe_jax.gpu_check import pieces
-from moe_jax.gpu_check.processes import Outcome, Piece, Runner
+from moe_jax.gpu_check.processes import Outcome, Piece, PieceRunner
 from moe_jax.kernels.backend import read_choice
 
 _MOST_JOBS = 12  # Each process holds a CUDA context, and its own arrays.
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, MOE_JAX_CACHE=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false"),
     ):
-        first = Runner(180, math.inf).run(Piece("device", pieces.describe, (args.kernels,)))
+        first = PieceRunner(180, math.inf).run(Piece("device", pieces.describe, (args.kernels,)))
         if first.fault:
             raise MoEJaxError(f"The device cannot be used. {first.fault}")
         device = first.results[-1]
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_line(first), flush=True)
 
         minutes = args.minutes or (math.inf if interpreted else 10)
-        runner = Runner(args.piece_seconds or (900 if interpreted else 180), start + 60 * minutes)
+        runner = PieceRunner(args.piece_seconds or (900 if interpreted else 180), start + 60 * minutes)
         order = [piece.name for stage in stages for piece in stage]
         for outcome in _run_all(runner, stages, jobs):
             outcomes = sorted([*outcomes, outcome], key=lambda one: order.index(one.name))
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(counts["failed"] > 0)
 
 
-def _run_all(runner: Runner, stages: list[list[Piece]], jobs: int) -> Iterator[Outcome]:
+def _run_all(runner: PieceRunner, stages: list[list[Piece]], jobs: int) -> Iterator[Outcome]:
     with ThreadPoolExecutor(jobs) as pool:
         try:
             for stage in stages:

@@ -108,12 +108,12 @@ def compare_steps(model: Model, reference: Model) -> Iterator[Error]:
         yield Error(stage, f"token {errors.argmax()}", float(errors.max()))
 
 
-class _Tokens(NamedTuple):
+class _StepResults(NamedTuple):
     hidden: np.ndarray
     ids: np.ndarray
 
 
-def _steps(model: Model) -> Iterator[_Tokens]:
+def _steps(model: Model) -> Iterator[_StepResults]:
     """The cache starts full of random values, which stand for the earlier tokens."""
     rng, slots = np.random.default_rng(0), np.where(_NEW > 0, np.arange(len(_NEW), dtype=np.int32), -1)
     shapes = cache_shapes(model, plan_cache(model.config, _ENGINE))
@@ -127,7 +127,7 @@ def _steps(model: Model) -> Iterator[_Tokens]:
         inputs = StepInputs._make([tokens, slots, query_lens, kv_lens, lasts.astype(np.int32)])
         out = lower_step(model, _ENGINE, bucket).compile()(jax.tree.leaves(model), cache, slots, table, inputs, None)
         cache, real = out.cache, query_lens.sum()
-        yield _Tokens(np.asarray(out.hidden)[:real], np.asarray(out.routes.ids)[:real])
+        yield _StepResults(np.asarray(out.hidden)[:real], np.asarray(out.routes.ids)[:real])
 
 
 def compare_gradients(model: Model, reference: Model, length: int = 48, wrt: Any = nnx.Param) -> Error:

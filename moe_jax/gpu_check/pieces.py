@@ -8,8 +8,8 @@ import jax
 
 from moe_jax.bench.measure import measure_ceiling
 from moe_jax.gpu_check import models, timings
-from moe_jax.gpu_check.processes import MY_TURN, Piece, Results
-from moe_jax.gpu_check.timings import Row, published_rows
+from moe_jax.gpu_check.processes import MY_TURN, Findings, Piece
+from moe_jax.gpu_check.timings import ExpertsCase, published_rows
 from moe_jax.kernels import trust
 from moe_jax.kernels.backend import AUTO, INTERPRET, Kernels
 from moe_jax.kernels.table import BACKENDS, REFERENCE, Kernel
@@ -27,7 +27,7 @@ _PROJECTIONS = {
 _SANITIZED = "grouped_matmul-bfloat16-", "paged_attention-latent-"
 
 
-def describe(choice: str) -> Results:
+def describe(choice: str) -> Findings:
     """The device and the versions, and the trials that its kernels have. With no GPU, `auto` is interpreted."""
     device = jax.devices()[0]
     kernels = Kernels(INTERPRET if choice == AUTO and device.platform == "cpu" else choice, device)
@@ -53,17 +53,17 @@ def _trials(choice: str) -> dict[str, tuple[trust.Trial, Kernel]]:
     }
 
 
-def try_kernel(choice: str, name: str) -> Results:
+def try_kernel(choice: str, name: str) -> Findings:
     trial, kernel = _trials(choice)[name]
     yield {"fault": trust.find_fault(trial, kernel, trial.dtype, spans_hosts=False)}
 
 
-def small_model(choice: str, name: str) -> Results:
+def small_model(choice: str, name: str) -> Findings:
     for error in models.compare_small(name, choice):
         yield error._asdict() | {"fault": error.fault}
 
 
-def sanitize(choice: str, name: str, tool: str) -> Results:
+def sanitize(choice: str, name: str, tool: str) -> Findings:
     """A trial under NVIDIA's `compute-sanitizer`, which sees faults that leave the results right."""
     yield MY_TURN
     code = f"from {__name__} import _trials, trust; raise SystemExit(trust.compare(*_trials({choice!r})[{name!r}]))"
@@ -125,7 +125,7 @@ def at_full_size(choice: str, trials: list[str]) -> list[list[Piece]]:
 def at_toy_size(choice: str) -> list[Piece]:
     """The same work, for an interpreter."""
     return [
-        _experts(choice, Row("toy", MoEConfig(128, 128, 4, 2), "fp8", 2, 4)),
+        _experts(choice, ExpertsCase("toy", MoEConfig(128, 128, 4, 2), "fp8", 2, 4)),
         Piece("steps/grouped", timings.steps, (choice, "grouped")),
         Piece("decode/grouped", timings.decode, (choice, "grouped", 1, 1, 3)),
         Piece("attention/grouped", timings.decode_attention, (choice, 8, 1, 64, (70, 3))),
@@ -135,5 +135,5 @@ def at_toy_size(choice: str) -> list[Piece]:
     ]
 
 
-def _experts(choice: str, row: Row) -> Piece:
+def _experts(choice: str, row: ExpertsCase) -> Piece:
     return Piece(f"experts/{row.model}/{row.format}/{row.tokens}", timings.experts, (choice, row))

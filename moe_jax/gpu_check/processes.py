@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 
 # Work yields results, which are JSON objects with a true `fault` if something is wrong. It may first yield `MY_TURN`,
 # and then has the GPU to itself: it goes on only when all other work has ended, or is waiting for a turn too.
-type Results = Iterator[Any]
+type Findings = Iterator[Any]
 MY_TURN = "my turn"
 _DONE = "done"
 
 
 class Piece(NamedTuple):
     name: str
-    work: Callable[..., Results]
+    work: Callable[..., Findings]
     args: tuple = ()
 
 
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     results: tuple[dict[str, Any], ...] = ()
 
 
-class Runner:
+class PieceRunner:
     """Runs pieces, and gives those that ask their turns on the GPU.
 
     Attributes:

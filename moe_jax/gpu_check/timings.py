@@ -18,7 +18,7 @@ from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.engine.frontend.llm import LLM
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.gpu_check import models
-from moe_jax.gpu_check.processes import MY_TURN, Results
+from moe_jax.gpu_check.processes import MY_TURN, Findings
 from moe_jax.kernels import grouped_matmul, router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.flash_attention import flash_attention
@@ -56,7 +56,7 @@ class Cost(NamedTuple):
     flops: float = 0
 
 
-class Row(NamedTuple):
+class ExpertsCase(NamedTuple):
     """FP8 weights take FP8 activations."""
 
     model: str
@@ -105,9 +105,9 @@ class Row(NamedTuple):
         return format.bits / 8 + np.dtype(format.scale_dtype).itemsize / math.prod(format.block)
 
 
-def published_rows() -> list[Row]:
+def published_rows() -> list[ExpertsCase]:
     return [
-        Row(model, open_source(model).config.moe, format, ep, tokens, microseconds)
+        ExpertsCase(model, open_source(model).config.moe, format, ep, tokens, microseconds)
         for (model, format, ep), times in BEST_PEER.items()
         for tokens, microseconds in zip(TOKENS, times, strict=True)
     ]
@@ -129,7 +129,7 @@ def _beside_the_reference(
     copies: int = 8,
     precision: str = "bfloat16",
     **details: Any,
-) -> Results:
+) -> Findings:
     """`run(kernels, *draw(seed))`.
 
     One program runs it on several `copies` of its inputs, since a launch from Python takes as long as a small kernel,
@@ -158,7 +158,7 @@ def _beside_the_reference(
     yield {name: value and round(value, 1) for name, value in times.items()} | {"fault": fault}
 
 
-def experts(choice: str, row: Row) -> Results:
+def experts(choice: str, row: ExpertsCase) -> Findings:
     """From the router's logits to the first rank's sums, as the peers were timed."""
     config, routes = row.config, row.routes()
     wide = row.held, config.intermediate_size, config.hidden_size
@@ -191,7 +191,7 @@ def experts(choice: str, row: Row) -> Results:
     )
 
 
-def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: tuple[int, ...]) -> Results:
+def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: tuple[int, ...]) -> Findings:
     """With a `dim` of 576 it is latent."""
     variant, counts = Variant(dim**-0.5, value_dim=512 if dim == 576 else None), -(-np.array(lengths) // _PAGE_SIZE)
     pages = np.minimum(np.arange(counts.max()), counts[:, None] - 1) + (counts.cumsum() - counts)[:, None]
@@ -212,7 +212,7 @@ def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: 
     yield from _beside_the_reference(choice, run, draw, copies=4)
 
 
-def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim: int, backward: bool) -> Results:
+def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim: int, backward: bool) -> Findings:
     """One sequence's forward pass, or both passes. On a GPU, cuDNN's is timed too."""
 
     def draw(seed: Any) -> tuple:
@@ -234,7 +234,7 @@ def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim:
         yield {"cudnn_microseconds": round(1e6 * seconds_for(call), 1)}
 
 
-def dense(choice: str, tokens: int, inputs: int, widths: tuple[int, ...], storage: Storage) -> Results:
+def dense(choice: str, tokens: int, inputs: int, widths: tuple[int, ...], storage: Storage) -> Findings:
     def draw(seed: Any) -> tuple:
         return _normal(seed, tokens, inputs), [
             random_matrix(seed + width, (width, inputs), storage) for width in widths
@@ -249,13 +249,13 @@ def _model(name: str, layers: int, choice: str) -> Model:
     return models.random_model(dataclasses.replace(open_source(name).config, num_layers=layers), None, choice)
 
 
-def steps(choice: str, name: str) -> Results:
+def steps(choice: str, name: str) -> Findings:
     """One layer, since in a deeper model rounding would send most tokens to other experts somewhere."""
     for error in models.compare_steps(_model(name, 1, choice), _model(name, 1, REFERENCE)):
         yield error._asdict() | {"fault": error.fault}
 
 
-def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Results:
+def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Findings:
     """The engine's own loop, with its sampler. The first round compiles."""
     llm = LLM(_model(name, layers, choice), max_batch_size=batch, max_num_tokens=64, max_seq_len=64)
     for timed in (False, True):
@@ -268,7 +268,7 @@ def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Resu
                 yield {"batch": size, "tokens_per_second": round(llm.stats().tokens_per_second, 1)}
 
 
-def training(choice: str, name: str, length: int, lora: bool) -> Results:
+def training(choice: str, name: str, length: int, lora: bool) -> Findings:
     """The gradient of two layers."""
     pair, wrt = [_model(name, 2, kernels) for kernels in (choice, REFERENCE)], nnx.LoRAParam if lora else nnx.Param
     for model in pair if lora else ():

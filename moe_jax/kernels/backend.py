@@ -23,7 +23,7 @@ AUTO, INTERPRET = "auto", "interpret"
 CHOICES = (AUTO, *BACKENDS, INTERPRET)
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     """The `kernels` option, such as `mosaic`, `mosaic,interpret` or `auto,paged_attention=xla`."""
 
     backend: str
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
         return self.backend != AUTO and BACKENDS[self.backend].any_derivative
 
 
-def read_choice(text: str) -> Choice:
+def read_choice(text: str) -> KernelChoice:
     if not isinstance(text, str):
         raise MoEJaxError(f"kernels must be a string, such as 'auto' or 'auto,router=xla', not {text!r}.")
     names, by_operation = list[str](), dict[str, str]()
@@ -54,7 +54,7 @@ def read_choice(text: str) -> Choice:
     backend, *others = [name for name in dict.fromkeys(names) if name != INTERPRET] or [AUTO]
     if others:
         raise MoEJaxError(f"kernels={text!r} names two backends. Name one, and exceptions such as 'router=xla'.")
-    return Choice(backend, INTERPRET in names, by_operation)
+    return KernelChoice(backend, INTERPRET in names, by_operation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Kernels:
         return f"{self.backend} ({', '.join(filter(None, details))})" if any(details) else self.backend
 
     @functools.cached_property
-    def _choice(self) -> Choice:
+    def _choice(self) -> KernelChoice:
         return read_choice(self.choice)
 
     @functools.cached_property

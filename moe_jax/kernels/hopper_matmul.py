@@ -30,7 +30,7 @@ _BAND = 8  # Tiles whose blocks run side by side, so that they share an expert's
 _BY_OUTPUT, _BY_ROW = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 
 
-class Blocks(NamedTuple):
+class BlockSizes(NamedTuple):
     """The sizes in which a matmul is cut up.
 
     Attributes:
@@ -72,7 +72,7 @@ def obstacle(storage: Storage, dtype: str, fp8_activations: bool, sizes: Sequenc
     return None
 
 
-def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outputs: int = 128) -> Blocks:
+def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outputs: int = 128) -> BlockSizes:
     """Blocks whose sums stay in registers, and whose stages fill half of a core's shared memory."""
     rows = max(16, min(busy_rows, 64 if fp8_activations else 128))  # FP8 products keep two sets of sums.
     if storage.format == "fp8":
@@ -83,10 +83,10 @@ def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outp
         inputs = SIDE if outputs > SIDE else 2 * SIDE
     bits = FORMATS[storage.format].bits if storage.block else 8 * jnp.dtype(storage.format).itemsize
     stage_bytes = inputs * (rows * (1 if fp8_activations else 2) + outputs * bits // 8)
-    return Blocks(rows, outputs, inputs, stages=max(2, min(_MOST_STAGES, _HALF_OF_SHARED_MEMORY // stage_bytes)))
+    return BlockSizes(rows, outputs, inputs, stages=max(2, min(_MOST_STAGES, _HALF_OF_SHARED_MEMORY // stage_bytes)))
 
 
-def fitted(blocks: Blocks, widths: Sequence[int], depth: int, together: int = 1) -> Blocks:
+def fitted(blocks: BlockSizes, widths: Sequence[int], depth: int, together: int = 1) -> BlockSizes:
     """The largest blocks within these that divide the matrices, of which a program takes `together` at once."""
 
     def divisor(most: int, sizes: Sequence[int]) -> int:
@@ -145,11 +145,11 @@ def store(values: Float[Array, "rows columns"], out_ref: Any, down: Array, acros
     pl.run_scoped(through, plgpu.SMEM((rows, columns), out_ref.dtype))
 
 
-class Work(NamedTuple):
+class TileWork(NamedTuple):
     """One tile of `x`, and one block of outputs of each of some matrices."""
 
     target: Target
-    blocks: Blocks
+    blocks: BlockSizes
     storage: Storage
     x: Operand
     tile: Array
@@ -193,7 +193,7 @@ class Work(NamedTuple):
         )(self.x.values, *(matrix.values for matrix in self.matrices))
 
 
-def sums(work: Work) -> list[Array]:
+def sums(work: TileWork) -> list[Array]:
     """For each matrix, its block of the product in float32."""
     if work.x.scales is not None:
         return _fp8_sums(work)
@@ -209,7 +209,7 @@ def sums(work: Work) -> list[Array]:
     return pl.run_scoped(run, *work.accumulators)
 
 
-def _rescaled(work: Work, total: Array, matrix: Operand) -> Array:
+def _rescaled(work: TileWork, total: Array, matrix: Operand) -> Array:
     """Apply the factors that all of a matrix's weights share, and that unpacking left out."""
     if (factor := hopper_unpack.LEFT_FOR_THE_SUMS.get(work.storage.format)) is None:
         return total
@@ -222,7 +222,7 @@ def _finish_reading() -> None:
     plgpu.wgmma_wait(0)
 
 
-def _add_plain(work: Work, totals: Sequence[Any]) -> None:
+def _add_plain(work: TileWork, totals: Sequence[Any]) -> None:
     def step(_: Any, x: Any, *matrices: Any) -> None:
         for total, matrix in zip(totals, matrices, strict=True):
             plgpu.wgmma(total, matrix, x.T)
@@ -231,7 +231,7 @@ def _add_plain(work: Work, totals: Sequence[Any]) -> None:
     work.pipeline(step, delay_release=1)
 
 
-def _add_converted(work: Work, totals: Sequence[Any]) -> None:
+def _add_converted(work: TileWork, totals: Sequence[Any]) -> None:
     """Weights of another float type than `x`, such as training's float32."""
 
     def step(_: Any, x: Any, *matrices: Any) -> None:
@@ -242,7 +242,7 @@ def _add_converted(work: Work, totals: Sequence[Any]) -> None:
     work.pipeline(step)
 
 
-def _add_packed(work: Work, totals: Sequence[Any]) -> None:
+def _add_packed(work: TileWork, totals: Sequence[Any]) -> None:
     assert work.storage.block is not None
     group = work.storage.block[1]
     span = work.x.values.shape[1] // work.matrices[0].scales.shape[1]  # The inputs that one element of `scales` covers.
@@ -271,7 +271,7 @@ def _add_packed(work: Work, totals: Sequence[Any]) -> None:
     work.pipeline(step, load_scales(0))
 
 
-def _fp8_sums(work: Work) -> list[Array]:
+def _fp8_sums(work: TileWork) -> list[Array]:
     """FP8 times FP8. A step is one block of both operands' scales.
 
     Its product is scaled and added outside the tensor cores, whose own FP8 sums keep too few bits for a long row.

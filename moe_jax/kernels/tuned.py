@@ -17,10 +17,10 @@ from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
-type Entry = Mapping[str, Any]
+type TunedEntry = Mapping[str, Any]
 
 
-def _name(key: Entry) -> str:
+def _name(key: TunedEntry) -> str:
     """A choice holds only for the kernels and the compiler that were timed."""
     return hashlib.sha256(json.dumps([key, jax.__version__, source_digest()], sort_keys=True).encode()).hexdigest()[:24]
 
@@ -29,7 +29,7 @@ def _checksum(name: str, choice: Any) -> str:
     return hashlib.sha256(json.dumps([name, choice]).encode()).hexdigest()[:12]
 
 
-def _read_all() -> dict[str, Entry]:
+def _read_all() -> dict[str, TunedEntry]:
     table = {}
     for path in sorted((cache_folder() / "tuned").glob("*.json")):
         try:
@@ -42,7 +42,7 @@ def _read_all() -> dict[str, Entry]:
 
 
 @functools.cache
-def _table(spans_hosts: bool) -> dict[str, Entry]:
+def _table(spans_hosts: bool) -> dict[str, TunedEntry]:
     """Hosts that run one program all use the first one's table, whatever their own disks hold."""
     if not spans_hosts:
         return _read_all()
@@ -50,11 +50,11 @@ def _table(spans_hosts: bool) -> dict[str, Entry]:
         return worker.submit(lambda: hosts.gather(_read_all())[0]).result()
 
 
-def find(key: Entry, spans_hosts: bool) -> Entry | None:
+def find(key: TunedEntry, spans_hosts: bool) -> TunedEntry | None:
     return _table(spans_hosts).get(_name(key))
 
 
-def store(key: Entry, choice: Entry, spans_hosts: bool) -> None:
+def store(key: TunedEntry, choice: TunedEntry, spans_hosts: bool) -> None:
     _table(spans_hosts)[name := _name(key)] = choice
     entry = {"key": key, "choice": choice, "checksum": _checksum(name, choice)}
     try:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.pairing import take
-from moe_jax.models.inputs import Inputs
+from moe_jax.models.inputs import CallInputs
 from moe_jax.models.mixers.context import Noise, Sequences
 from moe_jax.models.stack import as_stream, embed, run_blocks, score
 from moe_jax.moe.checks import nan_unless_flags
@@ -50,7 +50,12 @@ type _Wanted = Literal["logits", "log_probs", "hidden"]
 
 
 def forward(
-    model: Model, inputs: Inputs, wanted: _Wanted, return_aux: bool = False, remat: bool = False, temperature: Any = 1.0
+    model: Model,
+    inputs: CallInputs,
+    wanted: _Wanted,
+    return_aux: bool = False,
+    remat: bool = False,
+    temperature: Any = 1.0,
 ) -> Any:
     """Run the model for the `wanted` output. Changes to the state of a user's own modules are written back."""
     result, changes = _forward(model, inputs, wanted, return_aux, remat, first_places(model), temperature)
@@ -61,7 +66,7 @@ def forward(
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _forward(
     model: Model,
-    inputs: Inputs,
+    inputs: CallInputs,
     wanted: _Wanted,
     return_aux: bool,
     remat: bool,
@@ -85,7 +90,7 @@ def _forward(
         return x.reshape(-1, length, *x.shape[1:])[:batch]
 
     @with_changes
-    def run(model: Model, inputs: Inputs) -> Any:
+    def run(model: Model, inputs: CallInputs) -> Any:
         model = shared_again(model, sharing)
         ids, real = inputs.input_ids.astype(jnp.int32), inputs.real
         positions = jnp.broadcast_to(jnp.arange(length), ids.shape) if inputs.positions is None else inputs.positions

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.mixers.state import MixerConfig, PagedState, Row, SequenceState, State
+from moe_jax.models.mixers.state import CacheRow, MixerConfig, PagedState, SequenceState, State
 from moe_jax.models.rope import Rope
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
@@ -59,7 +59,7 @@ class AttentionConfig:
         _check_rotary(self.head_dim if self.rotary_dim is None else self.rotary_dim)
 
     def state(self, window: int | None) -> PagedState:
-        row = Row(self.num_kv_heads, self.head_dim)
+        row = CacheRow(self.num_kv_heads, self.head_dim)
         return PagedState(keys=row, values=row, window=window)
 
 
@@ -109,8 +109,8 @@ class LatentAttentionConfig:
 
     def state(self, window: int | None) -> PagedState:
         """One cached key for all heads: the latent and its RoPE part. The values are read from that latent too."""
-        index_keys = Row(1, self.indexer.head_dim) if self.indexer else None
-        return PagedState(keys=Row(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
+        index_keys = CacheRow(1, self.indexer.head_dim) if self.indexer else None
+        return PagedState(keys=CacheRow(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from moe_jax.models import calls
 from moe_jax.models.block import Block
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import INPUT_NAMES, checked_inputs
-from moe_jax.models.layers import Vocabulary, decoder_norm
+from moe_jax.models.layers import TokenTable, decoder_norm
 from moe_jax.models.vision import Vision
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.runtime import Runtime
@@ -64,11 +64,11 @@ class Model(nnx.Module):
         self.model_type: str | None = None
         self.lora: tuple[int, float, tuple[str, ...]] | None = None
         maker = WeightMaker(runtime, rngs)
-        self.embedding = Vocabulary(config.vocab_size, config.hidden_size, maker, is_head=config.tie_embeddings)
+        self.embedding = TokenTable(config.vocab_size, config.hidden_size, maker, is_head=config.tie_embeddings)
         self.layers = nnx.List([Block(config, i, maker, num_slots) for i in range(config.num_layers)])
         self.norm = decoder_norm(config.hidden_size, config, maker)
         self.head = (
-            None if config.tie_embeddings else Vocabulary(config.vocab_size, config.hidden_size, maker, is_head=True)
+            None if config.tie_embeddings else TokenTable(config.vocab_size, config.hidden_size, maker, is_head=True)
         )
         self.vision = None if config.vision is None else Vision(config.vision, config.hidden_size, maker)
 

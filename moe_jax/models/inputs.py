@@ -16,7 +16,7 @@ from moe_jax.moe.checks import as_array, at_hand, check_ids, check_padding_mask,
 TEXT_ONLY = "Only text is supported: this model has no vision tower. Kimi-K2.5 has one, if its checkpoint holds it."
 
 
-class Inputs(NamedTuple):
+class CallInputs(NamedTuple):
     """The arrays of one call of a model. `image_rows` has an embedding for each image token, in order."""
 
     input_ids: Int[Array, "batch length"]
@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
         )
 
 
-INPUT_NAMES = (*Inputs._fields[1:-2], "pixel_values", "image_grid_thw")  # The optional ones, as a call has them.
+INPUT_NAMES = (*CallInputs._fields[1:-2], "pixel_values", "image_grid_thw")  # The optional ones, as a call has them.
 
 
 def checked_inputs(
@@ -47,14 +47,14 @@ def checked_inputs(
     image_grid_thw: Any,
     noise_key: Any = None,
     **given: Any,
-) -> Inputs:
-    """`Inputs` from the arrays in `given`, checked. Images are encoded here, since their sizes decide shapes."""
+) -> CallInputs:
+    """`CallInputs` from the arrays in `given`, checked. Images are encoded here, since their sizes decide shapes."""
     arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
     if "input_ids" not in arrays:
         if "inputs_embeds" not in arrays or pixel_values is not None:
             raise MoEJaxError("Give input_ids. A call with no images may have inputs_embeds in their place.")
         arrays["input_ids"] = jnp.zeros((*arrays["inputs_embeds"].shape, 1, 1)[:2], jnp.int32)
-    inputs = Inputs(**arrays, noise_key=noise_key)
+    inputs = CallInputs(**arrays, noise_key=noise_key)
     ids = inputs.input_ids
     if ids.ndim != 2 or not ids.size:
         raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] and not empty.")

@@ -120,7 +120,7 @@ class LayerNorm(nnx.Module):
         self.bias = maker.vector((size,), (None,))
 
 
-class Vocabulary(Linear):
+class TokenTable(Linear):
     """The embedding table or the output head: `embed` looks up tokens' rows, and a call gives logits.
 
     Rows are added so that the table splits evenly. No id reaches them, and callers cut their logits off.

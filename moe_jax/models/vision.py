@@ -37,7 +37,7 @@ class _Affine(nnx.Module):
         return (project(x, self.weight[...]) + self.bias[...]).astype(x.dtype)
 
 
-class _LayerNorm(nnx.Module):
+class _VisionNorm(nnx.Module):
     def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
         self.eps, self.weight, self.bias = eps, _weight(maker, size, fill=1), _weight(maker, size)
 
@@ -51,7 +51,7 @@ class _LayerNorm(nnx.Module):
 class _Layer(nnx.Module):
     def __init__(self, config: VisionConfig, maker: WeightMaker) -> None:
         size, self.num_heads = config.hidden_size, config.num_heads
-        self.attention_norm, self.mlp_norm = _LayerNorm(size, _EPS, maker), _LayerNorm(size, _EPS, maker)
+        self.attention_norm, self.mlp_norm = _VisionNorm(size, _EPS, maker), _VisionNorm(size, _EPS, maker)
         self.qkv, self.out = _Affine(size, 3 * size, maker), _Affine(size, size, maker)
         self.up, self.down = _Affine(size, config.mlp_width, maker), _Affine(config.mlp_width, size, maker)
 
@@ -101,7 +101,7 @@ class Vision(nnx.Module):
         self.patches = _Affine(3 * config.patch_size**2, size, maker)
         self.positions = _weight(maker, math.prod(config.position_grid), size)
         self.layers = nnx.List([_Layer(config, maker) for _ in range(config.num_layers)])
-        self.norm, self.projector_norm = _LayerNorm(size, _EPS, maker), _LayerNorm(size, config.projector_eps, maker)
+        self.norm, self.projector_norm = _VisionNorm(size, _EPS, maker), _VisionNorm(size, config.projector_eps, maker)
         self.projector_in, self.projector_out = _Affine(merged, merged, maker), _Affine(merged, decoder_width, maker)
 
     def __call__(

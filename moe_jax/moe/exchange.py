@@ -86,18 +86,18 @@ def send(
     sent = Runs(starts, sizes, jnp.full(peers.size, rank % peers.size * tokens))
     received = Runs(jnp.arange(peers.size, dtype=jnp.int32) * tokens, their_sizes, their_starts)
     send_buffer = spread(peers.kernel, x, pairing)
-    rows = _move(peers, _Sizes(len(send_buffer), peers.size * tokens, tokens), send_buffer, sent, received)
+    rows = _move(peers, _BufferSizes(len(send_buffer), peers.size * tokens, tokens), send_buffer, sent, received)
     return rows, blocks[:, 1:].reshape(len(rows), -1), Receipt(pairing, sent, received)
 
 
 def send_back(peers: Peers, rows: Float[Array, "rows hidden"], receipt: Receipt) -> Float[Array, "tokens hidden"]:
     """Return each row to the peer that sent it, and sum the rows that come back for each token."""
     pairing, sent, received = receipt
-    sizes = _Sizes(len(rows), len(pairing.pair), len(pairing.row))
+    sizes = _BufferSizes(len(rows), len(pairing.pair), len(pairing.row))
     return collect(peers.kernel, _move(peers, sizes, rows, received, sent), pairing)
 
 
-class _Sizes(NamedTuple):
+class _BufferSizes(NamedTuple):
     """The static sizes of one all-to-all, in rows."""
 
     source_rows: int
@@ -107,7 +107,7 @@ class _Sizes(NamedTuple):
 
 # JAX 0.11.2's own gradient of the ragged all-to-all fails with groups.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _move(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> Array:
+def _move(peers: Peers, sizes: _BufferSizes, x: Array, source: Runs, target: Runs) -> Array:
     """Send each peer its run of `x`, and receive theirs. The result's other rows are garbage."""
     out = lax.empty((sizes.target_rows, x.shape[1]), x.dtype)
     if peers.ragged:
@@ -118,14 +118,16 @@ def _move(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> 
     return out.at[rows].set(blocks, mode="drop", wrap_negative_indices=False)
 
 
-def _move_forward(peers: Peers, sizes: _Sizes, x: Array, source: Runs, target: Runs) -> tuple[Array, tuple[Runs, Runs]]:
+def _move_forward(
+    peers: Peers, sizes: _BufferSizes, x: Array, source: Runs, target: Runs
+) -> tuple[Array, tuple[Runs, Runs]]:
     return _move(peers, sizes, x, source, target), (source, target)
 
 
-def _move_backward(peers: Peers, sizes: _Sizes, runs: tuple[Runs, Runs], grad: Array) -> tuple[Array, None, None]:
+def _move_backward(peers: Peers, sizes: _BufferSizes, runs: tuple[Runs, Runs], grad: Array) -> tuple[Array, None, None]:
     source, target = runs
     return (
-        _move(peers, _Sizes(sizes.target_rows, sizes.source_rows, sizes.longest_run), grad, target, source),
+        _move(peers, _BufferSizes(sizes.target_rows, sizes.source_rows, sizes.longest_run), grad, target, source),
         None,
         None,
     )
@@ -139,7 +141,7 @@ def _block_rows(starts: Array, sizes: Array, longest: int) -> Int[Array, "peers 
     return jnp.where(offset < sizes[:, None], starts[:, None] + offset, -1)
 
 
-class Tokens(NamedTuple):
+class RoutedTokens(NamedTuple):
     """Token rows with their routes: the ids that each is sent to, and their weights."""
 
     x: Any  # [rows, hidden], which is `Packed` after an exchange in FP8.
@@ -172,7 +174,7 @@ class Exchange(NamedTuple):
     fp8: bool = False
 
     @jax.named_scope("dispatch")
-    def dispatch(self, tokens: Tokens) -> tuple[Tokens, Receipt | None]:
+    def dispatch(self, tokens: RoutedTokens) -> tuple[RoutedTokens, Receipt | None]:
         """Send this rank's tokens out. Returns the rows that it receives, and the receipt that `combine` needs."""
         if self.fp8:
             tokens = tokens._replace(x=quantize_rows(tokens.x))
@@ -194,7 +196,7 @@ class Exchange(NamedTuple):
             y = lax.psum_scatter(y, gather.axes, axis_index_groups=gather.groups, tiled=True)
         return y
 
-    def run(self, compute: Callable[[Any, Array, Array], Array], tokens: Tokens, *, in_two: bool) -> Array:
+    def run(self, compute: Callable[[Any, Array, Array], Array], tokens: RoutedTokens, *, in_two: bool) -> Array:
         """Dispatch, compute and combine. `compute` gives this rank's part of the output for each row it receives.
 
         With `in_two`, each half of the tokens travels while the other is computed. The barriers mark those stages:
@@ -203,7 +205,7 @@ class Exchange(NamedTuple):
         if not in_two:
             received, receipt = self.dispatch(tokens)
             return self.combine(compute(*received), receipt)
-        first, second = map(Tokens._make, zip(*(jnp.split(field, 2) for field in tokens), strict=True))
+        first, second = map(RoutedTokens._make, zip(*(jnp.split(field, 2) for field in tokens), strict=True))
         (first, first_receipt), second = lax.optimization_barrier((self.dispatch(first), second))
         first_y, (second, second_receipt) = lax.optimization_barrier((compute(*first), self.dispatch(second)))
         first_y, second_y = lax.optimization_barrier((self.combine(first_y, first_receipt), compute(*second)))
@@ -222,7 +224,7 @@ def by_all_to_all(partition: Partition, peers: Peers, held: int) -> Exchange:
     return Exchange(tuple(gathers), peers, held)
 
 
-def _pack(tokens: Tokens) -> tuple[Array, Float[Array, "tokens narrow"]]:
+def _pack(tokens: RoutedTokens) -> tuple[Array, Float[Array, "tokens narrow"]]:
     """The tokens as two arrays, to save collectives: the activations, and the ids, weights and any FP8 scales.
 
     Small integers are exact in float32. Ids are sent plus one, so that a row of zeros is unrouted.
@@ -233,6 +235,6 @@ def _pack(tokens: Tokens) -> tuple[Array, Float[Array, "tokens narrow"]]:
     return tokens.x, jnp.concatenate(routes, 1)
 
 
-def _unpack(x: Array, routes: Array, k: int) -> Tokens:
+def _unpack(x: Array, routes: Array, k: int) -> RoutedTokens:
     ids, weights, scales = jnp.split(routes, [k, 2 * k], axis=1)
-    return Tokens(as_packed(x, scales) if scales.shape[1] else x, ids.astype(jnp.int32) - 1, weights)
+    return RoutedTokens(as_packed(x, scales) if scales.shape[1] else x, ids.astype(jnp.int32) - 1, weights)

@@ -20,7 +20,7 @@ from moe_jax.kernels.grouped_matmul import LowRank
 from moe_jax.kernels.pairing import repeats
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig, routing_rule
-from moe_jax.moe.exchange import Tokens
+from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.exchange_choice import Load, choose
 from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
 from moe_jax.moe.replicas import (
@@ -321,13 +321,13 @@ def _apply(
     gathers_whole_step = exchange.peers is None and chunks.tokens == len(x)
     if replicated and gathers_whole_step and split_rule(runtime, len(x), config.top_k, num_slots) == "whole":
         # After the gather every rank knows every route, so picking replicas there takes no collective of its own.
-        gathered, _ = exchange.dispatch(Tokens(x.astype(dtype), ids, weights))
+        gathered, _ = exchange.dispatch(RoutedTokens(x.astype(dtype), ids, weights))
         all_slots = whole_slots(gathered.ids, tables, runtime.kernels)
         routed = exchange.combine(compute(gathered.x, all_slots, gathered.weights), None)
         return finish(routed, x, real), lax.dynamic_slice_in_dim(all_slots, partition.rank("senders") * len(x), len(x))
 
     def one_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
-        routed = exchange.run(compute, Tokens(x.astype(dtype), slots, weights), in_two=chunks.together == 2)
+        routed = exchange.run(compute, RoutedTokens(x.astype(dtype), slots, weights), in_two=chunks.together == 2)
         return finish(routed, x, real)
 
     slots = ids if tables is None else to_slots(ids, tables, runtime)

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe import exchange_choice
-from moe_jax.moe.exchange import Tokens
+from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.exchange_choice import Load
 from moe_jax.moe.layer import moe_layers
 from moe_jax.moe.runtime import Runtime, plan_chunks
@@ -54,15 +54,15 @@ def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchan
 def _search(runtime: Runtime, load: Load, dtype: jnp.dtype) -> TimedExchange:
     partition, spec = runtime.partition, runtime.partition.spec("tokens")
 
-    def draw() -> Tokens:
+    def draw() -> RoutedTokens:
         x_key, ids_key = jax.random.split(jax.random.fold_in(jax.random.key(0), partition.rank("tokens")))
         _, ids = jax.lax.top_k(jax.random.uniform(ids_key, (load.tokens, load.slots)), load.top_k)
         # Powers of two pass through FP8 unchanged.
         x = 0.5 ** jax.random.randint(x_key, (load.tokens, load.row_bytes // dtype.itemsize), 0, 8).astype(dtype)
-        return Tokens(x, ids, jnp.full(ids.shape, 1 / load.top_k / runtime.layout.tp))
+        return RoutedTokens(x, ids, jnp.full(ids.shape, 1 / load.top_k / runtime.layout.tp))
 
     def program(name: str) -> Callable[[], Array]:
-        def locally(tokens: Tokens) -> Array:
+        def locally(tokens: RoutedTokens) -> Array:
             y = exchange_choice.build(name, runtime, load).run(weigh, tokens, in_two=False)
             # Only this comparison leaves the devices. The smallest and the largest ratio should both be 1.
             ratios = (1 + y.astype(jnp.float32)) / (1 + tokens.x.astype(jnp.float32))

@@ -19,7 +19,7 @@ from moe_jax.kernels.grouped_matmul import (
     OPERATION,
     ExpertKernels,
     GroupedMatmul,
-    Problem,
+    GroupedProblem,
     Projection,
     expert_mlp,
     find_tuned,
@@ -87,7 +87,7 @@ def tune_model(
     return results, exchanges
 
 
-def _check_room(problem: Problem, layer: MoE) -> None:
+def _check_room(problem: GroupedProblem, layer: MoE) -> None:
     """Refuse a problem if one device cannot hold a rank's experts, and an input and an output row for each token."""
     weights = jax.eval_shape(lambda: [_draw(layer, name) for name in ("gate", "up", "down")])
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
@@ -117,7 +117,7 @@ def _draw(layer: MoE, name: str) -> Any:
     return jax.random.uniform(key, shape, like.dtype, -(shape[-1] ** -0.5), shape[-1] ** -0.5)
 
 
-def _problem(layer: MoE, tokens: int) -> Problem:
+def _problem(layer: MoE, tokens: int) -> GroupedProblem:
     runtime, gate = layer.runtime, jax.eval_shape(lambda: _draw(layer, "gate"))
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
     rows, slots, config = received_rows(tokens, runtime), len(gate) * runtime.layout.ep, layer.config
@@ -126,7 +126,7 @@ def _problem(layer: MoE, tokens: int) -> Problem:
     )
 
 
-def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
+def _candidates(problem: GroupedProblem, kernels: Kernels) -> list[GroupedMatmul]:
     """The kernels to time: the default, then each setting of every rival backend."""
     trial = trial_for(problem)
     choices = [kernels.pick(trial, problem.dtype, problem)]
@@ -135,7 +135,7 @@ def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
     return list(dict.fromkeys(choices))
 
 
-def _search(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
+def _search(problem: GroupedProblem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
     # Dummy rows choose as many local experts as they can, so only some rows are routed, to give the usual load.
     ids = dummy_ids(problem.tokens, problem.top_k, problem.slots, range(problem.held), routing)
     used = math.ceil(problem.rows_per_slot * problem.held / min(problem.top_k, problem.held))

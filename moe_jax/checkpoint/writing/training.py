@@ -21,7 +21,7 @@ from moe_jax.errors import MoEJaxError, check_count, uninterrupted
 from moe_jax.files import PathName, as_path, make_folder, read_json, writing
 from moe_jax.models.block import moe_in
 from moe_jax.models.decoder import Model
-from moe_jax.models.layers import Vocabulary
+from moe_jax.models.layers import TokenTable
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.layer import MoE, disabled_experts, moe_layers, slots_of
 from moe_jax.moe.replicas import Table
@@ -392,7 +392,7 @@ def _rows_by_module(model: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
     """For each expert stack and vocabulary: the prefix of its weights' names, and the id in each of its rows."""
     for path, module in nnx.iter_modules(model):
         start = "".join(f"{key}." for key in path)
-        if isinstance(module, Vocabulary):
+        if isinstance(module, TokenTable):
             yield start, vocabulary_rows(module)
         elif isinstance(module, MoE) and module.slots is not None:
             if (slots := slots_of(module)).ndim > 1:

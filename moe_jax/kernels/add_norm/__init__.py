@@ -15,7 +15,7 @@ from moe_jax.kernels.trust import Trial
 from moe_jax.sharding import Partition
 
 
-class Problem(NamedTuple):
+class NormProblem(NamedTuple):
     hidden: int
     dtype: np.dtype
 
@@ -64,7 +64,7 @@ def add_and_norm(
     partition: Partition,
 ) -> tuple[Float[Array, "tokens hidden"], Float[Array, "tokens hidden"]]:
     """`stream + scale * update`, and its norm. Differentiable. For use under `partition.automatic`."""
-    problem = Problem(stream.shape[1], stream.dtype)
+    problem = NormProblem(stream.shape[1], stream.dtype)
     kernel = kernels.pick(trial_for(problem), stream.dtype, problem)
     if isinstance(kernel, Xla):  # JAX can partition and differentiate this one itself.
         return kernel.apply(stream, update, weight, scale=scale, eps=eps)
@@ -112,10 +112,10 @@ def _trial(hidden: int, kernel: AddNorm, dtype: np.dtype) -> tuple[Array, Array]
 
 
 @functools.cache
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: NormProblem) -> Trial:
     """A kernel's code depends on the width, so each has a trial of its own."""
     run = functools.partial(_trial, problem.hidden)
     return Trial("add_norm", str(problem.hidden), run, problem, problem.dtype.name)
 
 
-TRIALS = {str(hidden): trial_for(Problem(hidden, jnp.dtype("bfloat16"))) for hidden in (2880, 7168)}
+TRIALS = {str(hidden): trial_for(NormProblem(hidden, jnp.dtype("bfloat16"))) for hidden in (2880, 7168)}

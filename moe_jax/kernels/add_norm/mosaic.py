@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.kernels.add_norm import AddNorm, Problem
+from moe_jax.kernels.add_norm import AddNorm, NormProblem
 from moe_jax.kernels.devices import Target
 
 _THREADS = 128
@@ -22,7 +22,7 @@ class Mosaic(AddNorm):
     backend = "mosaic"
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: NormProblem, target: Target) -> bool:
         return problem.dtype.itemsize == 2 and _PIECE <= problem.hidden <= _WIDEST and problem.hidden % _VECTOR == 0
 
     def apply(self, stream: Array, update: Array, weight: Array, *, scale: float, eps: float) -> tuple[Array, Array]:

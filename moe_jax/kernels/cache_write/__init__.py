@@ -56,7 +56,7 @@ class Heads:
     cache: Any = None  # [rows, heads, dim]: the buffer to write it to.
 
 
-class Sizes(NamedTuple):
+class HeadSizes(NamedTuple):
     """Of one `Heads`. `stored` is its cache's type, if it has one."""
 
     heads: int
@@ -66,12 +66,12 @@ class Sizes(NamedTuple):
     stored: str | None = None
 
     @classmethod
-    def of(cls, heads: Heads) -> "Sizes":
+    def of(cls, heads: Heads) -> "HeadSizes":
         _, count, dim = heads.x.shape
         return cls(count, dim, heads.norm, heads.rotation, None if heads.cache is None else heads.cache.dtype.name)
 
 
-type Problem = tuple[Sizes, ...]
+type WriteProblem = tuple[HeadSizes, ...]
 
 
 class CacheWrite(Kernel):
@@ -122,21 +122,21 @@ def write_cache(
     projections: Sequence[Heads], positions: Int[Array, " tokens"], rows: Int[Array, " tokens"], kernels: Kernels
 ) -> list[Array]:
     """See `CacheWrite.write`."""
-    problem = tuple(map(Sizes.of, projections))
+    problem = tuple(map(HeadSizes.of, projections))
     return kernels.pick(trial_for(problem), projections[0].x.dtype, problem).write(projections, positions, rows)
 
 
 @functools.cache
-def trial_for(sizes: Problem) -> Trial:
+def trial_for(sizes: WriteProblem) -> Trial:
     shapes = "-".join(f"{size.heads}x{size.dim}" for size in sizes)
     details = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
     return Trial("cache_write", f"{shapes}-{details}", functools.partial(_trial, sizes), sizes)
 
 
-def _trial(sizes: Problem, kernel: CacheWrite, dtype: np.dtype) -> list[Array]:
+def _trial(sizes: WriteProblem, kernel: CacheWrite, dtype: np.dtype) -> list[Array]:
     rng, (positions, rows) = np.random.default_rng(0), np.array([[0, 7, 0, 300], [5, 0, -1, 2]], np.int32)
 
-    def draw(size: Sizes) -> Heads:
+    def draw(size: HeadSizes) -> Heads:
         x = rng.normal(size=(len(rows), size.heads, size.dim))
         cache = size.stored and np.ones((6, size.heads, size.dim), FP8 if size.stored == FP8.name else dtype)
         weight, bias = rng.normal(size=(2, size.norm.lanes)).astype(dtype) if size.norm else (None, None)
@@ -167,17 +167,17 @@ _WHOLE, _PART = Rotation(_FREQUENCIES), Rotation(_FREQUENCIES[:32], 1.2, interle
 TRIALS = {
     "grouped": trial_for(
         (
-            Sizes(32, 128, Norm(128, 1e-6), _WHOLE),
-            Sizes(4, 128, Norm(128, 1e-6), _WHOLE, "bfloat16"),
-            Sizes(4, 128, stored="bfloat16"),
+            HeadSizes(32, 128, Norm(128, 1e-6), _WHOLE),
+            HeadSizes(4, 128, Norm(128, 1e-6), _WHOLE, "bfloat16"),
+            HeadSizes(4, 128, stored="bfloat16"),
         )
     ),
     "sparse_fp8": trial_for(
         (
-            Sizes(64, 256, None, _PART._replace(start=192)),
-            Sizes(32, 128, None, _PART),
-            Sizes(1, 576, Norm(512, 1e-6), _PART._replace(start=512), FP8.name),
-            Sizes(1, 128, Norm(128, 1e-6, centred=True), _PART, FP8.name),
+            HeadSizes(64, 256, None, _PART._replace(start=192)),
+            HeadSizes(32, 128, None, _PART),
+            HeadSizes(1, 576, Norm(512, 1e-6), _PART._replace(start=512), FP8.name),
+            HeadSizes(1, 128, Norm(128, 1e-6, centred=True), _PART, FP8.name),
         )
     ),
 }

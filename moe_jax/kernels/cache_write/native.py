@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.cache_write import CacheWrite, Heads, Problem, finish
+from moe_jax.kernels.cache_write import CacheWrite, Heads, WriteProblem, finish
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.paged_attention.batch import FP8, narrow
 
@@ -14,7 +14,7 @@ class Native(CacheWrite):
     backend = "native"
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: WriteProblem, target: Target) -> bool:
         return any(size.stored == FP8.name for size in problem)
 
     def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:

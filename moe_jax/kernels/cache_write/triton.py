@@ -28,7 +28,7 @@ _VALUES_AT_ONCE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _WritePlan:
     """Of one projection. A program takes `at_once` of its heads at a time. A count of 0 leaves a stage out."""
 
     heads: int
@@ -58,13 +58,13 @@ class Triton(CacheWrite):
         return [results[i] for i in range(len(projections))]
 
 
-def _operands(heads: Heads) -> tuple[tuple[Array, ...], Any, _Plan]:
+def _operands(heads: Heads) -> tuple[tuple[Array, ...], Any, _WritePlan]:
     """Its inputs, of which `x` stands in for those that it lacks; its output; and its plan."""
     (_, count, dim), norm, rotation = heads.x.shape, heads.norm or Norm(0, 0), heads.rotation or Rotation(())
     values = _VALUES_AT_ONCE // 2 if heads.norm and dim > 128 else _VALUES_AT_ONCE  # Or their norms would spill.
     at_once = min(power_of_two(count), max(1, values // power_of_two(dim)))
     turning = len(rotation.frequencies), float(rotation.amplitude), rotation.interleaved, rotation.start
-    plan = _Plan(count, dim, at_once, heads.cache is not None, norm.lanes, norm.eps, norm.centred, *turning)
+    plan = _WritePlan(count, dim, at_once, heads.cache is not None, norm.lanes, norm.eps, norm.centred, *turning)
     frequencies = heads.rotation and jnp.array(rotation.frequencies, jnp.float32)
     inputs = tuple(heads.x if array is None else array for array in (heads.x, heads.weight, heads.bias, frequencies))
     return inputs, InPlace(heads.cache) if plan.cached else like(heads.x), plan

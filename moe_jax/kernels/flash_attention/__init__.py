@@ -18,7 +18,7 @@ from moe_jax.kernels.trust import Logarithm, Trial
 _QUERY_BLOCK = 256
 
 
-class Inputs(NamedTuple):
+class FlashInputs(NamedTuple):
     q: Float[Array, "batch length heads dim"]
     k: Float[Array, "batch length kv_heads dim"]
     v: Float[Array, "batch length kv_heads value_dim"]
@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     sinks: Float[Array, " heads"] | None
 
 
-class Settings(NamedTuple):
+class FlashOptions(NamedTuple):
     """The arguments of `flash_attention` that are not arrays."""
 
     scale: float
@@ -46,7 +46,7 @@ class Attended(NamedTuple):
         return (self.out.astype(jnp.float32) * grad_out).sum(-1)
 
 
-class Problem(NamedTuple):
+class FlashProblem(NamedTuple):
     """All that a kernel's tiles depend on. The forward and the backward pass are picked separately."""
 
     heads: int
@@ -63,10 +63,10 @@ type Gradients = tuple[Array, Array, Array]  # Of q, k and v.
 class FlashAttention(Kernel):
     differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `forward` itself.
 
-    def forward(self, inputs: Inputs, settings: Settings) -> Attended:
+    def forward(self, inputs: FlashInputs, settings: FlashOptions) -> Attended:
         raise NotImplementedError
 
-    def backward(self, inputs: Inputs, settings: Settings, attended: Attended, grad_out: Array) -> Gradients:
+    def backward(self, inputs: FlashInputs, settings: FlashOptions, attended: Attended, grad_out: Array) -> Gradients:
         """`attended` may have come from another backend."""
         raise NotImplementedError
 
@@ -76,14 +76,14 @@ class Xla(FlashAttention):
 
     differentiable = True
 
-    def forward(self, inputs: Inputs, settings: Settings) -> Attended:
+    def forward(self, inputs: FlashInputs, settings: FlashOptions) -> Attended:
         def attend_row(q: Array, k: Array, v: Array, segments: Array, real: Array) -> Attended:
             sees = functools.partial(visible_keys, segments, real, settings.window)
             return attend_masked(q, k, v, inputs.sinks, settings.scale, sees, jnp.arange(len(q)))
 
         return jax.vmap(attend_row)(inputs.q, inputs.k, inputs.v, inputs.segments, inputs.real)
 
-    def backward(self, inputs: Inputs, settings: Settings, attended: Attended, grad_out: Array) -> Gradients:
+    def backward(self, inputs: FlashInputs, settings: FlashOptions, attended: Attended, grad_out: Array) -> Gradients:
         def output(q: Array, k: Array, v: Array) -> Array:
             return self.forward(inputs._replace(q=q, k=k, v=v), settings).out
 
@@ -152,30 +152,34 @@ def flash_attention(
         return_lse: Also return each query's float32 log-sum-exp, `[batch, length, heads]`, with its sink counted.
             The GPU kernels then have no gradient.
     """
-    inputs, settings = Inputs(q, k, v, segments, real, sinks), Settings(scale, window, contiguous)
+    inputs, settings = FlashInputs(q, k, v, segments, real, sinks), FlashOptions(scale, window, contiguous)
     kernel = _pick(kernels, inputs, backward=False)
     if return_lse:
         return kernel.forward(inputs, settings)
     return kernel.forward(inputs, settings).out if kernel.differentiable else _attend(kernels, settings, inputs)
 
 
-def _pick(kernels: Kernels, inputs: Inputs, *, backward: bool) -> FlashAttention:
+def _pick(kernels: Kernels, inputs: FlashInputs, *, backward: bool) -> FlashAttention:
     (heads, dim), (kv_heads, value_dim) = inputs.q.shape[2:], inputs.v.shape[2:]
-    problem = Problem(heads, kv_heads, dim, value_dim, inputs.q.dtype, backward)
+    problem = FlashProblem(heads, kv_heads, dim, value_dim, inputs.q.dtype, backward)
     return kernels.pick(trial_for(problem), problem.dtype, problem)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(kernels: Kernels, settings: Settings, inputs: Inputs) -> Array:
+def _attend(kernels: Kernels, settings: FlashOptions, inputs: FlashInputs) -> Array:
     return _forward(kernels, settings, inputs)[0]
 
 
-def _forward(kernels: Kernels, settings: Settings, inputs: Inputs) -> tuple[Array, tuple[Inputs, Attended]]:
+def _forward(
+    kernels: Kernels, settings: FlashOptions, inputs: FlashInputs
+) -> tuple[Array, tuple[FlashInputs, Attended]]:
     attended = _pick(kernels, inputs, backward=False).forward(inputs, settings)
     return attended.out, (inputs, attended)
 
 
-def _backward(kernels: Kernels, settings: Settings, saved: tuple[Inputs, Attended], grad_out: Array) -> tuple[Inputs]:
+def _backward(
+    kernels: Kernels, settings: FlashOptions, saved: tuple[FlashInputs, Attended], grad_out: Array
+) -> tuple[FlashInputs]:
     inputs, attended = saved
     grad_q, grad_k, grad_v = _pick(kernels, inputs, backward=True).backward(inputs, settings, attended, grad_out)
     grad_sinks = None
@@ -183,20 +187,20 @@ def _backward(kernels: Kernels, settings: Settings, saved: tuple[Inputs, Attende
         # Raising a sink by `d` scales a query's output by `1 - d * weight`.
         weights = jnp.exp(inputs.sinks.astype(jnp.float32) - attended.lse)
         grad_sinks = -(weights * attended.along(grad_out)).sum((0, 1)).astype(inputs.sinks.dtype)
-    return (Inputs._make([grad_q, grad_k, grad_v, None, None, grad_sinks]),)
+    return (FlashInputs._make([grad_q, grad_k, grad_v, None, None, grad_sinks]),)
 
 
 _attend.defvjp(_forward, _backward)
 
 
 @functools.cache
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: FlashProblem) -> Trial:
     heads = f"{problem.heads}x{problem.dim}-{problem.kv_heads}x{problem.value_dim}"
     case = f"{heads}-{'backward' if problem.backward else 'forward'}"
     return Trial("flash_attention", case, functools.partial(_trial, problem), problem, problem.dtype.name)
 
 
-def _trial(problem: Problem, kernel: FlashAttention, dtype: np.dtype) -> tuple:
+def _trial(problem: FlashProblem, kernel: FlashAttention, dtype: np.dtype) -> tuple:
     """Tiles do not depend on the length, so a few blocks with a problem's heads will do."""
     rng = np.random.default_rng(0)
     # One row is a single document. In the other, documents start inside blocks, one resumes, and padding follows.
@@ -208,8 +212,8 @@ def _trial(problem: Problem, kernel: FlashAttention, dtype: np.dtype) -> tuple:
     q, grad_out = draw(problem.heads, problem.dim), draw(problem.heads, problem.value_dim)
     k, v = draw(problem.kv_heads, problem.dim), draw(problem.kv_heads, problem.value_dim)
     sinks = jnp.asarray(rng.normal(2, size=problem.heads), jnp.float32)
-    inputs = Inputs(q, k, v, jnp.asarray(segments), jnp.asarray(segments >= 0), sinks)
-    settings = Settings(problem.dim**-0.5, window=400, contiguous=False)
+    inputs = FlashInputs(q, k, v, jnp.asarray(segments), jnp.asarray(segments >= 0), sinks)
+    settings = FlashOptions(problem.dim**-0.5, window=400, contiguous=False)
     if not problem.backward:
         out, lse = jax.jit(kernel.forward, static_argnums=1)(inputs, settings)
         return out, Logarithm(lse)
@@ -222,7 +226,7 @@ def _trial(problem: Problem, kernel: FlashAttention, dtype: np.dtype) -> tuple:
 # The widths of Qwen3, gpt-oss, DeepSeek-V3 and GLM-5, with a few of their heads.
 _SIZES = {"grouped": (8, 2, 128, 128), "narrow": (8, 1, 64, 64), "latent": (2, 2, 192, 128), "wide": (2, 2, 256, 256)}
 TRIALS = {
-    name + suffix: trial_for(Problem(*sizes, jnp.dtype(jnp.bfloat16), backward))
+    name + suffix: trial_for(FlashProblem(*sizes, jnp.dtype(jnp.bfloat16), backward))
     for name, sizes in _SIZES.items()
     for suffix, backward in (("", False), ("-backward", True))
 }

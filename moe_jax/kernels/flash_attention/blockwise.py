@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from moe_jax.kernels.flash_attention import Attended, FlashAttention, Gradients, Inputs, Settings
+from moe_jax.kernels.flash_attention import Attended, FlashAttention, FlashInputs, FlashOptions, Gradients
 
 LENGTH_MULTIPLE = 128  # Every kernel's blocks divide this.
 
 
-class Runs(NamedTuple):
+class SortedTokens(NamedTuple):
     """The tokens of each row in the kernels' order, with padding added to fill the last block.
 
     Attributes:
@@ -38,7 +38,7 @@ class Runs(NamedTuple):
         return x[:, : self.length] if self.target is None else _take_tokens(x, self.target)
 
 
-def find_runs(inputs: Inputs, settings: Settings) -> Runs:
+def find_runs(inputs: FlashInputs, settings: FlashOptions) -> SortedTokens:
     length = inputs.segments.shape[1]
     segments, padding = _fill_block(inputs.segments), ~_fill_block(inputs.real)
     index = lax.broadcasted_iota(jnp.int32, segments.shape, 1)
@@ -52,7 +52,7 @@ def find_runs(inputs: Inputs, settings: Settings) -> Runs:
         first_key = jnp.maximum(first_key, index - (settings.window - 1))
         if source is not None:
             first_key = _first_in_window(first_key, source, settings.window)
-    return Runs(length, source, target, first_key)
+    return SortedTokens(length, source, target, first_key)
 
 
 def query_ends(first_key: Int[Array, "batch padded"], block: int) -> Int[Array, "batch blocks"]:
@@ -90,7 +90,7 @@ class Blockwise(FlashAttention):
         """A key's weight must be taken as `exp(score - lse)`. Sinks then need no code: they are part of `lse`."""
         raise NotImplementedError
 
-    def forward(self, inputs: Inputs, settings: Settings) -> Attended:
+    def forward(self, inputs: FlashInputs, settings: FlashOptions) -> Attended:
         runs = find_runs(inputs, settings)
         q, k, v = map(runs.sort, (inputs.q, inputs.k, inputs.v))
         out, lse = map(runs.unsort, self.forward_runs(q, k, v, runs.first_key, settings.scale))
@@ -100,7 +100,7 @@ class Blockwise(FlashAttention):
         with_sink = jnp.logaddexp(lse, inputs.sinks.astype(jnp.float32))
         return Attended((out * jnp.exp(lse - with_sink)[..., None]).astype(out.dtype), with_sink)
 
-    def backward(self, inputs: Inputs, settings: Settings, attended: Attended, grad_out: Array) -> Gradients:
+    def backward(self, inputs: FlashInputs, settings: FlashOptions, attended: Attended, grad_out: Array) -> Gradients:
         runs = find_runs(inputs, settings)
         q, k, v, attended, grad_out = jax.tree.map(runs.sort, (inputs.q, inputs.k, inputs.v, attended, grad_out))
         return jax.tree.map(

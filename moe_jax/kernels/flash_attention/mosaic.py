@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from moe_jax.kernels.devices import Target
-from moe_jax.kernels.flash_attention import Attended, Gradients, Problem
+from moe_jax.kernels.flash_attention import Attended, FlashProblem, Gradients
 from moe_jax.kernels.flash_attention.blockwise import Blockwise, query_ends
 
 _BLOCK = 64  # Of queries and of keys: the rows of one wgmma.
@@ -43,7 +43,7 @@ class Mosaic(Blockwise):
     backend = "mosaic"
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: FlashProblem, target: Target) -> bool:
         fits = problem.dim % 64 == problem.value_dim % 64 == 0 and max(problem.dim, problem.value_dim) <= 256
         return problem.backward and problem.dtype != jnp.float32 and fits
 

@@ -18,7 +18,7 @@ from tokamax._src.ops.attention.pallas_mosaic_gpu import ConfigSM90, ConfigSM100
 from tokamax._src.ops.attention.pallas_mosaic_gpu_vjp import PallasMosaicGpuFlashAttentionVjp, sm100
 
 from moe_jax.kernels.devices import Target
-from moe_jax.kernels.flash_attention import Attended, Gradients, Problem
+from moe_jax.kernels.flash_attention import Attended, FlashProblem, Gradients
 from moe_jax.kernels.flash_attention.blockwise import Blockwise
 from moe_jax.kernels.trust import versions
 
@@ -34,7 +34,7 @@ class Tokamax(Blockwise):
     operation: Any
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: FlashProblem, target: Target) -> bool:
         if problem.dtype == jnp.float32 or target.capability >= 11:  # It has only 16-bit kernels, for 9.x and 10.x.
             return False
         if not problem.backward:
@@ -46,7 +46,7 @@ class Tokamax(Blockwise):
         return version != "0.0.17" and problem.dim + problem.value_dim <= 320
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: FlashProblem, target: Target) -> Self:
         return cls(_backward_operation() if problem.backward else _forward_operation(problem, target), target=target)
 
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
@@ -75,7 +75,7 @@ class Tokamax(Blockwise):
         return grads["q"], grads["k"], grads["v"]
 
 
-def _forward_operation(problem: Problem, target: Target) -> Any:
+def _forward_operation(problem: FlashProblem, target: Target) -> Any:
     wide = max(problem.dim, problem.value_dim) > 192  # Shared memory then holds fewer keys.
     if target.is_hopper:
         return PallasMosaicGpuFlashAttention(ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2))

@@ -14,7 +14,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from moe_jax.kernels.devices import Target
-from moe_jax.kernels.flash_attention import Attended, Gradients, Problem
+from moe_jax.kernels.flash_attention import Attended, FlashProblem, Gradients
 from moe_jax.kernels.flash_attention.blockwise import Blockwise, query_ends
 from moe_jax.kernels.paged_attention.interface import NO_PEAK
 from moe_jax.kernels.triton_calls import (
@@ -32,7 +32,7 @@ _NO_PEAK = tl.constexpr(NO_PEAK)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _FlashPlan:
     length: int
     heads: int
     kv_heads: int
@@ -53,11 +53,11 @@ class Triton(Blockwise):
     warps: int = 4
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: FlashProblem, target: Target) -> bool:
         return max(problem.dim, problem.value_dim) <= 256
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: FlashProblem, target: Target) -> Self:
         """Sizes whose accumulators stay in registers."""
         wide = max(problem.dim, problem.value_dim) > 128
         if problem.dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
@@ -83,7 +83,7 @@ class Triton(Blockwise):
     def _launch(self, kernel: Any, inputs: tuple[Array, ...], scale: float, *results: Any) -> list[Array]:
         """A program for each block of tokens, head and row of the results."""
         (batch, length, heads, dim), (kv_heads, value_dim) = inputs[0].shape, inputs[2].shape[2:]
-        plan = _Plan(length, heads, kv_heads, dim, value_dim, float(scale), self.held, self.streamed)
+        plan = _FlashPlan(length, heads, kv_heads, dim, value_dim, float(scale), self.held, self.streamed)
         grid = length // self.held, results[0].shape[2], batch
         return launch(kernel, grid, self.target, *inputs, *results, plan, warps=self.warps, stages=2)
 

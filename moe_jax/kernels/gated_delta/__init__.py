@@ -31,7 +31,7 @@ _FORGET = -1e30  # A log of a decay that leaves nothing. Minus infinity would ma
 type Memory = Float[Array, "key_dim value_dim"]  # In float32.
 
 
-class Tokens(NamedTuple):
+class DeltaInputs(NamedTuple):
     """The rule's inputs. The last two are float32. A token of zeros leaves the memory as it is."""
 
     q: Float[Array, "... key_dim"]
@@ -41,7 +41,7 @@ class Tokens(NamedTuple):
     beta: Float[Array, "..."]
 
 
-def one_token(memory: Memory, token: Tokens) -> tuple[Memory, Float[Array, " value_dim"]]:
+def one_token(memory: Memory, token: DeltaInputs) -> tuple[Memory, Float[Array, " value_dim"]]:
     q, k, v = (x.astype(jnp.float32) for x in (token.q, token.k, token.v))
     memory *= jnp.exp(token.log_decay)
     correction = token.beta * (v - (k[:, None] * memory).sum(0))
@@ -58,7 +58,7 @@ class ChunkTerms(NamedTuple):
     decay_out: Float[Array, " size"]  # What is left of each token's addition at the end.
 
 
-def chunk_terms(chunk: Tokens) -> ChunkTerms:
+def chunk_terms(chunk: DeltaInputs) -> ChunkTerms:
     """Its size is a power of two."""
     place = jnp.arange(len(chunk.q), dtype=jnp.int32)
     later, earlier = place[:, None], place[None, :]
@@ -75,7 +75,7 @@ def chunk_terms(chunk: Tokens) -> ChunkTerms:
     )
 
 
-def one_chunk(memory: Memory, chunk: Tokens, terms: ChunkTerms) -> tuple[Memory, Float[Array, "size value_dim"]]:
+def one_chunk(memory: Memory, chunk: DeltaInputs, terms: ChunkTerms) -> tuple[Memory, Float[Array, "size value_dim"]]:
     """The same as `one_token` for each in turn, from five matmuls."""
     dtype, decay_in = chunk.q.dtype, terms.decay_in[:, None]
     rounded = memory.astype(dtype)
@@ -105,7 +105,7 @@ def _unit_lower_inverse(matrix: Float[Array, "size size"], how: lax.Precision) -
     return inverse
 
 
-def over_sequence(tokens: Tokens, starts: Bool[Array, " length"]) -> Float[Array, "length heads value_dim"]:
+def over_sequence(tokens: DeltaInputs, starts: Bool[Array, " length"]) -> Float[Array, "length heads value_dim"]:
     """With no cache, and differentiable. The memory is emptied before each token that `starts` marks."""
     length, heads, key_dim = tokens.q.shape
     size = min(_CHUNK, 1 << (length - 1).bit_length())
@@ -115,7 +115,7 @@ def over_sequence(tokens: Tokens, starts: Bool[Array, " length"]) -> Float[Array
         return padded.reshape(-1, size, *x.shape[1:]).swapaxes(1, 2)
 
     @jax.checkpoint  # The gradient keeps only each chunk's first memory.
-    def add_chunk(memories: Array, chunk: tuple[Tokens, ChunkTerms]) -> tuple[Array, Array]:
+    def add_chunk(memories: Array, chunk: tuple[DeltaInputs, ChunkTerms]) -> tuple[Array, Array]:
         return jax.vmap(one_chunk)(memories, *chunk)
 
     chunks = jax.tree.map(in_chunks, tokens._replace(log_decay=jnp.where(starts[:, None], _FORGET, tokens.log_decay)))
@@ -124,7 +124,7 @@ def over_sequence(tokens: Tokens, starts: Bool[Array, " length"]) -> Float[Array
     return out.swapaxes(1, 2).reshape(-1, *tokens.v.shape[1:])[:length]
 
 
-class Problem(NamedTuple):
+class DeltaProblem(NamedTuple):
     key_dim: int
     value_dim: int
 
@@ -132,7 +132,7 @@ class Problem(NamedTuple):
 class GatedDeltaRule(Kernel):
     def update(
         self,
-        tokens: Tokens,
+        tokens: DeltaInputs,
         pool: Float[Array, "rows heads key_dim value_dim"],
         slots: Int[Array, " sequences"],
         batch: PagedBatch,
@@ -147,7 +147,7 @@ class GatedDeltaRule(Kernel):
 class Xla(GatedDeltaRule):
     """All the sequences that have one new token at once, and then a loop over the others' chunks."""
 
-    def update(self, tokens: Tokens, pool: Array, slots: Array, batch: PagedBatch) -> tuple[Array, Array]:
+    def update(self, tokens: DeltaInputs, pool: Array, slots: Array, batch: PagedBatch) -> tuple[Array, Array]:
         lens = batch.query_lens
         firsts, single = jnp.cumsum(lens) - lens, lens == 1
         memories = take(pool, jnp.where(single & (batch.kv_lens > 1), slots, -1))
@@ -177,30 +177,30 @@ def _put(x: Array, rows: Array, values: Array) -> Array:
 
 
 def update_memories(
-    tokens: Tokens,
+    tokens: DeltaInputs,
     pool: Float[Array, "rows heads key_dim value_dim"],
     slots: Int[Array, " sequences"],
     batch: PagedBatch,
     kernels: Kernels,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     """As `GatedDeltaRule.update`, with zeros for padding."""
-    problem = Problem(*pool.shape[2:])
+    problem = DeltaProblem(*pool.shape[2:])
     out, pool = kernels.pick(trial_for(problem), tokens.q.dtype, problem).update(tokens, pool, slots, batch)
     return zero_padding(out, batch), pool
 
 
 @functools.cache
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: DeltaProblem) -> Trial:
     return Trial("gated_delta", "{}x{}".format(*problem), functools.partial(_trial, problem), problem)
 
 
-def _trial(problem: Problem, kernel: GatedDeltaRule, dtype: np.dtype) -> list[Array]:
+def _trial(problem: DeltaProblem, kernel: GatedDeltaRule, dtype: np.dtype) -> list[Array]:
     """A decode step and a mixed one. Each has a sequence that starts, and padding."""
     rng, heads = np.random.default_rng(0), 2
     slots, cached = np.array([[3, 0, 1, -1], [0, 5, 9, 0]], np.int32)
 
     @functools.partial(jax.jit, static_argnums=3)
-    def step(tokens: Tokens, pool: Array, lens: Array, decode_only: bool) -> tuple[Array, Array]:
+    def step(tokens: DeltaInputs, pool: Array, lens: Array, decode_only: bool) -> tuple[Array, Array]:
         batch = PagedBatch(lens[:, None], lens, lens + cached, page_size=1, decode_only=decode_only)
         out, pool = kernel.update(tokens, pool, jnp.asarray(slots), batch)
         return zero_padding(out, batch), pool
@@ -211,8 +211,8 @@ def _trial(problem: Problem, kernel: GatedDeltaRule, dtype: np.dtype) -> list[Ar
         v = rng.normal(size=(count, heads, problem.value_dim)).astype(dtype)
         decay, beta = rng.uniform(0.8, 1, (2, count, heads)).astype(np.float32)
         pool = rng.normal(size=(4, heads, *problem)).astype(np.float32)
-        results += step(Tokens._make([q, k, v, np.log(decay), beta]), pool, np.array(lens, np.int32), count == 4)
+        results += step(DeltaInputs._make([q, k, v, np.log(decay), beta]), pool, np.array(lens, np.int32), count == 4)
     return results
 
 
-TRIALS = {"128x128": trial_for(Problem(128, 128))}
+TRIALS = {"128x128": trial_for(DeltaProblem(128, 128))}

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array
 
-from moe_jax.kernels.gated_delta import GatedDeltaRule, Tokens
+from moe_jax.kernels.gated_delta import DeltaInputs, GatedDeltaRule
 from moe_jax.kernels.paged_attention.batch import PagedBatch
 from moe_jax.kernels.triton_calls import (
     InPlace,
@@ -27,7 +27,7 @@ from moe_jax.kernels.triton_calls import (
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _DeltaPlan:
     heads: int
     key_dim: int
     value_dim: int
@@ -51,10 +51,13 @@ class Triton(GatedDeltaRule):
     def variants(self) -> list[Self]:
         return [dataclasses.replace(self, chunks_float32=chunks) for chunks in (False, True)]
 
-    def update(self, tokens: Tokens, pool: Array, slots: Array, batch: PagedBatch) -> tuple[Array, Array]:
+    def update(self, tokens: DeltaInputs, pool: Array, slots: Array, batch: PagedBatch) -> tuple[Array, Array]:
         (_, heads, key_dim, value_dim), lens = pool.shape, batch.query_lens
         chunked = not batch.decode_only and (tokens.q.dtype != jnp.float32 or self.chunks_float32)
-        plan, firsts = _Plan(heads, key_dim, value_dim, chunked), None if batch.decode_only else jnp.cumsum(lens) - lens
+        plan, firsts = (
+            _DeltaPlan(heads, key_dim, value_dim, chunked),
+            None if batch.decode_only else jnp.cumsum(lens) - lens,
+        )
         operands = tuple(tokens), slots, firsts, lens, batch.kv_lens, InPlace(pool), like(tokens.v), plan
         grid = len(lens), heads, triton.cdiv(value_dim, plan.width)
         pool, out = launch(moe_gated_delta, grid, self.target, *operands)

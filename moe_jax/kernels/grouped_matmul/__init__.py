@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.kernels import tuned
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection, Xla
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection, Xla
 from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels, LowRank, adapted_mlp, every_expert_mlp, expert_mlp
 from moe_jax.kernels.grouped_matmul.trial import OPERATION, TRIALS, trial_for
 from moe_jax.kernels.table import kernel_class
@@ -18,8 +18,8 @@ __all__ = [
     "TRIALS",
     "ExpertKernels",
     "GroupedMatmul",
+    "GroupedProblem",
     "LowRank",
-    "Problem",
     "Projection",
     "Xla",
     "adapted_mlp",
@@ -39,13 +39,15 @@ def problem_of(
     activations: str | None = None,
     biased: bool = False,
     activation: str = "silu",
-) -> Problem:
+) -> GroupedProblem:
     (held, outputs, inputs), storage = weight.shape, Storage.of(weight)
     fp8 = activations == storage.format == "fp8"
-    return Problem(tokens, top_k, held, slots, inputs, outputs, jnp.dtype(dtype).name, storage, fp8, biased, activation)
+    return GroupedProblem(
+        tokens, top_k, held, slots, inputs, outputs, jnp.dtype(dtype).name, storage, fp8, biased, activation
+    )
 
 
-def choose(problem: Problem, kernels: Kernels, layout: str) -> ExpertKernels:
+def choose(problem: GroupedProblem, kernels: Kernels, layout: str) -> ExpertKernels:
     """The tuned kernel, if there is one and it may still be used, or else the default."""
     default = kernels.pick(trial_for(problem), problem.dtype, problem)
     found = find_tuned(problem, kernels, layout)
@@ -53,18 +55,18 @@ def choose(problem: Problem, kernels: Kernels, layout: str) -> ExpertKernels:
     return ExpertKernels(found if found and usable else default, problem, kernels)
 
 
-def tuning_key(problem: Problem, kernels: Kernels, layout: str) -> dict[str, Any]:
+def tuning_key(problem: GroupedProblem, kernels: Kernels, layout: str) -> dict[str, Any]:
     """Token counts share a key from one power of two up to the next."""
     bucket = problem._replace(tokens=1 << problem.tokens.bit_length() - 1)
     machine = {"device": kernels.device.device_kind, "choice": kernels.choice, "kernels": str(kernels)}
     return bucket._asdict() | machine | {"layout": layout}
 
 
-def find_tuned(problem: Problem, kernels: Kernels, layout: str) -> GroupedMatmul | None:
+def find_tuned(problem: GroupedProblem, kernels: Kernels, layout: str) -> GroupedMatmul | None:
     found = tuned.find(tuning_key(problem, kernels, layout), kernels.spans_hosts)
     return kernel_class(OPERATION, found["backend"])(**found["settings"], target=kernels.target) if found else None
 
 
-def store_tuned(problem: Problem, kernels: Kernels, layout: str, kernel: GroupedMatmul) -> None:
+def store_tuned(problem: GroupedProblem, kernels: Kernels, layout: str, kernel: GroupedMatmul) -> None:
     entry = {"backend": kernel.backend, "settings": kernel.settings}
     tuned.store(tuning_key(problem, kernels, layout), entry, kernels.spans_hosts)

@@ -27,7 +27,7 @@ class Projection(NamedTuple):
     bias: Float[Array, "experts out"] | None = None
 
 
-class Problem(NamedTuple):
+class GroupedProblem(NamedTuple):
     """One rank's matmuls. It holds `held` of the `slots`, and receives `tokens` rows of `top_k` choices each.
 
     Attributes:
@@ -76,14 +76,14 @@ class GroupedMatmul(Kernel):
     rows: int = 16
 
     @classmethod
-    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+    def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         """The settings that are worth timing, with the default first."""
         return [cls.default(problem, target)]
 
     def changed(self, settings: dict[str, Any]) -> Self:
         return dataclasses.replace(self, **settings)
 
-    def other_heights(self, problem: Problem) -> list[int]:
+    def other_heights(self, problem: GroupedProblem) -> list[int]:
         heights = self.rows // 2, self.rows * 2, self.rows * 4
         return [rows for rows in heights if 1 <= rows < 2 * max(32, problem.tokens)]
 
@@ -143,7 +143,7 @@ class Xla(GroupedMatmul):
     widen: bool = False
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: GroupedProblem, target: Target) -> Self:
         rows = problem.busy_rows
         if not target.is_cpu:
             return cls(min(rows, 512), target=target)
@@ -153,7 +153,7 @@ class Xla(GroupedMatmul):
         return cls(min(rows, 32), run=8 if problem.rows_per_slot > 32 else 1, widen=widen, target=target)
 
     @classmethod
-    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+    def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         base = cls.default(problem, target)
         if not target.is_cpu:  # There it is only the reference, and its loops are slow to time.
             return [base]

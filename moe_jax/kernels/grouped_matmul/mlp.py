@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.kernels import permute
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS, einsum
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.grouped_matmul.trial import trial_for
 from moe_jax.kernels.pairing import Pairing, Tiles
 from moe_jax.quant.packed import Packed, expand
@@ -22,7 +22,7 @@ class ExpertKernels(NamedTuple):
     """A problem's forward matmul, and where to pick the rest. Those are picked, and so checked, only when used."""
 
     forward: GroupedMatmul
-    problem: Problem
+    problem: GroupedProblem
     kernels: Kernels
 
     def backward(self, tiles: Tiles) -> GroupedMatmul:

@@ -16,13 +16,13 @@ from jaxtyping import Array, Float
 from moe_jax.kernels import hopper_matmul
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.devices import Target
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.hopper_matmul import (
     MOST_PROGRAMS,
     SIDE,
-    Blocks,
+    BlockSizes,
     Operand,
-    Work,
+    TileWork,
     default_blocks,
     fitted,
     for_each_block,
@@ -41,7 +41,7 @@ _STAGES = 3
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic(GroupedMatmul):
-    """The fields are those of `Blocks`, before they are `fitted` to a matrix, and the most programs in a launch."""
+    """The fields are those of `BlockSizes`, before they are `fitted` to a matrix, and the most programs in a launch."""
 
     backend = "mosaic"
     gathers = False  # TMA copies only boxes.
@@ -51,20 +51,20 @@ class Mosaic(GroupedMatmul):
     programs: int = MOST_PROGRAMS
 
     @classmethod
-    def obstacle(cls, problem: Problem) -> str | None:
+    def obstacle(cls, problem: GroupedProblem) -> str | None:
         for_sides = functools.partial(hopper_matmul.obstacle, problem.storage, problem.dtype, problem.fp8_activations)
         return for_sides((problem.outputs, problem.inputs)) or for_sides((problem.inputs, problem.outputs))
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: GroupedProblem, target: Target) -> bool:
         return not problem.gradient_rows or (_STEP <= problem.gradient_rows <= 128 and not problem.packed)
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: GroupedProblem, target: Target) -> Self:
         return cls(*default_blocks(problem.storage, problem.fp8_activations, problem.busy_rows), target=target)
 
     @classmethod
-    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+    def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         base = cls.default(problem, target)
         heights = (default_blocks(problem.storage, problem.fp8_activations, n) for n in base.other_heights(problem))
         changes = [blocks._asdict() for blocks in heights]
@@ -98,13 +98,13 @@ class Mosaic(GroupedMatmul):
         self, x: Operand, projections: Sequence[Projection], tiles: Tiles, activation: str | None, dtype: DTypeLike
     ) -> Array:
         storage, (_, width, depth) = Storage.of(projections[0].weight), projections[0].weight.shape
-        blocks = fitted(Blocks(self.rows, self.outputs, self.inputs, self.stages), [width], depth, len(projections))
+        blocks = fitted(BlockSizes(self.rows, self.outputs, self.inputs, self.stages), [width], depth, len(projections))
 
         def body(occupied_ref: Any, expert_ref: Any, x: Operand, matrices: Any, biases: Any, out_ref: Any) -> None:
             def one_block(tile: Array, block: Array) -> None:
                 expert = expert_ref[tile]
                 own = jax.tree.map(lambda ref: ref.at[expert], matrices)
-                totals = sums(Work(self.target, blocks, storage, x, tile, own, block))
+                totals = sums(TileWork(self.target, blocks, storage, x, tile, own, block))
                 for i, bias_ref in enumerate(biases):
                     bias_ref = bias_ref.at[expert, pl.ds(block * blocks.outputs, blocks.outputs)]
                     bias = plgpu.load(bias_ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from moe_jax.kernels import native
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.devices import Target
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection, Xla
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection, Xla
 from moe_jax.kernels.pairing import Tiles
 from moe_jax.quant.packed import Packed, Storage
 
@@ -21,15 +21,15 @@ class Native(native.VectorPath, GroupedMatmul):
     """The forward pass skips padding and joins an expert's tiles, so `rows` matters only to the gradients."""
 
     @classmethod
-    def obstacle(cls, problem: Problem) -> str | None:
+    def obstacle(cls, problem: GroupedProblem) -> str | None:
         return native.matmul_obstacle(problem.storage)
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: GroupedProblem, target: Target) -> Self:
         return cls(rows=min(problem.busy_rows, 32), target=target)
 
     @classmethod
-    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+    def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         return cls.default(problem, target).variants()[:2]
 
     def matmul(

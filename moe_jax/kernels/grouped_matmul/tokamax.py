@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.kernels.devices import Target
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.pairing import Tiles
 
 
@@ -31,22 +31,22 @@ class Tokamax(GroupedMatmul):
     stages: int = 4
 
     @classmethod
-    def obstacle(cls, problem: Problem) -> str | None:
+    def obstacle(cls, problem: GroupedProblem) -> str | None:
         unpacked = problem.storage.format == problem.dtype and problem.dtype != "float32"
         if unpacked and not problem.biased and problem.inputs % 64 == problem.outputs % 64 == 0:
             return None
         return "its matmul takes unpacked 16-bit weights of the compute type, with no bias, in multiples of 64"
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: GroupedProblem, target: Target) -> bool:
         return int(target.capability) == 10 and not problem.gradient_rows and not cls.obstacle(problem)
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: GroupedProblem, target: Target) -> Self:
         return cls(rows=max(16, min(problem.busy_rows, 128)), target=target)
 
     @classmethod
-    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+    def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         base = cls.default(problem, target)
         changes = [{"rows": rows} for rows in base.other_heights(problem) if 16 <= rows <= 128]
         changes += [{"inputs": 256, "stages": 2}, {"inputs": 64, "stages": 8}]

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.kernels.trust import Trial
 from moe_jax.quant.activations import quantize_rows
@@ -31,21 +31,21 @@ def random_matrix(seed: int, shape: tuple[int, ...], storage: Storage) -> Matrix
     return jax.random.normal(jax.random.key(seed), shape, storage.format) * shape[-1] ** -0.5
 
 
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: GroupedProblem) -> Trial:
     inputs, outputs = shortened(problem.inputs), shortened(problem.outputs)
     few_experts = problem._replace(tokens=_TOKENS, top_k=2, held=_EXPERTS, slots=_EXPERTS)
     return _trial_of(few_experts._replace(inputs=inputs, outputs=outputs))
 
 
 @functools.cache
-def _trial_of(problem: Problem) -> Trial:
+def _trial_of(problem: GroupedProblem) -> Trial:
     details = "-by-fp8" * problem.fp8_activations + "-biased" * problem.biased
     direction = f"backward{problem.gradient_rows}" if problem.gradient_rows else problem.activation
     case = f"{problem.storage}{details}-{problem.outputs}x{problem.inputs}-{direction}"
     return Trial(OPERATION, case, functools.partial(_run, problem), problem, problem.dtype)
 
 
-def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype) -> list[Any]:
+def _run(problem: GroupedProblem, kernel: GroupedMatmul, dtype: np.dtype) -> list[Any]:
     """Each matmul has inputs of its own, with NaN in the rows that hold no pair."""
     rng, hidden, width = np.random.default_rng(0), problem.inputs, problem.outputs
     # One expert gets more than the tallest tile, two get a few rows, and one gets none.
@@ -98,7 +98,7 @@ def _run(problem: Problem, kernel: GroupedMatmul, dtype: np.dtype) -> list[Any]:
 
 
 def _typical(storage: Storage, dtype: str = "bfloat16", **details: Any) -> Trial:
-    return trial_for(Problem(1, 1, 1, 1, 640, 256, dtype, storage, **details))
+    return trial_for(GroupedProblem(1, 1, 1, 1, 640, 256, dtype, storage, **details))
 
 
 TRIALS = {

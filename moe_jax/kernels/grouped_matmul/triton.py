@@ -14,7 +14,7 @@ from jaxtyping import Array
 from moe_jax.kernels import triton_calls
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
-from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, Problem, Projection
+from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.pairing import Tiles, first_rows
 from moe_jax.kernels.triton_calls import (
     MIN_SIDE,
@@ -34,7 +34,7 @@ _BAND = 8  # Tiles whose programs run side by side, so that they share an expert
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stored:
+class _StackLayout:
     """How a stack of matrices lies in memory, and how many of its inputs a kernel loads at once.
 
     Attributes:
@@ -54,22 +54,22 @@ class _Stored:
     overall_scales: int = 0
 
 
-def _weights(projections: Sequence[Projection], at_once: int) -> tuple[list[Any], list[_Stored | None]]:
+def _weights(projections: Sequence[Projection], at_once: int) -> tuple[list[Any], list[_StackLayout | None]]:
     """The arrays of each of two matrices, and how each is stored. The second's may be None."""
 
-    def describe(weight: Matrix) -> _Stored:
+    def describe(weight: Matrix) -> _StackLayout:
         if not isinstance(weight, Packed):
-            return _Stored(weight.shape[1], weight.shape[2], at_once)
+            return _StackLayout(weight.shape[1], weight.shape[2], at_once)
         (height, width), repeats = weight.block, 0 if weight.overall_scale is None else weight.overall_scale[0].size
         packing = weight.format, FORMATS[weight.format].bits, height, width, math.gcd(width, at_once), repeats
-        return _Stored(weight.shape[1], weight.shape[2], at_once, *packing)
+        return _StackLayout(weight.shape[1], weight.shape[2], at_once, *packing)
 
     weights, absent = [projection.weight for projection in projections], [None] * (2 - len(projections))
     return [*(tuple(jax.tree.leaves(weight)) for weight in weights), *absent], [*map(describe, weights), *absent]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _MatmulPlan:
     """A program makes `block` columns of one tile's results, and adds `depth` terms of their sums in each step.
 
     Attributes:
@@ -115,11 +115,11 @@ class Triton(GroupedMatmul):
     split: int = 1
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: GroupedProblem, target: Target) -> bool:
         return not problem.gradient_rows or MIN_SIDE <= problem.gradient_rows <= 128
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: GroupedProblem, target: Target) -> Self:
         # Only Hopper's tensor cores read shared memory. Elsewhere both operands take registers, so blocks are smaller.
         crowded = problem.packed and (problem.biased or not target.is_hopper)
         tallest = 32 if problem.dtype == "float32" else 64 if crowded else 128
@@ -127,7 +127,7 @@ class Triton(GroupedMatmul):
         return kernel if target.is_hopper else dataclasses.replace(kernel, inputs=min(kernel.inputs, 64))
 
     @classmethod
-    def _with_rows(cls, problem: Problem, rows: int, target: Target) -> Self:
+    def _with_rows(cls, problem: GroupedProblem, rows: int, target: Target) -> Self:
         """Blocks whose accumulators stay in registers."""
         if problem.dtype == "float32":  # Exact float32 gets no tensor cores, so the operands take registers too.
             return cls(rows, outputs=32, inputs=16, target=target)
@@ -144,7 +144,7 @@ class Triton(GroupedMatmul):
         return cls(rows, outputs, inputs, split=split, target=target)
 
     @classmethod
-    def candidates(cls, problem: Problem, target: Target) -> list[Self]:
+    def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         base = cls.default(problem, target)
         heights = [cls._with_rows(problem, rows, target) for rows in base.other_heights(problem) if 16 <= rows <= 128]
         changes = [{"stages": base.stages - 1}, {"stages": base.stages + 1}]
@@ -163,7 +163,7 @@ class Triton(GroupedMatmul):
         weights_first = tiles.rows < 64 or any(Storage.of(p.weight).format != x.dtype.name for p in projections)
         split, k = max(1, min(self.split, x.shape[1] // _LEAST_SHARE)), tiles.pairing.row.shape[1] * gather
         block = self.outputs if weights_first else self.outputs // count
-        plan = _Plan.of(tiles, width, block, self.inputs, k=k, split=split, weights_first=weights_first)
+        plan = _MatmulPlan.of(tiles, width, block, self.inputs, k=k, split=split, weights_first=weights_first)
         shape = (split, count) * (split > 1) + (tiles.total_rows, width)
         out = jax.ShapeDtypeStruct(shape, x.dtype if split == 1 else jnp.float32)
         biases = [p.bias for p in projections] + [None] * (2 - count)
@@ -179,7 +179,7 @@ class Triton(GroupedMatmul):
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         exact, width = grads[0].dtype == jnp.float32, projections[0].weight.shape[2]
         block, depth = (32, 16) if exact else (128 if tiles.rows > 64 else 64, 64 // len(grads))
-        plan, (weights, stored) = _Plan.of(tiles, width, block, depth), _weights(projections, block)
+        plan, (weights, stored) = _MatmulPlan.of(tiles, width, block, depth), _weights(projections, block)
         out = jax.ShapeDtypeStruct((tiles.total_rows, width), grads[0].dtype)
         operands = _places(tiles), tuple(grads), *weights, out, *stored, plan
         return launch(moe_input_gradient, plan.grid, self.target, *operands, warps=max(4, block // 16), stages=3)[0]

@@ -16,7 +16,7 @@ from moe_jax.kernels.trust import Trial
 FEW_TOKENS = 32
 
 
-class Problem(NamedTuple):
+class LatentProblem(NamedTuple):
     heads: int
     nope_dim: int
     rope_dim: int
@@ -71,17 +71,19 @@ class Xla(LatentProjection):
 
 def choose(q: Array, kv_up: Array, nope_dim: int, kernels: Kernels) -> LatentProjection:
     (tokens, heads, dim), (_, outputs, rank) = q.shape, kv_up.shape
-    problem = Problem(heads, nope_dim, dim - nope_dim, outputs - nope_dim, rank, q.dtype.name, tokens <= FEW_TOKENS)
+    problem = LatentProblem(
+        heads, nope_dim, dim - nope_dim, outputs - nope_dim, rank, q.dtype.name, tokens <= FEW_TOKENS
+    )
     return kernels.pick(trial_for(problem), q.dtype, problem)
 
 
 @functools.cache
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: LatentProblem) -> Trial:
     case = "{}x{}x{}x{}x{}".format(*problem) + ("-few" if problem.few_tokens else "")
     return Trial("latent_projection", case, functools.partial(_trial, problem), problem)
 
 
-def _trial(problem: Problem, kernel: LatentProjection, dtype: np.dtype) -> list[Array]:
+def _trial(problem: LatentProblem, kernel: LatentProjection, dtype: np.dtype) -> list[Array]:
     """Every token, and then only the last few, with NaN in the place of the others' latents."""
     rng = np.random.default_rng(0)
     tokens, heads, nope_dim = 20 if problem.few_tokens else 80, problem.heads, problem.nope_dim
@@ -108,6 +110,6 @@ def _trial(problem: Problem, kernel: LatentProjection, dtype: np.dtype) -> list[
 
 
 TRIALS = {
-    "decode": trial_for(Problem(8, 128, 64, 128, 512, "bfloat16", few_tokens=True)),
-    "prefill": trial_for(Problem(8, 192, 64, 256, 512, "bfloat16", few_tokens=False)),
+    "decode": trial_for(LatentProblem(8, 128, 64, 128, 512, "bfloat16", few_tokens=True)),
+    "prefill": trial_for(LatentProblem(8, 192, 64, 256, 512, "bfloat16", few_tokens=False)),
 }

@@ -12,7 +12,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from moe_jax.kernels.devices import Target
-from moe_jax.kernels.latent_projection import FEW_TOKENS, Blend, LatentProjection, Problem
+from moe_jax.kernels.latent_projection import FEW_TOKENS, Blend, LatentProblem, LatentProjection
 from moe_jax.kernels.triton_calls import (
     Pointer,
     dot,
@@ -25,7 +25,7 @@ from moe_jax.kernels.triton_calls import (
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _LatentPlan:
     """`width` is that of the activations that come in. The last three are `Triton`'s fields."""
 
     count: int
@@ -49,7 +49,7 @@ class Triton(LatentProjection):
     inputs: int = 64
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: LatentProblem, target: Target) -> Self:
         if problem.dtype == "float32":  # No tensor cores, so the operands take registers too.
             return cls(inputs=16, target=target)
         return cls(target=target) if problem.few_tokens else cls(tokens=64, outputs=128, target=target)
@@ -66,7 +66,7 @@ class Triton(LatentProjection):
         self, kernel: Any, nope_dim: int, outputs: int, width: int, x: Array, kv_up: Array, *more: Any
     ) -> Array:
         (count, heads, inputs), (_, rows, rank) = x.shape, kv_up.shape
-        plan = _Plan(count, heads, inputs, rows, rank, nope_dim, **self.settings)
+        plan = _LatentPlan(count, heads, inputs, rows, rank, nope_dim, **self.settings)
         grid = triton.cdiv(count, self.tokens), triton.cdiv(outputs, self.outputs), heads
         out = jax.ShapeDtypeStruct((count, heads, width), x.dtype)
         return launch(kernel, grid, self.target, x, kv_up, *more, out, plan, stages=3)[0]

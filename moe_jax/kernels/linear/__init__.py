@@ -24,7 +24,7 @@ from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
 
 
-class Problem(NamedTuple):
+class DenseProblem(NamedTuple):
     """`tokens` rows meet some matrices that are stored alike, and have these `widths`."""
 
     tokens: int
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
     fp8_activations: bool = False
 
 
-class Linear(Kernel):
+class DenseMatmul(Kernel):
     differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `multiply` itself.
 
     def multiply(self, x: Float[Array, "tokens in"], weight: Matrix, dtype: np.dtype) -> Float[Array, "tokens out"]:
@@ -50,7 +50,7 @@ class Linear(Kernel):
         return self.multiply_each(expand(quantize_rows(x), x.dtype), weights, dtype)
 
 
-class Xla(Linear):
+class Xla(DenseMatmul):
     """XLA's own matmul, after any unpacking."""
 
     differentiable = True
@@ -82,7 +82,7 @@ def linears(
     for storage in dict.fromkeys(map(Storage.of, weights)):
         alike = {i: weight for i, weight in enumerate(weights) if Storage.of(weight) == storage}
         widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"
-        problem = Problem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
+        problem = DenseProblem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
         kernel = kernels.pick(trial_for(problem), x.dtype, problem)
         rounder = permute.choose(kernels, x.dtype, "fp8") if fp8 else None
         results.update(zip(alike, multiply_each(kernel, jnp.dtype(dtype), x, [*alike.values()], rounder), strict=True))
@@ -90,28 +90,28 @@ def linears(
 
 
 def multiply_each(
-    kernel: Linear, dtype: np.dtype, x: Array, weights: list[Matrix], rounder: Permute | None = None
+    kernel: DenseMatmul, dtype: np.dtype, x: Array, weights: list[Matrix], rounder: Permute | None = None
 ) -> list[Array]:
     """With a `rounder`, `x` is rounded to FP8."""
     if kernel.differentiable and not rounder:
         return kernel.multiply_each(x, weights, dtype)
-    return _multiply(_Call(kernel, dtype, rounder), x, weights)
+    return _multiply(_DenseCall(kernel, dtype, rounder), x, weights)
 
 
-class _Call(NamedTuple):
-    kernel: Linear
+class _DenseCall(NamedTuple):
+    kernel: DenseMatmul
     dtype: np.dtype
     rounder: Permute | None
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _multiply(call: _Call, x: Array, weights: list[Matrix]) -> list[Array]:
+def _multiply(call: _DenseCall, x: Array, weights: list[Matrix]) -> list[Array]:
     if call.rounder:
         return call.kernel.multiply_fp8(x, weights, call.dtype, call.rounder)
     return call.kernel.multiply_each(x, weights, call.dtype)
 
 
-def _multiply_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
+def _multiply_jvp(call: _DenseCall, primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
     """XLA's own products, which JAX can transpose. Packed weights have no gradient, and rounding `x` changes none."""
     (x, weights), (x_change, weight_changes) = primals, tangents
 
@@ -130,20 +130,20 @@ def _multiply_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple[list[Ar
 _multiply.defjvp(_multiply_jvp, symbolic_zeros=True)
 
 
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: DenseProblem) -> Trial:
     widths = tuple(map(shortened, problem.widths))
     return _trial_of(problem._replace(tokens=64, inputs=shortened(problem.inputs), widths=widths))
 
 
 @functools.cache
-def _trial_of(problem: Problem) -> Trial:
+def _trial_of(problem: DenseProblem) -> Trial:
     case = (
         f"{problem.storage}{'-by-fp8' * problem.fp8_activations}-{'+'.join(map(str, problem.widths))}x{problem.inputs}"
     )
     return Trial("linear", case, functools.partial(_run_trial, problem), problem)
 
 
-def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype) -> list[Any]:
+def _run_trial(problem: DenseProblem, kernel: DenseMatmul, dtype: np.dtype) -> list[Any]:
     weights = [random_matrix(width, (width, problem.inputs), problem.storage) for width in problem.widths]
     kernel, rounder = kernel.with_few_programs(), permute.Xla() if problem.fp8_activations else None
 
@@ -158,7 +158,7 @@ def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype) -> list[Any]:
 
 
 def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:
-    return trial_for(Problem(1, 1152, (256, 64), "bfloat16", storage, fp8_activations))
+    return trial_for(DenseProblem(1, 1152, (256, 64), "bfloat16", storage, fp8_activations))
 
 
 TRIALS = {

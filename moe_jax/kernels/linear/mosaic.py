@@ -16,9 +16,9 @@ from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
 from moe_jax.kernels.hopper_matmul import (
     MOST_PROGRAMS,
     SIDE,
-    Blocks,
+    BlockSizes,
     Operand,
-    Work,
+    TileWork,
     default_blocks,
     fitted,
     for_each_block,
@@ -28,7 +28,7 @@ from moe_jax.kernels.hopper_matmul import (
     sums,
     weights_for,
 )
-from moe_jax.kernels.linear import Linear, Problem
+from moe_jax.kernels.linear import DenseMatmul, DenseProblem
 from moe_jax.kernels.pairing import one_expert_tiles
 from moe_jax.kernels.permute import Permute
 from moe_jax.quant.packed import Matrix, Storage
@@ -40,13 +40,13 @@ _BOX = 8  # TMA copies rows in eights, unless there are fewer.
 
 
 @dataclasses.dataclass(frozen=True)
-class Mosaic(Linear):
+class Mosaic(DenseMatmul):
     backend = "mosaic"
-    blocks: Blocks = Blocks(rows=16, outputs=64, inputs=128, stages=4)  # noqa: RUF009 - It is frozen.
+    blocks: BlockSizes = BlockSizes(rows=16, outputs=64, inputs=128, stages=4)  # noqa: RUF009 - It is frozen.
     programs: int = MOST_PROGRAMS
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: DenseProblem, target: Target) -> bool:
         sides = *problem.widths, problem.inputs
         if not problem.tokens or hopper_matmul.obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides):
             return False
@@ -55,7 +55,7 @@ class Mosaic(Linear):
         return problem.storage.block is not None or (problem.tokens <= _MOST_PLAIN_TOKENS and not few_long_rows)
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: DenseProblem, target: Target) -> Self:
         rows = 1 << (problem.tokens - 1).bit_length()
         narrow, wide = (default_blocks(problem.storage, problem.fp8_activations, rows, n) for n in (64, 128))
         programs = -(-problem.tokens // wide.rows) * sum(problem.widths) // wide.outputs
@@ -83,7 +83,7 @@ class Mosaic(Linear):
 
         def body(x: Operand, operands: Any, *out_refs: Any) -> None:
             def one_block(i: int, tile: Array, block: Array) -> None:
-                (total,) = sums(Work(self.target, blocks, Storage.of(matrices[i]), x, tile, [operands[i]], block))
+                (total,) = sums(TileWork(self.target, blocks, Storage.of(matrices[i]), x, tile, [operands[i]], block))
                 store(total, out_refs[i], tile, block, transposed=True)
 
             def of_any_matrix(tile: Array, place: Array) -> None:

@@ -7,20 +7,20 @@ from jaxtyping import Array
 
 from moe_jax.kernels import native
 from moe_jax.kernels.devices import Target, cpu_has
-from moe_jax.kernels.linear import Linear, Problem
+from moe_jax.kernels.linear import DenseMatmul, DenseProblem
 from moe_jax.quant.packed import Matrix
 
 _ROWS_WORTH_AMX = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Native(native.VectorPath, Linear):
+class Native(native.VectorPath, DenseMatmul):
     @classmethod
-    def obstacle(cls, problem: Problem) -> str | None:
+    def obstacle(cls, problem: DenseProblem) -> str | None:
         return native.matmul_obstacle(problem.storage)
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: DenseProblem, target: Target) -> bool:
         # XLA's bfloat16 matmul uses Intel's matrix unit where there is one, and the native kernels do not.
         plain_bfloat16 = problem.dtype == problem.storage.format == "bfloat16"
         return problem.tokens > 0 and not (plain_bfloat16 and problem.tokens >= _ROWS_WORTH_AMX and cpu_has("amx_bf16"))

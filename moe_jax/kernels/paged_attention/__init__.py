@@ -11,7 +11,7 @@ from moe_jax.kernels.paged_attention.batch import (
     index_scores,
     locate_tokens,
 )
-from moe_jax.kernels.paged_attention.interface import PagedAttention, Problem, Xla
+from moe_jax.kernels.paged_attention.interface import PagedAttention, PagedProblem, Xla
 from moe_jax.kernels.paged_attention.trial import TRIALS, trial_for
 
 __all__ = ["TRIALS", "PagedBatch", "Pages", "Queries", "Variant", "Xla", "index_scores", "locate_tokens"]
@@ -30,7 +30,7 @@ def paged_attention(
 
     A head's sink joins its softmax as one more score, with no value.
     """
-    kernel = choose(Problem.of(queries, pages, batch, variant, sinks), kernels)
+    kernel = choose(PagedProblem.of(queries, pages, batch, variant, sinks), kernels)
     return attend_with(kernel, variant, queries, pages, batch, sinks)
 
 
@@ -38,10 +38,12 @@ def choose_keys(
     queries: Queries, pages: Pages, batch: PagedBatch, *, variant: Variant, kernels: Kernels
 ) -> Int[Array, "tokens top_k"]:
     """The indexer's half of `paged_attention`, whose result can then be given to it in `queries`."""
-    return _chosen_by(choose(Problem.of(queries, pages, batch, variant, None), kernels), variant, queries, pages, batch)
+    return _chosen_by(
+        choose(PagedProblem.of(queries, pages, batch, variant, None), kernels), variant, queries, pages, batch
+    )
 
 
-def choose(problem: Problem, kernels: Kernels) -> PagedAttention:
+def choose(problem: PagedProblem, kernels: Kernels) -> PagedAttention:
     return kernels.pick(trial_for(problem), problem.dtype, problem)
 
 

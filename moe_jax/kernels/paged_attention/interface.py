@@ -33,7 +33,7 @@ class IndexerSizes(NamedTuple):
     stored: str
 
 
-class Problem(NamedTuple):
+class PagedProblem(NamedTuple):
     """All that decides which code runs, and with what tiles, on one rank.
 
     Attributes:
@@ -54,7 +54,9 @@ class Problem(NamedTuple):
     indexer: IndexerSizes | None = None
 
     @classmethod
-    def of(cls, queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None) -> "Problem":
+    def of(
+        cls, queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None
+    ) -> "PagedProblem":
         indexer = None
         if variant.selects(batch.max_length) and queries.index_heads is None:
             indexer = IndexerSizes(heads=16, dim=16, stored=pages.keys.dtype.name)
@@ -138,7 +140,7 @@ class Xla(PagedAttention):
         return _choose_keys(queries, index_keys, batch, top_k)
 
 
-class Running(NamedTuple):
+class OnlineSoftmax(NamedTuple):
     """For each query: its largest score so far, and the sums of weights and of values relative to that."""
 
     peak: Float[Array, "*queries"]
@@ -146,7 +148,7 @@ class Running(NamedTuple):
     values: Float[Array, "*queries dim"]
 
     @classmethod
-    def start(cls, queries: tuple[int, ...], dim: int, sink: Float[Array, "..."] | None) -> "Running":
+    def start(cls, queries: tuple[int, ...], dim: int, sink: Float[Array, "..."] | None) -> "OnlineSoftmax":
         """A sink is a first key that has no value."""
         zeros = jnp.zeros(queries, jnp.float32)
         values = jnp.zeros((*queries, dim), jnp.float32)
@@ -156,13 +158,13 @@ class Running(NamedTuple):
 
     def add(
         self, scores: Float[Array, "*queries keys"], visible: Bool[Array, "..."], mix: Callable[[Array], Array]
-    ) -> "Running":
+    ) -> "OnlineSoftmax":
         """Take in a block of keys. `mix(weights)` is the weighted sum of the block's values."""
         scores = jnp.where(visible, scores, -jnp.inf)
         peak = jnp.maximum(self.peak, scores.max(-1))
         weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(self.peak - peak)
         values = self.values * decay[..., None] + mix(weights)
-        return Running(peak, self.total * decay + weights.sum(-1), values)
+        return OnlineSoftmax(peak, self.total * decay + weights.sum(-1), values)
 
     def lse(self) -> Float[Array, "*queries"]:
         """The scores' log-sum-exp."""
@@ -181,7 +183,7 @@ def _softmax(
     q: Float[Array, "blocks queries heads dim"],
     sinks: Array | None,
     chosen: Array | None,
-) -> Running:
+) -> OnlineSoftmax:
     """Over each block's keys before its `end`. The queries' axes are `[blocks, kv_heads, queries, group]`."""
     count, size, heads, dim = q.shape
     kv_heads = pages.keys.shape[1]
@@ -189,7 +191,7 @@ def _softmax(
     position = blocks.first_position[:, None] + jnp.arange(size)
     start = variant.first_key(blocks.first_position)
 
-    def add_keys(step: Array, running: Running) -> Running:
+    def add_keys(step: Array, running: OnlineSoftmax) -> OnlineSoftmax:
         key_position = start[:, None] + step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
         if chosen is not None:
             key_position = jnp.take_along_axis(chosen, key_position, 1, mode="fill", fill_value=-1)
@@ -207,7 +209,7 @@ def _softmax(
 
     span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
     sink = None if sinks is None else sinks.reshape(kv_heads, 1, -1)
-    running = Running.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
+    running = OnlineSoftmax.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
     return lax.fori_loop(0, -(-span // _KEY_BLOCK), add_keys, running)
 
 

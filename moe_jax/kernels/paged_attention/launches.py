@@ -93,7 +93,7 @@ def seeing_only_the_past(blocks: Blocks, batch: PagedBatch) -> Blocks:
     return blocks._replace(end=end).only(end > 0)
 
 
-class Split(NamedTuple):
+class KeySplit(NamedTuple):
     """A block's keys are shared among `shares` programs. Each takes at least `least` keys, so some may take none."""
 
     shares: int = 1
@@ -115,7 +115,7 @@ def divide(x: Array, divisor: int) -> tuple[Array, Array]:
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
-class Call(NamedTuple):
+class PagedCall(NamedTuple):
     """The arguments of `PagedAttention.attend`."""
 
     q: Float[Array, "tokens heads dim"]
@@ -142,7 +142,7 @@ class Tile(NamedTuple):
     heads: int
 
 
-class Attended(NamedTuple):
+class Partials(NamedTuple):
     """A launch's results: a row for each token or, if it splits keys, for each share of each block in turn.
 
     A share that has no keys writes a log-sum-exp of minus infinity, and no values.
@@ -164,30 +164,30 @@ class Launches(PagedAttention):
     lse_lanes: ClassVar[int] = 1
     least_share: int = 256
 
-    def tile(self, call: Call, *, one_token: bool) -> Tile:
+    def tile(self, call: PagedCall, *, one_token: bool) -> Tile:
         raise NotImplementedError
 
-    def programs_at_once(self, call: Call) -> int:
+    def programs_at_once(self, call: PagedCall) -> int:
         return PROGRAMS_TO_FILL_A_GPU
 
-    def launch(self, call: Call, blocks: Work, tile: Tile, split: Split, out: Attended) -> Attended:
+    def launch(self, call: PagedCall, blocks: Work, tile: Tile, split: KeySplit, out: Partials) -> Partials:
         """Attend. `out` has the results' shapes."""
         raise NotImplementedError
 
-    def merge(self, shares: Attended, blocks: Work, out: Attended) -> Attended:
+    def merge(self, shares: Partials, blocks: Work, out: Partials) -> Partials:
         """Join each block's shares in its token's row. `out` has the results' shapes, or arrays to write into."""
         raise NotImplementedError
 
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
-        return self._attend(Call(q, pages, batch, variant, sinks, chosen), past_only=False).values
+        return self._attend(PagedCall(q, pages, batch, variant, sinks, chosen), past_only=False).values
 
     def attend_to_past(self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant) -> tuple[Array, Array]:
-        values, lse = self._attend(Call(q, pages, batch, variant), past_only=True)
+        values, lse = self._attend(PagedCall(q, pages, batch, variant), past_only=True)
         return values, lse[..., 0]
 
-    def _attend(self, call: Call, *, past_only: bool) -> Attended:
+    def _attend(self, call: PagedCall, *, past_only: bool) -> Partials:
         batch, tokens = call.batch, len(call.q)
         out = self._shapes(call, tokens, lse=past_only)
         if batch.decode_only and not past_only:
@@ -204,9 +204,11 @@ class Launches(PagedAttention):
         if split.shares == 1:
             return self.launch(call, blocks, tile, split, out)
         decodes = (batch.query_lens[blocks.sequence] == 1) & (blocks.end > 0)
-        return self._attend_singly(call, singles, split, self.launch(call, blocks.only(~decodes), tile, Split(), out))
+        return self._attend_singly(
+            call, singles, split, self.launch(call, blocks.only(~decodes), tile, KeySplit(), out)
+        )
 
-    def _attend_singly(self, call: Call, blocks: Work, split: Split, out: Attended) -> Attended:
+    def _attend_singly(self, call: PagedCall, blocks: Work, split: KeySplit, out: Partials) -> Partials:
         """For blocks of one token."""
         tile = self.tile(call, one_token=True)
         if split.shares == 1:
@@ -214,16 +216,16 @@ class Launches(PagedAttention):
         shares = self.launch(call, blocks, tile, split, self._shapes(call, blocks.size * split.shares, lse=True))
         return self.merge(shares, blocks, out)
 
-    def _split(self, call: Call, rows: int) -> Split:
+    def _split(self, call: PagedCall, rows: int) -> KeySplit:
         """One that gives so many rows enough programs to fill the GPU."""
         programs = rows * call.pages.keys.shape[1] * math.ceil(call.group / self.tile(call, one_token=True).heads)
         reach = (call.variant.window or call.batch.max_length) if call.chosen is None else call.chosen.shape[1]
         count = min(_MAX_SPLITS, self.programs_at_once(call) // programs, reach // self.least_share)
-        return Split(count, self.least_share) if count > 1 else Split()
+        return KeySplit(count, self.least_share) if count > 1 else KeySplit()
 
-    def _shapes(self, call: Call, rows: int, *, lse: bool) -> Attended:
+    def _shapes(self, call: PagedCall, rows: int, *, lse: bool) -> Partials:
         heads = call.q.shape[1]
-        return Attended(
+        return Partials(
             jax.ShapeDtypeStruct((rows, heads, call.value_dim), call.q.dtype),
             jax.ShapeDtypeStruct((rows, heads, self.lse_lanes), jnp.float32) if lse else None,
         )

@@ -29,8 +29,8 @@ from moe_jax.kernels.paged_attention.batch import (
     FP8,
     Variant,
 )
-from moe_jax.kernels.paged_attention.interface import NO_PEAK, Problem
-from moe_jax.kernels.paged_attention.launches import Attended, Blocks, Call, Launches, Split, Tile, Work, divide
+from moe_jax.kernels.paged_attention.interface import NO_PEAK, PagedProblem
+from moe_jax.kernels.paged_attention.launches import Blocks, KeySplit, Launches, PagedCall, Partials, Tile, Work, divide
 
 ROWS = KEYS = 64
 TILE_ROWS = 8  # Shared memory is laid out in tiles of this many rows, and a copy moves whole tiles.
@@ -46,7 +46,7 @@ class Mosaic(Launches):
     lse_lanes = LSE_LANES
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: PagedProblem, target: Target) -> bool:
         """TMA copies boxes of 8 rows, so it cannot gather chosen keys. The widths are those that fit shared memory."""
         widths = {(64, None), (128, None), (576, 512)}
         return (
@@ -58,17 +58,17 @@ class Mosaic(Launches):
             and problem.page_size % TILE_ROWS == 0
         )
 
-    def tile(self, call: Call, *, one_token: bool) -> Tile:
+    def tile(self, call: PagedCall, *, one_token: bool) -> Tile:
         heads = math.gcd(call.group, ROWS)
         return Tile(1 if one_token else ROWS // heads, heads)
 
-    def programs_at_once(self, call: Call) -> int:
+    def programs_at_once(self, call: PagedCall) -> int:
         """A latent program takes all of a core's shared memory."""
         return PROGRAMS_TO_FILL_A_GPU // 2 if call.pages.values is None else PROGRAMS_TO_FILL_A_GPU
 
-    def launch(self, call: Call, blocks: Work, tile: Tile, split: Split, out: Attended) -> Attended:
+    def launch(self, call: PagedCall, blocks: Work, tile: Tile, split: KeySplit, out: Partials) -> Partials:
         (_, heads, dim), page_size = call.q.shape, call.batch.page_size
-        plan = Plan(tile, split, call.variant, page_size, dim)
+        plan = _HopperPlan(tile, split, call.variant, page_size, dim)
 
         def in_boxes(rows: jax.Array) -> jax.Array:
             return rows.reshape(-1, plan.box, *rows.shape[1:])
@@ -92,7 +92,7 @@ class Mosaic(Launches):
             call.sinks,
         )[0]
 
-    def merge(self, shares: Attended, blocks: Work, out: Attended) -> Attended:
+    def merge(self, shares: Partials, blocks: Work, out: Partials) -> Partials:
         """A program takes one head, or two if they are narrow."""
         _, heads, value_dim = shares.values.shape
         at_once = pl.cdiv(_THREADS, value_dim)
@@ -113,11 +113,11 @@ class Mosaic(Launches):
         return merged._replace(values=merged.values.reshape(out.values.shape))
 
 
-class Plan(NamedTuple):
+class _HopperPlan(NamedTuple):
     """What is fixed when the kernel is compiled."""
 
     tile: Tile
-    split: Split
+    split: KeySplit
     variant: Variant
     page_size: int
     dim: int
@@ -156,7 +156,7 @@ class Scratch(NamedTuple):
     weights_used: Any = None
 
 
-def scratch(plan: Plan, dtype: DTypeLike, stored: DTypeLike) -> Scratch:
+def scratch(plan: _HopperPlan, dtype: DTypeLike, stored: DTypeLike) -> Scratch:
     widths = [part.size for part in plan.parts]
     cached = widths if plan.latent else [*widths, plan.dim]
     buffers = Scratch(
@@ -184,14 +184,14 @@ def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 
 def attend(
-    plan: Plan,
+    plan: _HopperPlan,
     blocks: Work,
     table_ref: Any,
     q_ref: Any,
     keys_ref: Any,
     values_ref: Any,
     sinks_ref: Any,
-    out: Attended,
+    out: Partials,
     smem: Scratch,
 ) -> None:
     """`keys_ref` and `values_ref` are `[boxes, box, kv_heads, dim]`."""
@@ -226,7 +226,7 @@ def attend(
 class _Program(NamedTuple):
     """Row `r` of its queries is head `first_head + r % tile.heads` of the block's token `r // tile.heads`."""
 
-    plan: Plan
+    plan: _HopperPlan
     smem: Scratch
     block: Blocks
     first_head: Array
@@ -236,7 +236,7 @@ class _Program(NamedTuple):
     steps: Array
     out_row: Array
 
-    def lead(self, table_ref: Any, q_ref: Any, sources: list[Any], sinks_ref: Any, out: Attended) -> None:
+    def lead(self, table_ref: Any, q_ref: Any, sources: list[Any], sinks_ref: Any, out: Partials) -> None:
         plan, smem = self.plan, self.smem
         shared = plan.warpgroups == 2
 
@@ -277,7 +277,7 @@ class _Program(NamedTuple):
             plgpu.barrier_arrive(smem.weights_ready)
         self.send_values(0, sums, factor, out)
 
-    def sum_second_half(self, out: Attended) -> None:
+    def sum_second_half(self, out: Partials) -> None:
         smem = self.smem
 
         def next_factor() -> Array:
@@ -370,7 +370,7 @@ class _Program(NamedTuple):
             total += 1
         return peak.max(1), total.max(1)
 
-    def send_values(self, part: int, sums: Array, factor: Array, out: Attended) -> None:
+    def send_values(self, part: int, sums: Array, factor: Array, out: Partials) -> None:
         @pl.when((self.steps > 0) | (self.plan.split.shares == 1))
         def _() -> None:
             buffer = self.smem.q[part]
@@ -413,11 +413,11 @@ def _across(by_row: Array, width: int) -> Array:
     return lax.broadcast_in_dim(by_row, (ROWS, width), [0])
 
 
-def _flat(attended: Attended) -> Attended:
+def _flat(attended: Partials) -> Partials:
     return attended._replace(values=attended.values.reshape(len(attended.values), -1))
 
 
-def _merge(blocks: Work, shares: Attended, out: Attended, *, heads: int, value_dim: int) -> None:
+def _merge(blocks: Work, shares: Partials, out: Partials, *, heads: int, value_dim: int) -> None:
     index, head_block = divide(lax.axis_index("program"), shares.lse.shape[1] // heads)
     count, width = shares.values.shape[0] // blocks.size, heads * value_dim
     first_row, first_head, lanes = index * count, head_block * heads, pl.ds(head_block * width, width)

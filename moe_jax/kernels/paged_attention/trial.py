@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Pages, Queries, Variant
-from moe_jax.kernels.paged_attention.interface import IndexerSizes, PagedAttention, Problem
+from moe_jax.kernels.paged_attention.interface import IndexerSizes, PagedAttention, PagedProblem
 from moe_jax.kernels.trust import Logarithm, Trial
 
 _KV_LENS: Any = np.array([150, 19, 1100, 0], np.int32)  # The third is long enough to be split among programs.
@@ -19,7 +19,7 @@ _WINDOW, _TOP_K = 100, 520
 
 
 @functools.cache
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: PagedProblem) -> Trial:
     words = [
         "latent" if problem.value_dim else "grouped",
         f"{problem.heads}x{problem.kv_heads}x{problem.dim}x{problem.value_dim or problem.dim}",
@@ -32,7 +32,7 @@ def trial_for(problem: Problem) -> Trial:
     return Trial("paged_attention", "-".join(filter(None, words)), functools.partial(_run, problem), problem)
 
 
-def _run(problem: Problem, kernel: PagedAttention, dtype: np.dtype) -> list[Any]:
+def _run(problem: PagedProblem, kernel: PagedAttention, dtype: np.dtype) -> list[Any]:
     """A decode step and a mixed one, whose keys are split, and a decode step too short for that."""
     rng = np.random.default_rng(0)
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
@@ -66,7 +66,7 @@ def _run(problem: Problem, kernel: PagedAttention, dtype: np.dtype) -> list[Any]
     return results
 
 
-def _cache(problem: Problem, dtype: np.dtype, rng: np.random.Generator) -> tuple[Any, Pages]:
+def _cache(problem: PagedProblem, dtype: np.dtype, rng: np.random.Generator) -> tuple[Any, Pages]:
     """A table of shuffled pages, and their rows, which are NaN wherever no token is."""
     size, width = problem.page_size, -(-_KV_LENS.max() // problem.page_size)
     table = rng.permutation(len(_KV_LENS) * width).reshape(-1, width).astype(np.int32)
@@ -85,7 +85,7 @@ def _cache(problem: Problem, dtype: np.dtype, rng: np.random.Generator) -> tuple
     return table, Pages(keys, None if problem.value_dim else values, index)
 
 
-def _queries(problem: Problem, tokens: int, dtype: np.dtype, rng: np.random.Generator) -> Any:
+def _queries(problem: PagedProblem, tokens: int, dtype: np.dtype, rng: np.random.Generator) -> Any:
     """The indexer's are small integers, so that its scores are exact in any order of summing, and often tie."""
     heads: Any = rng.normal(size=(tokens, problem.heads, problem.dim)).astype(dtype)
     if not problem.indexer:
@@ -94,7 +94,7 @@ def _queries(problem: Problem, tokens: int, dtype: np.dtype, rng: np.random.Gene
     return Queries(heads, index[..., 1:].astype(dtype), index[..., 0].astype(np.float32))
 
 
-_GROUPED = Problem(heads=16, kv_heads=2, dim=64, value_dim=None, page_size=32, dtype="bfloat16", stored="bfloat16")
+_GROUPED = PagedProblem(heads=16, kv_heads=2, dim=64, value_dim=None, page_size=32, dtype="bfloat16", stored="bfloat16")
 _LATENT = _GROUPED._replace(heads=64, kv_heads=1, dim=576, value_dim=512)
 _PROBLEMS = {
     "grouped": _GROUPED._replace(sinks=True),

@@ -20,13 +20,13 @@ from moe_jax.kernels.paged_attention.batch import (
     Queries,
     slice_tokens,
 )
-from moe_jax.kernels.paged_attention.interface import NO_PEAK, Problem
+from moe_jax.kernels.paged_attention.interface import NO_PEAK, PagedProblem
 from moe_jax.kernels.paged_attention.launches import (
-    Attended,
-    Call,
     DecodeRows,
+    KeySplit,
     Launches,
-    Split,
+    PagedCall,
+    Partials,
     Tile,
     Work,
     every_token,
@@ -53,15 +53,15 @@ _MERGED_AT_ONCE = 4096  # Values, by one program.
 _COUNTED_AT_ONCE, _LOWEST, _NO_PEAK = tl.constexpr(2048), tl.constexpr(-(2**31)), tl.constexpr(NO_PEAK)
 
 
-class _Sizes(NamedTuple):
+class _TileSizes(NamedTuple):
     rows: int
     keys: int
     warps: int
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
-    """A program takes a `Tile` of queries through its share of a `Split` of their keys, `keys` at a time.
+class _PagedPlan:
+    """A program takes a `Tile` of queries through its share of a `KeySplit` of their keys, `keys` at a time.
 
     A `window` or a `top_k` of 0 is none.
     """
@@ -96,30 +96,32 @@ class Triton(Launches):
     keys_first: bool = False
 
     @classmethod
-    def default(cls, problem: Problem, target: Target) -> Self:
+    def default(cls, problem: PagedProblem, target: Target) -> Self:
         """FP8 keys pass through registers, which have no room for the 64 that wgmma takes."""
         latent = (problem.dim, problem.value_dim) == (576, 512)
         return cls(keys_first=target.is_hopper and latent and problem.stored in ("bfloat16", "float16"), target=target)
 
-    def _sizes(self, call: Call) -> _Sizes:
+    def _sizes(self, call: PagedCall) -> _TileSizes:
         """Sizes whose accumulator stays in registers."""
         wide = call.value_dim > 128
         if call.q.dtype == jnp.float32:  # No tensor cores, so the operands take registers too.
-            return _Sizes(rows=16, keys=16, warps=8 if wide else 4)
+            return _TileSizes(rows=16, keys=16, warps=8 if wide else 4)
         if self.keys_first:
-            return _Sizes(rows=32, keys=64, warps=8)
+            return _TileSizes(rows=32, keys=64, warps=8)
         if wide:
-            return _Sizes(rows=32, keys=32, warps=8)
-        return _Sizes(rows=64, keys=32 if call.pages.keys.dtype == FP8 else 64, warps=4)  # FP8 is widened in registers.
+            return _TileSizes(rows=32, keys=32, warps=8)
+        return _TileSizes(
+            rows=64, keys=32 if call.pages.keys.dtype == FP8 else 64, warps=4
+        )  # FP8 is widened in registers.
 
-    def tile(self, call: Call, *, one_token: bool) -> Tile:
+    def tile(self, call: PagedCall, *, one_token: bool) -> Tile:
         rows = self._sizes(call).rows
         heads = min(power_of_two(call.group), rows)
         return Tile(1, max(heads, MIN_SIDE)) if one_token else Tile(rows // heads, heads)
 
-    def launch(self, call: Call, blocks: Work, tile: Tile, split: Split, out: Attended) -> Attended:
+    def launch(self, call: PagedCall, blocks: Work, tile: Tile, split: KeySplit, out: Partials) -> Partials:
         sizes, (q, pages, batch, variant, sinks, chosen) = self._sizes(call), call
-        plan = _Plan(
+        plan = _PagedPlan(
             *(q.shape[1], pages.keys.shape[1], q.shape[2], batch.page_size, batch.page_table.shape[1], *tile, *split),
             keys=sizes.keys,
             top_k=0 if chosen is None else chosen.shape[1],
@@ -130,14 +132,14 @@ class Triton(Launches):
         )
         grid = blocks.size * split.shares, plan.kv_heads, triton.cdiv(call.group, tile.heads)
         operands = tuple(blocks), batch.page_table, q, pages.keys, pages.values, sinks, chosen, *out, plan
-        return Attended(*launch(moe_paged_attention, grid, self.target, *operands, warps=sizes.warps, stages=2))
+        return Partials(*launch(moe_paged_attention, grid, self.target, *operands, warps=sizes.warps, stages=2))
 
-    def merge(self, shares: Attended, blocks: Work, out: Attended) -> Attended:
+    def merge(self, shares: Partials, blocks: Work, out: Partials) -> Partials:
         rows, heads, value_dim = shares.values.shape
         at_once = min(power_of_two(heads), max(1, _MERGED_AT_ONCE // power_of_two(value_dim)))
         results = out if isinstance(out.values, jax.ShapeDtypeStruct) else jax.tree.map(InPlace, out)
         operands = tuple(blocks), *shares, *results, rows // blocks.size, heads, at_once, value_dim
-        return Attended(*launch(moe_merge_shares, (blocks.size, triton.cdiv(heads, at_once)), self.target, *operands))
+        return Partials(*launch(moe_merge_shares, (blocks.size, triton.cdiv(heads, at_once)), self.target, *operands))
 
     def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
         tokens, at_once = len(queries.heads), max(1, SCORES_AT_ONCE // batch.max_length)
@@ -168,7 +170,7 @@ class Triton(Launches):
         shares = min(
             triton.cdiv(16 * PROGRAMS_TO_FILL_A_GPU, blocks.size), triton.cdiv(batch.max_length, _LEAST_SCORED)
         )
-        plan = _Plan(
+        plan = _PagedPlan(
             heads, 1, dim, batch.page_size, batch.page_table.shape[1], *tile, shares, _LEAST_SCORED, keys, top_k
         )
         inputs = batch.page_table, queries.index_heads, queries.index_weights, index_keys, jnp.array([tokens.start])
@@ -197,7 +199,7 @@ def _read_block(blocks: tl.tuple, index: tl.tensor) -> tuple:
 
 @triton.jit
 def _own_steps(keys: tl.tensor, share: tl.tensor, plan: tl.constexpr) -> tuple:
-    """As `Split.steps`."""
+    """As `KeySplit.steps`."""
     total = tl.cdiv(keys, plan.keys)
     each = tl.maximum(tl.cdiv(total, plan.shares), plan.least_share // plan.keys)
     return share * each, tl.minimum(tl.maximum(total - share * each, 0), each)

@@ -64,7 +64,7 @@ def switch_off(logits: Array, bias: Array | None, disabled: Array, rule: Rule) -
     return jnp.where(disabled > 0, OFF, logits), bias
 
 
-class Router(Kernel):
+class TopK(Kernel):
     def route(
         self,
         logits: Float[Array, "tokens experts"],
@@ -76,7 +76,7 @@ class Router(Kernel):
         raise NotImplementedError
 
 
-class Xla(Router):
+class Xla(TopK):
     def route(
         self, logits: Array, bias: Array | None, rule: Rule, left_out: LeftOut | None = None
     ) -> tuple[Array, Array]:
@@ -155,13 +155,13 @@ def route(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def route_with(
-    kernel: Router, rule: Rule, logits: Array, bias: Array | None, left_out: LeftOut | None
+    kernel: TopK, rule: Rule, logits: Array, bias: Array | None, left_out: LeftOut | None
 ) -> tuple[Array, Array]:
     return kernel.route(logits, bias, rule, left_out)
 
 
 @route_with.defjvp
-def _route_jvp(kernel: Router, rule: Rule, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+def _route_jvp(kernel: TopK, rule: Rule, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     logits, _, left_out = primals
     ids, weights = route_with(kernel, rule, *primals)
 
@@ -176,7 +176,7 @@ def _route_jvp(kernel: Router, rule: Rule, primals: tuple, tangents: tuple) -> t
 def trial_for(experts: int, rule: Rule, biased: bool) -> Trial:
     """The kernel is compiled for its count of experts and its rule, so the trial has the same."""
 
-    def run(kernel: Router, dtype: np.dtype) -> tuple[Array, Array]:
+    def run(kernel: TopK, dtype: np.dtype) -> tuple[Array, Array]:
         rng = np.random.default_rng(0)
         logits = rng.normal(size=(16, experts)).astype(dtype)
         logits[0] = 0  # Ties.

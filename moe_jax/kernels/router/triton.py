@@ -9,7 +9,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from moe_jax.kernels import router
-from moe_jax.kernels.router import LeftOut, Router, Rule
+from moe_jax.kernels.router import LeftOut, Rule, TopK
 from moe_jax.kernels.triton_calls import (
     Pointer,
     launch,
@@ -23,7 +23,7 @@ _GUARD, _LOWEST_KEY, _OFF, _BELOW_ANY_SCORE = map(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _RouterPlan:
     """Experts lie on a grid of `groups` by `members`. Lanes are a size rounded up to a power of two."""
 
     groups: int
@@ -40,7 +40,7 @@ class _Plan:
     scale: float
 
 
-class Triton(Router):
+class Triton(TopK):
     backend = "triton"
 
     def route(
@@ -48,7 +48,7 @@ class Triton(Router):
     ) -> tuple[Array, Array]:
         (tokens, experts), groups = logits.shape, rule.num_groups if rule.grouped else 1
         members = experts // groups
-        plan = _Plan(
+        plan = _RouterPlan(
             groups,
             members,
             rule.top_k,

@@ -20,7 +20,7 @@ from moe_jax.kernels.triton_calls import (
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _SplitPlan:
     experts: int
     ranks: int
     expert_lanes: int
@@ -39,7 +39,7 @@ class Triton(Split):
 
     def _launch(self, kernel: Any, rounds: int, shape: tuple[int, ...], holds: Array, *vectors: Array) -> Array:
         experts, ranks = holds.shape
-        plan = _Plan(experts, ranks, power_of_two(experts), power_of_two(ranks), rounds)
+        plan = _SplitPlan(experts, ranks, power_of_two(experts), power_of_two(ranks), rounds)
         out, warps = jax.ShapeDtypeStruct(shape, jnp.int32), min(16, max(1, plan.expert_lanes * plan.rank_lanes // 256))
         return launch(kernel, (1,), self.target, holds, *vectors, out, plan, warps=warps)[0]
 

@@ -14,7 +14,7 @@ from moe_jax.moe.config import MoEConfig
 
 logger = logging.getLogger(__name__)
 
-type Table = dict[str, list[Stored]]
+type TensorNames = dict[str, list[Stored]]
 
 
 def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def read_without_experts(fields: Fields) -> dict[str, Any]:
     }
 
 
-def in_block(names: dict[str, str | list[Stored]]) -> Table:
+def in_block(names: dict[str, str | list[Stored]]) -> TensorNames:
     """A table of tensor names, from paths and names that are relative to a block."""
     return {
         "layers.{layer}." + path: [
@@ -168,12 +168,12 @@ def in_block(names: dict[str, str | list[Stored]]) -> Table:
     }
 
 
-def linears(names: dict[str, str]) -> Table:
+def linears(names: dict[str, str]) -> TensorNames:
     """The table of tensor names for the weights and biases of modules in a block."""
     return in_block({f"{path}.{leaf}": f"{name}.{leaf}" for path, name in names.items() for leaf in ("weight", "bias")})
 
 
-def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Table:
+def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> TensorNames:
     """The table of tensor names for a router and its experts, stored one by one or fused as in transformers 5."""
     each, modules = module + ".experts.{expert}.", dict.fromkeys([module, "mlp"])
     return in_block(
@@ -189,11 +189,11 @@ def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str
     )
 
 
-def mlp(path: str, name: str) -> Table:
+def mlp(path: str, name: str) -> TensorNames:
     return in_block({f"{path}.{part}": f"{name}.{part}_proj.weight" for part in ("gate", "up", "down")})
 
 
-DECODER: Table = {
+DECODER: TensorNames = {
     "embedding.weight": [Stored("model.embed_tokens.weight")],
     "norm.weight": [Stored("model.norm.weight")],
     "head.weight": [Stored("lm_head.weight")],

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.gated_delta import Tokens, over_sequence, update_memories
+from moe_jax.kernels.gated_delta import DeltaInputs, over_sequence, update_memories
 from moe_jax.kernels.paged_attention.batch import PagedBatch, query_blocks
 from moe_jax.kernels.pairing import take
 from moe_jax.models.config import GatedDeltaConfig
@@ -20,7 +20,7 @@ from moe_jax.models.mixers.context import Context, Mixed, Paged, Sequences
 from moe_jax.moe.weights import WeightMaker
 
 
-class _Inputs(NamedTuple):
+class _Projected(NamedTuple):
     """The projected inputs by value head. Queries and keys are repeated, so ranks need not divide the key heads."""
 
     qkv: Float[Array, "tokens heads lanes"]  # Before the convolution.
@@ -60,14 +60,14 @@ class GatedDelta(nnx.Module):
         by_head, local = partition.spec("tokens", "dense"), functools.partial(_mix, self.config, self.runtime.kernels)
         specs = partition.spec("tokens"), by_head, partition.spec(None, "dense"), by_head
         values, state = partition.per_rank(local, specs, by_head)(
-            context, _Inputs(qkv, log_decay, jax.nn.sigmoid(b)), taps, state
+            context, _Projected(qkv, log_decay, jax.nn.sigmoid(b)), taps, state
         )
         gate = jax.nn.sigmoid if self.config.output_gate == "sigmoid" else jax.nn.silu
         gated = self.norm(values) * gate(z.astype(jnp.float32)).reshape(values.shape)
         return Mixed(self.out(gated.astype(x.dtype).reshape(len(x), -1)), state)
 
     def _project(self, x: Array) -> tuple[Array, Array, Array, Array]:
-        """The input projections: `_Inputs.qkv`, then `z`, then `b` and `a` in float32."""
+        """The input projections: `_Projected.qkv`, then `z`, then `b` and `a` in float32."""
         config = self.config
         if not config.fused:
             qkv, z = apply_together(x, [self.qkv, self.z])
@@ -92,7 +92,7 @@ class GatedDelta(nnx.Module):
 
 
 def _mix(
-    config: GatedDeltaConfig, kernels: Kernels, context: Context, inputs: _Inputs, taps: Array, state: Any
+    config: GatedDeltaConfig, kernels: Kernels, context: Context, inputs: _Projected, taps: Array, state: Any
 ) -> tuple[Float[Array, "tokens heads value_dim"], Any]:
     """The convolution and the delta rule on one rank. Returns the outputs, and the new state or None."""
     if not isinstance(context, Paged):
@@ -105,8 +105,8 @@ def _mix(
     return values, (memories, tails)
 
 
-def _mix_sequences(config: GatedDeltaConfig, context: Sequences, inputs: _Inputs, taps: Array) -> Array:
-    def one(inputs: _Inputs, segments: Array, real: Array) -> Array:
+def _mix_sequences(config: GatedDeltaConfig, context: Sequences, inputs: _Projected, taps: Array) -> Array:
+    def one(inputs: _Projected, segments: Array, real: Array) -> Array:
         # Segments may interleave, and padding may lie inside them. Sorted, each is one run, and the padding is last.
         order = jnp.lexsort((segments, ~real))
         inputs, segments = jax.tree.map(lambda x: x.at[order].get(unique_indices=True), (inputs, segments))
@@ -118,14 +118,16 @@ def _mix_sequences(config: GatedDeltaConfig, context: Sequences, inputs: _Inputs
     return values.reshape(-1, *values.shape[2:])
 
 
-def _as_tokens(config: GatedDeltaConfig, convolved: Float[Array, "tokens heads lanes"], inputs: _Inputs) -> Tokens:
+def _as_tokens(
+    config: GatedDeltaConfig, convolved: Float[Array, "tokens heads lanes"], inputs: _Projected
+) -> DeltaInputs:
     def unit(x: Array) -> Array:
         return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
     activated = ACTIVATIONS[config.activation](convolved, 1.0)  # These compute act(gate) * up, so `up` is 1.
     q, k, v = jnp.split(activated, [config.key_dim, 2 * config.key_dim], axis=-1)
     q, k, v = (x.astype(inputs.qkv.dtype) for x in (unit(q) * config.key_dim**-0.5, unit(k), v))
-    return Tokens(q, k, v, inputs.log_decay, inputs.beta)
+    return DeltaInputs(q, k, v, inputs.log_decay, inputs.beta)
 
 
 type Taps = Float[Array, "width heads lanes"]

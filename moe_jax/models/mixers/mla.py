@@ -20,7 +20,7 @@ from moe_jax.kernels.latent_projection import Blend, LatentProjection, Xla
 from moe_jax.kernels.linear import linear
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.kernels.paged_attention.batch import query_blocks
-from moe_jax.kernels.paged_attention.interface import PagedAttention, Problem
+from moe_jax.kernels.paged_attention.interface import PagedAttention, PagedProblem
 from moe_jax.kernels.pairing import take
 from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
 from moe_jax.models.layers import LayerNorm, Linear, RMSNorm, apply_together
@@ -111,7 +111,7 @@ def mix_latents(
     if isinstance(context, Paged):
         projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
         if not context.batch.decode_only and queries.chosen is None:
-            problem = Problem.of(queries, seen, context.batch, variant, None)
+            problem = PagedProblem.of(queries, seen, context.batch, variant, None)
             kernel = paged_attention.choose(problem, kernels)
             if kernel.expands_prompts:
                 return _mixed_step(variant, nope_dim, kernels, kernel, projection, context, queries.heads, seen, kv_up)

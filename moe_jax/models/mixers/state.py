@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 
-class Row(NamedTuple):
+class CacheRow(NamedTuple):
     """The shape that one token takes in one field of `Pages`, over all ranks. `lanes` is the head_dim."""
 
     heads: int
@@ -16,21 +16,21 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PagedState:
-    """A layer's paged KV cache: a `Row` for each token, in each field of `Pages` that its attention uses.
+    """A layer's paged KV cache: a `CacheRow` for each token, in each field of `Pages` that its attention uses.
 
     Attributes:
         dtype: The type that the rows are stored in. None leaves it to the engine's `kv_cache.dtype`.
         window: A query reads only this many positions, its own included, so older pages can be given back.
     """
 
-    keys: Row
-    values: Row | None = None
-    index_keys: Row | None = None
+    keys: CacheRow
+    values: CacheRow | None = None
+    index_keys: CacheRow | None = None
     dtype: np.dtype | None = None
     window: int | None = None
 
     @property
-    def fields(self) -> dict[str, Row]:
+    def fields(self) -> dict[str, CacheRow]:
         """The rows in use, by their names in `Pages`."""
         rows = {"keys": self.keys, "values": self.values, "index_keys": self.index_keys}
         return {name: row for name, row in rows.items() if row is not None}
