@@ -60,8 +60,7 @@ def test_ragged_dot_gets_each_experts_tiles_as_a_group(activation, rows, monkeyp
         y = jax.lax.ragged_dot(x, weights, group_sizes, preferred_element_type=jnp.float32).astype(dtype)
         return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y, jnp.nan)  # It writes no other rows.
 
-    module = "tokamax._src.ops.ragged_dot.pallas_mosaic_gpu_kernel_sm100"
-    monkeypatch.setattr(f"{module}.ragged_dot_gpu_non_quant_blackwell_kernel", on_a_cpu)
+    monkeypatch.setattr("moe_jax.kernels.tokamax_internals.ragged_dot_on_blackwell", on_a_cpu)
     values, ids = example(70, 128, 64, jnp.bfloat16)
     values |= {name: np.zeros_like(values[name]) for name in ("b0", "b1")}
     tiles, kernel = plan_tiles(jnp.asarray(ids), 4, rows), table.kernel_class("grouped_matmul", "tokamax")(rows)
@@ -78,9 +77,6 @@ def test_importing_the_package_does_not_import_it_and_it_leaves_the_command_line
 import sys, jax, moe_jax, moe_jax.train
 assert "tokamax" not in sys.modules
 import tokamax
-from moe_jax.kernels.devices import Target
-from moe_jax.kernels.flash_attention.tokamax import _tracing_for
-with _tracing_for(Target.of(jax.devices()[0])):
-    tokamax.config.cross_compile.value
+tokamax.config.cross_compile.value
 """
-    subprocess.run([sys.executable, "-c", code, "-v", "-x", "--tokamax_cross_compile=perhaps"], check=True)
+    subprocess.run([sys.executable, "-c", code, "-v", "-x"], check=True)  # absl's own `-v` would want a number.

@@ -23,8 +23,8 @@ from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 SIDE = 64  # wgmma's count of outputs, and the inputs in a row of swizzled shared memory.
 _HALF_OF_SHARED_MEMORY = 110 * 2**10  # With two programs on a core, one multiplies while the other starts or stores.
 _MOST_STAGES = 6
-# A program takes every so-manyth block, so the worst routing's empty tiles cost nothing. This many make whole waves
-# on an H100's 132 cores, whether each holds 2, 3, 4 or 6 programs.
+# Programs take turns at the occupied blocks, so the worst routing's empty tiles cost nothing. This many make whole
+# waves on an H100's 132 cores, whether each holds 2, 3, 4 or 6 programs.
 MOST_PROGRAMS = 12 * 132
 _BAND = 8  # Tiles whose blocks run side by side, so that they share an expert's weights through the L2 cache.
 _BY_OUTPUT, _BY_ROW = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
@@ -46,7 +46,7 @@ class BlockSizes(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """As arrays, or as references to them. Packed values are FP8 or pairs of codes, and have `scales`.
+    """An operand, as arrays or as references. Packed values are FP8 or pairs of codes, and have `scales`.
 
     The scales of FP8 activations are transposed, to `[blocks of inputs, rows]`. NVFP4's are four to a word, so that
     they take fewer loads and registers.

@@ -5,7 +5,7 @@ pair lie side by side. So each thread reads its own, and turns them into a pair 
 passes between threads, or back through shared memory.
 
 Pallas has no bitcast between widths, so its interpreter cannot run `as_pairs`, nor the PTX that goes with it. There,
-`as_pairs_on_the_host` does the same arithmetic.
+`as_pairs_on_the_host` does the same arithmetic. `as_pairs` is our only use of MLIR and of Mosaic's private registers.
 """
 
 import re

@@ -46,7 +46,12 @@ BACKENDS = {
     "triton": Backend(
         devices.needs_ampere, imports=("triton", "moe_jax.kernels.triton_compiler"), imitates=8, on_trial=True
     ),
-    "tokamax": Backend(devices.needs_hopper_or_later, base="triton", imports=("tokamax",), on_trial=True),
+    "tokamax": Backend(
+        devices.needs_hopper_or_later,
+        base="triton",
+        imports=("tokamax", "moe_jax.kernels.tokamax_internals"),
+        on_trial=True,
+    ),
     "mosaic": Backend(devices.needs_hopper, base="tokamax", imitates=9, on_trial=True),
     "unsorted": Backend(devices.anywhere, any_derivative=True),
 }

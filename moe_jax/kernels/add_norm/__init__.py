@@ -16,11 +16,15 @@ from moe_jax.sharding import Partition
 
 
 class NormProblem(NamedTuple):
+    """The width and the type of the residual stream."""
+
     hidden: int
     dtype: np.dtype
 
 
 class AddNorm(Kernel):
+    """The interface of the sum and its norm."""
+
     def apply(
         self,
         stream: Float[Array, "tokens hidden"],
@@ -46,7 +50,7 @@ def rms_norm(x: Float[Array, "... size"], weight: Float[Array, " size"], eps: fl
 
 
 class Xla(AddNorm):
-    """On a GPU this is two launches, since a fusion with a reduction has only one result."""
+    """The reference. On a GPU it is two launches, since a fusion with a reduction has only one result."""
 
     def apply(self, stream: Array, update: Array, weight: Array, *, scale: float, eps: float) -> tuple[Array, Array]:
         total = add(stream, update, scale)

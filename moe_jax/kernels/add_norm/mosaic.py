@@ -19,6 +19,8 @@ _WIDEST = 8192  # A wider row would spill registers.
 
 
 class Mosaic(AddNorm):
+    """Hopper's kernel, for 16-bit rows of 1,024 to 8,192 values."""
+
     backend = "mosaic"
 
     @classmethod

@@ -57,7 +57,7 @@ class Heads:
 
 
 class HeadSizes(NamedTuple):
-    """Of one `Heads`. `stored` is its cache's type, if it has one."""
+    """The sizes and stages of one `Heads`. `stored` is its cache's type, if it has one."""
 
     heads: int
     dim: int
@@ -75,6 +75,8 @@ type WriteProblem = tuple[HeadSizes, ...]
 
 
 class CacheWrite(Kernel):
+    """The interface of finishing heads and caching them."""
+
     def write(
         self, projections: Sequence[Heads], positions: Int[Array, " tokens"], rows: Int[Array, " tokens"]
     ) -> list[Array]:
@@ -86,6 +88,8 @@ class CacheWrite(Kernel):
 
 
 class Xla(CacheWrite):
+    """The reference: `finish`, and then a scatter."""
+
     def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:
         def one(heads: Heads) -> Array:
             x, cache = finish(heads, positions), heads.cache

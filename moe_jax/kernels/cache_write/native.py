@@ -11,6 +11,8 @@ from moe_jax.kernels.paged_attention.batch import FP8, narrow
 
 
 class Native(CacheWrite):
+    """The reference's norms and RoPE, and then a native write."""
+
     backend = "native"
 
     @classmethod

@@ -29,7 +29,7 @@ _VALUES_AT_ONCE = 4096
 
 @dataclasses.dataclass(frozen=True)
 class _WritePlan:
-    """Of one projection. A program takes `at_once` of its heads at a time. A count of 0 leaves a stage out."""
+    """One projection's compiled sizes. A program takes `at_once` heads at a time. A count of 0 skips a stage."""
 
     heads: int
     dim: int
@@ -45,6 +45,8 @@ class _WritePlan:
 
 
 class Triton(CacheWrite):
+    """The norms, RoPE and writes of several projections in one launch."""
+
     backend = "triton"
 
     def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:

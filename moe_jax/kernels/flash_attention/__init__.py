@@ -19,6 +19,8 @@ _QUERY_BLOCK = 256
 
 
 class FlashInputs(NamedTuple):
+    """The array arguments of `flash_attention`."""
+
     q: Float[Array, "batch length heads dim"]
     k: Float[Array, "batch length kv_heads dim"]
     v: Float[Array, "batch length kv_heads value_dim"]
@@ -36,7 +38,7 @@ class FlashOptions(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """`lse` is the log of a query's softmax denominator: the log-sum-exp of its scaled scores and its sink."""
+    """A forward pass's results. `lse` is the log-sum-exp of a query's scaled scores and its sink."""
 
     out: Float[Array, "batch length heads value_dim"]
     lse: Float[Array, "batch length heads"]
@@ -61,6 +63,8 @@ type Gradients = tuple[Array, Array, Array]  # Of q, k and v.
 
 
 class FlashAttention(Kernel):
+    """The interface of the forward and the backward pass."""
+
     differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `forward` itself.
 
     def forward(self, inputs: FlashInputs, settings: FlashOptions) -> Attended:

@@ -80,6 +80,8 @@ def _take_tokens(x: Array, index: Int[Array, "batch n"]) -> Array:
 
 
 class Blockwise(FlashAttention):
+    """The base of the GPU backends. It sorts the tokens, and applies any sinks."""
+
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
         """Each query attends to the keys from its `first_key` to its own."""
         raise NotImplementedError
@@ -103,6 +105,5 @@ class Blockwise(FlashAttention):
     def backward(self, inputs: FlashInputs, settings: FlashOptions, attended: Attended, grad_out: Array) -> Gradients:
         runs = find_runs(inputs, settings)
         q, k, v, attended, grad_out = jax.tree.map(runs.sort, (inputs.q, inputs.k, inputs.v, attended, grad_out))
-        return jax.tree.map(
-            runs.unsort, self.backward_runs(q, k, v, runs.first_key, settings.scale, attended, grad_out)
-        )
+        grads = self.backward_runs(q, k, v, runs.first_key, settings.scale, attended, grad_out)
+        return jax.tree.map(runs.unsort, grads)

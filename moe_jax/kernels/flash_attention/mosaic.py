@@ -40,6 +40,8 @@ class _Operands(NamedTuple):
 
 
 class Mosaic(Blockwise):
+    """Hopper's backward pass, for 16-bit heads whose widths are multiples of 64."""
+
     backend = "mosaic"
 
     @classmethod

@@ -3,20 +3,15 @@
 Its public function neither returns the softmax's residuals nor takes them, so this calls the two operations under it.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from absl import flags
 from jax import lax
 from jaxtyping import Array
-from tokamax._src.ops.attention.base import Mask
-from tokamax._src.ops.attention.pallas_mosaic_gpu import ConfigSM90, ConfigSM100, PallasMosaicGpuFlashAttention
-from tokamax._src.ops.attention.pallas_mosaic_gpu_vjp import PallasMosaicGpuFlashAttentionVjp, sm100
 
+from moe_jax.kernels import tokamax_internals as tokamax
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.flash_attention import Attended, FlashProblem, Gradients
 from moe_jax.kernels.flash_attention.blockwise import Blockwise
@@ -25,9 +20,10 @@ from moe_jax.kernels.trust import versions
 
 @dataclasses.dataclass(frozen=True)
 class Tokamax(Blockwise):
-    """`operation` is tokamax's forward or backward operation, whichever the problem was, with its tiles.
+    """tokamax's forward or backward `operation`, whichever the problem was, with its tiles.
 
-    Without those it would look in a cache, and might tune inside the step.
+    Without those it would look in a cache, and might tune inside the step. It picks the code for a GPU's generation by
+    JAX's default device.
     """
 
     backend = "tokamax"
@@ -51,8 +47,8 @@ class Tokamax(Blockwise):
 
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
         # `is_causal` would skip the same blocks as `k_end`, but adds a second loop, and the kernel then spills.
-        mask = Mask(k_start=first_key[:, None], k_end=jnp.arange(1, q.shape[1] + 1)[None, None])
-        with _tracing_for(self.target):
+        mask = tokamax.Mask(k_start=first_key[:, None], k_end=jnp.arange(1, q.shape[1] + 1)[None, None])
+        with jax.default_device(self.target.device):
             out, (peak, total) = self.operation(q, k, v, logits_scale=scale, mask=mask, return_residuals=True)
         return Attended(out, (peak + jnp.log(total)).swapaxes(1, 2))
 
@@ -61,13 +57,13 @@ class Tokamax(Blockwise):
     ) -> Gradients:
         lse = attended.lse.swapaxes(1, 2)
         residuals = lse, jnp.ones_like(lse)  # It takes a weight to be `exp(score - first) / second`.
-        with _tracing_for(self.target):
+        with jax.default_device(self.target.device):
             grads = self.operation(
                 *(residuals, attended.out, grad_out, q, k, v),
                 precision=(lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.DEFAULT),
                 logits_dtype=jnp.dtype(jnp.float32),
                 logits_scale=scale,
-                mask=Mask(k_start=first_key[:, None], is_causal=True),  # Only `is_causal` skips blocks here.
+                mask=tokamax.Mask(k_start=first_key[:, None], is_causal=True),  # Only `is_causal` skips blocks here.
                 normalize_output=True,
                 dropout_rate=0.0,
                 **dict.fromkeys(("bias", "logits_soft_cap", "dropout_mask", "paging_info", "q_indices", "k_indices")),
@@ -78,18 +74,11 @@ class Tokamax(Blockwise):
 def _forward_operation(problem: FlashProblem, target: Target) -> Any:
     wide = max(problem.dim, problem.value_dim) > 192  # Shared memory then holds fewer keys.
     if target.is_hopper:
-        return PallasMosaicGpuFlashAttention(ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2))
+        return tokamax.Attention(tokamax.ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2))
     pipeline = {"num_stages": 1, "num_tma_splits": 2} if wide else {"num_stages": 2}
-    return PallasMosaicGpuFlashAttention(ConfigSM100(block_q=128, block_kv=128, collective=False, **pipeline))
+    return tokamax.Attention(tokamax.ConfigSM100(block_q=128, block_kv=128, collective=False, **pipeline))
 
 
 def _backward_operation() -> Any:
-    config = sm100.Config(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
-    return PallasMosaicGpuFlashAttentionVjp(config=config)
-
-
-@contextlib.contextmanager
-def _tracing_for(target: Target) -> Iterator[None]:
-    flags.FLAGS.mark_as_parsed()  # Otherwise tokamax parses `sys.argv` when it first reads an option.
-    with jax.default_device(target.device):  # It chooses the code for a GPU's generation by the default device.
-        yield
+    config = tokamax.VjpConfigSM100(block_q_dkv=64, block_kv_dkv=128, block_q_dq=128, block_kv_dq=64)
+    return tokamax.AttentionVjp(config=config)

@@ -17,22 +17,15 @@ from moe_jax.kernels.devices import Target
 from moe_jax.kernels.flash_attention import Attended, FlashProblem, Gradients
 from moe_jax.kernels.flash_attention.blockwise import Blockwise, query_ends
 from moe_jax.kernels.paged_attention.interface import NO_PEAK
-from moe_jax.kernels.triton_calls import (
-    Pointer,
-    add_to_softmax,
-    dot,
-    lanes_of,
-    launch,
-    like,
-    row_starts,
-    store_rows,
-)
+from moe_jax.kernels.triton_calls import Pointer, add_to_softmax, dot, lanes_of, launch, like, row_starts, store_rows
 
 _NO_PEAK = tl.constexpr(NO_PEAK)
 
 
 @dataclasses.dataclass(frozen=True)
 class _FlashPlan:
+    """The sizes that the kernels are compiled for."""
+
     length: int
     heads: int
     kv_heads: int

@@ -125,11 +125,15 @@ def over_sequence(tokens: DeltaInputs, starts: Bool[Array, " length"]) -> Float[
 
 
 class DeltaProblem(NamedTuple):
+    """The shape of one head's memory."""
+
     key_dim: int
     value_dim: int
 
 
 class GatedDeltaRule(Kernel):
+    """The interface of the rule in an engine step."""
+
     def update(
         self,
         tokens: DeltaInputs,

@@ -14,20 +14,13 @@ from jaxtyping import Array
 
 from moe_jax.kernels.gated_delta import DeltaInputs, GatedDeltaRule
 from moe_jax.kernels.paged_attention.batch import PagedBatch
-from moe_jax.kernels.triton_calls import (
-    InPlace,
-    Pointer,
-    dot,
-    lanes_of,
-    launch,
-    like,
-    load_rows,
-    store_rows,
-)
+from moe_jax.kernels.triton_calls import InPlace, Pointer, dot, lanes_of, launch, like, load_rows, store_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class _DeltaPlan:
+    """The sizes that the kernel is compiled for."""
+
     heads: int
     key_dim: int
     value_dim: int

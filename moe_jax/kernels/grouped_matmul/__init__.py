@@ -13,21 +13,7 @@ from moe_jax.kernels.grouped_matmul.trial import OPERATION, TRIALS, trial_for
 from moe_jax.kernels.table import kernel_class
 from moe_jax.quant.packed import Matrix, Storage
 
-__all__ = [
-    "OPERATION",
-    "TRIALS",
-    "ExpertKernels",
-    "GroupedMatmul",
-    "GroupedProblem",
-    "LowRank",
-    "Projection",
-    "Xla",
-    "adapted_mlp",
-    "choose",
-    "every_expert_mlp",
-    "expert_mlp",
-    "problem_of",
-]
+__all__ = ["TRIALS", "GroupedMatmul", "LowRank", "Projection", "Xla", "adapted_mlp", "every_expert_mlp", "expert_mlp"]
 
 
 def problem_of(

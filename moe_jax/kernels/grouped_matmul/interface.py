@@ -63,7 +63,7 @@ class GroupedProblem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GroupedMatmul(Kernel):
-    """Rows that hold no pair may be anything in its inputs, and are garbage in its results.
+    """The interface. Rows that hold no pair may be anything in its inputs, and are garbage in its results.
 
     Attributes:
         gathers: Whether it can read tokens where they lie. If not, they are first copied to their tiles.
@@ -188,37 +188,28 @@ class Xla(GroupedMatmul):
             if self.widen:  # The slice is a copy anyway, so this costs little.
                 weights = [weight.astype(jnp.float32) for weight in weights]
             ahead = tile + jnp.arange(run)
-            count = (
-                ((take(tiles.expert, ahead, -1) == tiles.expert[tile]) & (ahead < tiles.occupied)).sum()
-                if run > 1
-                else 1
-            )
+            count: Array | int = 1
+            if run > 1:
+                count = ((take(tiles.expert, ahead, -1) == tiles.expert[tile]) & (ahead < tiles.occupied)).sum()
             rows = lax.switch(count - 1, [functools.partial(multiply, n + 1) for n in range(run)], tile, weights)
             # A short run's padding spills over the next one's rows, which are written after it.
             return tile + count, lax.dynamic_update_slice_in_dim(out, rows, tile * tiles.rows, 0)
 
         out = lax.empty((tiles.total_rows + (run - 1) * tiles.rows, projections[0].weight.shape[1]), x.dtype)
-        return lax.while_loop(lambda state: state[0] < tiles.occupied, next_run, (jnp.int32(0), out))[1][
-            : tiles.total_rows
-        ]
+        _, out = lax.while_loop(lambda state: state[0] < tiles.occupied, next_run, (jnp.int32(0), out))
+        return out[: tiles.total_rows]
 
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         def fill(tile: Array, out: Array) -> Array:
-            parts = [
-                einsum(
-                    "ro,oi->ri",
-                    _read_rows(grad, tiles, tile, tiles.rows, False),
-                    expand(p.weight[tiles.expert[tile]], grad.dtype),
-                )
-                for grad, p in zip(grads, projections, strict=True)
-            ]
-            return lax.dynamic_update_slice_in_dim(
-                out, sum(parts[1:], parts[0]).astype(out.dtype), tile * tiles.rows, 0
-            )
+            parts = []
+            for grad, (weight, _) in zip(grads, projections, strict=True):
+                rows = _read_rows(grad, tiles, tile, tiles.rows, False)
+                parts.append(einsum("ro,oi->ri", rows, expand(weight[tiles.expert[tile]], grad.dtype)))
+            total = sum(parts[1:], parts[0]).astype(out.dtype)
+            return lax.dynamic_update_slice_in_dim(out, total, tile * tiles.rows, 0)
 
-        return lax.fori_loop(
-            0, tiles.occupied, fill, lax.empty((tiles.total_rows, projections[0].weight.shape[2]), grads[0].dtype)
-        )
+        out = lax.empty((tiles.total_rows, projections[0].weight.shape[2]), grads[0].dtype)
+        return lax.fori_loop(0, tiles.occupied, fill, out)
 
     def projection_gradient(
         self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool
@@ -226,10 +217,8 @@ class Xla(GroupedMatmul):
         live = jnp.arange(len(tiles.expert)) < tiles.occupied
 
         def add_tile(tile: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            rows, grad_rows = (
-                _read_rows(x, tiles, tile, tiles.rows, gather),
-                _read_rows(grad, tiles, tile, tiles.rows, False),
-            )
+            rows = _read_rows(x, tiles, tile, tiles.rows, gather)
+            grad_rows = _read_rows(grad, tiles, tile, tiles.rows, False)
             return sums[0] + einsum("ro,ri->oi", grad_rows, rows), sums[1] + grad_rows.sum(0, dtype=jnp.float32)
 
         def one_expert(expert: Array) -> tuple[Array | None, Array | None]:

@@ -51,9 +51,8 @@ class Native(native.VectorPath, GroupedMatmul):
 
         if activation is None or len({Storage.of(projection.weight) for projection in projections}) == 1:
             return call(projections, activation, x.dtype).astype(x.dtype)
-        return ACTIVATIONS[activation](*(call([projection], None, jnp.float32) for projection in projections)).astype(
-            x.dtype
-        )
+        parts = (call([projection], None, jnp.float32) for projection in projections)
+        return ACTIVATIONS[activation](*parts).astype(x.dtype)
 
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         """The forward kernel, on transposed copies of the weights."""

@@ -55,23 +55,22 @@ class Tokamax(GroupedMatmul):
     def matmul(
         self, x: Array, projections: Sequence[Projection], tiles: Tiles, *, gather: bool, activation: str | None = None
     ) -> Array:
-        from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu_common as common
-        from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu_kernel_sm100 import ragged_dot_gpu_non_quant_blackwell_kernel
+        from moe_jax.kernels import tokamax_internals as tokamax  # The settings above need no tokamax.
 
         weight = cast(Array, projections[0].weight)
         # A group is an expert's whole tiles, so each of the kernel's blocks is one tile.
         expert = jnp.where(jnp.arange(len(tiles.expert)) < tiles.occupied, tiles.expert, -1)
         group_sizes = (expert == jnp.arange(len(weight))[:, None]).sum(1, dtype=jnp.int32) * tiles.rows
         paired = tiles.rows == 128  # Two cores share a tall tile's rows, and each makes its own outputs.
-        config = common.Config(
+        config = tokamax.RaggedConfig(
             block_m=tiles.rows // 2 if paired else tiles.rows,
             block_n=128,
             block_k=self.inputs,
             num_stages=self.stages,
             split_k=1,
             collective=paired,
-            grid_minor_dim=common.MatmulDimension.M,
+            grid_minor_dim=tokamax.MatmulDimension.M,
             grid_tile_width=4,
         )
         # The kernel transposes the weights back, and so reads them as they are stored.
-        return ragged_dot_gpu_non_quant_blackwell_kernel(x, weight.mT, group_sizes, x.dtype, config)
+        return tokamax.ragged_dot_on_blackwell(x, weight.mT, group_sizes, x.dtype, config)

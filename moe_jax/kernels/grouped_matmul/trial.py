@@ -87,14 +87,8 @@ def _run(problem: GroupedProblem, kernel: GroupedMatmul, dtype: np.dtype) -> lis
 
     # FP8 holds these exactly, so no two kernels can round one differently.
     x, inner = ((rng.integers(-7, 8, (problem.tokens, size)) / 4).astype(dtype) for size in (hidden, width))
-    return run(
-        ids,
-        x,
-        inner,
-        draw(0, _EXPERTS, width, hidden),
-        draw(1, _EXPERTS, width, hidden),
-        draw(2, _EXPERTS, hidden, width),
-    )
+    gate, up = draw(0, _EXPERTS, width, hidden), draw(1, _EXPERTS, width, hidden)
+    return run(ids, x, inner, gate, up, draw(2, _EXPERTS, hidden, width))
 
 
 def _typical(storage: Storage, dtype: str = "bfloat16", **details: Any) -> Trial:

@@ -17,6 +17,8 @@ FEW_TOKENS = 32
 
 
 class LatentProblem(NamedTuple):
+    """The sizes and the type that a kernel is picked by."""
+
     heads: int
     nope_dim: int
     rope_dim: int
@@ -34,7 +36,7 @@ class Blend(NamedTuple):
 
 
 class LatentProjection(Kernel):
-    """`kv_up` is `[heads, nope_dim + value_dim, rank]`: each head's key matrix, then its value matrix."""
+    """The interface. `kv_up` is `[heads, nope_dim + value_dim, rank]`: each head's key matrix, then its value's."""
 
     def absorb(
         self,

@@ -13,20 +13,12 @@ from jaxtyping import Array
 
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.latent_projection import FEW_TOKENS, Blend, LatentProblem, LatentProjection
-from moe_jax.kernels.triton_calls import (
-    Pointer,
-    dot,
-    lanes_of,
-    launch,
-    load_rows,
-    row_starts,
-    store_rows,
-)
+from moe_jax.kernels.triton_calls import Pointer, dot, lanes_of, launch, load_rows, row_starts, store_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class _LatentPlan:
-    """`width` is that of the activations that come in. The last three are `Triton`'s fields."""
+    """The compiled sizes. `width` is that of the activations that come in. The last three are `Triton`'s fields."""
 
     count: int
     heads: int

@@ -25,7 +25,7 @@ _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the talles
 
 
 class DenseProblem(NamedTuple):
-    """`tokens` rows meet some matrices that are stored alike, and have these `widths`."""
+    """What a kernel is picked by: `tokens` rows meet matrices that are stored alike, and have these `widths`."""
 
     tokens: int
     inputs: int
@@ -36,6 +36,8 @@ class DenseProblem(NamedTuple):
 
 
 class DenseMatmul(Kernel):
+    """The interface of multiplying rows by matrices."""
+
     differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `multiply` itself.
 
     def multiply(self, x: Float[Array, "tokens in"], weight: Matrix, dtype: np.dtype) -> Float[Array, "tokens out"]:
@@ -95,23 +97,15 @@ def multiply_each(
     """With a `rounder`, `x` is rounded to FP8."""
     if kernel.differentiable and not rounder:
         return kernel.multiply_each(x, weights, dtype)
-    return _multiply(_DenseCall(kernel, dtype, rounder), x, weights)
+    return _multiply(kernel, dtype, rounder, x, weights)
 
 
-class _DenseCall(NamedTuple):
-    kernel: DenseMatmul
-    dtype: np.dtype
-    rounder: Permute | None
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _multiply(kernel: DenseMatmul, dtype: np.dtype, rounder: Permute | None, x: Array, weights: list) -> list[Array]:
+    return kernel.multiply_fp8(x, weights, dtype, rounder) if rounder else kernel.multiply_each(x, weights, dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _multiply(call: _DenseCall, x: Array, weights: list[Matrix]) -> list[Array]:
-    if call.rounder:
-        return call.kernel.multiply_fp8(x, weights, call.dtype, call.rounder)
-    return call.kernel.multiply_each(x, weights, call.dtype)
-
-
-def _multiply_jvp(call: _DenseCall, primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
+def _multiply_jvp(kernel: DenseMatmul, dtype: np.dtype, rounder: Any, primals: tuple, tangents: tuple) -> tuple:
     """XLA's own products, which JAX can transpose. Packed weights have no gradient, and rounding `x` changes none."""
     (x, weights), (x_change, weight_changes) = primals, tangents
 
@@ -123,7 +117,7 @@ def _multiply_jvp(call: _DenseCall, primals: tuple, tangents: tuple) -> tuple[li
             terms.append(project(x, weight_change))
         return functools.reduce(jnp.add, terms).astype(y.dtype) if terms else jnp.zeros_like(y)
 
-    ys = _multiply(call, x, weights)
+    ys = _multiply(kernel, dtype, rounder, x, weights)
     return ys, list(map(change, ys, weights, weight_changes))
 
 
@@ -137,10 +131,8 @@ def trial_for(problem: DenseProblem) -> Trial:
 
 @functools.cache
 def _trial_of(problem: DenseProblem) -> Trial:
-    case = (
-        f"{problem.storage}{'-by-fp8' * problem.fp8_activations}-{'+'.join(map(str, problem.widths))}x{problem.inputs}"
-    )
-    return Trial("linear", case, functools.partial(_run_trial, problem), problem)
+    storage, widths = f"{problem.storage}{'-by-fp8' * problem.fp8_activations}", "+".join(map(str, problem.widths))
+    return Trial("linear", f"{storage}-{widths}x{problem.inputs}", functools.partial(_run_trial, problem), problem)
 
 
 def _run_trial(problem: DenseProblem, kernel: DenseMatmul, dtype: np.dtype) -> list[Any]:
@@ -152,9 +144,8 @@ def _run_trial(problem: DenseProblem, kernel: DenseMatmul, dtype: np.dtype) -> l
         return [multiply_each(kernel, dtype, x[:tokens], weights, rounder) for tokens in _TRIAL_TOKENS]
 
     # FP8 holds these exactly, so no two kernels can round one differently.
-    return run(
-        (np.random.default_rng(0).integers(-7, 8, (max(_TRIAL_TOKENS), problem.inputs)) / 4).astype(dtype), weights
-    )
+    x = np.random.default_rng(0).integers(-7, 8, (max(_TRIAL_TOKENS), problem.inputs)) / 4
+    return run(x.astype(dtype), weights)
 
 
 def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:

@@ -41,6 +41,8 @@ _BOX = 8  # TMA copies rows in eights, unless there are fewer.
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic(DenseMatmul):
+    """Hopper's matmul, with its blocks and the most programs in a launch."""
+
     backend = "mosaic"
     blocks: BlockSizes = BlockSizes(rows=16, outputs=64, inputs=128, stages=4)  # noqa: RUF009 - It is frozen.
     programs: int = MOST_PROGRAMS

@@ -15,6 +15,8 @@ _ROWS_WORTH_AMX = 64
 
 @dataclasses.dataclass(frozen=True)
 class Native(native.VectorPath, DenseMatmul):
+    """The native matmul, for plain and packed weights."""
+
     @classmethod
     def obstacle(cls, problem: DenseProblem) -> str | None:
         return native.matmul_obstacle(problem.storage)

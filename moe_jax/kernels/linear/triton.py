@@ -16,6 +16,8 @@ from moe_jax.quant.packed import Matrix
 
 @dataclasses.dataclass(frozen=True)
 class Triton(DenseMatmul):
+    """The grouped matmul, with its tiles, on one expert."""
+
     backend = "triton"
     grouped: triton.Triton = triton.Triton()  # noqa: RUF009 - It is frozen.
 

@@ -3,14 +3,7 @@
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.paged_attention.batch import (
-    PagedBatch,
-    Pages,
-    Queries,
-    Variant,
-    index_scores,
-    locate_tokens,
-)
+from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Queries, Variant, index_scores, locate_tokens
 from moe_jax.kernels.paged_attention.interface import PagedAttention, PagedProblem, Xla
 from moe_jax.kernels.paged_attention.trial import TRIALS, trial_for
 
@@ -38,9 +31,8 @@ def choose_keys(
     queries: Queries, pages: Pages, batch: PagedBatch, *, variant: Variant, kernels: Kernels
 ) -> Int[Array, "tokens top_k"]:
     """The indexer's half of `paged_attention`, whose result can then be given to it in `queries`."""
-    return _chosen_by(
-        choose(PagedProblem.of(queries, pages, batch, variant, None), kernels), variant, queries, pages, batch
-    )
+    kernel = choose(PagedProblem.of(queries, pages, batch, variant, None), kernels)
+    return _chosen_by(kernel, variant, queries, pages, batch)
 
 
 def choose(problem: PagedProblem, kernels: Kernels) -> PagedAttention:

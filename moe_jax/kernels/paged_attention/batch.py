@@ -49,6 +49,8 @@ class Pages(NamedTuple):
 
 
 class Queries(NamedTuple):
+    """The new tokens' queries and, in sparse attention, their indexer's."""
+
     heads: Float[Array, "tokens heads dim"]
     index_heads: Float[Array, "tokens index_heads index_dim"] | None = None
     index_weights: Float[Array, "tokens index_heads"] | None = None

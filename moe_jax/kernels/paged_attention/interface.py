@@ -1,7 +1,7 @@
 """What a backend implements to attend over pages, and the reference: loops over blocks of queries and of keys."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ _QUERY_BLOCK, _KEY_BLOCK = 64, 128
 
 
 class IndexerSizes(NamedTuple):
+    """An indexer's query heads, their width, and the type of its cached keys."""
+
     heads: int
     dim: int
     stored: str
@@ -54,9 +56,7 @@ class PagedProblem(NamedTuple):
     indexer: IndexerSizes | None = None
 
     @classmethod
-    def of(
-        cls, queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None
-    ) -> "PagedProblem":
+    def of(cls, queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None) -> Self:
         indexer = None
         if variant.selects(batch.max_length) and queries.index_heads is None:
             indexer = IndexerSizes(heads=16, dim=16, stored=pages.keys.dtype.name)
@@ -81,6 +81,8 @@ class PagedProblem(NamedTuple):
 
 
 class PagedAttention(Kernel):
+    """The interface of attention over pages, and of the indexer's choice of keys."""
+
     # Whether a latent prompt should be expanded for flash attention, leaving this kernel only `attend_to_past`.
     expands_prompts: ClassVar[bool] = False
 
@@ -116,6 +118,8 @@ class PagedAttention(Kernel):
 
 
 class Xla(PagedAttention):
+    """The reference: an online softmax over blocks of keys."""
+
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
@@ -137,7 +141,28 @@ class Xla(PagedAttention):
         return both[..., :-1].astype(q.dtype), both[..., -1]
 
     def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
-        return _choose_keys(queries, index_keys, batch, top_k)
+        """A running best, into which each stretch of keys is merged."""
+        stride = max(top_k, _KEY_BLOCK)
+
+        def choose_blocks(blocks: QueryBlocks, heads: Array, weights: Array) -> Array:
+            position = blocks.first_position[:, None] + jnp.arange(heads.shape[1])
+
+            def merge_keys(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+                key_position = step * stride + jnp.arange(stride, dtype=jnp.int32)
+                keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
+                scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys.astype(heads.dtype))
+                visible = key_position <= position[:, :, None]
+                scores, kept = lax.top_k(jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], -1), top_k)
+                positions = jnp.concatenate([best[1], jnp.where(visible, key_position, -1)], -1)
+                return scores, jnp.take_along_axis(positions, kept, -1)
+
+            shape = (*position.shape, top_k)
+            none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
+            return lax.fori_loop(0, -(-blocks.end.max() // stride), merge_keys, none)[1]
+
+        assert queries.index_heads is not None
+        assert queries.index_weights is not None
+        return _map_blocks(choose_blocks, batch, queries.index_heads, queries.index_weights)
 
 
 class OnlineSoftmax(NamedTuple):
@@ -215,31 +240,6 @@ def _softmax(
 
 def _by_head(x: Float[Array, "blocks kv_heads queries group dim"]) -> Float[Array, "blocks queries heads dim"]:
     return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1, x.shape[4])
-
-
-def _choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Int[Array, "tokens top_k"]:
-    """A running best, into which each stretch of keys is merged."""
-    stride = max(top_k, _KEY_BLOCK)
-
-    def choose_blocks(blocks: QueryBlocks, heads: Array, weights: Array) -> Array:
-        position = blocks.first_position[:, None] + jnp.arange(heads.shape[1])
-
-        def merge_keys(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            key_position = step * stride + jnp.arange(stride, dtype=jnp.int32)
-            keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
-            scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys.astype(heads.dtype))
-            visible = key_position <= position[:, :, None]
-            scores, kept = lax.top_k(jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], -1), top_k)
-            positions = jnp.concatenate([best[1], jnp.where(visible, key_position, -1)], -1)
-            return scores, jnp.take_along_axis(positions, kept, -1)
-
-        shape = (*position.shape, top_k)
-        none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
-        return lax.fori_loop(0, -(-blocks.end.max() // stride), merge_keys, none)[1]
-
-    assert queries.index_heads is not None
-    assert queries.index_weights is not None
-    return _map_blocks(choose_blocks, batch, queries.index_heads, queries.index_weights)
 
 
 def _map_blocks(fn: Callable[..., Array], batch: PagedBatch, *arrays: Array) -> Array:

@@ -14,12 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
-from moe_jax.kernels.paged_attention.batch import (
-    PagedBatch,
-    Pages,
-    Variant,
-    query_blocks,
-)
+from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant, query_blocks
 from moe_jax.kernels.paged_attention.interface import PagedAttention
 
 _MAX_SPLITS = 32
@@ -94,7 +89,7 @@ def seeing_only_the_past(blocks: Blocks, batch: PagedBatch) -> Blocks:
 
 
 class KeySplit(NamedTuple):
-    """A block's keys are shared among `shares` programs. Each takes at least `least` keys, so some may take none."""
+    """How a block's keys are shared among `shares` programs. Each takes at least `least`, so some may take none."""
 
     shares: int = 1
     least: int = 0
@@ -204,9 +199,8 @@ class Launches(PagedAttention):
         if split.shares == 1:
             return self.launch(call, blocks, tile, split, out)
         decodes = (batch.query_lens[blocks.sequence] == 1) & (blocks.end > 0)
-        return self._attend_singly(
-            call, singles, split, self.launch(call, blocks.only(~decodes), tile, KeySplit(), out)
-        )
+        prompts = self.launch(call, blocks.only(~decodes), tile, KeySplit(), out)
+        return self._attend_singly(call, singles, split, prompts)
 
     def _attend_singly(self, call: PagedCall, blocks: Work, split: KeySplit, out: Partials) -> Partials:
         """For blocks of one token."""

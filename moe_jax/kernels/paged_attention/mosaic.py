@@ -25,10 +25,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
-from moe_jax.kernels.paged_attention.batch import (
-    FP8,
-    Variant,
-)
+from moe_jax.kernels.paged_attention.batch import FP8, Variant
 from moe_jax.kernels.paged_attention.interface import NO_PEAK, PagedProblem
 from moe_jax.kernels.paged_attention.launches import Blocks, KeySplit, Launches, PagedCall, Partials, Tile, Work, divide
 
@@ -42,6 +39,8 @@ _THREADS = 128  # Of a warpgroup. Each holds an equal part of any vector.
 
 
 class Mosaic(Launches):
+    """Hopper's kernel, for 16-bit attention with no indexer."""
+
     backend = "mosaic"
     lse_lanes = LSE_LANES
 
@@ -170,9 +169,7 @@ def scratch(plan: _HopperPlan, dtype: DTypeLike, stored: DTypeLike) -> Scratch:
     if plan.warpgroups == 1:
         return buffers
     return buffers._replace(
-        weights=_swizzled((ROWS, KEYS), dtype),
-        weights_ready=plgpu.Barrier(),
-        weights_used=plgpu.Barrier(),
+        weights=_swizzled((ROWS, KEYS), dtype), weights_ready=plgpu.Barrier(), weights_used=plgpu.Barrier()
     )
 
 
@@ -224,7 +221,7 @@ def attend(
 
 
 class _Program(NamedTuple):
-    """Row `r` of its queries is head `first_head + r % tile.heads` of the block's token `r // tile.heads`."""
+    """One program. Its row `r` is head `first_head + r % tile.heads` of the block's token `r // tile.heads`."""
 
     plan: _HopperPlan
     smem: Scratch

@@ -7,17 +7,14 @@ import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.paged_attention.batch import (
-    PagedBatch,
-    Pages,
-    Variant,
-    zero_padding,
-)
+from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant, zero_padding
 from moe_jax.kernels.paged_attention.interface import Xla
 
 
 @dataclasses.dataclass(frozen=True)
 class Native(native.VectorPath, Xla):
+    """The native attention. The indexer's choice of keys is the reference's."""
+
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:

@@ -14,12 +14,7 @@ import triton.language as tl
 from jaxtyping import Array, Int
 
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
-from moe_jax.kernels.paged_attention.batch import (
-    FP8,
-    PagedBatch,
-    Queries,
-    slice_tokens,
-)
+from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Queries, slice_tokens
 from moe_jax.kernels.paged_attention.interface import NO_PEAK, PagedProblem
 from moe_jax.kernels.paged_attention.launches import (
     DecodeRows,
@@ -54,6 +49,8 @@ _COUNTED_AT_ONCE, _LOWEST, _NO_PEAK = tl.constexpr(2048), tl.constexpr(-(2**31))
 
 
 class _TileSizes(NamedTuple):
+    """A program's rows of queries, the keys that it takes at a time, and its warps."""
+
     rows: int
     keys: int
     warps: int

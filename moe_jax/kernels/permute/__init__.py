@@ -21,7 +21,7 @@ from moe_jax.quant.packed import Packed, expand
 
 
 class Permute(Kernel):
-    """A row that holds no pair may get anything, and whatever it holds reaches no other row."""
+    """The interface. A row that holds no pair may get anything, and whatever it holds reaches no other row."""
 
     def sort(self, ids: Int[Array, "tokens k"], num_experts: int, rows: int) -> Tiles:
         """As `plan_tiles`."""

@@ -13,6 +13,8 @@ from moe_jax.kernels.permute import Xla
 
 @dataclasses.dataclass(frozen=True)
 class Native(native.VectorPath, Xla):
+    """The native sort and sum. The other steps are the reference's."""
+
     def sort(self, ids: Array, num_experts: int, rows: int) -> Tiles:
         capacity = count_tiles(len(ids), ids.shape[1], num_experts, rows)
         out = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (ids.shape, (capacity * rows,), (capacity,), ())]

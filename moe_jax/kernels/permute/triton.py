@@ -33,6 +33,8 @@ _LARGEST_CODE, _SMALLEST_PEAK = tl.constexpr(activations.LARGEST_CODE), tl.const
 
 @dataclasses.dataclass(frozen=True)
 class _SortPlan:
+    """The sizes that the sort is compiled for."""
+
     pairs: int
     experts: int
     expert_lanes: int

@@ -51,6 +51,8 @@ BELOW_ANY_SCORE = -1e-30  # It changes no sum of scores.
 
 
 class LeftOut(NamedTuple):
+    """The experts and the tokens that routing must pass over."""
+
     disabled: Float[Array, " experts"]  # 1 for an expert that is switched off.
     real: Bool[Array, " tokens"]  # False for padding.
 
@@ -65,6 +67,8 @@ def switch_off(logits: Array, bias: Array | None, disabled: Array, rule: Rule) -
 
 
 class TopK(Kernel):
+    """The interface of choosing each token's experts from its logits."""
+
     def route(
         self,
         logits: Float[Array, "tokens experts"],
@@ -77,6 +81,8 @@ class TopK(Kernel):
 
 
 class Xla(TopK):
+    """The reference, by `lax.top_k`."""
+
     def route(
         self, logits: Array, bias: Array | None, rule: Rule, left_out: LeftOut | None = None
     ) -> tuple[Array, Array]:

@@ -10,11 +10,7 @@ from jaxtyping import Array
 
 from moe_jax.kernels import router
 from moe_jax.kernels.router import LeftOut, Rule, TopK
-from moe_jax.kernels.triton_calls import (
-    Pointer,
-    launch,
-    power_of_two,
-)
+from moe_jax.kernels.triton_calls import Pointer, launch, power_of_two
 
 _NO_ID = tl.constexpr(2**30)
 _GUARD, _LOWEST_KEY, _OFF, _BELOW_ANY_SCORE = map(
@@ -24,7 +20,7 @@ _GUARD, _LOWEST_KEY, _OFF, _BELOW_ANY_SCORE = map(
 
 @dataclasses.dataclass(frozen=True)
 class _RouterPlan:
-    """Experts lie on a grid of `groups` by `members`. Lanes are a size rounded up to a power of two."""
+    """The compiled sizes. Experts lie on a grid of `groups` by `members`. Lanes are rounded up to powers of two."""
 
     groups: int
     members: int
@@ -41,6 +37,8 @@ class _RouterPlan:
 
 
 class Triton(TopK):
+    """The choice and the weights in one launch."""
+
     backend = "triton"
 
     def route(

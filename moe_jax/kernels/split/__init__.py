@@ -15,6 +15,8 @@ MOST_ASSIGNING_ROUNDS = 16  # A bound on its time. A step's experts usually sett
 
 
 class Split(Kernel):
+    """The interface of the two ways to share an expert's tokens among its replicas."""
+
     def level(
         self, fixed: Int[Array, " ranks"], counts: Int[Array, " experts"], holds: Bool[Array, "experts ranks"]
     ) -> Int[Array, "experts ranks"]:
@@ -46,6 +48,8 @@ class Split(Kernel):
 
 
 class Xla(Split):
+    """The reference, which is a loop of small XLA operations."""
+
     def level(self, fixed: Array, counts: Array, holds: Array) -> Array:
         """Each rank has a weight, and an expert is shared among its holders in proportion to theirs.
 
@@ -67,9 +71,8 @@ class Xla(Split):
         # Summed as integers, so that rounding cannot give a token to a rank that lacks the expert.
         running = jnp.cumsum((final * 2**24).astype(jnp.int32), 1)
         total = running.max(1)[:, None]
-        ends = (running.astype(jnp.float32) / jnp.maximum(total, 1).astype(jnp.float32) * tokens + 0.5).astype(
-            jnp.int32
-        )
+        share = running.astype(jnp.float32) / jnp.maximum(total, 1).astype(jnp.float32)
+        ends = (share * tokens + 0.5).astype(jnp.int32)
         return jnp.where(running == total, counts[:, None], jnp.minimum(ends, counts[:, None]))
 
     def assign(self, fixed: Array, costs: Array, holds: Array, start: Array) -> Array:

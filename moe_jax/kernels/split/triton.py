@@ -10,17 +10,13 @@ import triton.language as tl
 from jaxtyping import Array
 
 from moe_jax.kernels.split import LEVELLING_ROUNDS, MOST_ASSIGNING_ROUNDS, Split
-from moe_jax.kernels.triton_calls import (
-    Pointer,
-    launch,
-    load_rows,
-    power_of_two,
-    store_rows,
-)
+from moe_jax.kernels.triton_calls import Pointer, launch, load_rows, power_of_two, store_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class _SplitPlan:
+    """The sizes that the kernels are compiled for."""
+
     experts: int
     ranks: int
     expert_lanes: int
@@ -29,6 +25,8 @@ class _SplitPlan:
 
 
 class Triton(Split):
+    """The same searches, each in one launch."""
+
     backend = "triton"
 
     def level(self, fixed: Array, counts: Array, holds: Array) -> Array:
