@@ -109,6 +109,8 @@ def compare_steps(model: Model, reference: Model) -> Iterator[Error]:
 
 
 class _StepResults(NamedTuple):
+    """Each token's last hidden state, and its expert ids."""
+
     hidden: np.ndarray
     ids: np.ndarray
 

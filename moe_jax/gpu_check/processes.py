@@ -22,12 +22,16 @@ _DONE = "done"
 
 
 class Piece(NamedTuple):
+    """A named piece of work, which its process runs as `work(*args)`."""
+
     name: str
     work: Callable[..., Findings]
     args: tuple = ()
 
 
 class Outcome(NamedTuple):
+    """How a piece ended, and the results that it gave."""
+
     name: str
     status: str  # `passed`, `failed` or `skipped`.
     seconds: float = 0
@@ -36,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 class PieceRunner:
-    """Runs pieces, and gives those that ask their turns on the GPU.
+    """The runner of pieces, which gives those that ask their turns on the GPU.
 
     Attributes:
         limit: The seconds that a piece gets to start, and gets again when its turn comes.
@@ -129,7 +133,7 @@ def _cause_of_death(code: int | None) -> str:
 
 
 class _Warnings(logging.Handler):
-    """A kernel that fails its first-use check is replaced with a warning. Here that must fail the piece."""
+    """A log handler that reports warnings. One that a kernel failed its first-use check fails the piece."""
 
     def __init__(self, pipe: Connection) -> None:
         super().__init__(logging.WARNING)

@@ -35,11 +35,13 @@ from moe_jax.quant.packed import FORMATS, Storage
 from moe_jax.sizing.gpus import GPUS
 from moe_jax.tune.timing import seconds_for
 
+_REPEATS = 20  # That must be alike to the bit. A race seldom gives the same wrong result each time.
+_PAGE_SIZE = 32
 TOKENS = (1, 64, 512, 8192)  # Over all ranks.
 # For a model, its format and `ep`: microseconds on an H100 at each of those, with balanced routing and no exchange.
 # Each is the least of TensorRT-LLM 1.3.0rc20, vLLM 0.24.0 and SGLang 0.5.14, as NVIDIA measured them for the tables of
 # ai-dynamo/aiconfigurator (Apache 2.0).
-BEST_PEER = {
+_BEST_PEER = {
     ("qwen3-30b-a3b", "bfloat16", 1): (44.6, 424.0, 471.5, 1305.3),
     ("deepseek-v3", "fp8", 16): (43.2, 261.1, 287.0, 749.9),
     ("kimi-k2.5", "int4", 16): (33.0, 305.8, 533.4, 2502.8),
@@ -52,12 +54,14 @@ BEST_PEER = {
 
 
 class Cost(NamedTuple):
+    """The bytes that a stage moves, and its floating-point operations."""
+
     bytes: float
     flops: float = 0
 
 
 class ExpertsCase(NamedTuple):
-    """FP8 weights take FP8 activations."""
+    """One rank's experts at one size, and the best peer's time. FP8 weights take FP8 activations."""
 
     model: str
     config: MoEConfig
@@ -108,13 +112,9 @@ class ExpertsCase(NamedTuple):
 def published_rows() -> list[ExpertsCase]:
     return [
         ExpertsCase(model, open_source(model).config.moe, format, ep, tokens, microseconds)
-        for (model, format, ep), times in BEST_PEER.items()
+        for (model, format, ep), times in _BEST_PEER.items()
         for tokens, microseconds in zip(TOKENS, times, strict=True)
     ]
-
-
-_REPEATS = 20  # That must be alike to the bit. A race seldom gives the same wrong result each time.
-_PAGE_SIZE = 32
 
 
 def _normal(seed: Any, *shape: int) -> jax.Array:
@@ -200,11 +200,8 @@ def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: 
         keys, values = _normal(seed, 2, int(counts.sum()) * _PAGE_SIZE, kv_heads, dim)
         kv_lens = jnp.array(lengths)
         batch = PagedBatch(jnp.array(pages), jnp.ones_like(kv_lens), kv_lens, _PAGE_SIZE, decode_only=True)
-        return (
-            Queries(_normal(seed, len(lengths), heads, dim)),
-            Pages(keys, None if variant.value_dim else values),
-            batch,
-        )
+        queries = Queries(_normal(seed, len(lengths), heads, dim))
+        return queries, Pages(keys, None if variant.value_dim else values), batch
 
     def run(kernels: Kernels, *inputs: Any) -> jax.Array:
         return paged_attention(*inputs, variant=variant, kernels=kernels)
@@ -236,9 +233,8 @@ def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim:
 
 def dense(choice: str, tokens: int, inputs: int, widths: tuple[int, ...], storage: Storage) -> Findings:
     def draw(seed: Any) -> tuple:
-        return _normal(seed, tokens, inputs), [
-            random_matrix(seed + width, (width, inputs), storage) for width in widths
-        ]
+        weights = [random_matrix(seed + width, (width, inputs), storage) for width in widths]
+        return _normal(seed, tokens, inputs), weights
 
     yield from _beside_the_reference(choice, lambda kernels, x, weights: linears(x, weights, kernels, x.dtype), draw)
 

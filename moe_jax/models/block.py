@@ -1,7 +1,6 @@
 """One block of the decoder."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,32 +16,10 @@ from moe_jax.models.mixers.context import Context, Sequences
 from moe_jax.models.mixers.gqa import Attention
 from moe_jax.models.mixers.linear_attention import GatedDelta
 from moe_jax.models.mixers.mla import LatentAttention
-from moe_jax.models.mixers.state import MixerConfig
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.weights import WeightMaker
 from moe_jax.sharding.partition import leading_spec
-
-
-@functools.singledispatch
-def make_mixer(mixer: MixerConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
-    """Build a layer's attention (its mixer): a module that is called as `module(x, context, state)` for a `Mixed`."""
-    raise MoEJaxError(f"Layer {layer}'s mixer is a {type(mixer).__name__}, for which no module is registered.")
-
-
-@make_mixer.register
-def _grouped(mixer: AttentionConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> Attention:
-    return Attention(mixer, config, config.window_of(layer), maker)
-
-
-@make_mixer.register
-def _latent(mixer: LatentAttentionConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> LatentAttention:
-    return LatentAttention(mixer, config.hidden_size, maker)
-
-
-@make_mixer.register
-def _gated_delta(mixer: GatedDeltaConfig, config: ModelConfig, layer: int, maker: WeightMaker) -> GatedDelta:
-    return GatedDelta(mixer, config.hidden_size, config.norm_eps, maker)
 
 
 class Residual(NamedTuple):
@@ -78,7 +55,7 @@ class Block(nnx.Module):
         hidden, dense = config.hidden_size, index in config.dense_layers
         self.runtime, self.residual_scale = maker.runtime, config.residual_scale
         self.attention_norm = decoder_norm(hidden, config, maker)
-        self.attention = make_mixer(config.mixer_of(index), config, index, maker)
+        self.attention = _make_mixer(config, index, maker)
         self.mlp_norm = decoder_norm(hidden, config, maker)
         self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None
         self.moe = None if dense else MoE(config.moe, rngs=maker.rngs, runtime=maker.runtime, num_slots=num_slots)
@@ -99,11 +76,7 @@ class Block(nnx.Module):
         return residual.total(self.residual_scale)
 
     def step(
-        self,
-        residual: Residual,
-        context: Context,
-        state: Any = None,
-        routes: Int[Array, "tokens k"] | None = None,
+        self, residual: Residual, context: Context, state: Any, routes: Int[Array, "tokens k"] | None = None
     ) -> tuple[Residual, Any, MoEAux | None]:
         """The new residual, the attention's `state` updated with these tokens, and the MoE layer's routing.
 
@@ -154,6 +127,18 @@ def _alone(block: Block, x: Array) -> Array:
         return block(padded.reshape(-1, hidden), BlockContext(context)).reshape(padded.shape)[: len(x)]
 
     return partition.automatic(run, leading_spec(x, 2))(block, x)
+
+
+def _make_mixer(config: ModelConfig, layer: int, maker: WeightMaker) -> Attention | LatentAttention | GatedDelta:
+    """A layer's attention (its mixer): a module that is called as `module(x, context, state)` for a `Mixed`."""
+    match mixer := config.mixer_of(layer):
+        case AttentionConfig():
+            return Attention(mixer, config, config.window_of(layer), maker)
+        case LatentAttentionConfig():
+            return LatentAttention(mixer, config.hidden_size, maker)
+        case GatedDeltaConfig():
+            return GatedDelta(mixer, config.hidden_size, config.norm_eps, maker)
+    raise MoEJaxError(f"Layer {layer}'s attention is a {type(mixer).__name__}, which is not a mixer's config.")
 
 
 def block_in(layer: nnx.Module) -> Block | None:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.mixers.state import CacheRow, MixerConfig, PagedState, SequenceState, State
+from moe_jax.models.mixers.state import CacheRow, PagedState, SequenceState, State
 from moe_jax.models.rope import Rope
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
@@ -144,6 +144,10 @@ class GatedDeltaConfig:
         return SequenceState(tuple(jax.ShapeDtypeStruct((self.num_heads, *shape), np.float32) for shape in shapes))
 
 
+# The config of a block's mixer: its attention, of any kind. Each has `num_heads`, and declares its `state`.
+MixerConfig = AttentionConfig | LatentAttentionConfig | GatedDeltaConfig
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionConfig:
     """The sizes of a vision tower: a ViT over square patches, and an MLP that projects to the decoder's width.
@@ -241,8 +245,8 @@ class ModelConfig:
 
 def _is_layer_and_mixer(pair: object) -> bool:
     match pair:
-        case tuple((int(layer), MixerConfig())):
-            return layer >= 0
+        case tuple((int(layer), mixer)):
+            return layer >= 0 and isinstance(mixer, MixerConfig)
     return False
 
 

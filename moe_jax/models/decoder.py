@@ -1,28 +1,34 @@
-"""The one decoder that every family is a configuration of."""
+"""`Model`, the one decoder that every family configures, and its calls on whole sequences with no cache."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models import calls
-from moe_jax.models.block import Block
+from moe_jax.kernels.pairing import take
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.inputs import INPUT_NAMES, checked_inputs
-from moe_jax.models.layers import TokenTable, decoder_norm
+from moe_jax.models.inputs import ARRAY_NAMES, CallInputs, checked_inputs
+from moe_jax.models.mixers.context import Noise, Sequences
+from moe_jax.models.stack import Stack, as_stream, embed, run_blocks, score
 from moe_jax.models.vision import Vision
-from moe_jax.moe.checks import as_array
+from moe_jax.moe.checks import as_array, nan_unless_flags
+from moe_jax.moe.layer import ModelAux
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.weights import WeightMaker, summary
+from moe_jax.moe.weights import WeightMaker, apply_changes, first_places, shared_again, summary, with_changes
 from moe_jax.sharding import Layout
+from moe_jax.sharding.partition import leading_spec
+
+SCORED_AT_ONCE = 512  # The tokens on a rank whose logits `log_probs` holds at once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Origin:
     hub_id: str | None = None
 
 
-class Model(nnx.Module):
+class Model(Stack):
     """A causal language model. `moe_jax.load` and `moe_jax.create` make one.
 
     Attributes:
@@ -57,20 +63,14 @@ class Model(nnx.Module):
     """
 
     def __init__(self, config: ModelConfig, runtime: Runtime, rngs: nnx.Rngs, num_slots: int | None = None) -> None:
-        self.config, self.runtime = config, runtime
+        maker = WeightMaker(runtime, rngs)
+        super().__init__(config, maker, num_slots)
+        self.vision = None if config.vision is None else Vision(config.vision, config.hidden_size, maker)
         self.folder: Path | None = None
         self.config_json: str | None = None
         self.origin: Origin | None = None
         self.model_type: str | None = None
         self.lora: tuple[int, float, tuple[str, ...]] | None = None
-        maker = WeightMaker(runtime, rngs)
-        self.embedding = TokenTable(config.vocab_size, config.hidden_size, maker, is_head=config.tie_embeddings)
-        self.layers = nnx.List([Block(config, i, maker, num_slots) for i in range(config.num_layers)])
-        self.norm = decoder_norm(config.hidden_size, config, maker)
-        self.head = (
-            None if config.tie_embeddings else TokenTable(config.vocab_size, config.hidden_size, maker, is_head=True)
-        )
-        self.vision = None if config.vision is None else Vision(config.vision, config.hidden_size, maker)
 
     @property
     def layout(self) -> Layout:
@@ -112,20 +112,9 @@ class Model(nnx.Module):
             noise_key: For training: apply the config's `router_jitter_noise` and `attention_dropout` with this random
                 key, or with one for each row.
         """
-        inputs = checked_inputs(
-            self.config,
-            self.vision,
-            pixel_values,
-            image_grid_thw,
-            noise_key,
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            positions=positions,
-            segment_ids=segment_ids,
-            routed_experts=routed_experts,
-            inputs_embeds=inputs_embeds,
-        )
-        return calls.forward(self, inputs, "logits", return_aux, remat)
+        given = input_ids, attention_mask, positions, segment_ids, routed_experts, inputs_embeds
+        inputs = checked_inputs(self.config, self.vision, given, pixel_values, image_grid_thw, noise_key)
+        return _forward(self, inputs, "logits", return_aux, remat)
 
     def log_probs(
         self,
@@ -148,24 +137,12 @@ class Model(nnx.Module):
         It is zero where either token is padding, where the two are in different segments, and for an image's tokens.
         The logits are divided by `temperature` first, as a sampler divides them. The other arguments are a call's.
         """
-        inputs = checked_inputs(
-            self.config,
-            self.vision,
-            pixel_values,
-            image_grid_thw,
-            noise_key,
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            positions=positions,
-            segment_ids=segment_ids,
-            routed_experts=routed_experts,
-            inputs_embeds=inputs_embeds,
-        )
-        if not isinstance(temperature, jax.Array) and not (
-            isinstance(temperature, Real) and 0 < temperature < math.inf
-        ):
+        given = input_ids, attention_mask, positions, segment_ids, routed_experts, inputs_embeds
+        inputs = checked_inputs(self.config, self.vision, given, pixel_values, image_grid_thw, noise_key)
+        positive = isinstance(temperature, Real) and 0 < temperature < math.inf
+        if not positive and not isinstance(temperature, jax.Array):
             raise MoEJaxError(f"temperature must be a positive number, not {temperature!r}.")
-        return calls.forward(self, inputs, "log_probs", return_aux, remat, temperature)
+        return _forward(self, inputs, "log_probs", return_aux, remat, temperature)
 
     def hidden_states(self, input_ids: Int[ArrayLike, "batch length"] | None = None, **inputs: Any) -> Array:
         """`[layers + 1, batch, length, hidden]`: the embeddings, and then each block's output, with no final norm.
@@ -174,19 +151,18 @@ class Model(nnx.Module):
             **inputs: A call's other arrays, such as `attention_mask`.
         """
         for name in inputs:
-            check_choice("argument", name, INPUT_NAMES)
-        images = inputs.pop("pixel_values", None), inputs.pop("image_grid_thw", None)
-        return calls.forward(
-            self, checked_inputs(self.config, self.vision, *images, input_ids=input_ids, **inputs), "hidden"
-        )
+            check_choice("argument", name, (*ARRAY_NAMES[1:], "pixel_values", "image_grid_thw"))
+        given = input_ids, *map(inputs.get, ARRAY_NAMES[1:])
+        images = inputs.get("pixel_values"), inputs.get("image_grid_thw")
+        return _forward(self, checked_inputs(self.config, self.vision, given, *images, None), "hidden")
 
     def unembed(self, hidden: Float[ArrayLike, "... hidden"]) -> Float[Array, "... vocab"]:
         """Logits, through the final norm and the head. From an earlier block's output, they are the logit lens."""
         if (x := as_array("hidden", hidden)).shape[-1:] != (self.config.hidden_size,):
             raise MoEJaxError(f"hidden has shape {x.shape}, but its last axis must be {self.config.hidden_size} long.")
-        return calls.unembed(self, x)
+        return _unembed(self, x)
 
-    def __nnx_repr__(self) -> Iterator[Any]:
+    def __repr__(self) -> str:
         config, moe = self.config, self.config.moe
         return summary(
             self,
@@ -197,3 +173,120 @@ class Model(nnx.Module):
             dtype=self.runtime.dtype,
             lora=self.lora,
         )
+
+    __str__ = __repr__
+
+
+type _Wanted = Literal["logits", "log_probs", "hidden"]
+
+
+def _forward(
+    model: Model, inputs: CallInputs, wanted: _Wanted, aux: bool = False, remat: bool = False, temperature: Any = 1.0
+) -> Any:
+    """Run the model for the `wanted` output. Changes to the state of a user's own modules are written back."""
+    result, changes = _run(model, inputs, temperature, wanted, aux, remat, first_places(model))
+    apply_changes(model, changes)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _run(
+    model: Model, inputs: CallInputs, temperature: Any, wanted: _Wanted, return_aux: bool, remat: bool, sharing: tuple
+) -> Any:
+    if len(model.layers) != model.config.num_layers:
+        raise MoEJaxError("A model's layers may be wrapped or replaced, but none may be added or removed.")
+    if return_aux and not model.moe_layer_ids:
+        raise MoEJaxError(
+            "return_aux has nothing to return: the model has no MoE layer, or is cut off before its first."
+        )
+    partition = model.runtime.partition
+    batch, length = inputs.input_ids.shape
+
+    def pack(x: Array) -> Array:
+        padded = partition.pad_tokens(x)  # Whole sequences, so that each stays on one rank.
+        return partition.constrain(padded.reshape(-1, *x.shape[2:]), "tokens")
+
+    def unpack(x: Array) -> Array:
+        return x.reshape(-1, length, *x.shape[1:])[:batch]
+
+    @with_changes
+    def run(model: Model, inputs: CallInputs) -> Any:
+        model = shared_again(model, sharing)
+        ids, real = inputs.input_ids.astype(jnp.int32), inputs.real
+        positions = jnp.broadcast_to(jnp.arange(length), ids.shape) if inputs.positions is None else inputs.positions
+        segments = jnp.zeros_like(ids) if inputs.segment_ids is None else inputs.segment_ids
+        context = Sequences(pack(positions), pack(real), partition.pad_tokens(segments))
+        if inputs.inputs_embeds is None:
+            x = embed(model, pack(ids), context.real)
+        else:
+            x = as_stream(model, pack(inputs.inputs_embeds), context.real)
+        is_text = real
+        if inputs.image_rows is not None and model.config.vision:
+            is_text = real & (ids != model.config.vision.image_token_id)
+            x = _with_images(x, pack(real & ~is_text), inputs.image_rows)
+
+        routes = None if inputs.routed_experts is None else pack(inputs.routed_experts)
+        places, streams = [(context, 0)] * len(model.layers), [x]
+        if inputs.noise_key is not None and model.config.has_noise:
+            keys = inputs.noise_key if inputs.noise_key.ndim else jax.random.split(inputs.noise_key, batch)
+            seeds = pack(jax.vmap(lambda key: jax.random.bits(key, (length, len(places), 2)))(keys))
+            rates = model.config.router_jitter, model.config.attention_dropout
+            places = [(context._replace(noise=Noise(own[:, 0], own[:, 1], *rates)), 0) for own in seeds.swapaxes(0, 1)]
+        keep = streams.append if wanted == "hidden" else None
+        x, _, auxes = run_blocks(model, x, places, [None], routes, remat=remat, keep=keep)
+        if wanted == "hidden":
+            return nan_unless_flags(jnp.stack([unpack(stream) for stream in streams]), inputs.attention_mask)
+        if wanted == "log_probs":
+            follows = is_text[:, 1:] & real[:, :-1] & (segments[:, 1:] == segments[:, :-1])
+            nexts = partition.pad_tokens(jnp.pad(jnp.where(follows, ids[:, 1:], 0), [(0, 0), (0, 1)]))
+            result = jnp.where(follows, _log_probs(model, x, nexts, temperature)[:batch, :-1], 0)
+        else:
+            result = unpack(score(model, x))
+        result = nan_unless_flags(result, inputs.attention_mask)
+        if not return_aux:
+            return result
+        by_token = jax.tree.map(lambda *layers: unpack(jnp.stack(layers, 1)), *(aux[:4] for aux in auxes))
+        totals = jax.tree.map(lambda *layers: jnp.stack(layers), *(aux[4:] for aux in auxes))
+        return result, ModelAux(*by_token, *totals)
+
+    spec = leading_spec(inputs.input_ids, 2)
+    specs = (spec, ModelAux._make([spec] * 4 + [partition.spec()] * 2)) if return_aux else spec
+    return partition.automatic(run, (jax.P(None, *spec) if wanted == "hidden" else specs, jax.P()))(model, inputs)
+
+
+def _log_probs(
+    model: Model, x: Float[Array, "tokens hidden"], ids: Int[Array, "batch length"], temperature: Any
+) -> Float[Array, "batch length"]:
+    """The log-probability of each of `ids`, computed a few positions of every row at a time, so no token moves rank."""
+    partition, (batch, length) = model.runtime.partition, ids.shape
+    size = min(length, max(1, SCORED_AT_ONCE * partition.size("tokens") // batch))
+
+    def cut(x: Array) -> Array:
+        padded = jnp.pad(x.reshape(batch, length, -1), [(0, 0), (0, -length % size), (0, 0)])
+        chunks = padded.reshape(batch, -1, size, padded.shape[2]).swapaxes(0, 1)
+        return partition.constrain(chunks.reshape(len(chunks), batch * size, -1), None, "tokens")
+
+    def one_chunk(chunk: tuple[Array, Array]) -> Array:
+        logits = score(model, chunk[0]) / temperature
+        return jnp.where(chunk[1] == jnp.arange(logits.shape[1]), logits, 0).sum(1) - jax.nn.logsumexp(logits, 1)
+
+    # The gradient computes each chunk's logits again, unless they are the only ones.
+    chunks = jax.lax.map(one_chunk if size == length else jax.checkpoint(one_chunk), (cut(x), cut(ids)))
+    return chunks.reshape(-1, batch, size).swapaxes(0, 1).reshape(batch, -1)[:, :length]
+
+
+@jax.jit
+def _unembed(model: Model, x: Array) -> Array:
+    partition = model.runtime.partition
+
+    def run(model: Model, x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1]).astype(model.runtime.dtype)
+        return score(model, partition.pad_tokens(rows))[: len(rows)].reshape(*x.shape[:-1], model.config.vocab_size)
+
+    return partition.automatic(run, leading_spec(x, x.ndim - 1))(model, x)
+
+
+def _with_images(x: Float[Array, "tokens hidden"], is_image: Bool[Array, " tokens"], rows: Array) -> Array:
+    """`x`, with `rows` in place of the image tokens. A wrong count gives NaN, since traced ids cannot raise."""
+    x = jnp.where(is_image[:, None], take(rows, jnp.cumsum(is_image) - 1).astype(x.dtype), x)
+    return jnp.where(is_image.sum() == len(rows), x, jnp.nan)

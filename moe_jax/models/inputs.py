@@ -37,19 +37,14 @@ class CallInputs(NamedTuple):
         )
 
 
-INPUT_NAMES = (*CallInputs._fields[1:-2], "pixel_values", "image_grid_thw")  # The optional ones, as a call has them.
+ARRAY_NAMES = CallInputs._fields[:-2]  # Those that a call gives as they are.
 
 
 def checked_inputs(
-    config: ModelConfig,
-    vision: Vision | None,
-    pixel_values: Any,
-    image_grid_thw: Any,
-    noise_key: Any = None,
-    **given: Any,
+    config: ModelConfig, vision: Vision | None, given: tuple, pixel_values: Any, image_grid_thw: Any, noise_key: Any
 ) -> CallInputs:
-    """`CallInputs` from the arrays in `given`, checked. Images are encoded here, since their sizes decide shapes."""
-    arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
+    """The checked inputs. `given` has those of `ARRAY_NAMES`. Images decide shapes, so are encoded now."""
+    arrays = {name: as_array(name, value) for name, value in zip(ARRAY_NAMES, given, strict=True) if value is not None}
     if "input_ids" not in arrays:
         if "inputs_embeds" not in arrays or pixel_values is not None:
             raise MoEJaxError("Give input_ids. A call with no images may have inputs_embeds in their place.")

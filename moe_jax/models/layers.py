@@ -1,4 +1,4 @@
-"""The decoder's linear maps, and its dense MLP."""
+"""The decoder's plain layers: linear maps, the dense MLP, norms, and the table of embeddings."""
 
 import functools
 from collections.abc import Sequence

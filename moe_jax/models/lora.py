@@ -1,12 +1,13 @@
 """Adding LoRA adapters to a model's attention and experts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count, uninterrupted
@@ -38,32 +39,26 @@ def add_lora(
         check_choice("LoRA target", target, TARGETS)
     if not isinstance(alpha := 2 * rank if alpha is None else alpha, Real) or not 0 < alpha < math.inf:
         raise MoEJaxError(f"LoRA's alpha must be a positive number, not {alpha!r}.")
-    rngs = nnx.Rngs(seed)
-
-    def factor(partition: Partition, shape: tuple[int, int], bound: float, dims: Dims, experts: Any) -> jax.Array:
-        draw = jax.jit(_uniform, static_argnums=1, out_shardings=partition.sharding(*dims))
-        return partition.typed(draw(rngs.params(), shape, float(bound), experts), *dims)
-
-    _attach(model, rank, float(alpha), targets, factor)
+    _attach(model, rank, float(alpha), targets, nnx.Rngs(seed))
 
 
 def add_lora_shapes(model: Model, rank: int, alpha: float, targets: Sequence[str]) -> None:
     """`add_lora` for a model whose weights are only shapes. It needs no devices."""
-
-    def factor(partition: Partition, shape: tuple[int, int], bound: float, dims: Dims, experts: Any) -> Any:
-        return jax.ShapeDtypeStruct(shape if experts is None else (len(experts), *shape), jnp.float32)
-
-    _attach(model, rank, alpha, targets, factor)
+    _attach(model, rank, alpha, targets, None)
 
 
-def _attach(model: nnx.Module, rank: int, alpha: float, targets: Sequence[str], factor: Callable[..., Any]) -> None:
-    def adapter(partition: Partition, weight: nnx.Variable, experts: Any = None) -> Adapter:
-        def parameter(shape: tuple[int, int], bound: float, dims: Dims) -> nnx.LoRAParam:
-            return nnx.LoRAParam(factor(partition, shape, bound, dims, experts), **sharding_metadata(partition, dims))
+def _attach(model: nnx.Module, rank: int, alpha: float, targets: Sequence[str], rngs: nnx.Rngs | None) -> None:
+    def factor(partition: Partition, shape: tuple[int, int], bound: float, dims: Dims, experts: Any) -> nnx.LoRAParam:
+        value: Any = jax.ShapeDtypeStruct(shape if experts is None else (len(experts), *shape), jnp.float32)
+        if rngs is not None:
+            draw = jax.jit(_uniform, static_argnums=1, out_shardings=partition.sharding(*dims))
+            value = partition.typed(draw(rngs.params(), shape, bound, experts), *dims)
+        return nnx.LoRAParam(value, **sharding_metadata(partition, dims))
 
+    def adapter(partition: Partition, weight: nnx.Variable, experts: np.ndarray | None = None) -> Adapter:
         (*_, outputs, inputs), (*lead, out_dim, in_dim) = weight.get_value().shape, weight.dims
-        a = parameter((rank, inputs), inputs**-0.5, (*lead, None, in_dim))
-        b = parameter((outputs, rank), 0, (*lead, out_dim, None))
+        a = factor(partition, (rank, inputs), inputs**-0.5, (*lead, None, in_dim), experts)
+        b = factor(partition, (outputs, rank), 0.0, (*lead, out_dim, None), experts)
         return Adapter(a, b, alpha / rank)
 
     made: list[tuple[Any, nnx.Module]] = []

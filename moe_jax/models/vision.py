@@ -30,6 +30,8 @@ def _weight(maker: WeightMaker, *shape: int, fill: float = 0) -> VisionWeight:
 
 
 class _Affine(nnx.Module):
+    """A linear layer with a bias."""
+
     def __init__(self, inputs: int, outputs: int, maker: WeightMaker) -> None:
         self.weight, self.bias = _weight(maker, outputs, inputs), _weight(maker, outputs)
 
@@ -38,6 +40,8 @@ class _Affine(nnx.Module):
 
 
 class _VisionNorm(nnx.Module):
+    """A layer norm."""
+
     def __init__(self, size: int, eps: float, maker: WeightMaker) -> None:
         self.eps, self.weight, self.bias = eps, _weight(maker, size, fill=1), _weight(maker, size)
 
@@ -49,6 +53,8 @@ class _VisionNorm(nnx.Module):
 
 
 class _Layer(nnx.Module):
+    """One ViT layer. Every patch attends to all the patches that are not padding."""
+
     def __init__(self, config: VisionConfig, maker: WeightMaker) -> None:
         size, self.num_heads = config.hidden_size, config.num_heads
         self.attention_norm, self.mlp_norm = _VisionNorm(size, _EPS, maker), _VisionNorm(size, _EPS, maker)
@@ -56,8 +62,6 @@ class _Layer(nnx.Module):
         self.up, self.down = _Affine(size, config.mlp_width, maker), _Affine(config.mlp_width, size, maker)
 
     def __call__(self, x: Array, angles: Float[Array, "patches pairs"], real: Bool[Array, " patches"]) -> Array:
-        """One ViT layer. Every patch attends to all the patches that are not padding."""
-
         def rotate(heads: Array) -> Array:
             cos, sin, even, odd = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None], heads[..., ::2], heads[..., 1::2]
             return jnp.concatenate([even * cos - odd * sin, odd * cos + even * sin], -1).astype(heads.dtype)
@@ -124,7 +128,7 @@ def encode_padded(tower: Vision, patches: Array, layout: PatchLayout) -> Float[A
     return partition.automatic(_encode, partition.spec())(tower, patches, layout)
 
 
-def _encode(tower: Vision, patches: Array, layout: Any) -> Array:
+def _encode(tower: Vision, patches: Array, layout: PatchLayout) -> Array:
     config = tower.config
     x = tower.patches(patches.reshape(len(patches), -1).astype(tower.runtime.dtype))
     x += _stretched(tower.positions[...].reshape(*config.position_grid, -1), layout).astype(x.dtype)
@@ -138,17 +142,15 @@ def _encode(tower: Vision, patches: Array, layout: Any) -> Array:
     return tower.projector_out(jax.nn.gelu(tower.projector_in(x), approximate=False))
 
 
-def _stretched(table: Float[Array, "rows columns size"], layout: Any) -> Float[Array, "patches size"]:
+def _stretched(table: Float[Array, "rows columns size"], layout: PatchLayout) -> Float[Array, "patches size"]:
     """The table at each patch's centre, by PyTorch's bicubic interpolation, whose kernel is not `jax.image`'s."""
 
     def taps(axis: int) -> tuple[Array, Array]:
         centre = (layout.places[:, axis, None] + 0.5) * table.shape[axis] / layout.size[axis] - 0.5
         nearby = jnp.floor(centre) + jnp.arange(-1, 3)
         cubic = functools.partial(jnp.polyval, x=(distance := jnp.abs(centre - nearby)))
-        weights = jnp.where(
-            distance <= 1, cubic(jnp.array([1.25, -2.25, 0, 1])), cubic(jnp.array([-0.75, 3.75, -6, 3]))
-        )
-        return nearby.astype(jnp.int32).clip(0, table.shape[axis] - 1), weights
+        near, far = cubic(jnp.array([1.25, -2.25, 0, 1])), cubic(jnp.array([-0.75, 3.75, -6, 3]))
+        return nearby.astype(jnp.int32).clip(0, table.shape[axis] - 1), jnp.where(distance <= 1, near, far)
 
     (rows, row_weights), (columns, column_weights) = taps(0), taps(1)
     weights = row_weights[:, :, None] * column_weights[:, None, :]

@@ -1,6 +1,5 @@
-"""Checks of an MoE layer's layout, inputs and routing."""
+"""Checks of an MoE layer's layout, inputs and routing. The models and the trainer use those of arrays too."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,12 +22,6 @@ def check_layout(config: MoEConfig, layout: Layout) -> None:
     partition.check_divides("stored", config.hidden_size, "hidden_size")
 
 
-def as_router(router: Any) -> Callable[..., Routing]:
-    if isinstance(router, type) or not callable(router):
-        raise MoEJaxError(f"router must be a module instance that is called as router(x, mask=mask), not {router!r}.")
-    return router
-
-
 def as_array(name: str, value: Any) -> Array:
     try:
         return jnp.asarray(value)
@@ -41,7 +34,7 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
         raise MoEJaxError(f"{name} has shape {array.shape}, but must have shape {shape}.")
 
 
-def at_hand(array: Any) -> bool:
+def at_hand(array: object) -> bool:
     """Whether this process can read the array's values now: they are not traced, and not on another host."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
@@ -100,7 +93,7 @@ def as_inputs(config: MoEConfig, x: Any, mask: Any, routed_experts: Any) -> tupl
     return x, mask, routed_experts
 
 
-def check_routing(config: MoEConfig, routing: Any, tokens: int, *, replaying: bool) -> None:
+def check_routing(config: MoEConfig, routing: object, tokens: int, *, replaying: bool) -> None:
     if not isinstance(routing, Routing):
         raise MoEJaxError(f"The router returned a {type(routing).__name__}; it must return a moe_jax.Routing.")
     check_shape("The router's ids", routing.ids, (tokens, config.top_k))

@@ -66,9 +66,7 @@ class MoEConfig:
         scale = self.routed_scaling_factor
         if not isinstance(scale, Real) or not 0 < scale < math.inf:
             raise MoEJaxError(f"routed_scaling_factor must be a positive number such as 1.0, not {scale!r}.")
-        self._check_routing()
 
-    def _check_routing(self) -> None:
         experts, groups, kept = self.num_experts, self.num_groups, self.top_k_groups
         if experts > MAX_EXPERTS:
             raise MoEJaxError(f"num_experts = {experts} is above the limit of {MAX_EXPERTS}.")

@@ -1,4 +1,4 @@
-"""Choosing a step's dispatch, all-gather or all-to-all: by the user's option, else by tuning, else by a cost model."""
+"""Choosing a step's exchange, all-gather or all-to-all: by the user's option, else by tuning, else by a cost model."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ from jaxtyping import Array
 from moe_jax.kernels import permute, tuned
 from moe_jax.kernels.trust import departure, outside_the_trace
 from moe_jax.moe.config import MoEConfig
-from moe_jax.moe.exchange import Exchange, Peers, by_all_gather, by_all_to_all, send, send_back
+from moe_jax.moe.exchange import Exchange, Gather, Peers, send, send_back
 from moe_jax.moe.runtime import Runtime
 from moe_jax.quant.activations import fp8_bytes
 from moe_jax.sharding import Partition
@@ -23,7 +23,7 @@ from moe_jax.sharding import Partition
 logger = logging.getLogger(__name__)
 
 # XLA's ragged all-to-all has a barrier with room for this many ranks, and crashes with more.
-MAX_PEERS = 32
+_MAX_PEERS = 32
 
 # Machines of H100s, with a 400 Gb/s link for each GPU. Only the ratios matter, and newer machines' are much the same.
 _NETWORK_BYTES_PER_SECOND = 50e9
@@ -67,14 +67,9 @@ def gathering(shard_bytes: float, ranks: int, per_machine: int) -> Sent:
 
 
 def count_peers(partition: Partition) -> int:
-    """How many ranks join one all-to-all: a machine's EP ranks, or their largest divisor up to `MAX_PEERS`."""
+    """How many ranks join one all-to-all: a machine's EP ranks, or their largest divisor up to `_MAX_PEERS`."""
     together = partition.ranks_per_machine("experts")
-    return max(count for count in range(1, MAX_PEERS + 1) if together % count == 0)
-
-
-def share_needed(load: Load, ranks: int) -> float:
-    """The share of all tokens that have an expert on any one rank."""
-    return 1 - math.comb(load.slots - load.slots // ranks, load.top_k) / math.comb(load.slots, load.top_k)
+    return max(count for count in range(1, _MAX_PEERS + 1) if together % count == 0)
 
 
 def traffic(exchange: str, partition: Partition, load: Load) -> list[tuple[str, Sent]]:
@@ -95,7 +90,9 @@ def traffic(exchange: str, partition: Partition, load: Load) -> list[tuple[str, 
             ]
         tokens *= ranks
     if exchange == "all_to_all":
-        rows = (peers - 1) * tokens * share_needed(load, ep)
+        # The share of all tokens that have an expert on any one rank.
+        share = 1 - math.comb(load.slots - load.slots // ep, load.top_k) / math.comb(load.slots, load.top_k)
+        rows = (peers - 1) * tokens * share
         collectives += [
             ("all-to-all of routes", Sent(0, (peers - 1) * tokens * route_bytes)),
             ("all-to-all of tokens", Sent(0, rows * load.token_bytes)),
@@ -155,26 +152,26 @@ def choose(runtime: Runtime, load: Load) -> Exchange:
 
 
 def build(name: str, runtime: Runtime, load: Load) -> Exchange:
-    return _route(name, runtime, load)._replace(fp8=runtime.activations is not None)
-
-
-def _route(name: str, runtime: Runtime, load: Load) -> Exchange:
     """The named exchange. With no ragged all-to-all (a CPU, or a failed check) it pads; but `auto` on GPUs gathers."""
-    partition = runtime.partition
+    partition, fp8 = runtime.partition, runtime.activations is not None
     if name == "allgather":
-        return by_all_gather(partition)
+        return Exchange((Gather(axes),) if (axes := partition.axes("senders")) else (), fp8=fp8)
     kernel = permute.choose(runtime.kernels, jnp.float32)
     peers = Peers(partition.axes("experts"), count_peers(partition), not runtime.kernels.on_cpu, kernel)
     if peers.ragged and not ragged_works(partition, peers):
         if runtime.exchange == "auto":
-            return by_all_gather(partition)
+            return build("allgather", runtime, load)
         peers = peers._replace(ragged=False)
-    return by_all_to_all(partition, peers, held=load.slots // runtime.layout.ep)
+    # The network comes first, before the gather over the experts' width has multiplied the tokens.
+    gathers = [Gather(peers.axes, stride=peers.size)] if peers.size < partition.size("experts") else []
+    if width := partition.axes("expert_width"):
+        gathers.append(Gather(width))
+    return Exchange(tuple(gathers), peers, load.slots // runtime.layout.ep, fp8)
 
 
 # The engine's steps of every size share one communicator, so the check's sizes grow and shrink too.
-_TOKENS = (8, 256, 8)
-_WIDTH = 128
+_CHECK_TOKENS = (8, 256, 8)
+_CHECK_WIDTH = 128
 
 
 @functools.cache
@@ -188,8 +185,8 @@ def ragged_works(partition: Partition, peers: Peers) -> bool:
         return jax.jit(partition.per_rank(locally, (), partition.spec()))()
 
     def check() -> str | None:
-        expected = [np.int32(0)] * len(_TOKENS)
-        return departure(lambda: [count_wrong(tokens) for tokens in _TOKENS], expected, np.dtype("float32"))
+        expected = [np.int32(0)] * len(_CHECK_TOKENS)
+        return departure(lambda: [count_wrong(tokens) for tokens in _CHECK_TOKENS], expected, np.dtype("float32"))
 
     if fault := outside_the_trace(check, partition.spans_hosts):
         logger.warning(
@@ -203,7 +200,7 @@ def ragged_works(partition: Partition, peers: Peers) -> bool:
 def _count_wrong(partition: Partition, peers: Peers, tokens: int) -> Array:
     """The number of wrong values after a round trip in which each rank multiplies what it receives by `rank + 1`."""
     rank, row = lax.axis_index(peers.axes), jnp.arange(tokens)
-    x = ((row[:, None] + jnp.arange(_WIDTH) + rank) % 251).astype(jnp.float32)
+    x = ((row[:, None] + jnp.arange(_CHECK_WIDTH) + rank) % 251).astype(jnp.float32)
     first = rank - rank % peers.size
     owners = first + jnp.stack([row * (rank + 1), row * (rank + 1) + 1], 1) % peers.size
     owners = jnp.where(row[:, None] % 3 > jnp.arange(2), owners, -1)

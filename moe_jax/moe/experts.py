@@ -6,20 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.kernels.dense import ACTIVATIONS
-from moe_jax.kernels.grouped_matmul import (
-    LowRank,
-    Projection,
-    adapted_mlp,
-    choose,
-    every_expert_mlp,
-    expert_mlp,
-    problem_of,
-)
+from moe_jax.kernels import grouped_matmul
+from moe_jax.kernels.dense import ACTIVATIONS, project
+from moe_jax.kernels.grouped_matmul import LowRank, Projection, adapted_mlp, every_expert_mlp, expert_mlp, problem_of
 from moe_jax.kernels.linear import linear, linears
 from moe_jax.moe.config import MoEConfig
+from moe_jax.moe.routing import zero_padding_for_gradients
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
 from moe_jax.quant.packed import Packed, expand
@@ -100,11 +94,23 @@ def run_experts(
     problem = problem_of(
         gate.weight, len(x), ids.shape[1], slots, dtype, rounded, config.expert_bias, config.activation
     )
-    chosen = choose(problem, kernels, str(runtime.layout))
+    chosen = grouped_matmul.choose(problem, kernels, str(runtime.layout))
     if adapters:
         return adapted_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
     x = x if problem.fp8_activations else expand(x, dtype)
     return expert_mlp(chosen, x, ids, weights, mlp, skip_unrouted=skip_unrouted)
+
+
+@jax.named_scope("shared_experts")
+def run_shared_experts(
+    mlp: Gated, gate: Array | None, activation: str, runtime: Runtime, x: Array, real: Bool[Array, " tokens"]
+) -> Float[Array, "tokens hidden"]:
+    """This rank's part of the shared experts' output, weighted by any `gate`. Padding gets zeros."""
+    x = zero_padding_for_gradients(x, real)
+    y = run_mlp(mlp, activation, runtime, x)
+    if gate is not None:
+        y = (y * jax.nn.sigmoid(project(x, gate, matvec=True))).astype(y.dtype)
+    return jnp.where(real[:, None], y, 0)
 
 
 def run_mlp(

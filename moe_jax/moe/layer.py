@@ -1,8 +1,8 @@
-"""`MoE`: the Flax module."""
+"""`MoE`, the Flax module, and `_forward`, which takes tokens through it from routing to combining."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,33 +15,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.dense import project
 from moe_jax.kernels.grouped_matmul import LowRank
-from moe_jax.kernels.pairing import repeats
-from moe_jax.moe import checks
-from moe_jax.moe.config import MoEConfig, routing_rule
+from moe_jax.moe import checks, exchange_choice, replicas
+from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import RoutedTokens
-from moe_jax.moe.exchange_choice import Load, choose
-from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_mlp
-from moe_jax.moe.replicas import (
-    Tables,
-    first_placement,
-    has_spare_slots,
-    make_tables,
-    split_rule,
-    tied,
-    to_slots,
-    whole_slots,
-)
-from moe_jax.moe.routing import (
-    Router,
-    Routing,
-    by_rule,
-    by_unknown_rule,
-    takes_routes,
-    warn_if_it_cannot_learn,
-    zero_padding_for_gradients,
-)
+from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_shared_experts
+from moe_jax.moe.routing import Router, Routing, routes_to_take, takes_routes, warn_if_it_cannot_learn
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype, map_rounds, plan_chunks
 from moe_jax.moe.weights import (
     DEFAULT_KERNEL_INIT,
@@ -52,7 +31,6 @@ from moe_jax.moe.weights import (
     summary,
     values_of,
 )
-from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sharding.partition import leading_spec
@@ -75,14 +53,14 @@ class ModelAux(MoEAux):
     __slots__ = ()
 
 
-class LayerWeights(NamedTuple):
+class _LayerWeights(NamedTuple):
     """All of a layer's weights but the router's, and its placement tables, as variables, arrays or specs."""
 
     experts: Gated
     adapters: list[LowRank]
     shared: Gated | None
     shared_gate: Any
-    tables: Any
+    tables: replicas.Tables | None
 
 
 class MoE(nnx.Module):
@@ -136,26 +114,30 @@ class MoE(nnx.Module):
         self.config, self.runtime = config, runtime or own
         layout = self.runtime.layout
         checks.check_layout(config, layout)
-        placed = first_placement(config.num_experts, layout.ep, num_slots)
+        placed = replicas.first_placement(config.num_experts, layout.ep, num_slots)
         if not isinstance(rngs, ShapesOnly):
             self.runtime.check_devices()
             if router is None:
                 warn_if_it_cannot_learn(config)
         maker = WeightMaker(self.runtime, rngs, kernel_init)
         self.experts = Experts(config, np.arange(config.num_experts) if placed is None else placed, maker)
-        tables = None if placed is None else make_tables(placed, config.num_experts, layout.ep)
+        tables = None if placed is None else replicas.make_tables(placed, config.num_experts, layout.ep)
         self.slots = None if tables is None else slot_variables(maker.on_devices(tables))
         shared = config.shared_intermediate_size
         self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
-        self.router = Router(config, maker) if router is None else checks.as_router(router)
+        self.router: Callable[..., Routing] = Router(config, maker) if router is None else router
+        if isinstance(router, type) or not callable(self.router):
+            raise MoEJaxError(f"router must be a module instance, called as router(x, mask=mask), not {router!r}.")
         self.shared_gate = maker.matrix((1, config.hidden_size), (None, "stored")) if config.shared_gate else None
 
     @property
     def layout(self) -> Layout:
         return self.runtime.layout
 
-    def __nnx_repr__(self) -> Iterator[Any]:
-        return summary(self, config=self.config, slots=len(self.experts.gate.get_value()), layout=str(self.layout))
+    def __repr__(self) -> str:
+        return summary(self, config=self.config, slots=len(self.experts.gate.get_value()), layout=self.layout)
+
+    __str__ = __repr__
 
     def __call__(
         self,
@@ -173,21 +155,19 @@ class MoE(nnx.Module):
                 a disabled expert's id counts as -1.
         """
         x, mask, routed_experts = checks.as_inputs(self.config, x, mask, routed_experts)
-        # The router runs in the caller's own trace, so one that draws random numbers or keeps state works as usual.
         built_in = type(self.router) is Router
         tokens, real = _flatten(self.runtime, not built_in, x, mask)
-        if routed_experts is not None and takes_routes(self.router):
-            given = routed_experts.reshape(len(tokens), self.config.top_k)
-            routing, routed_experts = self.router(tokens, mask=real, routed_experts=given), None  # type: ignore[call-arg]
-        else:
-            routing = self.router(tokens, mask=real)
-        checks.check_routing(self.config, routing, len(tokens), replaying=routed_experts is not None)
+        router: Any = self.router
+        if not built_in:  # It runs in the caller's own trace, so it may draw random numbers or keep state.
+            given = {}
+            if routed_experts is not None and takes_routes(router):
+                given, routed_experts = {"routed_experts": routed_experts.reshape(len(tokens), self.config.top_k)}, None
+            router = router(tokens, mask=real, **given)
+            checks.check_routing(self.config, router, len(tokens), replaying=routed_experts is not None)
         shared = None if self.shared_experts is None else projections(self.shared_experts)
-        tables = None if self.slots is None else Tables(**self.slots)
-        variables = LayerWeights(projections(self.experts), self.experts.adapters(), shared, self.shared_gate, tables)
-        y, aux, weights_unknown = _apply_layer(
-            self.config, self.runtime, built_in, variables, x, real, routing, routed_experts
-        )
+        tables = None if self.slots is None else replicas.Tables(**self.slots)
+        variables = _LayerWeights(projections(self.experts), self.experts.adapters(), shared, self.shared_gate, tables)
+        y, aux, weights_unknown = _run(self.config, self.runtime, x, variables, router, real, routed_experts)
         checks.check_replayed(weights_unknown)
         y = y if mask is None or checks.at_hand(mask) else checks.nan_unless_flags(y, mask)
         return (y, aux) if return_aux else y
@@ -207,154 +187,111 @@ def _flatten(runtime: Runtime, zero_padding: bool, x: Array, mask: Array | None)
     return partition.automatic(run, partition.spec("tokens" if even else None))(x, mask)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _apply_layer(
-    config: MoEConfig,
-    runtime: Runtime,
-    built_in_router: bool,
-    variables: LayerWeights,
-    x: Array,
-    real: Array,
-    routing: Routing,
-    replayed: Array | None,
-) -> tuple[Array, MoEAux, Array | None]:
-    """The output, what was routed, and whether any replayed ids could not be weighted."""
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(config: MoEConfig, runtime: Runtime, x: Array, *args: Any) -> tuple[Array, MoEAux, Array | None]:
+    """`_forward`, compiled. On a mesh with Explicit axes, its results are sharded as `x` is."""
     partition = runtime.partition
-
-    def run(variables: Any, x: Array, real: Array, routing: Routing, replayed: Array | None) -> tuple:
-        weights_unknown = None
-        if replayed is not None:
-            ids = replayed.reshape(len(real), replayed.shape[-1])
-            if built_in_router:
-                routing = by_rule(routing, ids, routing_rule(config))
-            else:
-                routing, weights_unknown = by_unknown_rule(routing, ids, routing_rule(config), real)
-        routes = ids, weights = routing.ids, routing.weights
-        if not built_in_router or replayed is not None:
-            ids = jnp.where(real[:, None], ids.astype(jnp.int32), -1)
-            weights = jnp.where(ids >= 0, weights.astype(jnp.float32), 0)
-            routes = _made_safe(ids, weights, config.num_experts)
-
-        dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
-        rows, tokens = x.reshape(-1, x.shape[-1]), partition.spec("tokens")
-        local = functools.partial(apply_on_rank, config, runtime, dtype)
-        y, slots = partition.per_rank(local, (specs_in_use(variables, partition), *[tokens] * 4), tokens)(
-            values_of(variables), *map(partition.pad_tokens, (rows, real, routes[0], routes[1]), (0, 0, -1, 0))
-        )
-
-        with jax.named_scope("count"):
-            counts = (routes[0][:, :, None] == jnp.arange(config.num_experts)).sum((0, 1), dtype=jnp.int32)
-            held = len(variables.experts.gate.weight.get_value()) // runtime.layout.ep
-            places = slots[:, :, None] - held * jnp.arange(runtime.layout.ep)
-            rank_counts = ((places >= 0) & (places < held)).sum((0, 1), dtype=jnp.int32)
-        by_token = (y[: len(rows)], ids, weights, routing.logits, routing.probs)
-        y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), by_token)
-        return y, MoEAux._make([*fields, counts, rank_counts]), weights_unknown
-
     specs = MoEAux._make([leading_spec(x, x.ndim - 1)] * 4 + [partition.spec()] * 2)
     out_specs = leading_spec(x, x.ndim), specs, partition.spec()
-    return partition.automatic(run, out_specs)(variables, x, real, routing, replayed)
+    return partition.automatic(functools.partial(_forward, config, runtime), out_specs)(x, *args)
 
 
-def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Array]:
-    """Custom or replayed routes, with each token's ids made distinct and in range, as the buffers' sizes assume.
-
-    A repeated id's weights are added. A traced id out of range cannot raise, so it makes its token's output NaN.
-    """
-    invalid = (ids < -1) | (ids >= num_experts)
-    ids, weights = jnp.where(invalid, 0, ids), jnp.where(invalid, jnp.nan, weights)
-    merged = jnp.where(ids[:, :, None] == ids[:, None, :], weights[:, None, :], 0).sum(-1)
-    return jnp.where(repeats(ids), -1, ids), merged
-
-
-def apply_on_rank(
+def _forward(
     config: MoEConfig,
     runtime: Runtime,
-    dtype: jnp.dtype,
-    parameters: LayerWeights,
-    x: Float[Array, "tokens hidden"],
+    x: Float[Array, "... hidden"],
+    variables: _LayerWeights,
+    router: Router | Routing,
     real: Bool[Array, " tokens"],
-    ids: Int[Array, "tokens k"],
-    weights: Float[Array, "tokens k"],
-) -> tuple[Float[Array, "tokens hidden"], Int[Array, "tokens k"]]:
-    """This rank's tokens through the layer, and the slots that they went to. For use under `shard_map`."""
-    apply = _apply if runtime.activations is None else _apply_rounded
-    return apply(config, runtime, dtype, parameters, x, real, ids, weights)
+    replayed: Int[Array, "... k"] | None,
+) -> tuple[Array, MoEAux, Array | None]:
+    """The layer's output, what was routed, and whether any replayed ids could not be weighted.
 
+    `router` is the built-in router, or what a user's router has returned.
+    """
+    partition, rows = runtime.partition, x.reshape(-1, x.shape[-1])
+    dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
+    num_slots = len(variables.experts.gate.weight.get_value())
 
-def _apply(
-    config: MoEConfig,
-    runtime: Runtime,
-    dtype: jnp.dtype,
-    parameters: LayerWeights,
-    x: Array,
-    real: Array,
-    ids: Array,
-    weights: Array,
-) -> tuple[Array, Array]:
-    experts, adapters, shared, shared_gate, tables = parameters
-    partition, replicated = runtime.partition, tables is not None and has_spare_slots(tables)
-    if replicated:
-        tie = functools.partial(tied, partition, tables)
-        adapters = jax.tree.map(tie, adapters)
-        experts = jax.tree.map(
-            lambda x: x if isinstance(x, Packed) else tie(x), experts, is_leaf=lambda x: isinstance(x, Packed)
+    # 1. Route: each token gets `top_k` expert ids, and their weights.
+    routing = router(rows, mask=real) if isinstance(router, Router) else router
+    checks.check_routing(config, routing, len(rows), replaying=replayed is not None)
+    routing, routes, weights_unknown = routes_to_take(config, routing, replayed, real, isinstance(router, Router))
+
+    def on_rank(runtime: Runtime, own: _LayerWeights, x: Array, real: Array, ids: Array, weights: Array) -> tuple:
+        """One rank's tokens through its `own` share of the weights. Returns their outputs, and their slots."""
+        chunks, tables = plan_chunks(len(x), runtime), own.tables
+        load = exchange_choice.Load.of(config, chunks.tokens, num_slots, dtype, runtime.activations)
+        exchange = exchange_choice.choose(runtime, load)
+        adapters, experts = replicas.tie_gradients((own.adapters, own.experts), tables, partition)
+        # An all-to-all returns only the rows that it brought, and each of those has an expert here.
+        compute = functools.partial(
+            run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
         )
-    chunks, num_slots = plan_chunks(len(x), runtime), len(experts.gate.weight) * runtime.layout.ep
-    exchange = choose(runtime, Load.of(config, chunks.tokens, num_slots, dtype, runtime.activations))
-    # An all-to-all returns only the rows that it brought, and each of those has an expert here.
-    compute = functools.partial(
-        run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
-    )
 
-    def finish(routed: Array, x: Array, real: Array) -> Array:
-        if shared is not None:
-            with jax.named_scope("shared_experts"):
-                rows = zero_padding_for_gradients(x.astype(dtype), real)
-                y = run_mlp(shared, config.activation, runtime, rows)
-                if shared_gate is not None:
-                    y = (y * jax.nn.sigmoid(project(rows, shared_gate, matvec=True))).astype(y.dtype)
-                routed += jnp.where(real[:, None], y, 0)
-        with jax.named_scope("sum_parts"):
-            return lax.psum(routed, partition.axes("dense"))  # Ranks that share tokens each hold a part.
+        def add_other_parts(y: Array, x: Array, real: Array) -> Array:
+            if own.shared is not None:
+                y += run_shared_experts(own.shared, own.shared_gate, config.activation, runtime, x.astype(dtype), real)
+            with jax.named_scope("sum_parts"):
+                return lax.psum(y, partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
-    gathers_whole_step = exchange.peers is None and chunks.tokens == len(x)
-    if replicated and gathers_whole_step and split_rule(runtime, len(x), config.top_k, num_slots) == "whole":
-        # After the gather every rank knows every route, so picking replicas there takes no collective of its own.
-        gathered, _ = exchange.dispatch(RoutedTokens(x.astype(dtype), ids, weights))
-        all_slots = whole_slots(gathered.ids, tables, runtime.kernels)
-        routed = exchange.combine(compute(gathered.x, all_slots, gathered.weights), None)
-        return finish(routed, x, real), lax.dynamic_slice_in_dim(all_slots, partition.rank("senders") * len(x), len(x))
+        def in_a_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
+            y = exchange.run(compute, RoutedTokens(x.astype(dtype), slots, weights), in_two=chunks.together == 2)
+            return add_other_parts(y, x, real)
 
-    def one_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
-        routed = exchange.run(compute, RoutedTokens(x.astype(dtype), slots, weights), in_two=chunks.together == 2)
-        return finish(routed, x, real)
+        # 2. Place: each expert id becomes a slot. After a gather of the whole step, every rank knows every route, so
+        # picking whole replicas then saves a collective.
+        gathers_all = exchange.peers is None and chunks.tokens == len(x)
+        place_later = gathers_all and replicas.picks_whole(tables, runtime, *ids.shape)
+        slots = ids if tables is None or place_later else replicas.to_slots(ids, tables, runtime)
+        if chunks.tokens < len(x):  # A large step takes stages 3 to 5 a chunk at a time.
+            return map_rounds(in_a_round, chunks, x, real, slots, weights), slots
 
-    slots = ids if tables is None else to_slots(ids, tables, runtime)
-    return map_rounds(one_round, chunks, x, real, slots, weights), slots
+        # 3. Dispatch: tokens go to the ranks that hold their slots.
+        received, receipt = exchange.dispatch(RoutedTokens(x.astype(dtype), slots, weights))
+        if tables is not None and place_later:
+            received = received._replace(ids=replicas.whole_slots(received.ids, tables, runtime.kernels))
+            slots = lax.dynamic_slice_in_dim(received.ids, partition.rank("senders") * len(x), len(x))
 
+        # 4. Experts: this rank's part of each received token's weighted sum.
+        y = compute(*received)
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _apply_rounded(config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, *args: Any) -> tuple[Array, Array]:
-    """The layer with FP8 activations. Rounding has no useful gradient, so the unrounded layer's gradient is used."""
-    return _apply(config, runtime, dtype, *args)
+        # 5. Combine: the parts go back to each token's rank, where they and the shared experts' are added.
+        return add_other_parts(exchange.combine(y, receipt), x, real), slots
 
+    tokens = partition.spec("tokens")
+    specs = specs_in_use(variables, partition), tokens, tokens, tokens, tokens
+    padded = map(partition.pad_tokens, (rows, real, *routes), (0, 0, -1, 0))
+    y, slots = partition.per_rank(_straight_through(on_rank, runtime), specs, tokens)(values_of(variables), *padded)
 
-def _unrounded_gradient(config: MoEConfig, runtime: Runtime, dtype: jnp.dtype, args: tuple, grads: tuple) -> tuple:
-    unrounded = functools.partial(_apply, config, dataclasses.replace(runtime, activations=None), dtype)
-    return jax.vjp(unrounded, *args)[1](grads)
+    counts = _count(routes[0], slots, config.num_experts, num_slots, runtime.layout.ep)
+    y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), (y[: len(rows)], *routing))
+    return y, MoEAux._make([*fields, *counts]), weights_unknown
 
 
-_apply_rounded.defvjp(
-    lambda config, runtime, dtype, *args: (_apply_rounded(config, runtime, dtype, *args), args), _unrounded_gradient
-)
+def _straight_through(on_rank: Callable[..., tuple], runtime: Runtime) -> Callable[..., tuple]:
+    """`on_rank` with its runtime. Rounding to FP8 has no useful gradient, so the unrounded layer's gradient is used."""
+    if runtime.activations is None:
+        return functools.partial(on_rank, runtime)
+    rounded = jax.custom_vjp(functools.partial(on_rank, runtime))
+    unrounded = functools.partial(on_rank, dataclasses.replace(runtime, activations=None))
+    rounded.defvjp(lambda *args: (rounded(*args), args), lambda args, grads: jax.vjp(unrounded, *args)[1](grads))
+    return rounded
+
+
+@jax.named_scope("count")
+def _count(ids: Array, slots: Array, num_experts: int, num_slots: int, ep: int) -> tuple[Array, Array]:
+    """The tokens that each expert got, and the (token, expert) pairs that each expert-parallel rank computed."""
+    counts, held = replicas.count_tokens(ids, num_experts), num_slots // ep
+    places = slots[:, :, None] - held * jnp.arange(ep)
+    return counts, ((places >= 0) & (places < held)).sum((0, 1), dtype=jnp.int32)
 
 
 type Path = tuple[Any, ...]
 
 
 def moe_layers(model: nnx.Module, *, allow_stacked: bool = False) -> list[tuple[Path, MoE]]:
-    """Every `MoE` in a module, which may itself be one, in the order of their paths."""
+    """Every `MoE` in a module, which may itself be one, with its path. They are in the order of those paths."""
     modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else []
     if not (found := [(path, module) for path, module in modules if isinstance(module, MoE)]):
         raise MoEJaxError(f"There is no MoE layer in this {type(model).__name__}.")

@@ -1,4 +1,4 @@
-"""Redundant experts (EPLB's replicas) in a step: choosing a replica for each token, and summing their gradients."""
+"""Which slot holds each expert, which of its replicas takes a token, and how the replicas' gradients are summed."""
 
 import functools
 from typing import Any, Literal, NamedTuple, cast
@@ -8,18 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.kernels import split
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.pairing import take
 from moe_jax.moe.runtime import Runtime
+from moe_jax.quant.packed import Packed
 from moe_jax.sharding import Partition
 
 
 class Tables(NamedTuple):
     """One layer's expert placement, with lookup tables that the host derives from it. -1 means none.
+
+    Placement is data, so changing it recompiles nothing.
 
     Attributes:
         slot_to_expert: `[slots]`.
@@ -40,10 +43,6 @@ class Tables(NamedTuple):
 
 class Table(nnx.Variable):
     """A variable that holds a setting and not a weight. It is replicated, and is not among a checkpoint's arrays."""
-
-
-class SlotTables(Table):
-    """A variable for one field of `Tables`. Placement is data, so changing it recompiles nothing."""
 
 
 def make_tables(slot_to_expert: np.ndarray, num_experts: int, ep: int) -> Tables:
@@ -128,7 +127,7 @@ _ROWS_WORTH_LEVELLING = 16
 _READ_COST, _MOST_TOKENS_COUNTED = 2**20, 2**10 - 1
 
 
-def has_spare_slots(tables: Tables) -> bool:
+def _has_spare_slots(tables: Tables) -> bool:
     return len(tables.slot_to_expert) > len(tables.home)
 
 
@@ -147,6 +146,13 @@ def rule_for(replica_split: str, pairs: int, num_slots: int) -> SplitRule:
 def split_rule(runtime: Runtime, tokens_per_rank: int, top_k: int, num_slots: int) -> SplitRule:
     """How a layer picks replicas in a step of this shape."""
     return rule_for(runtime.replica_split, tokens_per_rank * runtime.partition.size("senders") * top_k, num_slots)
+
+
+def picks_whole(tables: Tables | None, runtime: Runtime, tokens_per_rank: int, top_k: int) -> bool:
+    """Whether a layer has spare slots, and in a step of this shape gives each expert's tokens to one replica."""
+    if tables is None or not _has_spare_slots(tables):
+        return False
+    return split_rule(runtime, tokens_per_rank, top_k, len(tables.slot_to_expert)) == "whole"
 
 
 def _fixed_by_rank(by_expert: Int[Array, " experts"], tables: Tables) -> Int[Array, " ranks"]:
@@ -173,26 +179,25 @@ def sole_slots(counts: Int[Array, " experts"], tables: Tables, kernels: Kernels)
     return jnp.where(tables.row >= 0, chosen, tables.home)
 
 
-def _count(ids: Int[Array, "tokens k"], tables: Tables) -> Int[Array, " experts"]:
-    return (ids[:, :, None] == jnp.arange(len(tables.home))).sum((0, 1), dtype=jnp.int32)
+def count_tokens(ids: Int[Array, "tokens k"], num_experts: int) -> Int[Array, " experts"]:
+    return (ids[:, :, None] == jnp.arange(num_experts)).sum((0, 1), dtype=jnp.int32)
 
 
 @jax.named_scope("pick_replicas")
 def whole_slots(all_ids: Int[Array, "tokens k"], tables: Tables, kernels: Kernels) -> Int[Array, "tokens k"]:
     """What `to_slots` gives under `whole`, from the ids of every sender, and so with no collective."""
-    slots = sole_slots(_count(all_ids, tables), tables, kernels) if has_spare_slots(tables) else tables.home
-    return take(slots, all_ids, -1)
+    return take(sole_slots(count_tokens(all_ids, len(tables.home)), tables, kernels), all_ids, -1)
 
 
 @jax.named_scope("pick_replicas")
 def to_slots(ids: Int[Array, "tokens k"], tables: Tables, runtime: Runtime) -> Int[Array, "tokens k"]:
     """The slot for each expert id on this rank. Ranks with the same tokens agree. For use under `shard_map`."""
     home, partition = take(tables.home, ids, -1), runtime.partition
-    if not has_spare_slots(tables):
+    if not _has_spare_slots(tables):
         return home
     rule = split_rule(runtime, len(ids), ids.shape[1], len(tables.slot_to_expert))
     if rule == "whole":
-        counts = lax.psum(_count(ids, tables), partition.axes("senders"))
+        counts = lax.psum(count_tokens(ids, len(tables.home)), partition.axes("senders"))
         return take(sole_slots(counts, tables, runtime.kernels), ids, -1)
     row = take(tables.row, ids, -1)
     seen = jnp.cumsum((row[:, :, None] == jnp.arange(len(tables.replicated))).any(1), 0, dtype=jnp.int32)
@@ -201,16 +206,23 @@ def to_slots(ids: Int[Array, "tokens k"], tables: Tables, runtime: Runtime) -> I
         ends = jnp.cumsum(tables.copies_on_rank, 1)
         place = (place + partition.rank("senders")) % take(ends[:, -1], row, 1)
     else:
-        counts = lax.all_gather(_count(ids, tables)[None], partition.axes("senders"), tiled=True)
+        counts = lax.all_gather(count_tokens(ids, len(tables.home))[None], partition.axes("senders"), tiled=True)
         ends = levelled(counts.sum(0), tables, runtime.kernels)
         place += take(jnp.where(jnp.arange(len(counts))[:, None] < partition.rank("senders"), counts, 0).sum(0), ids)
     rank = (take(ends, row) <= place[:, :, None]).sum(-1)
     return jnp.where(row >= 0, tables.slot_on_rank.at[row, rank].get(mode="clip"), home)
 
 
+def tie_gradients(weights: PyTree, tables: Tables | None, partition: Partition) -> PyTree:
+    """This rank's `weights`, unchanged. In the gradient, each replica of an expert gets the sum over all."""
+    if tables is None or not _has_spare_slots(tables):
+        return weights
+    leaves, structure = jax.tree.flatten(weights, is_leaf=lambda x: isinstance(x, Packed))
+    return structure.unflatten(x if isinstance(x, Packed) else _tied(partition, tables, x) for x in leaves)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def tied(partition: Partition, tables: Tables, weight: Array) -> Array:
-    """`weight`, this rank's slots, unchanged. In the gradient, each replica of an expert gets the sum over all."""
+def _tied(partition: Partition, tables: Tables, weight: Array) -> Array:
     return weight
 
 
@@ -221,4 +233,4 @@ def _sum_over_replicas(partition: Partition, tables: Tables, grad: Array) -> tup
     return None, jnp.where((row >= 0).reshape(-1, *[1] * (grad.ndim - 1)), take(sums, row), grad)
 
 
-tied.defvjp(lambda partition, tables, weight: (weight, tables), _sum_over_replicas)
+_tied.defvjp(lambda partition, tables, weight: (weight, tables), _sum_over_replicas)

@@ -1,4 +1,4 @@
-"""The built-in router, and what any router returns."""
+"""The built-in router, what any router returns, and how replayed expert ids are weighted."""
 
 import functools
 import inspect
@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels import router as kernel
 from moe_jax.kernels.linear import linear
+from moe_jax.kernels.pairing import repeats
 from moe_jax.kernels.router import OFF, Rule, weigh
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.replicas import Table
@@ -113,12 +114,11 @@ def _route(router: Router, x: Array, mask: Array | None) -> Routing:
         routing = route(values_of(variables), partition.pad_tokens(x), partition.pad_tokens(mask))
         return jax.tree.map(lambda field: field[: len(x)], routing)
 
-    return partition.automatic(run, leading_spec(x, 1))(
-        (router.weight, router.bias, router.selection_bias, router.disabled), x, mask
-    )
+    variables = router.weight, router.bias, router.selection_bias, router.disabled
+    return partition.automatic(run, leading_spec(x, 1))(variables, x, mask)
 
 
-def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Array, mask: Array) -> Routing:
+def _route_locally(rule: Rule, runtime: Runtime, parameters: tuple, x: Array, mask: Array) -> Routing:
     weight, bias, selection_bias, disabled = parameters
     # Products of 16-bit floats are exact in float32, so equal types need no widening.
     dtype = jnp.promote_types(x.dtype, weight.dtype)
@@ -130,10 +130,9 @@ def _route_locally(rule: kernel.Rule, runtime: Runtime, parameters: tuple, x: Ar
     if bias is not None:
         logits += bias.astype(jnp.float32)
     ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels, kernel.LeftOut(disabled, mask))
-    logits = jnp.where(disabled > 0, kernel.OFF, logits)
-    return Routing(
-        ids, weights, *(jnp.where(mask[:, None], field, 0) for field in (logits, kernel.scores(logits, rule)))
-    )
+    logits = jnp.where(disabled > 0, OFF, logits)
+    probs = kernel.scores(logits, rule)
+    return Routing(ids, weights, jnp.where(mask[:, None], logits, 0), jnp.where(mask[:, None], probs, 0))
 
 
 def takes_routes(router: Callable[..., Routing]) -> bool:
@@ -141,7 +140,36 @@ def takes_routes(router: Callable[..., Routing]) -> bool:
     return "routed_experts" in inspect.signature(router).parameters
 
 
-def by_rule(routing: Routing, ids: Int[Array, "tokens k"], rule: Rule) -> Routing:
+def routes_to_take(
+    config: MoEConfig, routing: Routing, replayed: Array | None, real: Bool[Array, " tokens"], built_in: bool
+) -> tuple[Routing, tuple[Array, Array], Array | None]:
+    """The routing to report, the ids and weights to compute with, and whether any replayed ids have no known weight."""
+    if built_in and replayed is None:
+        return routing, (routing.ids, routing.weights), None
+    weights_unknown = None
+    if replayed is not None:
+        ids = replayed.reshape(len(real), replayed.shape[-1])
+        if built_in:
+            routing = _by_rule(routing, ids, routing_rule(config))
+        else:
+            routing, weights_unknown = _by_unknown_rule(routing, ids, routing_rule(config), real)
+    ids = jnp.where(real[:, None], routing.ids.astype(jnp.int32), -1)
+    weights = jnp.where(ids >= 0, routing.weights.astype(jnp.float32), 0)
+    return routing._replace(ids=ids, weights=weights), _made_safe(ids, weights, config.num_experts), weights_unknown
+
+
+def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Array]:
+    """Custom or replayed routes, with each token's ids made distinct and in range, as the buffers' sizes assume.
+
+    A repeated id's weights are added. A traced id out of range cannot raise, so it makes its token's output NaN.
+    """
+    invalid = (ids < -1) | (ids >= num_experts)
+    ids, weights = jnp.where(invalid, 0, ids), jnp.where(invalid, jnp.nan, weights)
+    merged = jnp.where(ids[:, :, None] == ids[:, None, :], weights[:, None, :], 0).sum(-1)
+    return jnp.where(repeats(ids), -1, ids), merged
+
+
+def _by_rule(routing: Routing, ids: Int[Array, "tokens k"], rule: Rule) -> Routing:
     """The ids, weighted from the router's logits. One that names a disabled expert becomes -1."""
     assert routing.logits is not None
     disabled = jnp.take_along_axis(routing.logits, ids, 1, mode="fill", fill_value=0) <= OFF
@@ -149,10 +177,10 @@ def by_rule(routing: Routing, ids: Int[Array, "tokens k"], rule: Rule) -> Routin
     return routing._replace(ids=ids, weights=weigh(routing.logits, ids, rule))
 
 
-def by_unknown_rule(
+def _by_unknown_rule(
     routing: Routing, ids: Int[Array, "tokens k"], rule: Rule, real: Bool[Array, " tokens"]
 ) -> tuple[Routing, Bool[Array, ""]]:
-    """`by_rule` for a custom router. Also returns whether any token's weights are unknown, and so set to NaN.
+    """`_by_rule` for a custom router. Also returns whether any token's weights are unknown, and so set to NaN.
 
     A token that is given the router's own choices, in any order, gets the router's own weights. Others follow `rule`,
     provided that it gives the weights that the router gave to its own choices.
@@ -162,11 +190,11 @@ def by_unknown_rule(
     places = jnp.take_along_axis(jnp.argsort(routing.ids), jnp.argsort(jnp.argsort(ids)), 1)
     reordered = jnp.take_along_axis(own_weights, places, 1)
 
-    error = jnp.abs(by_rule(routing, routing.ids, rule).weights - own_weights)
+    error = jnp.abs(_by_rule(routing, routing.ids, rule).weights - own_weights)
     rounding = 4 * float(jnp.finfo(jnp.result_type(own_weights, 1.0)).eps)
     has_other_rule = (real[:, None] & (error > max(rounding, 1e-4) * rule.scale)).any()
 
-    ruled = by_rule(routing, ids, rule)
+    ruled = _by_rule(routing, ids, rule)
     unknown = has_other_rule & ~same_choices & real[:, None] & (ruled.ids >= 0)
     weights = jnp.where(same_choices, reordered, jnp.where(unknown, jnp.nan, ruled.weights))
     return routing._replace(ids=jnp.where(same_choices, ids, ruled.ids), weights=weights), unknown.any()

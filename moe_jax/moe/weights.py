@@ -1,22 +1,21 @@
-"""Creating weights already sharded. Each variable's `dims` name its dimensions, and so give its sharding."""
+"""A module's variables: creating them already sharded, and reading them. Their `dims` give their sharding."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from flax.core import meta
-from flax.nnx import reprlib
+from flax import linen, nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.moe.replicas import SlotTables, Tables
+from moe_jax.moe.replicas import Table, Tables
 from moe_jax.moe.runtime import Runtime
 from moe_jax.quant.packed import FORMATS, Packed
 from moe_jax.sharding import Dims, Partition
@@ -96,8 +95,11 @@ def sharding_metadata(partition: Partition, dims: Dims) -> dict[str, Any]:
     return {"dims": dims, "out_sharding": spec, "eager_sharding": False, "linen_meta_type": _Partitioned}
 
 
-class _Partitioned(meta.Partitioned):
-    """The Linen box of a sharded weight, for `get_partition_spec`. The layer applies the sharding itself."""
+class _Partitioned(linen.Partitioned):
+    """The Linen box of a sharded weight, for `get_partition_spec`. The layer applies the sharding itself.
+
+    `linen_meta_type` is not documented. `test_embedding.py` fails if Flax's bridge stops reading it.
+    """
 
     def unbox(self, apply_constraint: bool = True) -> Any:
         return self.value
@@ -105,14 +107,11 @@ class _Partitioned(meta.Partitioned):
 
 def slot_variables(tables: Tables) -> nnx.Dict:
     """A variable for each array, since Flax's recipe for checkpoints cannot restore one that holds several."""
-    return nnx.Dict({name: SlotTables(table, dims=()) for name, table in tables._asdict().items()})
+    return nnx.Dict({name: Table(table, dims=()) for name, table in tables._asdict().items()})
 
 
 def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTypeLike, experts: Any) -> jax.Array:
-    def one(key: jax.Array) -> jax.Array:
-        return init(key, (shape[-1], shape[-2]), dtype).T
-
-    return for_each_expert(one, key, experts)
+    return for_each_expert(lambda key: init(key, (shape[-1], shape[-2]), dtype).T, key, experts)
 
 
 def for_each_expert(draw: Callable[[jax.Array], Any], key: jax.Array, experts: Any) -> Any:
@@ -153,7 +152,7 @@ def packed_shapes(
     )
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
@@ -162,7 +161,7 @@ def variables_in(module: nnx.Module | nnx.Optimizer) -> list[nnx.Variable]:
     return [leaf for leaf in jax.tree.leaves(module, is_leaf=_is_variable) if _is_variable(leaf)]
 
 
-def is_callers(variable: Any) -> bool:
+def is_callers(variable: object) -> bool:
     """Whether a variable belongs to a user's own module. All of this package's variables have `dims`."""
     return not hasattr(variable, "dims")
 
@@ -202,17 +201,16 @@ def apply_changes(module: nnx.Module, changes: dict[int, Any]) -> None:
         variables[index].set_raw_value(value)
 
 
-def values_of(variables: Any) -> Any:
+def values_of(variables: PyTree) -> PyTree:
     return jax.tree.map(lambda variable: variable.get_value(), variables, is_leaf=_is_variable)
 
 
-def specs_in_use(variables: Any, partition: Partition) -> Any:
+def specs_in_use(variables: PyTree, partition: Partition) -> PyTree:
     return jax.tree.map(lambda variable: partition.spec_in_use(variable.dims), variables, is_leaf=_is_variable)
 
 
-def summary(module: nnx.Module, **facts: Any) -> Iterator[Any]:
+def summary(module: nnx.Module, **facts: object) -> str:
     """What a module prints as, in place of all its arrays. `nnx.display` still shows those."""
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(module) if hasattr(leaf, "dtype"))
-    yield reprlib.Object(type(module))
-    for name, fact in (facts | {"weights": f"{size / 1e6:,.1f} MB"}).items():
-        yield reprlib.Attr(name, str(fact), use_raw_value=True)
+    lines = "".join(f"  {name}={fact},\n" for name, fact in facts.items())
+    return f"{type(module).__name__}(\n{lines}  weights={size / 1e6:,.1f} MB\n)"

@@ -8,8 +8,7 @@ import numpy as np
 import optax
 
 from moe_jax.checkpoint.skeleton import place, skeleton
-from moe_jax.models.calls import SCORED_AT_ONCE
-from moe_jax.models.decoder import Model
+from moe_jax.models.decoder import SCORED_AT_ONCE, Model
 from moe_jax.models.lora import add_lora_shapes
 from moe_jax.moe.runtime import received_rows
 from moe_jax.moe.weights import variables_in

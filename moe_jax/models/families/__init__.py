@@ -37,25 +37,10 @@ _FAMILIES: dict[str, Family] = {
     "qwen2_moe": qwen.QWEN2_MOE,
     "qwen3": qwen.QWEN3,
     "qwen3_5_moe": qwen_hybrid.QWEN3_5,
-    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5,
+    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_TEXT,
     "qwen3_moe": qwen.QWEN3_MOE,
     "qwen3_next": qwen_hybrid.NEXT,
 }
-# Replacing these types needs `replace=True`. Other built-in ones do not, so adding a family breaks no user's program.
-_FIRST_RELEASE = {
-    "deepseek_v3",
-    "deepseek_v32",
-    "glm_moe_dsa",
-    "gpt_oss",
-    "granitemoe",
-    "kimi_k2",
-    "kimi_k25",
-    "mixtral",
-    "qwen3_moe",
-}
-_BUILT_IN = dict(_FAMILIES)
-# For the families whose language model is under `text_config`, the types that it may have there.
-_TEXT_TYPES = {"kimi_k25": ("kimi_k2", "deepseek_v3"), "qwen3_5_moe": ("qwen3_5_moe_text",)}
 # transformers reads these from outside `text_config`, and the language model's other fields from inside it.
 _OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", *kimi.VISION_FIELDS)
 
@@ -67,26 +52,18 @@ def get(model_type: str) -> Family:
 
 def language_fields(config: Fields) -> Fields:
     """What a family's reader is given: the fields of a `config.json` that describe its language model."""
-    check_choice("model_type", config.get("model_type"), sorted(_FAMILIES))
-    model_type = config["model_type"]
+    family = get(config.get("model_type"))  # type: ignore[arg-type]
     config.refuse("configuration_files", "transformers_weights")  # These make transformers read other files.
-    if model_type in _FIRST_RELEASE or not _is_registered(model_type):
-        return _text_fields(config) if model_type in _TEXT_TYPES else config
-    # A registered family may be multimodal, and then its language model's fields win over the outer ones.
-    return Fields(config | config.section("text_config") | {"model_type": model_type})
-
-
-def _is_registered(model_type: str) -> bool:
-    return _FAMILIES.get(model_type) is not _BUILT_IN.get(model_type)
-
-
-def _text_fields(outer: Fields) -> Fields:
-    text = outer.section("text_config")
-    text.require("model_type", *_TEXT_TYPES[outer["model_type"]])
-    own = {name: outer[name] for name in _OUTER if outer.get(name) not in (None, {})}
-    if "torch_dtype" in own:
+    if not family.text_types:
+        if "text_config" in config and "hidden_size" not in config:
+            raise MoEJaxError("The language model is under text_config, so its Family needs text_types.")
+        return config
+    text = config.section("text_config")
+    text.require("model_type", *family.text_types)
+    outer = {name: config[name] for name in _OUTER if config.get(name) not in (None, {})}
+    if "torch_dtype" in outer:
         text.pop("dtype", None)  # Or it would override the outer `torch_dtype`.
-    return Fields(text | own | {"model_type": outer["model_type"]})
+    return Fields(text | outer | {"model_type": config["model_type"]})
 
 
 def register(model_type: str, family: Family, *, replace: bool = False) -> None:
@@ -95,6 +72,6 @@ def register(model_type: str, family: Family, *, replace: bool = False) -> None:
         raise MoEJaxError(
             f"register takes a model_type and a Family, not {model_type!r} and a {type(family).__name__}."
         )
-    if (model_type in _FIRST_RELEASE or _is_registered(model_type)) and not replace:
+    if model_type in _FAMILIES and not replace:
         raise MoEJaxError(f"model_type {model_type!r} is already registered. Pass replace=True to override it.")
     _FAMILIES[model_type] = family

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models.config import MAX_POSITIONS, AttentionConfig
+from moe_jax.models.config import MAX_POSITIONS, AttentionConfig, LatentAttentionConfig, ModelConfig
 from moe_jax.models.families.family import Fields, Stored
 from moe_jax.models.rope import Llama3, Rope, Yarn
 from moe_jax.moe.config import MoEConfig
@@ -17,23 +17,32 @@ logger = logging.getLogger(__name__)
 type TensorNames = dict[str, list[Stored]]
 
 
-def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
-    """The arguments of `ModelConfig` that every family spells alike."""
+def read_decoder(fields: Fields, attention: AttentionConfig | LatentAttentionConfig, **rest: Any) -> ModelConfig:
+    """A `ModelConfig` from the fields that every family spells alike, its `attention`, and the `rest`."""
     fields.require("is_causal", True)
     fields.refuse("per_layer_config", "dual_chunk_attention_config", "llama_4_scaling")  # vLLM follows the last two.
     if (dropout := fields.number("attention_dropout", default=0)) >= 1:
         raise MoEJaxError(f"attention_dropout must be below 1, not {dropout}.")
     context = fields.count("max_position_embeddings")
-    if rope.yarn:  # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
-        context = max(context, min(round(rope.yarn.original_length * rope.yarn.factor), MAX_POSITIONS))
-    return {
-        "vocab_size": fields.count("vocab_size"),
-        "num_layers": fields.count("num_hidden_layers"),
-        "max_positions": context,
-        "norm_eps": fields.number("rms_norm_eps"),
-        "tie_embeddings": fields.flag("tie_word_embeddings"),
-        "attention_dropout": dropout,
-    }
+    if yarn := attention.rope.yarn:  # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
+        context = max(context, min(round(yarn.original_length * yarn.factor), MAX_POSITIONS))
+    return ModelConfig(
+        vocab_size=fields.count("vocab_size"),
+        num_layers=fields.count("num_hidden_layers"),
+        max_positions=context,
+        norm_eps=fields.number("rms_norm_eps"),
+        tie_embeddings=fields.flag("tie_word_embeddings"),
+        attention_dropout=dropout,
+        attention=attention,
+        **rest,
+    )
+
+
+def read_moe(fields: Fields, experts: int, width: str = "intermediate_size", **options: Any) -> MoEConfig:
+    """The config of so many `experts`, whose width is in the field `width`. `options` are `MoEConfig`'s."""
+    activation = options.pop("activation", None) or read_activation(fields)
+    sizes = fields.count("hidden_size"), fields.count(width), experts, fields.count("num_experts_per_tok")
+    return MoEConfig(*sizes, activation=activation, **options)
 
 
 def read_switch(fields: Fields, name: str, *, usual: bool) -> bool:

@@ -8,7 +8,6 @@ from moe_jax.errors import check_choice
 from moe_jax.models.config import AttentionConfig, IndexerConfig, LatentAttentionConfig, ModelConfig
 from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
-from moe_jax.moe.config import MoEConfig
 
 
 def read_v2(fields: Fields) -> ModelConfig:
@@ -21,7 +20,7 @@ def read_v2(fields: Fields) -> ModelConfig:
         routing |= _read_groups(fields) | {"group_score": "max"}
     fields["rope_interleave"] = True
     experts = fields.count("num_experts", "n_routed_experts")
-    return _read_model(fields, read_attention(fields), experts, None, routing)
+    return _read_model(fields, read_attention(fields), experts, None, **routing)
 
 
 def read_v3(fields: Fields) -> ModelConfig:
@@ -58,7 +57,7 @@ def read_model(
     for name, supported in {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}.items():
         fields.require(name, supported)
     routing = {"scoring": "sigmoid", "renormalize": fields.flag("norm_topk_prob"), "selection_bias": True}
-    return _read_model(fields, attention, experts, mlp_kinds, routing | _read_groups(fields))
+    return _read_model(fields, attention, experts, mlp_kinds, **routing, **_read_groups(fields))
 
 
 def _read_groups(fields: Fields) -> dict[str, Any]:
@@ -66,11 +65,7 @@ def _read_groups(fields: Fields) -> dict[str, Any]:
 
 
 def _read_model(
-    fields: Fields,
-    attention: AttentionConfig | LatentAttentionConfig,
-    experts: int,
-    mlp_kinds: Sequence[str] | None,
-    routing: dict[str, Any],
+    fields: Fields, attention: AttentionConfig | LatentAttentionConfig, experts: int, mlp_kinds: Any, **routing: Any
 ) -> ModelConfig:
     fields.require("moe_layer_freq", 1)
     layers = range(fields.count("num_hidden_layers"))
@@ -78,23 +73,11 @@ def _read_model(
         dense = tuple(i for i in layers if mlp_kinds[i] == "dense")
     else:
         dense = tuple(layers[: fields.count("first_k_dense_replace", minimum=0)])
-    width = fields.count("moe_intermediate_size")
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        attention=attention,
-        moe=MoEConfig(
-            fields.count("hidden_size"),
-            width,
-            experts,
-            fields.count("num_experts_per_tok"),
-            **routing,
-            routed_scaling_factor=fields.number("routed_scaling_factor"),
-            shared_intermediate_size=width * fields.count("n_shared_experts", minimum=0),
-            activation=common.read_activation(fields),
-        ),
-        dense_layers=dense,
-        dense_width=fields.count("intermediate_size") if dense else 0,
-    )
+    shared = fields.count("moe_intermediate_size") * fields.count("n_shared_experts", minimum=0)
+    routing["routed_scaling_factor"] = fields.number("routed_scaling_factor")
+    moe = common.read_moe(fields, experts, "moe_intermediate_size", shared_intermediate_size=shared, **routing)
+    dense_width = fields.count("intermediate_size") if dense else 0
+    return common.read_decoder(fields, attention, moe=moe, dense_layers=dense, dense_width=dense_width)
 
 
 def read_attention(fields: Fields) -> LatentAttentionConfig:

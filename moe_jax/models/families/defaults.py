@@ -6,13 +6,20 @@ are off by default are left out.
 
 from typing import Any
 
-MIXTRAL: dict[str, Any] = {
+LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "num_hidden_layers": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-06,
+    "num_attention_heads": 32,
+    "rope_theta": 10000,
+    "intermediate_size": 11008,
+}
+
+MIXTRAL: dict[str, Any] = LLAMA | {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
-    "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "rope_theta": 1_000_000,
     "intermediate_size": 14336,
@@ -75,17 +82,6 @@ QWEN3_5: dict[str, Any] = QWEN3_NEXT | {
     "num_experts_per_tok": 8,
 }
 
-LLAMA: dict[str, Any] = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-06,
-    "num_attention_heads": 32,
-    "rope_theta": 10000,
-    "intermediate_size": 11008,
-}
-
 QWEN2: dict[str, Any] = LLAMA | {
     "vocab_size": 151936,
     "max_position_embeddings": 32768,
@@ -125,15 +121,7 @@ MINIMAX: dict[str, Any] = {
     "num_experts_per_tok": 8,
 }
 
-GRANITE: dict[str, Any] = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "num_attention_heads": 32,
-    "rope_theta": 10_000,
-    "intermediate_size": 11008,
+GRANITE: dict[str, Any] = LLAMA | {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
     "attention_multiplier": 1,

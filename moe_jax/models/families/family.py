@@ -120,6 +120,7 @@ class Family:
         defaults: The engine options that this family prefers, unless the user sets them.
         draft_tensors: As `tensors`, for a `DraftLayer`'s weights other than its block's. Empty if there is none.
         respellings: Pairs of a usual prefix of tensor names, and the prefix that some checkpoints have instead.
+        text_types: If the language model's fields are under `text_config`, the `model_type`s that it may have there.
     """
 
     read_config: Callable[[Fields], ModelConfig]
@@ -129,6 +130,7 @@ class Family:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     draft_tensors: Mapping[str, Sequence[Stored]] = dataclasses.field(default_factory=dict)
     respellings: tuple[tuple[str, str], ...] = ()
+    text_types: tuple[str, ...] = ()
 
     def spellings(self, name: str) -> list[str]:
         """The full names that a name or prefix from `tensors` may have in a checkpoint. The usual one is first."""

@@ -3,7 +3,6 @@
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
-from moe_jax.moe.config import MoEConfig
 
 
 def read_config(fields: Fields) -> ModelConfig:
@@ -12,21 +11,10 @@ def read_config(fields: Fields) -> ModelConfig:
         fields["rope_parameters"] = defaults.GPT_OSS_ROPE
     fields.require("swiglu_limit", 7)
     fields.require("swiglu_alpha", 1.702)
-    attention = common.read_attention(fields, sinks=True)
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        **common.read_window(fields, common.sliding_layers(fields, range(0, fields.count("num_hidden_layers"), 2))),
-        attention=attention,
-        moe=MoEConfig(
-            fields.count("hidden_size"),
-            fields.count("intermediate_size"),
-            fields.count("num_experts", "num_local_experts"),
-            fields.count("num_experts_per_tok"),
-            activation="clamped_swiglu",
-            router_bias=True,
-            expert_bias=True,
-        ),
-    )
+    experts = fields.count("num_experts", "num_local_experts")
+    moe = common.read_moe(fields, experts, activation="clamped_swiglu", router_bias=True, expert_bias=True)
+    window = common.read_window(fields, common.sliding_layers(fields, range(0, fields.count("num_hidden_layers"), 2)))
+    return common.read_decoder(fields, common.read_attention(fields, sinks=True), moe=moe, **window)
 
 
 _OWN = common.linears({"moe.router": "mlp.router"}) | common.in_block(

@@ -3,22 +3,14 @@
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
-from moe_jax.moe.config import MoEConfig
 
 
 def read_config(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.GRANITE)
-    attention = common.read_attention(fields, scale=fields.number("attention_multiplier"))
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        attention=attention,
-        moe=MoEConfig(
-            fields.count("hidden_size"),
-            fields.count("intermediate_size"),
-            fields.count("num_local_experts"),
-            fields.count("num_experts_per_tok"),
-            activation=common.read_activation(fields),
-        ),
+    return common.read_decoder(
+        fields,
+        common.read_attention(fields, scale=fields.number("attention_multiplier")),
+        moe=common.read_moe(fields, fields.count("num_local_experts")),
         embedding_scale=fields.number("embedding_multiplier"),
         residual_scale=fields.number("residual_multiplier"),
         logit_scale=1 / fields.number("logits_scaling", above=0),

@@ -55,6 +55,7 @@ K2 = deepseek.V3
 K25 = dataclasses.replace(
     K2,
     read_config=read_k25,
+    text_types=("kimi_k2", "deepseek_v3"),
     prefix="language_model.",
     skipped=("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."),
     defaults={"kv_cache": {"manager": "v2"}},

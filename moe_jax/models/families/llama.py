@@ -8,10 +8,7 @@ from moe_jax.models.families.family import Family, Fields
 def read_config(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.LLAMA)
     fields.require("mlp_bias", False)
-    attention = common.read_attention(fields)
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope), **common.read_without_experts(fields), attention=attention
-    )
+    return common.read_decoder(fields, common.read_attention(fields), **common.read_without_experts(fields))
 
 
 FAMILY = Family(read_config, common.DECODER | common.ATTENTION | common.mlp("mlp", "mlp"))

@@ -3,7 +3,6 @@
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
-from moe_jax.moe.config import MoEConfig
 
 # The publisher's code reads these, and transformers takes them to have these values.
 _FIXED = {
@@ -22,20 +21,10 @@ def read_config(fields: Fields) -> ModelConfig:
     if fields.get("rotary_dim") is not None:
         fields.setdefault("partial_rotary_factor", fields.count("rotary_dim") / fields.count("head_dim"))
     attention = common.read_attention(fields, partial_rotary=True, wide_qk_norm=True, bias=False)
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        attention=attention,
-        router_jitter=fields.number("router_jitter_noise", default=0),
-        moe=MoEConfig(
-            fields.count("hidden_size"),
-            fields.count("intermediate_size"),
-            fields.count("num_experts", "num_local_experts"),
-            fields.count("num_experts_per_tok"),
-            scoring="sigmoid",
-            selection_bias=True,
-            activation=common.read_activation(fields),
-        ),
-    )
+    experts = fields.count("num_experts", "num_local_experts")
+    moe = common.read_moe(fields, experts, scoring="sigmoid", selection_bias=True)
+    jitter = fields.number("router_jitter_noise", default=0)
+    return common.read_decoder(fields, attention, moe=moe, router_jitter=jitter)
 
 
 _BIAS = [Stored(f"{module}.e_score_correction_bias") for module in ("block_sparse_moe", "mlp")]

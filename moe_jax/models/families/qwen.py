@@ -6,30 +6,21 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import AttentionConfig, ModelConfig
 from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields
-from moe_jax.moe.config import MoEConfig
 
 
 def read_qwen3_moe(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.QWEN3_MOE)
-    attention = common.read_attention(fields, qk_norm=True)
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        **(common.read_window(fields) if fields.flag("use_sliding_window") else {}),
-        **read_experts(fields, fields.count("num_local_experts", "num_experts"), shared=False),
-        attention=attention,
-    )
+    window = common.read_window(fields) if fields.flag("use_sliding_window") else {}
+    experts = read_experts(fields, fields.count("num_local_experts", "num_experts"), shared=False)
+    return common.read_decoder(fields, common.read_attention(fields, qk_norm=True), **window, **experts)
 
 
 def read_qwen2_moe(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.QWEN2_MOE)
     attention = common.read_attention(fields, bias=fields.flag("qkv_bias"), out_bias=False)
     windowed = range(0, min(fields.count("num_hidden_layers"), fields.count("max_window_layers", minimum=0)), 2)
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        **_read_window(fields, windowed),
-        **read_experts(fields, fields.count("num_experts"), shared=True),
-        attention=attention,
-    )
+    experts = read_experts(fields, fields.count("num_experts"), shared=True)
+    return common.read_decoder(fields, attention, **_read_window(fields, windowed), **experts)
 
 
 def read_qwen2(fields: Fields) -> ModelConfig:
@@ -49,27 +40,21 @@ def read_experts(fields: Fields, count: int, *, shared: bool) -> dict[str, Any]:
         raise MoEJaxError(f"mlp_only_layers must be a list of layer numbers, not {named!r}.")
     mlp_only = set(named)
     dense = tuple(i for i in range(fields.count("num_hidden_layers")) if i in mlp_only or (i + 1) % step)
-    moe = MoEConfig(
-        fields.count("hidden_size"),
-        fields.count("moe_intermediate_size"),
+    moe = common.read_moe(
+        fields,
         count,
-        fields.count("num_experts_per_tok"),
+        "moe_intermediate_size",
         renormalize=fields.flag("norm_topk_prob"),
         shared_intermediate_size=fields.count("shared_expert_intermediate_size") if shared else 0,
         shared_gate=shared,
-        activation=common.read_activation(fields),
     )
     return {"moe": moe, "dense_layers": dense, "dense_width": fields.count("intermediate_size") if dense else 0}
 
 
 def _read_dense(fields: Fields, attention: AttentionConfig) -> ModelConfig:
     windowed = range(fields.count("max_window_layers", minimum=0), fields.count("num_hidden_layers"))
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        **_read_window(fields, windowed),
-        **common.read_without_experts(fields),
-        attention=attention,
-    )
+    window = _read_window(fields, windowed)
+    return common.read_decoder(fields, attention, **window, **common.read_without_experts(fields))
 
 
 def _read_window(fields: Fields, usual: range) -> dict[str, Any]:

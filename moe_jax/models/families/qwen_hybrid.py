@@ -40,13 +40,9 @@ def _read_model(fields: Fields, *, fused: bool) -> ModelConfig:
     else:
         period = fields.count("full_attention_interval", default=4)
         layers = [i for i in range(fields.count("num_hidden_layers")) if (i + 1) % period]
-    return ModelConfig(
-        **common.read_decoder(fields, attention.rope),
-        **qwen.read_experts(fields, fields.count("num_experts"), shared=True),
-        attention=attention,
-        mixers=tuple((layer, linear) for layer in layers),
-        zero_centred_norms=True,
-    )
+    experts = qwen.read_experts(fields, fields.count("num_experts"), shared=True)
+    mixers = tuple((layer, linear) for layer in layers)
+    return common.read_decoder(fields, attention, mixers=mixers, zero_centred_norms=True, **experts)
 
 
 _LINEAR = {
@@ -67,9 +63,10 @@ _TENSORS = {
 }
 
 NEXT = Family(read_next, _TENSORS, skipped=("mtp.",))
-QWEN3_5 = dataclasses.replace(
+QWEN3_5_TEXT = dataclasses.replace(
     NEXT,
     read_config=read_3_5,
     skipped=("mtp.", "model.visual.", "model.language_model.visual."),
     respellings=(("model.", "model.language_model."),),
 )
+QWEN3_5 = dataclasses.replace(QWEN3_5_TEXT, text_types=("qwen3_5_moe_text",))

@@ -1,4 +1,4 @@
-"""What a packed batch of tokens attends to: whole sequences with no cache, or cached pages."""
+"""What a packed batch attends to, whole sequences or cached pages, and the steps of attention that mixers share."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, Norm, Rotation, finish, write_cache
@@ -69,11 +69,18 @@ class Sequences(NamedTuple):
         if new.values is None:
             new = new._replace(values=new.keys[..., : variant.value_dim])
         queries, new, real = self.by_sequence((queries, new, self.real))
-        if self.noise and self.noise.dropout:
-            one = functools.partial(_attend_with_dropout, variant, sinks, self.noise.dropout)
-            out = jax.vmap(one)(queries, new, self.segments, real, self.by_sequence(self.noise.dropout_seeds))
-        elif queries.chosen is not None:
-            out = jax.vmap(functools.partial(_attend_sparsely, variant, sinks))(queries, new, self.segments, real)
+        rate = self.noise.dropout if self.noise else 0
+
+        def with_own_mask(queries: Queries, new: Any, segments: Array, real: Array, seeds: Array) -> Array:
+            """One sequence, with dropout or with only the chosen keys, neither of which the flash kernels have."""
+            sees, about = functools.partial(_sees, variant, segments, real), (queries.chosen, jnp.arange(len(real)))
+            if rate:
+                return _attend_with_dropout(new, sinks, variant.scale, rate, sees, (queries.heads, seeds, about))
+            return attend_masked(queries.heads, new.keys, new.values, sinks, variant.scale, sees, about).out
+
+        if rate or queries.chosen is not None:
+            seeds = self.by_sequence(self.noise and self.noise.dropout_seeds)
+            out = jax.vmap(with_own_mask)(queries, new, self.segments, real, seeds)
         else:
             assert new.values is not None
             operands = queries.heads, new.keys, new.values, self.segments, real, sinks
@@ -86,7 +93,7 @@ class Sequences(NamedTuple):
         choose = jax.vmap(functools.partial(_choose_keys_of_row, variant))
         return choose(queries, index_keys, real, self.segments).reshape(len(self.real), -1)
 
-    def by_sequence(self, arrays: Any) -> Any:
+    def by_sequence(self, arrays: PyTree) -> PyTree:
         """From `[tokens, ...]` to `[batch, length, ...]`."""
         return jax.tree.map(lambda x: x.reshape(*self.segments.shape, *x.shape[1:]), arrays)
 
@@ -110,16 +117,9 @@ def _sees(variant: Variant, segments: Array, real: Array, about: tuple[Array | N
 
 
 def _attend_with_dropout(
-    variant: Variant,
-    sinks: Array | None,
-    rate: float,
-    queries: Queries,
-    past: Pages,
-    segments: Array,
-    real: Array,
-    seeds: Array,
+    past: Pages, sinks: Array | None, scale: float, rate: float, sees: Callable[..., Array], by_query: tuple
 ) -> Array:
-    """Attention with dropout on one sequence. The flash kernels have none, so this takes some queries at a time."""
+    """Attention with dropout on one sequence. `by_query` has each query's heads, its seed, and what `sees` takes."""
     keys, values = past.keys, past.values
     assert values is not None
     length, kv_heads, dim = keys.shape
@@ -127,26 +127,15 @@ def _attend_with_dropout(
     @jax.checkpoint
     def of_one(args: tuple[Array, Array, Any]) -> Array:
         heads, seed, about = args
-        scores = einsum("hgd,khd->hgk", heads.reshape(kv_heads, -1, dim), keys) * variant.scale
-        scores = jnp.where(_sees(variant, segments, real, about), scores, -jnp.inf)
+        scores = einsum("hgd,khd->hgk", heads.reshape(kv_heads, -1, dim), keys) * scale
+        scores = jnp.where(sees(about), scores, -jnp.inf)
         total = jax.nn.logsumexp(scores, -1, keepdims=True)
         total = total if sinks is None else jnp.logaddexp(total, sinks.reshape(total.shape))
         kept = jax.random.bernoulli(jax.random.key(seed), 1 - rate, scores.shape)
         weights = (jnp.exp(scores - total) * kept / (1 - rate)).astype(values.dtype)
         return einsum("hgk,khd->hgd", weights, values).astype(values.dtype).reshape(len(heads), -1)
 
-    each = queries.heads, seeds, (queries.chosen, jnp.arange(length))
-    return lax.map(of_one, each, batch_size=min(_SCORED_AT_ONCE, length))
-
-
-def _attend_sparsely(
-    variant: Variant, sinks: Array | None, queries: Queries, past: Pages, segments: Array, real: Array
-) -> Array:
-    """Sparse attention on one sequence: a query sees only its chosen keys."""
-    sees = functools.partial(_sees, variant, segments, real)
-    assert past.values is not None
-    about_queries = queries.chosen, jnp.arange(len(segments))
-    return attend_masked(queries.heads, past.keys, past.values, sinks, variant.scale, sees, about_queries).out
+    return lax.map(of_one, by_query, batch_size=min(_SCORED_AT_ONCE, length))
 
 
 class Paged(NamedTuple):

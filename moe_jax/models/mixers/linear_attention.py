@@ -100,7 +100,7 @@ def _mix(
     assert context.slots is not None
     memories, tails = state
     convolved, tails = convolve_step(inputs.qkv, taps, tails, context.slots, context.batch)
-    tokens = _as_tokens(config, convolved, inputs)
+    tokens = _rule_inputs(config, convolved, inputs)
     values, memories = update_memories(tokens, memories, context.slots, context.batch, kernels)
     return values, (memories, tails)
 
@@ -110,7 +110,7 @@ def _mix_sequences(config: GatedDeltaConfig, context: Sequences, inputs: _Projec
         # Segments may interleave, and padding may lie inside them. Sorted, each is one run, and the padding is last.
         order = jnp.lexsort((segments, ~real))
         inputs, segments = jax.tree.map(lambda x: x.at[order].get(unique_indices=True), (inputs, segments))
-        tokens = _as_tokens(config, convolve_sequence(inputs.qkv, taps, segments), inputs)
+        tokens = _rule_inputs(config, _convolve_sequence(inputs.qkv, taps, segments), inputs)
         values = over_sequence(tokens, starts=segments != jnp.roll(segments, 1))
         return values.at[jnp.argsort(order)].get(unique_indices=True)
 
@@ -118,9 +118,7 @@ def _mix_sequences(config: GatedDeltaConfig, context: Sequences, inputs: _Projec
     return values.reshape(-1, *values.shape[2:])
 
 
-def _as_tokens(
-    config: GatedDeltaConfig, convolved: Float[Array, "tokens heads lanes"], inputs: _Projected
-) -> DeltaInputs:
+def _rule_inputs(config: GatedDeltaConfig, convolved: Array, inputs: _Projected) -> DeltaInputs:
     def unit(x: Array) -> Array:
         return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
@@ -133,7 +131,7 @@ def _as_tokens(
 type Taps = Float[Array, "width heads lanes"]
 
 
-def convolve_sequence(x: Float[Array, "length heads lanes"], taps: Taps, segments: Int[Array, " length"]) -> Array:
+def _convolve_sequence(x: Float[Array, "length heads lanes"], taps: Taps, segments: Int[Array, " length"]) -> Array:
     """Convolve one packed sequence. Each segment must be contiguous, and is convolved as if zeros came before it."""
     out = taps[-1] * x
     for lag in range(1, len(taps)):

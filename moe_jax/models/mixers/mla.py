@@ -1,4 +1,4 @@
-"""The two forms of MLA on one rank, expanded and absorbed, and which tokens take which.
+"""Multi-head latent attention (MLA) and its sparse-attention indexer. MLA has two forms, expanded and absorbed.
 
 Expanded, each head has keys and values of its own. Absorbed, `kv_up` goes into the queries and the results instead, so
 all heads share the cached latent. That takes about three times the arithmetic for each query and key, but none for a
@@ -90,65 +90,48 @@ class LatentAttention(nnx.Module):
         heads = Heads(q.reshape(len(x), config.num_heads, -1), rotation=rotation(start=config.nope_dim))
         key = unfinished(latent[:, None], self.kv_norm, rotation(start=config.kv_rank))
         projections = Projections(heads, (key, None, index_key), index_heads, index_weights)
-        mix = functools.partial(mix_latents, self.variant, config.nope_dim, self.runtime.kernels)
         kv_up = self.kv_up[...].reshape(config.num_heads, -1, config.kv_rank)
         values, pages, chosen = attend(
-            context, self.runtime, self.variant, projections, pages, mix, kv_up, self.cache_scales
+            context, self.runtime, self.variant, projections, pages, self._mix, kv_up, self.cache_scales
         )
         hands_on = config.indexer is None or config.indexer.shared
         return Mixed(self.out(values.reshape(len(x), -1)), pages, chosen if hands_on else None)
 
+    def _mix(self, context: Context, queries: Queries, seen: Pages, kv_up: Array) -> Array:
+        """Attention on one rank, in the form that suits the step. `kv_up` is `[heads, nope_dim + value_dim, rank]`."""
+        variant, nope_dim, kernels = self.variant, self.config.nope_dim, self.runtime.kernels
+        if isinstance(context, Paged):
+            projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
+            if not context.batch.decode_only and queries.chosen is None:
+                problem = PagedProblem.of(queries, seen, context.batch, variant, None)
+                kernel = paged_attention.choose(problem, kernels)
+                if kernel.expands_prompts:
+                    return self._mix_prompts(kernel, projection, context, queries.heads, seen, kv_up)
+        elif queries.chosen is not None:
+            projection = Xla()  # Only the reference is differentiable.
+        else:
+            expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
+            return mix_values(Variant(variant.scale), kernels, context, Queries(queries.heads), expanded)
+        absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
+        return projection.emit(mix_values(variant, kernels, context, absorbed, seen), kv_up, nope_dim)
 
-def mix_latents(
-    variant: Variant,
-    nope_dim: int,
-    kernels: Kernels,
-    context: Context,
-    queries: Queries,
-    seen: Pages,
-    kv_up: Float[Array, "heads nope_and_value rank"],
-) -> Float[Array, "tokens heads value_dim"]:
-    if isinstance(context, Paged):
-        projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
-        if not context.batch.decode_only and queries.chosen is None:
-            problem = PagedProblem.of(queries, seen, context.batch, variant, None)
-            kernel = paged_attention.choose(problem, kernels)
-            if kernel.expands_prompts:
-                return _mixed_step(variant, nope_dim, kernels, kernel, projection, context, queries.heads, seen, kv_up)
-    elif queries.chosen is not None:
-        projection = Xla()  # This backend is differentiable.
-    else:
-        expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
-        return mix_values(Variant(variant.scale), kernels, context, Queries(queries.heads), expanded)
-    absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
-    return projection.emit(mix_values(variant, kernels, context, absorbed, seen), kv_up, nope_dim)
+    def _mix_prompts(
+        self, kernel: PagedAttention, projection: LatentProjection, context: Paged, q: Array, pages: Pages, kv_up: Array
+    ) -> Array:
+        """A step with prompts: expanded among its own tokens, absorbed over earlier ones, merged by log-sum-exp."""
+        variant, nope_dim, kernels = self.variant, self.config.nope_dim, self.runtime.kernels
+        # The step's latents are read back from the cache, so that they are rounded as later steps will see them.
+        keys, values, _ = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
+        assert values is not None
+        each = query_blocks(context.batch, len(q), 1)
+        one_row = (x[None] for x in (q, keys, values, each.sequence, context.real))
+        own, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
 
-
-def _mixed_step(
-    variant: Variant,
-    nope_dim: int,
-    kernels: Kernels,
-    kernel: PagedAttention,
-    projection: LatentProjection,
-    context: Paged,
-    q: Array,
-    pages: Pages,
-    kv_up: Array,
-) -> Array:
-    """MLA for a step with prompts: expanded among its own tokens, absorbed over earlier ones, merged by log-sum-exp."""
-    # The step's latents are read back from the cache, so that they are rounded as later steps will see them.
-    keys, values, _ = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
-    assert values is not None
-    each = query_blocks(context.batch, len(q), 1)
-    one_row = (x[None] for x in (q, keys, values, each.sequence, context.real))
-    own, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
-
-    has_past = context.real & (context.batch.kv_lens > context.batch.query_lens)[each.sequence]
-    past, past_lse = kernel.attend_to_past(
-        projection.absorb(q, kv_up, nope_dim, has_past), pages, context.batch, variant
-    )
-    share = jnp.where(has_past[:, None], jax.nn.sigmoid(past_lse - lse[0]), 0)
-    return projection.emit(past, kv_up, nope_dim, Blend(own[0], share))
+        has_past = context.real & (context.batch.kv_lens > context.batch.query_lens)[each.sequence]
+        absorbed = projection.absorb(q, kv_up, nope_dim, has_past)
+        past, past_lse = kernel.attend_to_past(absorbed, pages, context.batch, variant)
+        share = jnp.where(has_past[:, None], jax.nn.sigmoid(past_lse - lse[0]), 0)
+        return projection.emit(past, kv_up, nope_dim, Blend(own[0], share))
 
 
 def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:

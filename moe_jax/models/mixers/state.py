@@ -1,7 +1,7 @@
 """What a layer's attention keeps between engine steps. The KV cache, its transfer and `fit` are sized from this."""
 
 import dataclasses
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -54,13 +54,3 @@ class SequenceState:
 
 
 type State = PagedState | SequenceState
-
-
-@runtime_checkable
-class MixerConfig(Protocol):
-    """The config of a mixer: a block's attention, or what replaces it. A frozen dataclass that `make_mixer` builds."""
-
-    @property
-    def num_heads(self) -> int: ...
-
-    def state(self, window: int | None) -> State: ...
