@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -288,26 +289,44 @@ def test_every_row_of_the_table_is_its_backends_kernel():
     assert [table.kernel_class(*row).backend for row in rows] == [name for _, name in rows]
 
 
-def test_no_backend_imports_another_or_the_compiler_that_jax_removed():
-    for path in Path(moe_jax.__file__).parent.rglob("*.py"):
-        statements = (
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
-        )
-        modules = [f"{getattr(node, 'module', '')}.{alias.name}" for node in statements for alias in node.names]
-        assert not [module for module in modules if "pallas.triton" in module], path
-        own = "mosaic" if path.stem.startswith("hopper") else path.stem.partition("_")[0]
-        others = {"triton", "tokamax", "mosaic"} - {own}
-        assert not [module for module in modules if re.search(rf"kernels\..*\b({'|'.join(others)})", module)], path
+PACKAGE = Path(moe_jax.__file__).parent
 
 
-def test_no_backends_name_is_compared_outside_the_table():
+@functools.cache
+def sources():
+    """The nodes of each file of the package, by its path there."""
+    return {path.relative_to(PACKAGE): list(ast.walk(ast.parse(path.read_text()))) for path in PACKAGE.rglob("*.py")}
+
+
+def importers_of(pattern):
+    """The files that import a full name in which the pattern is found."""
+    return {
+        path
+        for path, nodes in sources().items()
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        and any(re.search(pattern, f"{getattr(node, 'module', '')}.{alias.name}") for alias in node.names)
+    }
+
+
+@pytest.mark.parametrize("name", ["native", "triton", "tokamax", "mosaic"])
+def test_only_a_backends_own_files_import_it(name):
+    own = (name, "hopper") if name == "mosaic" else name
+    importers = importers_of(rf"kernels\.(\w+\.)?{name}")
+    assert not [path for path in importers if path.parts[0] != "kernels" or not path.stem.startswith(own)]
+
+
+def test_each_librarys_private_names_are_imported_in_one_file():
+    assert importers_of(r"tokamax\._src") == {Path("kernels/tokamax_internals.py")}
+    assert importers_of(r"jaxlib\.mlir|jax\.experimental\.mosaic") == {Path("kernels/hopper_unpack.py")}
+    assert not importers_of(r"pallas\.triton")  # JAX 0.12 has no compiler for it.
+
+
+def test_no_backends_name_is_spelled_outside_the_kernels_or_compared_inside():
     def names_a_backend(node):
-        return any(isinstance(part, ast.Constant) and part.value in table.BACKENDS for part in ast.walk(node))
+        return isinstance(node, ast.Constant) and node.value in table.BACKENDS
 
-    found = [
-        f"{path}:{node.lineno}"
-        for path in Path(moe_jax.__file__).parent.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Compare | ast.MatchValue) and names_a_backend(node)
-    ]
-    assert not found
+    for path, nodes in sources().items():
+        comparisons = (node for node in nodes if isinstance(node, ast.Compare | ast.MatchValue))
+        suspects = [part for node in comparisons for part in ast.walk(node)] if path.parts[0] == "kernels" else nodes
+        assert not [node.lineno for node in suspects if names_a_backend(node)], path

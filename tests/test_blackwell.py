@@ -9,8 +9,8 @@ from moe_jax.sizing.compiled import largest_steps, lower_for
 from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
 from tests.absent_gpu import assert_no_spills, compile_for, in_its_own_process
+from tests.attention_compiles import DEEPSEEK, GLM_5, GPT_OSS, QWEN3, assert_runs, compile_attention
 from tests.helpers import extra
-from tests.test_training_on_gpus import DEEPSEEK, GLM_5, GPT_OSS, QWEN3, assert_runs, compile_attention
 
 pytestmark = pytest.mark.h100
 

@@ -125,12 +125,23 @@ def test_an_unknown_type_is_refused_with_the_known_ones(tmp_path):
         moe_jax.load(copy_checkpoint(FIXTURES / "llama", tmp_path, model_type="jamba"))
 
 
-def test_a_program_may_still_register_a_type_that_has_since_been_built_in(monkeypatch):
+def test_a_built_in_family_is_replaced_only_on_request(monkeypatch):
     monkeypatch.setattr(families, "_FAMILIES", dict(families._FAMILIES))
-    families.register("olmoe", own := families.get("mixtral"))
-    assert families.get("olmoe") is own
     with pytest.raises(MoEJaxError, match="already registered"):
-        families.register("olmoe", own)
+        families.register("olmoe", own := families.get("mixtral"))
+    families.register("olmoe", own, replace=True)
+    assert families.get("olmoe") is own
+
+
+def test_a_registered_family_reads_text_config_only_if_it_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(families, "_FAMILIES", dict(families._FAMILIES))
+    text = json.loads((FIXTURES / "mixtral/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mine", "text_config": text}))
+    families.register("mine", base := families.get("mixtral"))
+    with pytest.raises(MoEJaxError, match="needs text_types"):
+        open_source(tmp_path)
+    families.register("mine", dataclasses.replace(base, text_types=("mixtral",)), replace=True)
+    assert open_source(tmp_path).config == open_source(FIXTURES / "mixtral").config
 
 
 def test_the_indexers_pairing_of_rotary_lanes_matters(tmp_path):
@@ -169,8 +180,6 @@ def test_a_family_can_be_registered_from_outside(tmp_path, monkeypatch):
     families.register("mine", families.Family(read_config, base.tensors))
     wanted = expected("mixtral")
     assert_close(moe_jax.load(folder, dtype="float32")(wanted["input_ids"]), 3 * wanted["logits"], 1e-4)
-    with pytest.raises(MoEJaxError, match="already registered"):
-        families.register("mixtral", base)
 
 
 @pytest.mark.parametrize(

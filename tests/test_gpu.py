@@ -39,9 +39,10 @@ def test_logits_and_greedy_tokens_match_transformers(name):
 @pytest.mark.parametrize("name", ["granite", "gpt_oss_mxfp4", "glm_5"])
 def test_bfloat16_is_close_to_transformers(name):
     wanted = expected(name)
-    logits = moe_jax.load(FIXTURES / name, dtype="bfloat16")(wanted["input_ids"])
-    # A few tokens are routed differently after rounding.
-    assert np.median(np.abs(logits - wanted["logits"])) < 0.01 * np.abs(wanted["logits"]).max()
+    # Rounding would send a few tokens to other experts, so the routes are those of float32.
+    _, aux = moe_jax.load(FIXTURES / name, dtype="float32")(wanted["input_ids"], return_aux=True)
+    logits = moe_jax.load(FIXTURES / name, dtype="bfloat16")(wanted["input_ids"], routed_experts=aux.ids)
+    assert trust.row_errors(logits, wanted["logits"]).max() < 0.05  # On a CPU, the worst token is off by 2.4%.
 
 
 def values(weight):

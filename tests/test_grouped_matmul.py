@@ -12,26 +12,9 @@ from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
 from moe_jax.kernels.pairing import plan_tiles, take
 from tests import oracle
 from tests.helpers import assert_close, extra, gathered_matmul, kernel_of, kernels_of, with_its_backend
+from tests.kernel_checks import matmul_example, matmul_reference
 
 every_kernel = pytest.mark.parametrize("kernel", kernels_of("grouped_matmul"))
-
-
-def reference(values, ids, activation):
-    out = np.zeros((*ids.shape, values["w0"].shape[1]))
-    for t, j in zip(*np.nonzero(ids >= 0), strict=True):
-        first, second = (values[f"w{i}"][ids[t, j]] @ values["x"][t] + values[f"b{i}"][ids[t, j]] for i in (0, 1))
-        out[t, j] = oracle.activate(activation, first, second) if activation else first
-    return out
-
-
-def example(tokens, inputs, outputs, dtype):
-    rng = np.random.default_rng(0)
-    ids = rng.permuted(np.tile([-1, 0, 2, 3], (tokens, 1)), axis=1)[:, :2].astype(np.int32)  # Expert 1 gets no row.
-    values = {"x": rng.normal(size=(tokens, inputs))}
-    for i in (0, 1):
-        values[f"w{i}"] = rng.normal(0, 4 * inputs**-0.5, (4, outputs, inputs))  # Large enough to be clamped.
-        values[f"b{i}"] = rng.normal(size=(4, outputs))
-    return {name: value.astype(dtype) for name, value in values.items()}, ids
 
 
 def run(values, ids, rows, activation, kernel):
@@ -57,21 +40,21 @@ def run(values, ids, rows, activation, kernel):
     ],
 )
 def test_each_row_meets_its_own_expert(kernel, tokens, inputs, outputs, rows, activation, dtype):
-    values, ids = example(tokens, inputs, outputs, jnp.dtype(dtype))
+    values, ids = matmul_example(tokens, inputs, outputs, jnp.dtype(dtype))
     out = jax.jit(run, static_argnums=(2, 3, 4))(values, ids, rows, activation, kernel)
     assert out.dtype == dtype
-    wanted = reference(jax.tree.map(np.float64, values), ids, activation)
+    wanted = matmul_reference(jax.tree.map(np.float64, values), ids, activation)
     assert_close(out, wanted, 1e-5 if dtype == "float32" else 5e-3)
 
 
 @every_kernel
 @pytest.mark.parametrize("activation", [None, "clamped_swiglu", extra("gelu_tanh")])
 def test_gradients_match_the_oracle(kernel, activation):
-    values, ids = example(37, 20, 24, np.float32)
+    values, ids = matmul_example(37, 20, 24, np.float32)
     pull = np.random.default_rng(1).normal(size=(37, 2, 24))
     gradients = jax.jit(jax.grad(lambda v: (run(v, ids, 16, activation, kernel) * pull).sum()))(values)
     wide = jax.tree.map(np.float64, values)
-    oracle.check_gradients(lambda v: (reference(v, ids, activation) * pull).sum(), wide, gradients)
+    oracle.check_gradients(lambda v: (matmul_reference(v, ids, activation) * pull).sum(), wide, gradients)
 
 
 @every_kernel
@@ -99,7 +82,7 @@ def test_only_occupied_tiles_are_computed(kernel):
 @every_kernel
 @pytest.mark.parametrize("routed", [True, False])
 def test_the_mlp_sums_each_tokens_experts_and_gives_zeros_for_none(kernel, routed):
-    values, ids = example(21, 37, 19, np.float32)
+    values, ids = matmul_example(21, 37, 19, np.float32)
     ids, rng = ids if routed else np.full_like(ids, -1), np.random.default_rng(1)
     down, shares = rng.normal(size=(4, 37, 19)).astype(np.float32), rng.random(ids.shape, np.float32)
     chosen, first = with_its_backend(kernel, problem_of(down, 21, 2, 4, np.float32)), [values["w0"], values["w1"]]
@@ -133,10 +116,10 @@ def test_the_buffer_holds_every_routing_of_five_tokens(rows):
     ],
 )
 def test_splits_and_runs_change_nothing(backend, tokens, rows, blocks):
-    values, ids = example(tokens, 1600, 24, np.float32)
+    values, ids = matmul_example(tokens, 1600, 24, np.float32)
     kernel = kernel_of("grouped_matmul", backend, **blocks)
     out = jax.jit(lambda values: run(values, ids, rows, "silu", kernel))(values)
-    assert_close(out, reference(jax.tree.map(np.float64, values), ids, "silu"))
+    assert_close(out, matmul_reference(jax.tree.map(np.float64, values), ids, "silu"))
 
 
 @pytest.mark.parametrize("kernel", kernels_of("permute"))

@@ -1,7 +1,5 @@
 """What one layer of a published model may cost in the engine's steps, compiled for H100s with default options."""
 
-import math
-
 import pytest
 
 from benchmarks.layer_costs import layer_costs
@@ -12,10 +10,10 @@ pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("unpoisoned")]
 @pytest.mark.parametrize(
     ("model", "layout", "step", "launches", "glue_megabytes"),
     [
-        ("qwen3-30b-a3b", "single", "decode", 15, 25),
-        ("kimi-k2.5", "dep16", "decode", 30, 25),
-        ("kimi-k2.5", "dep16", "prefill", math.inf, 700),
-        ("glm-5", "dep32", "decode", math.inf, 25),
+        ("qwen3-30b-a3b", "single", "decode", 15, 2),
+        ("kimi-k2.5", "dep16", "decode", 30, 7),
+        ("kimi-k2.5", "dep16", "prefill", 110, 500),
+        ("glm-5", "dep32", "decode", 36, 7),
     ],
 )
 def test_launches_glue_and_loops(model, layout, step, launches, glue_megabytes):

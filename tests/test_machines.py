@@ -20,7 +20,7 @@ from moe_jax.moe.weights import ShapesOnly
 from moe_jax.sharding import Partition
 from tests import oracle
 from tests.helpers import arrays, assert_close, extra, make_layer
-from tests.test_exchange import CONFIG, check_layer, tokens
+from tests.layer_checks import CONFIG, check_layer, tokens
 
 
 @pytest.fixture

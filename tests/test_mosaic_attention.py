@@ -10,7 +10,7 @@ import pytest
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with
 from tests import oracle
 from tests.helpers import assert_close, extra, kernel_of
-from tests.test_paged_attention import check_the_past, scatter_into_pages
+from tests.kernel_checks import check_the_past, scatter_into_pages
 
 pytestmark = pytest.mark.slow
 KERNEL = kernel_of("paged_attention", "mosaic", least_share=192)

@@ -21,20 +21,10 @@ from moe_jax.kernels.paged_attention import (
 )
 from tests import oracle
 from tests.helpers import assert_close, extra, kernel_of, kernels_of
+from tests.kernel_checks import check_the_past, scatter_into_pages
 
 every_kernel = pytest.mark.parametrize("kernel", kernels_of("paged_attention", least_share=64))
 TRITON = kernel_of("paged_attention", "triton", least_share=64)  # So that short sequences are split too.
-
-
-def scatter_into_pages(rng, sequences, page_size):
-    """A cache that is NaN wherever nothing was written, and a table of shuffled pages."""
-    width = max(-(-len(rows) // page_size) for rows in sequences)
-    table = rng.permutation(len(sequences) * width).reshape(-1, width).astype(np.int32)
-    cache = np.full((table.size * page_size, *sequences[0].shape[1:]), np.nan, sequences[0].dtype)
-    for pages, rows in zip(table, sequences, strict=True):
-        for position, row in enumerate(rows):
-            cache[pages[position // page_size] * page_size + position % page_size] = row
-    return cache, table
 
 
 @every_kernel
@@ -110,23 +100,6 @@ def test_fp8_pages_are_read_as_the_values_that_they_hold(kernel):
         Queries(q), Pages(cache[:, 0], cache[:, 1]), batch
     )
     assert_close(out, oracle.attention(np.float64(q), np.float64(rows[:, 0]), np.float64(rows[:, 1]), 0.3))
-
-
-def check_the_past(kernel, heads, dim, value_dim, dtype, tolerance):
-    """A prompt's second chunk, a new prompt, and a decoding sequence long enough to be split."""
-    rng, query_lens, kv_lens = np.random.default_rng(0), [3, 2, 1], [40, 2, 400]
-    sequences = [rng.normal(size=(length, 1, dim)).astype(dtype) for length in kv_lens]
-    cache, table = scatter_into_pages(rng, sequences, 32)
-    q = rng.normal(size=(8, heads, dim)).astype(dtype)
-    batch, variant = (
-        PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), 32, False),
-        Variant(0.05, None, value_dim),
-    )
-    values, lse = jax.jit(kernel.attend_to_past, static_argnums=3)(q, Pages(cache), batch, variant)
-    for own, past in [(slice(0, 3), sequences[0][:37, 0]), (slice(5, 6), sequences[2][:399, 0])]:
-        weights = np.exp(np.float64(q[own]) @ np.float64(past).T * 0.05)
-        assert_close(values[own], weights / weights.sum(-1, keepdims=True) @ np.float64(past[:, :value_dim]), tolerance)
-        assert_close(lse[own], np.log(weights.sum(-1)))
 
 
 @pytest.mark.parametrize("kernel", [Xla(), dataclasses.replace(TRITON, keys_first=True), extra(TRITON)])

@@ -14,8 +14,7 @@ from moe_jax.kernels import table
 from moe_jax.kernels.grouped_matmul import ExpertKernels, Projection, mlp, problem_of
 from moe_jax.kernels.pairing import plan_tiles, take
 from tests.helpers import assert_close, extra, kernels
-from tests.test_flash_attention import check
-from tests.test_grouped_matmul import example, reference
+from tests.kernel_checks import check_flash_attention, matmul_example, matmul_reference
 
 pytestmark = pytest.mark.h100  # Only those environments have tokamax.
 
@@ -51,7 +50,8 @@ def test_attention_gets_the_right_masks_scale_and_residuals(length, sizes, optio
     kernel = functools.partial(table.kernel_class("flash_attention", "tokamax"), target=kernels("auto").target)
     backward = gradients_from_residuals if options.get("sinks") else base.DotProductAttentionVjp()
     passes = kernel(base.DotProductAttention()), kernel(backward)
-    check(types.SimpleNamespace(pick=lambda trial, dtype, problem: passes[problem.backward]), length, sizes, **options)
+    chosen = types.SimpleNamespace(pick=lambda trial, dtype, problem: passes[problem.backward])
+    check_flash_attention(chosen, length, sizes, **options)
 
 
 @pytest.mark.parametrize(("activation", "rows"), [("silu", 16), extra(None, 128)])
@@ -61,14 +61,14 @@ def test_ragged_dot_gets_each_experts_tiles_as_a_group(activation, rows, monkeyp
         return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), y, jnp.nan)  # It writes no other rows.
 
     monkeypatch.setattr("moe_jax.kernels.tokamax_internals.ragged_dot_on_blackwell", on_a_cpu)
-    values, ids = example(70, 128, 64, jnp.bfloat16)
+    values, ids = matmul_example(70, 128, 64, jnp.bfloat16)
     values |= {name: np.zeros_like(values[name]) for name in ("b0", "b1")}
     tiles, kernel = plan_tiles(jnp.asarray(ids), 4, rows), table.kernel_class("grouped_matmul", "tokamax")(rows)
     projections = [Projection(values[f"w{i}"]) for i in range(2 if activation else 1)]
     chosen = ExpertKernels(kernel, problem_of(values["w0"], 70, 2, 4, jnp.bfloat16), kernels("xla"))
     matmul = jax.jit(lambda *args: mlp.matmul(chosen, *args, gather=True, activation=activation))
     out = take(matmul(values["x"], projections, tiles), tiles.pairing.row)
-    assert_close(out, reference(jax.tree.map(np.float64, values), ids, activation), 1e-2)
+    assert_close(out, matmul_reference(jax.tree.map(np.float64, values), ids, activation), 1e-2)
 
 
 @pytest.mark.matrix

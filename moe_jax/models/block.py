@@ -129,7 +129,7 @@ def _alone(block: Block, x: Array) -> Array:
     return partition.automatic(run, leading_spec(x, 2))(block, x)
 
 
-def _make_mixer(config: ModelConfig, layer: int, maker: WeightMaker) -> Attention | LatentAttention | GatedDelta:
+def _make_mixer(config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
     """A layer's attention (its mixer): a module that is called as `module(x, context, state)` for a `Mixed`."""
     match mixer := config.mixer_of(layer):
         case AttentionConfig():

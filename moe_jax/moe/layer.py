@@ -125,7 +125,7 @@ class MoE(nnx.Module):
         self.slots = None if tables is None else slot_variables(maker.on_devices(tables))
         shared = config.shared_intermediate_size
         self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
-        self.router: Callable[..., Routing] = Router(config, maker) if router is None else router
+        self.router = Router(config, maker) if router is None else router
         if isinstance(router, type) or not callable(self.router):
             raise MoEJaxError(f"router must be a module instance, called as router(x, mask=mask), not {router!r}.")
         self.shared_gate = maker.matrix((1, config.hidden_size), (None, "stored")) if config.shared_gate else None

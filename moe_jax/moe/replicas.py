@@ -218,7 +218,7 @@ def tie_gradients(weights: PyTree, tables: Tables | None, partition: Partition) 
     if tables is None or not _has_spare_slots(tables):
         return weights
     leaves, structure = jax.tree.flatten(weights, is_leaf=lambda x: isinstance(x, Packed))
-    return structure.unflatten(x if isinstance(x, Packed) else _tied(partition, tables, x) for x in leaves)
+    return jax.tree.unflatten(structure, [x if isinstance(x, Packed) else _tied(partition, tables, x) for x in leaves])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
