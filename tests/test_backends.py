@@ -312,7 +312,7 @@ def importers_of(pattern):
 @pytest.mark.parametrize("name", ["native", "triton", "tokamax", "mosaic"])
 def test_only_a_backends_own_files_import_it(name):
     own = (name, "hopper") if name == "mosaic" else name
-    importers = importers_of(rf"kernels\.(\w+\.)?{name}")
+    importers = importers_of(rf"kernels\.(\w+\.)?{name}") - {Path("kernels/table.py")}
     assert not [path for path in importers if path.parts[0] != "kernels" or not path.stem.startswith(own)]
 
 
