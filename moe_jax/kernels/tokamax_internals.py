@@ -4,7 +4,7 @@ from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gp
 from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu_common, pallas_mosaic_gpu_kernel_sm100
 
 Mask = base.Mask
-Attention = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention
+AttentionForward = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention
 ConfigSM90, ConfigSM100 = pallas_mosaic_gpu.ConfigSM90, pallas_mosaic_gpu.ConfigSM100
 AttentionVjp = pallas_mosaic_gpu_vjp.PallasMosaicGpuFlashAttentionVjp
 VjpConfigSM100 = pallas_mosaic_gpu_vjp.sm100.Config

@@ -19,7 +19,7 @@ from moe_jax.kernels.pairing import take
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import ARRAY_NAMES, CallInputs, checked_inputs
 from moe_jax.models.mixers.context import Noise, Sequences
-from moe_jax.models.stack import Stack, as_stream, embed, run_blocks, score
+from moe_jax.models.stack import BlockStack, as_stream, embed, run_blocks, score
 from moe_jax.models.vision import Vision
 from moe_jax.moe.checks import as_array, nan_unless_flags
 from moe_jax.moe.layer import ModelAux
@@ -48,7 +48,7 @@ class Origin:
     hub_id: str | None = None
 
 
-class Model(Stack):
+class Model(BlockStack):
     """A causal language model. `moe_jax.load` and `moe_jax.create` make one.
 
     Attributes:

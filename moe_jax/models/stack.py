@@ -1,4 +1,4 @@
-"""`Stack`, the decoder's weights, and a packed batch's way through them: embedding, blocks and logits."""
+"""`BlockStack`, the decoder's weights, and a packed batch's way through them: embedding, blocks and logits."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from moe_jax.moe.layer import MoEAux
 from moe_jax.moe.weights import WeightMaker, apply_changes, with_changes
 
 
-class Stack(nnx.Module):
+class BlockStack(nnx.Module):
     """The decoder's modules, in the order that a token meets them. `Model` adds the methods that users call."""
 
     def __init__(self, config: ModelConfig, maker: WeightMaker, num_slots: int | None) -> None:
@@ -31,18 +31,18 @@ class Stack(nnx.Module):
         self.head = None if tied else TokenTable(config.vocab_size, config.hidden_size, maker, is_head=True)
 
 
-def embed(model: Stack, ids: Int[Array, " tokens"], real: Bool[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+def embed(model: BlockStack, ids: Int[Array, " tokens"], real: Bool[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
     return as_stream(model, model.embedding.embed(jnp.where(real, ids, 0)), real)
 
 
-def as_stream(model: Stack, rows: Float[Array, "tokens hidden"], real: Bool[Array, " tokens"]) -> Array:
+def as_stream(model: BlockStack, rows: Float[Array, "tokens hidden"], real: Bool[Array, " tokens"]) -> Array:
     """The first block's input, from embeddings."""
     x = rows.astype(jnp.float32) * model.config.embedding_scale
     return jnp.where(real[:, None], x, 0).astype(model.runtime.dtype)  # The native kernels skip rows of zeros.
 
 
 def run_blocks(
-    model: Stack,
+    model: BlockStack,
     x: Float[Array, "tokens hidden"],
     places: Sequence[tuple[Context, int]],
     cache: Sequence[Any],
@@ -75,13 +75,13 @@ def run_blocks(
     return residual.total(scale), cache, auxes
 
 
-def score(model: Stack, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+def score(model: BlockStack, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
     """Logits, from the last block's output."""
     return score_normed(model, model.norm(x))
 
 
 @jax.named_scope("head")
-def score_normed(model: Stack, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+def score_normed(model: BlockStack, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
     head = model.embedding if model.head is None else model.head
     return head(x, jnp.float32)[:, : head.size] * model.config.logit_scale
 
@@ -130,7 +130,7 @@ def _run_callers_module(
     return Residual(x.astype(residual.stream.dtype), chosen=given.chosen), given.state, given.aux
 
 
-def _nothing_routed(model: Stack, tokens: int) -> MoEAux:
+def _nothing_routed(model: BlockStack, tokens: int) -> MoEAux:
     """An empty `MoEAux`, for an MoE layer that a user's module has left out."""
     moe = model.config.moe
     scores, counts = jnp.zeros((tokens, moe.num_experts)), jnp.zeros(moe.num_experts, jnp.int32)

@@ -74,9 +74,9 @@ class Tokamax(Blockwise):
 def _forward_operation(problem: FlashProblem, target: Target) -> Any:
     wide = max(problem.dim, problem.value_dim) > 192  # Shared memory then holds fewer keys.
     if target.is_hopper:
-        return tokamax.Attention(tokamax.ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2))
+        return tokamax.AttentionForward(tokamax.ConfigSM90(block_q=64, block_kv=64 if wide else 128, num_stages=2))
     pipeline = {"num_stages": 1, "num_tma_splits": 2} if wide else {"num_stages": 2}
-    return tokamax.Attention(tokamax.ConfigSM100(block_q=128, block_kv=128, collective=False, **pipeline))
+    return tokamax.AttentionForward(tokamax.ConfigSM100(block_q=128, block_kv=128, collective=False, **pipeline))
 
 
 def _backward_operation() -> Any:

@@ -1,13 +1,19 @@
 """Causal attention of a packed batch over cached pages, for decode and for prefill, in memory linear in length."""
 
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Queries, Variant, index_scores, locate_tokens
-from moe_jax.kernels.paged_attention.interface import PagedAttention, PagedProblem, Xla
-from moe_jax.kernels.paged_attention.trial import TRIALS, trial_for
+from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Pages, Queries, Variant, index_scores, locate_tokens
+from moe_jax.kernels.paged_attention.interface import IndexerSizes, PagedAttention, PagedProblem, Xla
+from moe_jax.kernels.trust import Logarithm, Trial
 
-__all__ = ["TRIALS", "PagedBatch", "Pages", "Queries", "Variant", "Xla", "index_scores", "locate_tokens"]
+__all__ = ["PagedBatch", "Pages", "Queries", "Variant", "Xla", "index_scores", "locate_tokens"]
 
 
 def paged_attention(
@@ -58,3 +64,99 @@ def _chosen_by(kernel: PagedAttention, variant: Variant, queries: Queries, pages
     assert variant.top_k is not None
     assert variant.window is None
     return kernel.choose_keys(queries, pages.index_keys, batch, variant.top_k)
+
+
+# The trial's sequences.
+_KV_LENS: Any = np.array([150, 19, 1100, 0], np.int32)  # The third is long enough to be split among programs.
+_DECODE, _MIXED = np.array([[1, 1, 1, 0], [11, 19, 1, 0]], np.int32)
+_MIXED_TOKENS = 40
+_WINDOW, _TOP_K = 100, 520
+
+
+@functools.cache
+def trial_for(problem: PagedProblem) -> Trial:
+    """A trial with the problem's own heads, widths, page size and cache type, which so runs its very tiles."""
+    words = [
+        "latent" if problem.value_dim else "grouped",
+        f"{problem.heads}x{problem.kv_heads}x{problem.dim}x{problem.value_dim or problem.dim}",
+        f"pages{problem.page_size}",
+        problem.stored,
+        "window" if problem.windowed else "",
+        "sinks" if problem.sinks else "",
+        "indexer{}x{}-{}".format(*problem.indexer) if problem.indexer else "",
+    ]
+    return Trial("paged_attention", "-".join(filter(None, words)), functools.partial(_trial, problem), problem)
+
+
+def _trial(problem: PagedProblem, kernel: PagedAttention, dtype: np.dtype) -> list[Any]:
+    """A decode step and a mixed one, whose keys are split, and a decode step too short for that."""
+    rng = np.random.default_rng(0)
+    window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
+    variant = Variant(problem.dim**-0.5, window, problem.value_dim, top_k)
+    table, pages = _trial_cache(problem, dtype, rng)
+    sinks: Any = rng.normal(size=problem.heads).astype(dtype) if problem.sinks else None
+
+    @jax.jit
+    def step(queries: Queries, pages: Pages, batch: PagedBatch) -> list[Array]:
+        results, chosen = [], None
+        if pages.index_keys is not None:
+            chosen = kernel.choose_keys(queries, pages.index_keys, batch, min(_TOP_K, batch.max_length // 2))
+            results.append(jnp.sort(chosen[: 3 if batch.decode_only else _MIXED.sum()]))
+        results.append(kernel.attend(queries.heads, pages, batch, variant, sinks, chosen))
+        return results
+
+    @jax.jit
+    def past(q: Array, pages: Pages, batch: PagedBatch) -> list[Any]:
+        has_past = np.flatnonzero(np.repeat(_KV_LENS > _MIXED, _MIXED))
+        values, lse = kernel.attend_to_past(q, pages, batch, variant)
+        return [values[has_past], Logarithm(lse[has_past])]
+
+    size = problem.page_size
+    decode = PagedBatch(table, _DECODE, _KV_LENS, size, decode_only=True)
+    short = PagedBatch(table[:, : -(-100 // size)], _DECODE, np.minimum(_KV_LENS, 100), size, decode_only=True)
+    mixed = PagedBatch(table, _MIXED, _KV_LENS, size, decode_only=False)
+    few, many = (_trial_queries(problem, tokens, dtype, rng) for tokens in (len(_DECODE), _MIXED_TOKENS))
+    results = [step(few, pages, decode), step(few, pages, short), step(many, pages, mixed)]
+    if problem.value_dim and not problem.indexer:
+        results.append(past(many.heads, pages, mixed))
+    return results
+
+
+def _trial_cache(problem: PagedProblem, dtype: np.dtype, rng: np.random.Generator) -> tuple[Any, Pages]:
+    """A table of shuffled pages, and their rows, which are NaN wherever no token is."""
+    size, width = problem.page_size, -(-_KV_LENS.max() // problem.page_size)
+    table = rng.permutation(len(_KV_LENS) * width).reshape(-1, width).astype(np.int32)
+    rows = (table[:, :, None] * size + np.arange(size)).reshape(len(table), -1)
+    written = rows[np.arange(rows.shape[1]) < _KV_LENS[:, None]]
+
+    def field(values: np.ndarray, stored: str) -> Any:
+        cache = np.full((rows.size, *values.shape[1:]), np.nan, np.float32)
+        cache[written] = values
+        return cache.astype(FP8 if stored == FP8.name else dtype)
+
+    keys, values = (field(x, problem.stored) for x in rng.normal(size=(2, len(written), problem.kv_heads, problem.dim)))
+    index = problem.indexer and field(
+        rng.integers(-1, 2, (len(written), 1, problem.indexer.dim)), problem.indexer.stored
+    )
+    return table, Pages(keys, None if problem.value_dim else values, index)
+
+
+def _trial_queries(problem: PagedProblem, tokens: int, dtype: np.dtype, rng: np.random.Generator) -> Any:
+    """The indexer's are small integers, so that its scores are exact in any order of summing, and often tie."""
+    heads: Any = rng.normal(size=(tokens, problem.heads, problem.dim)).astype(dtype)
+    if not problem.indexer:
+        return Queries(heads)
+    index: Any = rng.integers(-1, 2, (tokens, problem.indexer.heads, problem.indexer.dim + 1))
+    return Queries(heads, index[..., 1:].astype(dtype), index[..., 0].astype(np.float32))
+
+
+_GROUPED = PagedProblem(heads=16, kv_heads=2, dim=64, value_dim=None, page_size=32, dtype="bfloat16", stored="bfloat16")
+_LATENT = _GROUPED._replace(heads=64, kv_heads=1, dim=576, value_dim=512)
+_PROBLEMS = {
+    "grouped": _GROUPED._replace(sinks=True),
+    "window": _GROUPED._replace(windowed=True, dim=128, stored=FP8.name),
+    "latent": _LATENT,
+    "latent_fp8": _LATENT._replace(heads=16, stored=FP8.name),
+    "sparse": _LATENT._replace(indexer=IndexerSizes(32, 128, "bfloat16")),
+}
+TRIALS = {name: trial_for(problem) for name, problem in _PROBLEMS.items()}
