@@ -16,18 +16,22 @@ from typing import Any, NamedTuple
 
 # Work yields results, which are JSON objects with a true `fault` if something is wrong. It may first yield `MY_TURN`,
 # and then has the GPU to itself: it goes on only when all other work has ended, or is waiting for a turn too.
-type Results = Iterator[Any]
+type Findings = Iterator[Any]
 MY_TURN = "my turn"
 _DONE = "done"
 
 
 class Piece(NamedTuple):
+    """A named piece of work, which its process runs as `work(*args)`."""
+
     name: str
-    work: Callable[..., Results]
+    work: Callable[..., Findings]
     args: tuple = ()
 
 
 class Outcome(NamedTuple):
+    """How a piece ended, and the results that it gave."""
+
     name: str
     status: str  # `passed`, `failed` or `skipped`.
     seconds: float = 0
@@ -35,8 +39,8 @@ class Outcome(NamedTuple):
     results: tuple[dict[str, Any], ...] = ()
 
 
-class Runner:
-    """Runs pieces, and gives those that ask their turns on the GPU.
+class PieceRunner:
+    """The runner of pieces, which gives those that ask their turns on the GPU.
 
     Attributes:
         limit: The seconds that a piece gets to start, and gets again when its turn comes.
@@ -129,7 +133,7 @@ def _cause_of_death(code: int | None) -> str:
 
 
 class _Warnings(logging.Handler):
-    """A kernel that fails its first-use check is replaced with a warning. Here that must fail the piece."""
+    """A log handler that reports warnings. One that a kernel failed its first-use check fails the piece."""
 
     def __init__(self, pipe: Connection) -> None:
         super().__init__(logging.WARNING)

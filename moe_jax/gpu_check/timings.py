@@ -18,7 +18,7 @@ from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.engine.frontend.llm import LLM
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.gpu_check import models
-from moe_jax.gpu_check.processes import MY_TURN, Results
+from moe_jax.gpu_check.processes import MY_TURN, Findings
 from moe_jax.kernels import grouped_matmul, router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.flash_attention import flash_attention
@@ -35,11 +35,13 @@ from moe_jax.quant.packed import FORMATS, Storage
 from moe_jax.sizing.gpus import GPUS
 from moe_jax.tune.timing import seconds_for
 
+_REPEATS = 20  # That must be alike to the bit. A race seldom gives the same wrong result each time.
+_PAGE_SIZE = 32
 TOKENS = (1, 64, 512, 8192)  # Over all ranks.
 # For a model, its format and `ep`: microseconds on an H100 at each of those, with balanced routing and no exchange.
 # Each is the least of TensorRT-LLM 1.3.0rc20, vLLM 0.24.0 and SGLang 0.5.14, as NVIDIA measured them for the tables of
 # ai-dynamo/aiconfigurator (Apache 2.0).
-BEST_PEER = {
+_BEST_PEER = {
     ("qwen3-30b-a3b", "bfloat16", 1): (44.6, 424.0, 471.5, 1305.3),
     ("deepseek-v3", "fp8", 16): (43.2, 261.1, 287.0, 749.9),
     ("kimi-k2.5", "int4", 16): (33.0, 305.8, 533.4, 2502.8),
@@ -52,12 +54,14 @@ BEST_PEER = {
 
 
 class Cost(NamedTuple):
+    """The bytes that a stage moves, and its floating-point operations."""
+
     bytes: float
     flops: float = 0
 
 
-class Row(NamedTuple):
-    """FP8 weights take FP8 activations."""
+class ExpertsCase(NamedTuple):
+    """One rank's experts at one size, and the best peer's time. FP8 weights take FP8 activations."""
 
     model: str
     config: MoEConfig
@@ -105,16 +109,12 @@ class Row(NamedTuple):
         return format.bits / 8 + np.dtype(format.scale_dtype).itemsize / math.prod(format.block)
 
 
-def published_rows() -> list[Row]:
+def published_rows() -> list[ExpertsCase]:
     return [
-        Row(model, open_source(model).config.moe, format, ep, tokens, microseconds)
-        for (model, format, ep), times in BEST_PEER.items()
+        ExpertsCase(model, open_source(model).config.moe, format, ep, tokens, microseconds)
+        for (model, format, ep), times in _BEST_PEER.items()
         for tokens, microseconds in zip(TOKENS, times, strict=True)
     ]
-
-
-_REPEATS = 20  # That must be alike to the bit. A race seldom gives the same wrong result each time.
-_PAGE_SIZE = 32
 
 
 def _normal(seed: Any, *shape: int) -> jax.Array:
@@ -129,7 +129,7 @@ def _beside_the_reference(
     copies: int = 8,
     precision: str = "bfloat16",
     **details: Any,
-) -> Results:
+) -> Findings:
     """`run(kernels, *draw(seed))`.
 
     One program runs it on several `copies` of its inputs, since a launch from Python takes as long as a small kernel,
@@ -158,7 +158,7 @@ def _beside_the_reference(
     yield {name: value and round(value, 1) for name, value in times.items()} | {"fault": fault}
 
 
-def experts(choice: str, row: Row) -> Results:
+def experts(choice: str, row: ExpertsCase) -> Findings:
     """From the router's logits to the first rank's sums, as the peers were timed."""
     config, routes = row.config, row.routes()
     wide = row.held, config.intermediate_size, config.hidden_size
@@ -191,7 +191,7 @@ def experts(choice: str, row: Row) -> Results:
     )
 
 
-def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: tuple[int, ...]) -> Results:
+def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: tuple[int, ...]) -> Findings:
     """With a `dim` of 576 it is latent."""
     variant, counts = Variant(dim**-0.5, value_dim=512 if dim == 576 else None), -(-np.array(lengths) // _PAGE_SIZE)
     pages = np.minimum(np.arange(counts.max()), counts[:, None] - 1) + (counts.cumsum() - counts)[:, None]
@@ -200,11 +200,8 @@ def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: 
         keys, values = _normal(seed, 2, int(counts.sum()) * _PAGE_SIZE, kv_heads, dim)
         kv_lens = jnp.array(lengths)
         batch = PagedBatch(jnp.array(pages), jnp.ones_like(kv_lens), kv_lens, _PAGE_SIZE, decode_only=True)
-        return (
-            Queries(_normal(seed, len(lengths), heads, dim)),
-            Pages(keys, None if variant.value_dim else values),
-            batch,
-        )
+        queries = Queries(_normal(seed, len(lengths), heads, dim))
+        return queries, Pages(keys, None if variant.value_dim else values), batch
 
     def run(kernels: Kernels, *inputs: Any) -> jax.Array:
         return paged_attention(*inputs, variant=variant, kernels=kernels)
@@ -212,7 +209,7 @@ def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: 
     yield from _beside_the_reference(choice, run, draw, copies=4)
 
 
-def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim: int, backward: bool) -> Results:
+def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim: int, backward: bool) -> Findings:
     """One sequence's forward pass, or both passes. On a GPU, cuDNN's is timed too."""
 
     def draw(seed: Any) -> tuple:
@@ -234,11 +231,10 @@ def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim:
         yield {"cudnn_microseconds": round(1e6 * seconds_for(call), 1)}
 
 
-def dense(choice: str, tokens: int, inputs: int, widths: tuple[int, ...], storage: Storage) -> Results:
+def dense(choice: str, tokens: int, inputs: int, widths: tuple[int, ...], storage: Storage) -> Findings:
     def draw(seed: Any) -> tuple:
-        return _normal(seed, tokens, inputs), [
-            random_matrix(seed + width, (width, inputs), storage) for width in widths
-        ]
+        weights = [random_matrix(seed + width, (width, inputs), storage) for width in widths]
+        return _normal(seed, tokens, inputs), weights
 
     yield from _beside_the_reference(choice, lambda kernels, x, weights: linears(x, weights, kernels, x.dtype), draw)
 
@@ -249,13 +245,13 @@ def _model(name: str, layers: int, choice: str) -> Model:
     return models.random_model(dataclasses.replace(open_source(name).config, num_layers=layers), None, choice)
 
 
-def steps(choice: str, name: str) -> Results:
+def steps(choice: str, name: str) -> Findings:
     """One layer, since in a deeper model rounding would send most tokens to other experts somewhere."""
     for error in models.compare_steps(_model(name, 1, choice), _model(name, 1, REFERENCE)):
         yield error._asdict() | {"fault": error.fault}
 
 
-def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Results:
+def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Findings:
     """The engine's own loop, with its sampler. The first round compiles."""
     llm = LLM(_model(name, layers, choice), max_batch_size=batch, max_num_tokens=64, max_seq_len=64)
     for timed in (False, True):
@@ -268,7 +264,7 @@ def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Resu
                 yield {"batch": size, "tokens_per_second": round(llm.stats().tokens_per_second, 1)}
 
 
-def training(choice: str, name: str, length: int, lora: bool) -> Results:
+def training(choice: str, name: str, length: int, lora: bool) -> Findings:
     """The gradient of two layers."""
     pair, wrt = [_model(name, 2, kernels) for kernels in (choice, REFERENCE)], nnx.LoRAParam if lora else nnx.Param
     for model in pair if lora else ():

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.mixers.state import MixerConfig, PagedState, Row, SequenceState, State
+from moe_jax.models.mixers.state import CacheRow, PagedState, SequenceState, State
 from moe_jax.models.rope import Rope
 from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
@@ -59,7 +59,7 @@ class AttentionConfig:
         _check_rotary(self.head_dim if self.rotary_dim is None else self.rotary_dim)
 
     def state(self, window: int | None) -> PagedState:
-        row = Row(self.num_kv_heads, self.head_dim)
+        row = CacheRow(self.num_kv_heads, self.head_dim)
         return PagedState(keys=row, values=row, window=window)
 
 
@@ -109,8 +109,8 @@ class LatentAttentionConfig:
 
     def state(self, window: int | None) -> PagedState:
         """One cached key for all heads: the latent and its RoPE part. The values are read from that latent too."""
-        index_keys = Row(1, self.indexer.head_dim) if self.indexer else None
-        return PagedState(keys=Row(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
+        index_keys = CacheRow(1, self.indexer.head_dim) if self.indexer else None
+        return PagedState(keys=CacheRow(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -142,6 +142,10 @@ class GatedDeltaConfig:
         """Each head's recurrent state, and the last inputs of its convolution."""
         shapes = (self.key_dim, self.value_dim), (self.conv_width - 1, 2 * self.key_dim + self.value_dim)
         return SequenceState(tuple(jax.ShapeDtypeStruct((self.num_heads, *shape), np.float32) for shape in shapes))
+
+
+# The config of a block's mixer: its attention, of any kind. Each has `num_heads`, and declares its `state`.
+MixerConfig = AttentionConfig | LatentAttentionConfig | GatedDeltaConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -241,8 +245,8 @@ class ModelConfig:
 
 def _is_layer_and_mixer(pair: object) -> bool:
     match pair:
-        case tuple((int(layer), MixerConfig())):
-            return layer >= 0
+        case tuple((int(layer), mixer)):
+            return layer >= 0 and isinstance(mixer, MixerConfig)
     return False
 
 

@@ -16,7 +16,7 @@ from moe_jax.moe.checks import as_array, at_hand, check_ids, check_padding_mask,
 TEXT_ONLY = "Only text is supported: this model has no vision tower. Kimi-K2.5 has one, if its checkpoint holds it."
 
 
-class Inputs(NamedTuple):
+class CallInputs(NamedTuple):
     """The arrays of one call of a model. `image_rows` has an embedding for each image token, in order."""
 
     input_ids: Int[Array, "batch length"]
@@ -37,24 +37,19 @@ class Inputs(NamedTuple):
         )
 
 
-INPUT_NAMES = (*Inputs._fields[1:-2], "pixel_values", "image_grid_thw")  # The optional ones, as a call has them.
+ARRAY_NAMES = CallInputs._fields[:-2]  # Those that a call gives as they are.
 
 
 def checked_inputs(
-    config: ModelConfig,
-    vision: Vision | None,
-    pixel_values: Any,
-    image_grid_thw: Any,
-    noise_key: Any = None,
-    **given: Any,
-) -> Inputs:
-    """`Inputs` from the arrays in `given`, checked. Images are encoded here, since their sizes decide shapes."""
-    arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
+    config: ModelConfig, vision: Vision | None, given: tuple, pixel_values: Any, image_grid_thw: Any, noise_key: Any
+) -> CallInputs:
+    """The checked inputs. `given` has those of `ARRAY_NAMES`. Images decide shapes, so are encoded now."""
+    arrays = {name: as_array(name, value) for name, value in zip(ARRAY_NAMES, given, strict=True) if value is not None}
     if "input_ids" not in arrays:
         if "inputs_embeds" not in arrays or pixel_values is not None:
             raise MoEJaxError("Give input_ids. A call with no images may have inputs_embeds in their place.")
         arrays["input_ids"] = jnp.zeros((*arrays["inputs_embeds"].shape, 1, 1)[:2], jnp.int32)
-    inputs = Inputs(**arrays, noise_key=noise_key)
+    inputs = CallInputs(**arrays, noise_key=noise_key)
     ids = inputs.input_ids
     if ids.ndim != 2 or not ids.size:
         raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] and not empty.")

@@ -20,7 +20,7 @@ from moe_jax.kernels.grouped_matmul import (
     OPERATION,
     ExpertKernels,
     GroupedMatmul,
-    Problem,
+    GroupedProblem,
     Projection,
     expert_mlp,
     find_tuned,
@@ -31,7 +31,7 @@ from moe_jax.kernels.grouped_matmul import (
 )
 from moe_jax.kernels.table import REFERENCE, kernel_class
 from moe_jax.moe import exchange_choice
-from moe_jax.moe.exchange import Tokens
+from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.exchange_choice import Load
 from moe_jax.moe.layer import MoE, moe_layers
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
@@ -96,7 +96,7 @@ def tune_model(
     return results, exchanges
 
 
-def _check_room(problem: Problem, layer: MoE) -> None:
+def _check_room(problem: GroupedProblem, layer: MoE) -> None:
     """Refuse a problem if one device cannot hold a rank's experts, and an input and an output row for each token."""
     needed = total_bytes(jax.eval_shape(lambda: [_draw(layer, name) for name in ("gate", "up", "down")]))
     needed += 2 * problem.tokens * problem.inputs * jnp.dtype(problem.dtype).itemsize
@@ -125,7 +125,7 @@ def _draw(layer: MoE, name: str) -> Matrix:
     return jax.random.uniform(key, shape, like.dtype, -(shape[-1] ** -0.5), shape[-1] ** -0.5)
 
 
-def _problem(layer: MoE, tokens: int) -> Problem:
+def _problem(layer: MoE, tokens: int) -> GroupedProblem:
     runtime, gate = layer.runtime, jax.eval_shape(lambda: _draw(layer, "gate"))
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
     rows, slots, config = received_rows(tokens, runtime), len(gate) * runtime.layout.ep, layer.config
@@ -134,7 +134,7 @@ def _problem(layer: MoE, tokens: int) -> Problem:
     )
 
 
-def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
+def _candidates(problem: GroupedProblem, kernels: Kernels) -> list[GroupedMatmul]:
     """The kernels to time: the default, then each setting of every rival backend."""
     trial = trial_for(problem)
     choices = [kernels.pick(trial, problem.dtype, problem)]
@@ -143,7 +143,7 @@ def _candidates(problem: Problem, kernels: Kernels) -> list[GroupedMatmul]:
     return list(dict.fromkeys(choices))
 
 
-def _time_kernels(problem: Problem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
+def _time_kernels(problem: GroupedProblem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
     # Dummy rows choose as many local experts as they can, so only some rows are routed, to give the usual load.
     ids = dummy_ids(problem.tokens, problem.top_k, problem.slots, range(problem.held), routing)
     used = math.ceil(problem.rows_per_slot * problem.held / min(problem.top_k, problem.held))
@@ -189,15 +189,15 @@ def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchan
 def _time_exchanges(runtime: Runtime, load: Load, dtype: jnp.dtype) -> TimedExchange:
     partition, spec = runtime.partition, runtime.partition.spec("tokens")
 
-    def draw() -> Tokens:
+    def draw() -> RoutedTokens:
         x_key, ids_key = jax.random.split(jax.random.fold_in(jax.random.key(0), partition.rank("tokens")))
         _, ids = jax.lax.top_k(jax.random.uniform(ids_key, (load.tokens, load.slots)), load.top_k)
         # Powers of two pass through FP8 unchanged.
         x = 0.5 ** jax.random.randint(x_key, (load.tokens, load.row_bytes // dtype.itemsize), 0, 8).astype(dtype)
-        return Tokens(x, ids, jnp.full(ids.shape, 1 / load.top_k / runtime.layout.tp))
+        return RoutedTokens(x, ids, jnp.full(ids.shape, 1 / load.top_k / runtime.layout.tp))
 
     def program(name: str) -> Callable[[], Array]:
-        def locally(tokens: Tokens) -> Array:
+        def locally(tokens: RoutedTokens) -> Array:
             y = exchange_choice.build(name, runtime, load).run(weigh, tokens, in_two=False)
             # Only this comparison leaves the devices. The smallest and the largest ratio should both be 1.
             ratios = (1 + y.astype(jnp.float32)) / (1 + tokens.x.astype(jnp.float32))

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.kernels.add_norm import AddNorm, Problem
+from moe_jax.kernels.add_norm import AddNorm, NormProblem
 from moe_jax.kernels.devices import Target
 
 _THREADS = 128
@@ -19,10 +19,12 @@ _WIDEST = 8192  # A wider row would spill registers.
 
 
 class Mosaic(AddNorm):
+    """Hopper's kernel, for 16-bit rows of 1,024 to 8,192 values."""
+
     backend = "mosaic"
 
     @classmethod
-    def suits(cls, problem: Problem, target: Target) -> bool:
+    def suits(cls, problem: NormProblem, target: Target) -> bool:
         return problem.dtype.itemsize == 2 and _PIECE <= problem.hidden <= _WIDEST and problem.hidden % _VECTOR == 0
 
     def apply(self, stream: Array, update: Array, weight: Array, *, scale: float, eps: float) -> tuple[Array, Array]:

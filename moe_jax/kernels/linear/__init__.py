@@ -24,8 +24,8 @@ from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
 
 
-class Problem(NamedTuple):
-    """`tokens` rows meet some matrices that are stored alike, and have these `widths`."""
+class DenseProblem(NamedTuple):
+    """What a kernel is picked by: `tokens` rows meet matrices that are stored alike, and have these `widths`."""
 
     tokens: int
     inputs: int
@@ -35,7 +35,9 @@ class Problem(NamedTuple):
     fp8_activations: bool = False
 
 
-class Linear(Kernel):
+class DenseMatmul(Kernel):
+    """The interface of multiplying rows by matrices."""
+
     differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `multiply` itself.
 
     def multiply(self, x: Float[Array, "tokens in"], weight: Matrix, dtype: np.dtype) -> Float[Array, "tokens out"]:
@@ -50,7 +52,7 @@ class Linear(Kernel):
         return self.multiply_each(expand(quantize_rows(x), x.dtype), weights, dtype)
 
 
-class Xla(Linear):
+class Xla(DenseMatmul):
     """XLA's own matmul, after any unpacking."""
 
     differentiable = True
@@ -82,7 +84,7 @@ def linears(
     for storage in dict.fromkeys(map(Storage.of, weights)):
         alike = {i: weight for i, weight in enumerate(weights) if Storage.of(weight) == storage}
         widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"
-        problem = Problem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
+        problem = DenseProblem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
         kernel = kernels.pick(trial_for(problem), x.dtype, problem)
         rounder = permute.choose(kernels, x.dtype, "fp8") if fp8 else None
         results.update(zip(alike, multiply_each(kernel, jnp.dtype(dtype), x, [*alike.values()], rounder), strict=True))
@@ -90,28 +92,20 @@ def linears(
 
 
 def multiply_each(
-    kernel: Linear, dtype: np.dtype, x: Array, weights: list[Matrix], rounder: Permute | None = None
+    kernel: DenseMatmul, dtype: np.dtype, x: Array, weights: list[Matrix], rounder: Permute | None = None
 ) -> list[Array]:
     """With a `rounder`, `x` is rounded to FP8."""
     if kernel.differentiable and not rounder:
         return kernel.multiply_each(x, weights, dtype)
-    return _multiply(_Call(kernel, dtype, rounder), x, weights)
+    return _multiply(kernel, dtype, rounder, x, weights)
 
 
-class _Call(NamedTuple):
-    kernel: Linear
-    dtype: np.dtype
-    rounder: Permute | None
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _multiply(kernel: DenseMatmul, dtype: np.dtype, rounder: Permute | None, x: Array, weights: list) -> list[Array]:
+    return kernel.multiply_fp8(x, weights, dtype, rounder) if rounder else kernel.multiply_each(x, weights, dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _multiply(call: _Call, x: Array, weights: list[Matrix]) -> list[Array]:
-    if call.rounder:
-        return call.kernel.multiply_fp8(x, weights, call.dtype, call.rounder)
-    return call.kernel.multiply_each(x, weights, call.dtype)
-
-
-def _multiply_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
+def _multiply_jvp(kernel: DenseMatmul, dtype: np.dtype, rounder: Any, primals: tuple, tangents: tuple) -> tuple:
     """XLA's own products, which JAX can transpose. Packed weights have no gradient, and rounding `x` changes none."""
     (x, weights), (x_change, weight_changes) = primals, tangents
 
@@ -123,27 +117,25 @@ def _multiply_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple[list[Ar
             terms.append(project(x, weight_change))
         return functools.reduce(jnp.add, terms).astype(y.dtype) if terms else jnp.zeros_like(y)
 
-    ys = _multiply(call, x, weights)
+    ys = _multiply(kernel, dtype, rounder, x, weights)
     return ys, list(map(change, ys, weights, weight_changes))
 
 
 _multiply.defjvp(_multiply_jvp, symbolic_zeros=True)
 
 
-def trial_for(problem: Problem) -> Trial:
+def trial_for(problem: DenseProblem) -> Trial:
     widths = tuple(map(shortened, problem.widths))
     return _trial_of(problem._replace(tokens=64, inputs=shortened(problem.inputs), widths=widths))
 
 
 @functools.cache
-def _trial_of(problem: Problem) -> Trial:
-    case = (
-        f"{problem.storage}{'-by-fp8' * problem.fp8_activations}-{'+'.join(map(str, problem.widths))}x{problem.inputs}"
-    )
-    return Trial("linear", case, functools.partial(_run_trial, problem), problem)
+def _trial_of(problem: DenseProblem) -> Trial:
+    storage, widths = f"{problem.storage}{'-by-fp8' * problem.fp8_activations}", "+".join(map(str, problem.widths))
+    return Trial("linear", f"{storage}-{widths}x{problem.inputs}", functools.partial(_run_trial, problem), problem)
 
 
-def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype) -> list[Any]:
+def _run_trial(problem: DenseProblem, kernel: DenseMatmul, dtype: np.dtype) -> list[Any]:
     weights = [random_matrix(width, (width, problem.inputs), problem.storage) for width in problem.widths]
     kernel, rounder = kernel.with_few_programs(), permute.Xla() if problem.fp8_activations else None
 
@@ -152,13 +144,12 @@ def _run_trial(problem: Problem, kernel: Linear, dtype: np.dtype) -> list[Any]:
         return [multiply_each(kernel, dtype, x[:tokens], weights, rounder) for tokens in _TRIAL_TOKENS]
 
     # FP8 holds these exactly, so no two kernels can round one differently.
-    return run(
-        (np.random.default_rng(0).integers(-7, 8, (max(_TRIAL_TOKENS), problem.inputs)) / 4).astype(dtype), weights
-    )
+    x = np.random.default_rng(0).integers(-7, 8, (max(_TRIAL_TOKENS), problem.inputs)) / 4
+    return run(x.astype(dtype), weights)
 
 
 def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:
-    return trial_for(Problem(1, 1152, (256, 64), "bfloat16", storage, fp8_activations))
+    return trial_for(DenseProblem(1, 1152, (256, 64), "bfloat16", storage, fp8_activations))
 
 
 TRIALS = {

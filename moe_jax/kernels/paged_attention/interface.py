@@ -1,7 +1,7 @@
 """What a backend implements to attend over pages, and the reference: loops over blocks of queries and of keys."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,12 +28,14 @@ _QUERY_BLOCK, _KEY_BLOCK = 64, 128
 
 
 class IndexerSizes(NamedTuple):
+    """An indexer's query heads, their width, and the type of its cached keys."""
+
     heads: int
     dim: int
     stored: str
 
 
-class Problem(NamedTuple):
+class PagedProblem(NamedTuple):
     """All that decides which code runs, and with what tiles, on one rank.
 
     Attributes:
@@ -54,7 +56,7 @@ class Problem(NamedTuple):
     indexer: IndexerSizes | None = None
 
     @classmethod
-    def of(cls, queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None) -> "Problem":
+    def of(cls, queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None) -> Self:
         indexer = None
         if variant.selects(batch.max_length) and queries.index_heads is None:
             indexer = IndexerSizes(heads=16, dim=16, stored=pages.keys.dtype.name)
@@ -79,6 +81,8 @@ class Problem(NamedTuple):
 
 
 class PagedAttention(Kernel):
+    """The interface of attention over pages, and of the indexer's choice of keys."""
+
     # Whether a latent prompt should be expanded for flash attention, leaving this kernel only `attend_to_past`.
     expands_prompts: ClassVar[bool] = False
 
@@ -114,6 +118,8 @@ class PagedAttention(Kernel):
 
 
 class Xla(PagedAttention):
+    """The reference: an online softmax over blocks of keys."""
+
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
@@ -135,10 +141,31 @@ class Xla(PagedAttention):
         return both[..., :-1].astype(q.dtype), both[..., -1]
 
     def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
-        return _choose_keys(queries, index_keys, batch, top_k)
+        """A running best, into which each stretch of keys is merged."""
+        stride = max(top_k, _KEY_BLOCK)
+
+        def choose_blocks(blocks: QueryBlocks, heads: Array, weights: Array) -> Array:
+            position = blocks.first_position[:, None] + jnp.arange(heads.shape[1])
+
+            def merge_keys(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+                key_position = step * stride + jnp.arange(stride, dtype=jnp.int32)
+                keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
+                scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys.astype(heads.dtype))
+                visible = key_position <= position[:, :, None]
+                scores, kept = lax.top_k(jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], -1), top_k)
+                positions = jnp.concatenate([best[1], jnp.where(visible, key_position, -1)], -1)
+                return scores, jnp.take_along_axis(positions, kept, -1)
+
+            shape = (*position.shape, top_k)
+            none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
+            return lax.fori_loop(0, -(-blocks.end.max() // stride), merge_keys, none)[1]
+
+        assert queries.index_heads is not None
+        assert queries.index_weights is not None
+        return _map_blocks(choose_blocks, batch, queries.index_heads, queries.index_weights)
 
 
-class Running(NamedTuple):
+class OnlineSoftmax(NamedTuple):
     """For each query: its largest score so far, and the sums of weights and of values relative to that."""
 
     peak: Float[Array, "*queries"]
@@ -146,7 +173,7 @@ class Running(NamedTuple):
     values: Float[Array, "*queries dim"]
 
     @classmethod
-    def start(cls, queries: tuple[int, ...], dim: int, sink: Float[Array, "..."] | None) -> "Running":
+    def start(cls, queries: tuple[int, ...], dim: int, sink: Float[Array, "..."] | None) -> "OnlineSoftmax":
         """A sink is a first key that has no value."""
         zeros = jnp.zeros(queries, jnp.float32)
         values = jnp.zeros((*queries, dim), jnp.float32)
@@ -156,13 +183,13 @@ class Running(NamedTuple):
 
     def add(
         self, scores: Float[Array, "*queries keys"], visible: Bool[Array, "..."], mix: Callable[[Array], Array]
-    ) -> "Running":
+    ) -> "OnlineSoftmax":
         """Take in a block of keys. `mix(weights)` is the weighted sum of the block's values."""
         scores = jnp.where(visible, scores, -jnp.inf)
         peak = jnp.maximum(self.peak, scores.max(-1))
         weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(self.peak - peak)
         values = self.values * decay[..., None] + mix(weights)
-        return Running(peak, self.total * decay + weights.sum(-1), values)
+        return OnlineSoftmax(peak, self.total * decay + weights.sum(-1), values)
 
     def lse(self) -> Float[Array, "*queries"]:
         """The scores' log-sum-exp."""
@@ -181,7 +208,7 @@ def _softmax(
     q: Float[Array, "blocks queries heads dim"],
     sinks: Array | None,
     chosen: Array | None,
-) -> Running:
+) -> OnlineSoftmax:
     """Over each block's keys before its `end`. The queries' axes are `[blocks, kv_heads, queries, group]`."""
     count, size, heads, dim = q.shape
     kv_heads = pages.keys.shape[1]
@@ -189,7 +216,7 @@ def _softmax(
     position = blocks.first_position[:, None] + jnp.arange(size)
     start = variant.first_key(blocks.first_position)
 
-    def add_keys(step: Array, running: Running) -> Running:
+    def add_keys(step: Array, running: OnlineSoftmax) -> OnlineSoftmax:
         key_position = start[:, None] + step * _KEY_BLOCK + jnp.arange(_KEY_BLOCK)
         if chosen is not None:
             key_position = jnp.take_along_axis(chosen, key_position, 1, mode="fill", fill_value=-1)
@@ -207,37 +234,12 @@ def _softmax(
 
     span = (end - start).max() if chosen is None else jnp.minimum(end.max(), chosen.shape[1])
     sink = None if sinks is None else sinks.reshape(kv_heads, 1, -1)
-    running = Running.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
+    running = OnlineSoftmax.start((count, kv_heads, size, heads // kv_heads), variant.value_dim or dim, sink)
     return lax.fori_loop(0, -(-span // _KEY_BLOCK), add_keys, running)
 
 
 def _by_head(x: Float[Array, "blocks kv_heads queries group dim"]) -> Float[Array, "blocks queries heads dim"]:
     return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1, x.shape[4])
-
-
-def _choose_keys(queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Int[Array, "tokens top_k"]:
-    """A running best, into which each stretch of keys is merged."""
-    stride = max(top_k, _KEY_BLOCK)
-
-    def choose_blocks(blocks: QueryBlocks, heads: Array, weights: Array) -> Array:
-        position = blocks.first_position[:, None] + jnp.arange(heads.shape[1])
-
-        def merge_keys(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            key_position = step * stride + jnp.arange(stride, dtype=jnp.int32)
-            keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
-            scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys.astype(heads.dtype))
-            visible = key_position <= position[:, :, None]
-            scores, kept = lax.top_k(jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], -1), top_k)
-            positions = jnp.concatenate([best[1], jnp.where(visible, key_position, -1)], -1)
-            return scores, jnp.take_along_axis(positions, kept, -1)
-
-        shape = (*position.shape, top_k)
-        none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
-        return lax.fori_loop(0, -(-blocks.end.max() // stride), merge_keys, none)[1]
-
-    assert queries.index_heads is not None
-    assert queries.index_weights is not None
-    return _map_blocks(choose_blocks, batch, queries.index_heads, queries.index_weights)
 
 
 def _map_blocks(fn: Callable[..., Array], batch: PagedBatch, *arrays: Array) -> Array:

@@ -9,12 +9,8 @@ import triton.language as tl
 from jaxtyping import Array
 
 from moe_jax.kernels import router
-from moe_jax.kernels.router import LeftOut, Router, Rule
-from moe_jax.kernels.triton_calls import (
-    Pointer,
-    launch,
-    power_of_two,
-)
+from moe_jax.kernels.router import LeftOut, Rule, TopK
+from moe_jax.kernels.triton_calls import Pointer, launch, power_of_two
 
 _NO_ID = tl.constexpr(2**30)
 _GUARD, _LOWEST_KEY, _OFF, _BELOW_ANY_SCORE = map(
@@ -23,8 +19,8 @@ _GUARD, _LOWEST_KEY, _OFF, _BELOW_ANY_SCORE = map(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
-    """Experts lie on a grid of `groups` by `members`. Lanes are a size rounded up to a power of two."""
+class _RouterPlan:
+    """The compiled sizes. Experts lie on a grid of `groups` by `members`. Lanes are rounded up to powers of two."""
 
     groups: int
     members: int
@@ -40,7 +36,9 @@ class _Plan:
     scale: float
 
 
-class Triton(Router):
+class Triton(TopK):
+    """The choice and the weights in one launch."""
+
     backend = "triton"
 
     def route(
@@ -48,7 +46,7 @@ class Triton(Router):
     ) -> tuple[Array, Array]:
         (tokens, experts), groups = logits.shape, rule.num_groups if rule.grouped else 1
         members = experts // groups
-        plan = _Plan(
+        plan = _RouterPlan(
             groups,
             members,
             rule.top_k,

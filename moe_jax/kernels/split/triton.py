@@ -10,17 +10,13 @@ import triton.language as tl
 from jaxtyping import Array
 
 from moe_jax.kernels.split import LEVELLING_ROUNDS, MOST_ASSIGNING_ROUNDS, Split
-from moe_jax.kernels.triton_calls import (
-    Pointer,
-    launch,
-    load_rows,
-    power_of_two,
-    store_rows,
-)
+from moe_jax.kernels.triton_calls import Pointer, launch, load_rows, power_of_two, store_rows
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _SplitPlan:
+    """The sizes that the kernels are compiled for."""
+
     experts: int
     ranks: int
     expert_lanes: int
@@ -29,6 +25,8 @@ class _Plan:
 
 
 class Triton(Split):
+    """The same searches, each in one launch."""
+
     backend = "triton"
 
     def level(self, fixed: Array, counts: Array, holds: Array) -> Array:
@@ -39,7 +37,7 @@ class Triton(Split):
 
     def _launch(self, kernel: Any, rounds: int, shape: tuple[int, ...], holds: Array, *vectors: Array) -> Array:
         experts, ranks = holds.shape
-        plan = _Plan(experts, ranks, power_of_two(experts), power_of_two(ranks), rounds)
+        plan = _SplitPlan(experts, ranks, power_of_two(experts), power_of_two(ranks), rounds)
         out, warps = jax.ShapeDtypeStruct(shape, jnp.int32), min(16, max(1, plan.expert_lanes * plan.rank_lanes // 256))
         return launch(kernel, (1,), self.target, holds, *vectors, out, plan, warps=warps)[0]
 

@@ -7,33 +7,42 @@ from collections.abc import Iterable
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models.config import MAX_POSITIONS, AttentionConfig
+from moe_jax.models.config import MAX_POSITIONS, AttentionConfig, LatentAttentionConfig, ModelConfig
 from moe_jax.models.families.family import Fields, Stored
 from moe_jax.models.rope import Llama3, Rope, Yarn
 from moe_jax.moe.config import MoEConfig
 
 logger = logging.getLogger(__name__)
 
-type Table = dict[str, list[Stored]]
+type TensorNames = dict[str, list[Stored]]
 
 
-def read_decoder(fields: Fields, rope: Rope) -> dict[str, Any]:
-    """The arguments of `ModelConfig` that every family spells alike."""
+def read_decoder(fields: Fields, attention: AttentionConfig | LatentAttentionConfig, **rest: Any) -> ModelConfig:
+    """A `ModelConfig` from the fields that every family spells alike, its `attention`, and the `rest`."""
     fields.require("is_causal", True)
     fields.refuse("per_layer_config", "dual_chunk_attention_config", "llama_4_scaling")  # vLLM follows the last two.
     if (dropout := fields.number("attention_dropout", default=0)) >= 1:
         raise MoEJaxError(f"attention_dropout must be below 1, not {dropout}.")
     context = fields.count("max_position_embeddings")
-    if rope.yarn:  # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
-        context = max(context, min(round(rope.yarn.original_length * rope.yarn.factor), MAX_POSITIONS))
-    return {
-        "vocab_size": fields.count("vocab_size"),
-        "num_layers": fields.count("num_hidden_layers"),
-        "max_positions": context,
-        "norm_eps": fields.number("rms_norm_eps"),
-        "tie_embeddings": fields.flag("tie_word_embeddings"),
-        "attention_dropout": dropout,
-    }
+    if yarn := attention.rope.yarn:  # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
+        context = max(context, min(round(yarn.original_length * yarn.factor), MAX_POSITIONS))
+    return ModelConfig(
+        vocab_size=fields.count("vocab_size"),
+        num_layers=fields.count("num_hidden_layers"),
+        max_positions=context,
+        norm_eps=fields.number("rms_norm_eps"),
+        tie_embeddings=fields.flag("tie_word_embeddings"),
+        attention_dropout=dropout,
+        attention=attention,
+        **rest,
+    )
+
+
+def read_moe(fields: Fields, experts: int, width: str = "intermediate_size", **options: Any) -> MoEConfig:
+    """The config of so many `experts`, whose width is in the field `width`. `options` are `MoEConfig`'s."""
+    activation = options.pop("activation", None) or read_activation(fields)
+    sizes = fields.count("hidden_size"), fields.count(width), experts, fields.count("num_experts_per_tok")
+    return MoEConfig(*sizes, activation=activation, **options)
 
 
 def read_switch(fields: Fields, name: str, *, usual: bool) -> bool:
@@ -157,7 +166,7 @@ def read_without_experts(fields: Fields) -> dict[str, Any]:
     }
 
 
-def in_block(names: dict[str, str | list[Stored]]) -> Table:
+def in_block(names: dict[str, str | list[Stored]]) -> TensorNames:
     """A table of tensor names, from paths and names that are relative to a block."""
     return {
         "layers.{layer}." + path: [
@@ -168,12 +177,12 @@ def in_block(names: dict[str, str | list[Stored]]) -> Table:
     }
 
 
-def linears(names: dict[str, str]) -> Table:
+def linears(names: dict[str, str]) -> TensorNames:
     """The table of tensor names for the weights and biases of modules in a block."""
     return in_block({f"{path}.{leaf}": f"{name}.{leaf}" for path, name in names.items() for leaf in ("weight", "bias")})
 
 
-def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Table:
+def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> TensorNames:
     """The table of tensor names for a router and its experts, stored one by one or fused as in transformers 5."""
     each, modules = module + ".experts.{expert}.", dict.fromkeys([module, "mlp"])
     return in_block(
@@ -189,11 +198,11 @@ def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str
     )
 
 
-def mlp(path: str, name: str) -> Table:
+def mlp(path: str, name: str) -> TensorNames:
     return in_block({f"{path}.{part}": f"{name}.{part}_proj.weight" for part in ("gate", "up", "down")})
 
 
-DECODER: Table = {
+DECODER: TensorNames = {
     "embedding.weight": [Stored("model.embed_tokens.weight")],
     "norm.weight": [Stored("model.norm.weight")],
     "head.weight": [Stored("lm_head.weight")],
