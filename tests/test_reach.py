@@ -9,7 +9,7 @@ import moe_jax
 from moe_jax import LLM, SamplingParams
 from moe_jax.engine.batch import Samples
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.runner.runner import StepResults
+from moe_jax.engine.runner.runner import FetchedStep
 from moe_jax.engine.runner.step import buckets, smallest_bucket
 from moe_jax.engine.warm_up import Workload, reach_of
 from tests.helpers import FIXTURES, copy_checkpoint, engine_of, extra
@@ -35,7 +35,7 @@ def run_without_a_device(llm, prompts, params, rng):
         return types.SimpleNamespace(packing=packing)
 
     def read(flight):
-        return StepResults(Samples(rng.integers(5, 60, len(flight.packing.rows))), None, None)
+        return FetchedStep(Samples(rng.integers(5, 60, len(flight.packing.rows))), None, None)
 
     runner.forward, runner.read, runner.programs.has_step = forward, read, lambda bucket: True
     runner.allocate = runner.update_tables = runner.sample = lambda *args: None

@@ -12,7 +12,7 @@ from moe_jax import LLM, Layout, MoEJaxError, SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.runner.tables import SlotTable
 from moe_jax.engine.sampling.logprobs import lower_scorer
-from moe_jax.engine.sampling.sampler import Rows, lower_sampler, sample
+from moe_jax.engine.sampling.sampler import LogitRows, lower_sampler, sample
 from moe_jax.engine.sampling.settings import table_columns, write_row
 from moe_jax.engine.setup import prepare
 from moe_jax.sharding import Partition
@@ -49,7 +49,7 @@ def table_for(params, prompt, so_far):
 
 def draw(params, prompt=(0,), so_far=()):
     """Many draws for one request, each with the noise of another place in the sample."""
-    rows = Rows(np.zeros(ROWS, np.int32), np.arange(ROWS, dtype=np.int32), np.full(ROWS, -1, np.int32))
+    rows = LogitRows(np.zeros(ROWS, np.int32), np.arange(ROWS, dtype=np.int32), np.full(ROWS, -1, np.int32))
     arrays = np.zeros(1, np.int32), np.tile(LOGITS, (ROWS, 1)), rows, np.zeros((ROWS, 1), np.int32)
     return jax.device_get(compiled_sample(table_for(params, prompt, so_far), *arrays))
 
@@ -106,7 +106,7 @@ def test_a_draft_is_penalised_in_the_rows_after_it_and_counted_only_if_it_is_rig
     table, last, found = table_for(params, [0], []), np.zeros(1, np.int32), []
     run = jax.jit(functools.partial(sample, max_drafts=4))
     for drafts in ([*wanted[:3], 2], [wanted[4], 2, 2, 2]):
-        rows = Rows(np.zeros(5, np.int32), np.arange(5), np.array([-1, *drafts]))
+        rows = LogitRows(np.zeros(5, np.int32), np.arange(5), np.array([-1, *drafts]))
         table, last, tokens, _ = run(table, last, np.tile(LOGITS, (5, 1)), rows, np.zeros((5, 1), np.int32))
         found += [token for token in tokens.tolist() if token >= 0]
     assert found == wanted == [1, 3, 1, 3, 4, 1]

@@ -81,7 +81,7 @@ class Flight:
     results: dict[str, Any]
 
 
-class StepResults(NamedTuple):
+class FetchedStep(NamedTuple):
     """A step's results on the host. `loads` holds expert counts but no `ids`. `drafts` has a row per request."""
 
     samples: Samples
@@ -213,7 +213,7 @@ class Runner:
         if depth:
             flight.results["drafts"] = hosts.start_fetch(drafts)
 
-    def read(self, flight: Flight) -> StepResults:
+    def read(self, flight: Flight) -> FetchedStep:
         found, packing = jax.tree.map(np.asarray, flight.results), flight.packing
 
         def unpadded(name: str, places: np.ndarray) -> Any:
@@ -226,7 +226,7 @@ class Runner:
             routes=unpadded("routes", packing.tokens),
         )
         loads = Routes._make([None, found.get("counts"), found["rank_counts"]]) if "rank_counts" in found else None
-        return StepResults(samples, loads, unpadded("drafts", packing.sequences))
+        return FetchedStep(samples, loads, unpadded("drafts", packing.sequences))
 
     def _arguments[T](self, arrays: T) -> Any:
         return hosts.as_arguments(arrays, self._sharding)
