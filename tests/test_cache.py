@@ -211,7 +211,7 @@ def test_the_user_overrides_the_model_which_overrides_the_library(name, cache, m
 
 
 def test_the_pool_can_be_a_share_of_free_memory(monkeypatch):
-    monkeypatch.setattr(moe_jax.engine.setup, "free_bytes", lambda partition: 2**20)
+    monkeypatch.setattr("moe_jax.engine.sizes.free_bytes", lambda partition: 2**20)
     llm = LLM(GRANITE, kv_cache={"free_gpu_memory_fraction": 0.03})
     assert llm.config.kv_cache.max_tokens == 224  # 128 bytes a token, in pages of 32.
     with pytest.raises(MoEJaxError, match="at most 223"):

@@ -103,8 +103,8 @@ def test_an_export_that_would_lack_the_sources_draft_layer_fetches_it_or_is_refu
         train.export(model, tmp_path / "out")
     assert os.listdir(tmp_path) == ["source"]
 
-    def fetch(hub_id, revision, folder, names):
-        assert (hub_id, revision, names) == ("org/tiny", "source", ["draft.safetensors"])
+    def fetch(hub_id, folder, names):
+        assert (hub_id, folder.name, names) == ("org/tiny", "source", ["draft.safetensors"])
         save_file({"mtp.norm.weight": np.ones(3, np.float32)}, folder / names[0])
 
     monkeypatch.setattr("moe_jax.checkpoint.reading.hub.fetch", fetch)

@@ -77,6 +77,8 @@ def test_every_name_parameter_and_flag_is_still_there(release, present):
     released = json.loads((release / "interface.json").read_text())
     for name, defaults in CHANGED_DEFAULTS.items():
         released[name] |= {key: [released[name][key][0], default] for key, default in defaults.items()}
+    # The records took the -m of their usage lines' "python -m" for a flag.
+    released = {name: old for name, old in released.items() if not name.endswith(" -m")}
     assert sorted(released.keys() - present.keys()) == []
     assert {name: faults for name, old in released.items() if (faults := breaks(old, present[name]))} == {}
 

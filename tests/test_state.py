@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-import moe_jax
 from moe_jax import LLM, MoEJaxError, fit
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
@@ -216,7 +215,7 @@ def test_no_step_or_move_on_a_cpu_copies_an_fp8_buffer():
 
 
 def test_a_share_of_free_memory_holds_twice_the_tokens_in_fp8(monkeypatch):
-    monkeypatch.setattr(moe_jax.engine.setup, "free_bytes", lambda partition: 2**20)
+    monkeypatch.setattr("moe_jax.engine.sizes.free_bytes", lambda partition: 2**20)
     llm = LLM(FIXTURES / "granite", kv_cache={"free_gpu_memory_fraction": 0.03, "dtype": "fp8"})
     assert llm.config.kv_cache.max_tokens == 480  # 64 bytes a token, in pages of 32.
 
@@ -251,8 +250,8 @@ def test_instances_whose_caches_differ_in_type_are_refused(decode, prefill):
     message = f"kv_cache.dtype is {prefill}, and the decode instance's is {decode}"
     with pytest.raises(MoEJaxError, match=message):
         LLM(MIXTRAL, kv_cache={"dtype": decode}, disaggregation={"prefill": [{"kv_cache": {"dtype": prefill}}]})
-    ours, theirs = (prepare(MIXTRAL, {"kv_cache": {"dtype": dtype}}).description() for dtype in (decode, prefill))
-    with _Listener("127.0.0.1", 0, theirs) as listener, listener.in_background():
+    ours, theirs = (prepare(MIXTRAL, {"kv_cache": {"dtype": dtype}}) for dtype in (decode, prefill))
+    with _Listener("127.0.0.1", 0, theirs.description()) as listener, listener.in_background():
         remote = RemoteInstance(f"127.0.0.1:{listener.server_port}", ours, timeout=60)
         with pytest.raises(MoEJaxError, match=message):
             remote.greet()
