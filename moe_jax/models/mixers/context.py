@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
@@ -15,17 +16,8 @@ from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, Norm, Rotation, finish, write_cache
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.flash_attention import attend_masked, flash_attention, visible_keys
-from moe_jax.kernels.paged_attention import (
-    PagedBatch,
-    Pages,
-    Queries,
-    Variant,
-    choose_keys,
-    index_scores,
-    locate_tokens,
-    paged_attention,
-)
-from moe_jax.kernels.paged_attention.batch import FP8
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant, choose_keys, index_scores, paged_attention
+from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, locate_tokens
 from moe_jax.models.layers import LayerNorm, RMSNorm
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime
@@ -158,6 +150,9 @@ class Paged(NamedTuple):
     def real(self) -> Bool[Array, " tokens"]:
         return self.rows >= 0
 
+    def attend(self, variant: Variant, kernels: Kernels, queries: Queries, pages: Pages, sinks: Array | None) -> Array:
+        return paged_attention(queries, pages, self.batch, sinks, variant=variant, kernels=kernels)
+
 
 type Context = Sequences | Paged
 
@@ -204,57 +199,57 @@ def unfinished(x: Float[Array, "tokens heads dim"], norm: RMSNorm | LayerNorm | 
     return Heads(x, Norm(len(weight), norm.eps, centred=bias is not None), weight, bias, rotation)
 
 
-def attend(
-    context: Context,
-    runtime: Runtime,
-    variant: Variant,
-    projections: Projections,
-    pages: Pages | None,
-    mix: Callable[[Context, Queries, Pages, Any], Array],
-    head_weights: Array | None,
-    scales: CacheScales | None,
-) -> Mixed:
-    """Write any cache and attend, each rank with its own tokens and heads. Values are `[tokens, heads, value_dim]`.
+class SoftmaxAttention(nnx.Module):
+    """What GQA and MLA share: the way from a layer's projections, through its cache, to the attended values."""
 
-    A rank calls `mix(context, queries, seen, head_weights)`, where `seen` is its pages or, if there is no cache, its
-    tokens' own entries. The first axis of `head_weights` runs over the heads.
-    """
-    partition = runtime.partition
-    tokens, by_head = partition.spec("tokens"), partition.spec("tokens", "dense")
+    def __init__(self, variant: Variant, runtime: Runtime) -> None:
+        self.variant, self.runtime = variant, runtime
+        self.cache_scales: CacheScales | None = None
 
-    def repeated(heads: Heads) -> Heads:
-        count = heads.x.shape[1]
-        return dataclasses.replace(heads, x=jnp.repeat(heads.x, cached_heads(count, runtime) // count, axis=1))
+    def attend(self, context: Context, given: Projections, pages: Pages | None, head_weights: Array | None) -> Mixed:
+        """Write any cache and attend, each rank with its own tokens and heads. Values are `[tokens, heads, value_dim]`.
 
-    def spec(heads: Heads | None, of_x: Any) -> Any:
-        return heads and dataclasses.replace(heads, x=of_x, weight=partition.spec(), bias=partition.spec())
-
-    def local(context: Context, projections: Projections, pages: Any, head_weights: Any) -> Mixed:
-        if isinstance(context, Sequences) and context.noise:
-            context = context._replace(noise=context.noise.for_heads(partition.rank("dense")))
-        queries, seen = _finish(context, runtime.kernels, projections, pages)
-        queries = queries._replace(chosen=_choose_keys(variant, runtime.kernels, context, queries, seen))
-        values = mix(context, queries, seen, head_weights)
-        return Mixed(values, seen if isinstance(context, Paged) else None, queries.chosen)
-
-    if scales is not None and pages is not None and pages.keys.dtype == FP8:
-        (keys, values, *others), (key_scale, value_scale) = projections.entries, scales[...]
+        `head_weights` are for `mix`. Their first axis runs over the heads.
+        """
+        if self.cache_scales is None or pages is None or pages.keys.dtype != FP8:
+            return self._on_ranks(context, given, pages, head_weights)
+        (keys, values, *others), (key_scale, value_scale) = given.entries, self.cache_scales[...]
         assert keys is not None
         stored = _scaled(keys, 1 / key_scale), values and _scaled(values, 1 / value_scale), *others
-        projections = projections._replace(q=_scaled(projections.q, key_scale), entries=stored)
-        mixed = attend(context, runtime, variant, projections, pages, mix, head_weights, None)
+        given = given._replace(q=_scaled(given.q, key_scale), entries=stored)
+        mixed = self._on_ranks(context, given, pages, head_weights)
         gain = key_scale if values is None else value_scale  # Latent attention's values are read from its keys.
         return mixed._replace(values=(mixed.values * gain).astype(mixed.values.dtype))
 
-    q, entries, index_q, _ = projections
-    specs = Projections._make(
-        [spec(q, by_head), tuple(spec(entry, by_head) for entry in entries), spec(index_q, tokens), tokens]
-    )
-    run = partition.per_rank(
-        local, (tokens, specs, by_head, partition.spec("dense")), Mixed._make([by_head, by_head, tokens])
-    )
-    projections = projections._replace(entries=tuple(entry and repeated(entry) for entry in entries))
-    return run(context, projections, pages, head_weights)
+    def mix(self, context: Context, queries: Queries, seen: Pages, sinks: Any) -> Array:
+        """Attention on one rank. `seen` is its pages or, if there is no cache, its tokens' own entries."""
+        return context.attend(self.variant, self.runtime.kernels, queries, seen, sinks)
+
+    def _on_ranks(self, context: Context, given: Projections, pages: Pages | None, head_weights: Array | None) -> Mixed:
+        partition = self.runtime.partition
+        q, entries, index_q, _ = given
+        tokens, by_head = partition.spec("tokens"), partition.spec("tokens", "dense")
+
+        def repeated(heads: Heads) -> Heads:
+            times = cached_heads(heads.x.shape[1], self.runtime) // heads.x.shape[1]
+            return dataclasses.replace(heads, x=jnp.repeat(heads.x, times, axis=1))
+
+        def spec(heads: Heads | None, of_x: Any) -> Any:
+            return heads and dataclasses.replace(heads, x=of_x, weight=partition.spec(), bias=partition.spec())
+
+        specs = spec(q, by_head), tuple(spec(entry, by_head) for entry in entries), spec(index_q, tokens), tokens
+        in_specs = tokens, Projections._make(specs), by_head, partition.spec("dense")
+        given = given._replace(entries=tuple(entry and repeated(entry) for entry in entries))
+        run = partition.per_rank(self._on_rank, in_specs, Mixed._make([by_head, by_head, tokens]))
+        return run(context, given, pages, head_weights)
+
+    def _on_rank(self, context: Context, given: Projections, pages: Any, head_weights: Array | None) -> Mixed:
+        if isinstance(context, Sequences) and context.noise:
+            context = context._replace(noise=context.noise.for_heads(self.runtime.partition.rank("dense")))
+        queries, seen = _finish(context, self.runtime.kernels, given, pages)
+        queries = queries._replace(chosen=_choose_keys(self.variant, self.runtime.kernels, context, queries, seen))
+        values = self.mix(context, queries, seen, head_weights)
+        return Mixed(values, seen if isinstance(context, Paged) else None, queries.chosen)
 
 
 def _finish(context: Context, kernels: Kernels, projections: Projections, pages: Any) -> tuple[Queries, Pages]:
@@ -281,15 +276,6 @@ def _choose_keys(variant: Variant, kernels: Kernels, context: Context, queries: 
     if isinstance(context, Paged):
         return choose_keys(queries, seen, context.batch, variant=variant, kernels=kernels)
     return context.choose_keys(variant, queries, seen)
-
-
-def mix_values(
-    variant: Variant, kernels: Kernels, context: Context, queries: Queries, seen: Pages, sinks: Array | None = None
-) -> Float[Array, "tokens heads value_dim"]:
-    """Attention on one rank."""
-    if isinstance(context, Paged):
-        return paged_attention(queries, seen, context.batch, sinks, variant=variant, kernels=kernels)
-    return context.attend(variant, kernels, queries, seen, sinks)
 
 
 def cached_heads(kv_heads: int, runtime: Runtime) -> int:

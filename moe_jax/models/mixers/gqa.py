@@ -1,37 +1,26 @@
 """Grouped-query attention (GQA), with optional sliding window, sinks, QK norm and output gate."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.cache_write import Heads
 from moe_jax.kernels.paged_attention import Pages, Variant
 from moe_jax.models.config import AttentionConfig, ModelConfig
 from moe_jax.models.layers import Linear, apply_together, decoder_norm
-from moe_jax.models.mixers.context import (
-    CacheScales,
-    Context,
-    Mixed,
-    Projections,
-    attend,
-    cached_heads,
-    mix_values,
-    unfinished,
-)
+from moe_jax.models.mixers.context import Context, Mixed, Projections, SoftmaxAttention, cached_heads, unfinished
 from moe_jax.moe.weights import WeightMaker
 
 
-class Attention(nnx.Module):
+class Attention(SoftmaxAttention):
     """Grouped-query attention (GQA), with its heads split over the ranks under tensor parallelism.
 
     If the ranks do not divide the KV heads, `k` and `v` stay whole: repeated heads would drift apart in training.
     """
 
     def __init__(self, config: AttentionConfig, model: ModelConfig, window: int | None, maker: WeightMaker) -> None:
-        self.config, self.runtime, self.variant = config, maker.runtime, Variant(config.scale, window)
+        super().__init__(Variant(config.scale, window), maker.runtime)
+        self.config = config
         hidden, bias = model.hidden_size, config.bias
         width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         split_kv = cached_heads(config.num_kv_heads, maker.runtime) == config.num_kv_heads
@@ -44,7 +33,6 @@ class Attention(nnx.Module):
         self.q_norm = decoder_norm(q_size, model, maker) if normed else None
         self.k_norm = decoder_norm(k_size, model, maker) if normed else None
         self.sinks = maker.vector((config.num_heads,), ("dense",)) if config.sinks else None
-        self.cache_scales: CacheScales | None = None
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None) -> Mixed:
         config, q_norm, k_norm = self.config, self.q_norm, self.k_norm
@@ -59,11 +47,8 @@ class Attention(nnx.Module):
         q, k, v = (y.reshape(len(x), -1, config.head_dim) for y in (q, k, v))
         rotation = config.rope.rotation(config.rotary_dim or config.head_dim)
         projections = Projections(unfinished(q, q_norm, rotation), (unfinished(k, k_norm, rotation), Heads(v)))
-        mix = functools.partial(mix_values, self.variant, self.runtime.kernels)
         sinks = None if self.sinks is None else self.sinks[...]
-        values, pages, _ = attend(
-            context, self.runtime, self.variant, projections, pages, mix, sinks, self.cache_scales
-        )
+        values, pages, _ = self.attend(context, projections, pages, sinks)
         values = values.reshape(len(x), -1)
         if config.gated:
             values = (values * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(values.dtype)

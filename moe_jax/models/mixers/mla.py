@@ -24,16 +24,7 @@ from moe_jax.kernels.paged_attention.interface import PagedAttention, PagedProbl
 from moe_jax.kernels.pairing import take
 from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
 from moe_jax.models.layers import LayerNorm, Linear, RMSNorm, apply_together
-from moe_jax.models.mixers.context import (
-    CacheScales,
-    Context,
-    Mixed,
-    Paged,
-    Projections,
-    attend,
-    mix_values,
-    unfinished,
-)
+from moe_jax.models.mixers.context import Context, Mixed, Paged, Projections, SoftmaxAttention, unfinished
 from moe_jax.moe.weights import WeightMaker
 
 # transformers uses this for the norms in here, whatever the config's rms_norm_eps.
@@ -60,13 +51,13 @@ class Indexer(nnx.Module):
         return queries, unfinished(k[:, None], self.k_norm, rotation), self.head_weights(x, jnp.float32)
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(SoftmaxAttention):
     """Multi-head latent attention (MLA). A token caches one RoPE key and one latent, which `kv_up` expands."""
 
     def __init__(self, config: LatentAttentionConfig, hidden: int, maker: WeightMaker) -> None:
+        super().__init__(Variant(config.scale, value_dim=config.kv_rank, top_k=config.top_k), maker.runtime)
         heads, rank, indexer = config.num_heads, config.q_rank, config.indexer
-        self.config, self.runtime = config, maker.runtime
-        self.variant = Variant(config.scale, value_dim=config.kv_rank, top_k=config.top_k)
+        self.config = config
         self.q_down = Linear(hidden, rank, maker, bias=config.bias) if rank else None
         self.q_norm = RMSNorm(rank, _EPS, maker) if rank else None
         self.q = Linear(rank or hidden, heads * (config.nope_dim + config.rope_dim), maker, split="out")
@@ -75,7 +66,6 @@ class LatentAttention(nnx.Module):
         self.kv_up = maker.matrix((heads * (config.nope_dim + config.value_dim), config.kv_rank), ("dense", "stored"))
         self.out = Linear(heads * config.value_dim, hidden, maker, split="in", bias=config.bias)
         self.indexer = Indexer(indexer, hidden, rank, config.rope_dim, maker) if indexer and rank else None
-        self.cache_scales: CacheScales | None = None
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None) -> Mixed:
         config, indexer = self.config, self.indexer
@@ -91,13 +81,11 @@ class LatentAttention(nnx.Module):
         key = unfinished(latent[:, None], self.kv_norm, rotation(start=config.kv_rank))
         projections = Projections(heads, (key, None, index_key), index_heads, index_weights)
         kv_up = self.kv_up[...].reshape(config.num_heads, -1, config.kv_rank)
-        values, pages, chosen = attend(
-            context, self.runtime, self.variant, projections, pages, self._mix, kv_up, self.cache_scales
-        )
+        values, pages, chosen = self.attend(context, projections, pages, kv_up)
         hands_on = config.indexer is None or config.indexer.shared
         return Mixed(self.out(values.reshape(len(x), -1)), pages, chosen if hands_on else None)
 
-    def _mix(self, context: Context, queries: Queries, seen: Pages, kv_up: Array) -> Array:
+    def mix(self, context: Context, queries: Queries, seen: Pages, kv_up: Array) -> Array:
         """Attention on one rank, in the form that suits the step. `kv_up` is `[heads, nope_dim + value_dim, rank]`."""
         variant, nope_dim, kernels = self.variant, self.config.nope_dim, self.runtime.kernels
         if isinstance(context, Paged):
@@ -111,9 +99,9 @@ class LatentAttention(nnx.Module):
             projection = Xla()  # Only the reference is differentiable.
         else:
             expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
-            return mix_values(Variant(variant.scale), kernels, context, Queries(queries.heads), expanded)
+            return context.attend(Variant(variant.scale), kernels, Queries(queries.heads), expanded, None)
         absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
-        return projection.emit(mix_values(variant, kernels, context, absorbed, seen), kv_up, nope_dim)
+        return projection.emit(context.attend(variant, kernels, absorbed, seen, None), kv_up, nope_dim)
 
     def _mix_prompts(
         self, kernel: PagedAttention, projection: LatentProjection, context: Paged, q: Array, pages: Pages, kv_up: Array
