@@ -12,13 +12,6 @@ from moe_jax.moe import checks
 from moe_jax.moe.config import MoEConfig
 from moe_jax.sharding import Layout, Partition
 
-# Several times the largest published sizes. Layers are unrolled, so a wrong count would otherwise be a long wait.
-MAX_LAYERS = 512
-MAX_HEADS = 4096  # Also the largest head_dim.
-MAX_WIDTH = 2**20
-MAX_VOCABULARY = 2**24
-MAX_POSITIONS = 2**31 - 1
-
 
 def _check_rotary(dim: int) -> None:
     if dim % 2 or not dim:

@@ -1,20 +1,9 @@
 """The model families, by the `model_type` in their `config.json`."""
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models.families import (
-    deepseek,
-    glm,
-    gpt_oss,
-    granite,
-    kimi,
-    llama,
-    minimax,
-    mixtral,
-    olmoe,
-    qwen,
-    qwen_hybrid,
-)
 from moe_jax.models.families.family import Family, Fields, Stored
+
+from . import deepseek, glm, gpt_oss, granite, kimi, llama, minimax, mixtral, olmoe, qwen, qwen_hybrid
 
 __all__ = ["Family", "Stored", "get", "register"]
 
@@ -68,10 +57,8 @@ def language_fields(config: Fields) -> Fields:
 
 def register(model_type: str, family: Family, *, replace: bool = False) -> None:
     """Make `load` and `LLM` accept checkpoints of another `model_type`."""
-    if not isinstance(model_type, str) or not isinstance(family, Family):
-        raise MoEJaxError(
-            f"register takes a model_type and a Family, not {model_type!r} and a {type(family).__name__}."
-        )
+    if not isinstance(family, Family):
+        raise MoEJaxError(f"register takes a model_type and a Family, not a {type(family).__name__}.")
     if model_type in _FAMILIES and not replace:
         raise MoEJaxError(f"model_type {model_type!r} is already registered. Pass replace=True to override it.")
     _FAMILIES[model_type] = family

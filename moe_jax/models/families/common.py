@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models.config import MAX_POSITIONS, AttentionConfig, LatentAttentionConfig, ModelConfig
-from moe_jax.models.families.family import Fields, Stored
+from moe_jax.models.config import AttentionConfig, LatentAttentionConfig, ModelConfig
+from moe_jax.models.families.family import MAX_POSITIONS, Fields, Stored
 from moe_jax.models.rope import Llama3, Rope, Yarn
 from moe_jax.moe.config import MoEConfig
 
@@ -48,11 +48,8 @@ def read_moe(fields: Fields, experts: int, width: str = "intermediate_size", **o
 def read_switch(fields: Fields, name: str, *, usual: bool) -> bool:
     """A flag that is followed here and in vLLM. It warns unless it is `usual`, the value that transformers assumes."""
     if (value := fields.flag(name, default=usual)) != usual:
-        logger.warning(
-            "config.json turns %s %s. That is followed here, but transformers ignores it.",
-            name,
-            "on" if value else "off",
-        )
+        state = "on" if value else "off"
+        logger.warning("config.json turns %s %s. That is followed here, but transformers ignores it.", name, state)
     return value
 
 
@@ -108,15 +105,14 @@ def read_rope(fields: Fields, *, interleaved: bool = False, partial: bool = Fals
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
     rotary, overall = rope.number("mscale", default=0), rope.number("mscale_all_dim", default=0)
+    usual_amplitude = gain(rotary) / gain(overall) if rotary and overall else gain(1)
     yarn = Yarn(
         factor=factor,
         original_length=length,
         beta_fast=rope.number("beta_fast", default=0) or 32.0,
         beta_slow=rope.number("beta_slow", default=0) or 1.0,
         truncate=rope.flag("truncate"),
-        amplitude=rope.number(
-            "attention_factor", default=gain(rotary) / gain(overall) if rotary and overall else gain(1)
-        ),
+        amplitude=rope.number("attention_factor", default=usual_amplitude),
     )
     return Rope(theta, yarn, interleaved), gain(overall) ** 2
 

@@ -12,8 +12,8 @@ from moe_jax.models.families.family import Family, Fields, Stored
 
 def read_v2(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.DEEPSEEK_V2)
-    for name, supported in {"scoring_func": "softmax", "mlp_bias": False}.items():
-        fields.require(name, supported)
+    fields.require("scoring_func", "softmax")
+    fields.require("mlp_bias", False)
     check_choice("topk_method", fields["topk_method"], ["greedy", "group_limited_greedy"])
     routing: dict[str, Any] = {"renormalize": common.read_switch(fields, "norm_topk_prob", usual=False)}
     if fields["topk_method"] == "group_limited_greedy":
@@ -54,8 +54,8 @@ def read_model(
     fields: Fields, attention: AttentionConfig | LatentAttentionConfig, experts: int, mlp_kinds: Sequence[str] | None
 ) -> ModelConfig:
     """A config with DeepSeek-V3's routing. `mlp_kinds` names the dense layers in place of `first_k_dense_replace`."""
-    for name, supported in {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}.items():
-        fields.require(name, supported)
+    fields.require("scoring_func", "sigmoid")
+    fields.require("topk_method", "noaux_tc")
     routing = {"scoring": "sigmoid", "renormalize": fields.flag("norm_topk_prob"), "selection_bias": True}
     return _read_model(fields, attention, experts, mlp_kinds, **routing, **_read_groups(fields))
 
@@ -107,22 +107,15 @@ _MODULES = {
     "indexer.k_norm": "indexer.k_norm",
     "indexer.head_weights": "indexer.weights_proj",
 }
+_Q = [Stored("self_attn.q_b_proj.weight", when=lambda mixer: bool(mixer.q_rank)), Stored("self_attn.q_proj.weight")]
 _TENSORS = {
     **common.DECODER,
     **common.experts("mlp"),
     **common.mlp("mlp", "mlp"),
     **common.mlp("moe.shared_experts", "mlp.shared_experts"),
     **common.linears({f"attention.{path}": f"self_attn.{name}" for path, name in _MODULES.items()}),
-    **common.in_block(
-        {
-            "attention.q.weight": [
-                Stored("self_attn.q_b_proj.weight", when=lambda mixer: bool(mixer.q_rank)),
-                Stored("self_attn.q_proj.weight"),
-            ],
-            "attention.kv_up": "self_attn.kv_b_proj.weight",
-            "moe.router.selection_bias": "mlp.gate.e_score_correction_bias",
-        }
-    ),
+    **common.in_block({"attention.q.weight": _Q, "attention.kv_up": "self_attn.kv_b_proj.weight"}),
+    **common.in_block({"moe.router.selection_bias": "mlp.gate.e_score_correction_bias"}),
 }
 
 _DRAFT_TENSORS = common.linears(

@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from moe_jax.errors import MoEJaxError, check_at_most
-from moe_jax.models.config import MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCABULARY, MAX_WIDTH, ModelConfig
+from moe_jax.models.config import ModelConfig
 
-# The most that each count may be. Any other must fit an int32, as a position does.
+MAX_POSITIONS = 2**31 - 1
+# The most that a count may be, by how its name ends: several times the largest published size. Layers are unrolled, so
+# a wrong count would otherwise be a long wait. Any other count must fit an int32, as a position does.
 _LIMITS = {
-    "vocab_size": MAX_VOCABULARY,
-    **dict.fromkeys(["num_hidden_layers", "num_nextn_predict_layers"], MAX_LAYERS),
-    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "index_n_heads", "n_shared_experts"], MAX_HEADS),
-    **dict.fromkeys(["head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "index_head_dim"], MAX_HEADS),
-    **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], MAX_WIDTH),
-    **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "index_topk", "shared_expert_intermediate_size"], MAX_WIDTH),
-    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], MAX_HEADS),
-    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], MAX_HEADS),
-    "linear_conv_kernel_dim": 64,
+    2**24: ("vocab_size",),
+    2**20: ("hidden_size", "intermediate_size", "lora_rank", "index_topk"),
+    4096: ("_heads", "head_dim", "n_shared_experts"),
+    1024: ("patch_size", "pos_emb_height", "pos_emb_width"),
+    512: ("num_hidden_layers", "num_nextn_predict_layers"),
+    64: ("linear_conv_kernel_dim",),
 }
 _SMALLEST, _LARGEST = 1e-30, 1e30  # Well within float32, so that a number and its reciprocal are both finite.
 
@@ -45,7 +44,8 @@ class Fields(dict[str, Any]):
         """A whole number, under the first of `names` that is present."""
         name, value = self._value(names, default)
         value = int(value) if isinstance(value, float) and value.is_integer() else value
-        check_at_most(name, value, _LIMITS.get(name, MAX_POSITIONS), minimum)
+        most = next((limit for limit, endings in _LIMITS.items() if name.endswith(endings)), MAX_POSITIONS)
+        check_at_most(name, value, most, minimum)
         return value
 
     def number(self, *names: str, default: float | None = None, above: float | None = None) -> float:

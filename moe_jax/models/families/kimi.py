@@ -3,13 +3,12 @@
 import dataclasses
 
 from moe_jax.errors import MoEJaxError, check_at_most
-from moe_jax.models.config import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ModelConfig, VisionConfig
+from moe_jax.models.config import ModelConfig, VisionConfig
 from moe_jax.models.families import deepseek
 from moe_jax.models.families.family import Fields
 
 # The fields outside `text_config` that concern images.
 VISION_FIELDS = ("vision_config", "image_token_id", "media_placeholder_token_id", "projection_layer_norm_eps")
-_MAX_SIDE = 1024  # Of a patch, a merge or the table of positions.
 
 
 def read_k25(fields: Fields) -> ModelConfig:
@@ -23,31 +22,26 @@ def _read_vision(fields: Fields) -> VisionConfig:
     tower.require("hidden_act", "gelu_pytorch_tanh")
     rope = tower.section("rope_parameters")
 
-    def size(*names: str, default: int, most: int) -> int:
-        check_at_most(f"vision_config's {names[0]}", value := tower.count(*names, default=default), most)
-        return value
-
     merge = tower.get("merge_kernel_size") or [2, 2]
     if not isinstance(merge, list) or len(merge) != 2:
         raise MoEJaxError(f"merge_kernel_size must be two numbers, not {merge!r}.")
     for side in merge:
-        check_at_most("merge_kernel_size", side, _MAX_SIDE)
+        check_at_most("merge_kernel_size", side, 1024)
+    eps = tower.number("projector_ln_eps", default=1e-5)
     return VisionConfig(
         image_token_id=fields.count("image_token_id", "media_placeholder_token_id", default=163605, minimum=0),
-        patch_size=size("patch_size", default=14, most=_MAX_SIDE),
+        patch_size=tower.count("patch_size", default=14),
         merge=(merge[0], merge[1]),
         position_grid=(
-            size("pos_emb_height", "init_pos_emb_height", default=64, most=_MAX_SIDE),
-            size("pos_emb_width", "init_pos_emb_width", default=64, most=_MAX_SIDE),
+            tower.count("pos_emb_height", "init_pos_emb_height", default=64),
+            tower.count("pos_emb_width", "init_pos_emb_width", default=64),
         ),
-        num_layers=size("num_hidden_layers", "vt_num_hidden_layers", default=27, most=MAX_LAYERS),
-        num_heads=size("num_attention_heads", "vt_num_attention_heads", default=16, most=MAX_HEADS),
-        hidden_size=size("hidden_size", "vt_hidden_size", default=1152, most=MAX_WIDTH),
-        mlp_width=size("intermediate_size", "vt_intermediate_size", default=4304, most=MAX_WIDTH),
+        num_layers=tower.count("num_hidden_layers", "vt_num_hidden_layers", default=27),
+        num_heads=tower.count("num_attention_heads", "vt_num_attention_heads", default=16),
+        hidden_size=tower.count("hidden_size", "vt_hidden_size", default=1152),
+        mlp_width=tower.count("intermediate_size", "vt_intermediate_size", default=4304),
         rope_theta=rope.number("rope_theta", default=tower.number("rope_theta", default=10_000), above=1),
-        projector_eps=fields.number(
-            "projection_layer_norm_eps", default=tower.number("projector_ln_eps", default=1e-5)
-        ),
+        projector_eps=fields.number("projection_layer_norm_eps", default=eps),
     )
 
 

@@ -4,20 +4,15 @@ from moe_jax.models.config import ModelConfig
 from moe_jax.models.families import common, defaults
 from moe_jax.models.families.family import Family, Fields, Stored
 
-# The publisher's code reads these, and transformers takes them to have these values.
-_FIXED = {
-    "scoring_func": "sigmoid",
-    "use_routing_bias": True,
-    "use_qk_norm": True,
-    "qk_norm_type": "per_layer",
-    "shared_intermediate_size": 0,
-}
-
 
 def read_config(fields: Fields) -> ModelConfig:
     fields.set_defaults(defaults.MINIMAX)
-    for name, supported in _FIXED.items():
-        fields.require(name, supported)
+    # The publisher's code reads these, and transformers takes them to have these values.
+    fields.require("scoring_func", "sigmoid")
+    fields.require("use_routing_bias", True)
+    fields.require("use_qk_norm", True)
+    fields.require("qk_norm_type", "per_layer")
+    fields.require("shared_intermediate_size", 0)
     if fields.get("rotary_dim") is not None:
         fields.setdefault("partial_rotary_factor", fields.count("rotary_dim") / fields.count("head_dim"))
     attention = common.read_attention(fields, partial_rotary=True, wide_qk_norm=True, bias=False)
