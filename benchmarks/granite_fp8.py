@@ -20,9 +20,8 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.paged_attention import PagedBatch
-from moe_jax.models.decoder import Model
+from moe_jax.models.decoder import Model, embed, run_blocks, score
 from moe_jax.models.mixers.context import Paged
-from moe_jax.models.stack import embed, run_blocks, score
 
 CHUNK = 256
 # The cache's type, and the activations'.

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import moe_jax
-from moe_jax.sharding import hosts, joining
+from moe_jax.sharding import hosts
 
 
 def uses_cache():
@@ -34,7 +34,7 @@ def set_cache(folder):
 
 
 def main(port, process, folder):
-    joining.join(f"127.0.0.1:{port}", 2, process, "127.0.0.1", slurm=False)
+    hosts.join(f"127.0.0.1:{port}", 2, process, "127.0.0.1", slurm=False)
     set_cache(folder / "shared")
     assert uses_cache()
     moe_jax.MoE(moe_jax.MoEConfig(4, 8, 8, 2), layout="dep2", rngs=nnx.Rngs(0))

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from moe_jax import MoEJaxError
-from moe_jax.sharding import joining
+from moe_jax.sharding import hosts
 from moe_jax.sharding.slurm import read_task
 
 # What sbatch gives a script for six nodes. It has a task's number, but no step.
@@ -102,13 +102,13 @@ def started(monkeypatch):
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **options: calls.append((*args, options)))
     monkeypatch.setattr(jax.config, "update", lambda *args: None)
-    monkeypatch.setattr(joining, "_bind_cpu_collectives", lambda host: None)
+    monkeypatch.setattr(hosts, "_bind_cpu_collectives", lambda host: None)
     return calls
 
 
 def test_flags_override_slurm_and_jax_detects_nothing(started, monkeypatch):
     monkeypatch.setattr(os, "environ", step(STEP_TASKS_PER_NODE="2(x5)", STEP_NUM_TASKS=10, PROCID=7, LOCALID=1))
-    assert joining.join("127.0.0.1:9000", None, None, "127.0.0.1", slurm=True) == 10
+    assert hosts.join("127.0.0.1:9000", None, None, "127.0.0.1", slurm=True) == 10
     ((*place, options),) = started
     assert place == ["127.0.0.1:9000", 10, 7]
     assert (options["local_device_ids"], options["cluster_detection_method"]) == ([4, 5, 6, 7], "deactivate")
@@ -118,17 +118,17 @@ def test_a_coordinators_port_that_is_taken_is_named(started):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
         with pytest.raises(MoEJaxError, match=f"Port {port} on 127.0.0.1 is taken.*--coordinator"):
-            joining.join(f"127.0.0.1:{port}", 2, 0, "127.0.0.1", slurm=False)
+            hosts.join(f"127.0.0.1:{port}", 2, 0, "127.0.0.1", slurm=False)
         assert not started
-        joining.join(f"127.0.0.1:{port}", 2, 1, "127.0.0.1", slurm=False)  # To the others, that is the coordinator.
+        hosts.join(f"127.0.0.1:{port}", 2, 1, "127.0.0.1", slurm=False)  # To the others, that is the coordinator.
 
 
 ONE_HOST = """
 import sys
 import jax
-from moe_jax.sharding import hosts, joining
+from moe_jax.sharding import hosts
 
-joining.join(sys.argv[1], 1, 0, "127.0.0.1", slurm=False)
+hosts.join(sys.argv[1], 1, 0, "127.0.0.1", slurm=False)
 assert jax.devices("cpu")
 sender, receiver = hosts.Channel(), hosts.Channel()
 vars(receiver).update(vars(sender))  # As another host's would be.

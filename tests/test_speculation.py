@@ -10,8 +10,8 @@ import pytest
 import moe_jax
 from moe_jax import LLM, MoEJaxError, SamplingParams
 from moe_jax.engine.speculation.drafters import Lookup
+from moe_jax.models.decoder import embed, run_blocks, score_normed
 from moe_jax.models.mixers.context import Sequences
-from moe_jax.models.stack import embed, run_blocks, score_normed
 from tests import oracle
 from tests.helpers import (
     FIXTURES,

@@ -5,7 +5,7 @@ import gc
 import sys
 
 import moe_jax
-from moe_jax.sharding import joining
+from moe_jax.sharding import hosts
 
 
 def the_same_calls_on_both(llm, process, prompts, answers, greedy):
@@ -35,7 +35,7 @@ async def requests_on_the_first(llm, prompts, answers, greedy):
 
 
 def main(port, process):
-    joining.join(f"127.0.0.1:{port}", 2, process, "127.0.0.1", slurm=False)
+    hosts.join(f"127.0.0.1:{port}", 2, process, "127.0.0.1", slurm=False)
     from tests.helpers import GRANITE, expected, greedy, keep_largest_steps  # It starts JAX's backend.
 
     wanted = [expected("granite")[name].tolist() for name in ("input_ids", "greedy")]

@@ -9,9 +9,9 @@ from flax import nnx
 
 from moe_jax.checkpoint.reading.formats import SelectiveFormat
 from moe_jax.errors import check_at_most
+from moe_jax.models.block import DraftLayer
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
-from moe_jax.models.draft import DraftLayer
 from moe_jax.moe.layer import MoE, slots_of
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime

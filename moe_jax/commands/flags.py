@@ -19,8 +19,7 @@ from moe_jax.files import as_path, make_folder, read_text
 from moe_jax.files.reading import json_object
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import Options
-from moe_jax.sharding.hosts import compile_alike
-from moe_jax.sharding.joining import join
+from moe_jax.sharding.hosts import compile_alike, join
 from moe_jax.sharding.layout import MAX_SIMULATED_DEVICES, reserve_cpu_devices
 
 logger = logging.getLogger(__name__)

@@ -14,11 +14,10 @@ from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, wit
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import buckets
 from moe_jax.engine.sampling.settings import table_bytes
-from moe_jax.models.config import ModelConfig
+from moe_jax.models.config import ModelConfig, PagedState, SequenceState, State
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes
 from moe_jax.models.mixers.context import cached_heads
-from moe_jax.models.mixers.state import PagedState, SequenceState, State
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
 from moe_jax.sharding.layout import Layout
 

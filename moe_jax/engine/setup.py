@@ -25,9 +25,8 @@ from moe_jax.engine.stats import Clock
 from moe_jax.engine.warm_up import Workload, compiling, reach_of, warm_up
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
-from moe_jax.models.config import ModelConfig, check_layout
+from moe_jax.models.config import ModelConfig, SequenceState, check_layout
 from moe_jax.models.decoder import Model
-from moe_jax.models.mixers.state import SequenceState
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import flatten
 from moe_jax.sharding import hosts

@@ -17,8 +17,8 @@ from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.memory import Estimate
 from moe_jax.engine.sampling.settings import table_bytes
 from moe_jax.errors import MoEJaxError
+from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
-from moe_jax.models.draft import DraftLayer
 
 # Ranks that hold tokens share the experts, so it is their tokens together that keep the tensor cores busy.
 _TOKENS_IN_ALL, _TOKENS_ON_A_RANK = 8192, 2048

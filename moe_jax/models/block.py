@@ -1,4 +1,4 @@
-"""One block of the decoder."""
+"""One block of the decoder, and the multi-token prediction (MTP) layer that some checkpoints have after their last."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.add_norm import add, add_and_norm
 from moe_jax.models.config import AttentionConfig, GatedDeltaConfig, LatentAttentionConfig, ModelConfig
-from moe_jax.models.layers import MLP, RMSNorm, decoder_norm
+from moe_jax.models.layers import MLP, Linear, RMSNorm, decoder_norm
 from moe_jax.models.mixers.context import Context, Sequences
 from moe_jax.models.mixers.gqa import Attention
 from moe_jax.models.mixers.linear_attention import GatedDelta
@@ -138,7 +138,6 @@ def _make_mixer(config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
             return LatentAttention(mixer, config.hidden_size, maker)
         case GatedDeltaConfig():
             return GatedDelta(mixer, config.hidden_size, config.norm_eps, maker)
-    raise MoEJaxError(f"Layer {layer}'s attention is a {type(mixer).__name__}, which is not a mixer's config.")
 
 
 def block_in(layer: nnx.Module) -> Block | None:
@@ -150,3 +149,25 @@ def block_in(layer: nnx.Module) -> Block | None:
 
 def moe_in(layer: nnx.Module) -> MoE | None:
     return None if (block := block_in(layer)) is None else block.moe
+
+
+class DraftLayer(nnx.Module):
+    """The MTP layer: from a position's hidden state and the next token, the state that predicts the one after.
+
+    DeepSeek-V3 and GLM have one. It uses its model's embeddings and head. Hidden states have had their final norm.
+    """
+
+    def __init__(self, config: ModelConfig, maker: WeightMaker) -> None:
+        hidden, eps = config.hidden_size, config.norm_eps
+        self.runtime = maker.runtime
+        self.embedding_norm, self.hidden_norm = RMSNorm(hidden, eps, maker), RMSNorm(hidden, eps, maker)
+        self.join = Linear(2 * hidden, hidden, maker)
+        self.block = Block(config, config.num_layers, maker, None)
+        self.norm = RMSNorm(hidden, eps, maker)
+
+    def __call__(
+        self, hidden: Float[Array, "tokens hidden"], embeds: Float[Array, "tokens hidden"], context: Context, state: Any
+    ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        x = self.join(jnp.concatenate([self.embedding_norm(embeds), self.hidden_norm(hidden)], -1))
+        residual, state, _ = self.block.step(Residual(jnp.where(context.real[:, None], x, 0)), context, state)
+        return self.norm(residual.total(self.block.residual_scale)), state

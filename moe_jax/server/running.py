@@ -12,7 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from moe_jax.engine.frontend.async_llm import AsyncLLM
 from moe_jax.server import guard
-from moe_jax.sharding.joining import cannot_listen
+from moe_jax.sharding.hosts import cannot_listen
 
 _SHUTDOWN_SECONDS = 600
 _IDLE = 1.25  # The idle timeout, in `STALL_SECONDS`. It outlasts clients' keep-alive, so no request races the close.

@@ -11,8 +11,7 @@ from moe_jax.engine.memory import Deployment, Estimate, estimate
 from moe_jax.engine.setup import suited_to
 from moe_jax.engine.sizes import sized_for_gpu
 from moe_jax.errors import check_count
-from moe_jax.models.config import LatentAttentionConfig
-from moe_jax.models.mixers.state import SequenceState
+from moe_jax.models.config import LatentAttentionConfig, SequenceState
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import Gpu, check_gpu_count, on_machines
 

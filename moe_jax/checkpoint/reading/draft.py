@@ -7,8 +7,8 @@ from moe_jax.checkpoint.reading.source import Source
 from moe_jax.checkpoint.reading.tensors import tensors_under
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, pack_chosen, place, sites
 from moe_jax.errors import MoEJaxError
+from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
-from moe_jax.models.draft import DraftLayer
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.quant.packed import Packed

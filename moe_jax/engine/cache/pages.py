@@ -20,9 +20,9 @@ from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.paged_attention.batch import FP8
 from moe_jax.kernels.pairing import take
+from moe_jax.models.config import PagedState
 from moe_jax.models.decoder import Model
 from moe_jax.models.mixers.context import cached_heads
-from moe_jax.models.mixers.state import PagedState
 from moe_jax.sharding import Partition, hosts
 
 # The paged buffers of a `CachePlan`, then a tuple of arrays for each of its `sequence_states` (linear-attention

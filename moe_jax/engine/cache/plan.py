@@ -10,8 +10,7 @@ from typing import NamedTuple
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.paged_attention.batch import FP8
-from moe_jax.models.config import ModelConfig
-from moe_jax.models.mixers.state import PagedState, SequenceState
+from moe_jax.models.config import ModelConfig, PagedState, SequenceState
 from moe_jax.moe.runtime import Runtime
 
 

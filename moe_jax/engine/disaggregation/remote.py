@@ -26,7 +26,7 @@ from moe_jax.engine.setup import Setup
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
-from moe_jax.sharding.joining import cannot_listen, split_address
+from moe_jax.sharding.hosts import cannot_listen, split_address
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from moe_jax.engine.sampling.sampler import LogitRows
 from moe_jax.engine.sampling.settings import table_columns, write_row
 from moe_jax.engine.scheduler import Changes
 from moe_jax.engine.stats import Clock
+from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
-from moe_jax.models.draft import DraftLayer
 from moe_jax.sharding import hosts
 
 

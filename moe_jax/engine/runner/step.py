@@ -18,9 +18,8 @@ from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.kernels.pairing import take
 from moe_jax.models.block import moe_in
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.decoder import Model
+from moe_jax.models.decoder import Model, embed, run_blocks, score
 from moe_jax.models.mixers.context import Paged
-from moe_jax.models.stack import embed, run_blocks, score
 from moe_jax.moe.layer import MoEAux
 from moe_jax.sharding import Partition
 

@@ -12,8 +12,7 @@ from moe_jax.engine.frontend.outputs import Logprob
 from moe_jax.engine.frontend.params import MAX_LOGPROBS
 from moe_jax.engine.runner.tables import shares
 from moe_jax.kernels.dense import compiler_options
-from moe_jax.models.decoder import Model
-from moe_jax.models.stack import score
+from moe_jax.models.decoder import Model, score
 
 _SCORED_AT_ONCE = 64  # Tokens per rank whose logits are computed together, for prompt logprobs.
 

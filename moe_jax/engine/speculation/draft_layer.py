@@ -17,9 +17,8 @@ from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, hidden_shape, input_shapes, locate_layers
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.pairing import take
-from moe_jax.models.decoder import Model
-from moe_jax.models.draft import DraftLayer
-from moe_jax.models.stack import embed, score_normed
+from moe_jax.models.block import DraftLayer
+from moe_jax.models.decoder import Model, embed, score_normed
 
 
 class Drafted(NamedTuple):
