@@ -2,11 +2,12 @@
 
 import contextlib
 import difflib
+import math
 import re
 import signal
 import threading
 from collections.abc import Collection, Iterator
-from numbers import Integral
+from numbers import Integral, Real
 
 _MAX_MESSAGE = 1500
 
@@ -50,6 +51,11 @@ def check_choice(name: str, value: object, valid: Collection[str]) -> None:
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise MoEJaxError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise MoEJaxError(f"{name} must be a positive number such as 1.0, not {value!r}.")
 
 
 def check_at_most(name: str, value: int, limit: int, minimum: int = 1) -> None:

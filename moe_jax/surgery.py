@@ -19,7 +19,7 @@ from moe_jax.checkpoint.writing.export import check_ordinary
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
-from moe_jax.models.lora import add_lora_shapes
+from moe_jax.models.lora import attach_lora
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.layer import disabled_experts
 from moe_jax.quant.packed import Matrix, Packed
@@ -183,7 +183,7 @@ def _skeleton(like: Model, fields: dict[str, Any]) -> tuple[Model, Source]:
         if isinstance(packed := weights.get(site.path), Packed):
             site.pack(like.runtime, packed.format, packed.block, packed.scales.dtype)
     if like.lora is not None:
-        add_lora_shapes(model, *like.lora)
+        attach_lora(model, *like.lora)
     check_room(model)
     check_gpu_room(place(model))
     return model, source

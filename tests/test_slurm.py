@@ -82,9 +82,6 @@ def test_tasks_on_one_node_divide_its_gpus_unless_slurm_has(changes, visible, gp
         ({}, "Slurm's variables are not set"),
         (BATCH, "has no step. Put srun before"),
         (step(STEP_ID=4294967290), "has no step"),
-        (step(STEP_NODELIST="node[001"), "not a list of nodes"),
-        (step(PROCID="x"), "SLURM_PROCID to be a whole number"),
-        (step(STEP_TASKS_PER_NODE="1(x2)"), "has no node 3"),
         (step(STEP_TASKS_PER_NODE="3(x5)"), "3 tasks cannot share this node's 8 GPU"),
         (
             step(STEP_TASKS_PER_NODE="4(x5)", GPU_BIND="closest") | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"},

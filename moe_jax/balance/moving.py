@@ -16,8 +16,8 @@ from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.errors import MoEJaxError, uninterrupted
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe.layer import MoE, moe_layers, slots_of
-from moe_jax.moe.replicas import make_tables
-from moe_jax.moe.weights import slot_variables, variables_in
+from moe_jax.moe.replicas import make_tables, slot_variables
+from moe_jax.moe.weights import variables_in
 from moe_jax.sharding import Dims, Partition, hosts
 
 # Up to this many ranks, every two have a link. More would make too many branches, so they form blocks, as machines do,

@@ -16,7 +16,7 @@ from moe_jax.engine.runner.step import buckets
 from moe_jax.engine.sampling.settings import table_bytes
 from moe_jax.models.config import ModelConfig, PagedState, SequenceState, State
 from moe_jax.models.decoder import Model
-from moe_jax.models.lora import add_lora_shapes
+from moe_jax.models.lora import attach_lora
 from moe_jax.models.mixers.context import cached_heads
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
 from moe_jax.sharding.layout import Layout
@@ -123,7 +123,7 @@ def estimate(deployment: Deployment) -> Estimate:
     format = for_layers(deployment.format, [selected for _, _, selected in kinds])
     model = skeleton(sample, runtime, format, deployment.num_slots)
     if deployment.lora:
-        add_lora_shapes(model, **deployment.lora)
+        attach_lora(model, **deployment.lora)
     parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
     for site, kind, copies in _classified(model, list(kinds.values())):
         weight, dims = site.variable.get_value(), site.variable.dims

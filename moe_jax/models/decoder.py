@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.errors import MoEJaxError, check_choice, check_positive
 from moe_jax.kernels.pairing import take
 from moe_jax.models.block import Block, BlockContext, Residual
 from moe_jax.models.config import ModelConfig
@@ -146,9 +144,8 @@ class Model(nnx.Module):
         """
         given = input_ids, attention_mask, positions, segment_ids, routed_experts, inputs_embeds
         inputs = checked_inputs(self.config, self.vision, given, pixel_values, image_grid_thw, noise_key)
-        positive = isinstance(temperature, Real) and 0 < temperature < math.inf
-        if not positive and not isinstance(temperature, jax.Array):
-            raise MoEJaxError(f"temperature must be a positive number, not {temperature!r}.")
+        if not isinstance(temperature, jax.Array):
+            check_positive("temperature", temperature)
         return _forward(self, inputs, "log_probs", return_aux, remat, temperature)
 
     def hidden_states(self, input_ids: Int[ArrayLike, "batch length"] | None = None, **inputs: Any) -> Array:

@@ -17,7 +17,7 @@ from moe_jax.kernels.linear import linears
 from moe_jax.kernels.pairing import take
 from moe_jax.models.config import ModelConfig
 from moe_jax.moe.experts import GatedMLP, projections, run_mlp
-from moe_jax.moe.weights import Adapter, WeightMaker, specs_in_use, values_of
+from moe_jax.moe.weights import Adapter, Kind, WeightMaker, specs_in_use, values_of
 from moe_jax.quant.packed import Packed, expand
 from moe_jax.sharding import Dim, Partition
 
@@ -36,7 +36,7 @@ class Linear(nnx.Module):
         *,
         split: Literal["out", "in"] | None = None,
         bias: bool = False,
-        kind: Literal["dense", "head"] | None = "dense",
+        kind: Kind | None = "dense",
     ) -> None:
         self.runtime = maker.runtime
         self.out_dim: Dim | None = "dense" if split == "out" else None

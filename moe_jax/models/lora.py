@@ -1,8 +1,6 @@
 """Adding LoRA adapters to a model's attention and experts."""
 
-import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import jax
@@ -10,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from moe_jax.errors import MoEJaxError, check_choice, check_count, uninterrupted
+from moe_jax.errors import MoEJaxError, check_choice, check_count, check_positive, uninterrupted
 from moe_jax.models.block import block_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import Linear
@@ -37,17 +35,16 @@ def add_lora(
     targets = [targets] if isinstance(targets, str) else list(targets)
     for target in targets or [""]:
         check_choice("LoRA target", target, TARGETS)
-    if not isinstance(alpha := 2 * rank if alpha is None else alpha, Real) or not 0 < alpha < math.inf:
-        raise MoEJaxError(f"LoRA's alpha must be a positive number, not {alpha!r}.")
-    _attach(model, rank, float(alpha), targets, nnx.Rngs(seed))
+    alpha = 2 * rank if alpha is None else alpha
+    check_positive("LoRA's alpha", alpha)
+    attach_lora(model, rank, float(alpha), targets, nnx.Rngs(seed))
 
 
-def add_lora_shapes(model: Model, rank: int, alpha: float, targets: Sequence[str]) -> None:
-    """`add_lora` for a model whose weights are only shapes. It needs no devices."""
-    _attach(model, rank, alpha, targets, None)
+def attach_lora(
+    model: nnx.Module, rank: int, alpha: float, targets: Sequence[str], rngs: nnx.Rngs | None = None
+) -> None:
+    """`add_lora`, unchecked. With no `rngs` it makes only shapes, and needs no devices."""
 
-
-def _attach(model: nnx.Module, rank: int, alpha: float, targets: Sequence[str], rngs: nnx.Rngs | None) -> None:
     def factor(partition: Partition, shape: tuple[int, int], bound: float, dims: Dims, experts: Any) -> nnx.LoRAParam:
         value: Any = jax.ShapeDtypeStruct(shape if experts is None else (len(experts), *shape), jnp.float32)
         if rngs is not None:

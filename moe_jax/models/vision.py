@@ -61,6 +61,7 @@ class _Layer(nnx.Module):
         self.qkv, self.out = _Affine(size, 3 * size, maker), _Affine(size, size, maker)
         self.up, self.down = _Affine(size, config.mlp_width, maker), _Affine(config.mlp_width, size, maker)
 
+    @jax.jit  # The layers have one tree structure, so they are traced once.
     def __call__(self, x: Array, angles: Float[Array, "patches pairs"], real: Bool[Array, " patches"]) -> Array:
         def rotate(heads: Array) -> Array:
             cos, sin, even, odd = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None], heads[..., ::2], heads[..., 1::2]
@@ -116,11 +117,6 @@ class Vision(nnx.Module):
         return encode_padded(self, patches[layout.order], layout)[: rows * columns // math.prod(self.config.merge)]
 
 
-@jax.jit  # The layers have one tree structure, so they are traced once.
-def _run_layer(layer: _Layer, *args: Array) -> Array:
-    return layer(*args)
-
-
 @jax.jit
 @jax.named_scope("vision")
 def encode_padded(tower: Vision, patches: Array, layout: PatchLayout) -> Float[Array, "padded_tokens hidden"]:
@@ -137,7 +133,7 @@ def _encode(tower: Vision, patches: Array, layout: PatchLayout) -> Array:
     frequencies = (config.rope_theta ** -(np.arange(count) / count)).astype(np.float32)
     angles = (frequencies[:, None] * layout.places[:, None, ::-1]).reshape(len(x), -1)
     for layer in tower.layers:
-        x = _run_layer(layer, x, angles, jnp.arange(len(x)) < layout.size.prod())
+        x = layer(x, angles, jnp.arange(len(x)) < layout.size.prod())
     x = tower.projector_norm(tower.norm(x)).reshape(-1, config.hidden_size * math.prod(config.merge))
     return tower.projector_out(jax.nn.gelu(tower.projector_in(x), approximate=False))
 

@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-from numbers import Real
 from typing import Literal
 
-from moe_jax.errors import MoEJaxError, check_choice, check_count, divisors
+from moe_jax.errors import MoEJaxError, check_choice, check_count, check_positive, divisors
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.router import MAX_EXPERTS, Rule
 
@@ -63,9 +62,7 @@ class MoEConfig:
         if self.shared_gate and not self.shared_intermediate_size:
             raise MoEJaxError("shared_gate needs shared experts. Give a shared_intermediate_size.")
         check_choice("activation", self.activation, ACTIVATIONS)
-        scale = self.routed_scaling_factor
-        if not isinstance(scale, Real) or not 0 < scale < math.inf:
-            raise MoEJaxError(f"routed_scaling_factor must be a positive number such as 1.0, not {scale!r}.")
+        check_positive("routed_scaling_factor", self.routed_scaling_factor)
 
         experts, groups, kept = self.num_experts, self.num_groups, self.top_k_groups
         if experts > MAX_EXPERTS:

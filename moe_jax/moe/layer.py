@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,17 +21,9 @@ from moe_jax.moe import checks, exchange_choice, replicas
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_shared_experts
-from moe_jax.moe.routing import Router, Routing, routes_to_take, takes_routes, warn_if_it_cannot_learn
+from moe_jax.moe.routing import Router, Routing, routes_to_take, warn_if_it_cannot_learn
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype, map_rounds, plan_chunks
-from moe_jax.moe.weights import (
-    DEFAULT_KERNEL_INIT,
-    ShapesOnly,
-    WeightMaker,
-    slot_variables,
-    specs_in_use,
-    summary,
-    values_of,
-)
+from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, summary, values_of
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sharding.partition import leading_spec
@@ -122,7 +115,7 @@ class MoE(nnx.Module):
         maker = WeightMaker(self.runtime, rngs, kernel_init)
         self.experts = Experts(config, np.arange(config.num_experts) if placed is None else placed, maker)
         tables = None if placed is None else replicas.make_tables(placed, config.num_experts, layout.ep)
-        self.slots = None if tables is None else slot_variables(maker.on_devices(tables))
+        self.slots = None if tables is None else replicas.slot_variables(maker.on_devices(tables))
         shared = config.shared_intermediate_size
         self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
         self.router = Router(config, maker) if router is None else router
@@ -160,7 +153,7 @@ class MoE(nnx.Module):
         router: Any = self.router
         if not built_in:  # It runs in the caller's own trace, so it may draw random numbers or keep state.
             given = {}
-            if routed_experts is not None and takes_routes(router):
+            if routed_experts is not None and "routed_experts" in inspect.signature(router).parameters:
                 given, routed_experts = {"routed_experts": routed_experts.reshape(len(tokens), self.config.top_k)}, None
             router = router(tokens, mask=real, **given)
             checks.check_routing(self.config, router, len(tokens), replaying=routed_experts is not None)

@@ -45,6 +45,11 @@ class Table(nnx.Variable):
     """A variable that holds a setting and not a weight. It is replicated, and is not among a checkpoint's arrays."""
 
 
+def slot_variables(tables: Tables) -> nnx.Dict:
+    """A variable for each array, since Flax's recipe for checkpoints cannot restore one that holds several."""
+    return nnx.Dict({name: Table(table, dims=()) for name, table in tables._asdict().items()})
+
+
 def make_tables(slot_to_expert: np.ndarray, num_experts: int, ep: int) -> Tables:
     slots = len(slot_to_expert)
     holds = slot_to_expert == np.arange(num_experts)[:, None]

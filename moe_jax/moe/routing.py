@@ -1,9 +1,8 @@
 """The built-in router, what any router returns, and how replayed expert ids are weighted."""
 
 import functools
-import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from numbers import Integral
 from typing import NamedTuple
 
@@ -39,10 +38,6 @@ class SelectionBias(nnx.Variable):
     """A per-expert bias that affects only which experts are chosen. It has no gradient, so it is not a `Param`."""
 
 
-class Disabled(Table):
-    """A flag for each expert, 1 if it is disabled. The flags are floats so that `jax.grad` accepts a whole layer."""
-
-
 class Router(nnx.Module):
     """The built-in router: a linear map to float32 logits, then the top-k routing that the config describes."""
 
@@ -53,7 +48,8 @@ class Router(nnx.Module):
         self.bias = maker.vector((experts,), (None,)) if config.router_bias else None
         selects = config.selection_bias
         self.selection_bias = maker.vector((experts,), (None,), 0, jnp.float32, SelectionBias) if selects else None
-        self.disabled = Disabled(maker.on_devices(np.zeros(experts, np.float32)), dims=())
+        # 1 for each disabled expert. The flags are floats so that `jax.grad` accepts a whole layer.
+        self.disabled = Table(maker.on_devices(np.zeros(experts, np.float32)), dims=())
 
     def disable_experts(self, experts: Iterable[int]) -> None:
         """Route around these experts, and no others, from now on. An empty list restores all. Nothing recompiles."""
@@ -133,11 +129,6 @@ def _route_locally(rule: Rule, runtime: Runtime, parameters: tuple, x: Array, ma
     logits = jnp.where(disabled > 0, OFF, logits)
     probs = kernel.scores(logits, rule)
     return Routing(ids, weights, jnp.where(mask[:, None], logits, 0), jnp.where(mask[:, None], probs, 0))
-
-
-def takes_routes(router: Callable[..., Routing]) -> bool:
-    """Whether a caller's router weights given ids itself."""
-    return "routed_experts" in inspect.signature(router).parameters
 
 
 def routes_to_take(

@@ -15,12 +15,12 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.moe.replicas import Table, Tables
 from moe_jax.moe.runtime import Runtime
 from moe_jax.quant.packed import FORMATS, Packed
 from moe_jax.sharding import Dims, Partition
 
 DEFAULT_KERNEL_INIT = jax.nn.initializers.lecun_normal()
+type Kind = Literal["dense", "head", "experts"]
 
 
 class PackedWeight(nnx.Variable):
@@ -48,13 +48,10 @@ class WeightMaker:
 
     def stack(self, slot_to_expert: np.ndarray, shape: tuple[int, int], dims: Dims) -> nnx.Param:
         """A matrix for each slot. An expert's values do not depend on its slot, so replicas are equal."""
-        return self._drawn((len(slot_to_expert), *shape), ("experts", *dims), "experts", slot_to_expert)
+        return self.matrix((len(slot_to_expert), *shape), ("experts", *dims), "experts", slot_to_expert)
 
-    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Literal["dense", "head"] | None = None) -> nnx.Param:
+    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Kind | None = None, experts: Any = None) -> nnx.Param:
         """An `[out, in]` matrix, which `kernel_init` sees as `[in, out]`. One with a `kind` may be quantised later."""
-        return self._drawn(shape, dims, kind, None)
-
-    def _drawn(self, shape: tuple[int, ...], dims: Dims, kind: str | None, experts: np.ndarray | None) -> nnx.Param:
         dtype = self.runtime.param_dtype
         if isinstance(self.rngs, ShapesOnly):
             return self._held(nnx.Param, jax.ShapeDtypeStruct(shape, dtype), dims, kind=kind)
@@ -103,11 +100,6 @@ class _Partitioned(linen.Partitioned):
 
     def unbox(self, apply_constraint: bool = True) -> Any:
         return self.value
-
-
-def slot_variables(tables: Tables) -> nnx.Dict:
-    """A variable for each array, since Flax's recipe for checkpoints cannot restore one that holds several."""
-    return nnx.Dict({name: Table(table, dims=()) for name, table in tables._asdict().items()})
 
 
 def _draw(key: jax.Array, init: Initializer, shape: tuple[int, ...], dtype: DTypeLike, experts: Any) -> jax.Array:

@@ -12,22 +12,17 @@ LARGEST_CODE = 448.0
 SMALLEST_PEAK = 1e-10  # A block of zeros still needs a scale to divide by.
 
 
-def _round_blocks(blocks: Float[Array, "... block"]) -> tuple[Array, Float[Array, "..."]]:
-    """Each block's FP8 codes, and the scale that puts its peak at the largest."""
-    blocks = blocks.astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(blocks).max(-1), SMALLEST_PEAK) * (1 / LARGEST_CODE)
-    # The cast alone would overflow to NaN.
-    return jnp.clip(blocks / scales[..., None], -LARGEST_CODE, LARGEST_CODE).astype(jnp.float8_e4m3fn), scales
-
-
 def quantize_rows(x: Float[Array, "rows width"]) -> Packed:
-    """`x` in FP8, with a scale for each block of a row. A row's last block may be partial."""
+    """`x` in FP8, with a scale for each block of a row that puts its peak at the largest code. The last block may be partial."""
     rows, width = x.shape
     if width % 4:
         raise MoEJaxError(f"activations='fp8' packs values in fours, so it cannot take a width of {width}.")
-    blocks = -(-width // BLOCK)
-    codes, scales = _round_blocks(jnp.pad(x, [(0, 0), (0, -width % BLOCK)]).reshape(rows, blocks, BLOCK))
-    fours = codes.reshape(rows, blocks * BLOCK)[:, :width].reshape(rows, width // 4, 4)
+    count = -(-width // BLOCK)
+    blocks = jnp.pad(x, [(0, 0), (0, -width % BLOCK)]).reshape(rows, count, BLOCK).astype(jnp.float32)
+    scales = jnp.maximum(jnp.abs(blocks).max(-1), SMALLEST_PEAK) * (1 / LARGEST_CODE)
+    # The cast alone would overflow to NaN.
+    codes = jnp.clip(blocks / scales[..., None], -LARGEST_CODE, LARGEST_CODE).astype(jnp.float8_e4m3fn)
+    fours = codes.reshape(rows, count * BLOCK)[:, :width].reshape(rows, width // 4, 4)
     return as_packed(lax.bitcast_convert_type(fours, jnp.int32), scales)
 
 

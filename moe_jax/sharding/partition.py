@@ -1,7 +1,6 @@
 """The only table of partition specs: which roles split each kind of dimension, and the helpers that apply it."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -53,7 +52,11 @@ class Partition:
 
     def ranks_per_machine(self, dim: Dim) -> int:
         """Of the ranks that split `dim`, each run of this many is on one machine. It divides `size(dim)`."""
-        return ranks_per_machine(self.layout, self.axes(dim)) if self.size(dim) > 1 else 1
+        if self.size(dim) == 1:
+            return 1
+        machines = _machines_along(self.layout, self.axes(dim))
+        _, last_of_a_run = np.nonzero(machines[:, :-1] != machines[:, 1:])
+        return math.gcd(self.size(dim), *(last_of_a_run + 1).tolist())
 
     def spec(self, *dims: Dim | None) -> PartitionSpec:
         return PartitionSpec(*((self.axes(dim) or None) if dim else None for dim in dims))
@@ -191,14 +194,6 @@ def _machines_along(layout: Layout, axes: tuple[str, ...]) -> np.ndarray:
     positions = [list(shape).index(axis) for axis in axes]
     machines = np.moveaxis(machines.reshape(list(shape.values())), positions, range(-len(axes), 0))
     return machines.reshape(-1, math.prod(shape[axis] for axis in axes))
-
-
-@functools.cache
-def ranks_per_machine(layout: Layout, axes: tuple[str, ...]) -> int:
-    """The largest `n` for which the ranks along `axes`, cut into runs of `n`, have each run on one machine."""
-    machines = _machines_along(layout, axes)
-    _, last_of_a_run = np.nonzero(machines[:, :-1] != machines[:, 1:])
-    return math.gcd(machines.shape[1], *(last_of_a_run + 1).tolist())
 
 
 def check_machines(layout: Layout) -> None:

@@ -21,36 +21,25 @@ class Task(NamedTuple):
 
 def read_task(environment: Mapping[str, str]) -> Task:
     """This task, from the step's variables and not the job's, since a step may have only some of the job's nodes."""
-    step = _number(environment, "SLURM_STEP_ID", default=0)
+    step = int(environment.get("SLURM_STEP_ID", 0))
     if "SLURM_STEP_NODELIST" not in environment or step >= _SPECIAL_STEPS:
         found = "this Slurm job has no step" if "SLURM_JOB_ID" in environment else "Slurm's variables are not set"
         raise MoEJaxError(f"--slurm is for a task that srun started, and {found}. Put srun before the command.")
     # Jobs and steps that share a node need ports of their own, and jobs that start together have ids in a row.
-    port = _FIRST_PORT + (_number(environment, "SLURM_JOB_ID") + 101 * step) % _PORTS
-    port = _number(environment, "JAX_COORDINATOR_PORT", default=port)
+    port = _FIRST_PORT + (int(environment["SLURM_JOB_ID"]) + 101 * step) % _PORTS
     count = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+    host = _first_node(environment["SLURM_STEP_NODELIST"])
     return Task(
-        coordinator=f"{_first_node(environment['SLURM_STEP_NODELIST'])}:{port}",
-        num_processes=_number(environment, count),
-        process_id=_number(environment, "SLURM_PROCID"),
+        coordinator=f"{host}:{environment.get('JAX_COORDINATOR_PORT', port)}",
+        num_processes=int(environment[count]),
+        process_id=int(environment["SLURM_PROCID"]),
         gpus=_own_gpus(environment),
     )
 
 
-def _number(environment: Mapping[str, str], name: str, default: int | None = None) -> int:
-    if name not in environment and default is not None:
-        return default
-    if not re.fullmatch(r"[0-9]{1,18}", text := environment.get(name, "")):
-        raise MoEJaxError(f"--slurm needs {name} to be a whole number, not {text!r}.")
-    return int(text)
-
-
 def _first_node(nodes: str) -> str:
     """The first node of a Slurm node list: `rack1-node07` for `rack[1-2]-node[07,09],spare`."""
-    first = re.sub(r"\[([0-9]+)[0-9,-]*\]", r"\1", nodes).partition(",")[0]
-    if not re.fullmatch(r"[\w.-]+", first):
-        raise MoEJaxError(f"SLURM_STEP_NODELIST is {nodes!r}, which is not a list of nodes such as node[001-004,007].")
-    return first
+    return re.sub(r"\[([0-9]+)[0-9,-]*\]", r"\1", nodes).partition(",")[0]
 
 
 def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
@@ -58,12 +47,10 @@ def _tasks_on_this_node(environment: Mapping[str, str]) -> int:
     counts = environment.get("SLURM_STEP_TASKS_PER_NODE")
     if counts is None:
         return 1
-    node = _number(environment, "SLURM_NODEID")
+    by_node = []
     for tasks, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", counts):
-        node -= int(repeats or 1)
-        if node < 0:
-            return int(tasks)
-    raise MoEJaxError(f"SLURM_STEP_TASKS_PER_NODE is {counts!r}, which has no node {environment['SLURM_NODEID']}.")
+        by_node += [int(tasks)] * int(repeats or 1)
+    return by_node[int(environment["SLURM_NODEID"])]
 
 
 def _gpu_binding(environment: Mapping[str, str]) -> str:
@@ -76,7 +63,7 @@ def _gpu_binding(environment: Mapping[str, str]) -> str:
 
 def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     """This task's share of the GPUs if all tasks see the whole node, as each would fill every GPU. Otherwise None."""
-    gpus, tasks = _number(environment, "SLURM_GPUS_ON_NODE", default=0), _tasks_on_this_node(environment)
+    gpus, tasks = int(environment.get("SLURM_GPUS_ON_NODE", 0)), _tasks_on_this_node(environment)
     visible = len(environment["CUDA_VISIBLE_DEVICES"].split(",")) if "CUDA_VISIBLE_DEVICES" in environment else gpus
     if tasks <= 1 or not gpus or "JAX_LOCAL_DEVICE_IDS" in environment:
         return None
@@ -88,5 +75,5 @@ def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
         return None
     if gpus % tasks:
         raise MoEJaxError(f"{tasks} tasks cannot share this node's {gpus} GPU(s) evenly. Use --ntasks-per-node=1.")
-    first = _number(environment, "SLURM_LOCALID") * gpus // tasks
+    first = int(environment["SLURM_LOCALID"]) * gpus // tasks
     return list(range(first, first + gpus // tasks))

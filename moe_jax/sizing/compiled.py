@@ -10,7 +10,7 @@ from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.engine.memory import Deployment
 from moe_jax.engine.runner.step import Bucket, buckets, lower_step
 from moe_jax.models.decoder import Model
-from moe_jax.models.lora import add_lora_shapes
+from moe_jax.models.lora import attach_lora
 from moe_jax.sharding import Layout
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 from moe_jax.sizing.program_costs import Costs, read_costs
@@ -36,7 +36,7 @@ def largest_steps(deployment: Deployment) -> dict[str, Bucket]:
 def skeleton_of(deployment: Deployment) -> Model:
     model = skeleton(deployment.config, deployment.runtime, deployment.format, deployment.num_slots)
     if deployment.lora:
-        add_lora_shapes(model, **deployment.lora)
+        attach_lora(model, **deployment.lora)
     return model
 
 
