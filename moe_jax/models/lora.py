@@ -40,9 +40,7 @@ def add_lora(
     attach_lora(model, rank, float(alpha), targets, nnx.Rngs(seed))
 
 
-def attach_lora(
-    model: nnx.Module, rank: int, alpha: float, targets: Sequence[str], rngs: nnx.Rngs | None = None
-) -> None:
+def attach_lora(model: nnx.Module, rank: int, alpha: float, targets: Sequence[str], rngs: Any = None) -> None:
     """`add_lora`, unchecked. With no `rngs` it makes only shapes, and needs no devices."""
 
     def factor(partition: Partition, shape: tuple[int, int], bound: float, dims: Dims, experts: Any) -> nnx.LoRAParam:

@@ -13,7 +13,7 @@ SMALLEST_PEAK = 1e-10  # A block of zeros still needs a scale to divide by.
 
 
 def quantize_rows(x: Float[Array, "rows width"]) -> Packed:
-    """`x` in FP8, with a scale for each block of a row that puts its peak at the largest code. The last block may be partial."""
+    """`x` in FP8, with a scale for each block of a row. A row's last block may be partial."""
     rows, width = x.shape
     if width % 4:
         raise MoEJaxError(f"activations='fp8' packs values in fours, so it cannot take a width of {width}.")

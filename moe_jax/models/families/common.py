@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models.config import AttentionConfig, LatentAttentionConfig, ModelConfig
+from moe_jax.models.config import AttentionConfig, LatentAttentionConfig, Llama3, ModelConfig, Rope, Yarn
 from moe_jax.models.families.family import MAX_POSITIONS, Fields, Stored
-from moe_jax.models.rope import Llama3, Rope, Yarn
 from moe_jax.moe.config import MoEConfig
 
 logger = logging.getLogger(__name__)

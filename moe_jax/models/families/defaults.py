@@ -27,16 +27,21 @@ MIXTRAL: dict[str, Any] = LLAMA | {
     "num_experts_per_tok": 2,
 }
 
-QWEN3_MOE: dict[str, Any] = {
+QWEN2: dict[str, Any] = LLAMA | {
     "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "intermediate_size": 22016,
+}
+
+QWEN3: dict[str, Any] = QWEN2 | {"head_dim": 128}
+
+QWEN3_MOE: dict[str, Any] = QWEN2 | {
     "hidden_size": 2048,
     "num_hidden_layers": 24,
-    "max_position_embeddings": 32768,
-    "rms_norm_eps": 1e-6,
-    "num_attention_heads": 32,
     "num_key_value_heads": 4,
-    "sliding_window": 4096,
-    "rope_theta": 10_000,
     "intermediate_size": 6144,
     "decoder_sparse_step": 1,
     "moe_intermediate_size": 768,
@@ -48,7 +53,6 @@ QWEN2_MOE: dict[str, Any] = QWEN3_MOE | {
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
     "qkv_bias": True,
-    "max_window_layers": 28,
     "intermediate_size": 5632,
     "moe_intermediate_size": 1408,
     "shared_expert_intermediate_size": 5632,
@@ -81,17 +85,6 @@ QWEN3_5: dict[str, Any] = QWEN3_NEXT | {
     "num_experts": 256,
     "num_experts_per_tok": 8,
 }
-
-QWEN2: dict[str, Any] = LLAMA | {
-    "vocab_size": 151936,
-    "max_position_embeddings": 32768,
-    "num_key_value_heads": 32,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-    "intermediate_size": 22016,
-}
-
-QWEN3: dict[str, Any] = QWEN2 | {"head_dim": 128}
 
 OLMOE: dict[str, Any] = {
     "vocab_size": 50304,
@@ -163,19 +156,13 @@ DEEPSEEK_V2: dict[str, Any] = LLAMA | {
     "routed_scaling_factor": 1,
 }
 
-DEEPSEEK_V3: dict[str, Any] = {
+DEEPSEEK_V3: dict[str, Any] = DEEPSEEK_V2 | {
     "vocab_size": 129280,
     "hidden_size": 7168,
     "num_hidden_layers": 61,
     "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-6,
     "num_attention_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "rope_theta": 10_000,
+    "topk_method": "noaux_tc",
     "rope_interleave": True,
     "first_k_dense_replace": 3,
     "intermediate_size": 18432,

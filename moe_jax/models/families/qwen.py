@@ -38,8 +38,7 @@ def read_experts(fields: Fields, count: int, *, shared: bool) -> dict[str, Any]:
     step, named = fields.count("decoder_sparse_step"), fields.get("mlp_only_layers") or []
     if not isinstance(named, list) or not all(isinstance(layer, int) for layer in named):
         raise MoEJaxError(f"mlp_only_layers must be a list of layer numbers, not {named!r}.")
-    mlp_only = set(named)
-    dense = tuple(i for i in range(fields.count("num_hidden_layers")) if i in mlp_only or (i + 1) % step)
+    dense = tuple(i for i in range(fields.count("num_hidden_layers")) if i in named or (i + 1) % step)
     moe = common.read_moe(
         fields,
         count,
