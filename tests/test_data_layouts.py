@@ -224,7 +224,7 @@ def test_an_array_does_not_depend_on_where_its_pieces_end(tmp_path, monkeypatch,
     rows = [{"a": '🙂 "],[\\', "b": [-1.5e-7, True, None, float("-inf")], "c": {"d": 10**30}}, {}, {"e": "x" * 99}]
     text = " [\n" + " ,\n\n".join(map(json.dumps, rows)) + "\n]\n"
     (tmp_path / "a.json").write_text(text)
-    monkeypatch.setattr("moe_jax.files.reading.PIECE", size)
+    monkeypatch.setattr("moe_jax.files.PIECE", size)
     assert list(datasets.read_json_rows(tmp_path / "a.json")) == list(zip([2, 4, 6], rows, strict=True))
 
 

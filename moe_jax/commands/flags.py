@@ -15,8 +15,7 @@ from moe_jax.catalog import presets
 from moe_jax.checkpoint.load import LoadOptions
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import as_path, make_folder, read_text
-from moe_jax.files.reading import json_object
+from moe_jax.files import as_path, json_object, make_folder, read_text
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import Options
 from moe_jax.sharding.hosts import compile_alike

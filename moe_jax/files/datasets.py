@@ -9,20 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from moe_jax import files
 from moe_jax.errors import MoEJaxError
-from moe_jax.files.reading import (
-    MAX_CHARACTERS,
-    PIECE,
-    as_object,
-    check_depth,
-    json_object,
-    numbered_lines,
-    read_pieces,
-    reading,
-    split_lines,
-    too_deep,
-    without_repeats,
-)
 
 if TYPE_CHECKING:
     import pyarrow
@@ -31,7 +19,7 @@ _JSON_SUFFIXES, _PARQUET = (".jsonl", ".ndjson", ".json"), ".parquet"
 _CSV_SUFFIXES, _GZIP = (".csv", ".tsv"), ".gz"
 _PIECE_BYTES, _PIECE_ROWS = 2**20, 64
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_JSON_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
+_JSON_DECODER = json.JSONDecoder(object_pairs_hook=files.without_repeats)
 _BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
 _LONGEST_WORD = 16  # Such as -Infinity. A JSON error this near the end of a piece may only be a word that is cut short.
 # Spreadsheets also save tables as .txt. A first line that lists one of these among other names is such a header.
@@ -54,7 +42,7 @@ class Contents(NamedTuple):
 
 def check_file(path: Path) -> None:
     """Raise if a file is absent, or is of a kind that cannot be read."""
-    with reading(path):
+    with files.reading(path):
         mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
         raise MoEJaxError(f"{path} is a folder. Name the files in it, as in {path}/*.jsonl.")
@@ -66,7 +54,7 @@ def read(path: Path) -> Contents:
     """Open a data file. With no known suffix, as for a pipe, it is text unless it starts like JSON or a table."""
     if (suffix := _suffix_of(path)) == _PARQUET:
         return Contents(rows=_placed(path, "row", _parquet_rows(path)))
-    rest = read_pieces(path, gzipped=_is_gzipped(path))
+    rest = files.read_pieces(path, gzipped=_is_gzipped(path))
     pieces = itertools.chain([start := next(rest, "")], rest)
     if suffix in _JSON_SUFFIXES or _JSON_START.match(start):
         return Contents(rows=_placed(path, "line", _json_rows(start, pieces, path)))
@@ -81,7 +69,7 @@ def read(path: Path) -> Contents:
 
 def read_json_rows(path: Path) -> NumberedRows:
     """Read (line, row) pairs from a file of JSON rows, whatever its name."""
-    rest = read_pieces(path)
+    rest = files.read_pieces(path)
     pieces = itertools.chain([start := next(rest, "")], rest)
     return _at_least_one(path, _json_rows(start, pieces, path))
 
@@ -108,7 +96,7 @@ def _at_least_one(path: Path, rows: NumberedRows) -> NumberedRows:
 
 def _text(pieces: Iterator[str], path: Path) -> Iterator[str]:
     gap: list[str] = []  # The line ends and blank lines since the last line with text.
-    for line in split_lines(pieces, path):
+    for line in files.split_lines(pieces, path):
         if (line := line.lstrip("\ufeff")).strip():
             yield "".join([*gap, line])
             gap = ["\n"]
@@ -122,8 +110,8 @@ def _json_rows(start: str, pieces: Iterator[str], path: Path) -> NumberedRows:
     """The rows of a text that begins with `start`. People give JSON Lines and arrays the same suffixes."""
     if re.match(r"\s*(\[|\{\s*\n)", start):
         return _json_objects(pieces, path)
-    lines = numbered_lines(pieces, path)
-    return ((number, json_object(line.strip(), f"{path}, line {number}")) for number, line in lines)
+    lines = files.numbered_lines(pieces, path)
+    return ((number, files.json_object(line.strip(), f"{path}, line {number}")) for number, line in lines)
 
 
 def _json_objects(pieces: Iterator[str], path: Path) -> NumberedRows:
@@ -154,25 +142,26 @@ def _json_objects(pieces: Iterator[str], path: Path) -> NumberedRows:
         except ValueError as error:
             raise MoEJaxError(f"{place} is not valid JSON: {error}.") from None
         except RecursionError:
-            raise too_deep(place) from None
+            raise files.too_deep(place) from None
         else:
-            yield line, as_object(value, f"{place}: a row")
+            files.check_depth(place, value)
+            yield line, files.as_object(value, f"{place}: a row")
             at, line = end, line + text.count("\n", at, end)
 
 
 def _doubled(text: str, pieces: Iterator[str], place: str) -> str | None:
     """`text` with about as much again from `pieces`, so that a long row is parsed only a few times. None at the end."""
-    if len(text) > MAX_CHARACTERS:
-        raise MoEJaxError(f"{place} has a row above the limit of {MAX_CHARACTERS:,} characters.")
-    wanted = min(len(text), MAX_CHARACTERS - len(text))
-    more = "".join(itertools.islice(pieces, 1 + wanted // PIECE))
+    if len(text) > files.MAX_CHARACTERS:
+        raise MoEJaxError(f"{place} has a row above the limit of {files.MAX_CHARACTERS:,} characters.")
+    wanted = min(len(text), files.MAX_CHARACTERS - len(text))
+    more = "".join(itertools.islice(pieces, 1 + wanted // files.PIECE))
     return text + more if more else None
 
 
 def _csv_rows(pieces: Iterator[str], path: Path, delimiter: str) -> NumberedRows:
     """Yield a table's rows as objects, with the header's names as keys. An empty cell is an absent key."""
-    csv.field_size_limit(MAX_CHARACTERS)
-    reader = csv.reader((line + "\n" for line in split_lines(pieces, path)), delimiter=delimiter, strict=True)
+    csv.field_size_limit(files.MAX_CHARACTERS)
+    reader = csv.reader((line + "\n" for line in files.split_lines(pieces, path)), delimiter=delimiter, strict=True)
     names: list[str] = []
     first_line = 1
     try:
@@ -188,7 +177,7 @@ def _csv_rows(pieces: Iterator[str], path: Path, delimiter: str) -> NumberedRows
             else:
                 yield first_line, {name: _cell(cell) for name, cell in zip(names, cells, strict=True) if cell}
             first_line = reader.line_num + 1
-    except (csv.Error, ValueError, RecursionError) as error:
+    except csv.Error as error:
         raise MoEJaxError(f"{path}, line {first_line} is not valid CSV: {error}.") from None
 
 
@@ -197,28 +186,23 @@ def _cell(text: str) -> object:
     if not re.match(r"""\[\s*\{\s*["'](role|content)["']""", text):
         return text
     try:
-        return _from_json(text)
-    except json.JSONDecodeError as error:
-        raise csv.Error(f"a cell's messages must be JSON ({error.msg})") from None
-
-
-def _from_json(text: str) -> object:
-    check_depth("A cell", value := json.loads(text))
-    return value
+        return files.parse_json(text, "this one")
+    except MoEJaxError as error:
+        raise csv.Error(f"a cell's messages must be JSON, and {str(error).removesuffix('.')}") from None
 
 
 def _parquet_rows(path: Path) -> NumberedRows:
     import pyarrow
     import pyarrow.parquet
 
-    with reading(path), open(path, "rb") as data:
+    with files.reading(path), open(path, "rb") as data:
         try:
             # Without these two options it holds a whole row group, which may be the whole file.
             file = pyarrow.parquet.ParquetFile(data, buffer_size=_PIECE_BYTES, pre_buffer=False)
             batches, kind = file.iter_batches(_PIECE_ROWS, use_threads=False), pyarrow.struct(file.schema_arrow)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
             yield from enumerate((_as_written(row, kind) for row in rows), 1)
-        except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, RecursionError, MoEJaxError) as error:
             raise MoEJaxError(f"{path} is not valid Parquet: {' '.join(str(error).split())}") from None
 
 
@@ -229,7 +213,7 @@ def _as_written(value: object, kind: "pyarrow.DataType") -> Any:
     is kept.
     """
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
-        return _from_json(value)
+        return files.parse_json(value, "A cell")
     kind = getattr(kind, "storage_type", kind)
     if isinstance(value, list):
         return [_as_written(item, kind.value_type) for item in value]

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import is_stream, make_folder, writing
-from moe_jax.files.reading import MAX_CHARACTERS
+from moe_jax.files import MAX_CHARACTERS, is_stream, make_folder, writing
 from moe_jax.sharding import hosts
 
 type Id = str | int

@@ -12,7 +12,7 @@ from moe_jax.engine.frontend.openai import ParsedRequest, sampling_fields, take,
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import PromptReader
 from moe_jax.errors import MoEJaxError, printable
-from moe_jax.files.reading import json_object
+from moe_jax.files import json_object
 from moe_jax.text.conversation import without_nulls
 from moe_jax.text.schemas import JsonObject
 from moe_jax.text.tokenizer import encode_windows

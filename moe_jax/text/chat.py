@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from moe_jax.errors import MoEJaxError, suggest
-from moe_jax.files.reading import check_depth, read_text
+from moe_jax.files import check_depth, read_text
 from moe_jax.text.conversation import (
     REASONING_FIELDS,
     ROLES,

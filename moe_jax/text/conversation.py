@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.files.reading import check_depth
+from moe_jax.files import check_depth
 from moe_jax.text.schemas import JsonObject
 
 type Conversation = Sequence[Mapping[str, object]]

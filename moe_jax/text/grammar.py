@@ -12,7 +12,7 @@ import pydantic
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.files.reading import check_depth
+from moe_jax.files import check_depth
 from moe_jax.text.grammar_trial import GrammarError, Trials, lark_of, start_matcher
 from moe_jax.text.schemas import JsonObject, for_grammar, unwrapped
 from moe_jax.text.tokenizer import Tokenizer

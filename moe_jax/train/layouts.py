@@ -1,13 +1,12 @@
 """The formats of a data set's rows (messages, Alpaca, ShareGPT and others), read as text, tokens or conversations."""
 
 import collections
-import json
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError, suggest
-from moe_jax.files.reading import check_depth
+from moe_jax.files import parse_json
 from moe_jax.text.conversation import Message, plain_role
 
 type DataRow = dict[str, Any]
@@ -104,7 +103,7 @@ def _as_flag(name: str, value: object) -> bool:
 def _structured(row: DataRow, key: str) -> Any:
     """The row's list or object under `key`, parsed if a table holds it as a string of JSON."""
     if isinstance(value := row.get(key), str):
-        return _parsed(repr(key), value) if value.strip() else None
+        return parse_json(value, repr(key)) if value.strip() else None
     return value
 
 
@@ -112,19 +111,11 @@ def _objects(row: DataRow, key: str) -> Any:
     """The row's list under `key`, as `_structured` gives it, with any items that are JSON strings parsed too."""
     if not isinstance(items := _structured(row, key), list):
         return items
-    return [_parsed(f"An item of {key!r}", item) if isinstance(item, str) else item for item in items]
+    return [parse_json(item, f"An item of {key!r}") if isinstance(item, str) else item for item in items]
 
 
 def _keys(layout: RowLayout) -> str:
     return " and ".join(map(repr, layout.keys))
-
-
-def _parsed(name: str, text: str) -> Any:
-    try:
-        check_depth(name, value := json.loads(text))
-    except (ValueError, RecursionError) as error:
-        raise MoEJaxError(f"{name} is not valid JSON: {error}.") from None
-    return value
 
 
 def _string(row: DataRow, key: str) -> str:
@@ -264,7 +255,7 @@ def _is_wrapped(tool: object) -> bool:
 
 
 def _calls(name: str, text: str, first_index: int) -> list[dict[str, Any]]:
-    given, calls = _parsed(name, text), []
+    given, calls = parse_json(text, name), []
     for index, call in enumerate(given if isinstance(given, list) and given else [given], first_index):
         match call:
             case {"name": str(function), "arguments": dict() | str() as arguments}:

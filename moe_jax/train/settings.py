@@ -12,8 +12,7 @@ import pydantic
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.engine.setup import Setup
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.files import as_path
-from moe_jax.files.reading import json_object
+from moe_jax.files import as_path, json_object
 from moe_jax.models.lora import TARGETS
 from moe_jax.moe.runtime import DTYPES
 from moe_jax.options import Count, Natural, Real
