@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 import moe_jax
 from moe_jax import Layout, MoEJaxError, balance, train
 from moe_jax.checkpoint.copying import copy_weights
-from moe_jax.checkpoint.reading.draft import DraftLoader
+from moe_jax.checkpoint.load import DraftLoader
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import skeleton
 from moe_jax.commands import fit

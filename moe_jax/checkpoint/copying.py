@@ -21,19 +21,10 @@ from moe_jax.moe.routing import Router
 from moe_jax.quant.packed import Matrix, Packed
 from moe_jax.sharding import hosts
 
-# These say how or where a model runs, where it came from, or how it is trained.
 _NO_EFFECT_ON_OUTPUTS = (
-    "runtime",
-    "in_dim",
-    "out_dim",
-    "slots",
-    "folder",
-    "config_json",
-    "origin",
-    "model_type",
-    "max_positions",
-    "router_jitter",
-    "attention_dropout",
+    *("runtime", "in_dim", "out_dim", "slots", "max_positions"),  # How or where a model runs.
+    *("folder", "config_json", "origin", "model_type"),  # Where it came from.
+    *("router_jitter", "attention_dropout"),  # How it is trained.
 )
 _LONGEST_VALUE = 80
 

@@ -11,19 +11,23 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
+from moe_jax.checkpoint.reading.formats import SelectiveFormat
 from moe_jax.checkpoint.reading.matching import View, WeightFinder, match_tower
 from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
-from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype
-from moe_jax.checkpoint.skeleton import Site, fill_randomly, place, sites, skeleton
+from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype, tensors_under
+from moe_jax.checkpoint.skeleton import Site, fill_randomly, pack_chosen, place, sites, skeleton
 from moe_jax.checkpoint.writing.peft import CONFIG, PeftAdapter
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName, as_path
 from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
 from moe_jax.models.mixers.context import CacheScales
+from moe_jax.moe.layer import slots_of
 from moe_jax.moe.replicas import first_placement
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
+from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.options import CHECKED_IN_USE, Natural, Options, Whole, takes
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
@@ -115,7 +119,7 @@ class Loader:
             self._views = _match(self.model, source, self._tensors, np.arange(experts) if placed is None else placed)
         self.model.folder, self.model.model_type = source.folder, source.fields["model_type"]
         if isinstance(self._trained, PeftAdapter):
-            self._trained.check(self.model, source.fields.count("num_hidden_layers", default=source.config.num_layers))
+            self._trained.check(self.model, source.stored_layers)
         place(self.model)
 
     def read(self) -> Model:
@@ -195,3 +199,56 @@ def _match(
 def open_adapter(folder: PathName) -> Checkpoints | PeftAdapter:
     path = as_path(folder)
     return PeftAdapter(path) if os.path.lexists(path / CONFIG) else Checkpoints(folder, read_only=True)
+
+
+class DraftLoader:
+    """The `Loader` of the MTP draft layer, which is no part of the `Model`, and is not trained or exported.
+
+    The model's weights may be shapes. If they are random, so are the layer's.
+    """
+
+    def __init__(self, source: Source, model: Model) -> None:
+        source.check_has_draft_layer()
+        self.layer = DraftLayer(model.config, WeightMaker(model.runtime, ShapesOnly()))
+        is_random = model.origin is None
+        # With random weights, `quantize` may have taken the place of the config's format.
+        if is_random and isinstance(source.format, SelectiveFormat) and source.format in _formats_in(model).values():
+            for module in (self.layer, self.layer.block):
+                pack_chosen(module, model.runtime, source.format, source.format.layers[-1])
+        elif is_random or source.format is None:  # Otherwise the tensors say which weights are packed.
+            last = _formats_in(model.layers[-1])
+            for site in sites(self.layer.block):
+                if site.path in last:
+                    site.pack(model.runtime, last[site.path])
+        self._views = None if is_random else self._match(source)
+        place(self.layer)
+
+    def read(self) -> DraftLayer:
+        if self._views is None:
+            fill_randomly(self.layer)
+        for site, view in self._views or ():
+            site.variable.set_value(read_weight(view, site.variable.get_value(), site.path))
+        return self.layer
+
+    def _match(self, source: Source) -> list[tuple[Site, View | list[View]]]:
+        number = source.stored_layers
+        prefixes = source.family.layer_prefixes([number])
+        if not (tensors := tensors_under(source, prefixes)):
+            raise MoEJaxError(
+                f"The speculative method 'mtp' needs the tensors {prefixes[0]}*, and this checkpoint has none. "
+                "Use 'ngram'."
+            )
+        assert self.layer.block.moe is not None
+        finder, slots = WeightFinder(source, tensors), slots_of(self.layer.block.moe)
+        stored = [
+            site._replace(path=f"layers.{number}.{site.path.removeprefix('block.')}") for site in sites(self.layer)
+        ]
+        return [
+            (site, finder.match(site, site.variable.get_value().shape, slots, self.layer.runtime)) for site in stored
+        ]
+
+
+def _formats_in(module: nnx.Module) -> dict[str, str]:
+    """The format of each packed weight, by its path."""
+    weights = {site.path: site.variable.get_value() for site in sites(module)}
+    return {path: weight.format for path, weight in weights.items() if isinstance(weight, Packed)}

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from moe_jax.checkpoint import memory
-from moe_jax.checkpoint.load import Loader, LoadOptions, make_runtime, open_adapter, storage_format
-from moe_jax.checkpoint.reading.draft import DraftLoader, check_has_draft_layer
+from moe_jax.checkpoint.load import DraftLoader, Loader, LoadOptions, make_runtime, open_adapter, storage_format
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
 from moe_jax.checkpoint.writing.peft import PeftAdapter
@@ -216,7 +215,7 @@ def _prepare_instance(source: Source, options: Mapping[str, Any]) -> Setup:
     config, origins = resolve(options, source.family.defaults)
     config = suited_to(config, source.config)
     if config.uses_draft_layer:
-        check_has_draft_layer(source)
+        source.check_has_draft_layer()
     if balancer := config.load_balancer:
         if loading.num_slots not in (None, balancer.num_slots):
             raise MoEJaxError(f"num_slots is {loading.num_slots}, but the load_balancer's is {balancer.num_slots}.")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from moe_jax.errors import MoEJaxError, check_choice
+from moe_jax.files import blaming
 from moe_jax.models.families.family import Family, Fields
 
 _IN_A_LAYER = "layers.{layer}."
@@ -49,15 +50,17 @@ def declared_format(fields: Fields, family: Family, num_layers: int) -> str | No
         return None
     method = section.get("quant_method", "modelopt" if "quant_algo" in section else None)
     check_choice("quantisation", method, ["fp8", "mxfp4", "compressed-tensors", "modelopt"])
-    try:
+    with blaming(f"Unsupported {method} quantisation"):
         if method == "modelopt":
             return modelopt_format(section, fields, family, num_layers)
         if method == "fp8":
-            _check_fp8(section)
+            section.require("fmt", "e4m3", "float8_e4m3fn")
+            if (block := section.get("weight_block_size", [128, 128])) != [128, 128]:
+                raise MoEJaxError(f"weight_block_size is {block!r}, not [128, 128].")
         elif method == "compressed-tensors":
-            _check_int4(section)
-    except MoEJaxError as error:
-        raise MoEJaxError(f"Unsupported {method} quantisation: {error}") from None
+            section.require("format", "pack-quantized")
+            section.refuse("transform_config")  # Rotations of the activations, which the weights were packed to expect.
+            _check_groups(section, _INT4)
     return "int4" if method == "compressed-tensors" else method
 
 
@@ -79,18 +82,6 @@ def modelopt_format(settings: Fields, fields: Fields, family: Family, num_layers
             raise MoEJaxError(f"{name} must be a list of modules' names, such as ['lm_head'].")
         excluded += patterns
     return _select("nvfp4", excluded, family, num_layers, fields.count("num_hidden_layers", default=num_layers))
-
-
-def _check_fp8(section: Fields) -> None:
-    section.require("fmt", "e4m3", "float8_e4m3fn")
-    if (block := section.get("weight_block_size", [128, 128])) != [128, 128]:
-        raise MoEJaxError(f"weight_block_size is {block!r}, not [128, 128].")
-
-
-def _check_int4(section: Fields) -> None:
-    section.require("format", "pack-quantized")
-    section.refuse("transform_config")  # Rotations of the activations, which the weights were packed to expect.
-    _check_groups(section, _INT4)
 
 
 def _check_groups(section: Fields, wanted: dict[str, object]) -> None:

@@ -5,7 +5,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from moe_jax.errors import MoEJaxError
@@ -53,10 +53,10 @@ def tokenizer_code(folder: Path) -> list[str]:
     return sorted(found)
 
 
-def read_index(folder: Path) -> dict[str, str] | None:
-    """Each tensor's file, or None if the weights are not in shards."""
+def weight_files(folder: Path, is_wanted: Callable[[str], bool] = lambda name: True) -> list[str]:
+    """The names of the files that hold the wanted tensors."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return None
+        return [SINGLE]
     index = read_json(folder / INDEX).get("weight_map")
     if not isinstance(index, dict) or not index or not all(isinstance(name, str) for name in index.values()):
         raise MoEJaxError(f"{folder / INDEX} must have a 'weight_map' from tensor names to file names.")
@@ -68,13 +68,8 @@ def read_index(folder: Path) -> dict[str, str] | None:
             raise MoEJaxError(f"{folder / INDEX} points outside its folder, at {name!r}.")
         if not name.isprintable() or not 0 < len(name) <= 255:
             raise MoEJaxError(f"{folder / INDEX} lists {name[:255]!r}, which is not a file's name.")
-    tidy = {name: Path(name).as_posix() for name in names}
-    return {tensor: tidy[name] for tensor, name in index.items()}
-
-
-def weight_files(folder: Path) -> list[str]:
-    index = read_index(folder)
-    return [SINGLE] if index is None else sorted(set(index.values()))
+    wanted = {name for tensor, name in index.items() if is_wanted(tensor)}
+    return sorted({Path(name).as_posix() for name in wanted})
 
 
 def _has_all_weights(folder: Path) -> bool:

@@ -35,7 +35,7 @@ class StoredWeights:
     """A checkpoint's tensors, looked up as weights in any stored format, with their types and shapes checked.
 
     Attributes:
-        used: The names of the tensors that have been found and checked, or that go with those and are not needed.
+        used: The names of the tensors that have been found and checked, and of unneeded ones that may go with them.
     """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
@@ -88,7 +88,7 @@ class StoredWeights:
         _check_groups(name, inputs, "nvfp4")
         codes = self.array(name, (outputs, inputs // 2), ["U8"])
         scales = self.array(name + "_scale", (outputs, inputs // block[1]), ["F8_E4M3"])
-        self._pass_over(f"{module}.input_scale")  # Activations are not rounded to FP4.
+        self.used.add(f"{module}.input_scale")  # Activations are not rounded to FP4.
         return Packed(codes.view(np.int32), scales.view(np.uint8), "nvfp4", block, self._overall_scale(name))
 
     def _overall_scale(self, weight_name: str) -> np.ndarray:
@@ -102,19 +102,6 @@ class StoredWeights:
             )
         return scale
 
-    def cache_scales(self, attention: str) -> tuple[float, float]:
-        """The FP8 cache's key and value scales. Of per-head scales it takes the largest, which clips nothing."""
-
-        def scale(endings: tuple[str, ...]) -> float:
-            name = next((name for ending in endings if (name := f"{attention}.{ending}") in self._tensors), None)
-            value = float(self.array(name, self._tensors[name].shape, FLOATS).max(initial=0)) if name else 1.0
-            return value if 0 < value < math.inf else 1.0  # vLLM marks one that was not calibrated with -1.
-
-        return scale(_KEY_SCALES), scale(_VALUE_SCALES)
-
-    def _pass_over(self, *names: str) -> None:
-        self.used.update(name for name in names if name in self._tensors)
-
     def array(self, name: str, shape: tuple[int, ...], kinds: list[str]) -> np.ndarray:
         if (tensor := self._tensors.get(name)) is None:
             raise MoEJaxError(f"The checkpoint has no tensor {name}, which its config.json calls for.")
@@ -123,7 +110,7 @@ class StoredWeights:
         _check_shape(name, tensor.shape, shape)
         self.used.add(name)
         owner = name.rsplit(".", 2)[0]  # For a projection's weight, its attention.
-        self._pass_over(*(f"{owner}.{scale}" for scale in _KEY_SCALES + _VALUE_SCALES))
+        self.used.update(f"{owner}.{scale}" for scale in _KEY_SCALES + _VALUE_SCALES)
         return tensor.array()
 
 
@@ -149,7 +136,7 @@ class WeightFinder:
         self._stored = StoredWeights(tensors)
 
     def has(self, path: str) -> bool:
-        return any(self._exists(place) for place in self._places(path))
+        return self._exists(self.find(path))
 
     def view(self, path: str, shape: tuple[int, ...]) -> View:
         """The stored values of the weight at `path`."""
@@ -186,23 +173,23 @@ class WeightFinder:
 
     def origin(self, paths: Iterable[str]) -> Origin:
         """The `Origin` of the tensors matched so far, with the places of the weights at `paths`."""
-        used = {name: self._tensors[name] for name in self._stored.used}
+        used = {name: tensor for name, tensor in self._tensors.items() if name in self._stored.used}
         places = {path: self.find(path) for path in paths}
         return Origin(digest_of(used), sampled_digest_of(used), places, self._source.hub_id)
 
     def cache_scales(self, layer: int) -> tuple[float, float]:
-        """The layer's key and value scales, if the checkpoint was calibrated for an FP8 cache. Otherwise ones."""
-        return self._stored.cache_scales(self.find(f"layers.{layer}.attention.out.weight").name.rsplit(".", 2)[0])
+        """The layer's FP8 key and value scales, or ones. Of per-head scales, the largest, which clips nothing."""
+        attention = self.find(f"layers.{layer}.attention.out.weight").name.rsplit(".", 2)[0]
+
+        def scale(endings: tuple[str, ...]) -> float:
+            name = next((name for ending in endings if (name := f"{attention}.{ending}") in self._tensors), None)
+            value = float(self._stored.array(name, self._tensors[name].shape, FLOATS).max(initial=0)) if name else 1.0
+            return value if 0 < value < math.inf else 1.0  # vLLM marks one that was not calibrated with -1.
+
+        return scale(_KEY_SCALES), scale(_VALUE_SCALES)
 
     def check_all_used(self) -> None:
-        source = self._source
-        # Draft layers for speculative decoding are stored after the last one.
-        stored = source.fields.count("num_hidden_layers", default=source.config.num_layers)
-        drafts = source.fields.count("num_nextn_predict_layers", default=0, minimum=0)
-        skipped = (
-            *source.family.skipped,
-            *source.family.layer_prefixes(range(source.config.num_layers, stored + drafts)),
-        )
+        skipped = self._source.unread_prefixes()
         left = sorted(
             name
             for name in self._tensors.keys() - self._stored.used
@@ -214,14 +201,11 @@ class WeightFinder:
                 f"The checkpoint has {len(left)} tensor(s) that its config.json does not explain: {some}."
             )
 
-    def _places(self, path: str) -> list[Stored]:
-        return self._source.family.places(path, self._source.config)
-
     def _exists(self, place: Stored) -> bool:
         return self._stored.has(place.name.replace("{expert}", "0"))
 
     def find(self, path: str) -> Stored:
-        places = self._places(path)
+        places = self._source.family.places(path, self._source.config)
         return next(filter(self._exists, places), places[0])
 
     def _whole(self, place: Stored, stack: tuple[int, ...], shape: tuple[int, ...]) -> View:
@@ -264,18 +248,18 @@ _TOWER_NAMES = {
         "vision_tower.patch_embed.pos_emb.weight",
         "model.vision_tower.patch_embed.pos_emb.position_embeddings",
     ],
-    "layers.{layer}.attention_norm": [f"{_BLOCK}.norm0", f"{_HELD_BLOCK}.norm1"],
-    "layers.{layer}.qkv": [f"{_BLOCK}.wqkv"],
-    "layers.{layer}.out": [f"{_BLOCK}.wo", f"{_HELD_BLOCK}.attn.proj"],
-    "layers.{layer}.mlp_norm": [f"{_BLOCK}.norm1", f"{_HELD_BLOCK}.norm2"],
-    "layers.{layer}.up": [f"{_BLOCK}.mlp.fc0", f"{_HELD_BLOCK}.mlp.fc1"],
-    "layers.{layer}.down": [f"{_BLOCK}.mlp.fc1", f"{_HELD_BLOCK}.mlp.fc2"],
+    "attention_norm": [f"{_BLOCK}.norm0", f"{_HELD_BLOCK}.norm1"],
+    "qkv": [f"{_BLOCK}.wqkv"],
+    "out": [f"{_BLOCK}.wo", f"{_HELD_BLOCK}.attn.proj"],
+    "mlp_norm": [f"{_BLOCK}.norm1", f"{_HELD_BLOCK}.norm2"],
+    "up": [f"{_BLOCK}.mlp.fc0", f"{_HELD_BLOCK}.mlp.fc1"],
+    "down": [f"{_BLOCK}.mlp.fc1", f"{_HELD_BLOCK}.mlp.fc2"],
     "norm": ["vision_tower.encoder.final_layernorm", "model.vision_tower.final_layernorm"],
     "projector_norm": ["mm_projector.pre_norm", "model.mm_projector.pre_norm"],
     "projector_in": ["mm_projector.proj.0", "model.mm_projector.in_proj"],
     "projector_out": ["mm_projector.proj.2", "model.mm_projector.out_proj"],
 }
-_TOWER_PATH = re.compile(r"(?:layers\.(?P<layer>\d+)\.)?(?P<module>\w+)(?P<leaf>\.weight|\.bias|)")
+_TOWER_PATH = re.compile(r"(?:layers\.(\d+)\.)?(\w+)(\.weight|\.bias|)")
 
 
 def match_tower(tower: Vision, source: Source, tensors: dict[str, Tensor]) -> dict[str, np.ndarray] | None:
@@ -297,16 +281,9 @@ def as_published(config: VisionConfig, path: str, values: np.ndarray) -> tuple[s
     return _tower_names(path)[0], values.reshape(_stored_shape(config, path, values.shape))
 
 
-def _split_path(path: str) -> re.Match[str]:
-    parts = _TOWER_PATH.fullmatch(path)
-    assert parts is not None
-    return parts
-
-
 def _tower_names(path: str) -> list[str]:
-    parts = _split_path(path)
-    names = _TOWER_NAMES[parts["module"] if parts["layer"] is None else "layers.{layer}." + parts["module"]]
-    return [name.format(layer=parts["layer"]) + parts["leaf"] for name in names]
+    [(layer, module, leaf)] = _TOWER_PATH.findall(path)
+    return [name.format(layer=layer) + leaf for name in _TOWER_NAMES[module]]
 
 
 def _stored_shape(config: VisionConfig, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -315,11 +292,12 @@ def _stored_shape(config: VisionConfig, path: str, shape: tuple[int, ...]) -> tu
 
 
 def _tower_view(stored: StoredWeights, config: VisionConfig, path: str, shape: tuple[int, ...]) -> np.ndarray:
-    parts, names = _split_path(path), _tower_names(path)
-    apart = [f"{_HELD_BLOCK.format(layer=parts['layer'])}.attn.{one}_proj{parts['leaf']}" for one in "qkv"]
-    if parts["module"] == "qkv" and stored.has(apart[0]):
+    [(layer, module, leaf)] = _TOWER_PATH.findall(path)
+    apart = [f"{_HELD_BLOCK.format(layer=layer)}.attn.{one}_proj{leaf}" for one in "qkv"]
+    if module == "qkv" and stored.has(apart[0]):
         q, k, v = (stored.array(name, (shape[0] // 3, *shape[1:]), FLOATS) for name in apart)
         return np.concatenate([_interleaved(q, config.num_heads), _interleaved(k, config.num_heads), v])
+    names = _tower_names(path)
     name = next(filter(stored.has, names), names[0])
     return stored.array(name, _stored_shape(config, path, shape), FLOATS).reshape(shape)
 

@@ -28,7 +28,8 @@ def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> A
     else:
         holders: dict[Index, list[jax.Device]] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
-            holders.setdefault(_bounded(index, shape), []).append(device)
+            bounded = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
+            holders.setdefault(bounded, []).append(device)
         shards = []
         for index, devices in holders.items():
             shard = _shard(view, like, index, name)
@@ -39,30 +40,23 @@ def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> A
     return jax.block_until_ready(weight)  # Or host copies would pile up ahead of the transfers.
 
 
-def _bounded(index: Any, shape: tuple[int, ...]) -> Index:
-    return tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
-
-
 def _shard(view: View | list[View], like: Any, index: Index, name: str) -> Any:
     """The shard at `index` in host memory. Always a copy, since a CPU device could keep using the mapped file."""
     if not isinstance(view, list):
         part = _part(view, like, index, name)
-        _copy(shard := jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part), part)
+        shard = jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part)
+        jax.tree.map(np.copyto, shard, part)
         return shard
     experts = view[index[0]]
     first = _part(experts[0], like, index[1:], name)
     stack = jax.tree.map(lambda x: _aligned((len(experts), *x.shape), x.dtype), first)
 
     def fill(i: int) -> None:
-        _copy(stack[i], _part(experts[i], like, index[1:], name) if i else first)
+        jax.tree.map(np.copyto, stack[i], _part(experts[i], like, index[1:], name) if i else first)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         list(pool.map(fill, range(len(stack))))
     return stack
-
-
-def _copy(target: Any, source: Any) -> None:
-    jax.tree.map(np.copyto, target, source)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

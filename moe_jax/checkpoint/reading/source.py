@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +48,26 @@ class Source:
             raise MoEJaxError(f"{kind} has no weights. Pass random_weights=True (--random-weights){published}.")
         return self.folder
 
-    def fetch(self, names: Sequence[str]) -> None:
-        """Make sure that a hub model's files are in the folder."""
-        if self.hub_id and self.folder:
-            hub.fetch(self.hub_id, self.folder, names)
+    @property
+    def stored_layers(self) -> int:
+        """The checkpoint's layers, of which the model may keep fewer. Any draft layers are stored after them."""
+        return self.fields.count("num_hidden_layers", default=self.config.num_layers)
+
+    @property
+    def draft_layers(self) -> int:
+        return self.fields.count("num_nextn_predict_layers", default=0, minimum=0)
+
+    def check_has_draft_layer(self) -> None:
+        if not self.family.draft_tensors or not self.draft_layers:
+            raise MoEJaxError(
+                "The speculative method 'mtp' needs a checkpoint with a draft layer (num_nextn_predict_layers), as "
+                "DeepSeek-V3's and GLM-5's have. Use 'ngram'."
+            )
+
+    def unread_prefixes(self) -> tuple[str, ...]:
+        """The starts of the names of the tensors that the language model does not read."""
+        layers = range(self.config.num_layers, self.stored_layers + self.draft_layers)
+        return (*self.family.skipped, *self.family.layer_prefixes(layers))
 
 
 def open_source(name: SourceName, num_layers: int | None = None, revision: str | None = None) -> Source:

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from moe_jax.checkpoint.reading.hub import INDEX, SINGLE, read_index, weight_files
+from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.errors import MoEJaxError
 
@@ -39,27 +40,24 @@ class Tensor(NamedTuple):
 
 def open_tensors(source: Source) -> dict[str, Tensor]:
     """The checkpoint's tensors by name. For a model cut short, shards of only later layers are not even fetched."""
-    folder, unread = source.weights_folder(), _left_unread(source)
-    if not unread or (index := read_index(folder)) is None:
-        return _open_files(source, weight_files(folder))
-    return _open_files(source, sorted({file for tensor, file in index.items() if not tensor.startswith(unread)}))
+    unread = _left_unread(source)
+    return _open_files(source, lambda name: not name.startswith(unread))
 
 
 def _left_unread(source: Source) -> tuple[str, ...]:
     """The name prefixes of the tensors that a model cut short does not need. Empty for a whole model."""
-    kept = source.config.num_layers
-    if kept == (stored := source.fields.count("num_hidden_layers", default=kept)):
-        return ()
-    stored += source.fields.count("num_nextn_predict_layers", default=0, minimum=0)
-    return (*source.family.skipped, *source.family.layer_prefixes(range(kept, stored)))
+    return () if source.config.num_layers == source.stored_layers else source.unread_prefixes()
 
 
-def _open_files(source: Source, names: list[str]) -> dict[str, Tensor]:
+def _open_files(source: Source, is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    """All the tensors of the files that hold a wanted one."""
     folder = source.weights_folder()
-    source.fetch(names)
-    if names == [SINGLE] and not (folder / SINGLE).exists():
+    names = hub.weight_files(folder, is_wanted)
+    if source.hub_id:
+        hub.fetch(source.hub_id, folder, names)
+    if names == [hub.SINGLE] and not (folder / hub.SINGLE).exists():
         raise MoEJaxError(
-            f"{folder} has neither {SINGLE} nor {INDEX}. Pickle files (.bin, .pt) are never read, because "
+            f"{folder} has neither {hub.SINGLE} nor {hub.INDEX}. Pickle files (.bin, .pt) are never read, because "
             "they can run code: convert them to safetensors."
         )
     tensors: dict[str, Tensor] = {}
@@ -72,7 +70,7 @@ def _open_files(source: Source, names: list[str]) -> dict[str, Tensor]:
 
 def read_file(path: Path) -> list[Tensor]:
     if not os.path.exists(path):
-        raise MoEJaxError(f"{path} is missing, though {INDEX} lists it.")
+        raise MoEJaxError(f"{path} is missing, though {hub.INDEX} lists it.")
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise MoEJaxError(f"{path} must be a safetensors file, not a folder or a pipe.")
     try:
@@ -96,7 +94,7 @@ def stored_dtype(source: Source) -> str | None:
     """The type of a folder's first float tensor. A hub model's is not known, since its weights may never be fetched."""
     if source.folder is None or source.commit:
         return None
-    first = source.folder / weight_files(source.folder)[0]
+    first = source.folder / hub.weight_files(source.folder)[0]
     names = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
     tensors = sorted(read_file(first), key=lambda tensor: tensor.name) if os.path.exists(first) else []
     return next((names[tensor.kind] for tensor in tensors if tensor.kind in names), None)
@@ -131,7 +129,7 @@ def is_sampled(digest: object) -> bool:
 
 def sampled_fingerprint(source: Source) -> str:
     """`sampled_digest_of` all the checkpoint's tensors. It fetches every shard."""
-    return sampled_digest_of(_open_files(source, weight_files(source.weights_folder())))
+    return sampled_digest_of(_open_files(source, lambda name: True))
 
 
 def sampled_digest_of(tensors: dict[str, Tensor]) -> str:
@@ -144,7 +142,5 @@ def sampled_digest_of(tensors: dict[str, Tensor]) -> str:
 
 def tensors_under(source: Source, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
     """The tensors whose names have one of these prefixes, such as a vision tower's. No other shards are fetched."""
-    index = read_index(source.weights_folder())
-    names = {SINGLE} if index is None else {file for tensor, file in index.items() if tensor.startswith(prefixes)}
-    tensors = _open_files(source, sorted(names)) if prefixes else {}
+    tensors = _open_files(source, lambda name: name.startswith(prefixes))
     return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
