@@ -16,9 +16,8 @@ from flax import nnx
 
 from moe_jax.checkpoint.load import LoadOptions, load
 from moe_jax.checkpoint.reading.source import SourceName
-from moe_jax.checkpoint.writing import steps
-from moe_jax.checkpoint.writing.export import check_exportable, export
-from moe_jax.checkpoint.writing.training import Checkpoints
+from moe_jax.checkpoint.writing.export import check_target, export
+from moe_jax.checkpoint.writing.training import Checkpoints, check_free
 from moe_jax.engine.setup import Setup, prepare
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import check_creatable
@@ -137,7 +136,9 @@ def _check_other_outputs(config: FinetuneConfig, setup: Setup) -> None:
     """Raise if the export or TensorBoard's log could not be written, or would be in the way of something else."""
     output = config.output
     if config.export:
-        check_exportable(setup.source.folder, config.export)
+        if setup.source.folder is None:
+            raise MoEJaxError("Only a model loaded from a checkpoint can be exported: its config.json is needed.")
+        check_target(config.export)
         # A folder inside a step's, such as run/100/hf, is in nobody's way.
         is_taken = _is_the_runs_own(config.export, output) and not _is_the_runs_own(config.export.parent, output)
         if is_taken or _is_inside(output, config.export):
@@ -187,7 +188,7 @@ def _check_run_folder(config: FinetuneConfig, checkpoints: Checkpoints, log: Los
         raise MoEJaxError(f"Another run has just written {config.output}.")
     for step in (int(name) for name in os.listdir(config.output) if name.isdecimal()):
         if done < step <= config.steps and _is_saved(config, step):
-            steps.check_free(config.output, step)
+            check_free(config.output, step)
     log.rows_until(done)
 
 

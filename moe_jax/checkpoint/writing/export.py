@@ -27,7 +27,7 @@ from moe_jax.checkpoint.reading.source import Source, config_of, source_of_field
 from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_under
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, as_path, check_creatable, make_folder, writing
+from moe_jax.files import PathName, as_path, blaming, check_creatable, make_folder, writing
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Stored
 from moe_jax.moe.layer import disabled_experts
@@ -42,13 +42,6 @@ logger = logging.getLogger(__name__)
 
 _PREFIX, _LOCK = ".moe_jax.", ".lock"  # Of the hidden folder of an export in progress, and of its lock file.
 _NOTICEABLE = 0.05  # A rounding error, as a share of what the adapters add to the weights.
-
-
-def check_exportable(source: Path | None, target: Path) -> None:
-    """The checks of an export that can be made before the model is trained."""
-    if source is None:
-        raise MoEJaxError("Only a model that was loaded from a checkpoint can be exported: its config.json is needed.")
-    check_target(target)
 
 
 def check_ordinary(model: Model, action: str) -> None:
@@ -86,12 +79,14 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
     weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
     groups = [list(group) for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2])]
     progress = progress and jax.process_index() == 0
-    converter = _Converter(model, source, kind := _type_to_write(model, weights, given, progress))
+    kind = _type_to_write(model, weights, given, progress)
+    # Random weights have no origin.
+    find = model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
     with contextlib.closing(NewFolder(target)) as draft:
         if model.vision is None and source.family.skipped:  # First, so that a missing shard is found at once.
             hosts.on_first(lambda: draft.add(_unloaded_tensors(model, source, kind)))
         for group in track(groups, "Exporting", progress):
-            hosts.on_first(functools.partial(draft.add, converter.as_stored(group)))
+            hosts.on_first(functools.partial(draft.add, _as_stored(model, group, find, kind)))
         if (origin := model.folder) is not None:
             hosts.on_first(lambda: draft.copy(origin, _small_files(origin)))
         hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": _config(fields, model, kind.name)}))
@@ -125,7 +120,8 @@ def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str
         return {}  # The model was created from a config alone.
     if origin and origin.hub_id:  # A model with fewer layers did not fetch them.
         source = dataclasses.replace(source, hub_id=origin.hub_id)
-    try:
+    names = ", ".join(f"{prefix}*" for prefix in source.family.skipped)
+    with blaming(f"The export copies the tensors {names} from {folder}, and cannot read them"):
         tensors = tensors_under(source, source.family.skipped)
         stored, found = StoredWeights(tensors), {}
         for name, shape in stored.packed_shapes().items():
@@ -133,11 +129,6 @@ def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str
                 found[name] = _expanded(packed).astype(dtype)
         left = (tensors[name] for name in sorted(tensors.keys() - stored.used))
         return found | {one.name: stored.array(one.name, one.shape, [*FLOATS, "I32", "I64"]) for one in left}
-    except MoEJaxError as error:
-        names = ", ".join(f"{prefix}*" for prefix in source.family.skipped)
-        raise MoEJaxError(
-            f"The export copies the tensors {names} from {folder}, and cannot read them. {error}"
-        ) from None
 
 
 def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
@@ -192,44 +183,36 @@ def _rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
     return (lost / added) ** 0.5 if added else 0.0
 
 
-class _Converter:
-    """Turns a model's weights back into the named tensors of its checkpoint's format, in `dtype`."""
+def _as_stored(
+    model: Model, group: list[Site], find: Callable[[str], Stored], dtype: np.dtype
+) -> dict[str, np.ndarray]:
+    """The checkpoint's tensors for a group of weights, by name. Every host must call this."""
+    tensors, transposed = dict[str, np.ndarray](), set[str]()
+    for site in group:
+        values = _values(model, site, dtype)
+        if (tower := model.config.vision) and site.path.startswith("vision."):
+            tensors.update([as_published(tower, site.path.removeprefix("vision."), values)])
+            continue
+        place = find(site.path)
+        if "{expert}" in place.name:
+            tensors |= {place.name.replace("{expert}", str(expert)): matrix for expert, matrix in enumerate(values)}
+            continue
+        if place.part:
+            shape = (len(values), 2 * values.shape[1], *values.shape[2:])
+            whole = tensors.setdefault(place.name, np.empty(shape, dtype))
+            whole[:, rows_of_part(place.part, values.shape[1])] = values
+        else:
+            tensors[place.name] = values
+        if place.transposed:
+            transposed.add(place.name)
+    return {name: np.ascontiguousarray(x.swapaxes(-1, -2) if name in transposed else x) for name, x in tensors.items()}
 
-    def __init__(self, model: Model, source: Source, dtype: np.dtype) -> None:
-        self._model, self._dtype = model, dtype
-        # Random weights have no origin.
-        self._find: Callable[[str], Stored] = (
-            model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
-        )
 
-    def as_stored(self, group: Iterable[Site]) -> dict[str, np.ndarray]:
-        """The checkpoint's tensors for a group of weights, by name. Every host must call this."""
-        tensors, transposed = dict[str, np.ndarray](), set[str]()
-        for site in group:
-            if (tower := self._model.config.vision) and site.path.startswith("vision."):
-                tensors.update([as_published(tower, site.path.removeprefix("vision."), self._values(site))])
-                continue
-            place, values = self._find(site.path), self._values(site)
-            if "{expert}" in place.name:
-                tensors |= {place.name.replace("{expert}", str(expert)): matrix for expert, matrix in enumerate(values)}
-                continue
-            if place.part:
-                shape = (len(values), 2 * values.shape[1], *values.shape[2:])
-                whole = tensors.setdefault(place.name, np.empty(shape, self._dtype))
-                whole[:, rows_of_part(place.part, values.shape[1])] = values
-            else:
-                tensors[place.name] = values
-            if place.transposed:
-                transposed.add(place.name)
-        return {
-            name: np.ascontiguousarray(x.swapaxes(-1, -2) if name in transposed else x) for name, x in tensors.items()
-        }
-
-    def _values(self, site: Site) -> np.ndarray:
-        value, _ = _merged(site)
-        if not isinstance(site.variable, SelectionBias) and site.name != "log_rate":  # These are always float32.
-            value = value.astype(self._dtype)
-        return value if (rows := rows_of(self._model, site)) is None else value[first_rows(rows)]
+def _values(model: Model, site: Site, dtype: np.dtype) -> np.ndarray:
+    value, _ = _merged(site)
+    if not isinstance(site.variable, SelectionBias) and site.name != "log_rate":  # These are always float32.
+        value = value.astype(dtype)
+    return value if (rows := rows_of(model, site)) is None else value[first_rows(rows)]
 
 
 def check_target(target: Path) -> None:
@@ -250,13 +233,8 @@ class NewFolder:
         self._target = Path(os.path.realpath(target))
         self._folder = self._target.with_name(_PREFIX + uuid.uuid4().hex)
         self._lock: IO[bytes] | None = None
-        self._weight_map: dict[str, str] = {}
-        self._files = self._size = 0
-
-    @property
-    def index(self) -> dict[str, Any]:
-        """The content of `model.safetensors.index.json` for the tensors so far."""
-        return {"metadata": {"total_size": self._size}, "weight_map": self._weight_map}
+        self._files = 0
+        self.index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}  # Of the tensors so far.
 
     def add(self, tensors: dict[str, np.ndarray], name: str | None = None) -> None:
         """Write the tensors as one safetensors file, which by default is named by its number."""
@@ -269,8 +247,8 @@ class NewFolder:
                 self._lock = _locked(self._folder)
         self._files += 1
         name = name or f"model-{self._files:05}.safetensors"
-        self._weight_map |= dict.fromkeys(tensors, name)
-        self._size += sum(tensor.nbytes for tensor in tensors.values())
+        self.index["weight_map"] |= dict.fromkeys(tensors, name)
+        self.index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
         try:
             safetensors.numpy.save_file(tensors, self._folder / name, {"format": "pt"})
         except (OSError, safetensors.SafetensorError) as error:

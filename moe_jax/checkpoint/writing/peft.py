@@ -22,7 +22,7 @@ from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, read_file
 from moe_jax.checkpoint.writing.export import NewFolder, check_ordinary, check_target
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import PathName, as_path, read_json
+from moe_jax.files import PathName, as_path, blaming, read_json
 from moe_jax.models import families
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Stored
@@ -68,16 +68,17 @@ class PeftAdapter:
     """A memory-mapped adapter in PEFT's format, with the `lora`, `digest` and `restore` of `Checkpoints`."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, fields = folder, Fields(read_json(folder / CONFIG))
+        self._folder, self._fields = folder, Fields(read_json(folder / CONFIG))
         if not (folder / _WEIGHTS).exists():
             raise MoEJaxError(f"{folder} has no {_WEIGHTS}. Pickle files are never read: convert it to that.")
         self._tensors = {tensor.name: tensor for tensor in read_file(folder / _WEIGHTS)}
-        try:
-            self._settings = _PeftSettings(fields)
-            self._rank, self._scale = self._settings.rank_and_scale()
+        with blaming(f"The adapter in {folder} cannot be used"):
+            self._fields.require("peft_type", "LORA")
+            self._fields.require("bias", "none")
+            self._fields.require("init_lora_weights", *_KEEP_THE_BASE)
+            self._fields.refuse(*(name for name in self._fields if name not in _ACCEPTED))
+            self._rank, self._scale = self._rank_and_scale()
             self._modules = dict(self._read_modules())
-        except MoEJaxError as error:
-            raise MoEJaxError(f"The adapter in {folder} cannot be used. {error}") from None
 
     def lora(self) -> dict[str, Any]:
         """`add_lora`'s arguments."""
@@ -126,13 +127,40 @@ class PeftAdapter:
             raise MoEJaxError(f"{_WEIGHTS} is empty.")
         for module, own in found.items():
             if is_fused := module.endswith((".experts", ".experts.base_layer")):
-                module = self._settings.wrapped_parameter(module, has_inner=f"{module}.base_layer" in found)
-            rank, scale = self._settings.rank_and_scale(module)
+                module = self._wrapped_parameter(module, has_inner=f"{module}.base_layer" in found)
+            rank, scale = self._rank_and_scale(module)
             a, b = own.get("A", np.empty(0)), own.get("B", np.empty(0))
             count, rest = divmod(len(a) if a.ndim else 0, rank)
             if a.ndim != 2 or b.shape[1:] != a.shape[:1] or rest or not count or (count > 1 and not is_fused):
                 raise MoEJaxError(f"{module} needs a lora_A and a lora_B of rank {rank}, not {a.shape} and {b.shape}.")
             yield _from_layer_on(module), _Factors(*(_unstacked(a, b, count) if is_fused else (a, b)), scale)
+
+    def _rank_and_scale(self, module: str | None = None) -> tuple[int, float]:
+        """The rank and scale of a module or parameter, by its full name. With None, those that no pattern overrides."""
+        rank = self._for(module, "r", "rank_pattern").count("r", default=8)
+        alpha = self._for(module, "lora_alpha", "alpha_pattern").number("lora_alpha", default=8, above=0)
+        return rank, alpha / (math.sqrt(rank) if self._fields.flag("use_rslora") else rank)
+
+    def _wrapped_parameter(self, wrapper: str, *, has_inner: bool) -> str:
+        """The name of the parameter that a PEFT wrapper of the experts adapts. Of two, the inner has `gate_up_proj`."""
+        if tuple(map(int, re.findall(r"\d{1,9}", str(self._fields.get("peft_version"))))) < _FIRST_VERSION:
+            first = ".".join(map(str, _FIRST_VERSION))
+            raise MoEJaxError(f"Its peft_version is before {first}, which changed the layout of the experts' factors.")
+        if wrapper.endswith(".base_layer"):
+            return wrapper.removesuffix("base_layer") + _GATE_UP
+        targets, gate_up = self._fields.get("target_parameters"), f"{wrapper}.{_GATE_UP}"
+        # As in PEFT, a target is the end of a parameter's name, so it may name one layer or all.
+        named = any(f".{gate_up}".endswith(f".{target}") for target in (targets if isinstance(targets, list) else ()))
+        return gate_up if named and not has_inner else f"{wrapper}.{_DOWN}"
+
+    def _for(self, module: str | None, name: str, patterns: str) -> Fields:
+        for pattern, value in self._fields.section(patterns).items() if module else ():
+            try:
+                if re.fullmatch(rf"(.*\.)?({pattern})", module or ""):
+                    return Fields({name: value})
+            except re.error as error:
+                raise MoEJaxError(f"{patterns} has {pattern!r}, which is no regular expression: {error}.") from None
+        return self._fields
 
     def _is_two_adapters(self, name: str) -> bool:
         """Whether a `gate_up_proj` has one adapter for each of the two, side by side, as `export_adapter` writes it."""
@@ -146,7 +174,7 @@ class PeftAdapter:
         """The factors by (block number, target, projection). Layers past the model's last are left out."""
         left = {name: own for name, own in self._modules.items() if int(name.partition(".")[0]) < len(model.layers)}
         found = {}
-        try:
+        with blaming(f"The adapter in {self._folder} does not fit this model"):
             for index, block in enumerate(model.layers):
                 for name, linear in vars(block.attention).items():
                     path = f"layers.{index}.attention.{name}.weight"
@@ -156,8 +184,6 @@ class PeftAdapter:
                     found |= {(index, "experts", name): own for name, own in self._of_experts(model, index, left)}
             if left:
                 raise MoEJaxError(_no_place(f"layers.{min(left)}"))
-        except MoEJaxError as error:
-            raise MoEJaxError(f"The adapter in {self._folder} does not fit this model. {error}") from None
         return found
 
     def _of_experts(self, model: Model, index: int, left: dict[str, _Factors]) -> Iterator[tuple[str, _Factors]]:
@@ -191,44 +217,6 @@ def _take(left: dict[str, _Factors], module: str, shape: tuple[int, ...]) -> _Fa
 
 def _no_place(name: str) -> str:
     return f"It has {name}, but only attention's projections and the routed experts take adapters here."
-
-
-class _PeftSettings:
-    """A checked `adapter_config.json`."""
-
-    def __init__(self, fields: Fields) -> None:
-        self._fields = fields
-        fields.require("peft_type", "LORA")
-        fields.require("bias", "none")
-        fields.require("init_lora_weights", *_KEEP_THE_BASE)
-        fields.refuse(*(name for name in fields if name not in _ACCEPTED))
-
-    def rank_and_scale(self, module: str | None = None) -> tuple[int, float]:
-        """The rank and scale of a module or parameter, by its full name. With None, those that no pattern overrides."""
-        rank = self._for(module, "r", "rank_pattern").count("r", default=8)
-        alpha = self._for(module, "lora_alpha", "alpha_pattern").number("lora_alpha", default=8, above=0)
-        return rank, alpha / (math.sqrt(rank) if self._fields.flag("use_rslora") else rank)
-
-    def wrapped_parameter(self, wrapper: str, *, has_inner: bool) -> str:
-        """The name of the parameter that a PEFT wrapper of the experts adapts. Of two, the inner has `gate_up_proj`."""
-        if tuple(map(int, re.findall(r"\d{1,9}", str(self._fields.get("peft_version"))))) < _FIRST_VERSION:
-            first = ".".join(map(str, _FIRST_VERSION))
-            raise MoEJaxError(f"Its peft_version is before {first}, which changed the layout of the experts' factors.")
-        if wrapper.endswith(".base_layer"):
-            return wrapper.removesuffix("base_layer") + _GATE_UP
-        targets, gate_up = self._fields.get("target_parameters"), f"{wrapper}.{_GATE_UP}"
-        # As in PEFT, a target is the end of a parameter's name, so it may name one layer or all.
-        named = any(f".{gate_up}".endswith(f".{target}") for target in (targets if isinstance(targets, list) else ()))
-        return gate_up if named and not has_inner else f"{wrapper}.{_DOWN}"
-
-    def _for(self, module: str | None, name: str, patterns: str) -> Fields:
-        for pattern, value in self._fields.section(patterns).items() if module else ():
-            try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module or ""):
-                    return Fields({name: value})
-            except re.error as error:
-                raise MoEJaxError(f"{patterns} has {pattern!r}, which is no regular expression: {error}.") from None
-        return self._fields
 
 
 def export_adapter(model: Model, folder: PathName) -> None:

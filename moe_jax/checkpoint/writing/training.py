@@ -1,4 +1,8 @@
-"""Training checkpoints, with orbax. They hold logical experts, so they restore onto any layout and placement."""
+"""Training checkpoints, with orbax. They hold logical experts, so they restore onto any layout and placement.
+
+Users keep their own files in a run's folder too, so only what is recognised as a step is ever deleted. orbax's own
+`CheckpointManager` takes every numbered folder for a step, and deletes it with whatever it holds.
+"""
 
 import contextlib
 import hashlib
@@ -6,6 +10,7 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -16,9 +21,8 @@ import numpy as np
 from flax import nnx
 
 from moe_jax.checkpoint.copying import first_rows, take_rows, vocabulary_rows
-from moe_jax.checkpoint.writing import steps
 from moe_jax.errors import MoEJaxError, check_count, uninterrupted
-from moe_jax.files import PathName, as_path, make_folder, writing
+from moe_jax.files import PathName, as_path, blaming, make_folder, read_json, writing
 from moe_jax.models.block import moe_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import TokenTable
@@ -32,6 +36,12 @@ from moe_jax.sharding import hosts
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+# orbax's layout on disk.
+_META = "meta/metadata"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_ANY_UNFINISHED = re.escape(_UNFINISHED) + "(-[0-9]+)?"  # orbax 0.11.19 adds a number.
+_CONTENTS = {"arrays", "meta", "_CHECKPOINT_METADATA", "commit_success.txt"}
 
 
 class Checkpoints:
@@ -55,10 +65,10 @@ class Checkpoints:
         if not read_only:
             make_folder(self.folder)
         elif not self.folder.is_dir():
-            others = steps.steps_in(self.folder.parent)
+            others = _steps_in(self.folder.parent)
             hint = f" The steps in {self.folder.parent} are {others}." if others else ""
             raise MoEJaxError(f"There is no folder {self.folder}.{hint}")
-        self._only_step = steps.own_number(self.folder)
+        self._only_step = _own_number(self.folder)
         if self._only_step is not None and not read_only:
             raise MoEJaxError(f"{self.folder} is one step of a run, and cannot take others. Name the run's folder.")
         self._lock = filelock.FileLock(self.folder / ".moe_jax.lock", blocking=False, thread_local=False)
@@ -71,7 +81,7 @@ class Checkpoints:
         return max(self._steps(), default=None) if self._saving is None else self._saving
 
     def _steps(self) -> list[int]:
-        return steps.steps_in(self.folder) if self._only_step is None else [self._only_step]
+        return _steps_in(self.folder) if self._only_step is None else [self._only_step]
 
     def _path(self, step: int) -> Path:
         return self.folder / str(step) if self._only_step is None else self.folder
@@ -93,7 +103,7 @@ class Checkpoints:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise MoEJaxError(f"Another run is writing {self.folder}. End it, or use a new folder.") from None
-            steps.remove_unfinished(self.folder)
+            _remove_unfinished(self.folder)
 
     def save(
         self,
@@ -129,7 +139,7 @@ class Checkpoints:
     def _check_next(self, step: int) -> None:
         if (latest := self.latest_step) is not None and step <= latest:
             raise MoEJaxError(f"{self.folder} already has step {latest}, so it cannot take step {step}.")
-        steps.check_free(self.folder, step)
+        check_free(self.folder, step)
 
     def _wait(self) -> None:
         if self._saving is not None:
@@ -138,7 +148,7 @@ class Checkpoints:
             self._saving = None
             if jax.process_index() == 0:
                 with writing(self.folder):
-                    steps.remove_old(self.folder, self._keep)
+                    _remove_old(self.folder, self._keep)
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -147,7 +157,7 @@ class Checkpoints:
         except (OSError, ValueError) as error:  # tensorstore raises the second for a full disk.
             step, self._saving = self._saving, None
             with contextlib.suppress(OSError):
-                steps.remove_unfinished(self.folder)
+                _remove_unfinished(self.folder)
             raise MoEJaxError(
                 f"Cannot save step {step} in {self.folder}: {_cause(error)}. The earlier steps are whole."
             ) from None
@@ -161,7 +171,8 @@ class Checkpoints:
 
     def saved_at(self, step: int | None = None) -> float:
         """When a step, by default the last, was saved, in seconds since 1970. Copying the folder does not change it."""
-        return self._read(step, lambda step: steps.saved_at(self._path(step)))
+        metadata = self._read(step, lambda step: read_json(self._path(step) / "_CHECKPOINT_METADATA"))
+        return metadata.get("init_timestamp_nsecs", 0) / 1e9
 
     def digest(self) -> str:
         """A hash that identifies the last step, wherever it is copied."""
@@ -232,10 +243,8 @@ class Checkpoints:
         return meta, {entry.name: entry.from_stored(arrays.pop(entry.name)) for entry in entries}
 
     def _meta(self, step: int) -> dict[str, Any]:
-        try:
-            meta = steps.read_meta(self._path(step))
-        except MoEJaxError as error:
-            raise MoEJaxError(f"Step {step} in {self.folder} is damaged: {error}") from None
+        with blaming(f"Step {step} in {self.folder} is damaged"):
+            meta = read_json(self._path(step) / _META)
         if (version := meta.get("format_version")) != FORMAT_VERSION:
             raise MoEJaxError(f"{self.folder} has format version {version}, and this release reads {FORMAT_VERSION}.")
         if missing := {"lora", "shapes", "extra"} - meta.keys():
@@ -270,6 +279,48 @@ class Checkpoints:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def check_free(folder: Path, step: int) -> None:
+    if os.path.lexists(path := folder / str(step)):
+        raise MoEJaxError(
+            f"{path} is in the way of step {step}, and is not a checkpoint. Move it, or use a new folder."
+        )
+
+
+def _steps_in(folder: Path) -> list[int]:
+    """The folder's step numbers, ascending. A damaged step is listed too, so that reading it can report the damage."""
+    names = (name for name in (os.listdir(folder) if folder.is_dir() else ()) if re.fullmatch("0|[1-9][0-9]*", name))
+    return sorted(int(name) for name in names if _is_step(folder / name))
+
+
+def _is_step(path: Path) -> bool:
+    return all((path / item).is_dir() for item in ("arrays", "meta"))
+
+
+def _own_number(folder: Path) -> int | None:
+    """The step number of a step's own folder, or None for any other. A copy under another name counts as step 0."""
+    if not _is_step(folder) or not (folder / _META).exists():
+        return None
+    name = os.path.basename(os.path.realpath(folder))
+    return int(name) if name.isdecimal() else 0
+
+
+def _remove_old(folder: Path, keep: int) -> None:
+    """Delete all but the last `keep` steps. A step that holds a user's files, or that is a link, stays."""
+    for path in (folder / str(step) for step in _steps_in(folder)[:-keep]):
+        with contextlib.suppress(MoEJaxError):
+            is_ours = read_json(path / _META).keys() >= {"format_version", "lora", "shapes"}
+            if is_ours and not path.is_symlink() and _CONTENTS.issuperset(os.listdir(path)):
+                shutil.rmtree(path.rename(path.with_name(path.name + _UNFINISHED)))  # A reader sees all of it or none.
+
+
+def _remove_unfinished(folder: Path) -> None:
+    """Delete what a killed save, or a killed removal, left behind."""
+    for path in folder.glob(f"*{_UNFINISHED}*"):
+        is_step = re.fullmatch(f"[0-9]+{_ANY_UNFINISHED}", path.name) and path.is_dir() and not path.is_symlink()
+        if is_step and _CONTENTS.issuperset(re.sub(f"{_ANY_UNFINISHED}$", "", name) for name in os.listdir(path)):
+            shutil.rmtree(path)
 
 
 def _moe_layers(model: nnx.Module) -> dict[str, MoE]:
