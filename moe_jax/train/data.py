@@ -1,7 +1,6 @@
 """A run's data: tokenising its files a row at a time, holding some out, and showing the user what is trained."""
 
 import collections
-import datetime
 import itertools
 import logging
 import os
@@ -15,18 +14,10 @@ from moe_jax.files import blaming, datasets, read_text
 from moe_jax.text.chat import Chat, ChatReader
 from moe_jax.text.conversation import ROLES, read_messages
 from moe_jax.text.tokenizer import Tokenizer
-from moe_jax.train.layouts import (
-    MARKS,
-    PROMPT_AND_COMPLETION,
-    TEMPLATE_KEYS,
-    DataRow,
-    RowConversation,
-    RowTokens,
-    is_marked_bad,
-    layout_of,
-)
+from moe_jax.train import layouts
+from moe_jax.train.layouts import DataRow, RowConversation, RowTokens, is_marked_bad, layout_of
 from moe_jax.train.packing import Dataset, PackedRows, Packer, shuffled_row
-from moe_jax.train.settings import FinetuneConfig, RunRecord, held_out_fraction
+from moe_jax.train.settings import DATA_DIGEST, EVAL_DIGEST, FinetuneConfig, RunRecord
 from moe_jax.train.turns import MAX_CHARACTERS, encode_parts
 
 logger = logging.getLogger(__name__)
@@ -35,7 +26,15 @@ SHORTEST_ROW, _ROW_UNIT = 256, 128  # For a length that is chosen from the data.
 _EXAMPLE_TOKENS, _EXAMPLE_CHARACTERS, _KEY_CHARACTERS = 4096, 300, 60
 _MAX_UNREAD_KEYS = 20
 _ROWS_BETWEEN_NOTES = 50_000
-_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *MARKS}
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *layouts.MARKS}
+# For each of a `DataReader`'s counts that should be 0, its warning.
+_WARNINGS = {
+    "lost targets": "{lost targets} targets are lost, among them all of {conversations left out} conversation(s). "
+    "The longest has {longest conversation} tokens.",
+    "other roles": "{other roles} message(s) have an unusual role. Only 'assistant' is trained.",
+    "without reasoning": "the chat template leaves out the reasoning of {without reasoning} answer(s), so it is not "
+    "trained.",
+}
 
 
 class RunData(NamedTuple):
@@ -43,13 +42,13 @@ class RunData(NamedTuple):
 
     Attributes:
         readers: The `DataReader` of `--data` and of any `--eval-data`, by flag.
-        digest: Of all the rows of `--data`, held out or not.
+        settings: What a `RunRecord` keeps of it: the rows' length, and digests of all of them, held out or not.
     """
 
     training: Dataset
     held_out: Dataset
     readers: dict[str, "DataReader"]
-    digest: str
+    settings: dict[str, object]
 
     def batch(self, position: int, size: int, seed: int) -> PackedRows:
         """Return `size` rows from `position` on, in an endless stream of shuffled epochs."""
@@ -57,25 +56,24 @@ class RunData(NamedTuple):
         return self.training.take(shuffled_row(place, self.training.size, seed) for place in places)
 
 
-def read_data(
-    config: FinetuneConfig, source: Source, length: int | None, date: datetime.date, last: RunRecord | None
-) -> RunData:
+def read_data(config: FinetuneConfig, source: Source, record: RunRecord, *, resumes: bool) -> RunData:
     """Read and tokenise every row now, so that a bad one is found before the weights are loaded.
 
-    With no `length`, a row holds the longest conversation, and one that is longer than the model's context is refused.
+    With no `seq_len`, a row holds the longest conversation, and one that is longer than the model's context is refused.
     """
     context, vocab_size = source.config.max_positions, source.config.vocab_size
+    length = record.settings["seq_len"]
     if length and length > context:
         raise MoEJaxError(f"--seq-len {length} is more than the model's context of {context}.")
     check_files([*config.eval_data, *config.data], raw=config.raw)
     template = {"chat_template": read_text(config.chat_template)} if config.chat_template else {}
-    chat = ChatReader(Tokenizer(source.folder), (config.chat_template_kwargs or {}) | template, date)
+    chat = ChatReader(Tokenizer(source.folder), (config.chat_template_kwargs or {}) | template, record.date)
     readers, packed = dict[str, DataReader](), dict[str, Dataset]()
     for flag, paths in (("--eval-data", config.eval_data), ("--data", config.data)):  # The smaller first.
         if paths:
             logger.info("Tokenising %s.", flag)
             packer, limit = (Packer(length), None) if length else (Packer(SHORTEST_ROW), context)
-            readers[flag] = DataReader(chat, vocab_size, packer, raw=config.raw, context=limit, resumes=bool(last))
+            readers[flag] = DataReader(chat, vocab_size, packer, raw=config.raw, context=limit, resumes=resumes)
             packed[flag] = readers[flag].read(paths)
             if flag == "--eval-data" and not packed[flag].count_targets():
                 raise MoEJaxError("--eval-data has no token to predict. A document needs two tokens or more.")
@@ -85,18 +83,17 @@ def read_data(
         for flag, reader in readers.items():
             packed[flag] = packed[flag].pack_into(packer := Packer(length))
             reader.counts["texts cut"] = packer.counts["texts cut"]
-    training, held_out = _hold_out(packed["--data"], held_out_fraction(config), bool(last and last.holds_out_the_end))
-    return RunData(training, packed.get("--eval-data", held_out), readers, packed["--data"].digest())
-
-
-def _hold_out(dataset: Dataset, fraction: float, at_the_end: bool) -> tuple[Dataset, Dataset]:
-    count = max(1, round(dataset.size * fraction)) if fraction else 0
-    if count >= dataset.size:
+    whole, fraction = packed["--data"], record.settings["eval_fraction"]
+    count = max(1, round(whole.size * fraction)) if fraction else 0
+    if count >= whole.size:
         raise MoEJaxError(
-            f"--data fills only {dataset.size} row(s) of {dataset.length} tokens, which leaves none to hold out. Give "
+            f"--data fills only {whole.size} row(s) of {length} tokens, which leaves none to hold out. Give "
             "--eval-fraction 0."
         )
-    return dataset.hold_out(count, at_the_end=at_the_end)
+    training, held_out = whole.hold_out(count, at_the_end=record.holds_out_the_end)
+    held_out = packed.get("--eval-data", held_out)
+    digests = {DATA_DIGEST: whole.digest(), EVAL_DIGEST: held_out.digest() if config.eval_data else None}
+    return RunData(training, held_out, readers, {"seq_len": length, **digests})
 
 
 def check_files(paths: Sequence[Path], *, raw: bool = False) -> None:
@@ -172,8 +169,8 @@ class DataReader:
         if is_marked_bad(row, layout):
             self.counts["marked rows"] += 1
             return
-        as_written = self._raw and layout is PROMPT_AND_COMPLETION
-        self._note_unread(row, {*layout.keys, *layout.optional} - set(TEMPLATE_KEYS if as_written else ()))
+        as_written = self._raw and layout is layouts.PROMPT_AND_COMPLETION
+        self._note_unread(row, {*layout.keys, *layout.optional} - set(layouts.TEMPLATE_KEYS if as_written else ()))
         if as_written:
             self._add_raw_completion(row["prompt"], row["completion"])
             return
@@ -295,20 +292,9 @@ def _show_reading(flag: str, reader: DataReader) -> None:
     if reader.unread_keys:
         keys = ", ".join(repr(key[:_KEY_CHARACTERS]) for key in reader.unread_keys)
         logger.warning("%s: these keys are not read: %s.", flag, keys)
-    if counts["lost targets"]:
-        logger.warning(
-            "%s: %d targets are lost, among them all of %d conversation(s). The longest has %d tokens.",
-            *(flag, counts["lost targets"], counts["conversations left out"], counts["longest conversation"]),
-        )
-    if counts["other roles"]:
-        logger.warning(
-            "%s: %d message(s) have an unusual role. Only 'assistant' is trained.", flag, counts["other roles"]
-        )
-    if counts["without reasoning"]:
-        logger.warning(
-            "%s: the chat template leaves out the reasoning of %d answer(s), so it is not trained.",
-            *(flag, counts["without reasoning"]),
-        )
+    for name, text in _WARNINGS.items():
+        if counts[name]:
+            logger.warning("%s: %s", flag, text.format_map(counts))
 
 
 def _example(dataset: Dataset, tokenizer: Tokenizer) -> str:

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import os
 import tempfile
 import weakref
@@ -101,7 +102,7 @@ class Dataset:
 
     def batches(self, size: int) -> Iterator[PackedRows]:
         """The rows in order, `size` at a time. The last batch is filled up with padding."""
-        return (self.take(index, size - len(index)) for index in self._ranges(size))
+        return (self.take(index, size - len(index)) for index in itertools.batched(range(self.size), size))
 
     def count_targets(self) -> int:
         """The number of tokens to predict. A document's first token in a row is not one, having nothing before it."""
@@ -123,12 +124,9 @@ class Dataset:
             digest.update(tokens.tobytes())
         return digest.hexdigest()[:12]
 
-    def _ranges(self, size: int) -> Iterator[range]:
-        return (range(start, min(start + size, self.size)) for start in range(0, self.size, size))
-
     def _in_pieces(self) -> Iterator[np.ndarray]:
         rows = max(1, _PIECE_TOKENS // self.length)
-        return (self._file.read(map(self._row, index)) for index in self._ranges(rows))
+        return (self._file.read(map(self._row, index)) for index in itertools.batched(range(self.size), rows))
 
 
 def _starts(tokens: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """`finetune`: a whole run, from data files to checkpoints and an export, which can be stopped and resumed."""
 
 import contextlib
-import datetime
 import logging
 import math
 import os
@@ -26,20 +25,10 @@ from moe_jax.models.lora import add_lora
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
 from moe_jax.sharding import hosts
-from moe_jax.sharding.layout import as_option
-from moe_jax.train.data import RunData, read_data, show_data
+from moe_jax.train.data import read_data, show_data
 from moe_jax.train.log import LOG_NAME, LogRow, LossLog, expert_load
 from moe_jax.train.packing import Dataset, PackedRows
-from moe_jax.train.settings import (
-    DATA_DIGEST,
-    EVAL_DIGEST,
-    FinetuneConfig,
-    RunRecord,
-    check_unchanged,
-    fixed_settings,
-    last_checkpoint,
-    peak_rate,
-)
+from moe_jax.train.settings import FinetuneConfig, check_unchanged, free_settings, last_checkpoint, peak_rate, record_of
 from moe_jax.train.step import TrainConfig
 from moe_jax.train.trainer import Trainer
 
@@ -78,8 +67,12 @@ def finetune(
         if jax.process_index() == 0:  # Only the first host writes these.
             _check_other_outputs(config, setup)
         done, last = last_checkpoint(config, setup)
-        data, record = _data_and_record(config, setup, last)
-    hosts.require_same(_free_settings(config, setup) | record.settings)
+        record = record_of(config, setup, last)
+        check_unchanged(last, record.settings)  # Before the data is tokenised, which can take long.
+        data = read_data(config, setup.source, record, resumes=last is not None)
+        record.settings.update(data.settings)
+        check_unchanged(last, record.settings)
+    hosts.require_same(free_settings(config, setup) | record.settings)
 
     log, progress = LossLog(config.output / LOG_NAME, on_row), setup.loading.progress
     with Checkpoints(config.output, keep=config.keep_checkpoints) as checkpoints:
@@ -94,38 +87,23 @@ def finetune(
         with log.continuing_after(done, config.tensorboard):
             if last is None:
                 _evaluate(trainer, data.held_out, config.batch_size, log)
-            with around_steps(trainer) if around_steps else contextlib.nullcontext() as should_stop:
-                is_finished = _train(config, trainer, data, record, checkpoints, log, should_stop, progress)
-                checkpoints.close()  # So that the last save ends inside the caller's context.
-    if config.export and is_finished:
+            context = around_steps(trainer) if around_steps else contextlib.nullcontext()
+            with context as should_stop, contextlib.closing(checkpoints):  # The last save ends in the caller's context.
+                for step in track(range(trainer.steps + 1, config.steps + 1), "Training", progress):
+                    log.add(step, _take_step(trainer, data.batch(record.position, config.batch_size, config.seed)))
+                    record = record._replace(position=record.position + config.batch_size)
+                    if is_due := _is_saved(config, step):
+                        _evaluate(trainer, data.held_out, config.batch_size, log)
+                    if (stopping := should_stop is not None and should_stop()) or is_due:
+                        checkpoints.save(step, trainer.model, trainer.optimizer, record.as_extra())
+                    if stopping:
+                        return trainer.model
+    if config.export:
         logger.info("Exporting to %s.", printable(config.export))
         export(trainer.model, config.export, dtype=config.export_dtype, progress=progress)
         if not config.lora_rank and config.export_dtype not in (None, "float32"):
             logger.warning("The export is rounded to %s, which loses small updates.", config.export_dtype)
     return trainer.model
-
-
-def _train(
-    config: FinetuneConfig,
-    trainer: Trainer,
-    data: RunData,
-    record: RunRecord,
-    checkpoints: Checkpoints,
-    log: LossLog,
-    should_stop: ShouldStop | None,
-    progress: bool,
-) -> bool:
-    """Take the remaining steps, evaluating and saving on the way. Returns false if the caller stopped the run."""
-    for step in track(range(trainer.steps + 1, config.steps + 1), "Training", progress):
-        log.add(step, _take_step(trainer, data.batch(record.position, config.batch_size, config.seed)))
-        record = record._replace(position=record.position + config.batch_size)
-        if is_due := _is_saved(config, step):
-            _evaluate(trainer, data.held_out, config.batch_size, log)
-        if (stopping := should_stop is not None and should_stop()) or is_due:
-            checkpoints.save(step, trainer.model, trainer.optimizer, record.as_extra())
-        if stopping:
-            return False
-    return True
 
 
 def _is_saved(config: FinetuneConfig, step: int) -> bool:
@@ -159,27 +137,6 @@ def _is_the_runs_own(path: Path, output: Path) -> bool:
     """Whether a path is, or lies in, the run's log or a step's folder."""
     name = os.path.relpath(os.path.realpath(path), os.path.realpath(output)).partition(os.sep)[0]
     return name == LOG_NAME or name.isdecimal()
-
-
-def _data_and_record(config: FinetuneConfig, setup: Setup, last: RunRecord | None) -> tuple[RunData, RunRecord]:
-    """Read the data, and make the record of this run so far. Raises if the run differs from the one that it resumes."""
-    length = config.seq_len or (last.settings["seq_len"] if last else None)
-    settings = fixed_settings(config, setup) | {"seq_len": length}
-    check_unchanged(last, settings)  # Before the data is tokenised, which can take long.
-    position, date = (last.position, last.date) if last else (0, datetime.date.today())
-    data = read_data(config, setup.source, length, date, last)
-    settings |= {"seq_len": data.training.length, DATA_DIGEST: data.digest}
-    settings[EVAL_DIGEST] = data.held_out.digest() if config.eval_data else None
-    check_unchanged(last, settings)
-    return data, RunRecord(position, settings, date, holds_out_the_end=bool(last and last.holds_out_the_end))
-
-
-def _free_settings(config: FinetuneConfig, setup: Setup) -> dict[str, str]:
-    """The settings that all hosts must share, but that may change when a run resumes."""
-    names = {"export", "export_dtype", "save_every", "shard_weights", "remat", "rebalance_every", "accumulate"}
-    values = config.model_dump(include=names) | {"layout": as_option(setup.runtime.layout)}
-    values |= {name: getattr(setup.loading, name) for name in ("num_slots", "exchange", "moe_max_num_tokens")}
-    return {name: str(value) for name, value in values.items()}
 
 
 def _check_run_folder(config: FinetuneConfig, checkpoints: Checkpoints, log: LossLog, done: int) -> None:

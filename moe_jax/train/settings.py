@@ -17,6 +17,7 @@ from moe_jax.models.lora import TARGETS
 from moe_jax.moe.runtime import DTYPES
 from moe_jax.options import Count, Natural, Real
 from moe_jax.sharding import hosts
+from moe_jax.sharding.layout import as_option
 from moe_jax.train.step import NonNegative, Positive, TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -116,20 +117,12 @@ def peak_rate(learning_rate: float | None, lora_rank: int) -> float:
     return learning_rate or (2e-4 if lora_rank else 2e-5)
 
 
-def held_out_fraction(config: FinetuneConfig) -> float:
-    return 0.0 if config.eval_data else config.eval_fraction
-
-
-def fixed_settings(config: FinetuneConfig, setup: Setup) -> dict[str, Any]:
-    """The settings that decide the losses, and so may not change on resuming, but for those that depend on the data."""
-    free = {"seq_len", "accumulate", "remat", "rebalance_every", "shard_weights"}
-    settings = config.model_dump(include=Recipe.model_fields.keys() - free)
-    settings["learning_rate"] = peak_rate(config.learning_rate, config.lora_rank)
-    settings["lora_targets"] = sorted(set(config.lora_targets)) if config.lora_rank else None
-    settings["eval_fraction"] = held_out_fraction(config)
-    identity = setup.identity()
-    identity[WEIGHTS_DIGEST] = identity.pop("weights' digest")
-    return settings | identity
+def free_settings(config: FinetuneConfig, setup: Setup) -> dict[str, str]:
+    """The settings that all hosts must share, but that may change when a run resumes."""
+    names = {"export", "export_dtype", "save_every", "shard_weights", "remat", "rebalance_every", "accumulate"}
+    values = config.model_dump(include=names) | {"layout": as_option(setup.runtime.layout)}
+    values |= {name: getattr(setup.loading, name) for name in ("num_slots", "exchange", "moe_max_num_tokens")}
+    return {name: str(value) for name, value in values.items()}
 
 
 class RunRecord(NamedTuple):
@@ -137,7 +130,7 @@ class RunRecord(NamedTuple):
 
     Attributes:
         position: How many rows the run has taken from its endless stream of shuffled epochs.
-        settings: The `fixed_settings`, with the rows' length and the data's digests.
+        settings: Those that decide the losses, and so may not change on resuming, and the data's digests.
         date: The day that the chat template takes for today.
         packing: The `PACKING` of the rows that the run took.
         holds_out_the_end: The run began with packing 1 or 2, which held out the last rows. They must stay untrained.
@@ -152,6 +145,20 @@ class RunRecord(NamedTuple):
     def as_extra(self) -> dict[str, Any]:
         data = {"packing": self.packing, "date": self.date.isoformat(), "holds_out_the_end": self.holds_out_the_end}
         return {"position": self.position, "settings": self.settings, "data": data}
+
+
+def record_of(config: FinetuneConfig, setup: Setup, last: RunRecord | None) -> RunRecord:
+    """The record of this run as it starts or resumes, without the settings that depend on the data."""
+    free = {"accumulate", "remat", "rebalance_every", "shard_weights"}
+    settings = config.model_dump(include=Recipe.model_fields.keys() - free) | setup.identity()
+    settings["learning_rate"] = peak_rate(config.learning_rate, config.lora_rank)
+    settings["lora_targets"] = sorted(set(config.lora_targets)) if config.lora_rank else None
+    settings["eval_fraction"] = 0.0 if config.eval_data else config.eval_fraction
+    settings[WEIGHTS_DIGEST] = settings.pop("weights' digest")
+    if last is None:
+        return RunRecord(0, settings, datetime.date.today())
+    settings["seq_len"] = config.seq_len or last.settings["seq_len"]
+    return last._replace(settings=settings, packing=PACKING)
 
 
 def last_checkpoint(config: FinetuneConfig, setup: Setup) -> tuple[int, RunRecord | None]:
@@ -169,22 +176,18 @@ def last_checkpoint(config: FinetuneConfig, setup: Setup) -> tuple[int, RunRecor
     if data["packing"] == 1:  # It let a conversation go on over several rows, so its rows may now be too short.
         settings["seq_len"] = config.seq_len or settings["seq_len"]
     settings["learning_rate"] = peak_rate(settings["learning_rate"], settings["lora_rank"])
-    settings["steps"] = _steps_in_all(config, step, settings["steps"])
-    setup.renew_digests([settings], WEIGHTS_DIGEST)
-    date, at_the_end = datetime.date.fromisoformat(data["date"]), data.get("holds_out_the_end", data["packing"] < 3)
-    return step, RunRecord(extra["position"], settings, date, data["packing"], at_the_end)
-
-
-def _steps_in_all(config: FinetuneConfig, done: int, planned: int) -> int:
-    """The length of a resumed run. It is the planned one, unless the run is finished and the user asks for more."""
-    if done == planned < config.steps and "steps" in config.model_fields_set:
-        logger.info("The run goes on from step %d, at the learning rates of a run of %d.", done, config.steps)
+    planned = settings["steps"]
+    if step == planned < config.steps and "steps" in config.model_fields_set:
+        logger.info("The run goes on from step %d, at the learning rates of a run of %d.", step, config.steps)
+        settings["steps"] = config.steps
     elif planned != config.steps:
         raise MoEJaxError(
             f"This run cannot resume that one: steps was {planned}, and is now {config.steps}. Give --steps {planned}, "
             "or more once it has taken those."
         )
-    return config.steps
+    setup.renew_digests([settings], WEIGHTS_DIGEST)
+    date, at_the_end = datetime.date.fromisoformat(data["date"]), data.get("holds_out_the_end", data["packing"] < 3)
+    return step, RunRecord(extra["position"], settings, date, data["packing"], at_the_end)
 
 
 def check_unchanged(last: RunRecord | None, settings: Mapping[str, Any]) -> None:

@@ -107,8 +107,8 @@ class Trainer:
         Returns:
             `loss`, the mean over the targets or the rows; `balance_loss`, `z_loss`, `grad_norm` and `rank_imbalance`.
         """
-        batch = self._batch(input_ids, loss_mask, segment_ids, positions, token_weights)
-        batch, state = self._with_extras(batch, routed_experts, extras), nnx.state((self.model, self.optimizer))
+        batch = self._batch(input_ids, loss_mask, segment_ids, positions)
+        batch = self._on_devices(self._with_extras(batch, token_weights, routed_experts, extras))
         if len(batch.input_ids) % self.config.accumulate:
             raise MoEJaxError(f"accumulate = {self.config.accumulate} must divide the batch of {len(batch.input_ids)}.")
         # The structure includes the modules' settings.
@@ -118,7 +118,7 @@ class Trainer:
                 self.model, self.optimizer, self.config, batch, self._loss_fn
             ).compile()
         with uninterrupted():  # The step consumes the old arrays.
-            state, metrics = self._programs[key](state, batch)
+            state, metrics = self._programs[key](nnx.state((self.model, self.optimizer)), batch)
             nnx.update((self.model, self.optimizer), state)
         metrics = jax.device_get(metrics)
         counts, rank_counts = metrics.pop("counts", None), metrics.pop("rank_counts", None)
@@ -142,7 +142,7 @@ class Trainer:
     ) -> tuple[float, int]:
         """The summed negative log-likelihood of a batch, and how many tokens it is over."""
         batch = self._batch(input_ids, loss_mask, segment_ids, positions)
-        return float(_evaluate(self.model, batch)), int(np.asarray(batch.targets)[:, 1:].sum())
+        return float(_evaluate(self.model, self._on_devices(batch))), int(batch.targets[:, 1:].sum())
 
     def _batch(
         self,
@@ -150,37 +150,33 @@ class Trainer:
         loss_mask: ArrayLike | None,
         segment_ids: ArrayLike | None,
         positions: ArrayLike | None,
-        weights: ArrayLike | None = None,
     ) -> TrainBatch:
         if (ids := np.asarray(input_ids)).ndim != 2 or ids.shape[1] < 2 or not len(ids):
             raise MoEJaxError(f"input_ids has shape {ids.shape}, but must be [batch, length] with a length above 1.")
-        given: dict[str, Any] = {
-            "loss_mask": (loss_mask, 1),
-            "segment_ids": (segment_ids, 0),
-            "positions": (positions, np.arange(ids.shape[1])),
-            "token_weights": (None if weights is None else as_array("token_weights", weights).astype(np.float32), 1),
-        }
-        arrays: dict[str, Any] = {
-            name: np.broadcast_to(default, ids.shape) if x is None else np.asarray(x)
-            for name, (x, default) in given.items()
-        }
-        for name, array in arrays.items():
+
+        def like_ids(name: str, given: ArrayLike | None, default: ArrayLike) -> Any:
+            array: Any = np.broadcast_to(default, ids.shape) if given is None else np.asarray(given)
             check_shape(name, array, ids.shape)
-        check_flags("loss_mask", arrays["loss_mask"])
-        segments = arrays["segment_ids"].astype(np.int32)
+            return array
+
+        mask = like_ids("loss_mask", loss_mask, 1)
+        segments = like_ids("segment_ids", segment_ids, 0).astype(np.int32)
+        places = like_ids("positions", positions, np.arange(ids.shape[1])).astype(np.int32)
+        check_flags("loss_mask", mask)
         check_ids("input_ids", ids * (segments >= 0), 0, self.model.config.vocab_size)
-        targets = (arrays["loss_mask"] != 0) & (segments >= 0) & (segments == np.roll(segments, 1, 1))
-        if not np.isfinite(arrays["token_weights"]).all():
-            raise MoEJaxError("token_weights must be finite numbers.")
-        targets &= arrays["token_weights"] != 0
-        batch = TrainBatch(ids.astype(np.int32), targets, segments, arrays["positions"].astype(np.int32))
-        batch = batch._replace(token_weights=None if weights is None else arrays["token_weights"])
-        return hosts.put(batch, self.model.runtime.partition.sharding())
+        targets = (mask != 0) & (segments >= 0) & (segments == np.roll(segments, 1, 1))
+        return TrainBatch(ids.astype(np.int32), targets, segments, places)
 
     def _with_extras(
-        self, batch: TrainBatch, routed_experts: ArrayLike | None, extras: Mapping[str, ArrayLike] | None
+        self, batch: TrainBatch, weights: ArrayLike | None, routed_experts: ArrayLike | None, extras: Mapping | None
     ) -> TrainBatch:
         shape, routes = batch.input_ids.shape, None
+        if weights is not None:
+            weights = as_array("token_weights", weights).astype(np.float32)
+            check_shape("token_weights", weights, shape)
+            if not np.isfinite(weights).all():
+                raise MoEJaxError("token_weights must be finite numbers.")
+            batch = batch._replace(token_weights=weights, targets=batch.targets & (np.asarray(weights) != 0))
         if routed_experts is not None:
             moe, routes = self.model.config.moe, as_array("routed_experts", routed_experts)
             check_shape("routed_experts", routes, (*shape, len(self.model.moe_layer_ids), moe.top_k))
@@ -191,8 +187,10 @@ class Trainer:
         for name, array in arrays.items():
             if array.shape[:1] != shape[:1]:
                 raise MoEJaxError(f"{name} has shape {array.shape}, but needs a first axis of {shape[0]}, the batch.")
-        routes, arrays = hosts.put(jax.device_get((routes, arrays)), self.model.runtime.partition.sharding())
         return batch._replace(routed_experts=routes, extras=arrays)
+
+    def _on_devices(self, batch: TrainBatch) -> TrainBatch:
+        return hosts.put(jax.device_get(batch), self.model.runtime.partition.sharding())
 
     def _rebalance(self, counts: np.ndarray) -> None:
         if every := self.config.rebalance_every:
