@@ -261,7 +261,7 @@ def test_arrays_that_were_concatenated_are_read_whole(tmp_path):
 
 
 def test_a_fault_in_an_array_or_an_endless_row_is_refused_without_reading_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("moe_jax.files.MAX_CHARACTERS", 1000)
     for start, message in ((b'[{"a" 1}', "Expecting ':'"), (b'[{"a": "', "above the limit of 1,000 characters")):
         (tmp_path / "a.json").write_bytes(start + b" " * 10**6 + b"\xff")  # Reaching the end would be another error.
         with pytest.raises(MoEJaxError, match=message):

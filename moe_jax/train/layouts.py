@@ -19,15 +19,10 @@ _TOKEN_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "attention_ma
 _NO_LABEL = -100
 _FALSE, _TRUE = ("0", "0.0", "false"), ("1", "1.0", "true")
 _SPEAKERS = {
-    "human": "user",
-    "user": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "assistant": "assistant",
+    **dict.fromkeys(["human", "user"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "assistant", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "tool"], "tool"),
     "system": "system",
-    "function_call": "assistant",
-    "observation": "tool",
-    "tool": "tool",
 }
 
 

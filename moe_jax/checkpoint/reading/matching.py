@@ -237,24 +237,20 @@ def _half_of(view: View, part: str | None) -> View:
     )
 
 
-# A block of the vision tower, as its publisher names it and as transformers does.
-_BLOCK, _HELD_BLOCK = "vision_tower.encoder.blocks.{layer}", "model.vision_tower.layers.{layer}"
+# The vision tower and one of its blocks, as its publisher names them and as transformers does.
+_TOWER, _HELD = "vision_tower", "model.vision_tower"
+_BLOCK, _HELD_BLOCK = _TOWER + ".encoder.blocks.{layer}", _HELD + ".layers.{layer}"
 # For each module, the published name, and then those that transformers writes.
 _TOWER_NAMES = {
-    "patches": [
-        f"{tower}.patch_embed.proj" for tower in ("vision_tower", "vision_tower.encoder", "model.vision_tower")
-    ],
-    "positions": [
-        "vision_tower.patch_embed.pos_emb.weight",
-        "model.vision_tower.patch_embed.pos_emb.position_embeddings",
-    ],
+    "patches": [f"{tower}.patch_embed.proj" for tower in (_TOWER, f"{_TOWER}.encoder", _HELD)],
+    "positions": [f"{_TOWER}.patch_embed.pos_emb.weight", f"{_HELD}.patch_embed.pos_emb.position_embeddings"],
     "attention_norm": [f"{_BLOCK}.norm0", f"{_HELD_BLOCK}.norm1"],
     "qkv": [f"{_BLOCK}.wqkv"],
     "out": [f"{_BLOCK}.wo", f"{_HELD_BLOCK}.attn.proj"],
     "mlp_norm": [f"{_BLOCK}.norm1", f"{_HELD_BLOCK}.norm2"],
     "up": [f"{_BLOCK}.mlp.fc0", f"{_HELD_BLOCK}.mlp.fc1"],
     "down": [f"{_BLOCK}.mlp.fc1", f"{_HELD_BLOCK}.mlp.fc2"],
-    "norm": ["vision_tower.encoder.final_layernorm", "model.vision_tower.final_layernorm"],
+    "norm": [f"{_TOWER}.encoder.final_layernorm", f"{_HELD}.final_layernorm"],
     "projector_norm": ["mm_projector.pre_norm", "model.mm_projector.pre_norm"],
     "projector_in": ["mm_projector.proj.0", "model.mm_projector.in_proj"],
     "projector_out": ["mm_projector.proj.2", "model.mm_projector.out_proj"],

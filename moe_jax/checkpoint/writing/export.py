@@ -88,7 +88,7 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
         for group in track(groups, "Exporting", progress):
             hosts.on_first(functools.partial(draft.add, _as_stored(model, group, find, kind)))
         if (origin := model.folder) is not None:
-            hosts.on_first(lambda: draft.copy(origin, _small_files(origin)))
+            hosts.on_first(lambda: draft.copy_small_files(origin))
         hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": _config(fields, model, kind.name)}))
 
 
@@ -105,12 +105,6 @@ def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, pr
         return wide
     logger.warning("%s Export as float32 to keep it all.", message)
     return kind
-
-
-def _small_files(folder: Path) -> list[Path]:
-    """The files to copy beside the weights. The quantisation config is left out, as the export is not quantised."""
-    paths = (path for pattern in (*SMALL_FILES, *tokenizer_code(folder)) for path in folder.glob(pattern))
-    return [path for path in paths if path.is_file() and path.name != QUANT_CONFIG]
 
 
 def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str, np.ndarray]:
@@ -254,11 +248,14 @@ class NewFolder:
         except (OSError, safetensors.SafetensorError) as error:
             raise MoEJaxError(f"Cannot write {self._target}: {error}.") from None
 
-    def copy(self, source: Path, paths: Iterable[Path]) -> None:
+    def copy_small_files(self, source: Path) -> None:
+        """Copy what goes beside the weights. The quantisation config is left out, as the export is not quantised."""
+        paths = (path for pattern in (*SMALL_FILES, *tokenizer_code(source)) for path in source.glob(pattern))
         with writing(self._target):
             for path in paths:
-                (copy := self._folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+                if path.is_file() and path.name != QUANT_CONFIG:
+                    (copy := self._folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(path, copy)
 
     def finish(self, json_files: dict[str, Any]) -> None:
         folder = self._folder
