@@ -224,7 +224,7 @@ def test_an_array_does_not_depend_on_where_its_pieces_end(tmp_path, monkeypatch,
     rows = [{"a": '🙂 "],[\\', "b": [-1.5e-7, True, None, float("-inf")], "c": {"d": 10**30}}, {}, {"e": "x" * 99}]
     text = " [\n" + " ,\n\n".join(map(json.dumps, rows)) + "\n]\n"
     (tmp_path / "a.json").write_text(text)
-    monkeypatch.setattr("moe_jax.files.reading.PIECE", size)
+    monkeypatch.setattr("moe_jax.files.PIECE", size)
     assert list(datasets.read_json_rows(tmp_path / "a.json")) == list(zip([2, 4, 6], rows, strict=True))
 
 
@@ -261,7 +261,7 @@ def test_arrays_that_were_concatenated_are_read_whole(tmp_path):
 
 
 def test_a_fault_in_an_array_or_an_endless_row_is_refused_without_reading_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("moe_jax.files.MAX_CHARACTERS", 1000)
     for start, message in ((b'[{"a" 1}', "Expecting ':'"), (b'[{"a": "', "above the limit of 1,000 characters")):
         (tmp_path / "a.json").write_bytes(start + b" " * 10**6 + b"\xff")  # Reaching the end would be another error.
         with pytest.raises(MoEJaxError, match=message):
