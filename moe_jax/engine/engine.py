@@ -27,7 +27,7 @@ from moe_jax.engine.stats import Clock, Stats
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.models.draft import DraftLayer
-from moe_jax.text.grammar import MaskMaker
+from moe_jax.text.grammar import make_masks
 
 _HEADROOM = 4 * MAX_DRAFTS  # More tokens than a sequence gains in the steps that the host has not yet read.
 
@@ -76,7 +76,7 @@ class Engine:
         split = config.disaggregation
         self.dispatcher = Dispatcher(links.prefill_instances, split, self.stats) if split else None
         self._drafter = make_drafter(config, len(self.scheduler.batch.serial))
-        self._masks = MaskMaker(model.config.vocab_size)
+        self._vocab_size = model.config.vocab_size
         self._recorder: Recorder | None = None
         self._flight: Flight | None = None
 
@@ -305,7 +305,7 @@ class Engine:
             (step.requests[i].ending.grammar, int(packing.rows[first_rows[i]]), step.drafts_of(i, first_tokens[i]))
             for i in np.flatnonzero(step.draws & batch.is_current(step) & batch.wants["grammar"][step.slots]).tolist()
         ]
-        return self._masks.make(batch.ranks * packing.rows_per_rank, wanted) if wanted else None
+        return make_masks(self._vocab_size, batch.ranks * packing.rows_per_rank, wanted) if wanted else None
 
     def _read(self, flight: Flight) -> None:
         with TraceAnnotation("wait"):

@@ -28,13 +28,7 @@ SMALL_BODY = 2**16
 # Arguments that no client may give: a template is a program, and the others could inject control tokens.
 _SERVERS_OWN = ("chat_template", "sanitize_control_tokens", "bos_token", "eos_token", "tools")
 _SLOW_FIELDS = ("structured_outputs", "response_format", "tool_choice", "strict", "image")
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -46,7 +40,7 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param and printable(param[:200]), code
 
     def body(self) -> JsonObject:
-        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
+        kind = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:

@@ -1,6 +1,7 @@
 """A conversation through the model's chat template, to tokens."""
 
 import ast
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -11,16 +12,7 @@ from pathlib import Path
 
 from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.files.reading import check_depth, read_text
-from moe_jax.text.conversation import (
-    REASONING_FIELDS,
-    ROLES,
-    Message,
-    Tools,
-    read_messages,
-    read_tools,
-    with_arguments,
-    with_parts,
-)
+from moe_jax.text.conversation import REASONING_FIELDS, ROLES, Message, Tools, read_messages, read_tools
 from moe_jax.text.reply_formats import format_of
 from moe_jax.text.rewrites import ORIGIN, Draft, Rewrite, first_loss, needed_rewrites, with_names
 from moe_jax.text.schemas import JsonObject, kimi_tool_arguments
@@ -46,7 +38,7 @@ class Template:
         self.source = _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2])), source) if date else source
 
     def render(self, messages: list[Message], arguments: Mapping[str, object]) -> str:
-        return self._render([with_parts(m) for m in messages] if self._reads_only_parts else messages, arguments)
+        return self._render([_with_parts(m) for m in messages] if self._reads_only_parts else messages, arguments)
 
     def fit(self, draft: Draft, arguments: Mapping[str, object], targets: Container[int] = ()) -> Draft:
         """Return the conversation, rewritten if this template would drop part of it. Raises if rewriting fails.
@@ -114,20 +106,19 @@ class Template:
         return needed_rewrites(self.reply_format, functools.partial(self._render_draft, arguments={}))
 
     def _render_draft(self, draft: Draft, arguments: Mapping[str, object]) -> str:
-        messages = [with_arguments(one, as_strings=self.reads_argument_strings) for one in draft.messages]
+        messages = [_with_arguments(one, as_strings=self.reads_argument_strings) for one in draft.messages]
         return self.render(messages, {**arguments, **self.tool_arguments(draft.tools)})
 
     @functools.cached_property
     def reads_argument_strings(self) -> bool:
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS_PROBE}}
-        return self._writes_probe(
-            _QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, probe=_ARGUMENTS_PROBE
-        )
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return self._writes_probe(_QUESTION, reply, probe=_ARGUMENTS_PROBE)
 
     @functools.cached_property
     def _reads_only_parts(self) -> bool:
         message = {"role": "user", "content": _PROBE}
-        return not self._writes_probe(message) and self._writes_probe(with_parts(message))
+        return not self._writes_probe(message) and self._writes_probe(_with_parts(message))
 
     def _writes_probe(self, *messages: Message, probe: str = _PROBE, **arguments: object) -> bool:
         try:
@@ -216,7 +207,7 @@ class ChatReader:
 
         def prepared(index: int, message: Message) -> Message:
             is_reply = message["role"] == "assistant"
-            message = with_arguments(message, as_strings="tool_calls" in message and template.reads_argument_strings)
+            message = _with_arguments(message, as_strings="tool_calls" in message and template.reads_argument_strings)
             message = escape(message, is_reply=is_reply) | {ORIGIN: index}
             return _with_answer_whole(message, opens_reasoning) if is_reply else message
 
@@ -245,6 +236,31 @@ class ChatReader:
         if source not in self._templates:
             self._templates[source] = Template(self.tokenizer, source, self.date)
         return self._templates[source]
+
+
+def _with_parts(message: Message) -> Message:
+    """Spell a message's text as a list of parts, which is the only form that some templates read."""
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _with_arguments(message: Message, *, as_strings: bool) -> Message:
+    """Convert tool calls' arguments to JSON strings, as OpenAI's clients send, or objects, as most templates need."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": _respelled(call["function"]["arguments"], as_strings)}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _respelled(arguments: object, as_string: bool) -> object:
+    with contextlib.suppress(ValueError, TypeError, RecursionError, MoEJaxError):  # A model may have written anything.
+        if as_string and not isinstance(arguments, str):
+            return json.dumps(arguments, ensure_ascii=False)
+        if not as_string and isinstance(arguments, str):
+            check_depth("A tool call", parsed := json.loads(arguments))
+            return parsed
+    return arguments
 
 
 def _with_answer_whole(message: Message, opens_reasoning: Callable[[], bool]) -> Message:

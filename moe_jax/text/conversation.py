@@ -1,9 +1,7 @@
-"""Checking the messages and tools that users give, and the other spellings of them that templates need."""
+"""Checking the messages and tools that users give."""
 
-import contextlib
 import inspect
 import itertools
-import json
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -102,9 +100,9 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         run, calls = list(group), ordered[-1].get("tool_calls", ()) if ordered else ()
         places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        ordered += (
-            sorted(run, key=lambda one: places.get(str(one.get("tool_call_id")), len(calls))) if is_result else run
-        )
+        if is_result:
+            run.sort(key=lambda one: places.get(str(one.get("tool_call_id")), len(calls)))
+        ordered += run
     return ordered
 
 
@@ -125,28 +123,3 @@ def read_tools(tools: object) -> list[JsonObject] | None:
 
     check_depth("tools", schemas := [dict(t) if isinstance(t, Mapping) else get_json_schema(t) for t in tools])
     return schemas or None
-
-
-def with_parts(message: Message) -> Message:
-    """Spell a message's text as a list of parts, which is the only form that some templates read."""
-    content = message.get("content")
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
-
-
-def with_arguments(message: Message, *, as_strings: bool) -> Message:
-    """Convert tool calls' arguments to JSON strings, as OpenAI's clients send, or objects, as most templates need."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": _respelled(call["function"]["arguments"], as_strings)}}
-        for call in message.get("tool_calls", ())
-    ]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _respelled(arguments: object, as_string: bool) -> object:
-    with contextlib.suppress(ValueError, TypeError, RecursionError, MoEJaxError):  # A model may have written anything.
-        if as_string and not isinstance(arguments, str):
-            return json.dumps(arguments, ensure_ascii=False)
-        if not as_string and isinstance(arguments, str):
-            check_depth("A tool call", parsed := json.loads(arguments))
-            return parsed
-    return arguments

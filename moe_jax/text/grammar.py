@@ -25,6 +25,7 @@ _KEPT = 32  # The size of the LRU caches of checked and compiled grammars.
 _EFFORT = 8  # How much more work a mask may take with the model's tokens than in the trial, which has only bytes.
 # If any white space were allowed, a model could write it without end.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_workers = functools.cache(llguidance.LLExecutor)  # Its threads compute many matchers' masks at once.
 
 
 def read_structure(given: object) -> JsonObject | None:
@@ -46,9 +47,8 @@ def read_structure(given: object) -> JsonObject | None:
             wanted = {"json": "a schema", "choice": "a list of strings", "json_object": "true"}.get(kind, "a string")
             raise ValueError(f"{kind} must be {wanted}")
     try:
-        check_depth(
-            "structured_outputs", value := json.loads(value) if kind == "json" and type(value) is str else value
-        )
+        value = json.loads(value) if kind == "json" and type(value) is str else value
+        check_depth("structured_outputs", value)
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
         text.encode()  # Half of a surrogate pair fails here.
     except (TypeError, ValueError, RecursionError) as error:
@@ -86,27 +86,17 @@ class Grammars:
         return self._control_tokens()
 
 
-class MaskMaker:
-    """Computes many matchers' masks at once, on llguidance's own threads."""
+def make_masks(vocab_size: int, rows: int, wanted: Sequence[tuple[Matcher, int, list[int]]]) -> np.ndarray:
+    """Return the token bitmask, int32 `[rows, words]`, with a bit set for each allowed token.
 
-    def __init__(self, vocab_size: int) -> None:
-        self._words = -(-vocab_size // 32)
-
-    def make(self, rows: int, wanted: Sequence[tuple[Matcher, int, list[int]]]) -> np.ndarray:
-        """Return the token bitmask, int32 `[rows, words]`, with a bit set for each allowed token.
-
-        Each of `wanted` is a matcher, its row, and drafts. The mask that follows each draft is in the next row.
-        """
-        masks = np.zeros((rows, self._words), np.int32)
-        if plain := [(matcher, row) for matcher, row, drafts in wanted if not drafts]:
-            fill_next_token_bitmask_par(self._workers, plain, masks)
-        if drafted := [entry for entry in wanted if entry[2]]:
-            fill_next_token_bitmask_par_with_draft_tokens(self._workers, drafted, masks)
-        return masks
-
-    @functools.cached_property
-    def _workers(self) -> llguidance.LLExecutor:
-        return llguidance.LLExecutor()
+    Each of `wanted` is a matcher, its row, and drafts. The mask that follows each draft is in the next row.
+    """
+    masks = np.zeros((rows, -(-vocab_size // 32)), np.int32)
+    if plain := [(matcher, row) for matcher, row, drafts in wanted if not drafts]:
+        fill_next_token_bitmask_par(_workers(), plain, masks)
+    if drafted := [entry for entry in wanted if entry[2]]:
+        fill_next_token_bitmask_par_with_draft_tokens(_workers(), drafted, masks)
+    return masks
 
 
 def allows_any(matcher: Matcher, tokens: Sequence[int]) -> bool:

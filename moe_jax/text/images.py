@@ -151,9 +151,8 @@ def _on_white(image: "PIL.Image.Image") -> "PIL.Image.Image":
 
     if image.mode.startswith("I;16"):
         levels = np.asarray(image)
-        image = PIL.Image.fromarray(
-            np.where(levels == image.info.get("transparency"), 255, levels >> 8).astype(np.uint8)
-        )
+        greys = np.where(levels == image.info.get("transparency"), 255, levels >> 8)
+        image = PIL.Image.fromarray(greys.astype(np.uint8))
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

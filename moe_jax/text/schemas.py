@@ -35,16 +35,8 @@ CONSTRAINTS = {
 }
 _KEYWORDS = {"type", "enum", "const", "$ref", "not", "if", *_SCHEMAS}.union(*CONSTRAINTS.values())
 _NOTES = {"$schema", "$id", "$comment", "title", "description", "default", "examples", "x-guidance"}
-_WRAPPERS = (
-    "response_format",
-    "format",
-    "json_schema",
-    "function",
-    "schema",
-    "parameters",
-    "input_schema",
-    "inputSchema",
-)
+_HOLD_A_SCHEMA = ("schema", "parameters", "input_schema", "inputSchema")
+_WRAPPERS = ("response_format", "format", "json_schema", "function", *_HOLD_A_SCHEMA)
 _EXACT, _INT64 = 2**53, 2**63  # llguidance holds a schema's numbers as floats, and its integers in 64 bits.
 
 

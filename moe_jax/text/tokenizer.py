@@ -28,10 +28,7 @@ _TAG = re.compile(r"</?\w+>")
 
 
 class Tokenizer:
-    """transformers' tokenizer for a folder. A checkpoint may have none; it then takes ids, and its text is empty.
-
-    Args:
-    """
+    """transformers' tokenizer for a folder. A checkpoint may have none; it then takes ids, and its text is empty."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder, self._vocabulary = folder, None
@@ -222,8 +219,6 @@ def is_kimi(folder: Path) -> bool:
 
 def _load(folder: Path) -> Vocabulary:
     try:
-        if is_kimi(folder):
-            return KimiVocabulary(folder)
-        return TransformersVocabulary(folder)
+        return KimiVocabulary(folder) if is_kimi(folder) else TransformersVocabulary(folder)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise MoEJaxError(f"Cannot read the tokenizer in {folder}: {' '.join(str(error).split())[:300]}") from None

@@ -44,9 +44,8 @@ def with_both_options(conversation: object, use: ToolUse, structure: JsonObject 
 
     Otherwise the model starts an answer in prose, which the grammar forbids, and so it repeats its last call.
     """
-    may_answer = (
-        use.tool_choice in (None, "auto") or member(use.tool_choice, "allowed_tools", dict).get("mode") == "auto"
-    )
+    mode = member(use.tool_choice, "allowed_tools", dict).get("mode")
+    may_answer = use.tool_choice in (None, "auto") or mode == "auto"
     if not (structure and use.tools and may_answer and isinstance(conversation, list | tuple) and conversation):
         return conversation
     ((kind, value),) = structure.items()
@@ -100,11 +99,8 @@ def _functions(offered: list[Mapping[str, object]], choice: ToolChoice) -> tuple
             return offered, True
         case {"type": "function", "function": {"name": str()}}:
             return _named(offered, [choice]), True
-        case {
-            "type": "allowed_tools",
-            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools},
-        }:
-            return _named(offered, tools), mode == "required"
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as own}}:
+            return _named(offered, own), mode == "required"
     raise MoEJaxError(
         "tool_choice must be 'auto', 'none', 'required', {'type': 'function', 'function': {'name': ...}} or "
         f"OpenAI's allowed_tools, not {choice!r}.",
@@ -226,9 +222,8 @@ class _ReplyGrammar:
         head = " /[0-9]{1,3}/ ".join(self._literal(fill(part, {"NAME": name})) for part in before.split("INDEX"))
         if self._writing.parameter is None:
             is_object = all(root.types == {"object"} for root in parameters.roots)
-            arguments = schema_rule(
-                for_grammar(schema if is_object else {**schema, "type": "object", "nullable": False})
-            )
+            as_object = schema if is_object else {**schema, "type": "object", "nullable": False}
+            arguments = schema_rule(for_grammar(as_object))
         else:
             arguments = " | ".join(self._parameters(parameters, root) or '""' for root in roots)
         return f"{head} {self._rule(arguments)} {self._literal(after)}"

@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import llguidance
 
@@ -38,32 +38,12 @@ class Located(NamedTuple):
     ends: list[int]  # For each token, the index of the character after it.
 
 
-class Vocabulary(Protocol):
-    """The interface of a tokenizer. `renderer` is a transformers tokenizer that holds the chat template."""
-
-    added: dict[str, AddedToken]
-    eos_ids: list[int]
-    renderer: "PreTrainedTokenizerBase"
-
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
-
-    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str: ...
-
-    def locate(self, text: str) -> Located:
-        """Encode without adding special tokens, and give each token's end offset too."""
-        ...
-
-    def respelled(self, spellings: Mapping[str, str]) -> Callable[[str], Located]:
-        """Return a `locate` in which these added tokens have new spellings, and their old ones are plain text."""
-        ...
-
-    def for_grammars(self, size: int | None, eos_ids: list[int]) -> llguidance.LLTokenizer:
-        """Return llguidance's tokenizer, padded to `size` tokens. Raises `ValueError` if there are more."""
-        ...
+# Both have the same attributes and methods, which the first describes.
+type Vocabulary = TransformersVocabulary | KimiVocabulary
 
 
 class TransformersVocabulary:
-    """The tokenizer that transformers' `AutoTokenizer` gives for a folder, as a `Vocabulary`."""
+    """The tokenizer that transformers' `AutoTokenizer` gives for a folder. `renderer` holds the chat template."""
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -79,10 +59,12 @@ class TransformersVocabulary:
         return self._auto.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def locate(self, text: str) -> Located:
+        """Encode without adding special tokens, and give each token's end offset too."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         return Located(encoding.ids, [end for _, end in encoding.offsets])
 
     def respelled(self, spellings: Mapping[str, str]) -> Callable[[str], Located]:
+        """Return a `locate` in which these added tokens have new spellings, and their old ones are plain text."""
         import tokenizers
 
         spec = json.loads(self._backend.to_str())
@@ -99,6 +81,7 @@ class TransformersVocabulary:
         return locate
 
     def for_grammars(self, size: int | None, eos_ids: list[int]) -> llguidance.LLTokenizer:
+        """Return llguidance's tokenizer, padded to `size` tokens. Raises `ValueError` if there are more."""
         return llguidance.LLTokenizer(self._backend.to_str(), n_vocab=size, eos_token=eos_ids)
 
     @functools.cached_property

@@ -37,7 +37,6 @@ _NEUTRAL = {
 _TEMPLATE_FIELDS = {"add_generation_prompt": bool, "continue_final_message": bool, "reasoning_effort": str}
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 _RENAMED = ("max_completion_tokens", "top_logprobs", "response_format")
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 type _Entries = Sequence[dict[int, Logprob] | None]  # For each token, the logprobs that were asked for, by id.
 
@@ -89,10 +88,8 @@ def sampling_fields(body: Mapping[str, Any], *, is_chat: bool) -> JsonObject:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
     top = fields.pop("top_logprobs", None)
     if is_chat and not isinstance(wanted := fields.pop("logprobs", False), bool):
-        raise MoEJaxError(
-            f"In a chat, logprobs must be true or false, not {wanted!r}. Give a count as top_logprobs.",
-            field="logprobs",
-        )
+        message = f"In a chat, logprobs must be true or false, not {wanted!r}. Give a count as top_logprobs."
+        raise MoEJaxError(message, field="logprobs")
     if is_chat and wanted:
         fields["logprobs"] = top or 0
     elif top:
@@ -212,14 +209,13 @@ class ResponseWriter:
             extras["prompt_token_ids"] = output.prompt_token_ids
         if self._request.wants_prompt_logprobs:
             extras["prompt_logprobs"] = [
-                entry
-                and {
-                    id: {"logprob": max(one.logprob, _LEAST_LOGPROB), "rank": one.rank, "decoded_token": self._name(id)}
-                    for id, one in entry.items()
-                }
+                entry and {id: self._ranked(id, one) for id, one in entry.items()}
                 for entry in output.prompt_logprobs or ()
             ]
         return extras
+
+    def _ranked(self, id: int, one: Logprob) -> JsonObject:
+        return {"logprob": _finite(one), "rank": one.rank, "decoded_token": self._name(id)}
 
     def _token_ids(self, delta: Delta) -> JsonObject:
         return {"token_ids": [delta.token_id]} if self._request.return_token_ids else {}
@@ -249,35 +245,23 @@ class _ChatWriter(ResponseWriter):
     def _choice(self, index: int, output: RequestOutput, sample: Completion) -> JsonObject:
         content = None if sample.tool_calls and not sample.content else sample.content
         message = {"role": "assistant", "content": content, "refusal": None} | self._reasoning(sample.reasoning)
-        return {
-            "index": index,
-            "message": message | ({"tool_calls": sample.tool_calls} if sample.tool_calls else {}),
-            "logprobs": self._logprobs(sample.token_ids, sample.logprobs),
-            "finish_reason": self._finish_reason(sample.finish_reason, len(sample.tool_calls)),
-        }
+        message |= {"tool_calls": sample.tool_calls} if sample.tool_calls else {}
+        reason = self._finish_reason(sample.finish_reason, len(sample.tool_calls))
+        return _choice_of(index, self._logprobs(sample.token_ids, sample.logprobs), reason, message=message)
 
     def _pieces(self, index: int, delta: Delta) -> Iterator[JsonObject]:
         if index not in self._calls_sent:
             self._calls_sent[index] = 0
-            yield {
-                "index": index,
-                "delta": {"role": "assistant", "content": ""},
-                "logprobs": None,
-                "finish_reason": None,
-            }
+            yield _choice_of(index, None, None, delta={"role": "assistant", "content": ""})
         new = ({"content": delta.content} if delta.content else {}) | self._reasoning(delta.reasoning)
         if delta.tool_calls:
-            new["tool_calls"] = [
-                call | {"index": i} for i, call in enumerate(delta.tool_calls, self._calls_sent[index])
-            ]
+            numbered = enumerate(delta.tool_calls, self._calls_sent[index])
+            new["tool_calls"] = [call | {"index": i} for i, call in numbered]
             self._calls_sent[index] += len(delta.tool_calls)
         if new or delta.logprobs or delta.finish_reason or self._request.return_token_ids:
-            yield {
-                "index": index,
-                "delta": new,
-                "logprobs": self._logprobs([delta.token_id], [delta.logprobs] if delta.logprobs else None),
-                "finish_reason": self._finish_reason(delta.finish_reason, self._calls_sent[index]),
-            } | self._token_ids(delta)
+            logprobs = self._logprobs([delta.token_id], [delta.logprobs] if delta.logprobs else None)
+            reason = self._finish_reason(delta.finish_reason, self._calls_sent[index])
+            yield _choice_of(index, logprobs, reason, delta=new) | self._token_ids(delta)
 
     def _reasoning(self, text: str | None) -> JsonObject:
         """Return the reasoning under both of the field names that clients look for."""
@@ -289,11 +273,7 @@ class _ChatWriter(ResponseWriter):
     def _logprobs(self, ids: list[int], entries: Sequence[dict[int, Logprob]] | None) -> JsonObject | None:
         def described(id: int, entry: dict[int, Logprob]) -> JsonObject:
             data = self._tokenizer.token_bytes(id)
-            return {
-                "token": token_name(data, id),
-                "logprob": max(entry[id].logprob, _LEAST_LOGPROB),
-                "bytes": list(data),
-            }
+            return {"token": token_name(data, id), "logprob": _finite(entry[id]), "bytes": list(data)}
 
         def with_best(id: int, entry: dict[int, Logprob]) -> JsonObject:
             best = sorted(entry, key=lambda other: entry[other].rank)[: self._params.logprobs]
@@ -321,7 +301,7 @@ class _CompletionWriter(ResponseWriter):
             ids, text = output.prompt_token_ids + ids, self._request.echo[index // self._params.n] + text
             entries = [*(output.prompt_logprobs or ()), *entries]
         reason = "length" if self._request.only_echoes else sample.finish_reason
-        return {"index": index, "text": text, "logprobs": self._logprobs(index, ids, entries), "finish_reason": reason}
+        return _choice_of(index, self._logprobs(index, ids, entries), reason, text=text)
 
     def _pieces(self, index: int, delta: Delta) -> Iterator[JsonObject]:
         text = delta.text
@@ -329,13 +309,12 @@ class _CompletionWriter(ResponseWriter):
             text = self._request.echo[delta.index] + text
         if text or delta.logprobs or delta.finish_reason or self._request.return_token_ids:
             logprobs = self._logprobs(index, [delta.token_id], [delta.logprobs])
-            choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-            yield choice | self._token_ids(delta)
+            yield _choice_of(index, logprobs, delta.finish_reason, text=text) | self._token_ids(delta)
 
     def _logprobs(self, index: int, ids: list[int], entries: _Entries) -> JsonObject | None:
         if self._params.logprobs is None:
             return None
-        values = [{id: max(one.logprob, _LEAST_LOGPROB) for id, one in own.items()} if own else None for own in entries]
+        values = [{id: _finite(one) for id, one in own.items()} if own else None for own in entries]
         offsets = []
         for id in ids:
             offsets.append(self._offsets[index])
@@ -347,6 +326,14 @@ class _CompletionWriter(ResponseWriter):
             "top_logprobs": [own and {self._name(id): value for id, value in own.items()} for own in values],
             "text_offset": offsets,
         }
+
+
+def _choice_of(index: int, logprobs: JsonObject | None, finish_reason: str | None, **content: object) -> JsonObject:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+def _finite(one: Logprob) -> float:
+    return max(one.logprob, -9999.0)  # JSON has no infinity.
 
 
 def _counts(read: int, written: int) -> JsonObject:
