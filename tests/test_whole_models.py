@@ -34,8 +34,8 @@ def picks(monkeypatch):
 @pytest.mark.parametrize("choice", [TRITON, "auto" if ON_GPU else MOSAIC])
 @pytest.mark.parametrize("name", ["grouped", "latent", "linear", "windowed" if ON_GPU else extra("windowed")])
 def test_prefill_decode_and_the_gradient_match_the_reference(name, choice, picks):
-    errors = list(models.compare_small(name, choice))
-    assert [(error.stage, error.fault) for error in errors] == [("prefill", None), ("decode", None), ("gradient", None)]
+    faults_found = [(one["stage"], one["fault"]) for one in models.compare_small(name, choice)]
+    assert faults_found == [("prefill", None), ("decode", None), ("gradient", None)]
     on_hopper = Kernels(choice, jax.devices()[0]).backend == "mosaic"
     if on_hopper or choice == TRITON:
         wanted = (HOPPER if on_hopper else AMPERE) | ({"gated_delta": {"triton"}} if name == "linear" else {})
@@ -53,5 +53,5 @@ def test_prefill_decode_and_the_gradient_match_the_reference(name, choice, picks
 )
 def test_a_planted_fault_is_caught(plant, choice, fault, monkeypatch):
     plant(monkeypatch)
-    print(found := next(filter(None, (error.fault for error in models.compare_small("grouped", choice)))))
+    print(found := next(filter(None, (one["fault"] for one in models.compare_small("grouped", choice)))))
     assert found.startswith(fault)

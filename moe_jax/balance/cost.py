@@ -124,9 +124,8 @@ class Gains:
         between = self._network.inverse[layer, own]
         curvature = self._diagonal[layer, own][..., None] + self._diagonal[:, None] - 2 * between + 2 * _FIXED
         # These are the search's largest arrays, so they are float32.
-        slope, curvature = (
-            x.astype(np.float32).repeat(self.load.shape[1] // x.shape[2], 2) for x in (slope, curvature)
-        )
+        held = self.load.shape[1] // self._network.ep
+        slope, curvature = (x.astype(np.float32).repeat(held, 2) for x in (slope, curvature))
         load = self.load.astype(np.float32)
         shed = load[layer, first][..., None] - load[:, None]
         return shed * (slope - shed * curvature)

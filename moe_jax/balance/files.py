@@ -276,7 +276,12 @@ def read_run(
     if not (kept := [i for i in found.iterations if start <= i and (stop is None or i < stop)]):
         raise MoEJaxError(f"No iteration is left. {folder} has {first} to {last}.")
     if os.path.lexists(path := as_path(folder) / _RUN):
-        run = _read_run_info(path, len(found.iterations))
+        fields, steps = read_json(path), len(found.iterations)
+        with blaming(path):
+            run = RunInfo(**fields)
+            check_choice("replica_split", run.replica_split, SPLITS)
+        if len(run.padded_pairs) != steps:
+            raise MoEJaxError(f"{path} describes {len(run.padded_pairs)} iterations, but the statistics have {steps}.")
     else:
         if recorded_with is None:
             logger.warning(
@@ -289,13 +294,3 @@ def read_run(
     rows = slice(kept[0] - first, kept[-1] + 1 - first)
     run = run.model_copy(update={"padded_pairs": run.padded_pairs[rows]})
     return RecordedRun(found._replace(counts=found.counts[rows], iterations=kept), run)
-
-
-def _read_run_info(path: Path, iterations: int) -> RunInfo:
-    fields = read_json(path)
-    with blaming(path):
-        run = RunInfo(**fields)
-        check_choice("replica_split", run.replica_split, SPLITS)
-    if len(run.padded_pairs) != iterations:
-        raise MoEJaxError(f"{path} describes {len(run.padded_pairs)} iterations, but the statistics have {iterations}.")
-    return run

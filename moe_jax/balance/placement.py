@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from moe_jax.errors import MoEJaxError, check_count
+from moe_jax.errors import MoEJaxError, check_at_most, check_count
 from moe_jax.kernels.router import MAX_EXPERTS
 from moe_jax.moe.replicas import check_slots
 
@@ -45,11 +45,9 @@ class Placement:
         return Placement(self.slot_to_expert[layers], self.ep, self.num_experts)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Placement)
-            and self.ep == other.ep
-            and np.array_equal(self.slot_to_expert, other.slot_to_expert)
-        )
+        if not isinstance(other, Placement):
+            return False
+        return self.ep == other.ep and np.array_equal(self.slot_to_expert, other.slot_to_expert)
 
     def __repr__(self) -> str:
         return (
@@ -72,9 +70,7 @@ def twins(placement: Placement) -> np.ndarray:
 
 def check_sizes(num_experts: int, num_slots: int, ep: int) -> None:
     check_count("ep", ep)
-    check_count("num_experts", num_experts)
-    if num_experts > MAX_EXPERTS:
-        raise MoEJaxError(f"There are {num_experts} experts, which is above the limit of {MAX_EXPERTS}.")
+    check_at_most("num_experts", num_experts, MAX_EXPERTS)
     check_slots(num_slots, num_experts, ep)
 
 

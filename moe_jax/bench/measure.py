@@ -169,10 +169,6 @@ class _Steered(nnx.Module):
         return self.router(x, mask=mask)._replace(ids=self.ids[...])
 
 
-def _forward(layer: MoE, x: jax.Array) -> jax.Array:
-    return layer(x)
-
-
 def _backward(layer: MoE, x: jax.Array) -> PyTree:
     graph, params, rest = nnx.split(layer, nnx.Param, ...)  # type: ignore[misc]
 
@@ -215,7 +211,7 @@ def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int,
     if case.num_slots:
         balance.apply(layer, balance.plan(counts, case.num_slots, layout.ep))
 
-    run = jax.jit(_backward if case.gradients else _forward, compiler_options=compiler_options(partition.device))
+    run = jax.jit(_backward if case.gradients else MoE.__call__, compiler_options=compiler_options(partition.device))
     program = run.lower(layer, x).compile()
     if memory := program.memory_analysis():
         _check_memory(memory.temp_size_in_bytes + memory.output_size_in_bytes, layer)

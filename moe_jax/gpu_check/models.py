@@ -6,7 +6,7 @@ weights.
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from moe_jax.engine.cache.pages import cache_shapes
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.engine.runner.step import Bucket, StepInputs, input_shapes, lower_step
+from moe_jax.gpu_check.processes import Findings
 from moe_jax.kernels.table import REFERENCE
 from moe_jax.kernels.trust import row_errors
 from moe_jax.models.config import ModelConfig
@@ -66,16 +67,10 @@ _MOST_REROUTED = 0.25  # Rounding swaps a token's nearly tied experts, and such 
 _FEWEST_VALUES = 64  # Of a gradient that is compared. A few sums can all nearly cancel, and leave mostly rounding.
 
 
-class Error(NamedTuple):
+def _finding(stage: str, worst: str, error: float) -> dict[str, Any]:
     """The relative error of the worst token of a step, or of the worst weight's gradient."""
-
-    stage: str
-    worst: str
-    error: float
-
-    @property
-    def fault(self) -> str | None:
-        return None if self.error <= _TOLERANCE else f"{self.stage}: {self.worst} is off by {self.error:.3g}"
+    fault = None if error <= _TOLERANCE else f"{stage}: {worst} is off by {error:.3g}"
+    return {"stage": stage, "worst": worst, "error": error, "fault": fault}
 
 
 def small_model(name: str, kernels: str) -> Model:
@@ -91,32 +86,26 @@ def random_model(config: ModelConfig, format: str | None, kernels: str) -> Model
     return model
 
 
-def compare_small(name: str, kernels: str) -> Iterator[Error]:
+def compare_small(name: str, kernels: str) -> Findings:
     model, reference = small_model(name, kernels), small_model(name, REFERENCE)
     yield from compare_steps(model, reference)
     yield compare_gradients(model, reference)
 
 
-def compare_steps(model: Model, reference: Model) -> Iterator[Error]:
+def compare_steps(model: Model, reference: Model) -> Findings:
     """The last layer's results in the engine's mixed step, and in the decode step after it."""
-    for stage, ours, wanted in zip(("prefill", "decode"), _steps(model), _steps(reference), strict=True):
-        same_routes = (np.sort(ours.ids) == np.sort(wanted.ids)).all((1, 2))
+    stages = zip(("prefill", "decode"), _steps(model), _steps(reference), strict=True)
+    for stage, (hidden, ids), (wanted_hidden, wanted_ids) in stages:
+        same_routes = (np.sort(ids) == np.sort(wanted_ids)).all((1, 2))
         if (rerouted := (~same_routes).sum()) > max(1, _MOST_REROUTED * len(same_routes)):
-            yield Error(stage, "the choice of experts", float(rerouted / len(same_routes)))
+            yield _finding(stage, "the choice of experts", float(rerouted / len(same_routes)))
             continue
-        errors = np.where(same_routes, row_errors(ours.hidden, wanted.hidden), 0)
-        yield Error(stage, f"token {errors.argmax()}", float(errors.max()))
+        errors = np.where(same_routes, row_errors(hidden, wanted_hidden), 0)
+        yield _finding(stage, f"token {errors.argmax()}", float(errors.max()))
 
 
-class _StepResults(NamedTuple):
-    """Each token's last hidden state, and its expert ids."""
-
-    hidden: np.ndarray
-    ids: np.ndarray
-
-
-def _steps(model: Model) -> Iterator[_StepResults]:
-    """The cache starts full of random values, which stand for the earlier tokens."""
+def _steps(model: Model) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each token's last hidden state and expert ids. The cache starts with random values, for the earlier tokens."""
     rng, slots = np.random.default_rng(0), np.where(_NEW > 0, np.arange(len(_NEW), dtype=np.int32), -1)
     shapes = cache_shapes(model, plan_cache(model.config, _ENGINE))
     cache = jax.tree.map(lambda like: jnp.asarray(rng.normal(0, 2, like.shape), like.dtype), shapes)
@@ -129,10 +118,10 @@ def _steps(model: Model) -> Iterator[_StepResults]:
         inputs = StepInputs._make([tokens, slots, query_lens, kv_lens, lasts.astype(np.int32)])
         out = lower_step(model, _ENGINE, bucket).compile()(jax.tree.leaves(model), cache, slots, table, inputs, None)
         cache, real = out.cache, query_lens.sum()
-        yield _StepResults(np.asarray(out.hidden)[:real], np.asarray(out.routes.ids)[:real])
+        yield np.asarray(out.hidden)[:real], np.asarray(out.routes.ids)[:real]
 
 
-def compare_gradients(model: Model, reference: Model, length: int = 48, wrt: Any = nnx.Param) -> Error:
+def compare_gradients(model: Model, reference: Model, length: int = 48, wrt: Any = nnx.Param) -> dict[str, Any]:
     """Of a sequence's log-probability. The reference replays the model's choice of experts."""
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, length))
     ours, routes = gradient(model, tokens, None, wrt)
@@ -144,7 +133,7 @@ def compare_gradients(model: Model, reference: Model, length: int = 48, wrt: Any
         if found.size >= _FEWEST_VALUES
     }
     worst = list(errors)[np.argmax(list(errors.values()))]
-    return Error("gradient", worst, float(errors[worst]))
+    return _finding("gradient", worst, float(errors[worst]))
 
 
 @nnx.jit(static_argnums=3)

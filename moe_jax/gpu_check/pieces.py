@@ -58,11 +58,6 @@ def try_kernel(choice: str, name: str) -> Findings:
     yield {"fault": trust.find_fault(trial, kernel, trial.dtype, spans_hosts=False)}
 
 
-def small_model(choice: str, name: str) -> Findings:
-    for error in models.compare_small(name, choice):
-        yield error._asdict() | {"fault": error.fault}
-
-
 def sanitize(choice: str, name: str, tool: str) -> Findings:
     """A trial under NVIDIA's `compute-sanitizer`, which sees faults that leave the results right."""
     yield MY_TURN
@@ -76,7 +71,7 @@ def checks(choice: str, trials: list[str]) -> list[Piece]:
     """What is right or wrong at small sizes, however many pieces share the GPU."""
     return [
         *(Piece(f"trial/{name}", try_kernel, (choice, name)) for name in trials),
-        *(Piece(f"model/{name}", small_model, (choice, name)) for name in models.SMALL_MODELS),
+        *(Piece(f"model/{name}", models.compare_small, (name, choice)) for name in models.SMALL_MODELS),
     ]
 
 

@@ -149,12 +149,8 @@ def _beside_the_reference(
     fault = departure(lambda: first[0], jax.device_get(reference(sets)[0]), np.dtype(precision))
     if not fault and not all(jax.tree.all(jax.tree.map(jnp.array_equal, first, ours(sets))) for _ in range(repeats)):
         fault = "its results differ from run to run"
-    programs = {"microseconds": ours, "xla_microseconds": reference}
-    times = {
-        name: 1e6 * seconds_for(functools.partial(one, sets), min(5, repeats)) / copies
-        for name, one in programs.items()
-    }
-    times |= details
+    own, xla = (1e6 * seconds_for(functools.partial(one, sets), min(5, repeats)) / copies for one in (ours, reference))
+    times = {"microseconds": own, "xla_microseconds": xla, **details}
     yield {name: value and round(value, 1) for name, value in times.items()} | {"fault": fault}
 
 
@@ -247,8 +243,7 @@ def _model(name: str, layers: int, choice: str) -> Model:
 
 def steps(choice: str, name: str) -> Findings:
     """One layer, since in a deeper model rounding would send most tokens to other experts somewhere."""
-    for error in models.compare_steps(_model(name, 1, choice), _model(name, 1, REFERENCE)):
-        yield error._asdict() | {"fault": error.fault}
+    yield from models.compare_steps(_model(name, 1, choice), _model(name, 1, REFERENCE))
 
 
 def decode(choice: str, name: str, layers: int, batch: int, tokens: int) -> Findings:
@@ -269,8 +264,7 @@ def training(choice: str, name: str, length: int, lora: bool) -> Findings:
     pair, wrt = [_model(name, 2, kernels) for kernels in (choice, REFERENCE)], nnx.LoRAParam if lora else nnx.Param
     for model in pair if lora else ():
         add_lora(model, targets=["attention", "experts"])
-    error = models.compare_gradients(pair[0], pair[1], length, wrt)
-    yield error._asdict() | {"fault": error.fault}
+    yield models.compare_gradients(pair[0], pair[1], length, wrt)
     tokens = np.random.default_rng(0).integers(pair[0].config.vocab_size, size=(1, length))
     calls = [functools.partial(models.gradient, model, tokens, None, wrt) for model in pair]
     calls[1]()  # It was compiled only to replay routes.

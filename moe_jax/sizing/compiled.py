@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 
@@ -14,19 +13,6 @@ from moe_jax.models.lora import add_lora_shapes
 from moe_jax.sharding import Layout
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 from moe_jax.sizing.program_costs import Costs, read_costs
-
-
-class CompiledStep(NamedTuple):
-    """One GPU's memory and traffic in a compiled step. Its arguments are the weights, the cache and the batch."""
-
-    argument_bytes: int
-    temporary_bytes: int
-    total_bytes: int
-    compile_seconds: float
-    launches: int
-    collectives: int
-    network_bytes: int
-    nvlink_bytes: int
 
 
 def largest_steps(deployment: Deployment) -> dict[str, Bucket]:
@@ -53,16 +39,13 @@ def costs_on(text: str, layout: Layout, gpu: Gpu, *, dynamic_trips: int = 1) -> 
     return read_costs(text, layout.num_devices, per_machine, dynamic_trips=dynamic_trips)
 
 
-def compile_step(deployment: Deployment, gpu: Gpu, bucket: Bucket) -> CompiledStep:
-    return read_compiled(lambda: lower_for(deployment, gpu, bucket), deployment.runtime.layout, gpu)
-
-
-def read_compiled(lower: Callable[[], jax.stages.Lowered], layout: Layout, gpu: Gpu) -> CompiledStep:
+def read_compiled(lower: Callable[[], jax.stages.Lowered], layout: Layout, gpu: Gpu) -> dict[str, float]:
+    """One GPU's memory and traffic in a compiled step. Its arguments are the weights, the cache and the batch."""
     start = time.perf_counter()
     compiled = lower().compile()
     seconds, memory = round(time.perf_counter() - start, 1), compiled.memory_analysis()
     assert memory is not None
     arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
     total = arguments + temporaries + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    costs = costs_on(compiled.as_text() or "", layout, gpu)
-    return CompiledStep(arguments, temporaries, total, seconds, **costs.totals())
+    figures = {"argument_bytes": arguments, "temporary_bytes": temporaries, "total_bytes": total}
+    return {**figures, "compile_seconds": seconds, **costs_on(compiled.as_text() or "", layout, gpu).totals()}

@@ -49,7 +49,7 @@ def estimate_on(deployment: Deployment, gpu: Gpu) -> Estimate:
     return _with_cache_for(estimate(deployment.with_layout(on_machines(deployment.runtime.layout, gpu))), gpu)
 
 
-def _with_cache_for(found: Estimate, gpu: Gpu) -> "Estimate":
+def _with_cache_for(found: Estimate, gpu: Gpu) -> Estimate:
     """The estimate with the cache that `free_gpu_memory_fraction`, if it is set, gives on this GPU."""
     engine, cache = found.deployment.engine, found.deployment.engine.kv_cache
     if cache.free_gpu_memory_fraction is None:

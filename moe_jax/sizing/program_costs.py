@@ -11,20 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 _HEADING = re.compile(r"(ENTRY )?%([\w.\-]+) \(.*\{$")
+_NAME = re.compile(r"%([\w.\-]+)")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(,.*|$)")
 _COLLECTIVE = re.compile(
     r"(ragged-all-to-all|all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute)(-start)?"
 )
-_FREE = {
-    "parameter",
-    "constant",
-    "bitcast",
-    "get-tuple-element",
-    "tuple",
-    "after-all",
-    "partition-id",
-    "add-dependency",
-}
+_VIEWS = {"bitcast", "get-tuple-element", "tuple"}
+_FREE = {*_VIEWS, "parameter", "constant", "after-all", "partition-id", "add-dependency"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand has the part.
 
@@ -52,7 +45,7 @@ class Instruction(NamedTuple):
         """The computations that it runs. A reduction's combining function does not count."""
         keys = "body|calls|true_computation|false_computation" + ("|to_apply" if self.opcode == "call" else "")
         listed = self.attribute(r"branch_computations=\{(.*?)\}") or ""
-        return re.findall(rf"\b(?:{keys})=%([\w.\-]+)", self.attributes) + re.findall(r"%([\w.\-]+)", listed)
+        return re.findall(rf"\b(?:{keys})=%([\w.\-]+)", self.attributes) + _NAME.findall(listed)
 
 
 type Computation = dict[str, Instruction]
@@ -74,9 +67,7 @@ def parse(text: str) -> Module:
             computations[current] = {}
         elif match := _INSTRUCTION.match(line):
             name, shape, opcode, operands, attributes = match.groups()
-            computations[current][name] = Instruction(
-                name, shape, opcode, re.findall(r"%([\w.\-]+)", operands), attributes
-            )
+            computations[current][name] = Instruction(name, shape, opcode, _NAME.findall(operands), attributes)
     return Module(computations, entry)
 
 

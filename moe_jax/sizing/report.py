@@ -1,6 +1,8 @@
 """Whether a model fits on some GPUs, and on which layouts: the reports that `fit --json` prints."""
 
 import contextlib
+import functools
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.moe.exchange_choice import Load, Sent, cheapest, gathering, traffic
 from moe_jax.moe.runtime import plan_chunks
 from moe_jax.sharding import Dim, Layout
-from moe_jax.sizing.compiled import compile_step, largest_steps
+from moe_jax.sizing.compiled import largest_steps, lower_for, read_compiled
 from moe_jax.sizing.estimate import (
     as_served,
     can_serve,
@@ -25,7 +27,7 @@ from moe_jax.sizing.estimate import (
     plan_deployment,
 )
 from moe_jax.sizing.gpus import Gpu, check_gpu_count, on_machines
-from moe_jax.sizing.training import Training, compile_training, estimate_training
+from moe_jax.sizing.training import Training, estimate_training, lower_training
 
 logger = logging.getLogger(__name__)
 
@@ -100,8 +102,8 @@ def report_training(training: Training, gpu: Gpu, *, compile: bool = False) -> R
     }
     if compile:
         logger.info("Compiling the training step, which can take half an hour for a large model")
-        compiled = compile_training(training, gpu)
-        report |= {"compiled": compiled._asdict(), "fits": compiled.total_bytes <= gpu.budget}
+        compiled = read_compiled(lambda: lower_training(training, gpu), layout, gpu)
+        report |= {"compiled": compiled, "fits": compiled["total_bytes"] <= gpu.budget}
     return report
 
 
@@ -156,7 +158,8 @@ def _step_report(found: Estimate, bucket: Bucket) -> Report:
 def _add_compiled(report: Report, deployment: Deployment, gpu: Gpu) -> None:
     for name, bucket in largest_steps(deployment).items():
         logger.info("Compiling the %s step of %s, which can take minutes", name, report["layout"])
-        report["steps"][name]["compiled"] = compile_step(deployment, gpu, bucket)._asdict()
+        lower = functools.partial(lower_for, deployment, gpu, bucket)
+        report["steps"][name]["compiled"] = read_compiled(lower, deployment.runtime.layout, gpu)
     steps_fit = all(step["compiled"]["total_bytes"] <= gpu.budget for step in report["steps"].values())
     if deployment.engine.uses_draft_layer:  # Only the estimate counts the draft layer's weights.
         steps_fit = steps_fit and report["fits"]
@@ -233,15 +236,10 @@ def _ranked(fitting: list[Estimate], gpu: Gpu, length: int) -> list[Estimate]:
 
 
 def _estimates(deployment: Deployment, gpu: Gpu, count: int) -> Iterator[Estimate]:
-    for layout in _layouts(count, gpu.per_machine):
-        with contextlib.suppress(MoEJaxError):  # A layout that this model cannot be cut into.
-            yield as_served(deployment.with_layout(layout), gpu)
-
-
-def _layouts(count: int, per_machine: int) -> Iterator[Layout]:
-    """The layouts of `count` GPUs to try. TP communicates in every layer, so it stays within a machine."""
-    for tp in range(1, min(per_machine, _GPUS_AT_A_TIME) + 1):
-        for ep in range(1, count // tp + 1):
-            if count % (ep * tp) == 0:
-                for attention_dp in (True, False) if ep * tp > 1 else (True,):
-                    yield Layout(dp=count // (ep * tp), ep=ep, tp=tp, attention_dp=attention_dp)
+    """One for each layout of `count` GPUs. TP communicates in every layer, so it stays within a machine."""
+    for tp, ep in itertools.product(range(1, min(gpu.per_machine, _GPUS_AT_A_TIME) + 1), range(1, count + 1)):
+        if count % (ep * tp) == 0:
+            for attention_dp in (True, False) if ep * tp > 1 else (True,):
+                layout = Layout(dp=count // (ep * tp), ep=ep, tp=tp, attention_dp=attention_dp)
+                with contextlib.suppress(MoEJaxError):  # A layout that this model cannot be cut into.
+                    yield as_served(deployment.with_layout(layout), gpu)

@@ -14,7 +14,7 @@ from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.decoder import SCORED_AT_ONCE
 from moe_jax.moe.runtime import received_rows
 from moe_jax.moe.weights import variables_in
-from moe_jax.sizing.compiled import CompiledStep, read_compiled, skeleton_of
+from moe_jax.sizing.compiled import skeleton_of
 from moe_jax.sizing.gpus import Gpu, on_absent_gpus
 from moe_jax.train.scattering import abstract_optimizer, is_dense_weight, scatter_weights, scattered_dims, trained_kind
 from moe_jax.train.step import TrainBatch, TrainConfig, lower_train_step
@@ -57,7 +57,7 @@ def estimate_training(training: Training) -> TrainingBytes:
     if training.seq_len > (context := training.deployment.config.max_positions):
         raise MoEJaxError(f"--seq-len {training.seq_len} is more than the model's context of {context}.")
     model, partition = skeleton_of(training.deployment), training.deployment.runtime.partition
-    weights = trained = gradients = 0
+    weights = trained = 0
     for variable in variables_in(model):
         whole = total_bytes(variable)
         dims = variable.get_metadata().get("dims", ())
@@ -68,9 +68,8 @@ def estimate_training(training: Training) -> TrainingBytes:
         weights += scattered if training.shard_weights and is_dense_weight(variable) else own
         if isinstance(variable, trained_kind(model)):
             trained += scattered
-            gradients += scattered
     # Every gradient is held until their norm is known. With several parts, so is their sum.
-    return TrainingBytes(weights, 2 * trained, gradients * min(training.accumulate, 2), _activation_bytes(training))
+    return TrainingBytes(weights, 2 * trained, trained * min(training.accumulate, 2), _activation_bytes(training))
 
 
 def _activation_bytes(training: Training) -> int:
@@ -103,7 +102,3 @@ def lower_training(training: Training, gpu: Gpu) -> jax.stages.Lowered:
             scatter_weights(model)
         batch = TrainBatch(ids, jax.ShapeDtypeStruct(shape, bool), ids, ids)
         return lower_train_step(model, abstract_optimizer(model, optax.adamw(1e-5)), config, batch)
-
-
-def compile_training(training: Training, gpu: Gpu) -> CompiledStep:
-    return read_compiled(lambda: lower_training(training, gpu), training.deployment.runtime.layout, gpu)
