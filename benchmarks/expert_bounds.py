@@ -6,7 +6,7 @@ It needs no GPU, and measures nothing. A bound is each kernel's bytes at an H100
 arithmetic at the published rate if that takes longer, summed over the kernels.
 """
 
-from moe_jax.gpu_check.timings import TOKENS, published_rows
+from moe_jax.gpu_check.pieces import TOKENS, published_rows
 
 
 def main() -> None:

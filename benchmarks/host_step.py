@@ -28,7 +28,7 @@ TOKENIZER = SimpleNamespace(eos_ids=frozenset([0]), decode=lambda ids: "a" * len
 def deployment(batch: int, context: int) -> tuple[Any, Any]:
     """Kimi-K2.5, and its cache's plan."""
     from moe_jax.engine.cache.plan import plan_cache
-    from moe_jax.sizing.estimate import plan_deployment
+    from moe_jax.sizing.report import plan_deployment
 
     options = {"max_batch_size": batch, "max_num_tokens": 2**20, "kv_cache": {"max_tokens": batch * (context + 512)}}
     found = plan_deployment("kimi-k2.5", options)

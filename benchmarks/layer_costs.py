@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.table import Table
 
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
-from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import GPUS
 from moe_jax.sizing.program_costs import parse
+from moe_jax.sizing.report import plan_deployment
 
 CASES = [
     ("qwen3-30b-a3b", {"layout": "single"}),

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from moe_jax.sizing.compiled import largest_steps, lower_for
-from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
+from moe_jax.sizing.report import plan_deployment
 from tests.absent_gpu import assert_no_spills, compile_for, in_its_own_process
 from tests.attention_compiles import DEEPSEEK, GLM_5, GPT_OSS, QWEN3, assert_runs, compile_attention
 from tests.helpers import extra

@@ -3,8 +3,8 @@
 import pytest
 
 from moe_jax.sizing.compiled import largest_steps, lower_for
-from moe_jax.sizing.estimate import plan_deployment
 from moe_jax.sizing.gpus import on_absent_gpus
+from moe_jax.sizing.report import plan_deployment
 from moe_jax.sizing.training import Training, lower_training
 from tests.absent_gpu import GPUS, assert_no_spills, compile_for, in_its_own_process
 

@@ -29,9 +29,8 @@ from moe_jax.moe.replicas import first_placement, levelled, make_tables, whole_s
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
-from moe_jax.sizing.estimate import estimate_on, plan_deployment
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.sizing.report import step_traffic
+from moe_jax.sizing.report import estimate_on, plan_deployment, step_traffic
 from moe_jax.sizing.training import Training, estimate_training, lower_training
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import extra

@@ -19,7 +19,7 @@ from moe_jax.checkpoint.skeleton import skeleton
 from moe_jax.commands import fit
 from moe_jax.engine.memory import estimate
 from moe_jax.quant.packed import Packed
-from moe_jax.sizing.estimate import plan_deployment
+from moe_jax.sizing.report import plan_deployment
 from tests import oracle
 from tests.helpers import FIXTURES, TRITON, assert_close, copy_checkpoint, expected, extra, variables
 

@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from moe_jax import LLM, AsyncLLM, MoEJaxError, SamplingParams
 from moe_jax.commands import serve
-from moe_jax.server import app, guard, running
+from moe_jax.server import app, guard
 from tests.chats import PARAMETERS, chat
 from tests.helpers import GRANITE, assert_close, assert_no_page_is_held, engine_of, expected, keep_largest_steps
 
@@ -38,8 +38,8 @@ class Served:
     def __init__(self, folder=GRANITE, access=guard.Access([KEY, "other"]), **settings):  # noqa: B008
         self.llm = keep_largest_steps(AsyncLLM(folder, **OPTIONS))
         engine_of(self.llm).runner.programs.compiled = PROGRAMS.setdefault(folder, {})
-        self.server = running.Server(app.make_app(self.llm, app.ServerSettings(NAME, access, **settings)), self.llm)
-        listener = running.reserve("127.0.0.1", 0)
+        self.server = app.Server(app.make_app(self.llm, app.ServerSettings(NAME, access, **settings)), self.llm)
+        listener = app.reserve("127.0.0.1", 0)
         listener.listen(1024)
         self.address = listener.getsockname()
         self.thread = threading.Thread(target=self.server.run, args=([listener],))

@@ -13,9 +13,9 @@ from moe_jax.kernels import tuned
 from moe_jax.kernels.grouped_matmul import GroupedProblem, Xla, choose, expert_mlp, store_tuned, tuning_key
 from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
-from moe_jax.tune import autotune, search, timing
+from moe_jax.tune import autotune, search
 from moe_jax.tune.__main__ import main
-from moe_jax.tune.timing import KINDS, dummy_ids
+from moe_jax.tune.search import KINDS, dummy_ids
 from tests import oracle
 from tests.helpers import FIXTURES, arrays, assert_close, kernels, make_layer
 
@@ -124,13 +124,13 @@ def test_hosts_agree_whatever_their_timings_and_their_disks(new_process, monkeyp
     programs, timings = [lambda: RIGHT, lambda: RIGHT + 0], [[1.0, 1.3], [1.5, 1.0]]
     for host in (0, 1):
         monkeypatch.setattr(
-            timing.hosts, "gather", lambda own, h=host: [own, timings[1]] if h == 0 else [timings[0], own]
+            search.hosts, "gather", lambda own, h=host: [own, timings[1]] if h == 0 else [timings[0], own]
         )
         assert (
             search.pick_fastest(programs, RIGHT, lambda p, h=host: timings[h][programs.index(p)], spans_hosts=True)[0]
             == 1
         )
-    monkeypatch.setattr(timing.hosts, "gather", lambda own: [{}, own])  # Only the second host's disk is warm.
+    monkeypatch.setattr(search.hosts, "gather", lambda own: [{}, own])  # Only the second host's disk is warm.
     tuned.store({"name": "a"}, {"rows": 7}, True)
     new_process()
     assert tuned.find({"name": "a"}, True) is None

@@ -30,7 +30,7 @@ from moe_jax.moe.weights import ShapesOnly
 from moe_jax.progress import track
 from moe_jax.quant.packed import FORMATS
 from moe_jax.tune import autotune
-from moe_jax.tune.timing import seconds_for
+from moe_jax.tune.search import seconds_for
 
 SKEWS = ("router", "balanced", "power_law", "hot_rank")
 _FORMAT_VERSION = 1  # Of the JSON file.

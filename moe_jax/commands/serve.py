@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.api_key is None and not args.no_api_key and KEY_VARIABLE in os.environ:
         args.api_key = os.environ[KEY_VARIABLE].split("\n")
     _check_flags(args)
-    from moe_jax.server import app, guard, running
+    from moe_jax.server import app, guard
 
     setup = prepare(args.model, config_file.engine_options(args))
     if args.print_config:
@@ -92,7 +92,7 @@ def main(argv: list[str] | None = None) -> None:
     with contextlib.ExitStack() as stack:
         with hosts.refusing_together():
             reader = setup.reader(flags.template_kwargs(args))
-            listener = None if jax.process_index() else stack.enter_context(running.reserve(args.host, args.port))
+            listener = None if jax.process_index() else stack.enter_context(app.reserve(args.host, args.port))
         llm = stack.enter_context(AsyncLLM.from_setup(setup, reader))
         llm.warm_up()
         cli.logger.info(flags.describe_devices(setup.runtime))
@@ -104,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
         batches = 4 * llm.config.max_batch_size * setup.runtime.partition.size("tokens")
         limits = args.max_body_size, args.max_requests or max(1024, batches)
         settings = app.ServerSettings(args.served_model_name or args.model, guard.Access(*_access(args, host)), *limits)
-        server = running.Server(app.make_app(llm, settings), llm)
+        server = app.Server(app.make_app(llm, settings), llm)
         listener.listen()
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
         server.run([listener])

@@ -11,8 +11,7 @@ from moe_jax.errors import printable
 from moe_jax.files import cache_folder
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import check_gpu_count
-from moe_jax.tune.search import tune_model
-from moe_jax.tune.timing import KINDS
+from moe_jax.tune.search import KINDS, tune_model
 
 
 def main(argv: list[str] | None = None) -> None:

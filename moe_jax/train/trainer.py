@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from moe_jax import balance
-from moe_jax.balance.optimizers import attach
+from moe_jax.balance.moving import attach
 from moe_jax.balance.statistics import busiest_over_mean
 from moe_jax.errors import MoEJaxError, uninterrupted
 from moe_jax.models.decoder import Model
