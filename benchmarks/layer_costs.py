@@ -13,9 +13,8 @@ import jax
 from rich.console import Console
 from rich.table import Table
 
-from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
+from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for, parse
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.sizing.program_costs import parse
 from moe_jax.sizing.report import plan_deployment
 
 CASES = [

@@ -13,9 +13,8 @@ from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.kernels.add_norm import Xla, through_kernel
 from moe_jax.kernels.add_norm.mosaic import Mosaic
 from moe_jax.sharding import Layout, Partition
-from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
+from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for, parse, shape_bytes
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.sizing.program_costs import parse, shape_bytes
 from moe_jax.sizing.report import plan_deployment
 from tests import oracle
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s

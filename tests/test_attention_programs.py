@@ -14,8 +14,8 @@ from moe_jax.kernels.paged_attention.triton import SCORES_AT_ONCE
 from moe_jax.models.mixers.context import Paged
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding.layout import as_layout
+from moe_jax.sizing.compiled import read_costs
 from moe_jax.sizing.gpus import GPUS, on_absent_gpus
-from moe_jax.sizing.program_costs import read_costs
 from tests.absent_gpu import array, assert_no_spills, compile_for, in_its_own_process
 from tests.helpers import extra
 

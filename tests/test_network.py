@@ -11,9 +11,8 @@ from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import pack_all, place
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.moe.weights import ShapesOnly
-from moe_jax.sizing.compiled import costs_on
+from moe_jax.sizing.compiled import costs_on, groups, parse
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.sizing.program_costs import groups, parse
 from tests.absent_gpu import array, on_h100s
 
 pytestmark = pytest.mark.h100

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_jax.sizing.program_costs import Instruction, groups, read_costs
+from moe_jax.sizing.compiled import Instruction, groups, read_costs
 
 # Four GPUs, two to a machine. Each sends from an array of 400 bytes.
 PROGRAM = """

@@ -13,7 +13,7 @@ from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.models.layers import TokenTable
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
-from moe_jax.sizing.program_costs import parse, shape_bytes
+from moe_jax.sizing.compiled import parse, shape_bytes
 from moe_jax.train.step import TrainBatch, TrainConfig, lower_train_step
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.attention_compiles import DEEPSEEK, GLM_5, GPT_OSS, LENGTH, QWEN3, assert_runs, compile_attention

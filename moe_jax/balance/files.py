@@ -1,11 +1,11 @@
-"""TensorRT-LLM's balancer file and expert-statistics folder, and replaying a recorded run over a placement."""
+"""The balancer's options, TensorRT-LLM's files for them and for expert statistics, and replaying a recorded run."""
 
 import io
 import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -14,22 +14,101 @@ import pydantic
 import safetensors.numpy
 from ruamel.yaml import YAML
 
-from moe_jax.balance.config import EP_COMMENT, BalancerConfig, read_balancer
-from moe_jax.balance.placement import MAX_RANKS, Placement, as_placement
+from moe_jax.balance.placement import MAX_RANKS, MAX_SLOTS, Placement, as_placement, check_row, twins
 from moe_jax.balance.planner import plan
-from moe_jax.balance.statistics import replay
+from moe_jax.balance.statistics import DECAY, replay
 from moe_jax.errors import MoEJaxError, check_at_most, check_choice
-from moe_jax.files import PathName, as_path, blaming, read_json, write_atomically
+from moe_jax.files import PathName, as_path, blaming, read_json, read_text, read_yaml, write_atomically
 from moe_jax.kernels.router import MAX_EXPERTS
-from moe_jax.moe.replicas import first_placement, is_small_step, rule_for
+from moe_jax.moe.replicas import check_slots, first_placement, is_small_step, rule_for
 from moe_jax.moe.runtime import SPLITS
-from moe_jax.options import Count, Options
+from moe_jax.options import Count, Natural, Options, Real, Whole
 
 logger = logging.getLogger(__name__)
 
+# TensorRT-LLM's format has no field for the number of ranks, so our files give it in a comment.
+_EP_COMMENT = "# Planned for ep = "
 _META = "meta_info.json"
 _RUN = "run_info.json"  # TensorRT-LLM neither writes nor reads this file.
 _TENSOR_NAME = re.compile(r"(\d{1,9})_(\d{1,9})", re.ASCII)
+
+
+class BalancerConfig(Options):
+    """The options of expert-parallel load balancing (EPLB): those of TensorRT-LLM's balancer file, and a few more.
+
+    Attributes:
+        num_slots: Expert slots in a layer, over all `ep` ranks.
+        layer_updates_per_iter: Layers that are replanned after each step, in turn. 0 keeps the first placement.
+        initial_global_assignments: For each MoE layer's number in the model, the expert in each slot.
+        planned_for_ep: The `ep` that the assignments were planned for. Running on another gives a warning.
+        max_moves: The most slots of a layer that one plan changes. By default, 15%.
+        max_moves_per_step: The most slots that change after one step, over all layers. By default, one for every two
+            ranks, and at least 2, for each of `layer_updates_per_iter`.
+        decay: Multiplies the loads after each step.
+        planner: Called as `planner(loads, num_slots=, ep=, previous=, max_moves=)`. Its result must be the same on
+            every host.
+    """
+
+    num_slots: Annotated[Count, pydantic.Field(le=MAX_SLOTS)]
+    layer_updates_per_iter: Natural = 0
+    initial_global_assignments: dict[Natural, list[Whole]] | None = pydantic.Field(None, repr=False)
+    planned_for_ep: Count | None = None
+    max_moves: Natural | None = None
+    max_moves_per_step: Annotated[Whole, pydantic.Field(ge=2)] | None = None  # A swap takes two.
+    decay: Annotated[Real, pydantic.Field(ge=0, le=1)] = DECAY
+    planner: Callable[..., Placement] | None = None
+
+    def assignments(self, layer_ids: Sequence[int], num_experts: int, ep: int) -> Placement | None:
+        """The first placement, if one is given, checked against a model. Entries past its last layer are for MTP."""
+        check_slots(self.num_slots, num_experts, ep)
+        if not layer_ids:
+            raise MoEJaxError("There is nothing to balance: the model is cut off before its first MoE layer.")
+        if (given := self.initial_global_assignments) is None:
+            return None
+        known = f"The model's MoE layers are {layer_ids[0]} to {layer_ids[-1]}."
+        for layer in layer_ids:
+            if layer not in given:
+                raise MoEJaxError(f"initial_global_assignments has no layer {layer}. {known}")
+        for layer, row in given.items():
+            place = f"Layer {layer} of initial_global_assignments"
+            if layer not in layer_ids and layer < layer_ids[-1]:
+                raise MoEJaxError(f"{place} is a dense layer. {known}")
+            if len(row) != self.num_slots:
+                raise MoEJaxError(f"{place} lists {len(row)} slots, but num_slots is {self.num_slots}.")
+            check_row(place, row, num_experts)
+        return Placement([given[layer] for layer in layer_ids], ep, num_experts)
+
+    def warn_if_ill_suited(self, assignments: Placement, layer_ids: Sequence[int]) -> None:
+        """Warn if the assignments are for another `ep`, or waste slots. That costs balance, and changes no output."""
+        ep, faults = assignments.ep, []
+        if self.planned_for_ep not in (None, ep):
+            faults.append(f"were planned for ep = {self.planned_for_ep}")
+        if (wasted := np.argwhere(twins(assignments))).size:
+            layer, slot = wasted[0]
+            faults.append(
+                f"waste {len(wasted)} slot(s): rank {slot * ep // self.num_slots} holds expert "
+                f"{assignments.slot_to_expert[layer, slot]} of layer {layer_ids[layer]} twice"
+            )
+        if faults:
+            logger.warning(
+                "On ep = %d ranks, initial_global_assignments may balance badly. They %s. "
+                "Plan again with `moe-jax balance plan --ep %d`.",
+                ep,
+                ", and ".join(faults),
+                ep,
+            )
+
+
+def read_balancer(value: Any) -> Any:
+    """A `BalancerConfig` from the name of a YAML file. Any other value is returned as it is, for pydantic."""
+    if not isinstance(value, str | os.PathLike):
+        return value
+    fields = read_yaml(path := as_path(value))
+    # A pipe cannot be read a second time.
+    if path.is_file() and (comment := re.search(rf"^{_EP_COMMENT}(\d{{1,9}})\b", read_text(path), re.MULTILINE)):
+        fields.setdefault("planned_for_ep", int(comment[1]))
+    with blaming(value):
+        return BalancerConfig(**{str(name): field for name, field in fields.items()})
 
 
 class Statistics(NamedTuple):
@@ -57,35 +136,32 @@ class RunInfo(Options):
     data_parallel: Count
 
 
-def _read_assignments(path: PathName) -> tuple[BalancerConfig, dict[int, list[int]]]:
+def _read_assignments(path: PathName) -> tuple[BalancerConfig, list[int], int]:
+    """A balancer file's options, the numbers of its layers, and how many experts they have."""
     config = read_balancer(as_path(path))
-    if not config.initial_global_assignments:
+    if not (rows := config.initial_global_assignments):
         raise MoEJaxError(f"{path} has no initial_global_assignments.")
-    return config, config.initial_global_assignments
+    last_expert = max(max(row, default=0) for row in rows.values())
+    check_at_most(f"{path}: an expert's id", last_expert, MAX_EXPERTS - 1, minimum=0)
+    return config, sorted(rows), last_expert + 1
 
 
 def read_placement(path: PathName, ep: int) -> Placement:
     """A balancer file's layers, in order, on `ep` ranks. It warns if the file was planned for another number."""
-    _, rows = _read_assignments(path)
-    return read_layers(path, sorted(rows), _count_experts(path, rows), ep)
-
-
-def _count_experts(path: PathName, rows: dict[int, list[int]]) -> int:
-    last_expert = max(max(row, default=0) for row in rows.values())
-    check_at_most(f"{path}: an expert's id", last_expert, MAX_EXPERTS - 1, minimum=0)
-    return last_expert + 1
+    _, layer_ids, experts = _read_assignments(path)
+    return read_layers(path, layer_ids, experts, ep)
 
 
 def counts_slots_of(folder: PathName, path: PathName) -> bool:
     """Whether a statistics folder counts a balancer file's slots and not its experts, judging by their number."""
-    config, rows = _read_assignments(path)
-    return read_json(as_path(folder) / _META).get("num_experts") == config.num_slots > _count_experts(path, rows)
+    config, _, experts = _read_assignments(path)
+    return read_json(as_path(folder) / _META).get("num_experts") == config.num_slots > experts
 
 
 def read_layers(path: PathName, layer_ids: Sequence[int], num_experts: int, ep: int) -> Placement:
     """A balancer file's placement of the layers with these numbers, as the engine would take it."""
     check_at_most("ep", ep, MAX_RANKS)
-    config, _ = _read_assignments(path)
+    config, _, _ = _read_assignments(path)
     with blaming(path):
         placement = config.assignments(layer_ids, num_experts, ep)
     assert placement is not None
@@ -111,7 +187,7 @@ def write_placement(
     writer.representer.sort_base_mapping_type_on_output = False
     writer.width = 10**6  # One line for each layer.
     writer.dump(config.model_dump(exclude_unset=True), text)
-    write_atomically(as_path(path), f"{text.getvalue()}{EP_COMMENT}{placement.ep}\n".encode())
+    write_atomically(as_path(path), f"{text.getvalue()}{_EP_COMMENT}{placement.ep}\n".encode())
 
 
 def check_no_statistics(folder: Path) -> None:
@@ -173,7 +249,7 @@ def read_statistics(folder: PathName, recorded_with: PathName | None = None) -> 
 
 
 def _by_expert(by_slot: Statistics, path: PathName) -> Statistics:
-    config, rows = _read_assignments(path)
+    config, _, experts = _read_assignments(path)
     if config.layer_updates_per_iter:
         raise MoEJaxError(
             f"{path} moves the experts while it runs, so which expert a slot held is not known. Record with "
@@ -181,7 +257,7 @@ def _by_expert(by_slot: Statistics, path: PathName) -> Statistics:
         )
     if config.num_slots != (slots := by_slot.counts.shape[2]):
         raise MoEJaxError(f"{path} has {config.num_slots} slots, but the statistics count {slots}.")
-    placement = read_layers(path, by_slot.layer_ids, _count_experts(path, rows), by_slot.num_ranks)
+    placement = read_layers(path, by_slot.layer_ids, experts, by_slot.num_ranks)
     holds = placement.slot_to_expert[:, :, None] == np.arange(placement.num_experts)
     return by_slot._replace(counts=np.einsum("ils,lse->ile", by_slot.counts, holds))
 

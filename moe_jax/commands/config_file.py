@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from moe_jax.balance.config import BalancerConfig, read_balancer
+from moe_jax.balance.files import BalancerConfig, read_balancer
 from moe_jax.catalog import recipes
 from moe_jax.commands.flags import add_model_flags, add_options, given
 from moe_jax.engine.config import DisaggregationConfig, EngineConfig, KVCacheConfig, SpeculativeConfig

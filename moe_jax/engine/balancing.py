@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from moe_jax import balance
-from moe_jax.balance.config import BalancerConfig
-from moe_jax.balance.files import RunInfo, check_no_statistics, write_statistics
+from moe_jax.balance.files import BalancerConfig, RunInfo, check_no_statistics, write_statistics
 from moe_jax.balance.moving import move_layer, refuse_unknown_optimizers
 from moe_jax.balance.placement import Placement, as_placement
 from moe_jax.balance.planner import step_towards

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from moe_jax.balance.config import BalancerConfig, read_balancer
+from moe_jax.balance.files import BalancerConfig, read_balancer
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import as_path
 from moe_jax.options import Count, Natural, Options, Real, flatten
