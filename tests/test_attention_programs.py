@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.layer_costs import glue_bytes
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.kernels.paged_attention import PagedBatch, Pages
@@ -64,7 +65,7 @@ def test_latent_decode_uses_wgmma_and_tma_and_copies_no_weights(stored):
         assert "cp.async.bulk.tensor" in ptx
     costs = read_costs(program.text, 1, 1)
     assert len(costs.launches) <= 12
-    assert costs.glue_bytes <= 14e6  # A copy of either half of kv_up would move 17 MB.
+    assert sum(map(glue_bytes, costs.launches)) <= 14e6  # A copy of either half of kv_up would move 17 MB.
 
 
 @pytest.mark.matrix
@@ -73,7 +74,7 @@ def test_latent_prefill_expands_its_own_tokens_and_still_splits_decode_rows():
     assert_no_spills(program, "mosaic_attention")
     assert "moe_mosaic_merge" in program.text
     assert "flash_attention" in program.text
-    assert read_costs(program.text, 1, 1).glue_bytes <= 250e6
+    assert sum(map(glue_bytes, read_costs(program.text, 1, 1).launches)) <= 250e6
 
 
 @pytest.mark.parametrize("tokens", [DECODE, extra(PREFILL), extra(4 * PREFILL)])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from benchmarks.layer_costs import glue_bytes
 from moe_jax import MoE, MoEConfig
 from moe_jax.catalog import recipes
 from moe_jax.checkpoint.reading.source import open_source
@@ -249,7 +250,7 @@ def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(b
     launches = costs_on(program.text, options["layout"], GPUS["h100"]).launches
     assert sum("moe_mosaic_matmul" in one.instruction.scope for one in launches) == 3  # Gate, up and down.
     # A rank's receive buffer has a row for each token, and the tiles have four.
-    assert max(one.glue_bytes for one in launches) < tokens * 512 * 2
+    assert max(map(glue_bytes, launches)) < tokens * 512 * 2
 
 
 def compile_training_step(model, layers, lora=None, **options):

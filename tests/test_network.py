@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.layer_costs import beside
 from moe_jax import MoE
 from moe_jax.balance.moving import mover
 from moe_jax.checkpoint.reading.source import open_source
@@ -31,37 +32,37 @@ def compiled_for(layout, function, *args):
         return function.lower(*args).compile()
 
 
-def collectives_of(layer, tokens):
+def costs_of(layer, tokens):
     partition = layer.runtime.partition
     x = jax.ShapeDtypeStruct((16 * tokens, 7168), jnp.bfloat16, sharding=partition.sharding("tokens"))
     forward = jax.jit(lambda layer, x: layer(x), compiler_options=compiler_options(partition.device))
-    return costs_on(compiled_for(layer.layout, forward, layer, x).as_text(), layer.layout, GPUS["h100"]).collectives
+    return costs_on(compiled_for(layer.layout, forward, layer, x).as_text(), layer.layout, GPUS["h100"])
 
 
-def runs_beside(collectives, scope):
-    return [one for one in collectives if any(scope in other for other in one.beside)]
+def runs_beside(costs, scope):
+    return [one for one in costs.launches if any(scope in other for other in beside(one))]
 
 
 @pytest.mark.parametrize("num_slots", [None, 416])
 def test_decode_has_two_collectives_and_the_shared_expert_runs_beside_them(num_slots):
-    collectives = collectives_of(kimi_layer(num_slots=num_slots), 32)
-    assert [one.kind for one in collectives] == ["all-gather", "reduce-scatter"]
-    assert 2 * 32 * 7168 * 2 <= sum(one.network_bytes for one in collectives) <= 1 * MB
-    assert runs_beside(collectives, "shared_experts")
+    costs = costs_of(kimi_layer(num_slots=num_slots), 32)
+    assert [one.kind for one in costs.collectives] == ["all-gather", "reduce-scatter"]
+    assert 2 * 32 * 7168 * 2 <= sum(one.network_bytes for one in costs.collectives) <= 1 * MB
+    assert runs_beside(costs, "shared_experts")
 
 
 def test_fp8_activations_halve_the_tokens_bytes_but_not_the_results():
-    tokens, results = collectives_of(kimi_layer(activations="fp8"), 32)
+    tokens, results = costs_of(kimi_layer(activations="fp8"), 32).collectives
     assert tokens.network_bytes == 32 * (7168 + 4 * 7168 // 128 + 8 * 8)  # Codes, scales and routes.
     assert results.network_bytes == 32 * 7168 * 2
 
 
 def test_prefill_crosses_the_network_once_each_way_and_one_chunk_travels_while_the_other_is_computed():
-    collectives = collectives_of(kimi_layer(), 2048)
-    assert 2 * 2048 * 7168 * 2 <= sum(one.network_bytes for one in collectives) <= 60 * MB
-    assert [one.machines for one in collectives if one.kind == "ragged-all-to-all"] == [1] * 4
-    assert len(runs_beside(collectives, "experts/gate_up")) >= 2
-    assert runs_beside(collectives, "shared_experts")
+    costs = costs_of(kimi_layer(), 2048)
+    assert 2 * 2048 * 7168 * 2 <= sum(one.network_bytes for one in costs.collectives) <= 60 * MB
+    assert [one.machines for one in costs.collectives if one.kind == "ragged-all-to-all"] == [1] * 4
+    assert len(runs_beside(costs, "experts/gate_up")) >= 2
+    assert runs_beside(costs, "shared_experts")
 
 
 def test_moving_eight_slots_sends_their_bytes_once_and_works_in_place():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.layer_costs import beside, glue_bytes
 from moe_jax.sizing.compiled import Instruction, groups, read_costs
 
 # Four GPUs, two to a machine. Each sends from an array of 400 bytes.
@@ -51,7 +52,7 @@ def test_bytes_on_each_link_through_loops_and_conditionals():
         ("reduce-scatter", 100, 200, 2),
         *[("collective-permute", 400, 0, 2)] * 5,
     ]
-    assert [one.beside for one in costs.collectives if one.beside] == [("experts/down",)]
+    assert [beside(one) for one in costs.launches if beside(one)] == [("experts/down",)]
     assert costs.totals()["launches"] == 11
 
 
@@ -100,4 +101,4 @@ ENTRY %main (table: f32[1000], ids: s32[10]) -> f32[1000] {
 
 
 def test_glue_counts_only_the_parts_of_arrays_that_are_touched():
-    assert [launch.glue_bytes for launch in read_costs(GLUE, 1, 1).launches] == [120, 120, 0, 0, 8000]
+    assert [glue_bytes(launch) for launch in read_costs(GLUE, 1, 1).launches] == [120, 120, 0, 0, 8000]

@@ -28,8 +28,6 @@ _COLLECTIVE = re.compile(
 )
 _VIEWS = {"bitcast", "get-tuple-element", "tuple"}
 _FREE = {*_VIEWS, "parameter", "constant", "after-all", "partition-id", "add-dependency"}
-_READS_A_PART = {"slice", "dynamic-slice", "gather"}
-_WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand has the part.
 
 
 class Instruction(NamedTuple):
@@ -122,32 +120,27 @@ class Collective(NamedTuple):
     Attributes:
         nvlink_bytes: For a ragged all-to-all, as if its buffer were full.
         machines: How many machines its widest group spans.
-        beside: The scopes of the matmuls and kernels that are scheduled between its start and its end.
     """
 
     kind: str
     network_bytes: float
     nvlink_bytes: float
     machines: int
-    beside: tuple[str, ...]
 
 
 class Launch(NamedTuple):
-    """One kernel launch. `glue_bytes` is its memory traffic if XLA generated it and it is no matmul or collective."""
+    """One kernel launch, with the computation and the module that it is in."""
 
     instruction: Instruction
+    computation: Computation
+    module: Module
     collective: Collective | None
-    glue_bytes: float
 
 
 class Costs(NamedTuple):
     """The kernel launches of one run of a program."""
 
     launches: list[Launch]
-
-    @property
-    def glue_bytes(self) -> float:
-        return sum(launch.glue_bytes for launch in self.launches)
 
     @property
     def collectives(self) -> list[Collective]:
@@ -174,11 +167,9 @@ def read_costs(text: str, num_devices: int, ranks_per_machine: int, *, dynamic_t
                 yield from list(walk(instruction.callees[0])) * trips
             elif instruction.opcode in ("conditional", "call"):
                 yield from max((list(walk(callee)) for callee in instruction.callees), key=_costliness)
-            elif _is_launch(instruction):
+            elif is_launch(instruction):
                 collective = _collective(module, computation, instruction, machine_of)
-                yield Launch(
-                    instruction, collective, 0 if collective else _glue_bytes(module, computation, instruction)
-                )
+                yield Launch(instruction, computation, module, collective)
 
     return Costs(list(walk(module.entry)))
 
@@ -188,29 +179,9 @@ def _costliness(launches: list[Launch]) -> tuple[int, ...]:
     return totals["network_bytes"], totals["nvlink_bytes"], totals["launches"]
 
 
-def _is_launch(instruction: Instruction) -> bool:
+def is_launch(instruction: Instruction) -> bool:
     allocates = 'custom_call_target="AllocateBuffer"' in instruction.attributes
     return not (instruction.opcode in _FREE or instruction.opcode.endswith("-done") or allocates)
-
-
-def _glue_bytes(module: Module, computation: Computation, launch: Instruction) -> float:
-    fused = list(module.computations[launch.callees[0]].values()) if launch.opcode == "fusion" else []
-    if launch.opcode == "custom-call" or any(one.opcode == "dot" for one in [launch, *fused]):
-        return 0
-    total = sum(shape_bytes(one.shape) for one in [launch, *(computation[name] for name in launch.operands)])
-    shapes = {one.name: one.shape for one in fused}
-    for parameter in (one for one in fused if one.opcode == "parameter"):
-        views = {parameter.name} | {
-            one.name for one in fused if one.opcode == "bitcast" and parameter.name in one.operands
-        }
-        users = [one for one in fused if one.name not in views and views.intersection(one.operands)]
-        kinds = {one.opcode if one.operands[0] in views else "other" for one in users}
-        size = shape_bytes(parameter.shape)
-        if kinds <= _READS_A_PART:
-            total -= max(0, size - sum(shape_bytes(one.shape) for one in users))
-        elif kinds <= _WRITES_A_PART.keys():  # In place, so the whole is neither read nor written.
-            total += sum(shape_bytes(shapes[one.operands[_WRITES_A_PART[one.opcode]]]) for one in users) - 2 * size
-    return total
 
 
 def _collective(
@@ -224,7 +195,7 @@ def _collective(
     size = sum(shape_bytes(computation[name].shape) for name in operands)
     network, nvlink = _shares(kind, machines)
     widest = max(len(set(group)) for group in machines.tolist())
-    return Collective(kind, size * network, size * nvlink, widest, _beside(computation, start))
+    return Collective(kind, size * network, size * nvlink, widest)
 
 
 def _shares(kind: str, machines: np.ndarray) -> tuple[float, float]:
@@ -238,15 +209,6 @@ def _shares(kind: str, machines: np.ndarray) -> tuple[float, float]:
     # Each shard enters every other machine once, and reaches the rest of the ranks inside their machines.
     shards = {"all-gather": 1, "reduce-scatter": 1 / ranks, "all-reduce": 2 / ranks}[kind]
     return shards * (spanned - 1), shards * (ranks - spanned)
-
-
-def _beside(computation: Computation, start: Instruction) -> tuple[str, ...]:
-    if not start.opcode.endswith("-start"):
-        return ()
-    order = list(computation.values())
-    end = next(i for i, one in enumerate(order) if one.opcode.endswith("-done") and start.name in one.operands)
-    between = filter(_is_launch, order[order.index(start) + 1 : end])
-    return tuple(one.scope for one in between if one.opcode == "custom-call" or one.name.startswith("gemm"))
 
 
 def largest_steps(deployment: Deployment) -> dict[str, Bucket]:
