@@ -258,7 +258,7 @@ def compile_training_step(model, layers, lora=None, **options):
     deployment = plan_deployment(model, {"layout": "dep16", "num_layers": layers} | options)
     training = Training(deployment._replace(lora=lora), 4096, 16)
     program = compile_for(on_h100s("dep16"), lambda: lower_training(training, GPUS["h100"]))
-    memory, guess = program.memory, sum(estimate_training(training))
+    memory, guess = program.memory, sum(estimate_training(training).values())
     made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = memory.argument_size_in_bytes + made
     print(f"{total / 1e9:.1f} GB, estimated at {guess / 1e9:.1f}")

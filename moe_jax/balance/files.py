@@ -90,13 +90,8 @@ class BalancerConfig(Options):
                 f"{assignments.slot_to_expert[layer, slot]} of layer {layer_ids[layer]} twice"
             )
         if faults:
-            logger.warning(
-                "On ep = %d ranks, initial_global_assignments may balance badly. They %s. "
-                "Plan again with `moe-jax balance plan --ep %d`.",
-                ep,
-                ", and ".join(faults),
-                ep,
-            )
+            risk = f"On ep = {ep} ranks, initial_global_assignments may balance badly. They {', and '.join(faults)}."
+            logger.warning("%s Plan again with `moe-jax balance plan --ep %d`.", risk, ep)
 
 
 def read_balancer(value: Any) -> Any:

@@ -87,10 +87,9 @@ def _move(variables: list[nnx.Variable], sources: np.ndarray, partition: Partiti
     # Optimiser state with fewer dimensions than its weight, such as Adafactor's, is kept whole on every device.
     reduced = [len(variable.get_value().shape) != len(variable.dims) for variable in variables]
     dims = tuple(("experts",) if small else variable.dims for variable, small in zip(variables, reduced, strict=True))
-    values = [variable.get_value() for variable in variables]
     values = [
-        jax.device_put(x, partition.sharding("experts")) if small else x
-        for x, small in zip(values, reduced, strict=True)
+        jax.device_put(variable.get_value(), partition.sharding("experts")) if small else variable.get_value()
+        for variable, small in zip(variables, reduced, strict=True)
     ]
     values = mover(partition, dims, in_place=in_place)(values, sources)
     for variable, value, small in zip(variables, jax.block_until_ready(values), reduced, strict=True):

@@ -12,15 +12,8 @@ from moe_jax.commands.config_file import add_engine_flags, config_options, with_
 from moe_jax.commands.flags import add_options, given
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
-from moe_jax.sizing.report import (
-    MOST_GPUS_TRIED,
-    REQUEST_TOKENS,
-    Report,
-    plan_deployment,
-    report_serving,
-    report_training,
-)
-from moe_jax.sizing.training import Training
+from moe_jax.sizing.report import MOST_GPUS_TRIED, REQUEST_TOKENS, Report, plan_deployment, report_serving
+from moe_jax.sizing.training import Training, report_training
 from moe_jax.train.data import SHORTEST_ROW
 from moe_jax.train.settings import Recipe
 

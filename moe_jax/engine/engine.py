@@ -76,7 +76,6 @@ class Engine:
         split = config.disaggregation
         self.dispatcher = Dispatcher(links.prefill_instances, split, self.stats) if split else None
         self._drafter = make_drafter(config, len(self.scheduler.batch.serial))
-        self._vocab_size = model.config.vocab_size
         self._recorder: Recorder | None = None
         self._flight: Flight | None = None
 
@@ -305,7 +304,7 @@ class Engine:
             (step.requests[i].ending.grammar, int(packing.rows[first_rows[i]]), step.drafts_of(i, first_tokens[i]))
             for i in np.flatnonzero(step.draws & batch.is_current(step) & batch.wants["grammar"][step.slots]).tolist()
         ]
-        return make_masks(self._vocab_size, batch.ranks * packing.rows_per_rank, wanted) if wanted else None
+        return make_masks(self.model.config.vocab_size, batch.ranks * packing.rows_per_rank, wanted) if wanted else None
 
     def _read(self, flight: Flight) -> None:
         with TraceAnnotation("wait"):

@@ -1,4 +1,4 @@
-"""Whether a model fits on GPUs that need not be present, on which layouts, and how fast: what `fit --json` prints."""
+"""Whether a model can be served on GPUs that need not be present, on which layouts, and how fast."""
 
 import contextlib
 import functools
@@ -24,7 +24,6 @@ from moe_jax.sharding import Dim, Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.compiled import largest_steps, lower_for, read_compiled
 from moe_jax.sizing.gpus import Gpu, check_gpu_count, on_machines
-from moe_jax.sizing.training import Training, estimate_training, lower_training
 
 logger = logging.getLogger(__name__)
 
@@ -166,32 +165,6 @@ def report_serving(
         return sizes | {"weight_bytes_per_device": None, "request_tokens": length, "fits": False, "layouts": []}
     best = report(ranked[0])
     return best | {"layouts": [best, *(_layout_report(found, gpu, length) for found in ranked[1:])]}
-
-
-def report_training(training: Training, gpu: Gpu, *, compile: bool = False) -> Report:
-    """Each GPU's memory in a training step, and whether it `fits`. With `compile`, the compiler's total decides."""
-    layout, lora = on_machines(training.deployment.runtime.layout, gpu), training.deployment.lora
-    training = training._replace(deployment=training.deployment.with_layout(layout))
-    found = estimate_training(training)
-    report = {
-        "layout": str(layout),
-        "num_gpus": layout.num_devices,
-        "gpu": gpu.name,
-        "lora_rank": lora["rank"] if lora else 0,
-        "tokens_per_rank": training.tokens_per_rank,
-        "weight_bytes_per_device": found.weights,
-        "optimizer_bytes_per_device": found.optimizer,
-        "gradient_bytes_per_device": found.gradients,
-        "activation_bytes_per_device": found.activations,
-        "total_bytes_per_device": sum(found),
-        "budget_bytes_per_device": gpu.budget,
-        "fits": sum(found) <= gpu.budget,
-    }
-    if compile:
-        logger.info("Compiling the training step, which can take half an hour for a large model")
-        compiled = read_compiled(lambda: lower_training(training, gpu), layout, gpu)
-        report |= {"compiled": compiled, "fits": compiled["total_bytes"] <= gpu.budget}
-    return report
 
 
 def _request_tokens(given: int | None, deployment: Deployment) -> int:

@@ -1,7 +1,8 @@
 """One GPU's memory in a training step with AdamW, from shapes alone or from the compiler."""
 
+import logging
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,10 +15,12 @@ from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.decoder import SCORED_AT_ONCE
 from moe_jax.moe.runtime import received_rows
 from moe_jax.moe.weights import variables_in
-from moe_jax.sizing.compiled import skeleton_of
-from moe_jax.sizing.gpus import Gpu, on_absent_gpus
+from moe_jax.sizing.compiled import read_compiled, skeleton_of
+from moe_jax.sizing.gpus import Gpu, on_absent_gpus, on_machines
 from moe_jax.train.scattering import abstract_optimizer, is_dense_weight, scatter_weights, scattered_dims, trained_kind
 from moe_jax.train.step import TrainBatch, TrainConfig, lower_train_step
+
+logger = logging.getLogger(__name__)
 
 
 class Training(NamedTuple):
@@ -41,16 +44,30 @@ class Training(NamedTuple):
         return -(-self.batch_size // (self.accumulate * ranks)) * self.seq_len
 
 
-class TrainingBytes(NamedTuple):
-    """One GPU's bytes in a training step, by use."""
+def report_training(training: Training, gpu: Gpu, *, compile: bool = False) -> dict[str, Any]:
+    """Each GPU's memory in a training step, and whether it `fits`. With `compile`, the compiler's total decides."""
+    layout, lora = on_machines(training.deployment.runtime.layout, gpu), training.deployment.lora
+    training = training._replace(deployment=training.deployment.with_layout(layout))
+    found = estimate_training(training)
+    report = {
+        "layout": str(layout),
+        "num_gpus": layout.num_devices,
+        "gpu": gpu.name,
+        "lora_rank": lora["rank"] if lora else 0,
+        "tokens_per_rank": training.tokens_per_rank,
+        **found,
+        "total_bytes_per_device": sum(found.values()),
+        "budget_bytes_per_device": gpu.budget,
+        "fits": sum(found.values()) <= gpu.budget,
+    }
+    if compile:
+        logger.info("Compiling the training step, which can take half an hour for a large model")
+        compiled = read_compiled(lambda: lower_training(training, gpu), layout, gpu)
+        report |= {"compiled": compiled, "fits": compiled["total_bytes"] <= gpu.budget}
+    return report
 
-    weights: int
-    optimizer: int
-    gradients: int
-    activations: int
 
-
-def estimate_training(training: Training) -> TrainingBytes:
+def estimate_training(training: Training) -> dict[str, int]:
     check_count("--accumulate", training.accumulate)
     if training.batch_size % training.accumulate:
         raise MoEJaxError(f"--accumulate {training.accumulate} must divide --batch-size {training.batch_size}.")
@@ -68,8 +85,13 @@ def estimate_training(training: Training) -> TrainingBytes:
         weights += scattered if training.shard_weights and is_dense_weight(variable) else own
         if isinstance(variable, trained_kind(model)):
             trained += scattered
-    # Every gradient is held until their norm is known. With several parts, so is their sum.
-    return TrainingBytes(weights, 2 * trained, trained * min(training.accumulate, 2), _activation_bytes(training))
+    return {
+        "weight_bytes_per_device": weights,
+        "optimizer_bytes_per_device": 2 * trained,
+        # Every gradient is held until their norm is known. With several parts, so is their sum.
+        "gradient_bytes_per_device": trained * min(training.accumulate, 2),
+        "activation_bytes_per_device": _activation_bytes(training),
+    }
 
 
 def _activation_bytes(training: Training) -> int:
