@@ -9,6 +9,7 @@ import pydantic
 import pytest
 
 from moe_jax import LLM, MoEJaxError, SamplingParams
+from moe_jax.engine import engine as engine_module
 from moe_jax.text import grammar
 from tests.helpers import FIXTURES, GRANITE, engine_of, greedy, keep_largest_steps
 
@@ -101,11 +102,11 @@ def test_min_tokens_holds_until_the_grammar_is_complete(llm):
 
 def test_masks_are_made_after_their_step_is_launched(llm, monkeypatch):
     order, engine = [], engine_of(llm)
-    for owner, name in ((engine.runner, "forward"), (engine.runner, "read"), (engine._masks, "make")):
+    for owner, name in ((engine.runner, "forward"), (engine.runner, "read"), (engine_module, "make_masks")):
         run = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, run=run, **k: order.append(run.__name__) or run(*a, **k))
     llm.generate([5], greedy(3, structured_outputs={"regex": "a+"}, min_tokens=3))
-    assert order[order.index("forward") :] == ["forward", "make", *["forward", "read", "make"] * 2, "read"]
+    assert order[order.index("forward") :] == ["forward", "make_masks", *["forward", "read", "make_masks"] * 2, "read"]
 
 
 def test_a_grammar_that_fails_midway_fails_only_its_request(llm, monkeypatch):
