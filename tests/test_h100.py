@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from benchmarks.layer_costs import glue_bytes
 from moe_jax import MoE, MoEConfig
 from moe_jax.catalog import recipes
 from moe_jax.checkpoint.reading.source import open_source
@@ -29,9 +30,8 @@ from moe_jax.moe.replicas import first_placement, levelled, make_tables, whole_s
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
-from moe_jax.sizing.estimate import estimate_on, plan_deployment
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.sizing.report import step_traffic
+from moe_jax.sizing.report import estimate_on, plan_deployment, step_traffic
 from moe_jax.sizing.training import Training, estimate_training, lower_training
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import extra
@@ -250,7 +250,7 @@ def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(b
     launches = costs_on(program.text, options["layout"], GPUS["h100"]).launches
     assert sum("moe_mosaic_matmul" in one.instruction.scope for one in launches) == 3  # Gate, up and down.
     # A rank's receive buffer has a row for each token, and the tiles have four.
-    assert max(one.glue_bytes for one in launches) < tokens * 512 * 2
+    assert max(map(glue_bytes, launches)) < tokens * 512 * 2
 
 
 def compile_training_step(model, layers, lora=None, **options):
@@ -258,7 +258,7 @@ def compile_training_step(model, layers, lora=None, **options):
     deployment = plan_deployment(model, {"layout": "dep16", "num_layers": layers} | options)
     training = Training(deployment._replace(lora=lora), 4096, 16)
     program = compile_for(on_h100s("dep16"), lambda: lower_training(training, GPUS["h100"]))
-    memory, guess = program.memory, sum(estimate_training(training))
+    memory, guess = program.memory, sum(estimate_training(training).values())
     made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = memory.argument_size_in_bytes + made
     print(f"{total / 1e9:.1f} GB, estimated at {guess / 1e9:.1f}")
