@@ -3,10 +3,8 @@
 import signal
 import sys
 
-from moe_jax.commands.check_gpu import main
-from moe_jax.commands.cli import run
-from moe_jax.commands.process import TERMINATED
+from moe_jax.commands import check_gpu, cli
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # So that no hung piece is left holding the GPU.
-    run(lambda: sys.exit(main()))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(cli.TERMINATED))  # So that no hung piece keeps the GPU.
+    cli.run(check_gpu.main)

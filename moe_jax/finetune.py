@@ -1,8 +1,7 @@
 """`python -m moe_jax.finetune`."""
 
-from moe_jax.commands.cli import run
-from moe_jax.commands.finetune import main, quiet_failed_saves
+from moe_jax.commands import cli, finetune
 
 if __name__ == "__main__":
-    quiet_failed_saves()
-    run(main)
+    finetune.quiet_failed_saves()
+    cli.run(finetune.main)

@@ -1,12 +1,9 @@
 """`python -m moe_jax.fit`."""
 
-import sys
-
 import jax
 
-from moe_jax.commands.cli import run
-from moe_jax.commands.fit import main
+from moe_jax.commands import cli, fit
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")  # Leave any real GPU alone.
-    run(lambda: sys.exit(main()))
+    cli.run(fit.main)

@@ -1,7 +1,6 @@
 """`python -m moe_jax.generate`."""
 
-from moe_jax.commands.cli import run
-from moe_jax.commands.generate import main
+from moe_jax.commands import cli, generate
 
 if __name__ == "__main__":
-    run(main)
+    cli.run(generate.main)

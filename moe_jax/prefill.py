@@ -1,7 +1,6 @@
 """`python -m moe_jax.prefill`."""
 
-from moe_jax.commands.cli import run
-from moe_jax.commands.prefill import main
+from moe_jax.commands import cli, prefill
 
 if __name__ == "__main__":
-    run(main)
+    cli.run(prefill.main)

@@ -1,7 +1,6 @@
 """`python -m moe_jax.serve`."""
 
-from moe_jax.commands.cli import run
-from moe_jax.commands.serve import main
+from moe_jax.commands import cli, serve
 
 if __name__ == "__main__":
-    run(main)
+    cli.run(serve.main)

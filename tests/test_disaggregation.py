@@ -13,9 +13,8 @@ from moe_jax import LLM, MoEJaxError, train
 from moe_jax.commands import prefill as prefill_command
 from moe_jax.engine import stats
 from moe_jax.engine.disaggregation.handoff import PrefillOrder
-from moe_jax.engine.disaggregation.instances import wait_for
-from moe_jax.engine.disaggregation.remote import RemoteInstance, serve
-from moe_jax.engine.runner import programs
+from moe_jax.engine.disaggregation.remote import RemoteInstance, serve, wait_for
+from moe_jax.engine.runner import runner
 from moe_jax.engine.setup import prepare
 from tests.helpers import (
     FIXTURES,
@@ -131,7 +130,7 @@ def test_an_instance_that_is_still_compiling_takes_no_prompt_and_is_waited_for(m
         remote.greet()
         with pytest.raises(MoEJaxError, match="still loading or compiling"):
             remote._post([PrefillOrder([5], 6, None, False)])
-        monkeypatch.setattr("moe_jax.engine.disaggregation.instances.time", types.SimpleNamespace(sleep=pause))
+        monkeypatch.setattr("moe_jax.engine.disaggregation.remote.time", types.SimpleNamespace(sleep=pause))
         wait_for([remote])
         raise KeyboardInterrupt
 
@@ -183,11 +182,11 @@ def test_only_a_prompt_that_is_too_long_for_a_prefill_instance_is_computed_by_de
 
 def test_no_time_in_the_statistics_includes_compiling(monkeypatch):
     """Here a compilation takes an hour, by the clock that the engine reads."""
-    hours, lower = [], programs.lower_step
+    hours, lower = [], runner.lower_step
     monkeypatch.setattr(
         stats, "time", types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * len(hours))
     )
-    monkeypatch.setattr(programs, "lower_step", lambda *args: hours.append(1) or lower(*args))
+    monkeypatch.setattr(runner, "lower_step", lambda *args: hours.append(1) or lower(*args))
     llm = split_engine()
     llm.generate([5, 6, 7], greedy(2))
     assert llm.compile_seconds > 2 * 3600

@@ -16,8 +16,7 @@ from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, hidden_shape, lower_step
 from moe_jax.engine.sampling.logprobs import lower_scorer
-from moe_jax.engine.sampling.sampler import lower_sampler
-from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.engine.sampling.sampler import lower_sampler, table_bytes
 from moe_jax.engine.speculation.draft_layer import lower_drafting
 from moe_jax.files import read_yaml
 from moe_jax.kernels import router

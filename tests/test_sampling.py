@@ -12,8 +12,7 @@ from moe_jax import LLM, Layout, MoEJaxError, SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.runner.tables import SlotTable
 from moe_jax.engine.sampling.logprobs import lower_scorer
-from moe_jax.engine.sampling.sampler import LogitRows, lower_sampler, sample
-from moe_jax.engine.sampling.settings import table_columns, write_row
+from moe_jax.engine.sampling.sampler import LogitRows, lower_sampler, sample, table_columns, write_row
 from moe_jax.engine.setup import prepare
 from moe_jax.sharding import Partition
 from tests import oracle

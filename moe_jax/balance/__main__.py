@@ -1,7 +1,6 @@
 """`python -m moe_jax.balance`."""
 
-from moe_jax.commands.balance import main
-from moe_jax.commands.cli import run
+from moe_jax.commands import balance, cli
 
 if __name__ == "__main__":
-    run(main)
+    cli.run(balance.main)

@@ -1,9 +1,6 @@
 """`python -m moe_jax.bench`."""
 
-import sys
-
-from moe_jax.commands.bench import main
-from moe_jax.commands.cli import run
+from moe_jax.commands import bench, cli
 
 if __name__ == "__main__":
-    run(lambda: sys.exit(main()))
+    cli.run(bench.main)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moe_jax import balance, plots
 from moe_jax.balance.files import RankLoads, RecordedRun, counts_slots_of, read_layers, read_run
-from moe_jax.commands import cli, process
+from moe_jax.commands import cli
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import as_path, check_writable
 
@@ -50,7 +50,7 @@ def _report(args: argparse.Namespace, recorded: RecordedRun, ep: int) -> None:
     for index, layer in enumerate(statistics.layer_ids):
         table.add_row(str(layer), *(format(values[index], style) for values, style in columns.values()))
     table.add_row("average", *(format(values.mean(), style) for values, style in columns.values()))
-    process.console().print(table)
+    cli.console().print(table)
     plots.save(plots.expert_load(statistics.counts.sum(0), statistics.layer_ids), args.output)
 
 
@@ -86,7 +86,7 @@ def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.output is None:
         args.output = _PICTURE
-        process.check_unnamed_picture(args.output)
+        cli.check_unnamed_picture(args.output)
     check_writable(args.output)
     if args.command == "report":
         plots.format_of(args.output)

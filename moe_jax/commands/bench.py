@@ -7,7 +7,7 @@ from pathlib import Path
 from moe_jax import plots
 from moe_jax.bench.measure import SKEWS, Case, CaseResult, label, measure_ceiling, shrink, sweep, write_json, write_plot
 from moe_jax.checkpoint.reading.source import open_source
-from moe_jax.commands import cli, process
+from moe_jax.commands import cli
 from moe_jax.commands.flags import add_profile_flag, profiled, provide_devices
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import as_path, check_writable, is_stream
@@ -33,7 +33,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser(
         prog="moe-jax bench",
         description="Time one MoE layer on synthetic data.",
-        epilog=f"The exit status is {process.NEGATIVE_RESULT} if no case ran.",
+        epilog=f"The exit status is {cli.NEGATIVE_RESULT} if no case ran.",
     )
     shape = parser.add_argument_group("the layer: a model, all four sizes, or a model with some of them changed")
     shape.add_argument("--model", help="a preset, a folder, a hub id or a config.json")
@@ -93,12 +93,12 @@ def _plot_path(output: Path | None) -> Path | None:
     check_writable(output)
     if is_stream(output):
         return None
-    process.check_unnamed_picture(picture := output.with_suffix(".png"))
+    cli.check_unnamed_picture(picture := output.with_suffix(".png"))
     return picture
 
 
 def _print_table(rows: list[CaseResult]) -> None:
-    ceiling, console = measure_ceiling(), process.console()
+    ceiling, console = measure_ceiling(), cli.console()
     title = f"Measured ceiling: {ceiling.flops / 1e12:.3g} TFLOP/s, {ceiling.bandwidth / 1e9:,.0f} GB/s"
     table = cli.table(title, "Case, fastest first", "tokens", "ms", "TFLOP/s", "GB/s", "of ceiling", "imbalance")
     formats = {
@@ -144,4 +144,4 @@ def main(argv: list[str] | None = None) -> int:
     _print_table(rows)
     if picture:
         write_plot(picture, args.model, rows)
-    return 0 if any(row["status"] == "success" for row in rows) else process.NEGATIVE_RESULT
+    return 0 if any(row["status"] == "success" for row in rows) else cli.NEGATIVE_RESULT

@@ -1,26 +1,37 @@
-"""What the commands share: running one, reporting its errors, and its parser and tables."""
+"""What the commands share: running one, its errors and exit statuses, its stdout, and its parser and tables."""
 
 import argparse
 import contextlib
 import gc
+import io
 import logging
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
+from rich.console import Console
 from rich.table import Column, Table
 
 from moe_jax.checkpoint.memory import fraction_variable
-from moe_jax.commands import process
 from moe_jax.errors import MoEJaxError
+from moe_jax.files import cache_folder, check_writable
+from moe_jax.sharding import hosts
 from moe_jax.sizing.gpus import MEMORY_FRACTION
 
 logger = logging.getLogger("moe_jax")
 
+# The exit status of a command that ran well and whose answer is no. Bad input is 2, and a crash is 1.
+NEGATIVE_RESULT = 3
+TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports for SIGTERM.
+_MAX_LINKS = 40
+_MAX_CACHE_BYTES = 4 * 2**30
 _SMALLER = "Use a smaller cache, batch or length, or more devices."
 
 
@@ -34,12 +45,12 @@ class Parser(argparse.ArgumentParser):
         parsed = super().parse_args(*args, **options)
         for name, value in vars(parsed).items():
             if isinstance(value, Path):
-                setattr(parsed, name, process.follow(value))
+                setattr(parsed, name, follow(value))
         return parsed
 
 
-def run(main: Callable[[], None]) -> NoReturn:
-    """Run an entry point. A user's error becomes one message on stderr, and exit status 2."""
+def run(main: Callable[[], int | None]) -> NoReturn:
+    """Run an entry point, and exit with the status that it returns. A user's error is one line on stderr, and 2."""
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -51,10 +62,10 @@ def run(main: Callable[[], None]) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Do not ask for torch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    process.reserve_for_results()
+    reserve_for_results()
     try:
-        process.keep_compilations()
-        main()
+        keep_compilations()
+        status = main()
         print(end="", flush=True)
     except MoEJaxError as error:
         _refuse(error)
@@ -65,11 +76,8 @@ def run(main: Callable[[], None]) -> NoReturn:
             _refuse(MoEJaxError(f"There is not enough memory ({str(error).splitlines()[0]}). {_SMALLER}"))
         if not jax.distributed.is_initialized() or not re.search("gloo|nccl|coordination", str(error), re.IGNORECASE):
             raise
-        print(
-            f"error: A peer was lost, so this process stops. Results written so far are whole. ({error})",
-            file=sys.stderr,
-        )
-        sys.stderr.flush()
+        message = f"A peer was lost, so this process stops. Results written so far are whole. ({error})"
+        print(f"error: {message}", file=sys.stderr, flush=True)
         os._exit(1)  # A normal exit would wait for that peer.
     except KeyboardInterrupt:
         sys.exit(130)
@@ -80,7 +88,7 @@ def run(main: Callable[[], None]) -> NoReturn:
         _refuse(MoEJaxError(f"Cannot use {error.filename or 'the output'}: {error.strerror or error}."))
     finally:
         gc.freeze()  # Python would otherwise walk every object once more on its way out.
-    sys.exit(0)
+    sys.exit(status or 0)
 
 
 def _refuse(error: MoEJaxError) -> NoReturn:
@@ -101,3 +109,91 @@ def _drop_output() -> None:
 def table(title: str, first: str, *numeric: str) -> Table:
     columns = (Column(name, justify="right") for name in numeric)
     return Table(first, *columns, title=f"\n{title}", title_justify="left", box=None, min_width=60)
+
+
+def reserve_for_results() -> None:
+    """From now on only `sys.stdout` reaches the process's stdout, through a descriptor of its own."""
+    if not isinstance(old := sys.stdout, io.TextIOWrapper) or old is not sys.__stdout__:
+        return  # stdout is closed, or the caller has replaced it.
+    old.flush()
+    sys.stdout = io.TextIOWrapper(
+        open(os.dup(1), "wb"),  # noqa: SIM115
+        encoding=old.encoding,
+        errors="backslashreplace",  # A model writes characters that a locale may lack.
+        line_buffering=old.line_buffering or old.write_through,
+    )
+    os.dup2(2, 1)
+
+
+def follow(path: Path) -> Path:
+    """Return `path`, or the descriptor of `sys.stdout` if `path` leads to descriptor 1, as /dev/stdout does."""
+    link = path
+    for _ in range(_MAX_LINKS):
+        if link.name == "1" and os.path.realpath(link.parent) == os.path.realpath("/dev/fd"):
+            try:
+                return Path(f"/dev/fd/{sys.stdout.fileno()}")
+            except (AttributeError, OSError):  # `sys.stdout` is closed, or is not a file.
+                break
+        if not os.path.islink(link):
+            break
+        link = link.parent / os.readlink(link)
+    return path
+
+
+@contextlib.contextmanager
+def deferred_sigterm() -> Iterator[Callable[[], bool]]:
+    """Yields a function that says whether any host has had a SIGTERM in the block. All hosts must call it together."""
+    received: list[int] = []
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Only the main thread may set a handler.
+            before = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+            stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL if before is None else before)
+            signal.siginterrupt(signal.SIGTERM, False)  # Restart system calls, so that native I/O does not fail.
+        yield lambda: hosts.any_host(bool(received))
+
+
+def keep_compilations() -> None:
+    """Turn on the compilation cache, unless the user has already set one up."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    folder, show, unwritten = cache_folder() / "compiled", warnings.showwarning, set[str]()
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
+
+    def on_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+        # JAX reports a bad entry only by a warning, and would never replace it.
+        found = re.match(r"Error (reading|writing) persistent compilation cache entry for '(.*?)': (.*)", str(message))
+        if not found:
+            show(message, *details, **more)
+        elif found[1] == "reading":
+            _remove(folder, found[2])
+        else:
+            if not unwritten:
+                logger.warning("Compiled programs cannot be kept in %s (%s).", folder, found[3])
+            unwritten.add(found[2])
+
+    warnings.showwarning = on_warning
+    warnings.filterwarnings("always", "Error (reading|writing) persistent compilation cache")
+
+
+def _remove(folder: Path, program: str) -> None:
+    """Delete the program's most recently read cache entry, since JAX's warning does not say which one is bad."""
+    with contextlib.suppress(OSError, ValueError):
+        stamps = (path for path in folder.glob("*-atime") if path.name.startswith(f"{program}-"))
+        newest = max(stamps, key=lambda path: int.from_bytes(path.read_bytes(), "little"))
+        newest.with_name(newest.name.removesuffix("atime") + "cache").unlink()
+        newest.unlink()
+
+
+def console() -> Console:
+    """Return a console that prints users' text as it is, without reading markup or emoji codes in it."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def check_unnamed_picture(path: Path) -> None:
+    """Check the default path of a plot. It may overwrite only a PNG that this package wrote."""
+    from moe_jax import plots  # Only the commands that draw need matplotlib.
+
+    check_writable(path)
+    if os.path.lexists(path) and not (path.is_file() and plots.is_our_png(path)):
+        raise MoEJaxError(f"The plot would replace {path}, which is not marked as ours. Move it, or change --output.")

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 from moe_jax.checkpoint.load import LoadOptions
 from moe_jax.commands import cli, flags
-from moe_jax.commands.process import TERMINATED, deferred_sigterm
 from moe_jax.sharding.layout import as_layout
 from moe_jax.train import FinetuneConfig, Trainer, finetune
 from moe_jax.train.log import LogRow
@@ -24,11 +23,11 @@ def main(argv: list[str] | None = None) -> None:
     @contextlib.contextmanager
     def around_steps(trainer: Trainer) -> Iterator[ShouldStop]:
         cli.logger.info(flags.describe_devices(trainer.model.runtime))
-        with flags.profiled(args.profile), deferred_sigterm() as terminated:
+        with flags.profiled(args.profile), cli.deferred_sigterm() as terminated:
             yield terminated
             if terminated():
                 cli.logger.warning("Stopped by SIGTERM. Step %d is saved, and --resume goes on from it.", trainer.steps)
-                sys.exit(TERMINATED)
+                sys.exit(cli.TERMINATED)
 
     flags.provide_devices(as_layout(args.layout).num_devices, args)
     options = flags.given(args, LoadOptions.model_fields.keys() - {"seed"})

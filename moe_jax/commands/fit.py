@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from moe_jax.commands import cli, process
+from moe_jax.commands import cli
 from moe_jax.commands.config_file import add_engine_flags, config_options, with_flags
 from moe_jax.commands.flags import add_options, given
 from moe_jax.errors import MoEJaxError, printable
@@ -27,7 +27,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser(
         prog="moe-jax fit",
         description="Work out each GPU's memory and traffic. With no layout, rank the layouts that fit.",
-        epilog=f"The exit status is {process.NEGATIVE_RESULT} if the model does not fit.",
+        epilog=f"The exit status is {cli.NEGATIVE_RESULT} if the model does not fit.",
     )
     parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)} (h100)")
     parser.add_argument("--gpu-memory", type=float, metavar="GB", help="each card's, if it is not that GPU's usual")
@@ -177,7 +177,7 @@ def main(argv: list[str] | None = None) -> int:
     if args.json:
         print(json.dumps(report, indent=1))
     elif args.train:
-        _print_training(process.console(), report, args)
+        _print_training(cli.console(), report, args)
     else:
-        _print_serving(process.console(), report, args, gpu)
-    return 0 if report["fits"] else process.NEGATIVE_RESULT
+        _print_serving(cli.console(), report, args, gpu)
+    return 0 if report["fits"] else cli.NEGATIVE_RESULT

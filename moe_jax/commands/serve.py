@@ -14,7 +14,6 @@ from typing import Any
 import jax
 
 from moe_jax.commands import cli, config_file, flags
-from moe_jax.commands.process import deferred_sigterm
 from moe_jax.engine.config import in_bytes
 from moe_jax.engine.frontend.async_llm import AsyncLLM
 from moe_jax.engine.setup import prepare
@@ -96,7 +95,7 @@ def main(argv: list[str] | None = None) -> None:
         llm = stack.enter_context(AsyncLLM.from_setup(setup, reader))
         llm.warm_up()
         cli.logger.info(flags.describe_devices(setup.runtime))
-        stack.enter_context(deferred_sigterm())  # The first host finishes its requests, and then stops the others.
+        stack.enter_context(cli.deferred_sigterm())  # The first host finishes its requests, and then stops the others.
         if listener is None:
             llm.follow()
             return

@@ -2,7 +2,7 @@
 
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import skeleton
-from moe_jax.commands import cli, process
+from moe_jax.commands import cli
 from moe_jax.commands.config_file import add_engine_flags, config_options, with_flags
 from moe_jax.commands.flags import add_profile_flag, profiled
 from moe_jax.engine.runner.step import buckets
@@ -35,11 +35,11 @@ def main(argv: list[str] | None = None) -> None:
     for rows, choice, *times in tuned:
         settings = ", ".join(f"{name} {value}" for name, value in choice.settings.items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
-    process.console().print(table)
+    cli.console().print(table)
     if exchanges:
         names = ("allgather", "all_to_all")
         table = cli.table("Exchanges", "Choice", "tokens a rank", *(f"{name}, ms" for name in names))
         for count, exchange, seconds in exchanges:
             cells = (f"{seconds[name] * 1e3:.3f}" if seconds else "kept" for name in names)
             table.add_row(exchange, str(count), *cells)
-        process.console().print(table)
+        cli.console().print(table)

@@ -11,9 +11,9 @@ from jax.profiler import StepTraceAnnotation, TraceAnnotation
 from moe_jax.checkpoint.copying import copy_weights
 from moe_jax.engine.balancing import Balancer, Recorder
 from moe_jax.engine.cache.manager import CacheManager
-from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
+from moe_jax.engine.cache.pages import free_bytes, move_pages, page_bytes, tokens_that_fit
 from moe_jax.engine.cache.plan import plan_cache
-from moe_jax.engine.cache.spilling import make_tiers, move_pages
+from moe_jax.engine.cache.tiers import make_tiers
 from moe_jax.engine.config import MAX_DRAFTS, EngineConfig
 from moe_jax.engine.disaggregation.dispatch import Dispatcher, Instance
 from moe_jax.engine.disaggregation.handoff import Handoff, KVTransfer

@@ -13,7 +13,7 @@ from moe_jax.checkpoint.skeleton import Site, sites, skeleton
 from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, with_draft_layer
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import buckets
-from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.engine.sampling.sampler import table_bytes
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora_shapes

@@ -11,11 +11,11 @@ import jax
 from moe_jax.checkpoint.memory import bytes_on_a_device, check_gpu_room, device_memory
 from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
 from moe_jax.engine.cache.plan import plan_cache, slot_bytes
-from moe_jax.engine.cache.spilling import check_tiers
+from moe_jax.engine.cache.tiers import check_tiers
 from moe_jax.engine.config import MAX_CACHE_ROWS, EngineConfig
 from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.memory import Estimate
-from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.engine.sampling.sampler import table_bytes
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.models.draft import DraftLayer

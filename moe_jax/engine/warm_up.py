@@ -16,7 +16,7 @@ from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
 from moe_jax.engine.request import Mailbox, RequestMaker, Status
 from moe_jax.engine.runner.inputs import Packing
-from moe_jax.engine.runner.programs import Programs
+from moe_jax.engine.runner.runner import Programs
 from moe_jax.engine.runner.step import Bucket, buckets
 from moe_jax.engine.scheduler import Scheduler
 from moe_jax.engine.stats import Clock, Stats

@@ -12,9 +12,10 @@ from moe_jax.engine.frontend.openai import ParsedRequest, sampling_fields, take,
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader, with_system
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.jobs.results import Id
 from moe_jax.text.schemas import member
 from moe_jax.text.tool_choice import ToolUse
+
+type Id = str | int
 
 _KINDS = {"prompt": str, "messages": list, "token_ids": list, "prompt_token_ids": list}
 _CHAT_FIELDS = ("chat_template_kwargs", *ToolUse._fields)

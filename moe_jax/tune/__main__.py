@@ -1,7 +1,6 @@
 """`python -m moe_jax.tune`."""
 
-from moe_jax.commands.cli import run
-from moe_jax.commands.tune import main
+from moe_jax.commands import cli, tune
 
 if __name__ == "__main__":
-    run(main)
+    cli.run(tune.main)

@@ -12,9 +12,11 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from moe_jax.checkpoint.memory import free_host_memory
+from moe_jax.engine.cache.manager import CacheManager
 from moe_jax.engine.cache.plan import CachePlan, slot_bytes
 from moe_jax.engine.config import MAX_CACHE_ROWS
 from moe_jax.engine.runner.tables import on_ranks
+from moe_jax.engine.stats import Stats
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
@@ -222,3 +224,45 @@ class DeviceCache:
         )  # Negative for -1.
         sharding = self.partition.sharding("tokens")
         return [hosts.put(rows[:, i : i + _BATCH].ravel(), sharding) for i in range(0, table.shape[1], _BATCH)]
+
+
+def move_pages(
+    managers: Sequence[CacheManager], cache: DeviceCache, stats: Stats
+) -> tuple[list[list[int]], Callable[[], None]]:
+    """Move the queued pages. Returns each rank's pages that were lost, and a function that stores the evicted ones.
+
+    Call that function after launching the step, so that the host waits for the copies while the device is busy.
+    """
+    outgoing, incoming = [manager.outgoing for manager in managers], [manager.incoming for manager in managers]
+    if not any(outgoing) and not any(incoming):
+        return [[] for _ in managers], lambda: None
+    for manager in managers:
+        manager.outgoing, manager.incoming = {}, {}
+    wait = cache.read([[page for page, _ in own.values()] for own in outgoing])
+
+    arrived: list[dict[int, bytes]] = []
+    lost: list[list[int]] = []
+    for rank, (manager, leaving, coming) in enumerate(zip(managers, outgoing, incoming, strict=True)):
+        assert manager.tiers is not None
+        evicted = dict(zip(leaving, wait()[rank], strict=True)) if leaving.keys() & coming.keys() else {}
+        from_disk = sum(manager.tiers.on_disk(entry) for entry in coming.keys() - evicted.keys())
+        stats.pages_from_disk += from_disk
+        stats.pages_from_host += len(coming) - from_disk
+        found = {
+            page: evicted[entry] if entry in evicted else manager.tiers.take(entry) for entry, page in coming.items()
+        }
+        arrived.append({page: data for page, data in found.items() if data is not None})
+        lost.append([page for page, data in found.items() if data is None])
+    if any(incoming):
+        cache.write(arrived)
+        lost = [sorted(set().union(*by_host)) for by_host in zip(*hosts.gather(lost), strict=True)]
+        stats.pages_lost += sum(map(len, lost))
+
+    def store() -> None:
+        for manager, leaving, coming, contents in zip(managers, outgoing, incoming, wait(), strict=True):
+            assert manager.tiers is not None
+            for (entry, (_, routes)), data in zip(leaving.items(), contents, strict=True):
+                if entry not in coming:
+                    manager.tiers.put(entry, data, routes)
+
+    return lost, store

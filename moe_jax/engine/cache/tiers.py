@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moe_jax.engine.config import KVCacheConfig
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import make_folder
+from moe_jax.files import cache_folder, make_folder
 
 logger = logging.getLogger(__name__)
 
@@ -103,3 +104,20 @@ class Tiers:
         if not self._warned:
             logger.warning("The KV cache's disk tier is losing pages (%s). They will be recomputed.", cause)
         self._warned = True
+
+
+def check_tiers(config: KVCacheConfig, page_bytes: int) -> None:
+    """Refuse a tier too small for one page. Its size was probably meant in gigabytes, as other engines take it."""
+    for name in ("host_cache_size", "disk_cache_size"):
+        if 0 < (size := getattr(config, name)) < page_bytes and name in config.model_fields_set:
+            raise MoEJaxError(
+                f"kv_cache.{name} = {size} bytes holds no page of {page_bytes:,} bytes. "
+                "Give a size such as '64GiB', or 0."
+            )
+
+
+def make_tiers(config: KVCacheConfig, page_bytes: int) -> Tiers | None:
+    if config.manager == "v1" or max(config.host_cache_size, config.disk_cache_size) < page_bytes:
+        return None
+    folder = Path(config.disk_cache_path) if config.disk_cache_path else cache_folder()
+    return Tiers(page_bytes, config.host_cache_size, config.disk_cache_size, folder)

@@ -1,8 +1,10 @@
 """A prefill instance: an engine that computes prompts and packs their pages."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from moe_jax.engine.disaggregation.handoff import Handoff, PrefillOrder
@@ -13,7 +15,9 @@ from moe_jax.engine.request import Mailbox, Request, RequestMaker
 from moe_jax.engine.setup import Setup
 from moe_jax.engine.stats import Clock
 from moe_jax.engine.warm_up import Reach, buckets_up_to, warm_up
+from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
+from moe_jax.sharding.layout import first_devices, on_devices
 
 
 class PrefillInstance:
@@ -81,3 +85,22 @@ class _Handoffs(Mailbox):
 def _keep(request: Request, handoff: Handoff) -> None:
     assert isinstance(request.mailbox, _Handoffs)
     request.mailbox.packed[request] = handoff
+
+
+def start_local(setup: Setup, clock: Clock, reader: PromptReader) -> list[PrefillInstance]:
+    """Start the prefill instances that share this process, on the devices that the decode instance leaves."""
+    if not setup.prefill:
+        return []
+    if jax.process_count() > 1:
+        raise MoEJaxError(
+            "On several hosts, each prefill instance is a job of its own. Start them with moe-jax prefill, "
+            "and give disaggregation.addresses (--prefill-address)."
+        )
+    first_devices(setup.num_devices, "This disaggregation")
+    left, instances = [device for device in jax.devices() if device not in setup.runtime.partition.local_devices], []
+    for own in setup.prefill:
+        count = own.runtime.layout.num_devices
+        runtime = dataclasses.replace(own.runtime, layout=on_devices(own.runtime.layout, left[:count]))
+        instances.append(PrefillInstance(own._replace(runtime=runtime), clock, reader))
+        left = left[count:]
+    return instances

@@ -121,6 +121,25 @@ class RemoteInstance:
         return reply, own_host
 
 
+def reach_remote(setup: Setup) -> list[RemoteInstance]:
+    """Find the prefill instances in other processes. Raises if one does not answer, or has another model."""
+    if (split := setup.config.disaggregation) is None:
+        return []
+    instances = [RemoteInstance(address, setup, split.timeout_seconds) for address in split.addresses]
+    for instance in instances:
+        hosts.on_first(instance.greet)
+    return instances
+
+
+def wait_for(remote: list[RemoteInstance]) -> None:
+    """Wait for the instances to start. Loading can outlast `timeout_seconds`, so wait as long as they answer."""
+    for number, instance in enumerate(remote):
+        if hosts.on_first(instance.is_starting):
+            logger.info("Waiting for prefill instance %d to load and compile.", number)
+            while hosts.on_first(instance.is_starting):
+                time.sleep(0.5)
+
+
 def serve(
     start: Callable[[], PrefillInstance],
     description: Mapping[str, Any],

@@ -16,8 +16,8 @@ import numpy as np
 
 from moe_jax.checkpoint.load import LoadOptions
 from moe_jax.checkpoint.reading.source import SourceName
-from moe_jax.engine.disaggregation import instances
-from moe_jax.engine.disaggregation.prefill import PrefillInstance
+from moe_jax.engine.disaggregation.prefill import PrefillInstance, start_local
+from moe_jax.engine.disaggregation.remote import reach_remote, wait_for
 from moe_jax.engine.engine import Engine, Links
 from moe_jax.engine.frontend.outputs import Completion, Delta, RequestOutput
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
@@ -118,13 +118,13 @@ class Client:
         return client
 
     def _load(self, setup: Setup, reader: PromptReader, first_tokens: int | None, expected: Workload | None) -> None:
-        clock, remote = Clock(), instances.reach_remote(setup)
-        local = instances.start_local(setup, clock, reader)
+        clock, remote = Clock(), reach_remote(setup)
+        local = start_local(setup, clock, reader)
         loop = setup.start(clock, first_tokens, Links([*local, *remote]), expected)
         if expected:
             for instance in local:
                 instance.warm_up(expected.prompts)
-        instances.wait_for(remote)
+        wait_for(remote)
         self._attach(loop, reader, setup.loading, local)
 
     def _attach(self, loop: Loop, reader: PromptReader, loading: LoadOptions, prefill: list[PrefillInstance]) -> None:

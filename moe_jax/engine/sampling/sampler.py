@@ -1,35 +1,127 @@
 """Sampling tokens and verifying drafts, in one program for every mix of settings. Stages that no row uses are skipped.
 
+A request has a row of the sampling table: its settings, its logit biases, and a mark for each vocabulary token.
 A token's noise depends only on its request's key and its place in the sample. So a draft is checked by drawing the
 token in the usual way, and the tokens are the same with drafts as without.
 """
 
+import collections
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.engine.batch import NOT_FINITE, NOTHING_ALLOWED, REJECTED
-from moe_jax.engine.runner.tables import on_ranks, shares
+from moe_jax.engine.config import EngineConfig
+from moe_jax.engine.frontend.params import MAX_BIASED_TOKENS, SamplingParams
+from moe_jax.engine.request import Request
+from moe_jax.engine.runner.tables import SlotTable, on_ranks, shares
 from moe_jax.engine.sampling.logprobs import Logprobs, logprobs_of
-from moe_jax.engine.sampling.settings import (
-    ALLOWED,
-    BIASED,
-    BIASES,
-    DRAWN,
-    ENDS,
-    MARKS,
-    SamplerSettings,
-    read_columns,
-    read_settings,
-    table_columns,
-)
 from moe_jax.sharding import Partition
 
 _GREEDY_BELOW = 1e-5
+_LARGEST = 1e30  # An extreme penalty must not make a logit infinite.
+
+
+class SamplerSettings(NamedTuple):
+    """A request's sampling settings: scalars on the host, and arrays over rows on the device. All zeros is greedy."""
+
+    temperature: Any
+    top_p: Any
+    min_p: Any
+    repetition_penalty: Any
+    presence_penalty: Any
+    frequency_penalty: Any
+    top_k: Any  # 0 for all. This and the rest are integers.
+    min_tokens: Any
+    key_high: Any
+    key_low: Any
+    wants_logprobs: Any
+    adjusts: Any  # Whether any logits processor applies. If not, the biases and marks are ignored.
+    only_allowed: Any
+    has_grammar: Any
+
+
+_FLOATS = SamplerSettings._fields.index("top_k")
+BIASED = len(SamplerSettings._fields)  # The first column of the biased tokens' ids.
+BIASES = BIASED + MAX_BIASED_TOKENS  # The first column of their biases.
+MARKS = BIASES + MAX_BIASED_TOKENS  # The first column of the marks.
+# A token's mark is the sum of its flags, and of `DRAWN` for each time that the sample has it.
+IN_PROMPT, ALLOWED, ENDS, DRAWN = 1, 2, 4, 8
+
+
+def table_columns(vocab_size: int) -> int:
+    return MARKS + vocab_size
+
+
+def table_bytes(config: EngineConfig, vocab_size: int) -> int:
+    """Return the sampling table's size on each device."""
+    return 4 * config.slots * table_columns(vocab_size)
+
+
+def read_settings(table: Int[Array, "slots columns"], slots: Int[Array, " rows"]) -> SamplerSettings:
+    words = read_columns(table, slots, 0, BIASED).T
+    return SamplerSettings(*lax.bitcast_convert_type(words[:_FLOATS], jnp.float32), *words[_FLOATS:])
+
+
+def read_columns(table: Array, slots: Array, start: int, stop: int) -> Int[Array, "rows columns"]:
+    """Return columns `start:stop` of these slots' rows, with zeros for a slot of -1."""
+    return table.at[slots, start:stop].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def write_row(table: SlotTable, request: Request, vocab_size: int) -> None:
+    """Write the row of a request that starts running. After a preemption, it may already have sampled tokens."""
+    params, row = request.params, request.slot
+    key = np.random.SeedSequence(request.seed, spawn_key=(request.sample,)).generate_state(2).view(np.int32)
+    settings = SamplerSettings(
+        temperature=min(params.temperature, 1e30),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=min(max(params.repetition_penalty, 1e-30), 1e30),
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
+        min_tokens=min(params.min_tokens, request.prompt.max_length),
+        key_high=key[0],
+        key_low=key[1],
+        wants_logprobs=params.logprobs is not None,
+        adjusts=_adjusts(params),
+        only_allowed=params.allowed_token_ids is not None,
+        has_grammar=params.structured_outputs is not None,
+    )
+    table.set(row, range(BIASED), _bits(settings[:_FLOATS]) + list(map(int, settings[_FLOATS:])))
+    if settings.adjusts:
+        table.clear(row)
+        biases, marks = params.logit_bias or {}, _marks(request, vocab_size)
+        table.set(row, range(BIASED, BIASED + len(biases)), list(biases))
+        table.set(row, range(BIASES, BIASES + len(biases)), _bits(biases.values()))
+        table.set(row, (MARKS + token for token in marks), list(marks.values()))
+
+
+def _adjusts(params: SamplingParams) -> bool:
+    penalises = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    restricts = params.min_tokens or params.allowed_token_ids or params.structured_outputs
+    return bool(penalises or restricts or params.logit_bias)
+
+
+def _marks(request: Request, vocab_size: int) -> dict[int, int]:
+    params, prompt = request.params, request.prompt.ids
+    marks = collections.Counter[int]()
+    marks.update(dict.fromkeys(prompt if params.repetition_penalty != 1 else (), IN_PROMPT))
+    marks.update(dict.fromkeys(params.allowed_token_ids or (), ALLOWED))
+    marks.update({token: ENDS for token in request.ending.end_ids if 0 <= token < vocab_size})
+    for token in request.tokens[len(prompt) :]:
+        marks[token] += DRAWN
+    return marks
+
+
+def _bits(floats: Collection[float]) -> list[int]:
+    return np.array(list(floats), np.float32).view(np.int32).tolist()
 
 
 class LogitRows(NamedTuple):
@@ -79,7 +171,7 @@ def sample(
     # Without the barrier, XLA may read the settings late, and would copy the whole table to update it meanwhile.
     settings = lax.optimization_barrier(read_settings(table, rows.slots))
     adjusted = lax.cond(
-        settings.adjusts.any(), lambda: adjust(logits, settings, table, masks, *rows, max_drafts), lambda: logits
+        settings.adjusts.any(), lambda: adjust(logits, settings, table, masks, rows, max_drafts), lambda: logits
     )
     peak, likeliest = adjusted.max(-1), first_largest(adjusted)
     random = settings.temperature >= _GREEDY_BELOW
@@ -152,38 +244,33 @@ def _keep_best(logits: Array, mass: Array, needed: Array, active: Array) -> Arra
     return lax.cond(active.any(), cut, lambda: logits)
 
 
-_LARGEST = 1e30  # An extreme penalty must not make a logit infinite.
-
-
 def adjust(
     logits: Float[Array, "rows vocab"],
     settings: SamplerSettings,
     table: Int[Array, "slots columns"],
     masks: Int[Array, "rows words"],
-    slots: Int[Array, " rows"],
-    generated: Int[Array, " rows"],
-    drafts: Int[Array, " rows"],
+    rows: LogitRows,
     max_drafts: int,
 ) -> Float[Array, "rows vocab"]:
     each = jax.tree.map(lambda column: column[:, None], settings)
-    marks = _with_drafts(read_columns(table, slots, MARKS, table.shape[1]), drafts, max_drafts)
+    marks = _with_drafts(read_columns(table, rows.slots, MARKS, table.shape[1]), rows.drafts, max_drafts)
 
     # An unused entry adds 0 to token 0, which gives the same sum in any order.
-    biases = lax.bitcast_convert_type(read_columns(table, slots, BIASES, MARKS), jnp.float32)
-    changed = logits.at[jnp.arange(len(logits))[:, None], read_columns(table, slots, BIASED, BIASES)].add(biases)
+    biases = lax.bitcast_convert_type(read_columns(table, rows.slots, BIASES, MARKS), jnp.float32)
+    changed = logits.at[jnp.arange(len(logits))[:, None], read_columns(table, rows.slots, BIASED, BIASES)].add(biases)
 
     counts, seen = marks // DRAWN, (marks & ~(ALLOWED | ENDS)) != 0
     repeated = jnp.where(changed > 0, changed / each.repetition_penalty, changed * each.repetition_penalty)
     changed = jnp.where(seen, repeated, changed).clip(-_LARGEST, _LARGEST)
     changed = changed - each.frequency_penalty * counts - each.presence_penalty * (counts > 0)
 
-    in_grammar = _bits(masks)[:, : logits.shape[1]] | (each.has_grammar == 0)
+    in_grammar = _unpack_bits(masks)[:, : logits.shape[1]] | (each.has_grammar == 0)
     allowed = (((marks & ALLOWED) != 0) | (each.only_allowed == 0)) & in_grammar
     # If no allowed token continues the grammar, permit an end token, even one outside allowed_token_ids.
     allowed = jnp.where(allowed.any(1, keepdims=True), allowed, in_grammar & ((marks & ENDS) != 0))
     going_on = allowed & ((marks & ENDS) == 0)
     # A complete grammar ends its sample even within min_tokens.
-    must_go_on = (generated < settings.min_tokens) & (going_on.any(1) | (settings.has_grammar == 0))
+    must_go_on = (rows.generated < settings.min_tokens) & (going_on.any(1) | (settings.has_grammar == 0))
     allowed = jnp.where(must_go_on[:, None], going_on, allowed)
     return jnp.where(each.adjusts, jnp.where(allowed, changed, -jnp.inf), logits)
 
@@ -198,5 +285,5 @@ def _with_drafts(marks: Int[Array, "rows vocab"], drafts: Int[Array, " rows"], m
     return marks.at[row, followed].add(DRAWN, mode="drop", wrap_negative_indices=False)
 
 
-def _bits(words: Int[Array, "rows words"]) -> Bool[Array, "rows bits"]:
+def _unpack_bits(words: Int[Array, "rows words"]) -> Bool[Array, "rows bits"]:
     return ((words[:, :, None] >> jnp.arange(32)) & 1).reshape(len(words), -1) != 0
