@@ -3,8 +3,9 @@
 import signal
 import sys
 
-from moe_jax.commands import check_gpu, cli
+from moe_jax.commands.check_gpu import main
+from moe_jax.commands.cli import TERMINATED, run
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(cli.TERMINATED))  # So that no hung piece keeps the GPU.
-    cli.run(check_gpu.main)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # So that no hung piece is left holding the GPU.
+    run(main)

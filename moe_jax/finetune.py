@@ -1,7 +1,8 @@
 """`python -m moe_jax.finetune`."""
 
-from moe_jax.commands import cli, finetune
+from moe_jax.commands.cli import run
+from moe_jax.commands.finetune import main, quiet_failed_saves
 
 if __name__ == "__main__":
-    finetune.quiet_failed_saves()
-    cli.run(finetune.main)
+    quiet_failed_saves()
+    run(main)

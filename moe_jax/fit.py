@@ -2,8 +2,9 @@
 
 import jax
 
-from moe_jax.commands import cli, fit
+from moe_jax.commands.cli import run
+from moe_jax.commands.fit import main
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")  # Leave any real GPU alone.
-    cli.run(fit.main)
+    run(main)

@@ -1,6 +1,7 @@
 """`python -m moe_jax.generate`."""
 
-from moe_jax.commands import cli, generate
+from moe_jax.commands.cli import run
+from moe_jax.commands.generate import main
 
 if __name__ == "__main__":
-    cli.run(generate.main)
+    run(main)

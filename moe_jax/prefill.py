@@ -1,6 +1,7 @@
 """`python -m moe_jax.prefill`."""
 
-from moe_jax.commands import cli, prefill
+from moe_jax.commands.cli import run
+from moe_jax.commands.prefill import main
 
 if __name__ == "__main__":
-    cli.run(prefill.main)
+    run(main)

@@ -1,6 +1,7 @@
 """`python -m moe_jax.serve`."""
 
-from moe_jax.commands import cli, serve
+from moe_jax.commands.cli import run
+from moe_jax.commands.serve import main
 
 if __name__ == "__main__":
-    cli.run(serve.main)
+    run(main)

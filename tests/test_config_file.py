@@ -9,7 +9,7 @@ from moe_jax import MoEJaxError, generate
 from moe_jax.catalog import recipes
 from moe_jax.commands.config_file import add_engine_flags, engine_options
 from moe_jax.engine.setup import prepare
-from tests.helpers import GRANITE
+from tests.helpers import FIXTURES, GRANITE
 
 
 @pytest.fixture
@@ -118,3 +118,8 @@ def test_prefill_instances_inherit_cache_keys_and_flags_override_theirs(tmp_path
         "max_tokens": 96,
         "manager": "v1",
     }
+
+
+def test_the_config_is_printed_when_the_model_switches_speculation_off(capsys):
+    generate.main(["--model", str(FIXTURES / "qwen3_next"), "--speculative-method", "ngram", "--print-config"])
+    assert "speculative: null  # model" in capsys.readouterr().out

@@ -9,9 +9,8 @@ import moe_jax
 from moe_jax import LLM, SamplingParams
 from moe_jax.engine.batch import Samples
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.runner.runner import FetchedStep
 from moe_jax.engine.runner.step import buckets, smallest_bucket
-from moe_jax.engine.warm_up import Workload, reach_of
+from moe_jax.engine.warm_up import reach_of
 from tests.helpers import FIXTURES, copy_checkpoint, engine_of, extra
 
 STOP = 9
@@ -35,11 +34,11 @@ def run_without_a_device(llm, prompts, params, rng):
         return types.SimpleNamespace(packing=packing)
 
     def read(flight):
-        return FetchedStep(Samples(rng.integers(5, 60, len(flight.packing.rows))), None, None)
+        return Samples(rng.integers(5, 60, len(flight.packing.rows))), None, None
 
     runner.forward, runner.read, runner.programs.has_step = forward, read, lambda bucket: True
     runner.allocate = runner.update_tables = runner.sample = lambda *args: None
-    reach = reach_of(Workload(llm.reader, llm.reader.completions(prompts, params)), llm.model, llm.config)
+    reach = reach_of(llm.reader.completions(prompts, params), llm.reader, llm.model, llm.config)
     llm.generate(prompts, params)
     return reach, used
 
@@ -79,7 +78,7 @@ def test_a_short_job_compiles_no_step_that_it_cannot_take(lengths, max_tokens, p
 def test_a_lone_reply_with_no_limit_compiles_no_more_than_a_short_one(tmp_path):
     llm = LLM(copy_checkpoint(FIXTURES / "granite", tmp_path, max_position_embeddings=2**14), num_layers=1)
     short, unlimited = (
-        reach_of(Workload(llm.reader, llm.reader.completions([[5, 6]], params)), llm.model, EngineConfig())
+        reach_of(llm.reader.completions([[5, 6]], params), llm.reader, llm.model, EngineConfig())
         for params in (SamplingParams(max_tokens=4), SamplingParams())
     )
     assert unlimited == short

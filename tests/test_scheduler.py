@@ -82,7 +82,7 @@ class World:
             if pages:
                 scheduler.discard(rank, pages)
         newcomers, grown = scheduler.take_changes()
-        self.hits |= {request: hit for request, hit, _ in newcomers.values()}
+        self.hits |= {request: hit for request, (hit, _) in newcomers.items()}
         for request, known in grown.items():
             for group, (pages, first) in enumerate(zip(request.sequence.pages, known, strict=True)):
                 self.table |= {(request.slot, group, block): pages[block] for block in range(first, len(pages))}

@@ -1,6 +1,7 @@
 """`python -m moe_jax.balance`."""
 
-from moe_jax.commands import balance, cli
+from moe_jax.commands.balance import main
+from moe_jax.commands.cli import run
 
 if __name__ == "__main__":
-    cli.run(balance.main)
+    run(main)

@@ -1,6 +1,7 @@
 """`python -m moe_jax.bench`."""
 
-from moe_jax.commands import bench, cli
+from moe_jax.commands.bench import main
+from moe_jax.commands.cli import run
 
 if __name__ == "__main__":
-    cli.run(bench.main)
+    run(main)

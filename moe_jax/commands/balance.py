@@ -39,10 +39,7 @@ def _report(args: argparse.Namespace, recorded: RecordedRun, ep: int) -> None:
     recorded.warn_if_estimated(placement)
     tokens, reads = loads = recorded.rank_loads(placement, placement.num_slots)
     title = f"Tokens on each of {ep} ranks, averaged over {len(tokens)} iterations"
-    columns = {
-        "mean": (tokens.mean((0, 2)), ".1f"),
-        "std": (tokens.std(2, ddof=min(1, ep - 1)).mean(0), ".1f"),
-    }
+    columns = {"mean": (tokens.mean((0, 2)), ".1f"), "std": (tokens.std(2, ddof=min(1, ep - 1)).mean(0), ".1f")}
     if len(reads):
         columns[f"most experts read, in {len(reads)} small"] = reads.mean(0), ".2f"
     columns["busiest / mean"] = loads.imbalance(), ".3f"

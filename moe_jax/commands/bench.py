@@ -43,18 +43,13 @@ def _parser() -> cli.Parser:
     axes.add_argument("--tokens", type=int, nargs="+", default=[1, 64, 1024], metavar="N", help="on all ranks together")
     axes.add_argument("--layout", nargs="+", default=["single"], help="such as dep4, tep8 or dtp2ep2")
     for name, choices in _NAMED.items():
-        axes.add_argument(
-            f"--{name}", nargs="+", default=None if name == "format" else choices[:1], help=", ".join(choices)
-        )
+        default = None if name == "format" else choices[:1]
+        axes.add_argument(f"--{name}", nargs="+", default=default, help=", ".join(choices))
     axes.add_argument("--num-slots", type=int, nargs="+", default=[None], metavar="N", help="planned for the routing")
     axes.add_argument("--routing", nargs="+", default=["router"], help=f"{', '.join(SKEWS)}, or a recorded trace")
     parser.add_argument("--autotune", action="store_true", help="tune each case first")
-    parser.add_argument(
-        "--repeats", type=int, default=10, metavar="N", help="timed runs, of which the median counts (10)"
-    )
-    parser.add_argument(
-        "--output", type=as_path, metavar="JSON", help="write the rows here, and a plot beside them as PNG"
-    )
+    parser.add_argument("--repeats", type=int, default=10, metavar="N", help="timed runs; the median counts (10)")
+    parser.add_argument("--output", type=as_path, metavar="JSON", help="for the rows, with a PNG plot beside it")
     add_profile_flag(parser)
     return parser
 

@@ -65,11 +65,8 @@ def config_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _read_instance(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     check_option_names(options := _nested(fields))
-    for section, name in (
-        (options, "load_balancer"),
-        (options, "adapter"),
-        (options.get("kv_cache"), "disk_cache_path"),
-    ):
+    paths = (options, "load_balancer"), (options, "adapter"), (options.get("kv_cache"), "disk_cache_path")
+    for section, name in paths:
         if isinstance(section, dict) and isinstance(value := section.get(name), str):
             beside = folder / os.path.expanduser(value)
             section[name] = str(beside.absolute()) if value and os.path.exists(beside) else value
@@ -155,11 +152,13 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
         origins["kv_cache.max_tokens"] += ", or less for a short job"
     for name, value in (loading | engine).items():
         by_flag = name in flags or name.partition(".")[0] in flags
-        origin = ("flag" if by_flag else "--config") if origins[name] == "user" else origins[name]
+        origin = origins.get(name, "model")  # A section that the model has switched off has no origin.
+        origin = ("flag" if by_flag else "--config") if origin == "user" else origin
         if name != "progress":
             shown = json.dumps(value, default=str, ensure_ascii=False)
             print(f"{'# ' if unused.get(name) else ''}{name}: {shown}  # {origin}")
 
 
 def _gpu_sizes(setup: Setup) -> dict[str, Any]:
-    return {name: value for name, value in flatten(setup.config.model_dump()).items() if setup.origins[name] == "GPU"}
+    values = flatten(setup.config.model_dump())
+    return {name: values[name] for name, origin in setup.origins.items() if origin == "GPU"}

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from moe_jax.commands import cli
-from moe_jax.commands.config_file import add_engine_flags, config_options, with_flags
+from moe_jax.commands.config_file import add_engine_flags, engine_options
 from moe_jax.commands.flags import add_options, given
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.sizing.estimate import plan_deployment
@@ -103,9 +103,8 @@ def _verdict(report: Report) -> str:
 
 def _print_ranking(console: Console, reports: list[Report]) -> None:
     title = f"Layouts that fit on {reports[0]['num_gpus']} x {reports[0]['gpu']}"
-    table = cli.table(
-        title, "Layout", "weights, GB", f"requests of {reports[0]['request_tokens']:,}", "tokens/s, upper bound"
-    )
+    requests = f"requests of {reports[0]['request_tokens']:,}"
+    table = cli.table(title, "Layout", "weights, GB", requests, "tokens/s, upper bound")
     for report in reports:
         counts = (f"{report[name]:,}" for name in ("concurrent_requests", "tokens_per_second_upper_bound"))
         table.add_row(report["layout"], f"{report['weight_bytes_per_device'] / 1e9:.1f}", *counts)
@@ -159,15 +158,14 @@ def _training(args: argparse.Namespace, options: dict[str, Any]) -> Training:
         raise MoEJaxError(f"--train does not search for a layout, and this one has {count} GPUs. Give --layout alone.")
     lora = {"rank": recipe.lora_rank, "alpha": 2.0 * recipe.lora_rank, "targets": recipe.lora_targets}
     deployment = deployment._replace(lora=lora if recipe.lora_rank else None)
-    return Training(
-        deployment, recipe.seq_len or SHORTEST_ROW, recipe.batch_size, recipe.accumulate, recipe.shard_weights
-    )
+    seq_len = recipe.seq_len or SHORTEST_ROW
+    return Training(deployment, seq_len, recipe.batch_size, recipe.accumulate, recipe.shard_weights)
 
 
 def main(argv: list[str] | None = None) -> int:
     """Returns the exit status."""
     args = _parser().parse_args(argv)
-    gpu, options = find_gpu(args.gpu, args.gpu_memory, args.ranks_per_machine), with_flags(config_options(args), args)
+    gpu, options = find_gpu(args.gpu, args.gpu_memory, args.ranks_per_machine), engine_options(args)
     if args.train:
         report = report_training(_training(args, options), gpu, compile=args.compile)
     elif for_training := list(given(args, _TRAINING_FLAGS)):

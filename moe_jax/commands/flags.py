@@ -98,9 +98,7 @@ def add_model_flags(parser: argparse.ArgumentParser, without: Collection[str] = 
 
 def add_chat_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("chat")
-    group.add_argument(
-        "--chat-template", type=as_path, metavar="FILE", help="a Jinja template, in place of the model's"
-    )
+    group.add_argument("--chat-template", type=as_path, metavar="FILE", help="in Jinja, in place of the model's")
     group.add_argument(
         "--chat-template-kwargs", metavar="JSON", help="""its arguments, such as '{"enable_thinking": false}'"""
     )

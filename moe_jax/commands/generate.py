@@ -14,7 +14,6 @@ from moe_jax.balance.files import check_no_statistics
 from moe_jax.commands import cli, config_file, flags
 from moe_jax.engine.frontend.client import require_same_prompts
 from moe_jax.engine.frontend.llm import LLM
-from moe_jax.engine.frontend.outputs import RequestOutput
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.setup import prepare
@@ -33,9 +32,7 @@ def _parser() -> cli.Parser:
     one_of = prompts.add_mutually_exclusive_group()
     one_of.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     one_of.add_argument("--prompt-file", metavar="FILE", help="one prompt on each line; - for stdin")
-    one_of.add_argument(
-        "--prompt-ids", action="append", metavar="IDS", help="token ids, such as 1,5,9; may be repeated"
-    )
+    one_of.add_argument("--prompt-ids", action="append", metavar="IDS", help="token ids, as in 1,5,9; may be repeated")
     one_of.add_argument("--input", type=as_path, metavar="JSONL", help="a batch job: rows with an id and a prompt")
     prompts.add_argument("--output", type=as_path, metavar="JSONL", help="where a batch job appends its results")
     prompts.add_argument("--resume", action="store_true", help="skip the ids that --output already has")
@@ -45,9 +42,7 @@ def _parser() -> cli.Parser:
     flags.add_chat_flags(parser)
     config_file.add_engine_flags(parser)
     config_file.add_print_flag(parser)
-    parser.add_argument(
-        "--record-statistics", type=as_path, metavar="FOLDER", help="write the experts' token counts here"
-    )
+    parser.add_argument("--record-statistics", type=as_path, metavar="FOLDER", help="for the experts' token counts")
     parser.add_argument("--record-steps", type=_parse_steps, default=range(1000), metavar="A-B", help="(0-1000)")
     flags.add_profile_flag(parser)
     flags.add_host_flags(parser)
@@ -75,15 +70,6 @@ def _encode(args: argparse.Namespace, reader: PromptReader, params: SamplingPara
     return reader.turns(texts, params, args.system)
 
 
-def _print(output: RequestOutput, args: argparse.Namespace, has_text: bool) -> None:
-    if args.json:
-        print(json.dumps(as_json(output) | {name: getattr(output, name) for name in _SHOWN}, ensure_ascii=False))
-        return
-    print(f">>> {output.prompt or output.prompt_token_ids}")
-    for sample in output.outputs:
-        print(sample.text if has_text else " ".join(map(str, sample.token_ids)), end="\n\n")
-
-
 def _generate(llm: LLM, prompts: list[Prompt], args: argparse.Namespace, has_text: bool) -> None:
     """Print the answers. A single answer is streamed."""
     if len(prompts) == prompts[0].params.n == 1 and not args.json:
@@ -95,7 +81,12 @@ def _generate(llm: LLM, prompts: list[Prompt], args: argparse.Namespace, has_tex
         cli.logger.setLevel(logging.INFO)
         return
     for output in llm.generate(prompts):
-        _print(output, args, has_text)
+        if args.json:
+            print(json.dumps(as_json(output) | {name: getattr(output, name) for name in _SHOWN}, ensure_ascii=False))
+            continue
+        print(f">>> {output.prompt or output.prompt_token_ids}")
+        for sample in output.outputs:
+            print(sample.text if has_text else " ".join(map(str, sample.token_ids)), end="\n\n")
     sys.stdout.flush()
 
 
@@ -121,9 +112,8 @@ def _may_record(args: argparse.Namespace) -> bool:
 
 
 def _parse_steps(text: str) -> range:
-    if not (match := re.fullmatch(r"(\d{1,18})-(\d{1,18})", text)) or not (
-        steps := range(int(match[1]), int(match[2]))
-    ):
+    match = re.fullmatch(r"(\d{1,18})-(\d{1,18})", text)
+    if not match or not (steps := range(int(match[1]), int(match[2]))):
         raise argparse.ArgumentTypeError(f"write START-STOP, such as 100-200, not {text!r}")
     return steps
 
@@ -152,9 +142,8 @@ def main(argv: list[str] | None = None) -> None:
         return
     flags.provide_devices(setup.num_devices, args)
     # Only the first host writes these, but the others take part.
-    hosts.require_same(
-        {"having --output": bool(args.output), "having --record-statistics": bool(args.record_statistics)}
-    )
+    outputs = {"having --output": bool(args.output), "having --record-statistics": bool(args.record_statistics)}
+    hosts.require_same(outputs)
     records = args.record_statistics and hosts.on_first(lambda: _may_record(args))
     setup = setup.with_gpu_sizes()
     with hosts.refusing_together():

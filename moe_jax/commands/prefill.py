@@ -15,9 +15,7 @@ from moe_jax.sharding import hosts
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(prog="moe-jax prefill", description="Compute prompts for a decode instance, until interrupted.")
     parser.add_argument("--port", type=int, default=8500, help="0 takes any free one (8500)")
-    parser.add_argument(
-        "--instance", type=int, default=0, metavar="N", help="which of --config's prefill instances (0)"
-    )
+    parser.add_argument("--instance", type=int, default=0, metavar="N", help="among --config's prefill instances (0)")
     config_file.add_engine_flags(parser)
     flags.add_profile_flag(parser)
     flags.add_host_flags(parser)

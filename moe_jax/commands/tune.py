@@ -3,7 +3,7 @@
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import skeleton
 from moe_jax.commands import cli
-from moe_jax.commands.config_file import add_engine_flags, config_options, with_flags
+from moe_jax.commands.config_file import add_engine_flags, engine_options
 from moe_jax.commands.flags import add_profile_flag, profiled
 from moe_jax.engine.runner.step import buckets
 from moe_jax.engine.setup import prepare
@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> None:
     add_engine_flags(parser)
     add_profile_flag(parser)
     args = parser.parse_args(argv)
-    options = with_flags(config_options(args), args)
+    options = engine_options(args)
     check_gpu_count(as_layout(options.get("layout")).num_devices)
     setup = prepare(args.model, options)
     format = storage_format(setup.source, setup.loading.quantize, from_shapes=True)

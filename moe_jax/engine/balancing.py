@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -95,10 +94,8 @@ class Balancer:
         turn = [(self._next + i) % len(self._layers) for i in range(count)]
         self._next = turn[-1] + 1
         rows = [self._targets[i] if i in self._targets else slots_of(self._layers[i]) for i in turn]
-        self._pending = (
-            turn,
-            self._worker.submit(self._plan, self._loads[turn], Placement(rows, self._ep, self._experts)),
-        )
+        previous = Placement(rows, self._ep, self._experts)
+        self._pending = turn, self._worker.submit(self._plan, self._loads[turn], previous)
 
     def move(self, due: dict[int, np.ndarray]) -> int:
         """Move these layers' experts to their new slots. Returns how many slots changed."""
@@ -110,9 +107,8 @@ class Balancer:
     def _plan(self, loads: np.ndarray, previous: Placement) -> Placement:
         sizes = {"num_slots": previous.num_slots, "ep": previous.ep}
         new = self._planner(loads, **sizes, previous=previous, max_moves=self._config.max_moves)
-        as_placement(new).require(
-            "the planner was asked for", num_layers=len(loads), num_experts=self._experts, **sizes
-        )
+        wanted = sizes | {"num_layers": len(loads), "num_experts": self._experts}
+        as_placement(new).require("the planner was asked for", **wanted)
         return new
 
 
@@ -140,7 +136,6 @@ class Recorder:
         self._seen += 1
 
     def write(self) -> None:
-        layer_ids: Sequence[int] = self._model.moe_layer_ids
         if not self._kept:
             logger.warning(
                 "No statistics were written: %d steps ran, and recording starts at %d.", self._seen, self._steps.start
@@ -153,5 +148,5 @@ class Recorder:
                 ranks_per_machine=runtime.partition.ranks_per_machine("experts"),
                 data_parallel=runtime.layout.dp * runtime.layout.fsdp,
             )
-            top_k = self._model.config.moe.top_k
+            layer_ids, top_k = self._model.moe_layer_ids, self._model.config.moe.top_k
             write_statistics(self._folder, np.stack(self._kept), self._steps.start, layer_ids, top_k, run)

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from jax.profiler import StepTraceAnnotation, TraceAnnotation
@@ -16,13 +15,13 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.cache.tiers import make_tiers
 from moe_jax.engine.config import MAX_DRAFTS, EngineConfig
 from moe_jax.engine.disaggregation.dispatch import Dispatcher, Instance
-from moe_jax.engine.disaggregation.handoff import Handoff, KVTransfer
+from moe_jax.engine.disaggregation.handoff import KVTransfer
 from moe_jax.engine.request import Fault, Request, RequestId
 from moe_jax.engine.runner.inputs import Packing
 from moe_jax.engine.runner.runner import Flight, Runner
 from moe_jax.engine.runner.step import Routes
 from moe_jax.engine.scheduler import Scheduler
-from moe_jax.engine.speculation.drafters import Drafts, make_drafter
+from moe_jax.engine.speculation.drafters import Drafts, MtpDrafter, make_drafter
 from moe_jax.engine.stats import Clock, Stats
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
@@ -32,18 +31,6 @@ from moe_jax.text.grammar import MaskMaker
 _HEADROOM = 4 * MAX_DRAFTS  # More tokens than a sequence gains in the steps that the host has not yet read.
 
 
-class Links(NamedTuple):
-    """An engine's ties to other instances, in disaggregated serving.
-
-    Attributes:
-        prefill_instances: For a decode instance: those that compute its prompts.
-        on_prefilled: For a prefill instance, which never decodes: it is given each prompt's packed KV cache.
-    """
-
-    prefill_instances: Sequence[Instance] = ()
-    on_prefilled: Callable[[Request, Handoff], None] | None = None
-
-
 class Engine:
     """Runs a model's steps, joining the scheduler to the model runner, the drafter and the expert load balancer.
 
@@ -51,6 +38,8 @@ class Engine:
 
     Args:
         first_tokens: The `kv_cache.max_tokens` to start with. The pool grows towards the config's as requests need.
+        instances: The prefill instances that compute this engine's prompts.
+        decodes: False in a prefill instance, which leaves each prompt's KV cache in its request's `packed`.
     """
 
     def __init__(
@@ -60,21 +49,20 @@ class Engine:
         clock: Clock,
         draft_layer: DraftLayer | None,
         first_tokens: int | None,
-        links: Links,
+        instances: Sequence[Instance] = (),
+        decodes: bool = True,
     ) -> None:
         self.model, self.config, self.clock, self.stats = model, config, clock, Stats()
         self.balancer = config.load_balancer and Balancer(model, config.load_balancer)
-        self._on_prefilled = links.on_prefilled
+        self._decodes = decodes
         self._cache_tokens = min(first_tokens or config.kv_cache.max_tokens, config.kv_cache.max_tokens)
         self._long: list[Request] = []  # Requests that may outgrow the pool.
-        self._may_fill_memory = True  # Until a crowded pool has once taken what it can.
-        self.runner = Runner(
-            model, config.with_cache_tokens(self._cache_tokens), clock, draft_layer, decodes=not links.on_prefilled
-        )
+        self._may_fill_memory = self._cache_tokens < config.kv_cache.max_tokens  # Once, if requests wait for pages.
+        self.runner = Runner(model, config.with_cache_tokens(self._cache_tokens), clock, draft_layer, decodes=decodes)
         self.transfer = KVTransfer(model, self.runner.cache)
         self.scheduler = Scheduler(config, self._empty_cache(), self.stats, clock)
         split = config.disaggregation
-        self.dispatcher = Dispatcher(links.prefill_instances, split, self.stats) if split else None
+        self.dispatcher = Dispatcher(instances, split, self.stats) if split else None
         self._drafter = make_drafter(config, len(self.scheduler.batch.serial))
         self._masks = MaskMaker(model.config.vocab_size)
         self._recorder: Recorder | None = None
@@ -137,7 +125,7 @@ class Engine:
         if not self.runner.is_allocated:
             with self.clock.compiling():
                 self.runner.allocate()
-                if self.config.disaggregation or self._on_prefilled:
+                if self.config.disaggregation or not self._decodes:
                     self.transfer.warm_up()
 
     def warm_up_moves(self, *, evicts: bool) -> None:
@@ -171,8 +159,9 @@ class Engine:
             self.stats.seconds += self.clock.now() - started
 
     def _step(self) -> None:
-        if self._cache_tokens < self.config.kv_cache.max_tokens:
-            self._grow_for_a_crowd()
+        if self._may_fill_memory and self.scheduler.is_crowded(self._cache_tokens):
+            self._may_fill_memory = False
+            self._grow_to(self.config.kv_cache.max_tokens)  # In one go, since each size is compiled anew.
         if self._long:
             self._grow_for_the_longest()
         scheduler, earlier, self._flight = self.scheduler, self._flight, None
@@ -203,12 +192,6 @@ class Engine:
             self._read(flight)
         else:
             self._flight = flight
-
-    def _grow_for_a_crowd(self) -> None:
-        """Take the pool's whole limit if requests wait for pages: in one go, since each size is compiled anew."""
-        if self._may_fill_memory and self.scheduler.is_crowded(self._cache_tokens):
-            self._may_fill_memory = False
-            self._grow_to(self.config.kv_cache.max_tokens)
 
     def _grow_for_the_longest(self) -> None:
         """Double the pool until it holds the longest request, and abort requests that free memory cannot hold."""
@@ -264,7 +247,7 @@ class Engine:
                     scheduler.discard(rank, pages)
             self._copy_states()
             self.runner.update_tables(changes := scheduler.take_changes())
-            for request, hit, handoff in changes.newcomers.values():
+            for request, (hit, handoff) in changes.newcomers.items():
                 if handoff:
                     self.transfer.unpack(handoff, request.sequence, request.slot // self.config.slots, hit)
                 if drafter:
@@ -290,12 +273,13 @@ class Engine:
     def _sample(self, flight: Flight) -> None:
         packing, batch, step = flight.packing, self.scheduler.batch, flight.packing.step
         tokens = self.runner.sample(flight, self._grammar_masks(packing) if "grammar" in packing.wants else None)
-        if self._drafter and (room := self._drafter.room_to_draft(batch, step)) is not None:
+        if isinstance(self._drafter, MtpDrafter):
+            room = self._drafter.room_to_draft(batch, step)
             self.runner.draft(flight, tokens, room, self.config.max_drafts if room.any() else 0)
-        if self._on_prefilled:
+        if not self._decodes:
             for request in step.requests[step.draws]:
                 rank = request.slot // self.config.slots
-                self._on_prefilled(request, self.transfer.pack(request.sequence, rank, len(request.prompt.ids)))
+                request.packed = self.transfer.pack(request.sequence, rank, len(request.prompt.ids))
 
     def _grammar_masks(self, packing: Packing) -> np.ndarray | None:
         """Compute the rows' grammar bitmasks on the host, while the devices run the model."""

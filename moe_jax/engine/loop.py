@@ -56,11 +56,7 @@ class _Wait(NamedTuple):
     reply: Reply
 
 
-class _Stop(NamedTuple):
-    """Close the engine, and end the thread."""
-
-
-type _Command = _Add | _Abort | _Run | _Wait | _Stop
+type _Command = _Add | _Abort | _Run | _Wait | None  # None closes the engine, and ends the thread.
 
 
 class Loop:
@@ -122,7 +118,7 @@ class Loop:
 
 
 def _stop(worker: "_Worker", thread: threading.Thread, timeout: float | None) -> None:
-    worker.inbox.put(_Stop())
+    worker.inbox.put(None)
     if thread.is_alive() and thread is not threading.current_thread():
         thread.join(timeout)
 
@@ -177,8 +173,9 @@ class _Worker:
         while True:
             was_idle = not self._should_step(engine)
             while not self._should_step(engine) or not self.inbox.empty():
-                if not self._handle(engine, self.inbox.get()):
+                if (message := self.inbox.get()) is None:
                     return
+                self._handle(engine, message)
                 self._answer(engine, stepped=False)
             if self._relay:
                 self._relay.step()
@@ -199,8 +196,7 @@ class _Worker:
     def _should_step(self, engine: Engine) -> bool:
         return bool(engine.scheduler.requests and (self._waits or self._after_step))
 
-    def _handle(self, engine: Engine, message: _Command) -> bool:
-        """Handle one message. Returns False if the message was `_Stop`."""
+    def _handle(self, engine: Engine, message: _Command) -> None:
         match message:
             case _Add(requests):
                 self._has_new_requests = True
@@ -219,7 +215,6 @@ class _Worker:
                     reply.put((None, error))
             case _Wait():
                 self._waits.append(message)
-        return not isinstance(message, _Stop)
 
     def _recover(self, engine: Engine, error: BaseException) -> None:
         """Recover from a failed step by restarting the engine. Requests keep their tokens."""
@@ -298,9 +293,8 @@ class Relay:
                 match event:
                     case ["add", number, ids, params, max_length, images, reply]:
                         placed = tuple((start, Image.from_json(image)) for start, image in images)
-                        prompt = Prompt(
-                            None, ids, SamplingParams(**params), max_length, reply and ReplyForm(*reply), placed
-                        )
+                        form = reply and ReplyForm(*reply)
+                        prompt = Prompt(None, ids, SamplingParams(**params), max_length, form, placed)
                         yield maker.samples(prompt, number, _Unread()), []
                     case ["abort", ids]:
                         yield [], [(number, sample) for number, sample in ids]

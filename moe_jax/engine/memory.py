@@ -102,9 +102,8 @@ class Estimate:
         """The estimate for other sizes of the step and the cache, which leave the weights as they are."""
         deployment = self.deployment._replace(engine=engine)
         slots = slot_bytes(plan_cache(deployment.config, engine), deployment.runtime)
-        return dataclasses.replace(
-            self, deployment=deployment, slot_bytes=slots, temporary_bytes=_temporary_bytes(deployment)
-        )
+        temporary = _temporary_bytes(deployment)
+        return dataclasses.replace(self, deployment=deployment, slot_bytes=slots, temporary_bytes=temporary)
 
 
 def estimate(deployment: Deployment) -> Estimate:
@@ -178,8 +177,5 @@ def _temporary_bytes(deployment: Deployment) -> int:
     heads = tokens * query_width // partition.size("dense") * (4 + 2 * size)
     mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
     logits = 4 * buckets(engine)[-1].rows(engine) * config.vocab_size * 4
-    return (
-        4 * tokens * hidden * size
-        + max(experts if config.moe_layer_ids else 0, heads, mlp, logits)
-        + table_bytes(engine, config.vocab_size)
-    )
+    largest = max(experts if config.moe_layer_ids else 0, heads, mlp, logits)
+    return 4 * tokens * hidden * size + largest + table_bytes(engine, config.vocab_size)

@@ -72,9 +72,8 @@ class Transcript:
     def __init__(self, prompt: Prompt, *, scores_prompt: bool) -> None:
         params, self._prompt = prompt.params, prompt
         self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
-            [None] if scores_prompt and params.prompt_logprobs is not None else None
-        )
+        scores = scores_prompt and params.prompt_logprobs is not None
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = [None] if scores else None
         self.routes: list[np.ndarray] | None = [] if params.routed_experts else None
         self._versions: dict[int, int] = {}  # By the index of the first generated token that each version sampled.
 
@@ -172,6 +171,7 @@ class Request:
         tokens: The prompt's tokens, then the sampled ones that the host has read.
         slot: While it runs, its row in the batch and in the device tables. Each rank has a contiguous range of slots.
         handoff: Keys and values from a prefill instance, held until the request is admitted.
+        packed: In a prefill instance, the prompt's keys and values once they are computed.
         num_cached_tokens: Prompt tokens found in the prefix cache, or None before the request is first admitted.
         computed: The most tokens that the request had in the KV cache when it was preempted or restarted.
     """
@@ -188,6 +188,7 @@ class Request:
     status: Status = Status.WAITING
     slot: int = 0
     handoff: Handoff | None = None
+    packed: Handoff | None = None
     num_cached_tokens: int | None = None
     computed: int = 0
     added_at: float = 0.0
@@ -243,10 +244,8 @@ def detokenizer_for(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int] =
     skipped = {id: name for id, name in named.items() if id not in kept}
     if not (stops and reply):
         return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped)
-    answered, tags = (
-        _answer_finder(prompt, reply, tokenizer),
-        (*reply.tags, *tokenizer.special_tokens_in(stops).values()),
-    )
+    answered = _answer_finder(prompt, reply, tokenizer)
+    tags = (*reply.tags, *tokenizer.special_tokens_in(stops).values())
     return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped, answered, tags)
 
 

@@ -25,19 +25,11 @@ _FAULTS = {
 }
 
 
-class Newcomer(NamedTuple):
-    """A newly admitted request, with a prefix cache hit of `hit` tokens. Any `handoff` is still to be unpacked."""
-
-    request: Request
-    hit: int
-    handoff: Handoff | None
-
-
 class Changes(NamedTuple):
-    """Pending updates to the device tables. `grown` has how many of a request's pages, per group, they have."""
+    """Pending updates to the device tables."""
 
-    newcomers: dict[Request, Newcomer]
-    grown: dict[Request, list[int]]
+    newcomers: dict[Request, tuple[int, Handoff | None]]  # Each one's prefix cache hit, and any handoff to unpack.
+    grown: dict[Request, list[int]]  # How many of its pages, per group, the tables have.
 
 
 class RankChoice(NamedTuple):
@@ -63,12 +55,13 @@ class Scheduler:
 
     Attributes:
         requests: The unfinished requests, by id.
+        first_token_watchers: Each is called with the seconds that a request waited for its first token.
     """
 
     def __init__(self, config: EngineConfig, managers: Sequence[CacheManager], stats: Stats, clock: Clock) -> None:
         self._config, self._stats, self._clock = config, stats, clock
         self.requests: dict[RequestId, Request] = {}
-        self._first_token_watchers: list[Callable[[float], None]] = []
+        self.first_token_watchers: list[Callable[[float], None]] = []
         self._weight_version = 0
         self.restart(managers)
 
@@ -104,10 +97,6 @@ class Scheduler:
         # A prompt's samples share its pages.
         lengths = [request.generated if request.sample else len(request.tokens) for request in first]
         return max(lengths) < pool_tokens and sum(lengths) > pool_tokens * len(self.managers)
-
-    def watch_first_tokens(self, observe: Callable[[float], None]) -> None:
-        """From now on, call `observe` with the seconds that each request waited for its first token."""
-        self._first_token_watchers.append(observe)
 
     def add(self, request: Request) -> None:
         request.added_at = self._clock.now()
@@ -190,7 +179,7 @@ class Scheduler:
     def take_changes(self) -> Changes:
         """Return and clear the pending changes, which the caller must apply to the devices before the next step."""
         changes, self._changes = self._changes, Changes({}, {})
-        for request, hit, handoff in changes.newcomers.values():
+        for request, (hit, handoff) in changes.newcomers.items():
             request.handoff = None
             if handoff and handoff.routes is not None:
                 request.transcript.add_routes(0, np.asarray(handoff.routes), None)
@@ -263,7 +252,7 @@ class Scheduler:
             self._stats.first_tokens += 1
             request.first_token_at = self._clock.now()
             self._stats.first_token_seconds += request.first_token_at - request.added_at
-            for observe in self._first_token_watchers:
+            for observe in self.first_token_watchers:
                 observe(request.first_token_at - request.added_at)
         token, grammar = int(samples.tokens[row]), request.ending.grammar
         stops = token >= 0 and request.ending.stops_at(token, request.generated + 1)
@@ -300,7 +289,7 @@ class Scheduler:
         self.managers[choice.rank].admit(request.sequence, choice.hit, choice.start, windows_from, own_slot)
         self.batch.seat(request, cached=choice.start)
         self._stop_ids.update(request.ending.stop_ids)
-        self._changes.newcomers[request] = Newcomer(request, choice.hit, handoff)
+        self._changes.newcomers[request] = choice.hit, handoff
         self._changes.grown[request] = [0] * len(request.sequence.pages)
         self._note_pages(request)
 

@@ -17,12 +17,12 @@ from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_
 from moe_jax.checkpoint.writing.peft import PeftAdapter
 from moe_jax.engine import sizes
 from moe_jax.engine.config import EngineConfig, resolve
-from moe_jax.engine.engine import Engine, Links
+from moe_jax.engine.engine import Engine
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
 from moe_jax.engine.memory import Deployment, estimate
 from moe_jax.engine.stats import Clock
-from moe_jax.engine.warm_up import Workload, compiling, reach_of, warm_up
+from moe_jax.engine.warm_up import compiling, reach_of, warm_up
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
 from moe_jax.models.config import ModelConfig, check_layout
@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 OPTIONS = (*LoadOptions.model_fields, *EngineConfig.model_fields)
 # Options that decide what is in the KV cache, which prefill and decode instances must share.
 _MODEL_OPTIONS = ("dtype", "param_dtype", "quantize", "random_weights", "num_layers", "adapter")
+_SHARED_OPTIONS = (*_MODEL_OPTIONS, "seed", "revision", "disaggregation", "speculative")
 _VLLM_OPTIONS = {
     "tensor_parallel_size": "Give a layout, such as layout='tep8', or 'dep8' for data-parallel attention.",
     "data_parallel_size": "Give a layout, such as layout='dep8' or 'dp2-tep4'.",
@@ -110,10 +111,8 @@ class Setup(NamedTuple):
         description = self.description()
         config = dataclasses.replace(self.source.config, vision=None, router_jitter=0.0, attention_dropout=0.0)
         shown = {name: description[name] for name in ("weights' digest", *_MODEL_OPTIONS) if name != "random_weights"}
-        fields = json.dumps(
-            _given_fields(config) | {"max_positions": None, "num_layers": None}, default=str, sort_keys=True
-        )
-        digest = hashlib.sha256(fields.encode()).hexdigest()[:12]
+        fields = _given_fields(config) | {"max_positions": None, "num_layers": None}
+        digest = hashlib.sha256(json.dumps(fields, default=str, sort_keys=True).encode()).hexdigest()[:12]
         if self.runtime.activations:
             shown["activations"] = self.runtime.activations
         if self.config.kv_cache.dtype != "auto":
@@ -135,8 +134,7 @@ class Setup(NamedTuple):
 
     def with_gpu_sizes(self) -> "Setup":
         """On GPUs, choose the step's and the cache's sizes where none were given. All hosts must call this."""
-        layout = self.runtime.layout
-        has_devices = not self.prefill and layout.num_devices <= jax.device_count()
+        has_devices = not self.prefill and self.runtime.layout.num_devices <= jax.device_count()
         own = memory.gpu_memory(self.runtime.partition.local_devices if has_devices else jax.local_devices())
         free_by_host = hosts.gather(None if own is None else own.free)
         return self if None in free_by_host else self._sized_for(min(free_by_host))
@@ -152,9 +150,8 @@ class Setup(NamedTuple):
         if not self.config.kv_cache.has_size:
             origins["kv_cache.max_tokens"] = "GPU"
         prefill = tuple(one._sized_for(free) for one in self.prefill)
-        return self._replace(
-            config=sizes.sized_for_gpu(found, free).deployment.engine, origins=origins, prefill=prefill
-        )
+        config = sizes.sized_for_gpu(found, free).deployment.engine
+        return self._replace(config=config, origins=origins, prefill=prefill)
 
     def for_prompts(self, prompts: Sequence[Prompt]) -> "Setup":
         """This setup with only the cache that these prompts can use, unless the user sized the cache."""
@@ -163,8 +160,10 @@ class Setup(NamedTuple):
         config = sizes.sized_for_prompts(self.config, prompts, self.source.config.max_positions)
         return self._replace(config=config, prefill=tuple(one.for_prompts(prompts) for one in self.prefill))
 
-    def start(self, clock: Clock, first_tokens: int | None, links: Links, expected: Workload | None = None) -> Loop:
-        """Load the model and start an engine. An `expected` workload's programs are compiled, if possible meanwhile."""
+    def start(
+        self, clock: Clock, first_tokens: int | None, reader: PromptReader, prompts: Sequence[Prompt] = (), **role: Any
+    ) -> Loop:
+        """Load the model and start an `Engine` with `role`, compiling for any `prompts`, if possible meanwhile."""
         loading, config = self.loading, self.config
         if several_hosts := jax.process_count() > 1:
             compile_alike()
@@ -176,14 +175,14 @@ class Setup(NamedTuple):
         is_sized = config.kv_cache.has_size and not config.kv_cache.free_gpu_memory_fraction
         # No early compiling on several hosts, whose collectives must keep one order, or if loading changes the steps.
         waits = several_hosts or loading.adapter or config.autotune or not is_sized
-        early = reach_of(expected, loader.model, config).buckets if expected and not waits else []
+        early = reach_of(prompts, reader, loader.model, config).buckets if prompts and not waits else []
         with compiling(loader.model, config, early, loading.progress) as hand_over:
-            loop = _start_loop(loader.read(), config, clock, draft, first_tokens, links)
+            loop = _start_loop(loader.read(), config, clock, draft, first_tokens, **role)
             with clock.compiling():
                 hand_over(loop.engine.runner.programs)
-        if expected:
+        if prompts:
             first_config = loop.engine.config if config.kv_cache.has_size else config
-            warm_up(loop, loading.progress, reach_of(expected, loop.engine.model, first_config))
+            warm_up(loop, loading.progress, reach_of(prompts, reader, loop.engine.model, first_config))
         return loop
 
 
@@ -245,13 +244,10 @@ def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[di
         raise MoEJaxError("disaggregation needs a list of prefill instances, or of their addresses.")
     for own in split.prefill:
         check_option_names(own)
-        if shared := [
-            name for name in (*_MODEL_OPTIONS, "seed", "revision", "disaggregation", "speculative") if name in own
-        ]:
+        if shared := [name for name in _SHARED_OPTIONS if name in own]:
             raise MoEJaxError(f"A prefill instance cannot have its own {shared[0]}. Give it once, for all instances.")
-    inherited = {
-        name: value for name, value in options.items() if name not in ("load_balancer", "num_slots", "disaggregation")
-    }
+    decode_only = ("load_balancer", "num_slots", "disaggregation")
+    inherited = {name: value for name, value in options.items() if name not in decode_only}
     return [inherited | own | {"kv_cache": _inherited_cache(options, own)} for own in split.prefill]
 
 
@@ -289,15 +285,15 @@ def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
             raise MoEJaxError("The speculative method 'mtp' reads a checkpoint, so LLM needs this model's name.")
         draft = DraftLoader(open_source(model.folder, model.config.num_layers), model)
     sizes.check_sizes(model, config, draft.layer if draft else None)
-    return _start_loop(model, config, clock, draft, sizes.first_pool(config), Links())
+    return _start_loop(model, config, clock, draft, sizes.first_pool(config))
 
 
 def _start_loop(
-    model: Model, config: EngineConfig, clock: Clock, draft: DraftLoader | None, first_tokens: int | None, links: Links
+    model: Model, config: EngineConfig, clock: Clock, draft: DraftLoader | None, first_tokens: int | None, **role: Any
 ) -> Loop:
     draft_layer = draft.read() if draft else None
     sized = sizes.sized_after_loading(model, config)
-    loop = Loop(lambda: Engine(model, sized, clock, draft_layer, first_tokens, links))
+    loop = Loop(lambda: Engine(model, sized, clock, draft_layer, first_tokens, **role))
     if config.autotune:
         autotune(model, [bucket.tokens for bucket in loop.engine.runner.buckets])
     return loop

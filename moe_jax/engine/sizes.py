@@ -97,9 +97,8 @@ def sized_after_loading(model: Model, config: EngineConfig) -> EngineConfig:
     if fraction := cache.free_gpu_memory_fraction:
         if not (tokens := tokens_that_fit(model, plan, free := free_bytes(model.runtime.partition), fraction)):
             raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page.")
-        return config.with_cache_tokens(
-            min(tokens, cache.max_tokens) if "max_tokens" in cache.model_fields_set else tokens
-        )
+        most = cache.max_tokens if "max_tokens" in cache.model_fields_set else tokens
+        return config.with_cache_tokens(min(tokens, most))
     if cache.has_size or (wanted := config.max_seq_len or model.config.max_positions) <= cache.max_tokens:
         return config
     fits = tokens_that_fit(model, plan, free_bytes(model.runtime.partition))

@@ -1,7 +1,6 @@
 """Compiling an engine's programs ahead of their use: all of them, or only those that known prompts can need."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,7 +10,6 @@ import jax
 from moe_jax.engine.cache.manager import CacheManager
 from moe_jax.engine.cache.plan import CachePlan, plan_cache
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.engine import Engine
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
 from moe_jax.engine.request import Mailbox, RequestMaker, Status
@@ -22,13 +20,6 @@ from moe_jax.engine.scheduler import Scheduler
 from moe_jax.engine.stats import Clock, Stats
 from moe_jax.models.decoder import Model
 from moe_jax.progress import track
-
-
-class Workload(NamedTuple):
-    """The prompts that a new engine will be given, in this order, and the reader that made them."""
-
-    reader: PromptReader
-    prompts: Sequence[Prompt]
 
 
 class Reach(NamedTuple):
@@ -44,17 +35,12 @@ def warm_up(loop: Loop, progress: bool, reach: Reach | None = None) -> None:
     buckets, evicts, scores = reach or Reach(loop.engine.runner.buckets, evicts=True, scores=True)
     loop.call(lambda engine: engine.notice_weights(thorough=True))
     for bucket in track(buckets, "Compiling", progress):
-        loop.call(functools.partial(_warm_up_step, bucket, scores))
+        loop.call(lambda engine: engine.runner.warm_up(bucket, scores=scores))  # noqa: B023
     loop.call(lambda engine: engine.warm_up_moves(evicts=evicts))
 
 
-def _warm_up_step(bucket: Bucket, scores: bool, engine: Engine) -> None:
-    engine.runner.warm_up(bucket, scores=scores)
-
-
-def reach_of(workload: Workload, model: Model, config: EngineConfig) -> Reach:
-    """Predict the programs that a workload needs. The model may be abstract."""
-    prompts, maker = workload.prompts, RequestMaker(workload.reader, config, entropy=0)
+def reach_of(prompts: Sequence[Prompt], reader: PromptReader, model: Model, config: EngineConfig) -> Reach:
+    """Predict the programs that a new engine needs for these prompts, in this order. The model may be abstract."""
     plan, ranks = plan_cache(model.config, config), model.runtime.partition.size("tokens")
     samples = sum(prompt.params.n for prompt in prompts)
     if samples == 1 and len(prompts[0].ids) < (longest := min(prompts[0].max_length, plan.longest_sequence())):
@@ -69,7 +55,8 @@ def reach_of(workload: Workload, model: Model, config: EngineConfig) -> Reach:
     if config.disaggregation or drafted or scores or samples > config.slots * ranks:  # Steps depend on results.
         tokens = sum(len(prompt.ids) * prompt.params.n for prompt in prompts) + drafted
         return Reach(buckets_up_to(config, sequences=samples, tokens=tokens), evicts=False, scores=scores)
-    return Reach(list(dict.fromkeys(_rehearse(prompts, maker, plan, ranks))), evicts=False)
+    rehearsed = _rehearse(prompts, RequestMaker(reader, config, entropy=0), plan, ranks)
+    return Reach(list(dict.fromkeys(rehearsed)), evicts=False)
 
 
 def buckets_up_to(config: EngineConfig, *, sequences: int, tokens: int) -> list[Bucket]:

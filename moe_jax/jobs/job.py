@@ -164,10 +164,10 @@ class BatchJob:
     def __init__(
         self, setup: Setup, rows: RowReader, input: Path, output: Path, stack: contextlib.ExitStack, *, resume: bool
     ) -> None:
-        if os.path.realpath(input) == os.path.realpath(output):
-            raise MoEJaxError(f"The output must not be the input file, {input}.")
         rows = _dated(rows, today := datetime.date.today())
         with hosts.refusing_together():
+            if os.path.realpath(input) == os.path.realpath(output):
+                raise MoEJaxError(f"The output must not be the input file, {input}.")
             lines = list(read_json_rows(input))
             self._rows = rows.read(lines, input)
         require_same_prompts([row.prompt for row in self._rows.values()])
@@ -237,9 +237,8 @@ def _default_limit(setup: Setup) -> float:
 
 def _settings_of(prompt: Prompt, common: Mapping[str, Any]) -> dict[str, Any]:
     """Return every setting that decides a row's result, rounding apart. `common` holds those that all rows share."""
-    unused = {"cache_salt", "max_tokens"} | (
-        {"seed", "top_k", "top_p", "min_p"} if prompt.params.temperature == 0 else set()
-    )
+    for_draws = {"seed", "top_k", "top_p", "min_p"} if prompt.params.temperature == 0 else set()
+    unused = {"cache_salt", "max_tokens"} | for_draws
     sampling = prompt.params.model_dump(mode="json", exclude=unused, exclude_defaults=True)
     digest = hashlib.sha256(json.dumps(prompt.ids).encode()).hexdigest()[:12]
     return {**common, "prompt's digest": digest, "max_tokens": prompt.max_length - len(prompt.ids), **sampling}

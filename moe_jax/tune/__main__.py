@@ -1,6 +1,7 @@
 """`python -m moe_jax.tune`."""
 
-from moe_jax.commands import cli, tune
+from moe_jax.commands.cli import run
+from moe_jax.commands.tune import main
 
 if __name__ == "__main__":
-    cli.run(tune.main)
+    run(main)

@@ -5,7 +5,7 @@ import collections
 import hashlib
 import itertools
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from moe_jax.engine.cache.plan import CachePlan
 from moe_jax.engine.cache.tiers import Tiers, TokenRoutes
@@ -58,11 +58,7 @@ class PagedSequence:
     """
 
     def __init__(
-        self,
-        tokens: list[int],
-        salt: bytes = b"",
-        routes: TokenRoutes = None,
-        images: Collection[tuple[int, bytes]] = (),
+        self, tokens: list[int], salt: bytes = b"", routes: TokenRoutes = None, images: Sequence[tuple[int, bytes]] = ()
     ) -> None:
         self.tokens, self.salt, self.routes, self.images = tokens, salt, routes, images
         self.slot, self.snapshots_due = 0, list[int]()
@@ -245,9 +241,8 @@ class CacheManager:
 
     def _ends(self, cached: int, length: int) -> list[int]:
         """Return how many blocks each group needs for `length` tokens. A windowed group allocates one step ahead."""
-        return [
-            self.plan.pages(min(length, cached + self.plan.chunk) if g.window else length) for g in self.plan.groups
-        ]
+        plan = self.plan
+        return [plan.pages(min(length, cached + plan.chunk) if g.window else length) for g in plan.groups]
 
     def _has(self, entry: bytes) -> bool:
         return entry in self._page or entry in self.outgoing or (self.tiers is not None and entry in self.tiers.routes)

@@ -54,10 +54,8 @@ def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
 
 def cache_shapes(model: Model, plan: CachePlan) -> Cache:
     partition = model.runtime.partition
-    slots, sharding = (
-        partition.size("tokens") * (plan.num_slots + plan.num_snapshots),
-        partition.sharding("tokens", "dense"),
-    )
+    slots = partition.size("tokens") * (plan.num_slots + plan.num_snapshots)
+    sharding = partition.sharding("tokens", "dense")
     pages = [own for stack, own in zip(plan.stacks, stack_shapes(model, plan), strict=True) for _ in stack.buffers]
     return pages + [
         tuple(jax.ShapeDtypeStruct((slots, *one.shape), one.dtype, sharding=sharding) for one in state.arrays)
@@ -125,14 +123,12 @@ class DeviceCache:
     def __init__(self, model: Model, plan: CachePlan) -> None:
         self.plan, self._shapes = plan, stack_shapes(model, plan)
         self.partition = partition = model.runtime.partition
-        self._buffers: Cache | None = None
         whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
         some = partition.spec(None, "tokens", "dense")
         kernels, sharding = model.runtime.kernels, partition.sharding("tokens", "dense")
         self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
-        self._put = on_ranks(
-            partition, functools.partial(put_rows, plan, kernels), (whole, rows, some), whole, donate=1
-        )
+        put = functools.partial(put_rows, plan, kernels)
+        self._put = on_ranks(partition, put, (whole, rows, some), whole, donate=1)
         self._copy = on_ranks(partition, functools.partial(_copy_state, plan), (whole, rows), whole, donate=1)
 
         def empty(like: Any) -> Array:
@@ -141,28 +137,14 @@ class DeviceCache:
         allocator = functools.cache(lambda like: on_ranks(partition, functools.partial(empty, like), (), whole))
         self._allocators = jax.tree.map(allocator, cache_shapes(model, plan))
 
-    @property
+    @functools.cached_property
     def buffers(self) -> Cache:
         """The buffers, allocated on first use. They are uninitialised, since only rows that were written are read."""
-        if self._buffers is None:
-            self._buffers = jax.tree.map(lambda allocate: allocate(), self._allocators)
-        return self._buffers
-
-    @buffers.setter
-    def buffers(self, buffers: Cache | None) -> None:
-        self._buffers = buffers
+        return jax.tree.map(lambda allocate: allocate(), self._allocators)
 
     def read(self, pages: Sequence[Sequence[int]]) -> Callable[[], list[list[bytes]]]:
         """Start copying some pages of each rank to the host. The function that is returned waits for them."""
-        batches = [self._take(self.buffers, rows) for rows in self._batches(pages)]
-        parts = [
-            [
-                (rank, jax.copy_to_host_async(shard.data))
-                for leaf in jax.tree.leaves(batch)
-                for rank, shard in self._shards(leaf)
-            ]
-            for batch in batches
-        ]
+        parts = [self._start_copies(self._take(self.buffers, rows)) for rows in self._batches(pages)]
 
         def page(rank: int, i: int) -> bytes:
             rows = self._rows_of(i % _BATCH)
@@ -188,15 +170,12 @@ class DeviceCache:
 
     def _assemble(self, streams: list[list[memoryview]], first: int, buffers: int, like: Any) -> Array:
         """Build a batch's device array for one field of one stack, consuming the front of each page's bytes."""
-        sharding = self.partition.sharding(None, "tokens", "dense") or jax.sharding.make_single_device_sharding(
-            self.partition.device
-        )
+        alone = jax.sharding.make_single_device_sharding(self.partition.device)
+        sharding = self.partition.sharding(None, "tokens", "dense") or alone
         shape = (buffers, len(streams) * _BATCH * self.plan.page_size, *like.shape[1:])
-        arrays = []
-        for device, index in sorted(
-            sharding.addressable_devices_indices_map(shape).items(), key=lambda pair: pair[0].id
-        ):
-            own, shard = streams[self._rank_of(index)], np.zeros(sharding.shard_shape(shape), like.dtype)
+        arrays, indices = [], sharding.addressable_devices_indices_map(shape)
+        for device in sorted(indices, key=lambda device: device.id):
+            own, shard = streams[self._rank_of(indices[device])], np.zeros(sharding.shard_shape(shape), like.dtype)
             for i in range(first, min(first + _BATCH, len(own))):
                 target = shard[:, self._rows_of(i - first)]
                 target[...] = np.frombuffer(own[i], like.dtype, target.size).reshape(target.shape)
@@ -204,9 +183,12 @@ class DeviceCache:
             arrays.append(jax.device_put(shard, device))
         return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
 
-    def _shards(self, leaf: Array) -> list[tuple[int, Any]]:
+    def _start_copies(self, batch: list[Pages]) -> list[tuple[int, Array]]:
+        """Start copying a batch's shards to the host. Returns each with its rank, by field and then by device."""
         return [
-            (self._rank_of(shard.index), shard) for shard in sorted(leaf.addressable_shards, key=lambda s: s.device.id)
+            (self._rank_of(shard.index), jax.copy_to_host_async(shard.data))
+            for leaf in jax.tree.leaves(batch)
+            for shard in sorted(leaf.addressable_shards, key=lambda shard: shard.device.id)
         ]
 
     def _rank_of(self, index: Any) -> int:
@@ -219,10 +201,8 @@ class DeviceCache:
         table = np.full((len(pages), -(-max(map(len, pages)) // _BATCH) * _BATCH), -1, np.int32)
         for rank, own in enumerate(pages):
             table[rank, : len(own)] = own
-        rows = table[..., None] * self.plan.page_size + np.arange(
-            self.plan.page_size, dtype=np.int32
-        )  # Negative for -1.
-        sharding = self.partition.sharding("tokens")
+        size, sharding = self.plan.page_size, self.partition.sharding("tokens")
+        rows = table[..., None] * size + np.arange(size, dtype=np.int32)  # Negative for -1.
         return [hosts.put(rows[:, i : i + _BATCH].ravel(), sharding) for i in range(0, table.shape[1], _BATCH)]
 
 

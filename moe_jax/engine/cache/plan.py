@@ -155,11 +155,8 @@ def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
 def seq_len_limit(model: ModelConfig, engine: EngineConfig, *, is_sized: bool = True) -> tuple[int, str]:
     """Return the longest sequence allowed, and the name of what limits it. The pool counts only if `is_sized`."""
     pool = plan_cache(model, engine).longest_sequence() if is_sized else math.inf
-    limit, cause = (
-        (int(pool), "kv_cache.max_tokens")
-        if pool < model.max_positions
-        else (model.max_positions, "the model's context length")
-    )
+    limit = int(min(pool, model.max_positions))
+    cause = "kv_cache.max_tokens" if pool < model.max_positions else "the model's context length"
     if engine.max_seq_len is None:
         return limit, cause
     if engine.max_seq_len > limit:

@@ -141,9 +141,8 @@ class Dispatcher:
         return done
 
     def _send(self, done: dict[int, Handoff | None]) -> None:
-        healthy = [
-            lane for lane in self._lanes if lane.batch or (not lane.busy and time.monotonic() >= lane.rests_until)
-        ]
+        now = time.monotonic()
+        healthy = [lane for lane in self._lanes if lane.batch or (not lane.busy and now >= lane.rests_until)]
         waiting = sum(sample.handoff.length for sample in self._arrived if sample.handoff) // len(self._lanes)
         free = [lane for lane in healthy if not lane.busy]
         for i, lane in enumerate(free):
@@ -169,9 +168,8 @@ class Dispatcher:
     def _call(self, lane: _Lane, orders: list[PrefillOrder]) -> None:
         try:
             handoffs = lane.instance(orders)
-            jax.block_until_ready(
-                [(one.chunks, one.states) for one in handoffs if one]
-            )  # A broken transfer raises here.
+            # A broken transfer raises here.
+            jax.block_until_ready([(one.chunks, one.states) for one in handoffs if one])
             if any(one and one.length != len(order.tokens) for one, order in zip(handoffs, orders, strict=True)):
                 raise ValueError("the reply does not match the request")
             self._replies.put((lane, handoffs))

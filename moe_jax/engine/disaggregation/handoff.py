@@ -86,14 +86,12 @@ class KVTransfer:
         pack = functools.partial(_pack_locally, model.runtime, cache.plan, self.shapes)
         unpack = functools.partial(_unpack_locally, model.runtime, cache.plan)
         self.state_shapes: States = [state.arrays for _, state in cache.plan.sequence_states]
-        self._is_warm = False
         self._pack = on_ranks(partition, pack, (whole, rows), anywhere)
         self._unpack = on_ranks(partition, unpack, (whole, rows, anywhere), whole, donate=1)
         slots = partition.spec("tokens")
-        self._pack_states = on_ranks(partition, functools.partial(_pack_states, partition), (whole, slots), anywhere)
-        self._unpack_states = on_ranks(
-            partition, functools.partial(_unpack_states, partition), (whole, slots, anywhere), whole, donate=1
-        )
+        get, put = functools.partial(_pack_states, partition), functools.partial(_unpack_states, partition)
+        self._pack_states = on_ranks(partition, get, (whole, slots), anywhere)
+        self._unpack_states = on_ranks(partition, put, (whole, slots, anywhere), whole, donate=1)
 
     def pack(self, sequence: PagedSequence, rank: int, length: int) -> Handoff:
         plan = self._cache.plan
@@ -113,10 +111,7 @@ class KVTransfer:
         self._put_states(rank, sequence.slot, handoff.states or None)
 
     def warm_up(self) -> None:
-        """Compile the transfer programs, once, by packing and unpacking a chunk that has no rows."""
-        if self._is_warm:
-            return
-        self._is_warm = True
+        """Compile the transfer programs, by packing and unpacking a chunk that has no rows."""
         partition = self._cache.partition
         nowhere = np.full((len(self._cache.plan.groups), partition.size("tokens") * CHUNK), -1, np.int32)
         rows = hosts.put(nowhere, partition.sharding(None, "tokens"))
@@ -136,10 +131,8 @@ class KVTransfer:
     def _put_states(self, rank: int, slot: int, states: States | None) -> None:
         if self.state_shapes:
             buffers, first = self._cache.buffers, self._cache.plan.num_buffers
-            spread = self._spread(states, self.state_shapes)
-            self._cache.buffers = buffers[:first] + self._unpack_states(
-                buffers[first:], self._slots(rank, slot), spread
-            )
+            new = self._unpack_states(buffers[first:], self._slots(rank, slot), self._spread(states, self.state_shapes))
+            self._cache.buffers = buffers[:first] + new
 
     def _slots(self, rank: int, slot: int) -> Array:
         """Return an array with an entry for each rank: `slot` for `rank`, and -1 for the others."""
@@ -209,9 +202,8 @@ def _unpack_locally(runtime: Runtime, plan: CachePlan, cache: Cache, rows: Array
     def own_heads(x: Array) -> Array:
         heads = cached_heads(x.shape[2], runtime)
         count = heads // partition.size("dense")
-        return lax.dynamic_slice_in_dim(
-            jnp.repeat(x, heads // x.shape[2], 2), partition.rank("dense") * count, count, 2
-        )
+        repeated = jnp.repeat(x, heads // x.shape[2], 2)
+        return lax.dynamic_slice_in_dim(repeated, partition.rank("dense") * count, count, 2)
 
     def of_group(g: int, stack: Stack, pages: Pages) -> Pages:
         layers = _layers_of(plan, stack)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from moe_jax.engine.disaggregation.handoff import Handoff, PrefillOrder
-from moe_jax.engine.engine import Engine, Links
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.request import Mailbox, Request, RequestMaker
@@ -24,14 +23,14 @@ class PrefillInstance:
     """Runs an engine for prefill only, and packs each prompt's KV cache as a `Handoff`."""
 
     def __init__(self, setup: Setup, clock: Clock, reader: PromptReader) -> None:
-        self.loop = setup.start(clock, first_tokens=None, links=Links(on_prefilled=_keep))
+        self.loop = setup.start(clock, first_tokens=None, reader=reader, decodes=False)
         config, self._progress = self.loop.engine.config, setup.loading.progress
         self._reader = reader.for_engine(config)
         self._maker, self._numbers = RequestMaker(self._reader, config, entropy=0), itertools.count()
 
     def __call__(self, orders: list[PrefillOrder]) -> list[Handoff | None]:
         """Prefill the orders. Returns a handoff for each, or None if it is too long or its logits are not finite."""
-        mailbox = _Handoffs()
+        mailbox = Mailbox()
         requests = [self._request(order, mailbox) for order in orders]
         taken = [request for request in requests if request is not None]
         self.loop.add(taken)
@@ -40,10 +39,7 @@ class PrefillInstance:
         finally:
             self.loop.abort([request.id for request in taken])
             mailbox.updates.clear()
-        packed, mailbox.packed = mailbox.packed, {}
-        for request, handoff in packed.items():
-            handoff.routes = np.array(request.transcript.routes, np.int32) if request.transcript.routes else None
-        return [packed[request] if request and not request.fault else None for request in requests]
+        return [_take_handoff(request) if request else None for request in requests]
 
     def warm_up(self, prompts: Sequence[Prompt] | None = None) -> None:
         """Compile every program that these prompts can need, or by default that any prompts can."""
@@ -53,9 +49,6 @@ class PrefillInstance:
 
     def take_weights(self, model: Model) -> None:
         self.loop.call(lambda engine: engine.update_weights(model))
-
-    def release_cache(self) -> None:
-        self.loop.call(Engine.restart)
 
     def close(self) -> None:
         self.loop.close()
@@ -74,17 +67,11 @@ class PrefillInstance:
         return self._maker.samples(prompt, next(self._numbers), mailbox)[0]
 
 
-class _Handoffs(Mailbox):
-    """A mailbox that also collects each request's packed `Handoff`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.packed: dict[Request, Handoff] = {}
-
-
-def _keep(request: Request, handoff: Handoff) -> None:
-    assert isinstance(request.mailbox, _Handoffs)
-    request.mailbox.packed[request] = handoff
+def _take_handoff(request: Request) -> Handoff | None:
+    handoff, request.packed = request.packed, None
+    if handoff and request.transcript.routes:
+        handoff.routes = np.array(request.transcript.routes, np.int32)
+    return None if request.fault else handoff
 
 
 def start_local(setup: Setup, clock: Clock, reader: PromptReader) -> list[PrefillInstance]:

@@ -205,16 +205,11 @@ class _Listener(http.server.HTTPServer):
             raise MoEJaxError("it is still loading or compiling.")
         hosts.gather(orders)
         handoffs, uuid, server = self.instance(orders), secrets.randbits(62), transfer_server(self._host)
-        arrays = jax.device_put(
-            [one and (one.chunks, one.routes, one.states) for one in handoffs], jax.local_devices()[0]
-        )
+        parts = [one and (one.chunks, one.routes, one.states) for one in handoffs]
         if any(handoffs):
-            server.await_pull(uuid, arrays, deadline_in(_PULL_SECONDS))
-        return {
-            "uuid": uuid,
-            "port": split_address(server.address())[1],
-            "windows_from": [one and one.windows_from for one in handoffs],
-        }
+            server.await_pull(uuid, jax.device_put(parts, jax.local_devices()[0]), deadline_in(_PULL_SECONDS))
+        starts = [one and one.windows_from for one in handoffs]
+        return {"uuid": uuid, "port": split_address(server.address())[1], "windows_from": starts}
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -42,8 +42,9 @@ class AsyncLLM(Client):
         tools: Tools = None,
         tool_choice: ToolChoice = None,
     ) -> list[RequestOutput]:
+        use = ToolUse(tools, tool_choice)
         return await self._complete(
-            lambda: self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
+            lambda: self.reader.chats(conversations, sampling_params, chat_template_kwargs, use)
         )
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> AsyncGenerator[Delta]:
@@ -58,9 +59,8 @@ class AsyncLLM(Client):
         tools: Tools = None,
         tool_choice: ToolChoice = None,
     ) -> AsyncGenerator[Delta]:
-        return self._stream(
-            lambda: self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
-        )
+        arguments = conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice)
+        return self._stream(lambda: self.reader.chats(*arguments))
 
     async def update_weights(self, other: Model) -> None:
         """See `LLM.update_weights`. Requests keep running meanwhile, so train a separate model, not the engine's."""
@@ -70,7 +70,7 @@ class AsyncLLM(Client):
 
     def watch_first_tokens(self, observe: Callable[[float], None]) -> None:
         """Call `observe`, on the engine's thread, with each sample's time to first token in seconds."""
-        self._loop.call(lambda engine: engine.scheduler.watch_first_tokens(observe))
+        self._loop.call(lambda engine: engine.scheduler.first_token_watchers.append(observe))
 
     def follow(self) -> None:
         """Run the same steps as the first host, until that host closes. Every other host must call this."""

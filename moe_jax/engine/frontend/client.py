@@ -18,7 +18,7 @@ from moe_jax.checkpoint.load import LoadOptions
 from moe_jax.checkpoint.reading.source import SourceName
 from moe_jax.engine.disaggregation.prefill import PrefillInstance, start_local
 from moe_jax.engine.disaggregation.remote import reach_remote, wait_for
-from moe_jax.engine.engine import Engine, Links
+from moe_jax.engine.engine import Engine
 from moe_jax.engine.frontend.outputs import Completion, Delta, RequestOutput
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
@@ -26,7 +26,7 @@ from moe_jax.engine.request import Mailbox, Request, RequestId, RequestMaker, Up
 from moe_jax.engine.setup import Setup, adopt, prepare
 from moe_jax.engine.sizes import first_pool
 from moe_jax.engine.stats import Clock, Stats
-from moe_jax.engine.warm_up import Workload, warm_up
+from moe_jax.engine.warm_up import warm_up
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
@@ -105,25 +105,25 @@ class Client:
         else:
             given = prepare(source, options)
             setup = given.with_gpu_sizes()
-            self._load(setup, setup.reader(), first_pool(given.config), None)
+            self._load(setup, setup.reader(), first_pool(given.config), ())
 
     @classmethod
-    def from_setup(cls, setup: Setup, reader: PromptReader, prompts: Sequence[Prompt] | None = None) -> Self:
+    def from_setup(cls, setup: Setup, reader: PromptReader, prompts: Sequence[Prompt] = ()) -> Self:
         """Start an engine for a caller that has checked its options, and any prompts, before the weights are read.
 
         All that those `prompts` need is compiled. A pool that the setup has sized is allocated whole.
         """
         client = cls.__new__(cls)
-        client._load(setup, reader, first_pool(setup.config), Workload(reader, prompts) if prompts else None)
+        client._load(setup, reader, first_pool(setup.config), prompts)
         return client
 
-    def _load(self, setup: Setup, reader: PromptReader, first_tokens: int | None, expected: Workload | None) -> None:
+    def _load(self, setup: Setup, reader: PromptReader, first_tokens: int | None, prompts: Sequence[Prompt]) -> None:
         clock, remote = Clock(), reach_remote(setup)
         local = start_local(setup, clock, reader)
-        loop = setup.start(clock, first_tokens, Links([*local, *remote]), expected)
-        if expected:
+        loop = setup.start(clock, first_tokens, reader, prompts, instances=[*local, *remote])
+        if prompts:
             for instance in local:
-                instance.warm_up(expected.prompts)
+                instance.warm_up(prompts)
         wait_for(remote)
         self._attach(loop, reader, setup.loading, local)
 
@@ -203,9 +203,8 @@ def require_same_prompts(prompts: Sequence[Prompt]) -> None:
             "the images' digest": [[image.digest.hex() for _, image in p.images] for p in prompts],
             "the sampling values' digest": [repr(p.params) for p in prompts],
         }
-        hosts.require_same(
-            {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:12] for name, part in parts.items()}
-        )
+        digests = {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:12] for name, part in parts.items()}
+        hosts.require_same(digests)
 
 
 def output_of(samples: Sequence[Request], tokenizer: Tokenizer, request_id: str | int | None = None) -> RequestOutput:

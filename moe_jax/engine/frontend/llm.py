@@ -71,9 +71,8 @@ class LLM(Client):
             tools: JSON schemas in OpenAI's form, or Python functions.
             tool_choice: `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
         """
-        return self._complete(
-            self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
-        )
+        use = ToolUse(tools, tool_choice)
+        return self._complete(self.reader.chats(conversations, sampling_params, chat_template_kwargs, use))
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Iterator[Delta]:
         """`generate`, a token at a time. Closing or dropping the iterator cancels what is left."""
@@ -89,9 +88,8 @@ class LLM(Client):
         tool_choice: ToolChoice = None,
     ) -> Iterator[Delta]:
         """`chat`, a token at a time."""
-        return self._stream(
-            self.reader.chats(conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice))
-        )
+        use = ToolUse(tools, tool_choice)
+        return self._stream(self.reader.chats(conversations, sampling_params, chat_template_kwargs, use))
 
     def add_request(
         self,
@@ -152,7 +150,7 @@ class LLM(Client):
         """Free the cache's memory, on the devices and in its tiers. Unfinished requests will be recomputed."""
         self._loop.call(Engine.restart)
         for instance in self._prefill:
-            instance.release_cache()
+            instance.loop.call(Engine.restart)
 
     def restore_cache(self) -> None:
         """Allocate the KV cache again now, after `release_cache`. Otherwise the next step does so."""

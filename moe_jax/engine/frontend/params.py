@@ -14,15 +14,7 @@ MAX_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
 _MOST_ITEMS = {"stop": 1024, "stop_token_ids": 1024, "allowed_token_ids": 2**20, "logit_bias": MAX_BIASED_TOKENS}
 # What a checkpoint's generation_config.json may set. A limit on length there would cut replies short.
-MODEL_DEFAULTS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
+FROM_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 Penalty = Annotated[Real, Field(ge=-2, le=2)]
 LogprobCount = Annotated[Whole, Field(ge=0, le=MAX_LOGPROBS)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from moe_jax.engine.cache.plan import seq_len_limit
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.frontend.params import MODEL_DEFAULTS, SamplingParams
+from moe_jax.engine.frontend.params import FROM_MODEL, SamplingParams
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import TEXT_ONLY
@@ -22,6 +22,7 @@ from moe_jax.text.tokenizer import Tokenizer, unescape
 from moe_jax.text.tool_choice import ToolUse, plan_reply, with_both_options
 
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type TemplateKwargs = Mapping[str, Any] | None
 
 NO_TOOLS = ToolUse()
 
@@ -53,11 +54,7 @@ class PromptReader:
 
     @classmethod
     def open(
-        cls,
-        folder: Path | None,
-        model: ModelConfig,
-        engine: EngineConfig,
-        template_kwargs: Mapping[str, Any] | None = None,
+        cls, folder: Path | None, model: ModelConfig, engine: EngineConfig, template_kwargs: TemplateKwargs = None
     ) -> "PromptReader":
         """Load the tokenizer. A pool that is sized from free memory limits no prompt until `for_engine` is called."""
         limit = seq_len_limit(model, engine, is_sized="max_tokens" in engine.kv_cache.model_fields_set)
@@ -78,7 +75,7 @@ class PromptReader:
         texts: Sequence[str],
         params: Params,
         system: str | None,
-        template_kwargs: Mapping[str, Any] | None = None,
+        template_kwargs: TemplateKwargs = None,
         tools: ToolUse = NO_TOOLS,
     ) -> list[Prompt]:
         """Read each text as a chat with one user message."""
@@ -100,11 +97,7 @@ class PromptReader:
         return [self._completion(f"Prompt {index}", *pair) for index, pair in pairs]
 
     def chats(
-        self,
-        conversations: Any,
-        params: Params,
-        template_kwargs: Mapping[str, Any] | None = None,
-        tools: ToolUse = NO_TOOLS,
+        self, conversations: Any, params: Params, template_kwargs: TemplateKwargs = None, tools: ToolUse = NO_TOOLS
     ) -> list[Prompt]:
         """One conversation or several, each a list of messages."""
         several = _as_list(conversations, "conversations")
@@ -127,7 +120,7 @@ class PromptReader:
         """What the publisher's `generation_config.json` says about sampling."""
         stored = self.tokenizer.generation_config
         try:
-            return SamplingParams(**{name: stored[name] for name in MODEL_DEFAULTS if stored.get(name) is not None})
+            return SamplingParams(**{name: stored[name] for name in FROM_MODEL if stored.get(name) is not None})
         except MoEJaxError as error:
             raise MoEJaxError(f"{self.tokenizer.folder}/generation_config.json: {error}") from None
 

@@ -39,10 +39,9 @@ class Packing:
         self.bucket = smallest_bucket(choices, tokens.max(), decode_only=decode_only)
         self.rows_per_rank = self.bucket.rows(config)
         self.tokens = places(tokens, self.bucket.tokens)
-        self.sequences = (
-            self.tokens if self.bucket.decode_only else places(self._sum_by_rank(None), self.bucket.sequences)
-        )
-        is_alike = self.bucket.decode_only and step.draws.all()
+        is_decode = self.bucket.decode_only
+        self.sequences = self.tokens if is_decode else places(self._sum_by_rank(None), self.bucket.sequences)
+        is_alike = is_decode and step.draws.all()
         self.rows = self.tokens if is_alike else places(self._sum_by_rank(step.rows), self.rows_per_rank)
 
     def inputs(self) -> tuple[StepInputs, LogitRows]:
@@ -125,9 +124,8 @@ class ImageRows:
             if run.image.digest not in encoded:
                 encoded[run.image.digest] = self._encode(run.image)
             rows[places[run.tokens]] = encoded[run.image.digest][run.rows]
-        self._unfinished = {
-            run.image.digest: encoded[run.image.digest] for run in runs if run.rows.stop < run.image.tokens
-        }
+        going_on = [run.image.digest for run in runs if run.rows.stop < run.image.tokens]
+        self._unfinished = {digest: encoded[digest] for digest in going_on}
         placed = hosts.put(rows, like.sharding)
         return placed if runs else self._zeros.setdefault(bucket, placed)
 

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -51,16 +51,13 @@ class Programs:
         return self._get(("sampler", rows), lambda: lower_sampler(model.runtime.partition, *sizes))
 
     def scorer(self, bucket: Bucket) -> jax.stages.Compiled:
-        return self._get(
-            ("scorer", bucket.tokens), lambda: lower_scorer(self._model, hidden_shape(self._model, bucket))
-        )
+        model = self._model
+        return self._get(("scorer", bucket.tokens), lambda: lower_scorer(model, hidden_shape(model, bucket)))
 
     def drafting(self, bucket: Bucket, depth: int) -> jax.stages.Compiled:
-        layer = self._draft_layer
+        model, layer, config = self._model, self._draft_layer, self._config
         assert layer is not None
-        return self._get(
-            ("drafting", bucket, depth), lambda: lower_drafting(self._model, layer, self._config, bucket, depth)
-        )
+        return self._get(("drafting", bucket, depth), lambda: lower_drafting(model, layer, config, bucket, depth))
 
     def _get(self, key: tuple[Any, ...], lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
         if key not in self.compiled:
@@ -123,14 +120,6 @@ class Flight:
     results: dict[str, Any]
 
 
-class FetchedStep(NamedTuple):
-    """A step's results on the host. `loads` holds expert counts but no `ids`. `drafts` has a row per request."""
-
-    samples: Samples
-    loads: Routes | None
-    drafts: np.ndarray | None
-
-
 @dataclasses.dataclass
 class _DeviceTables:
     """What the devices keep about the running requests."""
@@ -180,7 +169,8 @@ class Runner:
 
     def reset(self) -> None:
         """Free the cache and the tables, which a failed step may have donated."""
-        self.cache.buffers = self._tables = None
+        vars(self.cache).pop("buffers", None)
+        self._tables = None
 
     @property
     def _running(self) -> _DeviceTables:
@@ -198,9 +188,8 @@ class Runner:
         if self._config.uses_draft_layer:
             fetched += [self.programs.drafting(bucket, depth).out_info.drafts for depth in (0, self._config.max_drafts)]
         for shapes in fetched if self._partition.spans_hosts else ():
-            hosts.start_fetch(
-                jax.tree.map(lambda like: hosts.put(np.zeros(like.shape, like.dtype), like.sharding), shapes)
-            )
+            zeros = jax.tree.map(lambda like: hosts.put(np.zeros(like.shape, like.dtype), like.sharding), shapes)
+            hosts.start_fetch(zeros)
 
     def update_tables(self, changes: Changes) -> None:
         running = self._running
@@ -226,10 +215,8 @@ class Runner:
             results["counts"] = routes.counts if wants_counts else None
             results["routes"] = routes.ids if "routes" in packing.wants else None
         if "scores" in packing.wants:
-            score = self.programs.scorer(packing.bucket)
-            results["scores"] = hosts.in_turn(
-                score(self.weights.leaves, hidden, self._arguments(packing.next_tokens()))
-            )
+            score, targets = self.programs.scorer(packing.bucket), self._arguments(packing.next_tokens())
+            results["scores"] = hosts.in_turn(score(self.weights.leaves, hidden, targets))
         fetching = {name: hosts.start_fetch(arrays) for name, arrays in results.items() if arrays is not None}
         return Flight(packing, inputs, rows, logits, hidden, fetching)
 
@@ -255,7 +242,8 @@ class Runner:
         if depth:
             flight.results["drafts"] = hosts.start_fetch(drafts)
 
-    def read(self, flight: Flight) -> FetchedStep:
+    def read(self, flight: Flight) -> tuple[Samples, Routes | None, np.ndarray | None]:
+        """Wait for a step's samples, its expert counts (with no `ids`), and a row of drafts for each request."""
         found, packing = jax.tree.map(np.asarray, flight.results), flight.packing
 
         def unpadded(name: str, places: np.ndarray) -> Any:
@@ -268,7 +256,7 @@ class Runner:
             routes=unpadded("routes", packing.tokens),
         )
         loads = Routes._make([None, found.get("counts"), found["rank_counts"]]) if "rank_counts" in found else None
-        return FetchedStep(samples, loads, unpadded("drafts", packing.sequences))
+        return samples, loads, unpadded("drafts", packing.sequences)
 
     def _arguments[T](self, arrays: T) -> Any:
         return hosts.as_arguments(arrays, self._sharding)

@@ -180,9 +180,8 @@ def _step(
 
 def _routes(model: Model, auxes: list[MoEAux]) -> Routes:
     chosen, experts = jnp.stack([aux.ids for aux in auxes], 1), jnp.arange(model.config.moe.num_experts)
-    counts = by_rank(
-        model.runtime.partition, lambda ids: (ids[..., None] == experts).sum((0, 2), dtype=jnp.int32)[None], chosen
-    )
+    partition = model.runtime.partition
+    counts = by_rank(partition, lambda ids: (ids[..., None] == experts).sum((0, 2), dtype=jnp.int32)[None], chosen)
     if all(layer is None or layer.slots is None for layer in map(moe_in, model.layers)):
         # A slot is then an expert, so one sum serves every layer, and the layers' own counting is compiled away.
         rank_counts = counts.reshape(len(counts), len(auxes), model.layout.ep, -1).sum((0, 3))

@@ -47,12 +47,10 @@ def lower_scorer(model: Model, hidden: Any) -> jax.stages.Lowered:
     def run(weights: list[Array], *args: Array) -> Logprobs:
         return partition.automatic(_score, partition.spec("tokens"))(jax.tree.unflatten(structure, weights), *args)
 
-    options: dict[str, Any] = {
-        "out_shardings": partition.sharding("tokens"),
-        "compiler_options": compiler_options(partition.device),
-    }
     targets = shares(partition, len(hidden) // partition.size("tokens"))
-    return jax.jit(run, **options).lower(weights, hidden, targets)
+    options = compiler_options(partition.device)
+    program = jax.jit(run, out_shardings=partition.sharding("tokens"), compiler_options=options)
+    return program.lower(weights, hidden, targets)
 
 
 def _score(model: Model, hidden: Float[Array, "tokens hidden"], targets: Int[Array, " tokens"]) -> Logprobs:

@@ -1,11 +1,12 @@
 """The host's side of drafting: which tokens to propose, and when drafts are worth verifying.
 
 `NgramDrafter` (prompt lookup) proposes what followed an earlier occurrence of a request's last few tokens. `MtpDrafter`
-proposes what the model's multi-token prediction (MTP) layer computed.
+proposes what the model's multi-token prediction (MTP) layer computed. With either, each request should have pages for
+`extra_tokens` more tokens than it has.
 """
 
 import itertools
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -20,36 +21,6 @@ _MOST_DOUBT = 12
 _LONGEST_MATCH = 64  # The most tokens that are compared, backwards, for a new match.
 _TOKENS_TO_COME = 4096  # The most that a hash table is sized for, beyond those that it starts with.
 _LONGEST_PAUSE = 64  # Tokens.
-
-
-class Drafter(Protocol):
-    """Proposes draft tokens. Each request should have pages for `extra_tokens` more tokens than it has."""
-
-    extra_tokens: int
-
-    def start(self, request: Request) -> None:
-        """Begin drafting for a request that has just taken a slot."""
-
-    def room_to_draft(self, batch: Batch, step: Step) -> np.ndarray | None:
-        """For each request of a step just launched, the tokens that its pages hold, or 0 if it wants no drafts.
-
-        None if this drafter runs no draft layer.
-        """
-
-    def expects_drafts(self, batch: Batch) -> bool:
-        """Whether drafts are likely, so that the engine must read the running step before it plans the next."""
-
-    def propose(self, batch: Batch) -> Drafts:
-        """Return the drafts for the next step. The host has read every sampled token by now."""
-
-    def learn(self, batch: Batch, step: Step, accepted: np.ndarray, drafts: np.ndarray | None) -> None:
-        """Take in how many of each request's drafts a step `accepted`, and any new `drafts` of an MTP layer."""
-
-
-def make_drafter(config: EngineConfig, slots: int) -> Drafter | None:
-    if config.speculative is None:
-        return None
-    return MtpDrafter(config.speculative, slots) if config.uses_draft_layer else NgramDrafter(config.speculative)
 
 
 def _worth_verifying(drafts: int, requests: int) -> bool:
@@ -117,7 +88,7 @@ class Lookup:
 
 
 class NgramDrafter:
-    """A `Drafter` that keeps a `Lookup` for each running request."""
+    """Drafts by prompt lookup, with a `Lookup` for each running request."""
 
     def __init__(self, config: SpeculativeConfig) -> None:
         self.extra_tokens = config.num_speculative_tokens
@@ -125,15 +96,15 @@ class NgramDrafter:
         self._lookups: dict[int, Lookup] = {}
 
     def start(self, request: Request) -> None:
+        """Begin drafting for a request that has just taken a slot."""
         self._lookups[request.slot] = Lookup(request.tokens, request.prompt.max_length, self._sizes)
 
-    def room_to_draft(self, batch: Batch, step: Step) -> None:
-        return None
-
     def expects_drafts(self, batch: Batch) -> bool:
+        """Whether drafts are likely, so that the engine must read the running step before it plans the next."""
         return bool(self.propose(batch))
 
     def propose(self, batch: Batch) -> Drafts:
+        """Return the drafts for the next step. The host has read every sampled token by now."""
         drafts, decoding = {}, np.flatnonzero((batch.pending == 1) & (batch.length > batch.prompt_length))
         for slot in decoding.tolist():
             (lookup := self._lookups[slot]).catch_up()
@@ -149,7 +120,7 @@ class NgramDrafter:
 
 
 class MtpDrafter:
-    """A `Drafter` for the model's MTP layer, which adapts each request's number of draft tokens.
+    """Drafts with the model's MTP layer, and adapts each request's number of draft tokens.
 
     A request gets one more after a step that accepted all, and one fewer after a step that accepted under half. If its
     single draft keeps failing, its drafting pauses for twice as long each time.
@@ -167,6 +138,7 @@ class MtpDrafter:
         self._drafts.pop(request.slot, None)
 
     def room_to_draft(self, batch: Batch, step: Step) -> np.ndarray:
+        """For each request of a step just launched, the tokens that its pages hold, or 0 if it wants no drafts."""
         slots = step.slots
         wants = step.draws & batch.is_current(step) & self._is_due(batch)[slots]
         self._is_drafting = _worth_verifying(int(self._count[slots[wants]].sum()), int(step.draws.sum()))
@@ -180,6 +152,7 @@ class MtpDrafter:
         return drafts
 
     def learn(self, batch: Batch, step: Step, accepted: np.ndarray, drafts: np.ndarray | None) -> None:
+        """Take in how many of each request's drafts a step `accepted`, and the layer's new `drafts`."""
         current = batch.is_current(step)
         checked = current & (step.drafts > 0)
         slots, drafted, right = step.slots[checked], step.drafts[checked], accepted[checked]
@@ -197,3 +170,9 @@ class MtpDrafter:
     def _is_due(self, batch: Batch) -> np.ndarray:
         """Which slots want drafts: those that are not paused, and that can take more than one further token."""
         return (batch.length >= self._resumes_at) & (batch.length + 1 < batch.max_length)
+
+
+def make_drafter(config: EngineConfig, slots: int) -> MtpDrafter | NgramDrafter | None:
+    if config.speculative is None:
+        return None
+    return MtpDrafter(config.speculative, slots) if config.uses_draft_layer else NgramDrafter(config.speculative)
