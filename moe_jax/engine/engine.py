@@ -39,7 +39,7 @@ class Engine:
     Args:
         first_tokens: The `kv_cache.max_tokens` to start with. The pool grows towards the config's as requests need.
         instances: The prefill instances that compute this engine's prompts.
-        decodes: False in a prefill instance, which leaves each prompt's KV cache in its request's `packed`.
+        decodes: False in a prefill instance, which leaves each prompt's KV cache in its request's mailbox.
     """
 
     def __init__(
@@ -279,7 +279,7 @@ class Engine:
         if not self._decodes:
             for request in step.requests[step.draws]:
                 rank = request.slot // self.config.slots
-                request.packed = self.transfer.pack(request.sequence, rank, len(request.prompt.ids))
+                request.mailbox.packed[request] = self.transfer.pack(request.sequence, rank, len(request.prompt.ids))
 
     def _grammar_masks(self, packing: Packing) -> np.ndarray | None:
         """Compute the rows' grammar bitmasks on the host, while the devices run the model."""

@@ -61,6 +61,7 @@ class Mailbox:
 
     def __init__(self, *, streams: bool = False) -> None:
         self.streams, self.updates = streams, collections.deque[Update]()
+        self.packed: dict[Request, Handoff] = {}  # From a prefill instance: each prompt's KV cache.
 
     def post(self, update: Update) -> None:
         self.updates.append(update)
@@ -171,7 +172,6 @@ class Request:
         tokens: The prompt's tokens, then the sampled ones that the host has read.
         slot: While it runs, its row in the batch and in the device tables. Each rank has a contiguous range of slots.
         handoff: Keys and values from a prefill instance, held until the request is admitted.
-        packed: In a prefill instance, the prompt's keys and values once they are computed.
         num_cached_tokens: Prompt tokens found in the prefix cache, or None before the request is first admitted.
         computed: The most tokens that the request had in the KV cache when it was preempted or restarted.
     """
@@ -188,7 +188,6 @@ class Request:
     status: Status = Status.WAITING
     slot: int = 0
     handoff: Handoff | None = None
-    packed: Handoff | None = None
     num_cached_tokens: int | None = None
     computed: int = 0
     added_at: float = 0.0

@@ -39,7 +39,10 @@ class PrefillInstance:
         finally:
             self.loop.abort([request.id for request in taken])
             mailbox.updates.clear()
-        return [_take_handoff(request) if request else None for request in requests]
+        packed, mailbox.packed = mailbox.packed, {}
+        for request, handoff in packed.items():
+            handoff.routes = np.array(request.transcript.routes, np.int32) if request.transcript.routes else None
+        return [packed[request] if request and not request.fault else None for request in requests]
 
     def warm_up(self, prompts: Sequence[Prompt] | None = None) -> None:
         """Compile every program that these prompts can need, or by default that any prompts can."""
@@ -65,13 +68,6 @@ class PrefillInstance:
         )
         (prompt,) = self._reader.completions([order.tokens], params)
         return self._maker.samples(prompt, next(self._numbers), mailbox)[0]
-
-
-def _take_handoff(request: Request) -> Handoff | None:
-    handoff, request.packed = request.packed, None
-    if handoff and request.transcript.routes:
-        handoff.routes = np.array(request.transcript.routes, np.int32)
-    return None if request.fault else handoff
 
 
 def start_local(setup: Setup, clock: Clock, reader: PromptReader) -> list[PrefillInstance]:

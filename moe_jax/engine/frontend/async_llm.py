@@ -42,10 +42,8 @@ class AsyncLLM(Client):
         tools: Tools = None,
         tool_choice: ToolChoice = None,
     ) -> list[RequestOutput]:
-        use = ToolUse(tools, tool_choice)
-        return await self._complete(
-            lambda: self.reader.chats(conversations, sampling_params, chat_template_kwargs, use)
-        )
+        arguments = conversations, sampling_params, chat_template_kwargs, ToolUse(tools, tool_choice)
+        return await self._complete(lambda: self.reader.chats(*arguments))
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> AsyncGenerator[Delta]:
         return self._stream(lambda: self.reader.completions(prompts, sampling_params))
