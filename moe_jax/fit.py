@@ -1,7 +1,5 @@
 """`python -m moe_jax.fit`."""
 
-import sys
-
 import jax
 
 from moe_jax.commands.cli import run
@@ -9,4 +7,4 @@ from moe_jax.commands.fit import main
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")  # Leave any real GPU alone.
-    run(lambda: sys.exit(main()))
+    run(main)

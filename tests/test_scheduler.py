@@ -16,8 +16,8 @@ from moe_jax import SamplingParams
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.engine.batch import REJECTED, Samples
 from moe_jax.engine.cache.manager import CacheManager
+from moe_jax.engine.cache.pages import move_pages
 from moe_jax.engine.cache.plan import CachePlan, Group, plan_cache
-from moe_jax.engine.cache.spilling import move_pages
 from moe_jax.engine.cache.tiers import Tiers
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.frontend.prompts import Prompt
@@ -82,7 +82,7 @@ class World:
             if pages:
                 scheduler.discard(rank, pages)
         newcomers, grown = scheduler.take_changes()
-        self.hits |= {request: hit for request, hit, _ in newcomers.values()}
+        self.hits |= {request: hit for request, (hit, _) in newcomers.items()}
         for request, known in grown.items():
             for group, (pages, first) in enumerate(zip(request.sequence.pages, known, strict=True)):
                 self.table |= {(request.slot, group, block): pages[block] for block in range(first, len(pages))}

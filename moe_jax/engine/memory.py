@@ -13,7 +13,7 @@ from moe_jax.checkpoint.skeleton import Site, sites, skeleton
 from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, with_draft_layer
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import buckets
-from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.engine.sampling.sampler import table_bytes
 from moe_jax.models.config import ModelConfig, PagedState, SequenceState, State
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import attach_lora
@@ -101,9 +101,8 @@ class Estimate:
         """The estimate for other sizes of the step and the cache, which leave the weights as they are."""
         deployment = self.deployment._replace(engine=engine)
         slots = slot_bytes(plan_cache(deployment.config, engine), deployment.runtime)
-        return dataclasses.replace(
-            self, deployment=deployment, slot_bytes=slots, temporary_bytes=_temporary_bytes(deployment)
-        )
+        temporary = _temporary_bytes(deployment)
+        return dataclasses.replace(self, deployment=deployment, slot_bytes=slots, temporary_bytes=temporary)
 
 
 def estimate(deployment: Deployment) -> Estimate:
@@ -177,8 +176,5 @@ def _temporary_bytes(deployment: Deployment) -> int:
     heads = tokens * query_width // partition.size("dense") * (4 + 2 * size)
     mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
     logits = 4 * buckets(engine)[-1].rows(engine) * config.vocab_size * 4
-    return (
-        4 * tokens * hidden * size
-        + max(experts if config.moe_layer_ids else 0, heads, mlp, logits)
-        + table_bytes(engine, config.vocab_size)
-    )
+    largest = max(experts if config.moe_layer_ids else 0, heads, mlp, logits)
+    return 4 * tokens * hidden * size + largest + table_bytes(engine, config.vocab_size)

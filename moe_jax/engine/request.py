@@ -61,6 +61,7 @@ class Mailbox:
 
     def __init__(self, *, streams: bool = False) -> None:
         self.streams, self.updates = streams, collections.deque[Update]()
+        self.packed: dict[Request, Handoff] = {}  # From a prefill instance: each prompt's KV cache.
 
     def post(self, update: Update) -> None:
         self.updates.append(update)
@@ -72,9 +73,8 @@ class Transcript:
     def __init__(self, prompt: Prompt, *, scores_prompt: bool) -> None:
         params, self._prompt = prompt.params, prompt
         self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
-            [None] if scores_prompt and params.prompt_logprobs is not None else None
-        )
+        scores = scores_prompt and params.prompt_logprobs is not None
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = [None] if scores else None
         self.routes: list[np.ndarray] | None = [] if params.routed_experts else None
         self._versions: dict[int, int] = {}  # By the index of the first generated token that each version sampled.
 
@@ -243,10 +243,8 @@ def detokenizer_for(prompt: Prompt, tokenizer: Tokenizer, kept: frozenset[int] =
     skipped = {id: name for id, name in named.items() if id not in kept}
     if not (stops and reply):
         return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped)
-    answered, tags = (
-        _answer_finder(prompt, reply, tokenizer),
-        (*reply.tags, *tokenizer.special_tokens_in(stops).values()),
-    )
+    answered = _answer_finder(prompt, reply, tokenizer)
+    tags = (*reply.tags, *tokenizer.special_tokens_in(stops).values())
     return Detokenizer(_decoder(prompt, tokenizer, kept), prompt.ids, stops, skipped, answered, tags)
 
 

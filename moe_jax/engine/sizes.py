@@ -11,11 +11,11 @@ import jax
 from moe_jax.checkpoint.memory import bytes_on_a_device, check_gpu_room, device_memory
 from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
 from moe_jax.engine.cache.plan import plan_cache, slot_bytes
-from moe_jax.engine.cache.spilling import check_tiers
+from moe_jax.engine.cache.tiers import check_tiers
 from moe_jax.engine.config import MAX_CACHE_ROWS, EngineConfig
 from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.memory import Estimate
-from moe_jax.engine.sampling.settings import table_bytes
+from moe_jax.engine.sampling.sampler import table_bytes
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
@@ -97,9 +97,8 @@ def sized_after_loading(model: Model, config: EngineConfig) -> EngineConfig:
     if fraction := cache.free_gpu_memory_fraction:
         if not (tokens := tokens_that_fit(model, plan, free := free_bytes(model.runtime.partition), fraction)):
             raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page.")
-        return config.with_cache_tokens(
-            min(tokens, cache.max_tokens) if "max_tokens" in cache.model_fields_set else tokens
-        )
+        most = cache.max_tokens if "max_tokens" in cache.model_fields_set else tokens
+        return config.with_cache_tokens(min(tokens, most))
     if cache.has_size or (wanted := config.max_seq_len or model.config.max_positions) <= cache.max_tokens:
         return config
     fits = tokens_that_fit(model, plan, free_bytes(model.runtime.partition))

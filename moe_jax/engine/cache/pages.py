@@ -12,9 +12,11 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from moe_jax.checkpoint.memory import free_host_memory
+from moe_jax.engine.cache.manager import CacheManager
 from moe_jax.engine.cache.plan import CachePlan, slot_bytes
 from moe_jax.engine.config import MAX_CACHE_ROWS
 from moe_jax.engine.runner.tables import on_ranks
+from moe_jax.engine.stats import Stats
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
@@ -52,10 +54,8 @@ def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
 
 def cache_shapes(model: Model, plan: CachePlan) -> Cache:
     partition = model.runtime.partition
-    slots, sharding = (
-        partition.size("tokens") * (plan.num_slots + plan.num_snapshots),
-        partition.sharding("tokens", "dense"),
-    )
+    slots = partition.size("tokens") * (plan.num_slots + plan.num_snapshots)
+    sharding = partition.sharding("tokens", "dense")
     pages = [own for stack, own in zip(plan.stacks, stack_shapes(model, plan), strict=True) for _ in stack.buffers]
     return pages + [
         tuple(jax.ShapeDtypeStruct((slots, *one.shape), one.dtype, sharding=sharding) for one in state.arrays)
@@ -123,14 +123,12 @@ class DeviceCache:
     def __init__(self, model: Model, plan: CachePlan) -> None:
         self.plan, self._shapes = plan, stack_shapes(model, plan)
         self.partition = partition = model.runtime.partition
-        self._buffers: Cache | None = None
         whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
         some = partition.spec(None, "tokens", "dense")
         kernels, sharding = model.runtime.kernels, partition.sharding("tokens", "dense")
         self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
-        self._put = on_ranks(
-            partition, functools.partial(put_rows, plan, kernels), (whole, rows, some), whole, donate=1
-        )
+        put = functools.partial(put_rows, plan, kernels)
+        self._put = on_ranks(partition, put, (whole, rows, some), whole, donate=1)
         self._copy = on_ranks(partition, functools.partial(_copy_state, plan), (whole, rows), whole, donate=1)
 
         def empty(like: Any) -> Array:
@@ -139,28 +137,14 @@ class DeviceCache:
         allocator = functools.cache(lambda like: on_ranks(partition, functools.partial(empty, like), (), whole))
         self._allocators = jax.tree.map(allocator, cache_shapes(model, plan))
 
-    @property
+    @functools.cached_property
     def buffers(self) -> Cache:
         """The buffers, allocated on first use. They are uninitialised, since only rows that were written are read."""
-        if self._buffers is None:
-            self._buffers = jax.tree.map(lambda allocate: allocate(), self._allocators)
-        return self._buffers
-
-    @buffers.setter
-    def buffers(self, buffers: Cache | None) -> None:
-        self._buffers = buffers
+        return jax.tree.map(lambda allocate: allocate(), self._allocators)
 
     def read(self, pages: Sequence[Sequence[int]]) -> Callable[[], list[list[bytes]]]:
         """Start copying some pages of each rank to the host. The function that is returned waits for them."""
-        batches = [self._take(self.buffers, rows) for rows in self._batches(pages)]
-        parts = [
-            [
-                (rank, jax.copy_to_host_async(shard.data))
-                for leaf in jax.tree.leaves(batch)
-                for rank, shard in self._shards(leaf)
-            ]
-            for batch in batches
-        ]
+        parts = [self._start_copies(self._take(self.buffers, rows)) for rows in self._batches(pages)]
 
         def page(rank: int, i: int) -> bytes:
             rows = self._rows_of(i % _BATCH)
@@ -186,15 +170,12 @@ class DeviceCache:
 
     def _assemble(self, streams: list[list[memoryview]], first: int, buffers: int, like: Any) -> Array:
         """Build a batch's device array for one field of one stack, consuming the front of each page's bytes."""
-        sharding = self.partition.sharding(None, "tokens", "dense") or jax.sharding.make_single_device_sharding(
-            self.partition.device
-        )
+        alone = jax.sharding.make_single_device_sharding(self.partition.device)
+        sharding = self.partition.sharding(None, "tokens", "dense") or alone
         shape = (buffers, len(streams) * _BATCH * self.plan.page_size, *like.shape[1:])
-        arrays = []
-        for device, index in sorted(
-            sharding.addressable_devices_indices_map(shape).items(), key=lambda pair: pair[0].id
-        ):
-            own, shard = streams[self._rank_of(index)], np.zeros(sharding.shard_shape(shape), like.dtype)
+        arrays, indices = [], sharding.addressable_devices_indices_map(shape)
+        for device in sorted(indices, key=lambda device: device.id):
+            own, shard = streams[self._rank_of(indices[device])], np.zeros(sharding.shard_shape(shape), like.dtype)
             for i in range(first, min(first + _BATCH, len(own))):
                 target = shard[:, self._rows_of(i - first)]
                 target[...] = np.frombuffer(own[i], like.dtype, target.size).reshape(target.shape)
@@ -202,9 +183,12 @@ class DeviceCache:
             arrays.append(jax.device_put(shard, device))
         return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
 
-    def _shards(self, leaf: Array) -> list[tuple[int, Any]]:
+    def _start_copies(self, batch: list[Pages]) -> list[tuple[int, Array]]:
+        """Start copying a batch's shards to the host. Returns each with its rank, by field and then by device."""
         return [
-            (self._rank_of(shard.index), shard) for shard in sorted(leaf.addressable_shards, key=lambda s: s.device.id)
+            (self._rank_of(shard.index), jax.copy_to_host_async(shard.data))
+            for leaf in jax.tree.leaves(batch)
+            for shard in sorted(leaf.addressable_shards, key=lambda shard: shard.device.id)
         ]
 
     def _rank_of(self, index: Any) -> int:
@@ -217,8 +201,48 @@ class DeviceCache:
         table = np.full((len(pages), -(-max(map(len, pages)) // _BATCH) * _BATCH), -1, np.int32)
         for rank, own in enumerate(pages):
             table[rank, : len(own)] = own
-        rows = table[..., None] * self.plan.page_size + np.arange(
-            self.plan.page_size, dtype=np.int32
-        )  # Negative for -1.
-        sharding = self.partition.sharding("tokens")
+        size, sharding = self.plan.page_size, self.partition.sharding("tokens")
+        rows = table[..., None] * size + np.arange(size, dtype=np.int32)  # Negative for -1.
         return [hosts.put(rows[:, i : i + _BATCH].ravel(), sharding) for i in range(0, table.shape[1], _BATCH)]
+
+
+def move_pages(
+    managers: Sequence[CacheManager], cache: DeviceCache, stats: Stats
+) -> tuple[list[list[int]], Callable[[], None]]:
+    """Move the queued pages. Returns each rank's pages that were lost, and a function that stores the evicted ones.
+
+    Call that function after launching the step, so that the host waits for the copies while the device is busy.
+    """
+    outgoing, incoming = [manager.outgoing for manager in managers], [manager.incoming for manager in managers]
+    if not any(outgoing) and not any(incoming):
+        return [[] for _ in managers], lambda: None
+    for manager in managers:
+        manager.outgoing, manager.incoming = {}, {}
+    wait = cache.read([[page for page, _ in own.values()] for own in outgoing])
+
+    arrived: list[dict[int, bytes]] = []
+    lost: list[list[int]] = []
+    for rank, (manager, leaving, coming) in enumerate(zip(managers, outgoing, incoming, strict=True)):
+        assert manager.tiers is not None
+        evicted = dict(zip(leaving, wait()[rank], strict=True)) if leaving.keys() & coming.keys() else {}
+        from_disk = sum(manager.tiers.on_disk(entry) for entry in coming.keys() - evicted.keys())
+        stats.pages_from_disk += from_disk
+        stats.pages_from_host += len(coming) - from_disk
+        found = {
+            page: evicted[entry] if entry in evicted else manager.tiers.take(entry) for entry, page in coming.items()
+        }
+        arrived.append({page: data for page, data in found.items() if data is not None})
+        lost.append([page for page, data in found.items() if data is None])
+    if any(incoming):
+        cache.write(arrived)
+        lost = [sorted(set().union(*by_host)) for by_host in zip(*hosts.gather(lost), strict=True)]
+        stats.pages_lost += sum(map(len, lost))
+
+    def store() -> None:
+        for manager, leaving, coming, contents in zip(managers, outgoing, incoming, wait(), strict=True):
+            assert manager.tiers is not None
+            for (entry, (_, routes)), data in zip(leaving.items(), contents, strict=True):
+                if entry not in coming:
+                    manager.tiers.put(entry, data, routes)
+
+    return lost, store

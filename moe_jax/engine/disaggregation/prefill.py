@@ -1,33 +1,36 @@
 """A prefill instance: an engine that computes prompts and packs their pages."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from moe_jax.engine.disaggregation.handoff import Handoff, PrefillOrder
-from moe_jax.engine.engine import Engine, Links
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.request import Mailbox, Request, RequestMaker
 from moe_jax.engine.setup import Setup
 from moe_jax.engine.stats import Clock
 from moe_jax.engine.warm_up import Reach, buckets_up_to, warm_up
+from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
+from moe_jax.sharding.layout import first_devices, on_devices
 
 
 class PrefillInstance:
     """Runs an engine for prefill only, and packs each prompt's KV cache as a `Handoff`."""
 
     def __init__(self, setup: Setup, clock: Clock, reader: PromptReader) -> None:
-        self.loop = setup.start(clock, first_tokens=None, links=Links(on_prefilled=_keep))
+        self.loop = setup.start(clock, first_tokens=None, reader=reader, decodes=False)
         config, self._progress = self.loop.engine.config, setup.loading.progress
         self._reader = reader.for_engine(config)
         self._maker, self._numbers = RequestMaker(self._reader, config, entropy=0), itertools.count()
 
     def __call__(self, orders: list[PrefillOrder]) -> list[Handoff | None]:
         """Prefill the orders. Returns a handoff for each, or None if it is too long or its logits are not finite."""
-        mailbox = _Handoffs()
+        mailbox = Mailbox()
         requests = [self._request(order, mailbox) for order in orders]
         taken = [request for request in requests if request is not None]
         self.loop.add(taken)
@@ -50,9 +53,6 @@ class PrefillInstance:
     def take_weights(self, model: Model) -> None:
         self.loop.call(lambda engine: engine.update_weights(model))
 
-    def release_cache(self) -> None:
-        self.loop.call(Engine.restart)
-
     def close(self) -> None:
         self.loop.close()
 
@@ -70,14 +70,20 @@ class PrefillInstance:
         return self._maker.samples(prompt, next(self._numbers), mailbox)[0]
 
 
-class _Handoffs(Mailbox):
-    """A mailbox that also collects each request's packed `Handoff`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.packed: dict[Request, Handoff] = {}
-
-
-def _keep(request: Request, handoff: Handoff) -> None:
-    assert isinstance(request.mailbox, _Handoffs)
-    request.mailbox.packed[request] = handoff
+def start_local(setup: Setup, clock: Clock, reader: PromptReader) -> list[PrefillInstance]:
+    """Start the prefill instances that share this process, on the devices that the decode instance leaves."""
+    if not setup.prefill:
+        return []
+    if jax.process_count() > 1:
+        raise MoEJaxError(
+            "On several hosts, each prefill instance is a job of its own. Start them with moe-jax prefill, "
+            "and give disaggregation.addresses (--prefill-address)."
+        )
+    first_devices(setup.num_devices, "This disaggregation")
+    left, instances = [device for device in jax.devices() if device not in setup.runtime.partition.local_devices], []
+    for own in setup.prefill:
+        count = own.runtime.layout.num_devices
+        runtime = dataclasses.replace(own.runtime, layout=on_devices(own.runtime.layout, left[:count]))
+        instances.append(PrefillInstance(own._replace(runtime=runtime), clock, reader))
+        left = left[count:]
+    return instances

@@ -121,6 +121,25 @@ class RemoteInstance:
         return reply, own_host
 
 
+def reach_remote(setup: Setup) -> list[RemoteInstance]:
+    """Find the prefill instances in other processes. Raises if one does not answer, or has another model."""
+    if (split := setup.config.disaggregation) is None:
+        return []
+    instances = [RemoteInstance(address, setup, split.timeout_seconds) for address in split.addresses]
+    for instance in instances:
+        hosts.on_first(instance.greet)
+    return instances
+
+
+def wait_for(remote: list[RemoteInstance]) -> None:
+    """Wait for the instances to start. Loading can outlast `timeout_seconds`, so wait as long as they answer."""
+    for number, instance in enumerate(remote):
+        if hosts.on_first(instance.is_starting):
+            logger.info("Waiting for prefill instance %d to load and compile.", number)
+            while hosts.on_first(instance.is_starting):
+                time.sleep(0.5)
+
+
 def serve(
     start: Callable[[], PrefillInstance],
     description: Mapping[str, Any],
@@ -186,16 +205,11 @@ class _Listener(http.server.HTTPServer):
             raise MoEJaxError("it is still loading or compiling.")
         hosts.gather(orders)
         handoffs, uuid, server = self.instance(orders), secrets.randbits(62), transfer_server(self._host)
-        arrays = jax.device_put(
-            [one and (one.chunks, one.routes, one.states) for one in handoffs], jax.local_devices()[0]
-        )
+        parts = [one and (one.chunks, one.routes, one.states) for one in handoffs]
         if any(handoffs):
-            server.await_pull(uuid, arrays, deadline_in(_PULL_SECONDS))
-        return {
-            "uuid": uuid,
-            "port": split_address(server.address())[1],
-            "windows_from": [one and one.windows_from for one in handoffs],
-        }
+            server.await_pull(uuid, jax.device_put(parts, jax.local_devices()[0]), deadline_in(_PULL_SECONDS))
+        starts = [one and one.windows_from for one in handoffs]
+        return {"uuid": uuid, "port": split_address(server.address())[1], "windows_from": starts}
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import logging
 import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,16 +16,54 @@ from moe_jax.engine.cache.pages import DeviceCache
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.inputs import ImageRows, Packing
-from moe_jax.engine.runner.programs import Programs
-from moe_jax.engine.runner.step import Bucket, Routes, StepInputs, buckets, pages_per_sequence
+from moe_jax.engine.runner.step import Bucket, Routes, StepInputs, buckets, hidden_shape, lower_step, pages_per_sequence
 from moe_jax.engine.runner.tables import SlotTable
-from moe_jax.engine.sampling.sampler import LogitRows
-from moe_jax.engine.sampling.settings import table_columns, write_row
+from moe_jax.engine.sampling.logprobs import lower_scorer
+from moe_jax.engine.sampling.sampler import LogitRows, lower_sampler, table_columns, write_row
 from moe_jax.engine.scheduler import Changes
+from moe_jax.engine.speculation.draft_layer import lower_drafting
 from moe_jax.engine.stats import Clock
 from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+
+class Programs:
+    """An engine's compiled programs, by bucket. Compiling needs only the shapes of the model's weights."""
+
+    def __init__(self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None = None) -> None:
+        self._model, self._config, self._clock, self._draft_layer = model, config, clock, draft_layer
+        self.compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
+
+    def has_step(self, bucket: Bucket) -> bool:
+        return ("step", bucket) in self.compiled
+
+    def step(self, bucket: Bucket) -> jax.stages.Compiled:
+        if not self.has_step(bucket):
+            logger.info("Compiling the %d-token %s step", bucket.tokens, "decode" if bucket.decode_only else "prefill")
+        return self._get(("step", bucket), lambda: lower_step(self._model, self._config, bucket))
+
+    def sampler(self, bucket: Bucket) -> jax.stages.Compiled:
+        model, config, rows = self._model, self._config, bucket.rows(self._config)
+        sizes = config.slots, rows, model.config.vocab_size, config.max_drafts
+        return self._get(("sampler", rows), lambda: lower_sampler(model.runtime.partition, *sizes))
+
+    def scorer(self, bucket: Bucket) -> jax.stages.Compiled:
+        model = self._model
+        return self._get(("scorer", bucket.tokens), lambda: lower_scorer(model, hidden_shape(model, bucket)))
+
+    def drafting(self, bucket: Bucket, depth: int) -> jax.stages.Compiled:
+        model, layer, config = self._model, self._draft_layer, self._config
+        assert layer is not None
+        return self._get(("drafting", bucket, depth), lambda: lower_drafting(model, layer, config, bucket, depth))
+
+    def _get(self, key: tuple[Any, ...], lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+        if key not in self.compiled:
+            with self._clock.compiling(), jax.profiler.TraceAnnotation("compile"):
+                self.compiled[key] = lower().compile()
+        return self.compiled[key]
 
 
 class Weights:
@@ -81,14 +120,6 @@ class Flight:
     results: dict[str, Any]
 
 
-class FetchedStep(NamedTuple):
-    """A step's results on the host. `loads` holds expert counts but no `ids`. `drafts` has a row per request."""
-
-    samples: Samples
-    loads: Routes | None
-    drafts: np.ndarray | None
-
-
 @dataclasses.dataclass
 class _DeviceTables:
     """What the devices keep about the running requests."""
@@ -138,7 +169,8 @@ class Runner:
 
     def reset(self) -> None:
         """Free the cache and the tables, which a failed step may have donated."""
-        self.cache.buffers = self._tables = None
+        vars(self.cache).pop("buffers", None)
+        self._tables = None
 
     @property
     def _running(self) -> _DeviceTables:
@@ -156,9 +188,8 @@ class Runner:
         if self._config.uses_draft_layer:
             fetched += [self.programs.drafting(bucket, depth).out_info.drafts for depth in (0, self._config.max_drafts)]
         for shapes in fetched if self._partition.spans_hosts else ():
-            hosts.start_fetch(
-                jax.tree.map(lambda like: hosts.put(np.zeros(like.shape, like.dtype), like.sharding), shapes)
-            )
+            zeros = jax.tree.map(lambda like: hosts.put(np.zeros(like.shape, like.dtype), like.sharding), shapes)
+            hosts.start_fetch(zeros)
 
     def update_tables(self, changes: Changes) -> None:
         running = self._running
@@ -184,10 +215,8 @@ class Runner:
             results["counts"] = routes.counts if wants_counts else None
             results["routes"] = routes.ids if "routes" in packing.wants else None
         if "scores" in packing.wants:
-            score = self.programs.scorer(packing.bucket)
-            results["scores"] = hosts.in_turn(
-                score(self.weights.leaves, hidden, self._arguments(packing.next_tokens()))
-            )
+            score, targets = self.programs.scorer(packing.bucket), self._arguments(packing.next_tokens())
+            results["scores"] = hosts.in_turn(score(self.weights.leaves, hidden, targets))
         fetching = {name: hosts.start_fetch(arrays) for name, arrays in results.items() if arrays is not None}
         return Flight(packing, inputs, rows, logits, hidden, fetching)
 
@@ -213,7 +242,8 @@ class Runner:
         if depth:
             flight.results["drafts"] = hosts.start_fetch(drafts)
 
-    def read(self, flight: Flight) -> FetchedStep:
+    def read(self, flight: Flight) -> tuple[Samples, Routes | None, np.ndarray | None]:
+        """Wait for a step's samples, its expert counts (with no `ids`), and a row of drafts for each request."""
         found, packing = jax.tree.map(np.asarray, flight.results), flight.packing
 
         def unpadded(name: str, places: np.ndarray) -> Any:
@@ -226,7 +256,7 @@ class Runner:
             routes=unpadded("routes", packing.tokens),
         )
         loads = Routes._make([None, found.get("counts"), found["rank_counts"]]) if "rank_counts" in found else None
-        return FetchedStep(samples, loads, unpadded("drafts", packing.sequences))
+        return samples, loads, unpadded("drafts", packing.sequences)
 
     def _arguments[T](self, arrays: T) -> Any:
         return hosts.as_arguments(arrays, self._sharding)
