@@ -18,7 +18,7 @@ _HOMES = {
     "simulate_devices": "sharding",
 }
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from moe_jax import balance, jobs, surgery, train, tune
     from moe_jax.checkpoint.creating import create
     from moe_jax.checkpoint.load import load
@@ -31,24 +31,7 @@ if TYPE_CHECKING:
     from moe_jax.moe.routing import Routing
     from moe_jax.sharding import Layout, simulate_devices
 
-__all__ = [
-    "LLM",
-    "AsyncLLM",
-    "Layout",
-    "MoE",
-    "MoEConfig",
-    "MoEJaxError",
-    "Routing",
-    "SamplingParams",
-    "balance",
-    "create",
-    "jobs",
-    "load",
-    "simulate_devices",
-    "surgery",
-    "train",
-    "tune",
-]
+__all__ = [*_HOMES, "balance", "jobs", "surgery", "train", "tune"]
 __version__ = "0.3.0"
 
 

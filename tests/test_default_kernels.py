@@ -10,7 +10,7 @@ from moe_jax.kernels import router
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.kernels.linear import linears
 from moe_jax.moe.config import routing_rule
-from moe_jax.quant.activations import quantize_rows
+from moe_jax.quant.quantize import quantize_rows
 from tests.absent_gpu import array, assert_no_spills, compile_function, stack
 from tests.helpers import extra
 

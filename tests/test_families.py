@@ -182,6 +182,20 @@ def test_a_family_can_be_registered_from_outside(tmp_path, monkeypatch):
     assert_close(moe_jax.load(folder, dtype="float32")(wanted["input_ids"]), 3 * wanted["logits"], 1e-4)
 
 
+def test_an_export_whose_config_would_name_other_layers_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(families, "_FAMILIES", dict(families._FAMILIES))
+    folder = copy_checkpoint(FIXTURES / "mixtral", tmp_path / "in", model_type="mine", n_layers=2)
+    base = families.get("mixtral")
+
+    def read_config(fields):
+        return dataclasses.replace(base.read_config(fields), num_layers=fields.count("n_layers"))
+
+    families.register("mine", families.Family(read_config, base.tensors))
+    with pytest.raises(MoEJaxError, match="must read num_hidden_layers"):
+        moe_jax.train.export(moe_jax.load(folder, num_layers=1), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -8,9 +8,8 @@ import pytest
 import moe_jax
 from moe_jax import MoEConfig, MoEJaxError
 from moe_jax.moe.weights import PackedWeight, sharding_metadata
-from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import expand
-from moe_jax.quant.quantize import quantize
+from moe_jax.quant.quantize import quantize, quantize_rows
 from tests import oracle
 from tests.helpers import FIXTURES, TRITON, arrays, expected, extra, greedy, make_layer, variables
 

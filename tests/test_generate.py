@@ -79,7 +79,7 @@ def test_a_chat_keeps_its_turns_until_cleared_and_outlives_a_turn_that_fails(mon
         replies.append(engine.chat(messages, params)[0].text)
         return deltas
 
-    lines = iter(["Hi", "", "a" * 600, "Stop", "More", "/clear", "Hi", "/exit", "Never read"])
+    lines = iter(["Hi", "", "/help", "a" * 600, "Stop", "More", "/clear", "Hi", "/exit", "Never read"])
     monkeypatch.setattr(llm.LLM, "stream_chat", watched)
     monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: True))
     monkeypatch.setattr("builtins.input", lambda prompt: next(lines))

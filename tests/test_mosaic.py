@@ -11,8 +11,8 @@ from moe_jax.kernels import hopper_unpack, linear, permute, table
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
 from moe_jax.kernels.grouped_matmul.trial import random_matrix
 from moe_jax.kernels.pairing import plan_tiles, take
-from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Packed, Storage
+from moe_jax.quant.quantize import quantize_rows
 from tests import oracle
 from tests.helpers import (
     MOSAIC,

@@ -71,18 +71,21 @@ def main(argv: list[str] | None = None) -> None:
         logging.getLogger("moe_jax.engine").setLevel(logging.WARNING)  # A note would land in the middle of a reply.
         history: list[dict[str, str]] = []
         for line in _typed_lines() if is_typed else (line for _, line in read_lines(None)):
-            if line.strip() == "/exit":
-                break
-            if line.strip() == "/clear":
-                history = []
-                continue
-            asked = [*history, {"role": "user", "content": line}]
-            try:
-                history = [*asked, _reply(llm, with_system(asked, args.system), params)]
-            except (KeyboardInterrupt, MoEJaxError) as error:
-                if not is_typed:
-                    raise
-                print(f"\n{str(error) or 'Stopped.'} This turn is left out of the conversation.", file=sys.stderr)
+            match line.strip():
+                case "/exit":
+                    break
+                case "/clear":
+                    history = []
+                case "/help":
+                    print(_HELP, file=sys.stderr)
+                case _:
+                    asked = [*history, {"role": "user", "content": line}]
+                    try:
+                        history = [*asked, _reply(llm, with_system(asked, args.system), params)]
+                    except (KeyboardInterrupt, MoEJaxError) as error:
+                        if not is_typed:
+                            raise
+                        print(f"\n{str(error) or 'Stopped.'} This turn is left out.", file=sys.stderr)
 
 
 if __name__ == "__main__":

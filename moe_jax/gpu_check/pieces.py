@@ -35,8 +35,8 @@ from moe_jax.kernels.trust import departure
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.config import MoEConfig
-from moe_jax.quant.activations import fp8_bytes, quantize_rows
 from moe_jax.quant.packed import FORMATS, Storage
+from moe_jax.quant.quantize import fp8_bytes, quantize_rows
 from moe_jax.sizing.gpus import GPUS
 from moe_jax.tune.search import seconds_for
 

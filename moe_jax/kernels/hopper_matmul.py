@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels import hopper_unpack
 from moe_jax.kernels.devices import Target
-from moe_jax.quant import activations
+from moe_jax.quant import quantize
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 
 SIDE = 64  # wgmma's count of outputs, and the inputs in a row of swizzled shared memory.
@@ -76,7 +76,7 @@ def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outp
     """Blocks whose sums stay in registers, and whose stages fill half of a core's shared memory."""
     rows = max(16, min(busy_rows, 64 if fp8_activations else 128))  # FP8 products keep two sets of sums.
     if storage.format == "fp8":
-        inputs = activations.BLOCK
+        inputs = quantize.BLOCK
     elif storage.block is not None:  # Long steps spread the pipeline's own instructions over more weights.
         inputs = 256 if rows <= 32 else 128
     else:

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.pairing import Pairing, repeats, sort_into_groups, take
 from moe_jax.kernels.permute import Permute, collect, spread
-from moe_jax.quant.activations import as_packed, quantize_rows
 from moe_jax.quant.packed import Packed
+from moe_jax.quant.quantize import as_packed, quantize_rows
 
 
 class Peers(NamedTuple):

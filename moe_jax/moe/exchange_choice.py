@@ -17,7 +17,7 @@ from moe_jax.kernels.trust import departure, outside_the_trace
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import Exchange, Gather, Peers, send, send_back
 from moe_jax.moe.runtime import Runtime
-from moe_jax.quant.activations import fp8_bytes
+from moe_jax.quant.quantize import fp8_bytes
 from moe_jax.sharding import Partition
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.text.conversation import REASONING_FIELDS
 from moe_jax.text.reply_formats import ToolCall, UnfinishedCallError, calls_in, formats
 from moe_jax.text.schemas import JsonObject, Parameters, member
-from moe_jax.text.tokenizer import any_of
-from moe_jax.text.vocabulary import blank_tokenizer
+from moe_jax.text.tokenizer import any_of, blank_tokenizer
 
 # A state machine that tracks whether a tool call's text is inside a JSON string. Any character ends "escape".
 _JSON_STEPS = {("before", "{"): "json", ("json", '"'): "string", ("string", '"'): "json", ("string", "\\"): "escape"}

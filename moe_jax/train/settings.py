@@ -12,7 +12,7 @@ import pydantic
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.engine.setup import Setup
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.files import as_path, json_object
+from moe_jax.files import as_path
 from moe_jax.models.lora import TARGETS
 from moe_jax.moe.runtime import DTYPES
 from moe_jax.options import Count, Natural, Real
@@ -98,11 +98,6 @@ class FinetuneConfig(Recipe):
     @classmethod
     def _one_or_several(cls, value: object) -> object:
         return [value] if isinstance(value, str | os.PathLike) else value
-
-    @pydantic.field_validator("chat_template_kwargs", mode="before")
-    @classmethod
-    def _from_json(cls, value: object) -> object:
-        return json_object(value or "{}", "--chat-template-kwargs") if isinstance(value, str) else value
 
     @pydantic.model_validator(mode="after")
     def _check_run(self) -> Self:

@@ -40,8 +40,8 @@ from moe_jax.moe.exchange_choice import Load
 from moe_jax.moe.layer import MoE, moe_layers
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
 from moe_jax.progress import track
-from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import Matrix, Packed, expand, random_packed
+from moe_jax.quant.quantize import quantize_rows
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)

@@ -82,6 +82,7 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
     kind = _type_to_write(model, weights, given, progress)
     # Random weights have no origin.
     find = model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
+    config = _config(fields, model, kind.name)
     with contextlib.closing(NewFolder(target)) as draft:
         if model.vision is None and source.family.skipped:  # First, so that a missing shard is found at once.
             hosts.on_first(lambda: draft.add(_unloaded_tensors(model, source, kind)))
@@ -89,7 +90,7 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
             hosts.on_first(functools.partial(draft.add, _as_stored(model, group, find, kind)))
         if (origin := model.folder) is not None:
             hosts.on_first(lambda: draft.copy_small_files(origin))
-        hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": _config(fields, model, kind.name)}))
+        hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": config}))
 
 
 def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, progress: bool) -> np.dtype:
@@ -141,6 +142,8 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
     (fields.get("text_config") or fields)["num_hidden_layers"] = layers
     if fields["model_type"] == "kimi_k2":  # transformers knows this architecture only by DeepSeek's name.
         fields["model_type"] = "deepseek_v3"
+    if source_of_fields(fields).config.num_layers != layers:
+        raise MoEJaxError(f"A config of {model.model_type} cannot say {layers} layers: it must read num_hidden_layers.")
     return fields
 
 

@@ -12,8 +12,8 @@ from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Matrix, Storage, random_packed
+from moe_jax.quant.quantize import quantize_rows
 
 OPERATION = "grouped_matmul"
 _EXPERTS, _TOKENS = 4, 150

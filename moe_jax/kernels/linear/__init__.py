@@ -18,8 +18,8 @@ from moe_jax.kernels.grouped_matmul.trial import random_matrix, shortened
 from moe_jax.kernels.permute import Permute
 from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
+from moe_jax.quant.quantize import quantize_rows
 
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
 

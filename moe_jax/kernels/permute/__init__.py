@@ -16,8 +16,8 @@ from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.pairing import Pairing, Tiles, plan_tiles, take
 from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.activations import as_packed, quantize_rows
 from moe_jax.quant.packed import Packed, expand
+from moe_jax.quant.quantize import as_packed, quantize_rows
 
 
 class Permute(Kernel):

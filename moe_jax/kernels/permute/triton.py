@@ -22,13 +22,12 @@ from moe_jax.kernels.triton_calls import (
     power_of_two,
     store_rows,
 )
-from moe_jax.quant import activations
-from moe_jax.quant.activations import BLOCK, as_packed
 from moe_jax.quant.packed import Packed
+from moe_jax.quant.quantize import BLOCK, LARGEST_CODE, SMALLEST_PEAK, as_packed
 
 _MOST_SORTED = 2**19  # Pairs times experts. Every program reads all the pairs, so larger steps are sorted by XLA.
 _PAIRS_AT_ONCE = tl.constexpr(128)
-_LARGEST_CODE, _SMALLEST_PEAK = tl.constexpr(activations.LARGEST_CODE), tl.constexpr(activations.SMALLEST_PEAK)
+_LARGEST_CODE, _SMALLEST_PEAK = tl.constexpr(LARGEST_CODE), tl.constexpr(SMALLEST_PEAK)
 
 
 @dataclasses.dataclass(frozen=True)
