@@ -48,7 +48,7 @@ def main(port, process, folder):
     }
     for name, folders in arrangements.items():
         set_cache(folders[process])
-        hosts._settle.__wrapped__("gpu")
+        hosts._choose_compilation_cache.__wrapped__("gpu")
         kept[name] = uses_cache()
     with (
         moe_jax.train.Checkpoints(folder / f"run{process}") as checkpoints,

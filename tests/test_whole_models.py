@@ -27,6 +27,7 @@ def picks(monkeypatch):
             found.setdefault(trial.operation, set()).add(kernel.backend)
         return kernel
 
+    jax.clear_caches()  # A layer that an earlier test traced would pick nothing.
     monkeypatch.setattr(Kernels, "pick", pick)
     return found
 
