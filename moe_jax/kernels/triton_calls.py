@@ -26,20 +26,27 @@ class InPlace(NamedTuple):
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], target: Target, *args: Any, warps: int = 4, stages: int = 1
+    kernel: Any,
+    grid: tuple[int, ...],
+    target: Target,
+    *args: Any,
+    warps: int = 4,
+    stages: int = 1,
+    registers: int | None = None,
 ) -> list[Array]:
     """Run a kernel, and return what it wrote, in the order of its parameters.
 
     An argument is an array, a tuple of arrays, None, a constant, `InPlace`, or the `ShapeDtypeStruct` of a result.
     Results must follow all other arrays, and constants come last. On a GPU, jaxlib hands out buffers in that order
     whatever the parameters' names, and jax-triton gives the wrong parameters their alignment if a constant is earlier.
+    `registers` is what a thread may use. Without it the assembler may spill a few, to fit more threads on the GPU.
     """
     given = [(p, arg) for p, arg in zip(kernel.params, args, strict=True) if p.is_constexpr or arg is not None]
     order = [2 if param.is_constexpr else isinstance(arg, jax.ShapeDtypeStruct) for param, arg in given]
     assert order == sorted(order), kernel.__name__
     run = pkgutil.resolve_name(f"moe_jax.kernels.triton_{'interpreter' if target.interpret else 'compiler'}:run")
     if not target.interpret:
-        run = functools.partial(run, capability=target.capability, warps=warps, stages=stages)
+        run = functools.partial(run, capability=target.capability, warps=warps, stages=stages, registers=registers)
     named = dict(zip(kernel.arg_names, args, strict=True))
     constants = {param.name: named.pop(param.name) for param in kernel.params if param.is_constexpr}
     written = [name for name, value in named.items() if isinstance(value, InPlace | jax.ShapeDtypeStruct)]

@@ -28,6 +28,7 @@ def run(
     capability: float,
     warps: int,
     stages: int,
+    registers: int | None,
 ) -> dict[str, jax.Array]:
     """The results and the updated arrays. Each dictionary has some of the kernel's parameters, by name."""
     refs = {name: jax.new_ref(array) for name, array in updated.items()}
@@ -42,6 +43,7 @@ def run(
         backend_options={
             "ptx_version": _ptx_version(capability),
             "enable_fp_fusion": True,
+            "maxnreg": registers,
             "supported_fp8_dtypes": ("fp8e4nv",),  # Kernels only point at FP8, which any GPU can do.
         },
         **operands,

@@ -56,7 +56,8 @@ class Triton(CacheWrite):
             inputs, outs, plans = zip(*(_operands(projections[i]) for i in some), strict=True)
             unused = (None,) * (_PROJECTIONS - len(some))
             operands = positions, rows, inputs, *outs, *unused, *plans, *unused
-            results |= zip(some, launch(moe_cache_write, (len(positions),), self.target, *operands), strict=True)
+            written = launch(moe_cache_write, (len(positions),), self.target, *operands, registers=128)
+            results |= zip(some, written, strict=True)
         return [results[i] for i in range(len(projections))]
 
 
