@@ -133,7 +133,7 @@ def _finish(
 @triton.jit
 def _moments(source: Pointer, real: tl.tensor, plan: tl.constexpr) -> tuple:
     """What the norm takes from each head, and what it then multiplies it by."""
-    mean = tl.zeros([plan.at_once, 1], tl.float32)
+    mean = tl.full([plan.at_once, 1], 0, tl.float32)
     scale = mean
     if plan.normed_lanes > 0:
         lane = lanes_of(plan.normed_lanes)[None, :]

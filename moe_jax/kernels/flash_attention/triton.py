@@ -136,8 +136,8 @@ def moe_flash_attention(
     plan: tl.constexpr,
 ) -> None:
     query, places, first_key, first_step, end_step = _held_queries(first_keys, plan)
-    q, sums = _load(queries, places, plan.dim), tl.zeros([plan.held, lanes_of(plan.value_dim).shape[0]], tl.float32)
-    peak, total = tl.full([plan.held], _NO_PEAK, tl.float32), tl.zeros([plan.held], tl.float32)
+    q, sums = _load(queries, places, plan.dim), tl.full([plan.held, lanes_of(plan.value_dim).shape[0]], 0, tl.float32)
+    peak, total = tl.full([plan.held], _NO_PEAK, tl.float32), tl.full([plan.held], 0, tl.float32)
     for step in range(first_step, end_step):
         k, v, visible = _streamed_keys(keys, values, step, query, first_key, plan)
         scores = tl.where(visible, dot(q, tl.trans(k)) * plan.scale, -float("inf"))

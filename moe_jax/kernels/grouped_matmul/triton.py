@@ -285,7 +285,7 @@ def moe_grouped_matmul(
         pair = tl.load(pair_of_row + row)
         source = pair // plan.k if plan.k else row
         steps: tl.constexpr = triton.cdiv(triton.cdiv(stored.inputs, plan.depth), plan.split)
-        total = tl.zeros([plan.block, plan.rows] if plan.weights_first else [plan.rows, plan.block], tl.float32)
+        total = tl.full([plan.block, plan.rows] if plan.weights_first else [plan.rows, plan.block], 0, tl.float32)
         second_total = total
         for step in range(steps):
             start = (share * steps + step) * plan.depth
@@ -324,7 +324,7 @@ def moe_input_gradient(
     tile, first_column = _tile_and_columns(plan)
     if tile < tl.load(occupied):
         expert, row = tl.load(expert_of_tile + tile), tile * plan.rows + tl.arange(0, plan.rows)
-        real, total = tl.load(pair_of_row + row) >= 0, tl.zeros([plan.block, plan.rows], tl.float32)
+        real, total = tl.load(pair_of_row + row) >= 0, tl.full([plan.block, plan.rows], 0, tl.float32)
         for start in range(0, stored.outputs, plan.depth):
             output = start + tl.arange(0, plan.depth)
             weights = tl.trans(_load_weights(first, stored, expert, output, first_column))

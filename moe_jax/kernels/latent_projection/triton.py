@@ -77,7 +77,7 @@ def moe_absorb(queries: Pointer, kv_up: Pointer, needed: Pointer, out: Pointer, 
     token, rows, first_weight, output = _own_tile(plan)
     real = token < plan.count if needed is None else tl.load(needed + token, mask=token < plan.count, other=0) != 0
     if tl.max(real.to(tl.int32)) > 0:
-        total = tl.zeros([plan.tokens, plan.outputs], tl.float32)
+        total = tl.full([plan.tokens, plan.outputs], 0, tl.float32)
         for start in range(0, plan.nope_dim, plan.inputs):
             lane = start + tl.arange(0, plan.inputs)
             mask = real[:, None] & (lane < plan.nope_dim)[None, :]
@@ -104,7 +104,7 @@ def moe_emit(
     token, rows, first_weight, output = _own_tile(plan)
     real = token < plan.count
     share = real.to(tl.float32) if others is None else tl.load(latent_shares + rows, mask=real, other=0)
-    total = tl.zeros([plan.tokens, plan.outputs], tl.float32)
+    total = tl.full([plan.tokens, plan.outputs], 0, tl.float32)
     for start in range(0, tl.max(tl.where(share != 0, plan.rank, 0)), plan.inputs):
         lane = start + tl.arange(0, plan.inputs)
         latents = load_rows(mixed, rows, share != 0, lane, plan.rank)

@@ -229,7 +229,7 @@ def moe_combine_gradient(
     plan: tl.constexpr,
 ) -> None:
     token, pair, row = _own_rows(row_of_pair, plan)
-    weight, products = tl.load(weights + pair, mask=row >= 0, other=0)[:, None], tl.zeros([plan.k_lanes], tl.float32)
+    weight, products = tl.load(weights + pair, mask=row >= 0, other=0)[:, None], tl.full([plan.k_lanes], 0, tl.float32)
     for start in range(0, tl.where(tl.max(row) >= 0, plan.width, 0), plan.block):
         column = start + tl.arange(0, plan.block)
         grad = tl.load(grads + token * plan.width + column, mask=column < plan.width, other=0).to(tl.float32)[None, :]

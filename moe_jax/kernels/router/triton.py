@@ -97,7 +97,7 @@ def moe_router(
 
     values = logits if plan.softmax and plan.renormalize else scores
     choice = tl.arange(0, plan.k_lanes)
-    ids, weights = tl.zeros([plan.k_lanes], tl.int32), tl.zeros([plan.k_lanes], tl.float32)
+    ids, weights = tl.full([plan.k_lanes], 0, tl.int32), tl.full([plan.k_lanes], 0, tl.float32)
     for j in range(plan.k):
         best = tl.min(tl.where(keys == tl.max(keys), expert, _NO_ID))
         ids = tl.where(choice == j, best, ids)
