@@ -164,6 +164,13 @@ def test_a_conversation_that_the_template_writes_whole_is_left_as_it_is(tmp_path
     assert reader_for(tmp_path, "llama").read("It", messages).prompt() == "[user]q[assistant]aS[user]r"
 
 
+def test_a_template_that_writes_only_a_tools_parameters_keeps_its_own_form(tmp_path):
+    template = "{% for t in tools or [] %}{{ t.function.parameters.properties | tojson }}{% endfor %}"
+    reader = reader_for(tmp_path, "llama", template + EACH + "[{{ m.role }}]{{ m.content }}{% endfor %}")
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"port": {}}}}}
+    assert reader.read("It", chat("q"), [tool]).prompt() == '{"port": {}}[user]q'
+
+
 def test_gpt_oss_gets_its_reasoning_and_its_preamble_back_in_their_channels_and_each_result_after_its_call(tmp_path):
     calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
     messages = [*chat("q"), {"role": "assistant", "content": "Wait.", "reasoning": "Hm.", "tool_calls": calls}]

@@ -43,7 +43,7 @@ def test_a_new_option_gets_a_flag_with_its_type_default_and_meaning():
         tidy: bool = True
         banned: tuple[Natural, ...] = ()
 
-    add_options(parser := argparse.ArgumentParser(), Toy)
+    add_options(parser := argparse.ArgumentParser(), "toy", Toy)
     assert "--top-a X Drops 100% of the unlikely tokens. (0.25)" in " ".join(parser.format_help().split())
     args = parser.parse_args(["--top-a", "0.5", "--no-tidy", "--banned", "1,2"])
     assert Toy(**given(args, Toy.model_fields)) == Toy(top_a=0.5, tidy=False, banned=(1, 2))

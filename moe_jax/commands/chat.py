@@ -35,11 +35,10 @@ def _typed_lines() -> Iterator[str]:
                 line = input(">>> ")
         except KeyboardInterrupt:
             print(file=sys.stderr)
-            continue
         except EOFError:
             print(file=sys.stderr)
             return
-        if line.strip():
+        else:
             yield line
 
 
@@ -78,7 +77,7 @@ def main(argv: list[str] | None = None) -> None:
                     history = []
                 case "/help":
                     print(_HELP, file=sys.stderr)
-                case _:
+                case text if text:
                     asked = [*history, {"role": "user", "content": line}]
                     try:
                         history = [*asked, _reply(llm, with_system(asked, args.system), params)]

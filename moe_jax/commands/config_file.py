@@ -30,14 +30,12 @@ _OWN_INSTANCE = ("layout", "num_slots", "load_balancer", "disaggregation", "spec
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Add `--model`, `--config`, and a flag for each of `LLM`'s options."""
     add_model_flags(parser)
-    group = parser.add_argument_group("engine (any flag overrides --config)")
-    group.add_argument(
-        "--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {', '.join(recipes())}"
-    )
-    group.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
-    add_options(group, EngineConfig, without=_SECTIONS)
+    names = ", ".join(recipes())
+    parser.add_argument("--config", metavar="FILE", help=f"a YAML file of LLM's options, or a recipe: {names}")
+    parser.add_argument("--load-balancer", metavar="FILE", help="a balancer file, as TensorRT-LLM's")
+    add_options(parser, "engine (any flag overrides --config)", EngineConfig, without=_SECTIONS)
     for section, (options, without) in _SECTIONS.items():
-        add_options(parser.add_argument_group(section), options, section=section, without=without)
+        add_options(parser, section, options, without, prefix=f"{section}.")
 
 
 def add_print_flag(parser: argparse.ArgumentParser) -> None:

@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def _parser() -> cli.Parser:
     parser = cli.Parser(prog="moe-jax finetune", description="Fine-tune a model with AdamW, by default with LoRA.")
-    flags.add_options(parser, FinetuneConfig)
+    flags.add_options(parser, "training", FinetuneConfig)
     flags.add_model_flags(parser, without=("adapter", "activations", "param_dtype"))
     flags.add_profile_flag(parser)
     flags.add_host_flags(parser)

@@ -38,9 +38,8 @@ def _parser() -> cli.Parser:
     parser.add_argument("--compile", action="store_true", help="also compile the steps; needs JAX's CUDA plugin")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_engine_flags(parser)
-    group = parser.add_argument_group("training (the flags of moe-jax finetune)")
-    group.add_argument("--train", action="store_true", help="size a training step with AdamW, not the engine")
-    add_options(group, Recipe, without=Recipe.model_fields.keys() - set(_TRAINING_FLAGS))
+    parser.add_argument("--train", action="store_true", help="size a training step with AdamW, not the engine")
+    add_options(parser, "with --train", Recipe, without=Recipe.model_fields.keys() - set(_TRAINING_FLAGS))
     return parser
 
 

@@ -38,14 +38,14 @@ _FLAG_NAMES = {
 
 
 def add_options(
-    group: argparse._ActionsContainer, options: type[Options], *, section: str = "", without: Collection[str] = ()
+    parser: argparse.ArgumentParser, title: str, options: type[Options], without: Collection[str] = (), prefix: str = ""
 ) -> None:
     """Add a flag for each option. Its value is stored under the option's dotted name, and is None unless given."""
-    meanings = options.meanings()
+    group, meanings = parser.add_argument_group(title), options.meanings()
     for name, field in options.model_fields.items():
         if name in without:
             continue
-        dotted = f"{section}.{name}" if section else name
+        dotted = prefix + name
         flags = _FLAG_NAMES.get(dotted, ["--" + dotted.replace("_", "-").replace(".", "-")])
         text = meanings[name].replace("`", "").replace("%", "%%")
         if field.default is True:
@@ -55,7 +55,7 @@ def add_options(
             group.add_argument(*flags, dest=dotted, action="store_true", default=None, help=text)
         else:
             shown = f" ({field.default})" if isinstance(field.default, int | float | str) else ""
-            reading, is_required = _reading(field.annotation, flags[-1]), field.is_required() and not section
+            reading, is_required = _reading(field.annotation, flags[-1]), field.is_required() and not prefix
             group.add_argument(*flags, dest=dotted, help=text + shown, required=is_required, **reading)
 
 
@@ -87,11 +87,9 @@ def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
 
 
 def add_model_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model", required=True, help=f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
-    )
-    add_options(group, LoadOptions, without=("seed", "progress", *without))
+    kinds = f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
+    parser.add_argument("--model", required=True, help=kinds)
+    add_options(parser, "model", LoadOptions, without=("seed", "progress", *without))
 
 
 def add_chat_flags(parser: argparse.ArgumentParser) -> None:
@@ -110,8 +108,8 @@ def template_kwargs(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    group = parser.add_argument_group("sampling (a model's generation_config.json may change the defaults)")
-    add_options(group, SamplingParams, without=("structured_outputs", *without))
+    title = "sampling (a model's generation_config.json may change the defaults)"
+    add_options(parser, title, SamplingParams, without=("structured_outputs", *without))
     structure = parser.add_argument_group("structured output").add_mutually_exclusive_group()
     structure.add_argument("--json-schema", type=as_path, metavar="FILE")
     structure.add_argument("--regex", metavar="PATTERN")

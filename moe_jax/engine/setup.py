@@ -29,7 +29,6 @@ from moe_jax.models.decoder import Model
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import flatten
 from moe_jax.sharding import hosts
-from moe_jax.sharding.hosts import compile_alike
 from moe_jax.sharding.layout import as_option
 from moe_jax.tune import autotune
 
@@ -164,7 +163,7 @@ class Setup(NamedTuple):
         """Load the model and start an `Engine` with `role`, compiling for any `prompts`, if possible meanwhile."""
         loading, config = self.loading, self.config
         if several_hosts := jax.process_count() > 1:
-            compile_alike()
+            hosts.compile_alike()
             hosts.require_same(_describe_run(self.runtime, config))
             hosts.require_same(self.description())
         loader = Loader(self.source, self.runtime, loading)
@@ -273,9 +272,7 @@ def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
     config, _ = resolve(options, families.get(model.model_type).defaults if model.model_type else {})
     config = suited_to(config, model.config)
     if config.disaggregation:
-        raise MoEJaxError(
-            "disaggregation loads the model for each instance, so LLM needs its name, not a loaded model."
-        )
+        raise MoEJaxError("disaggregation loads the model for each instance, so LLM needs the model's name.")
     hosts.require_same(_describe_run(model.runtime, config))
     draft = None
     if config.uses_draft_layer:

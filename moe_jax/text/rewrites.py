@@ -16,7 +16,7 @@ from typing import NamedTuple
 from moe_jax.errors import MoEJaxError
 from moe_jax.text.conversation import REASONING_FIELDS, Message, function_of, without_nulls
 from moe_jax.text.reply_formats import ReplyFormat
-from moe_jax.text.schemas import JsonObject
+from moe_jax.text.schemas import JsonObject, member
 
 ORIGIN = "\0origin"  # A key of each message here: its index before any rewrite.
 _INSTRUCTS = ("system", "developer")
@@ -302,10 +302,16 @@ def first_loss(
         return message | {"content": content} | ({"tool_calls": calls} if calls else {})
 
     def probed_tool(tool: JsonObject) -> JsonObject:
-        function = {**function_of(tool), "name": probe(f"the tool {function_of(tool).get('name')!r}")}
+        """A template has a place for a tool if it writes its name or its parameters."""
+        name = probe(f"the tool {function_of(tool).get('name')!r}")
+        function = {**function_of(tool), "name": name}
+        if parameters := member(function, "parameters", dict):
+            properties = member(parameters, "properties", dict) | {name: {"type": "string", "description": ""}}
+            function["parameters"] = parameters | {"properties": properties}
         return function if function_of(tool) is tool else tool | {"function": function}
 
-    skeleton = draft.each(probed)._replace(tools=draft.tools and list(map(probed_tool, draft.tools)))
+    filled = _tools_in_full(draft) if _tools_in_full in rewrites else draft
+    skeleton = draft.each(probed)._replace(tools=filled.tools and list(map(probed_tool, filled.tools)))
     try:
         written = set(_PROBE.findall(render(skeleton.rewritten(rewrites))))
     except MoEJaxError as error:

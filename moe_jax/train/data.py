@@ -178,7 +178,7 @@ class DataReader:
             case RowConversation() if self._raw:
                 raise MoEJaxError(f"A row of {layout.name} needs the chat template. Leave out --raw.")
             case RowConversation() as conversation:
-                self._add_conversation(conversation)
+                self.add_conversation(conversation)
             case str(text):
                 self._add_text(self.tokenizer.encode_lazily(text))
             case RowTokens(ids, targets):
@@ -189,7 +189,7 @@ class DataReader:
                 else:
                     self._add_answered(ids, targets)
 
-    def _add_conversation(self, given: RowConversation) -> None:
+    def add_conversation(self, given: RowConversation) -> None:
         conversation = self.chat.read(
             given.name, given.messages, given.tools, given.template_arguments, untrained=given.untrained
         )

@@ -26,7 +26,6 @@ from moe_jax.engine.setup import Setup
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
-from moe_jax.sharding.hosts import cannot_listen, split_address
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class RemoteInstance:
 
     def __init__(self, address: str, decode: Setup, timeout: float) -> None:
         self._address, self._description, self._timeout = address, decode.description(), timeout
-        self._host, self._port = split_address(address)
+        self._host, self._port = hosts.split_address(address)
         self._links: dict[str, Any] = {}
         model, plan = decode.source.config, plan_cache(decode.source.config, decode.config)
         self._chunk_shapes = chunk_shapes(decode.runtime, plan)
@@ -186,7 +185,7 @@ class _Listener(http.server.HTTPServer):
         try:
             super().__init__((host, port), _Handler)
         except (OSError, OverflowError) as error:
-            raise cannot_listen(host, port, error, "--port") from None
+            raise hosts.cannot_listen(host, port, error, "--port") from None
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
@@ -209,7 +208,7 @@ class _Listener(http.server.HTTPServer):
         if any(handoffs):
             server.await_pull(uuid, jax.device_put(parts, jax.local_devices()[0]), deadline_in(_PULL_SECONDS))
         starts = [one and one.windows_from for one in handoffs]
-        return {"uuid": uuid, "port": split_address(server.address())[1], "windows_from": starts}
+        return {"uuid": uuid, "port": hosts.split_address(server.address())[1], "windows_from": starts}
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
