@@ -10,8 +10,10 @@ from moe_jax.kernels import router
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.kernels.linear import linears
 from moe_jax.moe.config import routing_rule
+from moe_jax.quant.packed import FORMATS
 from moe_jax.quant.quantize import quantize_rows
 from tests.absent_gpu import array, assert_no_spills, compile_function, stack
+from tests.bank_conflicts import inner_loop_loads
 from tests.helpers import extra
 
 pytestmark = pytest.mark.h100
@@ -54,40 +56,61 @@ def matmuls(program):
     return [kernel for kernel in program.kernels if kernel.name.endswith("matmul")]
 
 
-@pytest.mark.parametrize(
-    ("model", "tokens", "format", "activations", "most_instructions"),
-    [
-        ("kimi-k2.5", 512, "int4", None, 4),
-        extra("kimi-k2.5", 16, "int4", None, 4),
-        extra("kimi-k2.5", 1024, "int4", None, 4),
-        extra("kimi-k2.5", 8192, "int4", None, 4),
-        ("deepseek-v3", 512, "fp8", None, 4),
-        extra("deepseek-v3", 16, "fp8", None, 4),
-        extra("deepseek-v3", 8192, "fp8", None, 4),
-        ("glm-5", 8192, "fp8", "fp8", None),
-        extra("glm-5", 16, "fp8", "fp8", None),
-        extra("glm-5", 512, "fp8", "fp8", None),
-        ("gpt-oss-120b", 8192, "mxfp4", None, None),
-        *(extra("gpt-oss-120b", tokens, "mxfp4", None, None) for tokens in (1, 512, 1024)),
-        ("deepseek-v3", 512, "nvfp4", None, 6),
-        *(extra("deepseek-v3", tokens, "nvfp4", None, 6) for tokens in (16, 1024, 8192)),
-        ("qwen3-30b-a3b", 8192, None, None, None),
-        *(extra(model, tokens, None, None, None) for model in ("qwen3-30b-a3b", "gpt-oss-120b") for tokens in (1, 512)),
-        extra("gpt-oss-120b", 8192, None, None, None),
-    ],
-)
-def test_hopper_runs_every_format_in_mosaic(model, tokens, format, activations, most_instructions):
+# For each packed format: a model, the tokens that give it tiles of 16, 32, 64 and 128 rows, and those that CI compiles.
+PACKED = {
+    "int4": ("kimi-k2.5", (16, 512, 1024, 8192), (512,)),
+    "fp8": ("deepseek-v3", (16, 512, 1024, 8192), (512,)),
+    "mxfp4": ("gpt-oss-120b", (1, 512, 1024, 8192), (1, 8192)),
+    "nvfp4": ("deepseek-v3", (16, 512, 1024, 8192), (512,)),
+}
+
+
+def hopper_matmuls(model, tokens, format, activations=None):
     program, settings = experts(model, tokens, format, activations)
     assert_no_spills(program, "router", "mosaic_matmul", "spread", "combine")
     for kernel in matmuls(program):
         operands = ".e4m3.e4m3 " if activations else ".bf16.bf16 "
         assert all(operands in line for line in re.findall(r"wgmma\.mma_async.*", kernel.ptx))
-        loop = kernel.inner_loop()
-        assert not [one for one in loop if one.startswith(("STS", "SHFL"))]  # Weights stay in their thread's registers.
-        if most_instructions:
-            weights = 8 * sum("GMMA" in one for one in loop)  # A wgmma takes 64 x 16, from 128 threads.
-            print(f"{len(loop) / weights:.2f} instructions a weight with {settings}")
-            assert len(loop) <= most_instructions * weights
+        # Weights stay in their thread's registers.
+        assert not [one for one in kernel.inner_loop() if one.startswith(("STS", "SHFL"))]
+    return matmuls(program), settings
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens"),
+    [
+        (format, tokens) if tokens in routine else extra(format, tokens)
+        for format, (_, sizes, routine) in PACKED.items()
+        for tokens in sizes
+    ],
+)
+def test_hopper_unpacks_with_no_bank_conflict_and_few_instructions(format, tokens):
+    kernels, settings = hopper_matmuls(PACKED[format][0], tokens, format)
+    for kernel in kernels:
+        loop, loads = kernel.inner_loop(), inner_loop_loads(kernel.ptx)
+        weights = 8 * sum("GMMA" in one for one in loop)  # A wgmma takes 64 x 16, from 128 threads.
+        print(f"{len(loop) / weights:.2f} instructions a weight with {settings}")
+        assert {load.ways for load in loads} == {1}
+        assert sum(load.size == 16 and load.shared for load in loads) == weights * FORMATS[format].bits // 32
+        assert weights >= 128  # A step of at least 128 x 128, also where 128 does not divide the matrix.
+        # NVFP4 misses the budget in tiles of 128 rows, where the tensor cores take twice as long as the instructions.
+        assert len(loop) <= (4.3 if (format, settings.rows) == ("nvfp4", 128) else 4) * weights
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "format", "activations"),
+    [
+        ("glm-5", 8192, "fp8", "fp8"),
+        extra("glm-5", 16, "fp8", "fp8"),
+        extra("glm-5", 512, "fp8", "fp8"),
+        ("qwen3-30b-a3b", 8192, None, None),
+        *(extra(model, tokens, None, None) for model in ("qwen3-30b-a3b", "gpt-oss-120b") for tokens in (1, 512)),
+        extra("gpt-oss-120b", 8192, None, None),
+    ],
+)
+def test_hoppers_tensor_cores_read_other_weights_themselves(model, tokens, format, activations):
+    for kernel in hopper_matmuls(model, tokens, format, activations)[0]:
+        assert not [load for load in inner_loop_loads(kernel.ptx) if load.shared]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The Mosaic matmul in its interpreter, on one device, which also looks for races."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,47 +38,45 @@ def default(operation, problem):
 
 @pytest.mark.skipif(ON_GPU, reason="The instructions themselves run in the tests below.")
 @pytest.mark.parametrize(
-    ("format", "scale"),
-    [("int4", 0.75), ("mxfp4", 120), ("mxfp4", 140), *(("fp8", 2.0**power) for power in (-60, -12, 8, 63))],
+    ("format", "scales"),
+    [
+        ("int4", [0.75, -(2.0**-60), 2.0**50, 0]),
+        ("mxfp4", range(10, 240)),
+        ("nvfp4", range(127)),
+        *(("fp8", [2.0**power]) for power in (-60, -12, 8, 63)),
+    ],
 )
-def test_every_pair_of_codes_unpacks_to_its_values(format, scale):
-    details = FORMATS[format]
-    pairs = np.arange(4**details.bits, dtype=f"uint{2 * details.bits}")[None]
-    scales = np.full((1, 2 * pairs.size // details.block[1]), scale, details.scale_dtype)
-    wanted = oracle.unpack(Packed(pairs.view(np.int32), scales, format, details.block))
-    values = hopper_unpack.VALUES[format](
-        jnp.asarray(pairs, jnp.uint32),
-        scales[0, 0] if format == "fp8" else scales[:, 0],
-        hopper_unpack.as_pairs_on_the_host,
+def test_every_code_unpacks_exactly_in_every_place_and_under_every_scale(format, scales):
+    details, rng, rows = FORMATS[format], np.random.default_rng(0), 2**14
+    codes = rng.permuted(
+        np.arange(256, dtype=np.uint8).repeat(rows // 256)[:, None].repeat(8 * details.bits, 1), axis=0
     )
-    numbers = ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
-    values = np.float64(values) * hopper_unpack.LEFT_FOR_THE_SUMS.get(format, 1)
-    np.testing.assert_array_equal(values[numbers], wanted[numbers])
+    scales = rng.choice(np.array(scales, details.scale_dtype), (rows, -(-64 // details.block[1])))
+    overall = np.ones((1, 1)) if details.has_overall_scale else None
+    wanted = oracle.unpack(Packed(codes.view(np.int32), scales, format, (1, min(64, details.block[1])), overall))
+    joined = scales.view(f"uint{8 * scales.shape[1]}") if scales.dtype == np.uint8 else scales
+    values = hopper_unpack.unpack(format, codes.view(np.uint32), list(jnp.asarray(joined.T)), interpret=True)
+    values, numbers = np.float64(values), ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
+    np.testing.assert_array_equal(values[numbers] * hopper_unpack.LEFT_FOR_THE_SUMS[format], wanted[numbers])
 
 
-@pytest.mark.skipif(ON_GPU, reason="The instructions themselves run in the tests below.")
-def test_every_pair_of_nvfp4_codes_unpacks_exactly_under_every_scale():
-    pairs, scales = np.tile(np.arange(256, dtype=np.uint8), (127, 1)), np.arange(127, dtype=np.uint8)
-    weight = Packed(pairs.view(np.int32), scales[:, None].repeat(32, 1), "nvfp4", (1, 16), np.ones((1, 1)))
-    with_other_groups = jnp.asarray(scales, jnp.uint32) | 0x7E7E7E00
-    values = np.float64(
-        hopper_unpack.VALUES["nvfp4"](
-            jnp.asarray(pairs, jnp.uint32), with_other_groups, hopper_unpack.as_pairs_on_the_host
-        )
-    )
-    np.testing.assert_array_equal(values * hopper_unpack.LEFT_FOR_THE_SUMS["nvfp4"], oracle.unpack(weight))
+def test_a_thread_holds_the_words_and_the_scale_of_the_rows_that_wgmma_takes_from_it():
+    """The unpacking finds its registers by reshaping their arrays to `[bands of 64 rows, columns, 2 rows]`."""
 
-
-def test_a_pair_is_read_into_the_register_from_which_wgmma_takes_it():
-    def place(layout, *element):
-        """The warp, the lane, the register and the place in it."""
+    def place(layout, shape, *element):
+        """The warp, the group of four lanes, and the register's band, column and row."""
         layout = layout.to_mgpu()
         index = np.array(layout.tiling.tile_indices(element))
-        thread = [*layout.warp_dims, *layout.lane_dims]
-        return *index[thread], *np.delete(index, [*thread, layout.vector_dim]), index[layout.vector_dim]
+        thread = index[layout.warp_dims[0]], index[layout.lane_dims[0]]
+        index[[*layout.warp_dims, *layout.partitioned_lane_dims, layout.vector_dim]] = 0
+        registers = layout.registers_shape(shape)
+        return *thread, *np.unravel_index(np.ravel_multi_index(index, registers), (2, math.prod(registers) // 4, 2))
 
-    for row, byte, half in np.ndindex(128, 16, 2):
-        assert place(plgpu.Layout.WGMMA, row, 2 * byte + half) == (*place(hopper_unpack.PAIRS, row, byte)[:-1], half)
+    for row, run in np.ndindex(128, 8):
+        warp, lanes, band, column, half = place(plgpu.Layout.WGMMA, (128, 64), row, 8 * run)
+        assert (band, column, half) == (row // 64, run, row // 8 % 2)
+        assert place(hopper_unpack.WORDS, (128, 8), row, run) == (warp, lanes, band, run // 4, half)
+        assert place(hopper_unpack.BY_OUTPUT, (128,), row) == (warp, lanes, band, 0, half)
 
 
 def matrix(seed, format, *shape):
@@ -91,7 +91,10 @@ def matrix(seed, format, *shape):
         ("bfloat16", None, 384, 64, 20),
         ("int4", None, 768, 64, 5),
         ("fp8", "fp8", 384, 128, 5),
+        ("mxfp4", None, 1344, 64, 150),  # The last block overhangs, in both directions.
         extra("mxfp4", None, 576, 192, 5),
+        extra("mxfp4", None, 1024, 64, 5),
+        extra("bfloat16", None, 1344, 64, 5),
         extra("nvfp4", None, 768, 64, 5),
         extra("nvfp4", None, 384, 128, 150),
         extra("fp8", None, 512, 256, 150),

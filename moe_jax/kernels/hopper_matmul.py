@@ -5,6 +5,7 @@ inputs at a time. The weights are wgmma's left operand, since only that one may 
 one may be as few as 8 rows.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,11 @@ _MOST_STAGES = 6
 # waves on an H100's 132 cores, whether each holds 2, 3, 4 or 6 programs.
 MOST_PROGRAMS = 12 * 132
 _BAND = 8  # Tiles whose blocks run side by side, so that they share an expert's weights through the L2 cache.
-_BY_OUTPUT, _BY_ROW = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+_BY_ROW = plgpu.Layout.WGMMA.reduce(0)
+_NARROWEST_BOX = 16  # Bytes. TMA copies boxes only out of rows that are multiples of this.
+_LONGEST_STEP = 256
+_LONGEST_ODD_ROW = 8192  # Inputs. Scales in other rows are copied all at once, and must fit shared memory.
+_MOST_WASTE = 1 / 20  # The share by which a matrix's last block may overhang it.
 
 
 class BlockSizes(NamedTuple):
@@ -46,10 +51,11 @@ class BlockSizes(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """An operand, as arrays or as references. Packed values are FP8 or pairs of codes, and have `scales`.
+    """An operand, as arrays or as references. Packed values are FP8 or words of codes, and have `scales`.
 
-    The scales of FP8 activations are transposed, to `[blocks of inputs, rows]`. NVFP4's are four to a word, so that
-    they take fewer loads and registers.
+    The scales of FP8 activations are transposed, to `[blocks of inputs, rows]`. Scales of one byte are joined, so that
+    one load brings those of `SIDE` inputs. TMA cannot cut a step's scales out of rows of every length. Other rows are
+    seen as `[outputs / SIDE, scales in a row, SIDE]`: the same bytes in the same order, in boxes of whole rows.
     """
 
     values: Any
@@ -69,6 +75,9 @@ def obstacle(storage: Storage, dtype: str, fp8_activations: bool, sizes: Sequenc
         return f"its matmul needs {storage.format} in whole blocks of {block[0]} x {block[1]} on a rank"
     if dtype != "bfloat16" and not fp8_activations:
         return f"its matmul unpacks {storage.format} to bfloat16, not {dtype}"
+    box = _NARROWEST_BOX * block[1] // jnp.dtype(FORMATS[storage.format].scale_dtype).itemsize
+    if block[0] == 1 and sizes[-1] > _LONGEST_ODD_ROW and sizes[-1] % box:
+        return f"its matmul needs {storage.format} rows of over {_LONGEST_ODD_ROW} inputs to be multiples of {box}"
     return None
 
 
@@ -78,7 +87,7 @@ def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outp
     if storage.format == "fp8":
         inputs = quantize.BLOCK
     elif storage.block is not None:  # Long steps spread the pipeline's own instructions over more weights.
-        inputs = 256 if rows <= 32 else 128
+        inputs = _LONGEST_STEP if rows <= 64 else 128
     else:
         inputs = SIDE if outputs > SIDE else 2 * SIDE
     bits = FORMATS[storage.format].bits if storage.block else 8 * jnp.dtype(storage.format).itemsize
@@ -87,12 +96,19 @@ def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outp
 
 
 def fitted(blocks: BlockSizes, widths: Sequence[int], depth: int, together: int = 1) -> BlockSizes:
-    """The largest blocks within these that divide the matrices, of which a program takes `together` at once."""
+    """The largest blocks within these that suit the matrices, of which a program takes `together` at once.
 
-    def divisor(most: int, sizes: Sequence[int]) -> int:
-        return max(n for n in range(SIDE, max(most, SIDE) + 1, SIDE) if not any(size % n for size in sizes))
+    A last block may overhang a little. TMA reads zeros there, and writes nothing. If steps become shorter, they get as
+    many more stages as the same shared memory holds.
+    """
 
-    return blocks._replace(outputs=divisor(blocks.outputs // together, widths), inputs=divisor(blocks.inputs, [depth]))
+    def largest(most: int, sizes: Sequence[int]) -> int:
+        sides = range(SIDE, max(most, SIDE) + 1, SIDE)
+        return max(side for side in sides if all(-size % side <= _MOST_WASTE * size for size in sizes))
+
+    outputs, inputs = largest(blocks.outputs // together, widths), largest(blocks.inputs, [depth])
+    stages = max(blocks.stages, min(_MOST_STAGES, blocks.stages * blocks.inputs // inputs))
+    return BlockSizes(blocks.rows, outputs, inputs, stages)
 
 
 def _view(matrix: Packed, dtype: DTypeLike) -> Array:
@@ -107,10 +123,14 @@ def fp8_rows(x: Packed) -> Operand:
 def weights_for(x: Operand, matrix: Matrix) -> Operand:
     if not isinstance(matrix, Packed):
         return Operand(matrix)
-    pair_of_codes = jnp.dtype(f"uint{2 * FORMATS[matrix.format].bits}")
-    values, scales = _view(matrix, pair_of_codes if x.scales is None else x.values.dtype), matrix.scales
-    if matrix.format == "nvfp4":
-        scales = lax.bitcast_convert_type(scales.reshape(*scales.shape[:-1], -1, 4), jnp.uint32)
+    values, scales = _view(matrix, jnp.uint32 if x.scales is None else x.values.dtype), matrix.scales
+    if scales.dtype == jnp.uint8:
+        together = SIDE // matrix.block[1]
+        scales = lax.bitcast_convert_type(scales.reshape(*scales.shape[:-1], -1, together), f"uint{8 * together}")
+    *stack, outputs, per_row = scales.shape
+    in_whole_steps = matrix.shape[-1] % _LONGEST_STEP == per_row * scales.dtype.itemsize % _NARROWEST_BOX == 0
+    if matrix.block[0] == 1 and not in_whole_steps:
+        scales = scales.reshape(*stack, outputs // SIDE, per_row, SIDE)
     return Operand(values, scales, matrix.overall_scale)
 
 
@@ -158,39 +178,52 @@ class TileWork(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return self.x.values.shape[1] // self.blocks.inputs
+        return pl.cdiv(self.x.values.shape[1], self.blocks.inputs)
 
     @property
     def accumulators(self) -> list[Any]:
         return [plgpu.ACC((self.blocks.outputs, self.blocks.rows), jnp.float32)] * len(self.matrices)
 
-    def scales(self, matrix: Operand, group: Array | int) -> Array:
-        """One for each output, or one for all. They come straight from global memory, being too narrow for TMA."""
-        assert self.storage.block is not None
-        first, height = self.block * self.blocks.outputs, self.storage.block[0]
-        if height > 1:
-            return matrix.scales[lax.div(first, jnp.int32(height)), group]
-        return plgpu.load(
-            matrix.scales.at[pl.ds(first, self.blocks.outputs), group], layout=_BY_OUTPUT, optimized=False
-        )
+    def per_step(self, ref: Any) -> int:
+        """The columns of a matrix's values or scales that one step takes."""
+        return ref.shape[1] * self.blocks.inputs // self.x.values.shape[1]
 
-    def pipeline(self, step: Callable[..., Any], carry: Any = None, delay_release: int = 0) -> Any:
-        """Call `step((index,), x, *matrices, carry)` on each step's share of the operands, in shared memory."""
-        columns = self.matrices[0].values.shape[1] // self.steps
-        x_spec, matrix_spec = (
-            plgpu.BlockSpec(shape, lambda k, first=first: (first, k), delay_release=delay_release)
-            for shape, first in [
-                ((self.blocks.rows, self.blocks.inputs), self.tile),
-                ((self.blocks.outputs, columns), self.block),
-            ]
+    def block_scale(self, matrix: Operand, step: Array | int) -> Array:
+        """The one scale of a step's FP8 weights. It comes straight from global memory, being too small for TMA."""
+        return matrix.scales[lax.div(self.block * self.blocks.outputs, jnp.int32(quantize.BLOCK)), step]
+
+    def pipeline(
+        self, step: Callable[..., Any], carry: Any = None, delay_release: int = 0, more: Sequence[tuple[Any, Any]] = ()
+    ) -> Any:
+        """Call `step((index,), x, *matrices, *more, carry)` on each step's share of the operands, in shared memory.
+
+        `more` has further references, each with its `BlockSpec`.
+        """
+        weights = self.matrices[0].values
+        columns = self.per_step(weights)
+        x_spec = plgpu.BlockSpec(
+            (self.blocks.rows, self.blocks.inputs), lambda k: (self.tile, k), delay_release=delay_release
         )
-        return plgpu.emit_pipeline(
-            step,
-            grid=(self.steps,),
-            in_specs=[x_spec] + [matrix_spec] * len(self.matrices),
-            max_concurrent_steps=self.blocks.stages,
-            init_carry=carry,
-        )(self.x.values, *(matrix.values for matrix in self.matrices))
+        matrix_spec = plgpu.BlockSpec(
+            (self.blocks.outputs, columns),
+            lambda k: (self.block, k),
+            delay_release=delay_release,
+            transforms=_swizzled_words(columns, weights.shape[1]) if weights.dtype == jnp.uint32 else (),
+        )
+        refs, specs = zip(
+            (self.x.values, x_spec), *((matrix.values, matrix_spec) for matrix in self.matrices), *more, strict=True
+        )
+        stages = self.blocks.stages
+        run = plgpu.emit_pipeline(
+            step, grid=(self.steps,), in_specs=specs, max_concurrent_steps=stages, init_carry=carry
+        )
+        return run(*refs)
+
+
+def _swizzled_words(per_step: int, per_row: int) -> tuple[Any, Any]:
+    """A warp reads 16 bytes from each of 8 rows at once. Any swizzle puts those in different banks."""
+    words = math.gcd(32, per_step, per_row)
+    return plgpu.TilingTransform((8, words)), plgpu.SwizzleTransform(4 * words)  # type: ignore[abstract]
 
 
 def sums(work: TileWork) -> list[Array]:
@@ -198,7 +231,7 @@ def sums(work: TileWork) -> list[Array]:
     if work.x.scales is not None:
         return _fp8_sums(work)
     if work.storage.block is not None:
-        loop = _add_packed
+        loop = _add_fp8_weights if work.storage.format == "fp8" else _add_four_bit_weights
     else:
         loop = _add_plain if work.storage.format == work.x.values.dtype.name else _add_converted
 
@@ -242,33 +275,84 @@ def _add_converted(work: TileWork, totals: Sequence[Any]) -> None:
     work.pipeline(step)
 
 
-def _add_packed(work: TileWork, totals: Sequence[Any]) -> None:
-    assert work.storage.block is not None
-    group = work.storage.block[1]
-    span = work.x.values.shape[1] // work.matrices[0].scales.shape[1]  # The inputs that one element of `scales` covers.
-    part, spans = min(group, SIDE), work.blocks.inputs // span
+def _add_packed_step(
+    work: TileWork, totals: Sequence[Any], x: Any, matrices: Sequence[Any], scales_of: Callable[[int, int], list[Array]]
+) -> None:
+    """`scales_of(matrix, part)` gives the scales of the step's `part`th `SIDE` inputs."""
+    parts = work.blocks.inputs // SIDE
+    for part in range(parts):
+        for i, (total, codes) in enumerate(zip(totals, matrices, strict=True)):
+            # A swizzled buffer cannot be sliced this finely. The loads of words that are not used are compiled away.
+            words, count = plgpu.load(codes, layout=hopper_unpack.WORDS, optimized=False), codes.shape[1] // parts
+            own = words[:, part * count : (part + 1) * count]
+            values = hopper_unpack.unpack(work.storage.format, own, scales_of(i, part), work.target.interpret)
+            plgpu.wgmma(total, values, x.at[:, pl.ds(part * SIDE, SIDE)].T)
+            plgpu.wgmma_wait(1)  # The next weights are unpacked while these are multiplied.
+    _finish_reading()
 
-    def load_scales(index: Array | int) -> list[list[Array]]:
-        return [[work.scales(matrix, index * spans + i) for i in range(spans)] for matrix in work.matrices]
 
-    def values(codes: Any, scales: list[Array], first: int) -> Array:
-        pairs, own = codes.at[:, pl.ds(first // 2, part // 2)], scales[first // span]
-        if byte := first % span // group:
-            own >>= 8 * byte
-        return hopper_unpack.unpack(work.storage.format, pairs, own, work.target.interpret)
+def _add_fp8_weights(work: TileWork, totals: Sequence[Any]) -> None:
+    """A step is one block of the weights' scales."""
 
-    def step(indices: tuple[Array], x: Any, *rest: Any) -> list[list[Array]]:
-        *matrices, all_scales = rest
+    def load_scales(index: Array | int) -> list[Array]:
+        return [work.block_scale(matrix, index) for matrix in work.matrices]
+
+    def step(indices: tuple[Array], x: Any, *rest: Any) -> list[Array]:
+        *matrices, scales = rest
         next_scales = load_scales(jnp.minimum(indices[0] + 1, work.steps - 1))  # They arrive while this step runs.
-        for start in range(0, work.blocks.inputs, SIDE):
-            for total, codes, scales in zip(totals, matrices, all_scales, strict=True):
-                parts = [values(codes, scales, first) for first in range(start, start + SIDE, part)]
-                plgpu.wgmma(total, jnp.concatenate(parts, 1), x.at[:, pl.ds(start, SIDE)].T)
-                plgpu.wgmma_wait(1)  # The next weights are unpacked while these are multiplied.
-        _finish_reading()
+        by_output = [plgpu.layout_cast(jnp.full(work.blocks.outputs, one), hopper_unpack.BY_OUTPUT) for one in scales]
+        _add_packed_step(work, totals, x, matrices, lambda i, _: [by_output[i]])
         return next_scales
 
     work.pipeline(step, load_scales(0))
+
+
+def _add_four_bit_weights(work: TileWork, totals: Sequence[Any]) -> None:
+    """Each output has its own scales. They travel with each step's codes if TMA can copy them so, or else up front."""
+    scales, outputs = [matrix.scales for matrix in work.matrices], work.blocks.outputs
+    count, per_row, per_step = len(scales), scales[0].shape[1], work.per_step(scales[0])
+    per_part = per_step * SIDE // work.blocks.inputs
+
+    def add_step(x: Any, matrices: Sequence[Any], buffers: Sequence[Any], first_of: Callable[[int], Any]) -> None:
+        """`first_of(part)` is the column of the buffers at which the scales of a part of the step begin."""
+
+        def scales_of(i: int, part: int) -> list[Array]:
+            columns = (first_of(part) + j for j in range(per_part))
+            return [hopper_unpack.load_column(buffers[i], outputs, at, work.target.interpret) for at in columns]
+
+        _add_packed_step(work, totals, x, matrices, scales_of)
+
+    def with_the_codes() -> None:
+        box = max(per_step, _NARROWEST_BOX // scales[0].dtype.itemsize)  # It may hold several steps' scales.
+
+        def step(indices: tuple[Array], x: Any, *buffers: Any) -> None:
+            first = indices[0] * per_step & box - 1 if per_step < box else 0
+            add_step(x, buffers[:count], buffers[count:], lambda part: first + part * per_part)
+
+        spec = plgpu.BlockSpec((outputs, box), lambda k: (work.block, k >> int(math.log2(box // per_step))))
+        work.pipeline(step, more=[(ref, spec) for ref in scales])
+
+    def up_front(arrived: Any, *buffers: Any) -> None:
+        for ref, buffer in zip(scales, buffers, strict=True):
+            plgpu.copy_gmem_to_smem(ref.at[pl.ds(work.block * (outputs // SIDE), outputs // SIDE)], buffer, arrived)
+
+        def step(indices: tuple[Array], x: Any, *matrices: Any) -> None:
+            pl.when(indices[0] == 0)(lambda: plgpu.barrier_wait(arrived))
+
+            def first_of(part: int) -> Array:
+                """Where the last step overhangs, `x` is zero, so the row's last scales will do."""
+                first, may_overhang = indices[0] * per_step + part * per_part, part and per_row % per_step
+                return jnp.minimum(first, per_row - per_part) if may_overhang else first
+
+            add_step(x, matrices, buffers, first_of)
+
+        work.pipeline(step)
+
+    if scales[0].ndim == 2:
+        with_the_codes()
+    else:
+        buffer = plgpu.SMEM((outputs // SIDE, per_row, SIDE), scales[0].dtype)
+        pl.run_scoped(up_front, plgpu.Barrier(num_arrivals=count), *[buffer] * count)
 
 
 def _fp8_sums(work: TileWork) -> list[Array]:
@@ -280,7 +364,7 @@ def _fp8_sums(work: TileWork) -> list[Array]:
 
     def load_scales(index: Array | int) -> tuple[Array, list[Array]]:
         of_rows = plgpu.load(work.x.scales.at[index, rows], layout=_BY_ROW, optimized=False)
-        return of_rows, [work.scales(matrix, index).astype(jnp.float32) for matrix in work.matrices]
+        return of_rows, [work.block_scale(matrix, index).astype(jnp.float32) for matrix in work.matrices]
 
     def step(indices: tuple[Array], x: Any, *rest: Any) -> Any:
         *matrices, (totals, (of_rows, of_weights)) = rest

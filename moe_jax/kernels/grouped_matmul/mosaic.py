@@ -32,6 +32,7 @@ from moe_jax.kernels.hopper_matmul import (
     sums,
     weights_for,
 )
+from moe_jax.kernels.hopper_unpack import BY_OUTPUT
 from moe_jax.kernels.pairing import Tiles, first_rows
 from moe_jax.quant.packed import Packed, Storage, expand
 
@@ -99,6 +100,7 @@ class Mosaic(GroupedMatmul):
     ) -> Array:
         storage, (_, width, depth) = Storage.of(projections[0].weight), projections[0].weight.shape
         blocks = fitted(BlockSizes(self.rows, self.outputs, self.inputs, self.stages), [width], depth, len(projections))
+        count = pl.cdiv(width, blocks.outputs)
 
         def body(occupied_ref: Any, expert_ref: Any, x: Operand, matrices: Any, biases: Any, out_ref: Any) -> None:
             def one_block(tile: Array, block: Array) -> None:
@@ -106,17 +108,15 @@ class Mosaic(GroupedMatmul):
                 own = jax.tree.map(lambda ref: ref.at[expert], matrices)
                 totals = sums(TileWork(self.target, blocks, storage, x, tile, own, block))
                 for i, bias_ref in enumerate(biases):
-                    bias_ref = bias_ref.at[expert, pl.ds(block * blocks.outputs, blocks.outputs)]
-                    bias = plgpu.load(bias_ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-                    totals[i] += lax.broadcast_in_dim(bias.astype(jnp.float32), totals[i].shape, [0])
+                    totals[i] += _bias_block(bias_ref.at[expert], block, totals[i].shape)
                 store(
                     ACTIVATIONS[activation](*totals) if activation else totals[0], out_ref, tile, block, transposed=True
                 )
 
-            for_each_block(occupied_ref[0], width // blocks.outputs, one_block)
+            for_each_block(occupied_ref[0], count, one_block)
 
         out = jax.ShapeDtypeStruct((tiles.total_rows, width), dtype)
-        run = self._launch(body, "matmul", out, len(tiles.expert) * width // blocks.outputs)
+        run = self._launch(body, "matmul", out, len(tiles.expert) * count)
         biases = [p.bias for p in projections if p.bias is not None]
         return run(tiles.occupied[None], tiles.expert, x, [weights_for(x, p.weight) for p in projections], biases)
 
@@ -188,6 +188,13 @@ class Mosaic(GroupedMatmul):
         return run(first_rows(tiles, experts) // _STEP, tiles.pairing.pair, x, grad)
 
 
+def _bias_block(bias_ref: Any, block: Array, shape: tuple[int, ...]) -> Float[Array, "outputs rows"]:
+    """What to add to a block of sums. Where the block overhangs, the last biases are read again."""
+    starts = (jnp.minimum(block * shape[0] + start, bias_ref.shape[0] - SIDE) for start in range(0, shape[0], SIDE))
+    parts = (plgpu.load(bias_ref.at[pl.ds(start, SIDE)], layout=BY_OUTPUT, optimized=False) for start in starts)
+    return jnp.concatenate([lax.broadcast_in_dim(part.astype(jnp.float32), (SIDE, shape[1]), [0]) for part in parts])
+
+
 def _side(size: int) -> int:
     return 128 if size % 128 == 0 else 64
 
@@ -203,7 +210,7 @@ def _zero_padding(pair_ref: Any, *refs: Any) -> None:
 
     @pl.when(pair_ref[_STEP - 1] < 0)
     def _() -> None:
-        pairs = plgpu.load(pair_ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        pairs = plgpu.load(pair_ref, layout=BY_OUTPUT, optimized=False)
         for ref in refs:
             ref[...] = jnp.where(lax.broadcast_in_dim(pairs, ref.shape, [0]) >= 0, ref[...], 0)
         plgpu.commit_smem()

@@ -81,7 +81,7 @@ class Mosaic(DenseMatmul):
         """TMA cuts off the last tile where `x` ends."""
         (rows, depth), widths = x.values.shape, [matrix.shape[0] for matrix in matrices]
         blocks = fitted(self.blocks, widths, depth)
-        tiles, counts = pl.cdiv(rows, blocks.rows), [width // blocks.outputs for width in widths]
+        tiles, counts = pl.cdiv(rows, blocks.rows), [pl.cdiv(width, blocks.outputs) for width in widths]
 
         def body(x: Operand, operands: Any, *out_refs: Any) -> None:
             def one_block(i: int, tile: Array, block: Array) -> None:
