@@ -15,7 +15,7 @@ COMMANDS = {
     "finetune": ("finetune", "Train a model on your data, with LoRA or in full"),
     "fit": ("fit", "Work out whether a model fits, with no GPU and no weights"),
     "balance": ("balance", "Report the experts' loads, or plan their placement"),
-    "tune": ("tune", "Choose the fastest kernels for a model's experts"),
+    "tune": ("tune", "Choose the fastest kernels for a model"),
     "bench": ("bench", "Time one MoE layer"),
     "check-gpu": ("check_gpu", "Check and time the kernels on this machine's GPU"),
 }

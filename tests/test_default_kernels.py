@@ -136,7 +136,7 @@ def test_triton_runs_nvfp4(tokens, gpu):
         (3, None, None),
         (2044, "fp8", "fp8"),
         *(extra(tokens, format, None) for tokens in (1, 64) for format in (None, "fp8", "int4", "nvfp4")),
-        *(extra(2048, format, None) for format in ("fp8", "int4", "mxfp4", "nvfp4")),
+        *(extra(512, format, None) for format in ("fp8", "int4", "mxfp4", "nvfp4")),
         extra(1, "fp8", "fp8"),
     ],
 )
@@ -151,3 +151,18 @@ def test_q_k_and_v_take_one_launch_and_no_copy_of_their_weights(tokens, format, 
     assert_no_spills(program, "mosaic_linear")
     assert (program.count("custom-call"), program.count("dot")) == (2 if activations else 1, 0)  # Rounding is another.
     assert program.memory.temp_size_in_bytes <= 4 * max(16, tokens) * 5120
+
+
+@pytest.mark.parametrize("format", ["int4", extra("fp8")])
+def test_many_tokens_meet_packed_weights_that_were_unpacked_once(format):
+    program = compile_function(
+        lambda kernels, x, weight: linears(x, [weight], kernels, x.dtype),
+        array(2048, 2048),
+        stack(format, 4096, 2048),
+        backend="auto",
+    )
+    assert not program.kernels
+    assert program.memory.temp_size_in_bytes // 2**24 in (1, 2, 3)  # The weights in bfloat16, and cuBLAS's workspace.
+    assert re.search(
+        r"bf16\[4096,(2048|\d+,\d+|\d+,\d+,\d+)\]\S* fusion\(", program.text[program.text.index("ENTRY") :]
+    )

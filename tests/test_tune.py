@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from moe_jax import Layout, MoEConfig, MoEJaxError
-from moe_jax.kernels import tuned
+from moe_jax.kernels import ranking, timing, tuned
 from moe_jax.kernels.grouped_matmul import GroupedProblem, Xla, choose, expert_mlp, store_tuned, tuning_key
+from moe_jax.kernels.grouped_matmul.workload import ROUTINGS, made_up_ids
 from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
 from moe_jax.tune import autotune, search
 from moe_jax.tune.__main__ import main
-from moe_jax.tune.search import KINDS, dummy_ids
 from tests import oracle
 from tests.helpers import FIXTURES, arrays, assert_close, kernels, make_layer
 
@@ -26,18 +26,22 @@ RIGHT = jnp.arange(1.0, 5)
 @pytest.fixture(autouse=True)
 def new_process(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path))
-    tuned._table.cache_clear()
-    yield tuned._table.cache_clear
-    tuned._table.cache_clear()
+    monkeypatch.setattr(timing, "_MOST_CALLS", 1)
+    monkeypatch.setattr(timing, "_MOST_COPIES", 1)
+    ranking.forget()
+    yield ranking.forget
+    ranking.forget()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("slots", "local"), [(128, range(6, 8)), (128, range(32, 48)), (4, range(4))])
-def test_dummy_rows_have_distinct_ids_and_as_many_local_ones_as_can_be(kind, slots, local):
-    ids = dummy_ids(64, 4, slots, local, kind)
-    assert all(len(set(row) & set(range(slots))) == 4 for row in ids)
-    assert (np.isin(ids, local).sum(1) == min(4, len(local))).all()
-    assert kind == "random" or np.ptp(np.bincount(ids.ravel())[local]) == 0
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize(("tokens", "held", "slots"), [(1, 2, 128), (2048, 16, 128), (64, 4, 4)])
+def test_made_up_routes_have_distinct_ids_and_give_a_rank_its_share(routing, tokens, held, slots):
+    ids = np.asarray(made_up_ids(5, PROBLEM._replace(tokens=tokens, top_k=4, held=held, slots=slots), routing))
+    assert all(len(set(row[row >= 0])) == (row >= 0).sum() for row in ids)
+    counts = np.bincount(ids[ids >= 0], minlength=held)
+    assert (len(counts), counts.any()) == (held, True)
+    if tokens > 1:
+        assert counts == pytest.approx(tokens * 4 / slots, rel=0.4 if routing == "random" else 0)
 
 
 def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_process, monkeypatch):
@@ -45,7 +49,7 @@ def test_it_really_tunes_and_the_layer_uses_the_result_without_timing(new_proces
         make_layer(MoEConfig(16, 8, 8, 2), layout="dep2", exchange="allgather"),
         np.random.default_rng(0).normal(size=(12, 16)),
     )
-    monkeypatch.setattr(search, "pick_fastest", lambda *args, real=search.pick_fastest, **kw: (1, real(*args)[1]))
+    monkeypatch.setattr(search, "_fastest", lambda *args, real=search._fastest: (1, real(*args)[1]))
     (result,) = autotune(layer, [6, 7])
     assert (result.rows, result.choice) == (14, Xla(8, widen=True, target=kernels("xla").target))
     assert 0 < result.seconds < np.inf

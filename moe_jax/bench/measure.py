@@ -22,6 +22,7 @@ from moe_jax.engine.cache.pages import free_bytes
 from moe_jax.errors import MoEJaxError, check_count, printable, suggest
 from moe_jax.files import write_atomically
 from moe_jax.kernels.dense import compiler_options, project
+from moe_jax.kernels.timing import seconds_for
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.layer import MoE
 from moe_jax.moe.replicas import split_rule
@@ -30,7 +31,6 @@ from moe_jax.moe.weights import ShapesOnly
 from moe_jax.progress import track
 from moe_jax.quant.packed import FORMATS
 from moe_jax.tune import autotune
-from moe_jax.tune.search import seconds_for
 
 SKEWS = ("router", "balanced", "power_law", "hot_rank")
 _FORMAT_VERSION = 1  # Of the JSON file.

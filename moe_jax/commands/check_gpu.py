@@ -20,6 +20,7 @@ from moe_jax.files import check_writable, write_atomically
 from moe_jax.gpu_check import pieces
 from moe_jax.gpu_check.processes import Outcome, Piece, PieceRunner
 from moe_jax.kernels.backend import read_choice
+from moe_jax.kernels.ranking import LIMIT_VARIABLE
 
 _MOST_JOBS = 12  # Each process holds a CUDA context, and its own arrays.
 
@@ -49,10 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     start, outcomes = time.monotonic(), list[Outcome]()
     # Use a fresh cache folder: it has no stored kernel checks or tuning, but warns later pieces of kernels that
-    # crashed.
+    # crashed. Pieces share the GPU, so rules choose their kernels, and no timing does.
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, MOE_JAX_CACHE=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false"),
+        mock.patch.dict(os.environ, {LIMIT_VARIABLE: "0"}),
     ):
         first = PieceRunner(180, math.inf).run(Piece("device", pieces.describe, (args.kernels,)))
         if first.fault:

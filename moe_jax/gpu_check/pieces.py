@@ -31,6 +31,7 @@ from moe_jax.kernels.grouped_matmul.trial import random_matrix
 from moe_jax.kernels.linear import linears
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, paged_attention
 from moe_jax.kernels.table import BACKENDS, REFERENCE, Kernel
+from moe_jax.kernels.timing import seconds_for
 from moe_jax.kernels.trust import departure
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
@@ -38,7 +39,6 @@ from moe_jax.moe.config import MoEConfig
 from moe_jax.quant.packed import FORMATS, Storage
 from moe_jax.quant.quantize import fp8_bytes, quantize_rows
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.tune.search import seconds_for
 
 _MODEL = "qwen3-30b-a3b"
 _PLAIN, _FP8 = Storage("bfloat16"), Storage("fp8", FORMATS["fp8"].block)

@@ -5,6 +5,7 @@ import functools
 import importlib
 import logging
 import pkgutil
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,23 +13,30 @@ import jax
 from jax.typing import DTypeLike
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.kernels import table
+from moe_jax.kernels import ranking, table
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.table import BACKENDS, OPERATIONS, REFERENCE, Kernel, backends_of, kernel_class
+from moe_jax.kernels.timing import CLASS_SIZES, Workload
 from moe_jax.kernels.trust import Trial, find_fault, summary
 
 logger = logging.getLogger(__name__)
 
-AUTO, INTERPRET = "auto", "interpret"
-CHOICES = (AUTO, *BACKENDS, INTERPRET)
+AUTO, RULES, INTERPRET = "auto", "rules", "interpret"
+CHOICES = (AUTO, RULES, *BACKENDS, INTERPRET)
 
 
 class KernelChoice(NamedTuple):
-    """The `kernels` option, such as `mosaic`, `mosaic,interpret` or `auto,paged_attention=xla`."""
+    """The `kernels` option, such as `mosaic`, `mosaic,interpret` or `auto,paged_attention=xla`.
+
+    Attributes:
+        by_operation: The exceptions: a backend for an operation, or for one of its workloads, by name.
+        measures: Whether measured times choose the rest, where there are any, and not rules of thumb alone.
+    """
 
     backend: str
     interpret: bool
     by_operation: dict[str, str]
+    measures: bool
 
     @property
     def any_derivative(self) -> bool:
@@ -47,14 +55,17 @@ def read_choice(text: str) -> KernelChoice:
             check_choice("kernels", name, CHOICES)
             names.append(name)
             continue
-        check_choice("operation in kernels", operation[0], OPERATIONS)
-        check_choice(f"kernels for {operation[0]}", name, backends_of(operation[0]))
+        kind, *workload = operation[0].split("/", 1)
+        check_choice("operation in kernels", kind, OPERATIONS)
+        check_choice(f"kernels for {kind}", name, backends_of(kind))
+        if workload and not re.fullmatch(rf"[^/\s]+/b?float(16|32)/({'|'.join(map(str, CLASS_SIZES))})", workload[0]):
+            raise MoEJaxError(f"In kernels, {operation[0]!r} is no workload's name. `moe-jax tune` prints those.")
         if by_operation.setdefault(operation[0], name) != name:
             raise MoEJaxError(f"kernels={text!r} gives {operation[0]} two backends. Give it one.")
-    backend, *others = [name for name in dict.fromkeys(names) if name != INTERPRET] or [AUTO]
+    backend, *others = [name for name in dict.fromkeys(names) if name not in (RULES, INTERPRET)] or [AUTO]
     if others:
         raise MoEJaxError(f"kernels={text!r} names two backends. Name one, and exceptions such as 'router=xla'.")
-    return KernelChoice(backend, INTERPRET in names, by_operation)
+    return KernelChoice(backend, INTERPRET in names, by_operation, set(names) <= {AUTO})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +88,7 @@ class Kernels:
     def __str__(self) -> str:
         """Such as `native (avx2)`."""
         details = [BACKENDS[self.backend].detail(), "interpreted" * self.target.interpret]
-        details += map("=".join, self._choice.by_operation.items())
+        details += (f"{what}={name}" for what, name in self._choice.by_operation.items() if what in OPERATIONS)
         return f"{self.backend} ({', '.join(filter(None, details))})" if any(details) else self.backend
 
     @functools.cached_property
@@ -96,31 +107,64 @@ class Kernels:
     @property
     def backend(self) -> str:
         """The one that is used wherever it has a kernel, unless an operation is given another."""
-        return next(name for name in self._preferences() if not self.obstacle(name))
+        return next(name for name in self._chain() if not self.obstacle(name))
 
     @property
     def on_cpu(self) -> bool:
         return self.device.platform == "cpu"
 
-    def pick(self, trial: Trial, dtype: DTypeLike, problem: Any = None) -> Any:
+    def by_rules_alone(self) -> "Kernels":
+        """The same choice, for work that only this host does, with nothing timed."""
+        return Kernels(f"{self.choice},{RULES}", self.device)
+
+    def pick(self, trial: Trial, dtype: DTypeLike, problem: Any = None, workload: Workload | None = None) -> Any:
         """The kernel for a trial's operation, with its default settings.
 
-        It is the wanted backend's, or its base's where it has none that suits. One that cannot run is an error if the
-        user named its backend. Otherwise its base's runs, with a warning.
+        It is that of the first backend in `_order` that has one for the problem. One that cannot run is an error if the
+        user named its backend. Otherwise the next runs, with a warning.
         """
-        for name in self._preferences(trial.operation):
-            if obstacle := self.obstacle(name):
-                if BACKENDS[name].imitates or not self.target.interpret:  # Or it was never to be had.
-                    _warn_once(f"The {name} kernels are left out, which costs speed: {obstacle}.")
-            elif kernel_class(trial.operation, name).suits(problem, self.target):
+        exceptions = self._choice.by_operation
+        exception = exceptions.get(workload.name if workload else "", exceptions.get(trial.operation))
+        for name in self._order(trial.operation, problem, exception, workload):
+            if kernel_class(trial.operation, name).suits(problem, self.target):
                 if not (fault := self.fault(name, trial, dtype, problem)):
                     break
-                if name == self._choice.by_operation.get(trial.operation, self._choice.backend):
+                if name == (exception or self._choice.backend):
                     raise self._refusal(fault)
                 _warn_once(f"A {name} kernel is left out, which costs speed: {fault}.")
         kernel = kernel_class(trial.operation, name).default(problem, self.target)
         # An interpreter runs one program at a time, so few cost it no more, and their outer loops then get to turn.
         return kernel.with_few_programs() if self.target.interpret else kernel
+
+    def _order(self, operation: str, problem: Any, exception: str | None, workload: Workload | None) -> Iterator[str]:
+        """The backends to try, of which the last is the reference: by their times, or else by the rules."""
+        if workload and self._choice.measures and not exception and self.device in jax.local_devices():
+            names = dict.fromkeys([*self._by_rules(operation, workload.problem, None), *backends_of(operation)])
+            candidates = [name for name in names if self._can_run(operation, name, workload.problem)]
+            if len(candidates) > 1:
+                choice = ranking.choose(workload, candidates, self.target, self.spans_hosts)
+                if fault := choice.faults.get(candidates[0]):
+                    _warn_once(f"A {candidates[0]} kernel is left out, which costs speed: in {choice.name}, {fault}.")
+                if choice.seconds:
+                    yield from [*choice.ranking, REFERENCE]
+        yield from self._by_rules(operation, problem, exception)
+
+    def _by_rules(self, operation: str, problem: Any, exception: str | None) -> Iterator[str]:
+        """The wanted backend and its bases, without those that cannot run or are thought slower than the next."""
+        for name in self._chain(exception):
+            if name not in backends_of(operation):
+                continue
+            if obstacle := self.obstacle(name):
+                if BACKENDS[name].imitates or not self.target.interpret:  # Or it was never to be had.
+                    _warn_once(f"The {name} kernels are left out, which costs speed: {obstacle}.")
+            elif name == exception or kernel_class(operation, name).is_likely_faster(problem):
+                yield name
+
+    def _can_run(self, operation: str, name: str, problem: Any) -> bool:
+        if self.obstacle(name):
+            return False
+        kind = kernel_class(operation, name)
+        return kind.suits(problem, self.target) and not kind.obstacle(problem)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         """An array that may hold anything."""
@@ -144,12 +188,11 @@ class Kernels:
         return find_fault(trial, kernel, dtype, self.spans_hosts)
 
     def rivals(self, trial: Trial, dtype: DTypeLike, problem: Any) -> list[str]:
-        """The backends that the autotuner may choose among."""
+        """The backends among whose tiles the autotuner may choose."""
         if self.target.interpret or self._choice.by_operation.get(trial.operation, self._choice.backend) != AUTO:
             return [self.pick(trial, dtype, problem).backend]
-        usable = (name for name in backends_of(trial.operation) if not self.obstacle(name))
-        suited = (name for name in usable if kernel_class(trial.operation, name).suits(problem, self.target))
-        return [name for name in suited if not self.fault(name, trial, dtype, problem)]
+        usable = (name for name in backends_of(trial.operation) if self._can_run(trial.operation, name, problem))
+        return [name for name in usable if not self.fault(name, trial, dtype, problem)]
 
     def on_trial(self) -> Iterator[tuple[Trial, Kernel]]:
         """Every operation's typical trials, each with every kernel that would have to pass it here."""
@@ -167,14 +210,13 @@ class Kernels:
             first = table.default_backend(self.target)
         return [name for name in (first, *self._choice.by_operation.values()) if name != AUTO]
 
-    def _preferences(self, operation: str | None = None) -> Iterator[str]:
-        """The wanted backend, its base, and so on down to the reference: all of them, or those with an operation."""
-        name: str | None = self._choice.by_operation.get(operation or "", self._choice.backend)
+    def _chain(self, first: str | None = None) -> Iterator[str]:
+        """A backend, by default the one that was chosen, then its base, and so on down to the reference."""
+        name: str | None = first or self._choice.backend
         if name == AUTO:
             name = table.default_backend(self.target)
         while name:
-            if operation is None or name in backends_of(operation):
-                yield name
+            yield name
             name = BACKENDS[name].base
 
     def _refusal(self, reason: str) -> MoEJaxError:

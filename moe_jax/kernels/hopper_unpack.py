@@ -27,7 +27,7 @@ from jaxtyping import Array, BFloat16, UInt32
 INPUTS = 64  # Those of one call of `unpack`.
 _THREADS_OF_A_ROW, _RUN = 4, 8  # A run is the inputs of which each of a row's threads has one pair.
 BY_OUTPUT = plgpu.Layout.WGMMA.reduce(1)
-_SAME_IN_ALL_FOUR = BY_OUTPUT.to_mgpu().lane_dims[-1]  # type: ignore[union-attr]
+_SAME_IN_ALL_FOUR = mgpu.WGMMA_ROW_LAYOUT.lane_dims[-1]
 # The rows are shared out as in wgmma's layout, and a thread has all the words of its rows, in vectors of 16 bytes.
 WORDS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 4), (16, 4), (8, 4))), warp_dims=(-6,), lane_dims=(-2, _SAME_IN_ALL_FOUR), vector_dim=-1
@@ -136,7 +136,9 @@ def load_column(ref: Any, outputs: int, column: Array | int, interpret: bool) ->
     def load(_: Any, buffer: ir.Value, column: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         rows = mgpu.memref_reshape(buffer, (outputs, ref.size // outputs))
         own = mgpu.memref_slice(rows, (slice(None), arith.index_cast(ir.IndexType.get(), column.registers.item())))
-        return mgpu.FragmentedArray.load_untiled(own, layout=BY_OUTPUT.to_mgpu(), is_signed=is_signed, optimized=False)
+        return mgpu.FragmentedArray.load_untiled(
+            own, layout=mgpu.WGMMA_ROW_LAYOUT, is_signed=is_signed, optimized=False
+        )
 
     return load(ref, jnp.int32(column))
 
@@ -192,7 +194,7 @@ def _as_assembly(program: str, result: str) -> str:
     return f"{{ {declared} {given} {' '.join(program.split())} mov.b32 $0, {result}; }}"
 
 
-def _on_the_host(format: str, words: Any, scales: Sequence[Any]) -> np.ndarray:
+def _on_the_host(format: str, words: Any, scales: Any) -> np.ndarray:
     """All threads at once. Each register is `[outputs, threads of a row]`."""
     words, scales = np.asarray(words).T[:, :, None], np.asarray(scales)[:, :, None]
     lane, runs = np.arange(_THREADS_OF_A_ROW, dtype=np.uint32), []

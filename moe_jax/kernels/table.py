@@ -98,6 +98,11 @@ class Kernel:
         return True
 
     @classmethod
+    def is_likely_faster(cls, problem: Any) -> bool:
+        """A rule of thumb: False where its base is thought faster. A measurement overrules it."""
+        return True
+
+    @classmethod
     def default(cls, problem: Any, target: Target) -> Self:
         """The settings to use until some are tuned."""
         return cls(target=target)

@@ -72,11 +72,15 @@ def _verdict(trial: Trial, kernel: Kernel, dtype: np.dtype, spans_hosts: bool) -
     return fault and f"the {dtype} {trial.name} kernel failed its check against {REFERENCE} ({fault})"
 
 
-def outside_the_trace(check: Callable[[], str | None], spans_hosts: bool) -> str | None:
-    """Run a check now, and return the fault that it finds, on any host if `spans_hosts`."""
+def in_a_new_thread[T](work: Callable[[], T]) -> T:
     # First use is inside the caller's trace. JAX's trace and mesh contexts are per thread, so a new thread has none.
     with ThreadPoolExecutor(1) as worker:
-        return worker.submit(lambda: _on_any_host(check()) if spans_hosts else check()).result()
+        return worker.submit(work).result()
+
+
+def outside_the_trace(check: Callable[[], str | None], spans_hosts: bool) -> str | None:
+    """Run a check now, and return the fault that it finds, on any host if `spans_hosts`."""
+    return in_a_new_thread(lambda: _on_any_host(check()) if spans_hosts else check())
 
 
 def _on_any_host(fault: str | None) -> str | None:
@@ -85,13 +89,22 @@ def _on_any_host(fault: str | None) -> str | None:
 
 
 def _on_this_host(trial: Trial, kernel: Kernel, dtype: np.dtype) -> str | None:
-    """Two empty files remember a trial: one that it passed, and one that it started and never came back.
+    def prepare() -> Callable[[], str | None]:
+        expected = reference_results(trial, dtype, kernel.target.device)
+        return lambda: departure(lambda: trial.run(kernel, dtype), expected, dtype)
 
-    A failure that does come back is not kept, since its cause may pass, as a lack of memory does.
+    return guarded(f"{trial.name}-{dtype}", kernel, prepare, keep_pass=True)
+
+
+def guarded(name: str, kernel: Kernel, prepare: Callable[[], Callable[[], str | None]], keep_pass: bool) -> str | None:
+    """Run the check that `prepare` returns, unless it has passed before or has killed a process. Returns its fault.
+
+    Two empty files remember a check: one that it passed, and one that it started and never came back. A failure that
+    does come back is not kept, since its cause may pass, as a lack of memory does.
     """
     device = kernel.target.device
     identity = kernel, device.device_kind, device.client.platform_version, versions(), source_digest()
-    name = f"{trial.name}-{kernel.backend}-{dtype}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:20]}"
+    name = f"{name.replace('/', '-')}-{kernel.backend}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:20]}"
     passed, started, lock = (cache_folder() / "checks" / f"{name}.{end}" for end in ("passed", "started", "lock"))
     with contextlib.ExitStack() as held, jax.default_device(device):
         # With a cache that cannot be written, every process checks again.
@@ -104,13 +117,13 @@ def _on_this_host(trial: Trial, kernel: Kernel, dtype: np.dtype) -> str | None:
                 return None
             if started.exists():
                 return f"an earlier process died or hung in it; delete {started} to try it again"
-        expected = reference_results(trial, dtype, device)
+        check = prepare()
         with contextlib.suppress(OSError):
             started.touch()
-        fault = departure(lambda: trial.run(kernel, dtype), expected, dtype)
+        fault = check()
         (jnp.zeros(1) + 1).block_until_ready()  # After an illegal address nothing runs, and `started` must stay.
         with contextlib.suppress(OSError):
-            started.unlink() if fault else started.rename(passed)
+            started.rename(passed) if keep_pass and not fault else started.unlink()
     return fault
 
 
@@ -148,7 +161,7 @@ def row_errors(actual: Any, expected: Any) -> np.ndarray:
     return np.linalg.norm(got - want, axis=-1).ravel() / (lengths + _SHARE_OF_THE_MEAN * lengths.mean() + 1e-300)
 
 
-def summary(error: Exception) -> str:
+def summary(error: BaseException) -> str:
     """One line. A compiler's long message may have its cause at either end."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'}"

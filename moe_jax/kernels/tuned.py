@@ -5,14 +5,13 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import cache_folder, read_json, write_atomically
-from moe_jax.kernels.trust import source_digest
+from moe_jax.kernels.trust import in_a_new_thread, source_digest
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
@@ -44,14 +43,17 @@ def _read_all() -> dict[str, TunedEntry]:
 @functools.cache
 def _table(spans_hosts: bool) -> dict[str, TunedEntry]:
     """Hosts that run one program all use the first one's table, whatever their own disks hold."""
-    if not spans_hosts:
-        return _read_all()
-    with ThreadPoolExecutor(1) as worker:  # The caller may be tracing, and a new thread is not.
-        return worker.submit(lambda: hosts.gather(_read_all())[0]).result()
+    return in_a_new_thread(lambda: hosts.gather(_read_all())[0]) if spans_hosts else _read_all()
+
+
+def forget() -> None:
+    """Read the files again when they are next needed."""
+    _table.cache_clear()
 
 
 def find(key: TunedEntry, spans_hosts: bool) -> TunedEntry | None:
-    return _table(spans_hosts).get(_name(key))
+    table = _table(spans_hosts)
+    return table.get(_name(key)) if table else None
 
 
 def store(key: TunedEntry, choice: TunedEntry, spans_hosts: bool) -> None:

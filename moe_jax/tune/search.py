@@ -3,10 +3,7 @@
 import functools
 import logging
 import math
-import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -21,51 +18,31 @@ from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.grouped_matmul import (
     OPERATION,
-    ExpertKernels,
     GroupedMatmul,
     GroupedProblem,
-    Projection,
-    expert_mlp,
     find_tuned,
     problem_of,
     store_tuned,
     trial_for,
     tuning_key,
+    workload_for,
 )
-from moe_jax.kernels.table import REFERENCE, kernel_class
-from moe_jax.kernels.trust import departure
+from moe_jax.kernels.grouped_matmul.trial import random_matrix
+from moe_jax.kernels.grouped_matmul.workload import ROUTINGS
+from moe_jax.kernels.ranking import MARGIN
+from moe_jax.kernels.table import kernel_class
+from moe_jax.kernels.timing import seconds_for, time_kernels
+from moe_jax.kernels.trust import departure, in_a_new_thread
 from moe_jax.moe import exchange_choice
 from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.exchange_choice import Load
 from moe_jax.moe.layer import MoE, moe_layers
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
 from moe_jax.progress import track
-from moe_jax.quant.packed import Matrix, Packed, expand, random_packed
-from moe_jax.quant.quantize import quantize_rows
+from moe_jax.quant.packed import Matrix, Storage, expand
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
-
-KINDS = ("random", "balanced")  # Of routing.
-_MARGIN = 0.97  # A candidate has to beat the default by more than noise would.
-
-
-def seconds_for(call: Callable[[], PyTree], repeats: int = 5, *, run: int | None = None) -> float:
-    """A call's median seconds, after a warm-up. On a GPU, calls are queued in runs, so that no wait is counted.
-
-    A run's length follows the clock unless it is given, as it must be where hosts have to make the same calls.
-    """
-
-    def timed(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            result = call()
-        jax.block_until_ready(result)
-        return (time.perf_counter() - start) / count
-
-    timed(1)
-    run = 1 if jax.default_backend() == "cpu" else run or max(1, min(50, int(0.01 / timed(1))))
-    return statistics.median(timed(run) for _ in range(repeats))
 
 
 def pick_fastest(
@@ -74,38 +51,25 @@ def pick_fastest(
     timer: Callable[[Callable[[], PyTree]], float] = seconds_for,
     *,
     spans_hosts: bool = False,
-    fp8: bool = False,
 ) -> tuple[int, list[float]]:
-    """Which program to use, and each one's time on the slowest host. One that is wrong on any host is never timed.
-
-    With `fp8`, the programs round values to FP8 on their way, and so may differ by more.
-    """
+    """Which program to use, and each one's time on the slowest host. One that is wrong on any host is never timed."""
 
     def measure(program: Callable[[], PyTree]) -> float:
-        if fault := departure(program, expected, np.dtype("float8_e4m3fn") if fp8 else expected.dtype):
+        if fault := departure(program, expected, expected.dtype):
             logger.info("A candidate is left out (%s).", fault)
             return math.inf
         return timer(program)
 
-    own = [measure(program) for program in programs]
+    return _fastest([measure(program) for program in programs], spans_hosts)
+
+
+def _fastest(own: list[float], spans_hosts: bool) -> tuple[int, list[float]]:
+    """Of candidates whose times on this host are `own`. The first is the default."""
     seconds = np.max(hosts.gather(own) if spans_hosts else [own], 0)
     if not np.isfinite(seconds).any():
         raise MoEJaxError("No way of running the experts matched the reference, so none was chosen. Use kernels='xla'.")
     best = int(seconds.argmin())
-    return best if seconds[best] < _MARGIN * seconds[0] else 0, seconds.tolist()
-
-
-def dummy_ids(tokens: int, top_k: int, slots: int, local: range, kind: str = "random") -> np.ndarray:
-    """Slot ids that a rank might receive: `top_k` distinct ones in each row, as many as possible of them `local`."""
-    rng, inside = np.random.default_rng(0), min(top_k, len(local))
-
-    def pick(options: np.ndarray, count: int) -> np.ndarray:
-        if kind == "random":
-            return options[rng.random((tokens, len(options))).argsort(1)[:, :count]]
-        return options[np.arange(tokens * count).reshape(tokens, count) % max(1, len(options))]
-
-    others = np.setdiff1d(np.arange(slots), local)
-    return np.concatenate([pick(np.array(local), inside), pick(others, top_k - inside)], 1).astype(np.int32)
+    return best if seconds[best] < MARGIN * seconds[0] else 0, seconds.tolist()
 
 
 class Tuned(NamedTuple):
@@ -139,7 +103,7 @@ def autotune(
 def tune_model(
     model: nnx.Module, tokens: Iterable[int], routing: str, progress: bool
 ) -> tuple[list[Tuned], list[TimedExchange]]:
-    check_choice("routing", routing, KINDS)
+    check_choice("routing", routing, ROUTINGS)
     for count in (counts := list(tokens)):
         check_count("A token count", count)
     work = {}
@@ -147,15 +111,14 @@ def tune_model(
         kernels = Kernels(layer.runtime.kernels_choice, jax.local_devices()[0], _spans_hosts(layer))
         for problem in (_problem(layer, count) for count in counts):
             work[repr(tuning_key(problem, kernels, str(layer.layout)))] = problem, kernels, layer
-    for problem, _, layer in work.values():
-        _check_room(problem, layer)
+    for problem, kernels, _ in work.values():
+        _check_room(problem, kernels)
     results = []
     for problem, kernels, layer in track(list(work.values()), "Tuning", progress):
         if found := find_tuned(problem, kernels, str(layer.layout)):
             results.append(Tuned(problem.tokens, found, None, None))
             continue
-        with ThreadPoolExecutor(1) as worker:  # A new thread is outside the caller's mesh.
-            results.append(result := worker.submit(_time_kernels, problem, kernels, layer, routing).result())
+        results.append(result := in_a_new_thread(functools.partial(_time_kernels, problem, kernels, routing)))
         store_tuned(problem, kernels, str(layer.layout), result.choice)
     exchanges = tune_exchanges(model, counts)
     if any(result.seconds for result in results) or any(result.seconds for result in exchanges):
@@ -163,14 +126,14 @@ def tune_model(
     return results, exchanges
 
 
-def _check_room(problem: GroupedProblem, layer: MoE) -> None:
-    """Refuse a problem if one device cannot hold a rank's experts, and an input and an output row for each token."""
-    needed = total_bytes(jax.eval_shape(lambda: [_draw(layer, name) for name in ("gate", "up", "down")]))
-    needed += 2 * problem.tokens * problem.inputs * jnp.dtype(problem.dtype).itemsize
+def _check_room(problem: GroupedProblem, kernels: Kernels) -> None:
+    """Refuse a problem if one device cannot hold the experts that are timed, and two calls' inputs and results."""
+    needed = total_bytes(jax.eval_shape(workload_for(problem, kernels).weights, 0))
+    needed += 4 * problem.tokens * problem.inputs * jnp.dtype(problem.dtype).itemsize
     if needed > (memory := device_memory()):
         raise MoEJaxError(
             f"Tuning needs {needed / 1e9:,.1f} GB for one rank's experts and {problem.tokens:,} rows, and the device "
-            f"has {memory / 1e9:,.1f} GB. Use a layout with more ranks, or fewer tokens."
+            f"has {memory / 1e9:,.1f} GB. Use fewer tokens."
         )
 
 
@@ -179,21 +142,16 @@ def _spans_hosts(layer: MoE) -> bool:
     return layer.layout.num_devices <= jax.device_count() and layer.runtime.partition.spans_hosts
 
 
-def _local_shape(layer: MoE, name: str) -> tuple[int, ...]:
-    variable, partition = getattr(layer.experts, name), layer.runtime.partition
+def _local_gate(layer: MoE) -> Matrix:
+    """The shapes of one rank's share of the first projection."""
+    variable, partition = layer.experts.gate, layer.runtime.partition
     sizes = zip(variable.get_value().shape, variable.dims, strict=True)
-    return tuple(size if dim == "stored" else size // partition.size(dim) for size, dim in sizes)
-
-
-def _draw(layer: MoE, name: str) -> Matrix:
-    like, shape, key = getattr(layer.experts, name).get_value(), _local_shape(layer, name), jax.random.key(len(name))
-    if isinstance(like, Packed):
-        return random_packed(key, shape, like.format, like.block)
-    return jax.random.uniform(key, shape, like.dtype, -(shape[-1] ** -0.5), shape[-1] ** -0.5)
+    shape = tuple(size if dim == "stored" else size // partition.size(dim) for size, dim in sizes)
+    return jax.eval_shape(lambda: random_matrix(0, shape, Storage.of(variable.get_value())))
 
 
 def _problem(layer: MoE, tokens: int) -> GroupedProblem:
-    runtime, gate = layer.runtime, jax.eval_shape(lambda: _draw(layer, "gate"))
+    runtime, gate = layer.runtime, _local_gate(layer)
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
     rows, slots, config = received_rows(tokens, runtime), len(gate) * runtime.layout.ep, layer.config
     return problem_of(
@@ -210,23 +168,12 @@ def _candidates(problem: GroupedProblem, kernels: Kernels) -> list[GroupedMatmul
     return list(dict.fromkeys(choices))
 
 
-def _time_kernels(problem: GroupedProblem, kernels: Kernels, layer: MoE, routing: str) -> Tuned:
-    # Dummy rows choose as many local experts as they can, so only some rows are routed, to give the usual load.
-    ids = dummy_ids(problem.tokens, problem.top_k, problem.slots, range(problem.held), routing)
-    used = math.ceil(problem.rows_per_slot * problem.held / min(problem.top_k, problem.held))
-    ids = np.where((ids < problem.held) & (np.arange(len(ids)) < used)[:, None], ids, -1)
-    x = jax.random.normal(jax.random.key(0), (problem.tokens, problem.inputs), problem.dtype)
-    mlp = [Projection(jax.jit(functools.partial(_draw, layer, name))()) for name in ("gate", "up", "down")]
-    args = quantize_rows(x) if problem.fp8_activations else x, jnp.asarray(ids), jnp.ones(ids.shape, jnp.float32), mlp
-
-    def program(kernel: GroupedMatmul) -> Callable[[], Array]:
-        run = functools.partial(expert_mlp, ExpertKernels(kernel, problem, kernels))
-        return functools.partial(jax.jit(run, compiler_options=compiler_options(kernels.device)), *args)
-
+def _time_kernels(problem: GroupedProblem, kernels: Kernels, routing: str) -> Tuned:
     choices = _candidates(problem, kernels)
-    expected = program(kernel_class(OPERATION, REFERENCE).default(problem, kernels.target))()
-    programs = [program(choice) for choice in choices]
-    best, seconds = pick_fastest(programs, expected, spans_hosts=kernels.spans_hosts, fp8=problem.fp8_activations)
+    timed = time_kernels(workload_for(problem, kernels, routing), choices)
+    for fault in filter(None, (timing.fault for timing in timed)):
+        logger.info("A candidate is left out (%s).", fault)
+    best, seconds = _fastest([timing.seconds for timing in timed], kernels.spans_hosts)
     return Tuned(problem.tokens, choices[best], seconds[best], seconds[0])
 
 
@@ -247,8 +194,7 @@ def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchan
         if found := exchange_choice.find_tuned(runtime, load):
             results.append(TimedExchange(load.tokens, found, {}))
             continue
-        with ThreadPoolExecutor(1) as worker:  # A new thread is outside the caller's mesh.
-            results.append(result := worker.submit(_time_exchanges, runtime, load, dtype).result())
+        results.append(result := in_a_new_thread(functools.partial(_time_exchanges, runtime, load, dtype)))
         exchange_choice.store_tuned(runtime, load, result.choice)
     return results
 

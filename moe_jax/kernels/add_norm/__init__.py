@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import Workload, normal, size_class
 from moe_jax.kernels.trust import Trial
 from moe_jax.sharding import Partition
 
@@ -69,7 +70,8 @@ def add_and_norm(
 ) -> tuple[Float[Array, "tokens hidden"], Float[Array, "tokens hidden"]]:
     """`stream + scale * update`, and its norm. Differentiable. For use under `partition.automatic`."""
     problem = NormProblem(stream.shape[1], stream.dtype)
-    kernel = kernels.pick(trial_for(problem), stream.dtype, problem)
+    workload = workload_for(problem, len(stream) // partition.size("tokens"))
+    kernel = kernels.pick(trial_for(problem), stream.dtype, problem, workload)
     if isinstance(kernel, Xla):  # JAX can partition and differentiate this one itself.
         return kernel.apply(stream, update, weight, scale=scale, eps=eps)
     return through_kernel(kernel, partition, scale, eps, stream, update.astype(stream.dtype), weight)
@@ -120,6 +122,18 @@ def trial_for(problem: NormProblem) -> Trial:
     """A kernel's code depends on the width, so each has a trial of its own."""
     run = functools.partial(_trial, problem.hidden)
     return Trial("add_norm", str(problem.hidden), run, problem, problem.dtype.name)
+
+
+def workload_for(problem: NormProblem, tokens: int) -> Workload:
+    (hidden, dtype), tokens = problem, size_class(tokens)
+
+    def inputs(seed: Array) -> tuple[Array, ...]:
+        return *normal(seed, dtype, 2, tokens, hidden), normal(seed, dtype, hidden)
+
+    def run(kernel: AddNorm, _: tuple, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        return kernel.apply(*inputs, scale=1.0, eps=1e-6)
+
+    return Workload("add_norm", str(hidden), tokens, dtype, problem, run, inputs)
 
 
 TRIALS = {str(hidden): trial_for(NormProblem(hidden, jnp.dtype("bfloat16"))) for hidden in (2880, 7168)}

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.paged_attention.batch import FP8, narrow
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import Workload, normal, size_class
 from moe_jax.kernels.trust import Trial
 
 
@@ -126,8 +127,29 @@ def write_cache(
     projections: Sequence[Heads], positions: Int[Array, " tokens"], rows: Int[Array, " tokens"], kernels: Kernels
 ) -> list[Array]:
     """See `CacheWrite.write`."""
-    problem = tuple(map(HeadSizes.of, projections))
-    return kernels.pick(trial_for(problem), projections[0].x.dtype, problem).write(projections, positions, rows)
+    problem, dtype = tuple(map(HeadSizes.of, projections)), projections[0].x.dtype
+    kernel = kernels.pick(trial_for(problem), dtype, problem, workload_for(problem, len(rows), dtype))
+    return kernel.write(projections, positions, rows)
+
+
+def workload_for(sizes: WriteProblem, tokens: int, dtype: np.dtype) -> Workload:
+    """The cache has only the rows that are written, since a program that does not donate it copies it."""
+    tokens = size_class(tokens)
+
+    def heads(seed: Array, size: HeadSizes) -> Heads:
+        x = normal(seed, dtype, tokens, size.heads, size.dim)
+        weight, bias = normal(seed, dtype, 2, size.norm.lanes) if size.norm else (None, None)
+        return Heads(x, size.norm, weight, bias, size.rotation, size.stored and jnp.zeros(x.shape, size.stored))
+
+    def run(kernel: CacheWrite, _: tuple, inputs: tuple[list[Heads], Array]) -> list[Array]:
+        projections, rows = inputs
+        return kernel.write(projections, rows % 256, rows)
+
+    def inputs(seed: Array) -> tuple[list[Heads], Array]:
+        return [heads(seed, size) for size in sizes], jnp.arange(tokens)
+
+    precision = FP8 if any(size.stored == FP8.name for size in sizes) else None
+    return Workload("cache_write", trial_for(sizes).case, tokens, dtype, sizes, run, inputs, precision=precision)
 
 
 @functools.cache

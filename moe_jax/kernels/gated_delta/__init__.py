@@ -22,9 +22,11 @@ from moe_jax.kernels.dense import einsum, precision
 from moe_jax.kernels.paged_attention.batch import PagedBatch, query_blocks, zero_padding
 from moe_jax.kernels.pairing import take
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import Workload, normal, size_class
 from moe_jax.kernels.trust import Trial
 
 _CHUNK = 64
+_MOST_TIMED_SEQUENCES = 64  # Their memories already fill a GPU with work, and take hundreds of megabytes.
 _FORGET = -1e30  # A log of a decay that leaves nothing. Minus infinity would make the gradient NaN.
 
 
@@ -189,8 +191,31 @@ def update_memories(
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     """As `GatedDeltaRule.update`, with zeros for padding."""
     problem = DeltaProblem(*pool.shape[2:])
-    out, pool = kernels.pick(trial_for(problem), tokens.q.dtype, problem).update(tokens, pool, slots, batch)
+    workload = workload_for(problem, len(tokens.q), pool.shape[1], tokens.q.dtype, batch.decode_only)
+    out, pool = kernels.pick(trial_for(problem), tokens.q.dtype, problem, workload).update(tokens, pool, slots, batch)
     return zero_padding(out, batch), pool
+
+
+def workload_for(problem: DeltaProblem, tokens: int, heads: int, dtype: np.dtype, decode_only: bool) -> Workload:
+    """A token for each sequence, or one prompt."""
+    timed = size_class(tokens)
+    tokens = min(timed, _MOST_TIMED_SEQUENCES) if decode_only else timed
+    sequences = tokens if decode_only else 1
+
+    def inputs(seed: Array) -> tuple[DeltaInputs, Array, Array]:
+        q, k = normal(seed, dtype, 2, tokens, heads, problem.key_dim) * problem.key_dim**-0.5
+        v, gates = normal(seed, dtype, tokens, heads, problem.value_dim), jnp.ones((tokens, heads))
+        pool = normal(seed, jnp.float32, sequences, heads, *problem)
+        return DeltaInputs(q, k, v, -0.1 * gates, 0.5 * gates), pool, jnp.full(sequences, tokens // sequences)
+
+    def run(kernel: GatedDeltaRule, _: tuple, inputs: tuple[DeltaInputs, Array, Array]) -> tuple[Array, Array]:
+        new, pool, lens = inputs
+        return kernel.update(
+            new, pool, jnp.arange(sequences), PagedBatch(lens[:, None], lens, lens + 1, 1, decode_only)
+        )
+
+    case = f"{heads}x{trial_for(problem).case}-{'decode' if decode_only else 'mixed'}"
+    return Workload("gated_delta", case, timed, dtype, problem, run, inputs)
 
 
 @functools.cache

@@ -4,13 +4,16 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from moe_jax.kernels import tuned
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection, Xla
 from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels, LowRank, adapted_mlp, every_expert_mlp, expert_mlp
 from moe_jax.kernels.grouped_matmul.trial import OPERATION, TRIALS, trial_for
+from moe_jax.kernels.grouped_matmul.workload import forward_workload, in_its_class
 from moe_jax.kernels.table import kernel_class
+from moe_jax.kernels.timing import Workload
 from moe_jax.quant.packed import Matrix, Storage
 
 __all__ = ["TRIALS", "GroupedMatmul", "LowRank", "Projection", "Xla", "adapted_mlp", "every_expert_mlp", "expert_mlp"]
@@ -34,11 +37,19 @@ def problem_of(
 
 
 def choose(problem: GroupedProblem, kernels: Kernels, layout: str) -> ExpertKernels:
-    """The tuned kernel, if there is one and it may still be used, or else the default."""
-    default = kernels.pick(trial_for(problem), problem.dtype, problem)
-    found = find_tuned(problem, kernels, layout)
-    usable = found and not kernels.fault(found.backend, trial_for(problem), problem.dtype, problem)
+    """The kernel with tuned tiles, if there is one and it may still be used, or else a backend's default."""
+    trial, found = trial_for(problem), find_tuned(problem, kernels, layout)
+    default = kernels.pick(trial, problem.dtype, problem, workload_for(in_its_class(problem), kernels))
+    usable = found and not kernels.fault(found.backend, trial, problem.dtype, problem)
     return ExpertKernels(found if found and usable else default, problem, kernels)
+
+
+def workload_for(problem: GroupedProblem, kernels: Kernels, routing: str = "random") -> Workload:
+    def mlp(kernel: GroupedMatmul, *arguments: Any) -> Array:
+        # Hosts trace their candidates in any order, so the steps around the matmuls must be chosen without asking them.
+        return expert_mlp(ExpertKernels(kernel, problem, kernels.by_rules_alone()), *arguments)
+
+    return forward_workload(problem, mlp, routing)
 
 
 def tuning_key(problem: GroupedProblem, kernels: Kernels, layout: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS, einsum
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.grouped_matmul.trial import trial_for
+from moe_jax.kernels.grouped_matmul.workload import gradient_workload, in_its_class
 from moe_jax.kernels.pairing import Pairing, Tiles
 from moe_jax.quant.packed import Packed, expand
 
@@ -27,10 +28,12 @@ class ExpertKernels(NamedTuple):
 
     def backward(self, tiles: Tiles) -> GroupedMatmul:
         problem = self.problem._replace(gradient_rows=tiles.rows, fp8_activations=False)
-        return self.kernels.pick(trial_for(problem), problem.dtype, problem)
+        return self.kernels.pick(trial_for(problem), problem.dtype, problem, gradient_workload(in_its_class(problem)))
 
     def steps(self, case: str = "forward") -> permute.Permute:
-        return permute.choose(self.kernels, self.problem.dtype, case)
+        problem = self.problem
+        sizes = permute.PermuteSizes(problem.tokens, problem.top_k, problem.held, problem.slots, problem.inputs)
+        return permute.choose(self.kernels, problem.dtype, case, sizes)
 
 
 @jax.tree_util.register_dataclass

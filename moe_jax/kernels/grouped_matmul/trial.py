@@ -25,7 +25,7 @@ def shortened(size: int) -> int:
     return min(size, 2 * _EVERY_BLOCK + size % _EVERY_BLOCK)
 
 
-def random_matrix(seed: int, shape: tuple[int, ...], storage: Storage) -> Matrix:
+def random_matrix(seed: Array | int, shape: tuple[int, ...], storage: Storage) -> Matrix:
     if storage.block is not None:
         return random_packed(jax.random.key(seed), shape, storage.format, storage.block)
     return jax.random.normal(jax.random.key(seed), shape, storage.format) * shape[-1] ** -0.5
@@ -37,12 +37,15 @@ def trial_for(problem: GroupedProblem) -> Trial:
     return _trial_of(few_experts._replace(inputs=inputs, outputs=outputs))
 
 
-@functools.cache
-def _trial_of(problem: GroupedProblem) -> Trial:
+def case_of(problem: GroupedProblem) -> str:
     details = "-by-fp8" * problem.fp8_activations + "-biased" * problem.biased
     direction = f"backward{problem.gradient_rows}" if problem.gradient_rows else problem.activation
-    case = f"{problem.storage}{details}-{problem.outputs}x{problem.inputs}-{direction}"
-    return Trial(OPERATION, case, functools.partial(_run, problem), problem, problem.dtype)
+    return f"{problem.storage}{details}-{problem.outputs}x{problem.inputs}-{direction}"
+
+
+@functools.cache
+def _trial_of(problem: GroupedProblem) -> Trial:
+    return Trial(OPERATION, case_of(problem), functools.partial(_run, problem), problem, problem.dtype)
 
 
 def _run(problem: GroupedProblem, kernel: GroupedMatmul, dtype: np.dtype) -> list[Any]:

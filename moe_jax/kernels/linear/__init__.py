@@ -17,11 +17,14 @@ from moe_jax.kernels.dense import project
 from moe_jax.kernels.grouped_matmul.trial import random_matrix, shortened
 from moe_jax.kernels.permute import Permute
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import Workload, size_class, small_numbers
 from moe_jax.kernels.trust import Trial
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
 from moe_jax.quant.quantize import quantize_rows
 
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
+_MANY_TOKENS, _MOST_UNPACKED = 1024, 2**27
+_MOST_RESULTS = 2**26  # Of a call that is timed. The head has few tokens at a time.
 
 
 class DenseProblem(NamedTuple):
@@ -33,6 +36,12 @@ class DenseProblem(NamedTuple):
     dtype: str
     storage: Storage
     fp8_activations: bool = False
+
+    @property
+    def repays_unpacking(self) -> bool:
+        """Whether so many tokens meet packed weights that unpacking them once, for cuBLAS, is likely to be fastest."""
+        fits = sum(self.widths) * self.inputs <= _MOST_UNPACKED
+        return self.storage.block is not None and not self.fp8_activations and self.tokens >= _MANY_TOKENS and fits
 
 
 class DenseMatmul(Kernel):
@@ -58,7 +67,10 @@ class Xla(DenseMatmul):
     differentiable = True
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
-        return project(x, expand(weight, x.dtype), matvec=self.target.is_cpu and len(x) == 1).astype(dtype)
+        values = expand(weight, x.dtype)
+        if isinstance(weight, Packed) and not self.target.is_cpu and len(x) >= _MANY_TOKENS:
+            values = jax.lax.optimization_barrier(values)  # Or XLA would unpack them again for each tile of tokens.
+        return project(x, values, matvec=self.target.is_cpu and len(x) == 1).astype(dtype)
 
 
 def linear(
@@ -85,7 +97,7 @@ def linears(
         alike = {i: weight for i, weight in enumerate(weights) if Storage.of(weight) == storage}
         widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"
         problem = DenseProblem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
-        kernel = kernels.pick(trial_for(problem), x.dtype, problem)
+        kernel = kernels.pick(trial_for(problem), x.dtype, problem, workload_for(problem))
         rounder = permute.choose(kernels, x.dtype, "fp8") if fp8 else None
         results.update(zip(alike, multiply_each(kernel, jnp.dtype(dtype), x, [*alike.values()], rounder), strict=True))
     return [results[i] for i in range(len(weights))]
@@ -131,8 +143,29 @@ def trial_for(problem: DenseProblem) -> Trial:
 
 @functools.cache
 def _trial_of(problem: DenseProblem) -> Trial:
-    storage, widths = f"{problem.storage}{'-by-fp8' * problem.fp8_activations}", "+".join(map(str, problem.widths))
-    return Trial("linear", f"{storage}-{widths}x{problem.inputs}", functools.partial(_run_trial, problem), problem)
+    return Trial("linear", _case_of(problem), functools.partial(_run_trial, problem), problem)
+
+
+def _case_of(problem: DenseProblem) -> str:
+    widths = "+".join(map(str, problem.widths))
+    return f"{problem.storage}{'-by-fp8' * problem.fp8_activations}-{widths}x{problem.inputs}"
+
+
+def workload_for(problem: DenseProblem) -> Workload:
+    timed = size_class(problem.tokens)
+    problem = problem._replace(tokens=min(timed, max(1, _MOST_RESULTS // sum(problem.widths))))
+    rounder = permute.Xla() if problem.fp8_activations else None
+
+    def weights(seed: Array) -> list[Matrix]:
+        return [random_matrix(seed + width, (width, problem.inputs), problem.storage) for width in problem.widths]
+
+    def inputs(seed: Array) -> Array:
+        return small_numbers(seed, problem.dtype, problem.tokens, problem.inputs)
+
+    def run(kernel: DenseMatmul, weights: list[Matrix], x: Array) -> list[Array]:
+        return multiply_each(kernel, x.dtype, x, weights, rounder)
+
+    return Workload("linear", _case_of(problem), timed, problem.dtype, problem, run, inputs, weights)
 
 
 def _run_trial(problem: DenseProblem, kernel: DenseMatmul, dtype: np.dtype) -> list[Any]:

@@ -50,11 +50,16 @@ class Mosaic(DenseMatmul):
     @classmethod
     def suits(cls, problem: DenseProblem, target: Target) -> bool:
         sides = *problem.widths, problem.inputs
-        if not problem.tokens or hopper_matmul.obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides):
-            return False
+        obstacle = hopper_matmul.obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides)
+        return problem.tokens > 0 and not obstacle
+
+    @classmethod
+    def is_likely_faster(cls, problem: DenseProblem) -> bool:
+        if problem.storage.block is not None:
+            return not problem.repays_unpacking
         outputs = sum(problem.widths)
         few_long_rows = outputs < _FEWEST_PROGRAMS * SIDE and outputs * problem.inputs > _SMALL_MATRIX
-        return problem.storage.block is not None or (problem.tokens <= _MOST_PLAIN_TOKENS and not few_long_rows)
+        return problem.tokens <= _MOST_PLAIN_TOKENS and not few_long_rows
 
     @classmethod
     def default(cls, problem: DenseProblem, target: Target) -> Self:

@@ -23,9 +23,13 @@ class Native(native.VectorPath, DenseMatmul):
 
     @classmethod
     def suits(cls, problem: DenseProblem, target: Target) -> bool:
+        return problem.tokens > 0
+
+    @classmethod
+    def is_likely_faster(cls, problem: DenseProblem) -> bool:
         # XLA's bfloat16 matmul uses Intel's matrix unit where there is one, and the native kernels do not.
         plain_bfloat16 = problem.dtype == problem.storage.format == "bfloat16"
-        return problem.tokens > 0 and not (plain_bfloat16 and problem.tokens >= _ROWS_WORTH_AMX and cpu_has("amx_bf16"))
+        return not (plain_bfloat16 and problem.tokens >= _ROWS_WORTH_AMX and cpu_has("amx_bf16"))
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
         out = native.result((len(x), weight.shape[0]), dtype)

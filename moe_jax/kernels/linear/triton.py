@@ -26,6 +26,10 @@ class Triton(DenseMatmul):
         return problem.tokens > 0 and problem.storage.block is not None  # cuBLAS is faster on plain weights.
 
     @classmethod
+    def is_likely_faster(cls, problem: DenseProblem) -> bool:
+        return not problem.repays_unpacking
+
+    @classmethod
     def default(cls, problem: DenseProblem, target: Target) -> Self:
         # An MLP's programs are counted by the narrower of its two matmuls. Here there is only one.
         width = min(problem.widths)

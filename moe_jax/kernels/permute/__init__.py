@@ -4,6 +4,7 @@ Copying and summing are each other's gradients, so no float is ever scatter-adde
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.pairing import Pairing, Tiles, plan_tiles, take
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import Workload, normal, size_class, small_numbers
 from moe_jax.kernels.trust import Trial
 from moe_jax.quant.packed import Packed, expand
 from moe_jax.quant.quantize import as_packed, quantize_rows
@@ -95,9 +97,41 @@ class Xla(Permute):
         return quantize_rows(jnp.pad(rows, [(0, tiles.total_rows - len(rows)), (0, 0)]))
 
 
-def choose(kernels: Kernels, dtype: DTypeLike, case: str = "forward") -> Permute:
-    """For the methods that one of `TRIALS` tries."""
-    return kernels.pick(TRIALS[case], dtype)
+class PermuteSizes(NamedTuple):
+    """A rank holds `held` of the `slots`, and receives `tokens` rows of this `width`, with `top_k` choices each."""
+
+    tokens: int
+    top_k: int
+    held: int
+    slots: int
+    width: int
+
+
+def choose(kernels: Kernels, dtype: DTypeLike, case: str = "forward", sizes: PermuteSizes | None = None) -> Permute:
+    """For the methods that one of `TRIALS` tries. Given the `sizes` of the experts' step, it is timed on them."""
+    return kernels.pick(TRIALS[case], dtype, workload=sizes and workload_for(case, sizes, dtype))
+
+
+def workload_for(case: str, sizes: PermuteSizes, dtype: DTypeLike) -> Workload:
+    """Sorting, copying and summing, with the case's own steps between the last two."""
+    tokens, top_k, held, slots, width = sizes._replace(tokens=size_class(sizes.tokens))
+
+    def inputs(seed: Array) -> tuple[Array, Array]:
+        ids = jax.lax.top_k(normal(seed, jnp.float32, tokens, slots), top_k)[1]
+        return small_numbers(seed, dtype, tokens, width), jnp.where(ids < held, ids, -1)
+
+    def run(kernel: Permute, _: tuple, inputs: tuple[Array, Array]) -> Array:
+        (x, ids), shares = inputs, jnp.ones((tokens, top_k), jnp.float32)
+        tiles = kernel.sort(ids, held, 16)
+        # The barriers stand for the matmuls. Without them, XLA would never write the rows.
+        rows = jax.lax.optimization_barrier(kernel.spread(x, tiles.pairing))
+        if case == "training":
+            rows = jax.lax.optimization_barrier(kernel.collect_gradient(rows, tiles.pairing, shares, x)[0])
+        if case == "fp8":
+            return take(jax.lax.optimization_barrier(kernel.quantize(rows, tiles)).scales, tiles.pairing.row.max(1))
+        return kernel.collect(rows, tiles.pairing, shares)
+
+    return Workload("permute", f"{case}-{width}-top{top_k}-{held}of{slots}", tokens, dtype, None, run, inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

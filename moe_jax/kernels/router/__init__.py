@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import Workload, normal, size_class
 from moe_jax.kernels.trust import Trial
 
 MAX_EXPERTS = 1024  # The Triton kernel holds one token's scores in registers.
@@ -156,7 +157,8 @@ def route(
     A row's ids are distinct and in range whatever its logits, and ties go to the lower id.
     """
     trial = trial_for(logits.shape[1], rule, bias is not None)
-    return route_with(kernels.pick(trial, jnp.float32), rule, logits, bias, left_out)
+    workload = workload_for(trial, len(logits), logits.shape[1], rule, bias is not None)
+    return route_with(kernels.pick(trial, jnp.float32, workload=workload), rule, logits, bias, left_out)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -192,6 +194,19 @@ def trial_for(experts: int, rule: Rule, biased: bool) -> Trial:
 
     fields = "-".join(map(str, (experts, *dataclasses.astuple(rule), biased)))
     return Trial("router", fields, run, dtype="float32")
+
+
+def workload_for(trial: Trial, tokens: int, experts: int, rule: Rule, biased: bool) -> Workload:
+    tokens = size_class(tokens)
+
+    def inputs(seed: Array) -> tuple[Array, Array | None]:
+        """The logits are coarse, so that two scores either tie or differ by more than their rounding."""
+        return jnp.round(4 * normal(seed, jnp.float32, tokens, experts)) / 4, jnp.zeros(experts) if biased else None
+
+    def run(kernel: TopK, _: tuple, inputs: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        return kernel.route(*inputs, rule)
+
+    return Workload("router", trial.case, tokens, jnp.float32, None, run, inputs)
 
 
 TRIALS = {
