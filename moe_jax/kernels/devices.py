@@ -36,6 +36,11 @@ class Target(NamedTuple):
         return self.capability == 9
 
     @property
+    def cores(self) -> int:
+        """A GPU's streaming multiprocessors. An interpreter imitates an H100's."""
+        return getattr(self.device, "core_count", 132)
+
+    @property
     def mosaic_interpreter(self) -> Any:
         """The `interpret` argument of a Mosaic kernel."""
         from jax.experimental.pallas import mosaic_gpu  # It takes a second to import, and a CPU seldom needs it.

@@ -67,10 +67,10 @@ def _chosen_by(kernel: PagedAttention, variant: Variant, queries: Queries, pages
 
 
 # The trial's sequences.
-_KV_LENS: Any = np.array([150, 19, 1100, 0], np.int32)  # The third is long enough to be split among programs.
+_KV_LENS: Any = np.array([150, 19, 2600, 0], np.int32)  # The third has more segments than are merged at once.
 _DECODE, _MIXED = np.array([[1, 1, 1, 0], [11, 19, 1, 0]], np.int32)
 _MIXED_TOKENS = 40
-_WINDOW, _TOP_K = 100, 520
+_WINDOW, _WIDE_WINDOW, _TOP_K = 100, 600, 520  # Only the keys of the last two are enough to be split.
 
 
 @functools.cache
@@ -89,15 +89,17 @@ def trial_for(problem: PagedProblem) -> Trial:
 
 
 def _trial(problem: PagedProblem, kernel: PagedAttention, dtype: np.dtype) -> list[Any]:
-    """A decode step and a mixed one, whose keys are split, and a decode step too short for that."""
+    """A decode step in so few programs that one takes several segments, one too short to split, and a mixed step."""
     rng = np.random.default_rng(0)
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
     variant = Variant(problem.dim**-0.5, window, problem.value_dim, top_k)
     table, pages = _trial_cache(problem, dtype, rng)
     sinks: Any = rng.normal(size=problem.heads).astype(dtype) if problem.sinks else None
 
-    @jax.jit
-    def step(queries: Queries, pages: Pages, batch: PagedBatch) -> list[Array]:
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def step(
+        kernel: PagedAttention, variant: Variant, queries: Queries, pages: Pages, batch: PagedBatch
+    ) -> list[Array]:
         results, chosen = [], None
         if pages.index_keys is not None:
             chosen = kernel.choose_keys(queries, pages.index_keys, batch, min(_TOP_K, batch.max_length // 2))
@@ -116,8 +118,12 @@ def _trial(problem: PagedProblem, kernel: PagedAttention, dtype: np.dtype) -> li
     short = PagedBatch(table[:, : -(-100 // size)], _DECODE, np.minimum(_KV_LENS, 100), size, decode_only=True)
     mixed = PagedBatch(table, _MIXED, _KV_LENS, size, decode_only=False)
     few, many = (_trial_queries(problem, tokens, dtype, rng) for tokens in (len(_DECODE), _MIXED_TOKENS))
-    results = [step(few, pages, decode), step(few, pages, short), step(many, pages, mixed)]
-    if problem.value_dim and not problem.indexer:
+    results = [
+        step(kernel.with_few_programs(), variant._replace(window=window and _WIDE_WINDOW), few, pages, decode),
+        step(kernel, variant, few, pages, short),
+        step(kernel, variant, many, pages, mixed),
+    ]
+    if not problem.indexer:
         results.append(past(many.heads, pages, mixed))
     return results
 

@@ -83,8 +83,8 @@ class PagedProblem(NamedTuple):
 class PagedAttention(Kernel):
     """The interface of attention over pages, and of the indexer's choice of keys."""
 
-    # Whether a latent prompt should be expanded for flash attention, leaving this kernel only `attend_to_past`.
-    expands_prompts: ClassVar[bool] = False
+    # Whether flash attention is the faster way among a prompt's own tokens, leaving this kernel only `attend_to_past`.
+    flash_prompts: ClassVar[bool] = False
 
     def attend(
         self,
@@ -103,7 +103,7 @@ class PagedAttention(Kernel):
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "tokens heads"]]:
         """Attention to the tokens of earlier steps alone, and its scores' log-sum-exp.
 
-        Padding, and the tokens of a sequence that starts in this step, may get anything.
+        Padding, and tokens that see none of those, may get anything.
         """
         raise NotImplementedError
 

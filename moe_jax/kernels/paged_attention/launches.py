@@ -1,117 +1,28 @@
-"""The launches that one call of a GPU kernel takes, and what each program of them does.
+"""The launches that one call of a GPU kernel takes.
 
-A few decoding sequences would leave most of a GPU idle, so each one's keys are split among programs, and a second
-launch merges their results. In a mixed step, the prompts and the padding have a launch of their own before those two.
+With a program for each decoding sequence, a few would leave most of a GPU idle, and a long one would keep the rest
+waiting. So one launch attends to the pieces of a `WorkList`, in as many programs as the GPU runs at once, and a second
+merges each sequence's segments. In a mixed step, the prompts and the padding have a launch of their own before those.
 """
 
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU
-from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant, query_blocks
+from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant
 from moe_jax.kernels.paged_attention.interface import PagedAttention
+from moe_jax.kernels.paged_attention.work import Blocks, every_token, seeing_only_the_past, share_out, single_tokens
 
-_MAX_SPLITS = 32
-# A mixed step has room for every sequence, however few of them decode. So it is split as if a quarter did.
-_MIXED_STEP_FACTOR = 4
-
-
-class Blocks(NamedTuple):
-    """Runs of consecutive queries, each within one sequence. A block of length 0 has no work."""
-
-    sequence: Int[Array, "*blocks"]
-    first_token: Int[Array, "*blocks"]
-    first_position: Int[Array, "*blocks"]
-    length: Int[Array, "*blocks"]
-    end: Int[Array, "*blocks"]  # One past the last key that it sees. Padding tokens see none, and so get zeros.
-
-    @property
-    def size(self) -> int:
-        return self.length.shape[0]
-
-    def read(self, block: Array) -> "Blocks":
-        """One block's scalars. In a kernel, the fields are references."""
-        return Blocks._make(field[block] for field in self)
-
-    def only(self, wanted: Bool[Array, " blocks"]) -> "Blocks":
-        return self._replace(length=jnp.where(wanted, self.length, 0))
-
-
-class DecodeRows(NamedTuple):
-    """A decode step's blocks, which a kernel can work out from the batch's own arrays, with no launch before it."""
-
-    query_lens: Int[Array, " tokens"]
-    kv_lens: Int[Array, " tokens"]
-
-    @property
-    def size(self) -> int:
-        return self.kv_lens.shape[0]
-
-    def read(self, block: Array) -> Blocks:
-        end = self.kv_lens[block] * self.query_lens[block]
-        return Blocks(sequence=block, first_token=block, first_position=end - 1, length=jnp.int32(1), end=end)
-
-
-type Work = Blocks | DecodeRows
-
-
-def every_token(batch: PagedBatch, tokens: int, size: int) -> Blocks:
-    """Blocks of at most `size` tokens that cover the step, its padding included."""
-    # The padding is cut up as one more sequence, whose positions are all below zero.
-    padded = dataclasses.replace(
-        batch,
-        query_lens=jnp.append(batch.query_lens, tokens - batch.query_lens.sum()),
-        kv_lens=jnp.append(batch.kv_lens, 0),
-        decode_only=False,
-    )
-    blocks = query_blocks(padded, tokens, size)
-    sequence = jnp.minimum(blocks.sequence, len(batch.query_lens) - 1)
-    return Blocks(sequence, blocks.first_token, blocks.first_position, blocks.length, jnp.maximum(blocks.end, 0))
-
-
-def single_tokens(batch: PagedBatch) -> Blocks:
-    """A block for each sequence. Only those that add one token have work."""
-    lens = batch.query_lens
-    sequence = jnp.arange(len(lens), dtype=jnp.int32)
-    return Blocks(sequence, jnp.cumsum(lens) - lens, batch.kv_lens - 1, lens, batch.kv_lens).only(lens == 1)
-
-
-def seeing_only_the_past(blocks: Blocks, batch: PagedBatch) -> Blocks:
-    """The blocks, with their keys cut off before this step's. One that is left with no key has no work."""
-    end = jnp.minimum(blocks.end, (batch.kv_lens - batch.query_lens)[blocks.sequence])
-    return blocks._replace(end=end).only(end > 0)
-
-
-class KeySplit(NamedTuple):
-    """How a block's keys are shared among `shares` programs. Each takes at least `least`, so some may take none."""
-
-    shares: int = 1
-    least: int = 0
-
-    def steps(self, keys: Array, keys_per_step: int, share: Array) -> tuple[Array, Array]:
-        """The first step that a share takes, and how many it takes."""
-        total = _divide_up(keys, keys_per_step)
-        each = jnp.maximum(_divide_up(total, self.shares), self.least // keys_per_step)
-        return share * each, jnp.clip(total - share * each, 0, each)
-
-
-def _divide_up(x: Array, divisor: int) -> Array:
-    return lax.div(x + (divisor - 1), jnp.int32(divisor))
-
-
-def divide(x: Array, divisor: int) -> tuple[Array, Array]:
-    """`divmod` for what is never negative, which spares a kernel the correction for signs."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
+# A long sequence may have a segment in every piece. The merge loads this many together, not to wait for each in turn.
+MERGED_AT_ONCE = 8
 
 
 class PagedCall(NamedTuple):
-    """The arguments of `PagedAttention.attend`."""
+    """The arguments of `PagedAttention.attend`, or with `past_only` those of `attend_to_past`."""
 
     q: Float[Array, "tokens heads dim"]
     pages: Pages
@@ -119,6 +30,7 @@ class PagedCall(NamedTuple):
     variant: Variant
     sinks: Float[Array, " heads"] | None = None
     chosen: Int[Array, "tokens top_k"] | None = None
+    past_only: bool = False
 
     @property
     def group(self) -> int:
@@ -129,19 +41,38 @@ class PagedCall(NamedTuple):
     def value_dim(self) -> int:
         return self.variant.value_dim or self.q.shape[2]
 
+    @property
+    def reach(self) -> int:
+        """The most keys that a query can see."""
+        most = self.variant.window if self.chosen is None else self.chosen.shape[1]
+        return min(most or self.batch.max_length, self.batch.max_length)
+
+    def head_blocks(self, tile: "Tile") -> int:
+        """The programs that it takes to cover a block's heads."""
+        return self.pages.keys.shape[1] * math.ceil(self.group / tile.heads)
+
+    def narrowed(self, blocks: Blocks, tile: "Tile") -> Blocks:
+        """The blocks, with only the keys that this call reads."""
+        if self.chosen is not None:
+            return blocks._replace(end=jnp.minimum(blocks.end, self.reach))
+        blocks = blocks._replace(start=self.variant.first_key(blocks.first_position) // tile.align * tile.align)
+        return seeing_only_the_past(blocks, self.batch) if self.past_only else blocks
+
 
 class Tile(NamedTuple):
-    """A program's matrix of queries has `tokens * heads` rows: the heads that share a KV head share its loads."""
+    """A program's matrix of queries has `tokens * heads` rows: the heads that share a KV head share its loads.
+
+    It takes `keys` in each step, starting from a multiple of `align`.
+    """
 
     tokens: int
     heads: int
+    keys: int
+    align: int = 1
 
 
 class Partials(NamedTuple):
-    """A launch's results: a row for each token or, if it splits keys, for each share of each block in turn.
-
-    A share that has no keys writes a log-sum-exp of minus infinity, and no values.
-    """
+    """A launch's results: a row for each token or, if it follows a work list, for each segment."""
 
     values: Any  # [rows, heads, value_dim]
     lse: Any = None  # [rows, heads, lanes], with the log-sum-exp in the first lane; or None.
@@ -153,69 +84,69 @@ class Launches(PagedAttention):
 
     Attributes:
         least_share: The fewest keys that are worth a program of their own.
+        pieces: Those of a work list, or None for as many as fill the GPU.
     """
 
-    expands_prompts = True
+    flash_prompts = True
     lse_lanes: ClassVar[int] = 1
     least_share: int = 256
+    pieces: int | None = None
+
+    def with_few_programs(self) -> Self:
+        return dataclasses.replace(self, pieces=2)
 
     def tile(self, call: PagedCall, *, one_token: bool) -> Tile:
         raise NotImplementedError
 
-    def programs_at_once(self, call: PagedCall) -> int:
-        return PROGRAMS_TO_FILL_A_GPU
-
-    def launch(self, call: PagedCall, blocks: Work, tile: Tile, split: KeySplit, out: Partials) -> Partials:
-        """Attend. `out` has the results' shapes."""
+    def programs_per_core(self, call: PagedCall) -> int:
         raise NotImplementedError
 
-    def merge(self, shares: Partials, blocks: Work, out: Partials) -> Partials:
-        """Join each block's shares in its token's row. `out` has the results' shapes, or arrays to write into."""
+    def launch(self, call: PagedCall, tile: Tile, blocks: Blocks, by_piece: Array | None, out: Partials) -> Partials:
+        """Attend. `out` has the results' shapes.
+
+        A program takes some heads of one block. With `by_piece`, the blocks are a work list's segments, and it takes
+        those of one piece in turn.
+        """
+        raise NotImplementedError
+
+    def merge(self, segments: Partials, blocks: Blocks, by_block: Array, out: Partials) -> Partials:
+        """Join each block's segments in its token's row. `out` has the results' shapes, or arrays to write into."""
         raise NotImplementedError
 
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
-        return self._attend(PagedCall(q, pages, batch, variant, sinks, chosen), past_only=False).values
+        return self._attend(PagedCall(q, pages, batch, variant, sinks, chosen)).values
 
     def attend_to_past(self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant) -> tuple[Array, Array]:
-        values, lse = self._attend(PagedCall(q, pages, batch, variant), past_only=True)
+        values, lse = self._attend(PagedCall(q, pages, batch, variant, past_only=True))
         return values, lse[..., 0]
 
-    def _attend(self, call: PagedCall, *, past_only: bool) -> Partials:
+    def _attend(self, call: PagedCall) -> Partials:
         batch, tokens = call.batch, len(call.q)
-        out = self._shapes(call, tokens, lse=past_only)
-        if batch.decode_only and not past_only:
-            rows = DecodeRows(batch.query_lens, batch.kv_lens)
-            return self._attend_singly(call, rows, self._split(call, tokens), out)
-        if call.chosen is not None:  # No two tokens share their keys.
-            return self._attend_singly(call, every_token(batch, tokens, 1), self._split(call, tokens), out)
-
-        tile = self.tile(call, one_token=False)
-        blocks, singles = every_token(batch, tokens, tile.tokens), single_tokens(batch)
-        if past_only:
-            blocks, singles = (seeing_only_the_past(some, batch) for some in (blocks, singles))
-        split = self._split(call, math.ceil(singles.size / _MIXED_STEP_FACTOR))
-        if split.shares == 1:
-            return self.launch(call, blocks, tile, split, out)
+        one_token = batch.decode_only or call.chosen is not None  # No two tokens share their chosen keys.
+        tile, out = self.tile(call, one_token=one_token), self._shapes(call, tokens, lse=call.past_only)
+        blocks = call.narrowed(every_token(batch, tokens, tile.tokens), tile)
+        # A prompt's tokens have about as many chosen keys each, so enough of them fill the GPU evenly as they are.
+        even = call.chosen is not None and not batch.decode_only and tokens >= self._pieces(call, tile)
+        if even or call.reach < 2 * self.least_share:
+            return self.launch(call, tile, blocks, None, out)
+        if one_token:
+            return self._attend_in_pieces(call, tile, blocks, out)
         decodes = (batch.query_lens[blocks.sequence] == 1) & (blocks.end > 0)
-        prompts = self.launch(call, blocks.only(~decodes), tile, KeySplit(), out)
-        return self._attend_singly(call, singles, split, prompts)
-
-    def _attend_singly(self, call: PagedCall, blocks: Work, split: KeySplit, out: Partials) -> Partials:
-        """For blocks of one token."""
+        prompts = self.launch(call, tile, blocks.only(~decodes), None, out)
         tile = self.tile(call, one_token=True)
-        if split.shares == 1:
-            return self.launch(call, blocks, tile, split, out)
-        shares = self.launch(call, blocks, tile, split, self._shapes(call, blocks.size * split.shares, lse=True))
-        return self.merge(shares, blocks, out)
+        return self._attend_in_pieces(call, tile, call.narrowed(single_tokens(batch), tile), prompts)
 
-    def _split(self, call: PagedCall, rows: int) -> KeySplit:
-        """One that gives so many rows enough programs to fill the GPU."""
-        programs = rows * call.pages.keys.shape[1] * math.ceil(call.group / self.tile(call, one_token=True).heads)
-        reach = (call.variant.window or call.batch.max_length) if call.chosen is None else call.chosen.shape[1]
-        count = min(_MAX_SPLITS, self.programs_at_once(call) // programs, reach // self.least_share)
-        return KeySplit(count, self.least_share) if count > 1 else KeySplit()
+    def _attend_in_pieces(self, call: PagedCall, tile: Tile, blocks: Blocks, out: Partials) -> Partials:
+        """For blocks of one token."""
+        work = share_out(blocks, self._pieces(call, tile), tile.keys, self.least_share)
+        shapes = self._shapes(call, work.segments.size, lse=True)
+        return self.merge(self.launch(call, tile, work.segments, work.by_piece, shapes), blocks, work.by_block, out)
+
+    def _pieces(self, call: PagedCall, tile: Tile) -> int:
+        """All programs take equally long, so one more than the GPU runs at once would double the time."""
+        return self.pieces or max(1, self.target.cores * self.programs_per_core(call) // call.head_blocks(tile))
 
     def _shapes(self, call: PagedCall, rows: int, *, lse: bool) -> Partials:
         heads = call.q.shape[1]

@@ -9,11 +9,17 @@ sums the other half, with weights that the lead leaves in shared memory. The two
     lead     scores ─ writes weights ─ `weights_ready` ─ sums its half ─ waits ─ refills the stage
     second                             waits ─ sums its half ─ `weights_used`
 
+A program that follows a work list does all this for one segment after another, with the same buffers and barriers. So
+a segment must leave nothing behind: every copy that it starts is waited for, and so is every arrival at a barrier. It
+ends with one more turn, in which the lead hands over the softmax's divisors, and the second warpgroup answers only when
+its results have left the queries' buffer.
+
 No wgmma is left in flight: reading its accumulator waits for it, and each is read before its operands are given up.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -24,10 +30,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
+from moe_jax.kernels.devices import Target
 from moe_jax.kernels.paged_attention.batch import FP8, Variant
 from moe_jax.kernels.paged_attention.interface import NO_PEAK, PagedProblem
-from moe_jax.kernels.paged_attention.launches import Blocks, KeySplit, Launches, PagedCall, Partials, Tile, Work, divide
+from moe_jax.kernels.paged_attention.launches import MERGED_AT_ONCE, Launches, PagedCall, Partials, Tile
+from moe_jax.kernels.paged_attention.work import Blocks
 
 ROWS = KEYS = 64
 TILE_ROWS = 8  # Shared memory is laid out in tiles of this many rows, and a copy moves whole tiles.
@@ -59,15 +66,15 @@ class Mosaic(Launches):
 
     def tile(self, call: PagedCall, *, one_token: bool) -> Tile:
         heads = math.gcd(call.group, ROWS)
-        return Tile(1 if one_token else ROWS // heads, heads)
+        return Tile(1 if one_token else ROWS // heads, heads, KEYS, align=math.gcd(call.batch.page_size, KEYS))
 
-    def programs_at_once(self, call: PagedCall) -> int:
+    def programs_per_core(self, call: PagedCall) -> int:
         """A latent program takes all of a core's shared memory."""
-        return PROGRAMS_TO_FILL_A_GPU // 2 if call.pages.values is None else PROGRAMS_TO_FILL_A_GPU
+        return 1 if call.pages.values is None else 2
 
-    def launch(self, call: PagedCall, blocks: Work, tile: Tile, split: KeySplit, out: Partials) -> Partials:
-        (_, heads, dim), page_size = call.q.shape, call.batch.page_size
-        plan = _HopperPlan(tile, split, call.variant, page_size, dim)
+    def launch(self, call: PagedCall, tile: Tile, blocks: Blocks, by_piece: Array | None, out: Partials) -> Partials:
+        plan = _HopperPlan(tile, call.variant, call.batch.page_size, call.q.shape[2])
+        pieces = blocks.size if by_piece is None else len(by_piece) - 1
 
         def in_boxes(rows: jax.Array) -> jax.Array:
             return rows.reshape(-1, plan.box, *rows.shape[1:])
@@ -76,7 +83,7 @@ class Mosaic(Launches):
             functools.partial(attend, plan),
             out_type=[out],
             scratch_types=[scratch(plan, call.q.dtype, call.pages.keys.dtype)],
-            grid=(blocks.size * split.shares * (heads // tile.heads),),
+            grid=(pieces * call.head_blocks(tile),),
             grid_names=("program",),
             num_threads=plan.warpgroups,
             thread_name="warpgroup",
@@ -85,15 +92,16 @@ class Mosaic(Launches):
             kernel_name="moe_mosaic_attention",
         )(
             blocks,
+            by_piece,
             call.batch.page_table,
             call.q,
             *jax.tree.map(in_boxes, (call.pages.keys, call.pages.values)),
             call.sinks,
         )[0]
 
-    def merge(self, shares: Partials, blocks: Work, out: Partials) -> Partials:
+    def merge(self, segments: Partials, blocks: Blocks, by_block: Array, out: Partials) -> Partials:
         """A program takes one head, or two if they are narrow."""
-        _, heads, value_dim = shares.values.shape
+        _, heads, value_dim = segments.values.shape
         at_once = pl.cdiv(_THREADS, value_dim)
         kernel = functools.partial(
             plgpu.kernel,
@@ -104,10 +112,10 @@ class Mosaic(Launches):
             kernel_name="moe_mosaic_merge",
         )
         if isinstance(out.values, jax.ShapeDtypeStruct):
-            (merged,) = kernel(out_type=[jax.eval_shape(_flat, out)])(blocks, _flat(shares))
+            (merged,) = kernel(out_type=[jax.eval_shape(_flat, out)])(blocks, by_block, _flat(segments))
         else:
             refs = jax.tree.map(jax.new_ref, _flat(out))
-            kernel()(blocks, _flat(shares), refs)
+            kernel()(blocks, by_block, _flat(segments), refs)
             merged = jax.tree.map(jax.freeze, refs)
         return merged._replace(values=merged.values.reshape(out.values.shape))
 
@@ -116,7 +124,6 @@ class _HopperPlan(NamedTuple):
     """What is fixed when the kernel is compiled."""
 
     tile: Tile
-    split: KeySplit
     variant: Variant
     page_size: int
     dim: int
@@ -137,7 +144,7 @@ class _HopperPlan(NamedTuple):
     @property
     def box(self) -> int:
         """The rows of the cache that one copy moves, which all lie in one page."""
-        return math.gcd(self.page_size, KEYS)
+        return self.tile.align
 
 
 class Scratch(NamedTuple):
@@ -182,7 +189,8 @@ def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 def attend(
     plan: _HopperPlan,
-    blocks: Work,
+    blocks: Blocks,
+    by_piece: Any,
     table_ref: Any,
     q_ref: Any,
     keys_ref: Any,
@@ -193,43 +201,39 @@ def attend(
 ) -> None:
     """`keys_ref` and `values_ref` are `[boxes, box, kv_heads, dim]`."""
     heads = q_ref.shape[1]
-    share_row, head_block = divide(lax.axis_index("program"), heads // plan.tile.heads)
-    index, share = divide(share_row, plan.split.shares)
-    block = blocks.read(index)
-    start = divide(plan.variant.first_key(block.first_position), plan.box)[0] * plan.box
-    first_step, steps = plan.split.steps(block.end - start, KEYS, share)
+    piece, head_block = divide(lax.axis_index("program"), heads // plan.tile.heads)
     first_head = head_block * plan.tile.heads
-    program = _Program(
-        plan=plan,
-        smem=smem,
-        block=block,
-        first_head=first_head,
-        kv_head=divide(first_head, heads // keys_ref.shape[2])[0],
-        share=share,
-        start=start + first_step * KEYS,
-        steps=steps,
-        out_row=block.first_token if plan.split.shares == 1 else share_row,
-    )
+    kv_head = divide(first_head, heads // keys_ref.shape[2])[0]
     sources = [(keys_ref, part) for part in plan.parts]
     if values_ref is not None:
         sources.append((values_ref, plan.parts[0]))
 
-    warpgroup, has_work = lax.axis_index("warpgroup"), block.length > 0
-    pl.when(has_work & (warpgroup == 0))(lambda: program.lead(table_ref, q_ref, sources, sinks_ref, out))
+    def for_each_block(run: Callable[["_Task"], None]) -> None:
+        def take_up(index: Array) -> None:
+            block = blocks.read(index)
+            steps = divide(jnp.maximum(block.end - block.start, 0) + (KEYS - 1), KEYS)[0]
+            out_row = block.first_token if by_piece is None else index
+            pl.when(block.length > 0)(lambda: run(_Task(plan, smem, block, first_head, kv_head, steps, out_row)))
+
+        if by_piece is None:
+            take_up(piece)
+        else:
+            pl.loop(by_piece[piece], by_piece[piece + 1])(take_up)
+
+    warpgroup = lax.axis_index("warpgroup")
+    pl.when(warpgroup == 0)(lambda: for_each_block(lambda task: task.lead(table_ref, q_ref, sources, sinks_ref, out)))
     if plan.warpgroups == 2:
-        pl.when(has_work & (warpgroup == 1))(lambda: program.sum_second_half(out))
+        pl.when(warpgroup == 1)(lambda: for_each_block(lambda task: task.sum_second_half(out)))
 
 
-class _Program(NamedTuple):
-    """One program. Its row `r` is head `first_head + r % tile.heads` of the block's token `r // tile.heads`."""
+class _Task(NamedTuple):
+    """A program's work on one block. Row `r` is head `first_head + r % tile.heads` of token `r // tile.heads`."""
 
     plan: _HopperPlan
     smem: Scratch
     block: Blocks
     first_head: Array
     kv_head: Array
-    share: Array
-    start: Array  # Its first key's position.
     steps: Array
     out_row: Array
 
@@ -265,14 +269,15 @@ class _Program(NamedTuple):
         peak, total, sums = lax.fori_loop(0, self.steps, add_keys, (*self.start_softmax(sinks_ref), nothing))
 
         if out.lse is not None:
-            lse = peak / _LOG2_E + jnp.log(total) + jnp.where(self.steps > 0, 0.0, -jnp.inf)
-            smem.by_row[...] = _across(lse, LSE_LANES)
+            smem.by_row[...] = _across(peak / _LOG2_E + jnp.log(total), LSE_LANES)
             self.send(smem.by_row, out.lse, pl.ds(0, LSE_LANES))
         factor = 1 / jnp.where(total == 0, 1.0, total)
         if shared:
             smem.by_row[...] = _across(factor, LSE_LANES)
             plgpu.barrier_arrive(smem.weights_ready)
         self.send_values(0, sums, factor, out)
+        if shared:
+            plgpu.barrier_wait(smem.weights_used)
 
     def sum_second_half(self, out: Partials) -> None:
         smem = self.smem
@@ -288,6 +293,10 @@ class _Program(NamedTuple):
 
         sums = lax.fori_loop(0, self.steps, add_keys, _zeros(self.plan.parts[1].size))
         self.send_values(1, sums, next_factor(), out)
+        plgpu.barrier_arrive(smem.weights_used)
+
+    def first_key(self, step: Array) -> Array:
+        return self.block.start + step * KEYS
 
     def fetch_queries(self, q_ref: Any) -> None:
         """Rows past the block's end repeat its last token, so that no copy leaves the array."""
@@ -305,7 +314,7 @@ class _Program(NamedTuple):
         @pl.when(step < self.steps)
         def _() -> None:
             for row in range(0, KEYS, plan.box):
-                page, within = divide(jnp.minimum(self.start + step * KEYS + row, self.block.end - 1), plan.page_size)
+                page, within = divide(jnp.minimum(self.first_key(step) + row, self.block.end - 1), plan.page_size)
                 box = divide(table_ref[self.block.sequence, page] * plan.page_size + within, plan.box)[0]
                 for (ref, part), buffer in zip(sources, self.smem.stages, strict=True):
                     plgpu.copy_gmem_to_smem(
@@ -329,7 +338,7 @@ class _Program(NamedTuple):
                     wide[:, lanes] = tile.astype(jnp.float32).astype(wide.dtype)
             plgpu.commit_smem()
 
-        written = self.block.end - (self.start + step * KEYS)
+        written = self.block.end - self.first_key(step)
 
         @pl.when(written < KEYS)
         def _() -> None:
@@ -349,7 +358,7 @@ class _Program(NamedTuple):
             return scores[...]
 
         scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, KEYS), jnp.float32))
-        key = self.start + step * KEYS + _index(KEYS, 1)
+        key = self.first_key(step) + _index(KEYS, 1)
         query = self.block.first_position
         if self.plan.tile.tokens > 1:
             query += divide(_index(KEYS, 0), self.plan.tile.heads)[0]
@@ -357,22 +366,21 @@ class _Program(NamedTuple):
         return jnp.where(visible, scores * (self.plan.variant.scale * _LOG2_E), -jnp.inf)
 
     def start_softmax(self, sinks_ref: Any) -> tuple[Array, Array]:
-        """Each row's peak and total before any key. A sink is a first key with no value, in the first share only."""
+        """Each row's peak and total before any key. A sink is a key with no value, in a first segment only."""
         peak, total = _zeros(LSE_LANES) + NO_PEAK, _zeros(LSE_LANES)
         if sinks_ref is not None:
             member = divide(_index(LSE_LANES, 0), self.plan.tile.heads)[1]
+            is_first = self.block.start <= self.plan.variant.first_key(self.block.first_position)
             for i in range(self.plan.tile.heads):
                 sink = sinks_ref[self.first_head + i].astype(jnp.float32) * _LOG2_E
-                peak = jnp.where(member == i, jnp.where(self.share == 0, sink, NO_PEAK), peak)
+                peak = jnp.where(member == i, jnp.where(is_first, sink, NO_PEAK), peak)
             total += 1
         return peak.max(1), total.max(1)
 
     def send_values(self, part: int, sums: Array, factor: Array, out: Partials) -> None:
-        @pl.when((self.steps > 0) | (self.plan.split.shares == 1))
-        def _() -> None:
-            buffer = self.smem.q[part]
-            buffer[...] = (sums * _across(factor, sums.shape[1])).astype(buffer.dtype)
-            self.send(buffer, out.values, self.plan.parts[part])
+        buffer = self.smem.q[part]
+        buffer[...] = (sums * _across(factor, sums.shape[1])).astype(buffer.dtype)
+        self.send(buffer, out.values, self.plan.parts[part])
 
     def send(self, buffer: Any, out_ref: Any, lanes: Any) -> None:
         """Copy out the rows of the block's own tokens. Those after them belong to other programs."""
@@ -385,6 +393,11 @@ class _Program(NamedTuple):
             plgpu.copy_smem_to_gmem(buffer.at[pl.ds(offset * heads, heads)], target)
 
         plgpu.wait_smem_to_gmem(0)
+
+
+def divide(x: Array, divisor: int) -> tuple[Array, Array]:
+    """`divmod` for what is never negative, which spares a kernel the correction for signs."""
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
 def _add_values(sums: Array, decay: Array, weights: Any, values: Any) -> Array:
@@ -414,38 +427,42 @@ def _flat(attended: Partials) -> Partials:
     return attended._replace(values=attended.values.reshape(len(attended.values), -1))
 
 
-def _merge(blocks: Work, shares: Partials, out: Partials, *, heads: int, value_dim: int) -> None:
-    index, head_block = divide(lax.axis_index("program"), shares.lse.shape[1] // heads)
-    count, width = shares.values.shape[0] // blocks.size, heads * value_dim
-    first_row, first_head, lanes = index * count, head_block * heads, pl.ds(head_block * width, width)
-    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
-    block = blocks.read(index)
+def _merge(blocks: Blocks, by_block: Any, segments: Partials, out: Partials, *, heads: int, value_dim: int) -> None:
+    """An online softmax, in which a segment's log-sum-exp is its score, and its result is its value."""
+    index, head_block = divide(lax.axis_index("program"), segments.lse.shape[1] // heads)
+    width, first_head = heads * value_dim, head_block * heads
+    lanes, layout = pl.ds(head_block * width, width), plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
+    first, stop, token = by_block[index], by_block[index + 1], blocks.first_token[index]
 
-    def lse_of(share: Array, head: int) -> Array:
-        return shares.lse[first_row + share, first_head + head, 0]
+    def by_lane(by_head: list[Array]) -> Array:
+        if heads == 1:
+            return by_head[0]
+        return jnp.where(plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout) < value_dim, *by_head)
 
-    @pl.when(block.length > 0)
+    def add_segments(turn: Array, carry: tuple[list[Array], list[Array], Array]) -> tuple:
+        old_peaks, totals, sums = carry
+        # Past the block's last segment, that one is read again and given no weight.
+        places = [first + turn * MERGED_AT_ONCE + i for i in range(MERGED_AT_ONCE)]
+        rows = [jnp.minimum(place, stop - 1) for place in places]
+        values = [plgpu.load(segments.values.at[row, lanes], layout=layout, optimized=False) for row in rows]
+        lses = [[segments.lse[row, first_head + head, 0] for row in rows] for head in range(heads)]
+        peaks = [functools.reduce(jnp.maximum, own, old) for own, old in zip(lses, old_peaks, strict=True)]
+        decays = [jnp.exp(old - peak) for old, peak in zip(old_peaks, peaks, strict=True)]
+        totals, sums = [total * decay for total, decay in zip(totals, decays, strict=True)], sums * by_lane(decays)
+        for i, place in enumerate(places):
+            weights = [jnp.where(place < stop, jnp.exp(lses[head][i] - peaks[head]), 0.0) for head in range(heads)]
+            totals = [total + weight for total, weight in zip(totals, weights, strict=True)]
+            sums += by_lane(weights) * values[i].astype(jnp.float32)
+        return peaks, totals, sums
+
+    @pl.when(blocks.length[index] > 0)
     def _() -> None:
-        # The shares that have keys come first. The others' values were never written, and are not read.
-        live = lax.fori_loop(0, count, lambda i, n: n + (lse_of(i, 0) != -jnp.inf).astype(jnp.int32), jnp.int32(0))
-
-        def whole_lse(head: int) -> Array:
-            peak = lax.fori_loop(0, live, lambda i, peak: jnp.maximum(peak, lse_of(i, head)), jnp.float32(NO_PEAK))
-            total = lax.fori_loop(0, live, lambda i, total: total + jnp.exp(lse_of(i, head) - peak), jnp.float32(0))
-            return peak + jnp.log(total)
-
-        wholes = [whole_lse(head) for head in range(heads)]
-
-        def add_share(share: Array, sums: Array) -> Array:
-            weight, *second = (jnp.exp(lse_of(share, head) - whole) for head, whole in enumerate(wholes))
-            if second:
-                lane = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout)
-                weight = jnp.where(lane < value_dim, weight, second[0])
-            values = plgpu.load(shares.values.at[first_row + share, lanes], layout=layout, optimized=False)
-            return sums + weight * values.astype(jnp.float32)
-
-        sums = lax.fori_loop(0, live, add_share, plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout))
-        out.values[block.first_token, lanes] = sums.astype(out.values.dtype)
+        turns = divide(stop - first + (MERGED_AT_ONCE - 1), MERGED_AT_ONCE)[0]
+        zeros = plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout)
+        nothing = [jnp.float32(NO_PEAK)] * heads, [jnp.float32(0)] * heads, zeros
+        peaks, totals, sums = lax.fori_loop(0, turns, add_segments, nothing)
+        factors = [1 / jnp.where(total == 0, 1.0, total) for total in totals]
+        out.values[token, lanes] = (sums * by_lane(factors)).astype(out.values.dtype)
         if out.lse is not None:
-            for head, whole in enumerate(wholes):
-                out.lse[block.first_token, first_head + head, 0] = whole
+            for head in range(heads):
+                out.lse[token, first_head + head, 0] = peaks[head] + jnp.log(totals[head])

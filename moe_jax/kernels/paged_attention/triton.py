@@ -1,4 +1,4 @@
-"""Paged attention in Triton, where one program serves one block of queries under one KV head; and the indexer.
+"""Paged attention in Triton, where a program serves blocks of queries under one KV head; and the indexer.
 
 The indexer sorts nothing. One kernel scores the keys. Another finds each token's `top_k`th score by counting, and then
 keeps what reaches it.
@@ -16,16 +16,8 @@ from jaxtyping import Array, Int
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
 from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Queries, slice_tokens
 from moe_jax.kernels.paged_attention.interface import NO_PEAK, PagedProblem
-from moe_jax.kernels.paged_attention.launches import (
-    DecodeRows,
-    KeySplit,
-    Launches,
-    PagedCall,
-    Partials,
-    Tile,
-    Work,
-    every_token,
-)
+from moe_jax.kernels.paged_attention.launches import MERGED_AT_ONCE, Launches, PagedCall, Partials, Tile
+from moe_jax.kernels.paged_attention.work import Blocks, every_token
 from moe_jax.kernels.triton_calls import (
     MIN_SIDE,
     InPlace,
@@ -44,7 +36,8 @@ from moe_jax.kernels.triton_calls import (
 
 SCORES_AT_ONCE = 2**26  # 256 MiB. A step whose indexer would need more takes its tokens in several rounds.
 _LEAST_SCORED = 1024  # The fewest keys that are worth a program of their own, when they are only scored.
-_MERGED_AT_ONCE = 4096  # Values, by one program.
+_MERGED_LANES = 1024  # Of one program, over all its heads.
+_MERGED_AT_ONCE = tl.constexpr(MERGED_AT_ONCE)
 _COUNTED_AT_ONCE, _LOWEST, _NO_PEAK = tl.constexpr(2048), tl.constexpr(-(2**31)), tl.constexpr(NO_PEAK)
 
 
@@ -58,10 +51,7 @@ class _TileSizes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _PagedPlan:
-    """A program takes a `Tile` of queries through its share of a `KeySplit` of their keys, `keys` at a time.
-
-    A `window` or a `top_k` of 0 is none.
-    """
+    """A program takes a `Tile` of queries through their keys. A `window` or a `top_k` of 0 is none."""
 
     heads: int
     kv_heads: int
@@ -70,8 +60,6 @@ class _PagedPlan:
     table_width: int
     tile_tokens: int
     tile_heads: int
-    shares: int
-    least_share: int
     keys: int
     top_k: int
     value_dim: int = 0
@@ -112,31 +100,36 @@ class Triton(Launches):
         )  # FP8 is widened in registers.
 
     def tile(self, call: PagedCall, *, one_token: bool) -> Tile:
-        rows = self._sizes(call).rows
+        rows, keys, _ = self._sizes(call)
         heads = min(power_of_two(call.group), rows)
-        return Tile(1, max(heads, MIN_SIDE)) if one_token else Tile(rows // heads, heads)
+        return Tile(1, max(heads, MIN_SIDE), keys) if one_token else Tile(rows // heads, heads, keys)
 
-    def launch(self, call: PagedCall, blocks: Work, tile: Tile, split: KeySplit, out: Partials) -> Partials:
-        sizes, (q, pages, batch, variant, sinks, chosen) = self._sizes(call), call
+    def programs_per_core(self, call: PagedCall) -> int:
+        """With `keys_first`, a program takes most of a core's shared memory."""
+        return 1 if self.keys_first else 2
+
+    def launch(self, call: PagedCall, tile: Tile, blocks: Blocks, by_piece: Array | None, out: Partials) -> Partials:
+        q, pages, batch, variant, sinks, chosen, _ = call
         plan = _PagedPlan(
-            *(q.shape[1], pages.keys.shape[1], q.shape[2], batch.page_size, batch.page_table.shape[1], *tile, *split),
-            keys=sizes.keys,
+            *(q.shape[1], pages.keys.shape[1], q.shape[2], batch.page_size, batch.page_table.shape[1]),
+            *(tile.tokens, tile.heads, tile.keys),
             top_k=0 if chosen is None else chosen.shape[1],
             value_dim=call.value_dim,
             window=variant.window or 0,
             scale=float(variant.scale),
             keys_first=self.keys_first,
         )
-        grid = blocks.size * split.shares, plan.kv_heads, triton.cdiv(call.group, tile.heads)
-        operands = tuple(blocks), batch.page_table, q, pages.keys, pages.values, sinks, chosen, *out, plan
-        return Partials(*launch(moe_paged_attention, grid, self.target, *operands, warps=sizes.warps, stages=2))
+        pieces = blocks.size if by_piece is None else len(by_piece) - 1
+        grid, warps = (pieces * call.head_blocks(tile),), self._sizes(call).warps
+        operands = tuple(blocks), by_piece, batch.page_table, q, pages.keys, pages.values, sinks, chosen, *out, plan
+        return Partials(*launch(moe_paged_attention, grid, self.target, *operands, warps=warps, stages=2))
 
-    def merge(self, shares: Partials, blocks: Work, out: Partials) -> Partials:
-        rows, heads, value_dim = shares.values.shape
-        at_once = min(power_of_two(heads), max(1, _MERGED_AT_ONCE // power_of_two(value_dim)))
+    def merge(self, segments: Partials, blocks: Blocks, by_block: Array, out: Partials) -> Partials:
+        _, heads, value_dim = segments.values.shape
+        at_once = min(power_of_two(heads), max(1, _MERGED_LANES // power_of_two(value_dim)))
         results = out if isinstance(out.values, jax.ShapeDtypeStruct) else jax.tree.map(InPlace, out)
-        operands = tuple(blocks), *shares, *results, rows // blocks.size, heads, at_once, value_dim
-        return Partials(*launch(moe_merge_shares, (blocks.size, triton.cdiv(heads, at_once)), self.target, *operands))
+        operands = tuple(blocks), by_block, *segments, *results, heads, at_once, value_dim
+        return Partials(*launch(moe_merge_segments, (blocks.size, triton.cdiv(heads, at_once)), self.target, *operands))
 
     def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
         tokens, at_once = len(queries.heads), max(1, SCORES_AT_ONCE // batch.max_length)
@@ -146,7 +139,7 @@ class Triton(Launches):
             part = batch if count == tokens else slice_tokens(batch, first, first + count)
             ranks = self._score(queries, index_keys, part, range(first, first + count), top_k, chosen)
             out = jax.ShapeDtypeStruct((tokens, top_k), jnp.int32) if chosen is None else InPlace(chosen)
-            operands = tuple(_blocks(part, count, 1)), ranks, jnp.array([first]), out, batch.max_length, top_k
+            operands = tuple(every_token(part, count, 1)), ranks, jnp.array([first]), out, batch.max_length, top_k
             (chosen,) = launch(moe_select_keys, (count,), self.target, *operands, warps=8)
         return chosen
 
@@ -161,45 +154,28 @@ class Triton(Launches):
         _, heads, dim = queries.index_heads.shape
         columns, keys = (16, 16) if queries.index_heads.dtype == jnp.float32 else (128, 64)
         head_lanes = power_of_two(heads, MIN_SIDE)
-        tile = Tile(1 if batch.decode_only else max(1, columns // head_lanes), head_lanes)
-        blocks = _blocks(batch, len(tokens), tile.tokens)
+        tile_tokens = 1 if batch.decode_only else max(1, columns // head_lanes)
+        blocks = every_token(batch, len(tokens), tile_tokens)
         # Sequences differ in length, so there are several programs for each that a GPU runs at once.
         shares = min(
             triton.cdiv(16 * PROGRAMS_TO_FILL_A_GPU, blocks.size), triton.cdiv(batch.max_length, _LEAST_SCORED)
         )
         plan = _PagedPlan(
-            heads, 1, dim, batch.page_size, batch.page_table.shape[1], *tile, shares, _LEAST_SCORED, keys, top_k
+            heads, 1, dim, batch.page_size, batch.page_table.shape[1], tile_tokens, head_lanes, keys, top_k
         )
         inputs = batch.page_table, queries.index_heads, queries.index_weights, index_keys, jnp.array([tokens.start])
         out = jax.ShapeDtypeStruct((len(tokens), batch.max_length), jnp.int32)
-        return launch(
-            moe_score_keys, (blocks.size, shares), self.target, after, tuple(blocks), *inputs, out, plan, stages=2
-        )[0]
-
-
-def _blocks(batch: PagedBatch, tokens: int, size: int) -> Work:
-    return DecodeRows(batch.query_lens, batch.kv_lens) if batch.decode_only else every_token(batch, tokens, size)
+        operands = after, tuple(blocks), *inputs, out, plan, shares, _LEAST_SCORED // keys
+        return launch(moe_score_keys, (blocks.size, shares), self.target, *operands, stages=2)[0]
 
 
 @triton.jit
 def _read_block(blocks: tl.tuple, index: tl.tensor) -> tuple:
-    """The fields of `Blocks`, from its arrays or from those of `DecodeRows`."""
-    if len(blocks) == 2:
-        end = tl.load(blocks[0] + index) * tl.load(blocks[1] + index)
-        fields = index, index, end - 1, tl.full([], 1, tl.int32), end
-    else:
-        sequences, first_tokens, first_positions, lengths, ends = blocks
-        sequence, token = tl.load(sequences + index), tl.load(first_tokens + index)
-        fields = sequence, token, tl.load(first_positions + index), tl.load(lengths + index), tl.load(ends + index)
-    return fields
-
-
-@triton.jit
-def _own_steps(keys: tl.tensor, share: tl.tensor, plan: tl.constexpr) -> tuple:
-    """As `KeySplit.steps`."""
-    total = tl.cdiv(keys, plan.keys)
-    each = tl.maximum(tl.cdiv(total, plan.shares), plan.least_share // plan.keys)
-    return share * each, tl.minimum(tl.maximum(total - share * each, 0), each)
+    """As `Blocks.read`."""
+    sequences, first_tokens, first_positions, lengths, starts, ends = blocks
+    sequence, token = tl.load(sequences + index), tl.load(first_tokens + index)
+    position, length = tl.load(first_positions + index), tl.load(lengths + index)
+    return sequence, token, position, length, tl.load(starts + index), tl.load(ends + index)
 
 
 @triton.jit
@@ -236,6 +212,7 @@ def _add_scores(scores: tl.tensor, q: tl.tensor, k: tl.tensor, plan: tl.constexp
 @triton.jit
 def moe_paged_attention(
     blocks: tl.tuple,
+    by_piece: Pointer,
     table: Pointer,
     queries: Pointer,
     keys: Pointer,
@@ -247,31 +224,39 @@ def moe_paged_attention(
     plan: tl.constexpr,
 ) -> None:
     """A latent key of 512 + 64 lanes is taken in two parts, of which the first is also the value."""
-    program, kv_head, share = tl.program_id(0), tl.program_id(1), tl.program_id(0) % plan.shares
-    sequence, first_token, first_position, length, end = _read_block(blocks, program // plan.shares)
     key_axis: tl.constexpr = 0 if plan.keys_first else 1
     dtype: tl.constexpr = queries.dtype.element_ty
-    if length > 0:
+    group: tl.constexpr = plan.heads // plan.kv_heads
+    group_tiles: tl.constexpr = (group + plan.tile_heads - 1) // plan.tile_heads
+    # Neighbouring programs take the same keys for other heads, and so find them in the L2 cache.
+    piece, head_block = (
+        tl.program_id(0) // (plan.kv_heads * group_tiles),
+        tl.program_id(0) % (plan.kv_heads * group_tiles),
+    )
+    kv_head, first_member = head_block // group_tiles, head_block % group_tiles * plan.tile_heads
+    if by_piece is None:  # The program's own block, if that has any work.
+        first, stop = piece, piece + tl.minimum(_read_block(blocks, piece)[3], 1)
+    else:
+        first, stop = tl.load(by_piece + piece), tl.load(by_piece + piece + 1)
+    for index in tl.range(first, stop, disable_licm=True):
+        sequence, first_token, first_position, length, start, end = _read_block(blocks, index)
         place = tl.arange(0, plan.tile_tokens * plan.tile_heads)
-        offset, member = place // plan.tile_heads, tl.program_id(2) * plan.tile_heads + place % plan.tile_heads
-        head = kv_head * (plan.heads // plan.kv_heads) + member
-        real = (offset < length) & (member < plan.heads // plan.kv_heads)
-        start = tl.maximum(first_position - (plan.window - 1), 0) if plan.window else 0
-        if chosen is not None:
-            end = tl.minimum(end, plan.top_k)
-        first_step, steps = _own_steps(end - start, share, plan)
-
+        offset, member = place // plan.tile_heads, first_member + place % plan.tile_heads
+        head, real = kv_head * group + member, (offset < length) & (member < group)
         query_rows = (first_token + offset) * plan.heads + head
-        q = _load_heads(queries, query_rows, real & (steps > 0), 0, plan.value_dim, plan.dim, dtype)
+        q = _load_heads(queries, query_rows, real & (end > start), 0, plan.value_dim, plan.dim, dtype)
         if plan.dim > plan.value_dim:
-            rest_of_q = _load_heads(queries, query_rows, real & (steps > 0), plan.value_dim, plan.dim, plan.dim, dtype)
+            rest_of_q = _load_heads(
+                queries, query_rows, real & (end > start), plan.value_dim, plan.dim, plan.dim, dtype
+            )
         peak, total = tl.full(place.shape, _NO_PEAK, tl.float32), tl.zeros(place.shape, tl.float32)
-        if sinks is not None:  # A sink is a first key with no value. It counts in the first share only.
-            peak = tl.where(share == 0, tl.load(sinks + head, mask=real, other=0).to(tl.float32), peak)
+        if sinks is not None:  # A sink is a first key with no value. It counts in a first segment only.
+            first_key = tl.maximum(first_position - (plan.window - 1), 0) if plan.window else 0
+            peak = tl.where(start <= first_key, tl.load(sinks + head, mask=real, other=0).to(tl.float32), peak)
             total += 1
         sums = tl.zeros([q.shape[1], q.shape[0]] if plan.keys_first else q.shape, tl.float32)
         # With wgmma, what the compiler would hoist out of this loop takes more registers than there are.
-        for step in tl.range(first_step, first_step + steps, disable_licm=plan.keys_first):
+        for step in tl.range(0, tl.cdiv(end - start, plan.keys), disable_licm=plan.keys_first):
             position = start + step * plan.keys + tl.arange(0, plan.keys)
             written = position < end
             if chosen is not None:
@@ -294,38 +279,40 @@ def moe_paged_attention(
             sums = dot(tl.trans(v), weights.to(dtype), sums) if plan.keys_first else dot(weights.to(dtype), v, sums)
 
         result = (sums / tl.expand_dims(tl.where(total == 0, 1.0, total), key_axis)).to(dtype)
-        out_rows = query_rows if plan.shares == 1 else (program + offset) * plan.heads + head
-        has_values = real if plan.shares == 1 else real & (steps > 0)
         result = tl.trans(result) if plan.keys_first else result
-        store_rows(out, out_rows, has_values, lanes_of(plan.value_dim), plan.value_dim, result)
+        out_rows = query_rows if by_piece is None else (index + offset) * plan.heads + head
+        store_rows(out, out_rows, real, lanes_of(plan.value_dim), plan.value_dim, result)
         if lse_out is not None:
-            tl.store(lse_out + out_rows, tl.where(steps > 0, peak + tl.log(total), -float("inf")), mask=real)
+            tl.store(lse_out + out_rows, peak + tl.log(total), mask=real)
 
 
 @triton.jit
-def moe_merge_shares(
+def moe_merge_segments(
     blocks: tl.tuple,
-    share_values: Pointer,
-    share_lses: Pointer,
+    by_block: Pointer,
+    segment_values: Pointer,
+    segment_lses: Pointer,
     out: Pointer,
     lse_out: Pointer,
-    shares: tl.constexpr,
     heads: tl.constexpr,
     heads_at_once: tl.constexpr,
     value_dim: tl.constexpr,
 ) -> None:
-    """A share's log-sum-exp is its score, and its result is its value. Shares with no keys are not read."""
-    _, token, _, length, _ = _read_block(blocks, tl.program_id(0))
+    """An online softmax, in which a segment's log-sum-exp is its score, and its result is its value."""
+    _, token, _, length, _, _ = _read_block(blocks, tl.program_id(0))
     if length > 0:
         head, lane = tl.program_id(1) * heads_at_once + tl.arange(0, heads_at_once), lanes_of(value_dim)
         peak, total = tl.full(head.shape, _NO_PEAK, tl.float32), tl.zeros(head.shape, tl.float32)
         sums = tl.zeros([heads_at_once, lane.shape[0]], tl.float32)
-        for share in range(shares):
-            rows = (tl.program_id(0) * shares + share) * heads + head
-            lse = tl.load(share_lses + rows, mask=head < heads, other=-float("inf"))
-            weight, decay, peak, total = add_to_softmax(lse[:, None], peak, total, 1)
-            values = load_rows(share_values, rows, lse != -float("inf"), lane, value_dim)
-            sums = sums * decay[:, None] + weight * values.to(tl.float32)
+        stop = tl.load(by_block + tl.program_id(0) + 1)
+        for first in range(tl.load(by_block + tl.program_id(0)), stop, _MERGED_AT_ONCE):
+            segment = first + tl.arange(0, _MERGED_AT_ONCE)[:, None]
+            rows, real = segment * heads + head[None, :], (segment < stop) & (head < heads)[None, :]
+            lse = tl.load(segment_lses + rows, mask=real, other=-float("inf"))
+            places = segment_values + rows.to(tl.int64)[:, :, None] * value_dim + lane[None, None, :]
+            values = tl.load(places, mask=real[:, :, None] & (lane < value_dim)[None, None, :], other=0)
+            weights, decay, peak, total = add_to_softmax(lse, peak, total, 0)
+            sums = sums * decay[:, None] + tl.sum(weights[:, :, None] * values.to(tl.float32), 0)
         result = sums / tl.where(total == 0, 1.0, total)[:, None]
         store_rows(out, token * heads + head, head < heads, lane, value_dim, result)
         if lse_out is not None:
@@ -343,9 +330,14 @@ def moe_score_keys(
     tokens_before: Pointer,
     ranks: Pointer,
     plan: tl.constexpr,
+    shares: tl.constexpr,
+    least_steps: tl.constexpr,
 ) -> None:
-    sequence, first_token, _, length, end = _read_block(blocks, tl.program_id(0))
-    first_step, steps = _own_steps(end, tl.program_id(1), plan)
+    """A block's keys are divided among `shares` programs. Each takes at least `least_steps`, so some may take none."""
+    sequence, first_token, _, length, _, end = _read_block(blocks, tl.program_id(0))
+    each = tl.maximum(tl.cdiv(tl.cdiv(end, plan.keys), shares), least_steps)
+    first_step = tl.program_id(1) * each
+    steps = tl.minimum(tl.cdiv(end, plan.keys) - first_step, each)
     if (end > plan.top_k) & (steps > 0):  # With no more keys than `top_k`, there is nothing to choose.
         place, own = tl.arange(0, plan.tile_tokens * plan.tile_heads), tl.arange(0, plan.tile_tokens)
         offset, head = place // plan.tile_heads, place % plan.tile_heads
@@ -394,7 +386,7 @@ def moe_select_keys(
     max_length: tl.constexpr,
     top_k: tl.constexpr,
 ) -> None:
-    row, end = tl.program_id(0).to(tl.int64), _read_block(blocks, tl.program_id(0))[4]
+    row, end = tl.program_id(0).to(tl.int64), _read_block(blocks, tl.program_id(0))[5]
     ranks, chosen = all_ranks + row * max_length, out + (tl.load(tokens_before) + row) * top_k
     if end <= top_k:
         place = lanes_of(top_k)

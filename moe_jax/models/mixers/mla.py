@@ -93,7 +93,7 @@ class LatentAttention(SoftmaxAttention):
             if not context.batch.decode_only and queries.chosen is None:
                 problem = PagedProblem.of(queries, seen, context.batch, variant, None)
                 kernel = paged_attention.choose(problem, kernels)
-                if kernel.expands_prompts:
+                if kernel.flash_prompts:
                     return self._mix_prompts(kernel, projection, context, queries.heads, seen, kv_up)
         elif queries.chosen is not None:
             projection = Xla()  # Only the reference is differentiable.
