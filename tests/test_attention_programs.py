@@ -2,15 +2,20 @@
 
 import dataclasses
 import functools
+import math
+import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from benchmarks.layer_costs import glue_bytes
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
-from moe_jax.kernels.paged_attention import PagedBatch, Pages
+from moe_jax.kernels import table
+from moe_jax.kernels.paged_attention import PagedBatch, Pages, mosaic, triton
 from moe_jax.kernels.paged_attention.triton import SCORES_AT_ONCE
 from moe_jax.models.mixers.context import Paged
 from moe_jax.moe.runtime import Runtime
@@ -27,12 +32,14 @@ ROWS = CACHED + 3 * PAGE  # Mosaic dumps a kernel only the first time that a pro
 DECODE, PREFILL = SEQUENCES, 2048
 
 
-def compile_attention(model, tokens, gpu="h100", stored="bfloat16", dtype="bfloat16"):
-    """What each rank runs under attention DP. A step of at most `SEQUENCES` tokens only decodes."""
+def compile_attention(
+    model, tokens, gpu="h100", stored="bfloat16", dtype="bfloat16", sequences=SEQUENCES, kernels="auto"
+):
+    """What each rank runs under attention DP. A step of at most `sequences` tokens only decodes."""
     layout, dtype = on_absent_gpus(as_layout("single"), GPUS[gpu]), jnp.dtype(dtype)
     config = dataclasses.replace(open_source(model).config, num_layers=1)
-    attention = place(skeleton(config, Runtime(layout, dtype, dtype, "auto", "auto", 16_384))).layers[0].attention
-    ints, sequences = functools.partial(array, dtype=jnp.int32), min(tokens, SEQUENCES)
+    attention = place(skeleton(config, Runtime(layout, dtype, dtype, kernels, "auto", 16_384))).layers[0].attention
+    ints, sequences = functools.partial(array, dtype=jnp.int32), min(tokens, sequences)
     batch = PagedBatch(ints(sequences, CACHED // PAGE), ints(sequences), ints(sequences), PAGE, tokens == sequences)
     fields = config.states[0].fields
     pages = Pages(**{name: array(ROWS, *row, dtype=jnp.dtype(stored)) for name, row in fields.items()})
@@ -50,10 +57,77 @@ def ptx_of(program, name):
     return found
 
 
+def own_launches(program):
+    """Without those that make the work list, which have only integers. A step's layers share those."""
+    return [one for one in read_costs(program.text, 1, 1).launches if re.search(r"f\d+\[", one.instruction.shape)]
+
+
 def test_grouped_decode_takes_five_launches():
     program = compile_attention("qwen3-30b-a3b", DECODE)
     assert_no_spills(program, "cache_write", "mosaic_attention")
-    assert len(read_costs(program.text, 1, 1).launches) <= 5
+    assert len(own_launches(program)) <= 5
+    assert len(read_costs(program.text, 1, 1).launches) <= 5 + 10
+    assert program.count("while") == program.count("conditional") == 0
+
+
+MIXES = {
+    "one long": [32_768] + [256] * 63,
+    "long in the middle": [256] * 30 + [32_768] + [256] * 33,
+    "one alone": [65_536] + [0] * 63,
+    "equal": [4096] * 64,
+    "rising": [1 + 131 * i for i in range(64)],
+    "a few long among tiny": [20_000, *[3] * 15] * 4,
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "choice", "head_blocks"),
+    [
+        ("qwen3-30b-a3b", "mosaic", 4),
+        ("kimi-k2.5", "mosaic", 1),
+        extra("qwen3-30b-a3b", "triton", 4),
+        extra("kimi-k2.5", "triton", 2),
+    ],
+)
+def test_no_program_of_decode_attention_gets_much_more_than_the_mean_work(model, choice, head_blocks, monkeypatch):
+    """The grid is the compiled kernel's. What that kernel would be given is then computed on the CPU."""
+    kind, calls = table.kernel_class("paged_attention", choice), []
+    monkeypatch.setattr(kind, "attend", lambda *args, original=kind.attend: calls.append(args) or original(*args))
+    launcher, name = (mosaic.plgpu, "kernel") if choice == "mosaic" else (triton, "launch")
+    monkeypatch.setattr(launcher, name, spy := mock.Mock(wraps=getattr(launcher, name)))
+    assert_no_spills(compile_attention(model, 64, sequences=64, kernels=f"auto,paged_attention={choice}"))
+    if choice == "mosaic":
+        (grid,) = (one.kwargs["grid"] for one in spy.mock_calls if one.kwargs["kernel_name"] == "moe_mosaic_attention")
+    else:
+        (grid,) = (one.args[1] for one in spy.mock_calls if one.args[0] is triton.moe_paged_attention)
+    assert math.prod(grid) % GPUS["h100"].cores == 0
+
+    kernel, q, pages, batch, variant, *_ = calls[0]
+    q, pages = jax.tree.map(lambda x: array(*x.shape, dtype=x.dtype), (q, pages))
+    monkeypatch.setattr(kind, "launch", launch := mock.Mock())
+    monkeypatch.setattr(kind, "merge", mock.Mock())
+    for mix, lengths in MIXES.items():
+        lens = np.int32(lengths)
+        batch = PagedBatch(array(*batch.page_table.shape), np.minimum(lens, 1), lens, PAGE, True)
+        kernel.attend(q, pages, batch, variant, None, None)
+        _, _, segments, by_piece, _ = launch.call_args.args
+        keys = [part.sum() for part in np.split(np.asarray(segments.end - segments.start), np.asarray(by_piece))[1:-1]]
+        assert (len(keys) * head_blocks, sum(keys)) == (math.prod(grid), sum(lengths))
+        print(mix, ratio := max(keys) / np.mean(keys))
+        assert ratio <= 1.3, mix
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "flash"),
+    [("qwen3-30b-a3b", PREFILL, True), ("qwen3-30b-a3b", 512, False), extra("gpt-oss-120b", PREFILL, False)],
+)
+def test_grouped_prompts_use_the_flash_kernel_unless_the_step_or_the_window_is_small(model, tokens, flash):
+    program = compile_attention(model, tokens)
+    assert_no_spills(program, "mosaic_attention")
+    assert ("flash_attention_sm90" in {kernel.name for kernel in program.kernels}) == flash
+    assert program.count("while") == program.count("sort") == program.count("conditional") == 0
+    print(glue := sum(map(glue_bytes, read_costs(program.text, 1, 1).launches)))
+    assert glue <= 4.5 * tokens * 32 * 128 * 2  # The blend reads two results and writes one. A copy would add two.
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", extra(FP8)])
@@ -64,7 +138,7 @@ def test_latent_decode_uses_wgmma_and_tma_and_copies_no_weights(stored):
         assert "wgmma.mma_async" in ptx
         assert "cp.async.bulk.tensor" in ptx
     costs = read_costs(program.text, 1, 1)
-    assert len(costs.launches) <= 12
+    assert len(own_launches(program)) <= 12
     assert sum(map(glue_bytes, costs.launches)) <= 14e6  # A copy of either half of kv_up would move 17 MB.
 
 

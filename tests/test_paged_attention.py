@@ -80,6 +80,33 @@ def test_windows_sinks_latents_and_chosen_keys_equal_dense_attention(kernel, que
         assert_close(out[own], wanted)
 
 
+@pytest.mark.parametrize(
+    ("pieces", "variant", "query_lens"),
+    [
+        (2, Variant(0.3, window=150), [1, 1, 1, 1, 0]),
+        (2, Variant(0.3, None, 16, 140), [1, 1, 1, 1, 0]),
+        (2, Variant(0.3, value_dim=16), [1, 5, 1, 1, 0]),
+        (16, Variant(0.3), [1, 1, 1, 1, 0]),
+    ],
+)
+def test_a_program_takes_several_segments_and_a_sequence_several_programs(pieces, variant, query_lens):
+    """With 16 pieces, the long sequence has more segments than are merged at once."""
+    rng, kv_lens, tokens = np.random.default_rng(0), [3, 40, 700, 17, 0], sum(query_lens) + 1
+    sequences = [rng.normal(size=(max(length, 1), 3, 1, 24)).astype(np.float32) for length in kv_lens]
+    cache, table = scatter_into_pages(rng, sequences, 8)
+    q, weights, sinks = (np.float32(rng.normal(size=shape)) for shape in [(tokens, 4, 24), (tokens, 4), 4])
+    pages = Pages(cache[:, 0], None if variant.value_dim else cache[:, 1], cache[:, 2])
+    batch = PagedBatch(table, np.int32(query_lens), np.int32(kv_lens), 8, tokens == 5)
+    attend = functools.partial(attend_with, dataclasses.replace(TRITON, pieces=pieces), variant)
+    out = jax.jit(attend)(Queries(q, q, weights), pages, batch, sinks)
+    assert not out[-1].any()
+    for own, rows in zip(np.split(np.arange(tokens - 1), np.cumsum(query_lens[:3])), sequences, strict=False):
+        worth = np.einsum("qhk,qh->qk", np.maximum(q[own] @ rows[:, 2, 0].T, 0), weights[own])
+        values = rows[:, 0, :, :16] if variant.value_dim else rows[:, 1]
+        wanted = oracle.attention(q[own], rows[:, 0], values, 0.3, variant.window, sinks, worth, variant.top_k)
+        assert_close(out[own], wanted)
+
+
 @every_kernel
 @pytest.mark.parametrize("new", [1, 3, 10])
 def test_a_window_of_four_holds_the_query_and_three_before_it(kernel, new):

@@ -5,6 +5,7 @@ import pytest
 
 from moe_jax.gpu_check import models
 from moe_jax.kernels.backend import Kernels
+from moe_jax.models.mixers import gqa
 from tests import faults
 from tests.helpers import MOSAIC, ON_GPU, TRITON, extra
 
@@ -34,7 +35,9 @@ def picks(monkeypatch):
 
 @pytest.mark.parametrize("choice", [TRITON, "auto" if ON_GPU else MOSAIC])
 @pytest.mark.parametrize("name", ["grouped", "latent", "linear", "windowed" if ON_GPU else extra("windowed")])
-def test_prefill_decode_and_the_gradient_match_the_reference(name, choice, picks):
+def test_prefill_decode_and_the_gradient_match_the_reference(name, choice, picks, monkeypatch):
+    if name != "linear":  # That model's GQA layer stays in the paged kernel, as any does in so small a step.
+        monkeypatch.setattr(gqa, "LEAST_FOR_FLASH", 1)
     faults_found = [(one["stage"], one["fault"]) for one in models.compare_small(name, choice)]
     assert faults_found == [("prefill", None), ("decode", None), ("gradient", None)]
     on_hopper = Kernels(choice, jax.devices()[0]).backend == "mosaic"

@@ -63,6 +63,12 @@ def needs_ampere(target: Target) -> str | None:
     return None if target.capability >= 8 else _wrong_device("8.0 or later", target)
 
 
+def needs_ampere_at_hand(target: Target) -> str | None:
+    """For cuDNN, which asks the GPU itself when it compiles."""
+    absent = None if target.device in jax.devices() else "they cannot be compiled for a GPU that is not there"
+    return needs_ampere(target) or absent
+
+
 def needs_hopper(target: Target) -> str | None:
     if target.is_hopper and target.interpret and jax.__version_info__ < (0, 12):
         return f"Mosaic's interpreter can run them from JAX 0.12 on, and this is {jax.__version__}"

@@ -53,6 +53,7 @@ BACKENDS = {
         on_trial=True,
     ),
     "mosaic": Backend(devices.needs_hopper, base="tokamax", imitates=9, on_trial=True),
+    "cudnn": Backend(devices.needs_ampere_at_hand, base="triton", on_trial=True),
     "unsorted": Backend(devices.anywhere, any_derivative=True),
 }
 REFERENCE = "xla"
@@ -72,7 +73,7 @@ OPERATIONS = {
     "latent_projection": ("triton",),
     "cache_write": ("native", "triton"),
     "paged_attention": ("native", "triton", "mosaic"),
-    "flash_attention": ("triton", "tokamax", "mosaic"),
+    "flash_attention": ("triton", "tokamax", "mosaic", "cudnn"),
     "gated_delta": ("triton",),
 }
 

@@ -16,6 +16,7 @@ from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.trust import Logarithm, Trial
 
 _QUERY_BLOCK = 256
+_LARGEST_MASK = 2**27  # Pairs of a query and a key. At 16 bits each, 256 MiB: two rows of 8,192 tokens.
 
 
 class FlashInputs(NamedTuple):
@@ -49,7 +50,12 @@ class Attended(NamedTuple):
 
 
 class FlashProblem(NamedTuple):
-    """All that a kernel's tiles depend on. The forward and the backward pass are picked separately."""
+    """All that decides which kernel runs, and its tiles. The forward and the backward pass are picked separately.
+
+    Attributes:
+        sinks: Whether there are any.
+        long: Whether the batch is too large for a mask of every query and key.
+    """
 
     heads: int
     kv_heads: int
@@ -57,6 +63,8 @@ class FlashProblem(NamedTuple):
     value_dim: int
     dtype: np.dtype
     backward: bool = False
+    sinks: bool = False
+    long: bool = False
 
 
 type Gradients = tuple[Array, Array, Array]  # Of q, k and v.
@@ -66,12 +74,17 @@ class FlashAttention(Kernel):
     """The interface of the forward and the backward pass."""
 
     differentiable: ClassVar[bool] = False  # Whether JAX can differentiate `forward` itself.
+    runs_both_passes: ClassVar[bool] = False  # Whether its gradient needs its own forward pass, in `both_passes`.
 
     def forward(self, inputs: FlashInputs, settings: FlashOptions) -> Attended:
         raise NotImplementedError
 
     def backward(self, inputs: FlashInputs, settings: FlashOptions, attended: Attended, grad_out: Array) -> Gradients:
         """`attended` may have come from another backend."""
+        raise NotImplementedError
+
+    def both_passes(self, inputs: FlashInputs, settings: FlashOptions) -> tuple[Array, Callable[[Array], Gradients]]:
+        """As `jax.vjp`: the output, and a pytree that is called with the output's gradient."""
         raise NotImplementedError
 
 
@@ -164,26 +177,27 @@ def flash_attention(
 
 
 def _pick(kernels: Kernels, inputs: FlashInputs, *, backward: bool) -> FlashAttention:
-    (heads, dim), (kv_heads, value_dim) = inputs.q.shape[2:], inputs.v.shape[2:]
-    problem = FlashProblem(heads, kv_heads, dim, value_dim, inputs.q.dtype, backward)
+    (batch, length, heads, dim), (kv_heads, value_dim) = inputs.q.shape, inputs.v.shape[2:]
+    long = backward and batch * length**2 > _LARGEST_MASK  # No forward kernel cares, so all lengths share a trial.
+    problem = FlashProblem(heads, kv_heads, dim, value_dim, inputs.q.dtype, backward, inputs.sinks is not None, long)
     return kernels.pick(trial_for(problem), problem.dtype, problem)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(kernels: Kernels, settings: FlashOptions, inputs: FlashInputs) -> Array:
-    return _forward(kernels, settings, inputs)[0]
+    return _pick(kernels, inputs, backward=False).forward(inputs, settings).out
 
 
-def _forward(
-    kernels: Kernels, settings: FlashOptions, inputs: FlashInputs
-) -> tuple[Array, tuple[FlashInputs, Attended]]:
+def _forward(kernels: Kernels, settings: FlashOptions, inputs: FlashInputs) -> tuple[Array, Any]:
+    if (kernel := _pick(kernels, inputs, backward=True)).runs_both_passes:
+        return kernel.both_passes(inputs, settings)
     attended = _pick(kernels, inputs, backward=False).forward(inputs, settings)
     return attended.out, (inputs, attended)
 
 
-def _backward(
-    kernels: Kernels, settings: FlashOptions, saved: tuple[FlashInputs, Attended], grad_out: Array
-) -> tuple[FlashInputs]:
+def _backward(kernels: Kernels, settings: FlashOptions, saved: Any, grad_out: Array) -> tuple[FlashInputs]:
+    if callable(saved):  # From `both_passes`, which has no sinks.
+        return (FlashInputs._make([*saved(grad_out), None, None, None]),)
     inputs, attended = saved
     grad_q, grad_k, grad_v = _pick(kernels, inputs, backward=True).backward(inputs, settings, attended, grad_out)
     grad_sinks = None
@@ -201,6 +215,7 @@ _attend.defvjp(_forward, _backward)
 def trial_for(problem: FlashProblem) -> Trial:
     heads = f"{problem.heads}x{problem.dim}-{problem.kv_heads}x{problem.value_dim}"
     case = f"{heads}-{'backward' if problem.backward else 'forward'}"
+    case += "-sinks" * problem.sinks + "-long" * problem.long
     return Trial("flash_attention", case, functools.partial(_trial, problem), problem, problem.dtype.name)
 
 
@@ -215,7 +230,7 @@ def _trial(problem: FlashProblem, kernel: FlashAttention, dtype: np.dtype) -> tu
 
     q, grad_out = draw(problem.heads, problem.dim), draw(problem.heads, problem.value_dim)
     k, v = draw(problem.kv_heads, problem.dim), draw(problem.kv_heads, problem.value_dim)
-    sinks = jnp.asarray(rng.normal(2, size=problem.heads), jnp.float32)
+    sinks = jnp.asarray(rng.normal(2, size=problem.heads), jnp.float32) if problem.sinks else None
     inputs = FlashInputs(q, k, v, jnp.asarray(segments), jnp.asarray(segments >= 0), sinks)
     settings = FlashOptions(problem.dim**-0.5, window=400, contiguous=False)
     if not problem.backward:
@@ -230,7 +245,7 @@ def _trial(problem: FlashProblem, kernel: FlashAttention, dtype: np.dtype) -> tu
 # The widths of Qwen3, gpt-oss, DeepSeek-V3 and GLM-5, with a few of their heads.
 _SIZES = {"grouped": (8, 2, 128, 128), "narrow": (8, 1, 64, 64), "latent": (2, 2, 192, 128), "wide": (2, 2, 256, 256)}
 TRIALS = {
-    name + suffix: trial_for(FlashProblem(*sizes, jnp.dtype(jnp.bfloat16), backward))
+    name + suffix: trial_for(FlashProblem(*sizes, jnp.dtype(jnp.bfloat16), backward, sinks=name == "narrow"))
     for name, sizes in _SIZES.items()
     for suffix, backward in (("", False), ("-backward", True))
 }

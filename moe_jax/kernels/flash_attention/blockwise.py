@@ -32,7 +32,7 @@ class SortedTokens(NamedTuple):
     first_key: Int[Array, "batch padded"]
 
     def sort(self, x: Array) -> Array:
-        return _fill_block(x) if self.source is None else _take_tokens(x, self.source)
+        return fill_block(x) if self.source is None else _take_tokens(x, self.source)
 
     def unsort(self, x: Array) -> Array:
         return x[:, : self.length] if self.target is None else _take_tokens(x, self.target)
@@ -40,7 +40,7 @@ class SortedTokens(NamedTuple):
 
 def find_runs(inputs: FlashInputs, settings: FlashOptions) -> SortedTokens:
     length = inputs.segments.shape[1]
-    segments, padding = _fill_block(inputs.segments), ~_fill_block(inputs.real)
+    segments, padding = fill_block(inputs.segments), ~fill_block(inputs.real)
     index = lax.broadcasted_iota(jnp.int32, segments.shape, 1)
     source = target = None
     if not settings.contiguous:
@@ -70,7 +70,8 @@ def _first_in_window(earliest: Array, source: Array, window: int) -> Array:
     return first
 
 
-def _fill_block(x: Array) -> Array:
+def fill_block(x: Array) -> Array:
+    """Pad each row with zeros to a multiple of `LENGTH_MULTIPLE` tokens."""
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % LENGTH_MULTIPLE)] + [(0, 0)] * (x.ndim - 2))
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import einsum
+from moe_jax.kernels.paged_attention.batch import Blend
 from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.trust import Trial
 
@@ -26,13 +27,6 @@ class LatentProblem(NamedTuple):
     rank: int
     dtype: str
     few_tokens: bool  # Whether a step has at most `FEW_TOKENS`.
-
-
-class Blend(NamedTuple):
-    """Values that came by another way, and the share of the result that is not theirs."""
-
-    values: Float[Array, "tokens heads value_dim"]
-    latent_share: Float[Array, "tokens heads"]
 
 
 class LatentProjection(Kernel):
@@ -65,10 +59,7 @@ class Xla(LatentProjection):
 
     def emit(self, mixed: Array, kv_up: Array, nope_dim: int, blend: Blend | None = None) -> Array:
         values = einsum("thr,hvr->thv", mixed, kv_up[:, nope_dim:].astype(mixed.dtype))
-        if blend is not None:
-            share = blend.latent_share[..., None]
-            values = jnp.where(share == 0, 0, share * values) + (1 - share) * blend.values
-        return values.astype(mixed.dtype)
+        return (values if blend is None else blend.with_past(values)).astype(mixed.dtype)
 
 
 def choose(q: Array, kv_up: Array, nope_dim: int, kernels: Kernels) -> LatentProjection:

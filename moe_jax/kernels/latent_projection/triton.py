@@ -98,12 +98,12 @@ def moe_absorb(queries: Pointer, kv_up: Pointer, needed: Pointer, out: Pointer, 
 
 @triton.jit
 def moe_emit(
-    mixed: Pointer, kv_up: Pointer, others: Pointer, latent_shares: Pointer, out: Pointer, plan: tl.constexpr
+    mixed: Pointer, kv_up: Pointer, others: Pointer, past_shares: Pointer, out: Pointer, plan: tl.constexpr
 ) -> None:
     value_dim: tl.constexpr = plan.kv_up_rows - plan.nope_dim
     token, rows, first_weight, output = _own_tile(plan)
     real = token < plan.count
-    share = real.to(tl.float32) if others is None else tl.load(latent_shares + rows, mask=real, other=0)
+    share = real.to(tl.float32) if others is None else tl.load(past_shares + rows, mask=real, other=0)
     total = tl.full([plan.tokens, plan.outputs], 0, tl.float32)
     for start in range(0, tl.max(tl.where(share != 0, plan.rank, 0)), plan.inputs):
         lane = start + tl.arange(0, plan.inputs)

@@ -57,6 +57,18 @@ class Queries(NamedTuple):
     chosen: Int[Array, "tokens top_k"] | None = None  # The only keys that each sees, once an indexer has chosen them.
 
 
+class Blend(NamedTuple):
+    """Attention to a step's own tokens, and the share of each softmax that belongs to those of earlier steps."""
+
+    values: Float[Array, "tokens heads value_dim"]
+    past_share: Float[Array, "tokens heads"]
+
+    def with_past(self, past: Float[Array, "tokens heads value_dim"]) -> Array:
+        """Attention to both. Where its share is zero, `past` may hold anything."""
+        share = self.past_share[..., None]
+        return (jnp.where(share == 0, 0, share * past) + (1 - share) * self.values).astype(self.values.dtype)
+
+
 def index_scores(queries: Queries, keys: Float[Array, "keys index_dim"]) -> Float[Array, "tokens keys"]:
     """The indexer's measure of how much each key matters to each query."""
     assert queries.index_heads is not None

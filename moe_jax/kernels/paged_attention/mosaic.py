@@ -437,7 +437,8 @@ def _merge(blocks: Blocks, by_block: Any, segments: Partials, out: Partials, *, 
     def by_lane(by_head: list[Array]) -> Array:
         if heads == 1:
             return by_head[0]
-        return jnp.where(plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout) < value_dim, *by_head)
+        lane = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout)
+        return jnp.where(lane < value_dim, by_head[0], by_head[1])
 
     def add_segments(turn: Array, carry: tuple[list[Array], list[Array], Array]) -> tuple:
         old_peaks, totals, sums = carry

@@ -5,11 +5,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.cache_write import Heads
-from moe_jax.kernels.paged_attention import Pages, Variant
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.config import AttentionConfig, ModelConfig
 from moe_jax.models.layers import Linear, apply_together, decoder_norm
 from moe_jax.models.mixers.context import Context, Mixed, Projections, SoftmaxAttention, cached_heads, unfinished
+from moe_jax.models.mixers.prompts import PromptStep
 from moe_jax.moe.weights import WeightMaker
+
+# A query must be able to see this many of its step's tokens for flash attention to be used. With fewer, its faster
+# arithmetic is unlikely to make up for reading the keys back, and for writing and blending two results.
+LEAST_FOR_FLASH = 1024
 
 
 class Attention(SoftmaxAttention):
@@ -53,3 +58,11 @@ class Attention(SoftmaxAttention):
         if config.gated:
             values = (values * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(values.dtype)
         return Mixed(self.out(values), pages)
+
+    def mix(self, context: Context, queries: Queries, seen: Pages, sinks: Array | None) -> Array:
+        q, variant = queries.heads, self.variant
+        step = PromptStep.of(context, queries, seen, sinks, variant, self.runtime.kernels)
+        if step is None or min(len(q), variant.window or len(q), step.context.batch.max_length) < LEAST_FOR_FLASH:
+            return super().mix(context, queries, seen, sinks)
+        past, blend = step.attend(q, step.own_entries(q.dtype), sinks, q)
+        return blend.with_past(past)

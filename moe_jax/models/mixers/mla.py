@@ -7,24 +7,20 @@ key alone, so it suits decoding and the cache.
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from moe_jax.kernels import latent_projection, paged_attention
+from moe_jax.kernels import latent_projection
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads
-from moe_jax.kernels.flash_attention import flash_attention
-from moe_jax.kernels.latent_projection import Blend, LatentProjection, Xla
+from moe_jax.kernels.latent_projection import Xla
 from moe_jax.kernels.linear import linear
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
-from moe_jax.kernels.paged_attention.batch import query_blocks
-from moe_jax.kernels.paged_attention.interface import PagedAttention, PagedProblem
-from moe_jax.kernels.pairing import take
 from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
 from moe_jax.models.layers import LayerNorm, Linear, RMSNorm, apply_together
 from moe_jax.models.mixers.context import Context, Mixed, Paged, Projections, SoftmaxAttention, unfinished
+from moe_jax.models.mixers.prompts import PromptStep
 from moe_jax.moe.weights import WeightMaker
 
 # transformers uses this for the norms in here, whatever the config's rms_norm_eps.
@@ -90,11 +86,11 @@ class LatentAttention(SoftmaxAttention):
         variant, nope_dim, kernels = self.variant, self.config.nope_dim, self.runtime.kernels
         if isinstance(context, Paged):
             projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
-            if not context.batch.decode_only and queries.chosen is None:
-                problem = PagedProblem.of(queries, seen, context.batch, variant, None)
-                kernel = paged_attention.choose(problem, kernels)
-                if kernel.flash_prompts:
-                    return self._mix_prompts(kernel, projection, context, queries.heads, seen, kv_up)
+            if step := PromptStep.of(context, queries, seen, None, variant, kernels):
+                q = queries.heads  # Expanded among the step's own tokens, and absorbed over earlier ones.
+                own = _expand(step.own_entries(q.dtype).keys, kv_up, nope_dim, kernels)
+                past, blend = step.attend(q, own, None, projection.absorb(q, kv_up, nope_dim, step.has_past))
+                return projection.emit(past, kv_up, nope_dim, blend)
         elif queries.chosen is not None:
             projection = Xla()  # Only the reference is differentiable.
         else:
@@ -102,24 +98,6 @@ class LatentAttention(SoftmaxAttention):
             return context.attend(Variant(variant.scale), kernels, Queries(queries.heads), expanded, None)
         absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
         return projection.emit(context.attend(variant, kernels, absorbed, seen, None), kv_up, nope_dim)
-
-    def _mix_prompts(
-        self, kernel: PagedAttention, projection: LatentProjection, context: Paged, q: Array, pages: Pages, kv_up: Array
-    ) -> Array:
-        """A step with prompts: expanded among its own tokens, absorbed over earlier ones, merged by log-sum-exp."""
-        variant, nope_dim, kernels = self.variant, self.config.nope_dim, self.runtime.kernels
-        # The step's latents are read back from the cache, so that they are rounded as later steps will see them.
-        keys, values, _ = _expand(take(pages.keys, context.rows).astype(q.dtype), kv_up, nope_dim, kernels)
-        assert values is not None
-        each = query_blocks(context.batch, len(q), 1)
-        one_row = (x[None] for x in (q, keys, values, each.sequence, context.real))
-        own, lse = flash_attention(*one_row, scale=variant.scale, kernels=kernels, contiguous=True, return_lse=True)
-
-        has_past = context.real & (context.batch.kv_lens > context.batch.query_lens)[each.sequence]
-        absorbed = projection.absorb(q, kv_up, nope_dim, has_past)
-        past, past_lse = kernel.attend_to_past(absorbed, pages, context.batch, variant)
-        share = jnp.where(has_past[:, None], jax.nn.sigmoid(past_lse - lse[0]), 0)
-        return projection.emit(past, kv_up, nope_dim, Blend(own[0], share))
 
 
 def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:
