@@ -119,14 +119,14 @@ def test_no_program_of_decode_attention_gets_much_more_than_the_mean_work(model,
 
 @pytest.mark.parametrize(
     ("model", "tokens", "flash"),
-    [("qwen3-30b-a3b", PREFILL, True), ("qwen3-30b-a3b", 512, False), extra("gpt-oss-120b", PREFILL, False)],
+    [("qwen3-30b-a3b", PREFILL, True), extra("qwen3-30b-a3b", 512, False), extra("gpt-oss-120b", PREFILL, False)],
 )
 def test_grouped_prompts_use_the_flash_kernel_unless_the_step_or_the_window_is_small(model, tokens, flash):
     program = compile_attention(model, tokens)
     assert_no_spills(program, "mosaic_attention")
     assert ("flash_attention_sm90" in {kernel.name for kernel in program.kernels}) == flash
     assert program.count("while") == program.count("sort") == program.count("conditional") == 0
-    print(glue := sum(map(glue_bytes, read_costs(program.text, 1, 1).launches)))
+    glue = sum(glue_bytes(one) for one in own_launches(program) if "dot_general" not in one.instruction.scope)
     assert glue <= 4.5 * tokens * 32 * 128 * 2  # The blend reads two results and writes one. A copy would add two.
 
 

@@ -1,6 +1,7 @@
 """All that is around the call of cuDNN's attention. The call itself needs a GPU, so XLA's takes its place."""
 
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -46,7 +47,7 @@ def test_documents_padding_and_windows_match_numpy(stand_in, options):
 
 @pytest.mark.slow
 def test_it_passes_its_trial(stand_in):
-    assert trust.compare(TRIALS["grouped-backward"], Cudnn()) is None
+    assert trust.compare(TRIALS["grouped-backward"], Cudnn(target=kernels("auto").target)) is None
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_layer_lowers_to_cudnns_two_calls_and_a_mask_without_heads(calls, monk
     )
     on_ranks = jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
     text = jax.jit(on_ranks).lower(q, k, k).as_text()
-    print([line[:300] for line in text.splitlines() if "custom_call" in line])
+    assert re.findall(r"custom_call @__cudnn\$fmha(\w+)", text) == ["ScaleBiasSoftmax", "ScaleBiasSoftmaxBackward"]
     assert "1x1x4096x4096xbf16" in text
     assert "32x4096x4096" not in text
 

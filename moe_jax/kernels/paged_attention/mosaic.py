@@ -91,7 +91,7 @@ class Mosaic(Launches):
             interpret=self.target.mosaic_interpreter,
             kernel_name="moe_mosaic_attention",
         )(
-            blocks,
+            blocks.packed(),
             by_piece,
             call.batch.page_table,
             call.q,
@@ -112,10 +112,10 @@ class Mosaic(Launches):
             kernel_name="moe_mosaic_merge",
         )
         if isinstance(out.values, jax.ShapeDtypeStruct):
-            (merged,) = kernel(out_type=[jax.eval_shape(_flat, out)])(blocks, by_block, _flat(segments))
+            (merged,) = kernel(out_type=[jax.eval_shape(_flat, out)])(blocks.packed(), by_block, _flat(segments))
         else:
             refs = jax.tree.map(jax.new_ref, _flat(out))
-            kernel()(blocks, by_block, _flat(segments), refs)
+            kernel()(blocks.packed(), by_block, _flat(segments), refs)
             merged = jax.tree.map(jax.freeze, refs)
         return merged._replace(values=merged.values.reshape(out.values.shape))
 
@@ -189,7 +189,7 @@ def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 def attend(
     plan: _HopperPlan,
-    blocks: Blocks,
+    blocks_ref: Any,
     by_piece: Any,
     table_ref: Any,
     q_ref: Any,
@@ -210,7 +210,7 @@ def attend(
 
     def for_each_block(run: Callable[["_Task"], None]) -> None:
         def take_up(index: Array) -> None:
-            block = blocks.read(index)
+            block = _read_block(blocks_ref, index)
             steps = divide(jnp.maximum(block.end - block.start, 0) + (KEYS - 1), KEYS)[0]
             out_row = block.first_token if by_piece is None else index
             pl.when(block.length > 0)(lambda: run(_Task(plan, smem, block, first_head, kv_head, steps, out_row)))
@@ -400,6 +400,10 @@ def divide(x: Array, divisor: int) -> tuple[Array, Array]:
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
+def _read_block(blocks_ref: Any, index: Array) -> Blocks:
+    return Blocks._make(blocks_ref[index, field] for field in range(len(Blocks._fields)))
+
+
 def _add_values(sums: Array, decay: Array, weights: Any, values: Any) -> Array:
     """`sums * decay + weights @ values`."""
     start = plgpu.ACC.init(sums * _across(decay, sums.shape[1]))
@@ -427,12 +431,12 @@ def _flat(attended: Partials) -> Partials:
     return attended._replace(values=attended.values.reshape(len(attended.values), -1))
 
 
-def _merge(blocks: Blocks, by_block: Any, segments: Partials, out: Partials, *, heads: int, value_dim: int) -> None:
+def _merge(blocks_ref: Any, by_block: Any, segments: Partials, out: Partials, *, heads: int, value_dim: int) -> None:
     """An online softmax, in which a segment's log-sum-exp is its score, and its result is its value."""
     index, head_block = divide(lax.axis_index("program"), segments.lse.shape[1] // heads)
     width, first_head = heads * value_dim, head_block * heads
     lanes, layout = pl.ds(head_block * width, width), plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
-    first, stop, token = by_block[index], by_block[index + 1], blocks.first_token[index]
+    first, stop, block = by_block[index], by_block[index + 1], _read_block(blocks_ref, index)
 
     def by_lane(by_head: list[Array]) -> Array:
         if heads == 1:
@@ -456,14 +460,14 @@ def _merge(blocks: Blocks, by_block: Any, segments: Partials, out: Partials, *, 
             sums += by_lane(weights) * values[i].astype(jnp.float32)
         return peaks, totals, sums
 
-    @pl.when(blocks.length[index] > 0)
+    @pl.when(block.length > 0)
     def _() -> None:
         turns = divide(stop - first + (MERGED_AT_ONCE - 1), MERGED_AT_ONCE)[0]
         zeros = plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout)
         nothing = [jnp.float32(NO_PEAK)] * heads, [jnp.float32(0)] * heads, zeros
         peaks, totals, sums = lax.fori_loop(0, turns, add_segments, nothing)
         factors = [1 / jnp.where(total == 0, 1.0, total) for total in totals]
-        out.values[token, lanes] = (sums * by_lane(factors)).astype(out.values.dtype)
+        out.values[block.first_token, lanes] = (sums * by_lane(factors)).astype(out.values.dtype)
         if out.lse is not None:
             for head in range(heads):
-                out.lse[token, first_head + head, 0] = peaks[head] + jnp.log(totals[head])
+                out.lse[block.first_token, first_head + head, 0] = peaks[head] + jnp.log(totals[head])

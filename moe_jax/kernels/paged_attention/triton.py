@@ -121,14 +121,14 @@ class Triton(Launches):
         )
         pieces = blocks.size if by_piece is None else len(by_piece) - 1
         grid, warps = (pieces * call.head_blocks(tile),), self._sizes(call).warps
-        operands = tuple(blocks), by_piece, batch.page_table, q, pages.keys, pages.values, sinks, chosen, *out, plan
+        operands = blocks.packed(), by_piece, batch.page_table, q, pages.keys, pages.values, sinks, chosen, *out, plan
         return Partials(*launch(moe_paged_attention, grid, self.target, *operands, warps=warps, stages=2))
 
     def merge(self, segments: Partials, blocks: Blocks, by_block: Array, out: Partials) -> Partials:
         _, heads, value_dim = segments.values.shape
         at_once = min(power_of_two(heads), max(1, _MERGED_LANES // power_of_two(value_dim)))
         results = out if isinstance(out.values, jax.ShapeDtypeStruct) else jax.tree.map(InPlace, out)
-        operands = tuple(blocks), by_block, *segments, *results, heads, at_once, value_dim
+        operands = blocks.packed(), by_block, *segments, *results, heads, at_once, value_dim
         return Partials(*launch(moe_merge_segments, (blocks.size, triton.cdiv(heads, at_once)), self.target, *operands))
 
     def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
@@ -139,7 +139,7 @@ class Triton(Launches):
             part = batch if count == tokens else slice_tokens(batch, first, first + count)
             ranks = self._score(queries, index_keys, part, range(first, first + count), top_k, chosen)
             out = jax.ShapeDtypeStruct((tokens, top_k), jnp.int32) if chosen is None else InPlace(chosen)
-            operands = tuple(every_token(part, count, 1)), ranks, jnp.array([first]), out, batch.max_length, top_k
+            operands = every_token(part, count, 1).packed(), ranks, jnp.array([first]), out, batch.max_length, top_k
             (chosen,) = launch(moe_select_keys, (count,), self.target, *operands, warps=8)
         return chosen
 
@@ -165,17 +165,15 @@ class Triton(Launches):
         )
         inputs = batch.page_table, queries.index_heads, queries.index_weights, index_keys, jnp.array([tokens.start])
         out = jax.ShapeDtypeStruct((len(tokens), batch.max_length), jnp.int32)
-        operands = after, tuple(blocks), *inputs, out, plan, shares, _LEAST_SCORED // keys
+        operands = after, blocks.packed(), *inputs, out, plan, shares, _LEAST_SCORED // keys
         return launch(moe_score_keys, (blocks.size, shares), self.target, *operands, stages=2)[0]
 
 
 @triton.jit
-def _read_block(blocks: tl.tuple, index: tl.tensor) -> tuple:
-    """As `Blocks.read`."""
-    sequences, first_tokens, first_positions, lengths, starts, ends = blocks
-    sequence, token = tl.load(sequences + index), tl.load(first_tokens + index)
-    position, length = tl.load(first_positions + index), tl.load(lengths + index)
-    return sequence, token, position, length, tl.load(starts + index), tl.load(ends + index)
+def _read_block(blocks: Pointer, index: tl.tensor) -> tuple:
+    """The fields of one of `Blocks.packed`."""
+    row = blocks + 6 * index
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), tl.load(row + 5)
 
 
 @triton.jit
@@ -211,7 +209,7 @@ def _add_scores(scores: tl.tensor, q: tl.tensor, k: tl.tensor, plan: tl.constexp
 
 @triton.jit
 def moe_paged_attention(
-    blocks: tl.tuple,
+    blocks: Pointer,
     by_piece: Pointer,
     table: Pointer,
     queries: Pointer,
@@ -288,7 +286,7 @@ def moe_paged_attention(
 
 @triton.jit
 def moe_merge_segments(
-    blocks: tl.tuple,
+    blocks: Pointer,
     by_block: Pointer,
     segment_values: Pointer,
     segment_lses: Pointer,
@@ -322,7 +320,7 @@ def moe_merge_segments(
 @triton.jit
 def moe_score_keys(
     after: Pointer,
-    blocks: tl.tuple,
+    blocks: Pointer,
     table: Pointer,
     queries: Pointer,
     head_weights: Pointer,
@@ -379,7 +377,7 @@ def _count_reaching(ranks: Pointer, end: tl.tensor, bar: tl.tensor, gap: tl.tens
 
 @triton.jit
 def moe_select_keys(
-    blocks: tl.tuple,
+    blocks: Pointer,
     all_ranks: Pointer,
     tokens_before: Pointer,
     out: Pointer,

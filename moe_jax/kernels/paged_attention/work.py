@@ -28,9 +28,9 @@ class Blocks(NamedTuple):
     def size(self) -> int:
         return self.length.shape[0]
 
-    def read(self, block: Array) -> "Blocks":
-        """Those at an index. In a kernel, the fields are references."""
-        return Blocks._make(field[block] for field in self)
+    def packed(self) -> Int[Array, "blocks fields"]:
+        """As a kernel takes them. Apart, a field that is a constant would cost every layer a launch to fill it."""
+        return jnp.stack(self, 1)
 
     def only(self, wanted: Bool[Array, " blocks"]) -> "Blocks":
         return self._replace(length=jnp.where(wanted, self.length, 0))
@@ -96,7 +96,7 @@ def share_out(blocks: Blocks, pieces: int, keys_per_step: int, least_keys: int) 
     segment = jnp.arange(blocks.size + pieces - 1, dtype=jnp.int32)  # Each cut adds at most one.
     block = (by_block[1:-1] <= segment[:, None]).sum(1, dtype=jnp.int32)
     piece = first[block] // size + segment - by_block[block]
-    whole = blocks.read(block)
+    whole = Blocks._make(field[block] for field in blocks)
     cut = whole.start + (piece * size - first[block]) * keys_per_step  # Where the piece starts, in the block's keys.
     segments = whole._replace(
         start=jnp.maximum(whole.start, cut), end=jnp.minimum(whole.end, cut + size * keys_per_step)
