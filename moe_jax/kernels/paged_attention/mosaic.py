@@ -358,12 +358,14 @@ class _Task(NamedTuple):
             return scores[...]
 
         scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, KEYS), jnp.float32))
-        key = self.first_key(step) + _index(KEYS, 1)
-        query = self.block.first_position
-        if self.plan.tile.tokens > 1:
-            query += divide(_index(KEYS, 0), self.plan.tile.heads)[0]
-        visible = self.plan.variant.sees(query, key) & (key < self.block.end)
-        return jnp.where(visible, scores * (self.plan.variant.scale * _LOG2_E), -jnp.inf)
+        # Positions are counted from the step's first key.
+        plan, key, origin = self.plan, _index(KEYS, 1), self.first_key(step)
+        visible, query = key < self.block.end - origin, self.block.first_position - origin
+        if plan.tile.tokens > 1:
+            visible &= plan.variant.sees(query + divide(_index(KEYS, 0), plan.tile.heads)[0], key)
+        elif plan.variant.window is not None:  # A lone token's keys end with its own, but may start before its window.
+            visible &= plan.variant.sees(query, key)
+        return jnp.where(visible, scores * (plan.variant.scale * _LOG2_E), -jnp.inf)
 
     def start_softmax(self, sinks_ref: Any) -> tuple[Array, Array]:
         """Each row's peak and total before any key. A sink is a key with no value, in a first segment only."""
@@ -384,10 +386,10 @@ class _Task(NamedTuple):
 
     def send(self, buffer: Any, out_ref: Any, lanes: Any) -> None:
         """Copy out the rows of the block's own tokens. Those after them belong to other programs."""
-        heads = self.plan.tile.heads
+        tokens, heads = self.plan.tile.tokens, self.plan.tile.heads
         plgpu.commit_smem()
 
-        @pl.loop(0, self.block.length)
+        @pl.loop(0, 1 if tokens == 1 else self.block.length)
         def _(offset: Array) -> None:
             target = out_ref.at[self.out_row + offset, pl.ds(self.first_head, heads), lanes]
             plgpu.copy_smem_to_gmem(buffer.at[pl.ds(offset * heads, heads)], target)
@@ -412,7 +414,7 @@ def _add_values(sums: Array, decay: Array, weights: Any, values: Any) -> Array:
 
 def _narrow_slices(buffer: Any) -> list[Any]:
     """A buffer's lanes, a few at a time, since the sums leave few registers free."""
-    return [pl.ds(start, min(128, buffer.shape[1])) for start in range(0, buffer.shape[1], 128)]
+    return [pl.ds(start, 64) for start in range(0, buffer.shape[1], 64)]
 
 
 def _zeros(width: int) -> Array:
