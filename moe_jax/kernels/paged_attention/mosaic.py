@@ -148,7 +148,10 @@ class _HopperPlan(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Shared memory. `stages` and `widened` have a buffer for each part of the keys, then one for any values."""
+    """Shared memory. `stages` and `widened` have a buffer for each part of the keys, then one for any values.
+
+    Those of `q` and `widened` have a first axis of size 1, for `_Task.fixed_buffers`.
+    """
 
     q: list[Any]  # A buffer for each part. At the end, the results leave through them.
     stages: list[Any]
@@ -166,9 +169,9 @@ def scratch(plan: _HopperPlan, dtype: DTypeLike, stored: DTypeLike) -> Scratch:
     widths = [part.size for part in plan.parts]
     cached = widths if plan.latent else [*widths, plan.dim]
     buffers = Scratch(
-        q=[_swizzled((ROWS, width), dtype) for width in widths],
+        q=[_swizzled((1, ROWS, width), dtype) for width in widths],
         stages=[_swizzled((_STAGES, KEYS, width), stored) for width in cached],
-        widened=None if stored == dtype else [_swizzled((KEYS, width), dtype) for width in cached],
+        widened=None if stored == dtype else [_swizzled((1, KEYS, width), dtype) for width in cached],
         by_row=_swizzled((ROWS, LSE_LANES), jnp.float32),
         q_loaded=plgpu.Barrier(num_arrivals=len(widths) * (ROWS // plan.tile.heads)),
         stage_loaded=plgpu.Barrier(num_arrivals=len(cached) * (KEYS // plan.box), num_barriers=_STAGES),
@@ -305,7 +308,7 @@ class _Task(NamedTuple):
             token = self.block.first_token + jnp.minimum(offset, self.block.length - 1)
             for part, buffer in zip(self.plan.parts, self.smem.q, strict=True):
                 source = q_ref.at[token, pl.ds(self.first_head, heads), part]
-                plgpu.copy_gmem_to_smem(source, buffer.at[pl.ds(offset * heads, heads)], self.smem.q_loaded)
+                plgpu.copy_gmem_to_smem(source, buffer.at[0, pl.ds(offset * heads, heads)], self.smem.q_loaded)
 
     def fetch_keys(self, table_ref: Any, sources: list[Any], step: Array) -> None:
         """Start a step's copies, if there is such a step. Boxes past the last key repeat the one that holds it."""
@@ -325,14 +328,25 @@ class _Task(NamedTuple):
 
     def buffers(self, step: Array) -> list[Any]:
         """A step's keys and values, as wgmma reads them."""
-        return self.smem.widened or [buffer.at[divide(step, _STAGES)[1]] for buffer in self.smem.stages]
+        if self.smem.widened:
+            return self.fixed_buffers(self.smem.widened, step)
+        return [buffer.at[divide(step, _STAGES)[1]] for buffer in self.smem.stages]
+
+    def fixed_buffers(self, buffers: list[Any], step: Array) -> list[Any]:
+        """Buffers that are the same in every step, at an index of 0 that the compiler cannot know to be so.
+
+        It would otherwise work out each wgmma's addresses ahead of the loop, and keep them in more registers than the
+        sums leave free.
+        """
+        zero = (self.first_key(step) < 0).astype(jnp.int32)
+        return [buffer.at[zero] for buffer in buffers]
 
     def receive_keys(self, step: Array) -> None:
         """Wait for a step's copies, and make them fit to multiply."""
         smem, stage = self.smem, divide(step, _STAGES)[1]
         plgpu.barrier_wait(smem.stage_loaded.at[stage])
         if smem.widened:
-            for narrow, wide in zip(smem.stages, smem.widened, strict=True):
+            for narrow, wide in zip(smem.stages, self.buffers(step), strict=True):
                 for lanes in _narrow_slices(wide):
                     tile = plgpu.load(narrow.at[stage, :, lanes], layout=plgpu.Layout.WGMMA)
                     wide[:, lanes] = tile.astype(jnp.float32).astype(wide.dtype)
@@ -353,7 +367,7 @@ class _Task(NamedTuple):
         """Minus infinity for the keys that a query does not see."""
 
         def multiply(scores: Any) -> Array:
-            for q, keys in zip(self.smem.q, self.buffers(step), strict=False):
+            for q, keys in zip(self.fixed_buffers(self.smem.q, step), self.buffers(step), strict=False):
                 plgpu.wgmma(scores, q, keys.transpose((1, 0)))
             return scores[...]
 
@@ -380,7 +394,7 @@ class _Task(NamedTuple):
         return peak.max(1), total.max(1)
 
     def send_values(self, part: int, sums: Array, factor: Array, out: Partials) -> None:
-        buffer = self.smem.q[part]
+        buffer = self.smem.q[part].at[0]
         buffer[...] = (sums * _across(factor, sums.shape[1])).astype(buffer.dtype)
         self.send(buffer, out.values, self.plan.parts[part])
 
