@@ -36,6 +36,11 @@ class Target(NamedTuple):
         return self.capability == 9
 
     @property
+    def cores(self) -> int:
+        """A GPU's streaming multiprocessors. An interpreter imitates an H100's."""
+        return getattr(self.device, "core_count", 132)
+
+    @property
     def mosaic_interpreter(self) -> Any:
         """The `interpret` argument of a Mosaic kernel."""
         from jax.experimental.pallas import mosaic_gpu  # It takes a second to import, and a CPU seldom needs it.
@@ -56,6 +61,12 @@ def anywhere(target: Target) -> None:
 
 def needs_ampere(target: Target) -> str | None:
     return None if target.capability >= 8 else _wrong_device("8.0 or later", target)
+
+
+def needs_ampere_at_hand(target: Target) -> str | None:
+    """For cuDNN, which asks the GPU itself when it compiles."""
+    absent = None if target.device in jax.devices() else "they cannot be compiled for a GPU that is not there"
+    return needs_ampere(target) or absent
 
 
 def needs_hopper(target: Target) -> str | None:
