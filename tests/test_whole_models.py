@@ -22,8 +22,8 @@ def picks(monkeypatch):
     """Each operation's backends, in the models that are not the reference."""
     found = {}
 
-    def pick(kernels, trial, *rest, original=Kernels.pick):
-        kernel = original(kernels, trial, *rest)
+    def pick(kernels, trial, *rest, original=Kernels.pick, **more):
+        kernel = original(kernels, trial, *rest, **more)
         if kernels.choice != "xla":
             found.setdefault(trial.operation, set()).add(kernel.backend)
         return kernel

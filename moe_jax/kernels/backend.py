@@ -140,7 +140,7 @@ class Kernels:
         """The backends to try, of which the last is the reference: by their times, or else by the rules."""
         if workload and self._choice.measures and not exception and self.device in jax.local_devices():
             names = dict.fromkeys([*self._by_rules(operation, workload.problem, None), *backends_of(operation)])
-            candidates = [name for name in names if self._can_run(operation, name, workload.problem)]
+            candidates = [name for name in names if self.can_run(operation, name, workload.problem)]
             if len(candidates) > 1:
                 choice = ranking.choose(workload, candidates, self.target, self.spans_hosts)
                 if fault := choice.faults.get(candidates[0]):
@@ -160,7 +160,8 @@ class Kernels:
             elif name == exception or kernel_class(operation, name).is_likely_faster(problem):
                 yield name
 
-    def _can_run(self, operation: str, name: str, problem: Any) -> bool:
+    def can_run(self, operation: str, name: str, problem: Any) -> bool:
+        """Whether a backend has a kernel for a problem, and all that it needs."""
         if self.obstacle(name):
             return False
         kind = kernel_class(operation, name)
@@ -191,17 +192,16 @@ class Kernels:
         """The backends among whose tiles the autotuner may choose."""
         if self.target.interpret or self._choice.by_operation.get(trial.operation, self._choice.backend) != AUTO:
             return [self.pick(trial, dtype, problem).backend]
-        usable = (name for name in backends_of(trial.operation) if self._can_run(trial.operation, name, problem))
+        usable = (name for name in backends_of(trial.operation) if self.can_run(trial.operation, name, problem))
         return [name for name in usable if not self.fault(name, trial, dtype, problem)]
 
     def on_trial(self) -> Iterator[tuple[Trial, Kernel]]:
         """Every operation's typical trials, each with every kernel that would have to pass it here."""
         for operation, names in OPERATIONS.items():
-            kinds = [kernel_class(operation, n) for n in names if BACKENDS[n].on_trial and not self.obstacle(n)]
             for trial in pkgutil.resolve_name(f"moe_jax.kernels.{operation}:TRIALS").values():
-                for kind in kinds:
-                    if kind.suits(trial.problem, self.target) and not kind.obstacle(trial.problem):
-                        yield trial, kind.default(trial.problem, self.target)
+                for name in names:
+                    if BACKENDS[name].on_trial and self.can_run(operation, name, trial.problem):
+                        yield trial, trial.kernel(name, self.target)
 
     def _named(self) -> list[str]:
         """The backends that must be able to run. To interpret is to ask for the default one."""

@@ -21,6 +21,7 @@ from moe_jax.kernels.table import REFERENCE, Kernel, kernel_class
 _CLASSES = (16, 8), (128, 64), (1024, 512), (math.inf, 4096)
 CLASS_SIZES = tuple(timed for _, timed in _CLASSES)
 BEYOND_THE_CACHE = 2**28  # Bytes: twice the largest L2 cache, a B200's.
+MOST_TIMED_HEADS = 2**17  # Tokens times heads. Attention with more is timed with fewer tokens, to bound its memory.
 _MOST_CALLS, _MOST_COPIES = 8, 64
 _SPARE_SCRATCH = 2**29  # Bytes. Memory is planned for the first kernel, so others may need only this many more.
 _COMPARED = 2**20  # Of a result with more elements, every seventh row is compared, which is some of every tile.

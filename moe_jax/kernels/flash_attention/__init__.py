@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import MOST_TIMED_HEADS, Workload, normal, size_class
 from moe_jax.kernels.trust import Logarithm, Trial
 
 _QUERY_BLOCK = 256
@@ -170,28 +171,28 @@ def flash_attention(
             The GPU kernels then have no gradient.
     """
     inputs, settings = FlashInputs(q, k, v, segments, real, sinks), FlashOptions(scale, window, contiguous)
-    kernel = _pick(kernels, inputs, backward=False)
+    kernel = _pick(kernels, settings, inputs, backward=False)
     if return_lse:
         return kernel.forward(inputs, settings)
     return kernel.forward(inputs, settings).out if kernel.differentiable else _attend(kernels, settings, inputs)
 
 
-def _pick(kernels: Kernels, inputs: FlashInputs, *, backward: bool) -> FlashAttention:
+def _pick(kernels: Kernels, settings: FlashOptions, inputs: FlashInputs, *, backward: bool) -> FlashAttention:
     (batch, length, heads, dim), (kv_heads, value_dim) = inputs.q.shape, inputs.v.shape[2:]
     long = backward and batch * length**2 > _LARGEST_MASK  # No forward kernel cares, so all lengths share a trial.
     problem = FlashProblem(heads, kv_heads, dim, value_dim, inputs.q.dtype, backward, inputs.sinks is not None, long)
-    return kernels.pick(trial_for(problem), problem.dtype, problem)
+    return kernels.pick(trial_for(problem), problem.dtype, problem, workload_for(problem, settings, length, kernels))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(kernels: Kernels, settings: FlashOptions, inputs: FlashInputs) -> Array:
-    return _pick(kernels, inputs, backward=False).forward(inputs, settings).out
+    return _pick(kernels, settings, inputs, backward=False).forward(inputs, settings).out
 
 
 def _forward(kernels: Kernels, settings: FlashOptions, inputs: FlashInputs) -> tuple[Array, Any]:
-    if (kernel := _pick(kernels, inputs, backward=True)).runs_both_passes:
+    if (kernel := _pick(kernels, settings, inputs, backward=True)).runs_both_passes:
         return kernel.both_passes(inputs, settings)
-    attended = _pick(kernels, inputs, backward=False).forward(inputs, settings)
+    attended = _pick(kernels, settings, inputs, backward=False).forward(inputs, settings)
     return attended.out, (inputs, attended)
 
 
@@ -199,7 +200,9 @@ def _backward(kernels: Kernels, settings: FlashOptions, saved: Any, grad_out: Ar
     if callable(saved):  # From `both_passes`, which has no sinks.
         return (FlashInputs._make([*saved(grad_out), None, None, None]),)
     inputs, attended = saved
-    grad_q, grad_k, grad_v = _pick(kernels, inputs, backward=True).backward(inputs, settings, attended, grad_out)
+    grad_q, grad_k, grad_v = _pick(kernels, settings, inputs, backward=True).backward(
+        inputs, settings, attended, grad_out
+    )
     grad_sinks = None
     if inputs.sinks is not None:
         # Raising a sink by `d` scales a query's output by `1 - d * weight`.
@@ -209,6 +212,32 @@ def _backward(kernels: Kernels, settings: FlashOptions, saved: Any, grad_out: Ar
 
 
 _attend.defvjp(_forward, _backward)
+
+
+def workload_for(problem: FlashProblem, settings: FlashOptions, length: int, kernels: Kernels) -> Workload:
+    """One document. The backward pass is timed with a forward pass, since some backends have only the two together."""
+    timed, dtype = size_class(length), problem.dtype
+    length = min(timed, MOST_TIMED_HEADS // problem.heads) // 8 * 8
+
+    def inputs(seed: Array) -> tuple[FlashInputs, Array]:
+        q = normal(4 * seed, dtype, 1, length, problem.heads, problem.dim)
+        k = normal(4 * seed + 1, dtype, 1, length, problem.kv_heads, problem.dim)
+        v = normal(4 * seed + 2, dtype, 1, length, problem.kv_heads, problem.value_dim)
+        sinks = jnp.ones(problem.heads) if problem.sinks else None
+        grad_out = normal(4 * seed + 3, dtype, 1, length, problem.heads, problem.value_dim)
+        return FlashInputs(q, k, v, jnp.zeros((1, length), jnp.int32), jnp.ones((1, length), bool), sinks), grad_out
+
+    def run(kernel: FlashAttention, _: tuple, drawn: tuple[FlashInputs, Array]) -> Any:
+        (inputs, grad_out), options = drawn, FlashOptions(problem.dim**-0.5, settings.window, settings.contiguous)
+        if not problem.backward:
+            return kernel.forward(inputs, options).out[0]
+        attended = _pick(kernels.by_rules_alone(), options, inputs, backward=False).forward(inputs, options)
+        # As in the trial, a row is several tokens of one head.
+        grads = kernel.backward(inputs, options, attended, grad_out)
+        return [grad.swapaxes(1, 2).reshape(-1, 8 * grad.shape[3]) for grad in grads]
+
+    case = trial_for(problem).case + f"-sees{settings.window}" * bool(settings.window)
+    return Workload("flash_attention", case, timed, dtype, problem, run, inputs)
 
 
 @functools.cache

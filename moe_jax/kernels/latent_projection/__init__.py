@@ -12,6 +12,7 @@ from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.paged_attention.batch import Blend
 from moe_jax.kernels.table import Kernel
+from moe_jax.kernels.timing import MOST_TIMED_HEADS, Workload, normal, size_class
 from moe_jax.kernels.trust import Trial
 
 FEW_TOKENS = 32
@@ -67,7 +68,23 @@ def choose(q: Array, kv_up: Array, nope_dim: int, kernels: Kernels) -> LatentPro
     problem = LatentProblem(
         heads, nope_dim, dim - nope_dim, outputs - nope_dim, rank, q.dtype.name, tokens <= FEW_TOKENS
     )
-    return kernels.pick(trial_for(problem), q.dtype, problem)
+    return kernels.pick(trial_for(problem), q.dtype, problem, workload_for(problem, tokens))
+
+
+def workload_for(problem: LatentProblem, tokens: int) -> Workload:
+    (heads, nope_dim, rope_dim, value_dim, rank, dtype, few_tokens), timed = problem, size_class(tokens)
+    tokens = min(timed, FEW_TOKENS if few_tokens else MOST_TIMED_HEADS // heads)
+
+    def weights(seed: Array) -> Array:
+        return normal(seed, dtype, heads, nope_dim + value_dim, rank) / 16
+
+    def inputs(seed: Array) -> list[Array]:
+        return [normal(seed, dtype, tokens, heads, width) for width in (nope_dim + rope_dim, rank)]
+
+    def run(kernel: LatentProjection, kv_up: Array, inputs: list[Array]) -> list[Array]:
+        return [kernel.absorb(inputs[0], kv_up, nope_dim), kernel.emit(inputs[1], kv_up, nope_dim)]
+
+    return Workload("latent_projection", trial_for(problem).case, timed, dtype, problem, run, inputs, weights)
 
 
 @functools.cache

@@ -24,7 +24,8 @@ from moe_jax.quant.quantize import quantize_rows
 
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
 _MANY_TOKENS, _MOST_UNPACKED = 1024, 2**27
-_MOST_RESULTS = 2**26  # Of a call that is timed. The head has few tokens at a time.
+# A matrix with more weights, such as a head, is timed with fewer outputs. They still give the whole GPU work.
+_MOST_TIMED_WEIGHTS, _MOST_TIMED_RESULTS = 2**28, 2**26
 
 
 class DenseProblem(NamedTuple):
@@ -152,8 +153,9 @@ def _case_of(problem: DenseProblem) -> str:
 
 
 def workload_for(problem: DenseProblem) -> Workload:
-    timed = size_class(problem.tokens)
-    problem = problem._replace(tokens=min(timed, max(1, _MOST_RESULTS // sum(problem.widths))))
+    timed, case = size_class(problem.tokens), _case_of(problem)
+    widths = tuple(min(width, _MOST_TIMED_WEIGHTS // problem.inputs // 128 * 128) for width in problem.widths)
+    problem = problem._replace(tokens=min(timed, max(1, _MOST_TIMED_RESULTS // sum(widths))), widths=widths)
     rounder = permute.Xla() if problem.fp8_activations else None
 
     def weights(seed: Array) -> list[Matrix]:
@@ -165,7 +167,7 @@ def workload_for(problem: DenseProblem) -> Workload:
     def run(kernel: DenseMatmul, weights: list[Matrix], x: Array) -> list[Array]:
         return multiply_each(kernel, x.dtype, x, weights, rounder)
 
-    return Workload("linear", _case_of(problem), timed, problem.dtype, problem, run, inputs, weights)
+    return Workload("linear", case, timed, problem.dtype, problem, run, inputs, weights)
 
 
 def _run_trial(problem: DenseProblem, kernel: DenseMatmul, dtype: np.dtype) -> list[Any]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Pages, Queries, Variant, index_scores, locate_tokens
 from moe_jax.kernels.paged_attention.interface import IndexerSizes, PagedAttention, PagedProblem, Xla
+from moe_jax.kernels.timing import MOST_TIMED_HEADS, Workload, normal, size_class, small_numbers
 from moe_jax.kernels.trust import Logarithm, Trial
 
 __all__ = ["PagedBatch", "Pages", "Queries", "Variant", "Xla", "index_scores", "locate_tokens"]
@@ -29,7 +30,7 @@ def paged_attention(
 
     A head's sink joins its softmax as one more score, with no value.
     """
-    kernel = choose(PagedProblem.of(queries, pages, batch, variant, sinks), kernels)
+    kernel = choose(queries, pages, batch, variant, sinks, kernels)
     return attend_with(kernel, variant, queries, pages, batch, sinks)
 
 
@@ -37,12 +38,16 @@ def choose_keys(
     queries: Queries, pages: Pages, batch: PagedBatch, *, variant: Variant, kernels: Kernels
 ) -> Int[Array, "tokens top_k"]:
     """The indexer's half of `paged_attention`, whose result can then be given to it in `queries`."""
-    kernel = choose(PagedProblem.of(queries, pages, batch, variant, None), kernels)
+    kernel = choose(queries, pages, batch, variant, None, kernels)
     return _chosen_by(kernel, variant, queries, pages, batch)
 
 
-def choose(problem: PagedProblem, kernels: Kernels) -> PagedAttention:
-    return kernels.pick(trial_for(problem), problem.dtype, problem)
+def choose(
+    queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, kernels: Kernels
+) -> PagedAttention:
+    problem = PagedProblem.of(queries, pages, batch, variant, sinks)
+    workload = workload_for(problem, variant, len(queries.heads), batch.decode_only)
+    return kernels.pick(trial_for(problem), problem.dtype, problem, workload)
 
 
 def attend_with(
@@ -64,6 +69,46 @@ def _chosen_by(kernel: PagedAttention, variant: Variant, queries: Queries, pages
     assert variant.top_k is not None
     assert variant.window is None
     return kernel.choose_keys(queries, pages.index_keys, batch, variant.top_k)
+
+
+_MOST_TIMED_SEQUENCES, _TIMED_CONTEXT = 64, 2048
+
+
+def workload_for(problem: PagedProblem, variant: Variant, tokens: int, decode_only: bool) -> Workload:
+    """Decoding sequences of unequal lengths, or a chunk of one prompt that comes after others."""
+    timed, size, dtype, indexer = size_class(tokens), problem.page_size, problem.dtype, problem.indexer
+    variant = variant._replace(top_k=indexer and variant.top_k)
+    context = 2 * (variant.top_k or 0) or _TIMED_CONTEXT
+    if decode_only:
+        kv_lens = np.linspace(1, 2 * context, min(timed, _MOST_TIMED_SEQUENCES), dtype=np.int32)
+        query_lens = np.ones_like(kv_lens)
+    else:
+        query_lens = np.array([min(timed, MOST_TIMED_HEADS // problem.heads)], np.int32)
+        kv_lens = query_lens + context
+    counts, tokens = -(-kv_lens // size), int(query_lens.sum())
+
+    def cache(seed: Array) -> Pages:
+        rows = int(counts.sum()) * size
+        keys, values = normal(seed, dtype, 2, rows, problem.kv_heads, problem.dim).astype(problem.stored)
+        index = indexer and small_numbers(seed, indexer.stored, rows, 1, indexer.dim)
+        return Pages(keys, None if problem.value_dim else values, index)
+
+    def inputs(seed: Array) -> tuple[Queries, PagedBatch, Array | None]:
+        queries = Queries(normal(seed, dtype, tokens, problem.heads, problem.dim))
+        if indexer:  # Its scores are exact in any order of summing.
+            index = small_numbers(seed, dtype, tokens, indexer.heads, indexer.dim)
+            queries = Queries(queries.heads, index, index[..., 0].astype(jnp.float32))
+        table = jnp.minimum(jnp.arange(counts.max()), counts[:, None] - 1) + (counts.cumsum() - counts)[:, None]
+        batch = PagedBatch(table, jnp.asarray(query_lens), jnp.asarray(kv_lens), size, decode_only)
+        return queries, batch, normal(seed, dtype, problem.heads) if problem.sinks else None
+
+    def run(kernel: PagedAttention, pages: Pages, inputs: tuple[Queries, PagedBatch, Array | None]) -> Array:
+        queries, batch, sinks = inputs
+        return attend_with(kernel, variant, queries, pages, batch, sinks)
+
+    case = trial_for(problem).case + "".join(f"-sees{most}" for most in (variant.window, variant.top_k) if most)
+    case += "-decode" if decode_only else "-mixed"
+    return Workload("paged_attention", case, timed, dtype, problem, run, inputs, cache)
 
 
 # The trial's sequences.

@@ -16,7 +16,7 @@ from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.flash_attention import flash_attention
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.kernels.paged_attention.batch import Blend, QueryBlocks, query_blocks
-from moe_jax.kernels.paged_attention.interface import PagedAttention, PagedProblem
+from moe_jax.kernels.paged_attention.interface import PagedAttention
 from moe_jax.kernels.pairing import take
 from moe_jax.models.mixers.context import Context, Paged
 
@@ -37,7 +37,7 @@ class PromptStep(NamedTuple):
         """None if there is no cache or no prompt, if keys are chosen, or if the paged kernel is as good alone."""
         if not isinstance(context, Paged) or context.batch.decode_only or queries.chosen is not None:
             return None
-        paged = paged_attention.choose(PagedProblem.of(queries, pages, context.batch, variant, sinks), kernels)
+        paged = paged_attention.choose(queries, pages, context.batch, variant, sinks, kernels)
         return cls(context, pages, variant, kernels, paged) if paged.flash_prompts else None
 
     @property
