@@ -69,6 +69,7 @@ class Program(NamedTuple):
     text: str
     memory: object
     kernels: list[Kernel]
+    control_outside_graphs: list[str]
 
     def count(self, op):
         """How many instructions of a kind the program has, counting an asynchronous pair once."""
@@ -117,7 +118,20 @@ def compile_for(layout, lower):
             Path(dump, f"triton{index}.ptx").write_text(result.binary)
         found = [(path, kernel_entry(path.read_text())) for path in Path(dump).glob("*.ptx")]
         kernels = [assemble(entry[1], path) for path, entry in found if entry]
-    return Program(compiled.as_text(), compiled.memory_analysis(), kernels)
+        return Program(compiled.as_text(), compiled.memory_analysis(), kernels, control_outside_graphs(dump))
+
+
+def control_outside_graphs(dump):
+    """The conditionals and loops that no CUDA graph holds, from the thunks that XLA has dumped in a folder."""
+    path = max(Path(dump).glob("*.thunk_sequence*.txt"))  # The one after XLA's passes, if they changed anything.
+    thunks = re.findall(r"^( *)(?:\d+: )?(k[A-Z]\w+)", path.read_text(), re.MULTILINE)
+    assert thunks
+    found, graph_indent = [], None
+    for indent, kind in thunks:
+        if graph_indent is None or len(indent) <= graph_indent:
+            graph_indent = len(indent) if kind == "kCommandBuffer" else None
+            found += [kind] if kind in ("kConditional", "kWhile") else []
+    return found
 
 
 def in_its_own_process(compile_program, *args):

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and by default a tenth of its time goes on them.
+    jax.config.update("jax_enable_compilation_cache", False)  # Thousands of tiny programs would be written to disk.
     if config.option.native_library:
         native.LIBRARY = config.option.native_library.absolute()
         native.paths()  # It fails if the library does not load.

@@ -14,7 +14,7 @@ from moe_jax.commands import prefill as prefill_command
 from moe_jax.engine import stats
 from moe_jax.engine.disaggregation.handoff import PrefillOrder
 from moe_jax.engine.disaggregation.remote import RemoteInstance, serve, wait_for
-from moe_jax.engine.runner import runner
+from moe_jax.engine.runner import programs
 from moe_jax.engine.setup import prepare
 from tests.helpers import (
     FIXTURES,
@@ -182,11 +182,11 @@ def test_only_a_prompt_that_is_too_long_for_a_prefill_instance_is_computed_by_de
 
 def test_no_time_in_the_statistics_includes_compiling(monkeypatch):
     """Here a compilation takes an hour, by the clock that the engine reads."""
-    hours, lower = [], runner.lower_step
+    hours, lower = [], programs.lower_step
     monkeypatch.setattr(
         stats, "time", types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * len(hours))
     )
-    monkeypatch.setattr(runner, "lower_step", lambda *args: hours.append(1) or lower(*args))
+    monkeypatch.setattr(programs, "lower_step", lambda *args: hours.append(1) or lower(*args))
     llm = split_engine()
     llm.generate([5, 6, 7], greedy(2))
     assert llm.compile_seconds > 2 * 3600

@@ -118,8 +118,12 @@ def test_the_programs_that_sample_score_and_draft_compile(name, layout):
     assert sampler.memory.temp_size_in_bytes < table_bytes(engine, config.vocab_size)  # It is updated in place.
     scorer = compile_for(layout, lambda: lower_scorer(model, hidden_shape(model, Bucket(2048, 64, False))))
     assert scorer.memory.temp_size_in_bytes < 2048 * config.vocab_size
+    # The host launches the turns of a loop of known length without waiting for any.
+    assert scorer.control_outside_graphs in ([], ["kWhile"])
+    assert scorer.count("while") == scorer.text.count("known_trip_count") == 1
     drafting = compile_for(layout, lambda: lower_drafting(model, layer, engine, bucket, 2))
     assert drafting.memory.temp_size_in_bytes < 2**18 * 576  # So is the cache.
+    assert name == "glm-5" or not drafting.control_outside_graphs  # GLM's indexer sorts in a loop.
 
 
 @pytest.mark.parametrize(

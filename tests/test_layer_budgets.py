@@ -10,8 +10,8 @@ pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("unpoisoned")]
 @pytest.mark.parametrize(
     ("model", "layout", "step", "launches", "glue_megabytes"),
     [
-        ("qwen3-30b-a3b", "single", "decode", 15, 2),
-        ("kimi-k2.5", "dep16", "decode", 30, 7),
+        ("qwen3-30b-a3b", "single", "decode", 14, 2),
+        ("kimi-k2.5", "dep16", "decode", 29, 7),
         ("kimi-k2.5", "dep16", "prefill", 110, 500),
         ("glm-5", "dep32", "decode", 36, 7),
     ],

@@ -27,9 +27,9 @@ from tests.layer_checks import CONFIG, check_layer, tokens
 def as_on_gpus(monkeypatch):
     """The ragged all-to-all, by its documented meaning. Earlier traces would hold the padded one."""
     monkeypatch.setattr(exchange_choice, "Peers", lambda axes, size, ragged, kernel: Peers(axes, size, True, kernel))
+    monkeypatch.setattr(exchange_choice, "_checked", {})
     jax.clear_caches()
     yield
-    ragged_works.cache_clear()
     jax.clear_caches()
 
 
@@ -78,14 +78,14 @@ def test_two_levels_on_a_callers_mesh_with_its_axes_out_of_order():
 @pytest.mark.slow
 def test_chunks_over_the_ragged_collective_that_gpus_use_equal_the_oracle(layout, as_on_gpus, caplog):
     check_worst_routings(layout, moe_max_num_tokens=16)
-    assert ragged_works.cache_info().currsize == 1
+    assert exchange_choice._checked
     assert "failed its check" not in caplog.text
 
 
 @pytest.mark.slow
 def test_the_trial_passes_on_a_callers_explicit_mesh():
     layout = Layout.from_mesh(jax.make_mesh((2, 2), ("copies", "experts")), ep="experts")
-    assert ragged_works.__wrapped__(Partition(layout), Peers(("experts",), 2, ragged=True, kernel=Xla()))
+    assert ragged_works(Partition(layout), Peers(("experts",), 2, ragged=True, kernel=Xla()), Load(5, 24, 2, 4, 24))
 
 
 def lowered(config, layout, tokens, **options):
@@ -106,6 +106,19 @@ def test_a_ragged_all_to_all_that_fails_its_trial_is_not_used(as_on_gpus, fault,
     assert_close(layer(x), oracle.moe(CONFIG, arrays(layer), x)[0])
     assert "all_to_all" not in lowered(CONFIG, Layout(ep=2), 4)
     assert caplog.text.count("The ragged all-to-all failed its check") == 1
+
+
+def test_a_ragged_all_to_all_that_fails_only_with_large_buffers_is_not_used_for_them(as_on_gpus, monkeypatch, caplog):
+    def up_to_a_megabyte(x, out, *args, works=lax.ragged_all_to_all, **options):
+        return works(x, out, *args, **options) if out.size * out.dtype.itemsize <= 2**20 else jnp.zeros_like(out)
+
+    monkeypatch.setattr(lax, "ragged_all_to_all", up_to_a_megabyte)
+    monkeypatch.setattr(exchange_choice, "cheapest", lambda runtime, load: "all_to_all")
+    config = MoEConfig(512, 4, 4, 2)  # A rank receives 1 KiB for each token of both ranks.
+    assert "all_to_all" in lowered(config, Layout(ep=2), 512)
+    assert "failed its check" not in caplog.text
+    assert "all_to_all" not in lowered(config, Layout(ep=2), 513)
+    assert "failed its check on these GPUs with 513 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(("per_machine", "peers"), [(8, 8), (72, 32)])

@@ -11,7 +11,7 @@ import pytest
 from moe_jax import LLM, Layout, MoEJaxError, SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.runner.tables import SlotTable
-from moe_jax.engine.sampling.logprobs import lower_scorer
+from moe_jax.engine.sampling.logprobs import logprobs_of, lower_scorer
 from moe_jax.engine.sampling.sampler import LogitRows, lower_sampler, sample, table_columns, write_row
 from moe_jax.engine.setup import prepare
 from moe_jax.sharding import Partition
@@ -32,7 +32,7 @@ PROBS = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(PROBS, dtype=np.float32) + 2  # Two are negative.
 PROMPTS = expected("granite")["input_ids"].tolist()
 SMALL = {"dtype": "float32", "max_batch_size": 4, "max_num_tokens": 10, "kv_cache": {"tokens_per_block": 4}}
-compiled_sample = jax.jit(functools.partial(sample, max_drafts=0))
+compiled_sample = jax.jit(functools.partial(sample, max_drafts=0), static_argnames="bits_at_once")
 
 
 def table_for(params, prompt, so_far):
@@ -46,11 +46,11 @@ def table_for(params, prompt, so_far):
     return table.array
 
 
-def draw(params, prompt=(0,), so_far=()):
+def draw(params, prompt=(0,), so_far=(), bits_at_once=1):
     """Many draws for one request, each with the noise of another place in the sample."""
     rows = LogitRows(np.zeros(ROWS, np.int32), np.arange(ROWS, dtype=np.int32), np.full(ROWS, -1, np.int32))
     arrays = np.zeros(1, np.int32), np.tile(LOGITS, (ROWS, 1)), rows, np.zeros((ROWS, 1), np.int32)
-    return jax.device_get(compiled_sample(table_for(params, prompt, so_far), *arrays))
+    return jax.device_get(compiled_sample(table_for(params, prompt, so_far), *arrays, bits_at_once=bits_at_once))
 
 
 def assert_shares(tokens, weights):
@@ -80,8 +80,9 @@ def assert_shares(tokens, weights):
         ({"repetition_penalty": 1e-300, "logit_bias": {0: 5}}, [1, 0, 0, 0, 0]),
     ],
 )
-def test_tokens_follow_the_filtered_distribution(values, weights):
-    assert_shares(draw(SamplingParams(**values)).tokens, weights)
+@pytest.mark.parametrize("bits_at_once", [1, 4], ids=["as on a CPU", "as on a GPU"])
+def test_tokens_follow_the_filtered_distribution(values, weights, bits_at_once):
+    assert_shares(draw(SamplingParams(**values), bits_at_once=bits_at_once).tokens, weights)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,16 @@ def test_logprobs_are_from_before_the_temperature_and_the_penalties():
     assert_close(logprobs.logprob, np.log(PROBS)[tokens])
     np.testing.assert_array_equal(logprobs.rank, np.array([4, 1, 5, 2, 3])[tokens])
     assert logprobs.top_tokens[0].tolist() == [1, 3, 4, 0, 2]
+
+
+def test_the_likeliest_of_a_large_vocabulary_are_found_and_ties_go_to_the_lower_id():
+    logits = np.random.default_rng(0).normal(size=(4, 5003)).astype(np.float32)
+    logits[1] = logits[1].round()  # Many ties.
+    logits[2, -30:] += 9  # All are in the last two blocks, of which one is short.
+    logits[3, 7:] = -np.inf
+    found = jax.jit(logprobs_of)(logits, np.zeros(4, np.int32))
+    np.testing.assert_array_equal(found.top_tokens, np.argsort(-logits, kind="stable")[:, :20])
+    assert_close(found.top_logprobs[0], np.log(np.sort(oracle.softmax(logits[0]))[::-1][:20]))
 
 
 @pytest.fixture(scope="module", params=["single", pytest.param("dep2", marks=pytest.mark.slow), extra("ttp2ep2")])

@@ -10,7 +10,6 @@ import re
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,8 +19,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from moe_jax.checkpoint.memory import fraction_variable
+from moe_jax.engine.compilation_cache import keeping_slow_ones
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import cache_folder, check_writable
+from moe_jax.files import check_writable
 from moe_jax.sharding import hosts
 from moe_jax.sizing.gpus import MEMORY_FRACTION
 
@@ -31,7 +31,6 @@ logger = logging.getLogger("moe_jax")
 NEGATIVE_RESULT = 3
 TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports for SIGTERM.
 _MAX_LINKS = 40
-_MAX_CACHE_BYTES = 4 * 2**30
 _SMALLER = "Use a smaller cache, batch or length, or more devices."
 
 
@@ -64,8 +63,8 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     reserve_for_results()
     try:
-        keep_compilations()
-        status = main()
+        with keeping_slow_ones:
+            status = main()
         print(end="", flush=True)
     except MoEJaxError as error:
         _refuse(error)
@@ -150,39 +149,6 @@ def deferred_sigterm() -> Iterator[Callable[[], bool]]:
             stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL if before is None else before)
             signal.siginterrupt(signal.SIGTERM, False)  # Restart system calls, so that native I/O does not fail.
         yield lambda: hosts.any_host(bool(received))
-
-
-def keep_compilations() -> None:
-    """Turn on the compilation cache, unless the user has already set one up."""
-    if jax.config.jax_compilation_cache_dir is not None:
-        return
-    folder, show, unwritten = cache_folder() / "compiled", warnings.showwarning, set[str]()
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
-
-    def on_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-        # JAX reports a bad entry only by a warning, and would never replace it.
-        found = re.match(r"Error (reading|writing) persistent compilation cache entry for '(.*?)': (.*)", str(message))
-        if not found:
-            show(message, *details, **more)
-        elif found[1] == "reading":
-            _remove(folder, found[2])
-        else:
-            if not unwritten:
-                logger.warning("Compiled programs cannot be kept in %s (%s).", folder, found[3])
-            unwritten.add(found[2])
-
-    warnings.showwarning = on_warning
-    warnings.filterwarnings("always", "Error (reading|writing) persistent compilation cache")
-
-
-def _remove(folder: Path, program: str) -> None:
-    """Delete the program's most recently read cache entry, since JAX's warning does not say which one is bad."""
-    with contextlib.suppress(OSError, ValueError):
-        stamps = (path for path in folder.glob("*-atime") if path.name.startswith(f"{program}-"))
-        newest = max(stamps, key=lambda path: int.from_bytes(path.read_bytes(), "little"))
-        newest.with_name(newest.name.removesuffix("atime") + "cache").unlink()
-        newest.unlink()
 
 
 def console() -> Console:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import logging
+import os
 import typing
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -176,12 +177,18 @@ def describe_devices(runtime: Runtime) -> str:
 
 
 def add_profile_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--profile", type=_folder, metavar="FOLDER", help="write a trace here, for XProf or Perfetto")
+    parser.add_argument(
+        "--profile", type=_profile_folder, metavar="FOLDER", help="write a trace here, for XProf or Perfetto"
+    )
 
 
-def _folder(name: str) -> Path:
-    """Make the folder at once, so that a bad name is reported before the work is done."""
+def _profile_folder(name: str) -> Path:
+    """Prepare for a profile as the flags are read: before any work is done, and before XLA reads its own flags."""
     make_folder(folder := as_path(name))
+    # Without this flag, XLA runs no CUDA graph under the profiler, which would then show another, slower run.
+    flag, given = "--xla_enable_command_buffers_during_profiling", os.environ.get("XLA_FLAGS", "")
+    if flag not in given and (not given or given.lstrip().startswith("--")):  # Or else it names a file of flags.
+        os.environ["XLA_FLAGS"] = f"{given} {flag}=true".lstrip()
     return folder
 
 

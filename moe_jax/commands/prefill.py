@@ -34,8 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     with contextlib.ExitStack() as stack:
 
         def start() -> PrefillInstance:
-            instance = PrefillInstance(setup, Clock(), reader)
-            instance.warm_up()
+            instance = PrefillInstance(setup, Clock(), reader, serves=True)
             cli.logger.info(flags.describe_devices(setup.runtime))
             stack.enter_context(flags.profiled(args.profile))
             return instance

@@ -92,8 +92,7 @@ def main(argv: list[str] | None = None) -> None:
         with hosts.refusing_together():
             reader = setup.reader(flags.template_kwargs(args))
             listener = None if jax.process_index() else stack.enter_context(app.reserve(args.host, args.port))
-        llm = stack.enter_context(AsyncLLM.from_setup(setup, reader))
-        llm.warm_up()
+        llm = stack.enter_context(AsyncLLM.from_setup(setup, reader, serves=True))
         cli.logger.info(flags.describe_devices(setup.runtime))
         stack.enter_context(cli.deferred_sigterm())  # The first host finishes its requests, and then stops the others.
         if listener is None:

@@ -13,13 +13,14 @@ from moe_jax.engine.cache.manager import CacheManager
 from moe_jax.engine.cache.pages import free_bytes, move_pages, page_bytes, tokens_that_fit
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.cache.tiers import make_tiers
+from moe_jax.engine.compilation_cache import keeping_all
 from moe_jax.engine.config import MAX_DRAFTS, EngineConfig
 from moe_jax.engine.disaggregation.dispatch import Dispatcher, Instance
 from moe_jax.engine.disaggregation.handoff import KVTransfer
 from moe_jax.engine.request import Fault, Request, RequestId
 from moe_jax.engine.runner.inputs import Packing
 from moe_jax.engine.runner.runner import Flight, Runner
-from moe_jax.engine.runner.step import Routes
+from moe_jax.engine.runner.step import Bucket, Routes
 from moe_jax.engine.scheduler import Scheduler
 from moe_jax.engine.speculation.drafters import Drafts, MtpDrafter, make_drafter
 from moe_jax.engine.stats import Clock, Stats
@@ -54,7 +55,7 @@ class Engine:
     ) -> None:
         self.model, self.config, self.clock, self.stats = model, config, clock, Stats()
         self.balancer = config.load_balancer and Balancer(model, config.load_balancer)
-        self._decodes = decodes
+        self.decodes = decodes
         self._cache_tokens = min(first_tokens or config.kv_cache.max_tokens, config.kv_cache.max_tokens)
         self._long: list[Request] = []  # Requests that may outgrow the pool.
         self._may_fill_memory = self._cache_tokens < config.kv_cache.max_tokens  # Once, if requests wait for pages.
@@ -122,16 +123,16 @@ class Engine:
     def allocate(self) -> None:
         """Allocate the KV cache and the device tables, unless they exist."""
         if not self.runner.is_allocated:
-            with self.clock.compiling():
+            with self.clock.compiling(), keeping_all:
                 self.runner.allocate()
-                if self.config.disaggregation or not self._decodes:
+                if self.config.disaggregation or not self.decodes:
                     self.transfer.warm_up()
 
     def warm_up_moves(self, *, evicts: bool) -> None:
         """Compile the small programs that move pages and experts."""
         self.allocate()
         cache, nowhere = self.runner.cache, [[-1]] * len(self.scheduler.managers)
-        with self.clock.compiling():
+        with self.clock.compiling(), keeping_all:
             if self.scheduler.managers[0].tiers and evicts:
                 cache.write([{-1: own[0]} for own in cache.read(nowhere)()])
             if cache.plan.num_snapshots:
@@ -139,6 +140,16 @@ class Engine:
             if self.balancer:
                 with self.runner.weights.replacing():
                     self.balancer.warm_up()
+
+    def run_on_padding(self, bucket: Bucket, *, scores: bool) -> None:
+        """Run a bucket's programs, leaving the cache, the requests and the statistics as they are."""
+        self.allocate()
+        try:
+            with self.clock.compiling(), keeping_all:
+                self.runner.run_on_padding(bucket, scores=scores)
+        except Exception:
+            self.restart()  # The step may have consumed the cache.
+            raise
 
     def close(self, cause: str) -> None:
         self.abort(list(self.scheduler.requests), cause)
@@ -275,7 +286,7 @@ class Engine:
         if isinstance(self._drafter, MtpDrafter):
             room = self._drafter.room_to_draft(batch, step)
             self.runner.draft(flight, tokens, room, self.config.max_drafts if room.any() else 0)
-        if not self._decodes:
+        if not self.decodes:
             for request in step.requests[step.draws]:
                 rank = request.slot // self.config.slots
                 request.mailbox.packed[request] = self.transfer.pack(request.sequence, rank, len(request.prompt.ids))
@@ -311,7 +322,7 @@ class Engine:
         if self.balancer:
             with TraceAnnotation("rebalance"):
                 if due := self.balancer.after_step(np.asarray(loads.counts).sum(0)):
-                    with self.runner.weights.replacing():
+                    with self.runner.weights.replacing(), keeping_all:
                         self.stats.slots_moved += self.balancer.move(due)
 
     def _empty_cache(self) -> list[CacheManager]:

@@ -15,13 +15,18 @@ from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
 from moe_jax.checkpoint.writing.peft import PeftAdapter
 from moe_jax.engine import sizes
+from moe_jax.engine.compilation_cache import keeping_all
+from moe_jax.engine.compiling import compiling
 from moe_jax.engine.config import EngineConfig, resolve
+from moe_jax.engine.disaggregation.dispatch import Instance
 from moe_jax.engine.engine import Engine
 from moe_jax.engine.frontend.prompts import Prompt, PromptReader
 from moe_jax.engine.loop import Loop
 from moe_jax.engine.memory import Deployment, estimate
+from moe_jax.engine.runner.programs import Key, Programs
+from moe_jax.engine.runner.step import buckets_of
 from moe_jax.engine.stats import Clock
-from moe_jax.engine.warm_up import compiling, reach_of, warm_up
+from moe_jax.engine.warm_up import Reach, reach_of, warm_up
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
 from moe_jax.models.config import ModelConfig, SequenceState, check_layout
@@ -158,29 +163,60 @@ class Setup(NamedTuple):
         return self._replace(config=config, prefill=tuple(one.for_prompts(prompts) for one in self.prefill))
 
     def start(
-        self, clock: Clock, first_tokens: int | None, reader: PromptReader, prompts: Sequence[Prompt] = (), **role: Any
+        self,
+        clock: Clock,
+        first_tokens: int | None,
+        reader: PromptReader,
+        prompts: Sequence[Prompt] = (),
+        *,
+        serves: bool = False,
+        decodes: bool = True,
+        instances: Sequence[Instance] = (),
     ) -> Loop:
-        """Load the model and start an `Engine` with `role`, compiling for any `prompts`, if possible meanwhile."""
+        """Load the model and start an `Engine`, warmed up for any `prompts`, or for everything if it `serves`."""
         loading, config = self.loading, self.config
-        if several_hosts := jax.process_count() > 1:
-            hosts.compile_alike()
-            hosts.require_same(_describe_run(self.runtime, config))
-            hosts.require_same(self.description())
-        loader = Loader(self.source, self.runtime, loading)
-        draft = DraftLoader(self.source, loader.model) if config.uses_draft_layer else None
-        sizes.check_sizes(loader.model, config, draft.layer if draft else None)
-        is_sized = config.kv_cache.has_size and not config.kv_cache.free_gpu_memory_fraction
-        # No early compiling on several hosts, whose collectives must keep one order, or if loading changes the steps.
-        waits = several_hosts or loading.adapter or config.autotune or not is_sized
-        early = reach_of(prompts, reader, loader.model, config).buckets if prompts and not waits else []
-        with compiling(loader.model, config, early, loading.progress) as hand_over:
-            loop = _start_loop(loader.read(), config, clock, draft, first_tokens, **role)
-            with clock.compiling():
-                hand_over(loop.engine.runner.programs)
-        if prompts:
-            first_config = loop.engine.config if config.kv_cache.has_size else config
-            warm_up(loop, loading.progress, reach_of(prompts, reader, loop.engine.model, first_config))
+
+        def reach(model: Model, config: EngineConfig) -> Reach:
+            if serves:
+                return Reach(buckets_of(model, config, decodes=decodes), evicts=True, scores=decodes)
+            return reach_of(prompts, reader, model, config) if prompts else Reach([], evicts=False)
+
+        with keeping_all:
+            if jax.process_count() > 1:
+                hosts.compile_alike()
+                hosts.require_same(_describe_run(self.runtime, config))
+                hosts.require_same(self.description())
+            loader = Loader(self.source, self.runtime, loading)
+            draft = DraftLoader(self.source, loader.model) if config.uses_draft_layer else None
+            sizes.check_sizes(loader.model, config, draft.layer if draft else None)
+            first_config = config.with_cache_tokens(first_tokens) if first_tokens else config
+            early = self._read_while_compiling(loader, draft, first_config, reach(loader.model, first_config), clock)
+            loop = _start_loop(loader.model, config, clock, draft, first_tokens, decodes=decodes, instances=instances)
+            if (programs := loop.engine.runner.programs).config.kv_cache.max_tokens == first_config.kv_cache.max_tokens:
+                programs.compiled |= early
+            if serves:
+                warm_up(loop, loading.progress)
+            elif prompts:
+                warm_up(loop, loading.progress, reach(loop.engine.model, programs.config))
         return loop
+
+    def _read_while_compiling(
+        self, loader: Loader, draft: DraftLoader | None, config: EngineConfig, reach: Reach, clock: Clock
+    ) -> dict[Key, jax.stages.Compiled]:
+        """Read the model's weights. Returns the programs in `reach`, unless they depend on what happens later."""
+        loading = self.loading
+        if loading.adapter or config.autotune or config.kv_cache.free_gpu_memory_fraction or not reach.buckets:
+            loader.read()
+            return {}
+        # Reading fills the model in, so the programs are traced from a copy of its shapes.
+        model, draft_layer = jax.tree.map(lambda leaf: leaf, (loader.model, draft.layer if draft else None))
+        programs = Programs(model, config, clock, draft_layer)
+        keys = programs.missing(reach.buckets, scores=reach.scores)
+        with compiling(keys, programs.lower, clock, loading.progress) as wait:
+            if jax.process_count() > 1 and loading.random_weights:
+                wait()  # Making weights compiles programs too, and hosts must compile in one order.
+            loader.read()
+            return wait()
 
 
 def _given_fields(config: object) -> Any:
@@ -273,14 +309,16 @@ def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
     config = suited_to(config, model.config)
     if config.disaggregation:
         raise MoEJaxError("disaggregation loads the model for each instance, so LLM needs the model's name.")
-    hosts.require_same(_describe_run(model.runtime, config))
-    draft = None
-    if config.uses_draft_layer:
-        if model.folder is None:
-            raise MoEJaxError("The speculative method 'mtp' reads a checkpoint, so LLM needs this model's name.")
-        draft = DraftLoader(open_source(model.folder, model.config.num_layers), model)
-    sizes.check_sizes(model, config, draft.layer if draft else None)
-    return _start_loop(model, config, clock, draft, sizes.first_pool(config))
+    with keeping_all:
+        hosts.compile_alike()
+        hosts.require_same(_describe_run(model.runtime, config))
+        draft = None
+        if config.uses_draft_layer:
+            if model.folder is None:
+                raise MoEJaxError("The speculative method 'mtp' reads a checkpoint, so LLM needs this model's name.")
+            draft = DraftLoader(open_source(model.folder, model.config.num_layers), model)
+        sizes.check_sizes(model, config, draft.layer if draft else None)
+        return _start_loop(model, config, clock, draft, sizes.first_pool(config))
 
 
 def _start_loop(

@@ -18,7 +18,8 @@ from moe_jax.checkpoint.skeleton import fill_randomly, place, skeleton
 from moe_jax.engine.cache.pages import cache_shapes
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
-from moe_jax.engine.runner.step import Bucket, StepInputs, input_shapes, lower_step
+from moe_jax.engine.runner.step import Bucket, lower_step, page_table_shape
+from moe_jax.engine.runner.tables import joined
 from moe_jax.gpu_check.processes import Findings
 from moe_jax.kernels.table import REFERENCE
 from moe_jax.kernels.trust import row_errors
@@ -112,10 +113,11 @@ def _steps(model: Model) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     kv_lens = _CACHED
     for query_lens, size in ((_NEW, _ENGINE.max_num_tokens), (np.minimum(_NEW, 1), len(_NEW))):
         bucket, kv_lens = Bucket(size, len(_NEW), decode_only=size == len(_NEW)), kv_lens + query_lens
-        like = input_shapes(model, _ENGINE, bucket)[0]
+        like = page_table_shape(model, _ENGINE)
         table = np.arange(like.size, dtype=np.int32).reshape(like.shape)
         tokens, lasts = rng.integers(model.config.vocab_size, size=size, dtype=np.int32), query_lens.cumsum() - 1
-        inputs = StepInputs._make([tokens, slots, query_lens, kv_lens, lasts.astype(np.int32)])
+        for_the_sampler = np.zeros(3 * len(lasts), np.int32)
+        inputs = joined([tokens, slots, query_lens, kv_lens, lasts.astype(np.int32), for_the_sampler], ranks=1)
         out = lower_step(model, _ENGINE, bucket).compile()(jax.tree.leaves(model), cache, slots, table, inputs, None)
         cache, real = out.cache, query_lens.sum()
         yield np.asarray(out.hidden)[:real], np.asarray(out.routes.ids)[:real]

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -158,7 +159,7 @@ def build(name: str, runtime: Runtime, load: Load) -> Exchange:
         return Exchange((Gather(axes),) if (axes := partition.axes("senders")) else (), fp8=fp8)
     kernel = permute.choose(runtime.kernels, jnp.float32)
     peers = Peers(partition.axes("experts"), count_peers(partition), not runtime.kernels.on_cpu, kernel)
-    if peers.ragged and not ragged_works(partition, peers):
+    if peers.ragged and not ragged_works(partition, peers, load):
         if runtime.exchange == "auto":
             return build("allgather", runtime, load)
         peers = peers._replace(ragged=False)
@@ -169,42 +170,60 @@ def build(name: str, runtime: Runtime, load: Load) -> Exchange:
     return Exchange(tuple(gathers), peers, load.slots // runtime.layout.ep, fp8)
 
 
-# The engine's steps of every size share one communicator, so the check's sizes grow and shrink too.
-_CHECK_TOKENS = (8, 256, 8)
-_CHECK_WIDTH = 128
+class _CheckSize(NamedTuple):
+    """What a rank sends in one check: rows of `width` float32 values, each to as many as `copies` peers."""
+
+    tokens: int
+    width: int
+    copies: int
 
 
-@functools.cache
-def ragged_works(partition: Partition, peers: Peers) -> bool:
-    """Whether the ragged all-to-all gives right results here. Every host must call this, and all get one answer."""
+_SMALL_CHECK = _CheckSize(8, 128, 2)
+# For each group of peers, the sizes that have been checked, and whether each passed.
+_checked: dict[tuple[Partition, Peers], dict[_CheckSize, bool]] = {}
+
+
+def ragged_works(partition: Partition, peers: Peers, load: Load) -> bool:
+    """Whether the ragged all-to-all gives right results here, with buffers as large as this load's.
+
+    Every host must call this, and all get one answer. After one failure, no new size is tried or allowed.
+    """
     if partition.device not in jax.local_devices():
         return True  # A program compiled for absent GPUs is never run.
-
-    def count_wrong(tokens: int) -> Array:
-        locally = functools.partial(_count_wrong, partition, peers, tokens)
-        return jax.jit(partition.per_rank(locally, (), partition.spec()))()
-
-    def check() -> str | None:
-        expected = [np.int32(0)] * len(_CHECK_TOKENS)
-        return departure(lambda: [count_wrong(tokens) for tokens in _CHECK_TOKENS], expected, np.dtype("float32"))
-
-    if fault := outside_the_trace(check, partition.spans_hosts):
-        logger.warning(
-            "The ragged all-to-all failed its check on these GPUs (%s), as it does where they lack peer access. "
-            "exchange='auto' gathers instead, and 'all_to_all' sends padded blocks.",
-            fault,
-        )
-    return fault is None
+    gathered = load.tokens * partition.size("senders") // peers.size
+    size = _CheckSize(gathered, -(-load.row_bytes // 4), min(load.top_k, peers.size))
+    passed = _checked.setdefault((partition, peers), {})
+    if size not in passed and all(passed.values()):
+        fault = outside_the_trace(functools.partial(_check, partition, peers, size), partition.spans_hosts)
+        passed[size] = fault is None
+        if fault:
+            logger.warning(
+                "The ragged all-to-all failed its check on these GPUs with %d tokens on each (%s), as it does where "
+                "they lack peer access. exchange='auto' gathers instead, and 'all_to_all' sends padded blocks.",
+                *(load.tokens, fault),
+            )
+    return passed.get(size, False)
 
 
-def _count_wrong(partition: Partition, peers: Peers, tokens: int) -> Array:
-    """The number of wrong values after a round trip in which each rank multiplies what it receives by `rank + 1`."""
-    rank, row = lax.axis_index(peers.axes), jnp.arange(tokens)
-    x = ((row[:, None] + jnp.arange(_CHECK_WIDTH) + rank) % 251).astype(jnp.float32)
+def _check(partition: Partition, peers: Peers, size: _CheckSize) -> str | None:
+    """An engine's steps of every size share one communicator, so a large program takes turns with a small one."""
+    turns = [_counter(partition, peers, one) for one in (size, _SMALL_CHECK, size)]
+    return departure(lambda: [int(count()) for count in turns], [np.int32(0)] * len(turns), np.dtype("float32"))
+
+
+@functools.lru_cache(maxsize=2)  # The small program, and the latest large one.
+def _counter(partition: Partition, peers: Peers, size: _CheckSize) -> Callable[[], Array]:
+    return jax.jit(partition.per_rank(functools.partial(_count_wrong, partition, peers, size), (), partition.spec()))
+
+
+def _count_wrong(partition: Partition, peers: Peers, size: _CheckSize) -> Array:
+    """The number of wrong rows after a round trip in which each rank multiplies what it receives by `rank + 1`."""
+    rank, row, copy = lax.axis_index(peers.axes), jnp.arange(size.tokens)[:, None], jnp.arange(size.copies)
+    x = ((row + jnp.arange(size.width) + rank) % 251).astype(jnp.float32)
     first = rank - rank % peers.size
-    owners = first + jnp.stack([row * (rank + 1), row * (rank + 1) + 1], 1) % peers.size
-    owners = jnp.where(row[:, None] % 3 > jnp.arange(2), owners, -1)
-    rows, _, receipt = send(peers, x, jnp.zeros((tokens, 2)), owners)
+    owners = first + (row * (rank + 1) + copy) % peers.size
+    owners = jnp.where((row + rank) % (size.copies + 1) > copy, owners, -1)  # Rows go to no peer, to one, and so on.
+    rows, _, receipt = send(peers, x, jnp.zeros((size.tokens, 2)), owners)
     sums = send_back(peers, rows * (rank + 1), receipt)
-    wrong = (sums != x * (owners + 1).sum(1, keepdims=True)).sum(dtype=jnp.int32)
+    wrong = (sums != x * (owners + 1).sum(1, keepdims=True)).any(1).sum(dtype=jnp.int32)
     return lax.psum(wrong, partition.axes("tokens"))

@@ -134,7 +134,7 @@ def in_turn(results: PyTree) -> PyTree:
 def start_fetch(tree: PyTree) -> PyTree:
     """Start copying arrays to every host, and return them for `jax.device_get` to finish the fetch."""
     leaves = jax.tree.leaves(tree)
-    if not all(leaf.is_fully_addressable for leaf in leaves):
+    if not all(leaf.is_fully_addressable or leaf.is_fully_replicated for leaf in leaves):
         tree = in_turn(_replicator(leaves[0].sharding.mesh)(tree))
     return jax.copy_to_host_async(tree)
 

@@ -75,6 +75,7 @@ def on_absent_gpus(layout: Layout, gpu: Gpu) -> Layout:
     """The layout over devices that can be compiled for but not run. It needs JAX's CUDA plugin, and no driver."""
     features = "feature_extension: ACCELERATED_FEATURES" if gpu.capability >= 9 else ""
     major, minor = divmod(round(10 * gpu.capability), 10)
+    # Told of no CUDA version, the XLA of JAX 0.11.2 keeps conditionals and library calls out of its graphs.
     description = f"""
         platform_name: "CUDA"  device_description_str: "{gpu.name}"
         gpu_device_info {{
@@ -86,6 +87,7 @@ def on_absent_gpus(layout: Layout, gpu: Gpu) -> Layout:
           shared_memory_per_core: {gpu.shared_memory + 1024}  l2_cache_size: {gpu.l2_cache}
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
           device_memory_size: {gpu.memory}  memory_bandwidth: {int(gpu.bandwidth)}
+          driver_version: "12.9.0"  runtime_version: "12.9.0"
         }}"""
     count, layout = layout.num_devices, on_machines(layout, gpu)
     assert layout.ranks_per_machine is not None

@@ -22,8 +22,8 @@ from moe_jax.sharding.layout import first_devices, on_devices
 class PrefillInstance:
     """Runs an engine for prefill only, and packs each prompt's KV cache as a `Handoff`."""
 
-    def __init__(self, setup: Setup, clock: Clock, reader: PromptReader) -> None:
-        self.loop = setup.start(clock, first_tokens=None, reader=reader, decodes=False)
+    def __init__(self, setup: Setup, clock: Clock, reader: PromptReader, *, serves: bool = False) -> None:
+        self.loop = setup.start(clock, first_tokens=None, reader=reader, serves=serves, decodes=False)
         config, self._progress = self.loop.engine.config, setup.loading.progress
         self._reader = reader.for_engine(config)
         self._maker, self._numbers = RequestMaker(self._reader, config, entropy=0), itertools.count()
@@ -45,10 +45,12 @@ class PrefillInstance:
         return [packed[request] if request and not request.fault else None for request in requests]
 
     def warm_up(self, prompts: Sequence[Prompt] | None = None) -> None:
-        """Compile every program that these prompts can need, or by default that any prompts can."""
-        config = self.loop.engine.config
-        tokens = config.max_num_tokens if prompts is None else sum(len(prompt.ids) for prompt in prompts)
-        warm_up(self.loop, self._progress, Reach(buckets_up_to(config, sequences=0, tokens=tokens), evicts=True))
+        """Warm up every program that these prompts can need, or by default that any prompts can."""
+        job = None
+        if prompts is not None:
+            tokens = sum(len(prompt.ids) for prompt in prompts)
+            job = Reach(buckets_up_to(self.loop.engine.runner.buckets, sequences=0, tokens=tokens), evicts=True)
+        warm_up(self.loop, self._progress, job)
 
     def take_weights(self, model: Model) -> None:
         self.loop.call(lambda engine: engine.update_weights(model))
@@ -70,7 +72,7 @@ class PrefillInstance:
         return self._maker.samples(prompt, next(self._numbers), mailbox)[0]
 
 
-def start_local(setup: Setup, clock: Clock, reader: PromptReader) -> list[PrefillInstance]:
+def start_local(setup: Setup, clock: Clock, reader: PromptReader, *, serves: bool) -> list[PrefillInstance]:
     """Start the prefill instances that share this process, on the devices that the decode instance leaves."""
     if not setup.prefill:
         return []
@@ -84,6 +86,6 @@ def start_local(setup: Setup, clock: Clock, reader: PromptReader) -> list[Prefil
     for own in setup.prefill:
         count = own.runtime.layout.num_devices
         runtime = dataclasses.replace(own.runtime, layout=on_devices(own.runtime.layout, left[:count]))
-        instances.append(PrefillInstance(own._replace(runtime=runtime), clock, reader))
+        instances.append(PrefillInstance(own._replace(runtime=runtime), clock, reader, serves=serves))
         left = left[count:]
     return instances

@@ -105,22 +105,32 @@ class Client:
         else:
             given = prepare(source, options)
             setup = given.with_gpu_sizes()
-            self._load(setup, setup.reader(), first_pool(given.config), ())
+            self._load(setup, setup.reader(), first_pool(given.config))
 
     @classmethod
-    def from_setup(cls, setup: Setup, reader: PromptReader, prompts: Sequence[Prompt] = ()) -> Self:
+    def from_setup(
+        cls, setup: Setup, reader: PromptReader, prompts: Sequence[Prompt] = (), *, serves: bool = False
+    ) -> Self:
         """Start an engine for a caller that has checked its options, and any prompts, before the weights are read.
 
-        All that those `prompts` need is compiled. A pool that the setup has sized is allocated whole.
+        It is warmed up for those `prompts`, or for everything if it `serves`. A pool that the setup has sized is
+        allocated whole.
         """
         client = cls.__new__(cls)
-        client._load(setup, reader, first_pool(setup.config), prompts)
+        client._load(setup, reader, first_pool(setup.config), prompts, serves)
         return client
 
-    def _load(self, setup: Setup, reader: PromptReader, first_tokens: int | None, prompts: Sequence[Prompt]) -> None:
+    def _load(
+        self,
+        setup: Setup,
+        reader: PromptReader,
+        first_tokens: int | None,
+        prompts: Sequence[Prompt] = (),
+        serves: bool = False,
+    ) -> None:
         clock, remote = Clock(), reach_remote(setup)
-        local = start_local(setup, clock, reader)
-        loop = setup.start(clock, first_tokens, reader, prompts, instances=[*local, *remote])
+        local = start_local(setup, clock, reader, serves=serves)
+        loop = setup.start(clock, first_tokens, reader, prompts, serves=serves, instances=[*local, *remote])
         if prompts:
             for instance in local:
                 instance.warm_up(prompts)
@@ -171,7 +181,7 @@ class Client:
         return self._loop.is_alive
 
     def warm_up(self) -> None:
-        """Compile the step for every batch size now, not each on first use. Generation then compiles nothing."""
+        """Compile the step for every batch size now, and run each on padding. Generation then compiles nothing."""
         warm_up(self._loop, self._progress)
         for instance in self._prefill:
             instance.warm_up()

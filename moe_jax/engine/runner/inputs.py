@@ -1,15 +1,16 @@
 """A step's requests, laid out in the padded arrays that its programs take."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 
 from moe_jax.engine.batch import IMAGE, Batch, Step
+from moe_jax.engine.compilation_cache import keeping_all
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, StepInputs, hidden_shape, smallest_bucket, takes_images
-from moe_jax.engine.runner.tables import padded, places
+from moe_jax.engine.runner.tables import joined, padded, places
 from moe_jax.engine.sampling.sampler import LogitRows
 from moe_jax.models.decoder import Model
 from moe_jax.models.vision import PatchLayout, encode_padded
@@ -41,30 +42,39 @@ class Packing:
         self.tokens = places(tokens, self.bucket.tokens)
         is_decode = self.bucket.decode_only
         self.sequences = self.tokens if is_decode else places(self._sum_by_rank(None), self.bucket.sequences)
-        is_alike = is_decode and step.draws.all()
-        self.rows = self.tokens if is_alike else places(self._sum_by_rank(step.rows), self.rows_per_rank)
+        self._is_plain_decode = is_decode and step.draws.all()  # Each request has one token, and one row of logits.
+        self.rows = self.tokens if self._is_plain_decode else places(self._sum_by_rank(step.rows), self.rows_per_rank)
 
-    def inputs(self) -> tuple[StepInputs, LogitRows]:
+    @classmethod
+    def of_padding(cls, bucket: Bucket, config: EngineConfig, ranks: int, wants: set[str]) -> Self:
+        """A step with no request in it, which changes neither the cache nor the tables."""
+        empty = Batch(ranks, config.slots)
+        packing = cls(empty.plan(0, {}), empty, config, [bucket])
+        packing.wants = wants
+        return packing
+
+    def inputs(self) -> tuple[StepInputs, np.ndarray]:
+        """The step's inputs; and the one array that its program takes, which has the sampler's too."""
         step = self.step
-        owner = np.arange(len(step.slots)).repeat(step.rows)
-        drafts_before = np.arange(len(owner)) - step.first_rows[owner]
-        token = (step.lengths.cumsum() - step.rows)[owner] + drafts_before  # The input token that each row is for.
-        ids = self.by_token(step.tokens)
+        ids, slots = self.by_token(step.tokens), self.by_sequence(self._own_slots, -1)
         for run in self.image_runs:
             ids[self.tokens[run.tokens]] = IMAGE
-        inputs = [
-            ids,
-            self.by_sequence(self._own_slots, -1),
-            self.by_sequence(step.lengths),
-            self.by_sequence(step.starts + step.lengths),
-            self._by_row(self.tokens[token] % self.bucket.tokens, -1),
-        ]
-        rows = [
-            self._by_row(self._own_slots[owner], -1),
-            self._by_row(step.generated[owner] + drafts_before),
-            self._by_row(np.where(drafts_before > 0, step.tokens[token], -1), -1),
-        ]
-        return StepInputs._make(inputs), LogitRows._make(rows)
+        if self._is_plain_decode:
+            sampled = self.tokens
+            rows = [slots, self._by_row(step.generated), np.full_like(slots, -1)]
+        else:
+            owner = np.arange(len(step.slots)).repeat(step.rows)
+            drafts_before = np.arange(len(owner)) - step.first_rows[owner]
+            token = (step.lengths.cumsum() - step.rows)[owner] + drafts_before  # The input token that each row is for.
+            sampled = self.tokens[token]
+            rows = [
+                self._by_row(self._own_slots[owner], -1),
+                self._by_row(step.generated[owner] + drafts_before),
+                self._by_row(np.where(drafts_before > 0, step.tokens[token], -1), -1),
+            ]
+        lengths = self.by_sequence(step.lengths), self.by_sequence(step.starts + step.lengths)
+        inputs = StepInputs._make([ids, slots, *lengths, self._by_row(sampled % self.bucket.tokens, -1)])
+        return inputs, joined([*inputs, *LogitRows._make(rows)], self._ranks)
 
     def next_tokens(self) -> np.ndarray:
         """Return the padded array of each input token's successor, or 0 where that is still to be sampled."""
@@ -135,4 +145,5 @@ class ImageRows:
         patches, rows, columns = image.patches(tower.config.patch_size)
         layout = PatchLayout.of(tower.config, rows, columns)
         arrays = hosts.put((patches[layout.order], layout), self._model.runtime.partition.sharding())
-        return jax.device_get(hosts.start_fetch(hosts.in_turn(encode_padded(tower, *arrays))))
+        with keeping_all:
+            return jax.device_get(hosts.start_fetch(hosts.in_turn(encode_padded(tower, *arrays))))

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,54 +15,15 @@ from moe_jax.engine.cache.pages import DeviceCache
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.inputs import ImageRows, Packing
-from moe_jax.engine.runner.step import Bucket, Routes, StepInputs, buckets, hidden_shape, lower_step, pages_per_sequence
-from moe_jax.engine.runner.tables import SlotTable
-from moe_jax.engine.sampling.logprobs import lower_scorer
-from moe_jax.engine.sampling.sampler import LogitRows, lower_sampler, table_columns, write_row
+from moe_jax.engine.runner.programs import Programs
+from moe_jax.engine.runner.step import Bucket, Routes, StepInputs, buckets_of, pages_per_sequence
+from moe_jax.engine.runner.tables import SlotTable, joined
+from moe_jax.engine.sampling.sampler import table_columns, write_row
 from moe_jax.engine.scheduler import Changes
-from moe_jax.engine.speculation.draft_layer import lower_drafting
 from moe_jax.engine.stats import Clock
 from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
-
-logger = logging.getLogger(__name__)
-
-
-class Programs:
-    """An engine's compiled programs, by bucket. Compiling needs only the shapes of the model's weights."""
-
-    def __init__(self, model: Model, config: EngineConfig, clock: Clock, draft_layer: DraftLayer | None = None) -> None:
-        self._model, self._config, self._clock, self._draft_layer = model, config, clock, draft_layer
-        self.compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
-
-    def has_step(self, bucket: Bucket) -> bool:
-        return ("step", bucket) in self.compiled
-
-    def step(self, bucket: Bucket) -> jax.stages.Compiled:
-        if not self.has_step(bucket):
-            logger.info("Compiling the %d-token %s step", bucket.tokens, "decode" if bucket.decode_only else "prefill")
-        return self._get(("step", bucket), lambda: lower_step(self._model, self._config, bucket))
-
-    def sampler(self, bucket: Bucket) -> jax.stages.Compiled:
-        model, config, rows = self._model, self._config, bucket.rows(self._config)
-        sizes = config.slots, rows, model.config.vocab_size, config.max_drafts
-        return self._get(("sampler", rows), lambda: lower_sampler(model.runtime.partition, *sizes))
-
-    def scorer(self, bucket: Bucket) -> jax.stages.Compiled:
-        model = self._model
-        return self._get(("scorer", bucket.tokens), lambda: lower_scorer(model, hidden_shape(model, bucket)))
-
-    def drafting(self, bucket: Bucket, depth: int) -> jax.stages.Compiled:
-        model, layer, config = self._model, self._draft_layer, self._config
-        assert layer is not None
-        return self._get(("drafting", bucket, depth), lambda: lower_drafting(model, layer, config, bucket, depth))
-
-    def _get(self, key: tuple[Any, ...], lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
-        if key not in self.compiled:
-            with self._clock.compiling(), jax.profiler.TraceAnnotation("compile"):
-                self.compiled[key] = lower().compile()
-        return self.compiled[key]
 
 
 class Weights:
@@ -114,7 +74,7 @@ class Flight:
 
     packing: Packing
     inputs: StepInputs
-    rows: LogitRows
+    rows: jax.Array
     logits: jax.Array | None  # None once the sampler has them.
     hidden: jax.Array
     results: dict[str, Any]
@@ -140,8 +100,7 @@ class Runner:
         self._model, self._partition, self._vocab_size = model, model.runtime.partition, model.config.vocab_size
         self._sharding, self._ranks = self._partition.sharding("tokens"), self._partition.size("tokens")
         self._clock, self._draft_layer = clock, draft_layer
-        # In an engine that only prefills, one-token chunks are too rare to compile the decode buckets for.
-        self.buckets = [bucket for bucket in buckets(config) if decodes or not bucket.decode_only]
+        self.buckets = buckets_of(model, config, decodes=decodes)
         self.weights, self._draft_weights = Weights(model), jax.tree.leaves(draft_layer)
         self.resize(config)
 
@@ -177,19 +136,15 @@ class Runner:
         assert self._tables is not None
         return self._tables
 
-    def warm_up(self, bucket: Bucket, *, scores: bool) -> None:
-        """Compile a step's programs, and the small ones that bring their results to every host."""
-        routes, samples = self.programs.step(bucket).out_info.routes, self.programs.sampler(bucket).out_info
-        fetched = [samples.tokens, samples.logprobs]
-        if routes:
-            fetched += [routes.ids, routes.counts]
-        if scores and not bucket.decode_only:
-            fetched.append(self.programs.scorer(bucket).out_info)
-        if self._config.uses_draft_layer:
-            fetched += [self.programs.drafting(bucket, depth).out_info.drafts for depth in (0, self._config.max_drafts)]
-        for shapes in fetched if self._partition.spans_hosts else ():
-            zeros = jax.tree.map(lambda like: hosts.put(np.zeros(like.shape, like.dtype), like.sharding), shapes)
-            hosts.start_fetch(zeros)
+    def run_on_padding(self, bucket: Bucket, *, scores: bool) -> None:
+        """Run all of a bucket's programs on a step with no request in it, fetch every result, and wait for them."""
+        wants = {"logprobs", "routes", "scores"} if scores and not bucket.decode_only else {"logprobs", "routes"}
+        flight = self.forward(Packing.of_padding(bucket, self._config, self._ranks, wants), wants_counts=True)
+        tokens = self.sample(flight, None)
+        for depth in (0, self._config.max_drafts) if self._config.uses_draft_layer else ():
+            self.draft(flight, tokens, np.zeros(0, np.int32), depth)
+        self.read(flight)
+        jax.block_until_ready(self.cache.buffers)
 
     def update_tables(self, changes: Changes) -> None:
         running = self._running
@@ -203,11 +158,12 @@ class Runner:
         running.pages.flush()
 
     def forward(self, packing: Packing, *, wants_counts: bool) -> Flight:
-        running, (inputs, rows) = self._running, self._arguments(packing.inputs())
+        running, (inputs, given) = self._running, packing.inputs()
         run = self.programs.step(packing.bucket)
         images = running.images.for_step(packing.bucket, packing.image_runs, packing.tokens)
-        self.cache.buffers, logits, hidden, routes = hosts.in_turn(
-            run(self.weights.leaves, self.cache.buffers, running.last_tokens, running.pages.array, inputs, images)
+        tables = running.last_tokens, running.pages.array
+        self.cache.buffers, logits, rows, hidden, routes = hosts.in_turn(
+            run(self.weights.leaves, self.cache.buffers, *tables, self._arguments(given), images)
         )
         results = {}
         if routes:
@@ -235,8 +191,8 @@ class Runner:
     def draft(self, flight: Flight, tokens: jax.Array, room: np.ndarray, depth: int) -> None:
         """Run the MTP layer after a step. `room` is the tokens that each request's pages hold, or 0 for no drafts."""
         packing = flight.packing
-        known = self._arguments((packing.next_tokens(), packing.by_sequence(room)))
-        arrays = self.cache.buffers, self._running.pages.array, flight.inputs, flight.hidden, tokens, *known
+        given = joined([*flight.inputs, packing.next_tokens(), packing.by_sequence(room)], self._ranks)
+        arrays = self.cache.buffers, self._running.pages.array, self._arguments(given), flight.hidden, tokens
         run = self.programs.drafting(packing.bucket, depth)
         self.cache.buffers, drafts = hosts.in_turn(run(self.weights.leaves, self._draft_weights, *arrays))
         if depth:

@@ -12,8 +12,9 @@ from moe_jax.engine.batch import IMAGE, IN_FLIGHT
 from moe_jax.engine.cache.pages import Cache, cache_shapes
 from moe_jax.engine.cache.plan import CachePlan, plan_cache, seq_len_limit
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.runner.tables import shares
-from moe_jax.kernels.dense import compiler_options
+from moe_jax.engine.runner.graphs import step_jit
+from moe_jax.engine.runner.tables import parted, shares
+from moe_jax.engine.sampling.sampler import LogitRows
 from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.kernels.pairing import take
 from moe_jax.models.block import moe_in
@@ -23,11 +24,14 @@ from moe_jax.models.mixers.context import Paged
 from moe_jax.moe.layer import MoEAux
 from moe_jax.sharding import Partition
 
-_SMALLEST_PREFILL = 32  # Every bucket is another compilation, and a smaller step's time goes on reading the weights.
+# Every bucket is another compilation, so there are none below the sizes at which a step's time goes on reading weights.
+_SMALLEST_CPU_PREFILL = 32
+_SMALLEST_GPU_PREFILL = 512  # An H100 multiplies this many tokens by a weight in under twice the time of reading it.
+_SMALLEST_GPU_DECODES = 8, 32  # Its tensor cores take 8 tokens at once. Sizes double from the last of these.
 
 
 class Bucket(NamedTuple):
-    """A step's padded sizes on each rank. Each bucket is compiled separately, and is at most twice the one before."""
+    """A step's padded sizes on each rank. Each bucket is compiled separately."""
 
     tokens: int
     sequences: int
@@ -36,6 +40,14 @@ class Bucket(NamedTuple):
     def rows(self, config: EngineConfig) -> int:
         """The number of rows of logits: one for each sequence, and one for each draft token."""
         return min(self.tokens, self.sequences * (1 + config.max_drafts))
+
+    def input_sizes(self, config: EngineConfig) -> list[int]:
+        """The length of each field of `StepInputs`."""
+        return [self.tokens, *[self.sequences] * 3, self.rows(config)]
+
+    @property
+    def name(self) -> str:
+        return f"{'decode' if self.decode_only else 'prefill'}_{self.tokens}"
 
 
 class StepInputs(NamedTuple):
@@ -64,20 +76,35 @@ class StepOutputs(NamedTuple):
 
     cache: Cache
     logits: Float[Array, "rows vocab"]
+    rows: Int[Array, "ranks width"]  # The sampler's `LogitRows`, joined, which came with the step's inputs.
     hidden: Float[Array, "tokens hidden"]  # The last block's output, for scoring prompts and for a draft layer.
     routes: Routes | None
 
 
-def buckets(config: EngineConfig) -> list[Bucket]:
-    """List the decode buckets, then the mixed (prefill and decode) ones, smallest first. Drafts need mixed ones."""
+def buckets(config: EngineConfig, *, on_gpu: bool = False) -> list[Bucket]:
+    """List the decode buckets, then the mixed (prefill and decode) ones, smallest first.
+
+    A GPU has only some of a CPU's sizes, since it takes longer to compile for, and less time over padding.
+    """
 
     def ladder(size: int, top: int) -> list[int]:
-        return [top] if size >= top else [size, *ladder(size * 2, top)]
+        if size >= top:
+            return [top]
+        is_left_out = on_gpu and size < max(_SMALLEST_GPU_DECODES) and size not in _SMALLEST_GPU_DECODES
+        return ([] if is_left_out else [size]) + ladder(size * 2, top)
 
-    smallest = min(_SMALLEST_PREFILL, 1 << config.max_drafts.bit_length()) if config.speculative else _SMALLEST_PREFILL
+    smallest = _SMALLEST_GPU_PREFILL if on_gpu else _SMALLEST_CPU_PREFILL
+    if config.speculative:  # Drafts are verified in mixed steps, which then have to be as small as decode steps.
+        smallest = min(_SMALLEST_CPU_PREFILL, 1 << config.max_drafts.bit_length())
     return [Bucket(size, size, True) for size in ladder(1, config.slots)] + [
         Bucket(size, min(size, config.slots), False) for size in ladder(smallest, config.max_num_tokens)
     ]
+
+
+def buckets_of(model: Model, config: EngineConfig, *, decodes: bool = True) -> list[Bucket]:
+    """An engine's buckets. If it only prefills, one-token chunks are too rare to compile the decode buckets for."""
+    every = buckets(config, on_gpu=model.runtime.partition.device.platform == "gpu")
+    return [bucket for bucket in every if decodes or not bucket.decode_only]
 
 
 def smallest_bucket(choices: Sequence[Bucket], tokens: int, *, decode_only: bool) -> Bucket:
@@ -90,12 +117,9 @@ def pages_per_sequence(model: ModelConfig, config: EngineConfig) -> int:
     return plan_cache(model, config).pages(seq_len_limit(model, config)[0])
 
 
-def input_shapes(model: Model, config: EngineConfig, bucket: Bucket) -> tuple[Any, StepInputs]:
-    """Return the shapes of the page table and of a step's inputs."""
-    partition, groups = model.runtime.partition, len(plan_cache(model.config, config).groups)
-    table = shares(partition, config.slots, groups * pages_per_sequence(model.config, config))
-    sizes = bucket.tokens, *[bucket.sequences] * 3, bucket.rows(config)
-    return table, StepInputs._make(shares(partition, size) for size in sizes)
+def page_table_shape(model: Model, config: EngineConfig) -> Any:
+    groups = len(plan_cache(model.config, config).groups)
+    return shares(model.runtime.partition, config.slots, groups * pages_per_sequence(model.config, config))
 
 
 def hidden_shape(model: Model, bucket: Bucket) -> Any:
@@ -109,27 +133,27 @@ def takes_images(model: Model, bucket: Bucket) -> bool:
 def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages.Lowered:
     """The program `(the model's leaves, cache, last tokens, page table, inputs, image rows or None) -> StepOutputs`.
 
-    The model may be abstract.
+    `inputs` is the fields of `StepInputs` and then those of `LogitRows`, `joined`. The model may be abstract.
     """
     partition, plan = model.runtime.partition, plan_cache(model.config, config)
     weights, structure = jax.tree.flatten(model)
     has_routes = bool(model.moe_layer_ids)
+    sizes = [*bucket.input_sizes(config), len(LogitRows._fields) * bucket.rows(config)]
 
     def arranged(place: Any) -> StepOutputs:
         routes = Routes(place("tokens"), place("tokens"), place()) if has_routes else None
-        return StepOutputs(place("tokens", "dense"), place("tokens"), place("tokens"), routes)
+        return StepOutputs(place("tokens", "dense"), place("tokens"), place("tokens"), place("tokens"), routes)
 
     def step(weights: list[Array], *args: Any) -> StepOutputs:
-        run = partition.automatic(functools.partial(_step, plan, bucket), arranged(partition.spec))
+        run = partition.automatic(functools.partial(_step, plan, bucket, sizes), arranged(partition.spec))
         return run(jax.tree.unflatten(structure, weights), *args)
 
-    arrays = cache_shapes(model, plan), shares(partition, config.slots), *input_shapes(model, config, bucket)
-    return jax.jit(
-        step,
-        donate_argnums=1,
-        out_shardings=arranged(partition.sharding),
-        compiler_options=compiler_options(partition.device),
-    ).lower(weights, *arrays, hidden_shape(model, bucket) if takes_images(model, bucket) else None)
+    tables = shares(partition, config.slots), page_table_shape(model, config)
+    images = hidden_shape(model, bucket) if takes_images(model, bucket) else None
+    program = step_jit(
+        step, bucket.name, partition.device, donate_argnums=1, out_shardings=arranged(partition.sharding)
+    )
+    return program.lower(weights, cache_shapes(model, plan), *tables, shares(partition, 1, sum(sizes)), images)
 
 
 def by_rank(partition: Partition, fn: Callable[..., Any], *args: Any) -> Any:
@@ -160,21 +184,24 @@ def _token_ids(inputs: StepInputs, last_tokens: Array) -> Array:
 def _step(
     plan: CachePlan,
     bucket: Bucket,
+    sizes: Sequence[int],
     model: Model,
     cache: Cache,
     last_tokens: Array,
     page_table: Array,
-    inputs: StepInputs,
+    given: Int[Array, "ranks width"],
     image_rows: Float[Array, "tokens hidden"] | None,
 ) -> StepOutputs:
     partition = model.runtime.partition
+    *fields, rows = by_rank(partition, functools.partial(parted, sizes=sizes), given)
+    inputs = StepInputs._make(fields)
     places = locate_layers(model, plan, page_table, inputs, decode_only=bucket.decode_only)
     x = embed(model, by_rank(partition, _token_ids, inputs, last_tokens), places[0][0].real)
     if image_rows is not None:
         x = jnp.where((inputs.tokens == IMAGE)[:, None], image_rows, x)
     x, cache, auxes = run_blocks(model, x, [places[i] for i in range(len(model.layers))], cache)
     logits = score(model, by_rank(partition, take, x, inputs.sampled))
-    return StepOutputs(cache, logits, x, _routes(model, auxes) if auxes else None)
+    return StepOutputs(cache, logits, rows.reshape(len(given), -1), x, _routes(model, auxes) if auxes else None)
 
 
 def _routes(model: Model, auxes: list[MoEAux]) -> Routes:

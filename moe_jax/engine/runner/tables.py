@@ -1,10 +1,11 @@
-"""A table on the devices, with a row for each running request. Only the entries that change are sent to it."""
+"""Arrays with a share for each DP rank: their shapes, their padding, and a table with a row for each request."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -38,11 +39,23 @@ def padded(values: np.ndarray, where: np.ndarray, size: int, fill: int = 0) -> n
     return whole
 
 
+def joined(fields: Sequence[np.ndarray], ranks: int) -> Int[np.ndarray, "ranks width"]:
+    """Padded arrays as one, with a row for each rank. Each array that a program takes is a transfer to every device."""
+    return np.concatenate([field.reshape(ranks, -1) for field in fields], 1)
+
+
+def parted(row: Int[Array, "1 width"], sizes: Sequence[int]) -> list[Array]:
+    """The reverse of `joined`, for one rank, whose shares have these sizes."""
+    return jnp.split(row[0], np.cumsum(sizes)[:-1])
+
+
 _CLEARED_AT_ONCE = 4  # Rows on each rank.
 
 
 class SlotTable:
-    """An int32 table with a row for each batch slot of every rank. No entry may be set twice between two flushes.
+    """An int32 table with a row for each batch slot of every rank. Only the entries that change are sent to it.
+
+    No entry may be set twice between two flushes.
 
     Args:
         batch: The entries that each rank writes per call. A fixed size means one compiled program.
@@ -76,8 +89,9 @@ class SlotTable:
         # The last rows to be cleared go with the first entries.
         calls = [(rows, np.full_like(entries[0], -1)) for rows in cleared[:-1]] + [(cleared[-1], entries[0])]
         calls += [(np.full_like(cleared[0], -1), some) for some in entries[1:]]
+        write = _writer(self._partition)
         for call in calls:
-            self.array = _writer(self._partition)(self.array, *hosts.as_arguments(call, self._sharding))
+            self.array = write(self.array, hosts.as_arguments(joined(call, self._ranks), self._sharding))
 
     def _by_rank(self, items: np.ndarray, batch: int) -> np.ndarray:
         """Lay items out as `[calls, ranks * batch, fields]`, padded with -1, with rows numbered within each rank."""
@@ -95,6 +109,8 @@ def _writer(partition: Partition) -> Any:
     return on_ranks(partition, _write, partition.spec("tokens"), partition.spec("tokens"), donate=1)
 
 
-def _write(table: Array, cleared: Int[Array, "rows 1"], entries: Int[Array, "entries 3"]) -> Array:
-    table = table.at[cleared[:, 0]].set(0, mode="drop", wrap_negative_indices=False)
+def _write(table: Array, changes: Int[Array, "1 width"]) -> Array:
+    """`changes` has the rows to clear, and then a row, a column and a value for each entry."""
+    cleared, entries = changes[0, :_CLEARED_AT_ONCE], changes[0, _CLEARED_AT_ONCE:].reshape(-1, 3)
+    table = table.at[cleared].set(0, mode="drop", wrap_negative_indices=False)
     return table.at[entries[:, 0], entries[:, 1]].set(entries[:, 2], mode="drop", wrap_negative_indices=False)

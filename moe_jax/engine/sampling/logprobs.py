@@ -10,11 +10,12 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.engine.frontend.outputs import Logprob
 from moe_jax.engine.frontend.params import MAX_LOGPROBS
+from moe_jax.engine.runner.graphs import step_jit
 from moe_jax.engine.runner.tables import shares
-from moe_jax.kernels.dense import compiler_options
 from moe_jax.models.decoder import Model, score
 
 _SCORED_AT_ONCE = 64  # Tokens per rank whose logits are computed together, for prompt logprobs.
+_BLOCK = 128  # Tokens of the vocabulary.
 
 
 class Logprobs(NamedTuple):
@@ -36,7 +37,18 @@ def logprobs_of(logits: Float[Array, "rows vocab"], tokens: Int[Array, " rows"])
     logprobs = jax.nn.log_softmax(logits)
     chosen = jnp.take_along_axis(logprobs, tokens[:, None], 1, mode="clip")
     rank = (logprobs > chosen).sum(-1, dtype=jnp.int32) + 1
-    return Logprobs(chosen[:, 0], rank, *lax.top_k(logprobs, min(MAX_LOGPROBS, logits.shape[1])))
+    return Logprobs(chosen[:, 0], rank, *largest(logprobs, min(MAX_LOGPROBS, logits.shape[1])))
+
+
+def largest(x: Float[Array, "rows vocab"], count: int) -> tuple[Float[Array, "rows count"], Int[Array, "rows count"]]:
+    """`lax.top_k`, for which a GPU would sort all of `x`. Only the blocks with the largest peaks can hold any."""
+    rows, size = x.shape
+    if size <= count * _BLOCK:
+        return lax.top_k(x, count)
+    blocks = jnp.pad(x, [(0, 0), (0, -size % _BLOCK)], constant_values=-jnp.inf).reshape(rows, -1, _BLOCK)
+    best = jnp.sort(lax.top_k(blocks.max(2), count)[1])  # In order, so that ties still go to the lower id.
+    values, places = lax.top_k(jnp.take_along_axis(blocks, best[:, :, None], 1, mode="clip").reshape(rows, -1), count)
+    return values, jnp.take_along_axis(best, places // _BLOCK, 1, mode="clip") * _BLOCK + places % _BLOCK
 
 
 def lower_scorer(model: Model, hidden: Any) -> jax.stages.Lowered:
@@ -46,10 +58,9 @@ def lower_scorer(model: Model, hidden: Any) -> jax.stages.Lowered:
     def run(weights: list[Array], *args: Array) -> Logprobs:
         return partition.automatic(_score, partition.spec("tokens"))(jax.tree.unflatten(structure, weights), *args)
 
-    targets = shares(partition, len(hidden) // partition.size("tokens"))
-    options = compiler_options(partition.device)
-    program = jax.jit(run, out_shardings=partition.sharding("tokens"), compiler_options=options)
-    return program.lower(weights, hidden, targets)
+    tokens = len(hidden) // partition.size("tokens")
+    program = step_jit(run, f"score_{tokens}", partition.device, out_shardings=partition.sharding("tokens"))
+    return program.lower(weights, hidden, shares(partition, tokens))
 
 
 def _score(model: Model, hidden: Float[Array, "tokens hidden"], targets: Int[Array, " tokens"]) -> Logprobs:

@@ -7,7 +7,8 @@ token in the usual way, and the tokens are the same with drafts as without.
 
 import collections
 import functools
-from collections.abc import Collection
+import operator
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -20,12 +21,14 @@ from moe_jax.engine.batch import NOT_FINITE, NOTHING_ALLOWED, REJECTED
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.frontend.params import MAX_BIASED_TOKENS, SamplingParams
 from moe_jax.engine.request import Request
-from moe_jax.engine.runner.tables import SlotTable, on_ranks, shares
+from moe_jax.engine.runner.graphs import step_jit
+from moe_jax.engine.runner.tables import SlotTable, parted, shares
 from moe_jax.engine.sampling.logprobs import Logprobs, logprobs_of
 from moe_jax.sharding import Partition
 
 _GREEDY_BELOW = 1e-5
 _LARGEST = 1e30  # An extreme penalty must not make a logit infinite.
+_GPU_BITS_AT_ONCE = 4  # Of the cut for top-k or top-p. It must divide 32. Each pass reads the logits once, for 15 sums.
 
 
 class SamplerSettings(NamedTuple):
@@ -143,19 +146,22 @@ class SamplerOutputs(NamedTuple):
 
 def lower_sampler(partition: Partition, slots: int, rows: int, vocab_size: int, max_drafts: int) -> jax.stages.Lowered:
     """The program `(table, last tokens, logits, rows, the grammars' masks) -> SamplerOutputs`. Sizes are per rank."""
-    return _sampler(partition, max_drafts).lower(
+    by_rank, fields = partition.spec("tokens"), len(LogitRows._fields)
+    bits = 1 if partition.device.platform == "cpu" else _GPU_BITS_AT_ONCE
+
+    def on_rank(table: Array, last_tokens: Array, logits: Array, given: Array, masks: Array) -> SamplerOutputs:
+        about = LogitRows._make(parted(given, [rows] * fields))
+        return sample(table, last_tokens, logits, about, masks, max_drafts=max_drafts, bits_at_once=bits)
+
+    run = partition.automatic(lambda *args: partition.per_rank(on_rank, by_rank, by_rank)(*args), by_rank)
+    options = {"donate_argnums": (0, 1), "out_shardings": partition.sharding("tokens")}
+    return step_jit(run, f"sample_{rows}", partition.device, **options).lower(
         shares(partition, slots, table_columns(vocab_size)),
         shares(partition, slots),
         shares(partition, rows, vocab_size, dtype=jnp.float32),
-        LogitRows._make([shares(partition, rows)] * 3),
+        shares(partition, 1, fields * rows),
         shares(partition, rows, -(-vocab_size // 32)),
     )
-
-
-@functools.cache
-def _sampler(partition: Partition, max_drafts: int) -> Any:
-    by_rank = partition.spec("tokens")
-    return on_ranks(partition, functools.partial(sample, max_drafts=max_drafts), by_rank, by_rank, donate=2)
 
 
 @jax.named_scope("sample")
@@ -167,6 +173,7 @@ def sample(
     masks: Array,
     *,
     max_drafts: int,
+    bits_at_once: int = 1,
 ) -> SamplerOutputs:
     # Without the barrier, XLA may read the settings late, and would copy the whole table to update it meanwhile.
     settings = lax.optimization_barrier(read_settings(table, rows.slots))
@@ -176,7 +183,9 @@ def sample(
     peak, likeliest = adjusted.max(-1), first_largest(adjusted)
     random = settings.temperature >= _GREEDY_BELOW
     drawn = lax.cond(
-        random.any(), lambda: _draw(adjusted - peak[:, None], settings, rows.generated, random), lambda: likeliest
+        random.any(),
+        lambda: _draw(adjusted - peak[:, None], settings, rows.generated, random, bits_at_once),
+        lambda: likeliest,
     )
     tokens = jnp.where(random, drawn, likeliest)
 
@@ -208,13 +217,12 @@ def _follows_right_drafts(tokens: Int[Array, " rows"], drafts: Int[Array, " rows
     return last_wrong_row < requests_first_row
 
 
-def _draw(logits: Array, settings: SamplerSettings, generated: Array, random: Array) -> Array:
+def _draw(logits: Array, settings: SamplerSettings, generated: Array, random: Array, bits: int) -> Array:
     """The Gumbel-max trick, over the tokens that min-p, top-k and then top-p leave. The largest logit is 0."""
     logits /= jnp.maximum(settings.temperature, _GREEDY_BELOW)[:, None]
     logits = jnp.where(logits < jnp.log(settings.min_p)[:, None], -jnp.inf, logits)
-    logits = _keep_best(logits, jnp.ones_like(logits), settings.top_k, random & (settings.top_k > 0))
-    probs = jnp.exp(logits)
-    logits = _keep_best(logits, probs, settings.top_p * probs.sum(-1), random & (settings.top_p < 1))
+    logits = _keep_best(logits, jnp.ones_like, settings.top_k, random & (settings.top_k > 0), bits)
+    logits = _keep_best(logits, jnp.exp, settings.top_p * jnp.exp(logits).sum(-1), random & (settings.top_p < 1), bits)
 
     def noise(key: Array, place: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), place)
@@ -224,24 +232,33 @@ def _draw(logits: Array, settings: SamplerSettings, generated: Array, random: Ar
     return first_largest(logits + jax.vmap(noise)(keys, generated))
 
 
-def _keep_best(logits: Array, mass: Array, needed: Array, active: Array) -> Array:
+def _keep_best(logits: Array, mass_of: Callable[[Array], Array], needed: Array, active: Array, bits: int) -> Array:
     """Keep the best tokens that together hold the `needed` mass, with any that tie with the last of them.
 
-    The cut is found by bisection, one bit at a time: 31 sums cost far less than sorting a vocabulary.
+    The cut is found `bits` bits at a time, from the mass above each value that they could have, which costs far less
+    than sorting a vocabulary. With several bits there are few passes, and they are unrolled to leave no loop.
     """
 
     def cut() -> Array:
         # No logit is above zero, and the bits of a float that is not negative order like the float.
-        gap = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+        gap, mass, passes = lax.bitcast_convert_type(jnp.abs(logits), jnp.uint32), mass_of(logits), -(-31 // bits)
 
-        def next_bit(i: Array, bound: Array) -> Array:
-            trial = bound | (1 << (30 - i))
-            return jnp.where(jnp.where(gap < trial[:, None], mass, 0).sum(-1) < needed, trial, bound)
+        def next_bits(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            # The barrier makes the passes alike, so that their kernels are compiled only once.
+            bound, unit = lax.optimization_barrier(state)
+            above = _sums([jnp.where(gap < (bound + digit * unit)[:, None], mass, 0) for digit in range(1, 2**bits)])
+            return bound + unit * sum((one < needed).astype(jnp.uint32) for one in above), unit >> bits
 
-        bound = lax.fori_loop(0, 31, next_bit, jnp.zeros(len(logits), jnp.int32))
+        zeros = jnp.zeros(len(logits), jnp.uint32)
+        bound, _ = lax.fori_loop(0, passes, next_bits, (zeros, zeros + 2 ** (bits * (passes - 1))), unroll=bits > 1)
         return jnp.where(active[:, None] & (gap > bound[:, None]), -jnp.inf, logits)
 
     return lax.cond(active.any(), cut, lambda: logits)
+
+
+def _sums(arrays: list[Array]) -> list[Array]:
+    """Each array's sums along its rows, as one reduction, which reads what they are made from only once."""
+    return lax.reduce(arrays, [0.0] * len(arrays), lambda a, b: list(map(operator.add, a, b)), [1])
 
 
 def adjust(

@@ -4,6 +4,7 @@ The layer's row of the cache at a position comes from the hidden state there and
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,9 @@ from moe_jax.engine.batch import REJECTED
 from moe_jax.engine.cache.pages import Cache, cache_shapes
 from moe_jax.engine.cache.plan import CachePlan, plan_cache
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, hidden_shape, input_shapes, locate_layers
-from moe_jax.kernels.dense import compiler_options
+from moe_jax.engine.runner.graphs import step_jit
+from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, hidden_shape, locate_layers, page_table_shape
+from moe_jax.engine.runner.tables import parted, shares
 from moe_jax.kernels.pairing import take
 from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model, embed, score_normed
@@ -41,7 +43,11 @@ class _Tips(NamedTuple):
 def lower_drafting(
     model: Model, layer: DraftLayer, config: EngineConfig, bucket: Bucket, depth: int
 ) -> jax.stages.Lowered:
-    """Lower `_draft`, with the two modules passed as their leaves. With a `depth` of 0 it only fills the cache."""
+    """Lower `_draft`, with the two modules passed as their leaves. With a `depth` of 0 it only fills the cache.
+
+    It is `given` one array, which joins the step's `StepInputs`, each token's successor, and each sequence's room.
+    """
+    sizes = [*bucket.input_sizes(config), bucket.tokens, bucket.sequences]
     partition, plan = model.runtime.partition, plan_cache(model.config, config)
     (weights, structure), (own_weights, own_structure) = jax.tree.flatten(model), jax.tree.flatten(layer)
 
@@ -49,17 +55,19 @@ def lower_drafting(
         return Drafted(place("tokens", "dense"), place("tokens") if depth else None)
 
     def draft(weights: list[Array], own_weights: list[Array], *args: Any) -> Drafted:
-        run = partition.automatic(functools.partial(_draft, plan, bucket, depth), arranged(partition.spec))
+        run = partition.automatic(functools.partial(_draft, plan, bucket, depth, sizes), arranged(partition.spec))
         return run(jax.tree.unflatten(structure, weights), jax.tree.unflatten(own_structure, own_weights), *args)
 
-    table, inputs = input_shapes(model, config, bucket)
-    arrays = cache_shapes(model, plan), table, inputs, hidden_shape(model, bucket)
-    return jax.jit(
-        draft,
-        donate_argnums=2,
-        out_shardings=arranged(partition.sharding),
-        compiler_options=compiler_options(partition.device),
-    ).lower(weights, own_weights, *arrays, inputs.sampled, inputs.tokens, inputs.slots)
+    name, outputs = f"draft_{depth}_after_{bucket.name}", arranged(partition.sharding)
+    return step_jit(draft, name, partition.device, donate_argnums=2, out_shardings=outputs).lower(
+        weights,
+        own_weights,
+        cache_shapes(model, plan),
+        page_table_shape(model, config),
+        shares(partition, 1, sum(sizes)),
+        hidden_shape(model, bucket),
+        shares(partition, bucket.rows(config)),
+    )
 
 
 @jax.jit  # The passes after the first are alike, so they are traced once.
@@ -72,17 +80,18 @@ def _draft(
     plan: CachePlan,
     bucket: Bucket,
     depth: int,
+    sizes: Sequence[int],
     model: Model,
     layer: DraftLayer,
     cache: Cache,
     page_table: Array,
-    inputs: StepInputs,
+    given: Int[Array, "ranks width"],
     hidden: Float[Array, "tokens hidden"],
     drawn: Int[Array, " rows"],
-    next_tokens: Int[Array, " tokens"],
-    room: Int[Array, " sequences"],
 ) -> Drafted:
     each_rank, cache = functools.partial(by_rank, model.runtime.partition), list(cache)
+    *fields, next_tokens, room = each_rank(functools.partial(parted, sizes=sizes), given)
+    inputs = StepInputs._make(fields)
 
     def run(hidden: Array, inputs: StepInputs, *, decode_only: bool) -> Array:
         context, buffer = locate_layers(model, plan, page_table, inputs, decode_only=decode_only)[len(model.layers)]
