@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError, finetune, generate
 from moe_jax.bench import __main__ as bench
+from moe_jax.commands import cli, flags
 from moe_jax.engine.runner.step import Bucket, lower_step
 from tests.helpers import FIXTURES, GRANITE
 
@@ -40,6 +42,15 @@ def test_finetune_and_bench_write_traces_too(tmp_path):
     bench.main(f"--model {GRANITE} --tokens 1 --repeats 1 --profile {tmp_path}/bench".split())
     for command in ("finetune", "bench"):
         assert any("ffi_call" in str(name) for name in event_names(tmp_path / command))
+
+
+@pytest.mark.parametrize(("given", "wanted"), [("--a=1", "--a=1 {}=true"), ("{}=false", "{}=false"), ("file", "file")])
+def test_a_profile_is_of_a_run_with_cuda_graphs_unless_the_user_says_otherwise(given, wanted, tmp_path, monkeypatch):
+    flag = "--xla_enable_command_buffers_during_profiling"
+    monkeypatch.setenv("XLA_FLAGS", given.format(flag))
+    flags.add_profile_flag(parser := cli.Parser())
+    parser.parse_args(["--profile", str(tmp_path)])
+    assert os.environ["XLA_FLAGS"] == wanted.format(flag)
 
 
 def test_a_folder_that_cannot_be_made_is_refused_before_any_work(tmp_path):

@@ -204,8 +204,8 @@ class Setup(NamedTuple):
         self, loader: Loader, draft: DraftLoader | None, config: EngineConfig, reach: Reach, clock: Clock
     ) -> dict[Key, jax.stages.Compiled]:
         """Read the model's weights. Returns the programs in `reach`, unless they depend on what happens later."""
-        loading = self.loading
-        if loading.adapter or config.autotune or config.kv_cache.free_gpu_memory_fraction or not reach.buckets:
+        loading, is_sized = self.loading, config.kv_cache.has_size and not config.kv_cache.free_gpu_memory_fraction
+        if loading.adapter or config.autotune or not is_sized or not reach.buckets:
             loader.read()
             return {}
         # Reading fills the model in, so the programs are traced from a copy of its shapes.

@@ -39,7 +39,7 @@ def padded(values: np.ndarray, where: np.ndarray, size: int, fill: int = 0) -> n
     return whole
 
 
-def joined(fields: Sequence[np.ndarray], ranks: int) -> Int[np.ndarray, "ranks width"]:
+def joined(fields: Sequence[Any], ranks: int) -> Int[np.ndarray, "ranks width"]:
     """Padded arrays as one, with a row for each rank. Each array that a program takes is a transfer to every device."""
     return np.concatenate([field.reshape(ranks, -1) for field in fields], 1)
 
