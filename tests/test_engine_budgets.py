@@ -62,11 +62,8 @@ def test_graphs_take_loops_and_all_that_they_take_by_default_unless_the_user_say
 
 
 def test_kimis_recipe_needs_few_programs():
-    """In benchmarks/start_up.py a prefill step takes 20 units of time, a decode step 12, a sampler 7 and a scorer 2.
-
-    With a bucket for every power of two, that made 250.
-    """
+    """The weights are each kind's relative time in benchmarks/start_up.py. A bucket for each power of two took 250."""
     with servers_programs("kimi-k2.5", YAML(typ="safe").load(KIMIS_RECIPE), num_layers=1) as (_, keys):
         counts = collections.Counter(key.bucket.name.split("_")[0] if key.kind == "step" else key.kind for key in keys)
     assert counts.total() <= 14
-    assert 20 * counts["prefill"] + 12 * counts["decode"] + 7 * counts["sampler"] + 2 * counts["scorer"] <= 250 / 2
+    assert 20 * counts["prefill"] + 12 * counts["decode"] + 9 * counts["sampler"] + 2 * counts["scorer"] <= 250 / 2
