@@ -16,27 +16,30 @@ from moe_jax.kernels.dense import compiler_options
 # What XLA puts in graphs by default. A compiler option can only replace this list, and not add to it.
 _IN_GRAPHS = ["CONDITIONAL", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL", "DYNAMIC_SLICE_FUSION", "FUSION"]
 _IN_GRAPHS += ["COLLECTIVES_KERNEL"] if jaxlib.version.__version_info__ >= (0, 12, 1) else []
-_GPU_OPTIONS = {
-    # Loops too, which the `xla` kernels have.
-    "xla_gpu_enable_command_buffer": ",".join([*_IN_GRAPHS, "WHILE"]),
-    # Use XLA's own sort, which a graph can hold, and not a call to a library.
-    "xla_gpu_enable_cub_radix_sort": False,
-}
 
 
-def step_options(device: jax.Device) -> dict[str, Any] | None:
-    """The compiler's options for a program that runs in a step. Any that the user's `XLA_FLAGS` sets is left alone."""
-    if device.platform != "gpu":
-        return compiler_options(device)
+def step_options(device: jax.Device) -> dict[str, Any]:
+    """The compiler's options for a program that runs the model. Graphs take loops too, which `xla` kernels have."""
+    loops = _on_a_gpu(device, "xla_gpu_enable_command_buffer", ",".join([*_IN_GRAPHS, "WHILE"]))
+    return (compiler_options(device) or {}) | loops
+
+
+def sampler_options(device: jax.Device) -> dict[str, Any]:
+    """The sampler sorts inside a conditional. A graph can hold XLA's own sort, which then stands in for a library's."""
+    return _on_a_gpu(device, "xla_gpu_enable_cub_radix_sort", False)
+
+
+def _on_a_gpu(device: jax.Device, option: str, value: object) -> dict[str, Any]:
+    """An option for GPUs, unless the user's `XLA_FLAGS` sets it."""
     given = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
-    return (compiler_options(device) or {}) | {name: on for name, on in _GPU_OPTIONS.items() if name not in given}
+    return {option: value} if device.platform == "gpu" and option not in given else {}
 
 
-def step_jit(fn: Callable[..., Any], name: str, device: jax.Device, **options: Any) -> Any:
-    """`jax.jit` with `step_options`. Profiles and the compilation cache know the program by `name`."""
+def named_jit(fn: Callable[..., Any], name: str, compiling: dict[str, Any], **options: Any) -> Any:
+    """`jax.jit`, for a program that profiles and the compilation cache know by `name`."""
 
     def named(*args: Any) -> Any:
         return fn(*args)
 
     named.__name__ = name
-    return jax.jit(named, compiler_options=step_options(device), **options)
+    return jax.jit(named, compiler_options=compiling, **options)

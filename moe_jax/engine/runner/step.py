@@ -12,7 +12,7 @@ from moe_jax.engine.batch import IMAGE, IN_FLIGHT
 from moe_jax.engine.cache.pages import Cache, cache_shapes
 from moe_jax.engine.cache.plan import CachePlan, plan_cache, seq_len_limit
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.runner.graphs import step_jit
+from moe_jax.engine.runner.graphs import named_jit, step_options
 from moe_jax.engine.runner.tables import parted, shares
 from moe_jax.engine.sampling.sampler import LogitRows
 from moe_jax.kernels.paged_attention import PagedBatch
@@ -150,8 +150,8 @@ def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages
 
     tables = shares(partition, config.slots), page_table_shape(model, config)
     images = hidden_shape(model, bucket) if takes_images(model, bucket) else None
-    program = step_jit(
-        step, bucket.name, partition.device, donate_argnums=1, out_shardings=arranged(partition.sharding)
+    program = named_jit(
+        step, bucket.name, step_options(partition.device), donate_argnums=1, out_shardings=arranged(partition.sharding)
     )
     return program.lower(weights, cache_shapes(model, plan), *tables, shares(partition, 1, sum(sizes)), images)
 

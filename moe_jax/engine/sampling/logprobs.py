@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.engine.frontend.outputs import Logprob
 from moe_jax.engine.frontend.params import MAX_LOGPROBS
-from moe_jax.engine.runner.graphs import step_jit
+from moe_jax.engine.runner.graphs import named_jit, step_options
 from moe_jax.engine.runner.tables import shares
 from moe_jax.models.decoder import Model, score
 
@@ -59,7 +59,9 @@ def lower_scorer(model: Model, hidden: Any) -> jax.stages.Lowered:
         return partition.automatic(_score, partition.spec("tokens"))(jax.tree.unflatten(structure, weights), *args)
 
     tokens = len(hidden) // partition.size("tokens")
-    program = step_jit(run, f"score_{tokens}", partition.device, out_shardings=partition.sharding("tokens"))
+    program = named_jit(
+        run, f"score_{tokens}", step_options(partition.device), out_shardings=partition.sharding("tokens")
+    )
     return program.lower(weights, hidden, shares(partition, tokens))
 
 

@@ -21,7 +21,7 @@ from moe_jax.engine.batch import NOT_FINITE, NOTHING_ALLOWED, REJECTED
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.frontend.params import MAX_BIASED_TOKENS, SamplingParams
 from moe_jax.engine.request import Request
-from moe_jax.engine.runner.graphs import step_jit
+from moe_jax.engine.runner.graphs import named_jit, sampler_options
 from moe_jax.engine.runner.tables import SlotTable, parted, shares
 from moe_jax.engine.sampling.logprobs import Logprobs, logprobs_of
 from moe_jax.sharding import Partition
@@ -155,7 +155,7 @@ def lower_sampler(partition: Partition, slots: int, rows: int, vocab_size: int, 
 
     run = partition.automatic(lambda *args: partition.per_rank(on_rank, by_rank, by_rank)(*args), by_rank)
     options = {"donate_argnums": (0, 1), "out_shardings": partition.sharding("tokens")}
-    return step_jit(run, f"sample_{rows}", partition.device, **options).lower(
+    return named_jit(run, f"sample_{rows}", sampler_options(partition.device), **options).lower(
         shares(partition, slots, table_columns(vocab_size)),
         shares(partition, slots),
         shares(partition, rows, vocab_size, dtype=jnp.float32),

@@ -15,7 +15,7 @@ from moe_jax.engine.batch import REJECTED
 from moe_jax.engine.cache.pages import Cache, cache_shapes
 from moe_jax.engine.cache.plan import CachePlan, plan_cache
 from moe_jax.engine.config import EngineConfig
-from moe_jax.engine.runner.graphs import step_jit
+from moe_jax.engine.runner.graphs import named_jit, step_options
 from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, hidden_shape, locate_layers, page_table_shape
 from moe_jax.engine.runner.tables import parted, shares
 from moe_jax.kernels.pairing import take
@@ -59,7 +59,7 @@ def lower_drafting(
         return run(jax.tree.unflatten(structure, weights), jax.tree.unflatten(own_structure, own_weights), *args)
 
     name, outputs = f"draft_{depth}_after_{bucket.name}", arranged(partition.sharding)
-    return step_jit(draft, name, partition.device, donate_argnums=2, out_shardings=outputs).lower(
+    return named_jit(draft, name, step_options(partition.device), donate_argnums=2, out_shardings=outputs).lower(
         weights,
         own_weights,
         cache_shapes(model, plan),
