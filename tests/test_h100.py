@@ -123,7 +123,7 @@ def test_the_programs_that_sample_score_and_draft_compile(name, layout):
     assert scorer.count("while") == scorer.text.count("known_trip_count") == 1
     drafting = compile_for(layout, lambda: lower_drafting(model, layer, engine, bucket, 2))
     assert drafting.memory.temp_size_in_bytes < 2**18 * 576  # So is the cache.
-    assert name == "glm-5" or not drafting.control_outside_graphs  # GLM's indexer sorts in a loop.
+    assert not drafting.control_outside_graphs
 
 
 @pytest.mark.parametrize(
