@@ -38,10 +38,11 @@ def main(argv: list[str] | None = None) -> None:
     setup = prepare(args.model, options)
     format = storage_format(setup.source, setup.loading.quantize, from_shapes=True)
     model = skeleton(setup.source.config, setup.runtime, format, setup.loading.num_slots)
-    tokens = args.tokens or sorted(bucket.tokens for bucket in buckets(setup.config))
+    steps = buckets(setup.config, on_gpu=jax.default_backend() == "gpu")
+    tokens = args.tokens or sorted(bucket.tokens for bucket in steps)
     with profiled(args.profile), without_a_limit():
         if not args.tokens and setup.runtime.layout.num_devices <= jax.device_count():
-            for bucket in track(buckets(setup.config), "Timing", True):
+            for bucket in track(steps, "Timing", True):
                 lower_step(place(model), setup.config, bucket)  # Tracing a step times its operations.
         tuned, exchanges = tune_model(model, tokens, args.routing, progress=True)
     if tune.choices():
