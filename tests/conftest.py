@@ -42,6 +42,7 @@ def pytest_configure(config):
 
 def use_gpus():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share each GPU.
+    os.environ["MOE_JAX_TUNE_SECONDS"] = "0"  # Or a test of a kernel might get another.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
     if jax.default_backend() != "gpu":
         pytest.exit("These tests need an NVIDIA GPU, and JAX finds none.", returncode=1)

@@ -7,7 +7,8 @@ import pytest
 
 import moe_jax
 from moe_jax.checkpoint.reading.source import open_source
-from moe_jax.kernels import trust
+from moe_jax.gpu_check import models
+from moe_jax.kernels import ranking, trust
 from moe_jax.kernels.grouped_matmul import Projection, choose, expert_mlp, problem_of
 from moe_jax.quant.packed import Packed, random_packed
 from tests import oracle
@@ -43,6 +44,20 @@ def test_bfloat16_is_close_to_transformers(name):
     _, aux = moe_jax.load(FIXTURES / name, dtype="float32")(wanted["input_ids"], return_aux=True)
     logits = moe_jax.load(FIXTURES / name, dtype="bfloat16")(wanted["input_ids"], routed_experts=aux.ids)
     assert trust.row_errors(logits, wanted["logits"]).max() < 0.05  # On a CPU, the worst token is off by 2.4%.
+
+
+@pytest.mark.parametrize("name", models.SMALL_MODELS)
+def test_every_candidate_passes_its_workload_and_the_chosen_ones_are_right(name, monkeypatch, tmp_path):
+    monkeypatch.setenv("MOE_JAX_CACHE", str(tmp_path))
+    ranking.forget()
+    jax.clear_caches()
+    with ranking.without_a_limit():
+        faults = [finding["fault"] for finding in models.compare_small(name, "auto")]
+    choices = ranking.choices()
+    ranking.forget()
+    assert faults == [None] * 3
+    assert choices
+    assert [(choice.name, choice.faults) for choice in choices if len(choice.seconds) < len(choice.candidates)] == []
 
 
 def values(weight):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import Layout, MoEConfig, MoEJaxError
+from moe_jax import LLM, Layout, MoEConfig, MoEJaxError
 from moe_jax.kernels import ranking, timing, tuned
 from moe_jax.kernels.grouped_matmul import GroupedProblem, Xla, choose, expert_mlp, store_tuned, tuning_key
 from moe_jax.kernels.grouped_matmul.workload import ROUTINGS, made_up_ids
@@ -17,7 +17,7 @@ from moe_jax.quant.packed import Storage
 from moe_jax.tune import autotune, search
 from moe_jax.tune.__main__ import main
 from tests import oracle
-from tests.helpers import FIXTURES, arrays, assert_close, kernels, make_layer
+from tests.helpers import FIXTURES, GRANITE, arrays, assert_close, expected, greedy, kernels, make_layer, tokens_of
 
 PROBLEM = GroupedProblem(64, 2, 4, 8, 256, 128, "bfloat16", Storage("fp8", (128, 128)))
 RIGHT = jnp.arange(1.0, 5)
@@ -81,6 +81,19 @@ def test_the_exchanges_are_timed_on_the_layers_devices_and_auto_takes_the_faster
 def test_the_command_tunes_for_a_layout_that_is_not_here(capsys):
     main(["--model", str(FIXTURES / "gpt_oss_mxfp4"), "--layout", "dp128-dep4", "--tokens", "1"])
     assert re.search(r"(native|xla) +4 +rows", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_command_times_every_operation_and_prints_a_pin_that_generates_the_same_tokens(capsys):
+    sizes = ["--dtype", "float32", "--max-batch-size", "1", "--max-num-tokens", "1"]
+    main(["--model", str(GRANITE), *sizes])
+    pin = re.search(r"^--kernels (\S+)$", capsys.readouterr().out, re.MULTILINE)[1]
+    assert {part.partition("/")[0] for part in pin.split(",")} == {
+        *("rules", "grouped_matmul", "linear", "paged_attention", "permute")
+    }
+    wanted = expected("granite")
+    llm = LLM(GRANITE, dtype="float32", kernels=pin, max_batch_size=1, max_num_tokens=8)
+    assert tokens_of(llm.generate(wanted["input_ids"], greedy())) == wanted["greedy"].tolist()
 
 
 def test_every_setting_has_an_entry_of_its_own(new_process, monkeypatch):
