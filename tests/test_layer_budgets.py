@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("unpoisoned")]
         ("qwen3-30b-a3b", "single", "decode", 14, 2),
         ("kimi-k2.5", "dep16", "decode", 29, 7),
         ("kimi-k2.5", "dep16", "prefill", 110, 500),
-        ("glm-5", "dep32", "decode", 36, 7),
+        ("glm-5", "dep32", "decode", 33, 7),
     ],
 )
 def test_launches_glue_and_loops(model, layout, step, launches, glue_megabytes):

@@ -27,6 +27,7 @@ from moe_jax.gpu_check.processes import MY_TURN, Findings, Piece
 from moe_jax.kernels import grouped_matmul, router, trust
 from moe_jax.kernels.backend import AUTO, INTERPRET, Kernels
 from moe_jax.kernels.flash_attention import flash_attention
+from moe_jax.kernels.flash_attention.cudnn import Cudnn
 from moe_jax.kernels.grouped_matmul.trial import random_matrix
 from moe_jax.kernels.linear import linears
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, paged_attention
@@ -343,7 +344,7 @@ def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim:
 
     yield from _beside_the_reference(choice, run, draw, copies=2)
     if jax.default_backend() == "gpu":
-        cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+        cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=Cudnn.implementation)
         call = functools.partial(jax.jit(functools.partial(passes, cudnn)), *draw(0))
         yield {"cudnn_microseconds": round(1e6 * seconds_for(call), 1)}
 
