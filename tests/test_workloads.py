@@ -11,7 +11,7 @@ from flax import nnx
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, lower_step
 from moe_jax.gpu_check import models
-from moe_jax.kernels import timing, trust
+from moe_jax.kernels import trust
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.table import OPERATIONS, kernel_class
