@@ -318,7 +318,7 @@ def test_only_a_backends_own_files_import_it(name):
 
 def test_each_librarys_private_names_are_imported_in_one_file():
     assert importers_of(r"tokamax\._src") == {Path("kernels/tokamax_internals.py")}
-    assert importers_of(r"jaxlib\.mlir|jax\.experimental\.mosaic") == {Path("kernels/hopper_unpack.py")}
+    assert importers_of(r"jaxlib\.mlir|jax\.experimental\.mosaic") == {Path("kernels/hopper/unpacking.py")}
     assert not importers_of(r"pallas\.triton")  # JAX 0.12 has no compiler for it.
 
 

@@ -9,9 +9,10 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax import MoEConfig, MoEJaxError
-from moe_jax.kernels import hopper_unpack, linear, permute, table
+from moe_jax.kernels import linear, permute, table
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
 from moe_jax.kernels.grouped_matmul.trial import random_matrix
+from moe_jax.kernels.hopper import unpacking
 from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.quant.packed import FORMATS, Packed, Storage
 from moe_jax.quant.quantize import quantize_rows
@@ -55,9 +56,9 @@ def test_every_code_unpacks_exactly_in_every_place_and_under_every_scale(format,
     overall = np.ones((1, 1)) if details.has_overall_scale else None
     wanted = oracle.unpack(Packed(codes.view(np.int32), scales, format, (1, min(64, details.block[1])), overall))
     joined = scales.view(f"uint{8 * scales.shape[1]}") if scales.dtype == np.uint8 else scales
-    values = hopper_unpack.unpack(format, codes.view(np.uint32), list(jnp.asarray(joined.T)), interpret=True)
+    values = unpacking.unpack(format, codes.view(np.uint32), list(jnp.asarray(joined.T)), interpret=True)
     values, numbers = np.float64(values), ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
-    np.testing.assert_array_equal(values[numbers] * hopper_unpack.LEFT_FOR_THE_SUMS[format], wanted[numbers])
+    np.testing.assert_array_equal(values[numbers] * unpacking.LEFT_FOR_THE_SUMS[format], wanted[numbers])
 
 
 def test_a_thread_holds_the_words_and_the_scale_of_the_rows_that_wgmma_takes_from_it():
@@ -75,8 +76,8 @@ def test_a_thread_holds_the_words_and_the_scale_of_the_rows_that_wgmma_takes_fro
     for row, run in np.ndindex(128, 8):
         warp, lanes, band, column, half = place(plgpu.Layout.WGMMA, (128, 64), row, 8 * run)
         assert (band, column, half) == (row // 64, run, row // 8 % 2)
-        assert place(hopper_unpack.WORDS, (128, 8), row, run) == (warp, lanes, band, run // 4, half)
-        assert place(hopper_unpack.BY_OUTPUT, (128,), row) == (warp, lanes, band, 0, half)
+        assert place(unpacking.WORDS, (128, 8), row, run) == (warp, lanes, band, run // 4, half)
+        assert place(unpacking.BY_OUTPUT, (128,), row) == (warp, lanes, band, 0, half)
 
 
 def matrix(seed, format, *shape):

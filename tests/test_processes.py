@@ -92,6 +92,25 @@ def test_two_hosts_balance_reuse_and_spill_until_one_is_terminated_and_then_resu
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 80
 
 
+def test_two_hosts_time_their_kernels_together_and_keep_the_same_choices(spawn, tmp_path):
+    flags = [*job(tmp_path, "mixtral", 2), "--layout", "dep2", "--coordinator", f"127.0.0.1:{free_port()}"]
+    hosts = [
+        spawn(
+            *("generate", *flags, "--num-processes", 2, "--process-id", i),
+            MOE_JAX_CACHE=tmp_path / str(i),
+            MOE_JAX_TUNE_SECONDS=limit,
+        )
+        for i, limit in enumerate((1000, 0.001))  # The lesser holds, and is over after one workload.
+    ]
+    for process in hosts:
+        message = process.communicate(timeout=300)[1]
+        assert process.returncode == 0, message
+    assert results(tmp_path) == wanted("mixtral", range(2))
+    first, second = ({path.name: path.read_text() for path in (tmp_path / i / "tuned").iterdir()} for i in "01")
+    assert first == second
+    assert sum(bool(json.loads(text)["choice"]["seconds"]) for text in first.values()) == 1 < len(first)
+
+
 def test_two_tasks_of_a_slurm_step_print_json_and_nothing_else(spawn):
     prompts = [word for ids in expected("mixtral")["input_ids"] for word in ("--prompt-ids", ",".join(map(str, ids)))]
     flags = ["--slurm", "--json", "--layout=dep2", "--dtype=float32", "--temperature=0", "--max-tokens=8"]

@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels import trust, tuned
@@ -64,7 +64,7 @@ def forget() -> None:
     """Start afresh, as a new process would."""
     _made.clear()
     _seconds_spent.clear()
-    _limit.cache_clear()
+    _agreed.cache_clear()
     tuned.forget()
 
 
@@ -81,8 +81,8 @@ def without_a_limit() -> Iterator[None]:
 def choose(workload: Workload, candidates: Sequence[str], target: Target, spans_hosts: bool) -> Choice:
     """The choice that was kept, or else a new one. With `spans_hosts` every host must ask, and all get one answer."""
     name, device = workload.name, target.device
+    machine, limit = _agreed(device.device_kind, device.client.platform_version, target.is_cpu, spans_hosts)
     untimed = Choice(name, list(candidates), {}, {})
-    machine = [device.device_kind, device.client.platform_version, trust.versions()]
     key = {"workload": name, "candidates": untimed.candidates, "machine": machine}
     known = _made.get((name, spans_hosts))
     if known is None or known.candidates != untimed.candidates:
@@ -91,8 +91,7 @@ def choose(workload: Workload, candidates: Sequence[str], target: Target, spans_
         _made[name, spans_hosts] = known
         return known
 
-    limit = math.inf if _unlimited else _limit(target.is_cpu, spans_hosts)
-    if _seconds_spent[spans_hosts] < limit:
+    if _unlimited or _seconds_spent[spans_hosts] < limit:
         choice = trust.in_a_new_thread(lambda: _measure(workload, untimed, target, spans_hosts))
         # A failure's cause may pass, as a lack of memory does. So the next process gives the rules' choice a new try.
         is_final = candidates[0] in choice.seconds
@@ -130,11 +129,15 @@ def _measure(workload: Workload, untimed: Choice, target: Target, spans_hosts: b
 
 
 @functools.cache
-def _limit(on_cpu: bool, spans_hosts: bool) -> float:
-    """The seconds after which a process starts no more timing. Hosts take the least of theirs."""
-    text = os.environ.get(LIMIT_VARIABLE) or str(0 if on_cpu else _LIMIT_ON_A_GPU)
-    texts = trust.in_a_new_thread(lambda: hosts.gather(text)) if spans_hosts else [text]
-    return min(map(_read_limit, texts))
+def _agreed(device_kind: str, platform_version: str, on_cpu: bool, spans_hosts: bool) -> tuple[Any, float]:
+    """The machine that choices are kept for, and the seconds after which no more timing starts.
+
+    Hosts must all find a choice, or all miss it. So they take the first one's machine, and the least of their limits.
+    """
+    machine = [device_kind, platform_version, trust.versions()]
+    own = [machine, os.environ.get(LIMIT_VARIABLE) or str(0 if on_cpu else _LIMIT_ON_A_GPU)]
+    every: list[Any] = trust.in_a_new_thread(lambda: hosts.gather(own)) if spans_hosts else [own]
+    return every[0][0], min(_read_limit(text) for _, text in every)
 
 
 def _read_limit(text: str) -> float:

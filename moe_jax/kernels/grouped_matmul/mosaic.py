@@ -13,11 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.kernels import hopper_matmul
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
-from moe_jax.kernels.hopper_matmul import (
+from moe_jax.kernels.hopper import matmul as hopper_matmul
+from moe_jax.kernels.hopper.matmul import (
     MOST_PROGRAMS,
     SIDE,
     BlockSizes,
@@ -32,7 +32,7 @@ from moe_jax.kernels.hopper_matmul import (
     sums,
     weights_for,
 )
-from moe_jax.kernels.hopper_unpack import BY_OUTPUT
+from moe_jax.kernels.hopper.unpacking import BY_OUTPUT
 from moe_jax.kernels.pairing import Tiles, first_rows
 from moe_jax.quant.packed import Packed, Storage, expand
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from moe_jax.kernels import hopper_matmul
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
-from moe_jax.kernels.hopper_matmul import (
+from moe_jax.kernels.hopper import matmul as hopper_matmul
+from moe_jax.kernels.hopper.matmul import (
     MOST_PROGRAMS,
     SIDE,
     BlockSizes,

@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.kernels import hopper_unpack
 from moe_jax.kernels.devices import Target
+from moe_jax.kernels.hopper import unpacking
 from moe_jax.quant import quantize
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 
@@ -244,7 +244,7 @@ def sums(work: TileWork) -> list[Array]:
 
 def _rescaled(work: TileWork, total: Array, matrix: Operand) -> Array:
     """Apply the factors that all of a matrix's weights share, and that unpacking left out."""
-    if (factor := hopper_unpack.LEFT_FOR_THE_SUMS.get(work.storage.format)) is None:
+    if (factor := unpacking.LEFT_FOR_THE_SUMS.get(work.storage.format)) is None:
         return total
     return total * (factor if matrix.overall_scale is None else factor * matrix.overall_scale[0, 0])
 
@@ -283,9 +283,9 @@ def _add_packed_step(
     for part in range(parts):
         for i, (total, codes) in enumerate(zip(totals, matrices, strict=True)):
             # A swizzled buffer cannot be sliced this finely. The loads of words that are not used are compiled away.
-            words, count = plgpu.load(codes, layout=hopper_unpack.WORDS, optimized=False), codes.shape[1] // parts
+            words, count = plgpu.load(codes, layout=unpacking.WORDS, optimized=False), codes.shape[1] // parts
             own = words[:, part * count : (part + 1) * count]
-            values = hopper_unpack.unpack(work.storage.format, own, scales_of(i, part), work.target.interpret)
+            values = unpacking.unpack(work.storage.format, own, scales_of(i, part), work.target.interpret)
             plgpu.wgmma(total, values, x.at[:, pl.ds(part * SIDE, SIDE)].T)
             plgpu.wgmma_wait(1)  # The next weights are unpacked while these are multiplied.
     _finish_reading()
@@ -300,7 +300,7 @@ def _add_fp8_weights(work: TileWork, totals: Sequence[Any]) -> None:
     def step(indices: tuple[Array], x: Any, *rest: Any) -> list[Array]:
         *matrices, scales = rest
         next_scales = load_scales(jnp.minimum(indices[0] + 1, work.steps - 1))  # They arrive while this step runs.
-        by_output = [plgpu.layout_cast(jnp.full(work.blocks.outputs, one), hopper_unpack.BY_OUTPUT) for one in scales]
+        by_output = [plgpu.layout_cast(jnp.full(work.blocks.outputs, one), unpacking.BY_OUTPUT) for one in scales]
         _add_packed_step(work, totals, x, matrices, lambda i, _: [by_output[i]])
         return next_scales
 
@@ -318,7 +318,7 @@ def _add_four_bit_weights(work: TileWork, totals: Sequence[Any]) -> None:
 
         def scales_of(i: int, part: int) -> list[Array]:
             columns = (first_of(part) + j for j in range(per_part))
-            return [hopper_unpack.load_column(buffers[i], outputs, at, work.target.interpret) for at in columns]
+            return [unpacking.load_column(buffers[i], outputs, at, work.target.interpret) for at in columns]
 
         _add_packed_step(work, totals, x, matrices, scales_of)
 
