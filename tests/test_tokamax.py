@@ -50,7 +50,7 @@ def test_attention_gets_the_right_masks_scale_and_residuals(length, sizes, optio
     kernel = functools.partial(table.kernel_class("flash_attention", "tokamax"), target=kernels("auto").target)
     backward = gradients_from_residuals if options.get("sinks") else base.DotProductAttentionVjp()
     passes = kernel(base.DotProductAttention()), kernel(backward)
-    chosen = types.SimpleNamespace(pick=lambda trial, dtype, problem: passes[problem.backward])
+    chosen = types.SimpleNamespace(pick=lambda trial, dtype, problem, workload: passes[problem.backward])
     check_flash_attention(chosen, length, sizes, **options)
 
 
