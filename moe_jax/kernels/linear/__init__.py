@@ -42,7 +42,7 @@ class DenseProblem(NamedTuple):
     def repays_unpacking(self) -> bool:
         """Whether so many tokens meet packed weights that unpacking them once, for cuBLAS, is likely to be fastest."""
         fits = sum(self.widths) * self.inputs <= _MOST_UNPACKED
-        return self.storage.block is not None and not self.fp8_activations and self.tokens >= _MANY_TOKENS and fits
+        return self.storage.block is not None and not self.fp8_activations and self.tokens > _MANY_TOKENS and fits
 
 
 class DenseMatmul(Kernel):
@@ -69,7 +69,7 @@ class Xla(DenseMatmul):
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
         values = expand(weight, x.dtype)
-        if isinstance(weight, Packed) and not self.target.is_cpu and len(x) >= _MANY_TOKENS:
+        if isinstance(weight, Packed) and not self.target.is_cpu and len(x) > _MANY_TOKENS:
             values = jax.lax.optimization_barrier(values)  # Or XLA would unpack them again for each tile of tokens.
         return project(x, values, matvec=self.target.is_cpu and len(x) == 1).astype(dtype)
 
