@@ -42,8 +42,9 @@ def main(argv: list[str] | None = None) -> None:
     tokens = args.tokens or sorted(bucket.tokens for bucket in steps)
     with profiled(args.profile), without_a_limit():
         if not args.tokens and setup.runtime.layout.num_devices <= jax.device_count():
+            placed = place(model)
             for bucket in track(steps, "Timing", True):
-                lower_step(place(model), setup.config, bucket)  # Tracing a step times its operations.
+                lower_step(placed, setup.config, bucket)  # Tracing a step times its operations.
         tuned, exchanges = tune_model(model, tokens, args.routing, progress=True)
     if tune.choices():
         _print_choices()

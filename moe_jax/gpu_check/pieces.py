@@ -32,7 +32,7 @@ from moe_jax.kernels.grouped_matmul.trial import random_matrix
 from moe_jax.kernels.linear import linears
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, paged_attention
 from moe_jax.kernels.table import BACKENDS, REFERENCE, Kernel
-from moe_jax.kernels.timing import seconds_for
+from moe_jax.kernels.timing import normal, seconds_for
 from moe_jax.kernels.trust import departure
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
@@ -239,10 +239,6 @@ def _experts_piece(choice: str, row: ExpertsCase) -> Piece:
     return Piece(f"experts/{row.model}/{row.format}/{row.tokens}", experts, (choice, row))
 
 
-def _normal(seed: Any, *shape: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
-
-
 def _beside_the_reference(
     choice: str,
     run: Callable[..., Any],
@@ -284,11 +280,16 @@ def experts(choice: str, row: ExpertsCase) -> Findings:
     def draw(seed: Any) -> tuple:
         mlp = [
             grouped_matmul.Projection(
-                random_matrix(3 * seed + i, shape, row.storage), _normal(i, *shape[:2]) if config.expert_bias else None
+                random_matrix(3 * seed + i, shape, row.storage),
+                normal(i, jnp.bfloat16, *shape[:2]) if config.expert_bias else None,
             )
             for i, shape in enumerate([wide, wide, (row.held, wide[2], wide[1])])
         ]
-        return mlp, _normal(seed, row.tokens, config.hidden_size), jax.nn.one_hot(routes, config.num_experts).sum(1)
+        return (
+            mlp,
+            normal(seed, jnp.bfloat16, row.tokens, config.hidden_size),
+            jax.nn.one_hot(routes, config.num_experts).sum(1),
+        )
 
     def run(kernels: Kernels, mlp: Any, x: jax.Array, logits: jax.Array) -> jax.Array:
         sizes = row.tokens, config.top_k, config.num_experts
@@ -315,10 +316,10 @@ def decode_attention(choice: str, heads: int, kv_heads: int, dim: int, lengths: 
     pages = np.minimum(np.arange(counts.max()), counts[:, None] - 1) + (counts.cumsum() - counts)[:, None]
 
     def draw(seed: Any) -> tuple:
-        keys, values = _normal(seed, 2, int(counts.sum()) * _PAGE_SIZE, kv_heads, dim)
+        keys, values = normal(seed, jnp.bfloat16, 2, int(counts.sum()) * _PAGE_SIZE, kv_heads, dim)
         kv_lens = jnp.array(lengths)
         batch = PagedBatch(jnp.array(pages), jnp.ones_like(kv_lens), kv_lens, _PAGE_SIZE, decode_only=True)
-        queries = Queries(_normal(seed, len(lengths), heads, dim))
+        queries = Queries(normal(seed, jnp.bfloat16, len(lengths), heads, dim))
         return queries, Pages(keys, None if variant.value_dim else values), batch
 
     def run(kernels: Kernels, *inputs: Any) -> jax.Array:
@@ -331,7 +332,9 @@ def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim:
     """One sequence's forward pass, or both passes. On a GPU, cuDNN's is timed too."""
 
     def draw(seed: Any) -> tuple:
-        return tuple(_normal(3 * seed + i, 1, length, n, dim) for i, n in enumerate((heads, kv_heads, kv_heads)))
+        return tuple(
+            normal(3 * seed + i, jnp.bfloat16, 1, length, n, dim) for i, n in enumerate((heads, kv_heads, kv_heads))
+        )
 
     def passes(attend: Callable[..., jax.Array], *inputs: jax.Array) -> Any:
         return jax.vjp(attend, *inputs)[1](inputs[0]) if backward else attend(*inputs)
@@ -352,7 +355,7 @@ def training_attention(choice: str, length: int, heads: int, kv_heads: int, dim:
 def dense(choice: str, tokens: int, inputs: int, widths: tuple[int, ...], storage: Storage) -> Findings:
     def draw(seed: Any) -> tuple:
         weights = [random_matrix(seed + width, (width, inputs), storage) for width in widths]
-        return _normal(seed, tokens, inputs), weights
+        return normal(seed, jnp.bfloat16, tokens, inputs), weights
 
     yield from _beside_the_reference(choice, lambda kernels, x, weights: linears(x, weights, kernels, x.dtype), draw)
 

@@ -92,7 +92,7 @@ def choose(workload: Workload, candidates: Sequence[str], target: Target, spans_
         return known
 
     if _unlimited or _seconds_spent[spans_hosts] < limit:
-        choice = trust.in_a_new_thread(lambda: _measure(workload, untimed, target, spans_hosts))
+        choice = hosts.in_a_new_thread(lambda: _measure(workload, untimed, target, spans_hosts))
         # A failure's cause may pass, as a lack of memory does. So the next process gives the rules' choice a new try.
         is_final = candidates[0] in choice.seconds
     else:  # It is kept untimed, so that the next process has the same programs, and finds them compiled.
@@ -136,7 +136,7 @@ def _agreed(device_kind: str, platform_version: str, on_cpu: bool, spans_hosts: 
     """
     machine = [device_kind, platform_version, trust.versions()]
     own = [machine, os.environ.get(LIMIT_VARIABLE) or str(0 if on_cpu else _LIMIT_ON_A_GPU)]
-    every: list[Any] = trust.in_a_new_thread(lambda: hosts.gather(own)) if spans_hosts else [own]
+    every: list[Any] = hosts.in_a_new_thread(lambda: hosts.gather(own)) if spans_hosts else [own]
     return every[0][0], min(_read_limit(text) for _, text in every)
 
 

@@ -123,7 +123,8 @@ def time_kernels(workload: Workload, kernels: Sequence[Kernel]) -> list[Timing]:
             if needed > scratch:
                 results.append(Timing(fault=f"it needs {needed / 1e9:.1f} GB of temporaries"))
             else:
-                results.append(_check_and_time(workload, kernel, functools.partial(program, weights, inputs), expected))
+                calls = functools.partial(program, weights, inputs)
+                results.append(_check_and_time(workload, kernel, calls, len(inputs), expected))
     return results
 
 
@@ -155,7 +156,9 @@ def _some_rows(results: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[::7] if x.size > _COMPARED else x, results)
 
 
-def _check_and_time(workload: Workload, kernel: Kernel, calls: Callable[[], list[Any]], expected: Any) -> Timing:
+def _check_and_time(
+    workload: Workload, kernel: Kernel, calls: Callable[[], list[Any]], count: int, expected: Any
+) -> Timing:
     def check() -> str | None:
         return trust.departure(lambda: _some_rows(calls()[0]), expected, np.dtype(workload.precision or workload.dtype))
 
@@ -163,4 +166,4 @@ def _check_and_time(workload: Workload, kernel: Kernel, calls: Callable[[], list
     if fault := trust.guarded(f"{workload.name}-on-{kernel.target.device.id}", kernel, lambda: check, keep_pass=False):
         return Timing(fault=fault)
     # Other work, such as loading the weights, can only add to a time.
-    return Timing(min(timings(calls)) / len(calls()))
+    return Timing(min(timings(calls)) / count)

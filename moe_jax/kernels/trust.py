@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.metadata
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,15 +71,9 @@ def _verdict(trial: Trial, kernel: Kernel, dtype: np.dtype, spans_hosts: bool) -
     return fault and f"the {dtype} {trial.name} kernel failed its check against {REFERENCE} ({fault})"
 
 
-def in_a_new_thread[T](work: Callable[[], T]) -> T:
-    # First use is inside the caller's trace. JAX's trace and mesh contexts are per thread, so a new thread has none.
-    with ThreadPoolExecutor(1) as worker:
-        return worker.submit(work).result()
-
-
 def outside_the_trace(check: Callable[[], str | None], spans_hosts: bool) -> str | None:
     """Run a check now, and return the fault that it finds, on any host if `spans_hosts`."""
-    return in_a_new_thread(lambda: _on_any_host(check()) if spans_hosts else check())
+    return hosts.in_a_new_thread(lambda: _on_any_host(check()) if spans_hosts else check())
 
 
 def _on_any_host(fault: str | None) -> str | None:

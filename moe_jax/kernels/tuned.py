@@ -11,7 +11,7 @@ import jax
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import cache_folder, read_json, write_atomically
-from moe_jax.kernels.trust import in_a_new_thread, source_digest
+from moe_jax.kernels.trust import source_digest
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def _read_all() -> dict[str, TunedEntry]:
 @functools.cache
 def _table(spans_hosts: bool) -> dict[str, TunedEntry]:
     """Hosts that run one program all use the first one's table, whatever their own disks hold."""
-    return in_a_new_thread(lambda: hosts.gather(_read_all())[0]) if spans_hosts else _read_all()
+    return hosts.in_a_new_thread(lambda: hosts.gather(_read_all())[0]) if spans_hosts else _read_all()
 
 
 def forget() -> None:

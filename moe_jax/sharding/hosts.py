@@ -144,6 +144,12 @@ def _replicator(mesh: Mesh) -> Callable[[PyTree], PyTree]:
     return jax.jit(lambda tree: tree, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
+def in_a_new_thread[T](work: Callable[[], T]) -> T:
+    """Run `work` outside any trace or mesh of the caller's. JAX keeps those per thread, so a new one has none."""
+    with ThreadPoolExecutor(1) as worker:
+        return worker.submit(work).result()
+
+
 def gather(value: object) -> list[Any]:
     """Every process's value, which must be JSON data, in the order of their ids. All of them must call this."""
     if jax.process_count() == 1:
@@ -278,8 +284,7 @@ def _choose_compilation_cache(platform: str) -> None:
     if platform == "cpu":
         jax.config.update("jax_traceback_in_locations_limit", 0)
         return
-    with ThreadPoolExecutor(1) as worker:  # The caller may be tracing, and a new thread is not.
-        _use_cache(worker.submit(_is_shared_cache, folder).result())
+    _use_cache(in_a_new_thread(lambda: _is_shared_cache(folder)))
 
 
 def _is_shared_cache(folder: str | None) -> bool:

@@ -32,7 +32,7 @@ from moe_jax.kernels.grouped_matmul.workload import ROUTINGS
 from moe_jax.kernels.ranking import MARGIN
 from moe_jax.kernels.table import kernel_class
 from moe_jax.kernels.timing import seconds_for, time_kernels
-from moe_jax.kernels.trust import departure, in_a_new_thread
+from moe_jax.kernels.trust import departure
 from moe_jax.moe import exchange_choice
 from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.exchange_choice import Load
@@ -118,7 +118,7 @@ def tune_model(
         if found := find_tuned(problem, kernels, str(layer.layout)):
             results.append(Tuned(problem.tokens, found, None, None))
             continue
-        results.append(result := in_a_new_thread(functools.partial(_time_kernels, problem, kernels, routing)))
+        results.append(result := hosts.in_a_new_thread(functools.partial(_time_kernels, problem, kernels, routing)))
         store_tuned(problem, kernels, str(layer.layout), result.choice)
     exchanges = tune_exchanges(model, counts)
     if any(result.seconds for result in results) or any(result.seconds for result in exchanges):
@@ -194,7 +194,7 @@ def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchan
         if found := exchange_choice.find_tuned(runtime, load):
             results.append(TimedExchange(load.tokens, found, {}))
             continue
-        results.append(result := in_a_new_thread(functools.partial(_time_exchanges, runtime, load, dtype)))
+        results.append(result := hosts.in_a_new_thread(functools.partial(_time_exchanges, runtime, load, dtype)))
         exchange_choice.store_tuned(runtime, load, result.choice)
     return results
 
