@@ -14,7 +14,7 @@ from moe_jax.checkpoint.copying import copy_cache_scales, first_rows, rows_of, t
 from moe_jax.checkpoint.creating import describe, first_value
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
-from moe_jax.checkpoint.skeleton import Site, check_seed, place, sites, skeleton
+from moe_jax.checkpoint.skeleton import Site, check_seed, pack_chosen, place, sites, skeleton, storages_of
 from moe_jax.checkpoint.writing.export import check_ordinary
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.config import ModelConfig
@@ -178,10 +178,7 @@ def _skeleton(like: Model, fields: dict[str, Any]) -> tuple[Model, Source]:
     """A skeleton and a source for `fields`, with the layer count, packing, adapters and devices of `like`."""
     source = source_of_fields(fields, like.folder, like.config.num_layers)
     model = skeleton(dataclasses.replace(source.config, vision=like.config.vision), like.runtime)
-    weights = {site.path: site.variable.get_value() for site in sites(like)}
-    for site in sites(model):
-        if isinstance(packed := weights.get(site.path), Packed):
-            site.pack(like.runtime, packed.format, packed.block, packed.scales.dtype)
+    pack_chosen(model, like.runtime, storages_of(like))
     if like.lora is not None:
         attach_lora(model, *like.lora)
     check_room(model)

@@ -17,6 +17,7 @@ from moe_jax.kernels import table
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul import ExpertKernels, mlp, problem_of
 from moe_jax.moe.replicas import Table
+from moe_jax.quant.packed import Storage
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GRANITE = FIXTURES / "granite"
@@ -26,6 +27,24 @@ CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"
 # test_families.py takes these through more than the others.
 LATER = ["olmoe", "qwen2_moe", "deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2", "glm_5_2", "llama"]
 LATER += ["qwen3_next", "qwen3_5"]
+# What published files become on a device, other than each format's usual storage.
+STORAGES = {
+    "Q4_0": Storage("int4", (1, 32), "float16"),
+    "Q4_K": Storage("int4", (1, 32), "float16", "float16"),
+    "Q5_0": Storage("int5", (1, 32), "float16"),
+    "Q5_K": Storage("int5", (1, 32), "float16", "float16"),
+    "Q6_K": Storage("int6", (1, 16), "float16"),
+    "Q8_0": Storage("int8", (1, 32), "float16"),
+    "Q2_K": Storage("int4", (1, 16), "float16", "float16"),
+    "IQ4_XS": Storage("iq4", (1, 32)),
+    "awq": Storage("int4", (1, 128), "float16", "uint8"),
+    "int4-g64": Storage("int4", (1, 64), offsets="uint8"),
+    "int8-g128": Storage("int8", (1, 128), "float16", "uint8"),
+    "int8-channel": Storage("int8", (1, 2**20)),
+    "fp8-channel": Storage("fp8", (1, 2**20)),
+    "fp8-32x32": Storage("fp8", (32, 32)),
+    "mxfp8": Storage("fp8", (1, 32), "bfloat16"),
+}
 
 
 def extra(*values):

@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 
+IQ4 = np.float64([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])  # ggml's kvalues_iq4nl.
 FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()  # The value of each code.
 
 
@@ -83,21 +84,40 @@ def attention(q, k, v, scale, window=None, sinks=None, worth=None, top_k=None):
     return out
 
 
+def _fields(words, bits):
+    each = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), axis=-1, bitorder="little")
+    return each.reshape(*each.shape[:-1], -1, bits) @ 2 ** np.arange(bits, dtype=np.uint8)
+
+
 def unpack(packed):
-    """The values of FP8, MXFP4, NVFP4 or INT4 weights, by the formats' definitions."""
-    codes, scales = np.ascontiguousarray(packed.words).view(np.uint8), np.asarray(packed.scales, np.float64)
-    nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)
+    """The values of packed weights, by the formats' definitions."""
+    bits = int(packed.format[-1])
+    codes, scales = _fields(packed.words, 8 if bits == 8 else 4), np.asarray(packed.scales, np.float64)
+    if bits in (5, 6):
+        codes = codes + 16 * _fields(packed.high_words, bits - 4)
+
+    def each(of_blocks):
+        repeated = np.asarray(of_blocks, np.float64).repeat(packed.block[0], -2).repeat(packed.block[1], -1)
+        return repeated[..., : codes.shape[-2], : codes.shape[-1]]
+
     if packed.format == "fp8":
-        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * each(scales)
     elif packed.format == "mxfp4":
-        values, scales = FP4[nibbles], 2 ** (scales - 127)
+        values = FP4[codes] * each(2 ** (scales - 127))
     elif packed.format == "nvfp4":
-        values, scales = FP4[nibbles], np.float64(np.asarray(packed.scales).view(ml_dtypes.float8_e4m3fn))
-        scales *= np.asarray(packed.overall_scale, np.float64)[..., :1, :1]
+        overall = np.asarray(packed.overall_scale, np.float64)[..., :1, :1]
+        values = FP4[codes] * each(np.asarray(packed.scales).view(ml_dtypes.float8_e4m3fn)) * overall
+    elif packed.format == "iq4":
+        values = IQ4[codes] * each(scales)
+    elif packed.offsets is None:
+        values = (codes - 2.0 ** (bits - 1)) * each(scales)
+    elif packed.offsets.dtype == np.uint8:
+        values = (codes - each(packed.offsets)) * each(scales)
     else:
-        values = nibbles - 8.0
-    each = scales.repeat(packed.block[0], -2).repeat(packed.block[1], -1)
-    return values * each[..., : values.shape[-2], : values.shape[-1]]
+        values = codes * each(scales) + each(packed.offsets)
+    if packed.order is not None:
+        np.put_along_axis(values, np.asarray(packed.order)[..., :1, :], values.copy(), -1)
+    return values
 
 
 def through_fp8(x):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from moe_jax.kernels.linear import linear, linears
-from moe_jax.quant.packed import FORMATS, Packed, random_packed
+from moe_jax.quant.packed import FORMATS, Packed, Storage, random_packed
 from tests import oracle
-from tests.helpers import assert_close, backends_of, kernels, kernels_of
+from tests.helpers import STORAGES, assert_close, backends_of, kernels, kernels_of
 
 # Mosaic takes none of these sizes, and has its own tests.
 every_kernel = pytest.mark.parametrize("kernel", [one for one in kernels_of("linear") if one.id != "mosaic"])
@@ -21,7 +21,7 @@ def multiply(kernel, dtype, x, weight):
 
 def draw(storage, outputs, inputs, block=None):
     if storage in FORMATS:
-        weight = random_packed(jax.random.key(0), (outputs, inputs), storage, block)
+        weight = random_packed(jax.random.key(0), (outputs, inputs), Storage(storage, block) if block else storage)
         return weight, oracle.unpack(weight)
     weight = np.random.default_rng(0).normal(0, inputs**-0.5, (outputs, inputs)).astype(jnp.dtype(storage))
     return weight, np.float64(weight)
@@ -57,7 +57,22 @@ def test_any_size_equals_the_oracle(kernel, storage, dtype, outputs, inputs):
 
 
 @every_kernel
-@pytest.mark.parametrize("format", ["fp8", "mxfp4", "int4"])
+@pytest.mark.parametrize("name", STORAGES)
+def test_each_published_storage_equals_the_oracle(kernel, name):
+    weight = random_packed(jax.random.key(0), (35, 608), STORAGES[name])
+    values, rng = oracle.unpack(weight), np.random.default_rng(0)
+    # The native kernels stream a few rows and make panels for more, in other ways for each type.
+    cases = [(2, "float32"), (13, "float32"), (1, "bfloat16"), (13, "bfloat16")][
+        : 4 if kernel.backend == "native" else 1
+    ]
+    xs = [rng.normal(0.3, size=(rows, 608)).astype(jnp.dtype(dtype)) for rows, dtype in cases]
+    outs = jax.jit(lambda xs, weight: [multiply(kernel, FLOAT32, x, weight) for x in xs])(xs, weight)
+    for x, out in zip(xs, outs, strict=True):
+        assert_close(out, np.float64(x) @ values.T, 1e-5 if x.dtype == FLOAT32 else 1e-4 if len(x) == 1 else 1e-2)
+
+
+@every_kernel
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "int4", "int8", "iq4"])
 def test_every_code_has_its_value(kernel, format):
     codes = np.arange(256, dtype=np.uint8)
     codes[[127, 255]] *= format != "fp8"  # Those two are NaN, and no checkpoint has them.

@@ -13,7 +13,7 @@ from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.kernels.grouped_matmul import Projection
 from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.moe.weights import packed_shapes
-from moe_jax.quant.packed import FORMATS, Packed, expand, random_packed
+from moe_jax.quant.packed import FORMATS, Packed, Storage, expand, random_packed
 from moe_jax.quant.quantize import quantize
 from moe_jax.sharding import Layout, Partition
 from tests import oracle
@@ -38,7 +38,7 @@ def ones(format, outputs, inputs, scales):
 def cut_inputs_in_two(view):
     partition, dims = Partition(Layout(tp=2)), (None, "expert_width")
     variable = nnx.Param(jax.ShapeDtypeStruct(view.shape, np.float32), dims=dims, kind="dense")
-    like = packed_shapes("w", variable, partition, view.format).get_value()
+    like = packed_shapes("w", variable, partition, Storage.of(view)).get_value()
     return read_weight(view, jax.tree.map(lambda x: x.update(sharding=partition.sharding(*dims)), like))
 
 
@@ -110,7 +110,7 @@ def test_quantising_at_load_is_close_and_the_same_on_every_layout(format, layout
 
 @pytest.mark.parametrize(
     ("format", "tied", "dense"),
-    [("int4", True, ""), ("int4-all", True, "q k v out embedding"), ("int4-all", False, "q k v out head")],
+    [("int4", True, ""), ("int4-all", True, "q k v out embedding"), ("int4-all", False, "q k v out head embedding")],
 )
 def test_a_packed_model_computes_what_its_expanded_weights_do(format, tied, dense, tmp_path):
     folder = copy_checkpoint(GRANITE, tmp_path / "model", tie_word_embeddings=tied)

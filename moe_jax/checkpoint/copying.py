@@ -18,7 +18,7 @@ from moe_jax.models.layers import TokenTable
 from moe_jax.models.mixers.context import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.routing import Router
-from moe_jax.quant.packed import Matrix, Packed
+from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 from moe_jax.sharding import hosts
 
 _NO_EFFECT_ON_OUTPUTS = (
@@ -105,9 +105,9 @@ def _plan(source: Model, target: Model) -> list[_Copy]:
         value, old = theirs[path].variable.get_value(), site.variable.get_value()
         if isinstance(value, Packed) and value.block != old.block:
             value = _in_blocks(path, value, old.block)
-        if isinstance(value, Packed) and value.overall_scale is not None:
-            on_host = jax.device_get(hosts.start_fetch(value.overall_scale))
-            value = dataclasses.replace(value, overall_scale=on_host).sharded_like(old)
+        if isinstance(value, Packed):
+            overall_scale, order = jax.device_get(hosts.start_fetch((value.overall_scale, value.order)))
+            value = dataclasses.replace(value, overall_scale=overall_scale, order=order).sharded_like(old)
         given_rows, wanted_rows = rows_of(source, theirs[path]), rows_of(target, site)
         index = None
         if given_rows is not None and wanted_rows is not None and not np.array_equal(given_rows, wanted_rows):
@@ -118,18 +118,22 @@ def _plan(source: Model, target: Model) -> list[_Copy]:
 
 def _in_blocks(path: str, weight: Packed, block: tuple[int, int]) -> Packed:
     """`weight`, with its scales on the host and regrouped into blocks of another size, as another layout needs."""
-    scales = jax.device_get(hosts.start_fetch(weight.scales))
-    for axis, old_side, new_side in zip((-2, -1), weight.block, block, strict=True):
-        size = weight.shape[axis]
-        starts = np.arange(0, size, math.gcd(old_side, new_side))  # Of the pieces that lie in one block of each size.
-        wanted = scales.take(starts // old_side, axis)
-        scales = scales.take(np.arange(0, size, new_side) // old_side, axis)
-        if not np.array_equal(scales.take(starts // new_side, axis), wanted):
-            raise MoEJaxError(
-                f"{path} has a scale for each block of {weight.block} in the new weights, which this model's blocks of "
-                f"{block} cannot hold. Load both models on the same layout."
-            )
-    return dataclasses.replace(weight, scales=scales, block=block)
+
+    def regrouped(on_devices: jax.Array) -> np.ndarray:
+        scales = jax.device_get(hosts.start_fetch(on_devices))
+        for axis, old_side, new_side in zip((-2, -1), weight.block, block, strict=True):
+            size = weight.shape[axis]
+            starts = np.arange(0, size, math.gcd(old_side, new_side))  # Of the pieces in one block of each size.
+            wanted = scales.take(starts // old_side, axis)
+            scales = scales.take(np.arange(0, size, new_side) // old_side, axis)
+            if not np.array_equal(scales.take(starts // new_side, axis), wanted):
+                raise MoEJaxError(
+                    f"{path} has a scale for each block of {weight.block} in the new weights, which this model's "
+                    f"blocks of {block} cannot hold. Load both models on the same layout."
+                )
+        return scales
+
+    return weight.changed(lambda words: words, regrouped, block)
 
 
 def _run(copy: _Copy) -> None:
@@ -159,7 +163,10 @@ def _form(model: Model, site: Site | None) -> str:
         return "absent"
     value, rows = site.variable.get_value(), rows_of(model, site)
     shape = value.shape if rows is None else (int(rows.max()) + 1, *value.shape[1:])
-    return f"{value.format} {list(shape)}" if isinstance(value, Packed) else str(list(shape))
+    if not isinstance(value, Packed):
+        return str(list(shape))
+    storage = Storage.of(value)._replace(block=FORMATS[value.format].block)  # Blocks are regrouped.
+    return f"{value.format if storage == Storage.usual(value.format) else storage} {list(shape)}"
 
 
 def _require_same_adapters(source: Model, target: Model) -> None:

@@ -11,12 +11,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
-from moe_jax.checkpoint.reading.formats import SelectiveFormat
-from moe_jax.checkpoint.reading.matching import View, WeightFinder, match_tower
-from moe_jax.checkpoint.reading.shards import read_weight
+from moe_jax.checkpoint.packing import FormatMap, Packing
+from moe_jax.checkpoint.reading.matching import WeightFinder, match_tower
+from moe_jax.checkpoint.reading.shards import read_weight, values_of_view
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype, tensors_under
-from moe_jax.checkpoint.skeleton import Site, fill_randomly, pack_chosen, place, sites, skeleton
+from moe_jax.checkpoint.reading.views import View
+from moe_jax.checkpoint.skeleton import Site, fill_randomly, pack_chosen, place, sites, skeleton, storages_of
 from moe_jax.checkpoint.writing.peft import CONFIG, PeftAdapter
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.errors import MoEJaxError, check_choice
@@ -30,7 +31,7 @@ from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype
 from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.options import CHECKED_IN_USE, Natural, Options, Whole, takes
 from moe_jax.progress import track
-from moe_jax.quant.packed import Packed
+from moe_jax.quant.packed import Storage
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
@@ -156,7 +157,7 @@ def make_runtime(source: Source, options: LoadOptions) -> Runtime:
     )
 
 
-def storage_format(source: Source, quantize: str | None, *, from_shapes: bool) -> str | None:
+def storage_format(source: Source, quantize: str | None, *, from_shapes: bool) -> Packing | None:
     if quantize is None:
         return source.format
     check_choice("quantize", quantize, QUANTIZERS)
@@ -178,8 +179,8 @@ def _match(
         shape = table if site.path in ("embedding.weight", "head.weight") else site.variable.get_value().shape
         views.append((site, matcher.match(site, shape, slot_to_expert, model.runtime)))
     if config.tie_embeddings and matcher.has("head.weight"):
-        head, embedding = (matcher.view(path, table) for path in ("head.weight", "embedding.weight"))
-        if isinstance(head, Packed) or isinstance(embedding, Packed) or not np.array_equal(head, embedding):
+        head, embedding = (values_of_view(matcher.view(path, table)) for path in ("head.weight", "embedding.weight"))
+        if not np.array_equal(head, embedding):
             raise MoEJaxError(
                 "config.json ties the output head to the embeddings, but the checkpoint holds a different head. Set "
                 "tie_word_embeddings to false to use it."
@@ -212,14 +213,12 @@ class DraftLoader:
         self.layer = DraftLayer(model.config, WeightMaker(model.runtime, ShapesOnly()))
         is_random = model.origin is None
         # With random weights, `quantize` may have taken the place of the config's format.
-        if is_random and isinstance(source.format, SelectiveFormat) and source.format in _formats_in(model).values():
+        if is_random and isinstance(source.format, FormatMap) and _is_packed_by(source.format, model):
             for module in (self.layer, self.layer.block):
-                pack_chosen(module, model.runtime, source.format, source.format.layers[-1])
+                pack_chosen(module, model.runtime, source.format.layers[-1])
         elif is_random or source.format is None:  # Otherwise the tensors say which weights are packed.
-            last = _formats_in(model.layers[-1])
-            for site in sites(self.layer.block):
-                if site.path in last:
-                    site.pack(model.runtime, last[site.path])
+            usual = ((path, Storage.usual(storage.format)) for path, storage in storages_of(model.layers[-1]))
+            pack_chosen(self.layer.block, model.runtime, usual)
         self._views = None if is_random else self._match(source)
         place(self.layer)
 
@@ -248,7 +247,6 @@ class DraftLoader:
         ]
 
 
-def _formats_in(module: nnx.Module) -> dict[str, str]:
-    """The format of each packed weight, by its path."""
-    weights = {site.path: site.variable.get_value() for site in sites(module)}
-    return {path: weight.format for path, weight in weights.items() if isinstance(weight, Packed)}
+def _is_packed_by(format: FormatMap, model: Model) -> bool:
+    declared = {storage.format for layer in format.layers for _, storage in layer}
+    return any(storage.format in declared for _, storage in storages_of(model))

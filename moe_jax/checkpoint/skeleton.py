@@ -1,27 +1,28 @@
 """A model whose weights are only shapes, to be measured, compiled for, or filled in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_jax.checkpoint.reading.formats import SelectiveFormat
+from moe_jax.checkpoint.packing import FormatMap, Packing, Storages
 from moe_jax.errors import check_at_most
 from moe_jax.models.block import DraftLayer
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
+from moe_jax.models.layers import MLP
 from moe_jax.moe.layer import MoE, slots_of
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.weights import ShapesOnly, for_each_expert, packed_shapes, variables_in
+from moe_jax.moe.weights import Kind, ShapesOnly, for_each_expert, packed_shapes, variables_in
 from moe_jax.progress import track
-from moe_jax.quant.packed import Matrix, Packed, random_packed
+from moe_jax.quant.packed import Matrix, Packed, Storage, random_packed
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding import hosts
 
-_PACKED_KINDS = QUANTIZERS | {"mxfp4": {"experts": "mxfp4"}, "nvfp4": {"experts": "nvfp4", "dense": "nvfp4"}}
+_PACKED_KINDS = QUANTIZERS | {"nvfp4": {"experts": "nvfp4", "dense": "nvfp4"}}
 
 
 class Site(NamedTuple):
@@ -35,8 +36,19 @@ class Site(NamedTuple):
     def variable(self) -> nnx.Variable:
         return getattr(self.module, self.name)
 
-    def pack(self, runtime: Runtime, format: str, *details: Any) -> None:
-        setattr(self.module, self.name, packed_shapes(self.path, self.variable, runtime.partition, format, *details))
+    @property
+    def kind(self) -> Kind | None:
+        """None for a weight that is only used expanded, such as a norm's or a router's."""
+        return self.variable.get_metadata().get("kind")
+
+    def pack(self, runtime: Runtime, storage: Storage) -> None:
+        """Make the weight packed as `storage` says, if the kernels can take it so."""
+        if storage.block is None or self.kind is None:
+            return
+        inputs = self.variable.dims[-1]
+        if storage.reordered and inputs not in (None, "stored") and runtime.partition.size(inputs) > 1:
+            return  # A rank's inputs would be scattered over all the groups.
+        setattr(self.module, self.name, packed_shapes(self.path, self.variable, runtime.partition, storage))
 
 
 def sites(model: nnx.Module) -> Iterator[Site]:
@@ -46,30 +58,42 @@ def sites(model: nnx.Module) -> Iterator[Site]:
                 yield Site(".".join(map(str, (*path, name))), module, name)
 
 
-def skeleton(config: ModelConfig, runtime: Runtime, format: str | None = None, num_slots: int | None = None) -> Model:
+def skeleton(
+    config: ModelConfig, runtime: Runtime, format: Packing | None = None, num_slots: int | None = None
+) -> Model:
     """A model whose weights are only shapes, packed as `format` says. It needs no devices."""
     check_layout(config, runtime.layout)
     model = Model(config, runtime, ShapesOnly(), num_slots)
-    if not isinstance(format, SelectiveFormat):
+    if not isinstance(format, FormatMap):
         return pack_all(model, format)
-    for block, chosen in zip(model.layers, format.layers, strict=False):  # The draft layer may be left over.
-        pack_chosen(block, runtime, format, chosen)
+    for block, storages in zip(model.layers, format.layers, strict=False):  # The draft layer may be left over.
+        pack_chosen(block, runtime, storages)
+    pack_chosen(model, runtime, format.others)
     return model
 
 
-def pack_chosen(module: nnx.Module, runtime: Runtime, format: str, paths: frozenset[str]) -> None:
-    """Make packed those of the weights at `paths` that the kernels can take packed."""
+def pack_chosen(module: nnx.Module, runtime: Runtime, storages: Iterable[tuple[str, Storage]]) -> None:
+    """Make packed the weights at these paths."""
+    by_path = dict(storages)
     for site in sites(module):
-        if site.path in paths and site.variable.get_metadata().get("kind") in ("experts", "dense"):
-            site.pack(runtime, str(format))
+        if site.path in by_path:
+            site.pack(runtime, by_path[site.path])
+
+
+def storages_of(module: nnx.Module) -> Storages:
+    """The storage of each packed weight, with its path."""
+    weights = {site.path: site.variable.get_value() for site in sites(module)}
+    return frozenset((path, Storage.of(weight)) for path, weight in weights.items() if isinstance(weight, Packed))
 
 
 def pack_all[M: (Model, MoE, DraftLayer)](model: M, format: str | None) -> M:
     """Make packed the weights that `format` usually quantises. It is a checkpoint's, or a value of `quantize`."""
-    formats = {} if format is None else _PACKED_KINDS[format]
+    formats = {} if format is None else _PACKED_KINDS.get(format, {"experts": format})
+    # With no experts, the MLPs are most of the weights.
+    mlps_as_experts = format == "int4-all" and isinstance(model, Model) and not model.moe_layer_ids
     for site in sites(model):
-        if own := formats.get(site.variable.get_metadata().get("kind", "")):
-            site.pack(model.runtime, own)
+        if own := formats.get("experts" if mlps_as_experts and isinstance(site.module, MLP) else site.kind or ""):
+            site.pack(model.runtime, Storage.usual(own))
     return model
 
 
@@ -108,7 +132,7 @@ def _random(
 ) -> Matrix:
     def matrix(key: jax.Array) -> Matrix:
         if isinstance(like, Packed):
-            return random_packed(key, like.shape[-2:], like.format, like.block).sharded_like(like)
+            return random_packed(key, like.shape[-2:], Storage.of(like)).sharded_like(like)
         bound = (3 / like.shape[-1]) ** 0.5
         return jax.random.uniform(key, like.shape[-2:], jnp.float32, -bound, bound).astype(like.dtype)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from moe_jax import plots
 from moe_jax.bench.measure import SKEWS, Case, CaseResult, label, measure_ceiling, shrink, sweep, write_json, write_plot
+from moe_jax.checkpoint.packing import storages_in
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.commands import cli
 from moe_jax.commands.flags import add_profile_flag, profiled, provide_devices
@@ -58,7 +59,9 @@ def _layer(args: argparse.Namespace) -> tuple[MoEConfig, str | None]:
     sizes = {name: getattr(args, name) for name in _SIZES}
     if args.model is not None:
         source = open_source(args.model)
-        return shrink(source.config.moe, **sizes), source.format
+        experts = dict(storages_in(source.format, source.config.num_layers - 1)).get("moe.experts.gate")
+        published = source.format if isinstance(source.format, str) else experts and experts.format
+        return shrink(source.config.moe, **sizes), published
     if None in sizes.values():
         raise MoEJaxError("Give --model, or all of --hidden-size, --intermediate-size, --num-experts and --top-k.")
     return MoEConfig(**sizes), None

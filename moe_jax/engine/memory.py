@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from moe_jax.checkpoint.reading.formats import for_layers, selected_in
+from moe_jax.checkpoint.packing import Packing, for_layers, storages_in
 from moe_jax.checkpoint.skeleton import Site, sites, skeleton
 from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, with_draft_layer
 from moe_jax.engine.config import EngineConfig
@@ -31,7 +31,7 @@ class Deployment(NamedTuple):
     """
 
     config: ModelConfig
-    format: str | None
+    format: Packing | None
     runtime: Runtime
     engine: EngineConfig
     num_slots: int | None
@@ -110,7 +110,7 @@ def estimate(deployment: Deployment) -> Estimate:
     partition = runtime.partition
     # One block of each kind stands for them all, which keeps a search over layouts quick.
     kinds = collections.Counter(
-        (config.mixer_of(i), i in config.dense_layers, selected_in(deployment.format, i))
+        (config.mixer_of(i), i in config.dense_layers, storages_in(deployment.format, i))
         for i in range(config.num_layers)
     )
     sample = dataclasses.replace(
@@ -119,7 +119,7 @@ def estimate(deployment: Deployment) -> Estimate:
         mixers=tuple(enumerate(mixer for mixer, _, _ in kinds)),
         dense_layers=tuple(i for i, (_, dense, _) in enumerate(kinds) if dense),
     )
-    format = for_layers(deployment.format, [selected for _, _, selected in kinds])
+    format = for_layers(deployment.format, [storages for _, _, storages in kinds])
     model = skeleton(sample, runtime, format, deployment.num_slots)
     if deployment.lora:
         attach_lora(model, **deployment.lora)

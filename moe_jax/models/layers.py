@@ -128,7 +128,7 @@ class TokenTable(Linear):
 
     def __init__(self, size: int, hidden: int, maker: WeightMaker, *, is_head: bool) -> None:
         rows = size + -size % maker.runtime.partition.size("dense")
-        super().__init__(hidden, rows, maker, split="out", kind="head" if is_head else None)
+        super().__init__(hidden, rows, maker, split="out", kind="head" if is_head else "embedding")
         self.size = size
 
     @jax.named_scope("embed")
@@ -136,8 +136,9 @@ class TokenTable(Linear):
         """The embeddings of `ids`. An id out of range gives NaN, since a traced one cannot raise."""
         table, ids = self.weight.get_value(), jnp.where(ids < self.size, ids, -1)
         if isinstance(table, Packed):
-            scales = take(table.scales, ids // table.block[0], jnp.nan)
-            rows = expand(Packed(take(table.words, ids), scales, table.format, (1, table.block[1])), jnp.float32)
+            of_scales, block = ids // table.block[0], (1, table.block[1])
+            own = table.changed(lambda words: take(words, ids), lambda scales: take(scales, of_scales), block)
+            rows = jnp.where(ids[:, None] >= 0, expand(own, jnp.float32), jnp.nan)
         elif self.runtime.kernels.on_cpu:  # A CPU adds up the gradients of a repeated id in a fixed order.
             rows = take(table, ids, jnp.nan)
         else:

@@ -10,13 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels import grouped_matmul
 from moe_jax.kernels.dense import ACTIVATIONS, project
-from moe_jax.kernels.grouped_matmul import LowRank, Projection, adapted_mlp, every_expert_mlp, expert_mlp, problem_of
+from moe_jax.kernels.grouped_matmul import LowRank, Projection, every_expert_mlp, expert_mlp, problem_of, unfused_mlp
 from moe_jax.kernels.linear import linear, linears
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.routing import zero_padding_for_gradients
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker
-from moe_jax.quant.packed import Packed, expand
+from moe_jax.quant.packed import Packed, Storage, expand
 
 
 class Gated(NamedTuple):
@@ -90,13 +90,14 @@ def run_experts(
     mlp = gate, up, down
     if runtime.any_derivative:
         return every_expert_mlp(config.activation, expand(x, dtype), ids, weights, mlp, adapters)
-    slots, rounded = held * runtime.layout.ep, None if adapters else runtime.activations
+    is_unfused = adapters or any(Storage.of(projection.weight).reordered for projection in mlp)
+    sizes, rounded = (len(x), ids.shape[1], held * runtime.layout.ep), None if is_unfused else runtime.activations
     problem = problem_of(
-        gate.weight, len(x), ids.shape[1], slots, dtype, rounded, config.expert_bias, config.activation
+        gate.weight, *sizes, dtype, rounded, config.expert_bias, config.activation, (up.weight, down.weight)
     )
     chosen = grouped_matmul.choose(problem, kernels, str(runtime.layout))
-    if adapters:
-        return adapted_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
+    if is_unfused:
+        return unfused_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
     x = x if problem.fp8_activations else expand(x, dtype)
     return expert_mlp(chosen, x, ids, weights, mlp, skip_unrouted=skip_unrouted)
 

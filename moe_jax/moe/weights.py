@@ -16,11 +16,11 @@ from jaxtyping import PyTree
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.runtime import Runtime
-from moe_jax.quant.packed import FORMATS, Packed
+from moe_jax.quant.packed import FORMATS, Storage
 from moe_jax.sharding import Dims, Partition
 
 DEFAULT_KERNEL_INIT = jax.nn.initializers.lecun_normal()
-type Kind = Literal["dense", "head", "experts"]
+type Kind = Literal["dense", "embedding", "head", "experts"]
 
 
 class PackedWeight(nnx.Variable):
@@ -111,37 +111,25 @@ def for_each_expert(draw: Callable[[jax.Array], Any], key: jax.Array, experts: A
     return draw(key) if experts is None else jax.vmap(lambda expert: draw(jax.random.fold_in(key, expert)))(experts)
 
 
-def packed_shapes(
-    name: str,
-    variable: nnx.Variable,
-    partition: Partition,
-    format: str,
-    block: tuple[int, int] | None = None,
-    scale_dtype: DTypeLike | None = None,
-) -> PackedWeight:
-    """The `PackedWeight` of shapes that a matrix becomes. FP8 blocks are made smaller where a shard cuts them."""
-    (*stack, outputs, inputs), details = variable.shape, FORMATS[format]
+def packed_shapes(name: str, variable: nnx.Variable, partition: Partition, storage: Storage) -> PackedWeight:
+    """The `PackedWeight` of shapes that a matrix becomes. Large blocks are made smaller where a shard cuts them."""
+    assert storage.block is not None
+    (*_, outputs, inputs), format = variable.shape, FORMATS[storage.format]
     ranks = [partition.size(dim) if dim else 1 for dim in variable.dims[-2:]]
-    if inputs // ranks[1] % details.group:
+    # Cutting a small group would repeat its scale for every few codes.
+    group = math.lcm(format.whole_words, math.gcd(storage.block[1], format.block[1]) if format.block[0] == 1 else 1)
+    if inputs // ranks[1] % group:
         cut = f", which layout {partition.layout} cuts to {inputs // ranks[1]} on a rank" if ranks[1] > 1 else ""
         raise MoEJaxError(
-            f"{name} has {inputs} inputs{cut}, but {format} packs them in groups of {details.group}. "
+            f"{name} has {inputs} inputs{cut}, but {storage.format} packs them in groups of {group}. "
             + ("Choose a layout that cuts it into fewer parts." if ranks[1] > 1 else "Leave it unquantised.")
         )
     height, width = (
         math.gcd(side, size // count) if count > 1 else side
-        for side, size, count in zip(block or details.block, (outputs, inputs), ranks, strict=True)
+        for side, size, count in zip(storage.block, (outputs, inputs), ranks, strict=True)
     )
-    words = jax.ShapeDtypeStruct((*stack, outputs, inputs // details.per_word), jnp.int32)
-    scales = jax.ShapeDtypeStruct(
-        (*stack, -(-outputs // height), -(-inputs // width)), scale_dtype or details.scale_dtype
-    )
-    overall_scale = jax.ShapeDtypeStruct((*stack, *ranks), jnp.float32) if details.has_overall_scale else None
-    return PackedWeight(
-        Packed(words, scales, format, (height, width), overall_scale),
-        kind=variable.kind,
-        **sharding_metadata(partition, variable.dims),
-    )
+    shapes = storage._replace(block=(height, width)).shapes(variable.shape, (ranks[0], ranks[1]))
+    return PackedWeight(shapes, kind=variable.kind, **sharding_metadata(partition, variable.dims))
 
 
 def _is_variable(node: object) -> bool:

@@ -1,52 +1,112 @@
-"""Quantising by rounding to the nearest code: a weight matrix on the host, and activations on the device.
+"""Quantising: a weight matrix in host memory, and activations on the device.
 
 Activations are in FP8 as DeepSeek-V3 has them, with one scale for each token's block of 128.
 """
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt8
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.quant.packed import FORMATS, Packed
+from moe_jax.quant.packed import FORMATS, Packed, pack_codes
 
 BLOCK = 128
 LARGEST_CODE = 448.0
 SMALLEST_PEAK = 1e-10  # A block of zeros still needs a scale to divide by.
-# For each value of `quantize`, the format of each kind of weight that it packs.
+# For each value of `quantize`, the format of each kind of weight that it packs. Every token passes through the weights
+# that are not routed experts. They are few, and in 4 bits they would cause four fifths of the error.
 QUANTIZERS = {
     "fp8": {"experts": "fp8", "dense": "fp8"},
     "int4": {"experts": "int4"},
-    "int4-all": {"experts": "int4", "dense": "int4", "head": "int4"},
+    "int4-all": {"experts": "int4", "dense": "int8", "head": "int8", "embedding": "int8"},
+    "int8": {"experts": "int8", "dense": "int8", "head": "int8", "embedding": "int8"},
 }
-_LARGEST_CODE = {"fp8": LARGEST_CODE, "int4": 7.5}  # INT4 runs from -8 to 7.
+# The scales that are tried for a group: each gives its weight of largest magnitude minus this many steps. More steps
+# than the format has clip that weight, and round the others more finely. The whole numbers find the scale of a group
+# that was packed before, and the neighbours of 7 do so even if its values were then rounded to bfloat16.
+_STEPS_TO_THE_PEAK = {
+    "int4": (8, 7, 6.986, 7.014, 6.7, 6.85, 7.15, 7.3, 7.45, 7.6, 7.73, 7.86, 8.15, 8.3, 8.45, 8.6, 8.8, 9, 9.3, 9.7),
+    "int8": (128, 127, 126, 125, 124),
+}
+_GROUPS_AT_ONCE = 4096  # The search has one shape, so it is compiled once, and no layout changes its results.
 _ROWS_AT_ONCE = 512  # A multiple of every block's height.
 
 
-def quantize(matrix: np.ndarray, format: str) -> Packed:
-    """`matrix`, packed. It is done a few rows at a time, since fresh memory would cost more than the arithmetic."""
-    starts = range(0, len(matrix), _ROWS_AT_ONCE)
-    codes, scales = zip(*(_codes_and_scales(matrix[i : i + _ROWS_AT_ONCE], format) for i in starts), strict=True)
-    return Packed(np.concatenate(codes).view(np.int32), np.concatenate(scales), format, FORMATS[format].block)
+def quantize(matrix: np.ndarray, format: str, importance: np.ndarray | None = None) -> Packed:
+    """`matrix`, packed. It is done a few rows at a time, since fresh memory would cost more than the arithmetic.
+
+    Args:
+        importance: For an integer format, how much a squared error counts in each input's weights. By default, equally.
+    """
+    if format == "fp8":
+        pack = _round_to_fp8
+    else:
+        weights = np.ones(matrix.shape[1], np.float32) if importance is None else importance
+        pack = functools.partial(_search_integers, format=format, importance=weights)
+    parts = [pack(matrix[start : start + _ROWS_AT_ONCE]) for start in range(0, len(matrix), _ROWS_AT_ONCE)]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def _codes_and_scales(rows: np.ndarray, format: str) -> tuple[np.ndarray, np.ndarray]:
-    (height, width), (outputs, inputs) = FORMATS[format].block, rows.shape
+def _round_to_fp8(rows: np.ndarray) -> Packed:
+    (height, width), (outputs, inputs) = FORMATS["fp8"].block, rows.shape
     padded = np.zeros((outputs + -outputs % height, inputs + -inputs % width), np.float32)
     blocks, values = padded.reshape(len(padded) // height, height, -1, width), padded[:outputs, :inputs]
     values[...] = rows
     # Magnitudes order like their bits, with NaN at the top, and NumPy compares integers faster.
-    peaks = np.abs(blocks, out=blocks).view(np.int32).max((1, 3)).view(np.float32)
-    largest = _LARGEST_CODE[format]
-    scales = (peaks / largest).astype(FORMATS[format].scale_dtype)
+    scales = np.abs(blocks, out=blocks).view(np.int32).max((1, 3)).view(np.float32) / LARGEST_CODE
     values[...] = rows
-    blocks /= np.where(scales == 0, 1, scales.astype(np.float32))[:, None, :, None]  # 0 is a block of zeros.
-    if format == "fp8":  # The cast alone would overflow to NaN.
-        return values.clip(-largest, largest, out=values).astype(jnp.float8_e4m3fn), scales
-    values[np.isnan(values)] = 0  # The scale keeps any NaN.
-    nibbles = (np.rint(values, out=values).clip(-8, 7, out=values).astype(np.int8) + 8).view(np.uint8)
-    return nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales
+    blocks /= np.where(scales == 0, 1, scales)[:, None, :, None]  # 0 is a block of zeros.
+    # The cast alone would overflow to NaN.
+    codes = values.clip(-LARGEST_CODE, LARGEST_CODE, out=values).astype(jnp.float8_e4m3fn)
+    return pack_codes(codes.view(np.uint8), scales, "fp8", (height, width))
+
+
+def _search_integers(rows: np.ndarray, format: str, importance: np.ndarray) -> Packed:
+    block = FORMATS[format].block
+    count = rows.size // block[1]
+
+    def in_pieces(values: np.ndarray) -> np.ndarray:
+        groups = np.zeros((count + -count % _GROUPS_AT_ONCE, block[1]), np.float32)
+        groups[:count].reshape(rows.shape)[...] = values
+        return groups.reshape(-1, _GROUPS_AT_ONCE, block[1])
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        found = [_best_scales(*piece, format) for piece in zip(in_pieces(rows), in_pieces(importance), strict=True)]
+    codes, scales = (np.concatenate(each)[:count].reshape(len(rows), -1) for each in zip(*found, strict=True))
+    return pack_codes(codes, scales, format, block)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _best_scales(
+    groups: Float[Array, "groups width"], importance: Float[Array, "groups width"], format: str
+) -> tuple[UInt8[Array, "groups width"], Float[Array, " groups"]]:
+    """Each group's codes and scale, for the least weighted sum of squared errors. A scale keeps any NaN.
+
+    A scale may be negative. So the code that has no opposite, such as -8, goes to the side that needs it.
+    """
+    values, importance = lax.optimization_barrier((groups.T, importance.T))  # A vector then holds many groups.
+    middle, highest, lowest = 2 ** (FORMATS[format].bits - 1), values.max(0), values.min(0)
+    peaks = jnp.where(jnp.isnan(values).any(0), jnp.nan, jnp.where(highest > -lowest, highest, lowest))
+    peaks_or_one = jnp.where(peaks == 0, 1, peaks)
+
+    def rounded(in_steps: Array) -> Array:
+        return jnp.clip(lax.round(in_steps, lax.RoundingMethod.TO_NEAREST_EVEN), -middle, middle - 1)
+
+    steps = jnp.array(_STEPS_TO_THE_PEAK[format], jnp.float32)[:, None]
+    tried = lax.reduce_precision(-peaks_or_one / steps, exponent_bits=8, mantissa_bits=7)  # As bfloat16 holds them.
+    inverses = lax.optimization_barrier(1 / tried)
+    squares = sum(
+        weight * jnp.square(value * inverses - rounded(value * inverses))
+        for value, weight in zip(values, importance, strict=True)
+    )
+    errors = squares * jnp.square(tried / peaks_or_one)  # In units of the peak, so that they never underflow.
+    scales = jnp.take_along_axis(tried, jnp.nan_to_num(errors, nan=jnp.inf).argmin(0)[None], 0)[0]
+    codes = jnp.nan_to_num(rounded(groups / scales[:, None])) + middle
+    return codes.astype(jnp.uint8), jnp.where(peaks == 0, 0, scales).astype(jnp.bfloat16)
 
 
 def quantize_rows(x: Float[Array, "rows width"]) -> Packed:

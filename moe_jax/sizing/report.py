@@ -184,7 +184,7 @@ def _layout_report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "gpu": gpu.name,
         "ranks_per_machine": deployment.runtime.layout.ranks_per_machine,
         "num_slots": deployment.slots_per_rank * deployment.runtime.layout.ep,
-        "format": deployment.format or deployment.runtime.param_dtype.name,
+        "format": str(deployment.format or deployment.runtime.param_dtype.name),
         "parameters": sum(found.parameters.values()),
         "active_parameters": found.active_parameters,
         "weight_bytes_per_device": sum(found.weight_bytes.values()),

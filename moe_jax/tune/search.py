@@ -154,9 +154,9 @@ def _problem(layer: MoE, tokens: int) -> GroupedProblem:
     runtime, gate = layer.runtime, _local_gate(layer)
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
     rows, slots, config = received_rows(tokens, runtime), len(gate) * runtime.layout.ep, layer.config
-    return problem_of(
-        gate, rows, config.top_k, slots, dtype, runtime.activations, config.expert_bias, config.activation
-    )
+    others = layer.experts.up.get_value(), layer.experts.down.get_value()
+    sizes = rows, config.top_k, slots
+    return problem_of(gate, *sizes, dtype, runtime.activations, config.expert_bias, config.activation, others)
 
 
 def _candidates(problem: GroupedProblem, kernels: Kernels) -> list[GroupedMatmul]:

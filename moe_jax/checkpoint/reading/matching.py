@@ -1,10 +1,8 @@
 """Matching the model's weights to a checkpoint's tensors, so that every one on each side is accounted for.
 
-`StoredWeights` reads tensors as weights in any format. `WeightFinder` finds the language model's among them, by its
-family's table of names, and `match_tower` finds the vision tower's.
+`WeightFinder` finds the language model's, by its family's table of names, and `match_tower` the vision tower's.
 """
 
-import dataclasses
 import logging
 import math
 import re
@@ -14,6 +12,8 @@ import numpy as np
 
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, sampled_digest_of
+from moe_jax.checkpoint.reading.views import View, half_of, storage_of
+from moe_jax.checkpoint.reading.weights import KEY_SCALES, VALUE_SCALES, StoredWeights
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import VisionConfig
@@ -21,111 +21,8 @@ from moe_jax.models.decoder import Origin
 from moe_jax.models.families import Stored
 from moe_jax.models.vision import Vision
 from moe_jax.moe.runtime import Runtime
-from moe_jax.quant.packed import FORMATS, Packed
 
 logger = logging.getLogger(__name__)
-
-# The scales of an FP8 cache, as ModelOpt, compressed-tensors and vLLM name them. Latent attention has the same names.
-_KEY_SCALES = ("k_proj.k_scale", "k_scale", "attn.k_scale", "kv_scale")
-_VALUE_SCALES = ("v_proj.v_scale", "v_scale", "attn.v_scale", "kv_scale")
-_LARGEST_OVERALL_SCALE = np.finfo(np.float32).max / (6 * 448)  # The largest code and group scale then stay finite.
-
-
-class StoredWeights:
-    """A checkpoint's tensors, looked up as weights in any stored format, with their types and shapes checked.
-
-    Attributes:
-        used: The names of the tensors that have been found and checked, and of unneeded ones that may go with them.
-    """
-
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors, self.used = tensors, set[str]()
-
-    def has(self, name: str) -> bool:
-        return any(name + ending in self._tensors for ending in ("", "_packed", "_blocks"))
-
-    def packed_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The name and unpacked shape of each weight that seems to be packed, for tensors that no config describes."""
-        values_in_a_code = {"F8_E4M3": 1, "U8": 2, "I32": 8}
-        return {
-            name.removesuffix("_packed"): (*tensor.shape[:-1], tensor.shape[-1] * values_in_a_code[tensor.kind])
-            for name, tensor in self._tensors.items()
-            if tensor.kind in values_in_a_code and len(tensor.shape) > 1 and "_scale" not in name
-        }
-
-    def packed(self, name: str, shape: tuple[int, ...]) -> Packed | None:
-        *rows, inputs = shape
-        kind = self._tensors[name].kind if name in self._tensors else None
-        if kind == "U8":
-            return self._nvfp4(name, shape)
-        if kind == "F8_E4M3":
-            format, codes = "fp8", self.array(name, shape, ["F8_E4M3"])
-            blocks = (*shape[:-2], math.ceil(shape[-2] / 128), math.ceil(inputs / 128))
-            scales = self.array(name + "_scale_inv", blocks, [*FLOATS, "F8_E8M0"]).astype(np.float32)
-        elif name + "_packed" in self._tensors:
-            format, codes = "int4", self.array(name + "_packed", (*rows, inputs // 8), ["I32"])
-            scales = self.array(name + "_scale", (*rows, inputs // 32), ["BF16", "F16", "F32"])
-            if name + "_shape" in self._tensors:
-                stated = tuple(self.array(name + "_shape", (len(shape),), ["I32", "I64"]).tolist())
-                _check_shape(name, stated, shape)
-        elif name + "_blocks" in self._tensors:
-            format = "mxfp4"
-            codes = self.array(name + "_blocks", (*rows, inputs // 32, 16), ["U8"]).reshape(*rows, -1)
-            scales = self.array(name + "_scales", (*rows, inputs // 32), ["U8", "F8_E8M0"]).view(np.uint8)
-        else:
-            return None
-        _check_groups(name, inputs, format)
-        return Packed(codes.view(np.int32), scales, format, FORMATS[format].block)
-
-    def _nvfp4(self, name: str, shape: tuple[int, ...]) -> Packed:
-        if len(shape) != 2:
-            raise MoEJaxError(f"Tensor {name} holds all the experts, but NVFP4 is read only with a tensor for each.")
-        (outputs, inputs), module, block = shape, name.removesuffix(".weight"), FORMATS["nvfp4"].block
-        if f"{module}.pre_quant_scale" in self._tensors:
-            raise MoEJaxError(
-                f"Tensor {module}.pre_quant_scale is AWQ's, which is not supported. Use a plain NVFP4 checkpoint."
-            )
-        _check_groups(name, inputs, "nvfp4")
-        codes = self.array(name, (outputs, inputs // 2), ["U8"])
-        scales = self.array(name + "_scale", (outputs, inputs // block[1]), ["F8_E4M3"])
-        self.used.add(f"{module}.input_scale")  # Activations are not rounded to FP4.
-        return Packed(codes.view(np.int32), scales.view(np.uint8), "nvfp4", block, self._overall_scale(name))
-
-    def _overall_scale(self, weight_name: str) -> np.ndarray:
-        name = weight_name + "_scale_2"
-        is_vector = name in self._tensors and self._tensors[name].shape == (1,)
-        scale = self.array(name, (1,) if is_vector else (), ["F32"]).reshape(1, 1)
-        if not 0 <= scale.item() <= _LARGEST_OVERALL_SCALE:
-            raise MoEJaxError(
-                f"Tensor {name} is {scale.item():g}, and not from 0 to {_LARGEST_OVERALL_SCALE:.0e}, so the checkpoint "
-                "is damaged. Download or quantise it again."
-            )
-        return scale
-
-    def array(self, name: str, shape: tuple[int, ...], kinds: list[str]) -> np.ndarray:
-        if (tensor := self._tensors.get(name)) is None:
-            raise MoEJaxError(f"The checkpoint has no tensor {name}, which its config.json calls for.")
-        if tensor.kind not in kinds:
-            raise MoEJaxError(f"Tensor {name} has type {tensor.kind}, but must have one of {', '.join(kinds)}.")
-        _check_shape(name, tensor.shape, shape)
-        self.used.add(name)
-        owner = name.rsplit(".", 2)[0]  # For a projection's weight, its attention.
-        self.used.update(f"{owner}.{scale}" for scale in _KEY_SCALES + _VALUE_SCALES)
-        return tensor.array()
-
-
-def _check_groups(name: str, inputs: int, format: str) -> None:
-    if inputs % FORMATS[format].group:
-        raise MoEJaxError(f"Tensor {name} has {inputs} inputs, which do not fill whole {format} groups.")
-
-
-def _check_shape(name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if stored != wanted:
-        raise MoEJaxError(f"Tensor {name} has shape {stored}, but config.json calls for {wanted}.")
-
-
-# A weight's stored values. They are memory-mapped, so nothing has been read yet.
-type View = np.ndarray | Packed
 
 
 class WeightFinder:
@@ -141,20 +38,20 @@ class WeightFinder:
     def view(self, path: str, shape: tuple[int, ...]) -> View:
         """The stored values of the weight at `path`."""
         place = self.find(path)
-        return _half_of(self._whole(place, (), shape), place.part)
+        return half_of(self._stored.view(place.name, _whole(place, shape), transposed=place.transposed), place.part)
 
     def expert_views(self, path: str, shape: tuple[int, ...]) -> list[View]:
         """The stored values of a weight whose first axis is the experts, as one view for each expert."""
-        place, (count, *each) = self.find(path), shape
+        place, count = self.find(path), shape[0]
+        each = _whole(place, shape[1:])
         if "{expert}" in place.name:
-            places = (place._replace(name=place.name.replace("{expert}", str(e))) for e in range(count))
-            views = [self._whole(one, (), tuple(each)) for one in places]
+            names = (place.name.replace("{expert}", str(expert)) for expert in range(count))
+            views = [self._stored.view(name, each, transposed=place.transposed) for name in names]
         else:
-            stack = self._whole(place, (count,), tuple(each))
-            views = [stack[expert] for expert in range(count)]
-        if len({view.format if isinstance(view, Packed) else None for view in views}) > 1:
+            views = self._stored.views(place.name, (count, *each), transposed=place.transposed)
+        if len({storage if storage.block else None for storage in map(storage_of, views)}) > 1:
             raise MoEJaxError(f"The tensors {place.name} are not all stored in one format.")
-        return [_half_of(view, place.part) for view in views]
+        return [half_of(view, place.part) for view in views]
 
     def match(
         self, site: Site, shape: tuple[int, ...], slot_to_expert: np.ndarray, runtime: Runtime
@@ -166,9 +63,7 @@ class WeightFinder:
             view = [each[expert] for expert in slot_to_expert]  # No token goes to an empty slot, whatever it holds.
         else:
             view = self.view(site.path, shape)
-        first = view[0] if isinstance(view, list) else view
-        if isinstance(first, Packed) and site.variable.kind in ("experts", "dense"):
-            site.pack(runtime, first.format, first.block, first.scales.dtype)
+        site.pack(runtime, storage_of(view[0] if isinstance(view, list) else view))
         return view
 
     def origin(self, paths: Iterable[str]) -> Origin:
@@ -186,7 +81,7 @@ class WeightFinder:
             value = float(self._stored.array(name, self._tensors[name].shape, FLOATS).max(initial=0)) if name else 1.0
             return value if 0 < value < math.inf else 1.0  # vLLM marks one that was not calibrated with -1.
 
-        return scale(_KEY_SCALES), scale(_VALUE_SCALES)
+        return scale(KEY_SCALES), scale(VALUE_SCALES)
 
     def check_all_used(self) -> None:
         skipped = self._source.unread_prefixes()
@@ -208,33 +103,10 @@ class WeightFinder:
         places = self._source.family.places(path, self._source.config)
         return next(filter(self._exists, places), places[0])
 
-    def _whole(self, place: Stored, stack: tuple[int, ...], shape: tuple[int, ...]) -> View:
-        """A tensor as `[*stack, out, ...]`, in whichever format it is stored."""
-        name, shape = place.name, (*stack, shape[0] * (2 if place.part else 1), *shape[1:])
-        if len(shape) == len(stack) + 2 and (packed := self._stored.packed(name, shape)) is not None:
-            return packed
-        if place.transposed:
-            return self._stored.array(name, (*shape[:-2], shape[-1], shape[-2]), FLOATS).swapaxes(-1, -2)
-        return self._stored.array(name, shape, FLOATS)
 
-
-def rows_of_part(part: str, half: int) -> slice:
-    return {"first_half": np.s_[:half], "second_half": np.s_[half:], "even": np.s_[::2], "odd": np.s_[1::2]}[part]
-
-
-def _half_of(view: View, part: str | None) -> View:
-    """Half of the outputs of one matrix or bias."""
-    if part is None:
-        return view
-    half = len(view) // 2
-    rows = rows_of_part(part, half)
-    if not isinstance(view, Packed):
-        return view[rows]
-    height = 1 if rows.step else math.gcd(view.block[0], half)  # Blocks must not straddle the two parts.
-    scales = view.scales if view.block[0] == 1 else view.scales[np.arange(2 * half) // view.block[0]]
-    return dataclasses.replace(
-        view, words=view.words[rows], scales=scales[rows][::height], block=(height, view.block[1])
-    )
+def _whole(place: Stored, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the stored matrix or vector that a weight is all of, or half of."""
+    return shape[0] * (2 if place.part else 1), *shape[1:]
 
 
 # The vision tower and one of its blocks, as its publisher names them and as transformers does.

@@ -1,6 +1,7 @@
-"""Reading each device's shard of a weight from memory-mapped views, and nothing more."""
+"""Reading each device's shard of a weight from its views, and nothing more."""
 
 import dataclasses
+import functools
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_jax.checkpoint.reading.matching import View
+from moe_jax.checkpoint.reading.views import Converted, View
 from moe_jax.errors import MoEJaxError
 from moe_jax.quant.packed import FORMATS, Packed, expand, forbidden_code
 from moe_jax.quant.quantize import quantize
@@ -18,13 +19,19 @@ type Index = tuple[slice, ...]
 
 _ALIGNMENT = 64
 _MOST_THREADS = 16
+_CONVERTED_AT_ONCE = 2**20  # Weights. Their temporaries then stay in the CPU's cache.
 
 
-def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> Any:
-    """An array, or a `Packed` of arrays, with the shapes and shardings of `like`. A list has a view for each expert."""
+def read_weight(view: View | list[View], like: Any, name: str = "A weight", importance: Any = None) -> Any:
+    """An array, or a `Packed` of arrays, with the shapes and shardings of `like`. A list has a view for each expert.
+
+    Args:
+        importance: For a weight that is quantised here: `quantize`'s argument, or one for each of a list's views.
+    """
     shape, sharding = like.shape, jax.tree.leaves(like)[0].sharding
+    read = functools.partial(_shard, view, like, name, importance)
     if sharding is None:
-        weight = jax.device_put(_shard(view, like, tuple(slice(0, size) for size in shape), name))
+        weight = jax.device_put(read(tuple(slice(0, size) for size in shape)))
     else:
         holders: dict[Index, list[jax.Device]] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
@@ -32,7 +39,7 @@ def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> A
             holders.setdefault(bounded, []).append(device)
         shards = []
         for index, devices in holders.items():
-            shard = _shard(view, like, index, name)
+            shard = read(index)
             shards += [jax.device_put(shard, device) for device in devices]
         weight = jax.tree.map(
             lambda whole, *parts: jax.make_array_from_single_device_arrays(whole.shape, sharding, parts), like, *shards
@@ -40,23 +47,37 @@ def read_weight(view: View | list[View], like: Any, name: str = "A weight") -> A
     return jax.block_until_ready(weight)  # Or host copies would pile up ahead of the transfers.
 
 
-def _shard(view: View | list[View], like: Any, index: Index, name: str) -> Any:
+def values_of_view(view: View) -> np.ndarray:
+    """All of one matrix or vector on the host, dequantised if it is packed."""
+    if isinstance(view, Converted):
+        view = _convert(view, slice(None))
+    if not isinstance(view, Packed):
+        return view
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return np.asarray(jax.jit(expand, static_argnums=1)(view, np.float32))
+
+
+def _shard(view: View | list[View], like: Any, name: str, importance: Any, index: Index) -> Any:
     """The shard at `index` in host memory. Always a copy, since a CPU device could keep using the mapped file."""
     if not isinstance(view, list):
-        part = _part(view, like, index, name)
+        part = _part(view, like, index, name, importance)
         shard = jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part)
         jax.tree.map(np.copyto, shard, part)
         return shard
-    experts = view[index[0]]
-    first = _part(experts[0], like, index[1:], name)
-    stack = jax.tree.map(lambda x: _aligned((len(experts), *x.shape), x.dtype), first)
+    slots = range(len(view))[index[0]]
 
-    def fill(i: int) -> None:
-        jax.tree.map(np.copyto, stack[i], _part(experts[i], like, index[1:], name) if i else first)
+    def part_of(i: int) -> Any:
+        return _part(view[slots[i]], like, index[1:], name, None if importance is None else importance[slots[i]])
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        list(pool.map(fill, range(len(stack))))
+    first = part_of(0)
+    stack = jax.tree.map(lambda x: _aligned((len(slots), *x.shape), x.dtype), first)
+    with _threads() as pool:
+        list(pool.map(lambda i: jax.tree.map(np.copyto, stack[i], part_of(i) if i else first), range(len(slots))))
     return stack
+
+
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -66,48 +87,68 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _part(view: View, like: Any, index: Index, name: str) -> Any:
+def _part(view: View, like: Any, index: Index, name: str, importance: np.ndarray | None) -> Any:
+    """The part of one matrix or vector at `index`. A vocabulary may have more rows there than in the checkpoint."""
+    around, inside = index, None
     if isinstance(like, Packed):
-        if isinstance(view, Packed):
-            return _checked(_cut(view, like, index), name)
-        view, index = _quantize_around(view, like.format, index)
-        return _cut(view, like, index)
-    if isinstance(view, Packed):  # A matrix that the model uses only expanded.
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            view = np.asarray(jax.jit(expand, static_argnums=1)(_checked(view, name), np.float32))
-    return _padded(view[index].astype(like.dtype, copy=False), index[0].stop - index[0].start)
-
-
-def _checked(stored: Packed, name: str) -> Packed:
-    if code := forbidden_code(stored):
+        around, inside = _whole_blocks_around(index, FORMATS[like.format].block)
+    if isinstance(view, Converted):
+        rows = around[0] if view.storage.block is None else index[0]
+        view, index, around = _convert(view, rows), _from_row(rows.start, index), _from_row(rows.start, around)
+    if not isinstance(view, Packed):
+        values = _padded(view[around], index[0].stop - around[0].start)
+        if inside is None:
+            return values.astype(like.dtype, copy=False)
+        # Whole blocks are quantised, so that no layout changes the values.
+        return _cut(quantize(values, like.format, None if importance is None else importance[around[1]]), like, inside)
+    part = _cut(view, like, index) if isinstance(like, Packed) else view
+    if code := forbidden_code(part):
         raise MoEJaxError(f"{name} holds {code}, so the checkpoint is damaged. Download or quantise it again.")
-    return stored
+    # The model may use a matrix only expanded.
+    return part if isinstance(like, Packed) else _part(values_of_view(view), like, index, name, None)
+
+
+def _convert(view: Converted, rows: slice) -> np.ndarray | Packed:
+    numbers, at_once = np.arange(len(view))[rows], max(1, _CONVERTED_AT_ONCE // math.prod(view.shape[1:]))
+    if len(numbers) <= at_once:
+        return view.read(numbers)
+    parts = [view.read(numbers[start : start + at_once]) for start in range(0, len(numbers), at_once)]
+    whole = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    return whole.sharded_like(parts[0]) if isinstance(whole, Packed) else whole  # type: ignore[arg-type]
+
+
+def _from_row(first: int, index: Index) -> Index:
+    return slice(index[0].start - first, index[0].stop - first), *index[1:]
 
 
 def _padded(part: np.ndarray, rows: int) -> np.ndarray:
-    """`part`, padded with zeros to `rows`. A vocabulary may have more rows in the model than in the checkpoint."""
     return np.pad(part, [(0, rows - len(part)), (0, 0)]) if rows > len(part) else part
 
 
-def _quantize_around(matrix: np.ndarray, format: str, index: Index) -> tuple[Packed, Index]:
-    """Quantise the whole blocks that a shard touches, so no layout changes values. Also returns its index in them."""
+def _whole_blocks_around(index: Index, block: tuple[int, int]) -> tuple[Index, Index]:
+    """The index of the blocks that a shard touches, and the shard's own index in them."""
     around = tuple(
-        slice(part.start // side * side, -(-part.stop // side) * side)
-        for part, side in zip(index, FORMATS[format].block, strict=True)
+        slice(part.start // side * side, -(-part.stop // side) * side) for part, side in zip(index, block, strict=True)
     )
-    inside = tuple(
-        slice(part.start - big.start, part.stop - big.start) for part, big in zip(index, around, strict=True)
-    )
-    return quantize(_padded(matrix[around], inside[0].stop), format), inside
+    inside = (slice(part.start - big.start, part.stop - big.start) for part, big in zip(index, around, strict=True))
+    return around, tuple(inside)
 
 
 def _cut(view: Packed, like: Packed, index: Index) -> Packed:
     """The shard of a packed weight at `index`. Each of its blocks lies in one stored block, whose scale it takes."""
-    (rows, columns), per_word = index, FORMATS[view.format].per_word
-    words = view.words[rows, columns.start // per_word : columns.stop // per_word]
-    stored_rows, stored_columns = (
+    (rows, columns), inputs = index, view.shape[1]
+    block_rows, block_columns = (
         np.arange(part.start, part.stop, side) // stored
         for part, side, stored in zip(index, like.block, view.block, strict=True)
     )
-    scales = view.scales[stored_rows][:, stored_columns].astype(like.scales.dtype, copy=False)
-    return dataclasses.replace(like, words=words, scales=scales, overall_scale=view.overall_scale)
+
+    def of_codes(words: np.ndarray) -> np.ndarray:
+        per_word = inputs // words.shape[1]
+        return _padded(words[rows, columns.start // per_word : columns.stop // per_word], rows.stop - rows.start)
+
+    def of_scales(scales: np.ndarray) -> np.ndarray:
+        return _padded(scales[block_rows[block_rows < len(scales)]][:, block_columns], len(block_rows))
+
+    shard = view.changed(of_codes, of_scales, like.block)
+    order = None if view.order is None else view.order[:, columns]
+    return dataclasses.replace(shard, scales=shard.scales.astype(like.scales.dtype, copy=False), order=order)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_jax.catalog import presets
+from moe_jax.checkpoint.packing import Packing
 from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.formats import declared_format, modelopt_format
 from moe_jax.errors import MoEJaxError, check_count, suggest
@@ -38,7 +39,7 @@ class Source:
     fields: Fields
     family: Family
     config: ModelConfig
-    format: str | None
+    format: Packing | None
     commit: str | None = None
 
     def weights_folder(self) -> Path:

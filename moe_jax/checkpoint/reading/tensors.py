@@ -15,6 +15,7 @@ import safetensors
 
 from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.source import Source
+from moe_jax.checkpoint.reading.views import View
 from moe_jax.errors import MoEJaxError
 
 FLOATS = ["BF16", "F16", "F32", "F64"]
@@ -26,13 +27,19 @@ _DIGESTED_BYTES, _DIGESTED_PIECE, _DIGESTED_EXPERT_TENSORS = 2**25, 2**12, 2048
 
 
 class Tensor(NamedTuple):
-    """One memory-mapped tensor of a safetensors file."""
+    """One memory-mapped tensor of a checkpoint.
+
+    Attributes:
+        views: If `data` is not simply an array of this kind and shape: gives the view of each matrix or vector of a
+            stack of experts, or else a list of the one view.
+    """
 
     name: str
     kind: str  # The type, as safetensors spells it.
     shape: tuple[int, ...]
     data: np.ndarray  # Bytes.
     file: mmap.mmap
+    views: Callable[[], list[View]] | None = None
 
     def array(self) -> np.ndarray:
         return self.data.view(_DTYPES[self.kind]).reshape(self.shape)

@@ -22,9 +22,11 @@ from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.copying import first_rows, rows_of
 from moe_jax.checkpoint.reading.hub import INDEX, QUANT_CONFIG, SMALL_FILES, tokenizer_code
-from moe_jax.checkpoint.reading.matching import StoredWeights, WeightFinder, as_published, rows_of_part
+from moe_jax.checkpoint.reading.matching import WeightFinder, as_published
 from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
 from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_under
+from moe_jax.checkpoint.reading.views import rows_of_part
+from moe_jax.checkpoint.reading.weights import StoredWeights
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, check_creatable, make_folder, writing

@@ -17,9 +17,9 @@ import jax
 import numpy as np
 
 from moe_jax.checkpoint.copying import first_rows
-from moe_jax.checkpoint.reading.matching import rows_of_part
 from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, read_file
+from moe_jax.checkpoint.reading.views import rows_of_part
 from moe_jax.checkpoint.writing.export import NewFolder, check_ordinary, check_target
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, read_json

@@ -1,5 +1,6 @@
 """Multiply each row by its own expert's weights, doing work only for the rows that exist."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,14 +10,14 @@ from jaxtyping import Array
 from moe_jax.kernels import tuned
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection, Xla
-from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels, LowRank, adapted_mlp, every_expert_mlp, expert_mlp
+from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels, LowRank, every_expert_mlp, expert_mlp, unfused_mlp
 from moe_jax.kernels.grouped_matmul.trial import OPERATION, TRIALS, trial_for
 from moe_jax.kernels.grouped_matmul.workload import forward_workload, in_its_class
 from moe_jax.kernels.table import kernel_class
 from moe_jax.kernels.timing import Workload
 from moe_jax.quant.packed import Matrix, Storage
 
-__all__ = ["TRIALS", "GroupedMatmul", "LowRank", "Projection", "Xla", "adapted_mlp", "every_expert_mlp", "expert_mlp"]
+__all__ = ["TRIALS", "GroupedMatmul", "LowRank", "Projection", "Xla", "every_expert_mlp", "expert_mlp", "unfused_mlp"]
 
 
 def problem_of(
@@ -28,12 +29,14 @@ def problem_of(
     activations: str | None = None,
     biased: bool = False,
     activation: str = "silu",
+    up_and_down: Sequence[Matrix] = (),
 ) -> GroupedProblem:
-    (held, outputs, inputs), storage = weight.shape, Storage.of(weight)
-    fp8 = activations == storage.format == "fp8"
-    return GroupedProblem(
-        tokens, top_k, held, slots, inputs, outputs, jnp.dtype(dtype).name, storage, fp8, biased, activation
-    )
+    """`weight` is the gate projection's. The others are taken to be stored like it, unless they are given."""
+    gate, up, down = (Storage.of(one)._replace(reordered=False) for one in (weight, *(up_and_down or [weight] * 2)))
+    fp8 = gate == up and activations == gate.format == down.format == "fp8"
+    held, outputs, inputs = weight.shape
+    sizes, others = (tokens, top_k, held, slots, inputs, outputs), None if gate == up == down else (up, down)
+    return GroupedProblem(*sizes, jnp.dtype(dtype).name, gate, fp8, biased, activation, up_and_down=others)
 
 
 def choose(problem: GroupedProblem, kernels: Kernels, layout: str) -> ExpertKernels:

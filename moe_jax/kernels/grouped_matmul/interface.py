@@ -31,6 +31,8 @@ class GroupedProblem(NamedTuple):
     """One rank's matmuls. It holds `held` of the `slots`, and receives `tokens` rows of `top_k` choices each.
 
     Attributes:
+        storage: That of the gate projection.
+        up_and_down: The other two projections' storages, if the three are not all alike.
         gradient_rows: For the backward pass, which is picked by itself: the height of the forward pass's tiles.
     """
 
@@ -46,6 +48,12 @@ class GroupedProblem(NamedTuple):
     biased: bool = False
     activation: str = "silu"
     gradient_rows: int | None = None
+    up_and_down: tuple[Storage, Storage] | None = None
+
+    @property
+    def storages(self) -> tuple[Storage, Storage, Storage]:
+        """Those of the gate, up and down projections. One kernel multiplies by all three."""
+        return self.storage, *(self.up_and_down or (self.storage, self.storage))
 
     @property
     def rows_per_slot(self) -> float:
@@ -58,7 +66,7 @@ class GroupedProblem(NamedTuple):
 
     @property
     def packed(self) -> bool:
-        return self.storage.block is not None
+        return any(storage.block for storage in self.storages)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +75,8 @@ class GroupedMatmul(Kernel):
 
     Attributes:
         gathers: Whether it can read tokens where they lie. If not, they are first copied to their tiles.
-        activates: Whether it can join two projections by an activation. If not, it is given one at a time.
+        activates: Whether it can join two projections by an activation. If not, it is given one at a time. So
+            is any kernel, if the two are stored differently.
         rows: The height of a tile. A short one reads an expert's weights once more; a tall one multiplies padding.
     """
 
@@ -79,6 +88,10 @@ class GroupedMatmul(Kernel):
     def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         """The settings that are worth timing, with the default first."""
         return [cls.default(problem, target)]
+
+    def joins(self, projections: Sequence[Projection]) -> bool:
+        """Whether `matmul` may be given these projections with an activation."""
+        return self.activates and len({Storage.of(projection.weight) for projection in projections}) == 1
 
     def changed(self, settings: dict[str, Any]) -> Self:
         return dataclasses.replace(self, **settings)

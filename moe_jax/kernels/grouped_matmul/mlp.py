@@ -16,7 +16,7 @@ from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProbl
 from moe_jax.kernels.grouped_matmul.trial import trial_for
 from moe_jax.kernels.grouped_matmul.workload import gradient_workload, in_its_class
 from moe_jax.kernels.pairing import Pairing, Tiles
-from moe_jax.quant.packed import Packed, expand
+from moe_jax.quant.packed import Packed, expand, without_order
 
 
 class ExpertKernels(NamedTuple):
@@ -81,7 +81,7 @@ def expert_mlp(
         return _combine(chosen, skip_unrouted, rows, tiles.pairing, weights)
 
 
-def adapted_mlp(
+def unfused_mlp(
     chosen: ExpertKernels,
     x: Float[Array, "tokens hidden"],
     ids: Int[Array, "tokens k"],
@@ -89,18 +89,26 @@ def adapted_mlp(
     mlp: Sequence[Projection],
     adapters: Sequence[LowRank],
 ) -> Float[Array, "tokens hidden"]:
-    """`expert_mlp`, with an adapter on each of its projections. The weights are never merged with them."""
+    """`expert_mlp` a projection at a time, for those that have adapters, or want their inputs in another order.
+
+    The weights are never merged with their adapters.
+    """
     tiles = chosen.steps().sort(ids, len(mlp[0].weight), chosen.forward.rows)
     # Picked by a matmul, because the gradient of a gather would be a scatter-add, whose order varies.
     owner = jax.nn.one_hot(tiles.expert, len(mlp[0].weight), dtype=x.dtype)
 
     def project(rows: Array, i: int) -> Array:
-        base = matmul(chosen, rows, [mlp[i]], tiles)
-        change = rows.reshape(len(owner), tiles.rows, -1)
-        for factor in (adapters[i].a, adapters[i].b):
-            each = einsum("te,eoi->toi", owner, factor.astype(x.dtype)).astype(x.dtype)
-            change = einsum("tri,toi->tro", change.astype(x.dtype), each)
-        return jnp.where((tiles.pairing.pair >= 0)[:, None], base + adapters[i].scale * change.reshape(base.shape), 0)
+        by_tile, (weight, order) = rows.reshape(len(owner), tiles.rows, -1), without_order(mlp[i].weight)
+        if order is not None:
+            rows = jnp.take_along_axis(by_tile, order[tiles.expert][:, None], 2, mode="clip").reshape(rows.shape)
+        out = matmul(chosen, rows, [mlp[i]._replace(weight=weight)], tiles)
+        if adapters:
+            change = by_tile
+            for factor in (adapters[i].a, adapters[i].b):
+                each = einsum("te,eoi->toi", owner, factor.astype(x.dtype)).astype(x.dtype)
+                change = einsum("tri,toi->tro", change.astype(x.dtype), each)
+            out += adapters[i].scale * change.reshape(out.shape)
+        return jnp.where((tiles.pairing.pair >= 0)[:, None], out, 0).astype(jnp.float32)
 
     rows = permute.spread(permute.Xla(), x, tiles.pairing)  # The adapters multiply padding too, so it must be zeros.
     inner = ACTIVATIONS[chosen.problem.activation](project(rows, 0), project(rows, 1)).astype(x.dtype)
@@ -152,7 +160,7 @@ def matmul(
 def _matmul(
     chosen: ExpertKernels, gather: bool, activation: str | None, x: Array, projections: tuple, tiles: Tiles
 ) -> Array:
-    if activation and not chosen.forward.activates:
+    if activation and not chosen.forward.joins(projections):
         return _forward(chosen, gather, activation, x, projections, tiles)[0]
     x, gather = _as_read_by(chosen.forward, chosen, x, tiles, gather)
     return chosen.forward.matmul(x, projections, tiles, gather=gather, activation=activation)

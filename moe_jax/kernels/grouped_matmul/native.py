@@ -4,16 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection, Xla
 from moe_jax.kernels.pairing import Tiles
-from moe_jax.quant.packed import Packed, Storage
+from moe_jax.quant.packed import Packed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Native(native.VectorPath, GroupedMatmul):
 
     @classmethod
     def obstacle(cls, problem: GroupedProblem) -> str | None:
-        return native.matmul_obstacle(problem.storage)
+        return next(filter(None, map(native.matmul_obstacle, problem.storages)), None)
 
     @classmethod
     def default(cls, problem: GroupedProblem, target: Target) -> Self:
@@ -35,24 +32,18 @@ class Native(native.VectorPath, GroupedMatmul):
     def matmul(
         self, x: Array, projections: Sequence[Projection], tiles: Tiles, *, gather: bool, activation: str | None = None
     ) -> Array:
-        def call(projections: Sequence[Projection], activation: str | None, dtype: DTypeLike) -> Array:
-            return native.call(
-                "grouped_matmul",
-                native.result((tiles.total_rows, projections[0].weight.shape[1]), dtype),
-                x,
-                tiles.pairing.pair,
-                tiles.expert,
-                tiles.occupied,
-                *(array for projection in projections for array in native.matmul_operands(*projection)),
-                k=tiles.pairing.row.shape[1] if gather else 0,
-                path=self.path,
-                **native.matmul_attributes(projections[0].weight, activation),
-            )
-
-        if activation is None or len({Storage.of(projection.weight) for projection in projections}) == 1:
-            return call(projections, activation, x.dtype).astype(x.dtype)
-        parts = (call([projection], None, jnp.float32) for projection in projections)
-        return ACTIVATIONS[activation](*parts).astype(x.dtype)
+        return native.call(
+            "grouped_matmul",
+            native.result((tiles.total_rows, projections[0].weight.shape[1]), x.dtype),
+            x,
+            tiles.pairing.pair,
+            tiles.expert,
+            tiles.occupied,
+            *(array for projection in projections for array in native.matmul_operands(*projection)),
+            k=tiles.pairing.row.shape[1] if gather else 0,
+            path=self.path,
+            **native.matmul_attributes(projections[0].weight, activation),
+        ).astype(x.dtype)
 
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         """The forward kernel, on transposed copies of the weights."""

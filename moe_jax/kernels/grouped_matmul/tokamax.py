@@ -15,6 +15,7 @@ from jaxtyping import Array
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.pairing import Tiles
+from moe_jax.quant.packed import Storage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Tokamax(GroupedMatmul):
 
     @classmethod
     def obstacle(cls, problem: GroupedProblem) -> str | None:
-        unpacked = problem.storage.format == problem.dtype and problem.dtype != "float32"
+        unpacked = set(problem.storages) == {Storage(problem.dtype)} and problem.dtype != "float32"
         if unpacked and not problem.biased and problem.inputs % 64 == problem.outputs % 64 == 0:
             return None
         return "its matmul takes unpacked 16-bit weights of the compute type, with no bias, in multiples of 64"

@@ -27,7 +27,7 @@ def shortened(size: int) -> int:
 
 def random_matrix(seed: Array | int, shape: tuple[int, ...], storage: Storage) -> Matrix:
     if storage.block is not None:
-        return random_packed(jax.random.key(seed), shape, storage.format, storage.block)
+        return random_packed(jax.random.key(seed), shape, storage)
     return jax.random.normal(jax.random.key(seed), shape, storage.format) * shape[-1] ** -0.5
 
 
@@ -39,8 +39,9 @@ def trial_for(problem: GroupedProblem) -> Trial:
 
 def case_of(problem: GroupedProblem) -> str:
     details = "-by-fp8" * problem.fp8_activations + "-biased" * problem.biased
+    storages = "+".join(map(str, problem.storages)) if problem.up_and_down else problem.storage
     direction = f"backward{problem.gradient_rows}" if problem.gradient_rows else problem.activation
-    return f"{problem.storage}{details}-{problem.outputs}x{problem.inputs}-{direction}"
+    return f"{storages}{details}-{problem.outputs}x{problem.inputs}-{direction}"
 
 
 @functools.cache
@@ -56,9 +57,9 @@ def _run(problem: GroupedProblem, kernel: GroupedMatmul, dtype: np.dtype) -> lis
     ids = rng.permutation(ids)
     kernel = kernel.with_few_programs()
 
-    def draw(seed: int, *shape: int) -> Projection:
+    def draw(index: int, *shape: int) -> Projection:
         bias = jnp.asarray(rng.normal(0, 0.1, shape[:2]), dtype) if problem.biased else None
-        return Projection(random_matrix(seed, shape, problem.storage), bias)
+        return Projection(random_matrix(index, shape, problem.storages[index]), bias)
 
     @jax.jit
     def run(ids: Array, x: Array, inner: Array, gate: Projection, up: Projection, down: Projection) -> list[Any]:
@@ -81,7 +82,7 @@ def _run(problem: GroupedProblem, kernel: GroupedMatmul, dtype: np.dtype) -> lis
                 return kernel.matmul_fp8(quantize_rows(x), projections, tiles, dtype=dtype, **options)
             return kernel.matmul(x, projections, tiles, **options)
 
-        if kernel.activates:
+        if kernel.joins([gate, up]):
             widened = multiply(first, gate, up, gather=gather, activation=problem.activation)
         else:
             parts = (multiply(first, one, gather=gather).astype(jnp.float32) for one in (gate, up))

@@ -12,7 +12,6 @@ from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProbl
 from moe_jax.kernels.grouped_matmul.trial import OPERATION, case_of, random_matrix
 from moe_jax.kernels.pairing import Tiles, plan_tiles, take
 from moe_jax.kernels.timing import Workload, normal, size_class, small_numbers
-from moe_jax.quant.packed import FORMATS
 from moe_jax.quant.quantize import quantize_rows
 
 ROUTINGS = ("random", "balanced")
@@ -66,8 +65,7 @@ def gradient_workload(problem: GroupedProblem) -> Workload:
 
 
 def _within(problem: GroupedProblem, most_bytes: int) -> GroupedProblem:
-    bits = FORMATS[problem.storage.format].bits if problem.packed else 8 * jnp.dtype(problem.storage.format).itemsize
-    each = 3 * problem.inputs * problem.outputs * bits / 8
+    each = problem.inputs * problem.outputs * sum(storage.bits for storage in problem.storages) / 8
     return problem._replace(held=min(problem.held, math.ceil(most_bytes / each)))
 
 
@@ -79,7 +77,7 @@ def _workload(
         biases = [
             normal(i, problem.dtype, *shape[:2]) / 8 if problem.biased else None for i, shape in enumerate(shapes)
         ]
-        matrices = [random_matrix(3 * seed + i, shape, problem.storage) for i, shape in enumerate(shapes)]
+        matrices = [random_matrix(3 * seed + i, shape, problem.storages[i]) for i, shape in enumerate(shapes)]
         return list(map(Projection, matrices, biases))
 
     case = f"{case_of(problem)}-top{problem.top_k}-{problem.held}of{problem.slots}"

@@ -19,7 +19,7 @@ from moe_jax.kernels.permute import Permute
 from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.timing import Workload, size_class, small_numbers
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand
+from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand, without_order
 from moe_jax.quant.quantize import quantize_rows
 
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
@@ -96,6 +96,10 @@ def linears(
     results: dict[int, Array] = {}
     for storage in dict.fromkeys(map(Storage.of, weights)):
         alike = {i: weight for i, weight in enumerate(weights) if Storage.of(weight) == storage}
+        if storage.reordered:
+            for i, (weight, order) in zip(alike, map(without_order, alike.values()), strict=True):
+                results[i] = linear(x.at[:, order].get(mode="clip", unique_indices=True), weight, kernels, dtype)
+            continue
         widths, fp8 = tuple(weight.shape[0] for weight in alike.values()), activations == storage.format == "fp8"
         problem = DenseProblem(len(x), x.shape[1], widths, x.dtype.name, storage, fp8)
         kernel = kernels.pick(trial_for(problem), x.dtype, problem, workload_for(problem))

@@ -15,7 +15,6 @@ from moe_jax.kernels.devices import Target
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 
 LIBRARY = Path(__file__).with_name("libkernels.so")
-_FORMATS = ("fp8", "int4", "mxfp4", "nvfp4")
 
 
 @functools.cache
@@ -105,8 +104,8 @@ class VectorPath:
 def matmul_obstacle(storage: Storage) -> str | None:
     if storage.block is None:
         return None
-    if storage.format not in _FORMATS:
-        return f"they do not read {storage.format} weights"
+    if storage.offsets and storage.block[0] > 1:
+        return f"an offset must belong to one output, and here it covers {storage.block[0]}"
     if storage.block[1] % FORMATS[storage.format].per_word:
         return f"a scale must cover whole words of {storage.format} weights, and here it covers {storage.block[1]}"
     return None
@@ -114,9 +113,9 @@ def matmul_obstacle(storage: Storage) -> str | None:
 
 def matmul_operands(weight: Matrix, bias: jax.Array | None = None) -> list[jax.Array | None]:
     if not isinstance(weight, Packed):
-        return [weight, None, None, bias]
+        return [weight, None, None, None, None, bias]
     overall_scale = None if weight.overall_scale is None else weight.overall_scale[..., :1, :1]
-    return [weight.words, weight.scales, overall_scale, bias]
+    return [weight.words, weight.high_words, weight.scales, weight.offsets, overall_scale, bias]
 
 
 def matmul_attributes(weight: Matrix, activation: str | None = None) -> dict[str, Any]:

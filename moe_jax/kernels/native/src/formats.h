@@ -28,9 +28,14 @@ INLINE Floats small_float(Words top) {
   return Floats(Words(small_magnitude<kExponentBits>(top >> (8 - kExponentBits) & kFields)) | (top & 0x80000000u));
 }
 
-template <int kWeightsInWord, bool kHasScales = false>
+// A vector of words and, for codes of 5 or 6 bits, the high bits of each word's 8 codes.
+struct Codes {
+  Words words, high;
+};
+
+template <int kWeightsInWord, bool kHasScales = false, int kBitsApart = 0>
 struct Format {
-  static constexpr int kPerWord = kWeightsInWord, kParts = kWeightsInWord;
+  static constexpr int kPerWord = kWeightsInWord, kParts = kWeightsInWord, kHighBits = kBitsApart;
   static constexpr bool kScaled = kHasScales;
   static constexpr bool kPaired = false, kFixedPoint = false;  // See `Paired`, and fixed_point.h.
 };
@@ -75,6 +80,39 @@ struct Int4 : Format<8, true> {
   }
 };
 
+// Integer codes come out less their middle one, such as 16. offsets.h adds what their offsets make of the rest.
+template <int kHighBits>
+struct SplitInt : Format<8, true, kHighBits> {
+  static INLINE Floats part(Codes codes, int p) {
+    Words high = codes.high << 4 >> kHighBits * p & ((1 << kHighBits) - 1) << 4;
+    return __builtin_convertvector(Ints((codes.words >> 4 * p & 15) | high) - (8 << kHighBits), Floats);
+  }
+};
+
+struct Int8 : Format<4, true> {
+  static INLINE Floats part(Words words, int p) {
+    return __builtin_convertvector(Ints((words ^ 0x80808080u) << (24 - 8 * p)) >> 24, Floats);
+  }
+};
+
+#define MOE_JAX_IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+
+struct Iq4 : Format<8, true> {
+  static INLINE Floats part(Words words, int p) {
+#if defined(__AVX512F__)
+    return permute(Floats{MOE_JAX_IQ4_LEVELS}, words >> 4 * p);
+#elif defined(__AVX2__)
+    Words in_top_byte = look_up_bytes(_mm_setr_epi8(MOE_JAX_IQ4_LEVELS), words << (28 - 4 * p) >> 4);
+    return __builtin_convertvector(Ints(in_top_byte) >> 24, Floats);
+#else
+    static constexpr float kLevels[] = {MOE_JAX_IQ4_LEVELS};
+    Floats values = {};
+    UNROLL for (int i = 0; i < kLanes; i++) values[i] = kLevels[words[i] >> 4 * p & 15];
+    return values;
+#endif
+  }
+};
+
 struct Fp4 : Format<8, true> {
   static INLINE Floats part(Words words, int p) {
 #if defined(__AVX512F__)
@@ -101,12 +139,22 @@ struct Paired : F {
   static INLINE Floats part(Words words, int) { return Floats(words); }  // For bfloat16 weights. Others have scales.
 };
 
-// `F::part` times its scales.
 template <class F>
-INLINE Floats scaled_part(Words words, int p, Floats scales) {
-  if constexpr (!F::kScaled) return F::part(words, p);
-  else if constexpr (!F::kPaired) return F::part(words, p) * scales;
-  else return pair(F::Unpaired::part(words, p) * scales, F::Unpaired::part(words, p + F::kParts) * scales);
+INLINE Floats part(Codes codes, int p) {
+  if constexpr (F::kHighBits) return F::part(codes, p);
+  else return F::part(codes.words, p);
+}
+
+template <class F>
+INLINE Floats scaled_part(Codes codes, int p, Floats scales) {
+  if constexpr (!F::kScaled) {
+    return part<F>(codes, p);
+  } else if constexpr (!F::kPaired) {
+    return part<F>(codes, p) * scales;
+  } else {
+    using Unpaired = typename F::Unpaired;
+    return pair(part<Unpaired>(codes, p) * scales, part<Unpaired>(codes, p + F::kParts) * scales);
+  }
 }
 
 template <bool kPaired>
@@ -130,9 +178,13 @@ void with_float_format(Type weights, [[maybe_unused]] Type activations, Use use)
 // The next `count` activations, cached values, scales or biases in their stored order, or as many as a vector holds.
 INLINE Floats widen(Type type, const char* from, Size count) {
   if (type == Type::f32) return load<Floats>(from, 4 * count);
+  if (type == Type::u8) return __builtin_convertvector(Ints(extend(load<Bytes>(from, count))), Floats);
   if (type == Type::e8m0) return Floats(extend(load<Bytes>(from, count)) << 23);
   if (type == Type::ue4m3) return small_magnitude<4>(extend(load<Bytes>(from, count)) << 20);
   if (type == Type::fp8) return BareFp8::part(extend(load<Bytes>(from, count)), 0);
+#if defined(__AVX512F__)
+  if (type == Type::f16) return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(load<Halves>(from, 2 * count)));
+#endif
   Words words = extend(load<Halves>(from, 2 * count));
   return type == Type::bf16 ? Bfloat16::part(words, 0) : Float16::part(words, 0);
 }

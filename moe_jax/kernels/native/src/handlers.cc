@@ -18,7 +18,7 @@ using Indices = ffi::Buffer<ffi::S32>;
 
 // What a packed format keeps in words of int32, and in bytes.
 struct Packing {
-  Type words = Type::f32, bytes = Type::e8m0;
+  Type words = Type::f32, bytes = Type::u8;
 };
 
 // An absent array is passed as an empty one.
@@ -38,11 +38,15 @@ Rows rows_of(const ffi::AnyBuffer& buffer, Packing packing = {}) {
   return rows;
 }
 
-// `arrays` are the weights, scales, overall scale and bias of each projection.
+// `arrays` are the fields of each `Projection`.
 Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out, const ffi::Dictionary& options) {
   static const std::map<std::string_view, Packing> kFormats = {{"", {}},
                                                                {"fp8", {Type::fp8}},
+                                                               {"iq4", {Type::iq4}},
                                                                {"int4", {Type::int4}},
+                                                               {"int5", {Type::int5}},
+                                                               {"int6", {Type::int6}},
+                                                               {"int8", {Type::int8}},
                                                                {"mxfp4", {Type::fp4, Type::e8m0}},
                                                                {"nvfp4", {Type::fp4, Type::ue4m3}}};
   static const std::map<std::string_view, Activation> kActivations = {{"", Activation::none},
@@ -53,8 +57,9 @@ Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out,
                 kActivations.at(*options.get<std::string_view>("activation"))};
   Packing packing = kFormats.at(*options.get<std::string_view>("format"));
   auto array = [&](Size i) { return rows_of(*arrays.get<ffi::AnyBuffer>(i), packing); };
-  for (Size i = 0; i < Size(arrays.size()); i += 4) {
-    matmul.projections[i / 4] = {array(i), array(i + 1), array(i + 2), array(i + 3)};
+  for (Size i = 0; i < Size(arrays.size()); i += 6) {
+    Rows high_bits = rows_of(*arrays.get<ffi::AnyBuffer>(i + 1), {Type::u8});
+    matmul.projections[i / 6] = {array(i), high_bits, array(i + 2), array(i + 3), array(i + 4), array(i + 5)};
   }
   return matmul;
 }

@@ -8,14 +8,13 @@ namespace moe_jax {
 using Size = std::int64_t;
 
 // fp4 is the codes of MXFP4 and of NVFP4. The first's scales are e8m0, a bare exponent. The second's are ue4m3, which
-// is FP8 that is never negative or NaN.
-enum class Type { f32, bf16, f16, e8m0, ue4m3, fp8, int4, fp4 };
+// is FP8 that is never negative or NaN. u8 is the integer formats' zero points. `Packed` in Python defines them all.
+enum class Type { f32, bf16, f16, e8m0, ue4m3, u8, fp8, int8, fp4, iq4, int4, int5, int6 };
 enum class Activation { none, silu, gelu_tanh, clamped_swiglu };
 
+// As an array holds them: the high bits of int5 and int6 are in another one.
 constexpr Size bits_of(Type type) {
-  if (type == Type::int4 || type == Type::fp4) return 4;
-  if (type == Type::fp8 || type == Type::e8m0 || type == Type::ue4m3) return 8;
-  return type == Type::f32 ? 32 : 16;
+  return type == Type::f32 ? 32 : type <= Type::f16 ? 16 : type <= Type::int8 ? 8 : 4;
 }
 
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
@@ -33,7 +32,9 @@ struct Rows {
 // One linear map for each expert.
 struct Projection {
   Rows weights;        // [experts * outputs, inputs]
+  Rows high_bits;      // [experts * outputs, bytes]
   Rows scales;         // [experts * outputs / block_outputs, inputs / block_inputs], both rounded up
+  Rows offsets;        // The same
   Rows overall_scale;  // [experts, 1], in float32
   Rows bias;           // [experts, outputs]
 };
@@ -86,7 +87,7 @@ struct Path {
 const Path& find_path(Size rank);
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
-enum class Buffer { activations, scales, scale_lanes, attention, count };
+enum class Buffer { activations, group_sums, scales, scale_lanes, offsets, attention, count };
 void* scratch(Buffer buffer, Size bytes);
 
 }  // namespace moe_jax

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fixed_point.h"
+#include "offsets.h"
 #include "panel.h"
 #include "stream.h"
 
@@ -38,6 +39,11 @@ void select_outputs(const Matmul& matmul, const Projection& projection, Size exp
                     Block& block) {
   const char* weights = projection.weights.at(expert * matmul.out.length + first);
   for (int o = 0; o < kBlockRows; o++) block.rows[o] = weights + min(o, count - 1) * block.row_bytes;
+  if (const Rows& high = projection.high_bits; high.data) {
+    for (int o = 0; o < kBlockRows; o++) {
+      block.high_bits[o] = high.at(expert * matmul.out.length + first + min(o, count - 1));
+    }
+  }
   const Rows& scales = projection.scales;
   if (!scales.data) return;
 
@@ -63,6 +69,7 @@ void multiply_as(Products products, const Matmul& matmul, const Group& group, Si
   Arranged x{static_cast<float*>(scratch(Buffer::activations, Arranged::bytes(group.count, matmul.x.length))),
              group.count};
   for (Size r = 0; r < group.count; r++) arrange<F>(matmul.x, group.x_rows[r], x, r);
+  Arranged group_sums = matmul.projections[0].offsets.data ? sum_groups(matmul, group) : Arranged{};
   Block block;
   block.row_bytes = matmul.projections[0].weights.row_bytes();
   if (F::kScaled) block.step_scales = locate_scales(block.row_bytes, matmul.block_inputs / F::kPerWord);
@@ -79,6 +86,9 @@ void multiply_as(Products products, const Matmul& matmul, const Group& group, Si
     for (int i = 0; i < 1 + gated; i++) {
       select_outputs(matmul, matmul.projections[i], group.expert, first, count, block);
       products(block, x, sums[i]);
+      if (group_sums.data) {
+        add_offsets(matmul.projections[i], group.expert * matmul.out.length + first, count, block, group_sums, sums[i]);
+      }
     }
     for (Size half = 0; half * kLanes < count; half++) {
       Size output = first + half * kLanes, left = end_output - output;
@@ -107,20 +117,21 @@ void multiply(const Matmul& matmul, const Group& group, Size first_output, Size 
     multiply_as<decltype(format)>(through_panels<decltype(format)>, matmul, group, first_output, end_output);
   };
   auto either = [&](auto format) { few_rows ? streamed(format) : panelled(format); };
+  auto fastest = [&](auto format) {
 #if defined(__AVX2__)
-  if (few_rows && activations != Type::f32) {
-    if (weights == Type::int4) return streamed(FixedPoint<Int4Integers>{});
-    if (weights == Type::fp4) return streamed(FixedPoint<Fp4Integers>{});
-  }
+    if (few_rows && activations != Type::f32) return streamed(FixedPoint<decltype(format)>{});
 #endif
 #if defined(__AVX512BF16__)
-  if (activations == Type::bf16) {
-    if (weights == Type::int4) return panelled(Paired<Int4>{});
-    if (weights == Type::fp4) return panelled(Paired<Fp4>{});
-  }
+    if (activations == Type::bf16) return panelled(Paired<decltype(format)>{});
 #endif
-  if (weights == Type::int4) return either(Int4{});
-  if (weights == Type::fp4) return either(Fp4{});
+    either(format);
+  };
+  if (weights == Type::int4) return fastest(Int4{});
+  if (weights == Type::int5) return fastest(SplitInt<1>{});
+  if (weights == Type::int6) return fastest(SplitInt<2>{});
+  if (weights == Type::int8) return fastest(Int8{});
+  if (weights == Type::iq4) return fastest(Iq4{});
+  if (weights == Type::fp4) return fastest(Fp4{});
   if (weights == Type::fp8) return either(Fp8{});
   with_float_format(weights, activations, either);
 }

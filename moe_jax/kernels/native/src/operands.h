@@ -1,6 +1,8 @@
 // The two sides of a product: a block of rows of weights where they lie, and activations arranged to match them.
 #pragma once
 
+#include <type_traits>
+
 #include "formats.h"
 
 namespace moe_jax {
@@ -19,10 +21,21 @@ struct StepScales {
 struct Block {
   const char* rows[kBlockRows];
   Size row_bytes;
+  const char* high_bits[kBlockRows];
   const float* scales[kBlockRows];
   const StepScales* step_scales;
 
   Size steps() const { return ceil_div(row_bytes, kStepBytes); }
+  // The step takes `bytes` of the row's words, since the last may be short.
+  template <class F>
+  INLINE Codes codes_of(int row, Size step, Size bytes = kStepBytes) const {
+    Codes codes{load<Words>(rows[row] + step * kStepBytes, bytes), {}};
+    if constexpr (F::kHighBits) {
+      using High = std::conditional_t<F::kHighBits == 1, Bytes, Halves>;
+      codes.high = extend(load<High>(high_bits[row] + step * sizeof(High), bytes / 4 * F::kHighBits));
+    }
+    return codes;
+  }
   INLINE Floats scales_of(int row, Size step) const {
     return permute(load<Floats>(scales[row] + step_scales[step].first), step_scales[step].lanes);
   }

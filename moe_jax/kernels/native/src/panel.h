@@ -14,21 +14,27 @@ template <class F>
 void fill_panel(const Block& block, Size first_step, Size steps, Floats (*panel)[2]) {
   for (Size step = first_step; step < first_step + steps; step++, panel += F::kParts * kLanes) {
     for (int half = 0; half < 2; half++) {
-      Floats words[kLanes], scales[kLanes] = {};
-      Size done = step * kStepBytes, left = block.row_bytes - done;
+      Floats words[kLanes], high[kLanes], scales[kLanes] = {};
+      Size left = block.row_bytes - step * kStepBytes;
+      auto load_row = [&](int o, Size bytes) __attribute__((always_inline)) {
+        Codes codes = block.codes_of<F>(half * kLanes + o, step, bytes);
+        words[o] = Floats(codes.words), high[o] = Floats(codes.high);
+      };
       if (F::kScaled) {
         UNROLL for (int o = 0; o < kLanes; o++) scales[o] = block.scales_of(half * kLanes + o, step);
         transpose(scales);
       }
       if (left >= kStepBytes) {
-        UNROLL for (int o = 0; o < kLanes; o++) words[o] = load<Floats>(block.rows[half * kLanes + o] + done);
+        UNROLL for (int o = 0; o < kLanes; o++) load_row(o, kStepBytes);
       } else {
-        for (int o = 0; o < kLanes; o++) words[o] = load<Floats>(block.rows[half * kLanes + o] + done, left);
+        for (int o = 0; o < kLanes; o++) load_row(o, left);
       }
       transpose(words);
+      if (F::kHighBits) transpose(high);
       for (int word = 0; word < kLanes; word++) {
+        Codes codes{Words(words[word]), F::kHighBits ? Words(high[word]) : Words{}};
         UNROLL for (int p = 0; p < F::kParts; p++) {
-          panel[p * kLanes + word][half] = scaled_part<F>(Words(words[word]), p, scales[word]);
+          panel[p * kLanes + word][half] = scaled_part<F>(codes, p, scales[word]);
         }
       }
     }

@@ -83,6 +83,17 @@ INLINE Floats permute(Floats table, Words index) {
 #endif
 }
 
+// Each byte of `index`, which is below 16, picks a byte of `table`.
+#if defined(__AVX512F__)
+INLINE Words look_up_bytes(__m128i table, Words index) {
+  return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, table), __m512i(index)));
+}
+#elif defined(__AVX2__)
+INLINE Words look_up_bytes(__m128i table, Words index) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(index)));
+}
+#endif
+
 // Lanes of `a` are numbered first, then those of `b`.
 template <int... kLane>
 INLINE Floats shuffle(Floats a, Floats b) {

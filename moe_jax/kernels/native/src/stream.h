@@ -10,14 +10,14 @@ constexpr int most_streamed_rows(bool scaled) { return kRegisters == 32 && !scal
 
 // Adds one step's products to `totals[output][row]`.
 template <class F, int kRows, int kOutputs>
-INLINE void add_products(const Words* words, const Floats* scales, const float* inputs, Floats (*totals)[kRows]) {
+INLINE void add_products(const Codes* codes, const Floats* scales, const float* inputs, Floats (*totals)[kRows]) {
   Floats unscaled[kOutputs][kRows] = {};  // A word has one scale, so it multiplies the sum of the word's products.
   UNROLL for (int o = 0; o < kOutputs; o++) {
     if constexpr (F::kFixedPoint) {
-      UNROLL for (int r = 0; r < kRows; r++) totals[o][r] += F::dot(words[o], inputs + r * kPanelDepth) * scales[o];
+      UNROLL for (int r = 0; r < kRows; r++) totals[o][r] += F::dot(codes[o], inputs + r * kPanelDepth) * scales[o];
     } else {
       UNROLL for (int p = 0; p < F::kParts; p++) {
-        Floats weights = F::part(words[o], p);
+        Floats weights = part<F>(codes[o], p);
         UNROLL for (int r = 0; r < kRows; r++) {
           Floats& total = F::kScaled ? unscaled[o][r] : totals[o][r];
           total = multiply_add<F::kPaired>(weights, load<Floats>(inputs + r * kPanelDepth + p * kLanes), total);
@@ -38,15 +38,16 @@ INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Flo
   Size ahead = kBlockRows * block.row_bytes;  // The same place in the next block.
   Floats totals[kOutputs][kRows] = {};
   auto add_step = [&](Size step, Size bytes) __attribute__((always_inline)) {
-    Words words[kOutputs];
+    Codes codes[kOutputs];
     Floats scales[kOutputs] = {};
     UNROLL for (int o = 0; o < kOutputs; o++) {
-      const char* from = block.rows[first + o * kSpacing] + step * kStepBytes;
-      words[o] = load<Words>(from, bytes);
-      __builtin_prefetch(from + ahead, 0, 2);
-      if (F::kScaled) scales[o] = block.scales_of(first + o * kSpacing, step);
+      int row = first + o * kSpacing;
+      codes[o] = block.codes_of<F>(row, step, bytes);
+      __builtin_prefetch(block.rows[row] + step * kStepBytes + ahead, 0, 2);
+      if (F::kHighBits) __builtin_prefetch(block.high_bits[row] + (step * kStepBytes + ahead) / 4 * F::kHighBits, 0, 2);
+      if (F::kScaled) scales[o] = block.scales_of(row, step);
     }
-    add_products<F, kRows, kOutputs>(words, scales, x.at(0, step * F::kParts * kLanes), totals);
+    add_products<F, kRows, kOutputs>(codes, scales, x.at(0, step * F::kParts * kLanes), totals);
   };
   Size whole = block.row_bytes / kStepBytes;
   for (Size step = 0; step < whole; step++) add_step(step, kStepBytes);
