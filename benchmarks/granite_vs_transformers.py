@@ -65,8 +65,9 @@ def limits(folder: Path) -> dict[str, list[float]]:
 
 
 def speed(args: argparse.Namespace) -> None:
-    llama = LlamaCpp(args.folder, THREADS)
-    files = llama.convert(Path(snapshot_download(MODEL)), args.torch_python, args.gguf)
+    llama = LlamaCpp(args.folder, THREADS, "llama-batched-bench")
+    f16 = args.gguf or llama.convert(Path(snapshot_download(MODEL)), args.torch_python)
+    files = {"F16": f16, "Q4_K_M": llama.quantize(f16, "Q4_K_M")}
 
     def llama_rates(kind: str) -> Any:
         return np.max([llama.rates(files[kind], flash, 8 * args.repeats, args.repeats) for flash in ("on", "off")], 0)
@@ -76,7 +77,8 @@ def speed(args: argparse.Namespace) -> None:
         "moe_jax, bfloat16": lambda: ours({}),
         "llama.cpp, F16": lambda: llama_rates("F16"),
         "moe_jax, int4-all": lambda: ours({"quantize": "int4-all"}),
-        "llama.cpp, Q4_0": lambda: llama_rates("Q4_0"),
+        "moe_jax, Q4_K_M": lambda: ours({"model": str(files["Q4_K_M"])}),
+        "llama.cpp, Q4_K_M": lambda: llama_rates("Q4_K_M"),
     }
     rounds = [[run() for run in settings.values()] for _ in range(args.rounds)]
     rows = dict(zip(settings, np.median(rounds, 0), strict=True))
@@ -90,7 +92,8 @@ def speed(args: argparse.Namespace) -> None:
     show("Tokens/s", ("decode, batch 1", "decode, batch 16", "prefill, 512"), "")
     for name, row in rows.items():
         show(name, row)
-    for own, peer in [("bfloat16", "llama.cpp, F16"), ("int4-all", "llama.cpp, Q4_0"), ("bfloat16", "transformers")]:
+    in_four_bits = [(own, "llama.cpp, Q4_K_M") for own in ("int4-all", "Q4_K_M")]
+    for own, peer in [("bfloat16", "llama.cpp, F16"), *in_four_bits, ("bfloat16", "transformers")]:
         show(f"{own} over {peer}", rows[f"moe_jax, {own}"] / rows[peer], ".2f")
 
 

@@ -49,7 +49,7 @@ def our_server(*flags: str) -> Iterator[str]:
 @contextlib.contextmanager
 def llama_server(folder: Path, python: str) -> Iterator[str]:
     peer = LlamaCpp(folder, os.cpu_count(), "llama-server")
-    file = peer.convert(Path(snapshot_download(MODEL, local_files_only=True)), python)["F16"]
+    file = peer.convert(Path(snapshot_download(MODEL, local_files_only=True)), python)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} -c 8192 -np {CLIENTS} -t {peer.threads} --cache-ram 0".split()

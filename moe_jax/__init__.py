@@ -15,6 +15,7 @@ _HOMES = {
     "SamplingParams": "engine.frontend.params",
     "create": "checkpoint.creating",
     "load": "checkpoint.load",
+    "perplexity": "evaluation",
     "simulate_devices": "sharding",
 }
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from moe_jax.engine.frontend.llm import LLM
     from moe_jax.engine.frontend.params import SamplingParams
     from moe_jax.errors import MoEJaxError
+    from moe_jax.evaluation import perplexity
     from moe_jax.moe.config import MoEConfig
     from moe_jax.moe.layer import MoE
     from moe_jax.moe.routing import Routing

@@ -13,6 +13,8 @@ COMMANDS = {
     "serve": ("serve", "Serve a model by OpenAI's API"),
     "prefill": ("prefill", "Compute prompts for a decode instance in another process"),
     "finetune": ("finetune", "Train a model on your data, with LoRA or in full"),
+    "quantize": ("commands.quantize", "Write a model with its weights in 4 or 8 bits"),
+    "perplexity": ("commands.perplexity", "Score a model on a text, or against another model"),
     "fit": ("fit", "Work out whether a model fits, with no GPU and no weights"),
     "balance": ("balance", "Report the experts' loads, or plan their placement"),
     "tune": ("tune", "Choose the fastest kernels for a model"),
@@ -30,7 +32,7 @@ def main() -> None:
     elif name in ("-h", "--help"):
         print("usage: moe-jax COMMAND [flags]\n")
         for command, (_, summary) in COMMANDS.items():
-            print(f"  {command:11}{summary}")
+            print(f"  {command:12}{summary}")
         print("\nmoe-jax COMMAND --help lists a command's flags.")
     else:
         print(f"error: Unknown command {name!r}. {suggest(name, COMMANDS)}", file=sys.stderr)

@@ -11,11 +11,11 @@ import pyarrow.parquet
 import pytest
 
 from moe_jax import MoEJaxError
+from moe_jax.corpus.layouts import layout_of
 from moe_jax.files import datasets
 from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train.data import DataReader, check_files
-from moe_jax.train.layouts import layout_of
 from moe_jax.train.packing import Packer
 from tests.chats import TEMPLATES, chat, chat_model
 from tests.runs import LAYOUTS, PAIRS, save

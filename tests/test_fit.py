@@ -88,6 +88,30 @@ def test_a_gb200_rack_is_one_machine(report, flags, machines):
     assert decode["network_bytes"] == (machines - 1) * 64 * 58 * (2 * 7168 * 2 + 8 * 8)
 
 
+@pytest.mark.parametrize(
+    ("flags", "name", "bandwidth"),
+    [
+        (["--gpu", "RTX 4090"], "NVIDIA GeForce RTX 4090", 1008),
+        (["--gpu", "4090", "--gpu-memory", "24"], "NVIDIA GeForce RTX 4090", 1008),
+        (["--gpu", "l4"], "NVIDIA L4", 300),
+        (["--gpu", "rtx-pro-6000"], "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 1792),
+        (["--gpu-memory", "24"], "GPU of 24 GB", None),
+        (["--gpu-memory", "80"], "GPU of 80 GB", None),
+        (["--gpu", "a100", "--gpu-memory", "40"], "GPU of 40 GB", None),
+    ],
+)
+def test_a_card_has_its_own_name_and_speed_or_none(report, capsys, flags, name, bandwidth):
+    found = report("granite-1b", "--layout", "single", *flags)
+    assert found["gpu"] == name
+    if bandwidth is None:
+        fit.main(["--model", "granite-1b", *flags])
+        assert found["tokens_per_second_upper_bound"] is None
+        assert "speed is not known" in " ".join(capsys.readouterr().out.split())
+    else:  # A step with a full cache reads nearly all the memory.
+        steps = found["tokens_per_second_upper_bound"] / found["concurrent_requests"]
+        assert steps == pytest.approx(1e9 * bandwidth / found["budget_bytes_per_device"], rel=0.15)
+
+
 def test_a_smaller_card_needs_more_gpus(report):
     assert [report("qwen3-30b-a3b", *flags)["num_gpus"] for flags in ([], ["--gpu-memory", "48"])] == [1, 2]
 

@@ -110,7 +110,7 @@ def test_quantising_at_load_is_close_and_the_same_on_every_layout(format, layout
 
 @pytest.mark.parametrize(
     ("format", "tied", "dense"),
-    [("int4", True, ""), ("int4-all", True, "q k v out embedding"), ("int4-all", False, "q k v out head embedding")],
+    [("int4", True, ""), ("int4-all", True, "q k v out embedding"), ("int4-all", False, "q k v out head")],
 )
 def test_a_packed_model_computes_what_its_expanded_weights_do(format, tied, dense, tmp_path):
     folder = copy_checkpoint(GRANITE, tmp_path / "model", tie_word_embeddings=tied)

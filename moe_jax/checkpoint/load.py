@@ -1,15 +1,21 @@
 """`load`: from a checkpoint to a sharded model, a slice at a time."""
 
+import contextlib
 import dataclasses
+import functools
+import logging
 import mmap
 import os
+from collections.abc import Iterator
 from typing import Annotated, Any
 
+import jax
 import numpy as np
 import pydantic
 from flax import nnx
 from jax.typing import DTypeLike
 
+from moe_jax.checkpoint import calibration
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.packing import FormatMap, Packing
 from moe_jax.checkpoint.reading.matching import WeightFinder, match_tower
@@ -20,6 +26,7 @@ from moe_jax.checkpoint.reading.views import View
 from moe_jax.checkpoint.skeleton import Site, fill_randomly, pack_chosen, place, sites, skeleton, storages_of
 from moe_jax.checkpoint.writing.peft import CONFIG, PeftAdapter
 from moe_jax.checkpoint.writing.training import Checkpoints
+from moe_jax.corpus.samples import Documents, Samples, read_samples
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName, as_path
 from moe_jax.models.block import DraftLayer
@@ -36,6 +43,8 @@ from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 
+logger = logging.getLogger(__name__)
+
 
 class LoadOptions(Options):
     """How to load a model: the options that `load`, `LLM`, `--config` and the commands' flags share.
@@ -46,8 +55,10 @@ class LoadOptions(Options):
             `single`.
         dtype: The compute type: `bfloat16`, `float16`, `float32`, or `auto` for the checkpoint's.
         param_dtype: The type of the weights that are not packed. By default, `dtype`.
-        quantize: Pack an unquantised checkpoint as it is read. `int4` packs the experts, `fp8` the dense layers too,
-            and `int4-all` both and the output head.
+        quantize: Pack an unquantised checkpoint as it is read. `int4` packs the experts, and `int4-all` also puts the
+            dense layers and the output head in 8 bits. `int8` packs all three, and `fp8` the first two.
+        calibration: Sample text for `quantize`, which then rounds most finely the weights that matter most to it: a
+            data file, or in Python a list of texts.
         activations: `fp8` rounds the experts' inputs to FP8. By default they keep the compute type.
         kernels: `auto`, `xla`, `native`, `triton`, `tokamax`, `mosaic`, `interpret` or `unsorted`, with any
             exceptions, as in `auto,router=xla`.
@@ -68,6 +79,7 @@ class LoadOptions(Options):
     dtype: Annotated[DTypeLike, CHECKED_IN_USE] = "auto"
     param_dtype: Annotated[DTypeLike | None, CHECKED_IN_USE] = None
     quantize: str | None = None
+    calibration: Annotated[Documents | None, CHECKED_IN_USE] = None
     activations: str | None = None
     kernels: str = "auto"
     exchange: str = "auto"
@@ -83,11 +95,11 @@ class LoadOptions(Options):
 
 @takes(LoadOptions)
 def load(source: SourceName, *, seed: int = 0, **options: Any) -> Model:
-    """Read a safetensors checkpoint into a differentiable model. Each host reads only its own shards.
+    """Read a checkpoint into a differentiable model. Each host reads only its own shards.
 
     Args:
-        source: A folder, or a model's id on the Hugging Face hub. With `random_weights`, also a preset's name or a
-            `config.json`.
+        source: A folder of safetensors, a GGUF file, or a model's id on the Hugging Face hub, which for GGUF ends in
+            a name such as `:Q4_K_M`. With `random_weights`, also a preset's name or a `config.json`.
         seed: Another one gives other `random_weights`.
     """
     loading = LoadOptions(seed=seed, **options)
@@ -102,11 +114,12 @@ class Loader:
 
     def __init__(self, source: Source, runtime: Runtime, options: LoadOptions) -> None:
         quantize, num_slots, random_weights = options.quantize, options.num_slots, options.random_weights
-        self._options = options
+        self._source, self._options = source, options
         format, experts = storage_format(source, quantize, from_shapes=random_weights), source.config.moe.num_experts
         self.model = skeleton(source.config, runtime, format, num_slots)
         placed = first_placement(experts, runtime.layout.ep, num_slots) if source.config.moe_layer_ids else None
         runtime.check_devices()
+        self._samples = calibration_samples(source, options)
         if random_weights:
             check_room(self.model)
         self._trained = None if options.adapter is None else open_adapter(options.adapter)
@@ -117,25 +130,65 @@ class Loader:
         if self._tensors is not None:
             if format and not quantize:  # The tensors say which weights are packed, not the config.
                 self.model = skeleton(source.config, runtime, None, num_slots)
-            self._views = _match(self.model, source, self._tensors, np.arange(experts) if placed is None else placed)
+            self._slot_to_expert = np.arange(experts) if placed is None else placed
+            self._views = _match(self.model, source, self._tensors, self._slot_to_expert)
         self.model.folder, self.model.model_type = source.folder, source.fields["model_type"]
         if isinstance(self._trained, PeftAdapter):
             self._trained.check(self.model, source.stored_layers)
         place(self.model)
 
     def read(self) -> Model:
-        progress = self._options.progress
         if self._tensors is None:
-            fill_randomly(self.model, progress, self._options.seed or 0)
+            fill_randomly(self.model, self._options.progress, self._options.seed or 0)
         else:
-            files = {tensor.file for tensor in self._tensors.values()}
-            for site, view in track(self._views, "Loading weights", progress):
-                site.variable.set_value(read_weight(view, site.variable.get_value(), site.path))
-                for file in files:  # Drop the mapped pages, which would count towards the process's memory.
-                    file.madvise(mmap.MADV_DONTNEED)
+            self._fill(self._views, self._options.progress)
         if self._trained:
             self._trained.restore(self.model)
         return self.model
+
+    @contextlib.contextmanager
+    def loaded(self, weights: list[Site]) -> Iterator[None]:
+        """In place of `read`: fill only these weights, and make them shapes again at the end of the block."""
+        shapes = {id(site.variable): site.variable.get_value() for site in weights}
+        views = [(site, view) for site, view in self._views if id(site.variable) in shapes]
+        try:
+            self._fill(views, progress=False)
+            yield
+        finally:
+            for site, _ in views:
+                site.variable.set_value(shapes[id(site.variable)])
+
+    def _fill(self, views: list[tuple[Site, View | list[View]]], progress: bool) -> None:
+        files, importance = {tensor.file for tensor in (self._tensors or {}).values()}, self.importance
+        for site, view in track(views, "Loading weights", progress):
+            if (own := importance.get(site.path)) is not None and isinstance(view, list):
+                own = own[self._slot_to_expert]
+            site.variable.set_value(read_weight(view, site.variable.get_value(), site.path, own))
+            for file in files:  # Drop the mapped pages, which would count towards the process's memory.
+                file.madvise(mmap.MADV_DONTNEED)
+
+    @functools.cached_property
+    def importance(self) -> dict[str, np.ndarray]:
+        """What calibration finds, or nothing. It runs on one device, so that no layout changes it."""
+        if self._samples is None:
+            return {}
+        runtime = dataclasses.replace(self.model.runtime, layout=as_layout(None), activations=None)
+        plain = Loader(self._source, runtime, LoadOptions())
+        return calibration.measure_importance(plain.model, plain.loaded, self._samples, self._options.progress)
+
+
+def calibration_samples(source: Source, options: LoadOptions) -> Samples | None:
+    if options.calibration is None:
+        return None
+    if options.quantize in (None, "fp8") or options.random_weights:
+        raise MoEJaxError("calibration is for a checkpoint's own weights, with quantize 'int4', 'int4-all' or 'int8'.")
+    if jax.process_count() > 1:  # Hosts that differed in a last bit would get different weights.
+        raise MoEJaxError("calibration runs in one process. Save the model with moe-jax quantize, and load that.")
+    sizes = source.config.vocab_size, min(calibration.WINDOW, source.config.max_positions), calibration.MOST_TOKENS
+    samples, is_cut = read_samples("calibration", options.calibration, source.weights_folder(), *sizes)
+    if is_cut:
+        logger.info("Calibration uses the text's first %s tokens.", f"{calibration.MOST_TOKENS:,}")
+    return samples
 
 
 def make_runtime(source: Source, options: LoadOptions) -> Runtime:

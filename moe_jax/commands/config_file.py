@@ -63,8 +63,8 @@ def config_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _read_instance(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     check_option_names(options := _nested(fields))
-    paths = (options, "load_balancer"), (options, "adapter"), (options.get("kv_cache"), "disk_cache_path")
-    for section, name in paths:
+    paths = (options, "load_balancer"), (options, "adapter"), (options, "calibration")
+    for section, name in (*paths, (options.get("kv_cache"), "disk_cache_path")):
         if isinstance(section, dict) and isinstance(value := section.get(name), str):
             beside = folder / os.path.expanduser(value)
             section[name] = str(beside.absolute()) if value and os.path.exists(beside) else value
@@ -131,6 +131,8 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
     loading = dict(setup.loading) | {name: getattr(setup.runtime, name) for name in ("dtype", "param_dtype")}
     loading["layout"] = as_option(setup.runtime.layout)
     loading["adapter"] = loading["adapter"] and as_path(loading["adapter"]).absolute()
+    if isinstance(loading["calibration"], str):
+        loading["calibration"] = as_path(loading["calibration"]).absolute()
     origins = {name: "user" if name in setup.loading.model_fields_set else "library" for name in loading}
     origins |= {name: "model" for name in ("dtype", "param_dtype") if getattr(setup.loading, name) in ("auto", None)}
     origins |= setup.origins

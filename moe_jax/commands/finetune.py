@@ -54,7 +54,7 @@ def _generate_flags(args: argparse.Namespace) -> str:
     words = ["--model", args.model, "--adapter", str(args.output)]
     if args.random_weights:
         words.append("--random-weights")
-    shared = ("revision", "dtype", "quantize", "num_layers", "chat_template", "chat_template_kwargs")
+    shared = ("revision", "dtype", "quantize", "calibration", "num_layers", "chat_template", "chat_template_kwargs")
     for name, value in flags.given(args, shared).items():
         words += [f"--{name.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else str(value)]
     return shlex.join(words)

@@ -28,8 +28,8 @@ def _parser() -> cli.Parser:
         description="Work out each GPU's memory and traffic. With no layout, rank the layouts that fit.",
         epilog=f"The exit status is {cli.NEGATIVE_RESULT} if the model does not fit.",
     )
-    parser.add_argument("--gpu", default="h100", help=f"{', '.join(GPUS)} (h100)")
-    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="each card's, if it is not that GPU's usual")
+    parser.add_argument("--gpu", help=f"{', '.join(GPUS)} (h100)")
+    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="each card's, for one that is not listed")
     parser.add_argument("--ranks-per-machine", type=int, metavar="N", help="in one NVLink domain (8; 72 for gb200)")
     parser.add_argument("--num-gpus", type=int, metavar="N", help="rank layouts on this many (the fewest that fit)")
     parser.add_argument(
@@ -67,7 +67,7 @@ def _print_layout(console: Console, report: Report) -> None:
         for name in collectives:
             traffic.add_row(name, *(f"{step['bytes_sent'].get(name, 0) / 1e6:,.1f}" for step in steps.values()))
         traffic.add_section()
-        for name, label in (("network", "over the network"), ("nvlink", "over NVLink")):
+        for name, label in (("network", "over the network"), ("nvlink", f"over {report['link']}")):
             traffic.add_row(label, *(f"{step[f'{name}_bytes'] / 1e6:,.1f}" for step in steps.values()))
         console.print(traffic)
     if "compiled" in steps["decode"]:
@@ -76,7 +76,7 @@ def _print_layout(console: Console, report: Report) -> None:
             compiled.add_row(f"{name} GB", *(f"{s['compiled'][f'{name}_bytes'] / 1e9:.2f}" for s in steps.values()))
         for name in ("launches", "collectives"):
             compiled.add_row(name, *(f"{s['compiled'][name]:,}" for s in steps.values()))
-        for name, label in (("network", "network MB"), ("nvlink", "NVLink MB, at most")):
+        for name, label in (("network", "network MB"), ("nvlink", f"MB over {report['link']}, at most")):
             compiled.add_row(label, *(f"{s['compiled'][f'{name}_bytes'] / 1e6:,.1f}" for s in steps.values()))
         compiled.add_row("seconds to compile", *(f"{s['compiled']['compile_seconds']:.0f}" for s in steps.values()))
         console.print(compiled)
@@ -86,10 +86,10 @@ def _print_layout(console: Console, report: Report) -> None:
 def _verdict(report: Report) -> str:
     room = f"There is room for {report['max_cache_tokens']:,} cached tokens on each rank"
     if report["fits"]:
-        return (
-            f"It fits. {room}: {report['concurrent_requests']:,} requests of {report['request_tokens']:,} tokens in "
-            f"all, decoding at most {report['tokens_per_second_upper_bound']:,} tokens/s.\n{_BOUND}"
-        )
+        requests = f"{report['concurrent_requests']:,} requests of {report['request_tokens']:,} tokens in all"
+        if (bound := report["tokens_per_second_upper_bound"]) is None:
+            return f"It fits. {room}: {requests}. This card's speed is not known."
+        return f"It fits. {room}: {requests}, decoding at most {bound:,} tokens/s.\n{_BOUND}"
     if not report["concurrent_requests"]:
         return f"It does not fit. {room}, and a request has {report['request_tokens']:,}."
     if report["longest_request"] < report["request_tokens"]:
@@ -104,7 +104,8 @@ def _print_ranking(console: Console, reports: list[Report]) -> None:
     requests = f"requests of {reports[0]['request_tokens']:,}"
     table = cli.table(title, "Layout", "weights, GB", requests, "tokens/s, upper bound")
     for report in reports:
-        counts = (f"{report[name]:,}" for name in ("concurrent_requests", "tokens_per_second_upper_bound"))
+        bound = report["tokens_per_second_upper_bound"]
+        counts = f"{report['concurrent_requests']:,}", "not known" if bound is None else f"{bound:,}"
         table.add_row(report["layout"], f"{report['weight_bytes_per_device'] / 1e9:.1f}", *counts)
     console.print(table)
 

@@ -50,7 +50,7 @@ class Linear(nnx.Module):
         """The result has the type of `x` unless another is given."""
         return apply_together(x, [self], dtype)[0]
 
-    def _adapt(self, x: Array, y: Array) -> Array:
+    def finish(self, x: Array, y: Array) -> Array:
         """Add the adapter's part and the bias to the weight's product `y`."""
         if (lora := self.lora) is not None:
             change = project(project(x, lora.a[...]).astype(x.dtype), lora.b[...])
@@ -72,7 +72,7 @@ def apply_together(
     in_specs = partition.spec("tokens", in_dim), specs_in_use(weights, partition)
     out_specs = [partition.spec("tokens", one.out_dim) for one in maps]
     products = partition.per_rank(local, in_specs, out_specs)(x, values_of(weights))
-    return [one._adapt(x, y) for one, y in zip(maps, products, strict=True)]
+    return [one.finish(x, y) for one, y in zip(maps, products, strict=True)]
 
 
 class MLP(GatedMLP):

@@ -22,8 +22,8 @@ SMALLEST_PEAK = 1e-10  # A block of zeros still needs a scale to divide by.
 QUANTIZERS = {
     "fp8": {"experts": "fp8", "dense": "fp8"},
     "int4": {"experts": "int4"},
-    "int4-all": {"experts": "int4", "dense": "int8", "head": "int8", "embedding": "int8"},
-    "int8": {"experts": "int8", "dense": "int8", "head": "int8", "embedding": "int8"},
+    "int4-all": {"experts": "int4", "dense": "int8", "head": "int8"},
+    "int8": {"experts": "int8", "dense": "int8", "head": "int8"},
 }
 # The scales that are tried for a group: each gives its weight of largest magnitude minus this many steps. More steps
 # than the format has clip that weight, and round the others more finely. The whole numbers find the scale of a group
@@ -32,7 +32,9 @@ _STEPS_TO_THE_PEAK = {
     "int4": (8, 7, 6.986, 7.014, 6.7, 6.85, 7.15, 7.3, 7.45, 7.6, 7.73, 7.86, 8.15, 8.3, 8.45, 8.6, 8.8, 9, 9.3, 9.7),
     "int8": (128, 127, 126, 125, 124),
 }
-_GROUPS_AT_ONCE = 4096  # The search has one shape, so it is compiled once, and no layout changes its results.
+# The search has one shape, so it is compiled once, and no layout changes its results. With a power of two, the rows
+# that it reads side by side would share a set of the CPU's cache, and it would take twice as long.
+_GROUPS_AT_ONCE = 4112
 _ROWS_AT_ONCE = 512  # A multiple of every block's height.
 
 
@@ -67,15 +69,13 @@ def _round_to_fp8(rows: np.ndarray) -> Packed:
 
 def _search_integers(rows: np.ndarray, format: str, importance: np.ndarray) -> Packed:
     block = FORMATS[format].block
-    count = rows.size // block[1]
-
-    def in_pieces(values: np.ndarray) -> np.ndarray:
-        groups = np.zeros((count + -count % _GROUPS_AT_ONCE, block[1]), np.float32)
-        groups[:count].reshape(rows.shape)[...] = values
-        return groups.reshape(-1, _GROUPS_AT_ONCE, block[1])
-
+    groups, importance = rows.reshape(-1, block[1]), importance.reshape(-1, block[1])
+    count, found = len(groups), []
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        found = [_best_scales(*piece, format) for piece in zip(in_pieces(rows), in_pieces(importance), strict=True)]
+        for start in range(0, count, _GROUPS_AT_ONCE):
+            numbers = np.arange(start, start + _GROUPS_AT_ONCE)  # The last piece goes round to the first groups.
+            values, weights = groups.take(numbers % count, 0), importance.take(numbers % len(importance), 0)
+            found.append(_best_scales(values, weights, format))
     codes, scales = (np.concatenate(each)[:count].reshape(len(rows), -1) for each in zip(*found, strict=True))
     return pack_codes(codes, scales, format, block)
 
@@ -88,9 +88,12 @@ def _best_scales(
 
     A scale may be negative. So the code that has no opposite, such as -8, goes to the side that needs it.
     """
-    values, importance = lax.optimization_barrier((groups.T, importance.T))  # A vector then holds many groups.
-    middle, highest, lowest = 2 ** (FORMATS[format].bits - 1), values.max(0), values.min(0)
-    peaks = jnp.where(jnp.isnan(values).any(0), jnp.nan, jnp.where(highest > -lowest, highest, lowest))
+    # Transposed, a vector holds one weight of many groups. Without the barriers XLA would undo that, or repeat work.
+    groups = groups.astype(jnp.float32)
+    values, importance = (lax.optimization_barrier(x.T.ravel()).reshape(-1, len(x)) for x in (groups, importance))
+    middle = 2 ** (FORMATS[format].bits - 1)
+    highest, lowest = functools.reduce(jnp.maximum, values), functools.reduce(jnp.minimum, values)
+    peaks = lax.optimization_barrier(jnp.where(highest > -lowest, highest, lowest))
     peaks_or_one = jnp.where(peaks == 0, 1, peaks)
 
     def rounded(in_steps: Array) -> Array:
@@ -103,9 +106,9 @@ def _best_scales(
         weight * jnp.square(value * inverses - rounded(value * inverses))
         for value, weight in zip(values, importance, strict=True)
     )
-    errors = squares * jnp.square(tried / peaks_or_one)  # In units of the peak, so that they never underflow.
-    scales = jnp.take_along_axis(tried, jnp.nan_to_num(errors, nan=jnp.inf).argmin(0)[None], 0)[0]
-    codes = jnp.nan_to_num(rounded(groups / scales[:, None])) + middle
+    errors = lax.optimization_barrier(squares) * jnp.square(tried / peaks_or_one)  # In peaks, so none underflows.
+    scales = jnp.take_along_axis(tried, errors.argmin(0)[None], 0)[0]
+    codes = rounded(groups * lax.optimization_barrier(1 / scales)[:, None]) + middle
     return codes.astype(jnp.uint8), jnp.where(peaks == 0, 0, scales).astype(jnp.bfloat16)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 from jax.experimental import topologies
@@ -13,28 +14,35 @@ from moe_jax.sharding.layout import on_devices
 MEMORY_FRACTION = 0.92  # What the entry points ask JAX for. The rest is left to CUDA and NCCL.
 MAX_GPUS = 1024
 _MAX_GIGABYTES = 10_000
+_SAME_CARD = 0.075  # Two figures of memory that differ by less are GB and GiB, or what the driver keeps.
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """A model of SXM GPU, by NVIDIA's figures. `flops` is dense bfloat16, and `bandwidth` is memory bytes a second.
+    """A model of GPU, by NVIDIA's figures. `flops` is dense bfloat16, and `bandwidth` is memory bytes a second.
 
-    `per_machine` of them share an NVLink domain.
+    `per_machine` of them are joined by their `link`. A GPU that is known only by its memory has neither speed.
     """
 
     name: str
     memory: int
-    bandwidth: float
-    flops: float
+    bandwidth: float | None
+    flops: float | None
     capability: float
     cores: int
     shared_memory: int
     l2_cache: int
     per_machine: int = 8
+    link: str = "NVLink"
 
     @property
     def budget(self) -> int:
         return int(self.memory * MEMORY_FRACTION)
+
+
+def _card(name: str, gigabytes: float, speeds: tuple[float, float], capability: float, cores: int, l2_mib: int) -> Gpu:
+    """An Ada or Blackwell card with no NVLink."""
+    return Gpu(name, int(gigabytes * 1e9), *speeds, capability, cores, 99 * 2**10, l2_mib * 2**20, link="PCIe")
 
 
 GPUS = {
@@ -43,16 +51,29 @@ GPUS = {
     "b200": Gpu("NVIDIA B200", 191_500_000_000, 7.7e12, 2250e12, 10, 148, 227 * 2**10, 126 * 2**20),
     "gb200": Gpu("NVIDIA GB200", 197_500_000_000, 8e12, 2500e12, 10, 152, 227 * 2**10, 126 * 2**20, per_machine=72),
     "a100": Gpu("NVIDIA A100-SXM4-80GB", 84_942_979_072, 2.039e12, 312e12, 8, 108, 163 * 2**10, 40 * 2**20),
+    "l4": _card("NVIDIA L4", 23.58, (300e9, 121e12), 8.9, 58, 48),
+    "l40s": _card("NVIDIA L40S", 47.66, (864e9, 362e12), 8.9, 142, 96),
+    "rtx4090": _card("NVIDIA GeForce RTX 4090", 25.39, (1008e9, 165e12), 8.9, 128, 72),
+    "rtx5090": _card("NVIDIA GeForce RTX 5090", 33.66, (1792e9, 210e12), 12, 170, 96),
+    "rtxpro6000": _card("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 101.97, (1792e9, 504e12), 12, 188, 128),
 }
 
 
-def find_gpu(name: str, gigabytes: float | None = None, per_machine: int | None = None) -> Gpu:
-    """A known GPU, perhaps with another memory size or in machines of another size."""
-    check_choice("GPU", name.lower(), GPUS)
-    gpu = GPUS[name.lower()]
+def find_gpu(name: str | None, gigabytes: float | None = None, per_machine: int | None = None) -> Gpu:
+    """A known GPU, by default an H100, perhaps in machines of another size.
+
+    With a memory that is not the named GPU's, it is another card of that architecture, whose speeds are not known.
+    """
+    key = re.sub(r"[ _-]", "", (name or "h100").lower())
+    key = "rtx" + key if "rtx" + key in GPUS else key
+    check_choice("GPU", key if key in GPUS else name, GPUS)
+    gpu = GPUS[key]
     if gigabytes is not None:
         if not 1 <= gigabytes <= _MAX_GIGABYTES:
             raise MoEJaxError(f"A GPU's memory must be from 1 to {_MAX_GIGABYTES:,} GB, not {gigabytes:g}.")
+        if name is None or abs(gigabytes * 1e9 / gpu.memory - 1) > _SAME_CARD:
+            link = gpu.link if name else "the machine's links"
+            gpu = dataclasses.replace(gpu, name=f"GPU of {gigabytes:g} GB", bandwidth=None, flops=None, link=link)
         gpu = dataclasses.replace(gpu, memory=int(gigabytes * 1e9))
     if per_machine is not None:
         check_count("The GPUs in a machine", per_machine)
@@ -86,7 +107,7 @@ def on_absent_gpus(layout: Layout, gpu: Gpu) -> Layout:
           shared_memory_per_block: 49152  shared_memory_per_block_optin: {gpu.shared_memory}
           shared_memory_per_core: {gpu.shared_memory + 1024}  l2_cache_size: {gpu.l2_cache}
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-          device_memory_size: {gpu.memory}  memory_bandwidth: {int(gpu.bandwidth)}
+          device_memory_size: {gpu.memory}  memory_bandwidth: {int(gpu.bandwidth or 1e12)}
           driver_version: "12.9.0"  runtime_version: "12.9.0"
         }}"""
     count, layout = layout.num_devices, on_machines(layout, gpu)

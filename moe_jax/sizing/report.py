@@ -95,17 +95,19 @@ def concurrent_requests(found: Estimate, gpu: Gpu, length: int) -> int:
     return found.deployment.runtime.partition.size("tokens") * requests
 
 
-def decode_bound(found: Estimate, gpu: Gpu, length: int) -> float:
+def decode_bound(found: Estimate, gpu: Gpu, length: int) -> int | None:
     """A roofline bound on tokens a second, with `concurrent_requests` decoding: by memory reads or by matmuls."""
+    if gpu.bandwidth is None or gpu.flops is None:
+        return None
     config, runtime = found.deployment.config, found.deployment.runtime
     if not (requests := concurrent_requests(found, gpu, length)):
-        return 0.0
+        return 0
     sharing = requests / (runtime.layout.dp * runtime.layout.fsdp)
     touched = 1 - (1 - config.moe.top_k / config.moe.num_experts) ** sharing
     read = found.weight_bytes["other"] + touched * found.weight_bytes["experts"]
     read += requests / runtime.partition.size("tokens") * _cache_read(found, length)
     flops = 2 * (found.active_parameters - found.parameters["embedding"]) * requests / runtime.layout.num_devices
-    return requests / max(read / gpu.bandwidth, flops / gpu.flops)
+    return round(requests / max(read / gpu.bandwidth, flops / gpu.flops))
 
 
 def _cache_read(found: Estimate, length: int) -> int:
@@ -182,6 +184,7 @@ def _layout_report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "layout": str(deployment.runtime.layout),
         "num_gpus": deployment.runtime.layout.num_devices,
         "gpu": gpu.name,
+        "link": gpu.link,
         "ranks_per_machine": deployment.runtime.layout.ranks_per_machine,
         "num_slots": deployment.slots_per_rank * deployment.runtime.layout.ep,
         "format": str(deployment.format or deployment.runtime.param_dtype.name),
@@ -198,7 +201,7 @@ def _layout_report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "request_tokens": length,
         "longest_request": found.longest_request,
         "concurrent_requests": concurrent_requests(found, gpu, length),
-        "tokens_per_second_upper_bound": round(decode_bound(found, gpu, length)),
+        "tokens_per_second_upper_bound": decode_bound(found, gpu, length),
         "steps": {name: _step_report(found, bucket) for name, bucket in largest_steps(deployment).items()},
     }
 

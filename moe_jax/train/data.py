@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_jax.checkpoint.reading.source import Source
+from moe_jax.corpus import layouts
+from moe_jax.corpus.layouts import DataRow, RowConversation, RowTokens, is_marked_bad, layout_of
 from moe_jax.errors import MoEJaxError, printable, suggest
 from moe_jax.files import blaming, datasets, read_text
 from moe_jax.text.chat import Chat, ChatReader
 from moe_jax.text.conversation import ROLES, read_messages
 from moe_jax.text.tokenizer import Tokenizer
-from moe_jax.train import layouts
-from moe_jax.train.layouts import DataRow, RowConversation, RowTokens, is_marked_bad, layout_of
 from moe_jax.train.packing import Dataset, PackedRows, Packer, shuffled_row
 from moe_jax.train.settings import DATA_DIGEST, EVAL_DIGEST, FinetuneConfig, RunRecord
 from moe_jax.train.turns import MAX_CHARACTERS, encode_parts
