@@ -41,7 +41,7 @@ def moe_jax_rates(repeats: int, options: dict[str, Any]) -> list[float]:
     import moe_jax
 
     moe_jax.simulate_devices(moe_jax.Layout.parse(options.get("layout", "single")).num_devices)
-    llm = moe_jax.LLM(MODEL, dtype="bfloat16", **options)
+    llm = moe_jax.LLM(options.pop("model", MODEL), dtype="bfloat16", **options)
 
     def steps(prompts: np.ndarray, count: int) -> Iterator[object]:
         stream = llm.stream(prompts.tolist(), moe_jax.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))

@@ -25,7 +25,7 @@ from moe_jax.text.tokenizer import Tokenizer
 ROOT = Path(__file__).parent.parent
 WINDOW, SCORED_WINDOWS, CALIBRATION_WINDOWS = 512, 8, 16
 # Prose that is newer than the model, from a commit that will not change.
-UNSEEN = "0dfe809:README.md", "0dfe809:docs/architecture.md", "0dfe809:docs/balancing.md"
+UNSEEN = [f"0dfe809:docs/{page}.md" for page in ("architecture", "balancing", "cache", "training")]
 GGUF_TYPES = "Q8_0", "Q4_0", "IQ4_XS", "Q4_K_M"
 
 

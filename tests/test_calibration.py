@@ -65,7 +65,7 @@ def importance_in(folder, documents=DOCUMENTS):
     return loader.importance, loader.model
 
 
-def test_importance_is_each_inputs_mean_square():
+def test_importance_follows_each_inputs_mean_square():
     found, _ = importance_in(GRANITE)
     model = moe_jax.load(GRANITE, dtype="float32")
     weights, ids = arrays(model), np.array(DOCUMENTS)
@@ -73,7 +73,7 @@ def test_importance_is_each_inputs_mean_square():
 
     def check(actual, rows, tokens=120):
         squares = (rows**2).sum(0)
-        assert_close(actual, squares / squares.mean() + max(0.01, 4 / tokens), 1e-4)
+        assert_close(actual**2, squares / squares.mean() + max(0.01, 4 / tokens), 1e-4)
 
     def normed(x, name):
         return x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * weights[name]

@@ -1,11 +1,10 @@
 """Calibration: how much an error counts in the weights of each input of each matrix, judged on sample text.
 
-A weight's error reaches the output times its input. So an input's importance is its mean square, as in llama.cpp's
-importance matrix. For an expert, each token counts by the square of its routing weight. The samples go through the
-unquantised model a block at a time, so only one block is ever in memory.
+A weight's error reaches the output times its input. So an input's importance grows with its mean square, as in
+llama.cpp's importance matrix. For an expert, each token counts by the square of its routing weight. The samples go
+through the unquantised model a block at a time, so only one block is ever in memory.
 """
 
-import collections
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -76,11 +75,16 @@ def measure_importance(
 
 
 def _importance(squares: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """Each input's sum of squares over their mean, and then a floor. Inputs that overflowed are all treated alike."""
+    """From each input's sum of squares. Inputs that overflowed are all treated alike.
+
+    The square root goes halfway back to even weights, since a few tokens make the largest sums. On other text than the
+    samples, that leaves less error in `down`.
+    """
     with np.errstate(divide="ignore", invalid="ignore"):
         shares = squares / squares.mean(-1, keepdims=True)
     shares = np.where(np.isfinite(shares).all(-1, keepdims=True), shares, 1)
-    return (shares + np.maximum(_LEAST_SHARE, _PRIOR_TOKENS / np.maximum(tokens, 1))[..., None]).astype(np.float32)
+    floor = np.maximum(_LEAST_SHARE, _PRIOR_TOKENS / np.maximum(tokens, 1))
+    return np.sqrt(shares + floor[..., None]).astype(np.float32)
 
 
 class _Tap:
@@ -106,7 +110,7 @@ class _Tap:
 def _observe(block: Block, residual: Residual, context: Sequences) -> tuple[Residual, Sums]:
     """The block's output, and the sums of its matrices' inputs. `jit` hands over a copy, which gets the taps."""
     linear_paths = [site.path.split(".")[:-1] for site in sites(block) if isinstance(site.module, Linear) and site.kind]
-    taps = collections.OrderedDict[str, _Tap]()
+    taps = dict[str, _Tap]()
     for *parents, name in [*linear_paths, ["mlp" if block.moe is None else "moe"]]:
         owner = functools.reduce(getattr, parents, block)
         setattr(owner, name, taps.setdefault(".".join([*parents, name]), _Tap(getattr(owner, name))))
