@@ -10,6 +10,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from moe_jax.checkpoint.reading.codes import ordered_alike
+from moe_jax.checkpoint.reading.formats import settings_of
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, sampled_digest_of
 from moe_jax.checkpoint.reading.views import View, half_of, storage_of
@@ -30,7 +32,7 @@ class WeightFinder:
 
     def __init__(self, source: Source, tensors: dict[str, Tensor]) -> None:
         self._source, self._tensors = source, tensors
-        self._stored = StoredWeights(tensors)
+        self._stored = StoredWeights(tensors, settings_of(source.fields))
 
     def has(self, path: str) -> bool:
         return self._exists(self.find(path))
@@ -49,6 +51,7 @@ class WeightFinder:
             views = [self._stored.view(name, each, transposed=place.transposed) for name in names]
         else:
             views = self._stored.views(place.name, (count, *each), transposed=place.transposed)
+        views = ordered_alike(views)
         if len({storage if storage.block else None for storage in map(storage_of, views)}) > 1:
             raise MoEJaxError(f"The tensors {place.name} are not all stored in one format.")
         return [half_of(view, place.part) for view in views]

@@ -11,7 +11,7 @@ from typing import Any
 from moe_jax.catalog import presets
 from moe_jax.checkpoint.packing import Packing
 from moe_jax.checkpoint.reading import hub
-from moe_jax.checkpoint.reading.formats import declared_format, modelopt_format
+from moe_jax.checkpoint.reading.formats import add_settings_file, declared_format
 from moe_jax.errors import MoEJaxError, check_count, suggest
 from moe_jax.files import blaming, read_json, read_yaml
 from moe_jax.models import families
@@ -103,12 +103,8 @@ def open_source(name: SourceName, num_layers: int | None = None, revision: str |
     with blaming(path):
         fields, family, config = _read(fields)
     config = _first_layers(config, num_layers)
-    with blaming(path):
-        format = declared_format(fields, family, config.num_layers)
-    if format is None and folder is not None and os.path.lexists(path := folder / hub.QUANT_CONFIG):
-        settings = Fields(read_json(path))
-        with blaming(path):
-            format = modelopt_format(settings, fields, family, config.num_layers)
+    with blaming(add_settings_file(fields, folder) or path):
+        format = declared_format(fields, family, config)
     return Source(folder, hub_id, fields, family, config, format, commit)
 
 

@@ -21,7 +21,8 @@ from moe_jax.errors import MoEJaxError
 FLOATS = ["BF16", "F16", "F32", "F64"]
 _DTYPES: dict[str, Any] = {
     **dict(zip(FLOATS, (jnp.bfloat16, np.float16, np.float32, np.float64), strict=True)),
-    **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu, "U8": np.uint8, "I32": np.int32, "I64": np.int64},
+    **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu, "U8": np.uint8},
+    **{"I8": np.int8, "I32": np.int32, "I64": np.int64},
 }
 _DIGESTED_BYTES, _DIGESTED_PIECE, _DIGESTED_EXPERT_TENSORS = 2**25, 2**12, 2048
 
