@@ -9,7 +9,7 @@ import transformers
 from flax import nnx
 
 import moe_jax
-from tests.helpers import assert_close, assign, copy_checkpoint, greedy, tokens_of, variables
+from tests.helpers import FIXTURES, assert_close, assign, copy_checkpoint, expected, greedy, tokens_of, variables
 
 pytestmark = pytest.mark.torch
 
@@ -81,9 +81,9 @@ def auto_class(kind):
     return transformers.AutoModelForImageTextToText if kind in MULTIMODAL else transformers.AutoModelForCausalLM
 
 
-def random_model(torch, kind, seed):
+def random_model(torch, kind, seed, fields=None):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **random_fields(kind, seed))
+    config = transformers.AutoConfig.for_model(kind, **fields or random_fields(kind, seed))
     model = auto_class(kind).from_config(config, **EAGER).eval()
     for name, value in model.state_dict().items():
         if "A_log" in name:
@@ -212,3 +212,70 @@ def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, k
     theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
     ours = moe_jax.load(tmp_path / "base", adapter=tmp_path / "theirs")
     assert_close(ours(ids.numpy()), theirs(ids, use_cache=False).logits, 1e-4)
+
+
+# Sizes that whole groups of 32 fill, on two ranks too. Some are more than a block of 128, and not a multiple of it.
+PACKABLE = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 192, "moe_intermediate_size": 64}
+PACKABLE |= {"shared_expert_intermediate_size": 64, "num_hidden_layers": 2, "attention_bias": False}
+PACKABLE_IF_THERE = {
+    "head_dim": 16,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "v_head_dim": 16,
+    "index_topk_pattern": "FS",
+}
+PACKABLE_IF_THERE |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
+PACKABLE_IF_THERE |= {"linear_num_value_heads": 4}
+
+
+def packable_model(torch, kind, **changes):
+    fields = random_fields(kind, 0)
+    text = fields.get("text_config", fields)
+    text |= PACKABLE | {name: value for name, value in PACKABLE_IF_THERE.items() if name in text} | changes
+    text["num_key_value_heads"] = 4 if "kv_lora_rank" in text else 2
+    return random_model(torch, kind, 0, fields | {"tie_word_embeddings": text["tie_word_embeddings"]})
+
+
+def loaded_by_transformers(kind, folder):
+    theirs, report = auto_class(kind).from_pretrained(folder, dtype="float32", output_loading_info=True)
+    assert not any(report.values()), report
+    return theirs
+
+
+GRANITES = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 0.1, "logits_scaling": 6}
+PACKED = [("granitemoe", name, tied) for name in ("int4", "int4-all", "int8", "fp8") for tied in (True, False)]
+PACKED += [
+    (kind, name, bool(index % 2))
+    for index, kind in enumerate(kind for kind in FAMILIES if kind not in ("granitemoe", "gpt_oss"))
+    for name in ("int4-all", "fp8")
+]
+
+
+@pytest.mark.parametrize(("kind", "quantize", "tied"), PACKED)
+def test_transformers_reads_a_packed_export(torch, tmp_path, caplog, kind, quantize, tied):
+    """A tied model's source has transformers' own names and fused experts."""
+    source = packable_model(torch, kind, tie_word_embeddings=tied, **GRANITES if kind == "granitemoe" else {})
+    source.save_pretrained(tmp_path / "source", save_original_format=not tied)
+    ours, ids = moe_jax.load(tmp_path / "source", quantize=quantize), torch.randint(5, 97, (2, 8))
+    moe_jax.train.export(ours, tmp_path / "out", packed=True)
+    assert "transformers cannot" not in caplog.text
+    logits = ours(ids.numpy())
+    assert_close(loaded_by_transformers(kind, tmp_path / "out")(ids, use_cache=False).logits, logits, 1e-4)
+    assert_close(moe_jax.load(tmp_path / "out")(ids.numpy()), logits, 1e-5)
+
+
+@pytest.mark.parametrize("quantize", ["int4", "fp8"])
+def test_transformers_refuses_gpt_osss_packed_experts_and_does_not_make_them_up(torch, tmp_path, caplog, quantize):
+    packable_model(torch, "gpt_oss").save_pretrained(tmp_path / "source")
+    moe_jax.train.export(moe_jax.load(tmp_path / "source", quantize=quantize), tmp_path / "out", packed=True)
+    assert "transformers cannot read packed experts in fused tensors" in caplog.text
+    with pytest.raises(RuntimeError, match="mismatch"):
+        loaded_by_transformers("gpt_oss", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "kimi_k25_int4", "deepseek_v3_fp8"])
+def test_transformers_reads_a_quantised_checkpoint_that_was_exported_packed(torch, tmp_path, name):
+    moe_jax.train.export(moe_jax.load(FIXTURES / name, dtype="float32"), tmp_path / "out", packed=True)
+    wanted = expected(name)
+    theirs = loaded_by_transformers(name.removesuffix("_int4"), tmp_path / "out")
+    assert_close(theirs(torch.tensor(wanted["input_ids"]), use_cache=False).logits, wanted["logits"], 1e-4)

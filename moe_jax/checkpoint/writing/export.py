@@ -21,13 +21,17 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoint.copying import first_rows, rows_of
-from moe_jax.checkpoint.reading.hub import INDEX, QUANT_CONFIG, SMALL_FILES, tokenizer_code
+from moe_jax.checkpoint.reading.formats import SETTINGS_FILES, add_settings_file, settings_of
+from moe_jax.checkpoint.reading.hub import INDEX, SMALL_FILES, tokenizer_code
 from moe_jax.checkpoint.reading.matching import WeightFinder, as_published
+from moe_jax.checkpoint.reading.shards import values_of_view
 from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
 from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_under
 from moe_jax.checkpoint.reading.views import rows_of_part
 from moe_jax.checkpoint.reading.weights import StoredWeights
 from moe_jax.checkpoint.skeleton import Site, sites
+from moe_jax.checkpoint.writing.granite import as_mixtral, scaled
+from moe_jax.checkpoint.writing.packed import PackedWriter
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, check_creatable, make_folder, writing
 from moe_jax.models.decoder import Model
@@ -56,14 +60,34 @@ def check_ordinary(model: Model, action: str) -> None:
             )
 
 
-def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, progress: bool = True) -> None:
-    """Write a folder that `load` and transformers read, with LoRA adapters merged in and packed weights expanded.
+def export(
+    model: Model, folder: PathName, *, dtype: DTypeLike | None = None, packed: bool = False, progress: bool = True
+) -> None:
+    """Write a folder that `load` and transformers read, with LoRA adapters merged in.
 
     The folder appears whole or not at all. Every host must call this, and the first writes.
 
     Args:
         dtype: By default the model's `param_dtype`, or float32 if that would round away some of the adapters' change.
+        packed: Keep quantised weights packed, in compressed-tensors' layout. By default they are expanded.
         progress: Show a bar on stderr, if that is a terminal.
+    """
+    write_model(model, folder, dtype=dtype, packed=packed, progress=progress)
+
+
+def write_model(
+    model: Model,
+    folder: PathName,
+    *,
+    dtype: DTypeLike | None = None,
+    packed: bool = False,
+    progress: bool = True,
+    loaded: Callable[[list[Site]], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> None:
+    """`export`, for a model whose weights may be only shapes.
+
+    Args:
+        loaded: Is given each group of weights, such as a layer or a table. They are fetched and written inside it.
     """
     if not isinstance(model, Model):
         raise MoEJaxError(f"export takes a model from moe_jax.load, not a {type(model).__name__}.")
@@ -80,19 +104,38 @@ def export(model: Model, folder: PathName, *, dtype: DTypeLike | None = None, pr
     source = source_of_fields(fields, model.folder, model.config.num_layers)
     weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
     groups = [list(group) for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2])]
+    quantised = [site for site in weights if packed and isinstance(site.variable.get_value(), Packed)]
+    if adapted := next(filter(_adapter_of, quantised), None):
+        raise MoEJaxError(
+            f"{adapted.path} is packed, so its LoRA adapter cannot be merged into it. Export without packed=True and "
+            "then quantise that folder, or write the adapter alone with export_adapter."
+        )
     progress = progress and jax.process_index() == 0
     kind = _type_to_write(model, weights, given, progress)
     # Random weights have no origin.
     find = model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
-    config = _config(fields, model, kind.name)
+    config, factors = _config(fields, model, kind.name), dict[str, float]()
+    if config["model_type"] == "granitemoe" and any(site.kind == "experts" for site in quantised):
+        config, factors = as_mixtral(config, model.config, quantised)
+        find = functools.partial(_first_place, source_of_fields(config))
+    writer = PackedWriter(model, quantised, source_of_fields(config).family, find) if quantised else None
     with contextlib.closing(NewFolder(target)) as draft:
         if model.vision is None and source.family.skipped:  # First, so that a missing shard is found at once.
             hosts.on_first(lambda: draft.add(_unloaded_tensors(model, source, kind)))
         for group in track(groups, "Exporting", progress):
-            hosts.on_first(functools.partial(draft.add, _as_stored(model, group, find, kind)))
+            with loaded(group):
+                hosts.on_first(functools.partial(draft.add, _as_stored(model, group, find, kind, writer, factors)))
+        if writer:
+            config["quantization_config"] = writer.settings()
         if (origin := model.folder) is not None:
             hosts.on_first(lambda: draft.copy_small_files(origin))
         hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": config}))
+    if writer and jax.process_index() == 0 and (obstacle := writer.obstacle_to_transformers()):
+        logger.warning("transformers cannot read %s. For a folder that it reads, leave out packed=True.", obstacle)
+
+
+def _first_place(source: Source, path: str) -> Stored:
+    return source.family.places(path, source.config)[0]
 
 
 def _type_to_write(model: Model, weights: list[Site], given: np.dtype | None, progress: bool) -> np.dtype:
@@ -120,10 +163,11 @@ def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str
     names = ", ".join(f"{prefix}*" for prefix in source.family.skipped)
     with blaming(f"The export copies the tensors {names} from {folder}, and cannot read them"):
         tensors = tensors_under(source, source.family.skipped)
-        stored, found = StoredWeights(tensors), {}
+        add_settings_file(source.fields, folder)
+        stored, found = StoredWeights(tensors, settings_of(source.fields)), {}
         for name, shape in stored.packed_shapes().items():
-            if (packed := stored.packed(name, shape)) is not None:
-                found[name] = _expanded(packed).astype(dtype)
+            views = stored.views(name, shape) if len(shape) == 3 else [stored.view(name, shape)]
+            found[name] = np.stack([values_of_view(view).astype(dtype) for view in views]).reshape(shape)
         left = (tensors[name] for name in sorted(tensors.keys() - stored.used))
         return found | {one.name: stored.array(one.name, one.shape, [*FLOATS, "I32", "I64"]) for one in left}
 
@@ -132,6 +176,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
     layers = model.config.num_layers
     for section in (fields, fields.get("text_config") or {}):
         section.pop("quantization_config", None)
+        section.pop("expert_dtype", None)
         section.pop("auto_map", None)  # It names the publisher's code, which is not copied.
         changes = {"num_nextn_predict_layers": 0, "torch_dtype": dtype, "dtype": dtype}
         section |= {name: value for name, value in changes.items() if name in section}
@@ -183,12 +228,21 @@ def _rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
 
 
 def _as_stored(
-    model: Model, group: list[Site], find: Callable[[str], Stored], dtype: np.dtype
+    model: Model,
+    group: list[Site],
+    find: Callable[[str], Stored],
+    dtype: np.dtype,
+    writer: PackedWriter | None,
+    factors: dict[str, float],
 ) -> dict[str, np.ndarray]:
-    """The checkpoint's tensors for a group of weights, by name. Every host must call this."""
-    tensors, transposed = dict[str, np.ndarray](), set[str]()
+    """The tensors for a group of weights, by name, each times any factor for its path. Every host must call this."""
+    tensors, transposed, packed = dict[str, np.ndarray](), set[str](), dict[str, Packed]()
     for site in group:
-        values = _values(model, site, dtype)
+        if writer and isinstance(weight := site.variable.get_value(), Packed):
+            weight = jax.device_get(hosts.start_fetch(weight))
+            packed[site.path] = scaled(weight, factors.get(site.path, 1))
+            continue
+        values = scaled(_values(model, site, dtype), factors.get(site.path, 1))
         if (tower := model.config.vision) and site.path.startswith("vision."):
             tensors.update([as_published(tower, site.path.removeprefix("vision."), values)])
             continue
@@ -204,6 +258,7 @@ def _as_stored(
             tensors[place.name] = values
         if place.transposed:
             transposed.add(place.name)
+    tensors |= writer.tensors(packed) if writer else {}
     return {name: np.ascontiguousarray(x.swapaxes(-1, -2) if name in transposed else x) for name, x in tensors.items()}
 
 
@@ -254,11 +309,11 @@ class NewFolder:
             raise MoEJaxError(f"Cannot write {self._target}: {error}.") from None
 
     def copy_small_files(self, source: Path) -> None:
-        """Copy what goes beside the weights. The quantisation config is left out, as the export is not quantised."""
+        """Copy what goes beside the weights, but for the source's quantisation settings."""
         paths = (path for pattern in (*SMALL_FILES, *tokenizer_code(source)) for path in source.glob(pattern))
         with writing(self._target):
             for path in paths:
-                if path.is_file() and path.name != QUANT_CONFIG:
+                if path.is_file() and path.name not in SETTINGS_FILES:
                     (copy := self._folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
                     shutil.copyfile(path, copy)
 
