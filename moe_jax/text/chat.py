@@ -31,6 +31,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, source: str, date: datetime.date | None) -> None:
         vocabulary, self._folder = tokenizer.require("Chat"), tokenizer.folder
         self._renderer, self.control = vocabulary.renderer, ControlTokens(vocabulary, source)
+        self._is_kimi = tokenizer.model_type == "kimi_k2" or (self._folder is not None and is_kimi(self._folder))
         self.reply_format = format_of(tokenizer.model_type, source)
         self.response_template: JsonObject | None = getattr(self._renderer, "response_template", None)
         self.is_dated = bool(_CLOCK.search(source))
@@ -67,7 +68,7 @@ class Template:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def tool_arguments(self, tools: list[JsonObject] | None) -> JsonObject:
-        if tools and self._folder and is_kimi(self._folder):
+        if tools and self._is_kimi:
             return kimi_tool_arguments(tools, self.source)
         if tools and self._folder and "tools_preamble" in self.source:
             return {"tools": tools, "tools_preamble": _tools_preamble(self._folder)}

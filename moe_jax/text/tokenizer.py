@@ -123,6 +123,7 @@ _PIECES = [  # The alternatives of its pre-tokenizer's pattern.
     r"\s+(?!\S)",
     r"\s+",
 ]
+KIMI_PATTERN = "|".join(_PIECES)
 
 
 class KimiVocabulary:
@@ -177,7 +178,7 @@ class KimiVocabulary:
         import tiktoken
 
         added = {spellings.get(name, name): token.id for name, token in self.added.items()}
-        return tiktoken.Encoding("kimi", pat_str="|".join(_PIECES), mergeable_ranks=self._ranks, special_tokens=added)
+        return tiktoken.Encoding("kimi", pat_str=KIMI_PATTERN, mergeable_ranks=self._ranks, special_tokens=added)
 
 
 def blank_tokenizer(**settings: object) -> "PreTrainedTokenizerBase":

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from moe_jax.checkpoint.reading.gguf import names as gguf_names
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json, read_text
 
@@ -102,18 +103,25 @@ def _asking_the_hub(hub_id: str) -> Iterator[None]:
         raise _HubError(hub_id, error) from None
 
 
-def open_snapshot(hub_id: str, revision: str | None) -> Path:
-    """The cache's folder for a revision, with its small files. The folder's name is the commit."""
+def open_snapshot(hub_id: str, revision: str | None, quantisation: str | None = None) -> tuple[Path, str | None]:
+    """The cache's folder for a revision, whose name is the commit, and the name of the GGUF in it if the model is one.
+
+    The folder has the model's small files, or else all the parts of the GGUF.
+    """
     from huggingface_hub import constants, model_info
 
     if revision is not None and not (isinstance(revision, str) and revision):
         raise MoEJaxError(f"revision must be a string that names a branch, a tag or a commit, not {revision!r}.")
     try:
         with _asking_the_hub(hub_id):  # A download has no timeout, and would fall back to the cache without a word.
-            model_info(hub_id, revision=revision or "main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        return _download_small_files(hub_id, revision)
+            info = model_info(hub_id, revision=revision or "main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        files = [file.rfilename for file in info.siblings or ()]
+        if quantisation is None and not gguf_names.has_only_gguf(files):
+            return _download_small_files(hub_id, revision), None
+        name = gguf_names.choose(files, quantisation, hub_id)
+        return _download(hub_id, revision, [glob.escape(part) for part in gguf_names.parts_of(name)]), name
     except _HubError as error:
-        if (cached := _cached_snapshot(hub_id, revision)) is None:
+        if (cached := _cached_model(hub_id, revision, quantisation)) is None:
             raise
         if not constants.HF_HUB_OFFLINE:
             logger.warning("Using the cached %s, since the hub did not supply it (%s).", hub_id, error.reason)
@@ -146,6 +154,31 @@ def _download_small_files(hub_id: str, revision: str | None) -> Path:
         code, asked = tokenizer_code(folder), code
         if code == asked:
             return folder
+
+
+def _cached_model(hub_id: str, revision: str | None, quantisation: str | None) -> tuple[Path, str | None] | None:
+    """As `open_snapshot`, from the cache alone."""
+    from huggingface_hub import scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
+
+    folder = _cached_snapshot(hub_id, revision) if quantisation is None else None
+    if folder is not None and not gguf_names.has_only_gguf(gguf_names.files_in(folder)):
+        return folder, None
+    try:
+        repos = [repo for repo in scan_cache_dir().repos if (repo.repo_type, repo.repo_id) == ("model", hub_id)]
+    except CacheNotFound:
+        return None
+    # Fetching another quantisation may have moved the branch, away from the snapshot that has this one.
+    snapshots = sorted(
+        (one for repo in repos for one in repo.revisions), key=lambda one: (not one.refs, -one.last_modified)
+    )
+    for one in snapshots:
+        if (revision or "main") in (*one.refs, one.commit_hash) or (revision is None and not one.refs):
+            with contextlib.suppress(MoEJaxError):
+                return one.snapshot_path, gguf_names.choose(
+                    gguf_names.files_in(one.snapshot_path), quantisation, hub_id
+                )
+    return None
 
 
 def _cached_snapshot(hub_id: str, revision: str | None) -> Path | None:

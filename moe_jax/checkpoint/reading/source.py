@@ -6,12 +6,13 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moe_jax.catalog import presets
 from moe_jax.checkpoint.packing import Packing
 from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.formats import declared_format, modelopt_format
+from moe_jax.checkpoint.reading.gguf import names as gguf_names
 from moe_jax.errors import MoEJaxError, check_count, suggest
 from moe_jax.files import blaming, read_json, read_yaml
 from moe_jax.models import families
@@ -20,15 +21,18 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.families import Family
 from moe_jax.models.families.family import Fields
 
+if TYPE_CHECKING:  # The gguf package is imported only when such a file is opened.
+    from moe_jax.checkpoint.reading.gguf.folder import Gguf
+
 type SourceName = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A model's source with its config read: a folder, a hub model, a preset or a lone `config.json`.
+    """A model's source with its config read: a folder, a GGUF, a hub model, a preset or a lone `config.json`.
 
     Attributes:
-        folder: None for a preset or a lone config.
+        folder: None for a preset or a lone config. For a GGUF, the folder in the cache that stands for it.
         hub_id: Where a hub model came from, or where a preset's weights are published.
         fields: The language model's part of `config.json`, with the family's defaults for the keys that it lacks.
         commit: A hub model's commit. None for any other source.
@@ -48,6 +52,15 @@ class Source:
             published = f", or name the published model, {self.hub_id}" if self.hub_id else ""
             raise MoEJaxError(f"{kind} has no weights. Pass random_weights=True (--random-weights){published}.")
         return self.folder
+
+    def gguf(self) -> "Gguf | None":
+        """The GGUF that holds the weights, if one does."""
+        if self.folder is None or not os.path.exists(self.folder / gguf_names.TENSOR_INDEX):
+            return None
+        from moe_jax.checkpoint.reading.gguf.folder import Gguf
+
+        layers = self.stored_layers + min(self.draft_layers, 1)
+        return Gguf(self.folder, self.family, self.family.read_config(Fields(self.fields)), layers)
 
     @property
     def stored_layers(self) -> int:
@@ -71,45 +84,71 @@ class Source:
         return (*self.family.skipped, *self.family.layer_prefixes(layers))
 
 
+class _Found(NamedTuple):
+    """What a model's name stands for. `path` is a `config.json`, a preset or a GGUF file."""
+
+    path: Path
+    folder: Path | None = None
+    hub_id: str | None = None
+    commit: str | None = None
+    is_preset: bool = False
+
+
+def _find(name: SourceName, revision: str | None) -> _Found:
+    text = os.fspath(name)
+    path, preset = Path(os.path.expanduser(text)), presets().get(text.lower().replace("_", "-"))
+    place, quantisation = text.rsplit(":", 1) if ":" in text and not os.path.exists(path) else (text, None)
+    if place and os.path.isdir(folder := Path(os.path.expanduser(place))):
+        files = gguf_names.files_in(folder)
+        if quantisation is not None or gguf_names.has_only_gguf(files):
+            return _Found(folder / gguf_names.choose(files, quantisation, place))
+        return _Found(folder / "config.json", folder.absolute())
+    if text.endswith(".json") or os.path.isfile(path) or (quantisation is None and gguf_names.is_gguf(path)):
+        return _Found(path, path.parent.absolute() if path.name == "config.json" else None)
+    if preset:
+        return _Found(preset, is_preset=True)
+    if isinstance(name, str) and place.count("/") == 1 and not place.startswith((".", "/", "~")):
+        snapshot, gguf = hub.open_snapshot(place, revision, quantisation)
+        return _Found(snapshot / (gguf or "config.json"), snapshot, text, snapshot.name)
+    raise MoEJaxError(
+        f"Unknown model {text!r}: it is not a folder, a GGUF file, a hub id such as "
+        f"'ibm-granite/granite-3.1-1b-a400m-instruct', or a preset. {suggest(text, presets())}"
+    )
+
+
 def open_source(name: SourceName, num_layers: int | None = None, revision: str | None = None) -> Source:
-    """Read the config of `name`: a folder or a config file if one exists, else a preset, else a hub id."""
+    """Read the config of `name`: a folder, a GGUF or a config file if one exists, else a preset, else a hub id."""
     if not isinstance(name, str | os.PathLike):
         raise MoEJaxError(f"A model is named by a folder or a hub id, not by a {type(name).__name__}.")
-    text, hub_id = os.fspath(name), None
-    path, preset = Path(os.path.expanduser(text)), presets().get(text.lower().replace("_", "-"))
-    folder: Path | None
-    if text and os.path.isdir(path):
-        folder, path = path.absolute(), path / "config.json"
-    elif text.endswith(".json") or os.path.isfile(path):
-        folder = path.parent.absolute() if path.name == "config.json" else None
-    elif preset:
-        folder, path = None, preset
-    elif isinstance(name, str) and text.count("/") == 1 and not text.startswith((".", "/", "~")):
-        folder, hub_id = hub.open_snapshot(text, revision), text
-        path = folder / "config.json"
-    else:
-        raise MoEJaxError(
-            f"Unknown model {text!r}: it is not a folder, a hub id such as "
-            f"'ibm-granite/granite-3.1-1b-a400m-instruct', or a preset. {suggest(text, presets())}"
-        )
-    commit = folder.name if hub_id and folder else None
+    path, folder, hub_id, commit, is_preset = _find(name, revision)
     if revision is not None and commit is None:
-        raise MoEJaxError(f"revision = {revision!r} is only for a hub id, and {text!r} is not one. Leave it out.")
-    if path == preset:
+        raise MoEJaxError(
+            f"revision = {revision!r} is only for a hub id, and {os.fspath(name)!r} is not one. Leave it out."
+        )
+    if is_preset:
         content = read_yaml(path)
         hub_id, fields = content["hub_id"], Fields(content["config"])
+    elif gguf_names.is_gguf(path):
+        from moe_jax.checkpoint.reading.gguf.folder import folder_for
+
+        folder = folder_for(path)
+        fields = Fields(read_json(folder / "config.json"))
     else:
         fields = Fields(read_json(path))
     with blaming(path):
         fields, family, config = _read(fields)
     config = _first_layers(config, num_layers)
+    source = Source(folder, hub_id, fields, family, config, None, commit)
+    if gguf := source.gguf():
+        gguf.report_widening()
+        return dataclasses.replace(source, format=gguf.format(config.num_layers, source.stored_layers))
     with blaming(path):
         format = declared_format(fields, family, config.num_layers)
     if format is None and folder is not None and os.path.lexists(path := folder / hub.QUANT_CONFIG):
         settings = Fields(read_json(path))
         with blaming(path):
             format = modelopt_format(settings, fields, family, config.num_layers)
-    return Source(folder, hub_id, fields, family, config, format, commit)
+    return dataclasses.replace(source, format=format)
 
 
 def source_of_fields(fields: Mapping[str, Any], folder: Path | None = None, num_layers: int | None = None) -> Source:

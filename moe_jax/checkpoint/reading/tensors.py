@@ -1,5 +1,6 @@
-"""A checkpoint's safetensors files, as memory-mapped arrays: reading a slice reads only that slice."""
+"""A checkpoint's tensors, as memory-mapped arrays: reading a slice reads only that slice."""
 
+import functools
 import hashlib
 import json
 import mmap
@@ -7,7 +8,7 @@ import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,9 @@ from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.checkpoint.reading.views import View
 from moe_jax.errors import MoEJaxError
+
+if TYPE_CHECKING:
+    from moe_jax.checkpoint.reading.gguf.folder import Gguf
 
 FLOATS = ["BF16", "F16", "F32", "F64"]
 _DTYPES: dict[str, Any] = {
@@ -59,6 +63,8 @@ def _left_unread(source: Source) -> tuple[str, ...]:
 def _open_files(source: Source, is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
     """All the tensors of the files that hold a wanted one."""
     folder = source.weights_folder()
+    if gguf := source.gguf():
+        return _tensors_in(gguf)
     names = hub.weight_files(folder, is_wanted)
     if source.hub_id:
         hub.fetch(source.hub_id, folder, names)
@@ -73,6 +79,16 @@ def _open_files(source: Source, is_wanted: Callable[[str], bool]) -> dict[str, T
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise MoEJaxError(f"Tensor {tensor.name} is in two files of {folder}; the second is {name}.")
     return tensors
+
+
+def _tensors_in(gguf: "Gguf") -> dict[str, Tensor]:
+    """A GGUF's tensors, under the names and in the shapes of its family's checkpoints."""
+    return {
+        name: Tensor(
+            name, "GGUF", shape, weight.data[0], gguf.files[weight.part], functools.partial(list, weight.matrices)
+        )
+        for name, shape, weight in gguf.tensors()
+    }
 
 
 def read_file(path: Path) -> list[Tensor]:
