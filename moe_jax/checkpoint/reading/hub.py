@@ -106,7 +106,7 @@ def _asking_the_hub(hub_id: str) -> Iterator[None]:
 def open_snapshot(hub_id: str, revision: str | None, quantisation: str | None = None) -> tuple[Path, str | None]:
     """The cache's folder for a revision, whose name is the commit, and the name of the GGUF in it if the model is one.
 
-    The folder has the model's small files, or else all the parts of the GGUF.
+    The folder has the model's small files. No weights are downloaded, and so no GGUF.
     """
     from huggingface_hub import constants, model_info
 
@@ -119,7 +119,7 @@ def open_snapshot(hub_id: str, revision: str | None, quantisation: str | None = 
         if quantisation is None and not gguf_names.has_only_gguf(files):
             return _download_small_files(hub_id, revision), None
         name = gguf_names.choose(files, quantisation, hub_id)
-        return _download(hub_id, revision, [glob.escape(part) for part in gguf_names.parts_of(name)]), name
+        return _download(hub_id, revision, [".gitattributes"]), name  # Any download makes the folder.
     except _HubError as error:
         if (cached := _cached_model(hub_id, revision, quantisation)) is None:
             raise
@@ -132,6 +132,33 @@ def fetch(hub_id: str, folder: Path, names: Sequence[str]) -> None:
     """Download those of the files that a snapshot lacks."""
     if missing := [name for name in names if not (folder / name).exists()]:
         _download(hub_id, folder.name, [glob.escape(name) for name in missing])
+
+
+class RemoteFile:
+    """A file of a hub model's commit, of which parts are read without downloading the rest."""
+
+    def __init__(self, hub_id: str, commit: str, name: str) -> None:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        self.hub_id, self.name = hub_id, name
+        with _asking_the_hub(hub_id):
+            self._url = hf_hub_url(hub_id, name, revision=commit)
+            self.size = int(get_hf_file_metadata(self._url).size)
+
+    def read(self, start: int, end: int) -> bytes:
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import build_hf_headers
+
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        options = {"headers": headers, "follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        with _asking_the_hub(self.hub_id), get_session().stream("GET", self._url, **options) as response:
+            response.raise_for_status()
+            data, position = bytearray(), start if response.status_code == 206 else 0  # A mirror may ignore the range.
+            for piece in response.iter_bytes():
+                data += piece[max(start - position, 0) : end - position]
+                if (position := position + len(piece)) >= end:
+                    return bytes(data)
+            raise OSError(f"{self.name} ends at byte {position:,}")
 
 
 def _download(hub_id: str, revision: str | None, patterns: list[str], ignore: str | None = None) -> Path:

@@ -22,7 +22,7 @@ from moe_jax.models.families import Family
 from moe_jax.models.families.family import Fields
 
 if TYPE_CHECKING:  # The gguf package is imported only when such a file is opened.
-    from moe_jax.checkpoint.reading.gguf.folder import Gguf
+    from moe_jax.checkpoint.reading.gguf.checkpoint import Gguf
 
 type SourceName = str | os.PathLike[str]
 
@@ -57,7 +57,7 @@ class Source:
         """The GGUF that holds the weights, if one does."""
         if self.folder is None or not os.path.exists(self.folder / gguf_names.TENSOR_INDEX):
             return None
-        from moe_jax.checkpoint.reading.gguf.folder import Gguf
+        from moe_jax.checkpoint.reading.gguf.checkpoint import Gguf
 
         layers = self.stored_layers + min(self.draft_layers, 1)
         return Gguf(self.folder, self.family, self.family.read_config(Fields(self.fields)), layers)
@@ -129,9 +129,12 @@ def open_source(name: SourceName, num_layers: int | None = None, revision: str |
         content = read_yaml(path)
         hub_id, fields = content["hub_id"], Fields(content["config"])
     elif gguf_names.is_gguf(path):
-        from moe_jax.checkpoint.reading.gguf.folder import folder_for
+        from moe_jax.checkpoint.reading.gguf.folder import folder_for, folder_for_hub
 
-        folder = folder_for(path)
+        if hub_id and folder:
+            folder = folder_for_hub(hub_id.partition(":")[0], folder, path.relative_to(folder).as_posix())
+        else:
+            folder = folder_for(path)
         fields = Fields(read_json(folder / "config.json"))
     else:
         fields = Fields(read_json(path))

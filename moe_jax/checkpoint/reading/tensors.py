@@ -20,7 +20,7 @@ from moe_jax.checkpoint.reading.views import View
 from moe_jax.errors import MoEJaxError
 
 if TYPE_CHECKING:
-    from moe_jax.checkpoint.reading.gguf.folder import Gguf
+    from moe_jax.checkpoint.reading.gguf.checkpoint import Gguf
 
 FLOATS = ["BF16", "F16", "F32", "F64"]
 _DTYPES: dict[str, Any] = {
@@ -83,11 +83,12 @@ def _open_files(source: Source, is_wanted: Callable[[str], bool]) -> dict[str, T
 
 def _tensors_in(gguf: "Gguf") -> dict[str, Tensor]:
     """A GGUF's tensors, under the names and in the shapes of its family's checkpoints."""
+    files = gguf.open()
     return {
         name: Tensor(
-            name, "GGUF", shape, weight.data[0], gguf.files[weight.part], functools.partial(list, weight.matrices)
+            name, "GGUF", shape, weight.data[0], files[weight.part], functools.partial(list, weight.matrices)
         )
-        for name, shape, weight in gguf.tensors()
+        for name, shape, weight in gguf.tensors(files)
     }
 
 

@@ -160,5 +160,7 @@ def convert(kind: str, rows: np.ndarray, overall_scale: float = 1) -> np.ndarray
         codes, scales, offsets = unpack(rows.reshape(-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]))
         scales, others = by_row(scales), {} if offsets is None else {"offsets": by_row(offsets)}
     if FORMATS[storage.format].has_overall_scale:
+        if not 0 <= overall_scale <= 1e30:
+            raise MoEJaxError(f"Its overall scale is {overall_scale:g}, so it is damaged. Download it again.")
         others["overall_scale"] = np.full((1, 1), overall_scale, np.float32)
     return pack_codes(codes.reshape(len(rows), -1), scales, storage.format, storage.block, **others)

@@ -123,7 +123,7 @@ def config_of(header: Header, rope_factors: np.ndarray | None) -> Config:
         "dtype": "float32" if {entry.type for entry in model.tensors.values()} == {"F32"} else "bfloat16",
         "vocab_size": table.shape[0],
         "hidden_size": hidden,
-        "intermediate_size": model.count("feed_forward_length", model.get("expert_feed_forward_length")),
+        "intermediate_size": model.get("feed_forward_length") or model.count("expert_feed_forward_length"),
         "num_hidden_layers": len(model.layers),
         "num_attention_heads": heads,
         "num_key_value_heads": model.count("attention.head_count_kv", heads),

@@ -5,66 +5,80 @@ is a digest of all that went into it, so it is never changed, and a file that is
 """
 
 import atexit
-import collections
 import contextlib
 import functools
 import hashlib
 import json
-import logging
-import math
-import mmap
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from moe_jax.checkpoint.packing import FormatMap
-from moe_jax.checkpoint.reading.gguf import blocks
+from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.gguf.config import architecture_of, config_of
-from moe_jax.checkpoint.reading.gguf.header import Entry, check_header, map_file, read_header
-from moe_jax.checkpoint.reading.gguf.matrices import Fused
+from moe_jax.checkpoint.reading.gguf.header import check_header, read_header
 from moe_jax.checkpoint.reading.gguf.names import TENSOR_INDEX, parts_of
+from moe_jax.checkpoint.reading.gguf.parts import HubPart, Part
 from moe_jax.checkpoint.reading.gguf.vocabulary import tokenizer_files
-from moe_jax.checkpoint.reading.gguf.weights import Weight, Weights, read_weights
-from moe_jax.checkpoint.reading.views import Converted
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import blaming, cache_folder, read_json, writing
-from moe_jax.models.config import ModelConfig
-from moe_jax.models.families import Family
-
-logger = logging.getLogger(__name__)
 
 
 def folder_for(path: Path) -> Path:
     """The folder that stands for this GGUF, or for the one that it is a part of."""
     paths = [Path(name) for name in parts_of(str(path.absolute()))]
-    if os.path.exists(path) and (missing := [part for part in paths if not os.path.exists(part)]):
+    if os.path.exists(path) and (missing := [one for one in paths if not os.path.exists(one)]):
         raise MoEJaxError(f"{missing[0]} is missing. All {len(paths)} parts of a split GGUF must be in one folder.")
-    digest, files, stamps = hashlib.sha256(_own_code()), [], []
-    for part in paths:
-        file, status = map_file(part)
-        with blaming(part):
-            digest.update(file[: check_header(file)])
-        files.append(file)
-        stamps.append([str(part), status.st_size, status.st_mtime_ns])
-    digest.update(json.dumps(stamps).encode())
-    name = digest.hexdigest()[:32]
+    parts = [Part(one) for one in paths]
+    index = {"parts": [[part.name, *part.stamp] for part in parts]}
+    return _cached(index, _digest_of_headers(parts), lambda: _describe(parts, index))
+
+
+def folder_for_hub(hub_id: str, snapshot: Path, name: str) -> Path:
+    """As `folder_for`, for the GGUF of this `name` in a hub model's snapshot. No weights are downloaded."""
+    names = parts_of(name)
+    index = {"hub_id": hub_id, "snapshot": str(snapshot), "names": names}
+
+    def describe() -> dict[str, str]:
+        with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as scratch:
+            parts = [
+                Part(snapshot / one)
+                if os.path.exists(snapshot / one)
+                else HubPart(Path(scratch, str(number)), hub.RemoteFile(hub_id, snapshot.name, one))
+                for number, one in enumerate(names)
+            ]
+            _digest_of_headers(parts)
+            sizes = [[str(snapshot / one), len(part.file)] for one, part in zip(names, parts, strict=True)]
+            return _describe(parts, index | {"parts": sizes})
+
+    return _cached(index, "", describe)  # A commit's files never change.
+
+
+def _digest_of_headers(parts: list[Part]) -> str:
+    """Check each header, and hash them."""
+    digest = hashlib.sha256()
+    for part in parts:
+        with blaming(part.name):
+            digest.update(part.file[: check_header(part)])
+    return digest.hexdigest()
+
+
+def _cached(index: dict[str, Any], headers: str, describe: Callable[[], dict[str, str]]) -> Path:
+    own_code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    name = hashlib.sha256(own_code + json.dumps([index, headers]).encode()).hexdigest()[:32]
     if _is_whole(folder := cache_folder() / "gguf" / name):
         return folder
-    texts = _describe(paths, files, stamps)
+    texts = describe()
     try:
         return _publish(folder, texts)
     except OSError:  # The cache is read-only or full.
         with writing(tempfile.gettempdir()):
             return _publish(_temporary_cache() / name, texts)
-
-
-def _own_code() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
 @functools.cache
@@ -74,15 +88,15 @@ def _temporary_cache() -> Path:
     return Path(folder)
 
 
-def _describe(paths: list[Path], files: list[mmap.mmap], stamps: list[list[object]]) -> dict[str, str]:
-    """The text of each of the folder's files."""
-    header, factors = read_header(paths), None
-    with blaming(paths[0]):
-        index = {"architecture": architecture_of(header), "parts": stamps, "tensors": header.tensors}
+def _describe(parts: list[Part], index: dict[str, Any]) -> dict[str, str]:
+    """The text of each of the folder's files. `index` says where the parts are."""
+    header, factors = read_header(parts), None
+    with blaming(parts[0].name):
+        index = index | {"architecture": architecture_of(header), "tensors": header.tensors}
         if entry := header.tensors.get("rope_freqs.weight"):
             if entry.type != "F32" or entry.size > 2**16:
                 raise MoEJaxError("Tensor rope_freqs.weight must be a short vector of float32, so the file is damaged.")
-            factors = np.frombuffer(files[entry.part][entry.start : entry.start + entry.size], np.float32)
+            factors = np.frombuffer(parts[entry.part].read(entry.start, entry.start + entry.size), np.float32)
         config = config_of(header, factors)
         texts, special_ids = tokenizer_files(header.metadata, config["vocab_size"])
     texts["config.json"] = json.dumps(config | special_ids, indent=1)
@@ -109,74 +123,3 @@ def _publish(folder: Path, texts: dict[str, str]) -> Path:
     finally:
         draft.unlink(missing_ok=True)
     return folder
-
-
-class Gguf:
-    """The GGUF that a folder stands for, mapped into memory, with its weights for so many `layers`."""
-
-    def __init__(self, folder: Path, family: Family, config: ModelConfig, layers: int) -> None:
-        index = read_json(folder / TENSOR_INDEX)
-        self._family, self._config, self.files = family, config, list[mmap.mmap]()
-        for name, *stamp in index["parts"]:
-            file, status = map_file(Path(name))
-            if [status.st_size, status.st_mtime_ns] != stamp:
-                raise MoEJaxError(f"{name} has changed since it was opened. Load it again.")
-            self.files.append(file)
-        self.path = Path(index["parts"][0][0])
-        self._entries = {name: Entry._make([*own[:-1], tuple(own[-1])]) for name, own in index["tensors"].items()}
-        parts = [np.frombuffer(file, np.uint8) for file in self.files]
-        with blaming(self.path):
-            self._weights: Weights = read_weights(index["architecture"], self._entries, parts, config, layers)
-
-    def format(self, num_layers: int, draft_layer: int) -> FormatMap | None:
-        """How each weight is packed, or None if none is. `draft_layer` is the file's number for its MTP layer."""
-        by_layer = collections.defaultdict(set)
-        for path, weight in self._weights.items():
-            if (storage := weight.matrices[0].storage).block:
-                _, layer, inside = path.split(".", 2) if path.startswith("layers.") else ("", "", path)
-                by_layer[layer].add((inside, storage))
-        if not by_layer:
-            return None
-        sizes = collections.Counter[str]()
-        for entry in self._entries.values():
-            sizes[entry.type] += entry.size if blocks.TYPES[entry.type].unpack else 0
-        name = f"GGUF {'+'.join(kind for kind, size in sizes.most_common() if size)}"
-        layers = tuple(frozenset(by_layer[str(layer)]) for layer in (*range(num_layers), draft_layer))
-        return FormatMap(name, layers, frozenset(by_layer[""]))
-
-    def report_widening(self) -> None:
-        """Log the memory that is taken by the types that have no storage of their own size."""
-        if narrow := [entry for entry in self._entries.values() if entry.type in blocks.WIDENED]:
-            held = sum(math.prod(entry.shape) * blocks.TYPES[entry.type].storage.bits / 8 for entry in narrow)
-            logger.warning(
-                "%s: the tensors in %s are widened without loss, and take %s MB of memory for their %s MB in the file.",
-                self.path.name,
-                ", ".join(sorted({entry.type for entry in narrow})),
-                f"{held / 1e6:,.1f}",
-                f"{sum(entry.size for entry in narrow) / 1e6:,.1f}",
-            )
-
-    def tensors(self) -> Iterator[tuple[str, tuple[int, ...], Weight]]:
-        """The tensors that the family's checkpoints have, each with its name and shape."""
-        halves = collections.defaultdict[str, dict[str, Weight]](dict)
-        for path, weight in self._weights.items():
-            with blaming(f"{self.path}: Tensor {weight.name} is no part of this model"):
-                place = self._family.places(path, self._config)[0]
-            matrices = weight.matrices
-            if place.part:
-                halves[place.name][place.part] = weight
-            elif "{expert}" in place.name:
-                for expert, (matrix, data) in enumerate(zip(matrices, weight.data, strict=True)):
-                    own = weight._replace(matrices=[matrix], data=[data])
-                    yield place.name.replace("{expert}", str(expert)), matrix.shape, own
-            else:
-                yield place.name, (len(matrices),) * (".moe.experts." in path) + matrices[0].shape, weight
-        for name, both in halves.items():
-            first, *others = both.values()
-            if len(others) != 1 or first.matrices[0].shape != others[0].matrices[0].shape:
-                raise MoEJaxError(
-                    f"{self.path}: Tensor {first.name} needs its other half, gate or up, of the same shape."
-                )
-            pairs = zip(first.matrices, others[0].matrices, strict=True)
-            fused: list[Converted] = [Fused.of(dict(zip(both, pair, strict=True))) for pair in pairs]
-            yield name, (len(fused), *fused[0].shape), first._replace(matrices=fused)

@@ -5,8 +5,6 @@ The `gguf` package's reader believes every count and length, so `check_header` w
 
 import itertools
 import math
-import mmap
-import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +15,7 @@ import numpy as np
 
 from moe_jax.checkpoint.reading.gguf.blocks import TYPES
 from moe_jax.checkpoint.reading.gguf.names import MAGIC
+from moe_jax.checkpoint.reading.gguf.parts import Part
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import blaming, reading
 from moe_jax.models.families.family import Fields
@@ -41,20 +40,11 @@ class Header(NamedTuple):
     tensors: dict[str, Entry]
 
 
-def map_file(path: Path) -> tuple[mmap.mmap, os.stat_result]:
-    if not os.path.exists(path):
-        raise MoEJaxError(f"{path} does not exist.")
-    if not path.is_file():  # Opening a pipe would wait for ever.
-        raise MoEJaxError(f"{path} must be a GGUF file, not a folder or a pipe.")
-    with reading(path), open(path, "rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise MoEJaxError(f"{path} is not a GGUF file: it does not start with 'GGUF'. Download it again.")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), os.fstat(file.fileno())
-
-
-def check_header(file: mmap.mmap) -> int:
+def check_header(part: Part) -> int:
     """Refuse a header whose counts, lengths or tensors go beyond the file. Returns its length in bytes."""
-    walk = _Walk(file)
+    walk = _Walk(part)
+    if walk.text(len(MAGIC)) != MAGIC:
+        raise MoEJaxError("This is not a GGUF file: it does not start with 'GGUF'. Download it again.")
     version, tensors, keys = walk.numbers("IQQ")
     if version not in gguf.READER_SUPPORTED_VERSIONS:
         kind = f"version {version}" if version & 0xFFFF else "big-endian"
@@ -67,7 +57,7 @@ def check_header(file: mmap.mmap) -> int:
     for (_, end, name), (start, _, other) in itertools.pairwise(extents):
         if end > start:
             raise MoEJaxError(f"Tensors {name} and {other} overlap, so the file is damaged. Download it again.")
-    if extents and (missing := walk.position + extents[-1][1] - len(file)) > 0:
+    if extents and (missing := walk.position + extents[-1][1] - len(part.file)) > 0:
         raise MoEJaxError(
             f"The file is cut off {missing:,} bytes before tensor {extents[-1][2]} ends. Download it again."
         )
@@ -82,25 +72,29 @@ def _check_limit(count: int, limit: int, things: str) -> None:
 class _Walk:
     """A position in a header, which never passes the end of the file."""
 
-    def __init__(self, file: mmap.mmap) -> None:
-        self._file, self.position, self._values = file, len(MAGIC), 0
+    def __init__(self, part: Part) -> None:
+        self._part, self._file = part, part.file
+        self.position = self._valid = self._values = 0
 
     def _advance(self, size: int) -> int:
         start, self.position = self.position, self.position + size
-        if self.position > len(self._file):
-            raise MoEJaxError(
-                "The header goes past the end of the file, which is cut off or damaged. Download it again."
-            )
-        if self.position > _MOST_BYTES:
+        if self.position > self._valid:
+            if self.position > len(self._file):
+                raise MoEJaxError("The header passes the end of the file, which is cut off or damaged. Download it again.")
             _check_limit(self.position, _MOST_BYTES, "bytes of metadata")
+            self._valid = min(self._part.reach(self.position), _MOST_BYTES)
         return start
 
     def numbers(self, layout: str) -> tuple[int, ...]:
         return struct.unpack_from(f"<{layout}", self._file, self._advance(struct.calcsize(f"<{layout}")))
 
+    def text(self, size: int) -> bytes:
+        """The start of the next `size` bytes."""
+        start = self._advance(size)
+        return self._file[start : start + min(size, 200)]
+
     def name(self) -> str:
-        start = self._advance(*self.numbers("Q"))
-        return self._file[start : min(self.position, start + 200)].decode(errors="replace")
+        return self.text(*self.numbers("Q")).decode(errors="replace")
 
     def skip_value(self, key: str) -> None:
         (kind,), count = self.numbers("I"), 1
@@ -137,27 +131,21 @@ class _Reader(gguf.GGUFReader):
         super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
 
 
-def read_header(paths: Sequence[Path]) -> Header:
+def read_header(parts: Sequence[Part]) -> Header:
     """The metadata of the first part, and the tensors of all. Each has been through `check_header`."""
     metadata, tensors = Fields(), dict[str, Entry]()
-    for part, path in enumerate(paths):
-        with reading(path), blaming(path):
-            own, entries = _read_part(path, part)
-            stated = (
-                own.count("split.no", default=0, minimum=0) + 1,
-                own.count("split.count", default=1, minimum=0) or 1,
-            )
-            if stated != (part + 1, len(paths)):
-                raise MoEJaxError(
-                    f"This is part {stated[0]} of {stated[1]}, so its name must end in -%05d-of-%05d.gguf." % stated
-                )
+    for index, part in enumerate(parts):
+        with reading(part.name), blaming(part.name):
+            own, entries = _read_part(part.path, index)
+            number, count = (own.count(f"split.{key}", default=0, minimum=0) for key in ("no", "count"))
+            if (number, count or 1) != (index, len(parts)):
+                ending = f"-{number + 1:05}-of-{count or 1:05}.gguf"
+                raise MoEJaxError(f"This is part {number + 1} of {count or 1}, so its name must end in {ending}.")
             if repeated := sorted(entries.keys() & tensors.keys()):
                 raise MoEJaxError(f"Tensor {repeated[0]} is in an earlier part too. Use the parts of one model.")
         metadata, tensors = metadata or own, tensors | entries
-    if (count := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
-        raise MoEJaxError(
-            f"{paths[0]} calls for {count} tensors, but its parts hold {len(tensors)}. Download them again."
-        )
+    if (stated := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise MoEJaxError(f"{parts[0].name} calls for {stated} tensors, and its parts hold {len(tensors)}.")
     return Header(metadata, tensors)
 
 

@@ -149,15 +149,12 @@ def _stored(entries: Mapping[str, Entry], parts: list[np.ndarray]) -> Weights:
             shape = (1, math.prod(shape))
         if len(shape) > 2 or count > 2**14 or (len(shape) == 1 and blocks.TYPES[kind].unpack):
             raise MoEJaxError(f"Tensor {name} has shape {entries[name].shape} in {kind}, which no such weight has.")
-        scales = np.ones(count)
-        if (scale := scale_names.get(name, "")) in entries:
-            scales = data[scale].view(np.float32) if entries[scale].type == "F32" else np.empty(0)
-            if len(scales) != count or not ((scales >= 0) & (scales < 1e30)).all():
-                raise MoEJaxError(f"Tensor {scale} must be {count} float32 scales, so the file is damaged.")
-        each = list(data[name].reshape(count, -1))
-        weight = Weight(
-            name, entries[name].part, [_matrix(name, kind, shape, *own) for own in zip(each, scales, strict=True)], each
-        )
+        scale = scale_names.get(name, "")
+        if scale in entries and (entries[scale].type, entries[scale].size) != ("F32", 4 * count):
+            raise MoEJaxError(f"Tensor {scale} must be {count} float32 scales, so the file is damaged.")
+        each, scales = list(data[name].reshape(count, -1)), data.get(scale, np.ones(count, np.float32).view(np.uint8))
+        matrices = [_matrix(name, kind, shape, *own) for own in zip(each, scales.reshape(count, 4), strict=True)]
+        weight = Weight(name, entries[name].part, matrices, each)
         if expert := _ONE_EXPERT.fullmatch(name):
             apart.setdefault(f"{expert[1]}_exps.weight", {})[int(expert[2])] = weight
         else:
@@ -175,10 +172,10 @@ def _stored(entries: Mapping[str, Entry], parts: list[np.ndarray]) -> Weights:
     return found
 
 
-def _matrix(name: str, kind: str, shape: tuple[int, ...], data: np.ndarray, overall_scale: float) -> Converted:
+def _matrix(name: str, kind: str, shape: tuple[int, ...], data: np.ndarray, overall_scale: np.ndarray) -> Converted:
     def read(rows: np.ndarray) -> np.ndarray | Packed:
         with blaming(f"Tensor {name}"):
-            converted = blocks.convert(kind, data.reshape(shape[0], -1)[rows], overall_scale)
+            converted = blocks.convert(kind, data.reshape(shape[0], -1)[rows], overall_scale.view(np.float32).item())
         return converted.reshape(len(rows), *shape[1:]) if isinstance(converted, np.ndarray) else converted
 
     return Converted(shape, blocks.TYPES[kind].storage, read)
