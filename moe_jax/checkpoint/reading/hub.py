@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from moe_jax.checkpoint.reading.gguf import names as gguf_names
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json, read_text
 
@@ -102,18 +103,25 @@ def _asking_the_hub(hub_id: str) -> Iterator[None]:
         raise _HubError(hub_id, error) from None
 
 
-def open_snapshot(hub_id: str, revision: str | None) -> Path:
-    """The cache's folder for a revision, with its small files. The folder's name is the commit."""
+def open_snapshot(hub_id: str, revision: str | None, quantisation: str | None = None) -> tuple[Path, str | None]:
+    """The cache's folder for a revision, whose name is the commit, and the name of the GGUF in it if the model is one.
+
+    The folder has the model's small files. No weights are downloaded, and so no GGUF.
+    """
     from huggingface_hub import constants, model_info
 
     if revision is not None and not (isinstance(revision, str) and revision):
         raise MoEJaxError(f"revision must be a string that names a branch, a tag or a commit, not {revision!r}.")
     try:
         with _asking_the_hub(hub_id):  # A download has no timeout, and would fall back to the cache without a word.
-            model_info(hub_id, revision=revision or "main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        return _download_small_files(hub_id, revision)
+            info = model_info(hub_id, revision=revision or "main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        files = [file.rfilename for file in info.siblings or ()]
+        if quantisation is None and not gguf_names.has_only_gguf(files):
+            return _download_small_files(hub_id, revision), None
+        name = gguf_names.choose(files, quantisation, hub_id)
+        return _download(hub_id, revision, [".gitattributes"]), name  # Any download makes the folder.
     except _HubError as error:
-        if (cached := _cached_snapshot(hub_id, revision)) is None:
+        if (cached := _cached_model(hub_id, revision, quantisation)) is None:
             raise
         if not constants.HF_HUB_OFFLINE:
             logger.warning("Using the cached %s, since the hub did not supply it (%s).", hub_id, error.reason)
@@ -124,6 +132,33 @@ def fetch(hub_id: str, folder: Path, names: Sequence[str]) -> None:
     """Download those of the files that a snapshot lacks."""
     if missing := [name for name in names if not (folder / name).exists()]:
         _download(hub_id, folder.name, [glob.escape(name) for name in missing])
+
+
+class RemoteFile:
+    """A file of a hub model's commit, of which parts are read without downloading the rest."""
+
+    def __init__(self, hub_id: str, commit: str, name: str) -> None:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        self.hub_id, self.name = hub_id, name
+        with _asking_the_hub(hub_id):
+            self._url = hf_hub_url(hub_id, name, revision=commit)
+            self.size = int(get_hf_file_metadata(self._url).size)
+
+    def read(self, start: int, end: int) -> bytes:
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import build_hf_headers
+
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        options = {"headers": headers, "follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        with _asking_the_hub(self.hub_id), get_session().stream("GET", self._url, **options) as response:
+            response.raise_for_status()
+            data, position = bytearray(), start if response.status_code == 206 else 0  # A mirror may ignore the range.
+            for piece in response.iter_bytes():
+                data += piece[max(start - position, 0) : end - position]
+                if (position := position + len(piece)) >= end:
+                    return bytes(data)
+            raise OSError(f"{self.name} ends at byte {position:,}")
 
 
 def _download(hub_id: str, revision: str | None, patterns: list[str], ignore: str | None = None) -> Path:
@@ -146,6 +181,31 @@ def _download_small_files(hub_id: str, revision: str | None) -> Path:
         code, asked = tokenizer_code(folder), code
         if code == asked:
             return folder
+
+
+def _cached_model(hub_id: str, revision: str | None, quantisation: str | None) -> tuple[Path, str | None] | None:
+    """As `open_snapshot`, from the cache alone."""
+    from huggingface_hub import scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
+
+    folder = _cached_snapshot(hub_id, revision) if quantisation is None else None
+    if folder is not None and not gguf_names.has_only_gguf(gguf_names.files_in(folder)):
+        return folder, None
+    try:
+        repos = [repo for repo in scan_cache_dir().repos if (repo.repo_type, repo.repo_id) == ("model", hub_id)]
+    except CacheNotFound:
+        return None
+    # Fetching another quantisation may have moved the branch, away from the snapshot that has this one.
+    snapshots = sorted(
+        (one for repo in repos for one in repo.revisions), key=lambda one: (not one.refs, -one.last_modified)
+    )
+    for one in snapshots:
+        if (revision or "main") in (*one.refs, one.commit_hash) or (revision is None and not one.refs):
+            with contextlib.suppress(MoEJaxError):
+                return one.snapshot_path, gguf_names.choose(
+                    gguf_names.files_in(one.snapshot_path), quantisation, hub_id
+                )
+    return None
 
 
 def _cached_snapshot(hub_id: str, revision: str | None) -> Path | None:
