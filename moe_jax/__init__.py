@@ -16,6 +16,7 @@ _HOMES = {
     "create": "checkpoint.creating",
     "load": "checkpoint.load",
     "perplexity": "evaluation",
+    "quantize": "checkpoint.quantizing",
     "simulate_devices": "sharding",
 }
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from moe_jax import balance, jobs, surgery, train, tune
     from moe_jax.checkpoint.creating import create
     from moe_jax.checkpoint.load import load
+    from moe_jax.checkpoint.quantizing import quantize
     from moe_jax.engine.frontend.async_llm import AsyncLLM
     from moe_jax.engine.frontend.llm import LLM
     from moe_jax.engine.frontend.params import SamplingParams

@@ -62,7 +62,7 @@ def test_a_weight_that_is_not_finite_spoils_only_its_group(format, value):
 def importance_in(folder, documents=DOCUMENTS):
     source, options = open_source(folder), LoadOptions(quantize="int8", calibration=documents, dtype="float32")
     loader = Loader(source, make_runtime(source, options), options)
-    return loader.importance, loader.model
+    return loader.calibrate(), loader.model
 
 
 def test_importance_follows_each_inputs_mean_square():

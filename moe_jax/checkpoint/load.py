@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import mmap
 import os
@@ -119,7 +118,7 @@ class Loader:
         self.model = skeleton(source.config, runtime, format, num_slots)
         placed = first_placement(experts, runtime.layout.ep, num_slots) if source.config.moe_layer_ids else None
         runtime.check_devices()
-        self._samples = calibration_samples(source, options)
+        self._samples, self._importance = calibration_samples(source, options), dict[str, np.ndarray]()
         if random_weights:
             check_room(self.model)
         self._trained = None if options.adapter is None else open_adapter(options.adapter)
@@ -159,7 +158,7 @@ class Loader:
                 site.variable.set_value(shapes[id(site.variable)])
 
     def _fill(self, views: list[tuple[Site, View | list[View]]], progress: bool) -> None:
-        files, importance = {tensor.file for tensor in (self._tensors or {}).values()}, self.importance
+        files, importance = {tensor.file for tensor in (self._tensors or {}).values()}, self.calibrate()
         for site, view in track(views, "Loading weights", progress):
             if (own := importance.get(site.path)) is not None and isinstance(view, list):
                 own = own[self._slot_to_expert]
@@ -167,14 +166,14 @@ class Loader:
             for file in files:  # Drop the mapped pages, which would count towards the process's memory.
                 file.madvise(mmap.MADV_DONTNEED)
 
-    @functools.cached_property
-    def importance(self) -> dict[str, np.ndarray]:
-        """What calibration finds, or nothing. It runs on one device, so that no layout changes it."""
-        if self._samples is None:
-            return {}
-        runtime = dataclasses.replace(self.model.runtime, layout=as_layout(None), activations=None)
-        plain = Loader(self._source, runtime, LoadOptions())
-        return calibration.measure_importance(plain.model, plain.loaded, self._samples, self._options.progress)
+    def calibrate(self) -> dict[str, np.ndarray]:
+        """What any calibration text shows of each weight. It is measured once, on one device whatever the layout."""
+        if self._samples is not None:
+            runtime = dataclasses.replace(self.model.runtime, layout=as_layout(None), activations=None)
+            plain, progress = Loader(self._source, runtime, LoadOptions()), self._options.progress
+            self._importance = calibration.measure_importance(plain.model, plain.loaded, self._samples, progress)
+            self._samples = None
+        return self._importance
 
 
 def calibration_samples(source: Source, options: LoadOptions) -> Samples | None:

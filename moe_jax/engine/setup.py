@@ -8,9 +8,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from moe_jax.checkpoint import memory
-from moe_jax.checkpoint.load import DraftLoader, Loader, LoadOptions, make_runtime, open_adapter, storage_format
+from moe_jax.checkpoint.load import (
+    DraftLoader,
+    Loader,
+    LoadOptions,
+    calibration_samples,
+    make_runtime,
+    open_adapter,
+    storage_format,
+)
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
 from moe_jax.checkpoint.writing.peft import PeftAdapter
@@ -104,6 +113,9 @@ class Setup(NamedTuple):
         adapter = self.loading.adapter
         values["adapter"] = None if adapter is None else open_adapter(adapter).digest()
         values["weights' digest"] = (options["seed"] or None) if options["random_weights"] else fingerprint(self.source)
+        if samples := calibration_samples(self.source, self.loading):
+            digest = hashlib.sha256(np.stack(samples).tobytes()).hexdigest()[:12]
+            values["quantize"] = f"{self.loading.quantize} with the calibration {digest}"
         values["kv_cache.dtype"] = self.config.kv_cache.dtype
         values["use of the draft layer"] = self.config.uses_draft_layer
         return {name: str(value) for name, value in values.items()}
