@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -17,7 +18,7 @@ from moe_jax.checkpoint.skeleton import fill_randomly, place, skeleton
 from moe_jax.moe.weights import packed_shapes
 from moe_jax.quant.packed import FORMATS, Packed, Storage, codes_of, pack_codes, random_packed
 from moe_jax.sharding import Layout, Partition
-from moe_jax.train import add_lora
+from moe_jax.train import Checkpoints, add_lora
 from tests import oracle
 from tests.helpers import GRANITE, STORAGES, assert_close, assign, expected, extra, variables
 
@@ -106,3 +107,27 @@ def test_each_rank_converts_only_its_rows_and_gets_their_values(name, dims, monk
         oracle.unpack(weight) if isinstance(weight, Packed) else weight, np.pad(wanted, [(0, 1), (0, 0)]), 1e-7
     )
     assert sorted(asked) == sorted([*range(7)] * (1 if dims[0] else 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tep2", extra("single")])
+def test_a_step_that_trained_a_table_which_is_now_packed_opens_whole(layout, tmp_path):
+    """Release 0.2.0 expanded a head or embeddings that were stored packed, so a run with no LoRA trained them."""
+    old, new = packed_model("gguf", layout), packed_model("gguf", layout)
+    values = oracle.unpack(old.embedding.weight.get_value())
+    old.embedding = moe_jax.load(GRANITE, num_layers=1, dtype="float32", layout=layout).embedding
+    assign(old.embedding.weight, 2 * values)
+
+    def optimizer_of(model):
+        return nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, old, optimizer_of(old))
+        with pytest.raises(moe_jax.MoEJaxError, match=r"trained embedding.weight.*Call restore\(model\) before"):
+            checkpoints.restore(new, optimizer_of(new))
+        checkpoints.expand_trained_tables(new)
+        assert_close(new.embedding.weight[...], values, 1e-7)
+        checkpoints.restore(new := packed_model("gguf", layout))
+        checkpoints.restore(new, optimizer_of(new))
+    assert new.embedding.weight[...].sharding.is_equivalent_to(old.embedding.weight[...].sharding, 2)
+    assert_close(new.embedding.weight[:259], 2 * values[:259], 1e-7)

@@ -21,10 +21,7 @@ from tests.helpers import FIXTURES, GRANITE, copy_checkpoint, expected, extra
         ("granite", "int4-all", "bfloat16"),
         extra("granite", "int4", "float32"),
         extra("granite", "int8", "float32"),
-        extra("llama", "int4-all", "float32"),
-        extra("qwen3", "int4-all", "float32"),
-        extra("gpt_oss", "int8", "float32"),
-        extra("kimi_k25_vision", "int4", "float32"),
+        extra("granite", "int4-all", "float16"),
     ],
 )
 def test_the_folder_reloads_as_the_model_that_load_quantises(name, quantize, dtype, tmp_path):

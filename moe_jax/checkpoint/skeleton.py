@@ -16,9 +16,9 @@ from moe_jax.models.layers import MLP
 from moe_jax.moe.layer import MoE, slots_of
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.weights import Kind, ShapesOnly, for_each_expert, packed_shapes, variables_in
+from moe_jax.moe.weights import Kind, ShapesOnly, for_each_expert, packed_shapes, sharding_metadata, variables_in
 from moe_jax.progress import track
-from moe_jax.quant.packed import Matrix, Packed, Storage, random_packed
+from moe_jax.quant.packed import Matrix, Packed, Storage, expand, random_packed
 from moe_jax.quant.quantize import QUANTIZERS
 from moe_jax.sharding import hosts
 
@@ -49,6 +49,15 @@ class Site(NamedTuple):
         if storage.reordered and inputs not in (None, "stored") and runtime.partition.size(inputs) > 1:
             return  # A rank's inputs would be scattered over all the groups.
         setattr(self.module, self.name, packed_shapes(self.path, self.variable, runtime.partition, storage))
+
+    def expand(self, runtime: Runtime) -> None:
+        """Make a packed matrix a trainable one with the same values."""
+        dims, partition = self.variable.dims, runtime.partition
+        values = partition.automatic(lambda weight: expand(weight, runtime.param_dtype), partition.spec(*dims))
+        held = nnx.Param(
+            jax.jit(values)(self.variable.get_value()), kind=self.kind, **sharding_metadata(partition, dims)
+        )
+        setattr(self.module, self.name, held)
 
 
 def sites(model: nnx.Module) -> Iterator[Site]:

@@ -80,7 +80,7 @@ def finetune(
         hosts.require_same({"the last step": done})
         hosts.on_first(lambda: _check_run_folder(config, checkpoints, log, done))
         show_data(data)
-        trainer = _make_trainer(source, config, options)
+        trainer = _make_trainer(source, config, options, checkpoints if last else None)
         _show_weights(trainer)
         if last:
             checkpoints.restore(trainer.model, trainer.optimizer)
@@ -149,9 +149,13 @@ def _check_run_folder(config: FinetuneConfig, checkpoints: Checkpoints, log: Los
     log.rows_until(done)
 
 
-def _make_trainer(source: SourceName, config: FinetuneConfig, options: dict[str, Any]) -> Trainer:
+def _make_trainer(
+    source: SourceName, config: FinetuneConfig, options: dict[str, Any], resumed: Checkpoints | None
+) -> Trainer:
     wide: dict[str, Any] = {} if config.lora_rank else {"param_dtype": "float32"}  # 16 bits lose small updates.
     model = load(source, **wide | options)
+    if resumed:
+        resumed.expand_trained_tables(model)
     if config.lora_rank:
         add_lora(model, config.lora_rank, targets=config.lora_targets, seed=config.seed)
     peak = peak_rate(config.learning_rate, config.lora_rank)

@@ -21,6 +21,7 @@ import numpy as np
 from flax import nnx
 
 from moe_jax.checkpoint.copying import first_rows, take_rows, vocabulary_rows
+from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError, check_count, uninterrupted
 from moe_jax.files import PathName, as_path, blaming, make_folder, read_json, writing
 from moe_jax.models.block import moe_in
@@ -186,6 +187,13 @@ class Checkpoints:
         If it fails, the model and the optimiser are as they were.
         """
         _check_types(model, optimizer)
+        if optimizer is None:
+            self.expand_trained_tables(model, step)
+        elif tables := self._packed_but_trained(model, step):
+            raise MoEJaxError(
+                f"{self.folder} has trained {tables[0].path}, which this model holds packed. Call restore(model) "
+                "before you make the optimiser, and then restore both."
+            )
         meta, values = self._read(step, lambda step: self._fetch(step, model, optimizer))
         with uninterrupted():
             if meta["lora"] and isinstance(model, Model) and model.lora is None:
@@ -201,6 +209,16 @@ class Checkpoints:
         if meta["lora"] and any(meta.get(name, digest) != digest for name, digest in base.items()):
             self._warn_of_base()
         return meta["extra"]
+
+    def expand_trained_tables(self, model: nnx.Module, step: int | None = None) -> None:
+        """Make trainable a packed head or embedding that the step has trained, as those of release 0.2.0 may have."""
+        for site in self._packed_but_trained(model, step):
+            site.expand(site.module.runtime)  # type: ignore[attr-defined]
+
+    def _packed_but_trained(self, model: nnx.Module, step: int | None) -> list[Site]:
+        tables = (site for site in sites(model) if site.kind in ("head", "embedding"))
+        packed = [site for site in tables if isinstance(site.variable, PackedWeight)]
+        return [site for site in packed if f"model.{site.path}" in self._read(step, self._meta)["shapes"]]
 
     def check_base_by_fingerprint(self, fingerprint: Callable[[], str | None]) -> None:
         """Warn of other base weights, for a step whose `meta` has no `base`, but a digest among its settings."""
