@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from moe_jax.checkpoint.copying import first_rows
+from moe_jax.checkpoint.reading.gguf.names import TENSOR_INDEX
 from moe_jax.checkpoint.reading.shards import read_weight
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, read_file
 from moe_jax.checkpoint.reading.views import rows_of_part
@@ -274,6 +275,8 @@ def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, 
     assert model.lora is not None
     rank, alpha, _ = model.lora
     hub_id, folder = model.origin and model.origin.hub_id, None if model.config_json else model.folder
+    if folder and (folder / TENSOR_INDEX).exists():  # PEFT cannot load a GGUF as the base.
+        hub_id = folder = None
     return {
         "base_model_name_or_path": hub_id or (folder and str(folder)),
         "revision": folder.name if hub_id and folder else None,  # The hub's cache names a snapshot by its commit.
