@@ -70,14 +70,18 @@ def write_source(name, folder, *, patterned):
     files = [own / "model.safetensors", *own.glob("draft_layer.safetensors")]
     tensors = {tensor.name: tensor.array() for path in files for tensor in read_file(path)}
     if case.dense:
-        tensors = {key.replace("experts.0.", ""): x for key, x in tensors.items() if ".mlp." not in key or "experts.0." in key}
+        tensors = {
+            key.replace("experts.0.", ""): x for key, x in tensors.items() if ".mlp." not in key or "experts.0." in key
+        }
     if case.checkpoint == "qwen3_next":  # llama.cpp gives every layer experts.
         tensors = {key: x for key, x in tensors.items() if ".0.mlp." not in key}
         tensors |= {key.replace(".1.mlp.", ".0.mlp."): x for key, x in tensors.items() if ".1.mlp." in key}
     folder.mkdir(parents=True)
     values = {key: pattern(key, x) if patterned else x for key, x in tensors.items()}
     safetensors.numpy.save_file(values, folder / "model.safetensors")
-    config = json.loads((own / "config.json").read_text()) | (case.changes or {}) | {"architectures": [case.architecture]}
+    config = (
+        json.loads((own / "config.json").read_text()) | (case.changes or {}) | {"architectures": [case.architecture]}
+    )
     config.pop("mlp_only_layers", None)
     if case.checkpoint == "kimi_k2":  # transformers has no class for its defaults.
         config |= {"norm_topk_prob": True, "scoring_func": "sigmoid"}

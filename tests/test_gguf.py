@@ -61,7 +61,9 @@ def test_a_scale_that_float16_cannot_hold_is_refused(kind, scale):
 def weights_of(module):
     values = {site.path: jax.device_get(site.variable.get_value()) for site in sites(module)}
     return {
-        path: np.stack([values_of_view(one[i]) for i in range(len(one))]) if len(one.shape) == 3 else values_of_view(one)
+        path: np.stack([values_of_view(one[i]) for i in range(len(one))])
+        if len(one.shape) == 3
+        else values_of_view(one)
         for path, one in values.items()
     }
 
@@ -70,7 +72,9 @@ def assert_same_weights(actual, wanted, tolerance=1e-6):
     actual, wanted = weights_of(actual), weights_of(wanted)
     assert actual.keys() == wanted.keys()
     for path, values in wanted.items():
-        np.testing.assert_allclose(actual[path], values, rtol=0, atol=tolerance * max(1, np.abs(values).max()), err_msg=path)
+        np.testing.assert_allclose(
+            actual[path], values, rtol=0, atol=tolerance * max(1, np.abs(values).max()), err_msg=path
+        )
 
 
 def load(path, **options):
@@ -80,7 +84,9 @@ def load(path, **options):
 QUICK = ("granite", "gpt_oss_mxfp4", "deepseek_v2", "qwen3_5")
 
 
-@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES])
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
 def test_a_converted_family_has_its_sources_config_and_weights(name, tmp_path):
     path, folder = converted(name, tmp_path), write_source(name, tmp_path / "source", patterned=True)
     model, source = load(path), load(folder)
@@ -88,7 +94,9 @@ def test_a_converted_family_has_its_sources_config_and_weights(name, tmp_path):
     assert model.config == source.config
     assert_same_weights(model, source)
     if name == "glm_5":
-        assert_same_weights(DraftLoader(open_source(model.folder), model).read(), DraftLoader(open_source(folder), source).read())
+        assert_same_weights(
+            DraftLoader(open_source(model.folder), model).read(), DraftLoader(open_source(folder), source).read()
+        )
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +137,17 @@ def quantised(name, folder, kinds):
     metadata, tensors = read(converted(name, folder))
     prefix = metadata["general.architecture"]
     keys, sides = {
-        "granite": ({"embedding_length": 256, "feed_forward_length": 256, "rope.dimension_count": 32}, {64: 256, 32: 256, 16: 64}),
+        "granite": (
+            {"embedding_length": 256, "feed_forward_length": 256, "rope.dimension_count": 32},
+            {64: 256, 32: 256, 16: 64},
+        ),
         "deepseek_v2": (
-            {"embedding_length": 256, "feed_forward_length": 256, "expert_feed_forward_length": 128, "attention.kv_lora_rank": 128},
+            {
+                "embedding_length": 256,
+                "feed_forward_length": 256,
+                "expert_feed_forward_length": 128,
+                "attention.kv_lora_rank": 128,
+            },
             {32: 256, 16: 128},
         ),
         "qwen3_next": ({"embedding_length": 256, "ssm.inner_size": 256}, {32: 256}),
@@ -208,7 +224,14 @@ def test_a_packed_file_chats_trains_and_exports(tmp_path):
 
     (data := tmp_path / "data.jsonl").write_text(json.dumps({"text": "one two three four"}) + "\n")
     recipe = train.FinetuneConfig(
-        data=data, output=tmp_path / "run", export=tmp_path / "export", steps=2, lora_rank=2, learning_rate=0.03, seq_len=32, eval_fraction=0
+        data=data,
+        output=tmp_path / "run",
+        export=tmp_path / "export",
+        steps=2,
+        lora_rank=2,
+        learning_rate=0.03,
+        seq_len=32,
+        eval_fraction=0,
     )
     train.finetune(packed, recipe, dtype="float32")
     tuned = load(packed, adapter=tmp_path / "run")(IDS)

@@ -18,8 +18,10 @@ from huggingface_hub import constants, hf_api
 
 import moe_jax
 from moe_jax import MoEJaxError
+from moe_jax.checkpoint.reading.gguf import parts
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, open_tensors
+from tests.gguf_files import changed, converted
 from tests.helpers import GRANITE, arrays
 
 MODEL, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
@@ -54,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
         if (files := hub.commits.get(commit := hub.branches.get(revision, revision))) is None:
             return self.reply(404, b"", X_Error_Code="RevisionNotFound")
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        if action == "resolve" and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return self.reply(206, files[name][int(wanted[1]) : int(wanted[2]) + 1])
         if action == "resolve":
             return self.reply(200, files[name], X_Repo_Commit=commit, ETag=ids[name])
         tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
@@ -202,3 +206,50 @@ def test_a_new_process_that_has_not_imported_the_client_gets_a_model(hub):
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert (hub.storage / "snapshots" / OLD / "config.json").exists()
+
+
+@pytest.fixture
+def gguf_repository(hub, tmp_path):
+    """A repository with a config.json, a vision tower, Mixtral in one file, and Llama in parts in a subfolder."""
+    folder = tmp_path / "repository"
+    changed("llama", folder / "UD-Q4_K_XL" / "tiny-UD-Q4_K_XL.gguf", split_max_tensors=10)
+    files = {f"UD-Q4_K_XL/{path.name}": path.read_bytes() for path in folder.glob("*/*.gguf")}
+    files |= {"tiny-Q8_0.gguf": converted("mixtral", folder).read_bytes(), "mmproj-F16.gguf": b"GGUF"}
+    hub.commits[OLD] = files | {".gitattributes": b"*.gguf filter=lfs", "config.json": FILES["config.json"]}
+    return folder
+
+
+def downloaded(hub):
+    return sorted(path.name for path in hub.storage.glob("snapshots/**/*.gguf"))
+
+
+def test_only_the_named_gguf_is_downloaded_and_only_for_its_weights(hub, gguf_repository, monkeypatch):
+    monkeypatch.setattr(parts, "_FIRST_FETCH", 100)  # So that a header takes several requests.
+    source = open_source(f"{MODEL}:ud-q4_k_xl")
+    assert source.config == open_source(gguf_repository / "UD-Q4_K_XL").config
+    assert (source.commit, downloaded(hub)) == (OLD, [])
+    wanted = arrays(moe_jax.load(converted("llama", gguf_repository)))
+    np.testing.assert_equal(arrays(moe_jax.load(f"{MODEL}:Q4_K_XL")), wanted)
+    assert downloaded(hub) == [f"tiny-UD-Q4_K_XL-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
+
+    hub.commits[NEW], hub.branches["main"] = hub.commits[OLD], NEW
+    assert open_source(f"{MODEL}:Q8_0").commit == NEW
+    hub.go_offline()
+    np.testing.assert_equal(arrays(moe_jax.load(f"{MODEL}:UD-Q4_K_XL")), wanted)
+    with pytest.raises(MoEJaxError, match="did not supply it"):
+        moe_jax.load(f"{MODEL}:Q8_0")
+
+
+def test_a_repository_of_ggufs_lists_its_choices_or_gives_its_only_one(hub, gguf_repository):
+    for name in (MODEL, f"{MODEL}:Q4_K"):
+        with pytest.raises(MoEJaxError, match=f"Name one as in '{MODEL}:UD-Q4_K_XL': UD-Q4_K_XL, Q8_0\\.$"):
+            open_source(name)
+    hub.commits[NEW] = {name: data for name, data in hub.commits[OLD].items() if "/" not in name}
+    assert open_source(MODEL, revision=NEW).fields["model_type"] == "mixtral"
+
+
+def test_a_gguf_that_is_cut_off_is_refused_before_it_is_downloaded(hub, gguf_repository):
+    hub.commits[OLD]["tiny-Q8_0.gguf"] = hub.commits[OLD]["tiny-Q8_0.gguf"][:-1000]
+    with pytest.raises(MoEJaxError, match=f"^{MODEL}/tiny-Q8_0.gguf: The file is cut off"):
+        moe_jax.load(f"{MODEL}:Q8_0")
+    assert downloaded(hub) == []

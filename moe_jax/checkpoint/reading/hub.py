@@ -185,14 +185,18 @@ def _download_small_files(hub_id: str, revision: str | None) -> Path:
 
 def _cached_model(hub_id: str, revision: str | None, quantisation: str | None) -> tuple[Path, str | None] | None:
     """As `open_snapshot`, from the cache alone."""
-    from huggingface_hub import scan_cache_dir
+    from huggingface_hub import constants, scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
     folder = _cached_snapshot(hub_id, revision) if quantisation is None else None
     if folder is not None and not gguf_names.has_only_gguf(gguf_names.files_in(folder)):
         return folder, None
     try:
-        repos = [repo for repo in scan_cache_dir().repos if (repo.repo_type, repo.repo_id) == ("model", hub_id)]
+        repos = [
+            repo
+            for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos
+            if (repo.repo_type, repo.repo_id) == ("model", hub_id)
+        ]
     except CacheNotFound:
         return None
     # Fetching another quantisation may have moved the branch, away from the snapshot that has this one.

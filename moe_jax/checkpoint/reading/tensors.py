@@ -86,9 +86,7 @@ def _tensors_in(gguf: "Gguf") -> dict[str, Tensor]:
     """A GGUF's tensors, under the names and in the shapes of its family's checkpoints."""
     files = gguf.open()
     return {
-        name: Tensor(
-            name, "GGUF", shape, weight.data[0], files[weight.part], functools.partial(list, weight.matrices)
-        )
+        name: Tensor(name, "GGUF", shape, weight.data[0], files[weight.part], functools.partial(list, weight.matrices))
         for name, shape, weight in gguf.tensors(files)
     }
 

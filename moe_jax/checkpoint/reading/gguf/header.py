@@ -80,7 +80,9 @@ class _Walk:
         start, self.position = self.position, self.position + size
         if self.position > self._valid:
             if self.position > len(self._file):
-                raise MoEJaxError("The header passes the end of the file, which is cut off or damaged. Download it again.")
+                raise MoEJaxError(
+                    "The header passes the end of the file, which is cut off or damaged. Download it again."
+                )
             _check_limit(self.position, _MOST_BYTES, "bytes of metadata")
             self._valid = min(self._part.reach(self.position), _MOST_BYTES)
         return start

@@ -124,7 +124,9 @@ def tokenizer_files(metadata: Fields, vocab_size: int) -> tuple[dict[str, str], 
     if not 0 < len(tokens) <= vocab_size:
         raise MoEJaxError(f"The tokenizer has {len(tokens):,} tokens, and the embedding {vocab_size:,} rows.")
     ids = {role: _id_of(metadata, key, len(tokens)) for role, key in _ROLES.items()}
-    roles = {f"{role}_token": tokens[id] for role, id in ids.items() if id is not None and types[id] in _ADDED}
+    roles = {
+        f"{role}_token": tokens[id] if id is not None and types[id] in _ADDED else None for role, id in ids.items()
+    }
     tokenizer, adds_bos = _tokenizer(metadata, tokens, types)
     adds = {"bos": metadata.flag("tokenizer.ggml.add_bos_token", default=adds_bos)}
     adds["eos"] = metadata.flag("tokenizer.ggml.add_eos_token")
