@@ -27,8 +27,11 @@ class Converted:
 
     def take(self, rows: slice | np.ndarray) -> "Converted":
         """Some of the rows, or all in another order. Nothing is read."""
-        numbers = np.arange(len(self))[rows]
-        return Converted((len(numbers), *self.shape[1:]), self.storage, lambda wanted: self.read(numbers[wanted]))
+
+        def numbers() -> np.ndarray:  # They are not kept, since a model has tens of thousands of experts' views.
+            return np.arange(len(self))[rows]
+
+        return Converted((len(numbers()), *self.shape[1:]), self.storage, lambda wanted: self.read(numbers()[wanted]))
 
 
 # The arrays of the first two kinds are memory-mapped.
