@@ -1,4 +1,4 @@
-"""The tiny checkpoints as they go into llama.cpp's converter, for `fixtures/make_gguf.py` and the tests of its files."""
+"""The tiny checkpoints as they go into llama.cpp's converter, for `fixtures/make_gguf.py` and the tests."""
 
 import json
 import shutil

@@ -17,13 +17,15 @@ import moe_jax
 from moe_jax import MoEJaxError, train
 from moe_jax.checkpoint.load import DraftLoader
 from moe_jax.checkpoint.reading.gguf import blocks
+from moe_jax.checkpoint.reading.gguf.matrices import Fused
 from moe_jax.checkpoint.reading.shards import values_of_view
 from moe_jax.checkpoint.reading.source import open_source
+from moe_jax.checkpoint.reading.views import Converted, half_of
 from moe_jax.checkpoint.skeleton import sites, skeleton, storages_of
 from moe_jax.quant.packed import Storage
 from tests.gguf_files import Type, as_floats, changed, converted, decoded, random_blocks, read, write
 from tests.gguf_sources import CASES, write_source
-from tests.helpers import STORAGES, assert_close, expected, extra, greedy, tokens_of
+from tests.helpers import GRANITE, STORAGES, assert_close, expected, extra, greedy, tokens_of
 
 PACKED = [kind for kind, own in blocks.TYPES.items() if own.unpack]
 IDS = np.arange(3, 243, 10).reshape(2, 12)
@@ -116,6 +118,21 @@ def test_a_family_through_llama_cpps_converter_has_its_sources_logits(name, newl
     assert_close(load(newly_converted / f"{name}.gguf", layout="tep2")(ids), wanted, 1e-4)
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["granite", "gpt_oss_mxfp4", "deepseek_v2", "glm4_moe_lite", "llama", "qwen3_5"])
+def test_transformers_loads_an_export(name, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = load(converted(name, tmp_path))
+    train.export(model, tmp_path / "export")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert_close(theirs(torch.tensor(IDS)).logits.detach().numpy(), model(IDS), 1e-4)
+    if name == "granite":
+        ours, source = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "export", GRANITE))
+        assert ours.encode("<bos>é 1") == source.encode("<bos>é 1")
+
+
 def test_files_of_older_converters_give_the_same_model(tmp_path):
     metadata, tensors = read(path := converted("deepseek_v2", tmp_path))
     source = load_file(write_source("deepseek_v2", tmp_path / "source", patterned=True) / "model.safetensors")
@@ -193,6 +210,21 @@ def test_a_file_of_mixed_types_stays_packed_and_has_the_decoded_weights(name, la
     assert name == "deepseek_v2" or "layers.0.attention.out.weight" in dict(stored)
     assert storages_of(skeleton(source.config, model.runtime, source.format)) == stored  # As `fit` sizes it.
     assert name != "qwen3_next" or "FP4" in kinds[0] or "layers.0.attention.qkvz.weight" in dict(stored)
+
+
+@pytest.mark.parametrize("parts", [("first_half", "second_half"), ("odd", "even")])
+def test_gate_and_up_of_different_types_are_one_tensor_and_two(parts):
+    tensors = {"Q8_0": random_blocks("Q8_0", (4, 32)), "IQ4_NL": random_blocks("IQ4_NL", (4, 32))}
+    halves = [
+        Converted(
+            (4, 32), blocks.TYPES[kind].storage, lambda rows, kind=kind: blocks.convert(kind, tensors[kind][0][rows])
+        )
+        for kind in tensors
+    ]
+    fused = Fused.of(dict(zip(parts, halves, strict=True)))
+    for part, half, tensor in zip(parts, halves, tensors.values(), strict=True):
+        assert half_of(fused, part) is half
+        np.testing.assert_array_equal(half_of(values_of_view(fused), part), decoded(tensor))
 
 
 def test_nvfp4s_overall_scales_are_applied(tmp_path):

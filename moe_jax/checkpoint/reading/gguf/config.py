@@ -119,7 +119,7 @@ def config_of(header: Header, rope_factors: np.ndarray | None) -> Config:
         raise MoEJaxError(
             f"The metadata calls for a tensor token_embd.weight with rows of {hidden}, and there is none."
         )
-    config = {
+    config: Config = {
         "dtype": "float32" if {entry.type for entry in model.tensors.values()} == {"F32"} else "bfloat16",
         "vocab_size": table.shape[0],
         "hidden_size": hidden,

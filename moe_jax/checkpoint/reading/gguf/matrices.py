@@ -6,19 +6,16 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from moe_jax.checkpoint.reading.shards import values_of_view
 from moe_jax.checkpoint.reading.views import Converted, rows_of_part
-from moe_jax.quant.packed import FORMATS, IQ4_LEVELS, Packed, Storage, codes_of, expand, pack_codes
+from moe_jax.quant.packed import FORMATS, IQ4_LEVELS, Packed, Storage, codes_of, pack_codes
 
 FLOAT32 = Storage("float32")
 
 
 def values_of(matrix: Converted, rows: np.ndarray | None = None) -> np.ndarray:
     """Some rows, or all, in float32."""
-    read = matrix.read(np.arange(len(matrix)) if rows is None else rows)
-    if not isinstance(read, Packed):
-        return read.astype(np.float32)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return np.asarray(jax.jit(expand, static_argnums=1)(read, np.float32))
+    return values_of_view(matrix if rows is None else matrix.read(rows)).astype(np.float32)
 
 
 def mapped(matrix: Converted, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] = ()) -> Converted:
@@ -95,8 +92,11 @@ class Fused(Converted):
         """`halves` are by the names of `Stored.part`."""
         both = joined(list(halves.values()))
         places = [rows_of_part(part, len(both) // 2) for part in halves]
-        whole = both.take(np.argsort(np.concatenate([np.arange(len(both))[place] for place in places])))
-        return cls(whole.shape, whole.storage, whole.read, tuple(zip(places, halves.values(), strict=True)))
+
+        def read(rows: np.ndarray) -> np.ndarray | Packed:
+            return both.read(np.argsort(np.concatenate([np.arange(len(both))[place] for place in places]))[rows])
+
+        return cls(both.shape, both.storage, read, tuple(zip(places, halves.values(), strict=True)))
 
     def take(self, rows: slice | np.ndarray) -> Converted:
         own = [half for place, half in self.halves if isinstance(rows, slice) and rows == place]

@@ -74,5 +74,6 @@ def _labels(models: list[str]) -> dict[str, str]:
     stems = [Path(_PART.sub("", name)).stem for name in models]
     if len(set(stems)) < len(stems):
         return {name: name for name in models}
-    shared = re.sub(r"[^-.]*$", "", os.path.commonprefix(stems))
+    starts = (stems[0][: found.end()] for found in re.finditer(r"[-.]", stems[0]))
+    shared = max((start for start in starts if all(stem.startswith(start) for stem in stems)), key=len, default="")
     return {name: stem.removeprefix(shared) for name, stem in zip(models, stems, strict=True)}

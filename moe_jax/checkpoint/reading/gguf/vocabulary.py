@@ -115,7 +115,7 @@ _LONGEST_MERGED = 1024  # Characters. Finding a token's merges takes time as the
 
 
 def tokenizer_files(metadata: Fields, vocab_size: int) -> tuple[dict[str, str], dict[str, Any]]:
-    """The text of each file by its name, and the special tokens' ids for `config.json`. Both are empty if it has none."""
+    """Each file's text by its name, and the special tokens' ids for `config.json`. A GGUF may have neither."""
     if (kind := metadata.get("tokenizer.ggml.model", "none")) in ("none", "no_vocab"):
         return {}, {}
     check_choice("tokenizer.ggml.model", kind, ["gpt2", "llama"])
