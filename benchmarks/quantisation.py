@@ -14,6 +14,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 from granite_runs import MODEL
 from huggingface_hub import snapshot_download
 from llama_cpp import LlamaCpp
@@ -33,7 +34,7 @@ def write_texts(folder: Path, tokenizer: Tokenizer) -> tuple[Path, Path]:
     """The text to score, without its tables and code; and for calibration, passages of Python's language reference."""
     pages = subprocess.check_output(["git", "show", *UNSEEN], cwd=ROOT, text=True)
     paragraphs = re.sub(r"```.*?```", "", pages, flags=re.DOTALL).split("\n\n")
-    unseen = "\n\n".join(one.strip() for one in paragraphs if one.strip() and "|" not in one)
+    unseen = "\n\n".join(" ".join(one.split()) for one in paragraphs if one.strip() and "|" not in one)
     ids = tokenizer.encode("\n".join(topics.values()))
     starts = range(0, len(ids) - WINDOW, len(ids) // CALIBRATION_WINDOWS)
     passages = "\n".join(tokenizer.decode(ids[start : start + WINDOW + 8]) for start in starts)
@@ -71,6 +72,9 @@ def main() -> None:
 
     print("| Weights | MB | KL | Same top token | Perplexity | File's MB | llama.cpp's perplexity | llama.cpp's KL |")
     show("16 bits", reference, f"{f16.stat().st_size / 1e6:,.0f}", *theirs(f16, "Final estimate: PPL"))
+    scored = np.fromfile(logits, np.int32, SCORED_WINDOWS * WINDOW, offset=20)  # After a name and three sizes.
+    if scored.tolist() != Tokenizer(model).encode(unseen.read_text())[: len(scored)]:
+        raise SystemExit("llama.cpp cut the text into other tokens, so the figures could not be compared.")
     for name, file in files.items():
         found = theirs(file, r"Mean +(?:PPL\(Q\)|KLD)", "--kl-divergence")
         show(name, moe_jax.load(file), f"{file.stat().st_size / 1e6:,.0f}", *found)

@@ -90,8 +90,10 @@ def _importance(squares: np.ndarray, tokens: np.ndarray) -> np.ndarray:
 class _Tap:
     """Stands in for a module during one trace, and keeps its input."""
 
+    input: Array
+
     def __init__(self, module: Any) -> None:
-        self.module, self.input = module, None
+        self.module = module
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
