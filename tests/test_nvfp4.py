@@ -237,7 +237,7 @@ def test_a_layout_may_not_cut_through_a_group(folder):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        *(({"quant_algo": name}, f"quant_algo = '{name}' is not") for name in ("FP8", "NVFP4_AWQ", "MIXED_PRECISION")),
+        *(({"quant_algo": name}, f"quant_algo = '{name}' is not") for name in ("W4A8_AWQ", "NVFP4_AWQ")),
         ({"group_size": 32}, "group_size = 32 is not supported; only 16 is"),
         ({"config_groups": {"group_0": {"weights": {"num_bits": 8}}}}, "num_bits = 8 is not"),
         ({"pre_quant_scale": True}, "pre_quant_scale is not supported"),
@@ -246,7 +246,7 @@ def test_a_layout_may_not_cut_through_a_group(folder):
     ],
 )
 def test_unsupported_settings_are_named_in_either_file(tmp_path, settings, message):
-    with pytest.raises(MoEJaxError, match=f"hf_quant_config.json: {message}"):
+    with pytest.raises(MoEJaxError, match=f"hf_quant_config.json: .*{message}"):
         open_source(write(tmp_path, {}, settings))
     section = {"quant_method": "modelopt", "quant_algo": "NVFP4"} | settings
     with pytest.raises(MoEJaxError, match=f"/config.json: .*{message}"):

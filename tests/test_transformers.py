@@ -1,5 +1,7 @@
 """Checkpoints of random sizes, which transformers writes, runs, and reads back after our export. It needs torch."""
 
+import contextlib
+import json
 import random
 
 import jax
@@ -9,6 +11,7 @@ import transformers
 from flax import nnx
 
 import moe_jax
+from tests import quantised_files
 from tests.helpers import FIXTURES, assert_close, assign, copy_checkpoint, expected, greedy, tokens_of, variables
 
 pytestmark = pytest.mark.torch
@@ -273,9 +276,59 @@ def test_transformers_refuses_gpt_osss_packed_experts_and_does_not_make_them_up(
         loaded_by_transformers("gpt_oss", tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "kimi_k25_int4", "deepseek_v3_fp8"])
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "deepseek_v3_fp8"])
 def test_transformers_reads_a_quantised_checkpoint_that_was_exported_packed(torch, tmp_path, name):
     moe_jax.train.export(moe_jax.load(FIXTURES / name, dtype="float32"), tmp_path / "out", packed=True)
     wanted = expected(name)
-    theirs = loaded_by_transformers(name.removesuffix("_int4"), tmp_path / "out")
+    theirs = loaded_by_transformers(name, tmp_path / "out")
     assert_close(theirs(torch.tensor(wanted["input_ids"]), use_cache=False).logits, wanted["logits"], 1e-4)
+
+
+# compressed-tensors no longer reads reordered groups.
+@pytest.mark.parametrize(
+    "case", [case for case in quantised_files.CASES if case[:3] == "ct-" and "reordered" not in case]
+)
+def test_compressed_tensors_decodes_the_test_files_and_our_export_of_them_to_the_same_values(torch, tmp_path, case):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.utils.match import match_targets
+    from safetensors.torch import load_file
+
+    moe_jax.train.export(
+        moe_jax.load(quantised_files.write_packed(tmp_path / "in", case)), tmp_path / "out", packed=True
+    )
+    for folder in (tmp_path / "in", tmp_path / "out"):
+        settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+        if settings["quant_method"] == "fp8":
+            continue
+        config = QuantizationConfig.model_validate(settings)
+        schemes = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
+        tensors = {name: x for path in folder.glob("*.safetensors") for name, x in load_file(path).items()}
+        for module, (parts, values) in quantised_files.modules_of(case).items():
+            if len(parts) > 1:
+                scheme = schemes[match_targets(module, torch.nn.Linear(1, 1), schemes)[0]]
+                own = {
+                    name.removeprefix(module + "."): x for name, x in tensors.items() if name.startswith(module + ".")
+                }
+                if own["weight_scale"].dtype == torch.bfloat16:  # It multiplies in the scales' type.
+                    own["weight_scale"] = own["weight_scale"].float()
+                weight = BaseCompressor.get_value_from_registry(scheme.format or config.format).decompress(own, scheme)
+                assert_close(weight["weight"].float(), values, 8e-3 if case == "ct-nvfp4" else 1e-6)  # In bfloat16.
+
+
+@pytest.mark.parametrize("case", [case for case in quantised_files.CASES if case.startswith("fp8-")])
+def test_transformers_has_our_logits_for_each_kind_of_fp8_checkpoint(torch, tmp_path, case):
+    folder, ids = quantised_files.write_packed(tmp_path, case), torch.randint(37, (2, 8))
+    assert_close(moe_jax.load(folder)(ids.numpy()), loaded_by_transformers("qwen3_moe", folder)(ids).logits, 1e-4)
+
+
+@pytest.mark.parametrize("case", quantised_files.CASES)
+def test_transformers_reads_an_export_of_any_format_unless_the_export_says_that_it_cannot(
+    torch, tmp_path, caplog, case
+):
+    ours, ids = moe_jax.load(quantised_files.write_packed(tmp_path / "in", case)), torch.randint(37, (2, 8))
+    moe_jax.train.export(ours, tmp_path / "out", packed=True)
+    is_warned = "transformers cannot read" in caplog.text
+    wanted = loaded_by_transformers("qwen3_moe", quantised_files.write_expanded(tmp_path / "plain", case))(ids).logits
+    with pytest.raises((AssertionError, RuntimeError, ValueError)) if is_warned else contextlib.nullcontext():
+        assert_close(loaded_by_transformers("qwen3_moe", tmp_path / "out")(ids).logits, wanted, 1e-4)

@@ -27,7 +27,6 @@ from moe_jax.quant.packed import FORMATS, Packed, Storage
 
 type Tensors = dict[str, np.ndarray]
 
-_SMALLEST_SIDE = 16  # Of FP8's blocks, when they are made smaller to divide every matrix.
 _LAYER = re.compile(r"(?<=layers\.)\d+")
 
 
@@ -93,15 +92,15 @@ class PackedWriter:
             yield weight.shape[axis], weight.block[axis], self._model.runtime.partition.size(dim) if dim else 1
 
     def _common_block(self) -> tuple[int, int]:
-        """One block for all the FP8 weights. On a CPU, transformers needs it to divide every matrix that is larger."""
+        """One block for all the FP8 weights. It divides every larger matrix, since transformers misreads a part."""
 
         def common_side(axis: int) -> int:
             sides = sorted(self._sides(list(self._sites), axis), reverse=True)
             widest = max(side for _, side, _ in sides)
-            dividing = usable = math.gcd(widest, *(side for _, side, ranks in sides if ranks == 1))
+            dividing = math.gcd(widest, *(side for _, side, ranks in sides if ranks == 1))
             for size, _, _ in sides:
                 dividing = math.gcd(dividing, size) if size > dividing else dividing
-            return dividing if dividing >= _SMALLEST_SIDE else usable
+            return dividing
 
         return common_side(-2), common_side(-1)
 
@@ -214,11 +213,7 @@ class PackedWriter:
 
     def obstacle_to_transformers(self) -> str | None:
         """What transformers cannot read among the weights that were written, if anything."""
-        if self._fp8_block:
-            sides = zip((-2, -1), self._fp8_block, strict=True)
-            sizes = ((size, side) for axis, side in sides for size, _, _ in self._sides(list(self._sites), axis))
-            return "partial FP8 blocks on a CPU" if any(size > side and size % side for size, side in sizes) else None
-        if self._method == "mxfp4":
+        if self._method != "compressed-tensors":
             return None
         of_experts = {self._written[path][0] if path in self._written else None for path in self._experts}
         of_others = {scheme for path, (scheme, _) in self._written.items() if path not in self._experts}
