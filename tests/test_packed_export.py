@@ -60,18 +60,20 @@ def test_a_saved_model_has_the_same_weights_in_the_same_storages(tmp_path, caplo
     np.testing.assert_equal(values_in(again), values_in(model))
     assert (storages_of(again), caplog.text) == (storages_of(model), "")
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
-    assert index["metadata"]["total_size"] < (1.06 if quantize == "int8" else 1.01) * bytes_in(model)
+    assert index["metadata"]["total_size"] < 1.06 * bytes_in(model)
 
 
 def test_an_experts_scales_are_written_in_a_type_that_holds_their_products(tmp_path):
-    """transformers multiplies them by the codes in that type."""
+    """transformers multiplies them by the codes in that type, and keeps all the experts in the type of the first."""
     source = write_expanded(tmp_path / "source", "gptq")
     for quantize, dtype, largest in (("int4", np.float16, 8), ("int8", np.float32, 128)):
         train.export(moe_jax.load(source, quantize=quantize), tmp_path / quantize, packed=True)
-        scales = tensors_in(tmp_path / quantize)[f"{LAYER}mlp.experts.1.up_proj.weight_scale"]
+        first, scales = (
+            tensors_in(tmp_path / quantize)[f"{LAYER}mlp.experts.{i}.up_proj.weight_scale"] for i in (0, 1)
+        )
         codes = np.arange(-largest, largest)[:, None, None]
         np.testing.assert_array_equal(scales * codes.astype(dtype), np.float64(scales) * codes)
-        assert scales.dtype == dtype
+        assert (first.dtype, scales.dtype) == (np.float32, dtype)
 
 
 @pytest.mark.slow

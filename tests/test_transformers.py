@@ -263,7 +263,7 @@ def test_transformers_reads_a_packed_export(torch, tmp_path, caplog, kind, quant
     moe_jax.train.export(ours, tmp_path / "out", packed=True)
     assert "transformers cannot" not in caplog.text
     logits = ours(ids.numpy())
-    assert_close(loaded_by_transformers(kind, tmp_path / "out")(ids, use_cache=False).logits, logits, 1e-4)
+    assert_close(loaded_by_transformers(kind, tmp_path / "out")(ids, use_cache=False).logits, logits, 1e-5)
     assert_close(moe_jax.load(tmp_path / "out")(ids.numpy()), logits, 1e-5)
 
 

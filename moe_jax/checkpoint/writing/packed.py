@@ -129,9 +129,9 @@ class PackedWriter:
             self._written[path] = scheme, _format_name(scheme, in_bytes)
             if "{expert}" in place.name:
                 assert rows is not None
-                weight = _with_exact_products(weight)
                 for expert, slot in enumerate(first_rows(rows)):
-                    tensors |= self._named(place.name.replace("{expert}", str(expert)), weight[slot], scheme, False)
+                    matrix = _with_exact_products(weight[slot], is_first=expert == 0)
+                    tensors |= self._named(place.name.replace("{expert}", str(expert)), matrix, scheme, False)
             elif rows is not None and len(weight.shape) == 3:
                 tensors |= self._named(place.name, weight[first_rows(rows)], scheme, False)
             else:
@@ -222,6 +222,7 @@ class PackedWriter:
             "packed experts in fused tensors": self._is_fused,
             "reordered groups": any(scheme.reordered for scheme in (*schemes, *of_others)),
             "NVFP4": NVFP4 in (*schemes, *of_others),
+            "MXFP4 in any type but bfloat16": MXFP4 in (*schemes, *of_others),
             "experts with zero points": not all(scheme.symmetric for scheme in schemes),
             "experts in FP8 groups or blocks": any(one.kind == "fp8" and one.block != BY_CHANNEL for one in schemes),
             "experts that are not all packed alike": len(of_experts) > 1 or of_experts == {None},
@@ -314,17 +315,19 @@ def _fused(halves: dict[str, Packed]) -> Packed:
     return jax.tree.map(joined, *(_in_blocks(half, (1, half.block[1])) for half in halves.values()))
 
 
-def _with_exact_products(experts: Packed) -> Packed:
-    """With scales of a type that holds each one times any code. transformers expands experts in their scales' type."""
-    format = FORMATS[experts.format]
+def _with_exact_products(expert: Packed, is_first: bool) -> Packed:
+    """With scales of a type that holds each one times any code, since transformers multiplies them in that type.
+
+    It then keeps and runs all the experts in the type of the first, so that one's is always float32.
+    """
+    format = FORMATS[expert.format]
     if not format.is_integer:
-        return experts
-    scales = experts.scales.astype(np.float32)
-    # The largest odd code needs the most digits, and the lowest code the most range.
-    with np.errstate(over="ignore"):
-        products = (scales * code for code in (1, 2 ** (format.bits - 1) - 1, 2 ** (format.bits - 1)))
-        fits = all(np.array_equal(values.astype(np.float16), values) for values in products)
-    return dataclasses.replace(experts, scales=scales.astype(np.float16) if fits else scales)
+        return expert
+    scales, largest = expert.scales.astype(np.float32), 2 ** (format.bits - (expert.offsets is None))
+    with np.errstate(over="ignore"):  # The largest odd code needs the most digits, and the next the most range.
+        products = (scales * code for code in (1, largest - 1, largest))
+        fits = not is_first and all(np.array_equal(values.astype(np.float16), values) for values in products)
+    return dataclasses.replace(expert, scales=scales.astype(np.float16) if fits else scales)
 
 
 def _integer_parts(weight: Packed, in_bytes: bool) -> Tensors:
