@@ -15,6 +15,8 @@ _HOMES = {
     "SamplingParams": "engine.frontend.params",
     "create": "checkpoint.creating",
     "load": "checkpoint.load",
+    "perplexity": "evaluation",
+    "quantize": "checkpoint.quantizing",
     "simulate_devices": "sharding",
 }
 
@@ -22,10 +24,12 @@ if TYPE_CHECKING:  # The same names, for type checkers and editors.
     from moe_jax import balance, jobs, surgery, train, tune
     from moe_jax.checkpoint.creating import create
     from moe_jax.checkpoint.load import load
+    from moe_jax.checkpoint.quantizing import quantize
     from moe_jax.engine.frontend.async_llm import AsyncLLM
     from moe_jax.engine.frontend.llm import LLM
     from moe_jax.engine.frontend.params import SamplingParams
     from moe_jax.errors import MoEJaxError
+    from moe_jax.evaluation import perplexity
     from moe_jax.moe.config import MoEConfig
     from moe_jax.moe.layer import MoE
     from moe_jax.moe.routing import Routing
