@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_jax.checkpoint.packing import Packing, format_map
 from moe_jax.checkpoint.reading.hub import QUANT_CONFIG
@@ -88,7 +88,7 @@ def add_settings_file(fields: Fields, folder: Path | None) -> Path | None:
 def settings_of(fields: Fields) -> Settings:
     if not (section := fields.section("quantization_config")):
         return Settings()
-    method = section.get("quant_method", "modelopt" if "quant_algo" in section else None)
+    method: Any = section.get("quant_method", "modelopt" if "quant_algo" in section else None)
     check_choice("quantisation", method, _READERS)
     with blaming(f"Unsupported {method} quantisation"):
         return _READERS[method](section, fields)._replace(method=method)

@@ -117,6 +117,7 @@ def write_model(
     config, factors = _config(fields, model, kind.name), dict[str, float]()
     if config["model_type"] == "granitemoe" and any(site.kind == "experts" for site in quantised):
         config, factors = as_mixtral(config, model.config, quantised)
+        logger.info("Granite is saved as the Mixtral that has the same logits, so that transformers can read it.")
         find = functools.partial(_first_place, source_of_fields(config))
     writer = PackedWriter(model, quantised, source_of_fields(config).family, find) if quantised else None
     with contextlib.closing(NewFolder(target)) as draft:
@@ -131,7 +132,10 @@ def write_model(
             hosts.on_first(lambda: draft.copy_small_files(origin))
         hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": config}))
     if writer and jax.process_index() == 0 and (obstacle := writer.obstacle_to_transformers()):
-        logger.warning("transformers cannot read %s. For a folder that it reads, leave out packed=True.", obstacle)
+        logger.warning(
+            "transformers cannot read %s, so load this folder only here. It reads an export that is not packed.",
+            obstacle,
+        )
 
 
 def _first_place(source: Source, path: str) -> Stored:

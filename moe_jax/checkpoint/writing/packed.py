@@ -5,27 +5,29 @@ written as DeepSeek's is, and MXFP4 in fused tensors as gpt-oss's is.
 """
 
 import collections
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from moe_jax.checkpoint.copying import first_rows, rows_of
-from moe_jax.checkpoint.reading.codes import fields_of
 from moe_jax.checkpoint.reading.formats import BY_CHANNEL, FP8, MXFP4, MXFP8, NVFP4, Scheme
-from moe_jax.checkpoint.reading.views import rows_of_part
 from moe_jax.checkpoint.skeleton import Site, sites
+from moe_jax.checkpoint.writing.codes import (
+    Tensors,
+    fused,
+    integer_parts,
+    reblocked,
+    with_exact_products,
+    without_padding,
+)
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Family, Stored
 from moe_jax.quant.packed import FORMATS, Packed, Storage
-
-type Tensors = dict[str, np.ndarray]
 
 _LAYER = re.compile(r"(?<=layers\.)\d+")
 
@@ -120,9 +122,9 @@ class PackedWriter:
                 continue
             if place.part:
                 other = next(one for one in weights if one != path and self._places[one].name == place.name)
-                weight = _fused({place.part: weight, self._places[other].part or "": weights[other]})
+                weight = fused({place.part: weight, self._places[other].part or "": weights[other]})
             if rows is not None and len(weight.shape) == 2:
-                weight = _without_padding(weight, len(first_rows(rows)))
+                weight = without_padding(weight, len(first_rows(rows)))
             weight = self._in_blocks_to_write(path, weight)
             scheme = _scheme_of(weight)
             in_bytes = path == "embedding.weight"  # transformers needs an embedding to have a `weight`.
@@ -130,7 +132,7 @@ class PackedWriter:
             if "{expert}" in place.name:
                 assert rows is not None
                 for expert, slot in enumerate(first_rows(rows)):
-                    matrix = _with_exact_products(weight[slot], is_first=expert == 0)
+                    matrix = with_exact_products(weight[slot], is_first=expert == 0)
                     tensors |= self._named(place.name.replace("{expert}", str(expert)), matrix, scheme, False)
             elif rows is not None and len(weight.shape) == 3:
                 tensors |= self._named(place.name, weight[first_rows(rows)], scheme, False)
@@ -148,15 +150,15 @@ class PackedWriter:
         if FORMATS[weight.format].decode_scale:
             return weight
         if self._fp8_block:
-            if (whole := _in_blocks(weight, self._fp8_block)) is None:
+            if (whole := reblocked(weight, self._fp8_block)) is None:
                 raise MoEJaxError(f"The layout cuts {path}'s blocks unevenly. Export a model with layout='single'.")
             return whole
         (height, width), inputs = weight.block, weight.shape[-1]
         uncut = self._uncut_blocks[weight.format, self._sites[path].kind]
         # compressed-tensors' groups must divide the inputs.
-        if (uncut[0] > 1 or uncut == BY_CHANNEL or inputs % uncut[1] == 0) and (whole := _in_blocks(weight, uncut)):
+        if (uncut[0] > 1 or uncut == BY_CHANNEL or inputs % uncut[1] == 0) and (whole := reblocked(weight, uncut)):
             return whole
-        dividing = _in_blocks(weight, (height, width if height > 1 else math.gcd(width, inputs)))
+        dividing = reblocked(weight, (height, width if height > 1 else math.gcd(width, inputs)))
         assert dividing is not None
         return dividing
 
@@ -176,10 +178,10 @@ class PackedWriter:
                 parts = {"_packed": words.view(np.uint8), "_global_scale": 1 / weight.overall_scale[0, :1]}
             parts["_scale"] = scales.view(jnp.float8_e4m3fn)
         elif is_stack:
-            each = [_integer_parts(weight[index], in_bytes) for index in range(len(weight))]
+            each = [integer_parts(weight[index], in_bytes) for index in range(len(weight))]
             parts = {ending: np.stack([one[ending] for one in each]) for ending in each[0] if ending != "_shape"}
         else:
-            parts = _integer_parts(weight, in_bytes)
+            parts = integer_parts(weight, in_bytes)
         if is_stack and "_packed" in parts:
             # Under its own name the wrong shape stops transformers, which would make up a weight that it did not find.
             parts[""] = parts.pop("_packed")
@@ -187,16 +189,12 @@ class PackedWriter:
 
     def settings(self) -> dict[str, Any]:
         """The `quantization_config`, once all the weights have been written."""
+        plain = self._plain_matrices()
         if self._method != "compressed-tensors":
-            matrices = (site for site in sites(self._model) if site.kind or site.path.endswith(("weight", "kv_up")))
-            plain = (site.path for site in matrices if site.path not in self._sites and len(site.variable.shape) > 1)
-            modules = [_module(self._find(path).name, "*") for path in plain if not path.startswith("vision.")]
             skipped = [prefix.removesuffix(".") for prefix in self._family.skipped]
+            settings = {"quant_method": self._method, "modules_to_not_convert": [*map(_module, plain), *skipped]}
             blocks = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": self._fp8_block}
-            excluded = list(dict.fromkeys([*modules, _module(self._head()), *skipped]))
-            return {"quant_method": self._method, "modules_to_not_convert": excluded} | (
-                blocks if self._fp8_block else {}
-            )
+            return settings | blocks if self._fp8_block else settings
         names = collections.defaultdict[tuple[Scheme, str, bool], list[str]](list)
         # transformers gives the experts the first scheme that has the word in a target, as `shared_experts` does.
         for path in sorted(self._written, key=lambda path: path not in self._experts):
@@ -208,8 +206,19 @@ class PackedWriter:
             "format": groups[0]["format"] if len({group["format"] for group in groups}) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": [f"re:{re.escape(prefix)}" for prefix in self._family.skipped],
+            "ignore": [*_targets(plain), *(f"re:{re.escape(prefix)}" for prefix in self._family.skipped)],
         }
+
+    def _plain_matrices(self) -> list[str]:
+        """The names of the language model's matrices that are not packed."""
+        model, names = self._model, []
+        for site in sites(model):
+            is_matrix = site.kind or (site.name in ("weight", "kv_up") and len(site.variable.shape) == 2)
+            if is_matrix and site.path not in self._sites and not site.path.startswith("vision."):
+                names.append(self._find(site.path).name)
+        if model.config.tie_embeddings and "embedding.weight" not in self._sites:
+            names.append(self._head())
+        return list(dict.fromkeys(names))
 
     def obstacle_to_transformers(self) -> str | None:
         """What transformers cannot read among the weights that were written, if anything."""
@@ -230,21 +239,25 @@ class PackedWriter:
         return next((name for name, is_there in obstacles.items() if is_there), None)
 
 
-def _module(tensor: str, expert: str = "0") -> str:
+def _module(tensor: str, expert: str = "*") -> str:
     return tensor.removesuffix(".weight").replace("{expert}", expert)
 
 
-def _group(scheme: Scheme, format: str, tensors: list[str]) -> dict[str, Any]:
-    """One of compressed-tensors' `config_groups`. Its targets have no prefix, since transformers may change that."""
+def _targets(tensors: list[str]) -> list[str]:
+    """Regular expressions for these tensors' modules, under any prefix, since transformers may change that."""
     layers = collections.defaultdict[str, list[str]](list)
     for tensor in tensors:
         module = _module(tensor, "#")
         start = module.index("layers.") if "layers." in module else module.rfind(".") + 1
         layers[_LAYER.sub("@", module[start:], 1)] += _LAYER.findall(module)[:1]
-    targets = [
+    return [
         r"re:(.*\.)?" + module.replace(".", r"\.").replace("#", r"\d+").replace("@", f"({'|'.join(numbers)})") + "$"
         for module, numbers in layers.items()
     ]
+
+
+def _group(scheme: Scheme, format: str, tensors: list[str]) -> dict[str, Any]:
+    """One of compressed-tensors' `config_groups`."""
     weights: dict[str, Any] = {"type": "int" if scheme.kind == "int" else "float", "num_bits": scheme.bits}
     if scheme.block[0] > 1:
         weights |= {"strategy": "block", "block_structure": scheme.block}
@@ -254,7 +267,7 @@ def _group(scheme: Scheme, format: str, tensors: list[str]) -> dict[str, Any]:
         weights |= {"strategy": "tensor_group" if scheme == NVFP4 else "group", "group_size": scheme.block[1]}
     scales = "uint8" if format.startswith("mx") else "float8_e4m3fn" if scheme == NVFP4 else scheme.scales
     weights |= {"symmetric": scheme.symmetric, "dynamic": False, "actorder": "group" if scheme.reordered else None}
-    return {"targets": targets, "format": format, "weights": weights | {"scale_dtype": f"torch.{scales}"}}
+    return {"targets": _targets(tensors), "format": format, "weights": weights | {"scale_dtype": f"torch.{scales}"}}
 
 
 def _scheme_of(weight: Packed) -> Scheme:
@@ -279,79 +292,3 @@ def _format_name(scheme: Scheme, in_bytes: bool) -> str:
 
 def _exponents(powers_of_two: np.ndarray) -> np.ndarray:
     return (powers_of_two.view(np.uint16) >> 7).astype(np.uint8)
-
-
-def _in_blocks(weight: Packed, block: tuple[int, int]) -> Packed | None:
-    """The same values with scales for other blocks, or None if one of those would need two scales."""
-    if block == weight.block:
-        return weight
-
-    def regridded(values: np.ndarray, old: tuple[int, int], new: tuple[int, int]) -> np.ndarray:
-        rows, columns = (np.arange(0, size, to) // of for size, of, to in zip(weight.shape[-2:], old, new, strict=True))
-        return values[..., rows, :][..., columns]
-
-    old_sides, new_sides = (np.minimum(sides, weight.shape[-2:]) for sides in (weight.block, block))
-    old, new, fine = (tuple(sides.tolist()) for sides in (old_sides, new_sides, np.gcd(old_sides, new_sides)))
-    result = weight.changed(lambda words: words, lambda values: regridded(values, old, new), block)
-    pairs = [(weight.scales, result.scales), *([] if weight.offsets is None else [(weight.offsets, result.offsets)])]
-    is_same = all(np.array_equal(regridded(was, old, fine), regridded(now, new, fine)) for was, now in pairs)
-    return result if is_same else None
-
-
-def _without_padding(table: Packed, size: int) -> Packed:
-    return table.changed(lambda words: words[:size], lambda scales: scales[: -(-size // table.block[0])])
-
-
-def _fused(halves: dict[str, Packed]) -> Packed:
-    """One stack from its two parts, with a scale for each row, since a block would hold rows of both."""
-
-    def joined(*arrays: np.ndarray) -> np.ndarray:
-        experts, half, columns = arrays[0].shape
-        whole = np.empty((experts, 2 * half, columns), arrays[0].dtype)
-        for part, values in zip(halves, arrays, strict=True):
-            whole[:, rows_of_part(part, half)] = values
-        return whole
-
-    return jax.tree.map(joined, *(_in_blocks(half, (1, half.block[1])) for half in halves.values()))
-
-
-def _with_exact_products(expert: Packed, is_first: bool) -> Packed:
-    """With scales of a type that holds each one times any code, since transformers multiplies them in that type.
-
-    It then keeps and runs all the experts in the type of the first, so that one's is always float32.
-    """
-    format = FORMATS[expert.format]
-    if not format.is_integer:
-        return expert
-    scales, largest = expert.scales.astype(np.float32), 2 ** (format.bits - (expert.offsets is None))
-    with np.errstate(over="ignore"):  # The largest odd code needs the most digits, and the next the most range.
-        products = (scales * code for code in (1, largest - 1, largest))
-        fits = not is_first and all(np.array_equal(values.astype(np.float16), values) for values in products)
-    return dataclasses.replace(expert, scales=scales.astype(np.float16) if fits else scales)
-
-
-def _integer_parts(weight: Packed, in_bytes: bool) -> Tensors:
-    """A matrix's tensors, by the endings of their names. Codes are signed in bytes, and unsigned in words."""
-    format, inputs, parts = FORMATS[weight.format], np.arange(weight.shape[1]), {"_scale": weight.scales}
-    middle = np.uint8(2 ** (format.bits - 1))
-    if weight.order is not None:
-        inputs = np.argsort(weight.order[0])  # The column of each.
-        parts["_g_idx"] = (inputs // weight.block[1]).astype(np.int32)
-    if weight.offsets is not None:
-        zeros = weight.offsets
-        parts["_zero_point"] = (zeros - middle).view(np.int8) if in_bytes else _stream(zeros.T, format.bits).T
-    if not in_bytes:
-        parts["_shape"] = np.array(weight.shape, np.int64)
-        if weight.order is None and not format.high_bits:
-            return parts | {"_packed": weight.words}
-    codes = fields_of(weight.words, format.bits - format.high_bits, inputs)
-    if format.high_bits:
-        codes |= fields_of(weight.high_words, format.high_bits, inputs) << 4
-    return parts | ({"": (codes - middle).view(np.int8)} if in_bytes else {"_packed": _stream(codes, format.bits)})
-
-
-def _stream(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Each row's codes end to end in int32 words, with the lowest bits first."""
-    each_bit = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little").reshape(len(codes), -1)
-    stream = np.packbits(each_bit, axis=-1, bitorder="little")
-    return np.ascontiguousarray(np.pad(stream, [(0, 0), (0, -stream.shape[1] % 4)])).view(np.int32)
