@@ -133,7 +133,7 @@ def write_model(
         hosts.on_first(lambda: draft.finish({INDEX: draft.index, "config.json": config}))
     if writer and jax.process_index() == 0 and (obstacle := writer.obstacle_to_transformers()):
         logger.warning(
-            "transformers cannot read %s, so load this folder only here. It reads an export that is not packed.",
+            "transformers cannot read %s, so do not load this folder with it. It reads an export that is not packed.",
             obstacle,
         )
 
