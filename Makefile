@@ -92,7 +92,7 @@ suite/hub: setup
 
 # Every family beside transformers itself, on checkpoints that it writes there and then. It installs torch.
 suite/transformers: .venv-torch/installed
-	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py
+	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py tests/test_gguf.py
 
 # The native kernels' share of the kernel tests, under GCC's address and undefined-behaviour sanitizers.
 suite/sanitizers: setup
@@ -140,5 +140,5 @@ build/floors.txt: pyproject.toml
 	@touch $@
 
 .venv-torch/installed: pyproject.toml requirements.lock
-	@scripts/make-env .venv-torch -c requirements.lock -e . pytest pytest-xdist torch torchvision compressed-tensors peft
+	@scripts/make-env .venv-torch -c requirements.lock -e . pytest pytest-xdist torch torchvision compressed-tensors peft accelerate sentencepiece
 	@touch $@

@@ -16,7 +16,15 @@ from moe_jax.options import Options
 SUBMODULES = ("jobs", "train", "surgery", "balance", "tune", "plots", "models.families")
 MODULES = ["moe_jax", *(f"moe_jax.{name}" for name in SUBMODULES)]
 # These have no underscore only because other modules of the package call them.
-INTERNAL = {"check_base_by_fingerprint", "digest", "expand_trained_tables", "from_setup", "require", "saved_at", *vars(Options)}
+INTERNAL = {
+    "check_base_by_fingerprint",
+    "digest",
+    "expand_trained_tables",
+    "from_setup",
+    "require",
+    "saved_at",
+    *vars(Options),
+}
 HEADER = "# Reference\n\nEvery public name, with its docstring. `scripts/reference.py` writes this page."
 
 

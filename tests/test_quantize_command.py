@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import moe_jax
 from moe_jax import MoEJaxError
@@ -39,6 +40,12 @@ def test_the_folder_reloads_as_the_model_that_load_quantises(name, quantize, dty
         total_bytes(wanted),
     )
     np.testing.assert_array_equal(saved(ids), wanted(ids))
+    moe_jax.train.export(saved, tmp_path / "expanded", dtype="float32")
+    assert (
+        load_file(tmp_path / "expanded/model-00002.safetensors").keys()
+        < load_file(GRANITE / "model.safetensors").keys()
+    )
+    assert moe_jax.load(tmp_path / "expanded").config == wanted.config
 
 
 def test_only_one_layer_is_held_at_a_time(tmp_path, monkeypatch):

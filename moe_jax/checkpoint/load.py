@@ -115,7 +115,8 @@ class Loader:
         quantize, num_slots, random_weights = options.quantize, options.num_slots, options.random_weights
         self._source, self._options = source, options
         format, experts = storage_format(source, quantize, from_shapes=random_weights), source.config.moe.num_experts
-        self.model = skeleton(source.config, runtime, format, num_slots)
+        # Where there are tensors, they say which weights are packed, and not the config.
+        self.model = skeleton(source.config, runtime, format if quantize or random_weights else None, num_slots)
         placed = first_placement(experts, runtime.layout.ep, num_slots) if source.config.moe_layer_ids else None
         runtime.check_devices()
         self._samples, self._importance = calibration_samples(source, options), dict[str, np.ndarray]()
@@ -127,8 +128,6 @@ class Loader:
             self._trained.check_base_by_fingerprint(lambda: None if random_weights else sampled_fingerprint(source))
         self._tensors = None if random_weights else open_tensors(source)
         if self._tensors is not None:
-            if format and not quantize:  # The tensors say which weights are packed, not the config.
-                self.model = skeleton(source.config, runtime, None, num_slots)
             self._slot_to_expert = np.arange(experts) if placed is None else placed
             self._views = _match(self.model, source, self._tensors, self._slot_to_expert)
         self.model.folder, self.model.model_type = source.folder, source.fields["model_type"]

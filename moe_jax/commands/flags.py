@@ -88,7 +88,7 @@ def given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
 
 
 def add_model_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    kinds = f"a folder, a hub id, a config.json or a preset: {', '.join(presets())}"
+    kinds = f"a folder, a GGUF file, a hub id, a config.json or a preset: {', '.join(presets())}"
     parser.add_argument("--model", required=True, help=kinds)
     add_options(parser, "model", LoadOptions, without=("seed", "progress", *without))
 

@@ -17,6 +17,7 @@ from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, sample
 from moe_jax.checkpoint.reading.views import View, half_of, storage_of
 from moe_jax.checkpoint.reading.weights import KEY_SCALES, VALUE_SCALES, StoredWeights
 from moe_jax.checkpoint.skeleton import Site, sites
+from moe_jax.checkpoint.stand_ins import unscaled
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import VisionConfig
 from moe_jax.models.decoder import Origin
@@ -33,6 +34,8 @@ class WeightFinder:
     def __init__(self, source: Source, tensors: dict[str, Tensor]) -> None:
         self._source, self._tensors = source, tensors
         self._stored = StoredWeights(tensors, settings_of(source.fields))
+        stand_in = source.family.stand_in if source.stand_in else None
+        self._factors = stand_in(source.fields, source.config).factors if stand_in else {}
 
     def has(self, path: str) -> bool:
         return self._exists(self.find(path))
@@ -40,7 +43,8 @@ class WeightFinder:
     def view(self, path: str, shape: tuple[int, ...]) -> View:
         """The stored values of the weight at `path`."""
         place = self.find(path)
-        return half_of(self._stored.view(place.name, _whole(place, shape), transposed=place.transposed), place.part)
+        whole = self._stored.view(place.name, _whole(place, shape), transposed=place.transposed)
+        return unscaled(half_of(whole, place.part), self._factors.get(path, 1))
 
     def expert_views(self, path: str, shape: tuple[int, ...]) -> list[View]:
         """The stored values of a weight whose first axis is the experts, as one view for each expert."""
@@ -72,7 +76,8 @@ class WeightFinder:
     def origin(self, paths: Iterable[str]) -> Origin:
         """The `Origin` of the tensors matched so far, with the places of the weights at `paths`."""
         used = {name: tensor for name, tensor in self._tensors.items() if name in self._stored.used}
-        places = {path: self.find(path) for path in paths}
+        family, config = self._source.family, self._source.config
+        places = {path: family.places(path, config)[0] if self._source.stand_in else self.find(path) for path in paths}
         return Origin(digest_of(used), sampled_digest_of(used), places, self._source.hub_id)
 
     def cache_scales(self, layer: int) -> tuple[float, float]:
@@ -103,7 +108,7 @@ class WeightFinder:
         return self._stored.has(place.name.replace("{expert}", "0"))
 
     def find(self, path: str) -> Stored:
-        places = self._source.family.places(path, self._source.config)
+        places = (self._source.stand_in or self._source).family.places(path, self._source.config)
         return next(filter(self._exists, places), places[0])
 
 

@@ -13,6 +13,7 @@ from moe_jax.checkpoint.packing import Packing
 from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.formats import add_settings_file, declared_format
 from moe_jax.checkpoint.reading.gguf import names as gguf_names
+from moe_jax.checkpoint.stand_ins import ORIGINAL, as_original
 from moe_jax.errors import MoEJaxError, check_count, suggest
 from moe_jax.files import blaming, read_json, read_yaml
 from moe_jax.models import families
@@ -36,6 +37,7 @@ class Source:
         hub_id: Where a hub model came from, or where a preset's weights are published.
         fields: The language model's part of `config.json`, with the family's defaults for the keys that it lacks.
         commit: A hub model's commit. None for any other source.
+        stand_in: If the model was saved as its family's `StandIn`, that model, whose names the tensors have.
     """
 
     folder: Path | None
@@ -45,6 +47,7 @@ class Source:
     config: ModelConfig
     format: Packing | None
     commit: str | None = None
+    stand_in: "Source | None" = None
 
     def weights_folder(self) -> Path:
         if self.folder is None:
@@ -146,7 +149,14 @@ def open_source(name: SourceName, num_layers: int | None = None, revision: str |
         gguf.report_widening()
         return dataclasses.replace(source, format=gguf.format(config.num_layers, source.stored_layers))
     with blaming(add_settings_file(fields, folder) or path):
-        return dataclasses.replace(source, format=declared_format(fields, family, config))
+        source = dataclasses.replace(source, format=declared_format(fields, family, config))
+        if ORIGINAL not in fields:
+            return source
+        fields, family, config = _read(Fields(as_original(fields)))
+        if not family.stand_in:
+            raise MoEJaxError(f"{ORIGINAL} names a family that is never saved as another. Remove it.")
+        config = _first_layers(config, num_layers)
+        return dataclasses.replace(source, fields=fields, family=family, config=config, stand_in=source)
 
 
 def source_of_fields(fields: Mapping[str, Any], folder: Path | None = None, num_layers: int | None = None) -> Source:
@@ -161,7 +171,7 @@ def config_of(model: Model) -> dict[str, Any]:
         return json.loads(model.config_json)
     if model.folder is None:
         raise MoEJaxError("This model's config.json is needed, and it has none. Use a checkpoint, or moe_jax.create.")
-    return read_json(model.folder / "config.json")
+    return as_original(read_json(model.folder / "config.json"))
 
 
 def _read(whole: Fields) -> tuple[Fields, Family, ModelConfig]:

@@ -30,7 +30,7 @@ from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_und
 from moe_jax.checkpoint.reading.views import rows_of_part
 from moe_jax.checkpoint.reading.weights import StoredWeights
 from moe_jax.checkpoint.skeleton import Site, sites
-from moe_jax.checkpoint.writing.granite import as_mixtral, scaled
+from moe_jax.checkpoint.stand_ins import as_stand_in, scaled
 from moe_jax.checkpoint.writing.packed import PackedWriter
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, check_creatable, make_folder, writing
@@ -115,8 +115,9 @@ def write_model(
     # Random weights have no origin.
     find = model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
     config, factors = _config(fields, model, kind.name), dict[str, float]()
-    if config["model_type"] == "granitemoe" and any(site.kind == "experts" for site in quantised):
-        config, factors = as_mixtral(config, model.config, quantised)
+    if source.family.stand_in and any(site.kind == "experts" for site in quantised):
+        stand_in = source.family.stand_in(source_of_fields(config).fields, model.config)  # With its family's defaults.
+        config, factors = as_stand_in(config, stand_in), stand_in.factors
         logger.info("Granite is saved as the Mixtral that has the same logits, so that transformers can read it.")
         find = functools.partial(_first_place, source_of_fields(config))
     writer = PackedWriter(model, quantised, source_of_fields(config).family, find) if quantised else None

@@ -107,6 +107,13 @@ class Stored(NamedTuple):
     when: Callable[[Any], bool] | None = None
 
 
+class StandIn(NamedTuple):
+    """A model of another family that has the same logits: its `config.json`, and some weights' factors by path."""
+
+    fields: dict[str, Any]
+    factors: dict[str, float]
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     """A model family: how to read the config, and find the weights, of one `model_type`.
@@ -121,6 +128,7 @@ class Family:
         draft_tensors: As `tensors`, for a `DraftLayer`'s weights other than its block's. Empty if there is none.
         respellings: Pairs of a usual prefix of tensor names, and the prefix that some checkpoints have instead.
         text_types: If the language model's fields are under `text_config`, the `model_type`s that it may have there.
+        stand_in: If transformers cannot read this family's experts packed: gives the model that they are saved as.
     """
 
     read_config: Callable[[Fields], ModelConfig]
@@ -131,6 +139,7 @@ class Family:
     draft_tensors: Mapping[str, Sequence[Stored]] = dataclasses.field(default_factory=dict)
     respellings: tuple[tuple[str, str], ...] = ()
     text_types: tuple[str, ...] = ()
+    stand_in: Callable[[Fields, ModelConfig], StandIn] | None = None
 
     def spellings(self, name: str) -> list[str]:
         """The full names that a name or prefix from `tensors` may have in a checkpoint. The usual one is first."""

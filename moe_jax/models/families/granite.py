@@ -1,8 +1,9 @@
 """IBM Granite MoE."""
 
-from moe_jax.models.config import ModelConfig
+from moe_jax.errors import MoEJaxError
+from moe_jax.models.config import AttentionConfig, ModelConfig
 from moe_jax.models.families import common, defaults
-from moe_jax.models.families.family import Family, Fields, Stored
+from moe_jax.models.families.family import Family, Fields, StandIn, Stored
 
 
 def read_config(fields: Fields) -> ModelConfig:
@@ -15,6 +16,35 @@ def read_config(fields: Fields) -> ModelConfig:
         residual_scale=fields.number("residual_multiplier"),
         logit_scale=1 / fields.number("logits_scaling", above=0),
     )
+
+
+def as_mixtral(fields: Fields, config: ModelConfig) -> StandIn:
+    """transformers unpacks only experts that have tensors of their own, and has no such names for Granite.
+
+    Granite is Mixtral with four multipliers. Divide its residual stream by the residual multiplier, and no block needs
+    that one. The others go into the embeddings, the queries and the last norm.
+    """
+    attention, stream = config.attention, config.residual_scale
+    assert isinstance(attention, AttentionConfig)
+    if attention.bias or not (stream and config.embedding_scale and attention.scale):
+        raise MoEJaxError(
+            "A Granite's packed experts are saved as a Mixtral's, which cannot have attention_bias or a multiplier of "
+            "zero. Export without packed=True."
+        )
+    embedding, queries = config.embedding_scale / stream, attention.scale * attention.head_dim**0.5
+    factors = {f"layers.{layer}.attention.q.weight": queries for layer in range(config.num_layers)}
+    factors["embedding.weight"] = embedding
+    factors["norm.weight"] = config.logit_scale / (embedding if config.tie_embeddings else 1)
+    dropped = {"embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"}
+    dropped |= {"rope_theta"} & fields.section("rope_parameters").keys()
+    changes = {
+        "model_type": "mixtral",
+        "architectures": ["MixtralForCausalLM"],
+        "num_key_value_heads": attention.num_kv_heads,
+        "rms_norm_eps": config.norm_eps / stream**2,
+        "sliding_window": None,
+    }
+    return StandIn({name: value for name, value in fields.items() if name not in dropped} | changes, factors)
 
 
 def _either(*names: str, part: str | None = None) -> list[Stored]:
@@ -31,4 +61,4 @@ _MOE = common.in_block(
     }
 )
 
-FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _MOE)
+FAMILY = Family(read_config, common.DECODER | common.ATTENTION | _MOE, stand_in=as_mixtral)
