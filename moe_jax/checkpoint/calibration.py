@@ -1,14 +1,16 @@
 """Calibration: how much an error counts in the weights of each input of each matrix, judged on sample text.
 
 A weight's error reaches the output times its input. So an input's importance grows with its mean square, as in
-llama.cpp's importance matrix. For an expert, each token counts by the square of its routing weight. The samples go
-through the unquantised model a block at a time, so only one block is ever in memory.
+llama.cpp's importance matrix. For an expert, each token counts by the square of its routing weight. The gate and up
+projections get more: the covariance of their inputs, which all of a layer's experts share, and by which one weight can
+make up for another's error. The samples go through the unquantised model a block at a time, so only one block is ever
+in memory.
 """
 
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,55 +29,82 @@ from moe_jax.models.layers import Linear
 from moe_jax.models.mixers.context import Sequences
 from moe_jax.moe.experts import GatedMLP, projections
 from moe_jax.moe.layer import MoE, MoEAux
+from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import values_of
 from moe_jax.progress import track
+from moe_jax.quant.quantize import Importance
 
 WINDOW, MOST_TOKENS = 512, 2**17
 _ROWS_AT_ONCE = 4
 # Every input is also given the mean importance of so many tokens, so an expert that saw few is quantised evenly.
 _PRIOR_TOKENS, _LEAST_SHARE = 4, 0.01
 
-# For a weight's path: the sum of squares of each input, and the number of tokens. An expert has its own of both.
-type Sums = dict[str, tuple[Float[Array, "*experts in"], Float[Array, "*experts"]]]
+# Correlations are made smaller by at least this share, and variances larger by this share of their mean. Other text
+# than the samples then loses least.
+_LEAST_SHRINKAGE, _DAMPING = 0.2, 0.05
+
+
+class Squares(NamedTuple):
+    """Each input's sum of squares over so many tokens. Each expert has its own of both."""
+
+    sums: Float[Array, "*experts in"]
+    tokens: Float[Array, "*experts"]
+
+
+class Products(NamedTuple):
+    """The sum of the products of each two inputs."""
+
+    sums: Float[Array, "in in"]
+    tokens: Float[Array, ""]
+
+
+# By the paths of the weights that have that input.
+type Sums = dict[tuple[str, ...], Squares | Products]
 
 
 def measure_importance(
     model: Model, loaded: Callable[[list[Site]], AbstractContextManager[None]], samples: Samples, progress: bool
-) -> dict[str, np.ndarray]:
-    """For each matrix that can be packed, by its path, `quantize`'s `importance`. A stack has a row for each expert.
+) -> dict[str, Importance]:
+    """The importance of each matrix that can be packed, by its path. A stack's `weights` may have a row for each expert.
 
     Args:
         model: The unquantised model on one device, whose weights are shapes.
         loaded: Holds some of its weights on the device, for the time of a `with` block.
     """
-    batches, found = samples.batches(min(_ROWS_AT_ONCE, len(samples.input_ids))), dict[str, np.ndarray]()
+    batches, found = samples.batches(min(_ROWS_AT_ONCE, len(samples.input_ids))), dict[str, Importance]()
     contexts = [Sequences(one.positions.ravel(), one.segment_ids.ravel() >= 0, one.segment_ids) for one in batches]
 
     def under(prefix: str) -> list[Site]:
         return [site for site in sites(model) if site.path.startswith(prefix)]
 
-    def note(prefix: str, each_batch: list[Sums]) -> None:
-        totals = jax.tree.map(lambda *parts: np.sum(parts, 0, np.float64), *each_batch)
-        found.update({prefix + path: _importance(*total) for path, total in totals.items()})
+    def note(prefix: str, totals: Sums) -> None:
+        for paths, total in jax.device_get(totals).items():
+            importance = _of_products(*total) if isinstance(total, Products) else _of_squares(*total)
+            found.update({prefix + path: importance for path in paths})
 
     with loaded(under("embedding.")):
         streams = [embed(model, one.input_ids.ravel(), own.real) for one, own in zip(batches, contexts, strict=True)]
     residuals = [Residual(stream) for stream in jax.device_get(streams)]
     for index, block in track(list(enumerate(model.layers)), "Calibrating", progress):
         with loaded(under(f"layers.{index}.")):
-            each_batch = []
+            totals: Sums = {}
             for number, context in enumerate(contexts):
-                residuals[number], sums = jax.device_get(_observe(block, residuals[number], context))
-                each_batch.append(sums)
-        note(f"layers.{index}.", each_batch)
+                residual, sums = _observe(block, residuals[number], context)
+                residuals[number], totals = jax.device_get(residual), _add(totals, sums) if number else sums
+        note(f"layers.{index}.", totals)
     with loaded(under("norm.")):
         last = [_squares(model.norm(one.stream), own.real) for one, own in zip(residuals, contexts, strict=True)]
-    note("embedding." if model.head is None else "head.", [{"weight": sums} for sums in last])
+    note("embedding." if model.head is None else "head.", {("weight",): functools.reduce(_add, last)})
     return found
 
 
-def _importance(squares: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """From each input's sum of squares. Inputs that overflowed are all treated alike.
+@jax.jit
+def _add[T](first: T, second: T) -> T:
+    return jax.tree.map(jnp.add, first, second)
+
+
+def _of_squares(squares: np.ndarray, tokens: np.ndarray) -> Importance:
+    """Inputs that overflowed are all treated alike.
 
     The square root goes halfway back to even weights, since a few tokens make the largest sums. On other text than the
     samples, that leaves less error in `down`.
@@ -84,7 +113,20 @@ def _importance(squares: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         shares = squares / squares.mean(-1, keepdims=True)
     shares = np.where(np.isfinite(shares).all(-1, keepdims=True), shares, 1)
     floor = np.maximum(_LEAST_SHARE, _PRIOR_TOKENS / np.maximum(tokens, 1))
-    return np.sqrt(shares + floor[..., None]).astype(np.float32)
+    return Importance(np.sqrt(shares + floor[..., None]).astype(np.float32))
+
+
+def _of_products(products: np.ndarray, tokens: np.ndarray) -> Importance:
+    """GPTQ's feedback (Frantar and others, 2022), from the Cholesky factor of the covariance's inverse."""
+    squares, inputs = np.diag(products), len(products)
+    if not np.isfinite(products).all() or not squares.any():
+        return _of_squares(squares, tokens)
+    trust = (1 - _LEAST_SHRINKAGE) * tokens / (tokens + inputs)  # Few tokens show correlations that are not there.
+    covariance = trust * products.astype(np.float64) / squares.mean()
+    np.fill_diagonal(covariance, squares / squares.mean() + max(_DAMPING, _PRIOR_TOKENS / tokens))
+    factor = np.linalg.cholesky(np.linalg.inv(covariance), upper=True)
+    pivots = np.diag(factor)
+    return Importance((pivots**-2).astype(np.float32), np.triu(factor / pivots[:, None], 1).astype(np.float32))
 
 
 class _Tap:
@@ -118,27 +160,36 @@ def _observe(block: Block, residual: Residual, context: Sequences) -> tuple[Resi
         setattr(owner, name, taps.setdefault(".".join([*parents, name]), _Tap(getattr(owner, name))))
     residual, _, aux = block.step(residual, context, None)
     _, last = taps.popitem()
-    sums = {f"{path}.weight": _squares(tap.input, context.real) for path, tap in taps.items()}
+    sums: Sums = {(f"{path}.weight",): _squares(tap.input, context.real) for path, tap in taps.items()}
+    x, real, runtime = last.input, context.real, block.runtime
     if aux is None:
-        sums |= _of_mlp("mlp", last.module, last.module.activation, block, last.input, context.real)
+        sums["mlp.gate", "mlp.up"] = _products(x, real)
+        sums["mlp.down",] = _squares(_inner(last.module, last.activation, runtime, x), real)
     else:
-        sums |= _of_experts(last.module, last.input, aux)
-        if (shared := last.module.shared_experts) is not None:
-            sums |= _of_mlp("moe.shared_experts", shared, last.config.activation, block, last.input, context.real)
+        sums["moe.experts.gate", "moe.experts.up"] = _products(x, real)
+        sums["moe.experts.down",] = _inner_squares_by_expert(last.module, x, aux)
+        if (shared := last.shared_experts) is not None:
+            sums["moe.shared_experts.gate", "moe.shared_experts.up"] = _squares(x, real)
+            sums["moe.shared_experts.down",] = _squares(_inner(shared, last.config.activation, runtime, x), real)
     return Residual(residual.total(block.residual_scale), chosen=residual.chosen), sums
 
 
-def _squares(x: Float[Array, "tokens in"], real: Bool[Array, " tokens"]) -> tuple[Array, Array]:
-    return jnp.square(jnp.where(real[:, None], x, 0).astype(jnp.float32)).sum(0), real.sum()
+def _squares(x: Float[Array, "tokens in"], real: Bool[Array, " tokens"]) -> Squares:
+    return Squares(jnp.square(jnp.where(real[:, None], x, 0).astype(jnp.float32)).sum(0), real.sum())
 
 
-def _of_mlp(path: str, module: GatedMLP, activation: str, block: Block, x: Array, real: Array) -> Sums:
+def _products(x: Float[Array, "tokens in"], real: Bool[Array, " tokens"]) -> Products:
+    x = jnp.where(real[:, None], x, 0).astype(jnp.float32)
+    return Products(einsum("ti,tj->ij", x, x), real.sum())
+
+
+def _inner(module: GatedMLP, activation: str, runtime: Runtime, x: Array) -> Array:
+    """The input of an MLP's `down`."""
     gate, up, _ = values_of(projections(module))
-    outer, inner = _squares(x, real), ACTIVATIONS[activation](*linears(x, [gate, up], block.runtime.kernels))
-    return {f"{path}.gate": outer, f"{path}.up": outer, f"{path}.down": _squares(inner, real)}
+    return ACTIVATIONS[activation](*linears(x, [gate, up], runtime.kernels))
 
 
-def _of_experts(layer: MoE, x: Float[Array, "tokens hidden"], aux: MoEAux) -> Sums:
+def _inner_squares_by_expert(layer: MoE, x: Float[Array, "tokens hidden"], aux: MoEAux) -> Squares:
     config, (gate, up, _) = layer.config, values_of(projections(layer.experts))
     count, activation = config.num_experts, config.activation
     problem = grouped_matmul.problem_of(
@@ -146,12 +197,7 @@ def _of_experts(layer: MoE, x: Float[Array, "tokens hidden"], aux: MoEAux) -> Su
     )
     chosen = grouped_matmul.choose(problem, layer.runtime.kernels, str(layer.layout))
     tiles = chosen.steps().sort(aux.ids, count, chosen.forward.rows)
-    inner = mlp.matmul(chosen, x, [gate, up], tiles, gather=True, activation=activation)
-    pair, owner = tiles.pairing.pair, jax.nn.one_hot(tiles.expert, count)
-
-    def by_expert(rows: Float[Array, "rows in"]) -> tuple[Array, Array]:
-        weighted = jnp.where(pair[:, None] >= 0, rows.astype(jnp.float32) * aux.weights.ravel()[pair, None], 0)
-        return einsum("te,ti->ei", owner, jnp.square(weighted).reshape(len(owner), tiles.rows, -1).sum(1)), aux.counts
-
-    outer = by_expert(x[tiles.pairing.token])
-    return {"moe.experts.gate": outer, "moe.experts.up": outer, "moe.experts.down": by_expert(inner)}
+    inner, pair = mlp.matmul(chosen, x, [gate, up], tiles, gather=True, activation=activation), tiles.pairing.pair
+    weighted = jnp.where(pair[:, None] >= 0, inner.astype(jnp.float32) * aux.weights.ravel()[pair, None], 0)
+    by_tile = jnp.square(weighted).reshape(len(tiles.expert), tiles.rows, -1).sum(1)
+    return Squares(einsum("te,ti->ei", jax.nn.one_hot(tiles.expert, count), by_tile), aux.counts)

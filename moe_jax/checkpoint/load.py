@@ -38,7 +38,7 @@ from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.options import CHECKED_IN_USE, Natural, Options, Whole, takes
 from moe_jax.progress import track
 from moe_jax.quant.packed import Storage
-from moe_jax.quant.quantize import QUANTIZERS
+from moe_jax.quant.quantize import QUANTIZERS, Importance
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 
@@ -119,7 +119,7 @@ class Loader:
         self.model = skeleton(source.config, runtime, format if quantize or random_weights else None, num_slots)
         placed = first_placement(experts, runtime.layout.ep, num_slots) if source.config.moe_layer_ids else None
         runtime.check_devices()
-        self._samples, self._importance = calibration_samples(source, options), dict[str, np.ndarray]()
+        self._samples, self._importance = calibration_samples(source, options), dict[str, Importance]()
         if random_weights:
             check_room(self.model)
         self._trained = None if options.adapter is None else open_adapter(options.adapter)
@@ -159,13 +159,17 @@ class Loader:
     def _fill(self, views: list[tuple[Site, View | list[View]]], progress: bool) -> None:
         files, importance = {tensor.file for tensor in (self._tensors or {}).values()}, self.calibrate()
         for site, view in track(views, "Loading weights", progress):
-            if (own := importance.get(site.path)) is not None and isinstance(view, list):
-                own = own[self._slot_to_expert]
+            own: Any = importance.get(site.path)
+            if own and own.feedback is not None:  # All the experts share it, so it goes to the device once.
+                own = own._replace(feedback=jax.device_put(own.feedback))
+            if own and isinstance(view, list):
+                each = np.broadcast_to(own.weights, (self._source.config.moe.num_experts, own.weights.shape[-1]))
+                own = [own._replace(weights=each[expert]) for expert in self._slot_to_expert]
             site.variable.set_value(read_weight(view, site.variable.get_value(), site.path, own))
             for file in files:  # Drop the mapped pages, which would count towards the process's memory.
                 file.madvise(mmap.MADV_DONTNEED)
 
-    def calibrate(self) -> dict[str, np.ndarray]:
+    def calibrate(self) -> dict[str, Importance]:
         """What any calibration text shows of each weight. It is measured once, on one device whatever the layout."""
         if self._samples is not None:
             runtime = dataclasses.replace(self.model.runtime, layout=as_layout(None), activations=None)

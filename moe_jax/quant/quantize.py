@@ -4,11 +4,13 @@ Activations are in FP8 as DeepSeek-V3 has them, with one scale for each token's 
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, UInt8
 
 from moe_jax.errors import MoEJaxError
@@ -35,21 +37,37 @@ _STEPS_TO_THE_PEAK = {
 # The search has one shape, so it is compiled once, and no layout changes its results. With a power of two, the rows
 # that it reads side by side would share a set of the CPU's cache, and it would take twice as long.
 _GROUPS_AT_ONCE = 4112
-_ROWS_AT_ONCE = 512  # A multiple of every block's height.
+ROWS_AT_ONCE = 512  # A multiple of every block's height.
 
 
-def quantize(matrix: np.ndarray, format: str, importance: np.ndarray | None = None) -> Packed:
-    """`matrix`, packed. It is done a few rows at a time, since fresh memory would cost more than the arithmetic.
+class Importance(NamedTuple):
+    """What the errors in a matrix's weights cost, by their inputs.
 
-    Args:
-        importance: For an integer format, how much a squared error counts in each input's weights. By default, equally.
+    Attributes:
+        weights: How much a squared error counts.
+        feedback: For inputs that are correlated: row `i` has the share of input `i`'s error that each later input's
+            weight makes up for, as in GPTQ. The whole of a row is then quantised in order.
     """
-    if format == "fp8":
-        pack = _round_to_fp8
-    else:
-        weights = np.ones(matrix.shape[1], np.float32) if importance is None else importance
-        pack = functools.partial(_search_integers, format=format, importance=weights)
-    parts = [pack(matrix[start : start + _ROWS_AT_ONCE]) for start in range(0, len(matrix), _ROWS_AT_ONCE)]
+
+    weights: Float[np.ndarray, " in"]
+    feedback: Float[ArrayLike, "in in"] | None = None
+
+
+def quantize(matrix: np.ndarray, format: str, importance: Importance | None = None) -> Packed:
+    """`matrix`, packed. It is done a few rows at a time, since fresh memory would cost more than the arithmetic."""
+    weights, feedback = importance or Importance(np.ones(matrix.shape[1], np.float32))
+
+    def pack(rows: np.ndarray) -> Packed:
+        if format == "fp8":
+            return _round_to_fp8(rows)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            if feedback is None or format == "int8":  # In 8 bits, feedback would not repay its time.
+                codes, scales = _each_group_alone(rows, weights, format)
+            else:
+                codes, scales = jax.device_get(_with_feedback(rows, weights, feedback, format))
+        return pack_codes(codes, scales, format, FORMATS[format].block)
+
+    parts = [pack(matrix[start : start + ROWS_AT_ONCE]) for start in range(0, len(matrix), ROWS_AT_ONCE)]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
@@ -67,49 +85,90 @@ def _round_to_fp8(rows: np.ndarray) -> Packed:
     return pack_codes(codes.view(np.uint8), scales, "fp8", (height, width))
 
 
-def _search_integers(rows: np.ndarray, format: str, importance: np.ndarray) -> Packed:
-    block = FORMATS[format].block
-    groups, importance = rows.reshape(-1, block[1]), importance.reshape(-1, block[1])
-    count, found = len(groups), []
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        for start in range(0, count, _GROUPS_AT_ONCE):
-            numbers = np.arange(start, start + _GROUPS_AT_ONCE)  # The last piece goes round to the first groups.
-            values, weights = groups.take(numbers % count, 0), importance.take(numbers % len(importance), 0)
-            found.append(_best_scales(values, weights, format))
-    codes, scales = (np.concatenate(each)[:count].reshape(len(rows), -1) for each in zip(*found, strict=True))
-    return pack_codes(codes, scales, format, block)
+def _each_group_alone(rows: np.ndarray, weights: np.ndarray, format: str) -> list[np.ndarray]:
+    """The rows' codes and scales."""
+    width = FORMATS[format].block[1]
+    groups, weights, found = rows.reshape(-1, width), weights.reshape(-1, width), []
+    for start in range(0, len(groups), _GROUPS_AT_ONCE):
+        numbers = np.arange(start, start + _GROUPS_AT_ONCE)  # The last piece goes round to the first groups.
+        found.append(_of_groups(groups.take(numbers % len(groups), 0), weights.take(numbers % len(weights), 0), format))
+    return [np.concatenate(each)[: len(groups)].reshape(len(rows), -1) for each in zip(*found, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _best_scales(
-    groups: Float[Array, "groups width"], importance: Float[Array, "groups width"], format: str
+def _of_groups(
+    groups: Float[Array, "groups width"], weights: Float[Array, "groups width"], format: str
 ) -> tuple[UInt8[Array, "groups width"], Float[Array, " groups"]]:
-    """Each group's codes and scale, for the least weighted sum of squared errors. A scale keeps any NaN.
+    groups = groups.astype(jnp.float32)
+    scales = _best_scales(_transposed(groups), _transposed(weights), format)
+    steps = _rounded(groups * lax.optimization_barrier(_inverses(scales))[:, None], format)
+    return _as_codes(steps, format), scales.astype(jnp.bfloat16)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _with_feedback(
+    rows: Float[Array, "rows in"], weights: Float[Array, " in"], feedback: Float[Array, "in in"], format: str
+) -> tuple[UInt8[Array, "rows in"], Float[Array, "rows groups"]]:
+    """The rows' codes and scales. Each weight is rounded after it has made up for the errors of those before it."""
+    width, inputs = FORMATS[format].block[1], rows.shape[1]
+
+    def one_group(errors: Array, given: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        start, values, own_weights = given
+        incoming = lax.dynamic_slice_in_dim(feedback, start, width, 1)
+        values -= jnp.einsum("iw,ir->wr", incoming, errors, precision="highest")
+        within = lax.dynamic_slice_in_dim(incoming, start, width)
+        scales = _best_scales(values, own_weights[:, None], format)
+        inverses = _inverses(scales)
+
+        def one_input(i: Array, values: Array) -> Array:
+            error = values[i] - _rounded(values[i] * inverses, format) * scales
+            return values - within[i, :, None] * lax.optimization_barrier(error)
+
+        values = lax.fori_loop(0, width, one_input, values)
+        steps = _rounded(values * inverses, format)
+        return lax.dynamic_update_slice_in_dim(errors, values - steps * scales, start, 0), (steps, scales)
+
+    columns = _transposed(rows.astype(jnp.float32))
+    groups = jnp.arange(0, inputs, width), columns.reshape(-1, width, len(rows)), weights.reshape(-1, width)
+    _, (steps, scales) = lax.scan(one_group, jnp.zeros_like(columns), groups)
+    return _as_codes(steps.reshape(inputs, -1).T, format), scales.T.astype(jnp.bfloat16)
+
+
+def _best_scales(values: Float[Array, "width groups"], weights: Array, format: str) -> Float[Array, " groups"]:
+    """Each group's scale, for the least weighted sum of squared errors. It is exact in bfloat16, and keeps any NaN.
 
     A scale may be negative. So the code that has no opposite, such as -8, goes to the side that needs it.
     """
-    # Transposed, a vector holds one weight of many groups. Without the barriers XLA would undo that, or repeat work.
-    groups = groups.astype(jnp.float32)
-    values, importance = (lax.optimization_barrier(x.T.ravel()).reshape(-1, len(x)) for x in (groups, importance))
-    middle = 2 ** (FORMATS[format].bits - 1)
     highest, lowest = functools.reduce(jnp.maximum, values), functools.reduce(jnp.minimum, values)
+    # Without the barriers, XLA would repeat one stage's work in each turn of the next.
     peaks = lax.optimization_barrier(jnp.where(highest > -lowest, highest, lowest))
-    peaks_or_one = jnp.where(peaks == 0, 1, peaks)
-
-    def rounded(in_steps: Array) -> Array:
-        return jnp.clip(lax.round(in_steps, lax.RoundingMethod.TO_NEAREST_EVEN), -middle, middle - 1)
-
     steps = jnp.array(_STEPS_TO_THE_PEAK[format], jnp.float32)[:, None]
-    tried = lax.reduce_precision(-peaks_or_one / steps, exponent_bits=8, mantissa_bits=7)  # As bfloat16 holds them.
-    inverses = lax.optimization_barrier(1 / tried)
+    tried = lax.reduce_precision(-peaks / steps, exponent_bits=8, mantissa_bits=7)
+    inverses = lax.optimization_barrier(_inverses(tried))
     squares = sum(
-        weight * jnp.square(value * inverses - rounded(value * inverses))
-        for value, weight in zip(values, importance, strict=True)
+        weight * jnp.square(value * inverses - _rounded(value * inverses, format))
+        for value, weight in zip(values, weights, strict=True)
     )
-    errors = lax.optimization_barrier(squares) * jnp.square(tried / peaks_or_one)  # In peaks, so none underflows.
-    scales = jnp.take_along_axis(tried, errors.argmin(0)[None], 0)[0]
-    codes = rounded(groups * lax.optimization_barrier(1 / scales)[:, None]) + middle
-    return codes.astype(jnp.uint8), jnp.where(peaks == 0, 0, scales).astype(jnp.bfloat16)
+    errors = lax.optimization_barrier(squares) * jnp.square(tried * _inverses(peaks))  # In peaks, so none underflows.
+    return jnp.take_along_axis(tried, errors.argmin(0)[None], 0)[0]
+
+
+def _transposed(x: Array) -> Array:
+    """`x.T`, laid out so in memory. A CPU's vector then holds one weight of many groups."""
+    return lax.optimization_barrier(x.T.ravel()).reshape(-1, len(x))
+
+
+def _inverses(scales: Array) -> Array:
+    return jnp.where(scales == 0, 0, 1 / scales)  # 0 is a group of zeros.
+
+
+def _rounded(in_steps: Array, format: str) -> Array:
+    middle = 2 ** (FORMATS[format].bits - 1)
+    return jnp.clip(lax.round(in_steps, lax.RoundingMethod.TO_NEAREST_EVEN), -middle, middle - 1)
+
+
+def _as_codes(steps: Array, format: str) -> Array:
+    return (steps + 2 ** (FORMATS[format].bits - 1)).astype(jnp.uint8)
 
 
 def quantize_rows(x: Float[Array, "rows width"]) -> Packed:

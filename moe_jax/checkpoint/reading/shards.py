@@ -13,7 +13,7 @@ import numpy as np
 from moe_jax.checkpoint.reading.views import Converted, View
 from moe_jax.errors import MoEJaxError
 from moe_jax.quant.packed import FORMATS, Packed, expand, forbidden_code
-from moe_jax.quant.quantize import quantize
+from moe_jax.quant.quantize import ROWS_AT_ONCE, Importance, quantize
 
 type Index = tuple[slice, ...]
 
@@ -87,11 +87,13 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _part(view: View, like: Any, index: Index, name: str, importance: np.ndarray | None) -> Any:
+def _part(view: View, like: Any, index: Index, name: str, importance: Importance | None) -> Any:
     """The part of one matrix or vector at `index`. A vocabulary may have more rows there than in the checkpoint."""
     around, inside = index, None
     if isinstance(like, Packed):
-        around, inside = _whole_blocks_around(index, FORMATS[like.format].block)
+        in_order = importance is not None and importance.feedback is not None
+        block = (min(ROWS_AT_ONCE, len(view)), view.shape[1]) if in_order else FORMATS[like.format].block
+        around, inside = _whole_blocks_around(index, block)
     if isinstance(view, Converted):
         rows = around[0] if view.storage.block is None else index[0]
         view, index, around = _convert(view, rows), _from_row(rows.start, index), _from_row(rows.start, around)
@@ -100,7 +102,8 @@ def _part(view: View, like: Any, index: Index, name: str, importance: np.ndarray
         if inside is None:
             return values.astype(like.dtype, copy=False)
         # Whole blocks are quantised, so that no layout changes the values.
-        return _cut(quantize(values, like.format, None if importance is None else importance[around[1]]), like, inside)
+        own = importance and importance._replace(weights=importance.weights[around[1]])
+        return _cut(quantize(values, like.format, own), like, inside)
     part = _cut(view, like, index) if isinstance(like, Packed) else view
     if code := forbidden_code(part):
         raise MoEJaxError(f"{name} holds {code}, so the checkpoint is damaged. Download or quantise it again.")
