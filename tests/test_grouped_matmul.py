@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
+from moe_jax.kernels.grouped_matmul.trial import random_matrix
 from moe_jax.kernels.pairing import plan_tiles, take
+from moe_jax.quant.packed import Packed, Storage
 from tests import oracle
-from tests.helpers import assert_close, extra, gathered_matmul, kernel_of, kernels_of, with_its_backend
+from tests.helpers import STORAGES, assert_close, extra, gathered_matmul, kernel_of, kernels_of, with_its_backend
 from tests.kernel_checks import matmul_example, matmul_reference
 
 every_kernel = pytest.mark.parametrize("kernel", kernels_of("grouped_matmul"))
@@ -55,6 +57,33 @@ def test_gradients_match_the_oracle(kernel, activation):
     gradients = jax.jit(jax.grad(lambda v: (run(v, ids, 16, activation, kernel) * pull).sum()))(values)
     wide = jax.tree.map(np.float64, values)
     oracle.check_gradients(lambda v: (matmul_reference(v, ids, activation) * pull).sum(), wide, gradients)
+
+
+@pytest.mark.parametrize(
+    ("gate", "up"),
+    [
+        (STORAGES["Q5_K"], STORAGES["awq"]),
+        (Storage("int6", (1, 48), "float16"), Storage("fp8", (8, 200))),
+        extra(STORAGES["IQ4_XS"], Storage("float32")),
+        extra(STORAGES["int8-channel"], STORAGES["fp8-32x32"]),
+    ],
+    ids=str,
+)
+def test_triton_takes_the_gradient_through_a_gate_and_an_up_that_are_stored_differently(gate, up):
+    weights, rng = [random_matrix(i, (2, 40, 160), one) for i, one in enumerate((gate, up))], np.random.default_rng(0)
+    x, ids = rng.normal(size=(5, 160)).astype(np.float32), np.int32([[0], [1], [1], [0], [1]])
+    values = [(oracle.unpack(one) if isinstance(one, Packed) else np.float64(one))[ids[:, 0]] for one in weights]
+
+    def loss(x):
+        tiles, kernel = plan_tiles(ids, 2, 16), kernel_of("grouped_matmul", "triton")
+        return take(gathered_matmul(x, list(map(Projection, weights)), tiles, kernel, "silu"), tiles.pairing.row).sum()
+
+    def wanted(inputs):
+        return oracle.activate("silu", *(np.einsum("toi,ti->to", one, inputs["x"]) for one in values)).sum()
+
+    total, gradient = jax.jit(jax.value_and_grad(loss))(x)
+    assert_close(total, wanted({"x": x}), 1e-4)
+    oracle.check_gradients(wanted, {"x": np.float64(x)}, {"x": gradient})
 
 
 @every_kernel

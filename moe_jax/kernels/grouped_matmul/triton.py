@@ -15,57 +15,18 @@ from moe_jax.kernels import triton_calls
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
+from moe_jax.kernels.grouped_matmul.triton_weights import StackLayout, arrays_of, load_weights
 from moe_jax.kernels.pairing import Tiles, first_rows
-from moe_jax.kernels.triton_calls import (
-    MIN_SIDE,
-    Pointer,
-    activate,
-    decode_fp8,
-    dot,
-    from_float16_bits,
-    launch,
-    load_rows,
-    store_rows,
-)
-from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
+from moe_jax.kernels.triton_calls import MIN_SIDE, Pointer, activate, dot, launch, load_rows, store_rows
+from moe_jax.quant.packed import Packed, Storage
 
 _LEAST_SHARE = 512  # Of the inputs, for one program of a split.
 _BAND = 8  # Tiles whose programs run side by side, so that they share an expert's weights through the L2 cache.
 
 
-@dataclasses.dataclass(frozen=True)
-class _StackLayout:
-    """How a stack of matrices lies in memory, and how many of its inputs a kernel loads at once.
-
-    Attributes:
-        bits: Of a packed code, and 0 for plain weights.
-        span: The most of those inputs that always share a scale.
-        overall_scales: How many times each matrix's overall scale is repeated.
-    """
-
-    outputs: int
-    inputs: int
-    at_once: int
-    format: str = ""
-    bits: int = 0
-    block_height: int = 1
-    block_width: int = 1
-    span: int = 1
-    overall_scales: int = 0
-
-
-def _weights(projections: Sequence[Projection], at_once: int) -> tuple[list[Any], list[_StackLayout | None]]:
-    """The arrays of each of two matrices, and how each is stored. The second's may be None."""
-
-    def describe(weight: Matrix) -> _StackLayout:
-        if not isinstance(weight, Packed):
-            return _StackLayout(weight.shape[1], weight.shape[2], at_once)
-        (height, width), repeats = weight.block, 0 if weight.overall_scale is None else weight.overall_scale[0].size
-        packing = weight.format, FORMATS[weight.format].bits, height, width, math.gcd(width, at_once), repeats
-        return _StackLayout(weight.shape[1], weight.shape[2], at_once, *packing)
-
-    weights, absent = [projection.weight for projection in projections], [None] * (2 - len(projections))
-    return [*(tuple(jax.tree.leaves(weight)) for weight in weights), *absent], [*map(describe, weights), *absent]
+def _operands(projections: Sequence[Projection]) -> list[tuple[Array, ...] | None]:
+    """The arrays of each of two matrices. The second may be absent."""
+    return [*(arrays_of(projection.weight) for projection in projections), None][:2]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,18 +118,18 @@ class Triton(GroupedMatmul):
     def matmul(
         self, x: Array, projections: Sequence[Projection], tiles: Tiles, *, gather: bool, activation: str | None = None
     ) -> Array:
-        width, count = projections[0].weight.shape[1], len(projections)
+        weight, count = projections[0].weight, len(projections)
+        width, stored = weight.shape[1], StackLayout.of(weight, self.inputs)
         # Hopper's wgmma wants 64 rows on its left, and takes only that side from registers. So the weights go there if
         # the tile is short, or if they are unpacked or narrowed in registers.
-        weights_first = tiles.rows < 64 or any(Storage.of(p.weight).format != x.dtype.name for p in projections)
+        weights_first = tiles.rows < 64 or Storage.of(weight).format != x.dtype.name
         split, k = max(1, min(self.split, x.shape[1] // _LEAST_SHARE)), tiles.pairing.row.shape[1] * gather
         block = self.outputs if weights_first else self.outputs // count
         plan = _MatmulPlan.of(tiles, width, block, self.inputs, k=k, split=split, weights_first=weights_first)
         shape = (split, count) * (split > 1) + (tiles.total_rows, width)
         out = jax.ShapeDtypeStruct(shape, x.dtype if split == 1 else jnp.float32)
         biases = [p.bias for p in projections] + [None] * (2 - count)
-        weights, stored = _weights(projections, self.inputs)
-        operands = _places(tiles), x, *weights, *biases, out, *stored, activation, plan
+        operands = _places(tiles), x, *_operands(projections), *biases, out, stored, activation, plan
         warps = 8 if tiles.rows * self.outputs >= 128 * 128 else 4
         (result,) = launch(moe_grouped_matmul, plan.grid, self.target, *operands, warps=warps, stages=self.stages)
         if split == 1:
@@ -179,9 +140,10 @@ class Triton(GroupedMatmul):
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         exact, width = grads[0].dtype == jnp.float32, projections[0].weight.shape[2]
         block, depth = (32, 16) if exact else (128 if tiles.rows > 64 else 64, 64 // len(grads))
-        plan, (weights, stored) = _MatmulPlan.of(tiles, width, block, depth), _weights(projections, block)
+        plan = _MatmulPlan.of(tiles, width, block, depth)
+        stored = [StackLayout.of(projections[i].weight, block) for i in (0, -1)]  # Here the two may differ.
         out = jax.ShapeDtypeStruct((tiles.total_rows, width), grads[0].dtype)
-        operands = _places(tiles), tuple(grads), *weights, out, *stored, plan
+        operands = _places(tiles), tuple(grads), *_operands(projections), out, *stored, plan
         return launch(moe_input_gradient, plan.grid, self.target, *operands, warps=max(4, block // 16), stages=3)[0]
 
     def projection_gradient(self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool) -> tuple:
@@ -205,38 +167,6 @@ def _tile_and_columns(plan: tl.constexpr) -> tuple:
     """This program's tile, and the first of its columns."""
     band, within = tl.program_id(0) // (plan.band * plan.blocks), tl.program_id(0) % (plan.band * plan.blocks)
     return band * plan.band + within % plan.band, within // plan.band * plan.block
-
-
-@triton.jit
-def _load_weights(
-    arrays: tl.tuple, stored: tl.constexpr, expert: tl.tensor, output: tl.tensor, start: tl.tensor
-) -> tl.tensor:
-    """Some outputs' weights for the inputs from `start` on, as `quant.packed.unpack` gives them."""
-    valid, rows = output < stored.outputs, expert * stored.outputs + output
-    if stored.bits == 0:
-        values = load_rows(arrays[0], rows, valid, start + tl.arange(0, stored.at_once), stored.inputs)
-    else:
-        per_word: tl.constexpr = 32 // stored.bits
-        groups: tl.constexpr = stored.at_once // stored.span
-        word = start // per_word + tl.arange(0, stored.at_once // per_word)
-        words = load_rows(arrays[0], rows, valid, word, stored.inputs // per_word)
-        codes = words[:, :, None] >> (stored.bits * tl.arange(0, per_word))[None, None, :] & 2**stored.bits - 1
-        codes = tl.reshape(codes, [output.shape[0], groups, stored.span])
-        block_rows = expert * triton.cdiv(stored.outputs, stored.block_height) + output // stored.block_height
-        block = start // stored.block_width + tl.arange(0, groups) * stored.span // stored.block_width
-        scales = load_rows(arrays[1], block_rows, valid, block, triton.cdiv(stored.inputs, stored.block_width))
-        if stored.format == "int4":
-            decoded = (codes - 8).to(tl.float32)
-        elif stored.format == "fp8":
-            decoded = decode_fp8(codes)
-        else:
-            decoded = from_float16_bits((codes & 8) << 12 | (codes & 7) << 9) * 16384.0
-        if stored.format == "mxfp4":
-            scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        elif stored.format == "nvfp4":
-            scales = decode_fp8(scales) * tl.load(arrays[2] + expert * stored.overall_scales)
-        values = tl.reshape(decoded * scales.to(tl.float32)[:, :, None], [output.shape[0], stored.at_once])
-    return values
 
 
 @triton.jit
@@ -272,7 +202,6 @@ def moe_grouped_matmul(
     second_bias: Pointer,
     out: Pointer,
     stored: tl.constexpr,
-    second_stored: tl.constexpr,
     activation: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
@@ -290,9 +219,9 @@ def moe_grouped_matmul(
         for step in range(steps):
             start = (share * steps + step) * plan.depth
             rows = load_rows(x, source, pair >= 0, start + tl.arange(0, plan.depth), stored.inputs)
-            total = _add_product(total, rows, _load_weights(first, stored, expert, column, start), plan)
+            total = _add_product(total, rows, load_weights(first, stored, expert, column, start), plan)
             if second is not None:
-                weights = _load_weights(second, second_stored, expert, column, start)
+                weights = load_weights(second, stored, expert, column, start)
                 second_total = _add_product(second_total, rows, weights, plan)
 
         place, biased = expert * stored.outputs + column, (column < stored.outputs) & (share == 0)
@@ -327,10 +256,10 @@ def moe_input_gradient(
         real, total = tl.load(pair_of_row + row) >= 0, tl.full([plan.block, plan.rows], 0, tl.float32)
         for start in range(0, stored.outputs, plan.depth):
             output = start + tl.arange(0, plan.depth)
-            weights = tl.trans(_load_weights(first, stored, expert, output, first_column))
+            weights = tl.trans(load_weights(first, stored, expert, output, first_column))
             total = _add_product(total, load_rows(grads[0], row, real, output, stored.outputs), weights, plan)
             if second is not None:
-                weights = tl.trans(_load_weights(second, second_stored, expert, output, first_column))
+                weights = tl.trans(load_weights(second, second_stored, expert, output, first_column))
                 total = _add_product(total, load_rows(grads[1], row, real, output, stored.outputs), weights, plan)
         _store_block(out, row, first_column + tl.arange(0, plan.block), stored.inputs, total, plan)
 
