@@ -1,5 +1,6 @@
 """The Mosaic matmul in its interpreter, on one device, which also looks for races."""
 
+import dataclasses
 import math
 
 import jax
@@ -12,14 +13,14 @@ from moe_jax import MoEConfig, MoEJaxError
 from moe_jax.kernels import linear, permute, table
 from moe_jax.kernels.grouped_matmul import Projection, expert_mlp, problem_of
 from moe_jax.kernels.grouped_matmul.trial import random_matrix
-from moe_jax.kernels.hopper import unpacking
+from moe_jax.kernels.hopper import programs, unpacking
 from moe_jax.kernels.pairing import plan_tiles, take
-from moe_jax.quant.packed import FORMATS, Packed, Storage
+from moe_jax.quant.packed import FORMATS, Packed, Storage, pack_codes
 from moe_jax.quant.quantize import quantize_rows
 from tests import oracle
 from tests.helpers import (
     MOSAIC,
-    ON_GPU,
+    STORAGES,
     assert_close,
     extra,
     gathered_matmul,
@@ -37,28 +38,71 @@ def default(operation, problem):
     return table.kernel_class(operation, "mosaic").default(problem, kernels(MOSAIC).target).with_few_programs()
 
 
-@pytest.mark.skipif(ON_GPU, reason="The instructions themselves run in the tests below.")
+def storage_of(name):
+    return name if isinstance(name, Storage) else STORAGES.get(name) or Storage.usual(name)
+
+
+def unpacked(weight):
+    """By the kernel's own instructions, from the bytes of a matrix with 64 inputs."""
+
+    def words(array):
+        data = array.view(np.uint8)
+        return np.pad(data, [(0, 0), (0, -data.shape[1] % 4)]).view(np.uint32).T
+
+    arrays = {name: getattr(weight, name) for name in ("words", "high_words", "scales", "offsets")}
+    arguments = {f"{name}{i}": x for name, each in arrays.items() if each is not None for i, x in enumerate(words(each))}
+    storage = Storage.of(weight)
+    return np.float64(programs.run_on_the_host(programs.program(storage), arguments)) * programs.left_for_the_sums(storage)
+
+
+def every_code(storage, scales, rows):
+    """Each code is in each place equally often."""
+    details, rng = FORMATS[storage.format], np.random.default_rng(0)
+    codes = rng.permuted(np.tile(np.arange(rows)[:, None] % 2**details.bits, 64).astype(np.uint8), axis=0)
+    scales = rng.choice(np.array(scales, storage.scale_dtype), (rows, -(-64 // storage.block[1])))
+    others = {"overall_scale": np.ones((1, 1))} if details.has_overall_scale else {}
+    others |= {"offsets": rng.integers(256, size=scales.shape, dtype=np.uint8)} if storage.offsets == "uint8" else {}
+    return pack_codes(codes, scales, storage.format, (1, min(64, storage.block[1])), **others)
+
+
+FLOAT16S = [0.7, -0.013, 0, 2.0**-24, -(3.0**-12), 65504]  # Two are subnormal.
+
+
 @pytest.mark.parametrize(
-    ("format", "scales"),
+    ("name", "scales"),
     [
-        ("int4", [0.75, -(2.0**-60), 2.0**50, 0]),
+        *((name, [0.75, -(2.0**-60), 2.0**40, 0]) for name in ("int4", "int5", "int6", "int8", "int4-g64", "mxfp8")),
+        *((name, FLOAT16S) for name in ("Q4_0", "Q5_0", "Q6_K", "Q8_0", "iq4", "awq", "int8-g128")),
+        (Storage("int6", (1, 16), "float32", "uint8"), [0.7, -1e-9, 1e9]),
         ("mxfp4", range(10, 240)),
         ("nvfp4", range(127)),
-        *(("fp8", [2.0**power]) for power in (-60, -12, 8, 63)),
+        ("fp8-channel", [2.0**-60, 0.0007, -300, 2.0**63]),
     ],
+    ids=lambda value: str(value) if isinstance(value, Storage) else None,
 )
-def test_every_code_unpacks_exactly_in_every_place_and_under_every_scale(format, scales):
-    details, rng, rows = FORMATS[format], np.random.default_rng(0), 2**14
-    codes = rng.permuted(
-        np.arange(256, dtype=np.uint8).repeat(rows // 256)[:, None].repeat(8 * details.bits, 1), axis=0
-    )
-    scales = rng.choice(np.array(scales, details.scale_dtype), (rows, -(-64 // details.block[1])))
-    overall = np.ones((1, 1)) if details.has_overall_scale else None
-    wanted = oracle.unpack(Packed(codes.view(np.int32), scales, format, (1, min(64, details.block[1])), overall))
-    joined = scales.view(f"uint{8 * scales.shape[1]}") if scales.dtype == np.uint8 else scales
-    values = unpacking.unpack(format, codes.view(np.uint32), list(jnp.asarray(joined.T)), interpret=True)
-    values, numbers = np.float64(values), ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
-    np.testing.assert_array_equal(values[numbers] * unpacking.LEFT_FOR_THE_SUMS[format], wanted[numbers])
+def test_every_code_unpacks_to_its_nearest_bfloat16_in_every_place_once_its_scale_is_rounded(name, scales):
+    weight = every_code(storage_of(name), scales, 2**14 if isinstance(scales, range) else 2**11)
+    rounded = weight.scales if weight.scales.dtype == np.uint8 else weight.scales.astype(BFLOAT16)
+    wanted = oracle.unpack(dataclasses.replace(weight, scales=rounded))
+    numbers = ~np.isnan(wanted)  # No checkpoint with FP8's NaN is loaded.
+    np.testing.assert_array_equal(unpacked(weight)[numbers], np.float64(wanted.astype(BFLOAT16))[numbers])
+
+
+@pytest.mark.parametrize(
+    "name", ["Q4_K", "Q5_K", "Q2_K", Storage("int8", (1, 64), "float32", "bfloat16"), Storage("int4", (1, 32), None, "float32")], ids=str
+)
+def test_an_offset_that_nearly_cancels_costs_little_more_than_rounding_the_exact_weights(name):
+    storage, rng = storage_of(name), np.random.default_rng(1)
+    weight = every_code(storage, 2.0 ** rng.uniform(-20, 4, 999) * rng.choice([-1, 0, 1], 999), 2**11)
+    zeros = rng.uniform(0.4, 0.6, weight.scales.shape) * 2 ** FORMATS[storage.format].bits
+    scales = np.float64(weight.scales)
+    weight = dataclasses.replace(weight, offsets=(-zeros * np.where(scales, scales, 1)).astype(jnp.dtype(storage.offsets)))
+    wanted = oracle.unpack(weight)
+
+    def error(values):
+        return np.linalg.norm((values - wanted) / np.linalg.norm(wanted, axis=1, keepdims=True))
+
+    assert error(unpacked(weight)) < 1.6 * error(np.float64(wanted.astype(BFLOAT16)))
 
 
 def test_a_thread_holds_the_words_and_the_scale_of_the_rows_that_wgmma_takes_from_it():
@@ -80,9 +124,9 @@ def test_a_thread_holds_the_words_and_the_scale_of_the_rows_that_wgmma_takes_fro
         assert place(unpacking.BY_OUTPUT, (128,), row) == (warp, lanes, band, 0, half)
 
 
-def matrix(seed, format, *shape):
-    weight = random_matrix(seed, shape, Storage(format, FORMATS[format].block if format in FORMATS else None))
-    return weight, oracle.unpack(weight) if format in FORMATS else np.float64(weight.astype(BFLOAT16))
+def matrix(seed, name, *shape):
+    weight = random_matrix(seed, shape, storage_of(name))
+    return weight, oracle.unpack(weight) if isinstance(weight, Packed) else np.float64(weight.astype(BFLOAT16))
 
 
 @pytest.mark.slow
@@ -93,6 +137,10 @@ def matrix(seed, format, *shape):
         ("int4", None, 768, 64, 5),
         ("fp8", "fp8", 384, 128, 5),
         ("mxfp4", None, 1344, 64, 150),  # The last block overhangs, in both directions.
+        ("Q4_K Q4_K Q6_K", None, 512, 64, 5),
+        extra("Q5_0 awq bfloat16", None, 1344, 64, 5),
+        extra("fp8-channel fp8-channel fp8-32x32", "fp8", 256, 128, 5),
+        extra("mxfp8 mxfp8 fp8", "fp8", 256, 128, 5),
         extra("mxfp4", None, 576, 192, 5),
         extra("mxfp4", None, 1024, 64, 5),
         extra("bfloat16", None, 1344, 64, 5),
@@ -108,12 +156,13 @@ def matrix(seed, format, *shape):
 def test_the_experts_are_right_and_have_no_race(format, activations, hidden, width, tokens):
     rng = np.random.default_rng(0)
     shapes = [(3, width, hidden)] * 2 + [(3, hidden, width)]
-    weights, values = zip(*(matrix(i, format, *shape) for i, shape in enumerate(shapes)), strict=True)
+    names = (format.split() * 3)[:3]
+    weights, values = zip(*(matrix(i, names[i], *shape) for i, shape in enumerate(shapes)), strict=True)
     biases = [rng.normal(size=shape[:2]).astype(BFLOAT16) for shape in shapes]
     x, shares = rng.normal(size=(tokens, hidden)).astype(BFLOAT16), rng.random((tokens, 2), np.float32)
     ids = rng.permuted(np.tile(np.int32([-1, 0, 2]), (tokens, 1)), axis=1)[:, :2]
-    problem = problem_of(weights[0], tokens, 2, 6, BFLOAT16, activations, activation="clamped_swiglu")
-    chosen = with_its_backend(default("grouped_matmul", problem).changed({"stages": 2}), problem)
+    problem = problem_of(weights[0], tokens, 2, 6, BFLOAT16, activations, False, "clamped_swiglu", weights[1:])
+    chosen = with_its_backend(default("grouped_matmul", problem).changed({"memory": 0}), problem)
 
     @jax.jit
     def run(x, projections):
@@ -146,7 +195,7 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
     )
 
     def loss(x, gate, up):
-        tiles, kernel = plan_tiles(ids, 3, rows), kernel_of("grouped_matmul", "mosaic", inputs=64, stages=2)
+        tiles, kernel = plan_tiles(ids, 3, rows), kernel_of("grouped_matmul", "mosaic", memory=0)
         gated, raised = (gathered_matmul(x, [projection], tiles, kernel) for projection in (gate, up))
         return (take(gated - raised, tiles.pairing.row) * pull).sum()
 
@@ -167,6 +216,8 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
         ("nvfp4", None, 3),
         ("fp8", None, 20),
         extra("fp8", "fp8", 70),
+        extra("fp8-channel", "fp8", 20),
+        extra("mxfp8", "fp8", 3),
         extra("bfloat16", None, 64),
         extra("int4", None, 1),
     ],
@@ -174,13 +225,58 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
 def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activations, tokens):
     weights, values = zip(matrix(0, format, 192, 384), matrix(1, format, 64, 384), strict=True)
     x = np.random.default_rng(0).normal(size=(tokens, 384)).astype(BFLOAT16)
-    kernel = default("linear", linear.DenseProblem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0])))
+    kernel = default("linear", linear.DenseProblem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0]), bool(activations)))
     rounder = activations and permute.choose(kernels(MOSAIC), BFLOAT16, "fp8")
     outs = jax.jit(lambda x, weights: linear.multiply_each(kernel, jnp.dtype("float32"), x, weights, rounder))
     # A weight is rounded to bfloat16, and so is FP8's scale, unless the tensor cores take FP8 itself.
-    tolerance = 1e-5 if activations else {"int4": 2**-8, "fp8": 2**-7}.get(format, 1e-5)
+    rounding = {"int4": 2**-8, "fp8": 2**-7, "mxfp8": 2**-7}.get(format, 1e-5)
+    tolerance = 1e-5 if activations and format != "mxfp8" else rounding
     for out, wanted in zip(outs(x, list(weights)), values, strict=True):
         assert_close(out, (oracle.through_fp8(x) if activations else np.float64(x)) @ wanted.T, tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "outputs", "inputs"),
+    [
+        ("Q5_K", 64, 1344),  # No array beside the words has rows that TMA can cut.
+        ("awq", 64, 1024),  # The scales' box is for four steps, and the zero points come up front.
+        ("fp8-32x32", 128, 192),
+        *(extra(name, 128, 768) for name in [*STORAGES, "int5", "int6", "int8"]),
+        *(extra(name, 64, 2688) for name in ("Q6_K", "Q5_0", "int4-g64")),  # The last step overhangs.
+        *(extra(name, 1344, 1344) for name in ("fp8-32x32", "fp8", "int8-g128", "int8-channel")),
+        extra("awq", 64, 4096),
+        extra(Storage("int4", (1, 192), "float32"), 64, 1536),
+        extra(Storage("int4", (1, 16), "float32", "uint8"), 64, 512),
+        extra(Storage("fp8", (2**20, 2**20), "bfloat16"), 128, 256),
+        extra(Storage("fp8", (96, 64)), 384, 256),
+    ],
+    ids=str,
+)
+def test_each_weight_meets_its_own_scale_offset_and_high_bits(name, outputs, inputs):
+    weight, values = matrix(0, name, outputs, inputs)
+    x = np.random.default_rng(0).normal(size=(8, inputs)).astype(BFLOAT16)
+    problem = linear.DenseProblem(8, inputs, (outputs,), "bfloat16", Storage.of(weight))
+    kernel = kernel_of("linear", "mosaic").with_few_programs()
+    assert kernel.suits(problem, kernel.target)
+    out = jax.jit(kernel.multiply, static_argnums=2)(x, weight, jnp.dtype("float32"))
+    assert_close(out, np.float64(x) @ values.T, 2**-8)
+
+
+@pytest.mark.parametrize(
+    ("down", "width", "message"),
+    [
+        (Storage("int4", (1, 48)), 192, "cannot unpack int4-in-1x48"),
+        (Storage("fp8", (16, 128)), 128, "cannot unpack fp8-in-16x128"),
+        (Storage("mxfp4", (1, 16)), 128, "cannot unpack mxfp4-in-1x16"),
+        (STORAGES["Q5_K"], 2880, "as long as 2880 inputs to be multiples of 256"),
+    ],
+)
+def test_a_down_projection_that_it_cannot_unpack_is_declined(down, width, message):
+    gate, down = Storage.usual("int4").shapes((2, width, 256)), down.shapes((2, 256, width))
+    problem = problem_of(gate, 4, 2, 2, BFLOAT16, up_and_down=(gate, down))
+    assert message in table.kernel_class("grouped_matmul", "mosaic").obstacle(problem)
+    assert not table.kernel_class("grouped_matmul", "triton").obstacle(problem)
 
 
 @pytest.mark.parametrize(

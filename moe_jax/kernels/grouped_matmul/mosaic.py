@@ -1,7 +1,6 @@
 """The experts on Hopper, in Mosaic GPU: the matmul, and both its gradients for plain weights and tall tiles."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -16,15 +15,12 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
-from moe_jax.kernels.hopper import matmul as hopper_matmul
+from moe_jax.kernels.hopper.blocks import SIDE, BlockLimits, default_rows, fitted, multiplies_fp8, obstacle
 from moe_jax.kernels.hopper.matmul import (
     MOST_PROGRAMS,
-    SIDE,
-    BlockSizes,
     Operand,
     TileWork,
-    default_blocks,
-    fitted,
+    by_output,
     for_each_block,
     fp8_rows,
     launch,
@@ -38,23 +34,25 @@ from moe_jax.quant.packed import Packed, Storage, expand
 
 _STEP = 64  # The terms of each sum that one step of a gradient's pipeline adds.
 _STAGES = 3
+_LIMITS = BlockLimits()
 
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic(GroupedMatmul):
-    """The fields are those of `BlockSizes`, before they are `fitted` to a matrix, and the most programs in a launch."""
+    """The fields are those of `BlockLimits`, which are `fitted` to each projection, and the most programs in a launch."""
 
     backend = "mosaic"
     gathers = False  # TMA copies only boxes.
-    outputs: int = 128
-    inputs: int = 128
-    stages: int = 3
+    outputs: int = _LIMITS.outputs
+    memory: int = _LIMITS.memory
     programs: int = MOST_PROGRAMS
 
     @classmethod
     def obstacle(cls, problem: GroupedProblem) -> str | None:
-        for_sides = functools.partial(hopper_matmul.obstacle, problem.storage, problem.dtype, problem.fp8_activations)
-        return for_sides((problem.outputs, problem.inputs)) or for_sides((problem.inputs, problem.outputs))
+        sides = [(problem.outputs, problem.inputs)] * 2 + [(problem.inputs, problem.outputs)]
+        each = zip(problem.storages, sides, strict=True)
+        found = (obstacle(storage, problem.dtype, problem.fp8_activations, sizes) for storage, sizes in each)
+        return next(filter(None, found), None)
 
     @classmethod
     def suits(cls, problem: GroupedProblem, target: Target) -> bool:
@@ -62,14 +60,13 @@ class Mosaic(GroupedMatmul):
 
     @classmethod
     def default(cls, problem: GroupedProblem, target: Target) -> Self:
-        return cls(*default_blocks(problem.storage, problem.fp8_activations, problem.busy_rows), target=target)
+        return cls(default_rows(problem.fp8_activations, problem.busy_rows), target=target)
 
     @classmethod
     def candidates(cls, problem: GroupedProblem, target: Target) -> list[Self]:
         base = cls.default(problem, target)
-        heights = (default_blocks(problem.storage, problem.fp8_activations, n) for n in base.other_heights(problem))
-        changes = [blocks._asdict() for blocks in heights]
-        changes += [{"outputs": SIDE}, {"stages": max(2, base.stages - 1)}, {"stages": base.stages + 1}]
+        changes = [{"rows": default_rows(problem.fp8_activations, rows)} for rows in base.other_heights(problem)]
+        changes += [{"outputs": SIDE}, {"memory": base.memory * 2 // 3}, {"memory": base.memory * 4 // 3}]
         return list(dict.fromkeys([base, *map(base.changed, changes)]))
 
     def with_few_programs(self) -> Self:
@@ -90,6 +87,8 @@ class Mosaic(GroupedMatmul):
         activation: str | None = None,
         dtype: DTypeLike,
     ) -> Array:
+        if not multiplies_fp8(Storage.of(projections[0].weight), x.shape[1]):
+            return super().matmul_fp8(x, projections, tiles, gather=gather, activation=activation, dtype=dtype)
         return self._multiply(fp8_rows(x), projections, tiles, activation, dtype)
 
     def _launch(self, body: Callable[..., None], name: str, out: Any, blocks: int) -> Any:
@@ -99,7 +98,8 @@ class Mosaic(GroupedMatmul):
         self, x: Operand, projections: Sequence[Projection], tiles: Tiles, activation: str | None, dtype: DTypeLike
     ) -> Array:
         storage, (_, width, depth) = Storage.of(projections[0].weight), projections[0].weight.shape
-        blocks = fitted(BlockSizes(self.rows, self.outputs, self.inputs, self.stages), [width], depth, len(projections))
+        limits = BlockLimits(self.rows, self.outputs, self.memory)
+        blocks = fitted(limits, storage, x.scales is not None, [width], depth, len(projections))
         count = pl.cdiv(width, blocks.outputs)
 
         def body(occupied_ref: Any, expert_ref: Any, x: Operand, matrices: Any, biases: Any, out_ref: Any) -> None:
@@ -108,7 +108,7 @@ class Mosaic(GroupedMatmul):
                 own = jax.tree.map(lambda ref: ref.at[expert], matrices)
                 totals = sums(TileWork(self.target, blocks, storage, x, tile, own, block))
                 for i, bias_ref in enumerate(biases):
-                    totals[i] += _bias_block(bias_ref.at[expert], block, totals[i].shape)
+                    totals[i] += by_output(bias_ref.at[expert], block, totals[i].shape)
                 store(
                     ACTIVATIONS[activation](*totals) if activation else totals[0], out_ref, tile, block, transposed=True
                 )
@@ -186,13 +186,6 @@ class Mosaic(GroupedMatmul):
         out = jax.ShapeDtypeStruct(like.shape, like.dtype)
         run = self._launch(body, "weight_gradient", out, like.size // (height * width))
         return run(first_rows(tiles, experts) // _STEP, tiles.pairing.pair, x, grad)
-
-
-def _bias_block(bias_ref: Any, block: Array, shape: tuple[int, ...]) -> Float[Array, "outputs rows"]:
-    """What to add to a block of sums. Where the block overhangs, the last biases are read again."""
-    starts = (jnp.minimum(block * shape[0] + start, bias_ref.shape[0] - SIDE) for start in range(0, shape[0], SIDE))
-    parts = (plgpu.load(bias_ref.at[pl.ds(start, SIDE)], layout=BY_OUTPUT, optimized=False) for start in starts)
-    return jnp.concatenate([lax.broadcast_in_dim(part.astype(jnp.float32), (SIDE, shape[1]), [0]) for part in parts])
 
 
 def _side(size: int) -> int:

@@ -1,10 +1,11 @@
-"""Hopper's matmul in Mosaic GPU, which the experts and the dense matrices share: its blocks, and its inner loops.
+"""Hopper's matmul in Mosaic GPU, which the experts and the dense matrices share: its operands and inner loops.
 
 A program makes one block of sums, `[outputs, rows]`, at a time. TMA brings both operands to shared memory, a step of
 inputs at a time. The weights are wgmma's left operand, since only that one may come from registers, and since the right
 one may be as few as 8 rows.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,120 +19,56 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.hopper import unpacking
-from moe_jax.quant import quantize
-from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
+from moe_jax.kernels.hopper.blocks import SIDE, BlockSizes, SideArray, side_arrays
+from moe_jax.kernels.hopper.programs import left_for_the_sums
+from moe_jax.kernels.hopper.unpacking import BY_OUTPUT, WORDS_AT_ONCE, Column
+from moe_jax.quant.packed import Matrix, Packed, Storage
 
-SIDE = 64  # wgmma's count of outputs, and the inputs in a row of swizzled shared memory.
-_HALF_OF_SHARED_MEMORY = 110 * 2**10  # With two programs on a core, one multiplies while the other starts or stores.
-_MOST_STAGES = 6
 # Programs take turns at the occupied blocks, so the worst routing's empty tiles cost nothing. This many make whole
 # waves on an H100's 132 cores, whether each holds 2, 3, 4 or 6 programs.
 MOST_PROGRAMS = 12 * 132
 _BAND = 8  # Tiles whose blocks run side by side, so that they share an expert's weights through the L2 cache.
 _BY_ROW = plgpu.Layout.WGMMA.reduce(0)
-_NARROWEST_BOX = 16  # Bytes. TMA copies boxes only out of rows that are multiples of this.
-_LONGEST_STEP = 256
-_LONGEST_ODD_ROW = 8192  # Inputs. Scales in other rows are copied all at once, and must fit shared memory.
-_MOST_WASTE = 1 / 20  # The share by which a matrix's last block may overhang it.
-
-
-class BlockSizes(NamedTuple):
-    """The sizes in which a matmul is cut up.
-
-    Attributes:
-        rows: The height of a tile.
-        outputs: The outputs of each matrix that a program makes at once.
-        inputs: The inputs that it takes in each step of its pipeline, which has `stages`.
-    """
-
-    rows: int
-    outputs: int
-    inputs: int
-    stages: int
 
 
 class Operand(NamedTuple):
     """An operand, as arrays or as references. Packed values are FP8 or words of codes, and have `scales`.
 
-    The scales of FP8 activations are transposed, to `[blocks of inputs, rows]`. Scales of one byte are joined, so that
-    one load brings those of `SIDE` inputs. TMA cannot cut a step's scales out of rows of every length. Other rows are
-    seen as `[outputs / SIDE, scales in a row, SIDE]`: the same bytes in the same order, in boxes of whole rows.
+    The scales of FP8 activations are transposed, to `[blocks of inputs, rows]`. A `SideArray` whose rows TMA cannot cut
+    is seen as `[outputs / SIDE, elements in a row, SIDE]`: the same bytes in the same order, in boxes of whole rows.
     """
 
     values: Any
     scales: Any = None
     overall_scale: Any = None
+    high_words: Any = None
+    offsets: Any = None
 
 
-def obstacle(storage: Storage, dtype: str, fp8_activations: bool, sizes: Sequence[int]) -> str | None:
-    """Why the kernel cannot multiply by matrices with these sides, of which the inputs are last, or None."""
-    if dtype == "float32":
-        return "its matmul takes 16-bit activations, not float32"
-    if any(size % SIDE for size in sizes):
-        return f"its matmul needs sizes that are multiples of {SIDE}, not {' x '.join(map(str, sizes))} on a rank"
-    if storage.block is None:
-        return None
-    if storage.block != (block := FORMATS[storage.format].block) or sizes[-1] % block[1]:
-        return f"its matmul needs {storage.format} in whole blocks of {block[0]} x {block[1]} on a rank"
-    if dtype != "bfloat16" and not fp8_activations:
-        return f"its matmul unpacks {storage.format} to bfloat16, not {dtype}"
-    box = _NARROWEST_BOX * block[1] // jnp.dtype(FORMATS[storage.format].scale_dtype).itemsize
-    if block[0] == 1 and sizes[-1] > _LONGEST_ODD_ROW and sizes[-1] % box:
-        return f"its matmul needs {storage.format} rows of over {_LONGEST_ODD_ROW} inputs to be multiples of {box}"
-    return None
-
-
-def default_blocks(storage: Storage, fp8_activations: bool, busy_rows: int, outputs: int = 128) -> BlockSizes:
-    """Blocks whose sums stay in registers, and whose stages fill half of a core's shared memory."""
-    rows = max(16, min(busy_rows, 64 if fp8_activations else 128))  # FP8 products keep two sets of sums.
-    if storage.format == "fp8":
-        inputs = quantize.BLOCK
-    elif storage.block is not None:  # Long steps spread the pipeline's own instructions over more weights.
-        inputs = _LONGEST_STEP if rows <= 64 else 128
-    else:
-        inputs = SIDE if outputs > SIDE else 2 * SIDE
-    bits = FORMATS[storage.format].bits if storage.block else 8 * jnp.dtype(storage.format).itemsize
-    stage_bytes = inputs * (rows * (1 if fp8_activations else 2) + outputs * bits // 8)
-    return BlockSizes(rows, outputs, inputs, stages=max(2, min(_MOST_STAGES, _HALF_OF_SHARED_MEMORY // stage_bytes)))
-
-
-def fitted(blocks: BlockSizes, widths: Sequence[int], depth: int, together: int = 1) -> BlockSizes:
-    """The largest blocks within these that suit the matrices, of which a program takes `together` at once.
-
-    A last block may overhang a little. TMA reads zeros there, and writes nothing. If steps become shorter, they get as
-    many more stages as the same shared memory holds.
-    """
-
-    def largest(most: int, sizes: Sequence[int]) -> int:
-        sides = range(SIDE, max(most, SIDE) + 1, SIDE)
-        return max(side for side in sides if all(-size % side <= _MOST_WASTE * size for size in sizes))
-
-    outputs, inputs = largest(blocks.outputs // together, widths), largest(blocks.inputs, [depth])
-    stages = max(blocks.stages, min(_MOST_STAGES, blocks.stages * blocks.inputs // inputs))
-    return BlockSizes(blocks.rows, outputs, inputs, stages)
-
-
-def _view(matrix: Packed, dtype: DTypeLike) -> Array:
-    """XLA does this without a copy."""
-    return lax.bitcast_convert_type(matrix.words, dtype).reshape(*matrix.words.shape[:-1], -1)
+def _view(array: Array, dtype: DTypeLike) -> Array:
+    """The same bytes in each row, as another type. XLA does this without a copy."""
+    rows, together = array.shape[:-1], jnp.dtype(dtype).itemsize // array.dtype.itemsize
+    parts = array.reshape(*rows, -1, together) if together > 1 else array
+    return lax.bitcast_convert_type(parts, dtype).reshape(*rows, -1)
 
 
 def fp8_rows(x: Packed) -> Operand:
-    return Operand(_view(x, jnp.float8_e4m3fn), x.scales.T)
+    return Operand(_view(x.words, jnp.float8_e4m3fn), x.scales.T)
 
 
 def weights_for(x: Operand, matrix: Matrix) -> Operand:
     if not isinstance(matrix, Packed):
         return Operand(matrix)
-    values, scales = _view(matrix, jnp.uint32 if x.scales is None else x.values.dtype), matrix.scales
-    if scales.dtype == jnp.uint8:
-        together = SIDE // matrix.block[1]
-        scales = lax.bitcast_convert_type(scales.reshape(*scales.shape[:-1], -1, together), f"uint{8 * together}")
-    *stack, outputs, per_row = scales.shape
-    in_whole_steps = matrix.shape[-1] % _LONGEST_STEP == per_row * scales.dtype.itemsize % _NARROWEST_BOX == 0
-    if matrix.block[0] == 1 and not in_whole_steps:
-        scales = scales.reshape(*stack, outputs // SIDE, per_row, SIDE)
-    return Operand(values, scales, matrix.overall_scale)
+    if x.scales is not None:
+        return Operand(_view(matrix.words, x.values.dtype), matrix.scales[..., 0] if matrix.block[0] == 1 else matrix.scales)
+    *stack, outputs, depth = matrix.shape
+    operand = Operand(_view(matrix.words, jnp.uint32), matrix.scales, matrix.overall_scale)
+    for array in side_arrays(Storage.of(matrix), depth):
+        elements = _view(getattr(matrix, array.name), array.dtype)
+        if not array.inputs_of_a_box:
+            elements = elements.reshape(*stack, outputs // SIDE, -1, SIDE)
+        operand = operand._replace(**{array.name: elements})
+    return operand
 
 
 def launch(body: Callable[..., None], name: str, out: Any, programs: int, target: Target) -> Any:
@@ -165,6 +102,26 @@ def store(values: Float[Array, "rows columns"], out_ref: Any, down: Array, acros
     pl.run_scoped(through, plgpu.SMEM((rows, columns), out_ref.dtype))
 
 
+def by_output(ref: Any, block: Array, shape: tuple[int, ...]) -> Float[Array, "outputs rows"]:
+    """A vector's elements for a block of sums. Where the block overhangs, the last ones are read again."""
+    starts = (jnp.minimum(block * shape[0] + start, ref.shape[0] - SIDE) for start in range(0, shape[0], SIDE))
+    parts = (plgpu.load(ref.at[pl.ds(start, SIDE)], layout=BY_OUTPUT, optimized=False) for start in starts)
+    return jnp.concatenate([lax.broadcast_in_dim(part.astype(jnp.float32), (SIDE, shape[1]), [0]) for part in parts])
+
+
+def _divided(index: Array | int, divisor: int) -> Array | int:
+    """An index is never negative, so this needs none of the instructions that `//` spends on signs."""
+    if isinstance(index, int) or divisor == 1:
+        return index if divisor == 1 else index // divisor
+    return index >> divisor.bit_length() - 1 if divisor.bit_count() == 1 else lax.div(index, jnp.int32(divisor))
+
+
+def _piece_at(index: Array | int, stride: int, within: int, piece: int) -> Array | int:
+    """`(index * stride + within) // piece`, with no division if `piece` divides `stride`."""
+    common = math.gcd(stride, piece)
+    return _divided(index * (stride // common) + within // common, piece // common)
+
+
 class TileWork(NamedTuple):
     """One tile of `x`, and one block of outputs of each of some matrices."""
 
@@ -177,20 +134,29 @@ class TileWork(NamedTuple):
     block: Array
 
     @property
+    def depth(self) -> int:
+        return self.x.values.shape[1]
+
+    @property
     def steps(self) -> int:
-        return pl.cdiv(self.x.values.shape[1], self.blocks.inputs)
+        return pl.cdiv(self.depth, self.blocks.inputs)
 
     @property
     def accumulators(self) -> list[Any]:
         return [plgpu.ACC((self.blocks.outputs, self.blocks.rows), jnp.float32)] * len(self.matrices)
 
-    def per_step(self, ref: Any) -> int:
-        """The columns of a matrix's values or scales that one step takes."""
-        return ref.shape[1] * self.blocks.inputs // self.x.values.shape[1]
+    def block_scale(self, matrix: Operand, step: Array | int, down: int = 0, across: int = 0) -> Array:
+        """The scale of FP8's block of several rows that holds this place in a step's weights.
 
-    def block_scale(self, matrix: Operand, step: Array | int) -> Array:
-        """The one scale of a step's FP8 weights. It comes straight from global memory, being too small for TMA."""
-        return matrix.scales[lax.div(self.block * self.blocks.outputs, jnp.int32(quantize.BLOCK)), step]
+        It comes straight from global memory, being too small for TMA. Where the step overhangs, the last one will do.
+        """
+        assert self.storage.block is not None
+        indices, strides, place = (self.block, step), (self.blocks.outputs, self.blocks.inputs), []
+        sizes = matrix.values.shape[0], self.depth
+        for index, stride, within, side, size in zip(indices, strides, (down, across), self.storage.block, sizes, strict=True):
+            found = _piece_at(index, stride, within, side)
+            place.append(jnp.minimum(found, (size - 1) // side) if within and size % stride else found)
+        return matrix.scales[tuple(place)]
 
     def pipeline(
         self, step: Callable[..., Any], carry: Any = None, delay_release: int = 0, more: Sequence[tuple[Any, Any]] = ()
@@ -200,7 +166,7 @@ class TileWork(NamedTuple):
         `more` has further references, each with its `BlockSpec`.
         """
         weights = self.matrices[0].values
-        columns = self.per_step(weights)
+        columns = weights.shape[1] * self.blocks.inputs // self.depth
         x_spec = plgpu.BlockSpec(
             (self.blocks.rows, self.blocks.inputs), lambda k: (self.tile, k), delay_release=delay_release
         )
@@ -220,9 +186,11 @@ class TileWork(NamedTuple):
         return run(*refs)
 
 
-def _swizzled_words(per_step: int, per_row: int) -> tuple[Any, Any]:
-    """A warp reads 16 bytes from each of 8 rows at once. Any swizzle puts those in different banks."""
+def _swizzled_words(per_step: int, per_row: int) -> tuple[Any, ...]:
+    """A warp reads 16 bytes from each of 8 rows at once. Any swizzle puts those in different banks, as tiles of 16 do."""
     words = math.gcd(32, per_step, per_row)
+    if words == WORDS_AT_ONCE:
+        return () if words == per_step else (plgpu.TilingTransform((8, words)),)  # type: ignore[abstract]
     return plgpu.TilingTransform((8, words)), plgpu.SwizzleTransform(4 * words)  # type: ignore[abstract]
 
 
@@ -231,7 +199,7 @@ def sums(work: TileWork) -> list[Array]:
     if work.x.scales is not None:
         return _fp8_sums(work)
     if work.storage.block is not None:
-        loop = _add_fp8_weights if work.storage.format == "fp8" else _add_four_bit_weights
+        loop = _add_in_groups if work.storage.block[0] == 1 else _add_in_tall_blocks
     else:
         loop = _add_plain if work.storage.format == work.x.values.dtype.name else _add_converted
 
@@ -244,8 +212,9 @@ def sums(work: TileWork) -> list[Array]:
 
 def _rescaled(work: TileWork, total: Array, matrix: Operand) -> Array:
     """Apply the factors that all of a matrix's weights share, and that unpacking left out."""
-    if (factor := unpacking.LEFT_FOR_THE_SUMS.get(work.storage.format)) is None:
+    if work.storage.block is None:
         return total
+    factor = left_for_the_sums(work.storage)
     return total * (factor if matrix.overall_scale is None else factor * matrix.overall_scale[0, 0])
 
 
@@ -275,96 +244,140 @@ def _add_converted(work: TileWork, totals: Sequence[Any]) -> None:
     work.pipeline(step)
 
 
+type _ColumnsOfAPart = Callable[[int], list[Column]]  # An array's share of the step's `n`th `SIDE` inputs.
+
+
+def _whole_words(buffer: Any, parts: int) -> _ColumnsOfAPart:
+    """From a buffer that has just one step's words. Each 16 bytes are loaded once, when they are first needed."""
+    per_part = buffer.shape[1] // parts
+    at_once = max(per_part, WORDS_AT_ONCE)
+
+    @functools.cache
+    def load(i: int) -> Array:
+        # A swizzled buffer cannot be sliced this finely. The loads of words that are not used are compiled away.
+        return plgpu.load(buffer, layout=unpacking.WORDS, optimized=False)[:, i * at_once : (i + 1) * at_once]
+
+    return lambda part: [Column(load(i // at_once), i % at_once) for i in range(part * per_part, (part + 1) * per_part)]
+
+
 def _add_packed_step(
-    work: TileWork, totals: Sequence[Any], x: Any, matrices: Sequence[Any], scales_of: Callable[[int, int], list[Array]]
+    work: TileWork, totals: Sequence[Any], x: Any, matrices: Sequence[Any], beside: Sequence[dict[str, _ColumnsOfAPart]]
 ) -> None:
-    """`scales_of(matrix, part)` gives the scales of the step's `part`th `SIDE` inputs."""
+    """`beside` has each matrix's other arrays, by name."""
     parts = work.blocks.inputs // SIDE
+    arrays = [{"words": _whole_words(words, parts)} | others for words, others in zip(matrices, beside, strict=True)]
     for part in range(parts):
-        for i, (total, codes) in enumerate(zip(totals, matrices, strict=True)):
-            # A swizzled buffer cannot be sliced this finely. The loads of words that are not used are compiled away.
-            words, count = plgpu.load(codes, layout=unpacking.WORDS, optimized=False), codes.shape[1] // parts
-            own = words[:, part * count : (part + 1) * count]
-            values = unpacking.unpack(work.storage.format, own, scales_of(i, part), work.target.interpret)
+        for total, own in zip(totals, arrays, strict=True):
+            columns = {name: of_a_part(part) for name, of_a_part in own.items()}
+            values = unpacking.unpack(work.storage, columns, work.target.interpret)
             plgpu.wgmma(total, values, x.at[:, pl.ds(part * SIDE, SIDE)].T)
             plgpu.wgmma_wait(1)  # The next weights are unpacked while these are multiplied.
     _finish_reading()
 
 
-def _add_fp8_weights(work: TileWork, totals: Sequence[Any]) -> None:
-    """A step is one block of the weights' scales."""
+def _add_in_tall_blocks(work: TileWork, totals: Sequence[Any]) -> None:
+    """FP8 whose scales are for blocks of several rows. Every thread loads all those of a step."""
+    assert work.storage.block is not None
+    outputs, inputs = work.blocks.outputs, work.blocks.inputs
+    height, width = map(math.gcd, work.storage.block, (outputs, inputs))
+    bands, group = range(0, outputs, height), min(width, SIDE)
+    by_row = work._replace(storage=Storage("fp8", (1, group), "float32"))
 
-    def load_scales(index: Array | int) -> list[Array]:
-        return [work.block_scale(matrix, index) for matrix in work.matrices]
+    def load_scales(index: Array | int) -> list[list[list[Array]]]:
+        return [
+            [[work.block_scale(matrix, index, down, across) for down in bands] for across in range(0, inputs, width)]
+            for matrix in work.matrices
+        ]
 
-    def step(indices: tuple[Array], x: Any, *rest: Any) -> list[Array]:
+    def down_the_outputs(scales: list[Array]) -> Column:
+        column, *others = (plgpu.layout_cast(jnp.full(outputs, one.astype(jnp.float32)), BY_OUTPUT) for one in scales)
+        for down, other in zip(bands[1:], others, strict=True):
+            column = jnp.where(plgpu.broadcasted_iota(jnp.int32, (outputs,), 0, layout=BY_OUTPUT) < down, column, other)
+        return Column(lax.bitcast_convert_type(column, jnp.uint32))
+
+    def of_a_matrix(scales: list[list[Array]]) -> _ColumnsOfAPart:
+        column = functools.cache(lambda i: down_the_outputs(scales[i]))
+        return lambda part: [column(start // width) for start in range(part * SIDE, (part + 1) * SIDE, group)]
+
+    def step(indices: tuple[Array], x: Any, *rest: Any) -> Any:
         *matrices, scales = rest
         next_scales = load_scales(jnp.minimum(indices[0] + 1, work.steps - 1))  # They arrive while this step runs.
-        by_output = [plgpu.layout_cast(jnp.full(work.blocks.outputs, one), unpacking.BY_OUTPUT) for one in scales]
-        _add_packed_step(work, totals, x, matrices, lambda i, _: [by_output[i]])
+        _add_packed_step(by_row, totals, x, matrices, [{"scales": of_a_matrix(own)} for own in scales])
         return next_scales
 
     work.pipeline(step, load_scales(0))
 
 
-def _add_four_bit_weights(work: TileWork, totals: Sequence[Any]) -> None:
-    """Each output has its own scales. They travel with each step's codes if TMA can copy them so, or else up front."""
-    scales, outputs = [matrix.scales for matrix in work.matrices], work.blocks.outputs
-    count, per_row, per_step = len(scales), scales[0].shape[1], work.per_step(scales[0])
-    per_part = per_step * SIDE // work.blocks.inputs
+def _box_spec(work: TileWork, array: SideArray) -> Any:
+    """How a step's share of an array comes to shared memory. TMA's narrowest box may hold that of several steps."""
+    assert array.inputs_of_a_box
+    columns = array.step_bytes(work.blocks.inputs) // array.dtype.itemsize
+    steps = pl.cdiv(array.inputs_of_a_box, work.blocks.inputs)
+    transforms = _swizzled_words(columns, array.entries * array.per_entry) if steps == 1 else ()
+    return plgpu.BlockSpec((work.blocks.outputs, columns), lambda k: (work.block, _divided(k, steps)), transforms=transforms)
 
-    def add_step(x: Any, matrices: Sequence[Any], buffers: Sequence[Any], first_of: Callable[[int], Any]) -> None:
-        """`first_of(part)` is the column of the buffers at which the scales of a part of the step begin."""
 
-        def scales_of(i: int, part: int) -> list[Array]:
-            columns = (first_of(part) + j for j in range(per_part))
-            return [unpacking.load_column(buffers[i], outputs, at, work.target.interpret) for at in columns]
+def _columns_in(work: TileWork, array: SideArray, buffer: Any, step: Array) -> _ColumnsOfAPart:
+    """From the array's buffer in shared memory, which has a step's share of each row, or several steps', or all."""
+    inputs = work.blocks.inputs
+    if array.inputs_of_a_box:
+        if (steps := pl.cdiv(array.inputs_of_a_box, inputs)) == 1:
+            return _whole_words(buffer, inputs // SIDE)
+        step -= _divided(step, steps) * steps
 
-        _add_packed_step(work, totals, x, matrices, scales_of)
+    @functools.cache
+    def load(within: int) -> list[Column]:
+        entry = _piece_at(step, inputs, within, array.inputs) if array.entries > 1 else 0
+        if not array.inputs_of_a_box and within and work.depth % inputs:
+            entry = jnp.minimum(entry, array.entries - 1)  # Where the step overhangs, `x` is zero, so the last will do.
+        places = (entry * array.per_entry + i for i in range(array.per_entry))
+        columns = (unpacking.load_column(buffer, work.blocks.outputs, at, work.target.interpret) for at in places)
+        return [Column(column.astype(jnp.uint32)) for column in columns]
 
-    def with_the_codes() -> None:
-        box = max(per_step, _NARROWEST_BOX // scales[0].dtype.itemsize)  # It may hold several steps' scales.
+    shared = math.gcd(inputs, array.inputs) if array.entries > 1 else inputs
+    return lambda part: load(part * SIDE // shared * shared)
+
+
+def _add_in_groups(work: TileWork, totals: Sequence[Any]) -> None:
+    """Each output has its own scales. A `SideArray` travels with each step's codes if it can, or else up front."""
+    count, bands = len(work.matrices), work.blocks.outputs // SIDE
+    every = [(i, array) for array in side_arrays(work.storage, work.depth) for i in range(count)]
+    refs = {(i, array): getattr(work.matrices[i], array.name) for i, array in every}
+    travelling = [(i, array) for i, array in every if array.inputs_of_a_box]
+    up_front = [key for key in every if key not in travelling]
+
+    def run(arrived: Any = None, *copies: Any) -> None:
+        for key, copy in zip(up_front, copies, strict=True):
+            plgpu.copy_gmem_to_smem(refs[key].at[pl.ds(work.block * bands, bands)], copy, arrived)
 
         def step(indices: tuple[Array], x: Any, *buffers: Any) -> None:
-            first = indices[0] * per_step & box - 1 if per_step < box else 0
-            add_step(x, buffers[:count], buffers[count:], lambda part: first + part * per_part)
+            if up_front:
+                pl.when(indices[0] == 0)(lambda: plgpu.barrier_wait(arrived))
+            beside: list[dict[str, _ColumnsOfAPart]] = [{} for _ in range(count)]
+            for (i, array), buffer in zip(travelling + up_front, buffers[count:] + copies, strict=True):
+                beside[i][array.name] = _columns_in(work, array, buffer, indices[0])
+            _add_packed_step(work, totals, x, buffers[:count], beside)
 
-        spec = plgpu.BlockSpec((outputs, box), lambda k: (work.block, k >> int(math.log2(box // per_step))))
-        work.pipeline(step, more=[(ref, spec) for ref in scales])
+        work.pipeline(step, more=[(refs[key], _box_spec(work, key[1])) for key in travelling])
 
-    def up_front(arrived: Any, *buffers: Any) -> None:
-        for ref, buffer in zip(scales, buffers, strict=True):
-            plgpu.copy_gmem_to_smem(ref.at[pl.ds(work.block * (outputs // SIDE), outputs // SIDE)], buffer, arrived)
-
-        def step(indices: tuple[Array], x: Any, *matrices: Any) -> None:
-            pl.when(indices[0] == 0)(lambda: plgpu.barrier_wait(arrived))
-
-            def first_of(part: int) -> Array:
-                """Where the last step overhangs, `x` is zero, so the row's last scales will do."""
-                first, may_overhang = indices[0] * per_step + part * per_part, part and per_row % per_step
-                return jnp.minimum(first, per_row - per_part) if may_overhang else first
-
-            add_step(x, matrices, buffers, first_of)
-
-        work.pipeline(step)
-
-    if scales[0].ndim == 2:
-        with_the_codes()
+    if up_front:
+        copies = [plgpu.SMEM((bands, *refs[key].shape[1:]), refs[key].dtype) for key in up_front]
+        pl.run_scoped(run, plgpu.Barrier(num_arrivals=len(copies)), *copies)
     else:
-        buffer = plgpu.SMEM((outputs // SIDE, per_row, SIDE), scales[0].dtype)
-        pl.run_scoped(up_front, plgpu.Barrier(num_arrivals=count), *[buffer] * count)
+        run()
 
 
 def _fp8_sums(work: TileWork) -> list[Array]:
-    """FP8 times FP8. A step is one block of both operands' scales.
+    """FP8 times FP8. A step lies within one block of both operands' scales.
 
     Its product is scaled and added outside the tensor cores, whose own FP8 sums keep too few bits for a long row.
     """
     shape, rows = (work.blocks.outputs, work.blocks.rows), pl.ds(work.tile * work.blocks.rows, work.blocks.rows)
+    by_channel = work.matrices[0].scales.ndim == 1  # Those scales wait for the whole sums.
 
     def load_scales(index: Array | int) -> tuple[Array, list[Array]]:
         of_rows = plgpu.load(work.x.scales.at[index, rows], layout=_BY_ROW, optimized=False)
-        return of_rows, [work.block_scale(matrix, index).astype(jnp.float32) for matrix in work.matrices]
+        return of_rows, [work.block_scale(one, index).astype(jnp.float32) for one in work.matrices if not by_channel]
 
     def step(indices: tuple[Array], x: Any, *rest: Any) -> Any:
         *matrices, (totals, (of_rows, of_weights)) = rest
@@ -376,8 +389,12 @@ def _fp8_sums(work: TileWork) -> list[Array]:
             return [product[...] for product in products]
 
         products = pl.run_scoped(multiply, *work.accumulators)
-        factors = [lax.broadcast_in_dim(scale * of_rows, shape, [1]) for scale in of_weights]
+        of_both = [of_rows] * len(products) if by_channel else [scale * of_rows for scale in of_weights]
+        factors = [lax.broadcast_in_dim(factor, shape, [1]) for factor in of_both]
         return [total + p * factor for total, p, factor in zip(totals, products, factors, strict=True)], next_scales
 
     zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
-    return work.pipeline(step, ([zeros] * len(work.matrices), load_scales(0)))[0]
+    totals, _ = work.pipeline(step, ([zeros] * len(work.matrices), load_scales(0)))
+    if not by_channel:
+        return totals
+    return [total * by_output(one.scales, work.block, shape) for total, one in zip(totals, work.matrices, strict=True)]

@@ -12,15 +12,11 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
-from moe_jax.kernels.hopper import matmul as hopper_matmul
+from moe_jax.kernels.hopper.blocks import SIDE, BlockLimits, default_rows, fitted, multiplies_fp8, obstacle
 from moe_jax.kernels.hopper.matmul import (
     MOST_PROGRAMS,
-    SIDE,
-    BlockSizes,
     Operand,
     TileWork,
-    default_blocks,
-    fitted,
     for_each_block,
     fp8_rows,
     launch,
@@ -41,17 +37,16 @@ _BOX = 8  # TMA copies rows in eights, unless there are fewer.
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic(DenseMatmul):
-    """Hopper's matmul, with its blocks and the most programs in a launch."""
+    """Hopper's matmul, with the limits of its blocks and the most programs in a launch."""
 
     backend = "mosaic"
-    blocks: BlockSizes = BlockSizes(rows=16, outputs=64, inputs=128, stages=4)  # noqa: RUF009 - It is frozen.
+    limits: BlockLimits = BlockLimits()  # noqa: RUF009 - It is frozen.
     programs: int = MOST_PROGRAMS
 
     @classmethod
     def suits(cls, problem: DenseProblem, target: Target) -> bool:
         sides = *problem.widths, problem.inputs
-        obstacle = hopper_matmul.obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides)
-        return problem.tokens > 0 and not obstacle
+        return problem.tokens > 0 and not obstacle(problem.storage, problem.dtype, problem.fp8_activations, sides)
 
     @classmethod
     def is_likely_faster(cls, problem: DenseProblem) -> bool:
@@ -63,10 +58,9 @@ class Mosaic(DenseMatmul):
 
     @classmethod
     def default(cls, problem: DenseProblem, target: Target) -> Self:
-        rows = 1 << (problem.tokens - 1).bit_length()
-        narrow, wide = (default_blocks(problem.storage, problem.fp8_activations, rows, n) for n in (64, 128))
+        wide = BlockLimits(default_rows(problem.fp8_activations, 1 << (problem.tokens - 1).bit_length()))
         programs = -(-problem.tokens // wide.rows) * sum(problem.widths) // wide.outputs
-        return cls(wide if programs >= PROGRAMS_TO_FILL_A_GPU else narrow, target=target)
+        return cls(wide if programs >= PROGRAMS_TO_FILL_A_GPU else wide._replace(outputs=SIDE), target=target)
 
     def with_few_programs(self) -> Self:
         return dataclasses.replace(self, programs=3)
@@ -79,18 +73,21 @@ class Mosaic(DenseMatmul):
         return self._multiply(Operand(in_boxes), len(x), weights, dtype)
 
     def multiply_fp8(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype, rounder: Permute) -> list[Array]:
-        rounded = rounder.quantize(x, one_expert_tiles(len(x), self.blocks.rows))
+        if not multiplies_fp8(Storage.of(weights[0]), x.shape[1]):
+            return super().multiply_fp8(x, weights, dtype, rounder)
+        rounded = rounder.quantize(x, one_expert_tiles(len(x), self.limits.rows))
         return self._multiply(fp8_rows(rounded), len(x), weights, dtype)
 
     def _multiply(self, x: Operand, tokens: int, matrices: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
         """TMA cuts off the last tile where `x` ends."""
         (rows, depth), widths = x.values.shape, [matrix.shape[0] for matrix in matrices]
-        blocks = fitted(self.blocks, widths, depth)
+        storage = Storage.of(matrices[0])
+        blocks = fitted(self.limits, storage, x.scales is not None, widths, depth)
         tiles, counts = pl.cdiv(rows, blocks.rows), [pl.cdiv(width, blocks.outputs) for width in widths]
 
         def body(x: Operand, operands: Any, *out_refs: Any) -> None:
             def one_block(i: int, tile: Array, block: Array) -> None:
-                (total,) = sums(TileWork(self.target, blocks, Storage.of(matrices[i]), x, tile, [operands[i]], block))
+                (total,) = sums(TileWork(self.target, blocks, storage, x, tile, [operands[i]], block))
                 store(total, out_refs[i], tile, block, transposed=True)
 
             def of_any_matrix(tile: Array, place: Array) -> None:
