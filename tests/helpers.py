@@ -47,6 +47,11 @@ STORAGES = {
 }
 
 
+def storage_of(name):
+    """From a key of `STORAGES`, a format, a float type, or a `Storage`."""
+    return name if isinstance(name, Storage) else STORAGES.get(name) or Storage.usual(name)
+
+
 def extra(*values):
     """A further case of a test, which only `make check SUITES=matrix` runs."""
     return pytest.param(*values, marks=pytest.mark.matrix)

@@ -97,8 +97,8 @@ def unpack(packed):
         codes = codes + 16 * _fields(packed.high_words, bits - 4)
 
     def each(of_blocks):
-        repeated = np.asarray(of_blocks, np.float64).repeat(packed.block[0], -2).repeat(packed.block[1], -1)
-        return repeated[..., : codes.shape[-2], : codes.shape[-1]]
+        rows, columns = (np.arange(size) // side for size, side in zip(codes.shape[-2:], packed.block, strict=True))
+        return np.asarray(of_blocks, np.float64)[..., rows[:, None], columns]
 
     if packed.format == "fp8":
         values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * each(scales)
