@@ -22,10 +22,10 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 
 import moe_jax
 from moe_jax.kernels.backend import Kernels
-from moe_jax.quant.packed import random_packed
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing import gpus
 from moe_jax.sizing.gpus import on_absent_gpus
+from tests.helpers import storage_of
 
 # With one of each generation that the planner lacks. They have the least shared memory.
 GPUS = gpus.GPUS | {
@@ -43,7 +43,7 @@ def array(*shape, dtype=jnp.bfloat16):
 
 
 def stack(format, *shape):
-    return jax.eval_shape(lambda: random_packed(jax.random.key(0), shape, format)) if format else array(*shape)
+    return storage_of(format).shapes(shape) if format else array(*shape)
 
 
 class Kernel(NamedTuple):

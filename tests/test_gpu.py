@@ -19,6 +19,7 @@ from tests.helpers import (
     check_against_transformers,
     expected,
     kernels,
+    storage_of,
 )
 
 pytestmark = pytest.mark.gpu
@@ -74,6 +75,7 @@ def values(weight):
         ("kimi-k2.5", "int4"),
         ("gpt-oss-120b", "mxfp4"),
         ("glm-5", "nvfp4"),
+        ("qwen3-30b-a3b", "Q4_K Q4_K Q6_K"),
     ],
 )
 def test_experts_of_the_published_sizes_match_the_oracle(model, format, backend, tokens):
@@ -81,14 +83,16 @@ def test_experts_of_the_published_sizes_match_the_oracle(model, format, backend,
 
     def draw(seed, *shape):
         key, shape = jax.random.key(seed), (experts, *shape)
-        weight = random_packed(key, shape, format) if format else jax.random.normal(key, shape, "bfloat16") / 64
+        storage = format and storage_of((format.split() * 3)[seed])
+        weight = random_packed(key, shape, storage) if format else jax.random.normal(key, shape, "bfloat16") / 64
         return Projection(weight, jax.random.normal(key, shape[:2], "bfloat16") if config.expert_bias else None)
 
     hidden, width = config.hidden_size, config.intermediate_size
     mlp = [draw(0, width, hidden), draw(1, width, hidden), draw(2, hidden, width)]
     x, shares = rng.normal(size=(tokens, hidden)).astype(jnp.bfloat16), rng.random((tokens, 2), np.float32)
     ids = rng.permuted(np.tile(np.int32([-1, 0, 2]), (tokens, 1)), axis=1)[:, :2]
-    problem = problem_of(mlp[0].weight, tokens, 2, experts, x.dtype, None, config.expert_bias, config.activation)
+    gate, *others = (projection.weight for projection in mlp)
+    problem = problem_of(gate, tokens, 2, experts, x.dtype, None, config.expert_bias, config.activation, others)
     y = jax.jit(expert_mlp, static_argnums=0)(choose(problem, kernels(backend), "single"), x, ids, shares, mlp)
 
     wanted = np.zeros(x.shape)

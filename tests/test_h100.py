@@ -12,6 +12,7 @@ from flax import nnx
 from benchmarks.layer_costs import glue_bytes
 from moe_jax import MoE, MoEConfig
 from moe_jax.catalog import recipes
+from moe_jax.checkpoint.packing import FormatMap
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.engine.config import EngineConfig
@@ -33,7 +34,7 @@ from moe_jax.sizing.gpus import GPUS
 from moe_jax.sizing.report import estimate_on, plan_deployment, step_traffic
 from moe_jax.sizing.training import Training, estimate_training, lower_training
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
-from tests.helpers import extra
+from tests.helpers import STORAGES, extra
 
 pytestmark = pytest.mark.h100
 
@@ -208,6 +209,35 @@ def test_the_later_families_first_layers_compile_as_estimated(recipe, layers, st
     if recipe.startswith("glm-5.2"):  # Of its first four layers, the last has no indexer of its own.
         launches = costs_on(program.text, deployment.runtime.layout, GPUS["h100"]).launches
         assert sum("moe_score_keys" in one.instruction.scope for one in launches) == (3 if step == "decode" else 6)
+
+
+Q4_K_M = dict.fromkeys(["attention.v.weight", "moe.experts.down", "head.weight"], STORAGES["Q6_K"])
+
+
+@pytest.mark.usefixtures("unpoisoned")
+@pytest.mark.parametrize(
+    ("usual", "special", "most_launches"),
+    [
+        pytest.param(STORAGES["Q4_K"], Q4_K_M | {"embedding.weight": STORAGES["Q4_K"]}, 99, id="Q4_K_M"),
+        pytest.param(STORAGES["awq"]._replace(reordered=True), {}, 99, id="reordered", marks=pytest.mark.matrix),
+    ],
+)
+def test_a_decode_step_of_a_published_mix_stays_packed_and_in_its_graph(usual, special, most_launches):
+    """One layer, whose matrices are stored in the `usual` way, but for the `special` paths."""
+    paths = [f"attention.{name}.weight" for name in ("q", "k", "v", "out")]
+    paths += [f"moe.experts.{name}" for name in ("gate", "up", "down")]
+    in_the_layer, layout = frozenset((dict.fromkeys(paths, usual) | special).items()), on_h100s("single")
+    packing = FormatMap("mixed", (in_the_layer,), frozenset(special.items()))
+    deployment = plan_deployment("qwen3-30b-a3b", {"num_layers": 1})._replace(format=packing)
+    program = compile_for(layout, lambda: lower_for(deployment, GPUS["h100"], largest_steps(deployment)["decode"]))
+    assert_no_spills(program, "mosaic_matmul", "mosaic_linear")
+    assert not program.control_outside_graphs
+    assert program.count("while") == program.text.count("known_trip_count")
+    assert not re.search(r"f\d+\[(128,768,2048|128,2048,768|4096,2048)\]", program.text)
+    launches = costs_on(program.text, layout, GPUS["h100"]).launches
+    print(f"{len(launches)} launches")
+    assert len(launches) <= most_launches
+    assert max(map(glue_bytes, launches)) < (2**25 if usual.reordered else 2**22)  # No scales or tables are copied.
 
 
 def test_levelling_compiles_for_kimis_416_slots():

@@ -20,6 +20,7 @@ from moe_jax.quant.quantize import quantize_rows
 from tests import oracle
 from tests.helpers import (
     MOSAIC,
+    ON_GPU,
     STORAGES,
     assert_close,
     extra,
@@ -27,6 +28,7 @@ from tests.helpers import (
     kernel_of,
     kernels,
     make_layer,
+    storage_of,
     with_its_backend,
 )
 
@@ -38,10 +40,6 @@ def default(operation, problem):
     return table.kernel_class(operation, "mosaic").default(problem, kernels(MOSAIC).target).with_few_programs()
 
 
-def storage_of(name):
-    return name if isinstance(name, Storage) else STORAGES.get(name) or Storage.usual(name)
-
-
 def unpacked(weight):
     """By the kernel's own instructions, from the bytes of a matrix with 64 inputs."""
 
@@ -50,9 +48,13 @@ def unpacked(weight):
         return np.pad(data, [(0, 0), (0, -data.shape[1] % 4)]).view(np.uint32).T
 
     arrays = {name: getattr(weight, name) for name in ("words", "high_words", "scales", "offsets")}
-    arguments = {f"{name}{i}": x for name, each in arrays.items() if each is not None for i, x in enumerate(words(each))}
+    arguments = {
+        f"{name}{i}": x for name, each in arrays.items() if each is not None for i, x in enumerate(words(each))
+    }
     storage = Storage.of(weight)
-    return np.float64(programs.run_on_the_host(programs.program(storage), arguments)) * programs.left_for_the_sums(storage)
+    return np.float64(programs.run_on_the_host(programs.program(storage), arguments)) * programs.left_for_the_sums(
+        storage
+    )
 
 
 def every_code(storage, scales, rows):
@@ -89,14 +91,24 @@ def test_every_code_unpacks_to_its_nearest_bfloat16_in_every_place_once_its_scal
 
 
 @pytest.mark.parametrize(
-    "name", ["Q4_K", "Q5_K", "Q2_K", Storage("int8", (1, 64), "float32", "bfloat16"), Storage("int4", (1, 32), None, "float32")], ids=str
+    "name",
+    [
+        "Q4_K",
+        "Q5_K",
+        "Q2_K",
+        Storage("int8", (1, 64), "float32", "bfloat16"),
+        Storage("int4", (1, 32), None, "float32"),
+    ],
+    ids=str,
 )
 def test_an_offset_that_nearly_cancels_costs_little_more_than_rounding_the_exact_weights(name):
     storage, rng = storage_of(name), np.random.default_rng(1)
     weight = every_code(storage, 2.0 ** rng.uniform(-20, 4, 999) * rng.choice([-1, 0, 1], 999), 2**11)
     zeros = rng.uniform(0.4, 0.6, weight.scales.shape) * 2 ** FORMATS[storage.format].bits
     scales = np.float64(weight.scales)
-    weight = dataclasses.replace(weight, offsets=(-zeros * np.where(scales, scales, 1)).astype(jnp.dtype(storage.offsets)))
+    weight = dataclasses.replace(
+        weight, offsets=(-zeros * np.where(scales, scales, 1)).astype(jnp.dtype(storage.offsets))
+    )
     wanted = oracle.unpack(weight)
 
     def error(values):
@@ -178,7 +190,8 @@ def test_the_experts_are_right_and_have_no_race(format, activations, hidden, wid
         * (shares * (ids == expert)).sum(1, keepdims=True)
         for expert in (0, 2)
     )
-    assert_close(run(x, list(map(Projection, weights, biases))), wanted, 8e-3)
+    # Blocks that FP8 wgmma cannot take meet the rounded rows in bfloat16, which tips a few of `down`'s FP8 inputs.
+    assert_close(run(x, list(map(Projection, weights, biases))), wanted, 2e-2 if names[0] == "mxfp8" else 8e-3)
 
 
 @pytest.mark.slow
@@ -225,7 +238,9 @@ def test_the_gradients_are_right_and_have_no_race(stored, rows, hidden, width):
 def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activations, tokens):
     weights, values = zip(matrix(0, format, 192, 384), matrix(1, format, 64, 384), strict=True)
     x = np.random.default_rng(0).normal(size=(tokens, 384)).astype(BFLOAT16)
-    kernel = default("linear", linear.DenseProblem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0]), bool(activations)))
+    kernel = default(
+        "linear", linear.DenseProblem(tokens, 384, (192, 64), "bfloat16", Storage.of(weights[0]), bool(activations))
+    )
     rounder = activations and permute.choose(kernels(MOSAIC), BFLOAT16, "fp8")
     outs = jax.jit(lambda x, weights: linear.multiply_each(kernel, jnp.dtype("float32"), x, weights, rounder))
     # A weight is rounded to bfloat16, and so is FP8's scale, unless the tensor cores take FP8 itself.
@@ -242,7 +257,7 @@ def test_several_matrices_in_one_launch_are_right_and_have_no_race(format, activ
         ("Q5_K", 64, 1344),  # No array beside the words has rows that TMA can cut.
         ("awq", 64, 1024),  # The scales' box is for four steps, and the zero points come up front.
         ("fp8-32x32", 128, 192),
-        *(extra(name, 128, 768) for name in [*STORAGES, "int5", "int6", "int8"]),
+        *((pytest.param if ON_GPU else extra)(name, 128, 768) for name in [*STORAGES, "int5", "int6", "int8"]),
         *(extra(name, 64, 2688) for name in ("Q6_K", "Q5_0", "int4-g64")),  # The last step overhangs.
         *(extra(name, 1344, 1344) for name in ("fp8-32x32", "fp8", "int8-g128", "int8-channel")),
         extra("awq", 64, 4096),

@@ -6,7 +6,6 @@ before it asks for its turn on the GPU. An interpreter gets toy sizes, and its t
 
 import dataclasses
 import functools
-import math
 import shutil
 import subprocess
 import sys
@@ -28,7 +27,7 @@ from moe_jax.kernels import grouped_matmul, router, trust
 from moe_jax.kernels.backend import AUTO, INTERPRET, Kernels
 from moe_jax.kernels.flash_attention import flash_attention
 from moe_jax.kernels.flash_attention.cudnn import Cudnn
-from moe_jax.kernels.grouped_matmul.trial import random_matrix
+from moe_jax.kernels.grouped_matmul.trial import Q4_K, Q6_K, random_matrix
 from moe_jax.kernels.linear import linears
 from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, paged_attention
 from moe_jax.kernels.table import BACKENDS, REFERENCE, Kernel
@@ -37,12 +36,13 @@ from moe_jax.kernels.trust import departure
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.config import MoEConfig
-from moe_jax.quant.packed import FORMATS, Storage
+from moe_jax.quant.packed import Storage
 from moe_jax.quant.quantize import fp8_bytes, quantize_rows
 from moe_jax.sizing.gpus import GPUS
 
 _MODEL = "qwen3-30b-a3b"
-_PLAIN, _FP8 = Storage("bfloat16"), Storage("fp8", FORMATS["fp8"].block)
+_PLAIN, _FP8 = Storage("bfloat16"), Storage.usual("fp8")
+_MIXES = {"q4_k_m": (Q4_K, Q4_K, Q6_K)}  # The gate, up and down projections.
 # Attention's first projections: the inputs, each one's outputs, and how the publisher stores them.
 _PROJECTIONS = {
     _MODEL: (2048, (4096, 512, 512), _PLAIN),
@@ -90,8 +90,8 @@ class ExpertsCase(NamedTuple):
         return self.config.num_experts // self.ep
 
     @property
-    def storage(self) -> Storage:
-        return Storage(self.format, FORMATS[self.format].block if self.format in FORMATS else None)
+    def storages(self) -> tuple[Storage, ...]:
+        return _MIXES.get(self.format) or (Storage.usual(self.format),) * 3
 
     def routes(self) -> np.ndarray:
         """Each token takes one expert from each of `top_k` equal runs, and the tokens share out a run evenly."""
@@ -103,13 +103,14 @@ class ExpertsCase(NamedTuple):
         """Those of the first rank. Weights and rows count once, and padding not at all."""
         ids, hidden, width = self.routes(), self.config.hidden_size, self.config.intermediate_size
         own, fp8 = ids < self.held, self.format == "fp8"
-        rows, weights = int(own.sum()), len(np.unique(ids[own])) * hidden * width * self._bytes_per_weight()
+        rows, weights = int(own.sum()), len(np.unique(ids[own])) * hidden * width
+        gate, up, down = (weights * storage.bits / 8 for storage in self.storages)
         token, inner = (fp8_bytes(size) if fp8 else 2 * size for size in (hidden, width))
         spread, combine = (int(own.any(1).sum()) + rows) * token, (rows + self.tokens) * 2 * hidden
         rounding = self.tokens * (2 * hidden + token) + rows * (2 * width + inner) if fp8 else 0
         return {
-            "gate and up": Cost(2 * weights + rows * (token + 2 * width), 4 * rows * hidden * width),
-            "down": Cost(weights + rows * (inner + 2 * hidden), 2 * rows * hidden * width),
+            "gate and up": Cost(gate + up + rows * (token + 2 * width), 4 * rows * hidden * width),
+            "down": Cost(down + rows * (inner + 2 * hidden), 2 * rows * hidden * width),
             "moving rows": Cost(spread + combine + rounding),
         }
 
@@ -117,11 +118,6 @@ class ExpertsCase(NamedTuple):
         gpu = GPUS["h100"]
         flops = gpu.flops * (2 if self.format == "fp8" else 1)
         return 1e6 * sum(max(cost.bytes / gpu.bandwidth, cost.flops / flops) for cost in self.costs().values())
-
-    def _bytes_per_weight(self) -> float:
-        if (format := FORMATS.get(self.format)) is None:
-            return 2
-        return format.bits / 8 + np.dtype(format.scale_dtype).itemsize / math.prod(format.block)
 
 
 def published_rows() -> list[ExpertsCase]:
@@ -184,7 +180,12 @@ def at_full_size(choice: str, trials: list[str]) -> list[list[Piece]]:
     """Stages, which run one after another. Whole models have their own, since each holds gigabytes while it waits."""
     rows = published_rows()
     each_format = [row for row in rows[:16] if row.tokens != 512]
-    each_format += [row._replace(format="nvfp4", peer_microseconds=None) for row in each_format if row.format == "fp8"]
+    with_no_peer = {"fp8": "nvfp4", "bfloat16": "q4_k_m"}  # Each runs at the sizes of another format's rows.
+    each_format += [
+        row._replace(format=with_no_peer[row.format], peer_microseconds=None)
+        for row in each_format
+        if row.format in with_no_peer
+    ]
     lengths = {"equal": (4096,) * 32, "one-long": (32_768,) + (256,) * 31}
     sanitized = [[name for name in trials if name.startswith(start) and "backward" not in name] for start in _SANITIZED]
     serving = [
@@ -207,6 +208,7 @@ def at_full_size(choice: str, trials: list[str]) -> list[list[Piece]]:
             for model, sizes in _PROJECTIONS.items()
             for tokens in (1, 64)
         ),
+        Piece(f"linear/{_MODEL}/int8/1", dense, (choice, 1, *_PROJECTIONS[_MODEL][:2], Storage.usual("int8"))),
     ]
     gradients = [
         Piece("training/lora", training, (choice, _MODEL, 1024, True)),
@@ -280,7 +282,7 @@ def experts(choice: str, row: ExpertsCase) -> Findings:
     def draw(seed: Any) -> tuple:
         mlp = [
             grouped_matmul.Projection(
-                random_matrix(3 * seed + i, shape, row.storage),
+                random_matrix(3 * seed + i, shape, row.storages[i]),
                 normal(i, jnp.bfloat16, *shape[:2]) if config.expert_bias else None,
             )
             for i, shape in enumerate([wide, wide, (row.held, wide[2], wide[1])])
@@ -293,9 +295,8 @@ def experts(choice: str, row: ExpertsCase) -> Findings:
 
     def run(kernels: Kernels, mlp: Any, x: jax.Array, logits: jax.Array) -> jax.Array:
         sizes = row.tokens, config.top_k, config.num_experts
-        problem = grouped_matmul.problem_of(
-            mlp[0].weight, *sizes, x.dtype, "fp8", config.expert_bias, config.activation
-        )
+        gate, *others = (projection.weight for projection in mlp)
+        problem = grouped_matmul.problem_of(gate, *sizes, x.dtype, "fp8", config.expert_bias, config.activation, others)
         ids, weights = router.route(logits, None, router.Rule(config.top_k), kernels)
         rows, ids = quantize_rows(x) if problem.fp8_activations else x, jnp.where(ids < row.held, ids, -1)
         return grouped_matmul.expert_mlp(grouped_matmul.choose(problem, kernels, ""), rows, ids, weights, mlp)

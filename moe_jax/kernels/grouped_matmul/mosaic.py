@@ -25,6 +25,7 @@ from moe_jax.kernels.hopper.matmul import (
     fp8_rows,
     launch,
     store,
+    store_sums,
     sums,
     weights_for,
 )
@@ -39,7 +40,7 @@ _LIMITS = BlockLimits()
 
 @dataclasses.dataclass(frozen=True)
 class Mosaic(GroupedMatmul):
-    """The fields are those of `BlockLimits`, which are `fitted` to each projection, and the most programs in a launch."""
+    """The fields are those of `BlockLimits`, to be `fitted` to each projection, and the most programs in a launch."""
 
     backend = "mosaic"
     gathers = False  # TMA copies only boxes.
@@ -109,9 +110,7 @@ class Mosaic(GroupedMatmul):
                 totals = sums(TileWork(self.target, blocks, storage, x, tile, own, block))
                 for i, bias_ref in enumerate(biases):
                     totals[i] += by_output(bias_ref.at[expert], block, totals[i].shape)
-                store(
-                    ACTIVATIONS[activation](*totals) if activation else totals[0], out_ref, tile, block, transposed=True
-                )
+                store_sums(totals, out_ref, tile, block, ACTIVATIONS[activation] if activation else None)
 
             for_each_block(occupied_ref[0], count, one_block)
 
@@ -137,7 +136,7 @@ class Mosaic(GroupedMatmul):
                         plgpu.wgmma_wait(0)  # The next pipeline has the same buffers.
                     return total[...]
 
-                store(pl.run_scoped(add_up, plgpu.ACC((tiles.rows, side))), out_ref, tile, block, transposed=False)
+                store(pl.run_scoped(add_up, plgpu.ACC((tiles.rows, side))), out_ref, tile, block)
 
             for_each_block(occupied_ref[0], inputs // side, one_block)
 
@@ -177,9 +176,7 @@ class Mosaic(GroupedMatmul):
                     _pipeline(step, end - first, *places)(grad_ref, x_ref)
                     return total[...]
 
-                store(
-                    pl.run_scoped(add_up, plgpu.ACC((height, width))), out_ref.at[expert], row, column, transposed=False
-                )
+                store(pl.run_scoped(add_up, plgpu.ACC((height, width))), out_ref.at[expert], row, column)
 
             for_each_block(jnp.int32(experts * outputs // height), across, one_block)
 

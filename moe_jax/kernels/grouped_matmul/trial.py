@@ -12,7 +12,7 @@ from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.packed import FORMATS, Matrix, Storage, random_packed
+from moe_jax.quant.packed import Matrix, Storage, random_packed
 from moe_jax.quant.quantize import quantize_rows
 
 OPERATION = "grouped_matmul"
@@ -95,17 +95,28 @@ def _run(problem: GroupedProblem, kernel: GroupedMatmul, dtype: np.dtype) -> lis
     return run(ids, x, inner, gate, up, draw(2, _EXPERTS, hidden, width))
 
 
-def _typical(storage: Storage, dtype: str = "bfloat16", **details: Any) -> Trial:
-    return trial_for(GroupedProblem(1, 1, 1, 1, 640, 256, dtype, storage, **details))
+def _typical(storage: Storage, dtype: str = "bfloat16", down: Storage | None = None, **details: Any) -> Trial:
+    others = (storage, down) if down else None
+    return trial_for(GroupedProblem(1, 1, 1, 1, 640, 256, dtype, storage, up_and_down=others, **details))
 
 
+# What GGUF's Q4_K and Q6_K become, and AWQ's integers.
+Q4_K, Q6_K = Storage("int4", (1, 32), "float16", "float16"), Storage("int6", (1, 16), "float16")
+AWQ = Storage("int4", (1, 128), "float16", "uint8")
+_FP8 = Storage.usual("fp8")
+
+# `down` has a kernel of its own anyway, so it tries a second storage for nothing.
 TRIALS = {
     "plain": _typical(Storage("bfloat16")),
     "mixed": _typical(Storage("float32")),
     "float32": _typical(Storage("float32"), "float32", biased=True),
-    **{name: _typical(Storage(name, format.block), biased=name == "mxfp4") for name, format in FORMATS.items()},
-    "fp8-by-fp8": _typical(Storage("fp8", FORMATS["fp8"].block), fp8_activations=True),
+    "fp8": _typical(_FP8, down=Storage("fp8", (32, 32))),
+    "mxfp4": _typical(Storage.usual("mxfp4"), down=Storage.usual("iq4"), biased=True),
+    "nvfp4": _typical(Storage.usual("nvfp4"), down=Storage("fp8", (1, 32), "bfloat16")),
+    "int4": _typical(Storage.usual("int4"), down=Storage.usual("int5")),
+    "q4_k_m": _typical(Q4_K, down=Q6_K),
+    "fp8-by-fp8": _typical(_FP8, down=Storage("fp8", (1, 256)), fp8_activations=True),
     "plain-backward": _typical(Storage("bfloat16"), biased=True, gradient_rows=128),
     "mixed-backward": _typical(Storage("float32"), gradient_rows=64),
-    "int4-backward": _typical(Storage("int4", FORMATS["int4"].block), gradient_rows=32),
+    "packed-backward": _typical(Q4_K, down=Q6_K, gradient_rows=32),
 }

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from moe_jax.kernels.triton_calls import Pointer, decode_fp8, from_float16_bits, load_rows
 from moe_jax.quant.packed import FORMATS, IQ4_LEVELS, Matrix, Packed, Storage
 
+_LONGEST_SPAN = 32  # With one scale in a row of a step, Triton gives each thread a whole row, and spills.
 _IQ4_WORDS = tl.constexpr(tuple(np.array(IQ4_LEVELS, np.int8).view(np.int32).tolist()))
 
 
@@ -46,7 +47,7 @@ class StackLayout:
             return cls(outputs, inputs, at_once)
         format, (height, width) = FORMATS[weight.format], weight.block
         codes = weight.format, format.bits, format.high_bits, Storage.of(weight).offsets or ""
-        span = at_once if width >= inputs else math.gcd(width, at_once)
+        span = math.gcd(at_once, _LONGEST_SPAN, width if width < inputs else 0)
         repeats = 0 if weight.overall_scale is None else math.prod(weight.overall_scale.shape[1:])
         return cls(outputs, inputs, at_once, *codes, height, width, span, repeats)
 

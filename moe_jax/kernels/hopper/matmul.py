@@ -28,6 +28,7 @@ from moe_jax.quant.packed import Matrix, Packed, Storage
 # waves on an H100's 132 cores, whether each holds 2, 3, 4 or 6 programs.
 MOST_PROGRAMS = 12 * 132
 _BAND = 8  # Tiles whose blocks run side by side, so that they share an expert's weights through the L2 cache.
+_ACTIVATED_AT_ONCE = 64  # Rows.
 _BY_ROW = plgpu.Layout.WGMMA.reduce(0)
 
 
@@ -60,7 +61,9 @@ def weights_for(x: Operand, matrix: Matrix) -> Operand:
     if not isinstance(matrix, Packed):
         return Operand(matrix)
     if x.scales is not None:
-        return Operand(_view(matrix.words, x.values.dtype), matrix.scales[..., 0] if matrix.block[0] == 1 else matrix.scales)
+        return Operand(
+            _view(matrix.words, x.values.dtype), matrix.scales[..., 0] if matrix.block[0] == 1 else matrix.scales
+        )
     *stack, outputs, depth = matrix.shape
     operand = Operand(_view(matrix.words, jnp.uint32), matrix.scales, matrix.overall_scale)
     for array in side_arrays(Storage.of(matrix), depth):
@@ -86,20 +89,49 @@ def for_each_block(tiles: Array, blocks: int, run: Callable[[Array, Array], None
         run(first + lax.rem(within, band), lax.div(within, band))
 
 
-def store(values: Float[Array, "rows columns"], out_ref: Any, down: Array, across: Array, *, transposed: bool) -> None:
-    """Put a block at its place among those of `out_ref`. With `transposed`, `values` is `[columns, rows]`."""
-    rows, columns = values.shape[::-1] if transposed else values.shape
-
+def _store_through(
+    fill: Callable[[Any], None], shape: tuple[int, ...], out_ref: Any, down: Array, across: Array
+) -> None:
     def through(staging: Any) -> None:
-        if transposed:
-            staging.T[...] = plgpu.layout_cast(values.astype(out_ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-        else:
-            staging[...] = values.astype(out_ref.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staging, out_ref.at[pl.ds(down * rows, rows), pl.ds(across * columns, columns)])
+        fill(staging)
+        place = pl.ds(down * shape[0], shape[0]), pl.ds(across * shape[1], shape[1])
+        plgpu.copy_smem_to_gmem(staging, out_ref.at[place])
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(through, plgpu.SMEM((rows, columns), out_ref.dtype))
+    pl.run_scoped(through, plgpu.SMEM(shape, out_ref.dtype))
+
+
+def store(values: Float[Array, "rows columns"], out_ref: Any, down: Array, across: Array) -> None:
+    """Put a block at its place among those of `out_ref`."""
+
+    def fill(staging: Any) -> None:
+        staging[...] = values.astype(out_ref.dtype)
+        plgpu.commit_smem()
+
+    _store_through(fill, values.shape, out_ref, down, across)
+
+
+def store_sums(
+    totals: Sequence[Array], out_ref: Any, tile: Array, block: Array, activation: Callable[..., Array] | None = None
+) -> None:
+    """The same for one matrix's `sums`, which are transposed, or for the activation of two."""
+    outputs, rows = totals[0].shape
+    at_once = min(rows, _ACTIVATED_AT_ONCE) if activation else rows
+
+    def fill_from(start: int, staging: Any) -> None:
+        parts = [total[:, start : start + at_once] for total in totals]
+        values = (activation(*parts) if activation else parts[0]).astype(out_ref.dtype)
+        staging.at[pl.ds(start, at_once)].T[...] = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)
+
+    def fill(staging: Any) -> None:
+        fill_from(0, staging)
+        # Left to interleave all of a tall tile's activations, ptxas takes every register, and sometimes spills. It
+        # moves none across a branch, and cannot tell that this one is always taken.
+        for start in range(at_once, rows, at_once):
+            pl.when(tile > -start)(functools.partial(fill_from, start, staging))
+        plgpu.commit_smem()
+
+    _store_through(fill, (rows, outputs), out_ref, tile, block)
 
 
 def by_output(ref: Any, block: Array, shape: tuple[int, ...]) -> Float[Array, "outputs rows"]:
@@ -153,7 +185,9 @@ class TileWork(NamedTuple):
         assert self.storage.block is not None
         indices, strides, place = (self.block, step), (self.blocks.outputs, self.blocks.inputs), []
         sizes = matrix.values.shape[0], self.depth
-        for index, stride, within, side, size in zip(indices, strides, (down, across), self.storage.block, sizes, strict=True):
+        for index, stride, within, side, size in zip(
+            indices, strides, (down, across), self.storage.block, sizes, strict=True
+        ):
             found = _piece_at(index, stride, within, side)
             place.append(jnp.minimum(found, (size - 1) // side) if within and size % stride else found)
         return matrix.scales[tuple(place)]
@@ -187,9 +221,9 @@ class TileWork(NamedTuple):
 
 
 def _swizzled_words(per_step: int, per_row: int) -> tuple[Any, ...]:
-    """A warp reads 16 bytes from each of 8 rows at once. Any swizzle puts those in different banks, as tiles of 16 do."""
+    """A warp reads 16 bytes from each of 8 rows at once. Any swizzle puts those in different banks."""
     words = math.gcd(32, per_step, per_row)
-    if words == WORDS_AT_ONCE:
+    if words == WORDS_AT_ONCE:  # Too narrow for one. The 8 rows must then be neighbours in memory.
         return () if words == per_step else (plgpu.TilingTransform((8, words)),)  # type: ignore[abstract]
     return plgpu.TilingTransform((8, words)), plgpu.SwizzleTransform(4 * words)  # type: ignore[abstract]
 
@@ -314,7 +348,9 @@ def _box_spec(work: TileWork, array: SideArray) -> Any:
     columns = array.step_bytes(work.blocks.inputs) // array.dtype.itemsize
     steps = pl.cdiv(array.inputs_of_a_box, work.blocks.inputs)
     transforms = _swizzled_words(columns, array.entries * array.per_entry) if steps == 1 else ()
-    return plgpu.BlockSpec((work.blocks.outputs, columns), lambda k: (work.block, _divided(k, steps)), transforms=transforms)
+    return plgpu.BlockSpec(
+        (work.blocks.outputs, columns), lambda k: (work.block, _divided(k, steps)), transforms=transforms
+    )
 
 
 def _columns_in(work: TileWork, array: SideArray, buffer: Any, step: Array) -> _ColumnsOfAPart:

@@ -190,7 +190,11 @@ def _scale(storage: Storage, groups: int) -> Iterator[str]:
             if gains[0] != gains[1]:
                 yield f"{gain} mul.rn.bf16x2 factor, factor, gain;"
             for pair in _pairs_of(group, groups):
-                yield f"fma.rn.bf16x2 {pair}, {pair}, factor, shift;" if zero else f"mul.rn.bf16x2 {pair}, {pair}, factor;"
+                yield (
+                    f"fma.rn.bf16x2 {pair}, {pair}, factor, shift;"
+                    if zero
+                    else f"mul.rn.bf16x2 {pair}, {pair}, factor;"
+                )
 
 
 def _scale_and_offset(storage: Storage, groups: int) -> Iterator[str]:

@@ -52,7 +52,7 @@ def unpack(storage: Storage, columns: dict[str, list[Column]], interpret: bool) 
 
 
 def load_column(ref: Any, outputs: int, column: Array | int, interpret: bool) -> Array:
-    """A column of an unsigned buffer in shared memory, seen as `outputs` rows. Pallas itself finds no layout for that."""
+    """A column of unsigned integers in shared memory, seen as `outputs` rows. Pallas finds no layout for that."""
     if interpret:
         return ref[...].reshape(outputs, -1)[:, column]
     result = plgpu.ShapeDtypeStruct((outputs,), ref.dtype, layout=BY_OUTPUT)

@@ -14,12 +14,12 @@ from jaxtyping import Array, Float
 from moe_jax.kernels import permute
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import project
-from moe_jax.kernels.grouped_matmul.trial import random_matrix, shortened
+from moe_jax.kernels.grouped_matmul.trial import AWQ, random_matrix, shortened
 from moe_jax.kernels.permute import Permute
 from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.timing import Workload, size_class, small_numbers
 from moe_jax.kernels.trust import Trial
-from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, expand, without_order
+from moe_jax.quant.packed import Matrix, Packed, Storage, expand, without_order
 from moe_jax.quant.quantize import quantize_rows
 
 _TRIAL_TOKENS = 3, 136  # Less than TMA's smallest box, and more than the tallest tile.
@@ -193,6 +193,7 @@ def _typical(storage: Storage, fp8_activations: bool = False) -> Trial:
 
 TRIALS = {
     "plain": _typical(Storage("bfloat16")),
-    **{format: _typical(Storage(format, details.block)) for format, details in FORMATS.items()},
-    "fp8-by-fp8": _typical(Storage("fp8", FORMATS["fp8"].block), fp8_activations=True),
+    **{format: _typical(Storage.usual(format)) for format in ("fp8", "nvfp4", "int8")},
+    "awq": _typical(AWQ),
+    "fp8-by-fp8": _typical(Storage.usual("fp8"), fp8_activations=True),
 }

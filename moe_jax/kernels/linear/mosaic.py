@@ -20,7 +20,7 @@ from moe_jax.kernels.hopper.matmul import (
     for_each_block,
     fp8_rows,
     launch,
-    store,
+    store_sums,
     sums,
     weights_for,
 )
@@ -87,8 +87,8 @@ class Mosaic(DenseMatmul):
 
         def body(x: Operand, operands: Any, *out_refs: Any) -> None:
             def one_block(i: int, tile: Array, block: Array) -> None:
-                (total,) = sums(TileWork(self.target, blocks, storage, x, tile, [operands[i]], block))
-                store(total, out_refs[i], tile, block, transposed=True)
+                totals = sums(TileWork(self.target, blocks, storage, x, tile, [operands[i]], block))
+                store_sums(totals, out_refs[i], tile, block)
 
             def of_any_matrix(tile: Array, place: Array) -> None:
                 for i, count in enumerate(counts):
