@@ -218,8 +218,8 @@ Q4_K_M = dict.fromkeys(["attention.v.weight", "moe.experts.down", "head.weight"]
 @pytest.mark.parametrize(
     ("usual", "special", "most_launches"),
     [
-        pytest.param(STORAGES["Q4_K"], Q4_K_M | {"embedding.weight": STORAGES["Q4_K"]}, 99, id="Q4_K_M"),
-        pytest.param(STORAGES["awq"]._replace(reordered=True), {}, 99, id="reordered", marks=pytest.mark.matrix),
+        pytest.param(STORAGES["Q4_K"], Q4_K_M | {"embedding.weight": STORAGES["Q4_K"]}, 35, id="Q4_K_M"),
+        pytest.param(STORAGES["awq"]._replace(reordered=True), {}, 42, id="reordered", marks=pytest.mark.matrix),
     ],
 )
 def test_a_decode_step_of_a_published_mix_stays_packed_and_in_its_graph(usual, special, most_launches):
