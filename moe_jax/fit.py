@@ -2,7 +2,7 @@
 
 import jax
 
-from moe_jax.commands.cli import run
+from moe_jax.commands.common.cli import run
 from moe_jax.commands.fit import main
 
 if __name__ == "__main__":

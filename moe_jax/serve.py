@@ -1,6 +1,6 @@
 """`python -m moe_jax.serve`."""
 
-from moe_jax.commands.cli import run
+from moe_jax.commands.common.cli import run
 from moe_jax.commands.serve import main
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The search for scales, and what calibration measures for it."""
 
+import functools
 import json
 
 import jax.numpy as jnp
@@ -8,11 +9,12 @@ import pytest
 
 import moe_jax
 from moe_jax import MoEJaxError
+from moe_jax.checkpoint.calibration import _of_products
 from moe_jax.checkpoint.load import Loader, LoadOptions, make_runtime
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import sites
 from moe_jax.quant.packed import Packed
-from moe_jax.quant.quantize import quantize
+from moe_jax.quant.quantize import Importance, quantize
 from tests import oracle
 from tests.helpers import CHECKPOINTS, FIXTURES, GRANITE, arrays, assert_close, extra, variables
 
@@ -32,7 +34,7 @@ def least_error(groups, importance, bits):
 def test_the_search_is_near_an_exhaustive_one(is_weighted):
     matrix = WEIGHTS[:16]
     importance = np.random.default_rng(1).lognormal(0, 1 * is_weighted, 256).astype(np.float32)
-    error = (importance * (oracle.unpack(quantize(matrix, "int4", importance)) - matrix) ** 2).sum()
+    error = (importance * (oracle.unpack(quantize(matrix, "int4", Importance(importance))) - matrix) ** 2).sum()
     assert error < 1.08 * least_error(matrix.reshape(-1, 32), np.tile(importance, 16).reshape(-1, 32), 4)
 
 
@@ -43,10 +45,26 @@ def test_packing_what_was_packed_and_expanded_changes_nothing(format, dtype):
     matrix = WEIGHTS * np.float32([1, 1e-20, 1e20] * 32)[:, None] ** (format != "fp8")
     matrix[0, :32], matrix[3, 1:32], matrix[6, :32] = 0, 0, 0.3
     importance = np.random.default_rng(1).lognormal(0, 2, 256).astype(np.float32)
-    values = oracle.unpack(quantize(matrix, format, importance))
+    values = oracle.unpack(quantize(matrix, format, Importance(importance)))
     assert (np.abs(values - matrix) <= 0.35 * np.abs(matrix).max(1, keepdims=True)).all()
     expanded = values.astype(jnp.dtype(dtype))
     np.testing.assert_array_equal(oracle.unpack(quantize(expanded, format)).astype(expanded.dtype), expanded)
+    if (format, dtype) == ("int4", "float32"):
+        np.testing.assert_array_equal(oracle.unpack(quantize(expanded, format, correlated()[0])), expanded)
+
+
+@functools.cache
+def correlated():
+    """The importance that some correlated inputs give, and others like them."""
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=(6000, 256)) + rng.normal(size=(6000, 16)) @ rng.normal(size=(16, 256)) / 2
+    return _of_products(x[:5000].T @ x[:5000], np.array(5000)), x[5000:]
+
+
+def test_feedback_halves_the_error_on_other_inputs_with_the_same_correlations():
+    importance, x = correlated()
+    alone, in_order = (oracle.unpack(quantize(WEIGHTS, "int4", own)) - WEIGHTS for own in (None, importance))
+    assert ((in_order @ x.T) ** 2).sum() < 0.5 * ((alone @ x.T) ** 2).sum()
 
 
 @pytest.mark.parametrize("format", ["int4", "int8"])
@@ -78,19 +96,23 @@ def test_importance_follows_each_inputs_mean_square():
     def normed(x, name):
         return x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * weights[name]
 
-    check(found["layers.1.attention.k.weight"], normed(streams[1], "layers.1.attention_norm.weight"))
-    check(found["embedding.weight"], normed(streams[2], "norm.weight"))
+    check(found["layers.1.attention.k.weight"].weights, normed(streams[1], "layers.1.attention_norm.weight"))
+    check(found["embedding.weight"].weights, normed(streams[2], "norm.weight"))
     # With no update from its experts, a block's output is what their norm is given.
     down = model.layers[1].moe.experts.down
     down[...] = jnp.zeros_like(down[...])
     x = normed(np.float64(model.hidden_states(ids)[2]).reshape(120, 64), "layers.1.mlp_norm.weight")
+    # The cost of the errors that are left after feedback is that of the weights' errors under the covariance.
+    costs, feedback = found["layers.1.moe.experts.up"]
+    carried, products = np.linalg.inv(np.eye(64) + feedback), x.T @ x / (x**2).sum(0).mean()
+    wanted = np.where(np.eye(64), products + 0.05, products * 0.8 * 120 / (120 + 64))
+    assert_close(carried * costs @ carried.T, wanted, 1e-4)
     chosen, shares = (np.asarray(array[:, :, 1]).reshape(120, -1) for array in (aux.ids, aux.weights))
     for expert in np.unique(chosen):
         share = (shares * (chosen == expert)).sum(1, keepdims=True)
         gate, up = (x @ weights[f"layers.1.moe.experts.{name}"][expert].T for name in ("gate", "up"))
-        check(found["layers.1.moe.experts.up"][expert], share * x, (chosen == expert).sum())
         inner = oracle.activate("silu", gate, up)
-        check(found["layers.1.moe.experts.down"][expert], share * inner, (chosen == expert).sum())
+        check(found["layers.1.moe.experts.down"].weights[expert], share * inner, (chosen == expert).sum())
 
 
 _FEW = ("glm_5_2", "qwen3_next")
@@ -103,28 +125,29 @@ def test_every_packed_weight_of_a_family_is_calibrated(name, monkeypatch):
     monkeypatch.setattr("moe_jax.checkpoint.skeleton.Site.pack", lambda *_: None)  # Some are too narrow for a group.
     found, model = importance_in(FIXTURES / name)
     wanted = {site.path: site.variable.shape for site in sites(model) if site.kind in ("experts", "dense", "head")}
-    shapes = {path: (*shape[:-2], shape[-1]) for path, shape in wanted.items() if not path.startswith("vision.")}
-    assert {path: value.shape for path, value in found.items()} == shapes
-    assert all(value.min() > 0 and value.std() > 0 for value in found.values())
+    assert found.keys() == {path for path in wanted if not path.startswith("vision.")}
+    for path, (weights, feedback) in found.items():
+        assert weights.shape == (*wanted[path][: -2 if feedback is None else 0], wanted[path][-1])
+        assert 0 < weights.min() < weights.max()
 
 
-def test_calibration_from_a_file_on_any_layout_gives_the_weights_that_suit_it(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["fsdp2-tep2", extra("tep2")])
+def test_calibration_from_a_file_on_any_layout_gives_the_weights_that_suit_it(layout, tmp_path):
     (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps({"token_ids": ids}) + "\n" for ids in DOCUMENTS))
     options = {"quantize": "int4-all", "dtype": "float32"}
-    model = moe_jax.load(GRANITE, calibration=file, layout="tep2", num_slots=10, **options)
+    model = moe_jax.load(GRANITE, calibration=file, layout=layout, num_slots=10, **options)
     plain, (importance, _) = arrays(moe_jax.load(GRANITE, dtype="float32")), importance_in(GRANITE)
     slots = np.asarray(model.layers[0].moe.slots["slot_to_expert"][...])
     packed = {path: value for path, one in variables(model).items() if isinstance(value := one.get_value(), Packed)}
     assert packed.keys() == importance.keys()
     for path, weight in packed.items():
-        values, each = oracle.unpack(weight), (plain[path], importance[path])
-        cases = (
-            [(values[i], *(x[e] for x in each)) for i, e in enumerate(slots)] if values.ndim == 3 else [(values, *each)]
-        )
-        for actual, matrix, own in cases:
-            wanted = oracle.unpack(quantize(np.float32(matrix), weight.format, own))
-            np.testing.assert_array_equal(actual[: len(wanted)], wanted)
-    assert (wanted != oracle.unpack(quantize(np.float32(matrix), weight.format))).any()
+        values, (weights, feedback) = oracle.unpack(weight), importance[path]
+        for slot, expert in enumerate(slots) if values.ndim == 3 else [(..., ...)]:
+            matrix, own = np.float32(plain[path][expert]), weights[expert] if weights.ndim == 2 else weights
+            wanted = oracle.unpack(quantize(matrix, weight.format, Importance(own, feedback)))
+            np.testing.assert_array_equal(values[slot][: len(wanted)], wanted)
+        assert (wanted != oracle.unpack(quantize(matrix, weight.format))).any()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError, generate
 from moe_jax.catalog import recipes
-from moe_jax.commands.config_file import add_engine_flags, engine_options
+from moe_jax.commands.common.config_file import add_engine_flags, engine_options
 from moe_jax.engine.setup import prepare
 from tests.helpers import FIXTURES, GRANITE
 

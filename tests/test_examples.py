@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import pytest
 
 import moe_jax
-from moe_jax.commands import cli
+from moe_jax.commands.common import cli
 from tests.helpers import FIXTURES, GRANITE, assert_close, copy_checkpoint, expected, run
 
 pytestmark = pytest.mark.slow

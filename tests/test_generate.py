@@ -184,7 +184,7 @@ def test_nothing_is_compiled_once_a_request_has_started(flags, config, monkeypat
 def test_what_native_code_prints_goes_to_stderr_and_dev_stdout_still_takes_results():
     program = """
 import ctypes
-from moe_jax.commands import cli
+from moe_jax.commands.common import cli
 from moe_jax.files import as_path, write_atomically
 
 def main():

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import moe_jax
-from moe_jax.commands.flags import add_options, given
+from moe_jax.commands.common.flags import add_options, given
 from moe_jax.options import Natural, Options, Real
 from tests.helpers import GRANITE, arrays, run
 

@@ -10,7 +10,7 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError, finetune, generate
 from moe_jax.bench import __main__ as bench
-from moe_jax.commands import cli, flags
+from moe_jax.commands.common import cli, flags
 from moe_jax.engine.runner.step import Bucket, lower_step
 from tests.helpers import FIXTURES, GRANITE
 

@@ -1,7 +1,7 @@
 """`python -m moe_jax.bench`."""
 
 from moe_jax.commands.bench import main
-from moe_jax.commands.cli import run
+from moe_jax.commands.common.cli import run
 
 if __name__ == "__main__":
     run(main)

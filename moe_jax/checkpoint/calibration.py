@@ -65,13 +65,14 @@ type Sums = dict[tuple[str, ...], Squares | Products]
 def measure_importance(
     model: Model, loaded: Callable[[list[Site]], AbstractContextManager[None]], samples: Samples, progress: bool
 ) -> dict[str, Importance]:
-    """The importance of each matrix that can be packed, by its path. A stack's `weights` may have a row for each expert.
+    """The importance of each matrix that can be packed, by its path. Experts may each have a row of `weights`.
 
     Args:
         model: The unquantised model on one device, whose weights are shapes.
         loaded: Holds some of its weights on the device, for the time of a `with` block.
     """
-    batches, found = samples.batches(min(_ROWS_AT_ONCE, len(samples.input_ids))), dict[str, Importance]()
+    batches = jax.device_put(samples.batches(min(_ROWS_AT_ONCE, len(samples.input_ids))))
+    found = dict[str, Importance]()
     contexts = [Sequences(one.positions.ravel(), one.segment_ids.ravel() >= 0, one.segment_ids) for one in batches]
 
     def under(prefix: str) -> list[Site]:
@@ -79,7 +80,7 @@ def measure_importance(
 
     def note(prefix: str, totals: Sums) -> None:
         for paths, total in jax.device_get(totals).items():
-            importance = _of_products(*total) if isinstance(total, Products) else _of_squares(*total)
+            importance = (_of_products if isinstance(total, Products) else _of_squares)(*total)
             found.update({prefix + path: importance for path in paths})
 
     with loaded(under("embedding.")):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moe_jax import balance, plots
 from moe_jax.balance.files import RankLoads, RecordedRun, counts_slots_of, read_layers, read_run
-from moe_jax.commands import cli
+from moe_jax.commands.common import cli
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import as_path, check_writable
 

@@ -8,8 +8,8 @@ from moe_jax import plots
 from moe_jax.bench.measure import SKEWS, Case, CaseResult, label, measure_ceiling, shrink, sweep, write_json, write_plot
 from moe_jax.checkpoint.packing import storages_in
 from moe_jax.checkpoint.reading.source import open_source
-from moe_jax.commands import cli
-from moe_jax.commands.flags import add_profile_flag, profiled, provide_devices
+from moe_jax.commands.common import cli
+from moe_jax.commands.common.flags import add_profile_flag, profiled, provide_devices
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import as_path, check_writable, is_stream
 from moe_jax.kernels.backend import CHOICES, read_choice

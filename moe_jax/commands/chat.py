@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 
-from moe_jax.commands import cli, config_file, flags
+from moe_jax.commands.common import cli, config_file, flags
 from moe_jax.engine.frontend.llm import LLM
 from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import with_system

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from unittest import mock
 
-from moe_jax.commands import cli
+from moe_jax.commands.common import cli
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.files import check_writable, write_atomically
 from moe_jax.gpu_check import pieces

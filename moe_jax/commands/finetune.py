@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from moe_jax.checkpoint.load import LoadOptions
-from moe_jax.commands import cli, flags
+from moe_jax.commands.common import cli, flags
 from moe_jax.sharding.layout import as_layout
 from moe_jax.train import FinetuneConfig, Trainer, finetune
 from moe_jax.train.log import LogRow

@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from moe_jax.commands import cli
-from moe_jax.commands.config_file import add_engine_flags, engine_options
-from moe_jax.commands.flags import add_options, given
+from moe_jax.commands.common import cli
+from moe_jax.commands.common.config_file import add_engine_flags, engine_options
+from moe_jax.commands.common.flags import add_options, given
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
 from moe_jax.sizing.report import MOST_GPUS_TRIED, REQUEST_TOKENS, Report, plan_deployment, report_serving

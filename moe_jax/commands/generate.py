@@ -11,7 +11,7 @@ import sys
 import jax
 
 from moe_jax.balance.files import check_no_statistics
-from moe_jax.commands import cli, config_file, flags
+from moe_jax.commands.common import cli, config_file, flags
 from moe_jax.engine.frontend.client import require_same_prompts
 from moe_jax.engine.frontend.llm import LLM
 from moe_jax.engine.frontend.params import SamplingParams

@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 from moe_jax.checkpoint.load import LoadOptions
-from moe_jax.commands import cli, flags
+from moe_jax.commands.common import cli, flags
 from moe_jax.evaluation import WINDOW, perplexity
 from moe_jax.files import as_path
 from moe_jax.sharding.layout import as_layout

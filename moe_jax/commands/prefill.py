@@ -2,7 +2,7 @@
 
 import contextlib
 
-from moe_jax.commands import cli, config_file, flags
+from moe_jax.commands.common import cli, config_file, flags
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.disaggregation.prefill import PrefillInstance
 from moe_jax.engine.disaggregation.remote import serve

@@ -4,7 +4,7 @@ import time
 
 from moe_jax.checkpoint.load import LoadOptions
 from moe_jax.checkpoint.quantizing import OPTIONS, quantize
-from moe_jax.commands import cli, flags
+from moe_jax.commands.common import cli, flags
 from moe_jax.errors import printable
 from moe_jax.files import as_path
 

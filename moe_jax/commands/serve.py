@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from moe_jax.commands import cli, config_file, flags
+from moe_jax.commands.common import cli, config_file, flags
 from moe_jax.engine.config import in_bytes
 from moe_jax.engine.frontend.async_llm import AsyncLLM
 from moe_jax.engine.setup import prepare

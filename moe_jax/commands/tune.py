@@ -5,9 +5,9 @@ import jax
 from moe_jax import tune
 from moe_jax.checkpoint.load import storage_format
 from moe_jax.checkpoint.skeleton import place, skeleton
-from moe_jax.commands import cli
-from moe_jax.commands.config_file import add_engine_flags, engine_options
-from moe_jax.commands.flags import add_profile_flag, profiled
+from moe_jax.commands.common import cli
+from moe_jax.commands.common.config_file import add_engine_flags, engine_options
+from moe_jax.commands.common.flags import add_profile_flag, profiled
 from moe_jax.engine.runner.step import buckets, lower_step
 from moe_jax.engine.setup import prepare
 from moe_jax.errors import printable

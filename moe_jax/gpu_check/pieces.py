@@ -116,6 +116,8 @@ class ExpertsCase(NamedTuple):
 
     def bound_microseconds(self) -> float:
         gpu = GPUS["h100"]
+        assert gpu.flops
+        assert gpu.bandwidth
         flops = gpu.flops * (2 if self.format == "fp8" else 1)
         return 1e6 * sum(max(cost.bytes / gpu.bandwidth, cost.flops / flops) for cost in self.costs().values())
 

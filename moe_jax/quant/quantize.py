@@ -4,7 +4,7 @@ Activations are in FP8 as DeepSeek-V3 has them, with one scale for each token's 
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -112,7 +112,7 @@ def _with_feedback(
     """The rows' codes and scales. Each weight is rounded after it has made up for the errors of those before it."""
     width, inputs = FORMATS[format].block[1], rows.shape[1]
 
-    def one_group(errors: Array, given: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def one_group(errors: Array, given: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         start, values, own_weights = given
         incoming = lax.dynamic_slice_in_dim(feedback, start, width, 1)
         values -= jnp.einsum("iw,ir->wr", incoming, errors, precision="highest")
@@ -130,7 +130,7 @@ def _with_feedback(
 
     columns = _transposed(rows.astype(jnp.float32))
     groups = jnp.arange(0, inputs, width), columns.reshape(-1, width, len(rows)), weights.reshape(-1, width)
-    _, (steps, scales) = lax.scan(one_group, jnp.zeros_like(columns), groups)
+    steps, scales = lax.scan(one_group, jnp.zeros_like(columns), groups)[1]
     return _as_codes(steps.reshape(inputs, -1).T, format), scales.T.astype(jnp.bfloat16)
 
 

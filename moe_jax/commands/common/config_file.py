@@ -8,7 +8,7 @@ from typing import Any
 
 from moe_jax.balance.files import BalancerConfig, read_balancer
 from moe_jax.catalog import recipes
-from moe_jax.commands.flags import add_model_flags, add_options, given
+from moe_jax.commands.common.flags import add_model_flags, add_options, given
 from moe_jax.engine.config import DisaggregationConfig, EngineConfig, KVCacheConfig, SpeculativeConfig
 from moe_jax.engine.setup import OPTIONS, Setup, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice

@@ -1,0 +1,1 @@
+"""What the commands share: running one, its flags, and its config file."""
