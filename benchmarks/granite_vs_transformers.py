@@ -126,7 +126,7 @@ def start_up(args: argparse.Namespace) -> None:
 
 def perplexity(args: argparse.Namespace) -> None:
     print("Perplexity")
-    for quantize, as_in_decode in [(None, False), ("int4", False), ("int4-all", False), ("int4-all", True)]:
+    for quantize, as_in_decode in [("int4-all", False), ("int4-all", True)]:
         name = f"{quantize or 'bfloat16'}{', fixed-point activations' * as_in_decode}"
         show(name, [measured("perplexity", quantize, as_in_decode)], ".3f")
 

@@ -45,9 +45,8 @@ def _q8_0(blocks: np.ndarray) -> Unpacked:
 
 
 def _q2_k(blocks: np.ndarray) -> Unpacked:
-    """The codes are spread over 4 bits, since the kernels round least around the middle one."""
-    codes, both = _fields(blocks[:, 16:80], 2, 32) << 2, blocks[:, :16]
-    return codes, _half(blocks, 80) / 4 * (both & 15), -_half(blocks, 82) * (both >> 4)
+    both = blocks[:, :16]
+    return _fields(blocks[:, 16:80], 2, 32), _half(blocks, 80) * (both & 15), -_half(blocks, 82) * (both >> 4)
 
 
 def _q4_k(blocks: np.ndarray, *, fifth_bit: bool = False) -> Unpacked:
