@@ -143,11 +143,12 @@ def test_calibration_from_a_file_on_any_layout_gives_the_weights_that_suit_it(la
     assert packed.keys() == importance.keys()
     for path, weight in packed.items():
         values, (weights, feedback) = oracle.unpack(weight), importance[path]
+        block = 1, 64 if path == "embedding.weight" else 32
         for slot, expert in enumerate(slots) if values.ndim == 3 else [(..., ...)]:
             matrix, own = np.float32(plain[path][expert]), weights[expert] if weights.ndim == 2 else weights
-            wanted = oracle.unpack(quantize(matrix, weight.format, Importance(own, feedback)))
+            wanted = oracle.unpack(quantize(matrix, weight.format, Importance(own, feedback), block))
             np.testing.assert_array_equal(values[slot][: len(wanted)], wanted)
-        assert (wanted != oracle.unpack(quantize(matrix, weight.format))).any()
+        assert (wanted != oracle.unpack(quantize(matrix, weight.format, block=block))).any()
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,7 @@ class Loader:
             if own and isinstance(view, list):
                 each = np.broadcast_to(own.weights, (self._source.config.moe.num_experts, own.weights.shape[-1]))
                 own = [own._replace(weights=each[expert]) for expert in self._slot_to_expert]
-            site.variable.set_value(read_weight(view, site.variable.get_value(), site.path, own))
+            site.variable.set_value(read_weight(view, site.variable.get_value(), site.path, site.kind, own))
             for file in files:  # Drop the mapped pages, which would count towards the process's memory.
                 file.madvise(mmap.MADV_DONTNEED)
 

@@ -19,7 +19,7 @@ from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import Kind, ShapesOnly, for_each_expert, packed_shapes, sharding_metadata, variables_in
 from moe_jax.progress import track
 from moe_jax.quant.packed import Matrix, Packed, Storage, expand, random_packed
-from moe_jax.quant.quantize import QUANTIZERS
+from moe_jax.quant.quantize import QUANTIZERS, block_for
 from moe_jax.sharding import hosts
 
 _PACKED_KINDS = QUANTIZERS | {"nvfp4": {"experts": "nvfp4", "dense": "nvfp4"}}
@@ -102,7 +102,7 @@ def pack_all[M: (Model, MoE, DraftLayer)](model: M, format: str | None) -> M:
     mlps_as_experts = format == "int4-all" and isinstance(model, Model) and not model.moe_layer_ids
     for site in sites(model):
         if own := formats.get("experts" if mlps_as_experts and isinstance(site.module, MLP) else site.kind or ""):
-            site.pack(model.runtime, Storage.usual(own))
+            site.pack(model.runtime, Storage(own, block_for(own, site.kind, site.variable.shape[-1])))
     return model
 
 

@@ -4,6 +4,7 @@ Activations are in FP8 as DeepSeek-V3 has them, with one scale for each token's 
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -53,8 +54,21 @@ class Importance(NamedTuple):
     feedback: Float[ArrayLike, "in in"] | None = None
 
 
-def quantize(matrix: np.ndarray, format: str, importance: Importance | None = None) -> Packed:
-    """`matrix`, packed. It is done a few rows at a time, since fresh memory would cost more than the arithmetic."""
+def block_for(format: str, kind: str | None, inputs: int) -> tuple[int, int]:
+    """The weights that the quantiser gives one scale. A head is large, and in 8 bits loses nothing by longer groups."""
+    usual = FORMATS[format].block
+    return (1, max(usual[1], math.gcd(inputs, 128))) if (format, kind) == ("int8", "head") else usual
+
+
+def quantize(
+    matrix: np.ndarray, format: str, importance: Importance | None = None, block: tuple[int, int] | None = None
+) -> Packed:
+    """`matrix`, packed. It is done a few rows at a time, since fresh memory would cost more than the arithmetic.
+
+    Args:
+        block: For an integer format, another than its usual one.
+    """
+    block = block or FORMATS[format].block
     weights, feedback = importance or Importance(np.ones(matrix.shape[1], np.float32))
 
     def pack(rows: np.ndarray) -> Packed:
@@ -62,10 +76,10 @@ def quantize(matrix: np.ndarray, format: str, importance: Importance | None = No
             return _round_to_fp8(rows)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             if feedback is None or format == "int8":  # In 8 bits, feedback would not repay its time.
-                codes, scales = _each_group_alone(rows, weights, format)
+                codes, scales = _each_group_alone(rows, weights, format, block[1])
             else:
-                codes, scales = jax.device_get(_with_feedback(rows, weights, feedback, format))
-        return pack_codes(codes, scales, format, FORMATS[format].block)
+                codes, scales = jax.device_get(_with_feedback(rows, weights, feedback, format, block[1]))
+        return pack_codes(codes, scales, format, block)
 
     parts = [pack(matrix[start : start + ROWS_AT_ONCE]) for start in range(0, len(matrix), ROWS_AT_ONCE)]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
@@ -85,9 +99,8 @@ def _round_to_fp8(rows: np.ndarray) -> Packed:
     return pack_codes(codes.view(np.uint8), scales, "fp8", (height, width))
 
 
-def _each_group_alone(rows: np.ndarray, weights: np.ndarray, format: str) -> list[np.ndarray]:
+def _each_group_alone(rows: np.ndarray, weights: np.ndarray, format: str, width: int) -> list[np.ndarray]:
     """The rows' codes and scales."""
-    width = FORMATS[format].block[1]
     groups, weights, found = rows.reshape(-1, width), weights.reshape(-1, width), []
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         numbers = np.arange(start, start + _GROUPS_AT_ONCE)  # The last piece goes round to the first groups.
@@ -105,12 +118,16 @@ def _of_groups(
     return _as_codes(steps, format), scales.astype(jnp.bfloat16)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _with_feedback(
-    rows: Float[Array, "rows in"], weights: Float[Array, " in"], feedback: Float[Array, "in in"], format: str
+    rows: Float[Array, "rows in"],
+    weights: Float[Array, " in"],
+    feedback: Float[Array, "in in"],
+    format: str,
+    width: int,
 ) -> tuple[UInt8[Array, "rows in"], Float[Array, "rows groups"]]:
     """The rows' codes and scales. Each weight is rounded after it has made up for the errors of those before it."""
-    width, inputs = FORMATS[format].block[1], rows.shape[1]
+    inputs = rows.shape[1]
 
     def one_group(errors: Array, given: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         start, values, own_weights = given

@@ -12,8 +12,8 @@ import numpy as np
 
 from moe_jax.checkpoint.reading.views import Converted, View
 from moe_jax.errors import MoEJaxError
-from moe_jax.quant.packed import FORMATS, Packed, expand, forbidden_code
-from moe_jax.quant.quantize import ROWS_AT_ONCE, Importance, quantize
+from moe_jax.quant.packed import Packed, expand, forbidden_code
+from moe_jax.quant.quantize import ROWS_AT_ONCE, Importance, block_for, quantize
 
 type Index = tuple[slice, ...]
 
@@ -22,14 +22,17 @@ _MOST_THREADS = 16
 _CONVERTED_AT_ONCE = 2**20  # Weights. Their temporaries then stay in the CPU's cache.
 
 
-def read_weight(view: View | list[View], like: Any, name: str = "A weight", importance: Any = None) -> Any:
+def read_weight(
+    view: View | list[View], like: Any, name: str = "A weight", kind: str | None = None, importance: Any = None
+) -> Any:
     """An array, or a `Packed` of arrays, with the shapes and shardings of `like`. A list has a view for each expert.
 
     Args:
-        importance: For a weight that is quantised here: `quantize`'s argument, or one for each of a list's views.
+        kind: For a weight that is quantised here, its `Kind`.
+        importance: For the same: `quantize`'s argument, or one for each of a list's views.
     """
     shape, sharding = like.shape, jax.tree.leaves(like)[0].sharding
-    read = functools.partial(_shard, view, like, name, importance)
+    read = functools.partial(_shard, view, like, name, kind, importance)
     if sharding is None:
         weight = jax.device_put(read(tuple(slice(0, size) for size in shape)))
     else:
@@ -57,17 +60,17 @@ def values_of_view(view: View) -> np.ndarray:
         return np.asarray(jax.jit(expand, static_argnums=1)(view, np.float32))
 
 
-def _shard(view: View | list[View], like: Any, name: str, importance: Any, index: Index) -> Any:
+def _shard(view: View | list[View], like: Any, name: str, kind: str | None, importance: Any, index: Index) -> Any:
     """The shard at `index` in host memory. Always a copy, since a CPU device could keep using the mapped file."""
     if not isinstance(view, list):
-        part = _part(view, like, index, name, importance)
+        part = _part(view, like, index, name, kind, importance)
         shard = jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part)
         jax.tree.map(np.copyto, shard, part)
         return shard
     slots = range(len(view))[index[0]]
 
     def part_of(i: int) -> Any:
-        return _part(view[slots[i]], like, index[1:], name, None if importance is None else importance[slots[i]])
+        return _part(view[slots[i]], like, index[1:], name, kind, None if importance is None else importance[slots[i]])
 
     first = part_of(0)
     stack = jax.tree.map(lambda x: _aligned((len(slots), *x.shape), x.dtype), first)
@@ -87,13 +90,13 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _part(view: View, like: Any, index: Index, name: str, importance: Importance | None) -> Any:
+def _part(view: View, like: Any, index: Index, name: str, kind: str | None, importance: Importance | None) -> Any:
     """The part of one matrix or vector at `index`. A vocabulary may have more rows there than in the checkpoint."""
     around, inside = index, None
     if isinstance(like, Packed):
         in_order = importance is not None and importance.feedback is not None
-        block = (min(ROWS_AT_ONCE, len(view)), view.shape[1]) if in_order else FORMATS[like.format].block
-        around, inside = _whole_blocks_around(index, block)
+        block, whole_rows = block_for(like.format, kind, view.shape[1]), (min(ROWS_AT_ONCE, len(view)), view.shape[1])
+        around, inside = _whole_blocks_around(index, whole_rows if in_order else block)
     if isinstance(view, Converted):
         rows = around[0] if view.storage.block is None else index[0]
         view, index, around = _convert(view, rows), _from_row(rows.start, index), _from_row(rows.start, around)
@@ -103,12 +106,12 @@ def _part(view: View, like: Any, index: Index, name: str, importance: Importance
             return values.astype(like.dtype, copy=False)
         # Whole blocks are quantised, so that no layout changes the values.
         own = importance and importance._replace(weights=importance.weights[around[1]])
-        return _cut(quantize(values, like.format, own), like, inside)
+        return _cut(quantize(values, like.format, own, block), like, inside)
     part = _cut(view, like, index) if isinstance(like, Packed) else view
     if code := forbidden_code(part):
         raise MoEJaxError(f"{name} holds {code}, so the checkpoint is damaged. Download or quantise it again.")
     # The model may use a matrix only expanded.
-    return part if isinstance(like, Packed) else _part(values_of_view(view), like, index, name, None)
+    return part if isinstance(like, Packed) else _part(values_of_view(view), like, index, name, None, None)
 
 
 def _convert(view: Converted, rows: slice) -> np.ndarray | Packed:

@@ -118,7 +118,7 @@ def write_model(
     if source.family.stand_in and any(site.kind == "experts" for site in quantised):
         stand_in = source.family.stand_in(source_of_fields(config).fields, model.config)  # With its family's defaults.
         config, factors = as_stand_in(config, stand_in), stand_in.factors
-        logger.info("Granite is saved as the Mixtral that has the same logits, so that transformers can read it.")
+        logger.info("So that transformers can read it, it is saved as an equivalent %s.", config["model_type"])
         find = functools.partial(_first_place, source_of_fields(config))
     writer = PackedWriter(model, quantised, source_of_fields(config).family, find) if quantised else None
     with contextlib.closing(NewFolder(target)) as draft:
