@@ -69,7 +69,7 @@ def test_long_windows_on_several_devices(model):
 def test_a_text_is_the_same_in_a_file_a_row_and_a_list(tmp_path):
     text = "Zwölf Boxkämpfer\n\njagen Viktor."
     (tmp_path / "a.txt").write_bytes(("\ufeff" + text + "\n").replace("\n", "\r\n").encode())
-    (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
+    (tmp_path / "a.jsonl").write_text('{"text": ""}\n' + json.dumps({"text": text}))
     ids = Tokenizer.from_file(str(GRANITE / "tokenizer.json")).encode(text).ids
     bos = ids[0]  # Every window starts with it.
     for documents in ([text], tmp_path / "a.txt", str(tmp_path / "a.jsonl")):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from moe_jax.corpus.layouts import RowConversation, RowTokens, layout_of
+from moe_jax.corpus.layouts import TEXT, RowConversation, RowTokens, layout_of
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, datasets
 from moe_jax.text.chat import ChatReader
@@ -93,7 +93,9 @@ def _of_a_file(name: str, file: PathName, tokenizer: Tokenizer) -> Iterator[Iter
         yield tokenizer.encode_pieces(text)
     for place, row in rows or ():
         with blaming(place):
-            match layout_of(row).read(row):
+            if (layout := layout_of(row)) is TEXT and not str(row["text"]).strip():
+                continue  # WikiText, the usual text for this, has a row for each blank line.
+            match layout.read(row):
                 case RowConversation(keys, messages, tools, arguments, _):
                     chat = chats.read(keys, messages, tools, arguments)
                     if chat.images:
