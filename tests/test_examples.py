@@ -94,7 +94,8 @@ def test_a_pages_commands_run_in_order(page, tmp_path, monkeypatch):
         raise ParsedError
 
     monkeypatch.chdir(tmp_path)
-    Path("prompts.txt").write_text("The sea is\nA river\n")
+    for name in ("prompts", "sample", "unseen"):
+        Path(f"{name}.txt").write_text("The sea is\nA river\n")
     Path("person.json").write_text('{"type": "object", "properties": {"name": {"type": "string"}}}')
     Path("in.jsonl").write_text("".join(examples(ROOT / "docs/generating.md", "json")))
     script = shrunk("\n".join(examples(page, "sh")), tmp_path).replace("--model MODEL", f"--model {GRANITE}")
