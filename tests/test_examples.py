@@ -14,6 +14,7 @@ import pytest
 
 import moe_jax
 from moe_jax.commands.common import cli
+from moe_jax.models import families
 from tests.helpers import FIXTURES, GRANITE, assert_close, copy_checkpoint, expected, run
 
 pytestmark = pytest.mark.slow
@@ -71,7 +72,7 @@ def draws(notebook):
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("moe_jax.models.families._FAMILIES", dict(sys.modules["moe_jax.models.families"]._FAMILIES))
+    monkeypatch.setattr("moe_jax.models.families._FAMILIES", dict(families._FAMILIES))
     Path("in.jsonl").write_text("".join(examples(ROOT / "docs/generating.md", "json")))
     names = {}
     exec(shrunk("\n".join(examples(page, "python")), tmp_path), names)
