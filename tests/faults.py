@@ -30,11 +30,11 @@ def spoil_the_second_turn(monkeypatch):
             factors.append(jnp.where(place // lax.axis_size("program") == 1, 2.0, 1.0))
             run(place // blocks, place % blocks)
 
-    def store(values, *place, original=mosaic.store, **options):
-        original(values * factors[-1], *place, **options)
+    def store_sums(totals, *place, original=mosaic.store_sums):
+        original([total * factors[-1] for total in totals], *place)
 
     monkeypatch.setattr(mosaic, "for_each_block", for_each_block)
-    monkeypatch.setattr(mosaic, "store", store)
+    monkeypatch.setattr(mosaic, "store_sums", store_sums)
 
 
 def shift_the_lse(monkeypatch):
