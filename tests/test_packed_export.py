@@ -46,7 +46,8 @@ def with_storages(folder, storages):
 def test_granite_is_saved_as_the_mixtral_that_has_its_logits(tmp_path, quantize, options):
     model = moe_jax.load(GRANITE, quantize=quantize, dtype="float32", **options)
     train.export(model, tmp_path / "out", packed=True)
-    again = moe_jax.load(tmp_path / "out")
+    assert moe_jax.load(tmp_path / "out").config == model.config
+    again = moe_jax.load(copy_checkpoint(tmp_path / "out", tmp_path / "as others see it", moe_jax_original=...))
     assert again.model_type == "mixtral"
     assert dict(storages_of(again))["layers.1.moe.experts.down"].format == quantize.removesuffix("-all")
     assert_close(again(IDS), model(IDS))

@@ -1,5 +1,7 @@
 """A layer whose experts have replicas and move."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,7 +109,7 @@ def test_scales_and_biases_move_with_their_experts_and_the_router_stays(format):
     packed = random_packed(jax.random.key(0), (4, 32, 32), format)
     factor = np.arange(4)[:, None, None]
     scales = packed.scales + factor if packed.scales.dtype == np.uint8 else packed.scales * 2**factor
-    packed = type(packed)(packed.words, scales.astype(packed.scales.dtype), format, packed.block, packed.overall_scale)
+    packed = dataclasses.replace(packed, scales=scales.astype(packed.scales.dtype))
     assign(layer.experts.down_bias, factor[:, 0])
     logical, x = arrays(layer) | {"experts.down": oracle.unpack(packed)}, np.resize(X, (8, 32))
     dims = layer.experts.down.dims
