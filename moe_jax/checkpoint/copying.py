@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from moe_jax.models.layers import TokenTable
 from moe_jax.models.mixers.context import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.routing import Router
-from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
+from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, reblocked
 from moe_jax.sharding import hosts
 
 _NO_EFFECT_ON_OUTPUTS = (
@@ -118,22 +117,13 @@ def _plan(source: Model, target: Model) -> list[_Copy]:
 
 def _in_blocks(path: str, weight: Packed, block: tuple[int, int]) -> Packed:
     """`weight`, with its scales on the host and regrouped into blocks of another size, as another layout needs."""
-
-    def regrouped(on_devices: jax.Array) -> np.ndarray:
-        scales = jax.device_get(hosts.start_fetch(on_devices))
-        for axis, old_side, new_side in zip((-2, -1), weight.block, block, strict=True):
-            size = weight.shape[axis]
-            starts = np.arange(0, size, math.gcd(old_side, new_side))  # Of the pieces in one block of each size.
-            wanted = scales.take(starts // old_side, axis)
-            scales = scales.take(np.arange(0, size, new_side) // old_side, axis)
-            if not np.array_equal(scales.take(starts // new_side, axis), wanted):
-                raise MoEJaxError(
-                    f"{path} has a scale for each block of {weight.block} in the new weights, which this model's "
-                    f"blocks of {block} cannot hold. Load both models on the same layout."
-                )
-        return scales
-
-    return weight.changed(lambda words: words, regrouped, block)
+    on_host = weight.changed(lambda words: words, lambda scales: jax.device_get(hosts.start_fetch(scales)))
+    if (regrouped := reblocked(on_host, block)) is None:
+        raise MoEJaxError(
+            f"{path} has a scale for each block of {weight.block} in the new weights, which this model's blocks of "
+            f"{block} cannot hold. Load both models on the same layout."
+        )
+    return regrouped
 
 
 def _run(copy: _Copy) -> None:

@@ -74,13 +74,9 @@ def _shard(view: View | list[View], like: Any, name: str, kind: str | None, impo
 
     first = part_of(0)
     stack = jax.tree.map(lambda x: _aligned((len(slots), *x.shape), x.dtype), first)
-    with _threads() as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         list(pool.map(lambda i: jax.tree.map(np.copyto, stack[i], part_of(i) if i else first), range(len(slots))))
     return stack
-
-
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -7,26 +7,9 @@ import numpy as np
 
 from moe_jax.checkpoint.reading.codes import fields_of
 from moe_jax.checkpoint.reading.views import rows_of_part
-from moe_jax.quant.packed import FORMATS, Packed
+from moe_jax.quant.packed import FORMATS, Packed, reblocked
 
 type Tensors = dict[str, np.ndarray]
-
-
-def reblocked(weight: Packed, block: tuple[int, int]) -> Packed | None:
-    """The same values with scales for other blocks, or None if one of those would need two scales."""
-    if block == weight.block:
-        return weight
-
-    def regridded(values: np.ndarray, old: tuple[int, int], new: tuple[int, int]) -> np.ndarray:
-        rows, columns = (np.arange(0, size, to) // of for size, of, to in zip(weight.shape[-2:], old, new, strict=True))
-        return values[..., rows, :][..., columns]
-
-    old_sides, new_sides = (np.minimum(sides, weight.shape[-2:]) for sides in (weight.block, block))
-    old, new, fine = (tuple(sides.tolist()) for sides in (old_sides, new_sides, np.gcd(old_sides, new_sides)))
-    result = weight.changed(lambda words: words, lambda values: regridded(values, old, new), block)
-    pairs = [(weight.scales, result.scales), *([] if weight.offsets is None else [(weight.offsets, result.offsets)])]
-    is_same = all(np.array_equal(regridded(was, old, fine), regridded(now, new, fine)) for was, now in pairs)
-    return result if is_same else None
 
 
 def without_padding(table: Packed, size: int) -> Packed:

@@ -41,7 +41,7 @@ from moe_jax.moe.routing import SelectionBias
 from moe_jax.moe.runtime import as_dtype
 from moe_jax.moe.weights import Adapter
 from moe_jax.progress import track
-from moe_jax.quant.packed import Packed, expand
+from moe_jax.quant.packed import Packed
 from moe_jax.sharding import hosts
 
 logger = logging.getLogger(__name__)
@@ -202,7 +202,7 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
 def _expanded(weight: Packed) -> np.ndarray:
     """A packed weight's values in float32, dequantised a matrix at a time."""
     each = [weight[i] for i in range(len(weight))] if len(weight.shape) == 3 else [weight]
-    return np.stack([jax.jit(expand, static_argnums=1)(one, np.float32) for one in each]).reshape(weight.shape)
+    return np.stack([values_of_view(one) for one in each]).reshape(weight.shape)
 
 
 def _adapter_of(site: Site) -> Adapter | None:

@@ -20,14 +20,13 @@ from moe_jax.checkpoint.writing.codes import (
     Tensors,
     fused,
     integer_parts,
-    reblocked,
     with_exact_products,
     without_padding,
 )
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Family, Stored
-from moe_jax.quant.packed import FORMATS, Packed, Storage
+from moe_jax.quant.packed import FORMATS, Packed, Storage, reblocked
 
 _LAYER = re.compile(r"(?<=layers\.)\d+")
 
