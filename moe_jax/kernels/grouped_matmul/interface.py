@@ -77,11 +77,13 @@ class GroupedMatmul(Kernel):
         gathers: Whether it can read tokens where they lie. If not, they are first copied to their tiles.
         activates: Whether it can join two projections by an activation. If not, it is given one at a time. So
             is any kernel, if the two are stored differently.
+        any_order: Whether `matmul` takes the experts' runs of tiles in any order, and not only in that of their ids.
         rows: The height of a tile. A short one reads an expert's weights once more; a tall one multiplies padding.
     """
 
     gathers: ClassVar[bool] = True
     activates: ClassVar[bool] = True
+    any_order: ClassVar[bool] = True
     rows: int = 16
 
     @classmethod

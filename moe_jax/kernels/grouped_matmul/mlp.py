@@ -62,9 +62,18 @@ def expert_mlp(
         mlp: `gate`, `up` and `down`.
         skip_unrouted: Whether a token with no expert here may get garbage, in place of zeros.
     """
-    (gate, up, down), activation, dtype = mlp, chosen.problem.activation, chosen.problem.dtype
     with jax.named_scope("sort"):
-        tiles = chosen.steps().sort(ids, len(down.weight), chosen.forward.rows)
+        tiles = chosen.steps().sort(ids, len(mlp[0].weight), chosen.forward.rows)
+    rows = expert_rows(chosen, x, tiles, mlp)
+    with jax.named_scope("combine"):
+        return _combine(chosen, skip_unrouted, rows, tiles.pairing, weights)
+
+
+def expert_rows(
+    chosen: ExpertKernels, x: Float[Array, "tokens hidden"] | Packed, tiles: Tiles, mlp: Sequence[Projection]
+) -> Float[Array, "rows hidden"]:
+    """The matmuls of `expert_mlp`: for each row of the tiles, its expert's output for its token."""
+    (gate, up, down), activation, dtype = mlp, chosen.problem.activation, chosen.problem.dtype
     if isinstance(x, Packed):
         kernel, steps = chosen.forward, chosen.steps("fp8")
         with jax.named_scope("gate_up"):
@@ -77,8 +86,7 @@ def expert_mlp(
             inner = matmul(chosen, x, [gate, up], tiles, gather=True, activation=activation)
         with jax.named_scope("down"):
             rows = matmul(chosen, inner, [down], tiles)
-    with jax.named_scope("combine"):
-        return _combine(chosen, skip_unrouted, rows, tiles.pairing, weights)
+    return rows
 
 
 def unfused_mlp(
@@ -94,6 +102,17 @@ def unfused_mlp(
     The weights are never merged with their adapters.
     """
     tiles = chosen.steps().sort(ids, len(mlp[0].weight), chosen.forward.rows)
+    return _combine(chosen, False, unfused_rows(chosen, x, tiles, mlp, adapters), tiles.pairing, weights)
+
+
+def unfused_rows(
+    chosen: ExpertKernels,
+    x: Float[Array, "tokens hidden"],
+    tiles: Tiles,
+    mlp: Sequence[Projection],
+    adapters: Sequence[LowRank] = (),
+) -> Float[Array, "rows hidden"]:
+    """The matmuls of `unfused_mlp`."""
     # Picked by a matmul, because the gradient of a gather would be a scatter-add, whose order varies.
     owner = jax.nn.one_hot(tiles.expert, len(mlp[0].weight), dtype=x.dtype)
 
@@ -112,7 +131,7 @@ def unfused_mlp(
 
     rows = permute.spread(permute.Xla(), x, tiles.pairing)  # The adapters multiply padding too, so it must be zeros.
     inner = ACTIVATIONS[chosen.problem.activation](project(rows, 0), project(rows, 1)).astype(x.dtype)
-    return _combine(chosen, False, project(inner, 2).astype(x.dtype), tiles.pairing, weights)
+    return project(inner, 2).astype(x.dtype)
 
 
 def every_expert_mlp(

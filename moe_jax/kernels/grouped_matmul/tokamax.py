@@ -27,7 +27,7 @@ class Tokamax(GroupedMatmul):
     """
 
     backend = "tokamax"
-    gathers = activates = False
+    gathers = activates = any_order = False
     inputs: int = 128
     stages: int = 4
 
