@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Annotated, Any
 
 import jax
@@ -18,11 +19,20 @@ from moe_jax.checkpoint import calibration
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.packing import FormatMap, Packing
 from moe_jax.checkpoint.reading.matching import WeightFinder, match_tower
-from moe_jax.checkpoint.reading.shards import read_weight, values_of_view
+from moe_jax.checkpoint.reading.shards import read_on_host, read_weight, values_of_view
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype, tensors_under
 from moe_jax.checkpoint.reading.views import View
-from moe_jax.checkpoint.skeleton import Site, fill_randomly, pack_chosen, place, sites, skeleton, storages_of
+from moe_jax.checkpoint.skeleton import (
+    Site,
+    fill_randomly,
+    pack_chosen,
+    place,
+    random_weight,
+    sites,
+    skeleton,
+    storages_of,
+)
 from moe_jax.checkpoint.writing.peft import CONFIG, PeftAdapter
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.corpus.samples import Documents, Samples, read_samples
@@ -104,12 +114,18 @@ def load(source: SourceName, *, seed: int = 0, **options: Any) -> Model:
     loading = LoadOptions(seed=seed, **options)
     opened = open_source(source, loading.num_layers, loading.revision)
     loader = Loader(opened, make_runtime(opened, loading), loading)
+    if loading.random_weights:
+        check_room(loader.model)
     check_gpu_room(loader.model)
     return loader.read()
 
 
 class Loader:
-    """`load` in two stages: the constructor checks everything and makes `model` as shapes, and `read` fills it."""
+    """`load` in two stages: the constructor checks everything and makes `model` as shapes, and `read` fills it.
+
+    Attributes:
+        files: The stamp of each of the checkpoint's mapped files.
+    """
 
     def __init__(self, source: Source, runtime: Runtime, options: LoadOptions) -> None:
         quantize, num_slots, random_weights = options.quantize, options.num_slots, options.random_weights
@@ -120,13 +136,12 @@ class Loader:
         placed = first_placement(experts, runtime.layout.ep, num_slots) if source.config.moe_layer_ids else None
         runtime.check_devices()
         self._samples, self._importance = calibration_samples(source, options), dict[str, Importance]()
-        if random_weights:
-            check_room(self.model)
         self._trained = None if options.adapter is None else open_adapter(options.adapter)
         if self._trained and not isinstance(self._trained, PeftAdapter):
             # This also finds a damaged adapter folder before the weights are read.
             self._trained.check_base_by_fingerprint(lambda: None if random_weights else sampled_fingerprint(source))
         self._tensors = None if random_weights else open_tensors(source)
+        self.files = {tensor.file: tensor.stamp for tensor in (self._tensors or {}).values() if tensor.stamp}
         if self._tensors is not None:
             self._slot_to_expert = np.arange(experts) if placed is None else placed
             self._views = _match(self.model, source, self._tensors, self._slot_to_expert)
@@ -135,11 +150,12 @@ class Loader:
             self._trained.check(self.model, source.stored_layers)
         place(self.model)
 
-    def read(self) -> Model:
+    def read(self, skipped: Collection[str] = ()) -> Model:
+        """Fill the model in. The weights at the `skipped` paths stay shapes."""
         if self._tensors is None:
-            fill_randomly(self.model, self._options.progress, self._options.seed or 0)
+            fill_randomly(self.model, self._options.progress, self._options.seed or 0, skipped)
         else:
-            self._fill(self._views, self._options.progress)
+            self._fill([(site, view) for site, view in self._views if site.path not in skipped], self._options.progress)
         if self._trained:
             self._trained.restore(self.model)
         return self.model
@@ -157,17 +173,48 @@ class Loader:
                 site.variable.set_value(shapes[id(site.variable)])
 
     def _fill(self, views: list[tuple[Site, View | list[View]]], progress: bool) -> None:
-        files, importance = {tensor.file for tensor in (self._tensors or {}).values()}, self.calibrate()
+        self.calibrate()
         for site, view in track(views, "Loading weights", progress):
-            own: Any = importance.get(site.path)
-            if own and own.feedback is not None:  # All the experts share it, so it goes to the device once.
-                own = own._replace(feedback=jax.device_put(own.feedback))
-            if own and isinstance(view, list):
-                each = np.broadcast_to(own.weights, (self._source.config.moe.num_experts, own.weights.shape[-1]))
-                own = [own._replace(weights=each[expert]) for expert in self._slot_to_expert]
-            site.variable.set_value(read_weight(view, site.variable.get_value(), site.path, site.kind, own))
-            for file in files:  # Drop the mapped pages, which would count towards the process's memory.
-                file.madvise(mmap.MADV_DONTNEED)
+            importance = self._importance_of(site, view)
+            site.variable.set_value(read_weight(view, site.variable.get_value(), site.path, site.kind, importance))
+            self.drop_pages()
+
+    def _importance_of(self, site: Site, view: View | list[View]) -> Any:
+        own = self.calibrate().get(site.path)
+        if own and own.feedback is not None:  # All the experts share it, so it goes to the device once.
+            own = own._replace(feedback=jax.device_put(own.feedback))
+        if own and isinstance(view, list):
+            each = np.broadcast_to(own.weights, (self._source.config.moe.num_experts, own.weights.shape[-1]))
+            return [own._replace(weights=each[expert]) for expert in self._slot_to_expert]
+        return own
+
+    def drop_pages(self) -> None:
+        """Drop the files' mapped pages, which would count towards the process's memory."""
+        for file in self.files:
+            file.madvise(mmap.MADV_DONTNEED)
+
+    def expert_views(self, path: str) -> list[View] | None:
+        """Each expert's stored values of the stack at `path`. None for random weights."""
+        views = None if self._tensors is None else next(view for site, view in self._views if site.path == path)
+        assert isinstance(views, list | None)
+        return views
+
+    def expert_reader(self, path: str) -> Callable[[int], Any]:
+        """In place of `read`, for the stack at `path`: a function that gives one expert's part of it, on the host."""
+        number, site = self._numbered_sites[path]
+        one, stack_of_one = (
+            jax.tree.map(lambda x, n=n: jax.ShapeDtypeStruct((*n, *x.shape[1:]), x.dtype), site.variable.get_value())
+            for n in ((), (1,))
+        )
+        if (views := self.expert_views(path)) is None:
+            make = functools.partial(random_weight, site, number, self._options.seed or 0, stack_of_one)
+            return lambda expert: jax.device_get(make(np.array([expert])))[0]
+        each = self._importance_of(site, views)
+        return lambda expert: read_on_host(views[expert], one, path, site.kind, each and each[expert])
+
+    @functools.cached_property
+    def _numbered_sites(self) -> dict[str, tuple[int, Site]]:
+        return {site.path: (number, site) for number, site in enumerate(sites(self.model))}
 
     def calibrate(self) -> dict[str, Importance]:
         """What any calibration text shows of each weight. It is measured once, on one device whatever the layout."""

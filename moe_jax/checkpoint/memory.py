@@ -32,6 +32,11 @@ class GpuMemory(NamedTuple):
     def free(self) -> int:
         return self.limit - self.in_use
 
+    @property
+    def most_free(self) -> int:
+        """What would be free if JAX were given as much of the card as it can have."""
+        return max(self.limit, int(self.limit / _fraction() * _MAX_PERCENT / 100)) - self.in_use
+
 
 def gpu_memory(devices: Iterable[jax.Device]) -> GpuMemory | None:
     """The memory of the fullest GPU among these local devices. None with no GPU, or if its allocator keeps no count."""
@@ -44,6 +49,10 @@ def fraction_variable() -> str:
     """The environment variable that sets JAX's memory fraction: the deprecated one if set, as JAX refuses both."""
     deprecated = "XLA_PYTHON_CLIENT_MEM_FRACTION"
     return deprecated if os.environ.get(deprecated) else "XLA_CLIENT_MEM_FRACTION"
+
+
+def _fraction() -> float:
+    return float(os.environ.get(fraction_variable()) or _JAX_FRACTION)
 
 
 def device_memory() -> int:
@@ -81,28 +90,30 @@ def check_room(model: Model) -> None:
         )
 
 
-def check_gpu_room(model: Model, cache_bytes: int = 0) -> None:
-    """Refuse weights, and a cache of so many bytes on each device, that JAX's fraction of the GPUs cannot hold."""
+def check_gpu_room(model: Model, cache_bytes: int = 0, expert_cache_bytes: int = 0) -> None:
+    """Refuse weights, and caches of so many bytes on each device, that JAX's fraction of the GPUs cannot hold."""
     with hosts.refusing_together() if model.runtime.partition.spans_hosts else contextlib.nullcontext():
-        _check_own_gpus(model, cache_bytes)
+        _check_own_gpus(model, cache_bytes, expert_cache_bytes)
 
 
-def _check_own_gpus(model: Model, cache_bytes: int) -> None:
+def _check_own_gpus(model: Model, cache_bytes: int, expert_cache_bytes: int) -> None:
     mesh = model.layout.mesh
     if not (memory := gpu_memory([model.runtime.partition.device] if mesh is None else mesh.local_devices)):
         return
     leaves = jax.tree.leaves(model)
-    parts = {"the weights": sum(map(bytes_on_a_device, leaves)), "the cache": cache_bytes}
+    weights = sum(bytes_on_a_device(leaf) for leaf in leaves if not _is_on_host(leaf))
+    parts = {"the weights": weights, "the expert cache": expert_cache_bytes, "the cache": cache_bytes}
     # A loaded model's weights are among the arrays in use, and the others may be gone before its cache is made.
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         parts["arrays that are there already"] = memory.in_use
-    needed = sum(parts.values())
-    fraction = float(os.environ.get(fraction_variable()) or _JAX_FRACTION)
+    needed, fraction = sum(parts.values()), _fraction()
     if needed <= memory.limit * (1 - _SPARE_PERCENT / 100):
         return
     uses = ", ".join(f"{size / 1e9:,.1f} GB for {name}" for name, size in parts.items() if size)
     percent = math.ceil(100 * fraction * needed / memory.limit) + _SPARE_PERCENT
     fix = "Use more devices, quantize, or keep fewer layers with num_layers."
+    if expert_cache_bytes:
+        fix = "Give expert_cache a smaller size."
     if percent <= _MAX_PERCENT:
         fix = f"Set {fraction_variable()}={percent / 100} or more in the environment, before JAX starts."
     message = f"A GPU needs {uses}, and JAX may use {memory.limit / 1e9:,.1f} GB, {fraction:.0%} of it. {fix}"
@@ -111,6 +122,10 @@ def _check_own_gpus(model: Model, cache_bytes: int) -> None:
     if needed > memory.limit:
         raise MoEJaxError(message)
     logger.warning("Little memory is left for the steps. %s", message)
+
+
+def _is_on_host(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    return getattr(getattr(leaf, "sharding", None), "memory_kind", None) == "pinned_host"
 
 
 def total_bytes(tree: PyTree) -> int:

@@ -1,10 +1,11 @@
 """A model whose weights are only shapes, to be measured, compiled for, or filled in."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from moe_jax.checkpoint.packing import FormatMap, Packing, Storages
@@ -62,6 +63,8 @@ class Site(NamedTuple):
 
 def sites(model: nnx.Module) -> Iterator[Site]:
     for path, module in nnx.iter_modules(model):
+        if isinstance(module, MoE):
+            module.check_resident()
         for name, value in list(vars(module).items()):
             if isinstance(value, nnx.Variable) and not isinstance(value, Table):
                 yield Site(".".join(map(str, (*path, name))), module, name)
@@ -125,15 +128,21 @@ def check_seed(seed: int) -> None:
     check_at_most("seed", seed, 2**31 - 1, minimum=0)
 
 
-def fill_randomly(model: nnx.Module, progress: bool = False, seed: int = 0) -> None:
+def fill_randomly(model: nnx.Module, progress: bool = False, seed: int = 0, skipped: Collection[str] = ()) -> None:
     """Fill a placed skeleton with random weights, each made directly in its sharding and its packed format."""
     slots = {id(layer.experts): slots_of(layer) for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)}
     for number, site in track(list(enumerate(sites(model))), "Making weights", progress):
-        like, fill = site.variable.get_value(), site.variable.get_metadata().get("fill")
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
-        key = jax.random.fold_in(jax.random.key(number), seed) if seed else jax.random.key(number)
-        make = jax.jit(_random, static_argnums=(1, 2), out_shardings=jax.tree.leaves(like)[0].sharding)
-        site.variable.set_value(jax.block_until_ready(make(key, shapes, fill, slots.get(id(site.module)))))
+        if site.path not in skipped:
+            like = site.variable.get_value()
+            site.variable.set_value(random_weight(site, number, seed, like, slots.get(id(site.module))))
+
+
+def random_weight(site: Site, number: int, seed: int, like: Any, experts: np.ndarray | None) -> Matrix:
+    """The value of a model's weight of this `number`. For a stack, that of only these `experts`, as `like` has it."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+    key = jax.random.fold_in(jax.random.key(number), seed) if seed else jax.random.key(number)
+    make = jax.jit(_random, static_argnums=(1, 2), out_shardings=jax.tree.leaves(like)[0].sharding)
+    return jax.block_until_ready(make(key, shapes, site.variable.get_metadata().get("fill"), experts))
 
 
 def _random(

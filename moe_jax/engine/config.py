@@ -72,6 +72,33 @@ class KVCacheConfig(Options):
         return "max_tokens" in self.model_fields_set or self.free_gpu_memory_fraction is not None
 
 
+class ExpertCacheConfig(Options):
+    """Options of the cache of experts, with which a model runs in less memory than its weights take.
+
+    Attributes:
+        enabled: True always uses the cache, and False refuses a model that does not fit. By default it is used if the
+            model does not fit, or if it is given a `size`.
+        size: Bytes of experts on each device, or a size such as "2GiB". By default, what the memory allows.
+        tier: Where the other experts lie: `host` for the host's pinned memory, or `disk`. `auto` takes `host` on GPUs
+            whose host has room.
+        path: A folder for converted copies of experts. By default, `experts` in the package's cache folder.
+    """
+
+    enabled: bool | None = None
+    size: Bytes | None = None
+    tier: Literal["auto", "host", "disk"] = "auto"
+    path: Annotated[str | None, pydantic.BeforeValidator(_as_folder)] = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.size is not None if self.enabled is None else self.enabled
+
+
+def as_expert_cache(value: Any) -> Any:
+    """True, False and None stand for `enabled`."""
+    return {"enabled": value} if isinstance(value, bool | None) else value
+
+
 class DisaggregationConfig(Options):
     """Options of disaggregated serving, in which prefill instances compute prompts for a decode instance.
 
@@ -110,6 +137,8 @@ class EngineConfig(Options):
 
     Attributes:
         kv_cache: A mapping with the cache's `manager`, `dtype`, `max_tokens` on each rank, and more.
+        expert_cache: A mapping with the `size` of a cache of experts on each device, and more. By default only a model
+            that does not fit gets one, and False refuses such a model.
         max_batch_size: Sequences running at once on each DP rank (vLLM's `max_num_seqs`).
         max_num_tokens: Tokens in one step on each DP rank. Longer prompts are prefilled in chunks. On a GPU the
             default is raised, as far as memory allows.
@@ -123,6 +152,7 @@ class EngineConfig(Options):
     """
 
     kv_cache: KVCacheConfig = KVCacheConfig()
+    expert_cache: Annotated[ExpertCacheConfig, pydantic.BeforeValidator(as_expert_cache)] = ExpertCacheConfig()
     max_batch_size: StepSize = 64
     max_num_tokens: StepSize = 512
     max_seq_len: Count | None = None
@@ -133,6 +163,9 @@ class EngineConfig(Options):
 
     def with_cache_tokens(self, tokens: int) -> "EngineConfig":
         return EngineConfig(kv_cache=KVCacheConfig(max_tokens=tokens)).over(self)
+
+    def with_expert_cache(self, size: int) -> "EngineConfig":
+        return EngineConfig(expert_cache=ExpertCacheConfig(size=size)).over(self)
 
     @property
     def slots(self) -> int:

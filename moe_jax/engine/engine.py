@@ -157,6 +157,7 @@ class Engine:
             self.dispatcher.close()
         if self.balancer:
             self.balancer.close()
+        self.runner.experts.close()
         for part in (self.runner.cache, self.runner, self):  # Free memory even if a traceback holds these.
             vars(part).clear()
 
@@ -228,7 +229,8 @@ class Engine:
         """Restart with a pool of so many tokens, or of as many as the free memory holds, if that is a larger one."""
         plan, partition = self.runner.cache.plan, self.model.runtime.partition
         held = self.runner.is_allocated * page_bytes(self.model, plan) * plan.num_pages // partition.size("dense")
-        tokens = min(tokens, tokens_that_fit(self.model, plan, free_bytes(partition) + held))
+        free = free_bytes(partition) + held - self.runner.experts.unallocated_bytes
+        tokens = min(tokens, tokens_that_fit(self.model, plan, free))
         if tokens > self._cache_tokens:
             self._cache_tokens = tokens
             self.runner.resize(self.config.with_cache_tokens(tokens))
@@ -309,6 +311,8 @@ class Engine:
             accepted = self.scheduler.commit(flight.packing.step, samples)
             if self._drafter:
                 self._drafter.learn(self.scheduler.batch, flight.packing.step, accepted, drafts)
+        if "lookups" in flight.results:
+            self.runner.experts.count(np.asarray(flight.results["lookups"]), self.stats)
         if loads:
             self._balance(loads, flight.packing.bucket.tokens)
 

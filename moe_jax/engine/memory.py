@@ -14,6 +14,7 @@ from moe_jax.engine.cache.plan import plan_cache, slot_bytes, stored_format, wit
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import buckets
 from moe_jax.engine.sampling.sampler import table_bytes
+from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig, PagedState, SequenceState, State
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import attach_lora
@@ -45,6 +46,25 @@ class Deployment(NamedTuple):
     def slots_per_rank(self) -> int:
         return -(-(self.num_slots or self.config.moe.num_experts) // self.runtime.layout.ep)
 
+    def offload_obstacle(self) -> str | None:
+        """What an expert cache cannot work with here, or None."""
+        engine, layout = self.engine, self.runtime.layout
+        found = {
+            "a model that has no experts": not self.config.moe_layer_ids,
+            "load_balancer": engine.load_balancer,
+            "num_slots": self.num_slots is not None,
+            "an adapter": self.lora,
+            "disaggregation": engine.disaggregation,
+            "autotune": engine.autotune,
+            "kernels='unsorted'": self.runtime.any_derivative,
+            f"layout {layout}, which cuts each expert into parts": layout.tp > 1 or layout.fsdp > 1,
+        }
+        return next((name for name, is_there in found.items() if is_there), None)
+
+    def check_can_offload(self) -> None:
+        if obstacle := self.offload_obstacle():
+            raise MoEJaxError(f"expert_cache cannot be used with {obstacle}. Leave out one of the two.")
+
     @property
     def value_bytes(self) -> int:
         assert self.runtime.dtype is not None
@@ -61,6 +81,7 @@ class Estimate:
         weight_bytes: The weights' size, by the same kinds.
         row_bytes: For each layer, the cache that one token takes, by field of `Pages`.
         slot_bytes: The recurrent states of linear-attention layers, for a full batch and its snapshots.
+        offloaded_bytes: With an expert cache, the experts that it stands in for. `weight_bytes` then has its size.
     """
 
     deployment: Deployment
@@ -69,6 +90,7 @@ class Estimate:
     row_bytes: list[dict[str, int]]
     slot_bytes: int
     temporary_bytes: int
+    offloaded_bytes: int = 0
 
     @property
     def token_bytes(self) -> int:
@@ -96,6 +118,21 @@ class Estimate:
         config, engine = self.deployment.config, self.deployment.engine
         limit = int(min(plan_cache(config, engine).longest_sequence(), config.max_positions))
         return limit if engine.max_seq_len is None else engine.max_seq_len * (engine.max_seq_len <= limit)
+
+    @property
+    def routed_bytes(self) -> int:
+        """The experts that a cache can stand in for. A draft layer keeps its own."""
+        layers = len(self.deployment.config.moe_layer_ids)
+        with_draft = max(1, layers + self.deployment.engine.uses_draft_layer)
+        return self.offloaded_bytes or self.weight_bytes["experts"] * layers // with_draft
+
+    def with_expert_cache(self, size: int) -> "Estimate":
+        """The estimate with a cache of `size` bytes in place of the resident experts."""
+        experts = self.weight_bytes["experts"] - self.routed_bytes + min(size, self.routed_bytes)
+        offloaded = dataclasses.replace(
+            self, weight_bytes=self.weight_bytes | {"experts": experts}, offloaded_bytes=self.routed_bytes
+        )
+        return offloaded.with_engine(self.deployment.engine.with_expert_cache(size))
 
     def with_engine(self, engine: EngineConfig) -> "Estimate":
         """The estimate for other sizes of the step and the cache, which leave the weights as they are."""
@@ -171,6 +208,8 @@ def _temporary_bytes(deployment: Deployment) -> int:
     pairs = received * min(moe.top_k, deployment.slots_per_rank)
     in_flight = received * plan_chunks(tokens, runtime).together
     experts = (in_flight * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
+    if engine.expert_cache.is_on:  # The waves' results are kept apart until they are summed.
+        experts += received * moe.top_k * hidden * size
     paged = {i: state for i, state in enumerate(config.states) if isinstance(state, PagedState)}
     query_width = max(config.mixer_of(i).num_heads * state.keys.lanes for i, state in paged.items())
     heads = tokens * query_width // partition.size("dense") * (4 + 2 * size)

@@ -20,10 +20,12 @@ from moe_jax.checkpoint.load import (
     open_adapter,
     storage_format,
 )
+from moe_jax.checkpoint.offloading import plan_of
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
 from moe_jax.checkpoint.writing.peft import PeftAdapter
 from moe_jax.engine import sizes
+from moe_jax.engine.cache.experts import OffloadingLoader
 from moe_jax.engine.compilation_cache import keeping_all
 from moe_jax.engine.compiling import compiling
 from moe_jax.engine.config import EngineConfig, resolve
@@ -151,14 +153,23 @@ class Setup(NamedTuple):
         has_devices = not self.prefill and self.runtime.layout.num_devices <= jax.device_count()
         own = memory.gpu_memory(self.runtime.partition.local_devices if has_devices else jax.local_devices())
         free_by_host = hosts.gather(None if own is None else own.free)
-        return self if None in free_by_host else self._sized_for(min(free_by_host))
+        if own is None or None in free_by_host:
+            return self
+        # A model that only needs more of the card is told so, since a cache would make it many times slower.
+        return self._sized_for(min(free_by_host), own.most_free if jax.process_count() == 1 else None)
 
-    def _sized_for(self, free: int) -> "Setup":
+    def deployment(self) -> Deployment:
         loading = self.loading
         format = storage_format(self.source, loading.quantize, from_shapes=True)
         lora = open_adapter(loading.adapter).lora() if loading.adapter else None
-        found = estimate(Deployment(self.source.config, format, self.runtime, self.config, loading.num_slots, lora))
-        origins = dict(self.origins)
+        return Deployment(self.source.config, format, self.runtime, self.config, loading.num_slots, lora)
+
+    def _sized_for(self, free: int, offloads_above: int | None = None) -> "Setup":
+        found, origins = estimate(self.deployment()), dict(self.origins)
+        if offloads_above and not self.config.expert_cache.is_on and sizes.needs_expert_cache(found, offloads_above):
+            found = sizes.with_expert_cache(found, free, on_gpu=True)
+        if found.deployment.engine.expert_cache.is_on and self.config.expert_cache.size is None:
+            origins["expert_cache.size"] = "GPU"
         if origins["max_num_tokens"] == "library":
             origins["max_num_tokens"] = "GPU"
         if not self.config.kv_cache.has_size:
@@ -187,6 +198,9 @@ class Setup(NamedTuple):
     ) -> Loop:
         """Load the model and start an `Engine`, warmed up for any `prompts`, or for everything if it `serves`."""
         loading, config = self.loading, self.config
+        if config.expert_cache.is_on and (not decodes or jax.process_count() > 1):
+            where = "on several hosts" if decodes else "in a prefill instance"
+            raise MoEJaxError(f"expert_cache cannot be used {where}, so the model must fit in memory.")
 
         def reach(model: Model, config: EngineConfig) -> Reach:
             if serves:
@@ -200,10 +214,14 @@ class Setup(NamedTuple):
                 hosts.require_same(self.description())
             loader = Loader(self.source, self.runtime, loading)
             draft = DraftLoader(self.source, loader.model) if config.uses_draft_layer else None
-            sizes.check_sizes(loader.model, config, draft.layer if draft else None)
+            config = self._sized_for_cpu(loader.model, may_offload=decodes)
+            weights = self._offloading(loader, config) if config.expert_cache.is_on else loader
+            if loading.random_weights:
+                memory.check_room(weights.model)
+            sizes.check_sizes(weights.model, config, draft.layer if draft else None)
             first_config = config.with_cache_tokens(first_tokens) if first_tokens else config
-            early = self._read_while_compiling(loader, draft, first_config, reach(loader.model, first_config), clock)
-            loop = _start_loop(loader.model, config, clock, draft, first_tokens, decodes=decodes, instances=instances)
+            early = self._read_while_compiling(weights, draft, first_config, reach(weights.model, first_config), clock)
+            loop = _start_loop(weights.model, config, clock, draft, first_tokens, decodes=decodes, instances=instances)
             if (programs := loop.engine.runner.programs).config.kv_cache.max_tokens == first_config.kv_cache.max_tokens:
                 programs.compiled |= early
             if serves:
@@ -212,8 +230,51 @@ class Setup(NamedTuple):
                 warm_up(loop, loading.progress, reach(loop.engine.model, programs.config))
         return loop
 
+    def _sized_for_cpu(self, model: Model, *, may_offload: bool) -> EngineConfig:
+        """On a CPU, the config with an expert cache's size if it is to have one. Refuses weights that do not fit."""
+        config, devices = self.config, self.runtime.layout.num_devices
+        if jax.process_count() > 1 or memory.gpu_memory(self.runtime.partition.local_devices):
+            return config
+        free, weights = memory.free_host_memory(), memory.total_bytes(model)
+        if not config.expert_cache.is_on and 2 * weights < free:  # This spares most models the estimate.
+            return config
+        found = estimate(self.deployment())
+        if config.expert_cache.is_on or (may_offload and sizes.needs_expert_cache(found, free // devices)):
+            found = sizes.with_expert_cache(found, free // devices, on_gpu=False)
+        if (needed := sum(found.weight_bytes.values()) * devices) > free:
+            raise MoEJaxError(
+                f"The weights take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "
+                + _why_not_offloaded(found.deployment)
+            )
+        return found.deployment.engine
+
+    def _offloading(self, loader: Loader, config: EngineConfig) -> OffloadingLoader:
+        offloading = OffloadingLoader(loader, config.expert_cache, self._weight_settings, self.loading.progress)
+        if self.origins["expert_cache.size"] == "user" or config.expert_cache.enabled:
+            logger.info("Expert cache: %s", offloading.summary())
+        else:
+            logger.warning("The model does not fit in memory, so it gets an expert cache: %s", offloading.summary())
+        return offloading
+
+    def _weight_settings(self) -> dict[str, str]:
+        """All that decides the weights' values, apart from the checkpoint's files."""
+        loading, samples = self.loading, calibration_samples(self.source, self.loading)
+        values = {
+            "config": (self.source.config, self.source.fields),
+            "types": (self.runtime.dtype, self.runtime.param_dtype),
+            "quantize": loading.quantize,
+            "calibration": samples and hashlib.sha256(np.stack(samples).tobytes()).hexdigest(),
+            "seed": (loading.seed or 0) if loading.random_weights else None,
+        }
+        return {name: repr(value) for name, value in values.items()}
+
     def _read_while_compiling(
-        self, loader: Loader, draft: DraftLoader | None, config: EngineConfig, reach: Reach, clock: Clock
+        self,
+        loader: Loader | OffloadingLoader,
+        draft: DraftLoader | None,
+        config: EngineConfig,
+        reach: Reach,
+        clock: Clock,
     ) -> dict[Key, jax.stages.Compiled]:
         """Read the model's weights. Returns the programs in `reach`, unless they depend on what happens later."""
         loading, is_sized = self.loading, config.kv_cache.has_size and not config.kv_cache.free_gpu_memory_fraction
@@ -229,6 +290,21 @@ class Setup(NamedTuple):
                 wait()  # Making weights compiles programs too, and hosts must compile in one order.
             loader.read()
             return wait()
+
+
+def _why_not_offloaded(deployment: Deployment) -> str:
+    """Advice for a model whose weights do not fit."""
+    options, otherwise = (
+        deployment.engine.expert_cache,
+        "quantize, or keep fewer layers with num_layers (--num-layers).",
+    )
+    if options.is_on:
+        return "That counts the expert cache. Give it a smaller size, or none for it to size itself."
+    if options.enabled is False:
+        return f"Leave out expert_cache=False (--no-expert-cache) to read the experts from disk, {otherwise}"
+    if obstacle := deployment.offload_obstacle():
+        return f"An expert cache cannot be used with {obstacle}. Free some memory, {otherwise}"
+    return f"Free some, {otherwise}"
 
 
 def _given_fields(config: object) -> Any:
@@ -266,7 +342,10 @@ def _prepare_instance(source: Source, options: Mapping[str, Any]) -> Setup:
             raise MoEJaxError(f"num_slots is {loading.num_slots}, but the load_balancer's is {balancer.num_slots}.")
         loading = loading.model_copy(update={"num_slots": balancer.num_slots})
         balancer.assignments(source.config.moe_layer_ids, source.config.moe.num_experts, runtime.layout.ep)
-    return Setup(source, loading, runtime, config, origins)
+    setup = Setup(source, loading, runtime, config, origins)
+    if config.expert_cache.is_on:
+        setup.deployment().check_can_offload()
+    return setup
 
 
 def suited_to(config: EngineConfig, model: ModelConfig) -> EngineConfig:
@@ -319,6 +398,8 @@ def adopt(model: Model, options: Mapping[str, Any], clock: Clock) -> Loop:
         raise MoEJaxError(f"{fixed[0]} cannot be changed for a model that is loaded. Pass it to load() instead.")
     config, _ = resolve(options, families.get(model.model_type).defaults if model.model_type else {})
     config = suited_to(config, model.config)
+    if config.expert_cache.is_on or plan_of(model):
+        raise MoEJaxError("A model with an expert_cache is loaded by its own engine, so LLM needs the model's name.")
     if config.disaggregation:
         raise MoEJaxError("disaggregation loads the model for each instance, so LLM needs the model's name.")
     with keeping_all:
@@ -348,5 +429,5 @@ def _describe_run(runtime: Runtime, config: EngineConfig) -> dict[str, str]:
     values = vars(runtime) | flatten(config.model_dump()) | {"JAX's version": jax.__version__}
     values["layout"] = as_option(runtime.layout)
     values["the kernels' backend"] = runtime.kernels.backend
-    values.pop("kv_cache.disk_cache_path")
+    del values["kv_cache.disk_cache_path"], values["expert_cache.path"]
     return {name: str(getattr(value, "__qualname__", value)) for name, value in values.items()}

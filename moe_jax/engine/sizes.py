@@ -1,7 +1,8 @@
-"""The sizes of a step and of the KV cache, where the user gave none. `LLM`, the commands and `fit` share these rules.
+"""The sizes of a step and of the caches, where the user gave none. `LLM`, the commands and `fit` share these rules.
 
 The pool has a limit, and starts with part of it. On a GPU the limit is most of what the weights and a large step leave.
 On a CPU, or beside a model that the user loaded, the memory has other uses, so the limit is the longest sequence.
+An expert cache takes most of what the other weights leave, and then counts among the weights.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 import jax
 
 from moe_jax.checkpoint.memory import bytes_on_a_device, check_gpu_room, device_memory
+from moe_jax.engine.cache.experts import expert_cache_bytes
 from moe_jax.engine.cache.pages import free_bytes, page_bytes, tokens_that_fit
 from moe_jax.engine.cache.plan import plan_cache, slot_bytes
 from moe_jax.engine.cache.tiers import check_tiers
@@ -19,6 +21,7 @@ from moe_jax.engine.sampling.sampler import table_bytes
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
+from moe_jax.moe.offload.disk import STAGING_BYTES
 
 # Ranks that hold tokens share the experts, so it is their tokens together that keep the tensor cores busy.
 _TOKENS_IN_ALL, _TOKENS_ON_A_RANK = 8192, 2048
@@ -26,15 +29,56 @@ _CAUTION = 2  # Temporaries are only estimated, so they get this many times thei
 _STEP_SHARE = 0.35  # The most that a larger step may take of the memory that the weights leave.
 _CACHE_SHARE = 0.9  # Of what the step leaves. The rest is for fragmentation, and for pages and experts on the move.
 _CACHE_UNIT = 1024  # Tokens. A round size stays the same from run to run, and so do the compiled steps.
+_EXPERTS_SHARE_ON_GPU = (
+    0.8  # Of what the other weights leave. The rest allows a large step, which reads less per token.
+)
+_EXPERTS_SHARE = 0.95  # Of what is left after everything else.
+_PROGRAM_BYTES = 2**29  # On a CPU, compiling and the compiled steps take the same memory as the weights.
 
 
 def sized_for_gpu(found: Estimate, free: int) -> Estimate:
-    """`found` with `max_num_tokens` and the cache's size filled in where unset, for `free` bytes before loading."""
+    """`found` with `max_num_tokens` and the caches' sizes filled in where unset, for `free` bytes before loading."""
+    if found.deployment.engine.expert_cache.is_on:
+        found = with_expert_cache(found, free, on_gpu=True)
     if "max_num_tokens" not in found.deployment.engine.model_fields_set:
         found = found.with_engine(_largest_step(found, free))
     if not (engine := found.deployment.engine).kv_cache.has_size:
         found = found.with_engine(engine.with_cache_tokens(_cache_tokens(found, free)))
     return found
+
+
+def needs_expert_cache(found: Estimate, free: int) -> bool:
+    """Whether the model gets a cache unasked: it does not fit, with the least KV cache, and a cache would help."""
+    deployment, needed = found.deployment, found.total_bytes - found.cache_bytes + _CACHE_UNIT * found.token_bytes
+    may_have = deployment.engine.expert_cache.enabled is None and not deployment.offload_obstacle()
+    return may_have and needed - found.routed_bytes < free < needed
+
+
+def with_expert_cache(found: Estimate, free: int, *, on_gpu: bool) -> Estimate:
+    """`found` with an expert cache of the given size, or else of all that `free` bytes before loading can spare."""
+    engine = found.deployment.engine
+    if engine.expert_cache.size is not None:
+        return found.with_expert_cache(engine.expert_cache.size)
+    bare = found.with_expert_cache(0)
+    left = free - sum(bare.weight_bytes.values()) - bare.slot_bytes
+    others = (first_pool(engine) or engine.kv_cache.max_tokens) * bare.token_bytes + _CAUTION * bare.temporary_bytes
+    size = _EXPERTS_SHARE * (left - others - (0 if on_gpu else _PROGRAM_BYTES + STAGING_BYTES))
+    size = int(min(size, _EXPERTS_SHARE_ON_GPU * left) if on_gpu else size)
+    moe = found.deployment.config.moe
+    if (
+        size
+        < found.routed_bytes
+        // found.deployment.slots_per_rank
+        // len(found.deployment.config.moe_layer_ids)
+        * moe.top_k
+    ):
+        raise MoEJaxError(
+            f"There is no room for an expert cache: of {free / 1e9:,.1f} GB that are free, the other weights take "
+            f"{(free - left) / 1e9:,.1f} GB, and the KV cache and a step {others / 1e9:,.1f} GB. Free some memory, or "
+            "lower kv_cache.max_tokens or max_num_tokens."
+        )
+    unit = 1 << max(0, size.bit_length() - 6)  # A round size stays the same when the free memory changes a little.
+    return found.with_expert_cache(min(size // unit * unit, found.routed_bytes))
 
 
 def _largest_step(found: Estimate, free: int) -> EngineConfig:
@@ -83,7 +127,7 @@ def check_sizes(model: Model, config: EngineConfig, draft: DraftLayer | None) ->
     needed, memory = size * plan.num_pages // model.runtime.partition.size("dense"), device_memory()
     fixed = slot_bytes(plan, model.runtime) + table_bytes(config, model.config.vocab_size)
     fixed += sum(map(bytes_on_a_device, jax.tree.leaves(draft)))
-    check_gpu_room(model, fixed + (0 if cache.free_gpu_memory_fraction else needed))
+    check_gpu_room(model, fixed + (0 if cache.free_gpu_memory_fraction else needed), expert_cache_bytes(model))
     if needed > memory and not cache.free_gpu_memory_fraction:
         raise MoEJaxError(
             f"kv_cache.max_tokens = {cache.max_tokens} takes {needed / 1e9:,.1f} GB on a device, which has "
@@ -95,17 +139,22 @@ def sized_after_loading(model: Model, config: EngineConfig) -> EngineConfig:
     """Turn a share of the free memory into tokens. If the limit is still open, take the longest sequence that fits."""
     cache, plan = config.kv_cache, plan_cache(model.config, config)
     if fraction := cache.free_gpu_memory_fraction:
-        if not (tokens := tokens_that_fit(model, plan, free := free_bytes(model.runtime.partition), fraction)):
+        if not (tokens := tokens_that_fit(model, plan, free := _free_beside(model), fraction)):
             raise MoEJaxError(f"free_gpu_memory_fraction = {fraction} of {free:,} bytes holds no page.")
         most = cache.max_tokens if "max_tokens" in cache.model_fields_set else tokens
         return config.with_cache_tokens(min(tokens, most))
     if cache.has_size or (wanted := config.max_seq_len or model.config.max_positions) <= cache.max_tokens:
         return config
-    fits = tokens_that_fit(model, plan, free_bytes(model.runtime.partition))
+    fits = tokens_that_fit(model, plan, _free_beside(model))
     sized = config.with_cache_tokens(max(cache.max_tokens, min(wanted, fits)))
     if config.max_seq_len and (longest := plan_cache(model.config, sized).longest_sequence()) < wanted:
         raise MoEJaxError(f"max_seq_len = {wanted} is more than the free memory can cache, which is {longest} tokens.")
     return sized
+
+
+def _free_beside(model: Model) -> int:
+    """The free memory of a device, less any expert cache, which is still to be allocated."""
+    return max(0, free_bytes(model.runtime.partition) - expert_cache_bytes(model))
 
 
 def first_pool(given: EngineConfig) -> int | None:

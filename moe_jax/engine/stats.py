@@ -24,6 +24,9 @@ class Stats:
         failed_handoffs: Attempts to have a prefill instance compute a prompt that failed or timed out.
         draft_tokens: Speculative tokens that steps have verified.
         accepted_tokens: Speculative tokens that were accepted.
+        expert_cache_hits: With an expert cache: over all steps and layers, the experts that were needed and in a slot.
+        expert_cache_misses: Those that had to be brought in, even if a guess had begun that.
+        expert_bytes_read: What those and wrong guesses took from the disk or the host.
         rank_pairs: The (token, expert) pairs that each expert-parallel rank has computed.
         running_requests: Requests in the batch. This and the next two are current values, not totals.
         waiting_requests: Queued, suspended, or with a prefill instance.
@@ -50,6 +53,9 @@ class Stats:
     mean_rank_pairs: float = 0.0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    expert_cache_hits: int = 0
+    expert_cache_misses: int = 0
+    expert_bytes_read: int = 0
     rank_pairs: tuple[int, ...] = ()
     running_requests: int = 0
     waiting_requests: int = 0
@@ -69,13 +75,19 @@ class Stats:
         return self.cached_tokens / max(1, self.prompt_tokens)
 
     @property
+    def expert_cache_hit_rate(self) -> float:
+        """The share of the needed experts that were in memory. 1 with no expert cache."""
+        return 1 - self.expert_cache_misses / max(1, self.expert_cache_hits + self.expert_cache_misses)
+
+    @property
     def rank_imbalance(self) -> float:
         """The busiest EP rank's load divided by the mean. 1 is perfectly balanced."""
         return self.busiest_rank_pairs / self.mean_rank_pairs if self.mean_rank_pairs else 1.0
 
     def __repr__(self) -> str:
         rates = ("tokens_per_second", "time_to_first_token", "cache_hit_rate", "rank_imbalance")
-        shown = {name: getattr(self, name) for name in rates} | {
+        of_experts = ("expert_cache_hit_rate",) if self.expert_cache_hits or self.expert_cache_misses else ()
+        shown = {name: getattr(self, name) for name in (*rates, *of_experts)} | {
             name: value for name, value in vars(self).items() if value and name != "rank_pairs"
         }
         return "Stats(" + ", ".join(f"{name}={round(value, 3)}" for name, value in shown.items()) + ")"

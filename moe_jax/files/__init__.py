@@ -17,7 +17,7 @@ import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel import yaml
 
@@ -75,6 +75,27 @@ def blaming(place: object) -> Iterator[None]:
         yield
     except MoEJaxError as error:
         raise MoEJaxError(f"{place}: {error}") from None
+
+
+class Stamp(NamedTuple):
+    """A file as it was at one moment. Writing to it, or putting another in its place, gives it another `state`."""
+
+    path: Path
+    state: tuple[int, ...]
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        with reading(path):
+            status = os.stat(path)
+        # A writer can put the time of modification back, but not the time of the last change of status.
+        return cls(path.absolute(), (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+
+    def change(self) -> str | None:
+        """What has happened to the file since, or None."""
+        try:
+            return None if Stamp.of(self.path).state == self.state else "changed"
+        except MoEJaxError:
+            return "removed"
 
 
 def read_pieces(path: Path | None, *, gzipped: bool = False) -> Iterator[str]:

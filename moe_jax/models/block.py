@@ -1,6 +1,7 @@
 """One block of the decoder, and the multi-token prediction (MTP) layer that some checkpoints have after their last."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from moe_jax.models.mixers.linear_attention import GatedDelta
 from moe_jax.models.mixers.mla import LatentAttention
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.layer import MoE, MoEAux
+from moe_jax.moe.offload import ExpertCache, OffloadedMoE
 from moe_jax.moe.weights import WeightMaker
 from moe_jax.sharding.partition import leading_spec
 
@@ -26,15 +28,27 @@ class Residual(NamedTuple):
     """The residual stream, and an update that is still to be added to it.
 
     A block leaves its last update to the next block, where the sum and the norm of it are one pass over memory.
-    `chosen` has the keys that a sparse-attention indexer chose, if the next block may need them.
+    `chosen` has the keys that a sparse-attention indexer chose, if the next block may need them. `experts` is the cache
+    that all the blocks share, if their experts are offloaded.
     """
 
     stream: Float[Array, "tokens hidden"]
     update: Float[Array, "tokens hidden"] | None = None
     chosen: Int[Array, "tokens top_k"] | None = None
+    experts: ExpertCache | None = None
 
     def total(self, scale: float) -> Float[Array, "tokens hidden"]:
         return self.stream if self.update is None else add(self.stream, self.update, scale)
+
+
+class NextRouter(NamedTuple):
+    """The next MoE block's router, with its norm. The stream changes little in a block, so it can guess early."""
+
+    norm: RMSNorm
+    router: Any
+
+    def guess(self, stream: Float[Array, "tokens hidden"], real: Array) -> Int[Array, "tokens k"]:
+        return self.router(self.norm(stream), mask=real).ids
 
 
 @dataclasses.dataclass
@@ -76,14 +90,21 @@ class Block(nnx.Module):
         return residual.total(self.residual_scale)
 
     def step(
-        self, residual: Residual, context: Context, state: Any, routes: Int[Array, "tokens k"] | None = None
+        self,
+        residual: Residual,
+        context: Context,
+        state: Any,
+        routes: Int[Array, "tokens k"] | None = None,
+        following: NextRouter | None = None,
     ) -> tuple[Residual, Any, MoEAux | None]:
         """The new residual, the attention's `state` updated with these tokens, and the MoE layer's routing.
 
         Args:
             state: The layer's KV cache pages or recurrent state, or None with no cache.
             routes: Expert ids to replay.
+            following: With offloaded experts, it guesses which to read ahead.
         """
+        experts = residual.experts
         with jax.named_scope("attention"):
             stream, normed = self._add_and_norm(residual, self.attention_norm)
             update, state, chosen = self.attention(normed, context._replace(chosen=residual.chosen), state)
@@ -92,11 +113,15 @@ class Block(nnx.Module):
             if self.moe is None:
                 assert self.mlp is not None
                 update, aux = self.mlp(normed), None
+            elif experts is not None:
+                assert isinstance(self.moe, OffloadedMoE)
+                guess = following and functools.partial(following.guess, stream, context.real)
+                update, aux, experts = self.moe.through(experts, normed, context.real, guess)
             else:
                 if isinstance(context, Sequences) and context.noise:
                     normed = context.noise.jittered(normed)
                 update, aux = self.moe(normed, mask=context.real, routed_experts=routes, return_aux=True)
-        return Residual(stream, update, chosen), state, aux
+        return Residual(stream, update, chosen, experts), state, aux
 
     def _add_and_norm(self, residual: Residual, norm: RMSNorm) -> tuple[Array, Array]:
         if residual.update is None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError, check_choice, check_positive
 from moe_jax.kernels.pairing import take
-from moe_jax.models.block import Block, BlockContext, Residual
+from moe_jax.models.block import Block, BlockContext, NextRouter, Residual
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import ARRAY_NAMES, CallInputs, checked_inputs
 from moe_jax.models.layers import TokenTable, decoder_norm
@@ -24,6 +25,7 @@ from moe_jax.models.mixers.context import Context, Noise, Sequences
 from moe_jax.models.vision import Vision
 from moe_jax.moe.checks import as_array, nan_unless_flags
 from moe_jax.moe.layer import ModelAux, MoEAux
+from moe_jax.moe.offload import ExpertCache
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker, apply_changes, first_places, shared_again, summary, with_changes
 from moe_jax.sharding import Layout
@@ -319,15 +321,20 @@ def run_blocks(
     """A packed batch's embeddings through every block: its hidden states, the new cache, and each MoE layer's routing.
 
     `places` has each block's context, and which of the cache's buffers it uses. `keep` is given each block's output.
+    If the model's experts are offloaded, the cache ends with their `ExpertCache`.
     """
     # An update of zeros gives the first block the same input structure as the others, so they share one trace.
     run, residual = (_rerun_block, Residual(x)) if remat else (_run_block, Residual(x, jnp.zeros_like(x)))
     cache, auxes = list(cache), list[MoEAux]()
+    following = {}
+    if isinstance(cache[-1], ExpertCache):
+        residual, following = residual._replace(experts=cache.pop()), _next_routers(model)
     scale, moe_layers = model.config.residual_scale, set(model.config.moe_layer_ids)
     for index, (layer, (context, buffer)) in enumerate(zip(model.layers, places, strict=True)):
         replayed = routes[:, len(auxes)] if routes is not None and index in moe_layers else None
         if type(layer) is Block:
-            (residual, cache[buffer], aux), changes = run(layer, residual, context, cache[buffer], replayed)
+            given = context, cache[buffer], replayed, following.get(index)
+            (residual, cache[buffer], aux), changes = run(layer, residual, *given)
         else:
             run_own = jax.checkpoint(_run_callers_module) if remat else _run_callers_module
             summed = Residual(residual.total(scale), chosen=residual.chosen)
@@ -337,7 +344,12 @@ def run_blocks(
             auxes.append(aux or _nothing_routed(model, len(x)))
         if keep:
             keep(residual.total(scale))
-    return residual.total(scale), cache, auxes
+    return residual.total(scale), cache if residual.experts is None else [*cache, residual.experts], auxes
+
+
+def _next_routers(model: Model) -> dict[int, NextRouter]:
+    pairs = itertools.pairwise(model.moe_layer_ids)
+    return {one: NextRouter(model.layers[later].mlp_norm, model.layers[later].moe.router) for one, later in pairs}
 
 
 def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels import grouped_matmul
 from moe_jax.kernels.dense import ACTIVATIONS, project
 from moe_jax.kernels.grouped_matmul import LowRank, Projection, every_expert_mlp, expert_mlp, problem_of, unfused_mlp
+from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels
 from moe_jax.kernels.linear import linear, linears
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.routing import zero_padding_for_gradients
@@ -78,28 +80,44 @@ def run_experts(
 
     With `skip_unrouted`, a row that has no expert here may get garbage.
     """
-    partition, kernels = runtime.partition, runtime.kernels
-    gate, up, down = experts
-    held = len(gate.weight)
-    if runtime.layout.ep > 1:
-        ids -= partition.rank("experts") * held
-        ids = jnp.where((ids >= 0) & (ids < held), ids, -1)
+    partition, (gate, up, down) = runtime.partition, experts
+    ids = own_ids(ids, held := len(gate.weight), runtime)
     if down.bias is not None and runtime.layout.tp > 1:  # The slices are summed later, so only one may add the bias.
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
-    mlp = gate, up, down
+    mlp = Gated(gate, up, down)
     if runtime.any_derivative:
         return every_expert_mlp(config.activation, expand(x, dtype), ids, weights, mlp, adapters)
-    is_unfused = adapters or any(Storage.of(projection.weight).reordered for projection in mlp)
-    sizes, rounded = (len(x), ids.shape[1], held * runtime.layout.ep), None if is_unfused else runtime.activations
+    is_unfused = bool(adapters) or is_reordered(mlp)
+    chosen = choose_kernels(mlp, held, config, runtime, ids, dtype, is_unfused=is_unfused)
+    x = x if chosen.problem.fp8_activations else expand(x, dtype)
+    if is_unfused:
+        return unfused_mlp(chosen, x, ids, weights, mlp, adapters)
+    return expert_mlp(chosen, x, ids, weights, mlp, skip_unrouted=skip_unrouted)
+
+
+def own_ids(ids: Int[Array, "..."], held: int, runtime: Runtime) -> Int[Array, "..."]:
+    """The ids, counted from the first of the `held` that this rank has, with -1 for those of other ranks."""
+    if runtime.layout.ep == 1:
+        return ids
+    ids -= runtime.partition.rank("experts") * held
+    return jnp.where((ids >= 0) & (ids < held), ids, -1)
+
+
+def is_reordered(mlp: Gated) -> bool:
+    return any(Storage.of(projection.weight).reordered for projection in mlp)
+
+
+def choose_kernels(
+    mlp: Gated, held: int, config: MoEConfig, runtime: Runtime, ids: Array, dtype: jnp.dtype, *, is_unfused: bool
+) -> ExpertKernels:
+    """The kernels for a rank that has `held` experts, which are stored as those of `mlp` are."""
+    (gate, up, down), rounded = mlp, None if is_unfused else runtime.activations
+    sizes = len(ids), ids.shape[1], held * runtime.layout.ep
     problem = problem_of(
         gate.weight, *sizes, dtype, rounded, config.expert_bias, config.activation, (up.weight, down.weight)
     )
-    chosen = grouped_matmul.choose(problem, kernels, str(runtime.layout))
-    if is_unfused:
-        return unfused_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
-    x = x if problem.fp8_activations else expand(x, dtype)
-    return expert_mlp(chosen, x, ids, weights, mlp, skip_unrouted=skip_unrouted)
+    return grouped_matmul.choose(problem._replace(held=held), runtime.kernels, str(runtime.layout))
 
 
 @jax.named_scope("shared_experts")
@@ -112,6 +130,16 @@ def run_shared_experts(
     if gate is not None:
         y = (y * jax.nn.sigmoid(project(x, gate, matvec=True))).astype(y.dtype)
     return jnp.where(real[:, None], y, 0)
+
+
+def add_other_parts(
+    y: Array, x: Array, real: Array, shared: Gated | None, gate: Array | None, config: MoEConfig, runtime: Runtime
+) -> Float[Array, "tokens hidden"]:
+    """The layer's output, from this rank's part `y` of the routed experts' and any shared experts."""
+    if shared is not None:
+        y += run_shared_experts(shared, gate, config.activation, runtime, x, real)
+    with jax.named_scope("sum_parts"):
+        return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
 
 def run_mlp(

@@ -20,7 +20,7 @@ from moe_jax.kernels.grouped_matmul import LowRank
 from moe_jax.moe import checks, exchange_choice, replicas
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import RoutedTokens
-from moe_jax.moe.experts import Experts, Gated, GatedMLP, projections, run_experts, run_shared_experts
+from moe_jax.moe.experts import Experts, Gated, GatedMLP, add_other_parts, projections, run_experts
 from moe_jax.moe.routing import Router, Routing, routes_to_take, warn_if_it_cannot_learn
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype, map_rounds, plan_chunks
 from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, summary, values_of
@@ -127,6 +127,9 @@ class MoE(nnx.Module):
     def layout(self) -> Layout:
         return self.runtime.layout
 
+    def check_resident(self) -> None:
+        """Refuse a layer whose experts are not all in memory, as those of an engine with an expert cache are not."""
+
     def __repr__(self) -> str:
         return summary(self, config=self.config, slots=len(self.experts.gate.get_value()), layout=self.layout)
 
@@ -222,15 +225,12 @@ def _forward(
             run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
         )
 
-        def add_other_parts(y: Array, x: Array, real: Array) -> Array:
-            if own.shared is not None:
-                y += run_shared_experts(own.shared, own.shared_gate, config.activation, runtime, x.astype(dtype), real)
-            with jax.named_scope("sum_parts"):
-                return lax.psum(y, partition.axes("dense"))  # Ranks that share tokens each hold a part.
+        def finish(y: Array, x: Array, real: Array) -> Array:
+            return add_other_parts(y, x.astype(dtype), real, own.shared, own.shared_gate, config, runtime)
 
         def in_a_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
             y = exchange.run(compute, RoutedTokens(x.astype(dtype), slots, weights), in_two=chunks.together == 2)
-            return add_other_parts(y, x, real)
+            return finish(y, x, real)
 
         # 2. Place: each expert id becomes a slot. After a gather of the whole step, every rank knows every route, so
         # picking whole replicas then saves a collective.
@@ -250,14 +250,14 @@ def _forward(
         y = compute(*received)
 
         # 5. Combine: the parts go back to each token's rank, where they and the shared experts' are added.
-        return add_other_parts(exchange.combine(y, receipt), x, real), slots
+        return finish(exchange.combine(y, receipt), x, real), slots
 
     tokens = partition.spec("tokens")
     specs = specs_in_use(variables, partition), tokens, tokens, tokens, tokens
     padded = map(partition.pad_tokens, (rows, real, *routes), (0, 0, -1, 0))
     y, slots = partition.per_rank(_straight_through(on_rank, runtime), specs, tokens)(values_of(variables), *padded)
 
-    counts = _count(routes[0], slots, config.num_experts, num_slots, runtime.layout.ep)
+    counts = count_loads(routes[0], slots, config.num_experts, num_slots, runtime.layout.ep)
     y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), (y[: len(rows)], *routing))
     return y, MoEAux._make([*fields, *counts]), weights_unknown
 
@@ -273,7 +273,7 @@ def _straight_through(on_rank: Callable[..., tuple], runtime: Runtime) -> Callab
 
 
 @jax.named_scope("count")
-def _count(ids: Array, slots: Array, num_experts: int, num_slots: int, ep: int) -> tuple[Array, Array]:
+def count_loads(ids: Array, slots: Array, num_experts: int, num_slots: int, ep: int) -> tuple[Array, Array]:
     """The tokens that each expert got, and the (token, expert) pairs that each expert-parallel rank computed."""
     counts, held = replicas.count_tokens(ids, num_experts), num_slots // ep
     places = slots[:, :, None] - held * jnp.arange(ep)
@@ -288,6 +288,7 @@ def moe_layers(model: nnx.Module, *, allow_stacked: bool = False) -> list[tuple[
     modules = nnx.iter_modules(model) if isinstance(model, nnx.Module) else []
     if not (found := [(path, module) for path, module in modules if isinstance(module, MoE)]):
         raise MoEJaxError(f"There is no MoE layer in this {type(model).__name__}.")
+    found[0][1].check_resident()
     if not allow_stacked and any(len(layer.experts.gate.get_value().shape) != 3 for _, layer in found):
         raise MoEJaxError(
             "These MoE layers are stacked along a first axis. Balancing, tuning and add_lora need each as a module of "

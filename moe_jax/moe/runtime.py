@@ -115,13 +115,21 @@ def map_rounds(fn: Callable[..., Array], chunks: Chunks, *arrays: Array) -> Arra
     """`fn(*arrays)`, computed a round at a time. `fn` must treat rows independently; padding is 0, False or -1."""
     if chunks.rounds == chunks.together == 1:
         return fn(*arrays)
-    tokens, rounds, size = len(arrays[0]), chunks.rounds, chunks.together * chunks.tokens
-
-    def cut(x: Array) -> Array:
-        fill = -1 if jnp.issubdtype(x.dtype, jnp.integer) else 0
-        padded = jnp.pad(x, [(0, rounds * size - tokens)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
-        return padded.reshape(rounds, size, *x.shape[1:])
-
+    rounds = [_cut(x, chunks.rounds, chunks.together * chunks.tokens) for x in arrays]
     # Without the checkpoint, the backward pass would keep every round's buffers.
-    out = lax.map(lambda rows: jax.checkpoint(fn, prevent_cse=False)(*rows), [cut(x) for x in arrays])
-    return out.reshape(rounds * size, *out.shape[2:])[:tokens]
+    out = lax.map(lambda rows: jax.checkpoint(fn, prevent_cse=False)(*rows), rounds)
+    return lax.collapse(out, 0, 2)[: len(arrays[0])]
+
+
+def scan_chunks[S](fn: Callable[..., tuple[S, Array]], chunks: Chunks, state: S, *arrays: Array) -> tuple[S, Array]:
+    """As `map_rounds`, but a chunk at a time, for an `fn(state, *arrays)` that also returns its next state."""
+    if (count := chunks.rounds * chunks.together) == 1:
+        return fn(state, *arrays)
+    state, out = lax.scan(lambda state, rows: fn(state, *rows), state, [_cut(x, count, chunks.tokens) for x in arrays])
+    return state, lax.collapse(out, 0, 2)[: len(arrays[0])]
+
+
+def _cut(x: Array, count: int, size: int) -> Array:
+    fill = -1 if jnp.issubdtype(x.dtype, jnp.integer) else 0
+    padded = jnp.pad(x, [(0, count * size - len(x))] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+    return padded.reshape(count, size, *x.shape[1:])

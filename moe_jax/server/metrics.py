@@ -15,6 +15,7 @@ _GAUGES = {
     "vllm:num_requests_waiting": ("waiting_requests", "Samples that wait to run."),
     "vllm:kv_cache_usage_perc": ("cache_usage", "The share of the cache's pages that requests hold, from 0 to 1."),
     "moe_jax:rank_imbalance": ("rank_imbalance", "The busiest rank's expert load over the mean."),
+    "moe_jax:expert_cache_hit_rate": ("expert_cache_hit_rate", "The share of needed experts that were in memory."),
 }
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens."),
@@ -25,6 +26,9 @@ _COUNTERS = {
     "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Drafts that were checked."),
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Those that were right."),
     "moe_jax:balancer_slots_moved": ("slots_moved", "Expert slots that the balancer has filled anew."),
+    "moe_jax:expert_cache_hits": ("expert_cache_hits", "Experts that a step found in the expert cache."),
+    "moe_jax:expert_cache_misses": ("expert_cache_misses", "Experts that a step had to bring in."),
+    "moe_jax:expert_bytes_read": ("expert_bytes_read", "Bytes of experts that were read from the disk or the host."),
     "moe_jax:handoffs": ("handoffs", "Prompts that a prefill instance computed."),
     "moe_jax:failed_handoffs": ("failed_handoffs", "Attempts at that which failed."),
 }

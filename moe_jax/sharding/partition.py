@@ -15,7 +15,16 @@ from moe_jax.errors import MoEJaxError, divisors
 from moe_jax.sharding.layout import Layout, mesh_shape, role_axes
 
 type Dim = Literal[
-    "tokens", "senders", "experts", "expert_width", "replica", "dense", "stored", "scattered", "scattered_expert"
+    "tokens",
+    "senders",
+    "experts",
+    "expert_width",
+    "replica",
+    "dense",
+    "stored",
+    "scattered",
+    "scattered_expert",
+    "devices",
 ]
 type Dims = tuple[Dim | None, ...]
 
@@ -31,6 +40,7 @@ _SPLIT_OVER: dict[Dim, tuple[tuple[str, ...], tuple[str, ...]]] = {
     # In training, `stored` may be split further, over all the ranks that would otherwise each hold a copy.
     "scattered": (("dp", "fsdp", "ep", "tp"), ("dp", "fsdp")),
     "scattered_expert": (("dp", "fsdp"), ("dp", "fsdp")),
+    "devices": (("dp", "fsdp", "ep", "tp"), ("dp", "fsdp", "ep", "tp")),  # Each device has its own expert cache.
 }
 _WHOLE_IN_USE = ("stored", "scattered", "scattered_expert")
 

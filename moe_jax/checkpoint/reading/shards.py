@@ -43,11 +43,19 @@ def read_weight(
         shards = []
         for index, devices in holders.items():
             shard = read(index)
-            shards += [jax.device_put(shard, device) for device in devices]
+            places = (
+                jax.sharding.make_single_device_sharding(one, memory_kind=sharding.memory_kind) for one in devices
+            )
+            shards += [jax.device_put(shard, place) for place in places]
         weight = jax.tree.map(
             lambda whole, *parts: jax.make_array_from_single_device_arrays(whole.shape, sharding, parts), like, *shards
         )
     return jax.block_until_ready(weight)  # Or host copies would pile up ahead of the transfers.
+
+
+def read_on_host(view: View, like: Any, name: str, kind: str | None, importance: Importance | None) -> Any:
+    """`read_weight` for all of one matrix or vector, as NumPy arrays, which may lie in the mapped file."""
+    return _part(view, like, tuple(slice(0, size) for size in like.shape), name, kind, importance)
 
 
 def values_of_view(view: View) -> np.ndarray:

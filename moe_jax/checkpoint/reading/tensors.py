@@ -18,6 +18,7 @@ from moe_jax.checkpoint.reading import hub
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.checkpoint.reading.views import View
 from moe_jax.errors import MoEJaxError
+from moe_jax.files import Stamp
 
 if TYPE_CHECKING:
     from moe_jax.checkpoint.reading.gguf.checkpoint import Gguf
@@ -37,6 +38,7 @@ class Tensor(NamedTuple):
     Attributes:
         views: If `data` is not simply an array of this kind and shape: gives the view of each matrix or vector of a
             stack of experts, or else a list of the one view.
+        stamp: That of its file, from before the file was mapped.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Tensor(NamedTuple):
     data: np.ndarray  # Bytes.
     file: mmap.mmap
     views: Callable[[], list[View]] | None = None
+    stamp: Stamp | None = None
 
     def array(self) -> np.ndarray:
         return self.data.view(_DTYPES[self.kind]).reshape(self.shape)
@@ -84,11 +87,11 @@ def _open_files(source: Source, is_wanted: Callable[[str], bool]) -> dict[str, T
 
 def _tensors_in(gguf: "Gguf") -> dict[str, Tensor]:
     """A GGUF's tensors, under the names and in the shapes of its family's checkpoints."""
-    files = gguf.open()
-    return {
-        name: Tensor(name, "GGUF", shape, weight.data[0], files[weight.part], functools.partial(list, weight.matrices))
-        for name, shape, weight in gguf.tensors(files)
-    }
+    (files, stamps), tensors = gguf.open(), {}
+    for name, shape, weight in gguf.tensors(files):
+        views = functools.partial(list, weight.matrices)
+        tensors[name] = Tensor(name, "GGUF", shape, weight.data[0], files[weight.part], views, stamps[weight.part])
+    return tensors
 
 
 def read_file(path: Path) -> list[Tensor]:
@@ -96,6 +99,7 @@ def read_file(path: Path) -> list[Tensor]:
         raise MoEJaxError(f"{path} is missing, though {hub.INDEX} lists it.")
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise MoEJaxError(f"{path} must be a safetensors file, not a folder or a pipe.")
+    stamp = Stamp.of(path)
     try:
         # `safe_open` checks the header against the file's length.
         with safetensors.safe_open(path, framework="numpy"), open(path, "rb") as opened:
@@ -105,8 +109,10 @@ def read_file(path: Path) -> list[Tensor]:
         start = 8 + int.from_bytes(data[:8].tobytes(), "little")
         header = json.loads(data[8:start].tobytes())
         return [
-            Tensor(name, entry["dtype"], tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])], file)
-            for name, entry in header.items()
+            Tensor(
+                name, own["dtype"], tuple(own["shape"]), data[start:][slice(*own["data_offsets"])], file, None, stamp
+            )
+            for name, own in header.items()
             if name != "__metadata__"
         ]
     except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:

@@ -9,7 +9,14 @@ from typing import Any
 from moe_jax.balance.files import BalancerConfig, read_balancer
 from moe_jax.catalog import recipes
 from moe_jax.commands.common.flags import add_model_flags, add_options, given
-from moe_jax.engine.config import DisaggregationConfig, EngineConfig, KVCacheConfig, SpeculativeConfig
+from moe_jax.engine.config import (
+    DisaggregationConfig,
+    EngineConfig,
+    ExpertCacheConfig,
+    KVCacheConfig,
+    SpeculativeConfig,
+    as_expert_cache,
+)
 from moe_jax.engine.setup import OPTIONS, Setup, check_option_names
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import as_path, read_yaml
@@ -19,6 +26,7 @@ from moe_jax.sharding.layout import as_option
 # The options that are mappings of further options, with those of their keys that have no flag.
 _SECTIONS: dict[str, tuple[type[Options], tuple[str, ...]]] = {
     "kv_cache": (KVCacheConfig, ()),
+    "expert_cache": (ExpertCacheConfig, ()),
     "speculative": (SpeculativeConfig, ()),
     "load_balancer": (BalancerConfig, ("num_slots", "initial_global_assignments", "planned_for_ep", "planner")),
     "disaggregation": (DisaggregationConfig, ("prefill",)),
@@ -64,7 +72,8 @@ def config_options(args: argparse.Namespace) -> dict[str, Any]:
 def _read_instance(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     check_option_names(options := _nested(fields))
     paths = (options, "load_balancer"), (options, "adapter"), (options, "calibration")
-    for section, name in (*paths, (options.get("kv_cache"), "disk_cache_path")):
+    folders = (options.get("kv_cache"), "disk_cache_path"), (options.get("expert_cache"), "path")
+    for section, name in (*paths, *folders):
         if isinstance(section, dict) and isinstance(value := section.get(name), str):
             beside = folder / os.path.expanduser(value)
             section[name] = str(beside.absolute()) if value and os.path.exists(beside) else value
@@ -120,6 +129,7 @@ def _overridden(options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any
     options = options | {name: value for name, value in flags.items() if "." not in name}
     for section, values in _nested({name: value for name, value in flags.items() if "." in name}).items():
         below = read_balancer(options.get(section)) if section == "load_balancer" else options.get(section)
+        below = as_expert_cache(below) if section == "expert_cache" else below
         below = below.model_dump(exclude_unset=True) if isinstance(below, Options) else below or {}
         options[section] = below | values if isinstance(below, dict) else below  # `EngineConfig` reports any other.
     return options

@@ -32,6 +32,7 @@ _FLAG_NAMES = {
     "kv_cache.host_cache_size": ["--host-cache-size"],
     "kv_cache.disk_cache_size": ["--disk-cache-size"],
     "kv_cache.disk_cache_path": ["--disk-cache-path"],
+    "expert_cache.enabled": ["--expert-cache"],
     "load_balancer.layer_updates_per_iter": ["--layer-updates-per-iter"],
     "speculative.num_speculative_tokens": ["--num-speculative-tokens"],
     "disaggregation.addresses": ["--prefill-address"],
@@ -54,6 +55,8 @@ def add_options(
             group.add_argument(*flags, dest=dotted, action="store_false", default=None, help=f"Turns this off: {text}")
         elif field.default is False:
             group.add_argument(*flags, dest=dotted, action="store_true", default=None, help=text)
+        elif field.annotation == bool | None:
+            group.add_argument(*flags, dest=dotted, action=argparse.BooleanOptionalAction, help=text)
         else:
             shown = f" ({field.default})" if isinstance(field.default, int | float | str) else ""
             reading, is_required = _reading(field.annotation, flags[-1]), field.is_required() and not prefix

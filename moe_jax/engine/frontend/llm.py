@@ -34,8 +34,8 @@ class LLM(Client):
         source: A folder, a hub id or a preset, as for `load`; or a loaded model, which is then shared, not copied.
             It may be given as `model=`, as to vLLM.
         **options: Those of `load`, and the engine's, which `moe-jax generate --help` and the manual list: `kv_cache`,
-            `max_batch_size`, `max_num_tokens`, `max_seq_len`, `autotune`, `load_balancer`, `disaggregation` and
-            `speculative`. `seed` also seeds the samples of prompts that have no seed of their own.
+            `expert_cache`, `max_batch_size`, `max_num_tokens`, `max_seq_len`, `autotune`, `load_balancer`,
+            `disaggregation` and `speculative`. `seed` also seeds the samples of prompts that have no seed of their own.
 
     Attributes:
         model: The model. A call that adds prompts uses its weights as they are then.

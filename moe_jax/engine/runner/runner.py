@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from moe_jax.engine.batch import Samples
+from moe_jax.engine.cache.experts import DeviceExperts
 from moe_jax.engine.cache.pages import DeviceCache
 from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
@@ -102,6 +103,7 @@ class Runner:
         self._clock, self._draft_layer = clock, draft_layer
         self.buckets = buckets_of(model, config, decodes=decodes)
         self.weights, self._draft_weights = Weights(model), jax.tree.leaves(draft_layer)
+        self.experts = DeviceExperts(model)
         self.resize(config)
 
     def resize(self, config: EngineConfig) -> None:
@@ -118,6 +120,7 @@ class Runner:
     def allocate(self) -> None:
         slots, groups = self._config.slots, len(self.cache.plan.groups)
         _ = self.cache.buffers
+        self.experts.allocate()
         self._tables = _DeviceTables(
             pages=SlotTable(self._partition, slots, groups * self._pages_per_sequence, batch=256),
             sampling=SlotTable(self._partition, slots, table_columns(self._vocab_size), batch=1024),
@@ -127,7 +130,8 @@ class Runner:
         )
 
     def reset(self) -> None:
-        """Free the cache and the tables, which a failed step may have donated."""
+        """Free the caches and the tables, which a failed step may have donated."""
+        self.experts.buffers = []
         vars(self.cache).pop("buffers", None)
         self._tables = None
 
@@ -162,10 +166,12 @@ class Runner:
         run = self.programs.step(packing.bucket)
         images = running.images.for_step(packing.bucket, packing.image_runs, packing.tokens)
         tables = running.last_tokens, running.pages.array
-        self.cache.buffers, logits, rows, hidden, routes = hosts.in_turn(
-            run(self.weights.leaves, self.cache.buffers, *tables, self._arguments(given), images)
+        pages = self.cache.buffers
+        caches, logits, rows, hidden, routes, lookups = hosts.in_turn(
+            run(self.weights.leaves, pages + self.experts.buffers, *tables, self._arguments(given), images)
         )
-        results = {}
+        self.cache.buffers, self.experts.buffers = caches[: len(pages)], caches[len(pages) :]
+        results = {"lookups": lookups}
         if routes:
             results["rank_counts"] = routes.rank_counts
             results["counts"] = routes.counts if wants_counts else None
@@ -201,6 +207,7 @@ class Runner:
     def read(self, flight: Flight) -> tuple[Samples, Routes | None, np.ndarray | None]:
         """Wait for a step's samples, its expert counts (with no `ids`), and a row of drafts for each request."""
         found, packing = jax.tree.map(np.asarray, flight.results), flight.packing
+        self.experts.check()
 
         def unpadded(name: str, places: np.ndarray) -> Any:
             return jax.tree.map(lambda x: x[places], found[name]) if name in found else None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.engine.batch import IMAGE, IN_FLIGHT
+from moe_jax.engine.cache.experts import expert_cache_shapes
 from moe_jax.engine.cache.pages import Cache, cache_shapes
 from moe_jax.engine.cache.plan import CachePlan, plan_cache, seq_len_limit
 from moe_jax.engine.config import EngineConfig
@@ -22,6 +23,7 @@ from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model, embed, run_blocks, score
 from moe_jax.models.mixers.context import Paged
 from moe_jax.moe.layer import MoEAux
+from moe_jax.moe.offload import ExpertCache
 from moe_jax.sharding import Partition
 
 # Every bucket is another compilation, so there are none below the sizes at which a step's time goes on reading weights.
@@ -79,6 +81,7 @@ class StepOutputs(NamedTuple):
     rows: Int[Array, "ranks width"]  # The sampler's `LogitRows`, joined, which came with the step's inputs.
     hidden: Float[Array, "tokens hidden"]  # The last block's output, for scoring prompts and for a draft layer.
     routes: Routes | None
+    lookups: Int[Array, "devices*moe_layers 2"] | None  # An expert cache's hits and misses.
 
 
 def buckets(config: EngineConfig, *, on_gpu: bool = False) -> list[Bucket]:
@@ -133,16 +136,19 @@ def takes_images(model: Model, bucket: Bucket) -> bool:
 def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages.Lowered:
     """The program `(the model's leaves, cache, last tokens, page table, inputs, image rows or None) -> StepOutputs`.
 
-    `inputs` is the fields of `StepInputs` and then those of `LogitRows`, `joined`. The model may be abstract.
+    `inputs` is the fields of `StepInputs` and then those of `LogitRows`, `joined`. The model may be abstract. If its
+    experts are offloaded, the cache ends with their `ExpertCache`.
     """
     partition, plan = model.runtime.partition, plan_cache(model.config, config)
     weights, structure = jax.tree.flatten(model)
-    has_routes = bool(model.moe_layer_ids)
+    has_routes, pages, experts = bool(model.moe_layer_ids), cache_shapes(model, plan), expert_cache_shapes(model)
     sizes = [*bucket.input_sizes(config), len(LogitRows._fields) * bucket.rows(config)]
 
     def arranged(place: Any) -> StepOutputs:
         routes = Routes(place("tokens"), place("tokens"), place()) if has_routes else None
-        return StepOutputs(place("tokens", "dense"), place("tokens"), place("tokens"), place("tokens"), routes)
+        cache = [place("tokens", "dense")] * len(pages) + [place("devices")] * len(experts)
+        lookups = place("devices") if experts else None
+        return StepOutputs(cache, place("tokens"), place("tokens"), place("tokens"), routes, lookups)
 
     def step(weights: list[Array], *args: Any) -> StepOutputs:
         run = partition.automatic(functools.partial(_step, plan, bucket, sizes), arranged(partition.spec))
@@ -153,7 +159,7 @@ def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages
     program = named_jit(
         step, bucket.name, step_options(partition.device), donate_argnums=1, out_shardings=arranged(partition.sharding)
     )
-    return program.lower(weights, cache_shapes(model, plan), *tables, shares(partition, 1, sum(sizes)), images)
+    return program.lower(weights, pages + experts, *tables, shares(partition, 1, sum(sizes)), images)
 
 
 def by_rank(partition: Partition, fn: Callable[..., Any], *args: Any) -> Any:
@@ -199,9 +205,11 @@ def _step(
     x = embed(model, by_rank(partition, _token_ids, inputs, last_tokens), places[0][0].real)
     if image_rows is not None:
         x = jnp.where((inputs.tokens == IMAGE)[:, None], image_rows, x)
-    x, cache, auxes = run_blocks(model, x, [places[i] for i in range(len(model.layers))], cache)
+    x, after, auxes = run_blocks(model, x, [places[i] for i in range(len(model.layers))], cache)
     logits = score(model, by_rank(partition, take, x, inputs.sampled))
-    return StepOutputs(cache, logits, rows.reshape(len(given), -1), x, _routes(model, auxes) if auxes else None)
+    lookups = after[-1].directory.lookups - cache[-1].directory.lookups if isinstance(cache[-1], ExpertCache) else None
+    routes = _routes(model, auxes) if auxes else None
+    return StepOutputs(after, logits, rows.reshape(len(given), -1), x, routes, lookups)
 
 
 def _routes(model: Model, auxes: list[MoEAux]) -> Routes:

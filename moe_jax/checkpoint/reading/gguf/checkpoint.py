@@ -19,7 +19,7 @@ from moe_jax.checkpoint.reading.gguf.parts import Part
 from moe_jax.checkpoint.reading.gguf.weights import Weight, Weights, read_weights
 from moe_jax.checkpoint.reading.views import Converted
 from moe_jax.errors import MoEJaxError
-from moe_jax.files import blaming, read_json
+from moe_jax.files import Stamp, blaming, read_json
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.families import Family
 
@@ -35,15 +35,16 @@ class Gguf:
         self._entries = {name: Entry._make([*own[:-1], tuple(own[-1])]) for name, own in self._index["tensors"].items()}
         self.path = Path(self._index["parts"][0][0])
 
-    def open(self) -> list[mmap.mmap]:
-        """Map each part into memory. Those that are still on the hub are downloaded."""
+    def open(self) -> tuple[list[mmap.mmap], list[Stamp]]:
+        """Map each part into memory, and stamp it. Those that are still on the hub are downloaded."""
         if hub_id := self._index.get("hub_id"):
             hub.fetch(hub_id, Path(self._index["snapshot"]), self._index["names"])
         parts = [Part(Path(name)) for name, *_ in self._index["parts"]]
+        stamps = [Stamp.of(part.path) for part in parts]
         for part, (_, *stamp) in zip(parts, self._index["parts"], strict=True):
             if part.stamp[: len(stamp)] != stamp:  # Of a hub's file, only the size is kept.
                 raise MoEJaxError(f"{part.name} has changed since its header was read. Load it again.")
-        return [part.file for part in parts]
+        return [part.file for part in parts], stamps
 
     def _weights(self, parts: list[np.ndarray]) -> Weights:
         with blaming(self.path):
