@@ -35,7 +35,7 @@ _SEALED = 10**18  # The time of modification of a finished copy, in nanoseconds.
 
 
 def plan_offload(model: Model, size: int, *, on_disk: bool) -> OffloadPlan:
-    """A cache of at most `size` bytes on each device, in which each pool holds the same share of its layers' experts."""
+    """A cache of at most `size` bytes on each device. Each pool holds the same share of its layers' experts."""
     each = [
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), values_of(projections(layer.experts)))
         for layer in (model.layers[index].moe for index in model.moe_layer_ids)
@@ -45,8 +45,8 @@ def plan_offload(model: Model, size: int, *, on_disk: bool) -> OffloadPlan:
     least = OffloadPlan(kinds, (1,) * len(kinds), pool_of, held, None)
     if size < least.size:
         raise MoEJaxError(
-            f"expert_cache.size is {size:,} bytes, and this model needs {least.size:,} at least, for one expert of each "
-            "format. Give a size such as '2GiB'."
+            f"expert_cache.size is {size:,} bytes, and this model needs {least.size:,} at least, for one expert of "
+            "each format. Give a size such as '2GiB'."
         )
     others = np.bincount(pool_of) * held - 1
     share = min(1, (size - least.size) / max(1, int(others @ least.expert_bytes)))

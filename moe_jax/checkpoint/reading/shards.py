@@ -40,13 +40,10 @@ def read_weight(
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             bounded = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
             holders.setdefault(bounded, []).append(device)
-        shards = []
+        shards, on = [], functools.partial(jax.sharding.make_single_device_sharding, memory_kind=sharding.memory_kind)
         for index, devices in holders.items():
             shard = read(index)
-            places = (
-                jax.sharding.make_single_device_sharding(one, memory_kind=sharding.memory_kind) for one in devices
-            )
-            shards += [jax.device_put(shard, place) for place in places]
+            shards += [jax.device_put(shard, on(device)) for device in devices]
         weight = jax.tree.map(
             lambda whole, *parts: jax.make_array_from_single_device_arrays(whole.shape, sharding, parts), like, *shards
         )

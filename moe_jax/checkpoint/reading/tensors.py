@@ -108,11 +108,10 @@ def read_file(path: Path) -> list[Tensor]:
         data = np.frombuffer(file, np.uint8)
         start = 8 + int.from_bytes(data[:8].tobytes(), "little")
         header = json.loads(data[8:start].tobytes())
+        body = data[start:]
         return [
-            Tensor(
-                name, own["dtype"], tuple(own["shape"]), data[start:][slice(*own["data_offsets"])], file, None, stamp
-            )
-            for name, own in header.items()
+            Tensor(name, entry["dtype"], tuple(entry["shape"]), body[slice(*entry["data_offsets"])], file, stamp=stamp)
+            for name, entry in header.items()
             if name != "__metadata__"
         ]
     except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
