@@ -24,6 +24,7 @@ from moe_jax.files import Stamp, check_creatable, make_folder, writing
 from moe_jax.kernels.grouped_matmul import Projection
 from moe_jax.models.decoder import Model
 from moe_jax.moe.experts import Gated, projections
+from moe_jax.moe.layer import moe_layers
 from moe_jax.moe.offload import OffloadedMoE, OffloadPlan
 from moe_jax.moe.offload.disk import ExpertFiles, Piece, Record, whole_blocks
 from moe_jax.moe.weights import values_of, variables_in
@@ -38,7 +39,7 @@ def plan_offload(model: Model, size: int, *, on_disk: bool) -> OffloadPlan:
     """A cache of at most `size` bytes on each device. Each pool holds the same share of its layers' experts."""
     each = [
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), values_of(projections(layer.experts)))
-        for layer in (model.layers[index].moe for index in model.moe_layer_ids)
+        for _, layer in moe_layers(model)
     ]
     kinds, held = tuple(dict.fromkeys(each)), model.config.moe.num_experts // model.layout.ep
     pool_of = tuple(map(kinds.index, each))
@@ -57,8 +58,8 @@ def plan_offload(model: Model, size: int, *, on_disk: bool) -> OffloadPlan:
 def offloaded(model: Model, plan: OffloadPlan) -> Model:
     """A copy of the model, with the same arrays, whose MoE layers use a cache."""
     copy = jax.tree.map(lambda leaf: leaf, model)
-    for index, pool in zip(model.moe_layer_ids, plan.pool_of, strict=True):
-        copy.layers[index].moe = OffloadedMoE(copy.layers[index].moe, plan, pool)
+    for index, (_, layer), pool in zip(model.moe_layer_ids, moe_layers(copy), plan.pool_of, strict=True):
+        copy.layers[index].moe = OffloadedMoE(layer, plan, pool)
     return copy
 
 
@@ -71,7 +72,7 @@ def plan_of(model: Model) -> OffloadPlan | None:
 def place_on_host(model: Model) -> None:
     """Move a placed skeleton's routed experts to the host's pinned memory."""
     partition = model.runtime.partition
-    for variable in (one for index in model.moe_layer_ids for one in variables_in(model.layers[index].moe.experts)):
+    for variable in (one for _, layer in moe_layers(model) for one in variables_in(layer.experts)):
         sharding: Any = partition.sharding(*variable.dims)
         if sharding is None:
             sharding = jax.sharding.make_single_device_sharding(partition.device, memory_kind="pinned_host")
@@ -132,7 +133,7 @@ class DiskLoader:
 
     def _paths_in(self, layer: int) -> Gated:
         """The paths of a layer's stacks, arranged as an expert's arrays are."""
-        paths = (f"layers.{layer}.moe.experts.{name}" for name in Gated._fields)
+        paths: Any = (f"layers.{layer}.moe.experts.{name}" for name in Gated._fields)
         is_biased = self._loader.model.config.moe.expert_bias
         return Gated._make(Projection(path, f"{path}_bias" if is_biased else None) for path in paths)
 
@@ -146,7 +147,7 @@ class DiskLoader:
         records, most_in_memory = [], _IN_MEMORY_SHARE * self._layout(layer)[-1]
         for views in zip(*stacks, strict=True):
             arrays, own_structure = jax.tree.flatten(jax.tree.unflatten(arrangement, views))
-            if own_structure != structure or [array.shape for array in arrays] != [like.shape for like in wanted]:
+            if (own_structure, [array.shape for array in arrays]) != (structure, [like.shape for like in wanted]):
                 return None
             pieces = [self._piece(array) or array.copy() for array in arrays]
             in_memory = sum(one.nbytes for one in pieces if isinstance(one, np.ndarray))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -348,8 +347,8 @@ def run_blocks(
 
 
 def _next_routers(model: Model) -> dict[int, NextRouter]:
-    pairs = itertools.pairwise(model.moe_layer_ids)
-    return {one: NextRouter(model.layers[later].mlp_norm, model.layers[later].moe.router) for one, later in pairs}
+    routers = [NextRouter(block.mlp_norm, block.moe.router) for block in model.layers if block.moe]
+    return dict(zip(model.moe_layer_ids, routers[1:], strict=False))
 
 
 def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:

@@ -90,9 +90,9 @@ def run_experts(
         return every_expert_mlp(config.activation, expand(x, dtype), ids, weights, mlp, adapters)
     is_unfused = bool(adapters) or is_reordered(mlp)
     chosen = choose_kernels(mlp, held, config, runtime, ids, dtype, is_unfused=is_unfused)
-    x = x if chosen.problem.fp8_activations else expand(x, dtype)
     if is_unfused:
-        return unfused_mlp(chosen, x, ids, weights, mlp, adapters)
+        return unfused_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
+    x = x if chosen.problem.fp8_activations else expand(x, dtype)
     return expert_mlp(chosen, x, ids, weights, mlp, skip_unrouted=skip_unrouted)
 
 

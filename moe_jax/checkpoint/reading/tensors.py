@@ -89,7 +89,7 @@ def _tensors_in(gguf: "Gguf") -> dict[str, Tensor]:
     """A GGUF's tensors, under the names and in the shapes of its family's checkpoints."""
     (files, stamps), tensors = gguf.open(), {}
     for name, shape, weight in gguf.tensors(files):
-        views = functools.partial(list, weight.matrices)
+        views: Callable[[], list[View]] = functools.partial(list, weight.matrices)
         tensors[name] = Tensor(name, "GGUF", shape, weight.data[0], files[weight.part], views, stamps[weight.part])
     return tensors
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-_HALF_LIFE = 24  # The tokens after which a use counts half as much.
+_HALF_LIFE = 16  # The tokens after which a use counts half as much. On Granite's replies, 8 to 24 hit alike.
 
 
 class Directory(NamedTuple):

@@ -67,22 +67,24 @@ class Record:
     __slots__ = ("_arrays", "_structure", "extents")
 
     def __init__(self, pieces: Sequence[Piece | np.ndarray], structure: Any = None) -> None:
-        self.extents, self._arrays, self._structure = list[_Extent](), list[Any](pieces), structure
+        self.extents, self._arrays, self._structure = list[_Extent](), list(pieces), structure
         for piece, index in sorted((piece, i) for i, piece in enumerate(pieces) if isinstance(piece, Piece)):
             start, last = piece.start - piece.start % BLOCK, self.extents[-1] if self.extents else None
             if last and last.file == piece.file and start <= whole_blocks(last.end):
                 self.extents[-1] = last._replace(end=max(last.end, piece.end))
             else:
                 self.extents.append(_Extent(piece.file, start, piece.end, last.after if last else 0))
-            offset = self.extents[-1].place + piece.start - self.extents[-1].start
-            self._arrays[index] = piece.shape, piece.dtype, offset, piece.strides
+            self._arrays[index] = piece._replace(start=self.extents[-1].place + piece.start - self.extents[-1].start)
 
     @property
     def size(self) -> int:
         return self.extents[-1].after
 
     def arrays_in(self, buffer: np.ndarray) -> list[np.ndarray]:
-        arrays = [np.ndarray(*one[:2], buffer, *one[2:]) if isinstance(one, tuple) else one for one in self._arrays]
+        arrays = [
+            np.ndarray(one.shape, one.dtype, buffer, one.start, one.strides) if isinstance(one, Piece) else one
+            for one in self._arrays
+        ]
         for weight, _ in jax.tree.unflatten(self._structure, arrays) if self._structure else ():
             if isinstance(weight, Packed) and (code := forbidden_code(weight)):
                 path = self.extents[0].file.path

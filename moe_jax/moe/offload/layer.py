@@ -34,6 +34,9 @@ from moe_jax.quant.packed import expand
 _WAVE = 16  # The most experts that are brought in at once. A prompt passes through so many slots, and spares the rest.
 
 
+type State = tuple[Gated, Directory]  # What one layer changes on one device.
+
+
 class ExpertCache(NamedTuple):
     """The cache on the devices. The first axis of every array has a share for each device."""
 
@@ -119,17 +122,17 @@ class OffloadedMoE(MoE):
         reads_ahead = self.plan.files is not None and partition.size("senders") == 1 and is_small
         guessed = guess() if guess and reads_ahead else None
 
-        def on_rank(own: tuple, state: tuple[Gated, Directory], guessed: Array | None, *rows: Array) -> tuple:
+        def on_rank(own: tuple, state: State, guessed: Array | None, *rows: Array) -> tuple:
             on_host, shared, shared_gate = own
             chunks = plan_chunks(len(rows[0]), runtime)
             load = exchange_choice.Load.of(config, chunks.tokens, config.num_experts, x.dtype, runtime.activations)
             exchange, tier = exchange_choice.choose(runtime, load), self._tier(on_host, state[1])
 
-            def one_chunk(state: tuple, x: Array, real: Array, ids: Array, weights: Array) -> tuple[tuple, Array]:
+            def one_chunk(state: State, x: Array, real: Array, ids: Array, weights: Array) -> tuple[State, Array]:
                 received, receipt = exchange.dispatch(RoutedTokens(x, ids, weights))
-                y, *after = self._run_experts(tier, *state, received, guessed, x.dtype, exchange.peers is not None)
+                state, y = self._run_experts(tier, state, received, guessed, x.dtype, exchange.peers is not None)
                 y = add_other_parts(exchange.combine(y, receipt), x, real, shared, shared_gate, config, runtime)
-                return tuple(after), y
+                return state, y
 
             (pool, directory), y = scan_chunks(one_chunk, chunks, state, *rows)
             return (pool, directory.at_next_layer()), y
@@ -158,15 +161,15 @@ class OffloadedMoE(MoE):
     def _run_experts(
         self,
         tier: tiers.Tier,
-        pool: Gated,
-        directory: Directory,
+        state: State,
         tokens: RoutedTokens,
         guessed: Int[Array, "tokens k"] | None,
         dtype: jnp.dtype,
         skip_unrouted: bool,
-    ) -> tuple[Float[Array, "rows hidden"], Gated, Directory]:
+    ) -> tuple[State, Float[Array, "rows hidden"]]:
         """`run_experts` through the cache."""
         config, runtime, held, slots = self.config, self.runtime, self.plan.held, self.plan.slots[self.pool]
+        pool, directory = state
         ids, is_unfused = own_ids(tokens.ids, held, runtime), is_reordered(pool)
         chosen = choose_kernels(pool, held, config, runtime, ids, dtype, is_unfused=is_unfused)
         x = tokens.x if chosen.problem.fp8_activations else expand(tokens.x, dtype)
@@ -176,14 +179,14 @@ class OffloadedMoE(MoE):
         ready = tier.prepare(missing, self._missing_next(directory, guessed))
         bits = jnp.dtype(f"uint{8 * dtype.itemsize}")  # A CPU's scatter would widen a whole buffer of 16-bit floats.
 
-        def bring_one(pending: Array, _: Array, state: tuple[Gated, Directory]) -> tuple[Gated, Directory]:
+        def bring_one(pending: Array, _: Array, state: State) -> State:
             pool, directory = state
             expert = (pending & (directory.slots < 0)).argmax().astype(jnp.int32)
             directory, slot = directory.admit(expert, np.equal(self.plan.pool_of, self.pool), slots, pending)
             return tier.copy(pool, slot, expert), directory
 
-        def run_wave(state: tuple) -> tuple:
-            pending, pool, directory, results = state
+        def run_wave(carried: tuple) -> tuple:
+            pending, pool, directory, results = carried
             count = jnp.where((pending & (directory.slots >= 0)).any(), 0, pending.sum().clip(max=min(slots, _WAVE)))
             pool, directory = lax.fori_loop(0, count, functools.partial(bring_one, pending), (pool, directory))
             slot_of = jnp.where(pending, directory.slots, -1)
@@ -192,11 +195,11 @@ class OffloadedMoE(MoE):
             results = results.at[tiles.pairing.pair].set(rows, mode="drop", wrap_negative_indices=False)
             return pending & (slot_of < 0), pool, directory, results
 
-        state = counts > ready, pool, directory, runtime.kernels.empty((ids.size, config.hidden_size), bits)
-        _, pool, directory, results = lax.while_loop(lambda state: state[0].any(), run_wave, state)
+        start = counts > ready, pool, directory, runtime.kernels.empty((ids.size, config.hidden_size), bits)
+        _, pool, directory, results = lax.while_loop(lambda carried: carried[0].any(), run_wave, start)
         places = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape), -1)
         y = chosen.steps().collect(results.view(dtype), Pairing(places, places.ravel()), tokens.weights, skip_unrouted)
-        return y, pool, directory
+        return (pool, directory), y
 
     def _missing_next(self, directory: Directory, guessed: Int[Array, "tokens k"] | None) -> Int[Array, " n"]:
         """The next layer's guessed experts that have no slot, the likeliest first, as `prepare` takes them."""
