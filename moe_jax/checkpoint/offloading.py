@@ -26,7 +26,7 @@ from moe_jax.models.decoder import Model
 from moe_jax.moe.experts import Gated, projections
 from moe_jax.moe.layer import moe_layers
 from moe_jax.moe.offload import OffloadedMoE, OffloadPlan
-from moe_jax.moe.offload.disk import ExpertFiles, Piece, Record, whole_blocks
+from moe_jax.moe.offload.disk import Piece, Record, whole_blocks
 from moe_jax.moe.weights import values_of, variables_in
 from moe_jax.progress import track
 
@@ -35,7 +35,7 @@ _IN_MEMORY_SHARE = 1 / 64  # The most of an expert that may stay in memory, for 
 _SEALED = 10**18  # The time of modification of a finished copy, in nanoseconds. Any later write shows.
 
 
-def plan_offload(model: Model, size: int, *, on_disk: bool) -> OffloadPlan:
+def plan_offload(model: Model, size: int) -> OffloadPlan:
     """A cache of at most `size` bytes on each device. Each pool holds the same share of its layers' experts."""
     each = [
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), values_of(projections(layer.experts)))
@@ -43,7 +43,7 @@ def plan_offload(model: Model, size: int, *, on_disk: bool) -> OffloadPlan:
     ]
     kinds, held = tuple(dict.fromkeys(each)), model.config.moe.num_experts // model.layout.ep
     pool_of = tuple(map(kinds.index, each))
-    least = OffloadPlan(kinds, (1,) * len(kinds), pool_of, held, None)
+    least = OffloadPlan(kinds, (1,) * len(kinds), pool_of, held)
     if size < least.size:
         raise MoEJaxError(
             f"expert_cache.size is {size:,} bytes, and this model needs {least.size:,} at least, for one expert of "
@@ -52,7 +52,7 @@ def plan_offload(model: Model, size: int, *, on_disk: bool) -> OffloadPlan:
     others = np.bincount(pool_of) * held - 1
     share = min(1, (size - least.size) / max(1, int(others @ least.expert_bytes)))
     slots = tuple(1 + int(share * count) for count in others)
-    return OffloadPlan(kinds, slots, pool_of, held, ExpertFiles() if on_disk else None)
+    return OffloadPlan(kinds, slots, pool_of, held)
 
 
 def offloaded(model: Model, plan: OffloadPlan) -> Model:

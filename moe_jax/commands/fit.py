@@ -10,6 +10,7 @@ from rich.table import Table
 from moe_jax.commands.common import cli
 from moe_jax.commands.common.config_file import add_engine_flags, engine_options
 from moe_jax.commands.common.flags import add_options, given
+from moe_jax.engine.config import EngineConfig
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.sizing.gpus import GPUS, MEMORY_FRACTION, Gpu, find_gpu
 from moe_jax.sizing.report import MOST_GPUS_TRIED, REQUEST_TOKENS, Report, plan_deployment, report_serving
@@ -53,6 +54,7 @@ def _memory_table(report: Report, labels: dict[str, str]) -> Table:
 
 def _print_layout(console: Console, report: Report) -> None:
     slots = f", {report['num_slots']} expert slots in all" if report["num_slots"] > 1 else ""
+    slots = ", with an expert cache" if _is_offloaded(report) else slots
     labels = {
         "weight": f"weights ({report['format']}{slots})",
         "cache": f"cache of {report['cache_tokens']:,} tokens",
@@ -81,12 +83,31 @@ def _print_layout(console: Console, report: Report) -> None:
         compiled.add_row("seconds to compile", *(f"{s['compiled']['compile_seconds']:.0f}" for s in steps.values()))
         console.print(compiled)
     console.print(f"\n{_verdict(report)}")
+    _print_expert_cache(console, report)
+
+
+def _is_offloaded(report: Report) -> bool:
+    return bool(report["expert_cache"] and report["expert_cache"]["counted"])
+
+
+def _print_expert_cache(console: Console, report: Report) -> None:
+    if not (cache := report["expert_cache"]):
+        return
+    text = (
+        f"An expert cache of {cache['bytes_per_device'] / 1e9:,.1f} GB on each GPU holds "
+        f"{cache['share_of_experts']:.0%} of the experts. All {cache['offloaded_bytes'] / 1e9:,.1f} GB of them lie in "
+        f"the host's memory or on disk, and a token reads up to {cache['most_bytes_read_per_token'] / 1e9:,.2f} GB "
+        "from there, which sets the speed."
+    )
+    console.print(text if cache["counted"] else f"It runs all the same. {text} Add --expert-cache for that plan.")
 
 
 def _verdict(report: Report) -> str:
     room = f"There is room for {report['max_cache_tokens']:,} cached tokens on each rank"
     if report["fits"]:
         requests = f"{report['concurrent_requests']:,} requests of {report['request_tokens']:,} tokens in all"
+        if _is_offloaded(report):
+            return f"It fits. {room}: {requests}."
         if (bound := report["tokens_per_second_upper_bound"]) is None:
             return f"It fits. {room}: {requests}. This card's speed is not known."
         return f"It fits. {room}: {requests}, decoding at most {bound:,} tokens/s.\n{_BOUND}"
@@ -128,6 +149,7 @@ def _print_serving(console: Console, report: Report, args: argparse.Namespace, g
             f"No layout fits on {args.num_gpus or f'up to {MOST_GPUS_TRIED}'} x {gpu.name}, with a request of "
             f"{report['request_tokens']:,} tokens. The weights take {report['weight_bytes'] / 1e9:,.0f} GB in all."
         )
+        _print_expert_cache(console, report)
 
 
 def _print_training(console: Console, report: Report, args: argparse.Namespace) -> None:
@@ -148,6 +170,8 @@ def _print_training(console: Console, report: Report, args: argparse.Namespace) 
 
 def _training(args: argparse.Namespace, options: dict[str, Any]) -> Training:
     recipe = Recipe(**given(args, _TRAINING_FLAGS))
+    if EngineConfig.among(options).expert_cache.is_on:
+        raise MoEJaxError("An expert cache is for the engine. Training needs all the experts in memory.")
     if args.adapter or args.request_tokens is not None:
         raise MoEJaxError(
             "--adapter and --request-tokens are for the engine. With --train, give --lora-rank and --seq-len."

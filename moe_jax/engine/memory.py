@@ -58,6 +58,7 @@ class Deployment(NamedTuple):
             "autotune": engine.autotune,
             "kernels='unsorted'": self.runtime.any_derivative,
             f"layout {layout}, which cuts each expert into parts": layout.tp > 1 or layout.fsdp > 1,
+            "several machines": layout.num_devices > (layout.ranks_per_machine or math.inf),
         }
         return next((name for name, is_there in found.items() if is_there), None)
 
@@ -125,6 +126,11 @@ class Estimate:
         layers = len(self.deployment.config.moe_layer_ids)
         with_draft = max(1, layers + self.deployment.engine.uses_draft_layer)
         return self.offloaded_bytes or self.weight_bytes["experts"] * layers // with_draft
+
+    @property
+    def token_expert_bytes(self) -> int:
+        """The size of all the experts that one token chooses."""
+        return self.routed_bytes * self.deployment.config.moe.top_k // self.deployment.slots_per_rank
 
     def with_expert_cache(self, size: int) -> "Estimate":
         """The estimate with a cache of `size` bytes in place of the resident experts."""

@@ -164,9 +164,9 @@ class Setup(NamedTuple):
         lora = open_adapter(loading.adapter).lora() if loading.adapter else None
         return Deployment(self.source.config, format, self.runtime, self.config, loading.num_slots, lora)
 
-    def _sized_for(self, free: int, offloads_above: int | None = None) -> "Setup":
+    def _sized_for(self, free: int, most_free: int | None = None) -> "Setup":
         found, origins = estimate(self.deployment()), dict(self.origins)
-        if offloads_above and not self.config.expert_cache.is_on and sizes.needs_expert_cache(found, offloads_above):
+        if most_free and sizes.needs_expert_cache(found, most_free):
             found = sizes.with_expert_cache(found, free, on_gpu=True)
         if found.deployment.engine.expert_cache.is_on and self.config.expert_cache.size is None:
             origins["expert_cache.size"] = "GPU"

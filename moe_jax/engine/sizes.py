@@ -29,9 +29,7 @@ _CAUTION = 2  # Temporaries are only estimated, so they get this many times thei
 _STEP_SHARE = 0.35  # The most that a larger step may take of the memory that the weights leave.
 _CACHE_SHARE = 0.9  # Of what the step leaves. The rest is for fragmentation, and for pages and experts on the move.
 _CACHE_UNIT = 1024  # Tokens. A round size stays the same from run to run, and so do the compiled steps.
-_EXPERTS_SHARE_ON_GPU = (
-    0.8  # Of what the other weights leave. The rest allows a large step, which reads less per token.
-)
+_EXPERTS_SHARE_ON_GPU = 0.8  # Of what the other weights leave. The rest allows large steps, which share their reads.
 _EXPERTS_SHARE = 0.95  # Of what is left after everything else.
 _PROGRAM_BYTES = 2**29  # On a CPU, compiling and the compiled steps take the same memory as the weights.
 
@@ -50,28 +48,22 @@ def sized_for_gpu(found: Estimate, free: int) -> Estimate:
 def needs_expert_cache(found: Estimate, free: int) -> bool:
     """Whether the model gets a cache unasked: it does not fit, with the least KV cache, and a cache would help."""
     deployment, needed = found.deployment, found.total_bytes - found.cache_bytes + _CACHE_UNIT * found.token_bytes
-    may_have = deployment.engine.expert_cache.enabled is None and not deployment.offload_obstacle()
-    return may_have and needed - found.routed_bytes < free < needed
+    options = deployment.engine.expert_cache
+    is_open = options.enabled is None and options.size is None and not deployment.offload_obstacle()
+    return is_open and needed - found.routed_bytes < free < needed
 
 
 def with_expert_cache(found: Estimate, free: int, *, on_gpu: bool) -> Estimate:
     """`found` with an expert cache of the given size, or else of all that `free` bytes before loading can spare."""
-    engine = found.deployment.engine
-    if engine.expert_cache.size is not None:
+    found.deployment.check_can_offload()
+    if (engine := found.deployment.engine).expert_cache.size is not None:
         return found.with_expert_cache(engine.expert_cache.size)
     bare = found.with_expert_cache(0)
     left = free - sum(bare.weight_bytes.values()) - bare.slot_bytes
     others = (first_pool(engine) or engine.kv_cache.max_tokens) * bare.token_bytes + _CAUTION * bare.temporary_bytes
     size = _EXPERTS_SHARE * (left - others - (0 if on_gpu else _PROGRAM_BYTES + STAGING_BYTES))
     size = int(min(size, _EXPERTS_SHARE_ON_GPU * left) if on_gpu else size)
-    moe = found.deployment.config.moe
-    if (
-        size
-        < found.routed_bytes
-        // found.deployment.slots_per_rank
-        // len(found.deployment.config.moe_layer_ids)
-        * moe.top_k
-    ):
+    if size < found.token_expert_bytes // len(found.deployment.config.moe_layer_ids):
         raise MoEJaxError(
             f"There is no room for an expert cache: of {free / 1e9:,.1f} GB that are free, the other weights take "
             f"{(free - left) / 1e9:,.1f} GB, and the KV cache and a step {others / 1e9:,.1f} GB. Free some memory, or "

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from moe_jax.checkpoint.offloading import offloaded, place_on_host, plan_offload
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.engine.memory import Deployment
 from moe_jax.engine.runner.step import Bucket, buckets, lower_step
@@ -227,7 +228,12 @@ def lower_for(deployment: Deployment, gpu: Gpu, bucket: Bucket) -> jax.stages.Lo
     model = skeleton_of(deployment.with_layout(layout))
     assert layout.mesh is not None
     with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
-        return lower_step(place(model), deployment.engine, bucket)
+        place(model)
+        # Reading from disk takes the same memory on a GPU, but calls Python, and so cannot be compiled without one.
+        if (options := deployment.engine.expert_cache).is_on and options.size is not None:
+            place_on_host(model)
+            model = offloaded(model, plan_offload(model, options.size))
+        return lower_step(model, deployment.engine, bucket)
 
 
 def costs_on(text: str, layout: Layout, gpu: Gpu, *, dynamic_trips: int = 1) -> Costs:

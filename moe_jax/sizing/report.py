@@ -14,7 +14,7 @@ from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
 from moe_jax.engine.memory import Deployment, Estimate, estimate
 from moe_jax.engine.runner.step import Bucket
 from moe_jax.engine.setup import prefill_options, suited_to
-from moe_jax.engine.sizes import sized_for_gpu
+from moe_jax.engine.sizes import needs_expert_cache, sized_for_gpu, with_expert_cache
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.config import LatentAttentionConfig, SequenceState
 from moe_jax.moe.exchange_choice import Load, Sent, cheapest, gathering, traffic
@@ -49,7 +49,10 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any], load: EngineC
         check_count("num_slots", num_slots, minimum=source.config.moe.num_experts)
     cache_limit = engine.kv_cache.max_tokens if origins["kv_cache.max_tokens"] == "user" else None
     lora = open_adapter(loading.adapter).lora() if loading.adapter else None
-    return Deployment(source.config, format, runtime, engine, num_slots, lora, cache_limit)
+    deployment = Deployment(source.config, format, runtime, engine, num_slots, lora, cache_limit)
+    if engine.expert_cache.is_on:
+        deployment.check_can_offload()
+    return deployment
 
 
 def as_served(deployment: Deployment, gpu: Gpu) -> Estimate:
@@ -97,7 +100,7 @@ def concurrent_requests(found: Estimate, gpu: Gpu, length: int) -> int:
 
 def decode_bound(found: Estimate, gpu: Gpu, length: int) -> int | None:
     """A roofline bound on tokens a second, with `concurrent_requests` decoding: by memory reads or by matmuls."""
-    if gpu.bandwidth is None or gpu.flops is None:
+    if gpu.bandwidth is None or gpu.flops is None or found.offloaded_bytes:
         return None
     config, runtime = found.deployment.config, found.deployment.runtime
     if not (requests := concurrent_requests(found, gpu, length)):
@@ -163,6 +166,7 @@ def report_serving(
     if not (ranked := _rank_layouts(deployment, gpu, length, num_gpus)):
         whole = _estimate_whole(deployment, gpu)
         sizes = {"parameters": sum(whole.parameters.values()), "weight_bytes": sum(whole.weight_bytes.values())}
+        sizes |= {"expert_cache": _expert_cache_on(deployment, gpu, num_gpus or 1)}
         return sizes | {"weight_bytes_per_device": None, "request_tokens": length, "fits": False, "layouts": []}
     best = report(ranked[0])
     return best | {"layouts": [best, *(_layout_report(found, gpu, length) for found in ranked[1:])]}
@@ -202,8 +206,35 @@ def _layout_report(found: Estimate, gpu: Gpu, length: int) -> Report:
         "longest_request": found.longest_request,
         "concurrent_requests": concurrent_requests(found, gpu, length),
         "tokens_per_second_upper_bound": decode_bound(found, gpu, length),
+        "expert_cache": _expert_cache_report(found, gpu),
         "steps": {name: _step_report(found, bucket) for name, bucket in largest_steps(deployment).items()},
     }
+
+
+def _expert_cache_report(found: Estimate, gpu: Gpu) -> Report | None:
+    """The estimate's expert cache, or else the one that the engine would give a model that does not fit."""
+    if not (is_counted := bool(found.offloaded_bytes)):
+        if not needs_expert_cache(found, gpu.budget):
+            return None
+        try:
+            found = with_expert_cache(found, gpu.budget, on_gpu=True)
+        except MoEJaxError:  # There is no room even for that.
+            return None
+    size = min(found.deployment.engine.expert_cache.size or 0, found.offloaded_bytes)
+    return {
+        "counted": is_counted,
+        "bytes_per_device": size,
+        "share_of_experts": round(size / found.offloaded_bytes, 3),
+        "offloaded_bytes": found.offloaded_bytes * found.deployment.runtime.layout.num_devices,
+        "most_bytes_read_per_token": found.token_expert_bytes,
+    }
+
+
+def _expert_cache_on(deployment: Deployment, gpu: Gpu, count: int) -> Report | None:
+    """The same for so many GPUs that share the experts, if they can."""
+    with contextlib.suppress(MoEJaxError):
+        return _expert_cache_report(as_served(deployment.with_layout(Layout(ep=count, attention_dp=True)), gpu), gpu)
+    return None
 
 
 def _step_report(found: Estimate, bucket: Bucket) -> Report:
@@ -274,7 +305,7 @@ def _rank_layouts(deployment: Deployment, gpu: Gpu, length: int, num_gpus: int |
         check_gpu_count(num_gpus)
     weights = sum(_estimate_whole(deployment, gpu).weight_bytes.values())
     for count in [num_gpus] if num_gpus else [1, 2, 4, *range(_GPUS_AT_A_TIME, MOST_GPUS_TRIED + 1, _GPUS_AT_A_TIME)]:
-        if count * gpu.budget < weights:
+        if count * gpu.budget < weights and not deployment.engine.expert_cache.is_on:
             continue
         fitting = [one for one in _estimates(deployment, gpu, count) if can_serve(one, gpu, length)]
         if fitting:

@@ -1,7 +1,6 @@
 """The engine's expert cache: whether a model gets one, its size, loading the model for it, and its buffers."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +17,7 @@ from moe_jax.engine.stats import Stats
 from moe_jax.files import cache_folder
 from moe_jax.models.decoder import Model
 from moe_jax.moe.offload import ExpertCache, OffloadPlan
-
-logger = logging.getLogger(__name__)
+from moe_jax.moe.offload.disk import ExpertFiles
 
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # In GiB. XLA pins no more than this, by default 64.
 _PINNED_SHARE = 0.9  # Of the host's free memory.
@@ -55,11 +53,11 @@ class OffloadingLoader:
     ) -> None:
         assert options.size is not None
         self._loader, self._progress, self._disk = loader, progress, None
-        self.plan = plan_offload(loader.model, options.size, on_disk=True)
+        self.plan = plan_offload(loader.model, options.size)
         if options.tier == "host" or (options.tier == "auto" and _fits_on_host(loader.model, self.plan)):
-            self.plan = dataclasses.replace(self.plan, files=None)
             place_on_host(loader.model)
         else:
+            self.plan = dataclasses.replace(self.plan, files=ExpertFiles())
             root = Path(options.path) if options.path else cache_folder() / "experts"
             self._disk = DiskLoader(loader, self.plan, describe(), root)
 

@@ -60,7 +60,7 @@ class OffloadPlan:
     slots: tuple[int, ...]
     pool_of: tuple[int, ...]
     held: int
-    files: ExpertFiles | None
+    files: ExpertFiles | None = None
 
     @property
     def expert_bytes(self) -> np.ndarray:
