@@ -170,7 +170,24 @@ def test_llm_names_the_fraction_that_it_needs_before_loading(gpu, monkeypatch, e
     gpu(int(card * float(next(iter(environment.values()), 0.75))))
     monkeypatch.setattr("moe_jax.checkpoint.load.Loader.read", None)
     with pytest.raises(MoEJaxError, match=message):
-        moe_jax.LLM(QWEN[1], random_weights=True)
+        moe_jax.LLM(QWEN[1], random_weights=True, expert_cache=None if card > WEIGHTS else False)
+
+
+def test_a_model_that_no_fraction_would_fit_gets_the_expert_cache_that_fit_plans(gpu, printed, capsys, monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.92")
+    gpu(int(0.92 * 24e9))
+    config, flags = printed(*QWEN), [*QWEN, "--gpu-memory=24", "--layout=single", "--json"]
+    (size, source), others = config["expert_cache.size"], WEIGHTS - 48 * 128 * 3 * 2048 * 768 * 2
+    assert source == "GPU"
+    assert 13e9 < size < 0.92 * 24e9 - others - config["kv_cache.max_tokens"][0] * TOKEN
+    for given, status in (([], 3), (["--expert-cache"], 0)):
+        assert fit.main(flags + given) == status
+        report = json.loads(capsys.readouterr().out)
+        assert report["expert_cache"]["bytes_per_device"] == size
+        assert report["expert_cache"]["most_bytes_read_per_token"] == 48 * 8 * 3 * 2048 * 768 * 2
+    assert report["cache_tokens"] == config["kv_cache.max_tokens"][0] >= 8192
+    assert printed(*QWEN, "--no-expert-cache")["expert_cache.size"][0] is None
+    assert printed(*QWEN, "--expert-cache-size=2GiB")["expert_cache.size"] == (2**31, "flag")
 
 
 def test_only_a_gpus_own_share_counts_and_so_do_the_users_arrays(gpu, monkeypatch):

@@ -31,7 +31,7 @@ from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly, WeightMaker
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
 from moe_jax.sizing.gpus import GPUS
-from moe_jax.sizing.report import estimate_on, plan_deployment, step_traffic
+from moe_jax.sizing.report import as_served, estimate_on, plan_deployment, step_traffic
 from moe_jax.sizing.training import Training, estimate_training, lower_training
 from tests.absent_gpu import array, assert_no_spills, compile_for, compile_function, on_h100s
 from tests.helpers import STORAGES, extra
@@ -40,6 +40,7 @@ pytestmark = pytest.mark.h100
 
 COLLECTIVES = ("all-to-all", "ragged-all-to-all", "all-gather", "reduce-scatter", "all-reduce", "collective-permute")
 DECODE, PREFILL = Bucket(16, 16, True), Bucket(512, 64, False)
+STEPS = ("decode", "prefill")
 # Each with enough layers to have one of every kind.
 LATER_RECIPES = {
     "qwen3.5-397b-a17b-dep32": 4,
@@ -103,6 +104,23 @@ def test_granites_steps_compile(bucket, layout, exchange, dtype, layers, collect
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < logits_and_hidden + 2**18
     assert not re.findall(r"\[[\d,]*\d{4}[\d,]*\]\S* constant\(", program.text)
     assert memory.temp_size_in_bytes < 2**28
+
+
+@pytest.mark.parametrize(
+    ("step", "layers"),
+    [("decode", 2), extra("prefill", 2), *(pytest.param(step, 36, marks=pytest.mark.full_size) for step in STEPS)],
+)
+def test_gpt_oss_120b_fits_24_gb_with_its_experts_on_the_host(step, layers):
+    gpu, size = GPUS["l4"], None if layers == 36 else "1GB"
+    options = {"num_layers": layers, "expert_cache": {"enabled": True, "size": size}}
+    found = as_served(plan_deployment("gpt-oss-120b", options, EngineConfig()), gpu)
+    memory = lower_for(found.deployment, gpu, largest_steps(found.deployment)[step]).compile().memory_analysis()
+    # By the model card, an expert is three matrices of 2,880 x 2,880 in 4.25 bits, and their biases.
+    assert memory.host_argument_size_in_bytes == layers * 128 * 3 * (2880 * 2880 * 17 // 32 + 2880 * 2)
+    assert memory.alias_size_in_bytes > 0.98 * found.deployment.engine.expert_cache.size + found.cache_bytes
+    assert memory.temp_size_in_bytes < 2 * found.temporary_bytes  # So neither the cache nor a layer is copied.
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    assert kept + memory.temp_size_in_bytes < gpu.budget
 
 
 @pytest.mark.parametrize(("name", "layout"), [("deepseek-v3", "dep8"), extra("glm-5", "tep8")])

@@ -233,10 +233,11 @@ class Setup(NamedTuple):
     def _sized_for_cpu(self, model: Model, *, may_offload: bool) -> EngineConfig:
         """On a CPU, the config with an expert cache's size if it is to have one. Refuses weights that do not fit."""
         config, devices = self.config, self.runtime.layout.num_devices
-        if jax.process_count() > 1 or memory.gpu_memory(self.runtime.partition.local_devices):
+        if jax.process_count() > 1 or not self.runtime.kernels.on_cpu:
             return config
-        free, weights = memory.free_host_memory(), memory.total_bytes(model)
-        if not config.expert_cache.is_on and 2 * weights < free:  # This spares most models the estimate.
+        free = memory.free_host_memory()
+        # Most models are spared the estimate. Made-up weights do not fill the disk unasked.
+        if not config.expert_cache.is_on and (2 * memory.total_bytes(model) < free or self.loading.random_weights):
             return config
         found = estimate(self.deployment())
         if config.expert_cache.is_on or (may_offload and sizes.needs_expert_cache(found, free // devices)):

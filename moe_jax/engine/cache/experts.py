@@ -14,6 +14,7 @@ from moe_jax.checkpoint.offloading import DiskLoader, offloaded, place_on_host, 
 from moe_jax.engine.config import ExpertCacheConfig
 from moe_jax.engine.runner.tables import on_ranks
 from moe_jax.engine.stats import Stats
+from moe_jax.errors import MoEJaxError
 from moe_jax.files import cache_folder
 from moe_jax.models.decoder import Model
 from moe_jax.moe.offload import ExpertCache, OffloadPlan
@@ -44,14 +45,14 @@ class OffloadingLoader:
     """Loads a model for an expert cache. The constructor checks everything, and reads no weights.
 
     Args:
-        options: They must have a `size`.
         describe: Gives all that decides the experts' values, apart from the checkpoint's files.
     """
 
     def __init__(
         self, loader: Loader, options: ExpertCacheConfig, describe: Callable[[], dict[str, str]], progress: bool
     ) -> None:
-        assert options.size is not None
+        if options.size is None:
+            raise MoEJaxError("This device does not report its free memory, so expert_cache needs a size.")
         self._loader, self._progress, self._disk = loader, progress, None
         self.plan = plan_offload(loader.model, options.size)
         if options.tier == "host" or (options.tier == "auto" and _fits_on_host(loader.model, self.plan)):
