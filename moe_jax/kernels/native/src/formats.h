@@ -37,7 +37,7 @@ template <int kWeightsInWord, bool kHasScales = false, int kBitsApart = 0>
 struct Format {
   static constexpr int kPerWord = kWeightsInWord, kParts = kWeightsInWord, kHighBits = kBitsApart;
   static constexpr bool kScaled = kHasScales;
-  static constexpr bool kPaired = false, kFixedPoint = false;  // See `Paired`, and fixed_point.h.
+  static constexpr bool kPaired = false;  // See `PairedBfloat16`.
 };
 
 struct Float32 : Format<1> {
@@ -102,7 +102,7 @@ struct Iq4 : Format<8, true> {
 #if defined(__AVX512F__)
     return permute(Floats{MOE_JAX_IQ4_LEVELS}, words >> 4 * p);
 #elif defined(__AVX2__)
-    Words in_top_byte = look_up_bytes(_mm_setr_epi8(MOE_JAX_IQ4_LEVELS), words << (28 - 4 * p) >> 4);
+    Words in_top_byte = look_up_bytes(Table(_mm_setr_epi8(MOE_JAX_IQ4_LEVELS)), words << (28 - 4 * p) >> 4);
     return __builtin_convertvector(Ints(in_top_byte) >> 24, Floats);
 #else
     static constexpr float kLevels[] = {MOE_JAX_IQ4_LEVELS};
@@ -128,33 +128,18 @@ INLINE Floats pair(Floats low, Floats high) {
   return Floats((Words(low) + 0x8000) >> 16 | ((Words(high) + 0x8000) & 0xFFFF0000u));
 }
 
-// With bfloat16 activations, some CPUs multiply two pairs of them in each lane. Part `p` of this format then holds
-// parts `p` and `p + kParts` of `F`, whose values must be exact in bfloat16.
-template <class F>
-struct Paired : F {
-  using Unpaired = F;
-  static constexpr int kParts = F::kParts / 2;
+// With bfloat16 activations, some CPUs multiply two pairs of them in each lane. A word is then one part.
+struct PairedBfloat16 : Bfloat16 {
+  static constexpr int kParts = 1;
   static constexpr bool kPaired = true;
 
-  static INLINE Floats part(Words words, int) { return Floats(words); }  // For bfloat16 weights. Others have scales.
+  static INLINE Floats part(Words words, int) { return Floats(words); }
 };
 
 template <class F>
 INLINE Floats part(Codes codes, int p) {
   if constexpr (F::kHighBits) return F::part(codes, p);
   else return F::part(codes.words, p);
-}
-
-template <class F>
-INLINE Floats scaled_part(Codes codes, int p, Floats scales) {
-  if constexpr (!F::kScaled) {
-    return part<F>(codes, p);
-  } else if constexpr (!F::kPaired) {
-    return part<F>(codes, p) * scales;
-  } else {
-    using Unpaired = typename F::Unpaired;
-    return pair(part<Unpaired>(codes, p) * scales, part<Unpaired>(codes, p + F::kParts) * scales);
-  }
 }
 
 template <bool kPaired>
@@ -169,7 +154,7 @@ INLINE Floats multiply_add(Floats weights, Floats x, Floats sum) {
 template <class Use>
 void with_float_format(Type weights, [[maybe_unused]] Type activations, Use use) {
 #if defined(__AVX512BF16__)
-  if (weights == Type::bf16 && activations == Type::bf16) return use(Paired<Bfloat16>{});
+  if (weights == Type::bf16 && activations == Type::bf16) return use(PairedBfloat16{});
 #endif
   if (weights == Type::bf16) return use(Bfloat16{});
   return weights == Type::f16 ? use(Float16{}) : use(Float32{});
@@ -184,6 +169,10 @@ INLINE Floats widen(Type type, const char* from, Size count) {
   if (type == Type::fp8) return BareFp8::part(extend(load<Bytes>(from, count)), 0);
 #if defined(__AVX512F__)
   if (type == Type::f16) return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(load<Halves>(from, 2 * count)));
+#elif defined(__AVX2__)
+  if (type == Type::f16) return _mm256_cvtph_ps(__m128i(load<Halves>(from, 2 * count)));
+#elif defined(__aarch64__)
+  if (type == Type::f16) return Floats(vcvt_f32_f16(float16x4_t(load<Halves>(from, 2 * count))));
 #endif
   Words words = extend(load<Halves>(from, 2 * count));
   return type == Type::bf16 ? Bfloat16::part(words, 0) : Float16::part(words, 0);

@@ -58,6 +58,13 @@ struct Group {
 // Threads share out a group's outputs in multiples of this.
 constexpr Size kOutputUnit = 32;
 
+// What one thread takes of a group at a time.
+struct Share {
+  const Group& group;
+  Size first_output, end_output;
+  bool has_the_same_rows;  // As this thread's last share, which left them in its scratch memory.
+};
+
 struct Attention {
   Rows queries, out;  // [tokens * heads, dim]
   Rows keys, values;  // [cache rows * kv_heads, dim]. Only the first `out.length` lanes of a value are used.
@@ -77,7 +84,7 @@ struct QueryBlock {
 
 // Each function runs on one thread, and no output's value depends on how the work was shared out.
 struct Path {
-  void (*multiply)(const Matmul&, const Group&, Size first_output, Size end_output);
+  void (*multiply)(const Matmul&, const Share&);
   void (*attend)(const Attention&, const QueryBlock&);
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
@@ -87,7 +94,7 @@ struct Path {
 const Path& find_path(Size rank);
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
-enum class Buffer { activations, group_sums, scales, scale_lanes, offsets, attention, count };
+enum class Buffer { activations, group_sums, scales, scale_lanes, last_words, last_high_bits, attention, count };
 void* scratch(Buffer buffer, Size bytes);
 
 }  // namespace moe_jax

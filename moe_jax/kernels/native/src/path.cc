@@ -1,6 +1,6 @@
 // The vector code for one instruction set. The build compiles this file once for each, with MOE_JAX_PATH as its name.
 #include "attention.h"
-#include "matmul.h"
+#include "matmul/matmul.h"
 
 namespace moe_jax::paths {
 extern const Path MOE_JAX_PATH = {multiply, attend, combine};

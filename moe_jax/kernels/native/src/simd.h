@@ -8,6 +8,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // The loops over registers have to be unrolled and inlined, or the arrays that they index would live in memory.
@@ -84,15 +86,28 @@ INLINE Floats permute(Floats table, Words index) {
 }
 
 // Each byte of `index`, which is below 16, picks a byte of `table`.
+using Table = std::uint8_t __attribute__((vector_size(16)));
 #if defined(__AVX512F__)
-INLINE Words look_up_bytes(__m128i table, Words index) {
-  return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, table), __m512i(index)));
+INLINE Words look_up_bytes(Table table, Words index) {
+  return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, __m128i(table)), __m512i(index)));
 }
 #elif defined(__AVX2__)
-INLINE Words look_up_bytes(__m128i table, Words index) {
-  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(index)));
+INLINE Words look_up_bytes(Table table, Words index) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(index)));
 }
+#elif defined(__aarch64__)
+INLINE Words look_up_bytes(Table table, Words index) { return Words(vqtbl1q_u8(table, uint8x16_t(index))); }
 #endif
+
+// `vector`, computed here. A compiler would otherwise regroup a long sum of integers, and run out of registers.
+INLINE Words in_order(Words vector) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(vector));
+#elif defined(__x86_64__)
+  asm volatile("" : "+v"(vector));
+#endif
+  return vector;
+}
 
 // Lanes of `a` are numbered first, then those of `b`.
 template <int... kLane>

@@ -1,4 +1,4 @@
-// What the offsets or zero points of integer weights add to a product.
+// What the offsets or zero points of integer weights add to a product of floats.
 //
 // A weight is `scale * (code - middle)`, which the other kernels multiply, plus a `rest` that its whole group shares.
 // So a product lacks only each group's rest times the sum of that group's activations. That is a small float32 matmul.
@@ -28,26 +28,16 @@ Arranged sum_groups(const Matmul& matmul, const Group& group) {
   return sums;
 }
 
-// Adds to `out[row]` what `count` outputs lack. `block` has their scales, which follow each other: blocks of weights
-// with offsets are one row high.
-void add_offsets(const Projection& projection, Size first_row, Size count, const Block& block, const Arranged& sums,
-                 Floats (*out)[2]) {
-  const Rows& offsets = projection.offsets;
-  Type codes = projection.weights.type;
-  float middle = codes == Type::int8 ? 128 : codes == Type::int6 ? 32 : codes == Type::int5 ? 16 : 8;
-  Size total = count * offsets.length, item_bytes = bits_of(offsets.type) / 8;
-  const char* from = offsets.at(first_row);
-  auto* rests = static_cast<Floats*>(scratch(Buffer::offsets, 4 * (total + kLanes)));
-  for (Size i = 0; i < total; i += kLanes) {
-    __builtin_prefetch(from + (total + i) * item_bytes);
-    Floats scales = load<Floats>(block.scales[0] + i), given = widen(offsets.type, from + i * item_bytes, total - i);
-    rests[i / kLanes] = offsets.type == Type::u8 ? scales * (middle - given) : scales * middle + given;
-  }
+// The code that the float kernels take for 0.
+constexpr float middle_of(Type codes) {
+  return codes == Type::int8 ? 128 : codes == Type::int6 ? 32 : codes == Type::int5 ? 16 : 8;
+}
+
+// Adds to `out[row]` what the block's outputs lack. Each has `groups` rests.
+void add_rests(const Block& block, Size groups, const Arranged& sums, Floats (*out)[2]) {
   Block of_rests;
-  of_rests.row_bytes = 4 * offsets.length;
-  for (int o = 0; o < kBlockRows; o++) {
-    of_rests.rows[o] = reinterpret_cast<char*>(rests) + min(o, count - 1) * of_rests.row_bytes;
-  }
+  of_rests.row_bytes = 4 * groups;
+  for (int o = 0; o < kBlockRows; o++) of_rests.rows[o] = reinterpret_cast<const char*>(block.scales[o] + block.to_rests);
   Floats lacking[kMaxGroupRows][2];
   if (sums.count <= most_streamed_rows(false)) stream<Float32>(of_rests, sums, lacking);
   else through_panels<Float32>(of_rests, sums, lacking);

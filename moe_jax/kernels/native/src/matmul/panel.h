@@ -34,7 +34,7 @@ void fill_panel(const Block& block, Size first_step, Size steps, Floats (*panel)
       for (int word = 0; word < kLanes; word++) {
         Codes codes{Words(words[word]), F::kHighBits ? Words(high[word]) : Words{}};
         UNROLL for (int p = 0; p < F::kParts; p++) {
-          panel[p * kLanes + word][half] = scaled_part<F>(codes, p, scales[word]);
+          panel[p * kLanes + word][half] = F::kScaled ? part<F>(codes, p) * scales[word] : part<F>(codes, p);
         }
       }
     }

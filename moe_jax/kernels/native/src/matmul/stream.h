@@ -13,18 +13,14 @@ template <class F, int kRows, int kOutputs>
 INLINE void add_products(const Codes* codes, const Floats* scales, const float* inputs, Floats (*totals)[kRows]) {
   Floats unscaled[kOutputs][kRows] = {};  // A word has one scale, so it multiplies the sum of the word's products.
   UNROLL for (int o = 0; o < kOutputs; o++) {
-    if constexpr (F::kFixedPoint) {
-      UNROLL for (int r = 0; r < kRows; r++) totals[o][r] += F::dot(codes[o], inputs + r * kPanelDepth) * scales[o];
-    } else {
-      UNROLL for (int p = 0; p < F::kParts; p++) {
-        Floats weights = part<F>(codes[o], p);
-        UNROLL for (int r = 0; r < kRows; r++) {
-          Floats& total = F::kScaled ? unscaled[o][r] : totals[o][r];
-          total = multiply_add<F::kPaired>(weights, load<Floats>(inputs + r * kPanelDepth + p * kLanes), total);
-        }
+    UNROLL for (int p = 0; p < F::kParts; p++) {
+      Floats weights = part<F>(codes[o], p);
+      UNROLL for (int r = 0; r < kRows; r++) {
+        Floats& total = F::kScaled ? unscaled[o][r] : totals[o][r];
+        total = multiply_add<F::kPaired>(weights, load<Floats>(inputs + r * kPanelDepth + p * kLanes), total);
       }
-      UNROLL for (int r = 0; r < F::kScaled * kRows; r++) totals[o][r] += unscaled[o][r] * scales[o];
     }
+    UNROLL for (int r = 0; r < F::kScaled * kRows; r++) totals[o][r] += unscaled[o][r] * scales[o];
   }
 }
 

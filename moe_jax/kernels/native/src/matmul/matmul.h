@@ -1,0 +1,167 @@
+// One expert's rows through a matmul, with its bias and activation; and the weighted sum of a token's results.
+#pragma once
+
+#include "integer.h"
+#include "offsets.h"
+#include "panel.h"
+#include "stream.h"
+
+namespace moe_jax {
+namespace {
+
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+
+// The same functions as `ACTIVATIONS` in Python.
+INLINE Floats activate(Activation activation, Floats gate, Floats up) {
+  if (activation == Activation::silu) return gate * sigmoid(gate) * up;
+  if (activation == Activation::gelu_tanh) {  // (1 + tanh(u)) / 2 is sigmoid(2u).
+    return gate * sigmoid(1.5957691216f * (gate + 0.044715f * gate * gate * gate)) * up;
+  }
+  gate = min(gate, splat(7));
+  return gate * sigmoid(1.702f * gate) * (min(max(up, splat(-7)), splat(7)) + 1);
+}
+
+// Takes a share's outputs a block at a time. `products(block, sums)` multiplies its rows by one, in units of `unit`.
+template <class Products>
+void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, const StepScales* step_scales,
+                     float unit, Products products) {
+  const Group& group = share.group;
+  Block block;
+  block.step_scales = step_scales;
+  bool gated = matmul.activation != Activation::none;
+  float factors[2] = {unit, unit};
+  for (int i = 0; i < 1 + gated; i++) {
+    const Rows& scale = matmul.projections[i].overall_scale;
+    if (scale.data) factors[i] *= load<float>(scale.at(group.expert));
+  }
+  for (Size first = share.first_output; first < share.end_output; first += kBlockRows) {
+    Size count = min(kBlockRows, share.end_output - first);
+    Floats sums[2][kMaxGroupRows][2];
+    for (int i = 0; i < 1 + gated; i++) {
+      select_outputs(matmul, matmul.projections[i], group.expert, first, count, reading, block);
+      products(block, sums[i]);
+    }
+    for (Size half = 0; half * kLanes < count; half++) {
+      Size output = first + half * kLanes, left = share.end_output - output;
+      Floats biases[2] = {};
+      for (int i = 0; i < 1 + gated; i++) {
+        const Rows& bias = matmul.projections[i].bias;
+        if (bias.data) biases[i] = widen(bias.type, bias.at(group.expert, output), left);
+      }
+      char* column = matmul.out.at(0, output);
+      for (Size r = 0, row_bytes = matmul.out.row_bytes(); r < group.count; r++) {
+        Floats result = sums[0][r][half] * factors[0] + biases[0];
+        if (gated) result = activate(matmul.activation, result, sums[1][r][half] * factors[1] + biases[1]);
+        narrow(matmul.out.type, column + group.out_rows[r] * row_bytes, result, left);
+      }
+    }
+  }
+}
+
+// The code of one format, as plain functions, so that the code around them is compiled once for all formats.
+struct FloatMethod {
+  void (*arrange)(const Rows&, Size, const Arranged&, Size);
+  void (*products)(const Block&, const Arranged&, Floats (*)[2]);
+  Size per_word;
+};
+
+template <class F>
+FloatMethod float_method(Size rows) {
+  return {arrange<F>, rows <= most_streamed_rows(F::kScaled) ? stream<F> : through_panels<F>, F::kPerWord};
+}
+
+void multiply_floats(FloatMethod method, const Matmul& matmul, const Share& share) {
+  const Group& group = share.group;
+  const Projection& projection = matmul.projections[0];
+  Size inputs = matmul.x.length;
+  Arranged x{static_cast<float*>(scratch(Buffer::activations, Arranged::bytes(group.count, inputs))), group.count};
+  for (Size r = 0; r < group.count && !share.has_the_same_rows; r++) method.arrange(matmul.x, group.x_rows[r], x, r);
+  Arranged group_sums = projection.offsets.data ? sum_groups(matmul, group) : Arranged{};
+  Size steps = ceil_div(inputs, method.per_word * kLanes);
+  const StepScales* step_scales = projection.scales.data ? locate_scales(matmul, method.per_word, steps) : nullptr;
+  Reading reading{inputs, middle_of(projection.weights.type)};
+  multiply_blocks(matmul, share, reading, step_scales, 1, [&](const Block& block, Floats (*sums)[2]) {
+    method.products(block, x, sums);
+    if (group_sums.data) add_rests(block, projection.offsets.length, group_sums, sums);
+  });
+}
+
+#if defined(MOE_JAX_HAS_BYTE_DOTS)
+struct ByteMethod {
+  void (*products)(const Block&, const Rounded&, Floats (*)[2]);
+  Rounding rounding;
+  float zero, unit;
+};
+
+template <class F>
+ByteMethod byte_method(bool halves, bool offsets, bool streamed) {
+  using B = AsBytes<F>;
+  constexpr int kZero = B::kSigned ? 128 : 0;
+  constexpr int kLargest = kHasVnni ? 255 : B::kLargest;  // With VNNI, all formats have the same arithmetic.
+  auto products = [&](auto with_offsets) {
+    auto of = [&](auto a) { return streamed ? stream_bytes<F, decltype(a)> : multiply_repacked<F, decltype(a)>; };
+    return halves ? of(Arithmetic<kLargest, true, with_offsets>{}) : of(Arithmetic<kLargest, false, with_offsets>{});
+  };
+  constexpr bool kMayHaveOffsets = !std::is_same_v<F, Fp4> && !std::is_same_v<F, Iq4>;
+  Rounding rounding{F::kPerWord == 8, halves, offsets, B::kMiddle - kZero};
+  return {offsets ? products(std::bool_constant<kMayHaveOffsets>{}) : products(std::false_type{}), rounding, kZero,
+          B::kUnit};
+}
+
+// Returns false if these types or blocks have to be multiplied as floats.
+bool multiply_bytes(const Matmul& matmul, const Share& share) {
+  Size inputs = matmul.x.length, per_scale = matmul.block_inputs < inputs ? matmul.block_inputs : kCellInputs;
+  if (matmul.x.type == Type::f32 || per_scale % (kCellInputs / 2)) return false;
+  Rounded x{nullptr, share.group.count, ceil_div(inputs, kCellInputs)};
+  ByteMethod (*make)(bool, bool, bool) = nullptr;
+  switch (matmul.projections[0].weights.type) {
+    case Type::int4: make = byte_method<Int4>; break;
+    case Type::int5: make = byte_method<SplitInt<1>>; break;
+    case Type::int6: make = byte_method<SplitInt<2>>; break;
+    case Type::int8: make = byte_method<Int8>; break;
+    case Type::iq4: make = byte_method<Iq4>; break;
+    case Type::fp4: make = byte_method<Fp4>; break;
+    default: return false;
+  }
+  Size halves = per_scale % kCellInputs ? 2 : 1;
+  ByteMethod method = make(halves == 2, matmul.projections[0].offsets.data, x.is_streamed());
+  x.data = static_cast<ActivationCells*>(scratch(Buffer::activations, x.size() * sizeof *x.data));
+  if (!share.has_the_same_rows) round_rows(matmul.x, share.group, method.rounding, x);
+  const StepScales* step_scales = locate_scales(matmul, kCellInputs / halves, x.stretches() * halves);
+  multiply_blocks(matmul, share, {x.stretches() * kLanes * kCellInputs, method.zero}, step_scales, method.unit,
+                  [&](const Block& block, Floats (*sums)[2]) { method.products(block, x, sums); });
+  return true;
+}
+#endif
+
+// Picks the format and the method for these types and this many rows.
+void multiply(const Matmul& matmul, const Share& share) {
+#if defined(MOE_JAX_HAS_BYTE_DOTS)
+  if (multiply_bytes(matmul, share)) return;
+#endif
+  auto as = [&](auto format) { multiply_floats(float_method<decltype(format)>(share.group.count), matmul, share); };
+  switch (Type weights = matmul.projections[0].weights.type) {
+    case Type::int4: return as(Int4{});
+    case Type::int5: return as(SplitInt<1>{});
+    case Type::int6: return as(SplitInt<2>{});
+    case Type::int8: return as(Int8{});
+    case Type::iq4: return as(Iq4{});
+    case Type::fp4: return as(Fp4{});
+    case Type::fp8: return as(Fp8{});
+    default: return with_float_format(weights, matmul.x.type, as);
+  }
+}
+
+void combine(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token) {
+  for (Size column = 0; column < out.length; column += kLanes) {
+    Floats total = {};
+    for (Size pair = token * k; pair < (token + 1) * k; pair++) {
+      if (row[pair] < 0 || row[pair] >= rows.count) continue;
+      total += weights[pair] * widen(rows.type, rows.at(row[pair], column), out.length - column);
+    }
+    narrow(out.type, out.at(token, column), total, out.length - column);
+  }
+}
+
+}  // namespace
+}  // namespace moe_jax
