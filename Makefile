@@ -107,7 +107,7 @@ suite/neon: setup
 	@mkdir -p build
 	CXX=$(or $(ARM_CXX),aarch64-linux-gnu-g++) .venv/bin/python hatch_build.py --machine aarch64 --output build/neon.so -Werror
 
-.venv/installed: pyproject.toml requirements.lock hatch_build.py $(wildcard moe_jax/kernels/native/src/*)
+.venv/installed: pyproject.toml requirements.lock hatch_build.py $(shell find moe_jax/kernels/native/src -type f)
 	@scripts/make-env .venv --reinstall-package moe-jax --compile-bytecode -c requirements.lock -e ".[$(EXTRAS)]"
 	@touch $@
 

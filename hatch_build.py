@@ -57,7 +57,7 @@ def has_compiler() -> bool:
 
 def build(output: Path, machine: str = platform.machine(), flags: Sequence[str] = ()) -> None:
     headers = Path(jaxlib.__file__).with_name("include")
-    units = [["handlers.cc", "-isystem", str(headers)], ["cpu.cc"]]
+    units = [["cpu.cc"], *([name, "-isystem", str(headers)] for name in ("handlers.cc", "attention/handlers.cc"))]
     for name, own in PATHS.get(machine, {"portable": []}).items():
         units.append(["path.cc", f"-DMOE_JAX_PATH={name}", *own])
 
@@ -73,7 +73,7 @@ def build(output: Path, machine: str = platform.machine(), flags: Sequence[str] 
 
 
 def is_current(library: Path) -> bool:
-    inputs = [Path(__file__), *SOURCES.iterdir()]
+    inputs = [Path(__file__), *SOURCES.rglob("*")]
     return library.exists() and library.stat().st_mtime > max(path.stat().st_mtime for path in inputs)
 
 

@@ -6,37 +6,11 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels.h"
+#include "buffers.h"
 #include "threads.h"
 
 namespace moe_jax {
 namespace {
-
-namespace ffi = xla::ffi;
-using Index = std::int32_t;
-using Indices = ffi::Buffer<ffi::S32>;
-
-// What a packed format keeps in words of int32, and in bytes.
-struct Packing {
-  Type words = Type::f32, bytes = Type::u8;
-};
-
-// An absent array is passed as an empty one.
-Rows rows_of(const ffi::AnyBuffer& buffer, Packing packing = {}) {
-  Size size = buffer.element_count();
-  if (!size) return {};
-  Size length = buffer.dimensions().back();
-  Rows rows{static_cast<char*>(buffer.untyped_data()), Type::f32, size / length, length};
-  switch (buffer.element_type()) {
-    case ffi::BF16: rows.type = Type::bf16; break;
-    case ffi::F16: rows.type = Type::f16; break;
-    case ffi::F8E4M3FN: rows.type = Type::fp8; break;
-    case ffi::U8: rows.type = packing.bytes; break;
-    case ffi::S32: rows.type = packing.words, rows.length *= 32 / bits_of(packing.words); break;
-    default: break;
-  }
-  return rows;
-}
 
 // `arrays` are the fields of each `Projection`.
 Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out, const ffi::Dictionary& options) {
@@ -101,8 +75,6 @@ class RowsByExpert {
   std::vector<Run> runs_;
   std::vector<Index> x_rows_, out_rows_;
 };
-
-const Path& path_of(const ffi::Dictionary& options) { return find_path(*options.get<Size>("path")); }
 
 // Rows of zeros, which is what the engine's padding is, cost no arithmetic. If all rows are, no weight is read.
 ffi::Error linear(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out,
@@ -174,57 +146,6 @@ ffi::Error combine(ffi::ThreadPool pool, ffi::AnyBuffer results, Indices row, ff
   return ffi::Error::Success();
 }
 
-// The arrays are those of `PagedBatch` and `Pages` in Python. Padding tokens get zeros.
-ffi::Error paged_attention(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
-                           Indices page_table, Indices query_lens, Indices kv_lens, Indices chosen,
-                           ffi::Buffer<ffi::F32> sinks, ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
-  Attention attention{rows_of(queries), rows_of(*out), rows_of(keys), rows_of(values),
-                      sinks.element_count() ? sinks.typed_data() : nullptr, queries.dimensions()[1],
-                      keys.dimensions()[1], *options.get<Size>("page_size"), *options.get<Size>("window"),
-                      *options.get<float>("scale")};
-  Size tokens = queries.dimensions()[0], pages = page_table.dimensions()[1];
-  Size top_k = chosen.element_count() / tokens;  // With chosen keys, no two queries share theirs.
-  Size block_size = top_k ? 1 : ceil_div(kAttentionRows, attention.heads / attention.kv_heads);
-  bool token_per_sequence = *options.get<bool>("decode_only");
-  std::memset(out->untyped_data(), 0, out->size_bytes());
-
-  std::vector<QueryBlock> blocks;
-  Size work = 0;
-  for (Size sequence = 0, token = 0; sequence < Size(query_lens.element_count()); sequence++) {
-    Size count = query_lens.typed_data()[sequence], end = kv_lens.typed_data()[sequence];
-    if (token_per_sequence) token = sequence;
-    if (count <= 0) continue;
-    if (token + count > tokens || end < count || end > pages * attention.page_size) {
-      return ffi::Error::InvalidArgument("A sequence is longer than its queries or its page table.");
-    }
-    for (Size head = 0; head < attention.kv_heads; head++) {
-      for (Size i = 0; i < count; i += block_size) {
-        blocks.push_back({token + i, end - count + i, std::min(block_size, count - i), head,
-                          page_table.typed_data() + sequence * pages,
-                          top_k ? chosen.typed_data() + (token + i) * top_k : nullptr, top_k});
-      }
-    }
-    work += 2 * (count * attention.heads + kWorkOfReading * attention.kv_heads) * end * attention.keys.length;
-    token += count;
-  }
-  const Path& path = path_of(options);
-  parallel_for(pool, blocks.size(), work, [&](Size first, Size end) {
-    for (; first < end; first++) path.attend(attention, blocks[first]);
-  });
-  return ffi::Error::Success();
-}
-
-// The result is the first argument's own memory.
-ffi::Error put_rows(ffi::AnyBuffer, Indices rows, ffi::AnyBuffer values, ffi::Result<ffi::AnyBuffer> out) {
-  Size count = out->dimensions()[0], bytes = out->size_bytes() / count;
-  auto *to = static_cast<char*>(out->untyped_data()), *from = static_cast<char*>(values.untyped_data());
-  for (Size i = 0; i < Size(rows.element_count()); i++) {
-    Size row = rows.typed_data()[i];
-    if (row >= 0 && row < count) std::memcpy(to + row * bytes, from + i * bytes, bytes);
-  }
-  return ffi::Error::Success();
-}
-
 // One matrix, in bands of rows. Rows that are a power of two apart share a set of the cache, which holds eight.
 template <class Item>
 void transpose_one(const Item* __restrict from, Item* __restrict to, Size height, Size width) {
@@ -258,10 +179,6 @@ ffi::Error transpose(ffi::ThreadPool pool, ffi::AnyBuffer stack, ffi::AnyBuffer,
 // The result is left unwritten, so the operating system gives it memory only where it is later used.
 ffi::Error allocate(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
 
-using Any = ffi::AnyBuffer;
-using Floats = ffi::Buffer<ffi::F32>;
-auto threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
-
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -274,11 +191,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Attr<Size>("experts"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
                               threaded().Arg<Any>().Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_paged_attention, paged_attention,
-                              threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
-                                  .Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_put_rows, put_rows,
-                              ffi::Ffi::Bind().Arg<Any>().Arg<Indices>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_transpose, transpose, threaded().Arg<Any>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_allocate, allocate, ffi::Ffi::Bind().Ret<Any>());
 #pragma GCC visibility pop

@@ -58,27 +58,12 @@ struct Group {
 // Threads share out a group's outputs in multiples of this.
 constexpr Size kOutputUnit = 32;
 
-struct Attention {
-  Rows queries, out;  // [tokens * heads, dim]
-  Rows keys, values;  // [cache rows * kv_heads, dim]. Only the first `out.length` lanes of a value are used.
-  const float* sinks;
-  Size heads, kv_heads, page_size, window;
-  float scale;
-};
-
-// Consecutive queries of one sequence, which attend to the keys of one KV head. Their heads make about this many rows.
-constexpr Size kAttentionRows = 96;
-struct QueryBlock {
-  Size first_token, first_position, count, kv_head;
-  const std::int32_t* pages;
-  const std::int32_t* chosen;  // If not null, the only positions that are attended to.
-  Size num_chosen;
-};
+struct AttentionKernels;  // In attention/kernels.h.
 
 // Each function runs on one thread, and no output's value depends on how the work was shared out.
 struct Path {
   void (*multiply)(const Matmul&, const Group&, Size first_output, Size end_output);
-  void (*attend)(const Attention&, const QueryBlock&);
+  const AttentionKernels& attention;
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
 };

@@ -1,7 +1,7 @@
 // The vector code for one instruction set. The build compiles this file once for each, with MOE_JAX_PATH as its name.
-#include "attention.h"
+#include "attention/path.h"
 #include "matmul.h"
 
 namespace moe_jax::paths {
-extern const Path MOE_JAX_PATH = {multiply, attend, combine};
+extern const Path MOE_JAX_PATH = {multiply, kAttention, combine};
 }

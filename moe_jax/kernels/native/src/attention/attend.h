@@ -4,8 +4,9 @@
 // head.
 #pragma once
 
-#include "panel.h"
-#include "stream.h"
+#include "../panel.h"
+#include "../stream.h"
+#include "kernels.h"
 
 namespace moe_jax {
 namespace {
