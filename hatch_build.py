@@ -25,20 +25,22 @@ LIBRARY = Path("moe_jax/kernels/native/libkernels.so")
 SOURCES = ROOT / LIBRARY.with_name("src")
 
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-Wall", "-Wextra"]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
+ARM = {"neon": [], "neon_dot": ["-march=armv8.2-a+dotprod"]}
 # Each machine's vector paths and their flags. `cpu.cc` chooses among them at run time.
 PATHS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "portable": [],
         "avx2": AVX2,
+        "avx2_vnni": [*AVX2, "-mavxvnni"],
         "avx512": AVX512,
         "avx512_vnni": VNNI,
         "avx512_bf16": [*VNNI, "-mavx512bf16"],
     },
-    "aarch64": {"neon": []},
-    "arm64": {"neon": []},
+    "aarch64": ARM,
+    "arm64": ARM,
 }
 
 
@@ -57,7 +59,8 @@ def has_compiler() -> bool:
 
 def build(output: Path, machine: str = platform.machine(), flags: Sequence[str] = ()) -> None:
     headers = Path(jaxlib.__file__).with_name("include")
-    units = [["handlers.cc", "-isystem", str(headers)], ["cpu.cc"]]
+    units = [["cpu.cc"], *([name, "-isystem", str(headers)] for name in ("handlers.cc", "attention/handlers.cc"))]
+    units.append(["threads.cc", "-isystem", str(headers)])
     for name, own in PATHS.get(machine, {"portable": []}).items():
         units.append(["path.cc", f"-DMOE_JAX_PATH={name}", *own])
 
@@ -73,7 +76,7 @@ def build(output: Path, machine: str = platform.machine(), flags: Sequence[str] 
 
 
 def is_current(library: Path) -> bool:
-    inputs = [Path(__file__), *SOURCES.iterdir()]
+    inputs = [Path(__file__), *SOURCES.rglob("*")]
     return library.exists() and library.stat().st_mtime > max(path.stat().st_mtime for path in inputs)
 
 

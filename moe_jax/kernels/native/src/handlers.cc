@@ -6,40 +6,17 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels.h"
+#include "buffers.h"
 #include "threads.h"
 
 namespace moe_jax {
 namespace {
 
-namespace ffi = xla::ffi;
-using Index = std::int32_t;
-using Indices = ffi::Buffer<ffi::S32>;
+constexpr Size kArraysOfAProjection = 6;
 
-// What a packed format keeps in words of int32, and in bytes.
-struct Packing {
-  Type words = Type::f32, bytes = Type::u8;
-};
-
-// An absent array is passed as an empty one.
-Rows rows_of(const ffi::AnyBuffer& buffer, Packing packing = {}) {
-  Size size = buffer.element_count();
-  if (!size) return {};
-  Size length = buffer.dimensions().back();
-  Rows rows{static_cast<char*>(buffer.untyped_data()), Type::f32, size / length, length};
-  switch (buffer.element_type()) {
-    case ffi::BF16: rows.type = Type::bf16; break;
-    case ffi::F16: rows.type = Type::f16; break;
-    case ffi::F8E4M3FN: rows.type = Type::fp8; break;
-    case ffi::U8: rows.type = packing.bytes; break;
-    case ffi::S32: rows.type = packing.words, rows.length *= 32 / bits_of(packing.words); break;
-    default: break;
-  }
-  return rows;
-}
-
-// `arrays` are the fields of each `Projection`.
-Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out, const ffi::Dictionary& options) {
+// `arrays` are the fields of each `Projection`, and this matmul's are those from number `first` on.
+Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, Size first, ffi::AnyBuffer out,
+                const ffi::Dictionary& options) {
   static const std::map<std::string_view, Packing> kFormats = {{"", {}},
                                                                {"fp8", {Type::fp8}},
                                                                {"iq4", {Type::iq4}},
@@ -56,10 +33,10 @@ Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out,
   Matmul matmul{rows_of(x), rows_of(out), {}, *options.get<Size>("block_outputs"), *options.get<Size>("block_inputs"),
                 kActivations.at(*options.get<std::string_view>("activation"))};
   Packing packing = kFormats.at(*options.get<std::string_view>("format"));
-  auto array = [&](Size i) { return rows_of(*arrays.get<ffi::AnyBuffer>(i), packing); };
-  for (Size i = 0; i < Size(arrays.size()); i += 6) {
-    Rows high_bits = rows_of(*arrays.get<ffi::AnyBuffer>(i + 1), {Type::u8});
-    matmul.projections[i / 6] = {array(i), high_bits, array(i + 2), array(i + 3), array(i + 4), array(i + 5)};
+  for (Size p = 0; p < 1 + (matmul.activation != Activation::none); p++) {
+    auto buffer = [&](Size i) { return *arrays.get<ffi::AnyBuffer>((first + p) * kArraysOfAProjection + i); };
+    auto array = [&](Size i) { return rows_of(buffer(i), packing); };
+    matmul.projections[p] = {array(0), rows_of(buffer(1), {Type::u8}), array(2), array(3), array(4), array(5)};
   }
   return matmul;
 }
@@ -74,7 +51,8 @@ class RowsByExpert {
     out_rows_.push_back(out_row);
   }
 
-  void multiply(ffi::ThreadPool& pool, const Path& path, const Matmul& matmul) const {
+  // The matmuls take the same rows, and their weights are stored alike.
+  void multiply(ffi::ThreadPool& pool, const Path& path, const std::vector<Matmul>& matmuls) const {
     std::vector<Group> groups;
     for (auto [expert, first, count] : runs_) {
       for (Size left = ceil_div(count, kMaxGroupRows); left; left--) {  // In equal parts.
@@ -83,13 +61,22 @@ class RowsByExpert {
         first += taken, count -= taken;
       }
     }
-    Size outputs = matmul.out.length, units = ceil_div(outputs, kOutputUnit);
-    Size work = (x_rows_.size() + kWorkOfReading * groups.size()) * outputs * matmul.x.length;
+    auto units_of = [](const Matmul& matmul) { return ceil_div(matmul.out.length, kOutputUnit); };
+    Size units = 0;
+    for (const Matmul& matmul : matmuls) units += units_of(matmul);
+    Size work = (x_rows_.size() + kWorkOfReading * groups.size()) * units * kOutputUnit * matmuls[0].x.length;
+    static std::atomic<Size> groups_so_far = 0;  // Numbers the groups of all calls.
+    Size first_number = groups_so_far.fetch_add(groups.size());
     parallel_for(pool, groups.size() * units, work, [&](Size first, Size end) {
+      thread_local Size last_number = -1;
       while (first < end) {
-        Size group = first / units, unit = first % units, taken = std::min(end - first, units - unit);
-        path.multiply(matmul, groups[group], unit * kOutputUnit, std::min(outputs, (unit + taken) * kOutputUnit));
-        first += taken;
+        Size group = first / units, unit = first % units, number = first_number + group;
+        const Matmul* matmul = matmuls.data();
+        while (unit >= units_of(*matmul)) unit -= units_of(*matmul++);
+        Size taken = std::min(end - first, units_of(*matmul) - unit);
+        Size end_output = std::min(matmul->out.length, (unit + taken) * kOutputUnit);
+        path.multiply(*matmul, {groups[group], unit * kOutputUnit, end_output, number == last_number});
+        first += taken, last_number = number;
       }
     });
   }
@@ -102,25 +89,28 @@ class RowsByExpert {
   std::vector<Index> x_rows_, out_rows_;
 };
 
-const Path& path_of(const ffi::Dictionary& options) { return find_path(*options.get<Size>("path")); }
-
-// Rows of zeros, which is what the engine's padding is, cost no arithmetic. If all rows are, no weight is read.
-ffi::Error linear(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out,
+// A result for each matrix. Rows of zeros, which is what the engine's padding is, cost no arithmetic. If all rows are,
+// no weight is read.
+ffi::Error linear(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::RemainingRets outs,
                   ffi::Dictionary options) {
-  Matmul matmul = describe(x, arrays, *out, options);
-  RowsByExpert rows;
-  for (Size row = 0; row < matmul.out.count; row++) {
-    if (std::any_of(matmul.x.at(row), matmul.x.at(row + 1), [](char byte) { return byte; })) rows.add(0, row, row);
-    else std::memset(matmul.out.at(row), 0, matmul.out.row_bytes());
+  std::vector<Matmul> matmuls;
+  for (Size i = 0; i < Size(outs.size()); i++) {
+    matmuls.push_back(describe(x, arrays, i, **outs.get<ffi::AnyBuffer>(i), options));
   }
-  rows.multiply(pool, path_of(options), matmul);
+  const Rows& inputs = matmuls[0].x;
+  RowsByExpert rows;
+  for (Size row = 0; row < inputs.count; row++) {
+    if (std::any_of(inputs.at(row), inputs.at(row + 1), [](char byte) { return byte; })) rows.add(0, row, row);
+    else for (const Matmul& matmul : matmuls) std::memset(matmul.out.at(row), 0, matmul.out.row_bytes());
+  }
+  rows.multiply(pool, path_of(options), matmuls);
   return ffi::Error::Success();
 }
 
 // Row `r` of the result is for row `pair[r] / k` of `x`, or if `k` is 0 for row `r`. Rows with no pair are not written.
 ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, Indices pair, Indices tile_expert, Indices occupied,
                           ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
-  Matmul matmul = describe(x, arrays, *out, options);
+  Matmul matmul = describe(x, arrays, 0, *out, options);
   Size k = *options.get<Size>("k"), tiles = tile_expert.element_count(), height = pair.element_count() / tiles;
   Size experts = matmul.projections[0].weights.count / matmul.out.length;
   RowsByExpert rows;
@@ -132,7 +122,7 @@ ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, Indices pair, 
     }
     rows.add(expert, x_row, row);
   }
-  rows.multiply(pool, path_of(options), matmul);
+  rows.multiply(pool, path_of(options), {matmul});
   return ffi::Error::Success();
 }
 
@@ -174,57 +164,6 @@ ffi::Error combine(ffi::ThreadPool pool, ffi::AnyBuffer results, Indices row, ff
   return ffi::Error::Success();
 }
 
-// The arrays are those of `PagedBatch` and `Pages` in Python. Padding tokens get zeros.
-ffi::Error paged_attention(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
-                           Indices page_table, Indices query_lens, Indices kv_lens, Indices chosen,
-                           ffi::Buffer<ffi::F32> sinks, ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
-  Attention attention{rows_of(queries), rows_of(*out), rows_of(keys), rows_of(values),
-                      sinks.element_count() ? sinks.typed_data() : nullptr, queries.dimensions()[1],
-                      keys.dimensions()[1], *options.get<Size>("page_size"), *options.get<Size>("window"),
-                      *options.get<float>("scale")};
-  Size tokens = queries.dimensions()[0], pages = page_table.dimensions()[1];
-  Size top_k = chosen.element_count() / tokens;  // With chosen keys, no two queries share theirs.
-  Size block_size = top_k ? 1 : ceil_div(kAttentionRows, attention.heads / attention.kv_heads);
-  bool token_per_sequence = *options.get<bool>("decode_only");
-  std::memset(out->untyped_data(), 0, out->size_bytes());
-
-  std::vector<QueryBlock> blocks;
-  Size work = 0;
-  for (Size sequence = 0, token = 0; sequence < Size(query_lens.element_count()); sequence++) {
-    Size count = query_lens.typed_data()[sequence], end = kv_lens.typed_data()[sequence];
-    if (token_per_sequence) token = sequence;
-    if (count <= 0) continue;
-    if (token + count > tokens || end < count || end > pages * attention.page_size) {
-      return ffi::Error::InvalidArgument("A sequence is longer than its queries or its page table.");
-    }
-    for (Size head = 0; head < attention.kv_heads; head++) {
-      for (Size i = 0; i < count; i += block_size) {
-        blocks.push_back({token + i, end - count + i, std::min(block_size, count - i), head,
-                          page_table.typed_data() + sequence * pages,
-                          top_k ? chosen.typed_data() + (token + i) * top_k : nullptr, top_k});
-      }
-    }
-    work += 2 * (count * attention.heads + kWorkOfReading * attention.kv_heads) * end * attention.keys.length;
-    token += count;
-  }
-  const Path& path = path_of(options);
-  parallel_for(pool, blocks.size(), work, [&](Size first, Size end) {
-    for (; first < end; first++) path.attend(attention, blocks[first]);
-  });
-  return ffi::Error::Success();
-}
-
-// The result is the first argument's own memory.
-ffi::Error put_rows(ffi::AnyBuffer, Indices rows, ffi::AnyBuffer values, ffi::Result<ffi::AnyBuffer> out) {
-  Size count = out->dimensions()[0], bytes = out->size_bytes() / count;
-  auto *to = static_cast<char*>(out->untyped_data()), *from = static_cast<char*>(values.untyped_data());
-  for (Size i = 0; i < Size(rows.element_count()); i++) {
-    Size row = rows.typed_data()[i];
-    if (row >= 0 && row < count) std::memcpy(to + row * bytes, from + i * bytes, bytes);
-  }
-  return ffi::Error::Success();
-}
-
 // One matrix, in bands of rows. Rows that are a power of two apart share a set of the cache, which holds eight.
 template <class Item>
 void transpose_one(const Item* __restrict from, Item* __restrict to, Size height, Size width) {
@@ -258,14 +197,10 @@ ffi::Error transpose(ffi::ThreadPool pool, ffi::AnyBuffer stack, ffi::AnyBuffer,
 // The result is left unwritten, so the operating system gives it memory only where it is later used.
 ffi::Error allocate(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
 
-using Any = ffi::AnyBuffer;
-using Floats = ffi::Buffer<ffi::F32>;
-auto threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
-
 }  // namespace
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_linear, linear, threaded().Arg<Any>().RemainingArgs().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_linear, linear, threaded().Arg<Any>().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moe_jax_grouped_matmul, grouped_matmul,
     threaded().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>().RemainingArgs().Ret<Any>().Attrs());
@@ -274,11 +209,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Attr<Size>("experts"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
                               threaded().Arg<Any>().Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_paged_attention, paged_attention,
-                              threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
-                                  .Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_put_rows, put_rows,
-                              ffi::Ffi::Bind().Arg<Any>().Arg<Indices>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_transpose, transpose, threaded().Arg<Any>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_allocate, allocate, ffi::Ffi::Bind().Ret<Any>());
 #pragma GCC visibility pop

@@ -65,27 +65,12 @@ struct Share {
   bool has_the_same_rows;  // As this thread's last share, which left them in its scratch memory.
 };
 
-struct Attention {
-  Rows queries, out;  // [tokens * heads, dim]
-  Rows keys, values;  // [cache rows * kv_heads, dim]. Only the first `out.length` lanes of a value are used.
-  const float* sinks;
-  Size heads, kv_heads, page_size, window;
-  float scale;
-};
-
-// Consecutive queries of one sequence, which attend to the keys of one KV head. Their heads make about this many rows.
-constexpr Size kAttentionRows = 96;
-struct QueryBlock {
-  Size first_token, first_position, count, kv_head;
-  const std::int32_t* pages;
-  const std::int32_t* chosen;  // If not null, the only positions that are attended to.
-  Size num_chosen;
-};
+struct AttentionKernels;  // In attention/kernels.h.
 
 // Each function runs on one thread, and no output's value depends on how the work was shared out.
 struct Path {
   void (*multiply)(const Matmul&, const Share&);
-  void (*attend)(const Attention&, const QueryBlock&);
+  const AttentionKernels& attention;
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
 };

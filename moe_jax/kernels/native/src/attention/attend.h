@@ -4,8 +4,9 @@
 // head.
 #pragma once
 
-#include "panel.h"
-#include "stream.h"
+#include "../matmul/panel.h"
+#include "../matmul/stream.h"
+#include "kernels.h"
 
 namespace moe_jax {
 namespace {
