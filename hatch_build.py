@@ -59,8 +59,7 @@ def has_compiler() -> bool:
 
 def build(output: Path, machine: str = platform.machine(), flags: Sequence[str] = ()) -> None:
     headers = Path(jaxlib.__file__).with_name("include")
-    units = [["cpu.cc"], *([name, "-isystem", str(headers)] for name in ("handlers.cc", "attention/handlers.cc"))]
-    units.append(["threads.cc", "-isystem", str(headers)])
+    units = [[str(file), "-isystem", str(headers)] for file in sorted(SOURCES.rglob("*.cc")) if file.name != "path.cc"]
     for name, own in PATHS.get(machine, {"portable": []}).items():
         units.append(["path.cc", f"-DMOE_JAX_PATH={name}", *own])
 

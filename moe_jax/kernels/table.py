@@ -64,12 +64,12 @@ SUCCESSORS = {"pallas": "triton"}  # Of backends that are gone, for the error's 
 # Each operation's backends, besides the reference. Backend `b` is class `B` in the file `b.py` of the operation's
 # folder, which is imported only when it is needed.
 OPERATIONS = {
-    "router": ("triton",),
+    "router": ("native", "triton"),
     "permute": ("native", "triton"),
     "grouped_matmul": ("native", "triton", "tokamax", "mosaic"),
     "linear": ("native", "triton", "mosaic"),
     "split": ("triton",),
-    "add_norm": ("mosaic",),
+    "add_norm": ("native", "mosaic"),
     "latent_projection": ("triton",),
     "cache_write": ("native", "triton"),
     "paged_attention": ("native", "triton", "mosaic"),

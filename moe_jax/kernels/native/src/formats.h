@@ -178,6 +178,19 @@ INLINE Floats widen(Type type, const char* from, Size count) {
   return type == Type::bf16 ? Bfloat16::part(words, 0) : Float16::part(words, 0);
 }
 
+// Calls `use(i, values)` for each vector of the `total` numbers from the start of a row. Lanes past them are zeros.
+template <class Use>
+INLINE void for_each_widened(const Rows& array, Size row, Size total, Use use) {
+  const char* from = array.at(row);
+  auto loop = [&](Type type) __attribute__((always_inline)) {
+    Size vector_bytes = kLanes * bits_of(type) / 8, whole = total / kLanes;
+    for (Size i = 0; i < whole; i++) use(i, widen(type, from + i * vector_bytes, kLanes));
+    if (total % kLanes) use(whole, widen(type, from + whole * vector_bytes, total % kLanes));
+  };
+  // The usual types get loops of their own.
+  array.type == Type::f16 ? loop(Type::f16) : array.type == Type::bf16 ? loop(Type::bf16) : loop(array.type);
+}
+
 // Stores `count` values as float32, or as bfloat16 rounded to the nearest even.
 INLINE void narrow(Type type, char* to, Floats values, Size count) {
   if (type == Type::f32) return store(to, values, 4 * count);

@@ -75,7 +75,12 @@ class RowsByExpert {
         while (unit >= units_of(*matmul)) unit -= units_of(*matmul++);
         Size taken = std::min(end - first, units_of(*matmul) - unit);
         Size end_output = std::min(matmul->out.length, (unit + taken) * kOutputUnit);
-        path.multiply(*matmul, {groups[group], unit * kOutputUnit, end_output, number == last_number});
+        Size outputs = matmul->out.length, next_row = groups[group].expert * outputs + end_output;
+        if (end_output == outputs) {
+          bool is_followed = matmuls.size() == 1 && group + 1 < Size(groups.size());
+          next_row = is_followed ? groups[group + 1].expert * outputs : -1;
+        }
+        path.multiply(*matmul, {groups[group], unit * kOutputUnit, end_output, next_row, number == last_number});
         first += taken, last_number = number;
       }
     });
@@ -164,6 +169,15 @@ ffi::Error combine(ffi::ThreadPool pool, ffi::AnyBuffer results, Indices row, ff
   return ffi::Error::Success();
 }
 
+ffi::Error add_and_norm(ffi::ThreadPool pool, Any stream, Any update, Any weight, ffi::Result<Any> total,
+                        ffi::Result<Any> normed, float scale, float eps, Size path) {
+  AddNorm given{rows_of(stream), rows_of(update), rows_of(weight), rows_of(*total), rows_of(*normed), scale, eps};
+  parallel_for(pool, given.stream.count, 8 * kWorkOfReading * stream.element_count(), [&](Size token, Size end) {
+    for (; token < end; token++) find_path(path).add_and_norm(given, token);
+  });
+  return ffi::Error::Success();
+}
+
 // One matrix, in bands of rows. Rows that are a power of two apart share a set of the cache, which holds eight.
 template <class Item>
 void transpose_one(const Item* __restrict from, Item* __restrict to, Size height, Size width) {
@@ -209,6 +223,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Attr<Size>("experts"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
                               threaded().Arg<Any>().Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_add_and_norm, add_and_norm,
+                              threaded().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Any>().Ret<Any>()
+                                  .Attr<float>("scale").Attr<float>("eps").Attr<Size>("path"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_transpose, transpose, threaded().Arg<Any>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_allocate, allocate, ffi::Ffi::Bind().Ret<Any>());
 #pragma GCC visibility pop

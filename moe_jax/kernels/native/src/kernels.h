@@ -62,7 +62,14 @@ constexpr Size kOutputUnit = 32;
 struct Share {
   const Group& group;
   Size first_output, end_output;
+  Size next_row;           // Of the weights, at which this thread is likely to go on, or -1.
   bool has_the_same_rows;  // As this thread's last share, which left them in its scratch memory.
+};
+
+// `total = stream + scale * update`, and `normed` is its RMSNorm.
+struct AddNorm {
+  Rows stream, update, weight, total, normed;
+  float scale, eps;
 };
 
 struct AttentionKernels;  // In attention/kernels.h.
@@ -73,6 +80,7 @@ struct Path {
   const AttentionKernels& attention;
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
+  void (*add_and_norm)(const AddNorm&, Size token);
 };
 
 // The paths that this CPU can run are ranked from 0, the fastest. A rank past the last gives the last.

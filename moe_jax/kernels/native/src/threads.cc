@@ -3,6 +3,7 @@
 #include "threads.h"
 
 #include <chrono>
+#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -11,22 +12,50 @@
 namespace moe_jax {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 constexpr auto kStayAwake = std::chrono::microseconds(100);
+constexpr Size kPartsOfTheRest = 4;  // A range is this fraction of what is left of its stretch.
 
 struct Job {
+  // Each thread starts on a stretch of its own, so that its ranges follow each other. Then it helps with the others.
+  struct alignas(64) Stretch {
+    std::atomic<Size> next;
+    Size end;
+  };
   std::function<void(Size, Size)> run;
-  Size count, threads;
-  std::atomic<Size> claimed = 0, finished = 0;
-  Size helpers = 0;
+  std::vector<Stretch> stretches;
+  Size threads, helpers = 0;
+  std::atomic<Size> unfinished;
+  std::mutex mutex;
+  std::condition_variable finished;
 
-  void work() {
-    for (Size first = claimed; first < count;) {
-      Size end = first + ceil_div(count - first, 2 * threads);
-      if (!claimed.compare_exchange_weak(first, end)) continue;
-      run(first, end);
-      finished += end - first;
-      first = claimed;
+  Job(std::function<void(Size, Size)> run, Size count, Size threads)
+      : run(std::move(run)), stretches(threads), threads(threads), unfinished(count) {
+    for (Size i = 0; i < threads; i++) stretches[i].next = i * count / threads, stretches[i].end = (i + 1) * count / threads;
+  }
+
+  void work(Size thread) {
+    for (Size i = 0; i < threads; i++) {
+      Stretch& stretch = stretches[(thread + i) % threads];
+      for (Size first = stretch.next; first < stretch.end;) {
+        Size end = first + ceil_div(stretch.end - first, kPartsOfTheRest);
+        if (!stretch.next.compare_exchange_weak(first, end)) continue;
+        run(first, end);
+        if (!(unfinished -= end - first)) {
+          std::lock_guard guard(mutex);
+          finished.notify_one();
+        }
+        first = stretch.next;
+      }
     }
+  }
+
+  // A helper that is late has probably lost its core, as to Python's thread. Sleeping gives it this one.
+  void wait() {
+    for (auto sleep_at = Clock::now() + kStayAwake / 2; unfinished && Clock::now() < sleep_at;) continue;
+    if (!unfinished) return;
+    std::unique_lock guard(mutex);
+    finished.wait(guard, [&] { return !unfinished; });
   }
 };
 
@@ -66,12 +95,11 @@ class Board {
 
   // A helper's whole life.
   void help() {
-    using Clock = std::chrono::steady_clock;
     for (auto leave_at = Clock::now() + kStayAwake;;) {
       Size seen = posts_;
       bool may_leave = Clock::now() >= leave_at;
-      if (std::shared_ptr<Job> job = join(may_leave)) {
-        job->work();
+      if (auto [job, thread] = join(may_leave); job) {
+        job->work(thread);
         leave_at = Clock::now() + kStayAwake;
       } else if (may_leave) {
         return;
@@ -82,17 +110,18 @@ class Board {
   }
 
  private:
-  // The job that has fewest helpers, of those that want another. If there is none, a helper that may leave has left.
-  std::shared_ptr<Job> join(bool may_leave) {
+  // The job that has fewest helpers, of those that want another, and this thread's number in it. If there is none, a
+  // helper that may leave has left.
+  std::pair<std::shared_ptr<Job>, Size> join(bool may_leave) {
     std::lock_guard guard(lock_);
     std::shared_ptr<Job> chosen;
     for (const auto& job : jobs_) {
-      bool wants_help = job->claimed < job->count && job->helpers < job->threads - 1;
+      bool wants_help = job->helpers < job->threads - 1;
       if (wants_help && (!chosen || job->helpers < chosen->helpers)) chosen = job;
     }
-    if (chosen) chosen->helpers++;
-    else if (may_leave) helpers_--;
-    return chosen;
+    if (chosen) return {chosen, ++chosen->helpers};
+    if (may_leave) helpers_--;
+    return {};
   }
 
   SpinLock lock_;
@@ -109,12 +138,11 @@ void parallel_for(xla::ffi::ThreadPool& pool, Size count, Size work, std::functi
   static const Size cores = std::thread::hardware_concurrency();
   Size most = std::min(pool.num_threads(), cores), threads = std::min({most, count, work / kWorkWorthAThread});
   if (threads <= 1) return run(0, count);
-  auto job = std::make_shared<Job>();
-  job->run = std::move(run), job->count = count, job->threads = threads;
+  auto job = std::make_shared<Job>(std::move(run), count, threads);
   for (Size i = board.post(job, most - 1); i; i--) pool.Schedule([] { board.help(); });
-  job->work();
+  job->work(0);
   board.remove(job);
-  while (job->finished < count) std::this_thread::yield();
+  job->wait();
 }
 
 }  // namespace moe_jax

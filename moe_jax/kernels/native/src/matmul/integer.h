@@ -115,7 +115,7 @@ INLINE void read_stretch(const Block& block, int output, Size stretch, Floats* w
 template <class F>
 INLINE void prefetch_stretch(const Block& block, int output, Size stretch) {
   constexpr Size kBytes = AsBytes<F>::kWords * kStepBytes, kHighBytes = F::kHighBits * kStepBytes;
-  Size ahead = kBlockRows * block.row_bytes;
+  Size ahead = block.rows_ahead * block.row_bytes;
   UNROLL for (Size line = 0; line < kBytes; line += 64) {
     __builtin_prefetch(block.rows[output] + ahead + stretch * kBytes + line, 0, 2);
   }

@@ -1,4 +1,4 @@
-// One expert's rows through a matmul, with its bias and activation; and the weighted sum of a token's results.
+// One expert's rows through a matmul, with its bias and activation.
 #pragma once
 
 #include "integer.h"
@@ -37,6 +37,8 @@ void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, 
   for (Size first = share.first_output; first < share.end_output; first += kBlockRows) {
     Size count = min(kBlockRows, share.end_output - first);
     Floats sums[2][kMaxGroupRows][2];
+    Size next = first + count < share.end_output ? group.expert * matmul.out.length + first + count : share.next_row;
+    block.rows_ahead = next < 0 ? 0 : next - (group.expert * matmul.out.length + first);
     for (int i = 0; i < 1 + gated; i++) {
       select_outputs(matmul, matmul.projections[i], group.expert, first, count, reading, block);
       products(block, sums[i]);
@@ -149,17 +151,6 @@ void multiply(const Matmul& matmul, const Share& share) {
     case Type::fp4: return as(Fp4{});
     case Type::fp8: return as(Fp8{});
     default: return with_float_format(weights, matmul.x.type, as);
-  }
-}
-
-void combine(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token) {
-  for (Size column = 0; column < out.length; column += kLanes) {
-    Floats total = {};
-    for (Size pair = token * k; pair < (token + 1) * k; pair++) {
-      if (row[pair] < 0 || row[pair] >= rows.count) continue;
-      total += weights[pair] * widen(rows.type, rows.at(row[pair], column), out.length - column);
-    }
-    narrow(out.type, out.at(token, column), total, out.length - column);
   }
 }
 

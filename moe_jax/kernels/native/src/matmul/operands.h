@@ -26,6 +26,7 @@ struct Block {
   const float* scales[kBlockRows];
   Size to_rests;  // From a scale, if the weights have offsets.
   const StepScales* step_scales;
+  Size rows_ahead = 0;  // To the block that will be read next, whose weights are fetched meanwhile.
 
   Size steps() const { return ceil_div(row_bytes, kStepBytes); }
   // The step takes `bytes` of the row's words, since the last may be short.
@@ -69,20 +70,8 @@ void point_at_rows(const Rows& array, Size first, Size count, Size inputs, Size 
   for (int o = 0; o < kBlockRows; o++) rows[o] = start + min(o, count - 1) * row_bytes;
 }
 
-// Calls `use(i, values)` for each vector of the `total` numbers from a row on, and asks for as many after them.
-template <class Use>
-INLINE void for_each_widened(const Rows& array, Size row, Size total, Use use) {
-  const char* from = array.at(row);
-  auto loop = [&](Type type) __attribute__((always_inline)) {
-    Size item_bytes = bits_of(type) / 8, i = 0;
-    for (; i + kLanes <= total; i += kLanes) {
-      __builtin_prefetch(from + (total + i) * item_bytes);
-      use(i / kLanes, widen(type, from + i * item_bytes, kLanes));
-    }
-    if (i < total) use(i / kLanes, widen(type, from + i * item_bytes, total - i));
-  };
-  // The usual types get loops of their own.
-  array.type == Type::f16 ? loop(Type::f16) : array.type == Type::bf16 ? loop(Type::bf16) : loop(array.type);
+INLINE void prefetch(const char* from, Size bytes) {
+  for (Size done = 0; done < bytes; done += 64) __builtin_prefetch(from + done, 0, 2);
 }
 
 // How a method reads weights.
@@ -107,8 +96,10 @@ void select_outputs(const Matmul& matmul, const Projection& projection, Size exp
   Size total = ((first + count - 1) / height + 1 - first_row) * scales.length, vectors = total / kLanes + 2;
   auto* wide = static_cast<Floats*>(scratch(Buffer::scales, 2 * vectors * sizeof(Floats)));
   Size of_scales = expert * ceil_div(matmul.out.length, height) + first_row;
+  prefetch(scales.at(of_scales + block.rows_ahead / height), total * bits_of(scales.type) / 8);
   for_each_widened(scales, of_scales, total, [&](Size i, Floats values) { wide[i] = values; });
   if (offsets.data) {
+    prefetch(offsets.at(of_scales + block.rows_ahead), total * bits_of(offsets.type) / 8);
     bool are_zero_points = offsets.type == Type::u8;
     for_each_widened(offsets, of_scales, total, [&](Size i, Floats given) {
       wide[vectors + i] = are_zero_points ? wide[i] * (reading.zero - given) : wide[i] * reading.zero + given;

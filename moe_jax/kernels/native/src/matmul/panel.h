@@ -77,7 +77,8 @@ template <class F>
 void through_panels(const Block& block, const Arranged& x, Floats (*out)[2]) {
   constexpr Size kStepDepth = F::kParts * kLanes, kPanelSteps = kPanelDepth / kStepDepth;
   Size turns = ceil_div(x.count, kPanelRows) * block.steps() * kStepDepth;
-  Upcoming soon{block.rows[kBlockRows - 1] + block.row_bytes, min(64, ceil_div(kBlockRows * block.row_bytes, turns))};
+  Upcoming soon{block.rows[0] + block.rows_ahead * block.row_bytes,
+                min(64, ceil_div(kBlockRows * block.row_bytes, turns))};
   Floats panel[kPanelDepth][2];
   std::memset(out, 0, x.count * sizeof *out);
   for (Size step = 0; step < block.steps(); step += kPanelSteps) {

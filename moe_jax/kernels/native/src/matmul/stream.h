@@ -31,7 +31,7 @@ INLINE void add_products(const Codes* codes, const Floats* scales, const float* 
 template <class F, int kRows, int kOutputs>
 INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Floats (*sums)[kBlockRows]) {
   constexpr int kSpacing = kBlockRows / kOutputs;
-  Size ahead = kBlockRows * block.row_bytes;  // The same place in the next block.
+  Size ahead = block.rows_ahead * block.row_bytes;  // The same place in the next block.
   Floats totals[kOutputs][kRows] = {};
   auto add_step = [&](Size step, Size bytes) __attribute__((always_inline)) {
     Codes codes[kOutputs];
