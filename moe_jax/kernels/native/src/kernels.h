@@ -17,6 +17,8 @@ constexpr Size bits_of(Type type) {
   return type == Type::f32 ? 32 : type <= Type::f16 ? 16 : type <= Type::int8 ? 8 : 4;
 }
 
+constexpr Size high_bits_of(Type type) { return type == Type::int6 ? 2 : type == Type::int5; }
+
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 
 // An array read as rows of equal length. `data` is null if the array is absent.
@@ -87,7 +89,7 @@ struct Path {
 const Path& find_path(Size rank);
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
-enum class Buffer { activations, group_sums, scales, scale_lanes, last_words, last_high_bits, attention, count };
+enum class Buffer { activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets, attention, count };
 void* scratch(Buffer buffer, Size bytes);
 
 }  // namespace moe_jax

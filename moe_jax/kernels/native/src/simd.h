@@ -14,6 +14,7 @@
 
 // The loops over registers have to be unrolled and inlined, or the arrays that they index would live in memory.
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // For a lambda.
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace moe_jax {
@@ -128,6 +129,9 @@ INLINE void swap_runs(Floats& a, Floats& b, std::integer_sequence<int, kLane...>
 }
 
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+
+template <int... kLane>
+INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }
 
 // In place, for `kLanes` vectors.
 template <int kRun = kLanes / 2>

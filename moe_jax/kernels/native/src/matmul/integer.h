@@ -99,61 +99,81 @@ void round_rows(const Rows& x, const Group& group, Rounding rounding, const Roun
   }
 }
 
-// Reads the words of one output's stretch, and of its high bits. It may run past the row: see `Block`.
-template <class F>
-INLINE void read_stretch(const Block& block, int output, Size stretch, Floats* words, Floats* high) {
-  constexpr int kWords = AsBytes<F>::kWords;
-  UNROLL for (int w = 0; w < kWords; w++) {
-    words[w] = load<Floats>(block.rows[output] + (stretch * kWords + w) * kStepBytes);
-  }
-  UNROLL for (int w = 0; w < F::kHighBits; w++) {
-    high[w] = load<Floats>(block.high_bits[output] + (stretch * F::kHighBits + w) * kStepBytes);
-  }
+// Calls `use(read)`, where `read(output, i, rests)` gives an output's vector `i` of scales or of rests. Those past the
+// end of its row are finite.
+template <class Use>
+INLINE void with_scales(const Block& block, Use use) {
+  auto stored = [&](Type type) INLINED {
+    use([&](int output, Size i, bool rests) INLINED {
+      const Strided& rows = rests ? block.stored_rests : block.stored_scales;
+      Floats values = widen(type, rows.data + output * block.stored_scales.stride + i * sizeof(Halves), kLanes);
+      return lane_numbers(kEachLane) < std::int32_t(block.stored_scales.stride / 2 - i * kLanes) ? values : Floats{};
+    });
+  };
+  if (block.scale_type == Type::f16) stored(Type::f16);
+  else if (block.scale_type == Type::bf16) stored(Type::bf16);
+  else use([&](int output, Size i, bool rests) INLINED { return block.widened_scales(output, i, rests); });
 }
 
-// Asks for the same stretch of the next block.
-template <class F>
-INLINE void prefetch_stretch(const Block& block, int output, Size stretch) {
-  constexpr Size kBytes = AsBytes<F>::kWords * kStepBytes, kHighBytes = F::kHighBits * kStepBytes;
-  Size ahead = block.rows_ahead * block.row_bytes;
-  UNROLL for (Size line = 0; line < kBytes; line += 64) {
-    __builtin_prefetch(block.rows[output] + ahead + stretch * kBytes + line, 0, 2);
+// Fetches the next block in order, the same share of it for each stretch of an output that is multiplied.
+template <class F, class A>
+struct Prefetcher {
+  const char *words, *high_bits, *scales, *rests;
+
+  // Scales that are widened have been asked for already, and the words are asked for again in their place.
+  INLINE explicit Prefetcher(const Block& block)
+      : words(block.words.at(block.rows_ahead)),
+        high_bits(block.high_bits.at(block.rows_ahead)),
+        scales(block.stored_scales.data ? block.stored_scales.at(block.rows_ahead) : words),
+        rests(block.stored_rests.data ? block.stored_rests.at(block.rows_ahead) : words) {}
+
+  template <int kStretches>
+  INLINE void advance() {
+    auto fetch = [](const char*& next, Size bytes) INLINED { prefetch(next, bytes), next += bytes; };
+    fetch(words, kStretches * AsBytes<F>::kWords * kStepBytes);
+    fetch(high_bits, kStretches * F::kHighBits * kStepBytes);
+    fetch(scales, kStretches * A::kHalves * sizeof(Halves));
+    fetch(rests, kStretches * A::kHalves * A::kOffsets * sizeof(Halves));
   }
-  UNROLL for (Size line = 0; line < kHighBytes; line += 64) {
-    __builtin_prefetch(block.high_bits[output] + ahead / 4 * F::kHighBits + stretch * kHighBytes + line, 0, 2);
-  }
-}
+};
 
 // `out[row] = x[row] @ block.T`, for a few rows.
 template <class F, class A>
 void stream_bytes(const Block& block, const Rounded& x, Floats (*out)[2]) {
-  // Evenly spaced outputs, so that each reads memory in order.
-  constexpr int kTiles = kRegisters == 32 ? 2 : 1, kSpacing = kBlockRows / kTiles;
+  constexpr int kTiles = kRegisters == 32 ? 2 : 1, kWords = AsBytes<F>::kWords;
   Floats sums[kMostStreamedAsBytes][kBlockRows];
   std::memset(sums, 0, x.count * sizeof *sums);
-  for (int first = 0; first < kSpacing; first++) {
+  Prefetcher<F, A> ahead(block);
+  const Strided words = block.words, high_bits = block.high_bits;
+  const Size rows = x.count, stretches = x.stretches();
+  for (int first = 0; first < kBlockRows; first += kTiles) {
     const ActivationCells* cells = x.data;
-    for (Size stretch = 0, stretches = x.stretches(); stretch < stretches; stretch++) {
+    for (Size stretch = 0; stretch < stretches; stretch++) {
+      ahead.template advance<kTiles>();
       Tile tiles[kTiles];
-      UNROLL for (int t = 0; t < kTiles; t++) {
-        int output = first + t * kSpacing;
-        Floats words[AsBytes<F>::kWords], high[2];
-        read_stretch<F>(block, output, stretch, words, high);
-        prefetch_stretch<F>(block, output, stretch);
-        deal<AsBytes<F>::kWords>(words);
-        deal<F::kHighBits>(high);
-        split_cell<F>(words, high, tiles[t]);
-        UNROLL for (int half = 0; half < A::kHalves; half++) {
-          tiles[t].scales[half] = block.scales_of(output, stretch * A::kHalves + half);
-          if (A::kOffsets) tiles[t].rests[half] = block.rests_of(output, stretch * A::kHalves + half);
+      with_scales(block, [&](auto read) INLINED {
+        UNROLL for (int i = 0; i < kTiles * A::kHalves; i++) {
+          int t = i / A::kHalves, half = i % A::kHalves;
+          tiles[t].scales[half] = read(first + t, stretch * A::kHalves + half, false);
+          if (A::kOffsets) tiles[t].rests[half] = read(first + t, stretch * A::kHalves + half, true);
         }
-        deal<A::kHalves>(tiles[t].scales);
-        if (A::kOffsets) deal<A::kHalves>(tiles[t].rests);
+      });
+      UNROLL for (int t = 0; t < kTiles; t++) {
+        Floats low[kWords], high[2];
+        UNROLL for (int w = 0; w < kWords; w++) {
+          low[w] = load<Floats>(words.at(first + t) + (stretch * kWords + w) * kStepBytes);
+        }
+        UNROLL for (int w = 0; w < F::kHighBits; w++) {
+          high[w] = load<Floats>(high_bits.at(first + t) + (stretch * F::kHighBits + w) * kStepBytes);
+        }
+        deal<kWords>(low), deal<F::kHighBits>(high);
+        deal<A::kHalves>(tiles[t].scales), deal<A::kHalves * A::kOffsets>(tiles[t].rests);
+        split_cell<F>(low, high, tiles[t]);
       }
       auto read = [](int r, const void* member) { return load<Words>(static_cast<const char*>(member) + r * sizeof *cells); };
       Floats(*to)[kBlockRows] = sums;
-      auto sum = [&](int r, int t) -> Floats& { return to[r][first + t * kSpacing]; };
-      Size left = x.count;
+      auto sum = [&](int r, int t) -> Floats& { return to[r][first + t]; };
+      Size left = rows;
       for (; left >= 2; left -= 2, cells += 2, to += 2) multiply_tiles<A, 2, kTiles>(tiles, *cells, read, sum);
       if (left) multiply_tiles<A, 1, kTiles>(tiles, *cells++, read, sum);
     }
@@ -194,16 +214,18 @@ INLINE void transpose_squares(int count, Read read, Floats* to) {
 // It has no template, so that all formats share its code.
 __attribute__((noinline)) void repack(const Block& block, int first, Size stretch, int words, int high_words,
                                       int halves, bool offsets, Repacked& to) {
-  auto of_codes = [&](const char* const* rows, int count, Floats* squares) {
-    auto read = [&](int lane, int i) { return load<Floats>(rows[first + lane] + (stretch * count + i) * kStepBytes); };
+  auto of_codes = [&](Strided rows, int count, Floats* squares) {
+    auto read = [&](int lane, int i) INLINED { return load<Floats>(rows.at(first + lane) + (stretch * count + i) * kStepBytes); };
     transpose_squares(count, read, squares);
   };
-  of_codes(block.rows, words, to.words);
+  of_codes(block.words, words, to.words);
   of_codes(block.high_bits, high_words, to.high);
-  auto scales = [&](int lane, int i) { return block.scales_of(first + lane, stretch * halves + i); };
-  auto rests = [&](int lane, int i) { return block.rests_of(first + lane, stretch * halves + i); };
-  transpose_squares(halves, scales, to.scales);
-  transpose_squares(halves * offsets, rests, to.rests);
+  with_scales(block, [&](auto read) INLINED {
+    for (int rests = 0; rests <= offsets; rests++) {
+      auto of_lane = [&](int lane, int i) INLINED { return read(first + lane, stretch * halves + i, rests); };
+      transpose_squares(halves, of_lane, rests ? to.rests : to.scales);
+    }
+  });
 }
 
 // `out[row] = x[row] @ block.T`, for many rows.
@@ -212,13 +234,14 @@ void multiply_repacked(const Block& block, const Rounded& x, Floats (*out)[2]) {
   constexpr int kWords = AsBytes<F>::kWords;
   std::memset(out, 0, ceil_div(x.count, 4) * 4 * sizeof *out);
   Repacked repacked[2];
+  Prefetcher<F, A> ahead(block);
   for (Size cell = 0; cell < x.cells; cell++) {
     Size stretch = cell / kLanes, lane = cell % kLanes;
+    ahead.template advance<2>();
     Tile tiles[2];
     UNROLL for (int t = 0; t < 2; t++) {
       Repacked& own = repacked[t];
       if (!lane) repack(block, t * kLanes, stretch, kWords, F::kHighBits, A::kHalves, A::kOffsets, own);
-      prefetch_stretch<F>(block, t * kLanes + lane, stretch);
       split_cell<F>(own.words + lane * kWords, own.high + lane * F::kHighBits, tiles[t]);
       UNROLL for (int half = 0; half < A::kHalves; half++) {
         tiles[t].scales[half] = own.scales[lane * A::kHalves + half];

@@ -23,11 +23,12 @@ INLINE Floats activate(Activation activation, Floats gate, Floats up) {
 
 // Takes a share's outputs a block at a time. `products(block, sums)` multiplies its rows by one, in units of `unit`.
 template <class Products>
-void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, const StepScales* step_scales,
-                     float unit, Products products) {
+void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, float unit, Products products) {
   const Group& group = share.group;
   Block block;
-  block.step_scales = step_scales;
+  if (matmul.projections[0].scales.data && !reads_stored_scales(matmul, matmul.projections[0], reading)) {
+    block.step_scales = locate_scales(matmul, reading.per_lane, ceil_div(reading.reach, reading.per_lane * kLanes));
+  }
   bool gated = matmul.activation != Activation::none;
   float factors[2] = {unit, unit};
   for (int i = 0; i < 1 + gated; i++) {
@@ -79,10 +80,8 @@ void multiply_floats(FloatMethod method, const Matmul& matmul, const Share& shar
   Arranged x{static_cast<float*>(scratch(Buffer::activations, Arranged::bytes(group.count, inputs))), group.count};
   for (Size r = 0; r < group.count && !share.has_the_same_rows; r++) method.arrange(matmul.x, group.x_rows[r], x, r);
   Arranged group_sums = projection.offsets.data ? sum_groups(matmul, group) : Arranged{};
-  Size steps = ceil_div(inputs, method.per_word * kLanes);
-  const StepScales* step_scales = projection.scales.data ? locate_scales(matmul, method.per_word, steps) : nullptr;
-  Reading reading{inputs, middle_of(projection.weights.type)};
-  multiply_blocks(matmul, share, reading, step_scales, 1, [&](const Block& block, Floats (*sums)[2]) {
+  Reading reading{inputs, method.per_word, middle_of(projection.weights.type), false};
+  multiply_blocks(matmul, share, reading, 1, [&](const Block& block, Floats (*sums)[2]) {
     method.products(block, x, sums);
     if (group_sums.data) add_rests(block, projection.offsets.length, group_sums, sums);
   });
@@ -129,8 +128,8 @@ bool multiply_bytes(const Matmul& matmul, const Share& share) {
   ByteMethod method = make(halves == 2, matmul.projections[0].offsets.data, x.is_streamed());
   x.data = static_cast<ActivationCells*>(scratch(Buffer::activations, x.size() * sizeof *x.data));
   if (!share.has_the_same_rows) round_rows(matmul.x, share.group, method.rounding, x);
-  const StepScales* step_scales = locate_scales(matmul, kCellInputs / halves, x.stretches() * halves);
-  multiply_blocks(matmul, share, {x.stretches() * kLanes * kCellInputs, method.zero}, step_scales, method.unit,
+  Reading reading{x.stretches() * kLanes * kCellInputs, kCellInputs / halves, method.zero, true};
+  multiply_blocks(matmul, share, reading, method.unit,
                   [&](const Block& block, Floats (*sums)[2]) { method.products(block, x, sums); });
   return true;
 }

@@ -33,11 +33,11 @@ constexpr float middle_of(Type codes) {
   return codes == Type::int8 ? 128 : codes == Type::int6 ? 32 : codes == Type::int5 ? 16 : 8;
 }
 
-// Adds to `out[row]` what the block's outputs lack. Each has `groups` rests.
+// Adds to `out[row]` what the block's outputs lack. Each has `groups` rests, which follow each other: blocks of
+// weights with offsets are one row high.
 void add_rests(const Block& block, Size groups, const Arranged& sums, Floats (*out)[2]) {
   Block of_rests;
-  of_rests.row_bytes = 4 * groups;
-  for (int o = 0; o < kBlockRows; o++) of_rests.rows[o] = reinterpret_cast<const char*>(block.scales[o] + block.to_rests);
+  of_rests.words = {reinterpret_cast<const char*>(block.scales[0] + block.to_rests), 4 * groups};
   Floats lacking[kMaxGroupRows][2];
   if (sums.count <= most_streamed_rows(false)) stream<Float32>(of_rests, sums, lacking);
   else through_panels<Float32>(of_rests, sums, lacking);

@@ -18,32 +18,40 @@ struct StepScales {
   Size first;
 };
 
-// Some outputs of one projection. A weight is `scale * (code - zero) + rest`, where its method chooses `zero`.
+// `kBlockRows` rows of an array, all of which may be read.
+struct Strided {
+  const char* data = nullptr;
+  Size stride = 0;
+
+  INLINE const char* at(Size row) const { return data + row * stride; }
+};
+
+// Some outputs of one projection. A weight is `scale * (code - zero) + rest`, where its method chooses `zero`. If there
+// are fewer than `kBlockRows` outputs, the other rows may hold anything.
 struct Block {
-  const char* rows[kBlockRows];
-  Size row_bytes;
-  const char* high_bits[kBlockRows];
-  const float* scales[kBlockRows];
-  Size to_rests;  // From a scale, if the weights have offsets.
-  const StepScales* step_scales;
+  Strided words, high_bits;
   Size rows_ahead = 0;  // To the block that will be read next, whose weights are fetched meanwhile.
 
-  Size steps() const { return ceil_div(row_bytes, kStepBytes); }
+  // Scales and rests are read where they lie if they have this 16-bit type. With float32, they have been widened.
+  Type scale_type = Type::f32;
+  Strided stored_scales, stored_rests;
+  const float* scales[kBlockRows];
+  Size to_rests;  // From a widened scale.
+  const StepScales* step_scales;
+
+  Size steps() const { return ceil_div(words.stride, kStepBytes); }
   // The step takes `bytes` of the row's words, since the last may be short.
   template <class F>
   INLINE Codes codes_of(int row, Size step, Size bytes = kStepBytes) const {
-    Codes codes{load<Words>(rows[row] + step * kStepBytes, bytes), {}};
+    Codes codes{load<Words>(words.at(row) + step * kStepBytes, bytes), {}};
     if constexpr (F::kHighBits) {
       using High = std::conditional_t<F::kHighBits == 1, Bytes, Halves>;
-      codes.high = extend(load<High>(high_bits[row] + step * sizeof(High), bytes / 4 * F::kHighBits));
+      codes.high = extend(load<High>(high_bits.at(row) + step * sizeof(High), bytes / 4 * F::kHighBits));
     }
     return codes;
   }
-  INLINE Floats scales_of(int row, Size step) const {
-    return permute(load<Floats>(scales[row] + step_scales[step].first), step_scales[step].lanes);
-  }
-  INLINE Floats rests_of(int row, Size step) const {
-    return permute(load<Floats>(scales[row] + to_rests + step_scales[step].first), step_scales[step].lanes);
+  INLINE Floats widened_scales(int row, Size step, bool rests = false) const {
+    return permute(load<Floats>(scales[row] + rests * to_rests + step_scales[step].first), step_scales[step].lanes);
   }
 };
 
@@ -60,49 +68,49 @@ const StepScales* locate_scales(const Matmul& matmul, Size per_lane, Size vector
   return located;
 }
 
-// Points at `count` rows, repeating the last. If `reach` inputs from a row's start would leave the array, at a copy.
-void point_at_rows(const Rows& array, Size first, Size count, Size inputs, Size reach, Buffer copy, const char** rows) {
-  Size row_bytes = array.row_bytes(), beyond = row_bytes * reach / inputs - row_bytes;
-  const char* start = array.at(first);
-  if (beyond > (array.count - first - count) * row_bytes) {
-    start = static_cast<char*>(std::memcpy(scratch(copy, count * row_bytes + beyond), start, count * row_bytes));
-  }
-  for (int o = 0; o < kBlockRows; o++) rows[o] = start + min(o, count - 1) * row_bytes;
-}
-
-INLINE void prefetch(const char* from, Size bytes) {
-  for (Size done = 0; done < bytes; done += 64) __builtin_prefetch(from + done, 0, 2);
+// The rows from `first` on, of which `reach` bytes each will be read. If that would leave the array, a copy.
+Strided rows_from(const Rows& array, Size first, Size reach, Buffer copy) {
+  Size stride = array.row_bytes(), needed = (kBlockRows - 1) * stride + reach, there = (array.count - first) * stride;
+  if (!array.data || needed <= there) return {array.data ? array.at(first) : nullptr, stride};
+  return {static_cast<char*>(std::memcpy(scratch(copy, needed), array.at(first), there)), stride};
 }
 
 // How a method reads weights.
 struct Reading {
-  Size reach;  // The inputs that it reads of each row, which may be more than there are.
-  float zero;  // The code that it takes for 0, where there are offsets.
+  Size reach;     // The inputs that it reads of each row, which may be more than there are.
+  Size per_lane;  // The inputs that a lane of its scales is for.
+  float zero;     // The code that it takes for 0, where there are offsets.
+  bool may_read_stored_scales;
 };
 
-// Points `block` at `count` outputs, repeating the last to fill it, and widens their scales and rests to float32.
-void select_outputs(const Matmul& matmul, const Projection& projection, Size expert, Size first, Size count,
-                    Reading reading, Block& block) {
-  Size row = expert * matmul.out.length + first, inputs = matmul.x.length;
-  block.row_bytes = projection.weights.row_bytes();
-  point_at_rows(projection.weights, row, count, inputs, reading.reach, Buffer::last_words, block.rows);
-  if (projection.high_bits.data) {
-    point_at_rows(projection.high_bits, row, count, inputs, reading.reach, Buffer::last_high_bits, block.high_bits);
-  }
-  const Rows &scales = projection.scales, &offsets = projection.offsets;
-  if (!scales.data) return;
+// Whether a projection's scales and rests are already what a method needs, but for their width.
+bool reads_stored_scales(const Matmul& matmul, const Projection& projection, Reading reading) {
+  Type type = projection.scales.type;
+  bool offsets_are_rests = !projection.offsets.data || (projection.offsets.type == type && reading.zero == 0);
+  return reading.may_read_stored_scales && bits_of(type) == 16 && offsets_are_rests && matmul.block_outputs == 1 &&
+         matmul.block_inputs == reading.per_lane;
+}
 
+INLINE void prefetch(const char* from, Size bytes) {
+  UNROLL for (Size done = 0; done < bytes; done += 64) __builtin_prefetch(from + done, 0, 2);
+}
+
+// Widens to float32 the scales and rests of `count` outputs. The block's other rows get the last one's.
+void widen_scales(const Matmul& matmul, const Projection& projection, Size expert, Size first, Size count, float zero,
+                  Block& block) {
+  const Rows &scales = projection.scales, &offsets = projection.offsets;
   Size height = matmul.block_outputs, first_row = first / height;
-  Size total = ((first + count - 1) / height + 1 - first_row) * scales.length, vectors = total / kLanes + 2;
+  Size total = ((first + count - 1) / height + 1 - first_row) * scales.length;
+  Size vectors = kBlockRows * scales.length / kLanes + 1;
   auto* wide = static_cast<Floats*>(scratch(Buffer::scales, 2 * vectors * sizeof(Floats)));
-  Size of_scales = expert * ceil_div(matmul.out.length, height) + first_row;
-  prefetch(scales.at(of_scales + block.rows_ahead / height), total * bits_of(scales.type) / 8);
-  for_each_widened(scales, of_scales, total, [&](Size i, Floats values) { wide[i] = values; });
+  Size row = expert * ceil_div(matmul.out.length, height) + first_row;
+  prefetch(scales.at(row + block.rows_ahead / height), total * bits_of(scales.type) / 8);
+  for_each_widened(scales, row, total, [&](Size i, Floats values) { wide[i] = values; });
   if (offsets.data) {
-    prefetch(offsets.at(of_scales + block.rows_ahead), total * bits_of(offsets.type) / 8);
+    prefetch(offsets.at(row + block.rows_ahead), total * bits_of(offsets.type) / 8);
     bool are_zero_points = offsets.type == Type::u8;
-    for_each_widened(offsets, of_scales, total, [&](Size i, Floats given) {
-      wide[vectors + i] = are_zero_points ? wide[i] * (reading.zero - given) : wide[i] * reading.zero + given;
+    for_each_widened(offsets, row, total, [&](Size i, Floats given) {
+      wide[vectors + i] = are_zero_points ? wide[i] * (zero - given) : wide[i] * zero + given;
     });
   }
   block.to_rests = vectors * kLanes;
@@ -110,6 +118,22 @@ void select_outputs(const Matmul& matmul, const Projection& projection, Size exp
   for (Size o = 0, next_row_at = (first_row + 1) * height - first; o < kBlockRows; o++) {
     if (o == next_row_at && o < count) own += scales.length, next_row_at += height;
     block.scales[o] = own;
+  }
+}
+
+// Points `block` at `count` outputs.
+void select_outputs(const Matmul& matmul, const Projection& projection, Size expert, Size first, Size count,
+                    Reading reading, Block& block) {
+  Size row = expert * matmul.out.length + first, high_bits = high_bits_of(projection.weights.type);
+  block.words = rows_from(projection.weights, row, reading.reach * bits_of(projection.weights.type) / 8, Buffer::last_words);
+  block.high_bits = rows_from(projection.high_bits, row, reading.reach * high_bits / 8, Buffer::last_high_bits);
+  if (reads_stored_scales(matmul, projection, reading)) {
+    Size reach = 2 * reading.reach / reading.per_lane;
+    block.scale_type = projection.scales.type;
+    block.stored_scales = rows_from(projection.scales, row, reach, Buffer::scales);
+    block.stored_rests = rows_from(projection.offsets, row, reach, Buffer::last_offsets);
+  } else if (projection.scales.data) {
+    widen_scales(matmul, projection, expert, first, count, reading.zero, block);
   }
 }
 

@@ -15,13 +15,13 @@ void fill_panel(const Block& block, Size first_step, Size steps, Floats (*panel)
   for (Size step = first_step; step < first_step + steps; step++, panel += F::kParts * kLanes) {
     for (int half = 0; half < 2; half++) {
       Floats words[kLanes], high[kLanes], scales[kLanes] = {};
-      Size left = block.row_bytes - step * kStepBytes;
+      Size left = block.words.stride - step * kStepBytes;
       auto load_row = [&](int o, Size bytes) __attribute__((always_inline)) {
         Codes codes = block.codes_of<F>(half * kLanes + o, step, bytes);
         words[o] = Floats(codes.words), high[o] = Floats(codes.high);
       };
       if (F::kScaled) {
-        UNROLL for (int o = 0; o < kLanes; o++) scales[o] = block.scales_of(half * kLanes + o, step);
+        UNROLL for (int o = 0; o < kLanes; o++) scales[o] = block.widened_scales(half * kLanes + o, step);
         transpose(scales);
       }
       if (left >= kStepBytes) {
@@ -77,8 +77,7 @@ template <class F>
 void through_panels(const Block& block, const Arranged& x, Floats (*out)[2]) {
   constexpr Size kStepDepth = F::kParts * kLanes, kPanelSteps = kPanelDepth / kStepDepth;
   Size turns = ceil_div(x.count, kPanelRows) * block.steps() * kStepDepth;
-  Upcoming soon{block.rows[0] + block.rows_ahead * block.row_bytes,
-                min(64, ceil_div(kBlockRows * block.row_bytes, turns))};
+  Upcoming soon{block.words.at(block.rows_ahead), min(64, ceil_div(kBlockRows * block.words.stride, turns))};
   Floats panel[kPanelDepth][2];
   std::memset(out, 0, x.count * sizeof *out);
   for (Size step = 0; step < block.steps(); step += kPanelSteps) {

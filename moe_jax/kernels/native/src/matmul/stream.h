@@ -31,7 +31,7 @@ INLINE void add_products(const Codes* codes, const Floats* scales, const float* 
 template <class F, int kRows, int kOutputs>
 INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Floats (*sums)[kBlockRows]) {
   constexpr int kSpacing = kBlockRows / kOutputs;
-  Size ahead = block.rows_ahead * block.row_bytes;  // The same place in the next block.
+  Size ahead = block.rows_ahead;
   Floats totals[kOutputs][kRows] = {};
   auto add_step = [&](Size step, Size bytes) __attribute__((always_inline)) {
     Codes codes[kOutputs];
@@ -39,15 +39,15 @@ INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Flo
     UNROLL for (int o = 0; o < kOutputs; o++) {
       int row = first + o * kSpacing;
       codes[o] = block.codes_of<F>(row, step, bytes);
-      __builtin_prefetch(block.rows[row] + step * kStepBytes + ahead, 0, 2);
-      if (F::kHighBits) __builtin_prefetch(block.high_bits[row] + (step * kStepBytes + ahead) / 4 * F::kHighBits, 0, 2);
-      if (F::kScaled) scales[o] = block.scales_of(row, step);
+      __builtin_prefetch(block.words.at(row + ahead) + step * kStepBytes, 0, 2);
+      if (F::kHighBits) __builtin_prefetch(block.high_bits.at(row + ahead) + step * kLanes * F::kHighBits, 0, 2);
+      if (F::kScaled) scales[o] = block.widened_scales(row, step);
     }
     add_products<F, kRows, kOutputs>(codes, scales, x.at(0, step * F::kParts * kLanes), totals);
   };
-  Size whole = block.row_bytes / kStepBytes;
+  Size whole = block.words.stride / kStepBytes;
   for (Size step = 0; step < whole; step++) add_step(step, kStepBytes);
-  if (Size rest = block.row_bytes % kStepBytes) add_step(whole, rest);
+  if (Size rest = block.words.stride % kStepBytes) add_step(whole, rest);
   UNROLL for (int o = 0; o < kOutputs; o++) {
     UNROLL for (int r = 0; r < kRows; r++) sums[r][first + o * kSpacing] = totals[o][r];
   }
