@@ -43,6 +43,11 @@ class Rotation(NamedTuple):
     def stop(self) -> int:
         return self.start + 2 * len(self.frequencies)
 
+    def turns(self, positions: Int[Array, " tokens"]) -> tuple[Float[Array, "tokens 1 pairs"], Array]:
+        """The cosines and the sines, times the amplitude."""
+        angles = positions.astype(jnp.float32)[:, None, None] * np.array(self.frequencies, np.float32)
+        return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +119,7 @@ def finish(heads: Heads, positions: Int[Array, " tokens"]) -> Float[Array, "toke
             wide += heads.bias.astype(jnp.float32)
         x = jnp.concatenate([wide.astype(x.dtype), x[..., norm.lanes :]], -1)
     if rotation := heads.rotation:
-        angles = positions.astype(jnp.float32)[:, None, None] * np.array(rotation.frequencies, np.float32)
-        cos, sin = jnp.cos(angles) * rotation.amplitude, jnp.sin(angles) * rotation.amplitude
+        cos, sin = rotation.turns(positions)
         wide = x[..., rotation.start : rotation.stop].astype(jnp.float32)
         first, second = (wide[..., 0::2], wide[..., 1::2]) if rotation.interleaved else jnp.split(wide, 2, axis=-1)
         turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

@@ -56,23 +56,17 @@ def _target(handler: str) -> str:
     return name
 
 
-def call(handler: str, results: Any, *arrays: Any, **attributes: Any) -> Any:
-    """Run a function of `src/handlers.cc`. None among the arrays is passed as an empty one."""
+def call(handler: str, results: Any, *arrays: Any, aliases: dict[int, int] | None = None, **attributes: Any) -> Any:
+    """Run a handler. None among the arrays is passed as an empty one. `aliases` maps arrays to results in place."""
     # An empty NumPy array would become an input of the enclosing `shard_map`, which crashes JAX 0.11.2's compiler.
     given = (jnp.zeros(0, jnp.float32) if array is None else array for array in arrays)
-    return jax.ffi.ffi_call(_target(handler), results, vmap_method="sequential")(*given, **attributes)
+    run = jax.ffi.ffi_call(_target(handler), results, vmap_method="sequential", input_output_aliases=aliases)
+    return run(*given, **attributes)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """On a CPU `lax.empty` writes zeros, and so takes all its memory at once."""
     return call("allocate", jax.ShapeDtypeStruct(shape, dtype))
-
-
-def put_rows(buffer: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """`buffer.at[rows].set(values)` in place, for values of the buffer's type. A row outside it is not written."""
-    assert (values.shape, values.dtype) == ((len(rows), *buffer.shape[1:]), buffer.dtype)
-    like = jax.ShapeDtypeStruct(buffer.shape, buffer.dtype)
-    return jax.ffi.ffi_call(_target("put_rows"), like, input_output_aliases={0: 0})(buffer, rows, values)
 
 
 def transposed(stack: jax.Array, after: jax.Array) -> jax.Array:

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant, zero_padding
+from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant
 from moe_jax.kernels.paged_attention.interface import Xla
 
 
@@ -18,9 +19,11 @@ class Native(native.VectorPath, Xla):
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
-        out = native.call(
+        if variant.scale <= 0:  # The kernels find the largest score before they scale it.
+            q, variant = -q if variant.scale else 0 * q, variant._replace(scale=-variant.scale or 1)
+        return native.call(
             "paged_attention",
-            native.result((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype),
+            jax.ShapeDtypeStruct((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype),
             q,
             pages.keys,
             pages.keys if pages.values is None else pages.values,
@@ -28,11 +31,10 @@ class Native(native.VectorPath, Xla):
             batch.query_lens,
             batch.kv_lens,
             jnp.zeros(0, jnp.int32) if chosen is None else chosen,
-            None if sinks is None else sinks.astype(jnp.float32),
+            sinks,
             page_size=batch.page_size,
             window=variant.window or 0,
             scale=np.float32(variant.scale),
             decode_only=batch.decode_only,
             path=self.path,
         )
-        return zero_padding(out.astype(q.dtype), batch)

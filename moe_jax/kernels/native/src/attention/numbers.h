@@ -1,0 +1,141 @@
+// Attention's arithmetic on single vectors: the softmax's powers, and conversions to and from the cache's types.
+#pragma once
+
+#include "../formats.h"
+#include "kernels.h"
+
+namespace moe_jax {
+namespace {
+
+constexpr Size kVectorBytes = sizeof(Floats);
+constexpr float kInfinity = __builtin_inff(), kLog2E = 1.44269504f;
+constexpr float kNoPeak = -1e30f;  // A finite peak keeps -inf - -inf out of a row that has seen no key.
+
+// 2^x for x <= 0, and 0 for -inf. It is off by 1e-4 of itself, which bfloat16 cannot show, unless it is `kPrecise`.
+template <bool kPrecise>
+INLINE Floats power_of_two(Floats x) {
+  // Minimax polynomials for (2^f - 1) / f.
+#if defined(__AVX512F__)
+  Floats f = _mm512_maskz_reduce_ps(0xFFFF, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // In [0, 1].
+  constexpr float kRough[] = {0.0770683379f, 0.227643582f, 0.695117104f};
+  constexpr float kFine[] = {0.000216130483f, 0.00124678114f, 0.00967545495f, 0.0554852792f, 0.240229306f, 0.693147044f};
+#else
+  constexpr float kBiased = 0x1.8p23f + 127;  // Adding this leaves the nearest integer, as an exponent, in the low bits.
+  x = max(x, splat(-127));
+  Floats rounded = x + kBiased, f = x - (rounded - kBiased);  // In [-1/2, 1/2].
+  constexpr float kRough[] = {0.0550089592f, 0.242211375f, 0.69328297f};
+  constexpr float kFine[] = {0.000153533746f, 0.0013398879f, 0.00961843735f, 0.0555033246f, 0.240226479f, 0.693147203f};
+#endif
+  const float* terms = kPrecise ? kFine : kRough;
+  Floats series = splat(terms[0]);
+  UNROLL for (int i = 1; i < (kPrecise ? 6 : 3); i++) series = series * f + terms[i];
+  series = series * f + 1;
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(0xFFFF, series, x);
+#else
+  return series * Floats(Words(rounded) << 23);
+#endif
+}
+
+// The top halves of two vectors' lanes: bfloat16, rounded towards zero. Weights are cut in this way before they are
+// summed, so the softmax's division takes the bias out again.
+INLINE Floats top_halves(Floats low, Floats high) { return Floats(Words(low) >> 16 | (Words(high) & 0xFFFF0000u)); }
+
+INLINE Floats add_pairs(Floats pairs, Floats sum) {
+  return multiply_add<true>(pairs, Floats(Words{} + 0x3F803F80u), sum);  // Times two ones.
+}
+
+// A number, or a pair of bfloat16 ones, in every lane.
+template <bool kPaired>
+INLINE Floats broadcast(const float* from) {
+  if constexpr (kPaired) return Floats(Words{} + load<std::uint32_t>(from));
+  else return splat(load<float>(from));
+}
+
+// Whether the multiplications take pairs of bfloat16, which hold FP8 exactly too.
+#if defined(__AVX512BF16__)
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+inline bool is_paired(const Attention& attention) {
+  Type stored = attention.keys.type;
+  return kHasPairs && attention.queries.type == Type::bf16 && (stored == Type::bf16 || stored == Type::fp8);
+}
+
+// Copies `count` numbers as float32, and then zeros, to fill `vectors`.
+inline void copy_as_floats(Type type, const char* from, Size count, Floats* to, Size vectors) {
+  auto copy = [&](Type known) __attribute__((always_inline)) {
+    for (; count >= kLanes; count -= kLanes, vectors--, from += kLanes * bits_of(known) / 8) {
+      *to++ = widen(known, from, kLanes);
+    }
+  };
+  if (type == Type::bf16) copy(Type::bf16);
+  else if (type == Type::f16) copy(Type::f16);
+  else if (type == Type::fp8) copy(Type::fp8);
+  else copy(Type::f32);
+  for (; vectors; vectors--, count = 0) *to++ = count ? widen(type, from, count) : Floats{};
+}
+
+#if defined(__AVX512BF16__)
+// The same as bfloat16, from that or from FP8.
+INLINE void copy_as_pairs(Type type, const char* from, Size count, Floats* to, Size vectors) {
+  using Shorts = std::uint16_t __attribute__((vector_size(64)));
+  // What to add to an FP8 code's bits, once they are in place. NaN comes first, then zero and the subnormals.
+  constexpr Shorts kIrregular = {0x7800 - 0x3C00, 0xC400, 0xFEF0, 0xFF60, 0xFF90, 0xFFC0, 0xFFD0, 0xFFE0, 0xFFF0};
+  auto next = [&](Size left) __attribute__((always_inline)) {
+    if (type == Type::bf16) return load<Floats>(std::exchange(from, from + 64), 2 * left);
+    Shorts codes = Shorts(_mm512_cvtepi8_epi16(load<__m256i>(std::exchange(from, from + 32), left)));
+    Shorts rank = (codes + 1) & 0x7F, last = Shorts{} + 31;
+    Shorts added = Shorts(_mm512_permutexvar_epi16(__m512i(rank < last ? rank : last), __m512i(kIrregular + 0x3C00)));
+    return Floats((codes << 4 & 0x87F0) + added);
+  };
+  for (; count >= 32; count -= 32, vectors--) *to++ = next(32);
+  for (; vectors; vectors--, count = 0) *to++ = count ? next(count) : Floats{};
+}
+#endif
+
+template <bool kPaired>
+INLINE void copy_as(Type type, const char* from, Size count, Floats* to, Size vectors) {
+#if defined(__AVX512BF16__)
+  if (kPaired) return copy_as_pairs(type, from, count, to, vectors);
+#endif
+  copy_as_floats(type, from, count, to, vectors);
+}
+
+// The code of the nearest small float, or of the even one of two. NaN has all bits set, and what is too large `most`.
+template <int kExponentBits, int kMantissaBits>
+INLINE Words small_code(Floats values, std::uint32_t most) {
+  constexpr std::uint32_t kBias = (1 << (kExponentBits - 1)) - 1, kDropped = 23 - kMantissaBits;
+  constexpr std::uint32_t kSign = 1 << (kExponentBits + kMantissaBits);
+  constexpr float kLeastNormal = 2.f / (1 << kBias), kAligner = kLeastNormal * (1 << kDropped);
+  Words bits = Words(values) & 0x7FFFFFFFu;
+  Words normal = (bits - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+  Words subnormal = Words(Floats(bits) + kAligner) - Words(splat(kAligner));  // The sum's last bit is one step.
+  Words code = Floats(bits) < kLeastNormal ? subnormal : normal < most ? normal : Words{} + most;
+  return (values == values ? code : Words{} + (kSign - 1)) | (Words(values) >> 31) * kSign;
+}
+
+// As `narrow`, and to float16 and FP8 too. FP8 has no infinity, so what is too large becomes its largest number.
+INLINE void store_as(Type type, char* to, Floats values, Size count) {
+  if (type == Type::f16) store(to, __builtin_convertvector(small_code<5, 10>(values, 0x7C00), Halves), 2 * count);
+  else if (type == Type::fp8) store(to, __builtin_convertvector(small_code<4, 3>(values, 0x7E), Bytes), count);
+  else narrow(type, to, values, count);
+}
+
+inline void store_row(const Rows& rows, Size row, const float* values) {
+  char* to = rows.at(row);
+  Type type = rows.type;
+  Size left = rows.length;
+  if (type == Type::bf16) {  // The usual case gets a loop with no branches.
+    for (; left >= kLanes; left -= kLanes, values += kLanes, to += 2 * kLanes) {
+      narrow(Type::bf16, to, load<Floats>(values), kLanes);
+    }
+  }
+  for (; left > 0; left -= kLanes, values += kLanes, to += kLanes * bits_of(type) / 8) {
+    store_as(type, to, load<Floats>(values), left);
+  }
+}
+
+}  // namespace
+}  // namespace moe_jax
