@@ -1,6 +1,7 @@
 """The native CPU kernel, which reads the weights where they lie and skips rows of zeros."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Array
@@ -32,6 +33,10 @@ class Native(native.VectorPath, DenseMatmul):
         return not (plain_bfloat16 and problem.tokens >= _ROWS_WORTH_AMX and cpu_has("amx_bf16"))
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
-        out = native.result((len(x), weight.shape[0]), dtype)
-        operands, options = native.matmul_operands(weight), native.matmul_attributes(weight)
-        return native.call("linear", out, x, *operands, path=self.path, **options).astype(dtype)
+        return self.multiply_each(x, [weight], dtype)[0]
+
+    def multiply_each(self, x: Array, weights: Sequence[Matrix], dtype: np.dtype) -> list[Array]:
+        outs = [native.result((len(x), weight.shape[0]), dtype) for weight in weights]
+        operands = (array for weight in weights for array in native.matmul_operands(weight))
+        products = native.call("linear", outs, x, *operands, path=self.path, **native.matmul_attributes(weights[0]))
+        return [product.astype(dtype) for product in products]

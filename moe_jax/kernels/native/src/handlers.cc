@@ -12,8 +12,11 @@
 namespace moe_jax {
 namespace {
 
-// `arrays` are the fields of each `Projection`.
-Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out, const ffi::Dictionary& options) {
+constexpr Size kArraysOfAProjection = 6;
+
+// `arrays` are the fields of each `Projection`, and this matmul's are those from number `first` on.
+Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, Size first, ffi::AnyBuffer out,
+                const ffi::Dictionary& options) {
   static const std::map<std::string_view, Packing> kFormats = {{"", {}},
                                                                {"fp8", {Type::fp8}},
                                                                {"iq4", {Type::iq4}},
@@ -30,10 +33,10 @@ Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::AnyBuffer out,
   Matmul matmul{rows_of(x), rows_of(out), {}, *options.get<Size>("block_outputs"), *options.get<Size>("block_inputs"),
                 kActivations.at(*options.get<std::string_view>("activation"))};
   Packing packing = kFormats.at(*options.get<std::string_view>("format"));
-  auto array = [&](Size i) { return rows_of(*arrays.get<ffi::AnyBuffer>(i), packing); };
-  for (Size i = 0; i < Size(arrays.size()); i += 6) {
-    Rows high_bits = rows_of(*arrays.get<ffi::AnyBuffer>(i + 1), {Type::u8});
-    matmul.projections[i / 6] = {array(i), high_bits, array(i + 2), array(i + 3), array(i + 4), array(i + 5)};
+  for (Size p = 0; p < 1 + (matmul.activation != Activation::none); p++) {
+    auto buffer = [&](Size i) { return *arrays.get<ffi::AnyBuffer>((first + p) * kArraysOfAProjection + i); };
+    auto array = [&](Size i) { return rows_of(buffer(i), packing); };
+    matmul.projections[p] = {array(0), rows_of(buffer(1), {Type::u8}), array(2), array(3), array(4), array(5)};
   }
   return matmul;
 }
@@ -48,7 +51,8 @@ class RowsByExpert {
     out_rows_.push_back(out_row);
   }
 
-  void multiply(ffi::ThreadPool& pool, const Path& path, const Matmul& matmul) const {
+  // The matmuls take the same rows, and their weights are stored alike.
+  void multiply(ffi::ThreadPool& pool, const Path& path, const std::vector<Matmul>& matmuls) const {
     std::vector<Group> groups;
     for (auto [expert, first, count] : runs_) {
       for (Size left = ceil_div(count, kMaxGroupRows); left; left--) {  // In equal parts.
@@ -57,13 +61,27 @@ class RowsByExpert {
         first += taken, count -= taken;
       }
     }
-    Size outputs = matmul.out.length, units = ceil_div(outputs, kOutputUnit);
-    Size work = (x_rows_.size() + kWorkOfReading * groups.size()) * outputs * matmul.x.length;
+    auto units_of = [](const Matmul& matmul) { return ceil_div(matmul.out.length, kOutputUnit); };
+    Size units = 0;
+    for (const Matmul& matmul : matmuls) units += units_of(matmul);
+    Size work = (x_rows_.size() + kWorkOfReading * groups.size()) * units * kOutputUnit * matmuls[0].x.length;
+    static std::atomic<Size> groups_so_far = 0;  // Numbers the groups of all calls.
+    Size first_number = groups_so_far.fetch_add(groups.size());
     parallel_for(pool, groups.size() * units, work, [&](Size first, Size end) {
+      thread_local Size last_number = -1;
       while (first < end) {
-        Size group = first / units, unit = first % units, taken = std::min(end - first, units - unit);
-        path.multiply(matmul, groups[group], unit * kOutputUnit, std::min(outputs, (unit + taken) * kOutputUnit));
-        first += taken;
+        Size group = first / units, unit = first % units, number = first_number + group;
+        const Matmul* matmul = matmuls.data();
+        while (unit >= units_of(*matmul)) unit -= units_of(*matmul++);
+        Size taken = std::min(end - first, units_of(*matmul) - unit);
+        Size end_output = std::min(matmul->out.length, (unit + taken) * kOutputUnit);
+        Size outputs = matmul->out.length, next_row = groups[group].expert * outputs + end_output;
+        if (end_output == outputs) {
+          bool is_followed = matmuls.size() == 1 && group + 1 < Size(groups.size());
+          next_row = is_followed ? groups[group + 1].expert * outputs : -1;
+        }
+        path.multiply(*matmul, {groups[group], unit * kOutputUnit, end_output, next_row, number == last_number});
+        first += taken, last_number = number;
       }
     });
   }
@@ -76,23 +94,28 @@ class RowsByExpert {
   std::vector<Index> x_rows_, out_rows_;
 };
 
-// Rows of zeros, which is what the engine's padding is, cost no arithmetic. If all rows are, no weight is read.
-ffi::Error linear(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out,
+// A result for each matrix. Rows of zeros, which is what the engine's padding is, cost no arithmetic. If all rows are,
+// no weight is read.
+ffi::Error linear(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::RemainingRets outs,
                   ffi::Dictionary options) {
-  Matmul matmul = describe(x, arrays, *out, options);
-  RowsByExpert rows;
-  for (Size row = 0; row < matmul.out.count; row++) {
-    if (std::any_of(matmul.x.at(row), matmul.x.at(row + 1), [](char byte) { return byte; })) rows.add(0, row, row);
-    else std::memset(matmul.out.at(row), 0, matmul.out.row_bytes());
+  std::vector<Matmul> matmuls;
+  for (Size i = 0; i < Size(outs.size()); i++) {
+    matmuls.push_back(describe(x, arrays, i, **outs.get<ffi::AnyBuffer>(i), options));
   }
-  rows.multiply(pool, path_of(options), matmul);
+  const Rows& inputs = matmuls[0].x;
+  RowsByExpert rows;
+  for (Size row = 0; row < inputs.count; row++) {
+    if (std::any_of(inputs.at(row), inputs.at(row + 1), [](char byte) { return byte; })) rows.add(0, row, row);
+    else for (const Matmul& matmul : matmuls) std::memset(matmul.out.at(row), 0, matmul.out.row_bytes());
+  }
+  rows.multiply(pool, path_of(options), matmuls);
   return ffi::Error::Success();
 }
 
 // Row `r` of the result is for row `pair[r] / k` of `x`, or if `k` is 0 for row `r`. Rows with no pair are not written.
 ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, Indices pair, Indices tile_expert, Indices occupied,
                           ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
-  Matmul matmul = describe(x, arrays, *out, options);
+  Matmul matmul = describe(x, arrays, 0, *out, options);
   Size k = *options.get<Size>("k"), tiles = tile_expert.element_count(), height = pair.element_count() / tiles;
   Size experts = matmul.projections[0].weights.count / matmul.out.length;
   RowsByExpert rows;
@@ -104,7 +127,7 @@ ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, Indices pair, 
     }
     rows.add(expert, x_row, row);
   }
-  rows.multiply(pool, path_of(options), matmul);
+  rows.multiply(pool, path_of(options), {matmul});
   return ffi::Error::Success();
 }
 
@@ -146,6 +169,15 @@ ffi::Error combine(ffi::ThreadPool pool, ffi::AnyBuffer results, Indices row, ff
   return ffi::Error::Success();
 }
 
+ffi::Error add_and_norm(ffi::ThreadPool pool, Any stream, Any update, Any weight, ffi::Result<Any> total,
+                        ffi::Result<Any> normed, float scale, float eps, Size path) {
+  AddNorm given{rows_of(stream), rows_of(update), rows_of(weight), rows_of(*total), rows_of(*normed), scale, eps};
+  parallel_for(pool, given.stream.count, 8 * kWorkOfReading * stream.element_count(), [&](Size token, Size end) {
+    for (; token < end; token++) find_path(path).add_and_norm(given, token);
+  });
+  return ffi::Error::Success();
+}
+
 // One matrix, in bands of rows. Rows that are a power of two apart share a set of the cache, which holds eight.
 template <class Item>
 void transpose_one(const Item* __restrict from, Item* __restrict to, Size height, Size width) {
@@ -182,7 +214,7 @@ ffi::Error allocate(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success();
 }  // namespace
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_linear, linear, threaded().Arg<Any>().RemainingArgs().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_linear, linear, threaded().Arg<Any>().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moe_jax_grouped_matmul, grouped_matmul,
     threaded().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>().RemainingArgs().Ret<Any>().Attrs());
@@ -191,6 +223,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Attr<Size>("experts"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
                               threaded().Arg<Any>().Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_add_and_norm, add_and_norm,
+                              threaded().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Any>().Ret<Any>()
+                                  .Attr<float>("scale").Attr<float>("eps").Attr<Size>("path"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_transpose, transpose, threaded().Arg<Any>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_allocate, allocate, ffi::Ffi::Bind().Ret<Any>());
 #pragma GCC visibility pop

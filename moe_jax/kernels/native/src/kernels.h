@@ -58,21 +58,36 @@ struct Group {
 // Threads share out a group's outputs in multiples of this.
 constexpr Size kOutputUnit = 32;
 
+// What one thread takes of a group at a time.
+struct Share {
+  const Group& group;
+  Size first_output, end_output;
+  Size next_row;           // Of the weights, at which this thread is likely to go on, or -1.
+  bool has_the_same_rows;  // As this thread's last share, which left them in its scratch memory.
+};
+
+// `total = stream + scale * update`, and `normed` is its RMSNorm.
+struct AddNorm {
+  Rows stream, update, weight, total, normed;
+  float scale, eps;
+};
+
 struct AttentionKernels;  // In attention/kernels.h.
 
 // Each function runs on one thread, and no output's value depends on how the work was shared out.
 struct Path {
-  void (*multiply)(const Matmul&, const Group&, Size first_output, Size end_output);
+  void (*multiply)(const Matmul&, const Share&);
   const AttentionKernels& attention;
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
+  void (*add_and_norm)(const AddNorm&, Size token);
 };
 
 // The paths that this CPU can run are ranked from 0, the fastest. A rank past the last gives the last.
 const Path& find_path(Size rank);
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
-enum class Buffer { activations, group_sums, scales, scale_lanes, offsets, attention, partial, count };
+enum class Buffer { activations, group_sums, scales, scale_lanes, last_words, last_high_bits, attention, partial, count };
 void* scratch(Buffer buffer, Size bytes);
 
 }  // namespace moe_jax
