@@ -19,6 +19,7 @@ class Native(native.VectorPath, Xla):
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
+        assert pages.values is None or pages.values.dtype == pages.keys.dtype
         if variant.scale <= 0:  # The kernels find the largest score before they scale it.
             q, variant = -q if variant.scale else 0 * q, variant._replace(scale=-variant.scale or 1)
         return native.call(

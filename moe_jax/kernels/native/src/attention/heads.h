@@ -52,14 +52,14 @@ void finish_heads(const Heads& heads, Size token, Size place) {
     std::memcpy(heads.out.at(place * heads.count), x.at(token * heads.count), heads.count * x.row_bytes());
     return;
   }
-  Size vectors = ceil_div(x.length, kLanes);
+  Size vectors = vectors_for<false>(x.length);
   auto* wide = static_cast<Floats*>(scratch(Buffer::attention, 4 * vectors * kVectorBytes));
   Floats *wide_weight = wide + vectors, *wide_bias = bias.data ? wide + 2 * vectors : nullptr;
   auto *head = reinterpret_cast<float*>(wide), *spare = reinterpret_cast<float*>(wide + 3 * vectors);
-  if (weight.data) copy_as_floats(weight.type, weight.data, weight.length, wide_weight, vectors);
-  if (bias.data) copy_as_floats(bias.type, bias.data, bias.length, wide_bias, vectors);
+  if (weight.data) copy_row<false>(weight, 0, wide_weight);
+  if (bias.data) copy_row<false>(bias, 0, wide_bias);
   for (Size i = 0; i < heads.count; i++) {
-    copy_as_floats(x.type, x.at(token * heads.count + i), x.length, wide, vectors);
+    copy_row<false>(x, token * heads.count + i, wide);
     if (weight.data) norm_head(head, weight.length, wide_weight, wide_bias, heads.eps);
     if (turns.data) {
       auto* own = reinterpret_cast<const float*>(turns.at(token));

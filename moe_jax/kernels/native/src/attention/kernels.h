@@ -9,7 +9,7 @@ constexpr Size round_up(Size a, Size b) { return ceil_div(a, b) * b; }
 
 struct Attention {
   Rows queries, out;  // [tokens * heads, dim]
-  Rows keys, values;  // [cache rows * kv_heads, dim]. Only the first `out.length` lanes of a value are used.
+  Rows keys, values;  // [cache rows * kv_heads, dim], of one type. Only the first `out.length` of a value are used.
   Rows sinks;         // [1, heads]
   Size heads, kv_heads, page_size, window;
   float scale;  // Positive.
@@ -27,7 +27,7 @@ struct QueryBlock {
 };
 
 // A block of up to this many rows for each KV head is streamed. One with more is tiled, and has a single KV head.
-constexpr Size kMostStreamedRows = 20;
+constexpr Size kMostStreamedRows = 32;
 
 // A block's attention to some of its keys, for one KV head's rows after another's. A row has its weighted sum of
 // values, then its largest score, and then the sum of its weights. The weights are relative to that score's.

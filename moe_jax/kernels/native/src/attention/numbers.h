@@ -63,44 +63,77 @@ inline bool is_paired(const Attention& attention) {
   return kHasPairs && attention.queries.type == Type::bf16 && (stored == Type::bf16 || stored == Type::fp8);
 }
 
-// Copies `count` numbers as float32, and then zeros, to fill `vectors`.
-inline void copy_as_floats(Type type, const char* from, Size count, Floats* to, Size vectors) {
+using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Floats))));
+
+// The next `count` FP8 codes, or as many as there are lanes, each with its sign bit repeated above it.
+INLINE Shorts load_codes(const char* from, Size count) {
+  using Codes = std::int8_t __attribute__((vector_size(2 * kLanes)));
+  Codes codes = load<Codes>(from, count);
+#if defined(__AVX512F__)
+  return Shorts(_mm512_cvtepi8_epi16(__m256i(codes)));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_cvtepi8_epi16(__m128i(codes)));
+#else
+  return __builtin_convertvector(codes, Shorts);
+#endif
+}
+
+// Reads `count` numbers, or as many as two vectors have lanes, as float32 or as one vector of bfloat16.
+template <bool kPaired>
+INLINE void convert(Type type, const char* from, Size count, Floats* to) {
+  if constexpr (kPaired) {
+#if defined(__AVX512BF16__)
+    if (type == Type::fp8) {
+      // What to add to a code's bits, once they are in place. For NaN, zero, each subnormal, and all the others.
+      constexpr Shorts kAdded = {0x7800, 0, 0x3AF0, 0x3B60, 0x3B90, 0x3BC0, 0x3BD0, 0x3BE0, 0x3BF0, 0x3C00};
+      Shorts codes = load_codes(from, count), rank = (codes + 1) & 0x7F, last = Shorts{} + 9;
+      Shorts added = Shorts(_mm512_permutexvar_epi16(__m512i(rank < last ? rank : last), __m512i(kAdded)));
+      *to = Floats((codes << 4 & 0x87F0) + added);
+      return;
+    }
+#endif
+    *to = load<Floats>(from, 2 * count);
+  } else if (type == Type::fp8) {  // As float16, a code is 2^-8 of its value. Only NaN carries into the spare bit.
+    Shorts halves = load_codes(from, count) << 7 & 0xBF80;
+    halves |= (halves + 0x80) & 0x4000;
+    UNROLL for (int i = 0; i < 2; i++) to[i] = widen(Type::f16, (char*)&halves + i * sizeof(Halves), kLanes) * 256;
+  } else {
+    to[0] = widen(type, from, count);
+    to[1] = count > kLanes ? widen(type, from + kLanes * bits_of(type) / 8, count - kLanes) : Floats{};
+  }
+}
+
+// The vectors that `convert` makes of this many numbers.
+template <bool kPaired>
+constexpr Size vectors_for(Size count) {
+  return ceil_div(count, 2 * kLanes) * (kPaired ? 1 : 2);
+}
+
+// Converts `length` numbers from byte `offset` of each of `count` rows. The copies are `stride` vectors apart.
+template <bool kPaired>
+__attribute__((noinline)) void copy_rows(Type type, const char* const* rows, Size count, Size offset, Size length,
+                                         Floats* to, Size stride) {
+  constexpr Size kMade = vectors_for<kPaired>(1);
+  Size whole = length / (2 * kLanes), rest = length % (2 * kLanes);
   auto copy = [&](Type known) __attribute__((always_inline)) {
-    for (; count >= kLanes; count -= kLanes, vectors--, from += kLanes * bits_of(known) / 8) {
-      *to++ = widen(known, from, kLanes);
+    for (Size i = 0, step = 2 * kLanes * bits_of(known) / 8; i < whole; i++, offset += step) {
+      Floats* own = to + i * kMade;
+      for (Size row = 0; row < count; row++, own += stride) convert<kPaired>(known, rows[row] + offset, 2 * kLanes, own);
     }
   };
-  if (type == Type::bf16) copy(Type::bf16);
+  if (type == Type::fp8) copy(Type::fp8);
+  else if (kPaired || type == Type::bf16) copy(Type::bf16);
   else if (type == Type::f16) copy(Type::f16);
-  else if (type == Type::fp8) copy(Type::fp8);
   else copy(Type::f32);
-  for (; vectors; vectors--, count = 0) *to++ = count ? widen(type, from, count) : Floats{};
+  for (Size row = 0; rest && row < count; row++) {
+    convert<kPaired>(type, rows[row] + offset, rest, to + row * stride + whole * kMade);
+  }
 }
-
-#if defined(__AVX512BF16__)
-// The same as bfloat16, from that or from FP8.
-INLINE void copy_as_pairs(Type type, const char* from, Size count, Floats* to, Size vectors) {
-  using Shorts = std::uint16_t __attribute__((vector_size(64)));
-  // What to add to an FP8 code's bits, once they are in place. NaN comes first, then zero and the subnormals.
-  constexpr Shorts kIrregular = {0x7800 - 0x3C00, 0xC400, 0xFEF0, 0xFF60, 0xFF90, 0xFFC0, 0xFFD0, 0xFFE0, 0xFFF0};
-  auto next = [&](Size left) __attribute__((always_inline)) {
-    if (type == Type::bf16) return load<Floats>(std::exchange(from, from + 64), 2 * left);
-    Shorts codes = Shorts(_mm512_cvtepi8_epi16(load<__m256i>(std::exchange(from, from + 32), left)));
-    Shorts rank = (codes + 1) & 0x7F, last = Shorts{} + 31;
-    Shorts added = Shorts(_mm512_permutexvar_epi16(__m512i(rank < last ? rank : last), __m512i(kIrregular + 0x3C00)));
-    return Floats((codes << 4 & 0x87F0) + added);
-  };
-  for (; count >= 32; count -= 32, vectors--) *to++ = next(32);
-  for (; vectors; vectors--, count = 0) *to++ = count ? next(count) : Floats{};
-}
-#endif
 
 template <bool kPaired>
-INLINE void copy_as(Type type, const char* from, Size count, Floats* to, Size vectors) {
-#if defined(__AVX512BF16__)
-  if (kPaired) return copy_as_pairs(type, from, count, to, vectors);
-#endif
-  copy_as_floats(type, from, count, to, vectors);
+INLINE void copy_row(const Rows& rows, Size row, Floats* to) {
+  const char* from = rows.at(row);
+  copy_rows<kPaired>(rows.type, &from, 1, 0, rows.length, to, 0);
 }
 
 // The code of the nearest small float, or of the even one of two. NaN has all bits set, and what is too large `most`.

@@ -50,9 +50,7 @@ class Schedule {
       }
     }
     // The largest go first, so that the threads finish together.
-    std::sort(tasks_.begin(), tasks_.end(), [](const Task& a, const Task& b) {
-      return a.scores != b.scores ? a.scores > b.scores : a.block != b.block ? a.block < b.block : a.first_key < b.first_key;
-    });
+    std::stable_sort(tasks_.begin(), tasks_.end(), [](const Task& a, const Task& b) { return a.scores > b.scores; });
     if (floats) {
       partials_.reset(new Line[floats / 16]);
       finished_ = std::vector<std::atomic<Size>>(blocks_.size());

@@ -48,6 +48,12 @@ struct Span {
     }
     count = found;
   }
+
+  // The addresses of `total` of its keys or values. The last is repeated if there are fewer, and must get no weight.
+  void list(const Rows& cache, Size total, const char** to) const {
+    const char* data = cache.data;
+    for (Size i = 0, row_bytes = cache.row_bytes(); i < total; i++) to[i] = data + rows[min(i, count - 1)] * row_bytes;
+  }
 };
 
 // The numbers of the first and the last key that each lane's query sees.
@@ -85,15 +91,12 @@ struct Prefetcher {
   }
 };
 
-// Hands out the parts of a thread's scratch memory.
-struct Carver {
-  Floats* next;
-
-  template <class Item = Floats>
-  Item* take(Size vectors) {
-    return reinterpret_cast<Item*>(std::exchange(next, next + vectors));
-  }
-};
+// Shares out a thread's scratch memory: to each pointer, a number of vectors.
+template <class... Items>
+INLINE void share_scratch(std::pair<Items**, Size>... parts) {
+  auto* next = static_cast<Floats*>(scratch(Buffer::attention, (parts.second + ...) * kVectorBytes));
+  ((*parts.first = reinterpret_cast<Items*>(next), next += parts.second), ...);
+}
 
 }  // namespace
 }  // namespace moe_jax

@@ -137,156 +137,157 @@ void soften(const Span& span, float log2_scale, Floats* scores, Running& running
   }
 }
 
-// Gives the kernels a chunk of one KV head's keys or values. If they cannot read those where they lie, because of the
-// type or because a head is no whole number of their steps, it makes a copy.
-struct Source {
-  Type type;
-  Size head_bytes, length, vectors;  // `length` numbers of a head are read, as that many vectors.
-  bool direct;
-  const char* copies[kChunk];
-
-  template <bool kPaired>
-  INLINE const char* const* chunk(const char* const* rows, Size kv_head, Size& offset) const {
-    offset = kv_head * head_bytes;
-    if (direct) return rows;
-    for (int key = 0; key < kChunk; key++) {
-      copy_as<kPaired>(type, rows[key] + offset, length, (Floats*)copies[key], vectors);
-    }
-    offset = 0;
-    return copies;
+// A block's attention to some of its keys. A group is `kRows` rows of one KV head, of which the last may be repeated.
+template <Reading kReading, int kRows>
+class Task {
+ public:
+  Task(const Attention& attention, const QueryBlock& block) : attention_(attention), block_(block) {
+    share_scratch(std::pair{&queries_, groups_ * query_vectors_ * kRows}, std::pair{&scores_, groups_ * kScores},
+                  std::pair{&sums_, groups_ * sum_vectors_ * kRows}, std::pair{&copy_, kChunk * copy_stride_},
+                  std::pair{&running_, groups_ * Size{sizeof(Running) / kVectorBytes}});
+    for (int key = 0; key < kChunk; key++) copied_[key] = reinterpret_cast<char*>(copy_ + key * copy_stride_);
   }
+
+  void run(Size next, Size end, const Partial& partial) {
+    Span spans[2];
+    spans[0].gather(attention_, block_, next, end);
+    spans[0].list(attention_.keys, min(spans[0].count, kChunk), order_);
+    fetch_at_once(order_, min(spans[0].count, kChunk));
+    start();
+    for (int turn = 0; spans[turn].count; turn = 1 - turn) {
+      spans[1 - turn].gather(attention_, block_, next, end);
+      add_span(spans[turn], spans[1 - turn]);
+    }
+    finish(partial);
+  }
+
+ private:
+  static constexpr bool kPaired = kReading == Reading::pairs;
+  static constexpr Size kPerLoad = kReading == Reading::floats ? kLanes : 2 * kLanes;  // Numbers.
+  static constexpr Size kScores = kSpan * kRows / kLanes;                              // Vectors, for a group.
+
+  void start() {
+    std::memset(sums_, 0, groups_ * sum_vectors_ * kRows * kVectorBytes);
+    for (Size group = 0; group < per_head_; group++) {
+      Running& running = running_[group] = Running{Sight{}, splat(kNoPeak), Floats{}};
+      for (int i = 0; i < kLanes; i++) running.sight.set(i, attention_, block_, group * kRows + i % kRows);
+    }
+    for (Size group = per_head_; group < groups_; group++) running_[group] = running_[group - per_head_];
+    for (Size group = 0; group < groups_; group++) {
+      for (int row = 0; row < kRows; row++) {
+        Size place = place_of(attention_, block_, group / per_head_, min(group % per_head_ * kRows + row, rows_ - 1));
+        copy_row<kPaired>(attention_.queries, place, copy_);
+        for (Size i = 0; i < query_vectors_; i++) {
+          if (kReading == Reading::halves && i % 2 == 0) deal<2>(copy_ + i);
+          queries_[(group * query_vectors_ + i) * kRows + row] = copy_[i];
+        }
+      }
+    }
+  }
+
+  void add_span(const Span& span, const Span& following) {
+    Size count = round_up(span.count, kChunk), upcoming = min(following.count, 2 * kChunk);
+    Size in_page = max(1, 4096 / row_bytes_);
+    span.list(attention_.keys, count, order_);
+    span.list(attention_.values, count, order_ + count);
+    following.list(attention_.keys, upcoming, order_ + 2 * count);
+
+    // Calls `use` on each chunk from `order_[start]` on, for each group. It makes `loads` loads of each head.
+    auto read = [&](Size start, Type type, Size length, Size loads, auto use) __attribute__((always_inline)) {
+      bool in_place = type == (kReading == Reading::floats ? Type::f32 : Type::bf16) && length == loads * kPerLoad;
+      for (Size first = 0; first < count; first += kChunk) {
+        const char* const* chunk = order_ + start + first;
+        Size rest = first + kChunk < count ? span.count - first - kChunk : start ? upcoming : span.count;
+        Ahead ahead = fetch_slowly(chunk + kChunk, min(rest, kChunk), loads);
+        // The first read from a page of memory waits for its address to be translated, so that comes earlier still.
+        for (Size i = start + first + 2 * kChunk, end = min(i + kChunk, 2 * count + upcoming); i < end; i += in_page) {
+          __builtin_prefetch(order_[i], 0, 2);
+        }
+        for (Size head = 0, group = 0; head < block_.kv_heads; head++) {
+          Size offset = head * (start ? attention_.values : attention_.keys).row_bytes();
+          if (!in_place) copy_rows<kPaired>(type, chunk, kChunk, offset, length, copy_, copy_stride_);
+          for (Size i = 0; i < per_head_; i++, group++) {
+            Floats* scores = scores_ + group * kScores + first * kRows / kLanes;
+            use(in_place ? chunk : copied_, in_place ? offset : 0, group, scores, ahead);
+          }
+        }
+      }
+    };
+    Size steps = kReading == Reading::halves ? query_vectors_ / 2 : query_vectors_;
+    read(0, attention_.keys.type, attention_.keys.length, steps,
+         [&](const char* const* keys, Size offset, Size group, Floats* scores, Ahead& ahead) {
+           score<kReading, kRows>(keys, offset, steps, queries_ + group * query_vectors_ * kRows, scores, ahead);
+         });
+    for (Size group = 0; group < groups_; group++) {
+      soften<kPaired, kRows>(span, attention_.scale * kLog2E, scores_ + group * kScores, running_[group],
+                             sums_of(group), sum_vectors_);
+    }
+    read(count, attention_.values.type, attention_.out.length, sum_vectors_ * kLanes / kPerLoad,
+         [&](const char* const* values, Size offset, Size group, Floats* weights, Ahead& ahead) {
+           mix<kReading, kRows>(values, offset, sum_vectors_, reinterpret_cast<float*>(weights), sums_of(group), ahead);
+         });
+  }
+
+  void finish(const Partial& partial) const {
+    for (Size group = 0; group < groups_; group++) {
+      Floats total = across<kRows>(running_[group].total, [](Floats a, Floats b) { return a + b; });
+      Size first_row = group % per_head_ * kRows;
+      for (Size row = 0; row < min(kRows, rows_ - first_row); row++) {
+        Size at = group / per_head_ * rows_ + first_row + row;
+        partial.peak(at) = running_[group].peak[row], partial.total(at) = total[row];
+        auto* to = reinterpret_cast<Floats*>(partial.sum(at));
+        for (Size i = 0; i < sum_vectors_; i++) {
+          to[i] = sums_of(group)[i * kRows + row];
+          if (kReading != Reading::floats && i % 2) interleave(to[i - 1], to[i], kEachLane);
+        }
+      }
+    }
+  }
+
+  Floats* sums_of(Size group) const { return sums_ + group * sum_vectors_ * kRows; }
+
+  void fetch_at_once(const char* const* rows, Size count) const {
+    Prefetcher{rows, rows + count, row_bytes_}.fetch(INT32_MAX);
+  }
+
+  // Rows that do not lie end to end are fetched at once after all.
+  Ahead fetch_slowly(const char* const* rows, Size count, Size loads) const {
+    if (count && rows[count - 1] - rows[0] == (count - 1) * row_bytes_) {
+      return {rows[0], ceil_div(count * row_bytes_, kChunk * groups_ * loads)};
+    }
+    fetch_at_once(rows, count);
+    return {copied_[0], 0};
+  }
+
+  const Attention& attention_;
+  const QueryBlock& block_;
+  const Size rows_ = block_.count * attention_.sharing();  // Of each KV head.
+  const Size per_head_ = ceil_div(rows_, kRows), groups_ = block_.kv_heads * per_head_;
+  const Size row_bytes_ = block_.kv_heads * attention_.keys.row_bytes();
+  const Size query_vectors_ = vectors_for<kPaired>(attention_.keys.length);  // These two are for one row.
+  const Size sum_vectors_ = round_up(ceil_div(attention_.out.length, kLanes), kColumns<kRows>);
+  Floats *queries_, *scores_, *sums_;
+  Running* running_;
+  // A chunk of one KV head is copied if it is of another type than is read, or is no whole number of loads.
+  const Size copy_stride_ = max(query_vectors_, sum_vectors_);
+  Floats* copy_;
+  const char* copied_[kChunk];
+  const char* order_[2 * kSpan + 2 * kChunk];  // Of reading: a span's keys, its values, and the next one's first keys.
 };
 
-// Lists a span's rows in whole chunks, with the last one repeated to fill them.
-inline void list_rows(const Span& span, const Rows& rows, Size count, const char** to) {
-  Size row_bytes = rows.row_bytes();
-  for (Size i = 0; i < count; i++) to[i] = rows.data + span.rows[min(i, span.count - 1)] * row_bytes;
-}
-
-template <Reading kReading, int kRows>
-void attend_as(const Attention& attention, const QueryBlock& block, Size next, Size end, const Partial& partial) {
-  constexpr bool kPaired = kReading == Reading::pairs;
-  constexpr Size kPerVector = kReading == Reading::floats ? kLanes : 2 * kLanes, kScores = kSpan * kRows / kLanes;
-  Size dim = attention.keys.length, width = attention.out.length, rows = block.count * attention.sharing();
-  Size steps = ceil_div(dim, kPerVector), parts = kReading == Reading::halves ? 2 * steps : steps;
-  Size vectors = round_up(ceil_div(width, kLanes), kColumns<kRows>), most = max(parts, vectors);
-  Size per_head = ceil_div(rows, kRows), groups = block.kv_heads * per_head;  // Of `kRows` rows.
-
-  Size each = (parts + vectors) * kRows + kScores + sizeof(Running) / kVectorBytes;
-  Carver memory{static_cast<Floats*>(scratch(Buffer::attention, (groups * each + kChunk * most) * kVectorBytes))};
-  Floats *queries = memory.take(groups * parts * kRows), *sums = memory.take(groups * vectors * kRows);
-  Floats *scores = memory.take(groups * kScores), *copies = memory.take(kChunk * most);
-  Running* running = memory.take<Running>(0);
-
-  auto source_of = [&](const Rows& cache, Size length, Size read) {
-    bool as_stored = cache.type == (kReading == Reading::floats ? Type::f32 : Type::bf16);
-    Source source{cache.type, cache.row_bytes(), length, read, as_stored && length == read * kPerVector, {}};
-    for (int key = 0; key < kChunk; key++) source.copies[key] = reinterpret_cast<char*>(copies + key * read);
-    return source;
-  };
-  Source keys = source_of(attention.keys, dim, steps);
-  Source values = source_of(attention.values, width, vectors * kLanes / kPerVector);
-
-  std::memset(sums, 0, groups * vectors * kRows * kVectorBytes);
-  for (Size group = 0; group < groups; group++) {
-    Size first_row = group % per_head * kRows;
-    if (group < per_head) {
-      running[group].peak = splat(kNoPeak), running[group].total = Floats{};
-      for (int lane = 0; lane < kLanes; lane++) running[group].sight.set(lane, attention, block, first_row + lane % kRows);
-    } else {
-      running[group] = running[group - per_head];
-    }
-    for (int row = 0; row < kRows; row++) {
-      Size place = place_of(attention, block, group / per_head, min(first_row + row, rows - 1));
-      copy_as<kPaired>(attention.queries.type, attention.queries.at(place), dim, copies, parts);
-      for (Size i = 0; i < parts; i++) {
-        if (kReading == Reading::halves && i % 2 == 0) deal<2>(copies + i);
-        queries[(group * parts + i) * kRows + row] = copies[i];
-      }
-    }
-  }
-
-  // `loads` is how many each key costs each group. Rows that do not lie end to end are fetched at once.
-  Size row_bytes = block.kv_heads * keys.head_bytes;
-  auto fetch_chunk = [&](const char* const* chunk, Size count, Size loads) {
-    if (loads && count && chunk[count - 1] - chunk[0] == (count - 1) * row_bytes) {
-      return Ahead{chunk[0], ceil_div(count * row_bytes, kChunk * groups * loads)};
-    }
-    Prefetcher{chunk, chunk + count, row_bytes}.fetch(INT32_MAX);
-    return Ahead{reinterpret_cast<char*>(queries), 0};
-  };
-  Span spans[2];
-  spans[0].gather(attention, block, next, end);
-  for (int turn = 0; spans[turn % 2].count; turn++) {
-    Span &span = spans[turn % 2], &following = spans[1 - turn % 2];
-    following.gather(attention, block, next, end);
-    // The rows in the order of their use: the span's keys, its values, and the first keys of the next.
-    const char* order[2 * kSpan + kChunk];
-    Size count = round_up(span.count, kChunk), upcoming = min(following.count, kChunk);
-    list_rows(span, attention.keys, count, order);
-    list_rows(span, attention.values, count, order + count);
-    list_rows(following, attention.keys, upcoming, order + 2 * count);
-    auto chunk_at = [&](Size at, Size loads) {
-      return fetch_chunk(order + at, at == 2 * count ? upcoming : min(kChunk, span.count - at % count), loads);
-    };
-    if (!turn) chunk_at(0, 0);
-
-    for (Size first = 0; first < count; first += kChunk) {
-      Ahead ahead = chunk_at(first + kChunk, keys.vectors);
-      for (Size head = 0, group = 0, offset; head < block.kv_heads; head++) {
-        const char* const* chunk = keys.chunk<kPaired>(order + first, head, offset);
-        for (Size i = 0; i < per_head; i++, group++) {
-          Floats* own = scores + group * kScores + first * kRows / kLanes;
-          score<kReading, kRows>(chunk, offset, steps, queries + group * parts * kRows, own, ahead);
-        }
-      }
-    }
-    for (Size group = 0; group < groups; group++) {
-      soften<kPaired, kRows>(span, attention.scale * kLog2E, scores + group * kScores, running[group],
-                             sums + group * vectors * kRows, turn ? vectors : 0);
-    }
-    for (Size first = 0; first < count; first += kChunk) {
-      Ahead ahead = chunk_at(count + first + kChunk, values.vectors);
-      for (Size head = 0, group = 0, offset; head < block.kv_heads; head++) {
-        const char* const* chunk = values.chunk<kPaired>(order + count + first, head, offset);
-        for (Size i = 0; i < per_head; i++, group++) {
-          const float* weights = reinterpret_cast<float*>(scores + group * kScores) + first * kRows;
-          mix<kReading, kRows>(chunk, offset, vectors, weights, sums + group * vectors * kRows, ahead);
-        }
-      }
-    }
-  }
-
-  for (Size group = 0; group < groups; group++) {
-    Floats total = across<kRows>(running[group].total, [](Floats a, Floats b) { return a + b; });
-    Size first_row = group % per_head * kRows;
-    for (Size row = 0; row < min(kRows, rows - first_row); row++) {
-      Size at = group / per_head * rows + first_row + row;
-      partial.peak(at) = running[group].peak[row], partial.total(at) = total[row];
-      auto* to = reinterpret_cast<Floats*>(partial.sum(at));
-      for (Size i = 0; i < vectors; i++) {
-        to[i] = sums[(group * vectors + i) * kRows + row];
-        if (kReading != Reading::floats && i % 2) interleave(to[i - 1], to[i], kEachLane);
-      }
-    }
-  }
-}
-
 template <int kRows>
-void attend_in_groups(const Attention& attention, const QueryBlock& block, Size first, Size end, const Partial& partial) {
-  if (is_paired(attention)) {
-    if constexpr (kHasPairs) attend_as<Reading::pairs, kRows>(attention, block, first, end, partial);
-  } else if (!kHasPairs && attention.keys.type == Type::bf16 && attention.out.length % 64 == 0 &&
-             attention.keys.length % (2 * kLanes) == 0) {  // Then there is no copy, which would be float32.
-    if constexpr (!kHasPairs) attend_as<Reading::halves, kRows>(attention, block, first, end, partial);
-  } else {
-    attend_as<Reading::floats, kRows>(attention, block, first, end, partial);
+void attend_as(const Attention& attention, const QueryBlock& block, Size first, Size end, const Partial& partial) {
+  if constexpr (kHasPairs) {
+    if (is_paired(attention)) return Task<Reading::pairs, kRows>(attention, block).run(first, end, partial);
+  } else if (attention.keys.type == Type::bf16 && attention.keys.length % (2 * kLanes) == 0 &&
+             attention.out.length % (kColumns<kRows> * kLanes) == 0) {  // A copy would be float32.
+    return Task<Reading::halves, kRows>(attention, block).run(first, end, partial);
   }
+  Task<Reading::floats, kRows>(attention, block).run(first, end, partial);
 }
 
 void attend(const Attention& attention, const QueryBlock& block, Size first, Size end, const Partial& partial) {
-  if (block.count * attention.sharing() <= 2) attend_in_groups<2>(attention, block, first, end, partial);
-  else attend_in_groups<4>(attention, block, first, end, partial);
+  (block.count * attention.sharing() <= 2 ? attend_as<2> : attend_as<4>)(attention, block, first, end, partial);
 }
 
 }  // namespace streamed

@@ -24,8 +24,8 @@ struct Running {
 
 // A span's copy. In pairs, a word of a key has two of its numbers, and a word of values one number of two keys.
 struct Copy {
-  float *keys, *values;
-  Size key_stride, value_stride;  // In words.
+  Floats *keys, *values;
+  Size key_stride, value_stride;  // In vectors.
   Size depth, width;              // The words of a key, and the numbers of a value rounded up to `kAtOnce`.
 };
 
@@ -59,22 +59,25 @@ INLINE void soften(Column* scores, Size count, float log2_scale, const Floats* p
   }
 }
 
-// Adds a span to a tile's softmax and to its sums of values. Keys that none of its rows sees are skipped.
+// Adds a span to a tile's softmax and to its sums of values. Keys that none of its rows sees are skipped. `ahead` gets
+// `turns` for every `kAtOnce` keys.
 template <bool kPaired, int kVectors>
-__attribute__((noinline)) void add_span(const Attention& attention, const Span& span, const Copy& copy,
-                                        const Column* queries, Running& running, Column* mixed, Prefetcher ahead, Size turns) {
+void add_span(const Attention& attention, const Span& span, const Copy& copy, const Column* queries, Running& running,
+              Column* mixed, Prefetcher ahead, Size turns) {
   const Sight &top = running.sight[0], &bottom = running.sight[kVectors - 1];
   Size first = max(0, top.first[0] - span.first) / kAtOnce * kAtOnce;
   Size end = min(span.count, bottom.last[kLanes - 1] - span.first + 1);
   if (first >= end) return;
-  Size all_see_from = bottom.first[kLanes - 1] - span.first, all_see_until = min(span.count, top.last[0] - span.first + 1);
+  Size all_see_from = bottom.first[kLanes - 1] - span.first;
+  Size all_see_until = min(span.count, top.last[0] - span.first + 1);
 
   Column scores[kSpan];
   Floats sums[kAtOnce][kVectors], peak[kVectors], decay[kVectors], total[kVectors];
   UNROLL for (int v = 0; v < kVectors; v++) peak[v] = running.peak[v];
   for (Size key = first; key < end; key += kAtOnce) {
     ahead.fetch(turns);
-    multiply<kPaired>(queries, copy.depth, copy.keys + key * copy.key_stride, copy.key_stride, 1, sums);
+    auto* keys = reinterpret_cast<const float*>(copy.keys + key * copy.key_stride);
+    multiply<kPaired>(queries, copy.depth, keys, copy.key_stride * kLanes, 1, sums);
     Column* own = scores + (key - first);
     UNROLL for (int i = 0; i < kAtOnce; i++) {
       UNROLL for (int v = 0; v < kVectors; v++) own[i][v] = sums[i][v];
@@ -95,44 +98,25 @@ __attribute__((noinline)) void add_span(const Attention& attention, const Span& 
   Size count = round_up(end - first, 2);
   float log2_scale = attention.scale * kLog2E;
   UNROLL for (int v = 0; v < kVectors; v++) total[v] = Floats{};
-  if (kPaired || attention.out.type == Type::bf16) soften<kPaired, false, kVectors>(scores, count, log2_scale, peak, total);
-  else soften<false, true, kVectors>(scores, count, log2_scale, peak, total);
+  bool precise = !kPaired && attention.out.type != Type::bf16;
+  if (precise) soften<false, true, kVectors>(scores, count, log2_scale, peak, total);
+  else soften<kPaired, false, kVectors>(scores, count, log2_scale, peak, total);
   UNROLL for (int v = 0; v < kVectors; v++) {
     decay[v] = power_of_two<true>((running.peak[v] - peak[v]) * log2_scale);
     running.peak[v] = peak[v], running.total[v] = running.total[v] * decay[v] + total[v];
   }
 
-  const float* values = copy.values + (first >> kPaired) * copy.value_stride;
+  auto* values = reinterpret_cast<const float*>(copy.values + (first >> kPaired) * copy.value_stride);
   for (Size number = 0; number < copy.width; number += kAtOnce) {
-    multiply<kPaired>(scores, count >> kPaired, values + number, 1, copy.value_stride, sums);
+    multiply<kPaired>(scores, count >> kPaired, values + number, 1, copy.value_stride * kLanes, sums);
     UNROLL for (int i = 0; i < kAtOnce; i++) {
       UNROLL for (int v = 0; v < kVectors; v++) mixed[number + i][v] = mixed[number + i][v] * decay[v] + sums[i][v];
     }
   }
 }
 
-// Keys and values past the span's end, up to a multiple of `kAtOnce`, are zeros.
-template <bool kPaired>
-void copy_span(const Attention& attention, const Span& span, const Copy& copy, Floats* spare) {
-  auto copy_row = [&](const Rows& cache, Size key, Size length, void* to, Size vectors) __attribute__((always_inline)) {
-    const char* from = cache.at(span.rows[min(key, span.count - 1)]);
-    copy_as<kPaired>(cache.type, from, key < span.count ? length : 0, static_cast<Floats*>(to), vectors);
-  };
-  Size width = attention.out.length, vectors = ceil_div(width, kLanes << kPaired);
-  for (Size key = 0; key < round_up(span.count, kAtOnce); key++) {
-    copy_row(attention.keys, key, attention.keys.length, copy.keys + key * copy.key_stride, ceil_div(copy.depth, kLanes));
-    auto* to = reinterpret_cast<Floats*>(copy.values + (key >> kPaired) * copy.value_stride);
-    copy_row(attention.values, key, width, kPaired ? spare + key % 2 * vectors : to, vectors);
-    if (!kPaired || key % 2 == 0) continue;
-    auto *even = reinterpret_cast<const Halves*>(spare), *odd = even + 2 * vectors;
-    for (Size i = 0; i < 2 * vectors; i++) {
-      to[i] = Floats(extend(load<Halves>(even + i)) | extend(load<Halves>(odd + i)) << 16);
-    }
-  }
-}
-
 // `to[i * to_stride]` gets lane `i` of each of `kLanes` vectors that are `from_stride` apart, for `i` below `count`.
-__attribute__((noinline)) void transpose_into(const Floats* from, Size from_stride, Floats* to, Size to_stride, Size count) {
+void transpose_into(const Floats* from, Size from_stride, Floats* to, Size to_stride, Size count) {
   Floats square[kLanes];
   UNROLL for (int i = 0; i < kLanes; i++) square[i] = from[i * from_stride];
   transpose(square);
@@ -141,88 +125,132 @@ __attribute__((noinline)) void transpose_into(const Floats* from, Size from_stri
   }
 }
 
+// A block's attention to some of its keys.
 template <bool kPaired>
-void attend_as(const Attention& attention, const QueryBlock& block, Size next, Size end, const Partial& partial) {
-  constexpr Size kLineVectors = kLineBytes / kVectorBytes;
-  Size dim = attention.keys.length, rows = block.count * attention.sharing(), tiles = ceil_div(rows, kTileRows);
-  Size depth = ceil_div(dim, 1 << kPaired), steps = ceil_div(depth, kLanes), vectors = ceil_div(attention.out.length, kLanes);
-  // Values are read down their columns. An odd number of lines between rows spreads those over the L1 cache's sets.
-  Size value_vectors = (ceil_div(round_up(vectors, 2), kLineVectors) | 1) * kLineVectors;
-  Size query_columns = steps * kLanes, mixed_columns = round_up(vectors * kLanes, kAtOnce);
+class Task {
+ public:
+  Task(const Attention& attention, const QueryBlock& block) : attention_(attention), block_(block) {
+    // Values are read down their columns. An odd number of lines between rows spreads those over the L1 cache's sets.
+    constexpr Size kInLine = kLineBytes / kVectorBytes;
+    Size value_stride = (ceil_div(vectors_for<false>(attention.out.length), kInLine) | 1) * kInLine;
+    copy_ = {nullptr, nullptr, key_vectors_, value_stride, ceil_div(attention.keys.length, kPaired ? 2 : 1),
+             round_up(attention.out.length, kAtOnce)};
+    share_scratch(std::pair{&copy_.keys, kSpan * key_vectors_},
+                  std::pair{&copy_.values, (kSpan >> kPaired) * value_stride},
+                  std::pair{&queries_, tiles_ * key_vectors_ * kTileRows},
+                  std::pair{&mixed_, tiles_ * sum_vectors_ * kTileRows},
+                  std::pair{&spare_, max(kLanes * key_vectors_, kAtOnce * value_stride)},
+                  std::pair{&running_, tiles_ * Size{sizeof(Running) / kVectorBytes}});
+  }
 
-  Size each = (query_columns + mixed_columns) * kTileVectors + sizeof(Running) / kVectorBytes;
-  Size spares = max(kLanes * steps, value_vectors), copied = kSpan * steps + (kSpan >> kPaired) * value_vectors;
-  Carver memory{static_cast<Floats*>(scratch(Buffer::attention, (tiles * each + copied + spares) * kVectorBytes))};
-  Copy copy{memory.take<float>(kSpan * steps), memory.take<float>((kSpan >> kPaired) * value_vectors), steps * kLanes,
-            value_vectors * kLanes, depth, round_up(attention.out.length, kAtOnce)};
-  Column* queries = memory.take<Column>(tiles * query_columns * kTileVectors);
-  Column* mixed = memory.take<Column>(tiles * mixed_columns * kTileVectors);
-  Floats* spare = memory.take(spares);
-  Running* running = memory.take<Running>(0);
-
-  // The rows of the next span, which are fetched during this one.
-  Span spans[2];
-  const char* upcoming[2 * kSpan];
-  auto gather = [&](Span& span) {
-    span.gather(attention, block, next, end);
-    for (Size i = 0; i < span.count; i++) {
-      upcoming[2 * i] = attention.keys.at(span.rows[i]), upcoming[2 * i + 1] = attention.values.at(span.rows[i]);
+  void run(Size next, Size end, const Partial& partial) {
+    Span spans[2];
+    gather(spans[0], next, end);
+    start();
+    for (int turn = 0; spans[turn].count; turn = 1 - turn) {
+      copy_listed();
+      gather(spans[1 - turn], next, end);
+      add_to_tiles(spans[turn]);
     }
-    return 2 * span.count;
-  };
-  Size row_bytes = attention.keys.row_bytes();
-  Prefetcher ahead{upcoming, upcoming + gather(spans[0]), row_bytes};
-  prefetch_rows(attention, block, attention.queries, 0, kLanes);
+    finish(partial);
+  }
 
-  std::memset(mixed, 0, tiles * mixed_columns * sizeof(Column));
-  for (Size first = 0; first < rows; first += kLanes) {
-    Size tile = first / kTileRows, v = first / kLanes % kTileVectors;
-    prefetch_rows(attention, block, attention.queries, first + kLanes, first + 2 * kLanes);
-    running[tile].peak[v] = splat(kNoPeak), running[tile].total[v] = Floats{};
-    for (int lane = 0; lane < kLanes; lane++) {
-      ahead.fetch(1);
-      running[tile].sight[v].set(lane, attention, block, first + lane);
-      const char* query = attention.queries.at(place_of(attention, block, 0, min(first + lane, rows - 1)));
-      copy_as<kPaired>(attention.queries.type, query, dim, spare + lane * steps, steps);
-    }
-    for (Size i = 0; i < steps; i++) {
-      transpose_into(spare + i, steps, &queries[tile * query_columns + i * kLanes][v], kTileVectors, kLanes);
+ private:
+  // Only the last tiles fetch the next span. Rows that are fetched earlier are often evicted before their use.
+  static constexpr Size kFetchingTiles = 4;
+
+  void gather(Span& span, Size& next, Size end) {
+    span.gather(attention_, block_, next, end);
+    listed_ = round_up(span.count, kAtOnce);
+    span.list(attention_.keys, listed_, list_);
+    span.list(attention_.values, listed_, list_ + listed_);
+  }
+
+  void start() {
+    Prefetcher ahead{list_, list_ + 2 * listed_, attention_.keys.row_bytes()};
+    prefetch_rows(attention_, block_, attention_.queries, 0, kLanes);
+    std::memset(mixed_, 0, tiles_ * sum_vectors_ * kTileRows * kVectorBytes);
+    for (Size first = 0; first < rows_; first += kLanes) {
+      prefetch_rows(attention_, block_, attention_.queries, first + kLanes, first + 2 * kLanes);
+      ahead.fetch(kLanes);
+      Size tile = first / kTileRows, v = first / kLanes % kTileVectors;
+      running_[tile].peak[v] = splat(kNoPeak), running_[tile].total[v] = Floats{};
+      const char* own[kLanes];
+      for (int lane = 0; lane < kLanes; lane++) {
+        running_[tile].sight[v].set(lane, attention_, block_, first + lane);
+        own[lane] = attention_.queries.at(place_of(attention_, block_, 0, min(first + lane, rows_ - 1)));
+      }
+      copy_rows<kPaired>(attention_.queries.type, own, kLanes, 0, attention_.keys.length, spare_, key_vectors_);
+      for (Size i = 0; i < key_vectors_; i++) {
+        transpose_into(spare_ + i, key_vectors_, &queries_of(tile)[i * kLanes][v], kTileVectors, kLanes);
+      }
     }
   }
 
-  for (int turn = 0; spans[turn % 2].count; turn++) {
-    const Span& span = spans[turn % 2];
-    copy_span<kPaired>(attention, span, copy, spare);
-    // Only the last tiles fetch, each its share: rows that are fetched early are often evicted before their use.
-    Size listed = gather(spans[1 - turn % 2]), fetching = min(tiles, 4), share = ceil_div(listed, fetching);
+  void copy_listed() const {
+    Size width = attention_.out.length, vectors = vectors_for<kPaired>(width), stride = copy_.value_stride;
+    Type type = attention_.keys.type;
+    Floats* values = copy_.values;
+    copy_rows<kPaired>(type, list_, listed_, 0, attention_.keys.length, copy_.keys, copy_.key_stride);
+    if (!kPaired) return copy_rows<kPaired>(type, list_ + listed_, listed_, 0, width, values, stride);
+    for (Size first = 0; first < listed_; first += kAtOnce) {
+      copy_rows<kPaired>(type, list_ + listed_ + first, kAtOnce, 0, width, spare_, vectors);
+      for (Size key = 0; key < kAtOnce; key += 2, values += stride) {
+        auto *even = reinterpret_cast<const Halves*>(spare_ + key * vectors), *odd = even + 2 * vectors;
+        for (Size i = 0; i < 2 * vectors; i++) {
+          values[i] = Floats(extend(load<Halves>(even + i)) | extend(load<Halves>(odd + i)) << 16);
+        }
+      }
+    }
+  }
+
+  void add_to_tiles(const Span& span) const {
+    Size fetching = min(tiles_, kFetchingTiles), share = ceil_div(2 * listed_, fetching);
+    Size row_bytes = attention_.keys.row_bytes();
     Size turns = ceil_div(share * Prefetcher::turns(row_bytes), kSpan / kAtOnce);
-    for (Size tile = 0; tile < tiles; tile++) {
-      Size left = ceil_div(rows - tile * kTileRows, kLanes);
+    auto start_of = [&](Size tile) { return list_ + min(max(tile - (tiles_ - fetching), 0) * share, 2 * listed_); };
+    for (Size tile = 0; tile < tiles_; tile++) {
+      Size left = ceil_div(rows_ - tile * kTileRows, kLanes);
       auto add = left == 1 ? add_span<kPaired, 1> : left == 2 ? add_span<kPaired, 2> : add_span<kPaired, 3>;
-      Size place = tile - (tiles - fetching);
-      auto bound = [&](Size shares) { return upcoming + min(max(shares, 0) * share, listed); };
-      add(attention, span, copy, queries + tile * query_columns, running[tile], mixed + tile * mixed_columns,
-          Prefetcher{bound(place), bound(place + 1), row_bytes}, turns);
+      Prefetcher ahead{start_of(tile), start_of(tile + 1), row_bytes};
+      add(attention_, span, copy_, queries_of(tile), running_[tile], mixed_of(tile), ahead, turns);
     }
   }
 
-  for (Size first = 0; first < rows; first += kLanes) {
-    Size tile = first / kTileRows, v = first / kLanes % kTileVectors, count = min(kLanes, rows - first);
-    prefetch_rows(attention, block, attention.out, first, first + kLanes);
-    for (Size i = 0; i < vectors; i++) {
-      auto* to = reinterpret_cast<Floats*>(partial.sum(first)) + i;
-      transpose_into(&mixed[tile * mixed_columns + i * kLanes][v], kTileVectors, to, partial.floats(1) / kLanes, count);
-    }
-    for (Size lane = 0; lane < count; lane++) {
-      partial.peak(first + lane) = running[tile].peak[v][lane];
-      partial.total(first + lane) = running[tile].total[v][lane];
+  void finish(const Partial& partial) const {
+    for (Size first = 0; first < rows_; first += kLanes) {
+      Size tile = first / kTileRows, v = first / kLanes % kTileVectors, count = min(kLanes, rows_ - first);
+      prefetch_rows(attention_, block_, attention_.out, first, first + kLanes);
+      for (Size i = 0; i < sum_vectors_; i++) {
+        auto* to = reinterpret_cast<Floats*>(partial.sum(first)) + i;
+        transpose_into(&mixed_of(tile)[i * kLanes][v], kTileVectors, to, partial.floats(1) / kLanes, count);
+      }
+      for (Size lane = 0; lane < count; lane++) {
+        partial.peak(first + lane) = running_[tile].peak[v][lane];
+        partial.total(first + lane) = running_[tile].total[v][lane];
+      }
     }
   }
-}
+
+  Column* queries_of(Size tile) const { return queries_ + tile * key_vectors_ * kLanes; }
+  Column* mixed_of(Size tile) const { return mixed_ + tile * sum_vectors_ * kLanes; }
+
+  const Attention& attention_;
+  const QueryBlock& block_;
+  const Size rows_ = block_.count * attention_.sharing(), tiles_ = ceil_div(rows_, kTileRows);
+  const Size key_vectors_ = vectors_for<kPaired>(attention_.keys.length);
+  const Size sum_vectors_ = vectors_for<false>(attention_.out.length);
+  Copy copy_;
+  Column *queries_, *mixed_;
+  Running* running_;
+  Floats* spare_;
+  const char* list_[2 * kSpan];  // The latest span that was gathered: `listed_` keys, and then their values.
+  Size listed_;
+};
 
 void attend(const Attention& attention, const QueryBlock& block, Size first, Size end, const Partial& partial) {
-  if (is_paired(attention)) attend_as<kHasPairs>(attention, block, first, end, partial);
-  else attend_as<false>(attention, block, first, end, partial);
+  if (is_paired(attention)) Task<kHasPairs>(attention, block).run(first, end, partial);
+  else Task<false>(attention, block).run(first, end, partial);
 }
 
 }  // namespace tiled
