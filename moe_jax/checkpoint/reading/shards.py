@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from moe_jax.checkpoint.reading import huge_pages
 from moe_jax.checkpoint.reading.views import Converted, View
 from moe_jax.errors import MoEJaxError
 from moe_jax.quant.packed import Packed, expand, forbidden_code
@@ -17,7 +18,6 @@ from moe_jax.quant.quantize import ROWS_AT_ONCE, Importance, block_for, quantize
 
 type Index = tuple[slice, ...]
 
-_ALIGNMENT = 64
 _MOST_THREADS = 16
 _CONVERTED_AT_ONCE = 2**20  # Weights. Their temporaries then stay in the CPU's cache.
 
@@ -64,7 +64,7 @@ def _shard(view: View | list[View], like: Any, name: str, kind: str | None, impo
     """The shard at `index` in host memory. Always a copy, since a CPU device could keep using the mapped file."""
     if not isinstance(view, list):
         part = _part(view, like, index, name, kind, importance)
-        shard = jax.tree.map(lambda x: _aligned(x.shape, x.dtype), part)
+        shard = jax.tree.map(lambda x: huge_pages.empty(x.shape, x.dtype), part)
         jax.tree.map(np.copyto, shard, part)
         return shard
     slots = range(len(view))[index[0]]
@@ -73,17 +73,10 @@ def _shard(view: View | list[View], like: Any, name: str, kind: str | None, impo
         return _part(view[slots[i]], like, index[1:], name, kind, None if importance is None else importance[slots[i]])
 
     first = part_of(0)
-    stack = jax.tree.map(lambda x: _aligned((len(slots), *x.shape), x.dtype), first)
+    stack = jax.tree.map(lambda x: huge_pages.empty((len(slots), *x.shape), x.dtype), first)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         list(pool.map(lambda i: jax.tree.map(np.copyto, stack[i], part_of(i) if i else first), range(len(slots))))
     return stack
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array whose alignment lets a CPU device take it without another copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _part(view: View, like: Any, index: Index, name: str, kind: str | None, importance: Importance | None) -> Any:

@@ -1,6 +1,8 @@
 // The entry points that XLA calls. They describe its buffers to the vector code, and share the work among threads.
 //
 // Shapes are checked in Python, where these calls are made. Indices come from data, so they are checked here.
+#include <sys/mman.h>
+
 #include <cstring>
 #include <map>
 #include <string_view>
@@ -208,8 +210,17 @@ ffi::Error transpose(ffi::ThreadPool pool, ffi::AnyBuffer stack, ffi::AnyBuffer,
   return ffi::Error::Success();
 }
 
-// The result is left unwritten, so the operating system gives it memory only where it is later used.
-ffi::Error allocate(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
+// The result is left unwritten, so the operating system gives it memory only where it is later used. Huge pages
+// are faster to read through.
+ffi::Error allocate([[maybe_unused]] ffi::Result<ffi::AnyBuffer> out) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kPage = 1 << 21;
+  auto start = reinterpret_cast<std::uintptr_t>(out->untyped_data());
+  std::uintptr_t first = (start + kPage - 1) / kPage * kPage, end = (start + out->size_bytes()) / kPage * kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+  return ffi::Error::Success();
+}
 
 }  // namespace
 
