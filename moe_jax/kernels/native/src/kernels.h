@@ -17,6 +17,8 @@ constexpr Size bits_of(Type type) {
   return type == Type::f32 ? 32 : type <= Type::f16 ? 16 : type <= Type::int8 ? 8 : 4;
 }
 
+constexpr Size high_bits_of(Type type) { return type == Type::int6 ? 2 : type == Type::int5; }
+
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 
 // An array read as rows of equal length. `data` is null if the array is absent.
@@ -58,36 +60,39 @@ struct Group {
 // Threads share out a group's outputs in multiples of this.
 constexpr Size kOutputUnit = 32;
 
-struct Attention {
-  Rows queries, out;  // [tokens * heads, dim]
-  Rows keys, values;  // [cache rows * kv_heads, dim]. Only the first `out.length` lanes of a value are used.
-  const float* sinks;
-  Size heads, kv_heads, page_size, window;
-  float scale;
+// What one thread takes of a group at a time.
+struct Share {
+  const Group& group;
+  Size first_output, end_output;
+  Size next_row;           // Of the weights, at which this thread is likely to go on, or -1.
+  bool has_the_same_rows;  // As this thread's last share, which left them in its scratch memory.
 };
 
-// Consecutive queries of one sequence, which attend to the keys of one KV head. Their heads make about this many rows.
-constexpr Size kAttentionRows = 96;
-struct QueryBlock {
-  Size first_token, first_position, count, kv_head;
-  const std::int32_t* pages;
-  const std::int32_t* chosen;  // If not null, the only positions that are attended to.
-  Size num_chosen;
+// `total = stream + scale * update`, and `normed` is its RMSNorm.
+struct AddNorm {
+  Rows stream, update, weight, total, normed;
+  float scale, eps;
 };
+
+struct AttentionKernels;  // In attention/kernels.h.
 
 // Each function runs on one thread, and no output's value depends on how the work was shared out.
 struct Path {
-  void (*multiply)(const Matmul&, const Group&, Size first_output, Size end_output);
-  void (*attend)(const Attention&, const QueryBlock&);
+  void (*multiply)(const Matmul&, const Share&);
+  const AttentionKernels& attention;
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
+  void (*add_and_norm)(const AddNorm&, Size token);
 };
 
 // The paths that this CPU can run are ranked from 0, the fastest. A rank past the last gives the last.
 const Path& find_path(Size rank);
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
-enum class Buffer { activations, group_sums, scales, scale_lanes, offsets, attention, count };
+enum class Buffer {
+  activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets,  // For the matmuls.
+  attention, partial, count
+};
 void* scratch(Buffer buffer, Size bytes);
 
 }  // namespace moe_jax

@@ -13,18 +13,14 @@ template <class F, int kRows, int kOutputs>
 INLINE void add_products(const Codes* codes, const Floats* scales, const float* inputs, Floats (*totals)[kRows]) {
   Floats unscaled[kOutputs][kRows] = {};  // A word has one scale, so it multiplies the sum of the word's products.
   UNROLL for (int o = 0; o < kOutputs; o++) {
-    if constexpr (F::kFixedPoint) {
-      UNROLL for (int r = 0; r < kRows; r++) totals[o][r] += F::dot(codes[o], inputs + r * kPanelDepth) * scales[o];
-    } else {
-      UNROLL for (int p = 0; p < F::kParts; p++) {
-        Floats weights = part<F>(codes[o], p);
-        UNROLL for (int r = 0; r < kRows; r++) {
-          Floats& total = F::kScaled ? unscaled[o][r] : totals[o][r];
-          total = multiply_add<F::kPaired>(weights, load<Floats>(inputs + r * kPanelDepth + p * kLanes), total);
-        }
+    UNROLL for (int p = 0; p < F::kParts; p++) {
+      Floats weights = part<F>(codes[o], p);
+      UNROLL for (int r = 0; r < kRows; r++) {
+        Floats& total = F::kScaled ? unscaled[o][r] : totals[o][r];
+        total = multiply_add<F::kPaired>(weights, load<Floats>(inputs + r * kPanelDepth + p * kLanes), total);
       }
-      UNROLL for (int r = 0; r < F::kScaled * kRows; r++) totals[o][r] += unscaled[o][r] * scales[o];
     }
+    UNROLL for (int r = 0; r < F::kScaled * kRows; r++) totals[o][r] += unscaled[o][r] * scales[o];
   }
 }
 
@@ -35,7 +31,7 @@ INLINE void add_products(const Codes* codes, const Floats* scales, const float* 
 template <class F, int kRows, int kOutputs>
 INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Floats (*sums)[kBlockRows]) {
   constexpr int kSpacing = kBlockRows / kOutputs;
-  Size ahead = kBlockRows * block.row_bytes;  // The same place in the next block.
+  Size ahead = block.rows_ahead;
   Floats totals[kOutputs][kRows] = {};
   auto add_step = [&](Size step, Size bytes) __attribute__((always_inline)) {
     Codes codes[kOutputs];
@@ -43,15 +39,15 @@ INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Flo
     UNROLL for (int o = 0; o < kOutputs; o++) {
       int row = first + o * kSpacing;
       codes[o] = block.codes_of<F>(row, step, bytes);
-      __builtin_prefetch(block.rows[row] + step * kStepBytes + ahead, 0, 2);
-      if (F::kHighBits) __builtin_prefetch(block.high_bits[row] + (step * kStepBytes + ahead) / 4 * F::kHighBits, 0, 2);
-      if (F::kScaled) scales[o] = block.scales_of(row, step);
+      __builtin_prefetch(block.words.at(row + ahead) + step * kStepBytes, 0, 2);
+      if (F::kHighBits) __builtin_prefetch(block.high_bits.at(row + ahead) + step * kLanes * F::kHighBits, 0, 2);
+      if (F::kScaled) scales[o] = block.widened_scales(row, step);
     }
     add_products<F, kRows, kOutputs>(codes, scales, x.at(0, step * F::kParts * kLanes), totals);
   };
-  Size whole = block.row_bytes / kStepBytes;
+  Size whole = block.words.stride / kStepBytes;
   for (Size step = 0; step < whole; step++) add_step(step, kStepBytes);
-  if (Size rest = block.row_bytes % kStepBytes) add_step(whole, rest);
+  if (Size rest = block.words.stride % kStepBytes) add_step(whole, rest);
   UNROLL for (int o = 0; o < kOutputs; o++) {
     UNROLL for (int r = 0; r < kRows; r++) sums[r][first + o * kSpacing] = totals[o][r];
   }
