@@ -18,6 +18,7 @@ MODULES = ["moe_jax", *(f"moe_jax.{name}" for name in SUBMODULES)]
 # These have no underscore only because other modules of the package call them.
 INTERNAL = {
     "check_base_by_fingerprint",
+    "check_resident",
     "digest",
     "expand_trained_tables",
     "from_setup",

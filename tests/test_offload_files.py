@@ -29,7 +29,7 @@ def test_eviction_keeps_what_is_used_through_a_cycle_a_prompt_and_a_change_of_to
     def step(directory, counts, tokens):
         def bring(expert, directory):
             is_missing = (counts[expert] > 0) & (directory.slots[expert] < 0)
-            admitted, _ = directory.admit(expert, np.ones(layers, bool), slots, np.arange(experts) == expert)
+            admitted = directory.admit(expert, np.ones(layers, bool), slots, np.arange(experts) == expert)
             return jax.tree.map(lambda new, old: jax.numpy.where(is_missing, new, old), admitted, directory)
 
         def layer(_, directory):
@@ -63,8 +63,13 @@ def open_experts(source, **options):
 
 def take(files, number):
     files.readers[0].prepare([number], [number + 1] * (number < 2))
-    with files.readers[0].taking(number) as arrays:
-        return [array.copy() for array in arrays]
+    return copies_of(files.readers[0], [number])[number]
+
+
+def copies_of(reader, numbers):
+    taken = {}
+    reader.take(numbers, lambda number, arrays: taken.update({number: [array.copy() for array in arrays]}))
+    return taken
 
 
 def check_all(source, **options):
@@ -161,9 +166,8 @@ def test_wrong_guesses_are_counted_and_give_their_buffers_back(monkeypatch):
         reader.prepare([], [10])
         reader._reads[10].arrays.result()
         reader.prepare(list(range(8)), [11])
-        for number in range(8):
-            with reader.taking(number) as arrays:
-                np.testing.assert_array_equal(arrays[0], wanted[number])
+        taken = copies_of(reader, [0, 1, 2]) | copies_of(reader, [3, 4, 5, 6, 7])
+        np.testing.assert_array_equal([taken[number][0] for number in range(8)], wanted)
     assert 5 * 12_288 <= reader.take_wasted_bytes() <= 9 * (12_288 + 2 * 8192)
     files.close()
 

@@ -124,6 +124,9 @@ def _report(llm: LLM) -> None:
         cli.logger.info("%d prompt(s) came from prefill instances.", stats.handoffs)
     if llm.config.speculative:
         cli.logger.info("%d of %d drafts were right.", stats.accepted_tokens, stats.draft_tokens)
+    if llm.config.expert_cache.is_on:
+        rate, read = stats.expert_cache_hit_rate, stats.expert_bytes_read
+        cli.logger.info("The expert cache had %.0f%% of the experts needed, and read %.1f GB.", 100 * rate, read / 1e9)
     cli.logger.info(
         "%d prompt tokens and %d new tokens in %.1f s: %.1f tokens/s (and %.1f s compiling)",
         *(stats.prompt_tokens, stats.generated_tokens, stats.seconds, stats.tokens_per_second, llm.compile_seconds),

@@ -229,7 +229,7 @@ class Engine:
         """Restart with a pool of so many tokens, or of as many as the free memory holds, if that is a larger one."""
         plan, partition = self.runner.cache.plan, self.model.runtime.partition
         held = self.runner.is_allocated * page_bytes(self.model, plan) * plan.num_pages // partition.size("dense")
-        free = free_bytes(partition) + held - self.runner.experts.unallocated_bytes
+        free = free_bytes(partition) + held - self.runner.experts.bytes_to_come
         tokens = min(tokens, tokens_that_fit(self.model, plan, free))
         if tokens > self._cache_tokens:
             self._cache_tokens = tokens

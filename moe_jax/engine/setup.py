@@ -235,14 +235,15 @@ class Setup(NamedTuple):
         config, devices = self.config, self.runtime.layout.num_devices
         if jax.process_count() > 1 or not self.runtime.kernels.on_cpu:
             return config
-        free = memory.free_host_memory()
+        free, needed = memory.free_host_memory(), memory.total_bytes(model)
         # Most models are spared the estimate. Made-up weights do not fill the disk unasked.
-        if not config.expert_cache.is_on and (2 * memory.total_bytes(model) < free or self.loading.random_weights):
+        if not config.expert_cache.is_on and (2 * needed < free or self.loading.random_weights):
             return config
         found = estimate(self.deployment())
         if config.expert_cache.is_on or (may_offload and sizes.needs_expert_cache(found, free // devices)):
             found = sizes.with_expert_cache(found, free // devices, on_gpu=False)
-        if (needed := sum(found.weight_bytes.values()) * devices) > free:
+            needed = sum(found.weight_bytes.values()) * devices
+        if needed > free:
             raise MoEJaxError(
                 f"The weights take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "
                 + _why_not_offloaded(found.deployment)
@@ -295,10 +296,8 @@ class Setup(NamedTuple):
 
 def _why_not_offloaded(deployment: Deployment) -> str:
     """Advice for a model whose weights do not fit."""
-    options, otherwise = (
-        deployment.engine.expert_cache,
-        "quantize, or keep fewer layers with num_layers (--num-layers).",
-    )
+    options = deployment.engine.expert_cache
+    otherwise = "quantize, or keep fewer layers with num_layers (--num-layers)."
     if options.is_on:
         return "That counts the expert cache. Give it a smaller size, or none for it to size itself."
     if options.enabled is False:

@@ -1,6 +1,7 @@
 """The engine's expert cache: whether a model gets one, its size, loading the model for it, and its buffers."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +33,7 @@ def expert_cache_shapes(model: Model) -> list[ExpertCache]:
     count, sharding = partition.size("devices"), partition.sharding("devices")
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((count * len(x), *x.shape[1:]), x.dtype, sharding=sharding),
-        [jax.eval_shape(plan.empty)],
+        [jax.eval_shape(lambda: plan.empty(model.runtime.kernels))],
     )
 
 
@@ -105,17 +106,24 @@ class DeviceExperts:
     """
 
     def __init__(self, model: Model) -> None:
-        self._plan, self._partition = plan_of(model), model.runtime.partition
+        self._plan, self._runtime = plan_of(model), model.runtime
         self._files = self._plan.files if self._plan else None
+        self._filled = 0  # Bytes, over all devices.
         self.buffers: list[ExpertCache] = []
+        if self._plan:
+            partition, empty = self._runtime.partition, functools.partial(self._plan.empty, self._runtime.kernels)
+            self._empty = on_ranks(partition, empty, (), partition.spec("devices"))
 
     def allocate(self) -> None:
         if self._plan and not self.buffers:
-            self.buffers = [on_ranks(self._partition, self._plan.empty, (), self._partition.spec("devices"))()]
+            self.buffers, self._filled = [self._empty()], 0
 
     @property
-    def unallocated_bytes(self) -> int:
-        return self._plan.size if self._plan and not self.buffers else 0
+    def bytes_to_come(self) -> int:
+        """The memory that it has still to take on each device. On a CPU, a slot takes none until it is first filled."""
+        if not self._plan or not self.buffers:
+            return self._plan.size if self._plan else 0
+        return max(0, self._plan.size - self._filled // self._runtime.layout.num_devices) * self._runtime.kernels.on_cpu
 
     def check(self) -> None:
         """Raise if a step that has ended may have used wrong experts."""
@@ -129,7 +137,8 @@ class DeviceExperts:
         wasted = sum(reader.take_wasted_bytes() for reader in self._files.readers) if self._files else 0
         stats.expert_cache_hits += int(hits.sum())
         stats.expert_cache_misses += int(misses.sum())
-        stats.expert_bytes_read += int(misses @ self._plan.layer_bytes) + wasted
+        stats.expert_bytes_read += (brought := int(misses @ self._plan.layer_bytes)) + wasted
+        self._filled += brought
 
     def close(self) -> None:
         self.buffers = []

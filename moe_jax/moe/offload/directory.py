@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-_HALF_LIFE = 16  # The tokens after which a use counts half as much. On Granite's replies, 8 to 24 hit alike.
+# An expert's chance of being chosen is a mix of two moving averages of its use: one for the last token or two, and one
+# for the text so far. Each has the tokens after which a use counts half as much, and its part in the mix.
+_HALF_LIVES, _MIX = np.float32([1, 48]), np.float32([0.15, 0.85])
 
 
 class Directory(NamedTuple):
@@ -19,21 +21,21 @@ class Directory(NamedTuple):
     Attributes:
         layer: The layer whose turn it is.
         slot_of: Each expert's slot in its layer's pool, or -1.
-        uses: A moving average of the share of tokens that chose each expert.
-        seen: The same average of all tokens, which grows from 0 to 1. `uses` is divided by it.
+        uses: The moving averages of the share of tokens that chose each expert.
+        seen: The same averages of all tokens, which grow from 0 to 1. `uses` is divided by them.
         lookups: Since the start, the experts that each layer needed: those that were in a slot, and the others.
     """
 
     layer: Int[Array, " 1"]
     slot_of: Int[Array, "layers experts"]
-    uses: Float[Array, "layers experts"]
-    seen: Float[Array, " layers"]
+    uses: Float[Array, "layers averages experts"]
+    seen: Float[Array, "layers averages 1"]
     lookups: Int[Array, "layers 2"]
 
     @classmethod
     def empty(cls, layers: int, experts: int) -> "Directory":
         slot_of, lookups = jnp.full((layers, experts), -1, jnp.int32), jnp.zeros((layers, 2), jnp.int32)
-        uses, seen = jnp.zeros((layers, experts), jnp.float32), jnp.zeros(layers, jnp.float32)
+        uses, seen = (jnp.zeros((layers, len(_MIX), size), jnp.float32) for size in (experts, 1))
         return cls(jnp.zeros(1, jnp.int32), slot_of, uses, seen, lookups)
 
     @property
@@ -46,7 +48,7 @@ class Directory(NamedTuple):
 
     def after_lookup(self, counts: Int[Array, " experts"], tokens: Float[Array, ""]) -> "Directory":
         """Record that so many tokens have come to this layer, of which `counts` chose each expert."""
-        layer, kept = self.layer[0], 0.5 ** (tokens / _HALF_LIFE)
+        layer, kept = self.layer[0], 0.5 ** (tokens / _HALF_LIVES[:, None])
         shares = counts / jnp.where(tokens > 0, tokens, 1)
         found = ((counts > 0) & jnp.stack([self.slots >= 0, self.slots < 0])).sum(1, dtype=jnp.int32)
         return self._replace(
@@ -57,7 +59,7 @@ class Directory(NamedTuple):
 
     def admit(
         self, expert: Int[Array, ""], in_pool: np.ndarray, slots: int, needed: Bool[Array, " experts"]
-    ) -> tuple["Directory", Int[Array, ""]]:
+    ) -> "Directory":
         """Give a slot to one of this layer's experts. Its `needed` ones keep theirs, and must not have them all.
 
         Args:
@@ -67,9 +69,10 @@ class Directory(NamedTuple):
         held = (self.slot_of >= 0) & in_pool[:, None]
         # In steps: until the expert's layer has its turn, and then for as many rounds as it takes to be chosen.
         turn = (layers - self.layer - 1) % len(layers) / len(layers)
-        wait = turn + self.seen[:, None] / jnp.maximum(self.uses, 1e-20)
+        chance = (_MIX[:, None] / self.seen.clip(1e-9) * self.uses).sum(1)
+        wait = turn + 1 / chance.clip(1e-9)
         victim = jnp.where(held & ~((layers == self.layer) & needed), wait, -1).argmax()
         slot_of, filled = self.slot_of.ravel(), held.sum(dtype=jnp.int32)
         slot = jnp.where(filled < slots, filled, slot_of[victim])
         slot_of = jnp.where((slot_of == slot) & held.ravel(), -1, slot_of).reshape(held.shape)
-        return self._replace(slot_of=slot_of.at[self.layer[0], expert].set(slot)), slot
+        return self._replace(slot_of=slot_of.at[self.layer[0], expert].set(slot))

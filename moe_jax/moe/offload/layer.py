@@ -17,6 +17,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels, expert_rows, unfused_rows
 from moe_jax.kernels.pairing import Pairing, Tiles, take
 from moe_jax.moe import exchange_choice
@@ -62,12 +63,12 @@ class OffloadPlan:
     held: int
     files: ExpertFiles | None = None
 
-    @property
+    @functools.cached_property
     def expert_bytes(self) -> np.ndarray:
         """The size of an expert in each pool."""
         return np.array([sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one)) for one in self.experts])
 
-    @property
+    @functools.cached_property
     def layer_bytes(self) -> np.ndarray:
         """The size of an expert in each layer."""
         return self.expert_bytes[list(self.pool_of)]
@@ -76,10 +77,10 @@ class OffloadPlan:
     def size(self) -> int:
         return int(self.expert_bytes @ self.slots)
 
-    def empty(self) -> ExpertCache:
+    def empty(self, kernels: Kernels) -> ExpertCache:
         """One device's cache, with no expert in it."""
         pools = tuple(
-            jax.tree.map(lambda x, count=count: jnp.zeros((count, *x.shape), x.dtype), expert)
+            jax.tree.map(lambda x, count=count: kernels.empty((count, *x.shape), x.dtype), expert)
             for expert, count in zip(self.experts, self.slots, strict=True)
         )
         return ExpertCache(pools, Directory.empty(len(self.pool_of), self.held))
@@ -179,17 +180,16 @@ class OffloadedMoE(MoE):
         ready = tier.prepare(missing, self._missing_next(directory, guessed))
         bits = jnp.dtype(f"uint{8 * dtype.itemsize}")  # A CPU's scatter would widen a whole buffer of 16-bit floats.
 
-        def bring_one(pending: Array, _: Array, state: State) -> State:
-            pool, directory = state
-            expert = (pending & (directory.slots < 0)).argmax().astype(jnp.int32)
-            directory, slot = directory.admit(expert, np.equal(self.plan.pool_of, self.pool), slots, pending)
-            return tier.copy(pool, slot, expert), directory
+        def admit_one(pending: Array, _: Array, directory: Directory) -> Directory:
+            expert = (pending & (directory.slots < 0)).argmax()
+            return directory.admit(expert, np.equal(self.plan.pool_of, self.pool), slots, pending)
 
         def run_wave(carried: tuple) -> tuple:
             pending, pool, directory, results = carried
             count = jnp.where((pending & (directory.slots >= 0)).any(), 0, pending.sum().clip(max=min(slots, _WAVE)))
-            pool, directory = lax.fori_loop(0, count, functools.partial(bring_one, pending), (pool, directory))
+            directory = lax.fori_loop(0, count, functools.partial(admit_one, pending), directory)
             slot_of = jnp.where(pending, directory.slots, -1)
+            pool = tier.copy(pool, jnp.where(count > 0, slot_of, -1))
             tiles = _tiles_by_slot(chosen, ids, slot_of)
             rows = (unfused_rows if is_unfused else expert_rows)(chosen, x, tiles, pool).view(bits)
             results = results.at[tiles.pairing.pair].set(rows, mode="drop", wrap_negative_indices=False)

@@ -1,6 +1,8 @@
 """Where the experts lie that are not in a slot, and how a running step copies one into its slot."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,12 +35,15 @@ class Host:
         """
         return jnp.int32(0)
 
-    def copy(self, pool: Gated, slot: Number, expert: Number) -> Gated:
-        def one(stack: Array) -> Array:
-            stack = jax.device_put(stack, jax.memory.Space.Host)  # It is there, but with no mesh its type does not say.
-            return jax.device_put(_row(stack, expert), jax.memory.Space.Device)
+    def copy(self, pool: Gated, slot_of: Int[Array, " experts"]) -> Gated:
+        """Put into the pool each expert whose slot is not -1."""
 
-        return _with_row(pool, jax.tree.map(one, self.experts), slot)
+        def row(expert: Number, stack: Array) -> Array:
+            stack = jax.device_put(stack, jax.memory.Space.Host)  # It is there, but with no mesh its type does not say.
+            taken = lax.dynamic_slice_in_dim(stack, expert, 1, allow_negative_indices=False)
+            return jax.device_put(taken, jax.memory.Space.Device)
+
+        return _one_by_one(pool, slot_of, lambda expert: jax.tree.map(functools.partial(row, expert), self.experts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,17 +76,20 @@ class Disk:
     def _call(self, function: Any, *arrays: Array) -> Number:
         return io_callback(function, _NUMBER, *arrays)
 
-    def copy(self, pool: Gated, slot: Number, expert: Number) -> Gated:
+    def copy(self, pool: Gated, slot_of: Array) -> Gated:
         files, (leaves, structure) = self.files, jax.tree.flatten(pool)
-        rows = [jax.ShapeDtypeStruct((1, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+        like = [jax.ShapeDtypeStruct((1, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
 
-        def take(device: Any, number: Any) -> list[np.ndarray]:
-            with files.noting_faults(), files.readers[int(device)].taking(int(number)) as arrays:
-                return [array[None].astype(row.dtype) for array, row in zip(arrays, rows, strict=True)]
-            return [np.zeros(row.shape, row.dtype) for row in rows]
+        def take(device: Any, expert: Any) -> list[np.ndarray]:
+            rows = [np.zeros(row.shape, row.dtype) for row in like]
+            with files.noting_faults():
+                files.readers[int(device)].take([int(expert)], lambda _, arrays: _write(rows, 0, arrays))
+            return rows
 
-        taken = io_callback(take, rows, self.device, self.first + expert)
-        return _with_row(pool, jax.tree.unflatten(structure, taken), slot)
+        def rows_of(expert: Number) -> Gated:
+            return jax.tree.unflatten(structure, io_callback(take, like, self.device, self.first + expert))
+
+        return _one_by_one(pool, slot_of, rows_of)
 
 
 class DiskOnCpu(Disk):
@@ -90,29 +98,38 @@ class DiskOnCpu(Disk):
     def _call(self, function: Any, *arrays: Array) -> Number:
         return buffer_callback(lambda _, out, *given: np.asarray(out).fill(function(*given)), _NUMBER)(*arrays)
 
-    def copy(self, pool: Gated, slot: Number, expert: Number) -> Gated:
+    def copy(self, pool: Gated, slot_of: Array) -> Gated:
         files, (leaves, structure) = self.files, jax.tree.flatten(pool)
 
-        def take(context: Any, stacks: list[Any], *given: Any) -> None:
-            device, number, slot = np.asarray(given[-1]).tolist()
-            with files.noting_faults(), files.readers[device].taking(number) as arrays:
-                for stack, array in zip(stacks, arrays, strict=True):
-                    np.asarray(stack)[slot] = array
+        def take(context: Any, out: list[Any], *given: Any) -> None:
+            with files.noting_faults():
+                (device, first, *slots), stacks = np.asarray(given[-1]).tolist(), list(map(np.asarray, out))
+                wanted = {first + expert: slot for expert, slot in enumerate(slots) if slot >= 0}
+                files.readers[device].take(list(wanted), lambda expert, arrays: _write(stacks, wanted[expert], arrays))
 
         like = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
         in_place = buffer_callback(take, like, input_output_aliases={i: i for i in range(len(leaves))})
-        return jax.tree.unflatten(structure, in_place(*leaves, jnp.stack([self.device, self.first + expert, slot])))
+        request = jnp.concatenate([jnp.stack([self.device, self.first]), slot_of])
+        # A loop of one turn or none, since XLA may copy what passes through a conditional.
+        turns = (slot_of >= 0).any().astype(jnp.int32)
+        return jax.tree.unflatten(structure, lax.fori_loop(0, turns, lambda _, own: in_place(*own, request), leaves))
 
 
-def _row(stack: Array, index: Number) -> Array:
-    return lax.dynamic_slice_in_dim(stack, index, 1, allow_negative_indices=False)
+def _write(stacks: list[np.ndarray], slot: int, arrays: list[np.ndarray]) -> None:
+    for stack, array in zip(stacks, arrays, strict=True):
+        stack[slot] = array
 
 
-def _with_row(pool: Gated, rows: Gated, slot: Number) -> Gated:
-    def put(stack: Array, row: Array) -> Array:
+def _one_by_one(pool: Gated, slot_of: Int[Array, " experts"], rows_of: Callable[[Number], Gated]) -> Gated:
+    def put(slot: Number, stack: Array, row: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(stack, row, slot, 0, allow_negative_indices=False)
 
-    return jax.tree.map(put, pool, rows)
+    def copy_one(index: Number, pool: Gated) -> Gated:
+        expert = (numbers > index).argmax().astype(jnp.int32)
+        return jax.tree.map(functools.partial(put, slot_of[expert]), pool, rows_of(expert))
+
+    numbers = jnp.cumsum(slot_of >= 0)
+    return lax.fori_loop(0, numbers[-1], copy_one, pool)
 
 
 type Tier = Host | Disk
