@@ -83,6 +83,7 @@ def test_a_model_that_does_not_fit_gets_a_cache_and_stops_when_its_file_changes(
     used, stats = sum(len(np.unique(routes[:, layer])) for layer in range(LAYERS)), llm.stats()
     assert (stats.expert_cache_hits, stats.expert_cache_misses, stats.expert_cache_hit_rate) == (0, used, 0)
     assert stats.expert_bytes_read == used * EXPERT_BYTES
+    llm.generate(PROMPTS[0], greedy(1))
     again = llm.generate(PROMPTS[0], greedy())[0]
     assert (again.token_ids, again.num_cached_tokens) == (expected("granite")["greedy"][0].tolist(), 20)
     families = text_string_to_metric_families(Metrics(llm.stats, "tiny").text().decode())
@@ -163,7 +164,7 @@ def test_so_does_every_format(case, tmp_path):
     check_equals_resident(folder, {"size": experts // 2}, [[1, 2, 3, 4, 5]])
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_so_does_a_gpus_way_to_the_disk_with_a_kernel_that_wants_its_tiles_in_order(monkeypatch):
     def matmul(kernel, x, projections, tiles, *, whole=Xla.matmul, **options):
         live = np.arange(1, len(tiles.expert)) < tiles.occupied

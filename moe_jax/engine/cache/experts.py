@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pydantic
 
 from moe_jax.checkpoint.load import Loader
 from moe_jax.checkpoint.memory import free_host_memory
@@ -79,13 +80,17 @@ class OffloadingLoader:
         plan, top_k = self.plan, self._loader.model.config.moe.top_k
         experts = int(plan.layer_bytes.sum())
         text = (
-            f"{plan.size / 1e9:,.2f} GB on each device caches {plan.size / (experts * plan.held):.0%} of its experts, "
-            f"and a token reads up to {experts * top_k / 1e9:,.2f} GB from "
+            f"{_shown(plan.size)} on each device caches {plan.size / (experts * plan.held):.0%} of its experts, "
+            f"and a token reads up to {_shown(experts * top_k)} from "
             f"{'disk' if self._disk else 'the host'}, which then sets the speed."
         )
         if self._disk and (size := self._disk.bytes_to_convert):
-            text += f" First they are converted once, to {size / 1e9:,.1f} GB in {self._disk.folder}."
+            text += f" First they are converted once, to {_shown(size)} in {self._disk.folder}."
         return text
+
+
+def _shown(size: int) -> str:
+    return pydantic.ByteSize(size).human_readable(decimal=True, separator=" ")
 
 
 def _fits_on_host(model: Model, plan: OffloadPlan) -> bool:
