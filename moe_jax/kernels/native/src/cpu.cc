@@ -67,6 +67,12 @@ const std::vector<NamedPath>& runnable() {
 
 }  // namespace
 
+#if defined(__x86_64__)
+const bool kStreamsPastCaches = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+const bool kStreamsPastCaches = false;
+#endif
+
 const Path& find_path(Size rank) { return *runnable()[std::clamp<Size>(rank, 0, runnable().size() - 1)].path; }
 
 void* scratch(Buffer buffer, Size bytes) {

@@ -115,21 +115,21 @@ INLINE void with_scales(const Block& block, Use use) {
   else use([&](int output, Size i, bool rests) INLINED { return block.widened_scales(output, i, rests); });
 }
 
-// Fetches the next block in order, the same share of it for each stretch of an output that is multiplied.
+// Fetches a block's arrays in order from some row on, as fast as stretches are multiplied.
 template <class F, class A>
-struct NextBlock {
+struct Fetcher {
   const char *words, *high_bits, *scales, *rests;
 
   // Scales that are widened have been asked for already, and the words are asked for again in their place.
-  INLINE explicit NextBlock(const Block& block)
-      : words(block.words.at(block.rows_ahead)),
-        high_bits(block.high_bits.at(block.rows_ahead)),
-        scales(block.stored_scales.data ? block.stored_scales.at(block.rows_ahead) : words),
-        rests(block.stored_rests.data ? block.stored_rests.at(block.rows_ahead) : words) {}
+  INLINE Fetcher(const Block& block, Size row)
+      : words(block.words.at(row)),
+        high_bits(block.high_bits.at(row)),
+        scales(block.stored_scales.data ? block.stored_scales.at(row) : words),
+        rests(block.stored_rests.data ? block.stored_rests.at(row) : words) {}
 
   template <int kStretches>
-  INLINE void advance() {
-    auto fetch = [](const char*& next, Size bytes) INLINED { prefetch(next, bytes), next += bytes; };
+  INLINE void advance(bool once) {
+    auto fetch = [&](const char*& next, Size bytes) INLINED { prefetch(next, bytes, once), next += bytes; };
     fetch(words, kStretches * AsBytes<F>::kWords * kStepBytes);
     fetch(high_bits, kStretches * F::kHighBits * kStepBytes);
     fetch(scales, kStretches * A::kHalves * sizeof(Halves));
@@ -143,13 +143,16 @@ void stream_bytes(const Block& block, const Rounded& x, Floats (*out)[2]) {
   constexpr int kTiles = kRegisters == 32 ? 2 : 1, kWords = AsBytes<F>::kWords;
   Floats sums[kMostStreamedAsBytes][kBlockRows];
   std::memset(sums, 0, x.count * sizeof *sums);
-  NextBlock<F, A> ahead(block);
+  const int lead = block.lead();
+  const bool once = kStreamsPastCaches;
+  Fetcher<F, A> ahead(block, lead);
   const Strided words = block.words, high_bits = block.high_bits;
   const Size rows = x.count, stretches = x.stretches();
   for (int first = 0; first < kBlockRows; first += kTiles) {
+    if (first + lead == kBlockRows) ahead = {block, block.rows_ahead};
     const ActivationCells* cells = x.data;
     for (Size stretch = 0; stretch < stretches; stretch++) {
-      ahead.template advance<kTiles>();
+      once ? ahead.template advance<kTiles>(true) : ahead.template advance<kTiles>(false);
       Tile tiles[kTiles];
       with_scales(block, [&](auto read) INLINED {
         UNROLL for (int i = 0; i < kTiles * A::kHalves; i++) {
@@ -234,10 +237,10 @@ void multiply_repacked(const Block& block, const Rounded& x, Floats (*out)[2]) {
   constexpr int kWords = AsBytes<F>::kWords;
   std::memset(out, 0, ceil_div(x.count, 4) * 4 * sizeof *out);
   Repacked repacked[2];
-  NextBlock<F, A> ahead(block);
+  Fetcher<F, A> ahead(block, block.rows_ahead);
   for (Size cell = 0; cell < x.cells; cell++) {
     Size stretch = cell / kLanes, lane = cell % kLanes;
-    ahead.template advance<2>();
+    ahead.template advance<2>(false);
     Tile tiles[2];
     UNROLL for (int t = 0; t < 2; t++) {
       Repacked& own = repacked[t];

@@ -12,6 +12,13 @@ constexpr int kBlockRows = 2 * kLanes;
 constexpr int kPanelDepth = 128;
 constexpr Size kStepBytes = sizeof(Words);  // A step takes one vector of words from each row of weights.
 
+// Asks for memory that will be read soon. If it is read `once`, it may be kept out of the caches.
+INLINE void prefetch(const char* from, Size bytes, bool once = false) {
+  UNROLL for (Size done = 0; done < bytes; done += 64) {
+    once ? __builtin_prefetch(from + done, 0, 0) : __builtin_prefetch(from + done, 0, 2);
+  }
+}
+
 // Where a vector of scales is in their row: lane `i` takes the one at `first + lanes[i]`.
 struct StepScales {
   Words lanes;
@@ -38,6 +45,15 @@ struct Block {
   const float* scales[kBlockRows];
   Size to_rests;  // From a widened scale.
   const StepScales* step_scales;
+
+  // A stream fetches so many rows ahead: about 16 KiB, which hides the memory's latency and stays in the L1 cache.
+  int lead() const {
+    int rows = kBlockRows;
+    while (rows > 4 && rows * words.stride > 1 << 14) rows /= 2;
+    return rows;
+  }
+  // The row that is read in this place, counting on into the next block.
+  Size in_reading_order(int place) const { return place < kBlockRows ? place : place - kBlockRows + rows_ahead; }
 
   Size steps() const { return ceil_div(words.stride, kStepBytes); }
   // The step takes `bytes` of the row's words, since the last may be short.
@@ -89,10 +105,6 @@ bool reads_stored_scales(const Matmul& matmul, const Projection& projection, Rea
   bool offsets_are_rests = !projection.offsets.data || (projection.offsets.type == type && reading.zero == 0);
   return reading.may_read_stored_scales && bits_of(type) == 16 && offsets_are_rests && matmul.block_outputs == 1 &&
          matmul.block_inputs == reading.per_lane;
-}
-
-INLINE void prefetch(const char* from, Size bytes) {
-  UNROLL for (Size done = 0; done < bytes; done += 64) __builtin_prefetch(from + done, 0, 2);
 }
 
 // Widens to float32 the scales and rests of `count` outputs. The block's other rows get the last one's.

@@ -24,24 +24,21 @@ INLINE void add_products(const Codes* codes, const Floats* scales, const float* 
   }
 }
 
-// Leaves in `sums[row][output]` a vector whose lanes add up to the product, for `kOutputs` evenly spaced outputs.
-//
-// So each of them, from one call to the next, reads memory in order. Neighbouring rows read side by side would defeat
-// the CPU's prefetcher.
+// Leaves in `sums[row][output]` a vector whose lanes add up to the product, for `kOutputs` outputs. As many from row
+// `ahead` on are fetched meanwhile, since the CPU's own prefetcher cannot follow rows that are read side by side.
 template <class F, int kRows, int kOutputs>
-INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Floats (*sums)[kBlockRows]) {
-  constexpr int kSpacing = kBlockRows / kOutputs;
-  Size ahead = block.rows_ahead;
+INLINE void stream_outputs(const Block& block, int first, Size ahead, const Arranged& x, Floats (*sums)[kBlockRows]) {
+  const char *words = block.words.at(ahead), *high_bits = block.high_bits.at(ahead);
+  const bool once = kStreamsPastCaches;
   Floats totals[kOutputs][kRows] = {};
-  auto add_step = [&](Size step, Size bytes) __attribute__((always_inline)) {
+  auto add_step = [&](Size step, Size bytes) INLINED {
     Codes codes[kOutputs];
     Floats scales[kOutputs] = {};
+    constexpr Size kBytes = kOutputs * kStepBytes, kHighBytes = kBytes / 4 * F::kHighBits;
+    prefetch(words + step * kBytes, kBytes, once), prefetch(high_bits + step * kHighBytes, kHighBytes, once);
     UNROLL for (int o = 0; o < kOutputs; o++) {
-      int row = first + o * kSpacing;
-      codes[o] = block.codes_of<F>(row, step, bytes);
-      __builtin_prefetch(block.words.at(row + ahead) + step * kStepBytes, 0, 2);
-      if (F::kHighBits) __builtin_prefetch(block.high_bits.at(row + ahead) + step * kLanes * F::kHighBits, 0, 2);
-      if (F::kScaled) scales[o] = block.widened_scales(row, step);
+      codes[o] = block.codes_of<F>(first + o, step, bytes);
+      if (F::kScaled) scales[o] = block.widened_scales(first + o, step);
     }
     add_products<F, kRows, kOutputs>(codes, scales, x.at(0, step * F::kParts * kLanes), totals);
   };
@@ -49,7 +46,7 @@ INLINE void stream_outputs(const Block& block, int first, const Arranged& x, Flo
   for (Size step = 0; step < whole; step++) add_step(step, kStepBytes);
   if (Size rest = block.words.stride % kStepBytes) add_step(whole, rest);
   UNROLL for (int o = 0; o < kOutputs; o++) {
-    UNROLL for (int r = 0; r < kRows; r++) sums[r][first + o * kSpacing] = totals[o][r];
+    UNROLL for (int r = 0; r < kRows; r++) sums[r][first + o] = totals[o][r];
   }
 }
 
@@ -62,7 +59,9 @@ void stream(const Block& block, const Arranged& x, Floats (*out)[2]) {
   constexpr int kThatFit = kRegisters * 3 / 4 / (F::kScaled ? 2 * kRows + 2 : kRows);
   constexpr int kOutputs = kThatFit >= 4 ? 4 : kThatFit >= 2 ? 2 : 1;
   Floats sums[kRows][kBlockRows];
-  for (int first = 0; first < kBlockRows / kOutputs; first++) stream_outputs<F, kRows, kOutputs>(block, first, x, sums);
+  for (int first = 0, lead = block.lead(); first < kBlockRows; first += kOutputs) {
+    stream_outputs<F, kRows, kOutputs>(block, first, block.in_reading_order(first + lead), x, sums);
+  }
   for (int i = 0; i < 2 * kRows; i++) out[i / 2][i % 2] = sum_each(sums[i / 2] + i % 2 * kLanes);
 }
 
