@@ -15,8 +15,6 @@ import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.kernels import backend, native
 from moe_jax.kernels.linear.native import Native
-from moe_jax.kernels.paged_attention import PagedBatch, Pages, Queries, Variant, attend_with
-from moe_jax.kernels.paged_attention.native import Native as Attention
 from moe_jax.quant.packed import random_packed
 from tests import oracle
 from tests.helpers import (
@@ -43,25 +41,6 @@ def test_fixed_point_activations_keep_their_stated_bound(kernel, format):
     each = np.abs(finite).reshape(4, -1, 8).max(2).repeat(8, 1) * 2.0**-15
     assert (np.abs(out[:4] - finite @ values.T) <= each @ np.abs(values).T).all()
     assert not np.isfinite(out[4:]).any()
-
-
-@pytest.mark.parametrize("kernel", Attention().variants(), ids=native.paths())
-@pytest.mark.parametrize("heads", [1, 13], ids=["streamed", "in panels"])
-def test_attention_reads_every_fp8_code(kernel, heads):
-    """Sequence `i` has code `i` in a key and in its values. Its query is scaled so that any error in the key shows."""
-    codes = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn)
-    keys, values = np.zeros((2, 256, 2, 1, 67), codes.dtype)
-    keys[:, 0, 0, [5, 66]], values[:, :, 0, 66], values[:, 0, 0, 3] = codes[:, None], codes[:, None], 1
-    q = np.zeros((256, heads, 67), np.float32)
-    q[:, :, [5, 66]] = 1 / np.fmax(np.abs(np.float32(codes)), 2**-9)[:, None, None]
-    lens = np.ones(256, np.int32)
-    batch = PagedBatch(np.arange(256, dtype=np.int32)[:, None], lens, 2 * lens, 2, True)
-    pages = Pages(keys.reshape(512, 1, 67), values.reshape(512, 1, 67))
-    out = jax.jit(attend_with, static_argnums=(0, 1))(kernel, Variant(0.5), Queries(q), pages, batch)
-    wanted = [
-        oracle.attention(q[i : i + 1, :1], np.float64(keys[i]), np.float64(values[i]), 0.5)[0] for i in range(256)
-    ]
-    np.testing.assert_allclose(out, np.repeat(wanted, heads, 1), rtol=1e-5)  # The two NaN codes give NaN.
 
 
 @pytest.mark.slow

@@ -89,7 +89,9 @@ struct Path {
 const Path& find_path(Size rank);
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
-enum class Buffer { activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets, attention, count };
+enum class Buffer {
+  activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets, attention, partial, count
+};
 void* scratch(Buffer buffer, Size bytes);
 
 }  // namespace moe_jax

@@ -5,6 +5,7 @@
 
 namespace moe_jax {
 namespace {
+namespace attending {
 
 INLINE float sum_of_lanes(Floats x) {
   float sum = 0;
@@ -69,5 +70,6 @@ void finish_heads(const Heads& heads, Size token, Size place) {
   }
 }
 
+}  // namespace attending
 }  // namespace
 }  // namespace moe_jax

@@ -6,30 +6,36 @@
 
 namespace moe_jax {
 namespace {
+namespace attending {
 
 constexpr Size kVectorBytes = sizeof(Floats);
 constexpr float kInfinity = __builtin_inff(), kLog2E = 1.44269504f;
 constexpr float kNoPeak = -1e30f;  // A finite peak keeps -inf - -inf out of a row that has seen no key.
 
-// 2^x for x <= 0, and 0 for -inf. It is off by 1e-4 of itself, which bfloat16 cannot show, unless it is `kPrecise`.
-template <bool kPrecise>
+// A rough power is off by 1e-4 of itself, which bfloat16 cannot show. One for pairs is also half a step of bfloat16 too
+// large, so that `top_halves` rounds it.
+enum class Power { precise, rough, for_pairs };
+
+// 2^x for x <= 0, and 0 for -inf.
+template <Power kPower>
 INLINE Floats power_of_two(Floats x) {
+  constexpr bool kPrecise = kPower == Power::precise;
   // Minimax polynomials for (2^f - 1) / f.
 #if defined(__AVX512F__)
   Floats f = _mm512_maskz_reduce_ps(0xFFFF, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // In [0, 1].
   constexpr float kRough[] = {0.0770683379f, 0.227643582f, 0.695117104f};
-  constexpr float kFine[] = {0.000216130483f, 0.00124678114f, 0.00967545495f, 0.0554852792f, 0.240229306f, 0.693147044f};
+  constexpr float kFine[] = {2.1613048e-4f, 1.2467811e-3f, 9.675455e-3f, 0.055485279f, 0.240229306f, 0.693147044f};
 #else
-  constexpr float kBiased = 0x1.8p23f + 127;  // Adding this leaves the nearest integer, as an exponent, in the low bits.
+  constexpr float kBiased = 0x1.8p23f + 127;  // Adding this leaves the nearest integer, biased, in the low bits.
   x = max(x, splat(-127));
   Floats rounded = x + kBiased, f = x - (rounded - kBiased);  // In [-1/2, 1/2].
   constexpr float kRough[] = {0.0550089592f, 0.242211375f, 0.69328297f};
-  constexpr float kFine[] = {0.000153533746f, 0.0013398879f, 0.00961843735f, 0.0555033246f, 0.240226479f, 0.693147203f};
+  constexpr float kFine[] = {1.5353375e-4f, 1.3398879e-3f, 9.6184374e-3f, 0.055503325f, 0.240226479f, 0.693147203f};
 #endif
   const float* terms = kPrecise ? kFine : kRough;
   Floats series = splat(terms[0]);
   UNROLL for (int i = 1; i < (kPrecise ? 6 : 3); i++) series = series * f + terms[i];
-  series = series * f + 1;
+  series = series * f + (kPower == Power::for_pairs ? 1 + 0x1p-8f : 1);
 #if defined(__AVX512F__)
   return _mm512_maskz_scalef_ps(0xFFFF, series, x);
 #else
@@ -37,8 +43,7 @@ INLINE Floats power_of_two(Floats x) {
 #endif
 }
 
-// The top halves of two vectors' lanes: bfloat16, rounded towards zero. Weights are cut in this way before they are
-// summed, so the softmax's division takes the bias out again.
+// Pairs of bfloat16, from the top halves of two vectors' lanes.
 INLINE Floats top_halves(Floats low, Floats high) { return Floats(Words(low) >> 16 | (Words(high) & 0xFFFF0000u)); }
 
 INLINE Floats add_pairs(Floats pairs, Floats sum) {
@@ -117,8 +122,9 @@ __attribute__((noinline)) void copy_rows(Type type, const char* const* rows, Siz
   Size whole = length / (2 * kLanes), rest = length % (2 * kLanes);
   auto copy = [&](Type known) __attribute__((always_inline)) {
     for (Size i = 0, step = 2 * kLanes * bits_of(known) / 8; i < whole; i++, offset += step) {
-      Floats* own = to + i * kMade;
-      for (Size row = 0; row < count; row++, own += stride) convert<kPaired>(known, rows[row] + offset, 2 * kLanes, own);
+      for (Size row = 0; row < count; row++) {
+        convert<kPaired>(known, rows[row] + offset, 2 * kLanes, to + row * stride + i * kMade);
+      }
     }
   };
   if (type == Type::fp8) copy(Type::fp8);
@@ -170,5 +176,6 @@ inline void store_row(const Rows& rows, Size row, const float* values) {
   }
 }
 
+}  // namespace attending
 }  // namespace
 }  // namespace moe_jax

@@ -7,6 +7,7 @@
 
 namespace moe_jax {
 namespace {
+namespace attending {
 
 // Adds the partial results in their order, onto the first.
 void merge_partials(const Attention& attention, const QueryBlock& block, float* partials, Size count) {
@@ -41,7 +42,9 @@ void attend(const Attention& attention, const QueryBlock& block, Size first, Siz
   if (!kept) merge_partials(attention, block, partial.data, 1);
 }
 
-constexpr AttentionKernels kAttention = {attend, merge_partials, finish_heads};
+}  // namespace attending
+
+constexpr AttentionKernels kAttention = {attending::attend, attending::merge_partials, attending::finish_heads};
 
 }  // namespace
 }  // namespace moe_jax

@@ -5,6 +5,7 @@
 
 namespace moe_jax {
 namespace {
+namespace attending {
 
 constexpr Size kSpan = 128;
 constexpr Size kLineBytes = 64;
@@ -98,5 +99,6 @@ INLINE void share_scratch(std::pair<Items**, Size>... parts) {
   ((*parts.first = reinterpret_cast<Items*>(next), next += parts.second), ...);
 }
 
+}  // namespace attending
 }  // namespace
 }  // namespace moe_jax

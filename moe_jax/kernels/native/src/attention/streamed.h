@@ -6,7 +6,7 @@
 
 namespace moe_jax {
 namespace {
-namespace streamed {
+namespace attending::streamed {
 
 constexpr int kChunk = 16;             // Keys that one KV head takes before the next one does.
 constexpr int kSums = kRegisters / 2;  // Vectors that are summed at once.
@@ -123,8 +123,10 @@ void soften(const Span& span, float log2_scale, Floats* scores, Running& running
     peak = max(peak, scores[i] = running.sight.hide(span, key, scores[i]));
   }
   peak = across<kRows>(peak, [](Floats a, Floats b) { return max(a, b); });
-  auto weight = [&](Floats score) { return power_of_two<!kPaired>((score - peak) * log2_scale); };
-  Floats decay = weight(running.peak), total = running.total * decay;
+  constexpr Power kPower = kPaired ? Power::for_pairs : Power::precise;
+  auto weight = [&](Floats score) { return power_of_two<kPower>((score - peak) * log2_scale); };
+  Floats decay = power_of_two<Power::precise>((running.peak - peak) * log2_scale);
+  Floats total = running.total * decay;
   for (Floats* chunk = scores; chunk < scores + count; chunk += kInChunk) {
     for (int i = 0; i < (kPaired ? kInChunk / 2 : kInChunk); i++) {
       if (kPaired) total = add_pairs(chunk[i] = top_halves(weight(chunk[i]), weight(chunk[i + kInChunk / 2])), total);
@@ -290,6 +292,6 @@ void attend(const Attention& attention, const QueryBlock& block, Size first, Siz
   (block.count * attention.sharing() <= 2 ? attend_as<2> : attend_as<4>)(attention, block, first, end, partial);
 }
 
-}  // namespace streamed
+}  // namespace attending::streamed
 }  // namespace
 }  // namespace moe_jax

@@ -9,7 +9,7 @@
 
 namespace moe_jax {
 namespace {
-namespace tiled {
+namespace attending::tiled {
 
 // The sums in registers: a tile's vectors of rows, by this many keys or numbers of a value.
 constexpr int kTileVectors = 3, kAtOnce = kRegisters / 4;
@@ -47,13 +47,13 @@ INLINE void multiply(const Column* columns, Size depth, const float* numbers, Si
 }
 
 // Turns scores into weights in place, or into half as many pairs of them, and adds those to `total`.
-template <bool kPaired, bool kPrecise, int kVectors>
+template <Power kPower, int kVectors>
 INLINE void soften(Column* scores, Size count, float log2_scale, const Floats* peak, Floats* total) {
   for (Size key = 0; key < count; key += 2) {
     UNROLL for (int v = 0; v < kVectors; v++) {
-      Floats even = power_of_two<kPrecise>((scores[key][v] - peak[v]) * log2_scale);
-      Floats odd = power_of_two<kPrecise>((scores[key + 1][v] - peak[v]) * log2_scale);
-      if (kPaired) total[v] = add_pairs(scores[key / 2][v] = top_halves(even, odd), total[v]);
+      Floats even = power_of_two<kPower>((scores[key][v] - peak[v]) * log2_scale);
+      Floats odd = power_of_two<kPower>((scores[key + 1][v] - peak[v]) * log2_scale);
+      if (kPower == Power::for_pairs) total[v] = add_pairs(scores[key / 2][v] = top_halves(even, odd), total[v]);
       else total[v] += (scores[key][v] = even) + (scores[key + 1][v] = odd);
     }
   }
@@ -98,11 +98,11 @@ void add_span(const Attention& attention, const Span& span, const Copy& copy, co
   Size count = round_up(end - first, 2);
   float log2_scale = attention.scale * kLog2E;
   UNROLL for (int v = 0; v < kVectors; v++) total[v] = Floats{};
-  bool precise = !kPaired && attention.out.type != Type::bf16;
-  if (precise) soften<false, true, kVectors>(scores, count, log2_scale, peak, total);
-  else soften<kPaired, false, kVectors>(scores, count, log2_scale, peak, total);
+  if (kPaired) soften<Power::for_pairs, kVectors>(scores, count, log2_scale, peak, total);
+  else if (attention.out.type == Type::bf16) soften<Power::rough, kVectors>(scores, count, log2_scale, peak, total);
+  else soften<Power::precise, kVectors>(scores, count, log2_scale, peak, total);
   UNROLL for (int v = 0; v < kVectors; v++) {
-    decay[v] = power_of_two<true>((running.peak[v] - peak[v]) * log2_scale);
+    decay[v] = power_of_two<Power::precise>((running.peak[v] - peak[v]) * log2_scale);
     running.peak[v] = peak[v], running.total[v] = running.total[v] * decay[v] + total[v];
   }
 
@@ -253,6 +253,6 @@ void attend(const Attention& attention, const QueryBlock& block, Size first, Siz
   else Task<false>(attention, block).run(first, end, partial);
 }
 
-}  // namespace tiled
+}  // namespace attending::tiled
 }  // namespace
 }  // namespace moe_jax
