@@ -73,7 +73,7 @@ OPERATIONS = {
     "latent_projection": ("triton",),
     "cache_write": ("native", "triton"),
     "paged_attention": ("native", "triton", "mosaic"),
-    "flash_attention": ("triton", "tokamax", "mosaic", "cudnn"),
+    "flash_attention": ("native", "triton", "tokamax", "mosaic", "cudnn"),
     "gated_delta": ("triton",),
 }
 

@@ -1,4 +1,4 @@
-"""What the GPU kernels share. They know no segments, padding, windows or sinks: only each query's first key.
+"""What the kernels share. They know no segments, padding, windows or sinks: only each query's first key.
 
 Tokens are sorted so that each document's are together. A query then sees one run of keys, which ends with itself, and
 a kernel can skip the blocks outside it. Each token of padding is a document of its own.
@@ -81,7 +81,7 @@ def _take_tokens(x: Array, index: Int[Array, "batch n"]) -> Array:
 
 
 class Blockwise(FlashAttention):
-    """The base of the GPU backends. It sorts the tokens, and applies any sinks."""
+    """The base of the backends that skip blocks. It sorts the tokens, and applies any sinks."""
 
     def forward_runs(self, q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Attended:
         """Each query attends to the keys from its `first_key` to its own."""

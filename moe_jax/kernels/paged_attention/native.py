@@ -12,6 +12,11 @@ from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant
 from moe_jax.kernels.paged_attention.interface import Xla
 
 
+def with_positive_scale(q: Array, scale: float) -> tuple[Array, np.float32]:
+    """Queries and a scale that give the same scores. The kernels find the largest score before they scale it."""
+    return q if scale > 0 else -q if scale else 0 * q, np.float32(abs(scale) or 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Native(native.VectorPath, Xla):
     """The native attention. The indexer's choice of keys is the reference's."""
@@ -20,8 +25,7 @@ class Native(native.VectorPath, Xla):
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
         assert pages.values is None or pages.values.dtype == pages.keys.dtype
-        if variant.scale <= 0:  # The kernels find the largest score before they scale it.
-            q, variant = -q if variant.scale else 0 * q, variant._replace(scale=-variant.scale or 1)
+        q, scale = with_positive_scale(q, variant.scale)
         return native.call(
             "paged_attention",
             jax.ShapeDtypeStruct((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype),
@@ -35,7 +39,7 @@ class Native(native.VectorPath, Xla):
             sinks,
             page_size=batch.page_size,
             window=variant.window or 0,
-            scale=np.float32(variant.scale),
+            scale=scale,
             decode_only=batch.decode_only,
             path=self.path,
         )

@@ -11,6 +11,12 @@
 namespace moe_jax {
 namespace {
 
+void run(ffi::ThreadPool& pool, Schedule& schedule, const ffi::Dictionary& options) {
+  const AttentionKernels& kernels = path_of(options).attention;
+  schedule.cut();
+  parallel_for(pool, schedule.tasks(), schedule.work(kWorkOfReading), [&](Size, Size) { schedule.run(kernels); });
+}
+
 // The arrays are those of `PagedBatch` and `Pages` in Python. Padding tokens get zeros.
 ffi::Error paged_attention(ffi::ThreadPool pool, Any queries, Any keys, Any values, Indices page_table,
                            Indices query_lens, Indices kv_lens, Indices chosen, Any sinks, ffi::Result<Any> out,
@@ -38,9 +44,24 @@ ffi::Error paged_attention(ffi::ThreadPool pool, Any queries, Any keys, Any valu
     token += count;
   }
   pad_until(tokens);
-  schedule.cut();
-  const AttentionKernels& kernels = path_of(options).attention;
-  parallel_for(pool, schedule.tasks(), schedule.work(kWorkOfReading), [&](Size, Size) { schedule.run(kernels); });
+  run(pool, schedule, options);
+  return ffi::Error::Success();
+}
+
+// As `Blockwise.forward_runs` in Python. Each row of the batch is a sequence, and its keys are one page.
+ffi::Error flash_attention(ffi::ThreadPool pool, Any queries, Any keys, Any values, Indices first_keys,
+                           ffi::Result<Any> out, ffi::ResultBuffer<ffi::F32> lse, ffi::Dictionary options) {
+  Size length = queries.dimensions()[1];
+  Attention attention{rows_of(queries), rows_of(*out), rows_of(keys), rows_of(values), {}, queries.dimensions()[2],
+                      keys.dimensions()[2], length, 0, *options.get<float>("scale"), first_keys.typed_data(),
+                      lse->typed_data()};
+  Schedule schedule(attention, nullptr, 0);
+  std::vector<Index> pages(queries.dimensions()[0]);
+  for (Size row = 0; row < Size(pages.size()); row++) {
+    pages[row] = row;
+    schedule.add_sequence(row * length, length, length, &pages[row]);
+  }
+  run(pool, schedule, options);
   return ffi::Error::Success();
 }
 
@@ -79,6 +100,9 @@ ffi::Error cache_write(ffi::ThreadPool pool, Indices rows, ffi::RemainingArgs ar
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_paged_attention, paged_attention,
                               threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
                                   .Arg<Indices>().Arg<Any>().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    moe_jax_flash_attention, flash_attention,
+    threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Ret<Any>().Ret<ffi::Buffer<ffi::F32>>().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_cache_write, cache_write,
                               threaded().Arg<Indices>().RemainingArgs().RemainingRets().Attrs());
 #pragma GCC visibility pop

@@ -13,9 +13,17 @@ struct Attention {
   Rows sinks;         // [1, heads]
   Size heads, kv_heads, page_size, window;
   float scale;  // Positive.
+  // With no cache, each token has its first key in place of a window, and each row's log-sum-exp is wanted.
+  const std::int32_t* first_keys = nullptr;
+  float* lse = nullptr;
 
   Size sharing() const { return heads / kv_heads; }
-  Size first_key(Size position) const { return window && position >= window ? position - window + 1 : 0; }
+  Size first_key(Size token, Size position) const {
+    Size first = first_keys ? first_keys[token] : window ? position - window + 1 : 0;
+    return first < 0 ? 0 : first > position ? position : first;
+  }
+  // Whether the softmax's weights need only be as exact as bfloat16.
+  bool is_rough() const { return queries.type == Type::bf16 && !lse; }
 };
 
 // Consecutive queries of one sequence, and some of the KV heads. A KV head's rows are the heads that share it, of one

@@ -65,7 +65,7 @@ constexpr bool kHasPairs = false;
 #endif
 inline bool is_paired(const Attention& attention) {
   Type stored = attention.keys.type;
-  return kHasPairs && attention.queries.type == Type::bf16 && (stored == Type::bf16 || stored == Type::fp8);
+  return kHasPairs && attention.is_rough() && (stored == Type::bf16 || stored == Type::fp8);
 }
 
 using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Floats))));

@@ -28,6 +28,7 @@ void merge_partials(const Attention& attention, const QueryBlock& block, float* 
     if (const Rows& sinks = attention.sinks; sinks.data) {  // A sink is one more key, which has no value.
       total += __builtin_expf(widen(sinks.type, sinks.at(0, place % attention.heads), 1)[0] - peak * attention.scale);
     }
+    if (attention.lse) attention.lse[place] = peak * attention.scale + __builtin_logf(total);
     float factor = total == 0 ? 0 : 1 / total;
     for (Size v = 0; v < vectors; v++) sum[v] *= factor;
     store_row(attention.out, place, partial.sum(row));

@@ -23,7 +23,7 @@ class Schedule {
     Size size = top_k_ ? 1 : std::max<Size>(1, kBlockRows / sharing);  // No two queries share their chosen keys.
     for (Size i = 0; i < count; i += size) {
       Size token = first_token + i, position = end - count + i, taken = std::min(size, count - i);
-      Size first_key = top_k_ ? 0 : attention_.first_key(position);
+      Size first_key = top_k_ ? 0 : attention_.first_key(token, position);
       Size end_key = top_k_ ? std::min(top_k_, position + 1) : position + taken;
       Size kv_heads = taken * sharing <= kMostStreamedRows ? attention_.kv_heads : 1;
       for (Size head = 0; head < attention_.kv_heads; head += kv_heads) {

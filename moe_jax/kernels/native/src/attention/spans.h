@@ -34,10 +34,11 @@ struct Span {
   // Takes keys from number `next` on, and moves that past them.
   void gather(const Attention& attention, const QueryBlock& block, Size& next, Size end) {
     Size page_size = attention.page_size, last = attention.keys.count / attention.kv_heads - 1, found = 0;
+    Size earliest = attention.first_key(block.first_token, block.first_position);
     first = next;
     while (next < end && found < kSpan) {
       Size position = block.chosen ? block.chosen[next] : next;
-      if (block.chosen && (position > block.first_position || position < attention.first_key(block.first_position))) {
+      if (block.chosen && (position < earliest || position > block.first_position)) {
         next++;
         continue;
       }
@@ -63,8 +64,8 @@ struct Sight {
 
   // A lane past the block's rows is given the last row's.
   void set(int lane, const Attention& attention, const QueryBlock& block, Size row) {
-    Size position = block.first_position + min(row / attention.sharing(), block.count - 1);
-    first[lane] = block.chosen ? 0 : attention.first_key(position);
+    Size query = min(row / attention.sharing(), block.count - 1), position = block.first_position + query;
+    first[lane] = block.chosen ? 0 : attention.first_key(block.first_token + query, position);
     last[lane] = block.chosen ? INT32_MAX : position;
   }
 

@@ -99,7 +99,7 @@ void add_span(const Attention& attention, const Span& span, const Copy& copy, co
   float log2_scale = attention.scale * kLog2E;
   UNROLL for (int v = 0; v < kVectors; v++) total[v] = Floats{};
   if (kPaired) soften<Power::for_pairs, kVectors>(scores, count, log2_scale, peak, total);
-  else if (attention.out.type == Type::bf16) soften<Power::rough, kVectors>(scores, count, log2_scale, peak, total);
+  else if (attention.is_rough()) soften<Power::rough, kVectors>(scores, count, log2_scale, peak, total);
   else soften<Power::precise, kVectors>(scores, count, log2_scale, peak, total);
   UNROLL for (int v = 0; v < kVectors; v++) {
     decay[v] = power_of_two<Power::precise>((running.peak[v] - peak[v]) * log2_scale);
