@@ -90,7 +90,8 @@ const Path& find_path(Size rank);
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
 enum class Buffer {
-  activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets, attention, partial, count
+  activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets, // For the matmuls.
+  attention, partial, count
 };
 void* scratch(Buffer buffer, Size bytes);
 

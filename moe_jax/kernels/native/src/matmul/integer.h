@@ -117,11 +117,11 @@ INLINE void with_scales(const Block& block, Use use) {
 
 // Fetches the next block in order, the same share of it for each stretch of an output that is multiplied.
 template <class F, class A>
-struct Prefetcher {
+struct NextBlock {
   const char *words, *high_bits, *scales, *rests;
 
   // Scales that are widened have been asked for already, and the words are asked for again in their place.
-  INLINE explicit Prefetcher(const Block& block)
+  INLINE explicit NextBlock(const Block& block)
       : words(block.words.at(block.rows_ahead)),
         high_bits(block.high_bits.at(block.rows_ahead)),
         scales(block.stored_scales.data ? block.stored_scales.at(block.rows_ahead) : words),
@@ -143,7 +143,7 @@ void stream_bytes(const Block& block, const Rounded& x, Floats (*out)[2]) {
   constexpr int kTiles = kRegisters == 32 ? 2 : 1, kWords = AsBytes<F>::kWords;
   Floats sums[kMostStreamedAsBytes][kBlockRows];
   std::memset(sums, 0, x.count * sizeof *sums);
-  Prefetcher<F, A> ahead(block);
+  NextBlock<F, A> ahead(block);
   const Strided words = block.words, high_bits = block.high_bits;
   const Size rows = x.count, stretches = x.stretches();
   for (int first = 0; first < kBlockRows; first += kTiles) {
@@ -234,7 +234,7 @@ void multiply_repacked(const Block& block, const Rounded& x, Floats (*out)[2]) {
   constexpr int kWords = AsBytes<F>::kWords;
   std::memset(out, 0, ceil_div(x.count, 4) * 4 * sizeof *out);
   Repacked repacked[2];
-  Prefetcher<F, A> ahead(block);
+  NextBlock<F, A> ahead(block);
   for (Size cell = 0; cell < x.cells; cell++) {
     Size stretch = cell / kLanes, lane = cell % kLanes;
     ahead.template advance<2>();
