@@ -94,7 +94,7 @@ extern const bool kStreamsPastCaches;
 
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
 enum class Buffer {
-  activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets,  // For the matmuls.
+  activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets, // For the matmuls.
   attention, partial, count
 };
 void* scratch(Buffer buffer, Size bytes);

@@ -7,6 +7,7 @@
 
 namespace moe_jax {
 namespace {
+namespace attending {
 
 // Adds the partial results in their order, onto the first.
 void merge_partials(const Attention& attention, const QueryBlock& block, float* partials, Size count) {
@@ -27,6 +28,7 @@ void merge_partials(const Attention& attention, const QueryBlock& block, float* 
     if (const Rows& sinks = attention.sinks; sinks.data) {  // A sink is one more key, which has no value.
       total += __builtin_expf(widen(sinks.type, sinks.at(0, place % attention.heads), 1)[0] - peak * attention.scale);
     }
+    if (attention.lse) attention.lse[place] = peak * attention.scale + __builtin_logf(total);
     float factor = total == 0 ? 0 : 1 / total;
     for (Size v = 0; v < vectors; v++) sum[v] *= factor;
     store_row(attention.out, place, partial.sum(row));
@@ -41,7 +43,9 @@ void attend(const Attention& attention, const QueryBlock& block, Size first, Siz
   if (!kept) merge_partials(attention, block, partial.data, 1);
 }
 
-constexpr AttentionKernels kAttention = {attend, merge_partials, finish_heads};
+}  // namespace attending
+
+constexpr AttentionKernels kAttention = {attending::attend, attending::merge_partials, attending::finish_heads};
 
 }  // namespace
 }  // namespace moe_jax
