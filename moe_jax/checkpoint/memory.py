@@ -1,6 +1,7 @@
 """The devices' memory, and refusing what would not fit in it before any weights are read."""
 
 import contextlib
+import ctypes
 import logging
 import math
 import os
@@ -75,6 +76,12 @@ def free_host_memory(root: Path = Path("/")) -> int:
             if (file := group / "memory.max").exists() and (limit := file.read_text().strip()).isdecimal():
                 free = min(free, int(limit) - entry(group / "memory.stat", "anon"))
     return free
+
+
+def release_freed_memory() -> None:
+    """Give the system what this process has freed. glibc otherwise keeps hundreds of megabytes after a compilation."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_room(model: Model) -> None:

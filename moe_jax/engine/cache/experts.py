@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 
 from moe_jax.checkpoint.load import Loader
-from moe_jax.checkpoint.memory import free_host_memory
+from moe_jax.checkpoint.memory import free_host_memory, release_freed_memory
 from moe_jax.checkpoint.offloading import DiskLoader, offloaded, place_on_host, plan_of, plan_offload
 from moe_jax.engine.config import ExpertCacheConfig
 from moe_jax.engine.runner.tables import on_ranks
@@ -121,6 +121,7 @@ class DeviceExperts:
 
     def allocate(self) -> None:
         if self._plan and not self.buffers:
+            release_freed_memory()  # That of loading, and of compiling meanwhile.
             self.buffers, self._filled = [self._empty()], 0
 
     @property

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from moe_jax.checkpoint.memory import release_freed_memory
+from moe_jax.checkpoint.offloading import plan_of
 from moe_jax.engine.compilation_cache import keeping_all
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, hidden_shape, lower_step
@@ -78,4 +80,6 @@ class Programs:
         if key not in self.compiled:
             with self._clock.compiling(), keeping_all, jax.profiler.TraceAnnotation("compile"):
                 self.compiled[key] = self.lower(key).compile()
+                if plan_of(self._model):  # Its experts have taken all the memory that could be spared.
+                    release_freed_memory()
         return self.compiled[key]

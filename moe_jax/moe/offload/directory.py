@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 # An expert's chance of being chosen is a mix of two moving averages of its use: one for the last token or two, and one
@@ -41,20 +42,27 @@ class Directory(NamedTuple):
     @property
     def slots(self) -> Int[Array, " experts"]:
         """The slots of this layer's experts."""
-        return self.slot_of[self.layer[0]]
+        return self._row(self.slot_of)
 
     def at_next_layer(self) -> "Directory":
-        return self._replace(layer=(self.layer + 1) % len(self.slot_of))
+        return self._replace(layer=lax.rem(self.layer + 1, jnp.int32(len(self.slot_of))))
+
+    def _row(self, table: Array) -> Array:
+        """This layer's. NumPy's indexing would add checks, and every layer of every step has them compiled."""
+        return lax.dynamic_index_in_dim(table, self.layer[0], keepdims=False, allow_negative_indices=False)
+
+    def _with_row(self, table: Array, row: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(table, row, self.layer[0], 0, allow_negative_indices=False)
 
     def after_lookup(self, counts: Int[Array, " experts"], tokens: Float[Array, ""]) -> "Directory":
         """Record that so many tokens have come to this layer, of which `counts` chose each expert."""
-        layer, kept = self.layer[0], 0.5 ** (tokens / _HALF_LIVES[:, None])
+        kept = 0.5 ** (tokens / _HALF_LIVES[:, None])
         shares = counts / jnp.where(tokens > 0, tokens, 1)
         found = ((counts > 0) & jnp.stack([self.slots >= 0, self.slots < 0])).sum(1, dtype=jnp.int32)
         return self._replace(
-            uses=self.uses.at[layer].set(kept * self.uses[layer] + (1 - kept) * shares),
-            seen=self.seen.at[layer].set(kept * self.seen[layer] + (1 - kept)),
-            lookups=self.lookups.at[layer].set(self.lookups[layer] + found),
+            uses=self._with_row(self.uses, kept * self._row(self.uses) + (1 - kept) * shares),
+            seen=self._with_row(self.seen, kept * self._row(self.seen) + (1 - kept)),
+            lookups=self._with_row(self.lookups, self._row(self.lookups) + found),
         )
 
     def admit(
@@ -65,14 +73,14 @@ class Directory(NamedTuple):
         Args:
             in_pool: For each layer, whether it shares this one's pool, which has so many `slots`.
         """
-        layers = jnp.arange(len(self.slot_of))[:, None]
-        held = (self.slot_of >= 0) & in_pool[:, None]
+        layers, experts = jnp.arange(len(self.slot_of))[:, None], jnp.arange(len(needed))
+        held, is_own = (self.slot_of >= 0) & in_pool[:, None], layers == self.layer
         # In steps: until the expert's layer has its turn, and then for as many rounds as it takes to be chosen.
-        turn = (layers - self.layer - 1) % len(layers) / len(layers)
+        turn = (layers - self.layer) / len(layers) + (layers <= self.layer)
         chance = (_MIX[:, None] / self.seen.clip(1e-9) * self.uses).sum(1)
-        wait = turn + 1 / chance.clip(1e-9)
-        victim = jnp.where(held & ~((layers == self.layer) & needed), wait, -1).argmax()
-        slot_of, filled = self.slot_of.ravel(), held.sum(dtype=jnp.int32)
-        slot = jnp.where(filled < slots, filled, slot_of[victim])
-        slot_of = jnp.where((slot_of == slot) & held.ravel(), -1, slot_of).reshape(held.shape)
-        return self._replace(slot_of=slot_of.at[self.layer[0], expert].set(slot))
+        victim = jnp.where(held & ~(is_own & needed), turn + 1 / chance.clip(1e-9), -1).argmax()
+        filled = held.sum(dtype=jnp.int32)
+        freed = lax.dynamic_index_in_dim(self.slot_of.ravel(), victim, keepdims=False, allow_negative_indices=False)
+        slot = jnp.where(filled < slots, filled, freed)
+        others = jnp.where(held & (self.slot_of == slot), -1, self.slot_of)
+        return self._replace(slot_of=jnp.where(is_own & (experts == expert), slot, others))
