@@ -133,9 +133,9 @@ class DiskLoader:
 
     def _paths_in(self, layer: int) -> Gated:
         """The paths of a layer's stacks, arranged as an expert's arrays are."""
-        paths: Any = (f"layers.{layer}.moe.experts.{name}" for name in Gated._fields)
+        paths = (f"layers.{layer}.moe.experts.{name}" for name in Gated._fields)
         is_biased = self._loader.model.config.moe.expert_bias
-        return Gated._make(Projection(path, f"{path}_bias" if is_biased else None) for path in paths)
+        return Gated._make(Projection._make([path, f"{path}_bias" if is_biased else None]) for path in paths)
 
     def _in_place(self, layer: int) -> list[Record] | None:
         """The layer's experts in the checkpoint, or None if a device cannot use them as they are stored there."""

@@ -133,7 +133,7 @@ class Estimate:
         return self.routed_bytes * self.deployment.config.moe.top_k // self.deployment.slots_per_rank
 
     def with_expert_cache(self, size: int) -> "Estimate":
-        """The estimate with a cache of `size` bytes in place of the resident experts."""
+        """An estimate of resident experts, with a cache of `size` bytes in their place."""
         experts = self.weight_bytes["experts"] - self.routed_bytes + min(size, self.routed_bytes)
         offloaded = dataclasses.replace(
             self, weight_bytes=self.weight_bytes | {"experts": experts}, offloaded_bytes=self.routed_bytes

@@ -36,7 +36,7 @@ _PROGRAM_BYTES = 2**29  # On a CPU, compiling and the compiled steps take the sa
 
 def sized_for_gpu(found: Estimate, free: int) -> Estimate:
     """`found` with `max_num_tokens` and the caches' sizes filled in where unset, for `free` bytes before loading."""
-    if found.deployment.engine.expert_cache.is_on:
+    if found.deployment.engine.expert_cache.is_on and not found.offloaded_bytes:
         found = with_expert_cache(found, free, on_gpu=True)
     if "max_num_tokens" not in found.deployment.engine.model_fields_set:
         found = found.with_engine(_largest_step(found, free))

@@ -165,7 +165,7 @@ def report_serving(
         return report(as_served(deployment, gpu))
     if not (ranked := _rank_layouts(deployment, gpu, length, num_gpus)):
         whole = _estimate_whole(deployment, gpu)
-        sizes = {"parameters": sum(whole.parameters.values()), "weight_bytes": sum(whole.weight_bytes.values())}
+        sizes: Report = {"parameters": sum(whole.parameters.values()), "weight_bytes": sum(whole.weight_bytes.values())}
         sizes |= {"expert_cache": _expert_cache_on(deployment, gpu, num_gpus or 1)}
         return sizes | {"weight_bytes_per_device": None, "request_tokens": length, "fits": False, "layouts": []}
     best = report(ranked[0])

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 # An expert's chance of being chosen is a mix of two moving averages of its use: one for the last token or two, and one
 # for the text so far. Each has the tokens after which a use counts half as much, and its part in the mix.
-_HALF_LIVES, _MIX = np.float32([1, 48]), np.float32([0.15, 0.85])
+_HALF_LIVES, _MIX = np.array([[1, 48], [0.15, 0.85]], np.float32)
 
 
 class Directory(NamedTuple):
