@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 
 import jax
@@ -75,6 +76,12 @@ def test_a_model_that_does_not_fit_gets_a_cache_and_stops_when_its_file_changes(
     assert "does not fit in memory, so it gets an expert cache" in line
     assert 4 * EXPERT_BYTES < llm.config.expert_cache.size < 7 * EXPERT_BYTES
     assert tokens_of(llm.generate(PROMPTS, greedy())) == expected("granite")["greedy"].tolist()
+
+    runner = engine_of(llm).runner
+    pool_shape = rf"f32\[{len(runner.experts.buffers[0].pools[0].gate.weight)},(32,64|64,32)\]\S* "
+    for text in (runner.programs.step(bucket).as_text() for bucket in runner.buckets):
+        assert re.search(pool_shape + r"parameter\(", text)
+        assert not re.search(pool_shape + r"copy\(", text)  # The slots are written in place.
 
     # A prompt of one step reads each of its experts once, in waves, and then has some of them.
     llm.release_cache()

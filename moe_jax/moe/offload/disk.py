@@ -12,6 +12,7 @@ import mmap
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -108,6 +109,7 @@ class ExpertFiles:
         self._records: Sequence[Record] = ()
         self._stamps: list[Stamp] = []
         self._descriptors: dict[Stamp, int] = {}
+        weakref.finalize(self, _close_all, self._descriptors).atexit = False  # For an engine that fails to start.
         self._drops_pages = False
         self._fault: str | None = None
 
@@ -133,8 +135,7 @@ class ExpertFiles:
         self._fault = self._fault or "The experts' files have been closed."
         while self.readers:
             self.readers.pop().close()
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        _close_all(self._descriptors)
         self._records = ()
 
     def check(self) -> None:
@@ -172,6 +173,11 @@ class ExpertFiles:
                 if self._drops_pages:
                     os.posix_fadvise(descriptor, extent.start, done, os.POSIX_FADV_DONTNEED)
         return record.arrays_in(buffer)
+
+
+def _close_all(descriptors: dict[Stamp, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
 
 
 def _open_direct(file: Stamp) -> int | None:

@@ -141,9 +141,8 @@ class OffloadedMoE(MoE):
         modules = self.on_host, self.shared_experts
         variables = *(None if module is None else projections(module) for module in modules), self.shared_gate
         devices, tokens = partition.spec("devices"), partition.spec("tokens")
-        run = partition.per_rank(
-            on_rank, (specs_in_use(variables, partition), devices, *[tokens] * 5), (devices, tokens)
-        )
+        specs = specs_in_use(variables, partition), devices, *[tokens] * 5
+        run = partition.per_rank(on_rank, specs, (devices, tokens))
         state = cache.pools[self.pool], cache.directory
         (pool, directory), y = run(values_of(variables), state, guessed, x, real, routing.ids, routing.weights)
         loads = count_loads(routing.ids, routing.ids, config.num_experts, config.num_experts, runtime.layout.ep)
@@ -195,6 +194,7 @@ class OffloadedMoE(MoE):
             results = results.at[tiles.pairing.pair].set(rows, mode="drop", wrap_negative_indices=False)
             return pending & (slot_of < 0), pool, directory, results
 
+        # `ready` is 0. It makes the waves come after the reads have been started.
         start = counts > ready, pool, directory, runtime.kernels.empty((ids.size, config.hidden_size), bits)
         _, pool, directory, results = lax.while_loop(lambda carried: carried[0].any(), run_wave, start)
         places = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape), -1)
