@@ -191,11 +191,34 @@ INLINE void for_each_widened(const Rows& array, Size row, Size total, Use use) {
   array.type == Type::f16 ? loop(Type::f16) : array.type == Type::bf16 ? loop(Type::bf16) : loop(array.type);
 }
 
-// Stores `count` values as float32, or as bfloat16 rounded to the nearest even.
+// In the upper half of each lane: its value as bfloat16, rounded to the nearest even.
+INLINE Words rounded_to_bfloat16(Floats values) {
+  Words bits = Words(values);
+  return values == values ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x00400000u;
+}
+
+// Stores `count` values as float32 or as bfloat16.
 INLINE void narrow(Type type, char* to, Floats values, Size count) {
   if (type == Type::f32) return store(to, values, 4 * count);
-  Words bits = Words(values), rounded = values == values ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x00400000u;
-  store(to, __builtin_convertvector(rounded >> 16, Halves), 2 * count);
+#if defined(__AVX512BF16__)
+  store(to, _mm512_cvtneps_pbh(values), 2 * count);
+#else
+  store(to, __builtin_convertvector(rounded_to_bfloat16(values) >> 16, Halves), 2 * count);
+#endif
+}
+
+// The same for two vectors, which takes fewer instructions than one at a time.
+INLINE void narrow_two(Type type, char* to, const Floats* values, Size count) {
+#if defined(__AVX512BF16__)
+  if (type == Type::bf16) return store(to, _mm512_cvtne2ps_pbh(values[1], values[0]), 2 * count);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  if (type == Type::bf16) {
+    __m256i low = __m256i(rounded_to_bfloat16(values[0]) >> 16), high = __m256i(rounded_to_bfloat16(values[1]) >> 16);
+    return store(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), 0b11011000), 2 * count);
+  }
+#endif
+  narrow(type, to, values[0], count);
+  if (count > kLanes) narrow(type, to + kLanes * bits_of(type) / 8, values[1], count - kLanes);
 }
 
 }  // namespace

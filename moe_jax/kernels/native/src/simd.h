@@ -63,6 +63,13 @@ INLINE void store(void* to, Vector vector, Size bytes) {
   else std::memcpy(to, &vector, bytes);
 }
 
+// Asks for memory that will be read soon. If it is read `once`, it may be kept out of the caches.
+INLINE void prefetch(const char* from, Size bytes, bool once = false) {
+  UNROLL for (Size done = 0; done < bytes; done += 64) {
+    once ? __builtin_prefetch(from + done, 0, 0) : __builtin_prefetch(from + done, 0, 2);
+  }
+}
+
 // Each lane, as 32 bits. GCC would convert half of a vector at a time.
 #if defined(__AVX512F__)
 INLINE Words extend(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x))); }

@@ -6,30 +6,39 @@
 namespace moe_jax {
 namespace {
 
+void write_row(const Floats* values, const Rows& to, Size row) {
+  Type type = to.type;
+  char* start = to.at(row);
+  for (Size done = 0, length = to.length; done < length; done += 2 * kLanes) {
+    narrow_two(type, start + done * bits_of(type) / 8, values + done / kLanes, length - done);
+  }
+}
+
+// Room for a row in float32, in an even number of vectors.
+Floats* wide_row(Size length) { return static_cast<Floats*>(scratch(Buffer::activations, 4 * (length + 2 * kLanes))); }
+
 void combine(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token) {
-  Size vectors = ceil_div(out.length, kLanes);
-  auto* totals = static_cast<Floats*>(scratch(Buffer::activations, vectors * sizeof(Floats)));
-  std::memset(totals, 0, vectors * sizeof(Floats));
+  auto is_routed = [&](Size pair) { return row[pair] >= 0 && row[pair] < rows.count; };
   for (Size pair = token * k; pair < (token + 1) * k; pair++) {
-    if (row[pair] < 0 || row[pair] >= rows.count) continue;
+    if (is_routed(pair)) prefetch(rows.at(row[pair]), min(rows.row_bytes(), 512));  // The CPU then follows each.
+  }
+  Floats* totals = wide_row(out.length);
+  std::memset(totals, 0, ceil_div(out.length, kLanes) * sizeof *totals);
+  for (Size pair = token * k; pair < (token + 1) * k; pair++) {
+    if (!is_routed(pair)) continue;
     float weight = weights[pair];
     for_each_widened(rows, row[pair], out.length, [&](Size i, Floats values) { totals[i] += weight * values; });
   }
-  for (Size i = 0; i < vectors; i++) narrow(out.type, out.at(token, i * kLanes), totals[i], out.length - i * kLanes);
+  write_row(totals, out, token);
 }
 
 void add_and_norm(const AddNorm& given, Size token) {
-  Size length = given.stream.length, vectors = ceil_div(length, kLanes);
-  auto* wide = static_cast<Floats*>(scratch(Buffer::activations, vectors * sizeof(Floats)));
-  auto write = [&, length](const Rows& to) {
-    Type type = to.type;
-    char* row = to.at(token);
-    for (Size i = 0; i < vectors; i++) narrow(type, row + i * kLanes * bits_of(type) / 8, wide[i], length - i * kLanes);
-  };
+  Size length = given.stream.length;
+  Floats* wide = wide_row(length);
   float scale = given.scale;
   for_each_widened(given.stream, token, length, [&](Size i, Floats values) { wide[i] = values; });
   for_each_widened(given.update, token, length, [&](Size i, Floats values) { wide[i] += scale * values; });
-  write(given.total);
+  write_row(wide, given.total, token);
 
   Floats squares = {};  // Of the total as it was rounded.
   for_each_widened(given.total, token, length, [&](Size i, Floats values) { wide[i] = values, squares += values * values; });
@@ -37,7 +46,7 @@ void add_and_norm(const AddNorm& given, Size token) {
   UNROLL for (int lane = 0; lane < kLanes; lane++) sum += squares[lane];
   float factor = 1 / __builtin_sqrtf(sum / length + given.eps);
   for_each_widened(given.weight, 0, length, [&](Size i, Floats values) { wide[i] = wide[i] * factor * values; });
-  write(given.normed);
+  write_row(wide, given.normed, token);
 }
 
 }  // namespace

@@ -44,19 +44,22 @@ void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, 
       select_outputs(matmul, matmul.projections[i], group.expert, first, count, reading, block);
       products(block, sums[i]);
     }
-    for (Size half = 0; half * kLanes < count; half++) {
-      Size output = first + half * kLanes, left = share.end_output - output;
-      Floats biases[2] = {};
-      for (int i = 0; i < 1 + gated; i++) {
-        const Rows& bias = matmul.projections[i].bias;
-        if (bias.data) biases[i] = widen(bias.type, bias.at(group.expert, output), left);
+    Floats biases[2][2] = {};
+    for (int i = 0; i < 2 * (1 + gated); i++) {
+      const Rows& bias = matmul.projections[i / 2].bias;
+      Size left = count - i % 2 * kLanes;
+      if (bias.data && left > 0) biases[i / 2][i % 2] = widen(bias.type, bias.at(group.expert, first + count - left), left);
+    }
+    const Rows out = matmul.out;
+    const Activation activation = matmul.activation;
+    char* column = out.at(0, first);
+    for (Size r = 0, rows = group.count, row_bytes = out.row_bytes(); r < rows; r++) {
+      Floats results[2];
+      UNROLL for (int half = 0; half < 2; half++) {
+        results[half] = sums[0][r][half] * factors[0] + biases[0][half];
+        if (gated) results[half] = activate(activation, results[half], sums[1][r][half] * factors[1] + biases[1][half]);
       }
-      char* column = matmul.out.at(0, output);
-      for (Size r = 0, row_bytes = matmul.out.row_bytes(); r < group.count; r++) {
-        Floats result = sums[0][r][half] * factors[0] + biases[0];
-        if (gated) result = activate(matmul.activation, result, sums[1][r][half] * factors[1] + biases[1]);
-        narrow(matmul.out.type, column + group.out_rows[r] * row_bytes, result, left);
-      }
+      narrow_two(out.type, column + group.out_rows[r] * row_bytes, results, count);
     }
   }
 }

@@ -12,13 +12,6 @@ constexpr int kBlockRows = 2 * kLanes;
 constexpr int kPanelDepth = 128;
 constexpr Size kStepBytes = sizeof(Words);  // A step takes one vector of words from each row of weights.
 
-// Asks for memory that will be read soon. If it is read `once`, it may be kept out of the caches.
-INLINE void prefetch(const char* from, Size bytes, bool once = false) {
-  UNROLL for (Size done = 0; done < bytes; done += 64) {
-    once ? __builtin_prefetch(from + done, 0, 0) : __builtin_prefetch(from + done, 0, 2);
-  }
-}
-
 // Where a vector of scales is in their row: lane `i` takes the one at `first + lanes[i]`.
 struct StepScales {
   Words lanes;
