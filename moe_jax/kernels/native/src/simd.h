@@ -149,22 +149,38 @@ INLINE void transpose(Floats* rows) {
   if constexpr (kRun > 1) transpose<kRun / 2>(rows);
 }
 
-template <int kFirst, int... kLane>
+// In each run of `kRun` lanes: every other lane of that run of `a`, and then of that run of `b`.
+template <int kFirst, int kRun, int... kLane>
 INLINE Floats every_other(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
-  return shuffle<(kFirst + 2 * kLane)...>(a, b);
+  return shuffle<(kLane / kRun * kRun + (kFirst + 2 * kLane) % kRun + kLane % kRun / (kRun / 2) * kLanes)...>(a, b);
 }
 
-// Deals out the lanes of `kCount` vectors like cards: vector `i` gets numbers `i`, `i + kCount`, and so on.
-template <int kCount>
+// Deals out the lanes of `kCount` vectors like cards: vector `i` gets numbers `i`, `i + kCount`, and so on. Each run of
+// `kRun` lanes is a game of its own.
+template <int kCount, int kRun = kLanes>
 INLINE void deal(Floats* vectors) {
   UNROLL for (int round = 1; round < kCount; round *= 2) {
-    Floats dealt[kCount];
+    Floats dealt[max(kCount, 1)];
     UNROLL for (int i = 0; i < kCount / 2; i++) {
-      dealt[i] = every_other<0>(vectors[2 * i], vectors[2 * i + 1], kEachLane);
-      dealt[i + kCount / 2] = every_other<1>(vectors[2 * i], vectors[2 * i + 1], kEachLane);
+      dealt[i] = every_other<0, kRun>(vectors[2 * i], vectors[2 * i + 1], kEachLane);
+      dealt[i + kCount / 2] = every_other<1, kRun>(vectors[2 * i], vectors[2 * i + 1], kEachLane);
     }
     UNROLL for (int i = 0; i < kCount; i++) vectors[i] = dealt[i];
   }
+}
+
+// Loads `kCount` vectors and deals them.
+template <int kCount>
+INLINE void load_dealt(const char* from, Floats* vectors) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (kCount > 1) {  // AVX2 is slow to move lanes between a vector's halves, so each half is loaded by itself.
+    auto* halves = reinterpret_cast<const float*>(from);
+    UNROLL for (int i = 0; i < kCount; i++) vectors[i] = _mm256_loadu2_m128(halves + 4 * (kCount + i), halves + 4 * i);
+    return deal<kCount, 4>(vectors);
+  }
+#endif
+  UNROLL for (int i = 0; i < kCount; i++) vectors[i] = load<Floats>(from + i * sizeof(Floats));
+  deal<kCount>(vectors);
 }
 
 // Lane `i` of the result is the sum of the lanes of `rows[i]`, for `kLanes` vectors.

@@ -5,6 +5,8 @@
 // weights are repacked so that each lane has another output, which saves adding up the lanes.
 #pragma once
 
+#include <cstddef>
+
 #include "bytes.h"
 #include "operands.h"
 
@@ -12,7 +14,7 @@
 namespace moe_jax {
 namespace {
 
-constexpr int kMostStreamedAsBytes = 8;
+constexpr int kMostStreamedAsBytes = kLanes == 16 ? 10 : 16;
 
 // What the arithmetic depends on. Formats that agree in this share its code.
 template <int kLargestByte, bool kScaleForEachHalf, bool kHasOffsets>
@@ -37,29 +39,32 @@ INLINE void split_cell(const Floats* words, const Floats* high, Tile& tile) {
   }
 }
 
-// Adds to `sum(row, tile)` the products of some tiles with `kRows` rows. `read(row, member)` gives the vector that a
-// row has for a member of `ActivationCells`, which it names by the same member of `x`.
+// Adds to `sum(row, tile)` the products of some tiles with `kRows` rows. `read(row, offset)` gives a row's vector for
+// the member of `ActivationCells` that is at that offset.
 template <class A, int kRows, int kTiles, class Read, class Sum>
-INLINE void multiply_tiles(const Tile* tiles, const ActivationCells& x, Read read, Sum sum) {
+INLINE void multiply_tiles(const Tile* tiles, Read read, Sum sum) {
   using D = Dot<A::kLargest>;
   constexpr int kDepth = kQuads / A::kHalves, kTerms = min(D::kTerms, kDepth), kCount = kRows * kTiles;
   UNROLL for (int half = 0; half < A::kHalves; half++) {
+    const std::size_t of_total = offsetof(ActivationCells, totals) + half * sizeof(Words);
     Words dots[kCount], running[kCount];
-    UNROLL for (int i = 0; i < kCount; i++) dots[i] = A::kOffsets ? Words{} : read(i / kTiles, &x.totals[half]);
+    UNROLL for (int i = 0; i < kCount; i++) dots[i] = A::kOffsets ? Words{} : read(i / kTiles, of_total);
     UNROLL for (int first = half * kDepth; first < (half + 1) * kDepth; first += kTerms) {
       UNROLL for (int i = 0; i < kCount; i++) running[i] = D::begin(dots[i]);
       UNROLL for (int q = first; q < first + kTerms; q++) {
+        Words weights[kTiles];
+        UNROLL for (int t = 0; t < kTiles; t++) weights[t] = kRegisters == 32 ? tiles[t].quads[q] : in_order(tiles[t].quads[q]);
         UNROLL for (int r = 0; r < kRows; r++) {
-          Words inputs = read(r, &x.quads[q]);
+          Words inputs = read(r, offsetof(ActivationCells, quads) + q * sizeof(Words));
           UNROLL for (int t = 0; t < kTiles; t++) {
-            running[r * kTiles + t] = in_order(D::add(running[r * kTiles + t], tiles[t].quads[q], inputs));
+            running[r * kTiles + t] = in_order(D::add(running[r * kTiles + t], weights[t], inputs));
           }
         }
       }
       UNROLL for (int i = 0; i < kCount; i++) dots[i] = D::finish(dots[i], running[i]);
     }
     UNROLL for (int r = 0; r < kRows; r++) {
-      Floats scale = Floats(read(r, &x.scales)), total = A::kOffsets ? Floats(read(r, &x.totals[half])) : Floats{};
+      Floats scale = Floats(read(r, offsetof(ActivationCells, scales))), total = Floats(read(r, of_total));
       UNROLL for (int t = 0; t < kTiles; t++) {
         Floats result = sum(r, t);
         if (A::kOffsets) result += tiles[t].rests[half] * total;
@@ -140,7 +145,7 @@ struct Fetcher {
 // `out[row] = x[row] @ block.T`, for a few rows.
 template <class F, class A>
 void stream_bytes(const Block& block, const Rounded& x, Floats (*out)[2]) {
-  constexpr int kTiles = kRegisters == 32 ? 2 : 1, kWords = AsBytes<F>::kWords;
+  constexpr int kTiles = 2, kWords = AsBytes<F>::kWords;
   Floats sums[kMostStreamedAsBytes][kBlockRows];
   std::memset(sums, 0, x.count * sizeof *sums);
   const int lead = block.lead();
@@ -163,22 +168,17 @@ void stream_bytes(const Block& block, const Rounded& x, Floats (*out)[2]) {
       });
       UNROLL for (int t = 0; t < kTiles; t++) {
         Floats low[kWords], high[2];
-        UNROLL for (int w = 0; w < kWords; w++) {
-          low[w] = load<Floats>(words.at(first + t) + (stretch * kWords + w) * kStepBytes);
-        }
-        UNROLL for (int w = 0; w < F::kHighBits; w++) {
-          high[w] = load<Floats>(high_bits.at(first + t) + (stretch * F::kHighBits + w) * kStepBytes);
-        }
-        deal<kWords>(low), deal<F::kHighBits>(high);
+        load_dealt<kWords>(words.at(first + t) + stretch * kWords * kStepBytes, low);
+        load_dealt<F::kHighBits>(high_bits.at(first + t) + stretch * F::kHighBits * kStepBytes, high);
         deal<A::kHalves>(tiles[t].scales), deal<A::kHalves * A::kOffsets>(tiles[t].rests);
         split_cell<F>(low, high, tiles[t]);
       }
-      auto read = [](int r, const void* member) { return load<Words>(static_cast<const char*>(member) + r * sizeof *cells); };
+      auto read = [&](int r, std::size_t member) { return load<Words>(reinterpret_cast<const char*>(cells + r) + member); };
       Floats(*to)[kBlockRows] = sums;
       auto sum = [&](int r, int t) -> Floats& { return to[r][first + t]; };
       Size left = rows;
-      for (; left >= 2; left -= 2, cells += 2, to += 2) multiply_tiles<A, 2, kTiles>(tiles, *cells, read, sum);
-      if (left) multiply_tiles<A, 1, kTiles>(tiles, *cells++, read, sum);
+      for (; left >= 2; left -= 2, cells += 2, to += 2) multiply_tiles<A, 2, kTiles>(tiles, read, sum);
+      if (left) multiply_tiles<A, 1, kTiles>(tiles, read, sum), cells++;
     }
   }
   for (int i = 0; i < 2 * x.count; i++) out[i / 2][i % 2] = sum_each(sums[i / 2] + i % 2 * kLanes);
@@ -189,12 +189,14 @@ template <class A>
 __attribute__((noinline)) void multiply_cell(const Tile* given, const ActivationCells* x, Size rows,
                                              Floats (*__restrict out)[2]) {
   constexpr int kRows = 4;
-  Tile tiles[2] = {given[0], given[1]};
-  for (Size row = 0; row < rows; row += kRows, out += kRows) {
-    auto read = [&](int r, const void* member) {
-      return load<std::uint32_t>(static_cast<const char*>(member) + 4 * (row % kLanes + r)) + Words{};
-    };
-    multiply_tiles<A, kRows, 2>(tiles, x[row / kLanes], read, [&](int r, int t) -> Floats& { return out[r][t]; });
+  Tile held[2] = {given[0], given[1]};  // In registers, if there are enough.
+  const Tile* tiles = kRegisters == 32 ? held : given;
+  for (; rows > 0; x++) {
+    for (int lane = 0; lane < kLanes && rows > 0; lane += kRows, rows -= kRows, out += kRows) {
+      const char* own = reinterpret_cast<const char*>(x) + 4 * lane;
+      auto read = [&](int r, std::size_t member) { return load<std::uint32_t>(own + member + 4 * r) + Words{}; };
+      multiply_tiles<A, kRows, 2>(tiles, read, [&](int r, int t) -> Floats& { return out[r][t]; });
+    }
   }
 }
 
