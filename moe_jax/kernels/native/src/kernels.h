@@ -88,6 +88,10 @@ struct Path {
 // The paths that this CPU can run are ranked from 0, the fastest. A rank past the last gives the last.
 const Path& find_path(Size rank);
 
+// Whether weights that are read once should bypass the caches, and so leave the rest of a step's data in them. It makes
+// a step faster on AMD's CPUs. Intel's cannot have as many such reads under way as of others.
+extern const bool kStreamsPastCaches;
+
 // Memory that belongs to the calling thread, aligned for any vector. It lasts until the next call with that buffer.
 enum class Buffer {
   activations, group_sums, scales, scale_lanes, last_words, last_high_bits, last_offsets, // For the matmuls.

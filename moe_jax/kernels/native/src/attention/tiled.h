@@ -41,7 +41,7 @@ INLINE void multiply(const Column* columns, Size depth, const float* numbers, Si
     UNROLL for (int i = 0; i < kAtOnce; i++) {
       Floats number = broadcast<kPaired>(numbers + i * apart);
 #if defined(__aarch64__)  // It multiplies by any lane of a register, and would run out of them with one number in each.
-      if (apart == 1) number = splat(load<Floats>(numbers + i / kLanes * kLanes)[i % kLanes]);
+      if (apart == 1) number = permute(load<Floats>(numbers + i / kLanes * kLanes), Words{} + i % kLanes);
 #endif
       UNROLL for (int v = 0; v < kVectors; v++) sums[i][v] = multiply_add<kPaired>((*columns)[v], number, sums[i][v]);
     }
