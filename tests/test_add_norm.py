@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from moe_jax.checkpoint.reading.source import open_source
+from moe_jax.kernels import native
 from moe_jax.kernels.add_norm import Xla, through_kernel
 from moe_jax.kernels.add_norm.mosaic import Mosaic
+from moe_jax.kernels.add_norm.native import Native
 from moe_jax.sharding import Layout, Partition
 from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for, parse, shape_bytes
 from moe_jax.sizing.gpus import GPUS
@@ -40,6 +42,14 @@ def test_the_mosaic_kernel_is_right_and_has_no_race(hidden, dtype):
     outputs = kernel_of("add_norm", "mosaic").apply(*values, **SETTINGS)
     for found, wanted in zip(outputs, in_numpy(*map(np.float64, values)), strict=True):
         assert_close(found, wanted, 1.5 * jnp.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("kernel", Native().variants(), ids=native.paths())
+@pytest.mark.parametrize(("hidden", "dtype"), [(1024, "bfloat16"), (45, "bfloat16"), (83, "float32")])
+def test_the_native_kernel_is_right(kernel, hidden, dtype):
+    values = [jnp.asarray(x, dtype) for x in example(3, hidden).values()]
+    for found, wanted in zip(kernel.apply(*values, **SETTINGS), in_numpy(*map(np.float64, values)), strict=True):
+        assert_close(found, wanted, 2 * jnp.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("layout", ["dp2-tep2", extra("single")])

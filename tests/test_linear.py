@@ -61,14 +61,11 @@ def test_any_size_equals_the_oracle(kernel, storage, dtype, outputs, inputs):
 def test_each_published_storage_equals_the_oracle(kernel, name):
     weight = random_packed(jax.random.key(0), (35, 608), STORAGES[name])
     values, rng = oracle.unpack(weight), np.random.default_rng(0)
-    # The native kernels stream a few rows and make panels for more, in other ways for each type.
-    cases = [(2, "float32"), (13, "float32"), (1, "bfloat16"), (13, "bfloat16")][
-        : 4 if kernel.backend == "native" else 1
-    ]
-    xs = [rng.normal(0.3, size=(rows, 608)).astype(jnp.dtype(dtype)) for rows, dtype in cases]
+    # The native kernels stream a few rows and make panels for more. Their products in bytes have tests of their own.
+    xs = [np.float32(rng.normal(0.3, size=(rows, 608))) for rows in ((2, 13) if kernel.backend == "native" else (2,))]
     outs = jax.jit(lambda xs, weight: [multiply(kernel, FLOAT32, x, weight) for x in xs])(xs, weight)
     for x, out in zip(xs, outs, strict=True):
-        assert_close(out, np.float64(x) @ values.T, 1e-5 if x.dtype == FLOAT32 else 1e-4 if len(x) == 1 else 1e-2)
+        assert_close(out, np.float64(x) @ values.T)
 
 
 @every_kernel

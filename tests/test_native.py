@@ -1,5 +1,6 @@
 """What is particular to the native CPU kernels. The shared kernel tests check their values."""
 
+import dataclasses
 import logging
 import os
 import subprocess
@@ -15,32 +16,81 @@ import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.kernels import backend, native
 from moe_jax.kernels.linear.native import Native
-from moe_jax.quant.packed import random_packed
+from moe_jax.quant.packed import pack_codes, random_packed
 from tests import oracle
 from tests.helpers import (
     CHECKPOINTS,
     FIXTURES,
     GRANITE,
     LATER,
+    STORAGES,
     assert_close,
     check_against_transformers,
     expected,
     kernels,
+    storage_of,
 )
 
+every_path = pytest.mark.parametrize("kernel", Native().variants(), ids=native.paths())
+IN_BYTES = [name for name in (*STORAGES, "int4", "mxfp4", "nvfp4") if storage_of(name).format != "fp8"]
+FLOAT32 = jnp.dtype("float32")
 
-@pytest.mark.parametrize("kernel", Native().variants(), ids=native.paths())
-@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
-def test_fixed_point_activations_keep_their_stated_bound(kernel, format):
-    rng, weight = np.random.default_rng(0), random_packed(jax.random.key(0), (40, 288), format)
-    x = rng.normal(size=(6, 288)) * 2.0 ** rng.integers(-12, 12, (6, 288)) * [[1e-20], [1], [1e20], [1], [1], [1]]
-    x[3, :8], x[4, 7], x[5, 200] = -255, np.nan, np.inf  # The first is the largest that an exponent allows.
+
+def whole_bytes(rows, inputs, dtype="bfloat16"):
+    """Activations that rounding to bytes does not change: each 32 are integers up to 127, times a power of two."""
+    rng = np.random.default_rng(rows)
+    x = rng.integers(-90, 128, (rows, inputs))
+    x[:, ::32] = -127
+    return (x * (2.0 ** rng.integers(-3, 3, x.shape))[:, np.arange(inputs) // 32]).astype(jnp.dtype(dtype))
+
+
+def on_every_path(xs, weight):
+    """For each of `xs`, its product on each vector path."""
+    paths = Native().variants()
+    return jax.jit(lambda xs, weight: [[path.multiply(x, weight, FLOAT32) for path in paths] for x in xs])(xs, weight)
+
+
+@pytest.mark.parametrize("name", IN_BYTES)
+def test_integer_products_lose_nothing_of_the_weights(name):
+    """The rows end inside a vector of cells, and the last block of outputs is short. Up to 16 rows may be streamed."""
+    weight = random_packed(jax.random.key(0), (35, 608), storage_of(name))
+    xs = [whole_bytes(1, 608), whole_bytes(7, 608, "float16"), whole_bytes(17, 608), whole_bytes(38, 608, "float16")]
+    for x, outs in zip(xs, on_every_path(xs, weight), strict=True):
+        assert_close(outs, [np.float64(x) @ oracle.unpack(weight).T] * len(outs))
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "mxfp4"])
+def test_integer_products_of_the_largest_codes_do_not_overflow(name):
+    weight = random_packed(jax.random.key(0), (3, 64), storage_of(name))
+    every_bit = np.int32([[-1], [0], [0x77777777]])
+    weight = weight.changed(lambda words: np.broadcast_to(every_bit, words.shape), lambda scales: scales)
+    xs = [np.tile([[127], [-127]], (pairs, 64)).astype(jnp.bfloat16) for pairs in (1, 9)]
+    for x, outs in zip(xs, on_every_path(xs, weight), strict=True):
+        assert_close(outs, [np.float64(x) @ oracle.unpack(weight).T] * len(outs))
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("Q4_K", 96), ("Q6_K", 48), ("awq", 384)])
+def test_an_output_does_not_see_the_scales_that_follow_its_own(name, inputs):
+    weight = random_packed(jax.random.key(0), (40, inputs), storage_of(name))
+    poisoned = dataclasses.replace(weight, scales=weight.scales.at[1::2].set(np.nan))
+    xs = [whole_bytes(rows, inputs) for rows in (2, 17)]
+    for x, outs in zip(xs, on_every_path(xs, poisoned), strict=True):
+        assert_close(np.array(outs)[..., ::2], [np.float64(x) @ oracle.unpack(weight)[::2].T] * len(outs))
+
+
+@every_path
+@pytest.mark.parametrize("rows", [6, 20])
+def test_activations_in_bytes_keep_their_stated_bound(kernel, rows):
+    """Each output is one input, so it shows how that input was rounded."""
+    rng, codes = np.random.default_rng(0), 8 + np.eye(288, dtype=np.uint8)
+    identity = pack_codes(codes, np.ones((288, 9), np.float16), "int4", (1, 32))
+    x = rng.normal(size=(rows, 288)) * 2.0 ** rng.integers(-4, 4, (rows, 288))
+    x[2], x[3], x[4, :32], x[0, 7], x[1, 200] = x[2] * 1e-20, x[3] * 1e20, 0, np.nan, np.inf
     x = x.astype(jnp.bfloat16)
-    out, values = np.asarray(kernel.multiply(x, weight, jnp.dtype("float32"))), oracle.unpack(weight)
-    finite = np.float64(x[:4])
-    each = np.abs(finite).reshape(4, -1, 8).max(2).repeat(8, 1) * 2.0**-15
-    assert (np.abs(out[:4] - finite @ values.T) <= each @ np.abs(values).T).all()
-    assert not np.isfinite(out[4:]).any()
+    out, finite = np.asarray(kernel.multiply(x, identity, FLOAT32)), np.float64(x[2:])
+    largest = np.abs(finite).reshape(rows - 2, -1, 32).max(2).repeat(32, 1)
+    assert (np.abs(out[2:] - finite) <= largest / 254 * 1.001).all()
+    assert not np.isfinite(out[:2]).any()
 
 
 @pytest.mark.slow

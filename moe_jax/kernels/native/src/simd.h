@@ -173,7 +173,7 @@ INLINE void deal(Floats* vectors) {
 template <int kCount>
 INLINE void load_dealt(const char* from, Floats* vectors) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  if constexpr (kCount > 1) {  // AVX2 is slow to move lanes between a vector's halves, so each half is loaded by itself.
+  if constexpr (kCount > 1) {  // AVX2 is slow to move lanes between a vector's halves, so each is loaded alone.
     auto* halves = reinterpret_cast<const float*>(from);
     UNROLL for (int i = 0; i < kCount; i++) vectors[i] = _mm256_loadu2_m128(halves + 4 * (kCount + i), halves + 4 * i);
     return deal<kCount, 4>(vectors);

@@ -31,7 +31,9 @@ struct Job {
 
   Job(std::function<void(Size, Size)> run, Size count, Size threads)
       : run(std::move(run)), stretches(threads), threads(threads), unfinished(count) {
-    for (Size i = 0; i < threads; i++) stretches[i].next = i * count / threads, stretches[i].end = (i + 1) * count / threads;
+    for (Size i = 0; i < threads; i++) {
+      stretches[i].next = i * count / threads, stretches[i].end = (i + 1) * count / threads;
+    }
   }
 
   void work(Size thread) {

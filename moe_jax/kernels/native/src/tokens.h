@@ -41,7 +41,9 @@ void add_and_norm(const AddNorm& given, Size token) {
   write_row(wide, given.total, token);
 
   Floats squares = {};  // Of the total as it was rounded.
-  for_each_widened(given.total, token, length, [&](Size i, Floats values) { wide[i] = values, squares += values * values; });
+  for_each_widened(given.total, token, length, [&](Size i, Floats total) {
+    wide[i] = total, squares += total * total;
+  });
   float sum = 0;
   UNROLL for (int lane = 0; lane < kLanes; lane++) sum += squares[lane];
   float factor = 1 / __builtin_sqrtf(sum / length + given.eps);

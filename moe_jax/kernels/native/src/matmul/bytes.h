@@ -27,7 +27,7 @@ template <int kLargestByte, int kMiddleByte, int kWordsInCell = 4>
 struct ByteRange {
   static constexpr int kLargest = kLargestByte, kMiddle = kMiddleByte, kWords = kWordsInCell;
   static constexpr float kUnit = 1;
-  // Only VNNI can multiply unsigned bytes above 127. For other CPUs their top bit is flipped, which takes off 128.
+  // Only VNNI multiplies bytes above 127 safely. For other CPUs their top bit is flipped, which takes off 128.
   static constexpr bool kSigned = kLargest > 127 && !kHasVnni;
 };
 

@@ -14,7 +14,8 @@
 namespace moe_jax {
 namespace {
 
-constexpr int kMostStreamedAsBytes = kLanes == 16 ? 10 : 16;
+constexpr int kMostStreamedAsBytes = kLanes == 16 ? 10 : 16;  // Rows. With more, repacking is faster.
+constexpr int kRepackedRows = 4;                             // Those that meet a repacked tile at once.
 
 // What the arithmetic depends on. Formats that agree in this share its code.
 template <int kLargestByte, bool kScaleForEachHalf, bool kHasOffsets>
@@ -23,6 +24,7 @@ struct Arithmetic {
   static constexpr bool kOffsets = kHasOffsets;
 };
 
+// One cell of weights in each lane.
 struct Tile {
   Words quads[kQuads];
   Floats scales[2], rests[2];  // For each half of the cell, if they differ.
@@ -53,7 +55,9 @@ INLINE void multiply_tiles(const Tile* tiles, Read read, Sum sum) {
       UNROLL for (int i = 0; i < kCount; i++) running[i] = D::begin(dots[i]);
       UNROLL for (int q = first; q < first + kTerms; q++) {
         Words weights[kTiles];
-        UNROLL for (int t = 0; t < kTiles; t++) weights[t] = kRegisters == 32 ? tiles[t].quads[q] : in_order(tiles[t].quads[q]);
+        UNROLL for (int t = 0; t < kTiles; t++) {  // With few registers, each is loaded once for all the rows.
+          weights[t] = kRegisters == 32 ? tiles[t].quads[q] : in_order(tiles[t].quads[q]);
+        }
         UNROLL for (int r = 0; r < kRows; r++) {
           Words inputs = read(r, offsetof(ActivationCells, quads) + q * sizeof(Words));
           UNROLL for (int t = 0; t < kTiles; t++) {
@@ -66,9 +70,9 @@ INLINE void multiply_tiles(const Tile* tiles, Read read, Sum sum) {
     UNROLL for (int r = 0; r < kRows; r++) {
       Floats scale = Floats(read(r, offsetof(ActivationCells, scales))), total = Floats(read(r, of_total));
       UNROLL for (int t = 0; t < kTiles; t++) {
-        Floats result = sum(r, t);
+        Floats result = sum(r, t), dot = __builtin_convertvector(Ints(dots[r * kTiles + t]), Floats);
         if (A::kOffsets) result += tiles[t].rests[half] * total;
-        sum(r, t) = result + __builtin_convertvector(Ints(dots[r * kTiles + t]), Floats) * (tiles[t].scales[half] * scale);
+        sum(r, t) = result + dot * (tiles[t].scales[half] * scale);
       }
     }
   }
@@ -76,7 +80,7 @@ INLINE void multiply_tiles(const Tile* tiles, Read read, Sum sum) {
 
 // A group's rows, rounded. A "stretch" is `kLanes` cells of a row.
 struct Rounded {
-  // Streamed: [stretches, rows], with a cell in each lane. In panels: [cells, rows / kLanes], with a row in each lane.
+  // Streamed: [stretches, rows], with a cell in each lane. Repacked: [cells, rows / kLanes], with a row in each lane.
   ActivationCells* data;
   Size count, cells;
 
@@ -87,6 +91,7 @@ struct Rounded {
 
 void round_rows(const Rows& x, const Group& group, Rounding rounding, const Rounded& to) {
   constexpr Size kCellBytes = 2 * kCellInputs;
+  auto round = x.type == Type::bf16 ? round_cells<Bfloat16> : round_cells<Float16>;
   Size across = to.is_streamed() ? to.count : ceil_div(to.count, kLanes), down = to.size() / across;
   for (Size i = 0; i < across; i++) {
     const char *rows[kLanes], *from[kLanes];
@@ -99,7 +104,7 @@ void round_rows(const Rows& x, const Group& group, Rounding rounding, const Roun
         Size start = min((to.is_streamed() ? j * kLanes + lane : j) * kCellBytes, row_bytes);
         from[lane] = rows[lane] + start, bytes[lane] = row_bytes - start;
       }
-      (x.type == Type::bf16 ? round_cells<Bfloat16> : round_cells<Float16>)(from, bytes, rounding, to.data[j * across + i]);
+      round(from, bytes, rounding, to.data[j * across + i]);
     }
   }
 }
@@ -173,7 +178,7 @@ void stream_bytes(const Block& block, const Rounded& x, Floats (*out)[2]) {
         deal<A::kHalves>(tiles[t].scales), deal<A::kHalves * A::kOffsets>(tiles[t].rests);
         split_cell<F>(low, high, tiles[t]);
       }
-      auto read = [&](int r, std::size_t member) { return load<Words>(reinterpret_cast<const char*>(cells + r) + member); };
+      auto read = [&](int r, std::size_t at) { return load<Words>(reinterpret_cast<const char*>(cells + r) + at); };
       Floats(*to)[kBlockRows] = sums;
       auto sum = [&](int r, int t) -> Floats& { return to[r][first + t]; };
       Size left = rows;
@@ -184,17 +189,18 @@ void stream_bytes(const Block& block, const Rounded& x, Floats (*out)[2]) {
   for (int i = 0; i < 2 * x.count; i++) out[i / 2][i % 2] = sum_each(sums[i / 2] + i % 2 * kLanes);
 }
 
-// Adds to `out[row]` the products of one cell of a block's outputs with that cell of every row, and of a few more.
+// Adds to `out[row]` the products of one cell of a block's outputs with that cell of every row. It also writes
+// the rows up to a multiple of `kRepackedRows`.
 template <class A>
 __attribute__((noinline)) void multiply_cell(const Tile* given, const ActivationCells* x, Size rows,
                                              Floats (*__restrict out)[2]) {
-  constexpr int kRows = 4;
+  constexpr int kRows = kRepackedRows;
   Tile held[2] = {given[0], given[1]};  // In registers, if there are enough.
   const Tile* tiles = kRegisters == 32 ? held : given;
   for (; rows > 0; x++) {
     for (int lane = 0; lane < kLanes && rows > 0; lane += kRows, rows -= kRows, out += kRows) {
       const char* own = reinterpret_cast<const char*>(x) + 4 * lane;
-      auto read = [&](int r, std::size_t member) { return load<std::uint32_t>(own + member + 4 * r) + Words{}; };
+      auto read = [&](int r, std::size_t at) { return load<std::uint32_t>(own + at + 4 * r) + Words{}; };
       multiply_tiles<A, kRows, 2>(tiles, read, [&](int r, int t) -> Floats& { return out[r][t]; });
     }
   }
@@ -220,11 +226,12 @@ INLINE void transpose_squares(int count, Read read, Floats* to) {
 __attribute__((noinline)) void repack(const Block& block, int first, Size stretch, int words, int high_words,
                                       int halves, bool offsets, Repacked& to) {
   auto of_codes = [&](Strided rows, int count, Floats* squares) {
-    auto read = [&](int lane, int i) INLINED { return load<Floats>(rows.at(first + lane) + (stretch * count + i) * kStepBytes); };
+    const char* start = rows.at(first) + stretch * count * kStepBytes;
+    auto read = [&](int lane, int i) INLINED { return load<Floats>(start + lane * rows.stride + i * kStepBytes); };
     transpose_squares(count, read, squares);
   };
   of_codes(block.words, words, to.words);
-  of_codes(block.high_bits, high_words, to.high);
+  if (high_words) of_codes(block.high_bits, high_words, to.high);
   with_scales(block, [&](auto read) INLINED {
     for (int rests = 0; rests <= offsets; rests++) {
       auto of_lane = [&](int lane, int i) INLINED { return read(first + lane, stretch * halves + i, rests); };
@@ -237,7 +244,7 @@ __attribute__((noinline)) void repack(const Block& block, int first, Size stretc
 template <class F, class A>
 void multiply_repacked(const Block& block, const Rounded& x, Floats (*out)[2]) {
   constexpr int kWords = AsBytes<F>::kWords;
-  std::memset(out, 0, ceil_div(x.count, 4) * 4 * sizeof *out);
+  std::memset(out, 0, ceil_div(x.count, kRepackedRows) * kRepackedRows * sizeof *out);
   Repacked repacked[2];
   Fetcher<F, A> ahead(block, block.rows_ahead);
   for (Size cell = 0; cell < x.cells; cell++) {

@@ -47,8 +47,8 @@ void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, 
     Floats biases[2][2] = {};
     for (int i = 0; i < 2 * (1 + gated); i++) {
       const Rows& bias = matmul.projections[i / 2].bias;
-      Size left = count - i % 2 * kLanes;
-      if (bias.data && left > 0) biases[i / 2][i % 2] = widen(bias.type, bias.at(group.expert, first + count - left), left);
+      Size output = first + i % 2 * kLanes, left = first + count - output;
+      if (bias.data && left > 0) biases[i / 2][i % 2] = widen(bias.type, bias.at(group.expert, output), left);
     }
     const Rows out = matmul.out;
     const Activation activation = matmul.activation;

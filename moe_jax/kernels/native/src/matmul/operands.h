@@ -129,9 +129,10 @@ void widen_scales(const Matmul& matmul, const Projection& projection, Size exper
 // Points `block` at `count` outputs.
 void select_outputs(const Matmul& matmul, const Projection& projection, Size expert, Size first, Size count,
                     Reading reading, Block& block) {
-  Size row = expert * matmul.out.length + first, high_bits = high_bits_of(projection.weights.type);
-  block.words = rows_from(projection.weights, row, reading.reach * bits_of(projection.weights.type) / 8, Buffer::last_words);
-  block.high_bits = rows_from(projection.high_bits, row, reading.reach * high_bits / 8, Buffer::last_high_bits);
+  Size row = expert * matmul.out.length + first;
+  Type codes = projection.weights.type;
+  block.words = rows_from(projection.weights, row, reading.reach * bits_of(codes) / 8, Buffer::last_words);
+  block.high_bits = rows_from(projection.high_bits, row, reading.reach * high_bits_of(codes) / 8, Buffer::last_high_bits);
   if (reads_stored_scales(matmul, projection, reading)) {
     Size reach = 2 * reading.reach / reading.per_lane;
     block.scale_type = projection.scales.type;
