@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -132,12 +133,18 @@ class Board {
   std::atomic<Size> posts_ = 0;
 };
 
+// A container may see all the machine's cores and have the time of only a few. More threads would use it up waiting.
+Size usable_cores() {
+  Size cores = std::thread::hardware_concurrency(), quota = 0, period = 0;
+  std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period;  // With no limit, the first is a word.
+  return quota > 0 && period > 0 ? std::min(cores, ceil_div(quota, period)) : cores;
+}
+
 }  // namespace
 
 void parallel_for(xla::ffi::ThreadPool& pool, Size count, Size work, std::function<void(Size, Size)> run) {
   static Board& board = *new Board;  // It is never destroyed, since a helper may be awake as the process exits.
-  // With simulated devices, the pool has more threads than there are cores.
-  static const Size cores = std::thread::hardware_concurrency();
+  static const Size cores = usable_cores();  // With simulated devices, the pool has more threads than that.
   Size most = std::min(pool.num_threads(), cores), threads = std::min({most, count, work / kWorkWorthAThread});
   if (threads <= 1) return run(0, count);
   auto job = std::make_shared<Job>(std::move(run), count, threads);
