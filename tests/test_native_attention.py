@@ -136,7 +136,8 @@ PRINT_A_DIGEST = """
 import hashlib, numpy as np
 from tests.test_native_attention import LAYERS, Attention, attend, step_of
 
-print(hashlib.sha256(b"".join(np.asarray(attend(Attention(), *step_of(name)[0])).tobytes() for name in LAYERS)).digest())
+results = [np.asarray(attend(Attention(), *step_of(name)[0])).tobytes() for name in LAYERS]
+print(hashlib.sha256(b"".join(results)).hexdigest())
 """
 
 

@@ -17,15 +17,17 @@ class Native(native.VectorPath, CacheWrite):
     """It writes the caches in place. XLA makes the cosines and sines, once for all the layers that share them."""
 
     def write(self, projections: Sequence[Heads], positions: Array, rows: Array) -> list[Array]:
-        arrays, aliases = [rows], {}
+        arrays: list[Array | None] = [rows.astype(np.int32)]
+        aliases = {}
         for i, heads in enumerate(projections):
             if heads.cache is not None:
                 assert heads.cache.shape[1:] == heads.x.shape[1:]
                 aliases[len(arrays) + 1] = i
             assert len(heads.x) == len(rows) == len(positions)
-            turns = heads.rotation and jnp.concatenate(heads.rotation.turns(positions), -1)
+            turns = jnp.concatenate(heads.rotation.turns(positions), -1) if heads.rotation else None
+            weight = heads.weight if heads.norm else None
             bias = heads.bias if heads.norm and heads.norm.centred else None
-            arrays += [heads.x, heads.cache, heads.norm and heads.weight, bias, turns]
+            arrays += [heads.x, heads.cache, weight, bias, turns]
         results = [heads.x if heads.cache is None else heads.cache for heads in projections]
         rotations = [heads.rotation for heads in projections]
         return native.call(

@@ -56,7 +56,7 @@ def _target(handler: str) -> str:
     return name
 
 
-def call(handler: str, results: Any, *arrays: Any, aliases: dict[int, int] | None = None, **attributes: Any) -> Any:
+def call(handler: str, results: Any, *arrays: Any, aliases: Any = None, **attributes: Any) -> Any:
     """Run a handler. None among the arrays is passed as an empty one. `aliases` maps arrays to results in place."""
     # An empty NumPy array would become an input of the enclosing `shard_map`, which crashes JAX 0.11.2's compiler.
     given = (jnp.zeros(0, jnp.float32) if array is None else array for array in arrays)

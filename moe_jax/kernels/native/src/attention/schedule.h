@@ -19,8 +19,8 @@ class Schedule {
 
   // A sequence's `count` new tokens, the last of which is at position `end - 1`.
   void add_sequence(Size first_token, Size count, Size end, const std::int32_t* pages) {
-    Size sharing = attention_.sharing();
-    Size size = top_k_ ? 1 : std::max<Size>(1, kBlockRows / sharing);  // No two queries share their chosen keys.
+    Size sharing = attention_.sharing(), rows = attention_.keys.length > kWideHead ? kBlockRows / 2 : kBlockRows;
+    Size size = top_k_ ? 1 : std::max<Size>(1, rows / sharing);  // No two queries share their chosen keys.
     for (Size i = 0; i < count; i += size) {
       Size token = first_token + i, position = end - count + i, taken = std::min(size, count - i);
       Size first_key = top_k_ ? 0 : attention_.first_key(token, position);
@@ -81,7 +81,8 @@ class Schedule {
   }
 
  private:
-  static constexpr Size kBlockRows = 768;  // That share each copy of a span of keys.
+  // A block's rows share each copy of a span of keys. Their queries and sums should stay in the L2 cache.
+  static constexpr Size kBlockRows = 384, kWideHead = 256;
   static constexpr Size kMostSplitTokens = 16, kShortPiece = 64, kLongPiece = 512, kMostPieces = 128;
 
   struct Block {

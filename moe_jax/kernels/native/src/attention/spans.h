@@ -72,7 +72,8 @@ struct Sight {
   // `key` counts from the span's start, and may be past its end.
   INLINE Floats hide(const Span& span, Ints key, Floats scores) const {
     Ints number = key + std::int32_t(span.first);
-    return (key < std::int32_t(span.count)) & (number >= first) & (number <= last) ? scores : splat(-kInfinity);
+    Ints seen = (key < std::int32_t(span.count)) & (number >= first) & (number <= last);
+    return seen ? scores : splat(-kInfinity);
   }
 };
 
