@@ -100,7 +100,7 @@ suite/sanitizers: setup
 	.venv/bin/python hatch_build.py --output build/sanitized.so -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		.venv/bin/python $(PYTEST) --native-library build/sanitized.so -k "native and not memory" \
-		$(foreach name,native native_attention linear grouped_matmul paged_attention cache_write quant,tests/test_$(name).py)
+		$(foreach name,native native_attention router add_norm linear grouped_matmul paged_attention cache_write quant,tests/test_$(name).py)
 
 # It only compiles them. Needs Debian's g++-aarch64-linux-gnu, or another cross-compiler in ARM_CXX.
 suite/neon: setup
