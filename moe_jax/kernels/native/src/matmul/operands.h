@@ -12,13 +12,6 @@ constexpr int kBlockRows = 2 * kLanes;
 constexpr int kPanelDepth = 128;
 constexpr Size kStepBytes = sizeof(Words);  // A step takes one vector of words from each row of weights.
 
-// Asks for memory that will be read soon. If it is read `once`, it may be kept out of the caches.
-INLINE void prefetch(const char* from, Size bytes, bool once = false) {
-  UNROLL for (Size done = 0; done < bytes; done += 64) {
-    once ? __builtin_prefetch(from + done, 0, 0) : __builtin_prefetch(from + done, 0, 2);
-  }
-}
-
 // Where a vector of scales is in their row: lane `i` takes the one at `first + lanes[i]`.
 struct StepScales {
   Words lanes;
@@ -136,9 +129,10 @@ void widen_scales(const Matmul& matmul, const Projection& projection, Size exper
 // Points `block` at `count` outputs.
 void select_outputs(const Matmul& matmul, const Projection& projection, Size expert, Size first, Size count,
                     Reading reading, Block& block) {
-  Size row = expert * matmul.out.length + first, high_bits = high_bits_of(projection.weights.type);
-  block.words = rows_from(projection.weights, row, reading.reach * bits_of(projection.weights.type) / 8, Buffer::last_words);
-  block.high_bits = rows_from(projection.high_bits, row, reading.reach * high_bits / 8, Buffer::last_high_bits);
+  Size row = expert * matmul.out.length + first;
+  Type codes = projection.weights.type;
+  block.words = rows_from(projection.weights, row, reading.reach * bits_of(codes) / 8, Buffer::last_words);
+  block.high_bits = rows_from(projection.high_bits, row, reading.reach * high_bits_of(codes) / 8, Buffer::last_high_bits);
   if (reads_stored_scales(matmul, projection, reading)) {
     Size reach = 2 * reading.reach / reading.per_lane;
     block.scale_type = projection.scales.type;
