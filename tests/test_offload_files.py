@@ -63,13 +63,13 @@ def open_experts(source, **options):
 
 def take(files, number):
     files.readers[0].prepare([number], [number + 1] * (number < 2))
-    return copies_of(files.readers[0], [number])[number]
+    return copy_of(files, number)
 
 
-def copies_of(reader, numbers):
-    taken = {}
-    reader.take(numbers, lambda number, arrays: taken.update({number: [array.copy() for array in arrays]}))
-    return taken
+def copy_of(files, number):
+    stacks = [np.empty((1, *array.shape), array.dtype) for array in files._records[number]._arrays]
+    files.readers[0].take(number, stacks, 0)
+    return [stack[0] for stack in stacks]
 
 
 def check_all(source, **options):
@@ -166,8 +166,7 @@ def test_wrong_guesses_are_counted_and_give_their_buffers_back(monkeypatch):
         reader.prepare([], [10])
         reader._reads[10].arrays.result()
         reader.prepare(list(range(8)), [11])
-        taken = copies_of(reader, [0, 1, 2]) | copies_of(reader, [3, 4, 5, 6, 7])
-        np.testing.assert_array_equal([taken[number][0] for number in range(8)], wanted)
+        np.testing.assert_array_equal([copy_of(files, number)[0] for number in range(8)], wanted)
     assert 5 * 12_288 <= reader.take_wasted_bytes() <= 9 * (12_288 + 2 * 8192)
     files.close()
 

@@ -13,7 +13,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -211,13 +211,12 @@ class Reader:
             self._free.put(buffer)
         self._for_needs = futures.ThreadPoolExecutor(_THREADS, "moe_jax-experts")
         self._for_guesses = futures.ThreadPoolExecutor(1, "moe_jax-guesses")
-        self._for_copies = futures.ThreadPoolExecutor(_THREADS, "moe_jax-copies")
         self._reads: dict[int, _Read] = {}
         self._needed, self._guessed = collections.deque[int](), list[int]()  # Those that have not been started.
         self._wasted, self._lock = 0, threading.Lock()
 
     def close(self) -> None:
-        for threads in (self._for_needs, self._for_guesses, self._for_copies):
+        for threads in (self._for_needs, self._for_guesses):
             threads.shutdown()
 
     def take_wasted_bytes(self) -> int:
@@ -236,27 +235,15 @@ class Reader:
         self._guessed = list(itertools.islice(dict.fromkeys(guessed), min(_MOST_GUESSES, self._capacity // 2)))
         self._start_reads()
 
-    def take(self, experts: list[int], copy: Callable[[int, list[np.ndarray]], None]) -> None:
-        """Wait for the next of the needed experts. Several threads `copy` each one's arrays, which last no longer."""
-
-        def finish(expert: int, read: _Read) -> None:
-            copy(expert, read.arrays.result())
-
-        while experts:
-            started = [experts[0], *(expert for expert in experts[1:] if expert in self._reads)]
-            reads = {expert: self._reads.pop(expert) for expert in started}
-            *others, last = reads.items()
-            copies = [self._for_copies.submit(finish, *other) for other in others]
-            try:
-                finish(*last)
-            finally:
-                futures.wait(copies)
-                for read in reads.values():
-                    self._free.put(read.buffer)
-                self._start_reads()
-            for done in copies:
-                done.result()
-            experts = [expert for expert in experts if expert not in reads]
+    def take(self, expert: int, stacks: list[np.ndarray], slot: int) -> None:
+        """Wait for the next of the needed experts, and copy each of its arrays into this slot of a stack."""
+        read = self._reads.pop(expert)
+        try:
+            for stack, array in zip(stacks, read.arrays.result(), strict=True):
+                stack[slot] = array
+        finally:
+            self._free.put(read.buffer)
+            self._start_reads()
 
     def _start_reads(self) -> None:
         while self._needed and len(self._reads) < self._capacity:

@@ -83,7 +83,7 @@ class Disk:
         def take(device: Any, expert: Any) -> list[np.ndarray]:
             rows = [np.zeros(row.shape, row.dtype) for row in like]
             with files.noting_faults():
-                files.readers[int(device)].take([int(expert)], lambda _, arrays: _write(rows, 0, arrays))
+                files.readers[int(device)].take(int(expert), rows, 0)
             return rows
 
         def rows_of(expert: Number) -> Gated:
@@ -104,8 +104,9 @@ class DiskOnCpu(Disk):
         def take(context: Any, out: list[Any], *given: Any) -> None:
             with files.noting_faults():
                 (device, first, *slots), stacks = np.asarray(given[-1]).tolist(), list(map(np.asarray, out))
-                wanted = {first + expert: slot for expert, slot in enumerate(slots) if slot >= 0}
-                files.readers[device].take(list(wanted), lambda expert, arrays: _write(stacks, wanted[expert], arrays))
+                for expert, slot in enumerate(slots):
+                    if slot >= 0:
+                        files.readers[device].take(first + expert, stacks, slot)
 
         like = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
         in_place = buffer_callback(take, like, input_output_aliases={i: i for i in range(len(leaves))})
@@ -113,11 +114,6 @@ class DiskOnCpu(Disk):
         # A loop of one turn or none, since XLA may copy what passes through a conditional.
         turns = (slot_of >= 0).any().astype(jnp.int32)
         return jax.tree.unflatten(structure, lax.fori_loop(0, turns, lambda _, own: in_place(*own, request), leaves))
-
-
-def _write(stacks: list[np.ndarray], slot: int, arrays: list[np.ndarray]) -> None:
-    for stack, array in zip(stacks, arrays, strict=True):
-        stack[slot] = array
 
 
 def _one_by_one(pool: Gated, slot_of: Int[Array, " experts"], rows_of: Callable[[Number], Gated]) -> Gated:
