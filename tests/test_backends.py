@@ -122,7 +122,7 @@ def test_a_cpu_gets_native_or_its_base_and_a_named_gpu_backend_is_an_error():
         ("mosaic,interpret", ["triton", "mosaic", "mosaic"]),
         ("interpret, router = xla, mosaic", ["xla", "mosaic", "mosaic"]),
         ("xla,interpret,add_norm=mosaic", ["xla", "xla", "mosaic"]),
-        ("grouped_matmul=xla", ["xla", "xla", "xla"]),
+        ("grouped_matmul=xla", ["native", "xla", "native"]),
     ],
 )
 def test_one_operation_can_have_a_backend_of_its_own(choice, backends):

@@ -116,7 +116,8 @@ def test_hosts_go_by_the_slowest_and_by_any_fault(clock, monkeypatch, theirs, wi
 
 def test_a_kernel_that_is_wrong_at_the_real_widths_is_left_out_and_tried_again_later(new_process, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(Native, "multiply", lambda *args, right=Native.multiply: right(*args).at[5].multiply(0.9))
+        right = Native.multiply_each
+        patch.setattr(Native, "multiply_each", lambda *args: [y.at[5].multiply(0.9) for y in right(*args)])
         with caplog.at_level(logging.WARNING):
             assert picked() == "xla"
     assert f"A native kernel is left out, which costs speed: in {NAME}, row 5 of result 0 is off by" in caplog.text
@@ -146,7 +147,8 @@ def test_a_layer_and_its_gradient_are_really_timed_inside_their_traces_and_stay_
     layer, x = make_layer(MoEConfig(16, 8, 4, 2)), np.random.default_rng(0).normal(size=(6, 16))
     y, _ = jax.jit(lambda layer, x: (layer(x), jax.grad(lambda x: layer(x).sum())(x)))(layer, x)
     assert_close(y, oracle.moe(layer.config, arrays(layer), x)[0])
-    assert {choice.name.partition("/")[0] for choice in tune.choices()} == {"grouped_matmul", "linear", "permute"}
+    timed = {choice.name.partition("/")[0] for choice in tune.choices()}
+    assert timed == {"router", "grouped_matmul", "linear", "permute"}
     assert sum("backward" in choice.name for choice in tune.choices()) == 1
     for choice in tune.choices():
         assert (set(choice.seconds), choice.faults) == ({"native", "xla"}, {})
