@@ -40,14 +40,19 @@ def read_weight(
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             bounded = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
             holders.setdefault(bounded, []).append(device)
-        shards = []
+        shards, on = [], functools.partial(jax.sharding.make_single_device_sharding, memory_kind=sharding.memory_kind)
         for index, devices in holders.items():
             shard = read(index)
-            shards += [jax.device_put(shard, device) for device in devices]
+            shards += [jax.device_put(shard, on(device)) for device in devices]
         weight = jax.tree.map(
             lambda whole, *parts: jax.make_array_from_single_device_arrays(whole.shape, sharding, parts), like, *shards
         )
     return jax.block_until_ready(weight)  # Or host copies would pile up ahead of the transfers.
+
+
+def read_on_host(view: View, like: Any, name: str, kind: str | None, importance: Importance | None) -> Any:
+    """`read_weight` for all of one matrix or vector, as NumPy arrays, which may lie in the mapped file."""
+    return _part(view, like, tuple(slice(0, size) for size in like.shape), name, kind, importance)
 
 
 def values_of_view(view: View) -> np.ndarray:
