@@ -2,7 +2,7 @@
 
     python benchmarks/granite_fp8.py [--only plain cache activations both] [--quantize fp8] [--kernels xla]
 
-The text is that of `granite_vs_transformers.py`. Each passage is read in chunks, as the engine reads a prompt, so every
+The text is that of `granite_runs.passages`. Each passage is read in chunks, as the engine reads a prompt, so every
 key and value that a query meets has been stored in a page and read back.
 """
 

@@ -30,7 +30,7 @@ def _rates(steps: Steps, repeats: int, columns: int = 3) -> list[float]:
         marks = [time.perf_counter(), *(time.perf_counter() for _ in steps(prompts, count))]
         return [after - before for before, after in itertools.pairwise(marks)]
 
-    # The first steps, and the first prefill, are the warm-up. Means, since that is what llama.cpp reports.
+    # The first steps, and the first prefill, are the warm-up.
     decode = [batch / statistics.mean(step_times(batch, 32, 4 + 8 * repeats)[3:-1]) for batch in (1, 16)[:columns]]
     if columns < 3:
         return decode + [np.nan] * (3 - columns)
@@ -41,7 +41,7 @@ def moe_jax_rates(repeats: int, options: dict[str, Any]) -> list[float]:
     import moe_jax
 
     moe_jax.simulate_devices(moe_jax.Layout.parse(options.get("layout", "single")).num_devices)
-    llm = moe_jax.LLM(options.pop("model", MODEL), dtype="bfloat16", **options)
+    llm = moe_jax.LLM(MODEL, dtype="bfloat16", **options)
 
     def steps(prompts: np.ndarray, count: int) -> Iterator[object]:
         stream = llm.stream(prompts.tolist(), moe_jax.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
@@ -85,22 +85,6 @@ def passages() -> np.ndarray:
 
     ids = AutoTokenizer.from_pretrained(MODEL).encode("\n".join(topics.values()), verbose=False)
     return np.array([ids[start : start + 512] for start in np.linspace(0, len(ids) - 512, 8, dtype=int)], np.int32)
-
-
-def perplexity(quantize: str | None, as_in_decode: bool) -> float:
-    """`as_in_decode` gives every matmul four rows at a time, so that the activations are in fixed point."""
-    import jax
-
-    import moe_jax
-    from moe_jax.kernels.linear.native import Native
-
-    def in_fours(kernel: Native, x: jax.Array, *rest: Any, multiply: Any = Native.multiply) -> jax.Array:
-        return jax.lax.map(lambda rows: multiply(kernel, rows, *rest), x.reshape(-1, 4, x.shape[1])).reshape(len(x), -1)
-
-    if as_in_decode:
-        Native.multiply = in_fours
-    model = moe_jax.load(MODEL, quantize=quantize, **({"moe_max_num_tokens": 4} if as_in_decode else {}))
-    return float(np.exp(-np.mean([model.log_probs(passage[None]) for passage in passages()])))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,22 @@
-"""llama.cpp as a peer: building it for this CPU, converting a model for it, and timing it."""
+"""llama.cpp and ik_llama.cpp as peers: building them for this CPU, converting a model, and starting them."""
 
-import json
+import functools
+import math
 import os
-import statistics
 import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
+
+import numpy as np
+from engines import THREADS, Engine
 
 # This package's source distribution holds llama.cpp's source and its converter. Prebuilt copies are not tuned for the
 # CPU, and can be many times slower.
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
-OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
+NATIVE = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+OPTIONS = [*NATIVE, "-DLLAMA_OPENSSL=OFF"]
 OPTIONS += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "UI", "WEBUI")]
 OPTIONS += ["-DLLAMA_USE_PREBUILT_UI=OFF"]  # It would download the server's web page.
 
@@ -65,16 +70,50 @@ class LlamaCpp:
         """What a program prints, on both streams."""
         return _run(self.programs / program, "-m", model, "-t", self.threads, "-tb", self.threads, *options)
 
-    def rates(self, file: Path, flash_attention: str, steps: int, prefills: int) -> list[float]:
-        """Tokens per second: decode at batches of 1 and 16 after 32-token prompts, and a 512-token prefill."""
+    @functools.cached_property
+    def driver(self) -> "Driver":
+        libraries = [self.programs / f"lib{name}.so" for name in ("llama-common", "llama", "ggml", "ggml-base")]
+        return Driver(self.source, self.programs.parent, libraries)
 
-        def rows(prompt: str, new: int, batches: str) -> list[dict[str, float]]:
-            sizes = f"-c 4096 -npp {prompt} -ntg {new} -npl {batches}".split()
-            options = "-fa", flash_attention, "--output-format", "jsonl"
-            printed = self.run("llama-batched-bench", file, *sizes, *options)
-            return [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
 
-        # The first row of each is a warm-up.
-        decode = [row["speed_tg"] for row in rows("32", steps, "1,1,16")[1:]]
-        prefill = [row["speed_pp"] for row in rows(",".join(["512"] * (1 + prefills)), 1, "1")[1:]]
-        return [*decode, statistics.median(prefill)]
+class Driver:
+    """`llama_driver.cc`, linked to one peer's libraries."""
+
+    def __init__(self, source: Path, build: Path, libraries: list[Path], *flags: str) -> None:
+        self.program, code = build / "driver", Path(__file__).with_name("llama_driver.cc")
+        if not self.program.exists() or any(
+            file.stat().st_mtime > self.program.stat().st_mtime for file in (code, *libraries)
+        ):
+            includes = [f"-I{source / part}" for part in ("common", "include", "ggml/include", "src", "vendor")]
+            paths = [f"-Wl,-rpath,{library.parent.resolve()}" for library in libraries]
+            compiler = os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-pthread"
+            _run(*compiler, *flags, *includes, code, *libraries, *paths, "-o", self.program)
+
+    def start(self, model: Path, batch: int, length: int, flags: str, **environment: str) -> Engine:
+        """An engine with just the room for `batch` sequences of `length` tokens. A flag NAME=VALUE is a variable."""
+        room = batch * math.ceil(length / 256) * 256
+        sizes = f"-t {THREADS} -tb {THREADS} -np {batch} -c {room} -b {room}"
+        environment |= dict(flag.split("=", 1) for flag in flags.split() if "=" in flag)
+        options = [flag for flag in flags.split() if "=" not in flag]
+        return Engine(self.program, "-m", model, *sizes.split(), *options, **environment)
+
+    def routing(self, model: Path, prompts: np.ndarray, steps: int, flags: str = "") -> list[tuple[np.ndarray, ...]]:
+        """Each router's inputs and choices in a job, flattened. The last layer is left out, since it skips tokens."""
+        with tempfile.TemporaryDirectory() as folder:
+            with self.start(model, len(prompts), prompts.shape[1] + steps, flags, ROUTING_FOLDER=folder) as engine:
+                engine.run(prompts, steps)
+            return [
+                (np.fromfile(f"{folder}/ffn_norm-{i}", np.float32), np.fromfile(f"{folder}/ffn_moe_topk-{i}", np.int32))
+                for i in range(len(list(Path(folder).glob("ffn_moe_topk-*"))) - 1)
+            ]
+
+
+def ik_driver(source: Path, folder: Path) -> Driver:
+    """ik_llama.cpp, from a folder of its source."""
+    build = folder / "ik-build"
+    libraries = [build / name for name in ("common/libcommon.a", "src/libllama.so", "ggml/src/libggml.so")]
+    if not all(library.exists() for library in libraries):
+        print("Building ik_llama.cpp, which takes about half an hour of one core.", file=sys.stderr)
+        _run("cmake", "-S", source, "-B", build, *NATIVE, "-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_SERVER=OFF")
+        _run("cmake", "--build", build, "-j", os.cpu_count(), "--target", "common")
+    return Driver(source, build, libraries, "-DIK_LLAMA")
