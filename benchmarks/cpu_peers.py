@@ -7,15 +7,15 @@ type, whose conversion needs torch, transformers and sentencepiece, here or in t
 Any other file needs a vocabulary at least as large as Granite's.
 Every engine has all the cores that this process may use, so `taskset` chooses them.
 
-All get the same passages of text, new ones in each round, score only a prompt's last token, and decode greedily with
-a 16-bit KV cache. Loading, compiling and a warm-up are left out. They take turns, since a shared machine's speed
-drifts, and each one's best round counts. A peer has its best flags for each column, from a search in the first run.
-moe_jax has the same options in all of them.
+All get the same passages of text, score only a prompt's last token, and decode greedily with a 16-bit KV cache. No
+prompt comes twice. Loading, compiling and a warm-up are left out. A shared machine's speed drifts, so the engines take
+turns of a fraction of a second, and the median round counts. A long prompt has one round. A peer has its best flags for
+each column, from a search in the first run. moe_jax has the same options in all of them.
 """
 
 import argparse
-import collections
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -26,11 +26,11 @@ from typing import NamedTuple
 
 import gguf
 import numpy as np
-from engines import STEADY, THREADS, Engine, cpu_name, moe_jax_engine
+from engines import THREADS, Engine, cpu_name, moe_jax_engine, step_in_turns
 from granite_runs import MODEL
 from huggingface_hub import snapshot_download
 from llama_cpp import Driver, LlamaCpp, ik_driver
-from peer_settings import COLUMNS, Column, best_settings, by_job
+from peer_settings import COLUMNS, Column, best_settings
 
 HERE, OURS = Path(__file__).parent, "moe_jax"
 FLOATS = {gguf.GGMLQuantizationType[name] for name in ("F32", "F16", "BF16")}
@@ -60,7 +60,7 @@ def limit(reader: gguf.GGUFReader, column: Column, machine: Machine, experts_rea
         return reader.fields[f"{architecture}.{name}"].contents()
 
     tokens = column.batch * (1 if column.decode_steps else column.length)
-    context = column.length + column.steps / 2 if column.decode_steps else column.length / 2  # Of the mean token.
+    context = column.length if column.decode_steps else column.length / 2  # Of the mean token.
     experts, chosen = setting("expert_count"), setting("expert_used_count") / setting("expert_count")
     read_share = 1 - (1 - chosen) ** tokens if experts_read is None else experts_read / experts
     tensors = {tensor.name: tensor for tensor in reader.tensors}
@@ -85,38 +85,53 @@ def count_experts_read(driver: Driver, file: Path, reader: gguf.GGUFReader, colu
     """The different experts that a decode step uses in a layer, by llama.cpp's routing."""
     top_k = next(field.contents() for name, field in reader.fields.items() if name.endswith(".expert_used_count"))
     counts = []
-    for _, choices in driver.routing(file, column.prompts(1), column.steps):
+    for _, choices in driver.routing(file, column.prompts(1), 2 * column.steps):
         steps = choices.reshape(-1, column.batch * top_k)[-column.steps :]
-        counts += [len(set(step)) for step in steps[STEADY]]
+        counts += [len(set(step)) for step in steps]
     return float(np.mean(counts))
 
 
-def time_engines(file: Path, peers: dict[str, Driver], settings: dict[str, dict], args: argparse.Namespace) -> dict:
-    """Each engine's best rate in each column. Also prints how varied the tokens were that each decoded."""
-    rates, variety = collections.defaultdict(dict), collections.defaultdict(list)
-    with moe_jax_engine(file, args.options) if OURS in args.engines else contextlib.nullcontext() as ours:
-        for shape, _, names in by_job(dict.fromkeys(args.columns, "")):
-            with contextlib.ExitStack() as stack:
-                turns: list[tuple[str, Engine, Column, list[str]]] = []
-                if ours:
-                    ours.run(shape.prompts(0), shape.steps)  # It compiles for each shape.
-                    turns.append((OURS, ours, shape, names))
-                for peer, driver in peers.items():
-                    for job, flags, timed in by_job({name: settings[peer][name] for name in names}):
-                        engine = stack.enter_context(driver.start(file, job.batch, job.length + job.steps, flags))
-                        engine.run(job.prompts(0)[:, :16], 2)
-                        turns.append((peer, engine, job, timed))
-                for seed in range(1, 1 + (args.long_rounds if shape.length > 512 else args.rounds)):
-                    for who, engine, job, timed in turns:
-                        run = engine.run(job.prompts(seed), job.steps)
-                        for name in timed:
-                            rates[who][name] = max(rates[who].get(name, 0), COLUMNS[name].rate(run))
-                        if job.decode_steps:
-                            variety[who].append(len(np.unique(run.tokens)) / run.tokens.size)
-    if variety:
-        shares = ", ".join(f"{who} {np.mean(each):.0%}" for who, each in variety.items())
-        print(f"Different tokens among those that a job decoded: {shares}.")
+def time_columns(names: list[str], engines: dict[str, list[Engine]], rounds: int) -> dict[tuple[str, str], float]:
+    """The rates by engine's name and column, for columns of the same prompts. `engines` has one for each column."""
+    job, decode = COLUMNS[names[-1]], names[-1] if COLUMNS[names[-1]].decode_steps else None
+    steps = 1 + rounds * job.steps if decode else 1
+    distinct = list(dict.fromkeys(engine for each in engines.values() for engine in each))
+    for who, each in engines.items():
+        for engine in set(each):  # moe_jax compiles for each size of step. The peers need only touch their memory.
+            engine.run(*((job.prompts(0), steps) if who == OURS else (job.prompts(0)[:, : 128 // job.batch], 1)))
+
+    prefills = []
+    for seed in range(1, 2 if decode or job.length > 512 else 1 + rounds):
+        for engine in distinct:
+            engine.begin(job.prompts(seed), steps)
+        prefills.append(step_in_turns(distinct))
+    seconds = dict(zip(distinct, np.median(prefills, 0), strict=True))
+    rates = {(who, names[0]): job.length / seconds[each[0]] for who, each in engines.items()}
+    if decode:
+        turns = [[each[-1].take(job.steps) for each in engines.values()] for _ in range(rounds)]
+        variety = []
+        for who, runs in zip(engines, zip(*turns, strict=True), strict=True):
+            rates[who, decode] = np.median([run.decode_rate for run in runs])
+            variety.append(f"{who} {len(np.unique([run.tokens for run in runs]))}")
+        print(f"{decode}, different tokens in {(steps - 1) * job.batch}: {', '.join(variety)}", flush=True)
     return rates
+
+
+def time_engines(file: Path, peers: dict[str, Driver], settings: dict[str, dict], args: argparse.Namespace) -> dict:
+    """Each engine's rate in each column. moe_jax loads once, and a peer once for each shape and set of flags."""
+    rates = {}
+    with moe_jax_engine(file, args.options) if OURS in args.engines else contextlib.nullcontext() as ours:
+        for (batch, length), group in itertools.groupby(args.columns, lambda name: COLUMNS[name][1:3]):
+            names = list(group)
+            room = length + 1 + args.rounds * COLUMNS[names[-1]].steps
+            with contextlib.ExitStack() as stack:
+                engines = {OURS: [ours] * len(names)} if ours else {}
+                for peer, driver in peers.items():
+                    flags = [settings[peer][name] for name in names]
+                    started = {one: stack.enter_context(driver.start(file, batch, room, one)) for one in set(flags)}
+                    engines[peer] = [started[one] for one in flags]
+                rates |= time_columns(names, engines, args.rounds)
+    return {who: np.array([rates[who, name] for name in args.columns]) for who in engines}
 
 
 def show(name: str, values: Iterable[object], form: str = "") -> None:
@@ -130,8 +145,7 @@ def compare(file: Path, drivers: dict[str, Driver], machine: Machine, args: argp
     for peer in peers:
         for name in args.columns:
             print(f"{peer}, {name}: {settings[peer][name] or 'its defaults'}")
-    rates = time_engines(file, peers, settings, args)
-    rows = {who: np.array([rates[who][name] for name in args.columns]) for who in rates}
+    rows = time_engines(file, peers, settings, args)
 
     reader, limits = gguf.GGUFReader(file), []
     for column in map(COLUMNS.get, args.columns):
@@ -158,15 +172,14 @@ def main() -> None:
     parser.add_argument("--files", nargs="+", default=["F16", "Q4_K_M"], help="GGUF files, or types such as BF16")
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     parser.add_argument("--engines", nargs="+", choices=engines)
-    parser.add_argument("--rounds", type=int, default=3, help="for short prompts")
-    parser.add_argument("--long-rounds", type=int, default=2, help="for prompts of 4,096 tokens")
+    parser.add_argument("--rounds", type=int, default=5, help="of decode steps, and of short prefills")
     parser.add_argument("--options", type=json.loads, default={}, metavar="JSON", help="for moe_jax.LLM")
     parser.add_argument("--torch-python", default=sys.executable, metavar="PYTHON")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build/peers", help="for the peers and models")
     args = parser.parse_args()
     if args.engines and "ik_llama.cpp" in args.engines and not args.ik:
         parser.error("ik_llama.cpp needs --ik.")
-    args.engines = args.engines or engines
+    args.engines, args.columns = args.engines or engines, [name for name in COLUMNS if name in args.columns]
     args.folder.mkdir(parents=True, exist_ok=True)
 
     llama = LlamaCpp(args.folder, THREADS)

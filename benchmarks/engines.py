@@ -1,7 +1,9 @@
-"""An engine in a process of its own, which loads a model once and then runs the jobs that it is sent.
+"""An engine in a process of its own, which loads a model once and then obeys two commands, each a line:
 
-A job is a line of numbers: the batch, the prompts' length, the steps, and the prompts' ids. Its first step is the
-prefill, which scores each prompt's last token, and every step chooses greedily. The answer is a line of JSON.
+    begin STEPS BATCH LENGTH ID...   Start on these prompts, for at most that many steps.
+    take STEPS                       Run the next steps, and answer with a line of JSON.
+
+The first step is the prefill, which scores each prompt's last token. Every step chooses greedily.
 `llama_driver.cc` is such a process for the peers, and this file is one for moe_jax:
 
     python benchmarks/engines.py MODEL OPTIONS_AS_JSON
@@ -9,6 +11,7 @@ prefill, which scores each prompt's last token, and every step chooses greedily.
 With ROUTING_FOLDER in the environment, it writes there the experts that the last prompt's tokens chose.
 """
 
+import concurrent.futures
 import contextlib
 import itertools
 import json
@@ -16,6 +19,7 @@ import os
 import platform
 import re
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
@@ -60,13 +64,48 @@ class Engine:
         return self.log.read().decode(errors="replace")
 
     def run(self, prompts: np.ndarray, steps: int) -> Run:
-        with contextlib.suppress(BrokenPipeError):  # It has failed to start, which is reported below.
-            print(*prompts.shape, steps, *prompts.flat, file=self.process.stdin, flush=True)
+        self.begin(prompts, steps)
+        return self.take(steps)
+
+    def begin(self, prompts: np.ndarray, steps: int) -> None:
+        self._send("begin", steps, *prompts.shape, *prompts.flat)
+
+    def take(self, steps: int) -> Run:
+        self._send("take", steps)
         for line in self.process.stdout:
             if line.startswith('{"marks"'):
                 answer = json.loads(line)
                 return Run(*np.diff(answer["marks"], axis=0).T, np.reshape(answer["tokens"], (steps, -1)))
         raise ChildProcessError(f"{' '.join(self.command)} ended with {self.process.wait()}:\n{self.printed()[-2000:]}")
+
+    def _send(self, *words: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # It has ended, which `take` reports.
+            print(*words, file=self.process.stdin, flush=True)
+
+
+def step_in_turns(engines: list[Engine], turn: float = 0.2) -> list[float]:
+    """The seconds that each takes for its next step. One runs at a time, for a `turn`, while the rest are stopped.
+
+    A shared machine's speed drifts in less time than a long prefill takes. This way all meet the same drift.
+    """
+    seconds = dict.fromkeys(engines, 0.0)
+    with concurrent.futures.ThreadPoolExecutor(len(engines)) as pool:
+        steps = {}
+        try:
+            while unfinished := [engine for engine in engines if engine not in steps or not steps[engine].done()]:
+                for engine in unfinished:
+                    start = time.perf_counter()
+                    engine.process.send_signal(signal.SIGCONT)
+                    steps[engine] = steps.get(engine) or pool.submit(engine.take, 1)
+                    concurrent.futures.wait([steps[engine]], turn)
+                    engine.process.send_signal(signal.SIGSTOP)
+                    seconds[engine] += time.perf_counter() - start
+        finally:
+            for engine in engines:
+                engine.process.send_signal(signal.SIGCONT)
+    for step in steps.values():
+        step.result()  # Raises if it failed.
+    return list(seconds.values())
 
 
 def moe_jax_engine(model: Path, options: dict[str, Any], **environment: str) -> Engine:
@@ -91,10 +130,16 @@ def serve(model: str, options: dict[str, Any]) -> None:
 
     llm, folder = moe_jax.LLM(model, **options), os.environ.get("ROUTING_FOLDER")
     for line in sys.stdin:
-        batch, length, steps, *ids = map(int, line.split())
-        params = moe_jax.SamplingParams(max_tokens=steps, temperature=0, ignore_eos=True, routed_experts=bool(folder))
-        prompts, marks, tokens = np.reshape(ids, (batch, length)).tolist(), [mark()], []
-        for deltas in itertools.batched(llm.stream(prompts, params), batch):
+        command, steps, *numbers = line.split()
+        if command == "begin":
+            batch, length, *ids = map(int, numbers)
+            params = moe_jax.SamplingParams(
+                max_tokens=int(steps), temperature=0, ignore_eos=True, routed_experts=bool(folder)
+            )
+            stream = llm.stream(np.reshape(ids, (batch, length)).tolist(), params)  # It works only when it is read.
+            continue
+        marks, tokens = [mark()], []
+        for deltas in itertools.islice(itertools.batched(stream, batch), int(steps)):
             marks.append(mark())
             tokens += [delta.token_id for delta in deltas]
         if folder:

@@ -1,7 +1,7 @@
-// Runs the jobs of engines.py through llama.cpp, or with -DIK_LLAMA through ik_llama.cpp. It takes their usual flags.
+// Obeys the commands of engines.py through llama.cpp, or with -DIK_LLAMA through ik_llama.cpp. It takes their usual flags.
 // Their own benchmarks choose their own tokens, and ik_llama.cpp's are all 0, so that a batch shares a few experts.
 //
-// With ROUTING_FOLDER in the environment, each router's inputs and choices are appended to files there.
+// With ROUTING_FOLDER in the environment, llama.cpp appends each router's inputs and choices to files there.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -50,6 +50,7 @@ int process(llama_context* context, const std::vector<Token>& tokens) {
 }
 #endif
 
+#ifndef IK_LLAMA
 bool record_routing(ggml_tensor* tensor, bool is_asking, void* folder) {
   std::string name = tensor->name;
   bool wanted = (name.starts_with("ffn_norm-") || name.starts_with("ffn_moe_topk-")) && name.find(' ') == name.npos;
@@ -60,6 +61,7 @@ bool record_routing(ggml_tensor* tensor, bool is_asking, void* folder) {
   }
   return file.good();
 }
+#endif
 
 // The time, and the bytes read from disk so far.
 std::string mark() {
@@ -71,7 +73,9 @@ std::string mark() {
 int main(int count, char** arguments) {
   Params params;
   if (!parse(count, arguments, params)) return 1;
+#ifndef IK_LLAMA
   if ((params.cb_eval_user_data = std::getenv("ROUTING_FOLDER"))) params.cb_eval = record_routing;
+#endif
   llama_backend_init();
   llama_numa_init(params.numa);
   llama_model* model = llama_model_load_from_file(path_of(params), common_model_params_to_llama(params));
@@ -79,12 +83,19 @@ int main(int count, char** arguments) {
   if (!context) return 1;
   int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
 
-  for (int batch, length, steps; std::cin >> batch >> length >> steps;) {
-    std::vector<Token> tokens;
-    for (int i = 0, id; i < batch * length && std::cin >> id; i++) {
-      tokens.push_back({id, i % length, i / length, i % length == length - 1});
+  std::vector<Token> tokens;  // The next step's.
+  for (std::string command; std::cin >> command;) {
+    int batch, length, steps;
+    std::cin >> steps;
+    if (command == "begin") {
+      std::cin >> batch >> length;
+      tokens.clear();
+      for (int i = 0, id; i < batch * length && std::cin >> id; i++) {
+        tokens.push_back({id, i % length, i / length, i % length == length - 1});
+      }
+      clear_cache(context);
+      continue;
     }
-    clear_cache(context);
     std::string marks = mark(), chosen;
     for (int step = 0; step < steps; step++) {
       if (process(context, tokens)) return 1;

@@ -1,5 +1,6 @@
 """The jobs that `cpu_peers.py` times, and the search for each peer's best flags in each of them."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import gguf
 import numpy as np
-from engines import THREADS, UNCOUNTED_STEPS, Run, cpu_name
+from engines import STEADY, THREADS, UNCOUNTED_STEPS, cpu_name
 from granite_runs import MODEL
 from huggingface_hub import hf_hub_download
 from llama_cpp import Driver
@@ -27,7 +28,7 @@ class Column(NamedTuple):
     title: str
     batch: int
     length: int  # Of each prompt.
-    decode_steps: int = 0  # Those that count. With none, the prefill is what counts.
+    decode_steps: int = 0  # Those that count in a round. With none, the prefill is what counts.
 
     @property
     def steps(self) -> int:
@@ -40,46 +41,26 @@ class Column(NamedTuple):
         prompts[:, 0] = rng.integers(100, 32_000, self.batch)
         return prompts
 
-    def rate(self, run: Run) -> float:
-        return run.decode_rate if self.decode_steps else self.length / run.seconds[0]
-
 
 COLUMNS = {
-    "decode-1": Column("Decode, batch 1", 1, 32, 32),
-    "decode-16": Column("Decode, batch 16", 16, 32, 12),
+    "decode-1": Column("Decode, batch 1", 1, 32, 12),
+    "decode-16": Column("Decode, batch 16", 16, 32, 4),
     "prefill-512": Column("Prefill, 512", 1, 512),
     "prefill-4096": Column("Prefill, 4,096", 1, 4096),
-    "decode-4096": Column("Decode after 4,096", 1, 4096, 16),
+    "decode-4096": Column("Decode after 4,096", 1, 4096, 6),
 }
-ALL, LONG = list(COLUMNS), ["prefill-4096", "decode-4096"]
 
 # ik_llama.cpp's own -thp needs pages that root has set aside. This has malloc ask for transparent ones.
 HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
-# Flags to add to the best so far, in turn, and the columns that they could speed up. Both peers have flash attention
-# and batches of 512 by default. llama.cpp repacks its weights, and ik_llama.cpp fuses its experts' gate and up.
-# None of these changes the model, or gives the KV cache fewer than 16 bits.
-SHARED = {
-    "-ctk bf16 -ctv bf16": ALL,
-    "-fa off": ALL,
-    "-ub 256": ["prefill-512", "prefill-4096"],
-    "-ub 2048": ["prefill-4096"],
+# Each list is a choice among flags, or none of them. By default both peers have flash attention and batches of 512,
+# llama.cpp repacks its weights, and ik_llama.cpp fuses its experts. No flag gives the KV cache fewer than 16 bits.
+WEIGHTS = {
+    "llama.cpp": ["--no-repack", f"-lm none {HUGE_PAGES}"],
+    "ik_llama.cpp": ["-rtr", f"--no-mmap {HUGE_PAGES}", f"-muge -mqkv {HUGE_PAGES}", f"-rtr -muge -mqkv {HUGE_PAGES}"],
 }
-CANDIDATES = {
-    "llama.cpp": {f"-lm none {HUGE_PAGES}": ALL, "-nr": ALL[:3], "-kvu": ["decode-16"]} | SHARED,
-    "ik_llama.cpp": {f"--no-mmap {HUGE_PAGES}": ALL, "-rtr": ALL, "-muge -mqkv": ALL, "-no-fmoe": ALL[:3]} | SHARED,
-}
-SEARCH_LAYERS, LEAST_GAIN = 3, 1.015
-
-
-def by_job(flags: dict[str, str]) -> list[tuple[Column, str, list[str]]]:
-    """The fewest jobs that give these columns with these flags: each job's shape, its flags and its columns."""
-    groups = {}
-    for name in flags:
-        groups.setdefault((COLUMNS[name].batch, COLUMNS[name].length, flags[name]), []).append(name)
-    return [
-        (max((COLUMNS[name] for name in names), key=lambda column: column.steps), flags[names[0]], names)
-        for names in groups.values()
-    ]
+ATTENTION = ["-ctk bf16 -ctv bf16", "-fa off"]
+BATCHES = ["-ub 256", "-ub 2048"]
+SEARCH_LAYERS = 3
 
 
 def write_first_layers(file: Path, copy: Path, layers: int) -> None:
@@ -98,30 +79,37 @@ def write_first_layers(file: Path, copy: Path, layers: int) -> None:
 
 
 def search(peer: str, driver: Driver, model: Path) -> dict[str, str]:
-    """Each column's flags. A candidate is kept where it gains, and a peer may refuse it."""
+    """Each column's flags. Those for the weights are chosen on short prompts, and kept for long ones."""
 
-    def rates(flags: dict[str, str]) -> dict[str, float]:
-        found = dict.fromkeys(flags, 0.0)
-        for job, job_flags, names in by_job(flags):
-            with driver.start(model, job.batch, job.length + job.steps, job_flags) as engine:
-                runs = [engine.run(job.prompts(seed), job.steps) for seed in range(1 if names[0] in LONG else 2)]
-            found |= {name: max(map(COLUMNS[name].rate, runs)) for name in names}
-        print(f"{peer}: " + ", ".join(f"{name} {rate:.0f}" for name, rate in found.items()), end=" ", file=sys.stderr)
-        return found
+    def race(job: Column, base: str, choices: list[str], rounds: int) -> tuple[str, str]:
+        """The best choice for the job's prefill, and for its decode. They take turns, to share the machine's drift."""
+        choices = ["", *choices]
+        with contextlib.ExitStack() as stack:
+            engines = [driver.start(model, job.batch, job.length + job.steps, f"{base} {one}") for one in choices]
+            for engine in list(map(stack.enter_context, engines)):
+                engine.run(job.prompts(0)[:, :512], 1)
+            runs = [[engine.run(job.prompts(seed), job.steps) for engine in engines] for seed in range(rounds)]
+        winners = []
+        for steps in (slice(1), STEADY if job.decode_steps else slice(1)):
+            seconds = np.array([[np.median(run.seconds[steps]) for run in turn] for turn in runs])
+            speeds = np.median(seconds.mean(1, keepdims=True) / seconds, 0)
+            winners.append(choices[speeds.argmax()])
+        return winners[0], winners[1]
 
-    best_flags = dict.fromkeys(COLUMNS, "")
-    best = rates(best_flags)
-    print("by default", file=sys.stderr)
-    for candidate, names in CANDIDATES[peer].items():
-        tried = {name: f"{best_flags[name]} {candidate}".strip() for name in names}
-        try:
-            for name, rate in rates(tried).items():
-                if rate > LEAST_GAIN * best[name]:
-                    best[name], best_flags[name] = rate, tried[name]
-            print(f"with {candidate}", file=sys.stderr)
-        except ChildProcessError:
-            print(f"{peer} fails with {candidate}", file=sys.stderr)
-    return best_flags
+    flags, weights = {}, {}
+    for name, job in [
+        ("decode-1", COLUMNS["decode-1"]._replace(length=8, decode_steps=6)),
+        ("decode-16", COLUMNS["decode-16"]._replace(length=4, decode_steps=3)),
+        ("prefill-512", COLUMNS["prefill-512"]),
+    ]:
+        weights[name] = race(job, "", WEIGHTS[peer], 5)[1]
+        # llama.cpp keeps a cache for each sequence unless told, and ik_llama.cpp always one for all.
+        more = ["-kvu"] * (job.batch > 1 and peer == "llama.cpp") + BATCHES[:1] * (not job.decode_steps)
+        flags[name] = f"{weights[name]} {race(job, weights[name], ATTENTION + more, 5)[1]}"
+    prefill, decode = race(COLUMNS["decode-4096"], weights["prefill-512"], ATTENTION + BATCHES, 2)
+    flags["prefill-4096"] = f"{weights['prefill-512']} {prefill}"
+    flags["decode-4096"] = f"{weights['decode-1']} {decode if decode in ATTENTION else ''}"
+    return {name: chosen.strip() for name, chosen in flags.items()}
 
 
 def best_settings(peer: str, driver: Driver, file: Path, folder: Path) -> dict[str, str]:
