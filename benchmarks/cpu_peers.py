@@ -11,6 +11,9 @@ All get the same passages of text, score only a prompt's last token, and decode 
 prompt comes twice. Loading, compiling and a warm-up are left out. A shared machine's speed drifts, so the engines take
 turns of a fraction of a second, and the median round counts. A long prompt has one round. A peer has its best flags for
 each column, from a search in the first run. moe_jax has the same options in all of them.
+
+ik_llama.cpp at 8337e4c scales Granite's residual stream wrongly, so its tokens disagree with the others'. Its
+arithmetic costs the same, and the experts that it reads are counted. Its -rtr multiplies an F16 file in bfloat16.
 """
 
 import argparse
@@ -82,7 +85,7 @@ def limit(reader: gguf.GGUFReader, column: Column, machine: Machine, experts_rea
 
 
 def count_experts_read(driver: Driver, file: Path, reader: gguf.GGUFReader, column: Column) -> float:
-    """The different experts that a decode step uses in a layer, by llama.cpp's routing."""
+    """The different experts that a decode step uses in a layer."""
     top_k = next(field.contents() for name, field in reader.fields.items() if name.endswith(".expert_used_count"))
     counts = []
     for _, choices in driver.routing(file, column.prompts(1), 2 * column.steps):
@@ -109,11 +112,12 @@ def time_columns(names: list[str], engines: dict[str, list[Engine]], rounds: int
     rates = {(who, names[0]): job.length / seconds[each[0]] for who, each in engines.items()}
     if decode:
         turns = [[each[-1].take(job.steps) for each in engines.values()] for _ in range(rounds)]
-        variety = []
+        notes = []
         for who, runs in zip(engines, zip(*turns, strict=True), strict=True):
             rates[who, decode] = np.median([run.decode_rate for run in runs])
-            variety.append(f"{who} {len(np.unique([run.tokens for run in runs]))}")
-        print(f"{decode}, different tokens in {(steps - 1) * job.batch}: {', '.join(variety)}", flush=True)
+            same = np.mean(runs[0].tokens[:4] == turns[0][0].tokens[:4])  # Later, rounding parts even correct engines.
+            notes.append(f"{who} {len(np.unique([run.tokens for run in runs]))}, {same:.0%}")
+        print(f"{decode}: different tokens, and early ones that agree: {'; '.join(notes)}", flush=True)
     return rates
 
 
@@ -138,21 +142,28 @@ def show(name: str, values: Iterable[object], form: str = "") -> None:
     print(f"| {name:28} |" + "".join(f" {value:>18{form}} |" for value in values), flush=True)
 
 
-def compare(file: Path, drivers: dict[str, Driver], machine: Machine, args: argparse.Namespace) -> None:
+def compare(file: Path, drivers: dict[str, Driver], args: argparse.Namespace) -> None:
     print(f"\n{file.name}, {file.stat().st_size / 1e6:,.0f} MB", flush=True)
     peers = {peer: driver for peer, driver in drivers.items() if peer in args.engines}
     settings = {peer: best_settings(peer, driver, file, args.folder) for peer, driver in peers.items()}
     for peer in peers:
         for name in args.columns:
             print(f"{peer}, {name}: {settings[peer][name] or 'its defaults'}")
+    machine = measure_machine(args.folder)
     rows = time_engines(file, peers, settings, args)
 
+    machine = Machine(*np.maximum(machine, measure_machine(args.folder)))
+    print(
+        "The limits are for {:.0f} GB/s, {:.0f} GFLOP/s, and {:.0f} GOP/s in 8 bits.".format(*np.divide(machine, 1e9))
+    )
     reader, limits = gguf.GGUFReader(file), []
     for column in map(COLUMNS.get, args.columns):
-        experts_read = count_experts_read(drivers["llama.cpp"], file, reader, column) if column.batch > 1 else None
-        if experts_read:
-            print(f"A step of {column.batch} tokens reads {experts_read:.1f} of a layer's experts.")
-        limits.append(limit(reader, column, machine, experts_read))
+        read = {}
+        if column.batch > 1:
+            read = {peer: count_experts_read(driver, file, reader, column) for peer, driver in drivers.items()}
+            counts = ", ".join(f"{count:.1f} in {peer}" for peer, count in read.items())
+            print(f"Experts that a step of {column.batch} tokens reads in a layer: {counts}")
+        limits.append(limit(reader, column, machine, read.get("llama.cpp")))
 
     print()
     show("Tokens/s", [COLUMNS[name].title for name in args.columns])
@@ -191,13 +202,10 @@ def main() -> None:
         f16 = llama.convert(Path(snapshot_download(MODEL)), args.torch_python)
         return f16 if name == "F16" else llama.quantize(f16, name)
 
-    files, machine = list(map(file_of, args.files)), measure_machine(args.folder)
+    files = list(map(file_of, args.files))
     print(f"{THREADS} threads of {cpu_name()}")
-    print(
-        "They read {:.0f} GB/s, and reach {:.0f} GFLOP/s and {:.0f} GOP/s in 8 bits.".format(*np.divide(machine, 1e9))
-    )
     for file in files:
-        compare(file, drivers, machine, args)
+        compare(file, drivers, args)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 // Obeys the commands of engines.py through llama.cpp, or with -DIK_LLAMA through ik_llama.cpp. It takes their usual flags.
 // Their own benchmarks choose their own tokens, and ik_llama.cpp's are all 0, so that a batch shares a few experts.
 //
-// With ROUTING_FOLDER in the environment, llama.cpp appends each router's inputs and choices to files there.
+// With ROUTING_FOLDER in the environment, each router's inputs and choices are appended to files there.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -22,6 +22,7 @@ struct Token {
 
 #ifdef IK_LLAMA
 using Params = gpt_params;
+using Verdict = int;
 bool parse(int count, char** arguments, Params& params) { return gpt_params_parse(count, arguments, params); }
 const char* path_of(const Params& params) { return params.model.c_str(); }
 void clear_cache(llama_context* context) { llama_kv_cache_clear(context); }
@@ -36,6 +37,7 @@ int process(llama_context* context, const std::vector<Token>& tokens) {
 #else
 #include "arg.h"
 using Params = common_params;
+using Verdict = bool;
 bool parse(int count, char** arguments, Params& params) {
   return common_params_parse(count, arguments, params, LLAMA_EXAMPLE_BENCH);
 }
@@ -50,8 +52,7 @@ int process(llama_context* context, const std::vector<Token>& tokens) {
 }
 #endif
 
-#ifndef IK_LLAMA
-bool record_routing(ggml_tensor* tensor, bool is_asking, void* folder) {
+Verdict record_routing(ggml_tensor* tensor, bool is_asking, void* folder) {
   std::string name = tensor->name;
   bool wanted = (name.starts_with("ffn_norm-") || name.starts_with("ffn_moe_topk-")) && name.find(' ') == name.npos;
   if (is_asking) return wanted;
@@ -61,7 +62,6 @@ bool record_routing(ggml_tensor* tensor, bool is_asking, void* folder) {
   }
   return file.good();
 }
-#endif
 
 // The time, and the bytes read from disk so far.
 std::string mark() {
@@ -73,9 +73,7 @@ std::string mark() {
 int main(int count, char** arguments) {
   Params params;
   if (!parse(count, arguments, params)) return 1;
-#ifndef IK_LLAMA
   if ((params.cb_eval_user_data = std::getenv("ROUTING_FOLDER"))) params.cb_eval = record_routing;
-#endif
   llama_backend_init();
   llama_numa_init(params.numa);
   llama_model* model = llama_model_load_from_file(path_of(params), common_model_params_to_llama(params));
