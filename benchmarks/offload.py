@@ -25,6 +25,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -32,7 +33,8 @@ import random_gguf
 from engines import STEADY, THREADS, UNCOUNTED_STEPS, Engine, Run, cpu_name, moe_jax_engine
 from llama_cpp import Driver, LlamaCpp, ik_driver
 
-PROMPT, MIB = 512, 1 << 20
+PROMPT, ROOM, MIB = 512, 768, 1 << 20
+SMALL_CACHE = {"expert_cache": {"size": "1GiB"}}  # For the runs of moe_jax that are not timed.
 # Repacking would copy the experts to memory. Without it they stay mapped, and the page cache is their cache.
 PEER_FLAGS = {"llama.cpp": "-lm mmap --no-repack", "ik_llama.cpp": "--defer-experts --prefetch-experts"}
 
@@ -83,6 +85,12 @@ def text(start: int, length: int) -> np.ndarray:
     return np.arange(start, start + length)[None]
 
 
+def start_ours(file: Path, args: argparse.Namespace, options: dict[str, Any], **environment: str) -> Engine:
+    """With as little room for the KV cache as the peers have."""
+    room = {"max_batch_size": 1, "kv_cache": {"max_tokens": ROOM}}
+    return moe_jax_engine(file, room | options | args.options, MOE_JAX_CACHE=str(args.cache), **environment)
+
+
 def routing(file: Path, llama: Driver, args: argparse.Namespace) -> None:
     recorded = llama.routing(file, text(0, PROMPT), 1, PEER_FLAGS["llama.cpp"])
     inputs, choices = ([layer.reshape(PROMPT, -1) for layer in each] for each in zip(*recorded, strict=True))
@@ -92,10 +100,8 @@ def routing(file: Path, llama: Driver, args: argparse.Namespace) -> None:
     for name, *figures in zip(achieved._fields, random_gguf.GRANITE, achieved, strict=True):
         print(f"{name.replace('_', ' '):20}" + "".join(f"{figure:12.2f}" for figure in figures), flush=True)
     if "moe_jax" in args.engines:
-        # With a cache, since the model may not fit.
-        options = {"expert_cache": {"size": "2GiB"}} | args.options
         with tempfile.TemporaryDirectory() as folder:
-            with moe_jax_engine(file, options, MOE_JAX_CACHE=str(args.cache), ROUTING_FOLDER=folder) as engine:
+            with start_ours(file, args, SMALL_CACHE, ROUTING_FOLDER=folder) as engine:
                 engine.run(text(0, PROMPT), 1)
             ours = np.load(f"{folder}/routed_experts.npy")
         same = np.swapaxes(ours, 0, 1)[: len(choices), :PROMPT, :, None] == np.array(choices)[:, :, None]
@@ -132,9 +138,12 @@ def measure(start_engine: Callable[[], Engine], steps: int, disk: float) -> dict
 def speed(file: Path, drivers: dict[str, Driver], args: argparse.Namespace) -> None:
     def start(name: str) -> Engine:
         if name == "moe_jax":
-            return moe_jax_engine(file, args.options, MOE_JAX_CACHE=str(args.cache))
-        return drivers[name].start(file, 1, PROMPT + args.steps + UNCOUNTED_STEPS, PEER_FLAGS[name])
+            return start_ours(file, args, {})
+        return drivers[name].start(file, 1, ROOM, PEER_FLAGS[name])
 
+    if "moe_jax" in args.engines and "routing" not in args.only:
+        with start_ours(file, args, SMALL_CACHE) as engine:  # Its first load copies the experts.
+            engine.process.communicate()
     drop_from_page_cache([file])
     size, disk = file.stat().st_size, max(disk_speed(file, readers) for readers in (1, 4, 16))
     print(f"{THREADS} threads of {cpu_name()}. The disk reads {disk / 1e9:.2f} GB/s.")
@@ -167,6 +176,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.engines and "ik_llama.cpp" in args.engines and not args.ik:
         parser.error("ik_llama.cpp needs --ik.")
+    if not 2 <= args.steps <= ROOM - PROMPT:
+        parser.error(f"--steps must be from 2 to {ROOM - PROMPT}.")
     args.folder.mkdir(parents=True, exist_ok=True)
     drivers = {"llama.cpp": LlamaCpp(args.folder, THREADS).driver}
     drivers |= {"ik_llama.cpp": ik_driver(args.ik, args.folder)} if args.ik else {}
