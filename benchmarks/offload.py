@@ -23,7 +23,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,18 +43,15 @@ def available_memory() -> int:
     return 1024 * int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1])
 
 
-@contextlib.contextmanager
-def only_available(size: int) -> Iterator[None]:
-    """Hold memory, a piece at a time, until only `size` bytes are left. With swap, the kernel could take it back."""
+def hold_memory(held: contextlib.ExitStack, left: int) -> None:
+    """Take memory, a piece at a time, until only `left` bytes are available. Closing `held` gives it back."""
     if len(Path("/proc/swaps").read_text().splitlines()) > 1:
         raise SystemExit("This needs a machine without swap, or the engines would get more memory than they should.")
     Path("/proc/self/oom_score_adj").write_text("1000")  # The engines inherit it.
-    with contextlib.ExitStack() as held:
-        while (spare := available_memory() - size) > 16 * MIB:
-            piece = held.enter_context(mmap.mmap(-1, min(spare, 256 * MIB), mmap.MAP_PRIVATE))
-            piece.madvise(mmap.MADV_HUGEPAGE)
-            np.frombuffer(piece, np.uint8)[:: mmap.PAGESIZE] = 1
-        yield
+    while (spare := available_memory() - left) > 16 * MIB:
+        piece = held.enter_context(mmap.mmap(-1, min(spare, 256 * MIB), mmap.MAP_PRIVATE))
+        piece.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(piece, np.uint8)[:: mmap.PAGESIZE] = 1
 
 
 def drop_from_page_cache(files: list[Path]) -> None:
@@ -105,7 +102,8 @@ def routing(file: Path, llama: Driver, args: argparse.Namespace) -> None:
                 engine.run(text(0, PROMPT), 1)
             ours = np.load(f"{folder}/routed_experts.npy")
         same = np.swapaxes(ours, 0, 1)[: len(choices), :PROMPT, :, None] == np.array(choices)[:, :, None]
-        print(f"moe_jax makes {same.any(-1).mean():.1%} of the same choices.")
+        shares = same.any(-1).mean((1, 2))  # Rounding flips a few, and each flip changes the later layers' inputs.
+        print("Choices that moe_jax makes too, in every sixth layer:", *(f"{share:.0%}" for share in shares[::6]))
 
 
 def measure(start_engine: Callable[[], Engine], steps: int, disk: float) -> dict[str, float]:
@@ -113,6 +111,8 @@ def measure(start_engine: Callable[[], Engine], steps: int, disk: float) -> dict
         result = engine.run(text(first, length), steps)
         if not np.array_equal(result.tokens.T, text(first + length, steps)):
             raise SystemExit(f"{' '.join(engine.command)} decoded the wrong ids: {result.tokens.ravel()}")
+        seconds, read = result.seconds.sum(), result.disk_bytes.sum() / 1e9
+        print(f"  A prompt of {length} and {steps} steps took {seconds:.1f} s, and read {read:.1f} GB.", flush=True)
         return result
 
     start = time.perf_counter()
@@ -148,9 +148,10 @@ def speed(file: Path, drivers: dict[str, Driver], args: argparse.Namespace) -> N
     size, disk = file.stat().st_size, max(disk_speed(file, readers) for readers in (1, 4, 16))
     print(f"{THREADS} threads of {cpu_name()}. The disk reads {disk / 1e9:.2f} GB/s.")
     columns = {}
-    for name in args.engines:
-        drop_from_page_cache([file, *args.cache.rglob("*")])
-        with only_available(int(args.free * size)):
+    with contextlib.ExitStack() as held:
+        for name in args.engines:
+            drop_from_page_cache([file, *args.cache.rglob("*")])
+            hold_memory(held, int(args.free * size))
             print(f"{name} has {available_memory() / 1e9:.2f} GB for a file of {size / 1e9:.2f} GB.", flush=True)
             columns[name] = measure(functools.partial(start, name), args.steps, disk)
 
@@ -168,7 +169,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["routing", "speed"], default=["routing", "speed"])
     parser.add_argument("--layers", type=int, default=random_gguf.LAYERS)
     parser.add_argument("--free", type=float, default=1 / 3, help="the memory to leave, over the file's size")
-    parser.add_argument("--steps", type=int, default=32, help="of steady decode; half as many from cold")
+    parser.add_argument("--steps", type=int, default=16, help="of steady decode; half as many from cold")
     parser.add_argument("--engines", nargs="+", choices=["moe_jax", *PEER_FLAGS])
     parser.add_argument("--ik", type=Path, metavar="SOURCE", help="a folder with ik_llama.cpp's source, to time it too")
     parser.add_argument("--options", type=json.loads, default={}, metavar="JSON", help="for moe_jax.LLM")
