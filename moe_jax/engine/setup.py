@@ -164,9 +164,9 @@ class Setup(NamedTuple):
         lora = open_adapter(loading.adapter).lora() if loading.adapter else None
         return Deployment(self.source.config, format, self.runtime, self.config, loading.num_slots, lora)
 
-    def _sized_for(self, free: int, offloads_above: int | None = None) -> "Setup":
+    def _sized_for(self, free: int, most_free: int | None = None) -> "Setup":
         found, origins = estimate(self.deployment()), dict(self.origins)
-        if offloads_above and not self.config.expert_cache.is_on and sizes.needs_expert_cache(found, offloads_above):
+        if most_free and sizes.needs_expert_cache(found, most_free):
             found = sizes.with_expert_cache(found, free, on_gpu=True)
         if found.deployment.engine.expert_cache.is_on and self.config.expert_cache.size is None:
             origins["expert_cache.size"] = "GPU"
@@ -233,15 +233,17 @@ class Setup(NamedTuple):
     def _sized_for_cpu(self, model: Model, *, may_offload: bool) -> EngineConfig:
         """On a CPU, the config with an expert cache's size if it is to have one. Refuses weights that do not fit."""
         config, devices = self.config, self.runtime.layout.num_devices
-        if jax.process_count() > 1 or memory.gpu_memory(self.runtime.partition.local_devices):
+        if jax.process_count() > 1 or not self.runtime.kernels.on_cpu:
             return config
-        free, weights = memory.free_host_memory(), memory.total_bytes(model)
-        if not config.expert_cache.is_on and 2 * weights < free:  # This spares most models the estimate.
+        free, needed = memory.free_host_memory(), memory.total_bytes(model)
+        # Most models are spared the estimate. Made-up weights do not fill the disk unasked.
+        if not config.expert_cache.is_on and (2 * needed < free or self.loading.random_weights):
             return config
         found = estimate(self.deployment())
         if config.expert_cache.is_on or (may_offload and sizes.needs_expert_cache(found, free // devices)):
             found = sizes.with_expert_cache(found, free // devices, on_gpu=False)
-        if (needed := sum(found.weight_bytes.values()) * devices) > free:
+            needed = sum(found.weight_bytes.values()) * devices
+        if needed > free:
             raise MoEJaxError(
                 f"The weights take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "
                 + _why_not_offloaded(found.deployment)
@@ -294,10 +296,8 @@ class Setup(NamedTuple):
 
 def _why_not_offloaded(deployment: Deployment) -> str:
     """Advice for a model whose weights do not fit."""
-    options, otherwise = (
-        deployment.engine.expert_cache,
-        "quantize, or keep fewer layers with num_layers (--num-layers).",
-    )
+    options = deployment.engine.expert_cache
+    otherwise = "quantize, or keep fewer layers with num_layers (--num-layers)."
     if options.is_on:
         return "That counts the expert cache. Give it a smaller size, or none for it to size itself."
     if options.enabled is False:

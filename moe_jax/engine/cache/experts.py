@@ -1,13 +1,14 @@
 """The engine's expert cache: whether a model gets one, its size, loading the model for it, and its buffers."""
 
 import dataclasses
-import logging
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
+import pydantic
 
 from moe_jax.checkpoint.load import Loader
 from moe_jax.checkpoint.memory import free_host_memory
@@ -15,11 +16,11 @@ from moe_jax.checkpoint.offloading import DiskLoader, offloaded, place_on_host, 
 from moe_jax.engine.config import ExpertCacheConfig
 from moe_jax.engine.runner.tables import on_ranks
 from moe_jax.engine.stats import Stats
+from moe_jax.errors import MoEJaxError
 from moe_jax.files import cache_folder
 from moe_jax.models.decoder import Model
 from moe_jax.moe.offload import ExpertCache, OffloadPlan
-
-logger = logging.getLogger(__name__)
+from moe_jax.moe.offload.disk import ExpertFiles
 
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # In GiB. XLA pins no more than this, by default 64.
 _PINNED_SHARE = 0.9  # Of the host's free memory.
@@ -33,7 +34,7 @@ def expert_cache_shapes(model: Model) -> list[ExpertCache]:
     count, sharding = partition.size("devices"), partition.sharding("devices")
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((count * len(x), *x.shape[1:]), x.dtype, sharding=sharding),
-        [jax.eval_shape(plan.empty)],
+        [jax.eval_shape(lambda: plan.empty(model.runtime.kernels))],
     )
 
 
@@ -46,20 +47,20 @@ class OffloadingLoader:
     """Loads a model for an expert cache. The constructor checks everything, and reads no weights.
 
     Args:
-        options: They must have a `size`.
         describe: Gives all that decides the experts' values, apart from the checkpoint's files.
     """
 
     def __init__(
         self, loader: Loader, options: ExpertCacheConfig, describe: Callable[[], dict[str, str]], progress: bool
     ) -> None:
-        assert options.size is not None
+        if options.size is None:
+            raise MoEJaxError("This device does not report its free memory, so expert_cache needs a size.")
         self._loader, self._progress, self._disk = loader, progress, None
-        self.plan = plan_offload(loader.model, options.size, on_disk=True)
+        self.plan = plan_offload(loader.model, options.size)
         if options.tier == "host" or (options.tier == "auto" and _fits_on_host(loader.model, self.plan)):
-            self.plan = dataclasses.replace(self.plan, files=None)
             place_on_host(loader.model)
         else:
+            self.plan = dataclasses.replace(self.plan, files=ExpertFiles())
             root = Path(options.path) if options.path else cache_folder() / "experts"
             self._disk = DiskLoader(loader, self.plan, describe(), root)
 
@@ -79,13 +80,17 @@ class OffloadingLoader:
         plan, top_k = self.plan, self._loader.model.config.moe.top_k
         experts = int(plan.layer_bytes.sum())
         text = (
-            f"{plan.size / 1e9:,.2f} GB on each device caches {plan.size / (experts * plan.held):.0%} of its experts, "
-            f"and a token reads up to {experts * top_k / 1e9:,.2f} GB from "
+            f"{_shown(plan.size)} on each device caches {plan.size / (experts * plan.held):.0%} of its experts, "
+            f"and a token reads up to {_shown(experts * top_k)} from "
             f"{'disk' if self._disk else 'the host'}, which then sets the speed."
         )
         if self._disk and (size := self._disk.bytes_to_convert):
-            text += f" First they are converted once, to {size / 1e9:,.1f} GB in {self._disk.folder}."
+            text += f" First they are converted once, to {_shown(size)} in {self._disk.folder}."
         return text
+
+
+def _shown(size: int) -> str:
+    return pydantic.ByteSize(size).human_readable(decimal=True, separator=" ")
 
 
 def _fits_on_host(model: Model, plan: OffloadPlan) -> bool:
@@ -106,17 +111,24 @@ class DeviceExperts:
     """
 
     def __init__(self, model: Model) -> None:
-        self._plan, self._partition = plan_of(model), model.runtime.partition
+        self._plan, self._runtime = plan_of(model), model.runtime
         self._files = self._plan.files if self._plan else None
+        self._filled = 0  # Bytes, over all devices.
         self.buffers: list[ExpertCache] = []
+        if self._plan:
+            partition, empty = self._runtime.partition, functools.partial(self._plan.empty, self._runtime.kernels)
+            self._empty = on_ranks(partition, empty, (), partition.spec("devices"))
 
     def allocate(self) -> None:
         if self._plan and not self.buffers:
-            self.buffers = [on_ranks(self._partition, self._plan.empty, (), self._partition.spec("devices"))()]
+            self.buffers, self._filled = [self._empty()], 0
 
     @property
-    def unallocated_bytes(self) -> int:
-        return self._plan.size if self._plan and not self.buffers else 0
+    def bytes_to_come(self) -> int:
+        """The memory that it has still to take on each device. On a CPU, a slot takes none until it is first filled."""
+        if not self._plan or not self.buffers:
+            return self._plan.size if self._plan else 0
+        return max(0, self._plan.size - self._filled // self._runtime.layout.num_devices) * self._runtime.kernels.on_cpu
 
     def check(self) -> None:
         """Raise if a step that has ended may have used wrong experts."""
@@ -130,7 +142,8 @@ class DeviceExperts:
         wasted = sum(reader.take_wasted_bytes() for reader in self._files.readers) if self._files else 0
         stats.expert_cache_hits += int(hits.sum())
         stats.expert_cache_misses += int(misses.sum())
-        stats.expert_bytes_read += int(misses @ self._plan.layer_bytes) + wasted
+        stats.expert_bytes_read += (brought := int(misses @ self._plan.layer_bytes)) + wasted
+        self._filled += brought
 
     def close(self) -> None:
         self.buffers = []

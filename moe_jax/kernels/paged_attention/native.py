@@ -2,13 +2,19 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from moe_jax.kernels import native
-from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant, zero_padding
+from moe_jax.kernels.paged_attention.batch import PagedBatch, Pages, Variant
 from moe_jax.kernels.paged_attention.interface import Xla
+
+
+def with_positive_scale(q: Array, scale: float) -> tuple[Array, np.float32]:
+    """Queries and a scale that give the same scores. The kernels find the largest score before they scale it."""
+    return q if scale > 0 else -q if scale else 0 * q, np.float32(abs(scale) or 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +24,11 @@ class Native(native.VectorPath, Xla):
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
-        out = native.call(
+        assert pages.values is None or pages.values.dtype == pages.keys.dtype
+        q, scale = with_positive_scale(q, variant.scale)
+        return native.call(
             "paged_attention",
-            native.result((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype),
+            jax.ShapeDtypeStruct((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype),
             q,
             pages.keys,
             pages.keys if pages.values is None else pages.values,
@@ -28,11 +36,10 @@ class Native(native.VectorPath, Xla):
             batch.query_lens,
             batch.kv_lens,
             jnp.zeros(0, jnp.int32) if chosen is None else chosen,
-            None if sinks is None else sinks.astype(jnp.float32),
+            sinks,
             page_size=batch.page_size,
             window=variant.window or 0,
-            scale=np.float32(variant.scale),
+            scale=scale,
             decode_only=batch.decode_only,
             path=self.path,
         )
-        return zero_padding(out.astype(q.dtype), batch)

@@ -4,10 +4,16 @@
 
 #include "kernels.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace moe_jax {
 
 namespace paths {
-extern const Path portable, avx2, avx512, avx512_vnni, avx512_bf16, neon;
+extern const Path portable, avx2, avx2_vnni, avx512, avx512_vnni, avx512_bf16, neon, neon_dot;
 }
 
 namespace {
@@ -16,6 +22,20 @@ struct NamedPath {
   const char* name;
   const Path* path;
 };
+
+#if defined(__x86_64__)
+// Clang 17's `__builtin_cpu_supports` does not know it.
+bool has_avx_vnni() {
+  unsigned features, other;
+  return __get_cpuid_count(7, 1, &features, &other, &other, &other) && features & bit_AVXVNNI;
+}
+#elif defined(__aarch64__) && defined(__linux__)
+bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+bool has_dot_product() { return true; }  // Every Arm Mac has it.
+#elif defined(__aarch64__)
+bool has_dot_product() { return false; }
+#endif
 
 // The fastest comes first.
 std::vector<NamedPath> detect() {
@@ -28,9 +48,11 @@ std::vector<NamedPath> detect() {
   if (vnni && __builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", &paths::avx512_bf16});
   if (vnni) found.push_back({"avx512_vnni", &paths::avx512_vnni});
   if (avx512) found.push_back({"avx512", &paths::avx512});
+  if (avx2 && has_avx_vnni()) found.push_back({"avx2_vnni", &paths::avx2_vnni});
   if (avx2) found.push_back({"avx2", &paths::avx2});
 #endif
 #if defined(__aarch64__)
+  if (has_dot_product()) found.push_back({"neon_dot", &paths::neon_dot});
   found.push_back({"neon", &paths::neon});
 #else
   found.push_back({"portable", &paths::portable});
@@ -44,6 +66,12 @@ const std::vector<NamedPath>& runnable() {
 }
 
 }  // namespace
+
+#if defined(__x86_64__)
+const bool kStreamsPastCaches = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+const bool kStreamsPastCaches = false;
+#endif
 
 const Path& find_path(Size rank) { return *runnable()[std::clamp<Size>(rank, 0, runnable().size() - 1)].path; }
 
