@@ -4,8 +4,8 @@
 
 It needs Linux, CMake and a C++ compiler, and builds the peers for this CPU. A type's name stands for Granite in that
 type, whose conversion needs torch, transformers and sentencepiece, here or in the environment of --torch-python.
-Any other file needs a vocabulary at least as large as Granite's.
-Every engine has all the cores that this process may use, so `taskset` chooses them.
+Any other file needs a vocabulary at least as large as Granite's. Every engine has all the cores that this process may
+use, so `taskset` chooses them.
 
 All get the same passages of text, score only a prompt's last token, and decode greedily with a 16-bit KV cache. No
 prompt comes twice. Loading, compiling and a warm-up are left out. A shared machine's speed drifts, so the engines take
