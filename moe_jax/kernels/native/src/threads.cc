@@ -15,7 +15,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr auto kStayAwake = std::chrono::microseconds(100);
-constexpr Size kPartsOfTheRest = 4;  // A range is this fraction of what is left of its stretch.
+constexpr Size kPartsOfTheRest = 3;  // A range is this fraction of what is left of its stretch.
 
 struct Job {
   // Each thread starts on a stretch of its own, so that its ranges follow each other. Then it helps with the others.

@@ -39,10 +39,10 @@ struct Block {
   Size to_rests;  // From a widened scale.
   const StepScales* step_scales;
 
-  // A stream fetches so many rows ahead: about 16 KiB, which hides the memory's latency and stays in the L1 cache.
+  // A stream fetches so many rows ahead: about 4 KiB, which hides the memory's latency and stays in the L1 cache.
   int lead() const {
     int rows = kBlockRows;
-    while (rows > 4 && rows * words.stride > 1 << 14) rows /= 2;
+    while (rows > 4 && rows * words.stride > 6 << 10) rows /= 2;
     return rows;
   }
   // The row that is read in this place, counting on into the next block.
