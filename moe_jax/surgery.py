@@ -40,11 +40,12 @@ def prune(model: Model, keep: ArrayLike) -> Model:
     kept = _checked_keep(model, keep)
     known, section = source_of_fields(fields).fields, fields.get("text_config") or fields
     section |= {name: kept.shape[1] for name in _EXPERT_COUNTS if name in known}
+    group_counts = ["n_group", *known.keys() & {"num_expert_group"}]
     if routing_rule(moe).grouped:
         kept = np.sort(kept)
-        section["n_group"] = _groups_left(moe, kept, model.moe_layer_ids)
+        section |= dict.fromkeys(group_counts, _groups_left(moe, kept, model.moe_layer_ids))
     elif moe.num_groups > 1:  # Every group was allowed, so the groups decided nothing.
-        section |= {"n_group": 1, "topk_group": 1}
+        section |= dict.fromkeys([*group_counts, "topk_group"], 1)
     new, source = _skeleton(model, fields)
     if new.config.moe.num_experts != kept.shape[1]:
         raise MoEJaxError(f"The family {model.model_type!r} counts experts by none of {', '.join(_EXPERT_COUNTS)}.")
@@ -114,6 +115,8 @@ def _checked_keep(model: Model, keep: ArrayLike) -> np.ndarray:
     moe, layers = model.config.moe, model.moe_layer_ids
     if not layers:
         raise MoEJaxError("There is no MoE layer in this model, so there is nothing to prune.")
+    if by_token := [layer for layer in layers if layer in model.config.token_routed_layers]:
+        raise MoEJaxError(f"Layer {by_token[0]} gives each token id fixed experts, so none of them can be pruned.")
     try:
         kept = np.asarray(keep)
     except ValueError:
@@ -192,5 +195,8 @@ def _fill(
     """Set each weight to `value(site)`, which must be a copy, since a training step consumes its model's arrays."""
     for site in sites(model):
         site.variable.set_value(jax.block_until_ready(value(site)))
+    for old, new in zip(parent.layers, model.layers, strict=True):
+        if old.ngrams is not None and new.ngrams is not None and old.ngrams.config == new.ngrams.config:
+            new.ngrams.table = old.ngrams.table
     describe(model, source, json.dumps(fields), history, parent)
     copy_cache_scales(parent, model)

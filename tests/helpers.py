@@ -176,6 +176,21 @@ def check_against_transformers(model, name):
     assert [output.token_ids for output in outputs] == wanted["greedy"].tolist()
 
 
+def check_engine(model, prompts, wanted, **sampling):
+    """Greedy tokens in small chunks: from nothing, from cached prefixes, and after a preemption."""
+    steps, length = len(wanted[0]), len(prompts[0])
+    page = moe_jax.LLM(model, kv_cache={"tokens_per_block": 4}).config.kv_cache.tokens_per_block  # Whole pools.
+    cache = {"tokens_per_block": page, "max_tokens": (2 * -(-length // page) + 1) * page, "manager": "v1"}
+    llm = keep_largest_steps(moe_jax.LLM(model, kv_cache=cache, max_num_tokens=13, max_batch_size=2))
+    for prompt, tokens in zip(prompts, wanted, strict=True):
+        for cached in (0, (length - 1) // page * page):
+            (output,) = llm.generate(prompt, greedy(steps, **sampling))
+            assert (output.token_ids, output.num_cached_tokens) == (tokens, cached)
+    apart = [greedy(steps, cache_salt=str(i), **sampling) for i in range(2 * len(prompts))]
+    assert tokens_of(llm.generate([*prompts] * 2, apart)) == wanted * 2
+    assert llm.stats().preemptions
+
+
 def run(*command, status=0, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == status, result.stderr[-3000:]

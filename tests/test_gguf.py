@@ -20,7 +20,7 @@ from moe_jax.checkpoint.reading.gguf import blocks
 from moe_jax.checkpoint.reading.gguf.matrices import Fused
 from moe_jax.checkpoint.reading.shards import values_of_view
 from moe_jax.checkpoint.reading.source import open_source
-from moe_jax.checkpoint.reading.views import Converted, half_of
+from moe_jax.checkpoint.reading.views import Converted, part_of
 from moe_jax.checkpoint.skeleton import sites, skeleton, storages_of
 from moe_jax.quant.packed import Storage
 from tests.gguf_files import Type, as_floats, changed, converted, decoded, random_blocks, read, write
@@ -223,8 +223,8 @@ def test_gate_and_up_of_different_types_are_one_tensor_and_two(parts):
     ]
     fused = Fused.of(dict(zip(parts, halves, strict=True)))
     for part, half, tensor in zip(parts, halves, tensors.values(), strict=True):
-        assert half_of(fused, part) is half
-        np.testing.assert_array_equal(half_of(values_of_view(fused), part), decoded(tensor))
+        assert part_of(fused, part) is half
+        np.testing.assert_array_equal(part_of(values_of_view(fused), part), decoded(tensor))
 
 
 def test_nvfp4s_overall_scales_are_applied(tmp_path):

@@ -2,27 +2,21 @@
 
 import contextlib
 import json
-import random
 
 import jax
 import numpy as np
 import pytest
-import transformers
 from flax import nnx
 
 import moe_jax
 from tests import quantised_files
-from tests.helpers import FIXTURES, assert_close, assign, copy_checkpoint, expected, greedy, tokens_of, variables
+from tests.helpers import FIXTURES, assert_close, assign, check_engine, copy_checkpoint, expected, variables
+from tests.random_models import EAGER, FAMILIES, IMAGE_TOKEN, MULTIMODAL, NEWER, auto_class, random_fields, random_model
 
 pytestmark = pytest.mark.torch
 
-FAMILIES = ["olmoe", "qwen2_moe", "deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2", "glm_moe_dsa"]
-FAMILIES += ["llama", "qwen2", "qwen3", "qwen3_next", "qwen3_5_moe_text", "qwen3_5_moe", "kimi_k25"]
-FAMILIES += ["mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v32", "gpt_oss", "granitemoe"]
-MULTIMODAL = ("qwen3_5_moe", "kimi_k25")
 LAYOUTS = list(enumerate(["single", "dep2", "tep2"]))  # Each with a seed of its own.
-EAGER = {"dtype": "float32", "experts_implementation": "eager"}  # Its grouped matmul takes only some widths.
-IMAGE_TOKEN, GRIDS = 3, np.array([[1, 2, 6], [1, 10, 4]])
+GRIDS = np.array([[1, 2, 6], [1, 10, 4]])
 
 
 @pytest.fixture
@@ -33,69 +27,6 @@ def torch():
         yield torch
 
 
-def random_fields(kind, seed):
-    """A family ignores the fields that are not its own."""
-    pick = random.Random(f"{kind}{seed}").choice
-    heads, head_dim, key_heads = pick([2, 4, 6]), pick([8, 16, 24]), pick([1, 2, 3])
-    fields = {
-        **{"vocab_size": pick([97, 150]), "hidden_size": heads * head_dim, "num_hidden_layers": 3},
-        **{"num_attention_heads": heads, "num_key_value_heads": pick([1, 2]), "intermediate_size": pick([20, 36])},
-        **{"max_position_embeddings": 300, "rms_norm_eps": 1e-4, "rope_theta": 321.0, "num_experts_per_tok": 3},
-        **{"tie_word_embeddings": pick([False, True]), "attention_bias": pick([False, True])},
-        **{"moe_intermediate_size": pick([6, 10]), "shared_expert_intermediate_size": 14, "n_shared_experts": 2},
-        **{"norm_topk_prob": pick([False, True]), "routed_scaling_factor": 1.7, "first_k_dense_replace": 1},
-        **{"n_group": 3, "topk_group": 2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None},
-    }
-    latent = {"q_lora_rank": pick([None, 12]), "kv_lora_rank": 10, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
-    latent |= {"v_head_dim": 5, "num_key_value_heads": heads, "n_routed_experts": 12}
-    indexed = latent | {"q_lora_rank": 12, "index_topk": 9, "index_n_heads": 24, "index_head_dim": 8}
-    windows = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
-    hybrid = {"linear_num_key_heads": key_heads, "linear_num_value_heads": key_heads * pick([2, 4]), "head_dim": 16}
-    hybrid |= {"linear_key_head_dim": pick([6, 20]), "linear_value_head_dim": pick([5, 12]), "num_experts": 10}
-    hybrid |= {"linear_conv_kernel_dim": pick([2, 3, 5]), "partial_rotary_factor": 0.5, "full_attention_interval": 2}
-    own = {
-        "olmoe": {"num_experts": 10, "clip_qkv": pick([None, 1.0])},
-        "qwen2_moe": windows | {"num_experts": 10, "qkv_bias": pick([False, True]), "mlp_only_layers": [1]},
-        "deepseek_v2": latent | {"topk_method": ["greedy", "group_limited_greedy"][seed % 2], "norm_topk_prob": False},
-        "glm4_moe": {"n_routed_experts": 12, "head_dim": 12, "use_qk_norm": pick([False, True])},
-        "glm4_moe_lite": latent | {"rope_interleave": pick([False, True])},
-        "minimax_m2": {"num_local_experts": 10, "head_dim": 12, "rotary_dim": 6},
-        "glm_moe_dsa": indexed | {"index_topk_pattern": ["FSF", "FSS"][seed % 2]},
-        "llama": {"head_dim": 10},
-        "qwen2": windows,
-        "qwen3": windows | {"head_dim": 10},
-        "qwen3_moe": {"num_experts": 10},
-        "deepseek_v32": indexed,
-        "deepseek_v3": latent,
-        "kimi_k25": latent | {"q_lora_rank": 12},  # With none, transformers saves q_proj as if it were the tower's.
-        "qwen3_next": hybrid,
-        **dict.fromkeys(["qwen3_5_moe_text", "qwen3_5_moe"], hybrid | {"norm_topk_prob": True}),
-        **{name: {"num_local_experts": 10} for name in ("mixtral", "gpt_oss", "granitemoe")},
-    }
-    if kind not in MULTIMODAL:
-        return fields | own[kind]
-    tower = {"hidden_size": 16, "intermediate_size": 12, "num_attention_heads": 2, "num_hidden_layers": 2}
-    tower |= {"patch_size": 3, "pos_emb_height": 3, "pos_emb_width": 3}
-    outer = {"vision_config": tower, "projection_hidden_size": 16, "image_token_id": IMAGE_TOKEN}
-    return outer | {"text_config": fields | own[kind], "tie_word_embeddings": fields["tie_word_embeddings"]}
-
-
-def auto_class(kind):
-    return transformers.AutoModelForImageTextToText if kind in MULTIMODAL else transformers.AutoModelForCausalLM
-
-
-def random_model(torch, kind, seed, fields=None):
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **fields or random_fields(kind, seed))
-    model = auto_class(kind).from_config(config, **EAGER).eval()
-    for name, value in model.state_dict().items():
-        if "A_log" in name:
-            value.uniform_(-5, 2)
-        else:
-            value.normal_(float("norm" in name), 0.2 if value.ndim == 1 else value[0].numel() ** -0.5)
-    return model
-
-
 def read_back(kind, model, folder):
     moe_jax.train.export(model, folder)
     theirs, report = auto_class(kind).from_pretrained(folder, **EAGER, output_loading_info=True)
@@ -103,8 +34,11 @@ def read_back(kind, model, folder):
     return theirs
 
 
-@pytest.mark.parametrize(("seed", "layout"), LAYOUTS)
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize(
+    ("kind", "seed", "layout"),
+    [(kind, *case) for kind in FAMILIES for case in LAYOUTS]
+    + [(kind, seed + 3, layout) for kind in NEWER for seed, layout in LAYOUTS],
+)
 def test_a_family_agrees_with_transformers(torch, tmp_path, kind, seed, layout):
     """The second checkpoint has transformers' own names and fused experts, and the others the publisher's."""
     theirs = random_model(torch, kind, seed)
@@ -115,14 +49,10 @@ def test_a_family_agrees_with_transformers(torch, tmp_path, kind, seed, layout):
     assert_close(ours(ids.numpy()), logits, 1e-4)
     assert_close(read_back(kind, ours, tmp_path / "ours")(ids, use_cache=False).logits, logits, 1e-6)
 
-    for _ in range(6):
+    for _ in range(14):
         scores = theirs(text, use_cache=False).logits[:, -1:]
         text = torch.cat([text, scores.index_fill(2, torch.tensor(IMAGE_TOKEN), -torch.inf).argmax(-1)], 1)
-    llm = moe_jax.LLM(ours, max_num_tokens=13, max_batch_size=2, kv_cache={"tokens_per_block": 4, "max_tokens": 256})
-    for cached in (0, 68):
-        outputs = llm.generate(ids.numpy(), greedy(6, logit_bias={IMAGE_TOKEN: -100}))
-        assert tokens_of(outputs) == text[:, 70:].tolist()
-        assert [output.num_cached_tokens for output in outputs] == [cached] * 2
+    check_engine(ours, ids.numpy(), text[:, 70:].tolist(), logit_bias={IMAGE_TOKEN: -100})
 
     # Our gradient goes to transformers as a checkpoint, to be named as its own is.
     with torch.enable_grad():

@@ -190,7 +190,7 @@ def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int,
     layer = MoE(config, rngs=ShapesOnly(), dtype=dtype, activations=case.activations, **options)  # type: ignore[arg-type]
     pack_all(layer, case.format if case.format in FORMATS else None)
     layer.runtime.check_devices()
-    partition, layout, row = layer.runtime.partition, layer.layout, config.hidden_size * jnp.dtype(dtype).itemsize
+    partition, layout, row = layer.runtime.partition, layer.layout, config.routed_size * jnp.dtype(dtype).itemsize
     weights = total_bytes(layer) // (partition.size("replica") * layout.fsdp)
     token_bytes = 4 * row + 4 * config.num_experts  # Its activations, and its scores in the router.
     # Making the weights takes as much room again.
@@ -228,7 +228,9 @@ def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, second
     rule = split_rule(layer.runtime, tokens_per_rank, config.top_k, placement.num_slots)
     slots = replay(counts[None, None], placement, [rule])[0, 0]
     experts, others = total_bytes(layer.experts), total_bytes((layer.shared_experts, layer.router))
-    width = 3 * (config.top_k * config.intermediate_size + config.shared_intermediate_size) + config.num_experts
+    routed = config.top_k * config.intermediate_size * config.routed_size // config.hidden_size
+    width = len(config.projections) * (routed + config.shared_intermediate_size) + config.num_experts
+    width += 2 * (config.latent_size or 0)
     flops = passes * 2 * case.tokens * config.hidden_size * width
     moved = passes * (layout.dp * layout.fsdp * (experts * (slots > 0).mean() + others) + 2 * case.tokens * row)
     ceiling = measure_ceiling()

@@ -20,14 +20,15 @@ from jaxtyping import Array, Bool, Float
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.corpus.samples import Samples
 from moe_jax.kernels import grouped_matmul
-from moe_jax.kernels.dense import ACTIVATIONS, einsum
+from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.grouped_matmul import mlp
-from moe_jax.kernels.linear import linears
-from moe_jax.models.block import Block, Residual
-from moe_jax.models.decoder import Model, embed
+from moe_jax.kernels.pairing import repeats
+from moe_jax.models.block import Block
+from moe_jax.models.decoder import Model, as_residual, embed, final_norm, for_head
 from moe_jax.models.layers import Linear
 from moe_jax.models.mixers.context import Sequences
-from moe_jax.moe.experts import GatedMLP, projections
+from moe_jax.models.residual import Residual
+from moe_jax.moe.experts import GatedMLP, inner_values, projections, routed_input
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import values_of
@@ -74,6 +75,7 @@ def measure_importance(
     batches = jax.device_put(samples.batches(min(_ROWS_AT_ONCE, len(samples.input_ids))))
     found = dict[str, Importance]()
     contexts = [Sequences(one.positions.ravel(), one.segment_ids.ravel() >= 0, one.segment_ids) for one in batches]
+    contexts = [own._replace(token_ids=one.input_ids.ravel()) for one, own in zip(batches, contexts, strict=True)]
 
     def under(prefix: str) -> list[Site]:
         return [site for site in sites(model) if site.path.startswith(prefix)]
@@ -85,7 +87,7 @@ def measure_importance(
 
     with loaded(under("embedding.")):
         streams = [embed(model, one.input_ids.ravel(), own.real) for one, own in zip(batches, contexts, strict=True)]
-    residuals = [Residual(stream) for stream in jax.device_get(streams)]
+    residuals = [jax.device_get(as_residual(model.config, stream)) for stream in streams]
     for index, block in track(list(enumerate(model.layers)), "Calibrating", progress):
         with loaded(under(f"layers.{index}.")):
             totals: Sums = {}
@@ -93,8 +95,9 @@ def measure_importance(
                 residual, sums = _observe(block, residuals[number], context)
                 residuals[number], totals = jax.device_get(residual), _add(totals, sums) if number else sums
         note(f"layers.{index}.", totals)
-    with loaded(under("norm.")):
-        last = [_squares(model.norm(one.stream), own.real) for one, own in zip(residuals, contexts, strict=True)]
+    with loaded(under("norm.") + under("head_connection.")):
+        normed = (final_norm(model, for_head(model, residual)) for residual in residuals)
+        last = [_squares(x, own.real) for x, own in zip(normed, contexts, strict=True)]
     note("embedding." if model.head is None else "head.", {("weight",): functools.reduce(_add, last)})
     return found
 
@@ -156,23 +159,24 @@ def _observe(block: Block, residual: Residual, context: Sequences) -> tuple[Resi
     """The block's output, and the sums of its matrices' inputs. `jit` hands over a copy, which gets the taps."""
     linear_paths = [site.path.split(".")[:-1] for site in sites(block) if isinstance(site.module, Linear) and site.kind]
     taps = dict[str, _Tap]()
-    for *parents, name in [*linear_paths, ["mlp" if block.moe is None else "moe"]]:
+    for *parents, name in [*linear_paths, *([name] for name in ("mlp", "moe") if getattr(block, name) is not None)]:
         owner = functools.reduce(getattr, parents, block)
         setattr(owner, name, taps.setdefault(".".join([*parents, name]), _Tap(getattr(owner, name))))
-    residual, _, aux = block.step(residual, context, None)
-    _, last = taps.popitem()
-    sums: Sums = {(f"{path}.weight",): _squares(tap.input, context.real) for path, tap in taps.items()}
-    x, real, runtime = last.input, context.real, block.runtime
-    if aux is None:
-        sums["mlp.gate", "mlp.up"] = _products(x, real)
-        sums["mlp.down",] = _squares(_inner(last.module, last.activation, runtime, x), real)
-    else:
+    residual, _, aux = block.step(residual, context, {})
+    dense, moe, real = taps.pop("mlp", None), taps.pop("moe", None), context.real
+    sums: Sums = {(f"{path}.weight",): _squares(tap.input, real) for path, tap in taps.items()}
+    if dense is not None:
+        sums["mlp.gate", "mlp.up"] = _products(dense.input, real)
+        sums["mlp.down",] = _squares(_inner(dense.module, dense.activation, block.runtime, dense.input), real)
+    if moe is not None and aux is not None:
+        x = routed_input(moe.input, real, values_of(moe.dense_parts()), block.runtime)
         sums["moe.experts.gate", "moe.experts.up"] = _products(x, real)
-        sums["moe.experts.down",] = _inner_squares_by_expert(last.module, x, aux)
-        if (shared := last.shared_experts) is not None:
-            sums["moe.shared_experts.gate", "moe.shared_experts.up"] = _squares(x, real)
-            sums["moe.shared_experts.down",] = _squares(_inner(shared, last.config.activation, runtime, x), real)
-    return Residual(residual.total(block.residual_scale), chosen=residual.chosen), sums
+        sums["moe.experts.down",] = _inner_squares_by_expert(moe.module, x, aux)
+        if (shared := moe.shared_experts) is not None:
+            sums["moe.shared_experts.gate", "moe.shared_experts.up"] = _squares(moe.input, real)
+            inner = _inner(shared, moe.config.activation, block.runtime, moe.input)
+            sums["moe.shared_experts.down",] = _squares(inner, real)
+    return residual.summed(block.residual_scale), sums
 
 
 def _squares(x: Float[Array, "tokens in"], real: Bool[Array, " tokens"]) -> Squares:
@@ -185,20 +189,18 @@ def _products(x: Float[Array, "tokens in"], real: Bool[Array, " tokens"]) -> Pro
 
 
 def _inner(module: GatedMLP, activation: str, runtime: Runtime, x: Array) -> Array:
-    """The input of an MLP's `down`."""
-    gate, up, _ = values_of(projections(module))
-    return ACTIVATIONS[activation](*linears(x, [gate, up], runtime.kernels))
+    return inner_values(values_of(projections(module)), activation, runtime, x)
 
 
 def _inner_squares_by_expert(layer: MoE, x: Float[Array, "tokens hidden"], aux: MoEAux) -> Squares:
-    config, (gate, up, _) = layer.config, values_of(projections(layer.experts))
+    config, first = layer.config, [one for one in values_of(projections(layer.experts))[:2] if one is not None]
     count, activation = config.num_experts, config.activation
     problem = grouped_matmul.problem_of(
-        gate.weight, len(x), config.top_k, count, x.dtype, None, config.expert_bias, activation
+        first[0].weight, len(x), config.top_k, count, x.dtype, None, config.expert_bias, activation
     )
     chosen = grouped_matmul.choose(problem, layer.runtime.kernels, str(layer.layout))
-    tiles = chosen.steps().sort(aux.ids, count, chosen.forward.rows)
-    inner, pair = mlp.matmul(chosen, x, [gate, up], tiles, gather=True, activation=activation), tiles.pairing.pair
+    tiles = chosen.steps().sort(jnp.where(repeats(aux.ids), -1, aux.ids), count, chosen.forward.rows)
+    inner, pair = mlp.matmul(chosen, x, first, tiles, gather=True, activation=activation), tiles.pairing.pair
     weighted = jnp.where(pair[:, None] >= 0, inner.astype(jnp.float32) * aux.weights.ravel()[pair, None], 0)
     by_tile = jnp.square(weighted).reshape(len(tiles.expert), tiles.rows, -1).sum(1)
     return Squares(einsum("te,ti->ei", jax.nn.one_hot(tiles.expert, count), by_tile), aux.counts)

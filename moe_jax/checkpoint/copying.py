@@ -24,6 +24,7 @@ _NO_EFFECT_ON_OUTPUTS = (
     *("runtime", "in_dim", "out_dim", "slots", "max_positions"),  # How or where a model runs.
     *("folder", "config_json", "origin", "model_type"),  # Where it came from.
     *("router_jitter", "attention_dropout"),  # How it is trained.
+    "read",  # An n-gram table's digest stands for its rows.
 )
 _LONGEST_VALUE = 80
 

@@ -13,16 +13,15 @@ from jax.typing import DTypeLike
 from moe_jax.checkpoint.copying import rows_of
 from moe_jax.checkpoint.load import LoadOptions, make_runtime
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
+from moe_jax.checkpoint.reading.ngrams import table_paths
 from moe_jax.checkpoint.reading.source import Source, source_of_fields
-from moe_jax.checkpoint.skeleton import Site, check_seed, place, sites, skeleton
+from moe_jax.checkpoint.skeleton import Site, check_seed, draw_ngram_tables, place, random_routes, sites, skeleton
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models.decoder import Model, Origin
 from moe_jax.moe.weights import for_each_expert
 from moe_jax.sharding import Layout
 
 _OPTIONS = ("activations", "kernels", "exchange", "moe_max_num_tokens", "num_slots", "replica_split")
-# transformers draws these as it does a matrix. Other weights that are not matrices start as constants.
-_DRAWN = ("attention.sinks", "attention.conv", "router.bias")
 
 
 def create(
@@ -56,6 +55,7 @@ def create(
     check_gpu_room(place(model))
     for number, site in enumerate(sites(model)):
         site.variable.set_value(first_value(model, site, source, jax.random.fold_in(jax.random.key(seed), number)))
+    draw_ngram_tables(model, seed, source.fields.number("initializer_range", default=0.02))
     describe(model, source, text, f"seed {seed}")
     return model
 
@@ -65,7 +65,8 @@ def describe(model: Model, source: Source, config_json: str, history: str, paren
 
     The digest covers `history`, a text of how the model was made, and the digest of any `parent`.
     """
-    paths = (site.path for site in sites(model) if not site.path.startswith("vision.") and ".lora." not in site.path)
+    paths = [site.path for site in sites(model) if not site.path.startswith("vision.") and ".lora." not in site.path]
+    paths += [path for index, block in enumerate(model.layers) if block.ngrams for path in table_paths(index)]
     places = {path: source.family.places(path, source.config)[0] for path in paths}
     starts = [
         f"{parent.origin and getattr(parent.origin, name)} " if parent else "" for name in ("digest", "sampled_digest")
@@ -84,9 +85,11 @@ def first_value(model: Model, site: Site, source: Source, key: jax.Array) -> jax
         make = jax.jit(fn, static_argnums=(0, 1), out_shardings=like.sharding)
         return jax.block_until_ready(make(like.shape, like.dtype, *args))
 
-    if site.name == "log_rate":
-        return made(_log_rates, key)
-    if "fill" in metadata and not site.path.endswith(_DRAWN):
+    if (draw := metadata.get("draw")) == "routes":
+        return random_routes(site, key)
+    if draw in ("log_rates", "step_biases"):
+        return made(_log_rates if draw == "log_rates" else _step_biases, key)
+    if "fill" in metadata and draw is None:
         return made(_constant, metadata["fill"])
     if site.path in ("embedding.weight", "head.weight"):
         padding = source.fields.get("pad_token_id") if site.path == "embedding.weight" else None
@@ -122,3 +125,8 @@ def _table(shape: tuple[int, ...], dtype: jnp.dtype, key: jax.Array, spread: flo
 
 def _log_rates(shape: tuple[int, ...], dtype: jnp.dtype, key: jax.Array) -> jax.Array:
     return jnp.log(jax.random.uniform(key, shape, dtype, 0.01, 16))
+
+
+def _step_biases(shape: tuple[int, ...], dtype: jnp.dtype, key: jax.Array) -> jax.Array:
+    """Their softplus is from 0.001 to 0.1, evenly in its logarithm."""
+    return jnp.log(jnp.expm1(jnp.exp(jax.random.uniform(key, shape, dtype, np.log(1e-3), np.log(0.1)))))

@@ -19,12 +19,14 @@ from moe_jax.checkpoint import calibration
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.packing import FormatMap, Packing
 from moe_jax.checkpoint.reading.matching import WeightFinder, match_tower
+from moe_jax.checkpoint.reading.ngrams import table_paths
 from moe_jax.checkpoint.reading.shards import read_on_host, read_weight, values_of_view
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype, tensors_under
 from moe_jax.checkpoint.reading.views import View
 from moe_jax.checkpoint.skeleton import (
     Site,
+    draw_ngram_tables,
     fill_randomly,
     pack_chosen,
     place,
@@ -133,6 +135,8 @@ class Loader:
         format, experts = storage_format(source, quantize, from_shapes=random_weights), source.config.moe.num_experts
         # Where there are tensors, they say which weights are packed, and not the config.
         self.model = skeleton(source.config, runtime, format if quantize or random_weights else None, num_slots)
+        if random_weights:
+            draw_ngram_tables(self.model, options.seed or 0, spread=1)
         placed = first_placement(experts, runtime.layout.ep, num_slots) if source.config.moe_layer_ids else None
         runtime.check_devices()
         self._samples, self._importance = calibration_samples(source, options), dict[str, Importance]()
@@ -287,11 +291,15 @@ def _match(
                 "config.json ties the output head to the embeddings, but the checkpoint holds a different head. Set "
                 "tie_word_embeddings to false to use it."
             )
+    paths = [site.path for site, _ in views]
     for index, block in enumerate(model.layers):
+        if block.ngrams is not None:
+            block.ngrams.table = matcher.ngram_table(index, block.ngrams.config)
+            paths += table_paths(index)
         if hasattr(block.attention, "cache_scales") and (scales := matcher.cache_scales(index)) != (1, 1):
             block.attention.cache_scales = nnx.data(CacheScales(np.array(scales, np.float32), dims=()))
     matcher.check_all_used()
-    model.origin = matcher.origin(site.path for site, _ in views)
+    model.origin = matcher.origin(paths)
     if model.vision is not None and (tower := match_tower(model.vision, source, tensors)):
         views += [(site, tower[site.path]) for site in sites(model.vision)]
     else:

@@ -133,9 +133,12 @@ class DiskLoader:
 
     def _paths_in(self, layer: int) -> Gated:
         """The paths of a layer's stacks, arranged as an expert's arrays are."""
-        paths = (f"layers.{layer}.moe.experts.{name}" for name in Gated._fields)
-        is_biased = self._loader.model.config.moe.expert_bias
-        return Gated._make(Projection._make([path, f"{path}_bias" if is_biased else None]) for path in paths)
+        moe = self._loader.model.config.moe
+        paths = {name: f"layers.{layer}.moe.experts.{name}" for name in moe.projections}
+        each = {
+            name: Projection._make([path, f"{path}_bias" if moe.expert_bias else None]) for name, path in paths.items()
+        }
+        return Gated._make(map(each.get, Gated._fields))
 
     def _in_place(self, layer: int) -> list[Record] | None:
         """The layer's experts in the checkpoint, or None if a device cannot use them as they are stored there."""

@@ -1,7 +1,7 @@
 """A model whose weights are only shapes, to be measured, compiled for, or filled in."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,11 @@ from flax import nnx
 
 from moe_jax.checkpoint.packing import FormatMap, Packing, Storages
 from moe_jax.errors import check_at_most
-from moe_jax.models.block import DraftLayer
+from moe_jax.models.block import DraftLayer, TokenRoutes
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import MLP
+from moe_jax.models.ngrams import NgramTable
 from moe_jax.moe.layer import MoE, slots_of
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime
@@ -128,6 +129,25 @@ def check_seed(seed: int) -> None:
     check_at_most("seed", seed, 2**31 - 1, minimum=0)
 
 
+def draw_ngram_tables(model: Model, seed: int, spread: float) -> None:
+    """Give a random table to each layer that needs one and has none."""
+    for index, block in enumerate(model.layers):
+        if (ngrams := block.ngrams) is not None and ngrams.table is None:
+            own_seed = seed * len(model.layers) + index
+            ngrams.table = NgramTable.random(ngrams.config, model.config.vocab_size, own_seed, spread)
+
+
+def random_routes(site: Site, key: jax.Array) -> jax.Array:
+    """The value of a block's `TokenRoutes`: distinct experts for each token id."""
+    like, block = site.variable.get_value(), cast(Any, site.module)
+    (tokens, k), experts = like.shape, block.moe.config.num_experts
+
+    def draw(key: jax.Array) -> jax.Array:
+        return jax.lax.top_k(jax.random.uniform(key, (tokens, experts)), k)[1].astype(like.dtype)
+
+    return jax.jit(draw, out_shardings=like.sharding)(key)
+
+
 def fill_randomly(model: nnx.Module, progress: bool = False, seed: int = 0, skipped: Collection[str] = ()) -> None:
     """Fill a placed skeleton with random weights, each made directly in its sharding and its packed format."""
     slots = {id(layer.experts): slots_of(layer) for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)}
@@ -141,6 +161,8 @@ def random_weight(site: Site, number: int, seed: int, like: Any, experts: np.nda
     """The value of a model's weight of this `number`. For a stack, that of only these `experts`, as `like` has it."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
     key = jax.random.fold_in(jax.random.key(number), seed) if seed else jax.random.key(number)
+    if isinstance(site.variable, TokenRoutes):
+        return random_routes(site, key)
     make = jax.jit(_random, static_argnums=(1, 2), out_shardings=jax.tree.leaves(like)[0].sharding)
     return jax.block_until_ready(make(key, shapes, site.variable.get_metadata().get("fill"), experts))
 

@@ -59,7 +59,7 @@ def _layer(args: argparse.Namespace) -> tuple[MoEConfig, str | None]:
     sizes = {name: getattr(args, name) for name in _SIZES}
     if args.model is not None:
         source = open_source(args.model)
-        experts = dict(storages_in(source.format, source.config.num_layers - 1)).get("moe.experts.gate")
+        experts = dict(storages_in(source.format, source.config.num_layers - 1)).get("moe.experts.up")
         published = source.format if isinstance(source.format, str) else experts and experts.format
         return shrink(source.config.moe, **sizes), published
     if None in sizes.values():

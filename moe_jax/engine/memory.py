@@ -15,10 +15,10 @@ from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import buckets
 from moe_jax.engine.sampling.sampler import table_bytes
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.config import ModelConfig, PagedState, SequenceState, State
+from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import attach_lora
-from moe_jax.models.mixers.context import cached_heads
+from moe_jax.models.mixers.state import PagedState, cached_heads
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
 from moe_jax.sharding.layout import Layout
 
@@ -77,10 +77,10 @@ class Estimate:
     """The estimated memory of a deployment. Bytes are those of one GPU.
 
     Attributes:
-        parameters: Of the whole model, by kind: `experts`, `embedding`, `vision`, and the `other` ones that every
-            token meets.
+        parameters: Of the whole model, by kind: `experts`, `embedding`, `vision`, `ngrams`, and the `other` ones
+            that every token meets.
         weight_bytes: The weights' size, by the same kinds.
-        row_bytes: For each layer, the cache that one token takes, by field of `Pages`.
+        row_bytes: For each layer that has pages, the cache that one token takes, by field of `Pages`.
         slot_bytes: The recurrent states of linear-attention layers, for a full batch and its snapshots.
         offloaded_bytes: With an expert cache, the experts that it stands in for. `weight_bytes` then has its size.
     """
@@ -88,7 +88,7 @@ class Estimate:
     deployment: Deployment
     parameters: dict[str, int]
     weight_bytes: dict[str, int]
-    row_bytes: list[dict[str, int]]
+    row_bytes: dict[int, dict[str, int]]
     slot_bytes: int
     temporary_bytes: int
     offloaded_bytes: int = 0
@@ -96,13 +96,13 @@ class Estimate:
     @property
     def token_bytes(self) -> int:
         """The cache that one token takes, over all layers."""
-        return sum(sum(fields.values()) for fields in self.row_bytes)
+        return sum(sum(fields.values()) for fields in self.row_bytes.values())
 
     @property
     def active_parameters(self) -> int:
         moe = self.deployment.config.moe
         idle = self.parameters["experts"] // moe.num_experts * (moe.num_experts - moe.top_k)
-        return sum(self.parameters.values()) - idle - self.parameters.get("vision", 0)
+        return sum(self.parameters.values()) - idle - sum(self.parameters.get(kind, 0) for kind in ("vision", "ngrams"))
 
     @property
     def cache_bytes(self) -> int:
@@ -152,22 +152,16 @@ def estimate(deployment: Deployment) -> Estimate:
     config, runtime = with_draft_layer(deployment.config, deployment.engine), deployment.runtime
     partition = runtime.partition
     # One block of each kind stands for them all, which keeps a search over layouts quick.
-    kinds = collections.Counter(
-        (config.mixer_of(i), i in config.dense_layers, storages_in(deployment.format, i))
-        for i in range(config.num_layers)
-    )
-    sample = dataclasses.replace(
-        config,
-        num_layers=len(kinds),
-        mixers=tuple(enumerate(mixer for mixer, _, _ in kinds)),
-        dense_layers=tuple(i for i, (_, dense, _) in enumerate(kinds) if dense),
-    )
-    format = for_layers(deployment.format, [storages for _, _, storages in kinds])
+    kinds = collections.defaultdict[tuple, list[int]](list)
+    for layer in range(config.num_layers):
+        kinds[config.with_layers([layer]), storages_in(deployment.format, layer)].append(layer)
+    sample = config.with_layers([layers[0] for layers in kinds.values()])
+    format = for_layers(deployment.format, [storages for _, storages in kinds])
     model = skeleton(sample, runtime, format, deployment.num_slots)
     if deployment.lora:
         attach_lora(model, **deployment.lora)
     parameters, weight_bytes = collections.Counter[str](experts=0, embedding=0), collections.Counter[str]()
-    for site, kind, copies in _classified(model, list(kinds.values())):
+    for site, kind, copies in _classified(model, [len(layers) for layers in kinds.values()]):
         weight, dims = site.variable.get_value(), site.variable.dims
         table = site.path in ("embedding.weight", "head.weight")  # Its padding takes memory, but is no parameter.
         shape = (config.moe.num_experts, *weight.shape[1:]) if kind == "experts" else weight.shape  # Nor are replicas.
@@ -177,19 +171,19 @@ def estimate(deployment: Deployment) -> Estimate:
     if deployment.engine.uses_draft_layer:  # Besides its block, it has a matrix that joins its two inputs.
         parameters["other"] += 2 * config.hidden_size**2
         weight_bytes["other"] += 2 * config.hidden_size**2 * runtime.param_dtype.itemsize
-    row_bytes = [_row_bytes(state, deployment) for state in config.states]
+    if tables := [own.shape for layer, own in config.ngrams if layer < config.num_layers]:  # They take no GPU's memory.
+        parameters["ngrams"] = sum(map(math.prod, tables))
+    row_bytes = {layer: _row_bytes(state, deployment) for layer, state in config.paged_states.items()}
     slots = slot_bytes(plan_cache(deployment.config, deployment.engine), runtime)
     return Estimate(deployment, parameters, weight_bytes, row_bytes, slots, _temporary_bytes(deployment))
 
 
-def _row_bytes(state: State, deployment: Deployment) -> dict[str, int]:
-    if isinstance(state, SequenceState):
-        return {}
+def _row_bytes(state: PagedState, deployment: Deployment) -> dict[str, int]:
     runtime, dtype = deployment.runtime, stored_format(state, deployment.engine.kv_cache).dtype
     size = deployment.value_bytes if dtype is None else dtype.itemsize
     return {
-        name: cached_heads(heads, runtime) // runtime.partition.size("dense") * head_dim * size
-        for name, (heads, head_dim) in state.fields.items()
+        name: -(-cached_heads(heads, runtime) // runtime.partition.size("dense") * head_dim * size // tokens)
+        for name, (heads, head_dim, tokens) in state.fields.items()
     }
 
 
@@ -208,18 +202,19 @@ def _temporary_bytes(deployment: Deployment) -> int:
     """A step's temporaries: the fullest prefill's residual stream and largest phase, and the sampling table."""
     config, runtime, engine = deployment.config, deployment.runtime, deployment.engine
     partition, moe, size = runtime.partition, config.moe, deployment.value_bytes
-    tokens, hidden = engine.max_num_tokens, config.hidden_size
+    tokens, routed = engine.max_num_tokens, moe.routed_size
 
     received = received_rows(tokens, runtime)
     pairs = received * min(moe.top_k, deployment.slots_per_rank)
     in_flight = received * plan_chunks(tokens, runtime).together
-    experts = (in_flight * hidden + pairs * (hidden + moe.intermediate_size // runtime.layout.tp)) * size
+    experts = (in_flight * routed + pairs * (routed + moe.intermediate_size // runtime.layout.tp)) * size
     if engine.expert_cache.is_on:  # The waves' results are kept apart until they are summed.
-        experts += received * moe.top_k * hidden * size
-    paged = {i: state for i, state in enumerate(config.states) if isinstance(state, PagedState)}
-    query_width = max(config.mixer_of(i).num_heads * state.keys.lanes for i, state in paged.items())
+        experts += received * moe.top_k * routed * size
+    query_width = max(mixer.query_width for mixer in map(config.mixer_of, range(config.num_layers)) if mixer)
     heads = tokens * query_width // partition.size("dense") * (4 + 2 * size)
     mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)
     logits = 4 * buckets(engine)[-1].rows(engine) * config.vocab_size * 4
     largest = max(experts if config.moe_layer_ids else 0, heads, mlp, logits)
-    return 4 * tokens * hidden * size + largest + table_bytes(engine, config.vocab_size)
+    return (
+        (3 + config.num_streams) * tokens * config.hidden_size * size + largest + table_bytes(engine, config.vocab_size)
+    )

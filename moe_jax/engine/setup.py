@@ -26,6 +26,7 @@ from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_
 from moe_jax.checkpoint.writing.peft import PeftAdapter
 from moe_jax.engine import sizes
 from moe_jax.engine.cache.experts import OffloadingLoader
+from moe_jax.engine.cache.plan import with_whole_pools
 from moe_jax.engine.compilation_cache import keeping_all
 from moe_jax.engine.compiling import compiling
 from moe_jax.engine.config import EngineConfig, resolve
@@ -40,7 +41,7 @@ from moe_jax.engine.stats import Clock
 from moe_jax.engine.warm_up import Reach, reach_of, warm_up
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models import families
-from moe_jax.models.config import ModelConfig, SequenceState, check_layout
+from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
 from moe_jax.moe.runtime import Runtime
 from moe_jax.options import flatten
@@ -349,15 +350,16 @@ def _prepare_instance(source: Source, options: Mapping[str, Any]) -> Setup:
 
 
 def suited_to(config: EngineConfig, model: ModelConfig) -> EngineConfig:
-    """Check the options against the model. Returns them, without speculative decoding if the model cannot do it."""
+    """Check the options against the model. Returns them, with any change that the model needs."""
     if config.load_balancer and not model.moe_layer_ids:
         raise MoEJaxError("load_balancer moves experts, and this model has no MoE layer. Leave it out.")
-    if config.speculative and any(isinstance(state, SequenceState) for state in model.states):
+    if config.speculative and model.sequence_states:
         logger.warning(
-            "Speculative decoding is switched off: this model's linear attention cannot take back a wrong draft."
+            "Speculative decoding is switched off: this model keeps a state for each sequence, as linear attention "
+            "does, which cannot take back a wrong draft."
         )
-        return config.model_copy(update={"speculative": None})
-    return config
+        config = config.model_copy(update={"speculative": None})
+    return with_whole_pools(model, config)
 
 
 def prefill_options(options: Mapping[str, Any], config: EngineConfig) -> list[dict[str, Any]]:

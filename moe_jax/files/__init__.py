@@ -97,6 +97,14 @@ class Stamp(NamedTuple):
         except MoEJaxError:
             return "removed"
 
+    def is_overwritten(self) -> bool:
+        """Whether this very file has been written to. A mapping outlasts its file's removal or replacement."""
+        try:
+            size, modified, _, inode = Stamp.of(self.path).state
+        except MoEJaxError:
+            return False
+        return inode == self.state[3] and (size, modified) != self.state[:2]
+
 
 def read_pieces(path: Path | None, *, gzipped: bool = False) -> Iterator[str]:
     """Yield a file's text in pieces, with Unix line ends. It is UTF-8, or UTF-16 with a BOM. None is stdin."""

@@ -1,7 +1,6 @@
-"""The dense matmul, and the activations of gated MLPs."""
+"""The dense matmul, and the options that programs are compiled with."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,20 +31,6 @@ def project(
     if matvec:
         return (x.astype(jnp.float32)[:, None] * weight.astype(jnp.float32)).sum(-1)
     return einsum("ri,oi->ro", x, weight)
-
-
-def _clamped_swiglu(gate: Array, up: Array) -> Array:
-    gate = jnp.minimum(gate, 7.0)
-    return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7.0, 7.0) + 1)
-
-
-# Each joins the results of an MLP's first two projections. Hopper's matmul runs them as they are, so they may use only
-# what Mosaic can lower. Triton's and the native kernels have their own, under the same names.
-ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "silu": lambda gate, up: gate * jax.nn.sigmoid(gate) * up,
-    "gelu_tanh": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
-    "clamped_swiglu": _clamped_swiglu,  # gpt-oss
-}
 
 
 def compiler_options(device: jax.Device) -> dict[str, Any] | None:

@@ -74,7 +74,8 @@ OPERATIONS = {
     "cache_write": ("native", "triton"),
     "paged_attention": ("native", "triton", "mosaic"),
     "flash_attention": ("native", "triton", "tokamax", "mosaic", "cudnn"),
-    "gated_delta": ("triton",),
+    "gated_delta": ("native", "triton"),
+    "sinkhorn": ("triton",),
 }
 
 

@@ -150,21 +150,60 @@ def as_bytes_if_fp8(array: Pointer) -> Pointer:
     return array.to(tl.pointer_type(tl.uint8)) if array.dtype.element_ty == tl.float8e4nv else array
 
 
+@triton.constexpr_function
+def _kind_of(activation: str) -> str:
+    return activation.split(":")[0]
+
+
+@triton.constexpr_function
+def _limit_of(activation: str, which: int) -> float:
+    """The limit of the gate (0) or of `up` (1), as `activation_named` reads it, or 0 for none."""
+    kind, limits = activation.split(":")[0], activation.split(":")[1:]
+    if kind == "situ":
+        return float(limits[which]) if which < len(limits) else 1.0 - which
+    return float(limits[0]) if limits else 7.0 * (kind == "clamped_swiglu")
+
+
+@triton.jit
+def _squashed(x: tl.tensor, limit: tl.constexpr) -> tuple:
+    """`limit * tanh(x / limit)`, and its derivative."""
+    share = 2 * tl.sigmoid(x * (2 / limit)) - 1
+    return limit * share, 1 - share * share
+
+
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, name: tl.constexpr) -> tuple:
-    """One of `dense.ACTIVATIONS`, and its derivatives by `gate` and by `up`. Whatever is not used costs nothing."""
-    if name == "clamped_swiglu":
-        x, factor = tl.where(gate > 7.0, 7.0, gate), tl.clamp(up, -7.0, 7.0, tl.PropagateNan.ALL) + 1
-        logit, slope = 1.702 * x, 1.702
-    elif name == "gelu_tanh":  # Half of 1 + tanh(z) is the sigmoid of 2z.
-        x, factor = gate, up
-        logit, slope = 1.5957691216 * (x + 0.044715 * x * x * x), 1.5957691216 * (1 + 0.134145 * x * x)
+    """An `Activation`, and its derivatives by `gate` and by `up`. Whatever is not used costs nothing.
+
+    Each is `x * opened * factor`, of which the first two come from the gate.
+    """
+    kind: tl.constexpr = _kind_of(name)
+    gate_limit: tl.constexpr = _limit_of(name, 0)
+    up_limit: tl.constexpr = _limit_of(name, 1)
+    x, x_slope, factor, factor_slope = gate, 1.0, up, 1.0
+    if kind == "situ":
+        x, x_slope = _squashed(gate, gate_limit)
+        if up_limit > 0:
+            factor, factor_slope = _squashed(up, up_limit)
+    elif gate_limit > 0:  # At a limit itself, the derivative is the mean of those on its two sides.
+        x, factor = (
+            tl.where(gate > gate_limit, gate_limit, gate),
+            tl.clamp(up, -up_limit, up_limit, tl.PropagateNan.ALL),
+        )
+        x_slope = tl.where(gate == gate_limit, 0.5, (gate < gate_limit).to(tl.float32))
+        factor_slope = tl.where(tl.abs(up) == up_limit, 0.5, (tl.abs(up) < up_limit).to(tl.float32))
+
+    if kind == "relu2":
+        opened, logit_slope = (gate > 0).to(tl.float32), 0.0
+    elif kind == "situ":
+        opened, logit_slope = tl.sigmoid(gate), 1.0
+    elif kind == "clamped_swiglu":
+        opened, logit_slope, factor = tl.sigmoid(1.702 * x), 1.702 * x_slope, factor + 1
+    elif kind == "gelu_tanh":  # Half of 1 + tanh(z) is the sigmoid of 2z.
+        opened = tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+        logit_slope = 1.5957691216 * (1 + 0.134145 * x * x) * x_slope
     else:
-        tl.static_assert(name == "silu")
-        x, factor, logit, slope = gate, up, gate, 1.0
-    opened = tl.sigmoid(logit)
-    by_gate, by_up = (opened + x * slope * opened * (1 - opened)) * factor, x * opened
-    if name == "clamped_swiglu":  # At a limit itself, the derivative is the mean of those on its two sides.
-        by_gate *= tl.where(gate == 7.0, 0.5, (gate < 7.0).to(tl.float32))
-        by_up *= tl.where(tl.abs(up) == 7.0, 0.5, (tl.abs(up) < 7.0).to(tl.float32))
-    return x * opened * factor, by_gate, by_up
+        tl.static_assert(kind == "silu")
+        opened, logit_slope = tl.sigmoid(x), x_slope
+    by_gate = (x_slope * opened + x * logit_slope * opened * (1 - opened)) * factor
+    return x * opened * factor, by_gate, x * opened * factor_slope

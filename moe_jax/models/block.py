@@ -10,45 +10,50 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.kernels.add_norm import add, add_and_norm
-from moe_jax.models.config import AttentionConfig, GatedDeltaConfig, LatentAttentionConfig, ModelConfig
+from moe_jax.kernels.add_norm import add_and_norm
+from moe_jax.kernels.pairing import take
+from moe_jax.models.config import ModelConfig
 from moe_jax.models.layers import MLP, Linear, RMSNorm, decoder_norm
+from moe_jax.models.mixers import config as kinds
+from moe_jax.models.mixers.compressed import CompressedAttention
 from moe_jax.models.mixers.context import Context, Sequences
 from moe_jax.models.mixers.gqa import Attention
-from moe_jax.models.mixers.linear_attention import GatedDelta
+from moe_jax.models.mixers.linear_attention import KDA, GatedDelta, Mamba2
 from moe_jax.models.mixers.mla import LatentAttention
+from moe_jax.models.mixers.state import State
+from moe_jax.models.ngrams import NgramEmbedding
+from moe_jax.models.residual import Connection, DepthAttention, Residual, Write, input_norm, make_connection
 from moe_jax.moe.checks import as_array
 from moe_jax.moe.layer import MoE, MoEAux
-from moe_jax.moe.offload import ExpertCache, OffloadedMoE
+from moe_jax.moe.offload import OffloadedMoE
 from moe_jax.moe.weights import WeightMaker
 from moe_jax.sharding.partition import leading_spec
 
 
-class Residual(NamedTuple):
-    """The residual stream, and an update that is still to be added to it.
+class Constant(nnx.Variable):
+    """A stored number that is not trained."""
 
-    A block leaves its last update to the next block, where the sum and the norm of it are one pass over memory.
-    `chosen` has the keys that a sparse-attention indexer chose, if the next block may need them. `experts` is the cache
-    that all the blocks share, if their experts are offloaded.
-    """
 
-    stream: Float[Array, "tokens hidden"]
-    update: Float[Array, "tokens hidden"] | None = None
-    chosen: Int[Array, "tokens top_k"] | None = None
-    experts: ExpertCache | None = None
-
-    def total(self, scale: float) -> Float[Array, "tokens hidden"]:
-        return self.stream if self.update is None else add(self.stream, self.update, scale)
+class TokenRoutes(nnx.Variable):
+    """Each token id's experts. They are held as floats, so that `jax.grad` accepts a whole model."""
 
 
 class NextRouter(NamedTuple):
-    """The next MoE block's router, with its norm. The stream changes little in a block, so it can guess early."""
+    """The next MoE block's way to its experts. The stream changes little in a block, so it can guess early."""
 
-    norm: RMSNorm
+    norm: RMSNorm | None
     router: Any
+    token_routes: TokenRoutes | None
 
-    def guess(self, stream: Float[Array, "tokens hidden"], real: Array) -> Int[Array, "tokens k"]:
-        return self.router(self.norm(stream), mask=real).ids
+    def guess(self, x: Float[Array, "tokens hidden"], context: Context) -> Int[Array, "tokens k"]:
+        if self.token_routes is not None:
+            return _routes_by_token(self.token_routes, context)
+        return self.router(x if self.norm is None else self.norm(x), mask=context.real).ids
+
+
+def _routes_by_token(table: TokenRoutes, context: Context) -> Int[Array, "tokens k"]:
+    assert context.token_ids is not None
+    return take(table[...], jnp.where(context.real, context.token_ids, -1), -1).astype(jnp.int32)
 
 
 @dataclasses.dataclass
@@ -56,23 +61,48 @@ class BlockContext:
     """A block's inputs and outputs other than the residual stream. A module that wraps a block just passes it on."""
 
     tokens: Context
-    state: Any = None
+    state: State = dataclasses.field(default_factory=dict)
     routes: Int[Array, "tokens k"] | None = None
     chosen: Int[Array, "tokens top_k"] | None = None
+    earlier: tuple[Array, ...] = ()
     aux: MoEAux | None = None
 
 
 class Block(nnx.Module):
-    """One decoder layer: `attention` of any kind, then `moe` or, in a dense block, `mlp`. The other is None."""
+    """One decoder layer: any `ngrams`, then `attention` of any kind, then `moe` or a dense `mlp` or both.
+
+    A part that the block lacks is None.
+    """
 
     def __init__(self, config: ModelConfig, index: int, maker: WeightMaker, num_slots: int | None) -> None:
-        hidden, dense = config.hidden_size, index in config.dense_layers
-        self.runtime, self.residual_scale = maker.runtime, config.residual_scale
-        self.attention_norm = decoder_norm(hidden, config, maker)
+        self.runtime, self.residual_scale, self.stream_shape = maker.runtime, config.residual_scale, config.stream_shape
+        has_mixer, has_mlp = config.mixer_of(index) is not None, index not in config.mixer_only_layers
+        has_moe, by_token = has_mlp and index not in config.dense_layers, index in config.token_routed_layers
+        has_both = has_moe and config.mlp_beside_experts
+
+        def norm_if(is_there: bool) -> RMSNorm | None:
+            return decoder_norm(config.hidden_size, config, maker) if is_there else None
+
+        ngrams = config.ngrams_of(index)
+        self.ngrams = ngrams and NgramEmbedding(ngrams, config, maker)
+        self.attention_connection = make_connection(config, maker, index, is_first=True) if has_mixer else None
+        self.attention_norm = input_norm(config, maker) if has_mixer else None
         self.attention = _make_mixer(config, index, maker)
-        self.mlp_norm = decoder_norm(hidden, config, maker)
-        self.mlp = MLP(hidden, config.dense_width, config.moe.activation, maker) if dense else None
-        self.moe = None if dense else MoE(config.moe, rngs=maker.rngs, runtime=maker.runtime, num_slots=num_slots)
+        self.attention_post_norm = norm_if(has_mixer and config.post_norms)
+
+        self.mlp_connection = make_connection(config, maker, index, is_first=not has_mixer) if has_mlp else None
+        self.mlp_norm = input_norm(config, maker) if has_mlp else None
+        is_dense = has_both or (has_mlp and not has_moe)
+        self.mlp = MLP(config.hidden_size, config.dense_width, config.moe.activation, maker) if is_dense else None
+        moe = dataclasses.replace(config.moe, selection_bias=False) if by_token else config.moe
+        self.moe = MoE(moe, rngs=maker.rngs, runtime=maker.runtime, num_slots=num_slots) if has_moe else None
+        table = (config.vocab_size, moe.top_k), (None, None)
+        self.token_routes = maker.vector(*table, exact=True, holder=TokenRoutes, draw="routes") if by_token else None
+        self.moe_norm, self.router_norm, self.dense_post_norm, self.moe_post_norm = (
+            norm_if(has_both) for _ in range(4)
+        )
+        self.mlp_post_norm = norm_if(has_mlp and config.post_norms)
+        self.scale = maker.vector((1,), (None,), fill=1, holder=Constant) if config.block_scales else None
 
     def __call__(
         self, x: Float[Array, "... hidden"], context: BlockContext | None = None
@@ -80,76 +110,125 @@ class Block(nnx.Module):
         """The residual stream after this block.
 
         Called alone, a block takes `[batch, length, hidden]`. In a model, it gets `[tokens, hidden]` and a `context`.
+        Several residual streams have an axis of their own, before the last.
         """
         if context is None:
             return _alone(self, as_array("x", x))
-        residual, context.state, context.aux = self.step(
-            Residual(x, chosen=context.chosen), context.tokens, context.state, context.routes
-        )
-        context.chosen = residual.chosen
-        return residual.total(self.residual_scale)
+        residual = Residual(x, chosen=context.chosen, earlier=context.earlier)
+        residual, context.state, context.aux = self.step(residual, context.tokens, context.state, context.routes)
+        context.chosen, context.earlier = residual.chosen, residual.earlier
+        return residual.summed(self.residual_scale).stream
 
     def step(
         self,
         residual: Residual,
         context: Context,
-        state: Any,
+        state: State,
         routes: Int[Array, "tokens k"] | None = None,
         following: NextRouter | None = None,
-    ) -> tuple[Residual, Any, MoEAux | None]:
-        """The new residual, the attention's `state` updated with these tokens, and the MoE layer's routing.
+    ) -> tuple[Residual, State, MoEAux | None]:
+        """The new residual, the layer's part of the cache updated with these tokens, and the MoE layer's routing.
 
         Args:
-            state: The layer's KV cache pages or recurrent state, or None with no cache.
             routes: Expert ids to replay.
             following: With offloaded experts, it guesses which to read ahead.
         """
-        experts = residual.experts
-        with jax.named_scope("attention"):
-            stream, normed = self._add_and_norm(residual, self.attention_norm)
-            update, state, chosen = self.attention(normed, context._replace(chosen=residual.chosen), state)
-        with jax.named_scope("mlp" if self.moe is None else "moe"):
-            stream, normed = self._add_and_norm(Residual(stream, update), self.mlp_norm)
-            if self.moe is None:
-                assert self.mlp is not None
-                update, aux = self.mlp(normed), None
-            elif experts is not None:
-                assert isinstance(self.moe, OffloadedMoE)
-                guess = following and functools.partial(following.guess, stream, context.real)
-                update, aux, experts = self.moe.through(experts, normed, context.real, guess)
-            else:
-                if isinstance(context, Sequences) and context.noise:
-                    normed = context.noise.jittered(normed)
-                update, aux = self.moe(normed, mask=context.real, routed_experts=routes, return_aux=True)
-        return Residual(stream, update, chosen, experts), state, aux
+        aux = None
+        if self.ngrams is not None:
+            with jax.named_scope("ngrams"):
+                residual = residual.summed(self.residual_scale)
+                stream, state = self.ngrams(residual.stream, context, state)
+                residual = residual._replace(stream=stream)
+        if self.attention is not None:
+            with jax.named_scope("attention"):
+                _, normed, write = self._read(residual, self.attention_connection, self.attention_norm)
+                update, state, chosen = self.attention(normed, context._replace(chosen=residual.chosen), state)
+                residual = write(_through(self.attention_post_norm, update))._replace(chosen=chosen)
+        if self.moe is not None or self.mlp is not None:
+            with jax.named_scope("mlp" if self.moe is None else "moe"):
+                residual, aux = self._feed_forward(residual, context, routes, following)
+        if self.scale is not None:
+            residual = residual.summed(self.residual_scale)
+            residual = residual._replace(stream=(residual.stream * self.scale[...]).astype(residual.stream.dtype))
+        return residual, state, aux
 
-    def _add_and_norm(self, residual: Residual, norm: RMSNorm) -> tuple[Array, Array]:
+    def _read(
+        self, residual: Residual, connection: Connection | None, norm: RMSNorm | None
+    ) -> tuple[Array, Array, Write]:
+        """A sublayer's input before its norm and after it, and the function that takes its output."""
+        if connection is not None:
+            x, write = connection(residual.summed(self.residual_scale))
+            return x, _through(norm, x), write
+        assert norm is not None
         if residual.update is None:
-            return residual.stream, norm(residual.stream)
-        return add_and_norm(
-            residual.stream,
-            residual.update,
-            norm.scale,
-            scale=self.residual_scale,
-            eps=norm.eps,
-            kernels=self.runtime.kernels,
-            partition=self.runtime.partition,
-        )
+            x, normed = residual.stream, norm(residual.stream)
+        else:
+            x, normed = add_and_norm(
+                residual.stream,
+                residual.update,
+                norm.scale,
+                scale=self.residual_scale,
+                eps=norm.eps,
+                kernels=self.runtime.kernels,
+                partition=self.runtime.partition,
+            )
+        return x, normed, lambda update: residual._replace(stream=x, update=update)
+
+    def _feed_forward(
+        self, residual: Residual, context: Context, routes: Array | None, following: NextRouter | None
+    ) -> tuple[Residual, MoEAux | None]:
+        x, normed, write = self._read(residual, self.mlp_connection, self.mlp_norm)
+        dense, experts = None if self.mlp is None else self.mlp(normed), residual.experts
+        if self.moe is None:
+            return write(_through(self.mlp_post_norm, dense)), None
+
+        for_router = None
+        if self.moe_norm is not None and self.router_norm is not None:
+            normed, for_router = self.moe_norm(x), self.router_norm(x) * x.shape[1] ** -0.5
+        if routes is None and self.token_routes is not None:
+            routes = _routes_by_token(self.token_routes, context)
+        if experts is not None:
+            assert isinstance(self.moe, OffloadedMoE)
+            guess = following and functools.partial(following.guess, x, context)
+            update, aux, experts = self.moe.through(experts, normed, context.real, routes, for_router, guess)
+        else:
+            if isinstance(context, Sequences) and context.noise:
+                normed = context.noise.jittered(normed)
+            given = {} if for_router is None else {"router_input": for_router}
+            update, aux = self.moe(normed, mask=context.real, routed_experts=routes, return_aux=True, **given)
+        if dense is not None:
+            update = _through(self.dense_post_norm, dense) + _through(self.moe_post_norm, update)
+        return write(_through(self.mlp_post_norm, update))._replace(experts=experts), aux
+
+    def next_router(self) -> NextRouter:
+        assert self.moe is not None
+        return NextRouter(self.router_norm or self.mlp_norm, self.moe.router, self.token_routes)
+
+
+def _through(norm: RMSNorm | None, x: Any) -> Array:
+    return x if norm is None else norm(x)
 
 
 @jax.jit
 def _alone(block: Block, x: Array) -> Array:
-    partition, hidden = block.runtime.partition, block.attention_norm.weight.shape[0]
-    if x.ndim != 3 or x.shape[2] != hidden or not x.size:
-        raise MoEJaxError(f"A block takes an array of shape [batch, length, {hidden}], not {x.shape}.")
-    if isinstance(block.attention, LatentAttention) and block.attention.config.shared_top_k:
-        raise MoEJaxError("This block attends to the keys that an earlier one chose, so it cannot be called alone.")
+    partition, shape = block.runtime.partition, block.stream_shape
+    if x.shape[2:] != shape or not x.size:
+        raise MoEJaxError(f"A block takes an array of shape [batch, length, {str(list(shape))[1:]}, not {x.shape}.")
+    needs = {
+        "attends to the keys that an earlier one chose": getattr(block.attention, "borrows_keys", False),
+        "reads the tokens' ids": block.ngrams is not None or block.token_routes is not None,
+        "attends to earlier blocks' streams": isinstance(
+            block.attention_connection or block.mlp_connection, DepthAttention
+        ),
+    }
+    if need := next((text for text, is_so in needs.items() if is_so), None):
+        raise MoEJaxError(f"This block {need}, so it cannot be called alone.")
 
     def run(block: Block, x: Array) -> Array:
         padded = partition.pad_tokens(x.astype(block.runtime.dtype))
         real = (jnp.arange(len(padded)) < len(x)).repeat(x.shape[1])
         context = Sequences(jnp.arange(len(real)) % x.shape[1], real, jnp.zeros(padded.shape[:2], jnp.int32))
-        return block(padded.reshape(-1, hidden), BlockContext(context)).reshape(padded.shape)[: len(x)]
+        return block(padded.reshape(-1, *shape), BlockContext(context)).reshape(padded.shape)[: len(x)]
 
     return partition.automatic(run, leading_spec(x, 2))(block, x)
 
@@ -157,12 +236,24 @@ def _alone(block: Block, x: Array) -> Array:
 def _make_mixer(config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
     """A layer's attention (its mixer): a module that is called as `module(x, context, state)` for a `Mixed`."""
     match mixer := config.mixer_of(layer):
-        case AttentionConfig():
+        case kinds.AttentionConfig():
             return Attention(mixer, config, config.window_of(layer), maker)
-        case LatentAttentionConfig():
-            return LatentAttention(mixer, config.hidden_size, maker)
-        case GatedDeltaConfig():
-            return GatedDelta(mixer, config.hidden_size, config.norm_eps, maker)
+        case kinds.LatentAttentionConfig():
+            return LatentAttention(mixer, config, maker)
+        case kinds.CompressedAttentionConfig():
+            return CompressedAttention(mixer, config, maker)
+        case kinds.GatedDeltaConfig():
+            return GatedDelta(mixer, config, maker)
+        case kinds.KDAConfig():
+            return KDA(mixer, config, maker)
+        case kinds.Mamba2Config():
+            return Mamba2(mixer, config, maker)
+
+
+def projections_of(block: Block) -> dict[str, Linear]:
+    """The linear maps of a block's attention, by name, without those of its indexer or its compressor."""
+    parts = {} if block.attention is None else vars(block.attention)
+    return {name: part for name, part in parts.items() if isinstance(part, Linear)}
 
 
 def block_in(layer: nnx.Module) -> Block | None:
@@ -191,8 +282,12 @@ class DraftLayer(nnx.Module):
         self.norm = RMSNorm(hidden, eps, maker)
 
     def __call__(
-        self, hidden: Float[Array, "tokens hidden"], embeds: Float[Array, "tokens hidden"], context: Context, state: Any
-    ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        self,
+        hidden: Float[Array, "tokens hidden"],
+        embeds: Float[Array, "tokens hidden"],
+        context: Context,
+        state: State,
+    ) -> tuple[Float[Array, "tokens hidden"], State]:
         x = self.join(jnp.concatenate([self.embedding_norm(embeds), self.hidden_norm(hidden)], -1))
         residual, state, _ = self.block.step(Residual(jnp.where(context.real[:, None], x, 0)), context, state)
-        return self.norm(residual.total(self.block.residual_scale)), state
+        return self.norm(residual.summed(self.block.residual_scale).stream), state

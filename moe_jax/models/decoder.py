@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,18 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError, check_choice, check_positive
 from moe_jax.kernels.pairing import take
-from moe_jax.models.block import Block, BlockContext, NextRouter, Residual
+from moe_jax.models.block import Block, BlockContext, NextRouter, block_in
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import ARRAY_NAMES, CallInputs, checked_inputs
-from moe_jax.models.layers import TokenTable, decoder_norm
+from moe_jax.models.layers import TokenTable
 from moe_jax.models.mixers.context import Context, Noise, Sequences
+from moe_jax.models.mixers.state import State, pages_in
+from moe_jax.models.residual import Residual, input_norm, make_connection
 from moe_jax.models.vision import Vision
 from moe_jax.moe.checks import as_array, nan_unless_flags
 from moe_jax.moe.layer import ModelAux, MoEAux
 from moe_jax.moe.offload import ExpertCache
+from moe_jax.moe.routing import Router
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker, apply_changes, first_places, shared_again, summary, with_changes
 from moe_jax.sharding import Layout
@@ -57,6 +60,7 @@ class Model(nnx.Module):
         config: The architecture and its sizes.
         layers: The blocks. `layers[i].moe` is an `MoE` for each `i` in `moe_layer_ids`. Any module that is called as
             `module(x, context)` may take a block's place.
+        head_connection: With several residual streams, what makes one of them for the head.
         vision: Its vision tower, if it has one.
         folder: Where it was loaded from, and where `LLM` finds its tokenizer.
         config_json: The text of its `config.json`, if that is not the one in `folder`.
@@ -69,7 +73,8 @@ class Model(nnx.Module):
         self.config, self.runtime, tied = config, runtime, config.tie_embeddings
         self.embedding = TokenTable(config.vocab_size, config.hidden_size, maker, is_head=tied)
         self.layers = nnx.List([Block(config, i, maker, num_slots) for i in range(config.num_layers)])
-        self.norm = decoder_norm(config.hidden_size, config, maker)
+        self.head_connection = make_connection(config, maker, None, is_first=False)
+        self.norm = input_norm(config, maker)
         self.head = None if tied else TokenTable(config.vocab_size, config.hidden_size, maker, is_head=True)
         self.vision = None if config.vision is None else Vision(config.vision, config.hidden_size, maker)
         self.folder: Path | None = None
@@ -119,7 +124,7 @@ class Model(nnx.Module):
                 key, or with one for each row.
         """
         given = input_ids, attention_mask, positions, segment_ids, routed_experts, inputs_embeds
-        inputs = checked_inputs(self.config, self.vision, given, pixel_values, image_grid_thw, noise_key)
+        inputs = self._checked(given, pixel_values, image_grid_thw, noise_key)
         return _forward(self, inputs, "logits", return_aux, remat)
 
     def log_probs(
@@ -144,13 +149,15 @@ class Model(nnx.Module):
         The logits are divided by `temperature` first, as a sampler divides them. The other arguments are a call's.
         """
         given = input_ids, attention_mask, positions, segment_ids, routed_experts, inputs_embeds
-        inputs = checked_inputs(self.config, self.vision, given, pixel_values, image_grid_thw, noise_key)
+        inputs = self._checked(given, pixel_values, image_grid_thw, noise_key)
         if not isinstance(temperature, jax.Array):
             check_positive("temperature", temperature)
         return _forward(self, inputs, "log_probs", return_aux, remat, temperature)
 
     def hidden_states(self, input_ids: Int[ArrayLike, "batch length"] | None = None, **inputs: Any) -> Array:
         """`[layers + 1, batch, length, hidden]`: the embeddings, and then each block's output, with no final norm.
+
+        Several residual streams are made one, as they are for the head.
 
         Args:
             **inputs: A call's other arrays, such as `attention_mask`.
@@ -159,7 +166,7 @@ class Model(nnx.Module):
             check_choice("argument", name, (*ARRAY_NAMES[1:], "pixel_values", "image_grid_thw"))
         given = input_ids, *map(inputs.get, ARRAY_NAMES[1:])
         images = inputs.get("pixel_values"), inputs.get("image_grid_thw")
-        return _forward(self, checked_inputs(self.config, self.vision, given, *images, None), "hidden")
+        return _forward(self, self._checked(given, *images, None), "hidden")
 
     def unembed(self, hidden: Float[ArrayLike, "... hidden"]) -> Float[Array, "... vocab"]:
         """Logits, through the final norm and the head. From an earlier block's output, they are the logit lens."""
@@ -180,6 +187,11 @@ class Model(nnx.Module):
         )
 
     __str__ = __repr__
+
+    def _checked(self, given: tuple, *others: Any) -> CallInputs:
+        layers = (block.moe for block in map(block_in, self.layers) if block and block.moe)
+        built_in = all(type(layer.router) is Router for layer in layers)
+        return checked_inputs(self.config, self.vision, given, *others, built_in_routers=built_in)
 
 
 type _Wanted = Literal["logits", "log_probs", "hidden"]
@@ -220,7 +232,8 @@ def _run(
         ids, real = inputs.input_ids.astype(jnp.int32), inputs.real
         positions = jnp.broadcast_to(jnp.arange(length), ids.shape) if inputs.positions is None else inputs.positions
         segments = jnp.zeros_like(ids) if inputs.segment_ids is None else inputs.segment_ids
-        context = Sequences(pack(positions), pack(real), partition.pad_tokens(segments))
+        token_ids = pack(ids) if model.config.reads_token_ids else None
+        context = Sequences(pack(positions), pack(real), partition.pad_tokens(segments), token_ids=token_ids)
         if inputs.inputs_embeds is None:
             x = embed(model, pack(ids), context.real)
         else:
@@ -231,14 +244,15 @@ def _run(
             x = _with_images(x, pack(real & ~is_text), inputs.image_rows)
 
         routes = None if inputs.routed_experts is None else pack(inputs.routed_experts)
-        places, streams = [(context, 0)] * len(model.layers), [x]
+        places, streams = [Place(context)] * len(model.layers), [x]
         if inputs.noise_key is not None and model.config.has_noise:
             keys = inputs.noise_key if inputs.noise_key.ndim else jax.random.split(inputs.noise_key, batch)
             seeds = pack(jax.vmap(lambda key: jax.random.bits(key, (length, len(places), 2)))(keys))
             rates = model.config.router_jitter, model.config.attention_dropout
-            places = [(context._replace(noise=Noise(own[:, 0], own[:, 1], *rates)), 0) for own in seeds.swapaxes(0, 1)]
+            noises = (Noise(own[:, 0], own[:, 1], *rates) for own in seeds.swapaxes(0, 1))
+            places = [Place(context._replace(noise=noise)) for noise in noises]
         keep = streams.append if wanted == "hidden" else None
-        x, _, auxes = run_blocks(model, x, places, [None], routes, remat=remat, keep=keep)
+        x, _, auxes = run_blocks(model, x, places, [], routes, remat=remat, keep=keep)
         if wanted == "hidden":
             return nan_unless_flags(jnp.stack([unpack(stream) for stream in streams]), inputs.attention_mask)
         if wanted == "log_probs":
@@ -250,9 +264,8 @@ def _run(
         result = nan_unless_flags(result, inputs.attention_mask)
         if not return_aux:
             return result
-        by_token = jax.tree.map(lambda *layers: unpack(jnp.stack(layers, 1)), *(aux[:4] for aux in auxes))
-        totals = jax.tree.map(lambda *layers: jnp.stack(layers), *(aux[4:] for aux in auxes))
-        return result, ModelAux(*by_token, *totals)
+        aux = ModelAux.of(auxes)
+        return result, ModelAux._make([*jax.tree.map(unpack, aux[:4]), *aux[4:]])
 
     spec = leading_spec(inputs.input_ids, 2)
     specs = (spec, ModelAux._make([spec] * 4 + [partition.spec()] * 2)) if return_aux else spec
@@ -307,10 +320,41 @@ def as_stream(model: Model, rows: Float[Array, "tokens hidden"], real: Bool[Arra
     return jnp.where(real[:, None], x, 0).astype(model.runtime.dtype)  # The native kernels skip rows of zeros.
 
 
+class Place(NamedTuple):
+    """A layer's context, and which of the cache's buffers have its pages and its `SequenceState`, if any do."""
+
+    context: Context
+    pages: int | None = None
+    arrays: int | None = None
+
+    def state_in(self, cache: Sequence[Any]) -> State:
+        fields = {} if self.pages is None else cache[self.pages]._asdict()
+        fields |= {} if self.arrays is None else cache[self.arrays]
+        return {name: array for name, array in fields.items() if array is not None}
+
+    def store(self, state: State, cache: list[Any]) -> None:
+        if self.pages is not None:
+            cache[self.pages] = pages_in(state)
+        if self.arrays is not None:
+            cache[self.arrays] = {name: state[name] for name in cache[self.arrays]}
+
+
+def as_residual(config: ModelConfig, x: Float[Array, "tokens hidden"]) -> Residual:
+    """Each residual stream starts as the embeddings."""
+    several = len(config.stream_shape) > 1
+    return Residual(jnp.broadcast_to(x[:, None], (len(x), *config.stream_shape)) if several else x)
+
+
+def for_head(model: Model, residual: Residual) -> Float[Array, "tokens hidden"]:
+    """What the head reads of the residual stream, before the final norm."""
+    residual = residual.summed(model.config.residual_scale)
+    return residual.stream if model.head_connection is None else model.head_connection.read(residual)
+
+
 def run_blocks(
     model: Model,
     x: Float[Array, "tokens hidden"],
-    places: Sequence[tuple[Context, int]],
+    places: Sequence[Place],
     cache: Sequence[Any],
     routes: Int[Array, "tokens moe_layers k"] | None = None,
     *,
@@ -319,47 +363,52 @@ def run_blocks(
 ) -> tuple[Float[Array, "tokens hidden"], list[Any], list[MoEAux]]:
     """A packed batch's embeddings through every block: its hidden states, the new cache, and each MoE layer's routing.
 
-    `places` has each block's context, and which of the cache's buffers it uses. `keep` is given each block's output.
-    If the model's experts are offloaded, the cache ends with their `ExpertCache`.
+    `keep` is given each block's output. If the model's experts are offloaded, the cache ends with their `ExpertCache`.
     """
-    # An update of zeros gives the first block the same input structure as the others, so they share one trace.
-    run, residual = (_rerun_block, Residual(x)) if remat else (_run_block, Residual(x, jnp.zeros_like(x)))
-    cache, auxes = list(cache), list[MoEAux]()
-    following = {}
-    if isinstance(cache[-1], ExpertCache):
+    config, cache, auxes, following = model.config, list(cache), list[MoEAux](), {}
+    run, residual = _rerun_block if remat else _run_block, as_residual(config, x)
+    if not remat and config.residual is None and not config.block_scales:
+        # An update of zeros gives the first block the same input structure as the others, so they share one trace.
+        residual = residual._replace(update=jnp.zeros_like(x))
+    if cache and isinstance(cache[-1], ExpertCache):
         residual, following = residual._replace(experts=cache.pop()), _next_routers(model)
-    scale, moe_layers = model.config.residual_scale, set(model.config.moe_layer_ids)
-    for index, (layer, (context, buffer)) in enumerate(zip(model.layers, places, strict=True)):
+    moe_layers = set(config.moe_layer_ids)
+    for index, (layer, place) in enumerate(zip(model.layers, places, strict=True)):
         replayed = routes[:, len(auxes)] if routes is not None and index in moe_layers else None
+        given = place.context, place.state_in(cache), replayed
         if type(layer) is Block:
-            given = context, cache[buffer], replayed, following.get(index)
-            (residual, cache[buffer], aux), changes = run(layer, residual, *given)
+            (residual, state, aux), changes = run(layer, residual, *given, following.get(index))
         else:
             run_own = jax.checkpoint(_run_callers_module) if remat else _run_callers_module
-            summed = Residual(residual.total(scale), chosen=residual.chosen)
-            (residual, cache[buffer], aux), changes = run_own(layer, summed, context, cache[buffer], replayed)
+            (residual, state, aux), changes = run_own(layer, residual.summed(config.residual_scale), *given)
+        place.store(state, cache)
         apply_changes(layer, changes)
         if index in moe_layers:
             auxes.append(aux or _nothing_routed(model, len(x)))
         if keep:
-            keep(residual.total(scale))
-    return residual.total(scale), cache if residual.experts is None else [*cache, residual.experts], auxes
+            keep(for_head(model, residual))
+    return for_head(model, residual), cache if residual.experts is None else [*cache, residual.experts], auxes
 
 
 def _next_routers(model: Model) -> dict[int, NextRouter]:
-    routers = [NextRouter(block.mlp_norm, block.moe.router) for block in model.layers if block.moe]
+    routers = [block.next_router() for block in model.layers if block.moe]
     return dict(zip(model.moe_layer_ids, routers[1:], strict=False))
 
 
 def score(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
     """Logits, from the last block's output."""
-    return score_normed(model, model.norm(x))
+    return score_normed(model, final_norm(model, x))
+
+
+def final_norm(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+    return x if model.norm is None else model.norm(x)
 
 
 @jax.named_scope("head")
 def score_normed(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
     head = model.embedding if model.head is None else model.head
-    return head(x, jnp.float32)[:, : head.size] * model.config.logit_scale
+    logits, cap = head(x, jnp.float32)[:, : head.size] * model.config.logit_scale, model.config.logit_cap
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 @jax.jit  # Blocks of one kind have one tree structure, so they are traced once.
@@ -391,19 +440,19 @@ def _rerun_block(block: Block, residual: Residual, *args: Any) -> tuple[tuple[Re
     """Run a block under remat. Its last update is added here, so that one array is saved for each block, not two."""
     block, residual = _finish_gradients_together((block, residual))
     (residual, state, aux), changes = _run_block(block, residual, *args)
-    return (Residual(residual.total(block.residual_scale), chosen=residual.chosen), state, aux), changes
+    return (residual.summed(block.residual_scale), state, aux), changes
 
 
 @with_changes
 def _run_callers_module(
-    module: Any, residual: Residual, context: Context, state: Any, routes: Array | None
+    module: Any, residual: Residual, context: Context, state: State, routes: Array | None
 ) -> tuple[Residual, Any, MoEAux | None]:
     """Run a user's module in a block's place. `residual` must have no pending update."""
-    given = BlockContext(context, state, routes, residual.chosen)
+    given = BlockContext(context, state, routes, residual.chosen, residual.earlier)
     x = module(residual.stream, given)
     if getattr(x, "shape", None) != residual.stream.shape:
         raise MoEJaxError(f"A {type(module).__name__} in a block's place must return an array of its input's shape.")
-    return Residual(x.astype(residual.stream.dtype), chosen=given.chosen), given.state, given.aux
+    return Residual(x.astype(residual.stream.dtype), None, given.chosen, given.earlier), given.state, given.aux
 
 
 def _nothing_routed(model: Model, tokens: int) -> MoEAux:

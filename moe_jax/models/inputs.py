@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig, VisionConfig
 from moe_jax.models.vision import Vision
-from moe_jax.moe.checks import as_array, at_hand, check_ids, check_padding_mask, check_shape
+from moe_jax.moe.checks import as_array, at_hand, check_ids, check_padding_mask, check_replay, check_shape
 
 TEXT_ONLY = "Only text is supported: this model has no vision tower. Kimi-K2.5 has one, if its checkpoint holds it."
 
@@ -41,13 +41,22 @@ ARRAY_NAMES = CallInputs._fields[:-2]  # Those that a call gives as they are.
 
 
 def checked_inputs(
-    config: ModelConfig, vision: Vision | None, given: tuple, pixel_values: Any, image_grid_thw: Any, noise_key: Any
+    config: ModelConfig,
+    vision: Vision | None,
+    given: tuple,
+    pixel_values: Any,
+    image_grid_thw: Any,
+    noise_key: Any,
+    *,
+    built_in_routers: bool,
 ) -> CallInputs:
     """The checked inputs. `given` has those of `ARRAY_NAMES`. Images decide shapes, so are encoded now."""
     arrays = {name: as_array(name, value) for name, value in zip(ARRAY_NAMES, given, strict=True) if value is not None}
     if "input_ids" not in arrays:
         if "inputs_embeds" not in arrays or pixel_values is not None:
             raise MoEJaxError("Give input_ids. A call with no images may have inputs_embeds in their place.")
+        if config.reads_token_ids:
+            raise MoEJaxError("This model's blocks read the tokens' ids. Give input_ids as well as inputs_embeds.")
         arrays["input_ids"] = jnp.zeros((*arrays["inputs_embeds"].shape, 1, 1)[:2], jnp.int32)
     inputs = CallInputs(**arrays, noise_key=noise_key)
     ids = inputs.input_ids
@@ -56,16 +65,13 @@ def checked_inputs(
     is_key = isinstance(noise_key, jax.Array) and jnp.issubdtype(noise_key.dtype, jax.dtypes.prng_key)
     if noise_key is not None and not (is_key and noise_key.shape in ((), ids.shape[:1])):
         raise MoEJaxError("noise_key must be a key from jax.random.key, or one for each row.")
-    more_axes = {
-        "routed_experts": (len(config.moe_layer_ids), config.moe.top_k),
-        "inputs_embeds": (config.hidden_size,),
-    }
     for name, value in arrays.items():
-        check_shape(name, value, (*ids.shape, *more_axes.get(name, ())))
+        if name == "routed_experts":
+            check_replay(value, config.moe, (*ids.shape, len(config.moe_layer_ids)), built_in=built_in_routers)
+        else:
+            check_shape(name, value, (*ids.shape, config.hidden_size) if name == "inputs_embeds" else ids.shape)
     if inputs.attention_mask is not None:
         check_padding_mask("attention_mask", inputs.attention_mask)
-    if inputs.routed_experts is not None:
-        check_ids("routed_experts", inputs.routed_experts, -1, config.moe.num_experts)
     if inputs.attention_mask is not None or inputs.segment_ids is not None:
         ids = ids * inputs.real  # Padding may hold any id.
     if pixel_values is not None or image_grid_thw is not None:

@@ -76,10 +76,10 @@ def apply_together(
 
 
 class MLP(GatedMLP):
-    """The gated MLP (SwiGLU by default) that a dense block has in place of experts."""
+    """The MLP (SwiGLU by default) that a dense block has in place of experts."""
 
     def __init__(self, hidden: int, width: int, activation: str, maker: WeightMaker) -> None:
-        super().__init__(hidden, width, maker)
+        super().__init__(hidden, width, activation, maker)
         self.activation, self.runtime = activation, maker.runtime
 
     def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:

@@ -9,10 +9,9 @@ import numpy as np
 from flax import nnx
 
 from moe_jax.errors import MoEJaxError, check_choice, check_count, check_positive, uninterrupted
-from moe_jax.models.block import block_in
+from moe_jax.models.block import block_in, projections_of
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import Linear
-from moe_jax.moe.experts import Gated
 from moe_jax.moe.layer import MoE, moe_layers, slots_of
 from moe_jax.moe.weights import Adapter, for_each_expert, sharding_metadata
 from moe_jax.sharding import Dims, Partition
@@ -28,7 +27,8 @@ def add_lora(
     Args:
         model: One from `load`; or, with `targets="experts"`, any module that has `MoE` layers.
         alpha: Each adapter is scaled by `alpha / rank`. By default, twice the rank.
-        targets: `attention` is the attention's projections, but for an indexer's and the absorbed `kv_up`.
+        targets: `attention` is the attention's projections, but for an indexer's, a compressor's, and those that
+            have a matrix for each head or group.
             `experts` is the routed experts.
     """
     check_count("LoRA's rank", rank)
@@ -60,7 +60,8 @@ def attach_lora(model: nnx.Module, rank: int, alpha: float, targets: Sequence[st
     for module in _modules_to_adapt(model, targets):
         partition = module.runtime.partition
         if isinstance(module, MoE):
-            each = {name: adapter(partition, getattr(module.experts, name), slots_of(module)) for name in Gated._fields}
+            names, slots = module.config.projections, slots_of(module)
+            each = {name: adapter(partition, getattr(module.experts, name), slots) for name in names}
             made.append((module.experts, nnx.Dict(each)))
         else:
             made.append((module, adapter(partition, module.weight)))
@@ -77,7 +78,7 @@ def _modules_to_adapt(model: nnx.Module, targets: Sequence[str]) -> list[Linear 
         adapted = model.lora is not None
         for block in filter(None, map(block_in, model.layers)):
             if "attention" in targets:
-                modules += [part for part in vars(block.attention).values() if isinstance(part, Linear)]
+                modules += projections_of(block).values()
             if "experts" in targets and block.moe is not None:
                 modules.append(block.moe)
     else:

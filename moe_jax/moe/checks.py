@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.moe.config import MoEConfig
-from moe_jax.moe.routing import Routing
+from moe_jax.moe.routing import Routing, count_choices
 from moe_jax.sharding import Layout, Partition
 
 
@@ -20,6 +20,8 @@ def check_layout(config: MoEConfig, layout: Layout) -> None:
     partition.check_divides("expert_width", config.intermediate_size, "intermediate_size")
     partition.check_divides("dense", config.shared_intermediate_size, "shared_intermediate_size")
     partition.check_divides("stored", config.hidden_size, "hidden_size")
+    partition.check_divides("dense", config.latent_size or 0, "latent_size")
+    partition.check_divides("stored", config.latent_size or 0, "latent_size")
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -78,30 +80,39 @@ def check_ids(name: str, ids: Array, lowest: int, count: int) -> None:
         raise MoEJaxError(f"{name} holds {outside[0]}, but ids must be from {lowest} to {count - 1}.")
 
 
-def as_inputs(config: MoEConfig, x: Any, mask: Any, routed_experts: Any) -> tuple[Array, Array | None, Array | None]:
-    x = as_array("x", x)
+def as_tokens(config: MoEConfig, name: str, x: Any) -> Array:
+    x = as_array(name, x)
     if x.shape[-1:] != (config.hidden_size,) or not jnp.issubdtype(x.dtype, jnp.floating):
-        raise MoEJaxError(f"x is {x.dtype}{list(x.shape)}, but must be floats of shape [..., {config.hidden_size}].")
-    if mask is not None:
-        check_shape("mask", mask := as_array("mask", mask), x.shape[:-1])
-        check_padding_mask("mask", mask)
-    if routed_experts is not None:
-        routed_experts = as_array("routed_experts", routed_experts)
-        check_shape("routed_experts", routed_experts, (*x.shape[:-1], config.top_k))
-        check_ids("routed_experts", routed_experts, -1, config.num_experts)
-        routed_experts = routed_experts.astype(jnp.int32)
-    return x, mask, routed_experts
+        raise MoEJaxError(
+            f"{name} is {x.dtype}{list(x.shape)}, but must be floats of shape [..., {config.hidden_size}]."
+        )
+    return x
+
+
+def as_mask(mask: Any, shape: tuple[int, ...]) -> Array:
+    check_shape("mask", mask := as_array("mask", mask), shape)
+    check_padding_mask("mask", mask)
+    return mask
+
+
+def check_replay(ids: Array, config: MoEConfig, shape: tuple[int, ...], *, built_in: bool) -> None:
+    """Check ids to replay. A router of the user's may make any number of choices, among more than the experts."""
+    k = ids.shape[-1] if ids.ndim and not built_in else config.top_k
+    check_shape("routed_experts", ids, (*shape, k))
+    check_ids("routed_experts", ids, -1, config.num_experts if built_in else 2**15)
 
 
 def check_routing(config: MoEConfig, routing: object, tokens: int, *, replaying: bool) -> None:
     if not isinstance(routing, Routing):
         raise MoEJaxError(f"The router returned a {type(routing).__name__}; it must return a moe_jax.Routing.")
-    check_shape("The router's ids", routing.ids, (tokens, config.top_k))
-    check_shape("The router's weights", routing.weights, (tokens, config.top_k))
-    check_ids("The router's ids", routing.ids, -1, config.num_experts)
+    choices = count_choices(config, routing)
+    k = routing.ids.shape[1] if routing.ids.ndim == 2 and 0 < routing.ids.shape[1] <= choices else config.top_k
+    check_shape("The router's ids", routing.ids, (tokens, k))
+    check_shape("The router's weights", routing.weights, (tokens, k))
+    check_ids("The router's ids", routing.ids, -1, choices)
     for name in ("logits", "probs"):
         if (scores := getattr(routing, name)) is not None:
-            check_shape(f"The router's {name}", scores, (tokens, config.num_experts))
+            check_shape(f"The router's {name}", scores, (tokens, choices))
     if replaying and routing.logits is None:
         raise MoEJaxError("routed_experts are weighted from the router's logits, so its Routing must include them.")
 

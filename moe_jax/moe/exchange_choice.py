@@ -49,8 +49,8 @@ class Load(NamedTuple):
 
     @classmethod
     def of(cls, config: MoEConfig, tokens: int, slots: int, dtype: DTypeLike, activations: str | None) -> "Load":
-        row_bytes = config.hidden_size * jnp.dtype(dtype).itemsize
-        token_bytes = row_bytes if activations is None else fp8_bytes(config.hidden_size)
+        row_bytes = config.routed_size * jnp.dtype(dtype).itemsize
+        token_bytes = row_bytes if activations is None else fp8_bytes(config.routed_size)
         return cls(tokens, row_bytes, config.top_k, slots, token_bytes)
 
 

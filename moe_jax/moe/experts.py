@@ -10,7 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels import grouped_matmul
-from moe_jax.kernels.dense import ACTIVATIONS, project
+from moe_jax.kernels.activation import activation_named
+from moe_jax.kernels.add_norm import rms_norm
+from moe_jax.kernels.dense import project
 from moe_jax.kernels.grouped_matmul import LowRank, Projection, every_expert_mlp, expert_mlp, problem_of, unfused_mlp
 from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels
 from moe_jax.kernels.linear import linear, linears
@@ -22,7 +24,10 @@ from moe_jax.quant.packed import Packed, Storage, expand
 
 
 class Gated(NamedTuple):
-    """The three projections of `down(activation(gate(x), up(x)))`, as variables, arrays or specs."""
+    """The three projections of `down(activation(gate(x), up(x)))`, as variables, arrays or specs.
+
+    `gate` is None if the activation is not gated.
+    """
 
     gate: Any
     up: Any
@@ -33,40 +38,63 @@ class Experts(nnx.Module):
     """The routed experts. Matrices are `[slots, out, in]`; with no placement, slot `e` is expert `e`."""
 
     def __init__(self, config: MoEConfig, slot_to_expert: np.ndarray, maker: WeightMaker) -> None:
-        experts, hidden, width = len(slot_to_expert), config.hidden_size, config.intermediate_size
-        self.gate = maker.stack(slot_to_expert, (width, hidden), ("expert_width", "stored"))
+        experts, hidden, width = len(slot_to_expert), config.routed_size, config.intermediate_size
+        gated = "gate" in config.projections
+        self.gate = maker.stack(slot_to_expert, (width, hidden), ("expert_width", "stored")) if gated else None
         self.up = maker.stack(slot_to_expert, (width, hidden), ("expert_width", "stored"))
         self.down = maker.stack(slot_to_expert, (hidden, width), ("stored", "expert_width"))
         biased = config.expert_bias
-        self.gate_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
+        self.gate_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased and gated else None
         self.up_bias = maker.vector((experts, width), ("experts", "expert_width")) if biased else None
         self.down_bias = maker.vector((experts, hidden), ("experts", None)) if biased else None
         self.lora: nnx.Dict | None = None
 
-    def adapters(self) -> list[LowRank]:
-        lora = [] if self.lora is None else [self.lora[name] for name in Gated._fields]
-        return [LowRank(adapter.a, adapter.b, adapter.scale) for adapter in lora]
+    def adapters(self) -> list[LowRank | None]:
+        lora = [] if self.lora is None else [self.lora.get(name) for name in Gated._fields]
+        return [None if adapter is None else LowRank(adapter.a, adapter.b, adapter.scale) for adapter in lora]
 
 
 class GatedMLP(nnx.Module):
     """The weights of one dense gated MLP, such as SwiGLU. Several shared experts are stored as one wide MLP."""
 
-    def __init__(self, hidden: int, width: int, maker: WeightMaker) -> None:
-        self.gate = maker.matrix((width, hidden), ("dense", "stored"), "dense")
+    def __init__(self, hidden: int, width: int, activation: str, maker: WeightMaker) -> None:
+        gated = activation_named(activation).is_gated
+        self.gate = maker.matrix((width, hidden), ("dense", "stored"), "dense") if gated else None
         self.up = maker.matrix((width, hidden), ("dense", "stored"), "dense")
         self.down = maker.matrix((hidden, width), ("stored", "dense"), "dense")
+
+
+class LatentSpace(nnx.Module):
+    """The maps `down` to the space that the routed experts work in, and `up` from it, after any `norm`."""
+
+    def __init__(self, config: MoEConfig, maker: WeightMaker) -> None:
+        hidden, size = config.hidden_size, config.routed_size
+        self.down = maker.matrix((size, hidden), (None, "stored"), "dense")
+        self.norm = maker.vector((size,), (None,), fill=1) if config.latent_norm_eps else None
+        self.up = maker.matrix((hidden, size), ("stored", "dense"), "dense")
+
+
+class DenseParts(NamedTuple):
+    """A layer's weights that every token meets, other than the router's, as variables, arrays or specs."""
+
+    shared: Gated | None
+    shared_gate: Any
+    latent_down: Any = None
+    latent_norm: Any = None
+    latent_up: Any = None
 
 
 def projections(module: Experts | GatedMLP) -> Gated:
     if isinstance(module, GatedMLP):
         return Gated(module.gate, module.up, module.down)
-    return Gated(*(Projection(getattr(module, name), getattr(module, f"{name}_bias")) for name in Gated._fields))
+    each = (Projection(getattr(module, name), getattr(module, f"{name}_bias")) for name in Gated._fields)
+    return Gated._make(None if one.weight is None else one for one in each)
 
 
 @jax.named_scope("experts")
 def run_experts(
     experts: Gated,
-    adapters: list[LowRank],
+    adapters: list[LowRank | None],
     config: MoEConfig,
     runtime: Runtime,
     x: Float[Array, "rows hidden"] | Packed,
@@ -81,7 +109,7 @@ def run_experts(
     With `skip_unrouted`, a row that has no expert here may get garbage.
     """
     partition, (gate, up, down) = runtime.partition, experts
-    ids = own_ids(ids, held := len(gate.weight), runtime)
+    ids = own_ids(ids, held := len(up.weight), runtime)
     if down.bias is not None and runtime.layout.tp > 1:  # The slices are summed later, so only one may add the bias.
         down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
 
@@ -105,7 +133,7 @@ def own_ids(ids: Int[Array, "..."], held: int, runtime: Runtime) -> Int[Array, "
 
 
 def is_reordered(mlp: Gated) -> bool:
-    return any(Storage.of(projection.weight).reordered for projection in mlp)
+    return any(Storage.of(projection.weight).reordered for projection in mlp if projection)
 
 
 def choose_kernels(
@@ -114,9 +142,8 @@ def choose_kernels(
     """The kernels for a rank that has `held` experts, which are stored as those of `mlp` are."""
     (gate, up, down), rounded = mlp, None if is_unfused else runtime.activations
     sizes = len(ids), ids.shape[1], held * runtime.layout.ep
-    problem = problem_of(
-        gate.weight, *sizes, dtype, rounded, config.expert_bias, config.activation, (up.weight, down.weight)
-    )
+    first, others = (gate or up).weight, (up.weight, down.weight)
+    problem = problem_of(first, *sizes, dtype, rounded, config.expert_bias, config.activation, others)
     return grouped_matmul.choose(problem._replace(held=held), runtime.kernels, str(runtime.layout))
 
 
@@ -132,19 +159,42 @@ def run_shared_experts(
     return jnp.where(real[:, None], y, 0)
 
 
+def routed_input(x: Float[Array, "tokens hidden"], real: Array, parts: DenseParts, runtime: Runtime) -> Array:
+    """What is sent to the routed experts."""
+    if parts.latent_down is None:
+        return x
+    with jax.named_scope("to_latent"):
+        x = zero_padding_for_gradients(x, real)
+        return linear(x, parts.latent_down, runtime.kernels, x.dtype, runtime.activations)
+
+
 def add_other_parts(
-    y: Array, x: Array, real: Array, shared: Gated | None, gate: Array | None, config: MoEConfig, runtime: Runtime
+    y: Array, x: Array, real: Array, parts: DenseParts, config: MoEConfig, runtime: Runtime
 ) -> Float[Array, "tokens hidden"]:
     """The layer's output, from this rank's part `y` of the routed experts' and any shared experts."""
-    if shared is not None:
-        y += run_shared_experts(shared, gate, config.activation, runtime, x, real)
+    partition = runtime.partition
+    if parts.latent_up is not None:
+        with jax.named_scope("from_latent"):
+            y, share = lax.psum(y, partition.axes("dense")), parts.latent_up.shape[1]
+            y = rms_norm(y, parts.latent_norm, config.latent_norm_eps) if config.latent_norm_eps else y
+            y = lax.dynamic_slice_in_dim(y, partition.rank("dense") * share, share, 1)
+            y = linear(y, parts.latent_up, runtime.kernels, y.dtype, runtime.activations)
+    if parts.shared is not None:
+        y += run_shared_experts(parts.shared, parts.shared_gate, config.activation, runtime, x, real)
     with jax.named_scope("sum_parts"):
-        return lax.psum(y, runtime.partition.axes("dense"))  # Ranks that share tokens each hold a part.
+        return lax.psum(y, partition.axes("dense"))  # Ranks that share tokens each hold a part.
 
 
 def run_mlp(
     mlp: Gated, activation: str, runtime: Runtime, x: Float[Array, "tokens hidden"]
 ) -> Float[Array, "tokens hidden"]:
     """This rank's part of a dense MLP's output."""
-    inner = ACTIVATIONS[activation](*linears(x, [mlp.gate, mlp.up], runtime.kernels, activations=runtime.activations))
+    inner = inner_values(mlp, activation, runtime, x)
     return linear(inner.astype(x.dtype), mlp.down, runtime.kernels, x.dtype, runtime.activations)
+
+
+def inner_values(mlp: Gated, activation: str, runtime: Runtime, x: Array) -> Float[Array, "tokens width"]:
+    """The input of a dense MLP's `down`."""
+    weights = [mlp.up] if mlp.gate is None else [mlp.gate, mlp.up]
+    results = linears(x, weights, runtime.kernels, activations=runtime.activations)
+    return activation_named(activation)(results[0], results[-1])

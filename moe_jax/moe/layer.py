@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +17,22 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.grouped_matmul import LowRank
+from moe_jax.kernels.router import OFF
 from moe_jax.moe import checks, exchange_choice, replicas
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import RoutedTokens
-from moe_jax.moe.experts import Experts, Gated, GatedMLP, add_other_parts, projections, run_experts
-from moe_jax.moe.routing import Router, Routing, routes_to_take, warn_if_it_cannot_learn
+from moe_jax.moe.experts import (
+    DenseParts,
+    Experts,
+    Gated,
+    GatedMLP,
+    LatentSpace,
+    add_other_parts,
+    projections,
+    routed_input,
+    run_experts,
+)
+from moe_jax.moe.routing import Router, Routing, count_choices, routes_to_take, warn_if_it_cannot_learn, widened
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype, map_rounds, plan_chunks
 from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, summary, values_of
 from moe_jax.sharding import Layout
@@ -45,14 +56,25 @@ class ModelAux(MoEAux):
 
     __slots__ = ()
 
+    @classmethod
+    def of(cls, layers: Sequence[MoEAux]) -> "ModelAux":
+        """From each layer's, for flat tokens. Where a user's router makes more choices, the others' are padded."""
+
+        def stacked(fields: tuple[Any, ...], fill: float) -> Array | None:
+            if any(field is None for field in fields):
+                return None
+            return jnp.stack([widened(field, max(one.shape[1] for one in fields), fill) for field in fields], 1)
+
+        *by_token, counts, rank_counts = zip(*layers, strict=True)
+        return cls._make([*map(stacked, by_token, (-1, 0, OFF, 0)), jnp.stack(counts), jnp.stack(rank_counts)])
+
 
 class _LayerWeights(NamedTuple):
     """All of a layer's weights but the router's, and its placement tables, as variables, arrays or specs."""
 
     experts: Gated
-    adapters: list[LowRank]
-    shared: Gated | None
-    shared_gate: Any
+    adapters: list[LowRank | None]
+    dense: DenseParts
     tables: replicas.Tables | None
 
 
@@ -117,21 +139,27 @@ class MoE(nnx.Module):
         tables = None if placed is None else replicas.make_tables(placed, config.num_experts, layout.ep)
         self.slots = None if tables is None else replicas.slot_variables(maker.on_devices(tables))
         shared = config.shared_intermediate_size
-        self.shared_experts = GatedMLP(config.hidden_size, shared, maker) if shared else None
+        self.shared_experts = GatedMLP(config.hidden_size, shared, config.activation, maker) if shared else None
         self.router = Router(config, maker) if router is None else router
         if isinstance(router, type) or not callable(self.router):
             raise MoEJaxError(f"router must be a module instance, called as router(x, mask=mask), not {router!r}.")
         self.shared_gate = maker.matrix((1, config.hidden_size), (None, "stored")) if config.shared_gate else None
+        self.latent = LatentSpace(config, maker) if config.latent_size else None
 
     @property
     def layout(self) -> Layout:
         return self.runtime.layout
 
+    def dense_parts(self) -> DenseParts:
+        shared = None if self.shared_experts is None else projections(self.shared_experts)
+        latent = () if self.latent is None else (self.latent.down, self.latent.norm, self.latent.up)
+        return DenseParts(shared, self.shared_gate, *latent)
+
     def check_resident(self) -> None:
         """Refuse a layer whose experts are not all in memory, as those of an engine with an expert cache are not."""
 
     def __repr__(self) -> str:
-        return summary(self, config=self.config, slots=len(self.experts.gate.get_value()), layout=self.layout)
+        return summary(self, config=self.config, slots=len(self.experts.up.get_value()), layout=self.layout)
 
     __str__ = __repr__
 
@@ -141,6 +169,7 @@ class MoE(nnx.Module):
         *,
         mask: Bool[ArrayLike, "..."] | None = None,
         routed_experts: Int[ArrayLike, "... k"] | None = None,
+        router_input: Float[ArrayLike, "... hidden"] | None = None,
         return_aux: bool = False,
     ) -> Any:
         """The layer's output, shaped like `x`; with `return_aux`, also a `MoEAux`.
@@ -149,21 +178,32 @@ class MoE(nnx.Module):
             mask: False for padding, which may hold anything, is sent nowhere and comes back as zeros.
             routed_experts: Ids to use in place of the router's. Their weights are recomputed from its logits, and
                 a disabled expert's id counts as -1.
+            router_input: What the router sees in place of `x`.
         """
-        x, mask, routed_experts = checks.as_inputs(self.config, x, mask, routed_experts)
-        built_in = type(self.router) is Router
-        tokens, real = _flatten(self.runtime, not built_in, x, mask)
+        config, built_in = self.config, type(self.router) is Router
+        x = checks.as_tokens(config, "x", x)
+        mask = None if mask is None else checks.as_mask(mask, x.shape[:-1])
+        if router_input is not None:
+            checks.check_shape(
+                "router_input", router_input := checks.as_tokens(config, "router_input", router_input), x.shape
+            )
+        if routed_experts is not None:
+            routed_experts = checks.as_array("routed_experts", routed_experts)
+            checks.check_replay(routed_experts, config, x.shape[:-1], built_in=built_in)
+            routed_experts = routed_experts.astype(jnp.int32)
+        tokens, real = _flatten(self.runtime, not built_in, x if router_input is None else router_input, mask)
         router: Any = self.router
         if not built_in:  # It runs in the caller's own trace, so it may draw random numbers or keep state.
             given = {}
             if routed_experts is not None and "routed_experts" in inspect.signature(router).parameters:
-                given, routed_experts = {"routed_experts": routed_experts.reshape(len(tokens), self.config.top_k)}, None
+                given, routed_experts = {"routed_experts": routed_experts.reshape(len(tokens), -1)}, None
             router = router(tokens, mask=real, **given)
-            checks.check_routing(self.config, router, len(tokens), replaying=routed_experts is not None)
-        shared = None if self.shared_experts is None else projections(self.shared_experts)
+            checks.check_routing(config, router, len(tokens), replaying=routed_experts is not None)
+            if routed_experts is not None:
+                checks.check_ids("routed_experts", routed_experts, -1, count_choices(config, router))
         tables = None if self.slots is None else replicas.Tables(**self.slots)
-        variables = _LayerWeights(projections(self.experts), self.experts.adapters(), shared, self.shared_gate, tables)
-        y, aux, weights_unknown = _run(self.config, self.runtime, x, variables, router, real, routed_experts)
+        variables = _LayerWeights(projections(self.experts), self.experts.adapters(), self.dense_parts(), tables)
+        y, aux, weights_unknown = _run(config, self.runtime, x, variables, router, real, routed_experts, router_input)
         checks.check_replayed(weights_unknown)
         y = y if mask is None or checks.at_hand(mask) else checks.nan_unless_flags(y, mask)
         return (y, aux) if return_aux else y
@@ -200,6 +240,7 @@ def _forward(
     router: Router | Routing,
     real: Bool[Array, " tokens"],
     replayed: Int[Array, "... k"] | None,
+    router_input: Float[Array, "... hidden"] | None,
 ) -> tuple[Array, MoEAux, Array | None]:
     """The layer's output, what was routed, and whether any replayed ids could not be weighted.
 
@@ -207,29 +248,34 @@ def _forward(
     """
     partition, rows = runtime.partition, x.reshape(-1, x.shape[-1])
     dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
-    num_slots = len(variables.experts.gate.weight.get_value())
+    num_slots = len(variables.experts.up.weight.get_value())
 
     # 1. Route: each token gets `top_k` expert ids, and their weights.
-    routing = router(rows, mask=real) if isinstance(router, Router) else router
+    built_in = router if isinstance(router, Router) else None
+    seen = rows if router_input is None else router_input.reshape(rows.shape)
+    routing = router(seen, mask=real) if isinstance(router, Router) else router
     checks.check_routing(config, routing, len(rows), replaying=replayed is not None)
-    routing, routes, weights_unknown = routes_to_take(config, routing, replayed, real, isinstance(router, Router))
+    routes = routes_to_take(config, routing, replayed, real, built_in)
 
     def on_rank(runtime: Runtime, own: _LayerWeights, x: Array, real: Array, ids: Array, weights: Array) -> tuple:
         """One rank's tokens through its `own` share of the weights. Returns their outputs, and their slots."""
         chunks, tables = plan_chunks(len(x), runtime), own.tables
         load = exchange_choice.Load.of(config, chunks.tokens, num_slots, dtype, runtime.activations)
-        exchange = exchange_choice.choose(runtime, load)
+        exchange = exchange_choice.choose(runtime, load._replace(top_k=min(ids.shape[1], num_slots)))
         adapters, experts = replicas.tie_gradients((own.adapters, own.experts), tables, partition)
         # An all-to-all returns only the rows that it brought, and each of those has an expert here.
         compute = functools.partial(
             run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
         )
 
+        def to_send(x: Array, real: Array, slots: Array, weights: Array) -> RoutedTokens:
+            return RoutedTokens(routed_input(x.astype(dtype), real, own.dense, runtime), slots, weights)
+
         def finish(y: Array, x: Array, real: Array) -> Array:
-            return add_other_parts(y, x.astype(dtype), real, own.shared, own.shared_gate, config, runtime)
+            return add_other_parts(y, x.astype(dtype), real, own.dense, config, runtime)
 
         def in_a_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
-            y = exchange.run(compute, RoutedTokens(x.astype(dtype), slots, weights), in_two=chunks.together == 2)
+            y = exchange.run(compute, to_send(x, real, slots, weights), in_two=chunks.together == 2)
             return finish(y, x, real)
 
         # 2. Place: each expert id becomes a slot. After a gather of the whole step, every rank knows every route, so
@@ -241,7 +287,7 @@ def _forward(
             return map_rounds(in_a_round, chunks, x, real, slots, weights), slots
 
         # 3. Dispatch: tokens go to the ranks that hold their slots.
-        received, receipt = exchange.dispatch(RoutedTokens(x.astype(dtype), slots, weights))
+        received, receipt = exchange.dispatch(to_send(x, real, slots, weights))
         if tables is not None and place_later:
             received = received._replace(ids=replicas.whole_slots(received.ids, tables, runtime.kernels))
             slots = lax.dynamic_slice_in_dim(received.ids, partition.rank("senders") * len(x), len(x))
@@ -254,12 +300,15 @@ def _forward(
 
     tokens = partition.spec("tokens")
     specs = specs_in_use(variables, partition), tokens, tokens, tokens, tokens
-    padded = map(partition.pad_tokens, (rows, real, *routes), (0, 0, -1, 0))
+    padded = map(partition.pad_tokens, (rows, real, routes.ids, routes.weights), (0, 0, -1, 0))
     y, slots = partition.per_rank(_straight_through(on_rank, runtime), specs, tokens)(values_of(variables), *padded)
+    y = y[: len(rows)]
+    if routes.kept_share is not None:  # Zero-computation experts return their input.
+        y += (routes.kept_share * jnp.where(real[:, None], rows, 0)).astype(y.dtype)
 
-    counts = count_loads(routes[0], slots, config.num_experts, num_slots, runtime.layout.ep)
-    y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), (y[: len(rows)], *routing))
-    return y, MoEAux._make([*fields, *counts]), weights_unknown
+    counts = count_loads(routes.ids, slots, config.num_experts, num_slots, runtime.layout.ep)
+    y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), (y, *routes.reported))
+    return y, MoEAux._make([*fields, *counts]), routes.weights_unknown
 
 
 def _straight_through(on_rank: Callable[..., tuple], runtime: Runtime) -> Callable[..., tuple]:
@@ -289,7 +338,7 @@ def moe_layers(model: nnx.Module, *, allow_stacked: bool = False) -> list[tuple[
     if not (found := [(path, module) for path, module in modules if isinstance(module, MoE)]):
         raise MoEJaxError(f"There is no MoE layer in this {type(model).__name__}.")
     found[0][1].check_resident()
-    if not allow_stacked and any(len(layer.experts.gate.get_value().shape) != 3 for _, layer in found):
+    if not allow_stacked and any(len(layer.experts.up.get_value().shape) != 3 for _, layer in found):
         raise MoEJaxError(
             "These MoE layers are stacked along a first axis. Balancing, tuning and add_lora need each as a module of "
             "its own, as in an nnx.List."

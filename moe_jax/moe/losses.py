@@ -38,7 +38,7 @@ def _field(aux: MoEAux, name: str, loss: str) -> Array:
 
 
 def mean_probs(aux: MoEAux) -> Float[Array, "*layers experts"]:
-    probs = _field(aux, "probs", "balance_loss")
+    probs = _field(aux, "probs", "balance_loss")[..., : aux.counts.shape[-1]]  # Zero-computation experts have no load.
     probs = probs / jnp.maximum(probs.sum(-1, keepdims=True), 1e-9)  # Sigmoid scores do not sum to one.
     return _mean_over_tokens(aux, probs)
 

@@ -26,7 +26,11 @@ from moe_jax.sharding.partition import leading_spec
 
 
 class Routing(NamedTuple):
-    """A router's choices. An id of -1 leaves that choice unrouted. Replaying routes needs `logits`."""
+    """A router's choices. An id of -1 leaves that choice unrouted. Replaying routes needs `logits`.
+
+    `k` need not be the config's `top_k`, and `logits` may be wider than the layer's experts. The further ids are then
+    zero-computation experts, which are sent nowhere, and return their input.
+    """
 
     ids: Int[Array, "tokens k"]
     weights: Float[Array, "tokens k"]
@@ -45,9 +49,10 @@ class Router(nnx.Module):
         self.rule, self.runtime = routing_rule(config), maker.runtime
         experts = config.num_experts
         self.weight = maker.matrix((experts, config.hidden_size), (None, "stored"))
-        self.bias = maker.vector((experts,), (None,)) if config.router_bias else None
+        self.bias = maker.vector((experts,), (None,), draw="normal") if config.router_bias else None
         selects = config.selection_bias
-        self.selection_bias = maker.vector((experts,), (None,), 0, jnp.float32, SelectionBias) if selects else None
+        self.selection_bias = maker.vector((experts,), (None,), exact=True, holder=SelectionBias) if selects else None
+        self.expert_scales = maker.vector((experts,), (None,), fill=1) if config.expert_scales else None
         # 1 for each disabled expert. The flags are floats so that `jax.grad` accepts a whole layer.
         self.disabled = Table(maker.on_devices(np.zeros(experts, np.float32)), dims=())
 
@@ -110,12 +115,12 @@ def _route(router: Router, x: Array, mask: Array | None) -> Routing:
         routing = route(values_of(variables), partition.pad_tokens(x), partition.pad_tokens(mask))
         return jax.tree.map(lambda field: field[: len(x)], routing)
 
-    variables = router.weight, router.bias, router.selection_bias, router.disabled
+    variables = router.weight, router.bias, router.selection_bias, router.expert_scales, router.disabled
     return partition.automatic(run, leading_spec(x, 1))(variables, x, mask)
 
 
 def _route_locally(rule: Rule, runtime: Runtime, parameters: tuple, x: Array, mask: Array) -> Routing:
-    weight, bias, selection_bias, disabled = parameters
+    weight, bias, selection_bias, expert_scales, disabled = parameters
     # Products of 16-bit floats are exact in float32, so equal types need no widening.
     dtype = jnp.promote_types(x.dtype, weight.dtype)
 
@@ -126,27 +131,64 @@ def _route_locally(rule: Rule, runtime: Runtime, parameters: tuple, x: Array, ma
     if bias is not None:
         logits += bias.astype(jnp.float32)
     ids, weights = kernel.route(logits, selection_bias, rule, runtime.kernels, kernel.LeftOut(disabled, mask))
-    logits = jnp.where(disabled > 0, OFF, logits)
+    logits, weights = jnp.where(disabled > 0, OFF, logits), _scaled(weights, ids, expert_scales)
     probs = kernel.scores(logits, rule)
     return Routing(ids, weights, jnp.where(mask[:, None], logits, 0), jnp.where(mask[:, None], probs, 0))
 
 
+def _scaled(weights: Float[Array, "tokens k"], ids: Array, scales: Float[Array, " experts"] | None) -> Array:
+    if scales is None:
+        return weights
+    # The gradient of a gather would be a scatter-add, whose order varies.
+    return weights * jnp.where(ids[..., None] == jnp.arange(len(scales)), scales.astype(jnp.float32), 0).sum(-1)
+
+
+class RoutesTaken(NamedTuple):
+    """What a layer does with a router's choices.
+
+    Attributes:
+        reported: For `MoEAux`.
+        ids: The experts that compute, each at most once for a token, and -1s.
+        kept_share: The sum of each token's weights for zero-computation experts, if there are any.
+        weights_unknown: Whether any replayed ids have no known weight.
+    """
+
+    reported: Routing
+    ids: Int[Array, "tokens k"]
+    weights: Float[Array, "tokens k"]
+    kept_share: Float[Array, "tokens 1"] | None = None
+    weights_unknown: Bool[Array, ""] | None = None
+
+
 def routes_to_take(
-    config: MoEConfig, routing: Routing, replayed: Array | None, real: Bool[Array, " tokens"], built_in: bool
-) -> tuple[Routing, tuple[Array, Array], Array | None]:
-    """The routing to report, the ids and weights to compute with, and whether any replayed ids have no known weight."""
-    if built_in and replayed is None:
-        return routing, (routing.ids, routing.weights), None
-    weights_unknown = None
+    config: MoEConfig, routing: Routing, replayed: Array | None, real: Bool[Array, " tokens"], router: Router | None
+) -> RoutesTaken:
+    """`router` is the one that gave `routing`, if that is the built-in one."""
+    if router is not None and replayed is None:
+        return RoutesTaken(routing, routing.ids, routing.weights)
+    weights_unknown, kept_share, choices = None, None, count_choices(config, routing)
     if replayed is not None:
         ids = replayed.reshape(len(real), replayed.shape[-1])
-        if built_in:
+        if router is not None:
             routing = _by_rule(routing, ids, routing_rule(config))
+            scales = None if router.expert_scales is None else router.expert_scales[...]
+            routing = routing._replace(weights=_scaled(routing.weights, routing.ids, scales))
         else:
             routing, weights_unknown = _by_unknown_rule(routing, ids, routing_rule(config), real)
     ids = jnp.where(real[:, None], routing.ids.astype(jnp.int32), -1)
     weights = jnp.where(ids >= 0, routing.weights.astype(jnp.float32), 0)
-    return routing._replace(ids=ids, weights=weights), _made_safe(ids, weights, config.num_experts), weights_unknown
+    routing = routing._replace(ids=ids, weights=weights)
+    if choices > config.num_experts:
+        is_free = (ids >= config.num_experts) & (ids < choices)
+        kept_share = jnp.where(is_free, weights, 0).sum(1, keepdims=True)
+        ids, weights = jnp.where(is_free, -1, ids), jnp.where(is_free, 0, weights)
+    return RoutesTaken(routing, *_made_safe(ids, weights, config.num_experts), kept_share, weights_unknown)
+
+
+def count_choices(config: MoEConfig, routing: Routing) -> int:
+    """The experts that a router chooses among, with any zero-computation ones."""
+    widths = [np.shape(scores)[-1:] for scores in (routing.logits, routing.probs) if scores is not None]
+    return max((config.num_experts,), *widths or [()])[0]
 
 
 def _made_safe(ids: Array, weights: Array, num_experts: int) -> tuple[Array, Array]:
@@ -176,6 +218,8 @@ def _by_unknown_rule(
     A token that is given the router's own choices, in any order, gets the router's own weights. Others follow `rule`,
     provided that it gives the weights that the router gave to its own choices.
     """
+    k = max(ids.shape[1], routing.ids.shape[1])
+    ids, routing = widened(ids, k, -1), Routing(widened(routing.ids, k, -1), widened(routing.weights, k), *routing[2:])
     own_weights = jnp.where(routing.ids >= 0, routing.weights, 0)
     same_choices = (jnp.sort(ids) == jnp.sort(routing.ids)).all(1, keepdims=True)
     places = jnp.take_along_axis(jnp.argsort(routing.ids), jnp.argsort(jnp.argsort(ids)), 1)
@@ -189,6 +233,11 @@ def _by_unknown_rule(
     unknown = has_other_rule & ~same_choices & real[:, None] & (ruled.ids >= 0)
     weights = jnp.where(same_choices, reordered, jnp.where(unknown, jnp.nan, ruled.weights))
     return routing._replace(ids=jnp.where(same_choices, ids, ruled.ids), weights=weights), unknown.any()
+
+
+def widened(x: Array, width: int, fill: float = 0) -> Array:
+    """`x`, with `fill` in more places at the end of its last axis."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])], constant_values=fill)
 
 
 @jax.custom_jvp

@@ -21,6 +21,8 @@ from moe_jax.sharding import Dims, Partition
 
 DEFAULT_KERNEL_INIT = jax.nn.initializers.lecun_normal()
 type Kind = Literal["dense", "embedding", "head", "experts"]
+# Like a matrix; the logs of decay rates; biases whose softplus is a small step; distinct experts for each token.
+type Draw = Literal["normal", "log_rates", "step_biases", "routes"]
 
 
 class PackedWeight(nnx.Variable):
@@ -50,27 +52,38 @@ class WeightMaker:
         """A matrix for each slot. An expert's values do not depend on its slot, so replicas are equal."""
         return self.matrix((len(slot_to_expert), *shape), ("experts", *dims), "experts", slot_to_expert)
 
-    def matrix(self, shape: tuple[int, ...], dims: Dims, kind: Kind | None = None, experts: Any = None) -> nnx.Param:
-        """An `[out, in]` matrix, which `kernel_init` sees as `[in, out]`. One with a `kind` may be quantised later."""
-        dtype = self.runtime.param_dtype
+    def matrix(
+        self, shape: tuple[int, ...], dims: Dims, kind: Kind | None = None, experts: Any = None, *, exact: bool = False
+    ) -> nnx.Param:
+        """An `[out, in]` matrix, which `kernel_init` sees as `[in, out]`. One with a `kind` may be quantised later.
+
+        A weight that is `exact` is held and exported in float32, whatever the type of the others.
+        """
+        dtype, details = jnp.float32 if exact else self.runtime.param_dtype, {"kind": kind, "exact": exact}
         if isinstance(self.rngs, ShapesOnly):
-            return self._held(nnx.Param, jax.ShapeDtypeStruct(shape, dtype), dims, kind=kind)
+            return self._held(nnx.Param, jax.ShapeDtypeStruct(shape, dtype), dims, **details)
         draw = jax.jit(_draw, static_argnums=(1, 2, 3), out_shardings=self.runtime.partition.sharding(*dims))
-        return self._held(nnx.Param, draw(self.rngs.params(), self.kernel_init, shape, dtype, experts), dims, kind=kind)
+        return self._held(nnx.Param, draw(self.rngs.params(), self.kernel_init, shape, dtype, experts), dims, **details)
 
     def vector(
         self,
         shape: tuple[int, ...],
         dims: Dims,
         fill: float = 0,
-        dtype: DTypeLike | None = None,
+        *,
+        exact: bool = False,
         holder: type[nnx.Variable] = nnx.Param,
+        draw: Draw | None = None,
     ) -> nnx.Variable:
-        dtype = dtype or self.runtime.param_dtype
+        """A weight that starts as `fill`, unless `create` is told how to `draw` it."""
+        dtype, details = (
+            jnp.float32 if exact else self.runtime.param_dtype,
+            {"fill": fill, "exact": exact, "draw": draw},
+        )
         if isinstance(self.rngs, ShapesOnly):
-            return self._held(holder, jax.ShapeDtypeStruct(shape, dtype), dims, fill=fill)
+            return self._held(holder, jax.ShapeDtypeStruct(shape, dtype), dims, **details)
         make = jax.jit(jnp.full, static_argnums=(0, 1, 2), out_shardings=self.runtime.partition.sharding(*dims))
-        return self._held(holder, make(shape, fill, dtype), dims, fill=fill)
+        return self._held(holder, make(shape, fill, dtype), dims, **details)
 
     def on_devices(self, tables: Any) -> Any:
         """The tables, replicated on the devices. With `ShapesOnly` they stay NumPy arrays."""

@@ -16,7 +16,6 @@ from moe_jax.engine.runner.step import Bucket
 from moe_jax.engine.setup import prefill_options, suited_to
 from moe_jax.engine.sizes import needs_expert_cache, sized_for_gpu, with_expert_cache
 from moe_jax.errors import MoEJaxError, check_count
-from moe_jax.models.config import LatentAttentionConfig, SequenceState
 from moe_jax.moe.exchange_choice import Load, Sent, cheapest, gathering, traffic
 from moe_jax.moe.runtime import plan_chunks
 from moe_jax.sharding import Dim, Layout
@@ -118,11 +117,9 @@ def _cache_read(found: Estimate, length: int) -> int:
     config = with_draft_layer(found.deployment.config, found.deployment.engine)
     plan = plan_cache(found.deployment.config, found.deployment.engine)
     read = 2 * found.slot_bytes // (plan.num_slots + plan.num_snapshots)  # A state is written back too.
-    for layer, (state, fields) in enumerate(zip(config.states, found.row_bytes, strict=True)):
-        if isinstance(state, SequenceState):
-            continue
-        mixer, index = config.mixer_of(layer), fields.get("index_keys", 0)
-        chosen = mixer.top_k if isinstance(mixer, LatentAttentionConfig) and mixer.top_k else length
+    for layer, state in config.paged_states.items():
+        mixer, fields = config.mixer_of(layer), found.row_bytes[layer]
+        index, chosen = fields.get("index_keys", 0), (mixer and mixer.most_seen) or length
         read += index * length + (sum(fields.values()) - index) * min(length, state.window or chosen)
     return read
 

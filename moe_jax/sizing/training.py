@@ -101,15 +101,15 @@ def _activation_bytes(training: Training) -> int:
     """
     deployment, tokens = training.deployment, training.tokens_per_rank
     config, runtime, size = deployment.config, deployment.runtime, deployment.value_bytes
-    hidden, width, dense_ranks = config.hidden_size, config.moe.intermediate_size, runtime.partition.size("dense")
+    width, dense_ranks = config.moe.intermediate_size, runtime.partition.size("dense")
     pairs = received_rows(tokens, runtime) * min(config.moe.top_k, deployment.slots_per_rank)
     if deployment.lora and "experts" in deployment.lora["targets"]:  # The adapters' sums are float32.
-        experts = pairs * 4 * (4 * hidden + 8 * width // runtime.layout.tp)
+        experts = pairs * 4 * (4 * config.moe.routed_size + 8 * width // runtime.layout.tp)
     else:
-        experts = pairs * size * (6 * hidden + 8 * width // runtime.layout.tp)
+        experts = pairs * size * (6 * config.moe.routed_size + 8 * width // runtime.layout.tp)
     mlp = 8 * tokens * config.dense_width // dense_ranks * size
     logits = 4 * min(tokens, SCORED_AT_ONCE) * config.vocab_size // dense_ranks * 4
-    stream = tokens * hidden * size
+    stream = tokens * math.prod(config.stream_shape) * size
     return (config.num_layers + 16) * stream + max(experts if config.moe_layer_ids else 0, mlp, logits)
 
 

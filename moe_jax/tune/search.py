@@ -144,7 +144,7 @@ def _spans_hosts(layer: MoE) -> bool:
 
 def _local_gate(layer: MoE) -> Matrix:
     """The shapes of one rank's share of the first projection."""
-    variable, partition = layer.experts.gate, layer.runtime.partition
+    variable, partition = getattr(layer.experts, layer.config.projections[0]), layer.runtime.partition
     sizes = zip(variable.get_value().shape, variable.dims, strict=True)
     shape = tuple(size if dim == "stored" else size // partition.size(dim) for size, dim in sizes)
     return jax.eval_shape(lambda: random_matrix(0, shape, Storage.of(variable.get_value())))
@@ -186,7 +186,7 @@ def tune_exchanges(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchan
             continue
         dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
         for count in tokens:
-            slots = layer.experts.gate.get_value().shape[0]
+            slots = layer.experts.up.get_value().shape[0]
             load = Load.of(config, plan_chunks(count, runtime).tokens, slots, dtype, runtime.activations)
             work[repr(exchange_choice.tuning_key(runtime, load))] = runtime, load, dtype
     results = []

@@ -131,11 +131,11 @@ def _modules(names: Sequence[str]) -> list[str]:
 
 
 def _is_embedding(names: Sequence[str]) -> bool:
-    return "embed_tokens" in names[0]
+    return names[0].endswith(("embed_tokens.weight", "embed.weight", "embeddings.weight"))
 
 
 def _all_but(excluded: list[str], scheme_of: SchemeOf) -> SchemeOf:
-    is_excluded = wildcard_matcher([*excluded, "embed_tokens"])
+    is_excluded = wildcard_matcher([*excluded, "embed_tokens", "embed", "embeddings"])
     return lambda names: None if is_excluded(names) else scheme_of(names)
 
 
@@ -167,7 +167,9 @@ def _fp8(section: Fields, fields: Fields) -> Settings:
     section.require("expert_dtype", "fp4", "fp8")
     of_experts = MXFP4 if section["expert_dtype"] == "fp4" else scheme
     excluded = names_in(section, "modules_to_not_convert", "ignored_layers")
-    scheme_of = _all_but([*excluded, "lm_head"], lambda names: of_experts if ".experts." in names[0] else scheme)
+    scheme_of = _all_but(
+        [*excluded, "lm_head", "head"], lambda names: of_experts if ".experts." in names[0] else scheme
+    )
     name = "fp8+mxfp4" if of_experts == MXFP4 else "mxfp8" if scheme == MXFP8 else "fp8"
     return Settings(name=name, scheme_of=scheme_of, is_usual=scheme == of_experts == FP8 and not excluded)
 

@@ -12,16 +12,19 @@ import numpy as np
 
 from moe_jax.checkpoint.reading.codes import ordered_alike
 from moe_jax.checkpoint.reading.formats import settings_of
+from moe_jax.checkpoint.reading.ngrams import has_rows, open_table, table_paths
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of, sampled_digest_of
-from moe_jax.checkpoint.reading.views import View, half_of, storage_of
+from moe_jax.checkpoint.reading.views import View, count_parts, part_of, storage_of
 from moe_jax.checkpoint.reading.weights import KEY_SCALES, VALUE_SCALES, StoredWeights
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.checkpoint.stand_ins import unscaled
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.config import VisionConfig
+from moe_jax.models.block import TokenRoutes
+from moe_jax.models.config import NgramConfig, VisionConfig
 from moe_jax.models.decoder import Origin
 from moe_jax.models.families import Stored
+from moe_jax.models.ngrams import NgramTable
 from moe_jax.models.vision import Vision
 from moe_jax.moe.runtime import Runtime
 
@@ -43,8 +46,10 @@ class WeightFinder:
     def view(self, path: str, shape: tuple[int, ...]) -> View:
         """The stored values of the weight at `path`."""
         place = self.find(path)
+        if place.shape:
+            return self._stored.vector(place.name, shape[0])
         whole = self._stored.view(place.name, _whole(place, shape), transposed=place.transposed)
-        return unscaled(half_of(whole, place.part), self._factors.get(path, 1))
+        return unscaled(part_of(whole, place.part), self._factors.get(path, 1))
 
     def expert_views(self, path: str, shape: tuple[int, ...]) -> list[View]:
         """The stored values of a weight whose first axis is the experts, as one view for each expert."""
@@ -58,7 +63,7 @@ class WeightFinder:
         views = ordered_alike(views)
         if len({storage if storage.block else None for storage in map(storage_of, views)}) > 1:
             raise MoEJaxError(f"The tensors {place.name} are not all stored in one format.")
-        return [half_of(view, place.part) for view in views]
+        return [part_of(view, place.part) for view in views]
 
     def match(
         self, site: Site, shape: tuple[int, ...], slot_to_expert: np.ndarray, runtime: Runtime
@@ -68,10 +73,17 @@ class WeightFinder:
         if site.variable.dims[0] == "experts":
             each = self.expert_views(site.path, (self._source.config.moe.num_experts, *shape[1:]))
             view = [each[expert] for expert in slot_to_expert]  # No token goes to an empty slot, whatever it holds.
+        elif isinstance(site.variable, TokenRoutes):
+            view = self._stored.ids(self.find(site.path).name, shape, self._source.config.moe.num_experts)
         else:
             view = self.view(site.path, shape)
         site.pack(runtime, storage_of(view[0] if isinstance(view, list) else view))
         return view
+
+    def ngram_table(self, layer: int, config: NgramConfig) -> NgramTable:
+        """A layer's table, which stays in the checkpoint's files."""
+        names = [self.find(path).name for path in table_paths(layer)]
+        return open_table(self._stored, self._tensors, config, self._source.config.vocab_size, names)
 
     def origin(self, paths: Iterable[str]) -> Origin:
         """The `Origin` of the tensors matched so far, with the places of the weights at `paths`."""
@@ -105,7 +117,7 @@ class WeightFinder:
             )
 
     def _exists(self, place: Stored) -> bool:
-        return self._stored.has(place.name.replace("{expert}", "0"))
+        return self._stored.has(place.name.replace("{expert}", "0")) or has_rows(self._tensors, place.name)
 
     def find(self, path: str) -> Stored:
         places = (self._source.stand_in or self._source).family.places(path, self._source.config)
@@ -113,8 +125,8 @@ class WeightFinder:
 
 
 def _whole(place: Stored, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of the stored matrix or vector that a weight is all of, or half of."""
-    return shape[0] * (2 if place.part else 1), *shape[1:]
+    """The shape of the stored matrix or vector that a weight is all of, or a part of."""
+    return shape[0] * count_parts(place.part), *shape[1:]
 
 
 # The vision tower and one of its blocks, as its publisher names them and as transformers does.

@@ -42,19 +42,28 @@ def storage_of(view: View) -> Storage:
     return view.storage if isinstance(view, Converted) else Storage.of(view)
 
 
-def rows_of_part(part: str, half: int) -> slice:
-    return {"first_half": np.s_[:half], "second_half": np.s_[half:], "even": np.s_[::2], "odd": np.s_[1::2]}[part]
+def count_parts(part: str | None) -> int:
+    """The weights that share a tensor with one that is this `Stored.part` of it, itself included."""
+    return 1 if part is None else 3 if part.endswith("third") else 2
 
 
-def half_of(view: View, part: str | None) -> View:
-    """Half of the outputs of one matrix or bias."""
+def rows_of_part(part: str, size: int) -> slice:
+    """The rows of a tensor that one of its parts, of `size` rows, has."""
+    if part in ("even", "odd"):
+        return slice(int(part == "odd"), None, 2)
+    index = ("first", "second", "last").index(part.partition("_")[0])
+    return slice(index * size, (index + 1) * size)
+
+
+def part_of(view: View, part: str | None) -> View:
+    """A part of the outputs of one matrix or bias."""
     if part is None:
         return view
-    half = len(view) // 2
-    rows = rows_of_part(part, half)
+    size = len(view) // count_parts(part)
+    rows = rows_of_part(part, size)
     if not isinstance(view, Packed):
         return view.take(rows) if isinstance(view, Converted) else view[rows]
     stored_height, width = view.block
-    height = 1 if rows.step else math.gcd(stored_height, half)  # Blocks must not straddle the two parts.
-    of_scales = rows if stored_height == 1 else (np.arange(2 * half) // stored_height)[rows][::height]
+    height = 1 if rows.step else math.gcd(stored_height, size)  # Blocks must not straddle two parts.
+    of_scales = rows if stored_height == 1 else (np.arange(len(view)) // stored_height)[rows][::height]
     return view.changed(lambda words: words[rows], lambda scales: scales[of_scales], (height, width))

@@ -1,12 +1,14 @@
 """A checkpoint's tensors as weights, with their types and shapes checked."""
 
 import functools
+import math
 import re
 
 import numpy as np
 
 from moe_jax.checkpoint.reading.formats import Settings
 from moe_jax.checkpoint.reading.layouts import QuantisedWeight, unpacked_shape
+from moe_jax.checkpoint.reading.shards import values_of_view
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor
 from moe_jax.checkpoint.reading.views import View
 from moe_jax.errors import MoEJaxError
@@ -47,6 +49,19 @@ class StoredWeights:
         """Each matrix or vector of a stack."""
         views = self._converted(name, shape) or (len(shape) == 3 and self._packed(name, shape))
         return views or list(self._floats(name, shape, transposed))
+
+    def vector(self, name: str, size: int) -> np.ndarray:
+        """A vector that may be stored with further axes of 1, and with padding at its end."""
+        shape = self._tensors[name].shape if name in self._tensors else ()
+        fits = math.prod(shape) == max(shape, default=0) >= size
+        return values_of_view(self.view(name, shape if fits else (size,))).ravel()[:size]
+
+    def ids(self, name: str, shape: tuple[int, ...], count: int) -> np.ndarray:
+        """Whole numbers, which must be below `count`."""
+        values = self.array(name, shape, ["I32", "I64"])
+        if not 0 <= values.min() <= int(values.max()) < count:
+            raise MoEJaxError(f"Tensor {name} holds {values.min()} to {values.max()}, but must hold 0 to {count - 1}.")
+        return values
 
     def _converted(self, name: str, shape: tuple[int, ...]) -> list[View] | None:
         if (tensor := self._tensors.get(name)) is None or tensor.views is None:

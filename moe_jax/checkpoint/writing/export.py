@@ -24,20 +24,21 @@ from moe_jax.checkpoint.copying import first_rows, rows_of
 from moe_jax.checkpoint.reading.formats import SETTINGS_FILES, add_settings_file, settings_of
 from moe_jax.checkpoint.reading.hub import INDEX, SMALL_FILES, tokenizer_code
 from moe_jax.checkpoint.reading.matching import WeightFinder, as_published
+from moe_jax.checkpoint.reading.ngrams import files_of, table_paths
 from moe_jax.checkpoint.reading.shards import values_of_view
 from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
 from moe_jax.checkpoint.reading.tensors import FLOATS, open_tensors, tensors_under
-from moe_jax.checkpoint.reading.views import rows_of_part
+from moe_jax.checkpoint.reading.views import count_parts, rows_of_part
 from moe_jax.checkpoint.reading.weights import StoredWeights
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.checkpoint.stand_ins import as_stand_in, scaled
 from moe_jax.checkpoint.writing.packed import PackedWriter
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, check_creatable, make_folder, writing
+from moe_jax.models.block import TokenRoutes
 from moe_jax.models.decoder import Model
-from moe_jax.models.families import Stored
+from moe_jax.models.families import Family, Stored
 from moe_jax.moe.layer import disabled_experts
-from moe_jax.moe.routing import SelectionBias
 from moe_jax.moe.runtime import as_dtype
 from moe_jax.moe.weights import Adapter
 from moe_jax.progress import track
@@ -114,7 +115,7 @@ def write_model(
     kind = _type_to_write(model, weights, given, progress)
     # Random weights have no origin.
     find = model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
-    config, factors = _config(fields, model, kind.name), dict[str, float]()
+    config, factors = _config(fields, model, source.family, kind.name), dict[str, float]()
     if source.family.stand_in and any(site.kind == "experts" for site in quantised):
         stand_in = source.family.stand_in(source_of_fields(config).fields, model.config)  # With its family's defaults.
         config, factors = as_stand_in(config, stand_in), stand_in.factors
@@ -127,6 +128,7 @@ def write_model(
         for group in track(groups, "Exporting", progress):
             with loaded(group):
                 hosts.on_first(functools.partial(draft.add, _as_stored(model, group, find, kind, writer, factors)))
+        hosts.on_first(lambda: _add_ngram_tables(model, find, kind, draft))
         if writer:
             config["quantization_config"] = writer.settings()
         if (origin := model.folder) is not None:
@@ -137,6 +139,14 @@ def write_model(
             "transformers cannot read %s, so do not load this folder with it. It reads an export that is not packed.",
             obstacle,
         )
+
+
+def _add_ngram_tables(model: Model, find: Callable[[str], Stored], dtype: np.dtype, draft: "NewFolder") -> None:
+    for index, block in enumerate(model.layers):
+        if block.ngrams is not None:
+            names = [find(path).name for path in table_paths(index)]
+            for tensors in files_of(block.ngrams.table, block.ngrams.config, names, dtype):
+                draft.add(tensors)
 
 
 def _first_place(source: Source, path: str) -> Stored:
@@ -177,7 +187,7 @@ def _unloaded_tensors(model: Model, source: Source, dtype: np.dtype) -> dict[str
         return found | {one.name: stored.array(one.name, one.shape, [*FLOATS, "I32", "I64"]) for one in left}
 
 
-def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
+def _config(fields: dict[str, Any], model: Model, family: Family, dtype: str) -> dict[str, Any]:
     layers = model.config.num_layers
     for section in (fields, fields.get("text_config") or {}):
         section.pop("quantization_config", None)
@@ -191,11 +201,15 @@ def _config(fields: dict[str, Any], model: Model, dtype: str) -> dict[str, Any]:
             if name.endswith(("_types", "_pattern")) and isinstance(value, list | str)
         }
     fields |= {"dtype": dtype, "tie_word_embeddings": model.config.tie_embeddings}
-    (fields.get("text_config") or fields)["num_hidden_layers"] = layers
+    (text := fields.get("text_config") or fields)["num_hidden_layers"] = layers
+    if family.cut_fields:
+        family.cut_fields(text, layers)
     if fields["model_type"] == "kimi_k2":  # transformers knows this architecture only by DeepSeek's name.
         fields["model_type"] = "deepseek_v3"
-    if source_of_fields(fields).config.num_layers != layers:
+    if (written := source_of_fields(fields).config).num_layers != layers:
         raise MoEJaxError(f"A config of {model.model_type} cannot say {layers} layers: it must read num_hidden_layers.")
+    if written.window_of(layers - 1) != model.config.window_of(layers - 1):
+        raise MoEJaxError(f"A config of {model.model_type} cannot end with layer {layers - 1}. Keep other num_layers.")
     return fields
 
 
@@ -256,11 +270,12 @@ def _as_stored(
             tensors |= {place.name.replace("{expert}", str(expert)): matrix for expert, matrix in enumerate(values)}
             continue
         if place.part:
-            shape = (len(values), 2 * values.shape[1], *values.shape[2:])
+            axis = int(site.variable.dims[0] == "experts")  # That of the outputs.
+            shape = (*values.shape[:axis], count_parts(place.part) * values.shape[axis], *values.shape[axis + 1 :])
             whole = tensors.setdefault(place.name, np.empty(shape, dtype))
-            whole[:, rows_of_part(place.part, values.shape[1])] = values
+            whole.swapaxes(0, axis)[rows_of_part(place.part, values.shape[axis])] = values.swapaxes(0, axis)
         else:
-            tensors[place.name] = values
+            tensors[place.name] = values.reshape(place.shape or values.shape)
         if place.transposed:
             transposed.add(place.name)
     tensors |= writer.tensors(packed) if writer else {}
@@ -269,7 +284,9 @@ def _as_stored(
 
 def _values(model: Model, site: Site, dtype: np.dtype) -> np.ndarray:
     value, _ = _merged(site)
-    if not isinstance(site.variable, SelectionBias) and site.name != "log_rate":  # These are always float32.
+    if isinstance(site.variable, TokenRoutes):
+        return value.astype(np.int64)
+    if not site.variable.get_metadata("exact", False):
         value = value.astype(dtype)
     return value if (rows := rows_of(model, site)) is None else value[first_rows(rows)]
 

@@ -58,11 +58,16 @@ class PackedWriter:
         self._fp8_block = self._common_block() if self._method == "fp8" else None
 
     def _place(self, path: str) -> Stored:
-        """A weight's own place, or one with a tensor for each expert, since transformers unpacks only those."""
+        """A weight's own place, or one with a tensor for each expert, since transformers unpacks only those.
+
+        A dense weight that shared its tensor gets one of its own.
+        """
         own = self._find(path)
-        start = own.name.partition("layers.")[0]
-        places = self._family.places(path, self._model.config) if self._sites[path].kind == "experts" else []
-        return next((one for one in places if "{expert}" in one.name and one.name.startswith(start + "layers.")), own)
+        start = own.name.partition("layers.")[0] + "layers."
+        places = [one for one in self._family.places(path, self._model.config) if one.name.startswith(start)]
+        if self._sites[path].kind == "experts":
+            return next((one for one in places if "{expert}" in one.name), own)
+        return next(one for one in places if not one.part) if own.part else own
 
     def _check(self, path: str) -> None:
         storage, fault = self._storages[path], None
@@ -212,7 +217,9 @@ class PackedWriter:
         """The names of the language model's matrices that are not packed."""
         model, names = self._model, []
         for site in sites(model):
-            is_matrix = site.kind or (site.name in ("weight", "kv_up") and len(site.variable.shape) == 2)
+            is_matrix = site.kind or (
+                site.name in ("weight", "kv_up", "out_down", "query") and len(site.variable.shape) == 2
+            )
             if is_matrix and site.path not in self._sites and not site.path.startswith("vision."):
                 names.append(self._find(site.path).name)
         if model.config.tie_embeddings and "embedding.weight" not in self._sites:

@@ -25,10 +25,10 @@ from moe_jax.checkpoint.writing.export import NewFolder, check_ordinary, check_t
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, read_json
 from moe_jax.models import families
+from moe_jax.models.block import projections_of
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Stored
 from moe_jax.models.families.family import Fields
-from moe_jax.models.layers import Linear
 from moe_jax.models.lora import add_lora
 from moe_jax.moe.layer import MoE, slots_of
 from moe_jax.moe.weights import Adapter
@@ -36,7 +36,7 @@ from moe_jax.sharding import hosts
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_GATE_UP, _DOWN = "gate_up_proj", "down_proj"
+_GATE_UP, _UP, _DOWN = "gate_up_proj", "up_proj", "down_proj"  # Experts with no gate have the second for the first.
 _FIRST_VERSION = (0, 19, 1)  # The oldest PEFT whose layout this is. Older ones transpose the experts' factors.
 _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 
@@ -48,11 +48,6 @@ _ACCEPTED = {
     *("inference_mode", "eva_config", "megatron_core", "qalora_group_size", "ensure_weight_tying", "runtime_config"),
 }
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Other initialisations change the base's weights.
-
-# transformers holds a multimodal model's decoder one module deeper. But `AutoModelForCausalLM` makes Qwen3.5's decoder
-# alone, so its adapters are written under both names. PEFT passes over the ones that its model lacks.
-_LAYERS, _DEEPER = "model.layers.", "model.language_model.layers."
-_STARTS = {"kimi_k25": [_DEEPER], "qwen3_5_moe": [_LAYERS, _DEEPER]}
 
 type _Pair = tuple[np.ndarray, np.ndarray]  # The factors `a` and `b`, with no scale.
 
@@ -143,16 +138,17 @@ class PeftAdapter:
         return rank, alpha / (math.sqrt(rank) if self._fields.flag("use_rslora") else rank)
 
     def _wrapped_parameter(self, wrapper: str, *, has_inner: bool) -> str:
-        """The name of the parameter that a PEFT wrapper of the experts adapts. Of two, the inner has `gate_up_proj`."""
+        """The name of the parameter that a PEFT wrapper of the experts adapts. Of two, the outer has `down_proj`."""
         if tuple(map(int, re.findall(r"\d{1,9}", str(self._fields.get("peft_version"))))) < _FIRST_VERSION:
             first = ".".join(map(str, _FIRST_VERSION))
             raise MoEJaxError(f"Its peft_version is before {first}, which changed the layout of the experts' factors.")
-        if wrapper.endswith(".base_layer"):
-            return wrapper.removesuffix("base_layer") + _GATE_UP
-        targets, gate_up = self._fields.get("target_parameters"), f"{wrapper}.{_GATE_UP}"
+        experts, targets = wrapper.removesuffix(".base_layer"), self._fields.get("target_parameters")
         # As in PEFT, a target is the end of a parameter's name, so it may name one layer or all.
-        named = any(f".{gate_up}".endswith(f".{target}") for target in (targets if isinstance(targets, list) else ()))
-        return gate_up if named and not has_inner else f"{wrapper}.{_DOWN}"
+        endings = tuple(f".{target}" for target in (targets if isinstance(targets, list) else ()))
+        inner = next((name for name in (_GATE_UP, _UP) if f".{experts}.{name}".endswith(endings)), None)
+        if wrapper != experts:
+            return f"{experts}.{inner or _GATE_UP}"
+        return f"{experts}.{inner if inner and not has_inner else _DOWN}"
 
     def _for(self, module: str | None, name: str, patterns: str) -> Fields:
         for pattern, value in self._fields.section(patterns).items() if module else ():
@@ -177,9 +173,8 @@ class PeftAdapter:
         found = {}
         with blaming(f"The adapter in {self._folder} does not fit this model"):
             for index, block in enumerate(model.layers):
-                for name, linear in vars(block.attention).items():
-                    path = f"layers.{index}.attention.{name}.weight"
-                    if isinstance(linear, Linear) and (module := _module_at(model, path)) in left:
+                for name, linear in projections_of(block).items():
+                    if (module := _module_at(model, f"layers.{index}.attention.{name}.weight")) in left:
                         found[index, "attention", name] = _take(left, module, linear.weight.get_value().shape)
                 if block.moe is not None:
                     found |= {(index, "experts", name): own for name, own in self._of_experts(model, index, left)}
@@ -189,8 +184,10 @@ class PeftAdapter:
 
     def _of_experts(self, model: Model, index: int, left: dict[str, _Factors]) -> Iterator[tuple[str, _Factors]]:
         moe, (fused, interleaved) = model.config.moe, _fused_experts(model, index)
-        experts, hidden, width = moe.num_experts, moe.hidden_size, moe.intermediate_size
-        if (module := f"{fused}.{_GATE_UP}") in left:
+        experts, hidden, width = moe.num_experts, moe.routed_size, moe.intermediate_size
+        if "gate" not in moe.projections and (module := f"{fused}.{_UP}") in left:
+            yield "up", _take(left, module, (experts, width, hidden))
+        if "gate" in moe.projections and (module := f"{fused}.{_GATE_UP}") in left:
             a, b, scale = _take(left, module, (experts, 2 * width, hidden))
             shares = (np.s_[: self._rank], np.s_[self._rank :]) if self._is_two_adapters(module) else (np.s_[:],) * 2
             for name, rows, share in zip(("gate", "up"), _gate_and_up_rows(width, interleaved), shares, strict=True):
@@ -198,7 +195,8 @@ class PeftAdapter:
         if (module := f"{fused}.{_DOWN}") in left:
             yield "down", _take(left, module, (experts, hidden, width))
         # Before transformers 5, each expert had modules of its own.
-        for name, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
+        for name in moe.projections:
+            shape = (hidden, width) if name == "down" else (width, hidden)
             pattern = _module_at(model, f"layers.{index}.moe.experts.{name}")
             modules = [pattern.replace("{expert}", str(expert)) for expert in range(experts)]
             if "{expert}" in pattern and left.keys() >= set(modules):
@@ -232,19 +230,20 @@ def export_adapter(model: Model, folder: PathName) -> None:
     hosts.on_first(lambda: check_target(target))
     factors, modules, parameters = dict[str, _Pair](), set[str](), set[str]()
     for index, block in enumerate(model.layers):
-        for name, linear in vars(block.attention).items():
-            if isinstance(linear, Linear) and linear.lora is not None:
+        for name, linear in projections_of(block).items():
+            if linear.lora is not None:
                 module = _module_at(model, f"layers.{index}.attention.{name}.weight")
                 factors[module] = _on_host(linear.lora)
                 modules.add(module.partition(".")[2])
         if block.moe is not None and block.moe.experts.lora is not None:
             module, interleaved = _fused_experts(model, index)
             factors[f"{module}.base_layer"], factors[module] = _fused_factors(block.moe, interleaved)
-            parameters |= {f"{module.partition('.')[2]}.{name}" for name in (_GATE_UP, _DOWN)}
+            first = _UP if block.moe.experts.gate is None else _GATE_UP
+            parameters |= {f"{module.partition('.')[2]}.{name}" for name in (first, _DOWN)}
 
     tensors = {
         f"{_PREFIX}{start}{module}.lora_{letter}.weight": np.ascontiguousarray(factor)
-        for start in _STARTS.get(model.model_type or "", [_LAYERS])
+        for start in families.get(model.model_type or "").adapter_prefixes
         for module, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
@@ -261,9 +260,12 @@ def _fused_factors(layer: MoE, interleaved: bool) -> tuple[_Pair, _Pair]:
     """The factors of `gate_up_proj`, with the gate's and the up projection's side by side, and of `down_proj`."""
     assert layer.experts.lora is not None
     experts = first_rows(slots_of(layer))
-    (gate_a, gate_b), (up_a, up_b), (down_a, down_b) = (
-        [factor[experts] for factor in _on_host(layer.experts.lora[name])] for name in ("gate", "up", "down")
+    *gate, (up_a, up_b), (down_a, down_b) = (
+        [factor[experts] for factor in _on_host(layer.experts.lora[name])] for name in layer.config.projections
     )
+    if not gate:
+        return _stacked(up_a, up_b), _stacked(down_a, down_b)
+    gate_a, gate_b = gate[0]
     count, width, rank = gate_b.shape
     b = np.zeros((count, 2 * width, 2 * rank), np.float32)
     gate_rows, up_rows = _gate_and_up_rows(width, interleaved)
@@ -273,7 +275,7 @@ def _fused_factors(layer: MoE, interleaved: bool) -> tuple[_Pair, _Pair]:
 
 def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, Any]:
     assert model.lora is not None
-    rank, alpha, _ = model.lora
+    (rank, alpha, _), is_fused = model.lora, any(name.endswith(_GATE_UP) for name in parameters)
     hub_id, folder = model.origin and model.origin.hub_id, None if model.config_json else model.folder
     if folder and (folder / TENSOR_INDEX).exists():  # PEFT cannot load a GGUF as the base.
         hub_id = folder = None
@@ -288,8 +290,8 @@ def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, 
         "lora_dropout": 0.0,
         "target_modules": sorted(modules),
         "target_parameters": sorted(parameters) or None,
-        "rank_pattern": {_GATE_UP: 2 * rank} if parameters else {},
-        "alpha_pattern": {_GATE_UP: 2 * alpha} if parameters else {},
+        "rank_pattern": {_GATE_UP: 2 * rank} if is_fused else {},
+        "alpha_pattern": {_GATE_UP: 2 * alpha} if is_fused else {},
     }
 
 
@@ -301,13 +303,14 @@ def _from_layer_on(name: str) -> str:
 
 def _module_at(model: Model, path: str) -> str:
     """The transformers module that holds the weight at `path`, named as by `_from_layer_on`, with any `{expert}`."""
-    return _from_layer_on(_places(model, path)[0].name).removesuffix(".weight")
+    places = _places(model, path)
+    return _from_layer_on(next((place for place in places if place.is_module), places[0]).name).removesuffix(".weight")
 
 
 def _fused_experts(model: Model, layer: int) -> tuple[str, bool]:
     """The experts' module as transformers holds it, and whether its gate and up rows are interleaved."""
-    place = [one for one in _places(model, f"layers.{layer}.moe.experts.gate") if one.name.endswith(_GATE_UP)][-1]
-    return _from_layer_on(place.name).removesuffix(f".{_GATE_UP}"), place.part == "even"
+    place = [one for one in _places(model, f"layers.{layer}.moe.experts.up") if one.name.endswith(_UP)][-1]
+    return _from_layer_on(place.name).rpartition(".")[0], place.part == "odd"
 
 
 def _gate_and_up_rows(width: int, interleaved: bool) -> list[slice]:

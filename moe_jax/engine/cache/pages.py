@@ -22,30 +22,30 @@ from moe_jax.kernels.cache_write import Heads, write_cache
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.paged_attention.batch import FP8
 from moe_jax.kernels.pairing import take
-from moe_jax.models.config import PagedState
 from moe_jax.models.decoder import Model
-from moe_jax.models.mixers.context import cached_heads
+from moe_jax.models.mixers.state import PagedState, cached_heads
 from moe_jax.sharding import Partition, hosts
 
-# The paged buffers of a `CachePlan`, then a tuple of arrays for each of its `sequence_states` (linear-attention
-# layers). Those arrays have a row for each batch slot and each snapshot.
+# The paged buffers of a `CachePlan`, then a dict of arrays for each of its `sequence_states`. Those
+# arrays have a row for each batch slot and each snapshot.
 type Cache = list[Any]
 
 GROWTH_SHARE = 0.8  # Of the free memory, the most that a growing pool takes. The steps need the rest.
 _BATCH = 8  # Pages that each rank moves per call. A fixed size means one compiled program in each direction.
 
 
-def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
-    """The shapes of one buffer of each stack."""
+def stack_shapes(model: Model, plan: CachePlan, *, by_token: bool = False) -> list[Pages]:
+    """The shapes of one buffer of each stack, or with `by_token`, as `take_rows` would give all of it."""
     runtime = model.runtime
-    rows = runtime.partition.size("tokens") * plan.num_pages * plan.page_size
+    tokens = runtime.partition.size("tokens") * plan.num_pages * plan.page_size
     sharding = runtime.partition.sharding("tokens", "dense")
 
     def shapes(format: PagedState) -> Pages:
         dtype = format.dtype or runtime.dtype
+        rows = {name: row.by_token() if by_token else row for name, row in format.fields.items()}
         fields: dict[str, Any] = {
-            name: jax.ShapeDtypeStruct((rows, cached_heads(heads, runtime), lanes), dtype, sharding=sharding)
-            for name, (heads, lanes) in format.fields.items()
+            name: jax.ShapeDtypeStruct((tokens // pool, cached_heads(heads, runtime), lanes), dtype, sharding=sharding)
+            for name, (heads, lanes, pool) in rows.items()
         }
         return Pages(**fields)
 
@@ -55,18 +55,22 @@ def stack_shapes(model: Model, plan: CachePlan) -> list[Pages]:
 def cache_shapes(model: Model, plan: CachePlan) -> Cache:
     partition = model.runtime.partition
     slots = partition.size("tokens") * (plan.num_slots + plan.num_snapshots)
-    sharding = partition.sharding("tokens", "dense")
+
+    def pool(one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = slots, cached_heads(one.shape[0], model.runtime), *one.shape[1:]
+        return jax.ShapeDtypeStruct(shape, one.dtype, sharding=partition.sharding("tokens", "dense"))
+
     pages = [own for stack, own in zip(plan.stacks, stack_shapes(model, plan), strict=True) for _ in stack.buffers]
-    return pages + [
-        tuple(jax.ShapeDtypeStruct((slots, *one.shape), one.dtype, sharding=sharding) for one in state.arrays)
-        for _, state in plan.sequence_states
-    ]
+    return pages + [jax.tree.map(pool, state.arrays) for _, state in plan.sequence_states]
 
 
 def page_bytes(model: Model, plan: CachePlan) -> int:
     """Return the bytes of one page, summed over the TP devices of a DP rank."""
-    leaves = jax.tree.leaves(cache_shapes(model, plan)[: plan.num_buffers])
-    return plan.page_size * sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
+    return plan.page_size * sum(
+        len(stack.buffers) * math.prod(leaf.shape[1:]) * leaf.dtype.itemsize
+        for stack, shapes in zip(plan.stacks, stack_shapes(model, plan, by_token=True), strict=True)
+        for leaf in jax.tree.leaves(shapes)
+    )
 
 
 def free_bytes(partition: Partition) -> int:
@@ -86,11 +90,30 @@ def tokens_that_fit(model: Model, plan: CachePlan, free: int, share: float = GRO
     return min(room // block * plan.page_size, MAX_CACHE_ROWS // len(plan.groups))
 
 
+def _pieces(buffer: Array, rows: Int[Array, " rows"], pool: int) -> Any:
+    """For a buffer that has a row for each `pool` tokens: each token's share of its row, as `[rows, lanes, heads]`."""
+    lanes = -(-buffer.shape[2] // pool)
+    return buffer.at[rows[:, None] // pool, :, rows[:, None] % pool * lanes + jnp.arange(lanes)]
+
+
+def _pools(plan: CachePlan, buffer: Array) -> int:
+    """The tokens that one row of a rank's buffer stands for."""
+    return plan.num_pages * plan.page_size // len(buffer)
+
+
 def take_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[Pages]:
-    """Gather each stack's rows as `[buffers, rows, heads, head_dim]`, with zeros for -1. Use under `shard_map`."""
+    """Gather each stack's rows as `[buffers, rows, heads, lanes]`, with zeros for -1. Use under `shard_map`.
+
+    A row that stands for several tokens is shared out among them, so that it travels as any other does.
+    """
+
+    def gathered(buffer: Array) -> Array:
+        if (pool := _pools(plan, buffer)) == 1:
+            return take(buffer, rows)
+        return _pieces(buffer, rows, pool).get(mode="fill", fill_value=0, wrap_negative_indices=False).swapaxes(1, 2)
 
     def stacked(*buffers: Array) -> Array:
-        return jnp.stack([take(buffer, rows) for buffer in buffers])
+        return jnp.stack([gathered(buffer) for buffer in buffers])
 
     return [jax.tree.map(stacked, *(cache[j] for j in stack.buffers)) for stack in plan.stacks]
 
@@ -99,6 +122,8 @@ def put_rows(plan: CachePlan, kernels: Kernels, cache: Cache, rows: Int[Array, "
     """The reverse of `take_rows`."""
 
     def put(i: int, buffer: Array, values: Array) -> Array:
+        if (pool := _pools(plan, buffer)) > 1:
+            return _pieces(buffer, rows, pool).set(values[i].swapaxes(1, 2), mode="drop", wrap_negative_indices=False)
         if kernels.on_cpu and buffer.dtype == FP8:  # There, XLA's scatter would widen and narrow the whole buffer.
             return write_cache([Heads(values[i], cache=buffer)], jnp.zeros_like(rows), rows, kernels)[0]
         return buffer.at[rows].set(values[i], mode="drop", wrap_negative_indices=False)
@@ -121,7 +146,7 @@ class DeviceCache:
     """The KV cache's buffers on the devices. A page's bytes are only the shards that this host's devices hold."""
 
     def __init__(self, model: Model, plan: CachePlan) -> None:
-        self.plan, self._shapes = plan, stack_shapes(model, plan)
+        self.plan, self._shapes = plan, stack_shapes(model, plan, by_token=True)
         self.partition = partition = model.runtime.partition
         whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
         some = partition.spec(None, "tokens", "dense")

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from moe_jax.engine.config import EngineConfig, KVCacheConfig
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.paged_attention.batch import FP8
-from moe_jax.models.config import ModelConfig, PagedState, SequenceState
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.mixers.state import PagedState, SequenceState
 from moe_jax.moe.runtime import Runtime
 
 
@@ -42,7 +43,7 @@ class CachePlan:
     num_pages: int  # On each rank.
     chunk: int  # The most tokens that a sequence adds in a step.
     stacks: tuple[Stack, ...] = ()  # In the order in which the model first uses their formats.
-    sequence_states: tuple[tuple[int, SequenceState], ...] = ()  # Linear-attention layers: a state, and no pages.
+    sequence_states: tuple[tuple[int, SequenceState], ...] = ()  # By layer, for those that have one.
     num_slots: int = 0  # Rows of those states on each rank: one for each running sequence.
     num_snapshots: int = 0  # Further rows, for snapshots of those states.
     lookahead: int = 0  # How many later tokens a cached row depends on: 1 with an MTP draft layer, otherwise 0.
@@ -71,9 +72,8 @@ class CachePlan:
 
 
 def slot_bytes(plan: CachePlan, runtime: Runtime) -> int:
-    """Return the bytes that the linear-attention states and their snapshots take on one device."""
-    whole = sum(state.nbytes for _, state in plan.sequence_states)
-    return (plan.num_slots + plan.num_snapshots) * whole // runtime.partition.size("dense")
+    """Return the bytes that the sequences' states and their snapshots take on one device."""
+    return (plan.num_slots + plan.num_snapshots) * sum(state.device_bytes(runtime) for _, state in plan.sequence_states)
 
 
 def stored_format(state: PagedState, cache: KVCacheConfig) -> PagedState:
@@ -120,10 +120,18 @@ def with_draft_layer(model: ModelConfig, engine: EngineConfig) -> ModelConfig:
     return dataclasses.replace(model, num_layers=model.num_layers + engine.uses_draft_layer)
 
 
+def with_whole_pools(model: ModelConfig, engine: EngineConfig) -> EngineConfig:
+    """Return the options with pages that hold whole pools, if the model keeps one row for a pool of tokens."""
+    pool = math.lcm(*(row.tokens for state in model.paged_states.values() for row in state.fields.values()))
+    if not (spare := -engine.kv_cache.tokens_per_block % pool):
+        return engine
+    cache = engine.kv_cache.model_copy(update={"tokens_per_block": engine.kv_cache.tokens_per_block + spare})
+    return engine.model_copy(update={"kv_cache": cache})
+
+
 def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
-    cache, states = engine.kv_cache, list(enumerate(with_draft_layer(model, engine).states))
-    paged = {layer: state for layer, state in states if isinstance(state, PagedState)}
-    fixed = tuple((layer, state) for layer, state in states if isinstance(state, SequenceState))
+    cache, whole = engine.kv_cache, with_draft_layer(model, engine)
+    paged, fixed = whole.paged_states, tuple(whole.sequence_states.items())
     if not paged:
         raise MoEJaxError("The engine needs at least one layer with pages, and this model has none. Keep more layers.")
     numbers: dict[PagedState, int] = {}

@@ -18,14 +18,14 @@ from moe_jax.engine.runner.tables import on_ranks
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.pairing import take
 from moe_jax.models.decoder import Model
-from moe_jax.models.mixers.context import cached_heads
+from moe_jax.models.mixers.state import cached_heads
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding import Partition, hosts
 
 CHUNK = 256  # Tokens per transferred chunk. A fixed size means one compiled program.
 
 type Chunk = list[Pages]
-type States = list[tuple[Any, ...]]  # One sequence's arrays, for each layer that has no pages.
+type States = list[dict[str, Any]]  # One sequence's arrays, for each layer that has a `SequenceState`.
 
 
 class PrefillOrder(NamedTuple):
@@ -69,7 +69,8 @@ def chunk_shapes(runtime: Runtime, plan: CachePlan) -> Chunk:
     def shapes(stack: Stack) -> Pages:
         layers, dtype = _layers_of(plan, stack).size, stack.format.dtype or runtime.dtype
         fields: dict[str, Any] = {
-            name: jax.ShapeDtypeStruct((layers, CHUNK, *row), dtype) for name, row in stack.format.fields.items()
+            name: jax.ShapeDtypeStruct((layers, CHUNK, *row.by_token()[:2]), dtype)
+            for name, row in stack.format.fields.items()
         }
         return Pages(**fields)
 
@@ -89,7 +90,8 @@ class KVTransfer:
         self._pack = on_ranks(partition, pack, (whole, rows), anywhere)
         self._unpack = on_ranks(partition, unpack, (whole, rows, anywhere), whole, donate=1)
         slots = partition.spec("tokens")
-        get, put = functools.partial(_pack_states, partition), functools.partial(_unpack_states, partition)
+        get = functools.partial(_pack_states, partition, self.state_shapes)
+        put = functools.partial(_unpack_states, partition)
         self._pack_states = on_ranks(partition, get, (whole, slots), anywhere)
         self._unpack_states = on_ranks(partition, put, (whole, slots, anywhere), whole, donate=1)
 
@@ -162,17 +164,19 @@ def _on_one_device(replicated: Any) -> Any:
     return jax.tree.map(lambda x: x.addressable_data(0), replicated)
 
 
-def _pack_states(partition: Partition, pools: States, slot: Array) -> States:
-    def whole(pool: Array) -> Array:
+def _pack_states(partition: Partition, shapes: States, pools: States, slot: Array) -> States:
+    def whole(pool: Array, like: Any) -> Array:
         own_heads = lax.psum(take(pool, slot[0]), partition.axes("tokens"))  # Other ranks add zeros.
-        return lax.all_gather(own_heads, partition.axes("dense"), tiled=True)
+        heads = lax.all_gather(own_heads, partition.axes("dense"), tiled=True)
+        return heads[:: len(heads) // like.shape[0]]
 
-    return jax.tree.map(whole, pools)
+    return jax.tree.map(whole, pools, shapes)
 
 
 def _unpack_states(partition: Partition, pools: States, slot: Array, states: States) -> States:
     def put(pool: Array, state: Array) -> Array:
-        own_heads = lax.dynamic_slice_in_dim(state, partition.rank("dense") * pool.shape[1], pool.shape[1])
+        repeated = jnp.repeat(state, pool.shape[1] * partition.size("dense") // len(state), 0)
+        own_heads = lax.dynamic_slice_in_dim(repeated, partition.rank("dense") * pool.shape[1], pool.shape[1])
         return pool.at[slot[0]].set(own_heads, mode="drop", wrap_negative_indices=False)
 
     return jax.tree.map(put, pools, states)

@@ -20,9 +20,9 @@ from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.kernels.pairing import take
 from moe_jax.models.block import moe_in
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.decoder import Model, embed, run_blocks, score
+from moe_jax.models.decoder import Model, Place, embed, run_blocks, score
 from moe_jax.models.mixers.context import Paged
-from moe_jax.moe.layer import MoEAux
+from moe_jax.moe.layer import ModelAux, MoEAux
 from moe_jax.moe.offload import ExpertCache
 from moe_jax.sharding import Partition
 
@@ -169,16 +169,19 @@ def by_rank(partition: Partition, fn: Callable[..., Any], *args: Any) -> Any:
 
 def locate_layers(
     model: Model, plan: CachePlan, page_table: Array, inputs: StepInputs, *, decode_only: bool
-) -> dict[int, tuple[Paged, int]]:
-    """Return, by layer, its paged-attention context and the index of its buffer in the cache."""
+) -> list[Place]:
+    """Return each layer's place in the cache, and then any draft layer's. The tokens must be their ids."""
     tables = by_rank(model.runtime.partition, take, page_table, inputs.slots)
-    places: dict[int, tuple[Paged, int]] = {}
+    token_ids, places = inputs.tokens if model.config.reads_token_ids else None, {}
     for group, table in zip(plan.groups, jnp.split(tables, len(plan.groups), axis=1), strict=True):
         batch = PagedBatch(table, inputs.query_lens, inputs.kv_lens, plan.page_size, decode_only)
-        context = Paged.locate(batch, len(inputs.tokens), model.runtime)
-        places |= {layer: (context, buffer) for buffer, layer in enumerate(group.layers)}
-    with_slots = context._replace(slots=inputs.slots)
-    return places | {layer: (with_slots, plan.num_buffers + i) for i, (layer, _) in enumerate(plan.sequence_states)}
+        context = Paged.locate(batch, len(inputs.tokens), model.runtime)._replace(token_ids=token_ids)
+        places |= {layer: Place(context, pages=buffer) for buffer, layer in enumerate(group.layers)}
+    pageless = Place(context)
+    for i, (layer, _) in enumerate(plan.sequence_states):
+        own: Any = places.get(layer, pageless)
+        places[layer] = Place(own.context._replace(slots=inputs.slots), own.pages, plan.num_buffers + i)
+    return [places.get(layer, pageless) for layer in range(max(len(model.layers), max(places) + 1))]
 
 
 def _token_ids(inputs: StepInputs, last_tokens: Array) -> Array:
@@ -201,11 +204,12 @@ def _step(
     partition = model.runtime.partition
     *fields, rows = by_rank(partition, functools.partial(parted, sizes=sizes), given)
     inputs = StepInputs._make(fields)
-    places = locate_layers(model, plan, page_table, inputs, decode_only=bucket.decode_only)
-    x = embed(model, by_rank(partition, _token_ids, inputs, last_tokens), places[0][0].real)
+    ids = by_rank(partition, _token_ids, inputs, last_tokens)
+    places = locate_layers(model, plan, page_table, inputs._replace(tokens=ids), decode_only=bucket.decode_only)
+    x = embed(model, ids, places[0].context.real)
     if image_rows is not None:
         x = jnp.where((inputs.tokens == IMAGE)[:, None], image_rows, x)
-    x, after, auxes = run_blocks(model, x, [places[i] for i in range(len(model.layers))], cache)
+    x, after, auxes = run_blocks(model, x, places[: len(model.layers)], cache)
     logits = score(model, by_rank(partition, take, x, inputs.sampled))
     lookups = after[-1].directory.lookups - cache[-1].directory.lookups if isinstance(cache[-1], ExpertCache) else None
     routes = _routes(model, auxes) if auxes else None
@@ -213,7 +217,7 @@ def _step(
 
 
 def _routes(model: Model, auxes: list[MoEAux]) -> Routes:
-    chosen, experts = jnp.stack([aux.ids for aux in auxes], 1), jnp.arange(model.config.moe.num_experts)
+    chosen, experts = ModelAux.of(auxes).ids, jnp.arange(model.config.moe.num_experts)
     partition = model.runtime.partition
     counts = by_rank(partition, lambda ids: (ids[..., None] == experts).sum((0, 2), dtype=jnp.int32)[None], chosen)
     if all(layer is None or layer.slots is None for layer in map(moe_in, model.layers)):

@@ -20,7 +20,7 @@ from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, hidden_shape
 from moe_jax.engine.runner.tables import parted, shares
 from moe_jax.kernels.pairing import take
 from moe_jax.models.block import DraftLayer
-from moe_jax.models.decoder import Model, embed, score_normed
+from moe_jax.models.decoder import Model, embed, final_norm, score_normed
 
 
 class Drafted(NamedTuple):
@@ -94,16 +94,17 @@ def _draft(
     inputs = StepInputs._make(fields)
 
     def run(hidden: Array, inputs: StepInputs, *, decode_only: bool) -> Array:
-        context, buffer = locate_layers(model, plan, page_table, inputs, decode_only=decode_only)[len(model.layers)]
-        embedded = embed(model, inputs.tokens.clip(0), context.real)
-        hidden, cache[buffer] = _run_layer(layer, hidden, embedded, context, cache[buffer])
+        place = locate_layers(model, plan, page_table, inputs, decode_only=decode_only)[-1]
+        embedded = embed(model, inputs.tokens.clip(0), place.context.real)
+        hidden, state = _run_layer(layer, hidden, embedded, place.context, place.state_in(cache))
+        place.store(state, cache)
         return hidden
 
     def likeliest(hidden: Array) -> Array:
         return score_normed(model, hidden).argmax(-1).astype(jnp.int32)
 
     shifted = inputs._replace(tokens=each_rank(_with_drawn, next_tokens, inputs.sampled, drawn))
-    hidden = run(model.norm(hidden), shifted, decode_only=bucket.decode_only)
+    hidden = run(final_norm(model, hidden), shifted, decode_only=bucket.decode_only)
     if not depth:
         return Drafted(cache, None)
     tips = each_rank(_find_tips, shifted, hidden, room)

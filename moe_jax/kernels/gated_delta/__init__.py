@@ -5,6 +5,9 @@ A head's memory `S` maps keys to values. Each token decays it, corrects what it 
     S = exp(log_decay) * S
     S = S + outer(k, beta * (v - k @ S))
     out = q @ S
+
+Gated DeltaNet has one decay for a head, and KDA one for each row of `S`. Mamba-2 has no `beta`, and adds
+`outer(k, v)` with no correction.
 """
 
 import dataclasses
@@ -39,53 +42,77 @@ class DeltaInputs(NamedTuple):
     q: Float[Array, "... key_dim"]
     k: Float[Array, "... key_dim"]
     v: Float[Array, "... value_dim"]
-    log_decay: Float[Array, "..."]
-    beta: Float[Array, "..."]
+    log_decay: Float[Array, "... 1_or_key_dim"]
+    beta: Float[Array, "..."] | None
 
 
 def one_token(memory: Memory, token: DeltaInputs) -> tuple[Memory, Float[Array, " value_dim"]]:
     q, k, v = (x.astype(jnp.float32) for x in (token.q, token.k, token.v))
-    memory *= jnp.exp(token.log_decay)
-    correction = token.beta * (v - (k[:, None] * memory).sum(0))
-    memory += k[:, None] * correction[None, :]
+    memory *= jnp.exp(token.log_decay)[:, None]
+    added = v if token.beta is None else token.beta * (v - (k[:, None] * memory).sum(0))
+    memory += k[:, None] * added[None, :]
     return memory, (q[:, None] * memory).sum(0).astype(token.v.dtype)
 
 
 class ChunkTerms(NamedTuple):
     """What a chunk's tokens do to each other. It does not depend on the memory, so all chunks can find it at once."""
 
-    corrections: Float[Array, "size size"]  # From the first memory's errors, to what each token adds.
+    corrections: Float[Array, "size size"] | None  # From the first memory's errors, to what each token adds.
     scores: Float[Array, "size size"]  # From what each token adds, to each one's result.
-    decay_in: Float[Array, " size"]  # What is left of the first memory at each token.
-    decay_out: Float[Array, " size"]  # What is left of each token's addition at the end.
+    decay_in: Float[Array, "size 1_or_key_dim"]  # What is left of the first memory at each token.
+    decay_out: Float[Array, "size 1_or_key_dim"]  # What is left of each token's addition at the end.
 
 
 def chunk_terms(chunk: DeltaInputs) -> ChunkTerms:
     """Its size is a power of two."""
-    place = jnp.arange(len(chunk.q), dtype=jnp.int32)
+    dtype, corrections = chunk.q.dtype, None
+    if chunk.beta is not None:
+        overlaps = chunk.beta[:, None] * _decayed_products(chunk.k, chunk)
+        corrections = (_unit_lower_inverse(overlaps, precision(dtype)) * chunk.beta[None, :]).astype(dtype)
+    scores = _decayed_products(chunk.q, chunk).astype(dtype)
+    return ChunkTerms(corrections, scores, *_decays_in_blocks(chunk.log_decay, len(chunk.q)))
+
+
+def _decays_in_blocks(log_decay: Float[Array, "size lanes"], block: int) -> tuple[Array, Array]:
+    """For each token: the decay from the start of its block through itself, and from after it through the block's end.
+
+    Each stretch is summed for itself. A difference of running sums would lose its digits after a strong decay.
+    """
+    blocks = log_decay.reshape(-1, block, log_decay.shape[1])
+    after = lax.cumsum(jnp.pad(blocks[:, 1:], [(0, 0), (0, 1), (0, 0)]), 1, reverse=True)
+    return jnp.exp(jnp.cumsum(blocks, 1)).reshape(log_decay.shape), jnp.exp(after).reshape(log_decay.shape)
+
+
+def _decayed_products(x: Float[Array, "size key_dim"], chunk: DeltaInputs) -> Float[Array, "size size"]:
+    """The product of each row of `x` with what is left of its own token's key and of each earlier one's."""
+    place = jnp.arange(len(x), dtype=jnp.int32)
     later, earlier = place[:, None], place[None, :]
-    # Each stretch is summed for itself. A difference of running sums would lose its digits after a strong decay.
-    steps = jnp.where(later > earlier, chunk.log_decay[:, None], 0.0)
-    decay = jnp.where(later >= earlier, jnp.exp(jnp.cumsum(steps, 0)), 0.0)
-    overlaps = chunk.beta[:, None] * einsum("id,jd->ij", chunk.k, chunk.k) * decay
-    inverse = _unit_lower_inverse(overlaps, precision(chunk.q.dtype))
-    return ChunkTerms(
-        corrections=(inverse * chunk.beta[None, :]).astype(chunk.q.dtype),
-        scores=(einsum("id,jd->ij", chunk.q, chunk.k) * decay).astype(chunk.q.dtype),
-        decay_in=jnp.exp(jnp.cumsum(chunk.log_decay)),
-        decay_out=jnp.exp(steps.sum(0)),
-    )
+    if chunk.log_decay.shape[1] == 1:
+        steps = jnp.where(later > earlier, chunk.log_decay, 0.0)
+        return jnp.where(later >= earlier, einsum("id,jd->ij", x, chunk.k) * jnp.exp(jnp.cumsum(steps, 0)), 0.0)
+    # A decay for each lane has to go into the factors. Any two tokens lie in neighbouring blocks of some power of two.
+    # Their decay is split at the border between those, so that neither factor is above 1.
+    products = jnp.where(later == earlier, einsum("id,id->i", x, chunk.k)[:, None], 0.0)
+    for level in range(len(x).bit_length() - 1):
+        since, until = _decays_in_blocks(chunk.log_decay, 2**level)
+        across = einsum("id,jd->ij", (x * since).astype(x.dtype), (chunk.k * until).astype(x.dtype))
+        products = jnp.where((later > earlier) & ((later ^ earlier) >> level == 1), across, products)
+    return products
 
 
 def one_chunk(memory: Memory, chunk: DeltaInputs, terms: ChunkTerms) -> tuple[Memory, Float[Array, "size value_dim"]]:
     """The same as `one_token` for each in turn, from five matmuls."""
-    dtype, decay_in = chunk.q.dtype, terms.decay_in[:, None]
+    dtype, added = chunk.q.dtype, chunk.v
     rounded = memory.astype(dtype)
-    errors = chunk.v.astype(jnp.float32) - decay_in * einsum("ik,kv->iv", chunk.k, rounded)
-    added = einsum("ij,jv->iv", terms.corrections, errors.astype(dtype))
-    out = decay_in * einsum("ik,kv->iv", chunk.q, rounded) + einsum("ij,jv->iv", terms.scores, added.astype(dtype))
-    left = (added * terms.decay_out[:, None]).astype(dtype)
-    return memory * jnp.exp(chunk.log_decay.sum()) + einsum("ki,iv->kv", chunk.k.T, left), out.astype(dtype)
+
+    def read(x: Array) -> Array:
+        return einsum("ik,kv->iv", (x * terms.decay_in).astype(dtype), rounded)
+
+    if terms.corrections is not None:
+        added = einsum("ij,jv->iv", terms.corrections, (chunk.v - read(chunk.k)).astype(dtype)).astype(dtype)
+    out = read(chunk.q) + einsum("ij,jv->iv", terms.scores, added)
+    left = (chunk.k * terms.decay_out).astype(dtype)
+    return memory * terms.decay_in[-1][:, None] + einsum("ki,iv->kv", left.T, added), out.astype(dtype)
 
 
 def _unit_lower_inverse(matrix: Float[Array, "size size"], how: lax.Precision) -> Float[Array, "size size"]:
@@ -120,17 +147,24 @@ def over_sequence(tokens: DeltaInputs, starts: Bool[Array, " length"]) -> Float[
     def add_chunk(memories: Array, chunk: tuple[DeltaInputs, ChunkTerms]) -> tuple[Array, Array]:
         return jax.vmap(one_chunk)(memories, *chunk)
 
-    chunks = jax.tree.map(in_chunks, tokens._replace(log_decay=jnp.where(starts[:, None], _FORGET, tokens.log_decay)))
+    log_decay = jnp.where(starts[:, None, None], _FORGET, tokens.log_decay)
+    chunks = jax.tree.map(in_chunks, tokens._replace(log_decay=log_decay))
     terms = jax.checkpoint(jax.vmap(jax.vmap(chunk_terms)))(chunks)
     _, out = lax.scan(add_chunk, jnp.zeros((heads, key_dim, tokens.v.shape[2]), jnp.float32), (chunks, terms))
     return out.swapaxes(1, 2).reshape(-1, *tokens.v.shape[1:])[:length]
 
 
 class DeltaProblem(NamedTuple):
-    """The shape of one head's memory."""
+    """The shape of one head's memory, whether each of its rows has a decay of its own, and whether there is a beta."""
 
     key_dim: int
     value_dim: int
+    decays_rows: bool = False
+    corrects: bool = True
+
+    def gates(self, log_decay: Array, beta: Array) -> tuple[Array, Array | None]:
+        """The last two of `DeltaInputs`, from arrays of `[tokens, heads, key_dim]`."""
+        return log_decay if self.decays_rows else log_decay[..., :1], beta[..., 0] if self.corrects else None
 
 
 class GatedDeltaRule(Kernel):
@@ -190,7 +224,7 @@ def update_memories(
     kernels: Kernels,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     """As `GatedDeltaRule.update`, with zeros for padding."""
-    problem = DeltaProblem(*pool.shape[2:])
+    problem = DeltaProblem(pool.shape[2], pool.shape[3], tokens.log_decay.shape[2] > 1, tokens.beta is not None)
     workload = workload_for(problem, len(tokens.q), pool.shape[1], tokens.q.dtype, batch.decode_only)
     out, pool = kernels.pick(trial_for(problem), tokens.q.dtype, problem, workload).update(tokens, pool, slots, batch)
     return zero_padding(out, batch), pool
@@ -204,9 +238,10 @@ def workload_for(problem: DeltaProblem, tokens: int, heads: int, dtype: np.dtype
 
     def inputs(seed: Array) -> tuple[DeltaInputs, Array, Array]:
         q, k = normal(seed, dtype, 2, tokens, heads, problem.key_dim) * problem.key_dim**-0.5
-        v, gates = normal(seed, dtype, tokens, heads, problem.value_dim), jnp.ones((tokens, heads))
-        pool = normal(seed, jnp.float32, sequences, heads, *problem)
-        return DeltaInputs(q, k, v, -0.1 * gates, 0.5 * gates), pool, jnp.full(sequences, tokens // sequences)
+        v, gates = normal(seed, dtype, tokens, heads, problem.value_dim), jnp.ones(q.shape)
+        pool = normal(seed, jnp.float32, sequences, heads, problem.key_dim, problem.value_dim)
+        new = DeltaInputs(q, k, v, *problem.gates(-0.1 * gates, 0.5 * gates))
+        return new, pool, jnp.full(sequences, tokens // sequences)
 
     def run(kernel: GatedDeltaRule, _: tuple, inputs: tuple[DeltaInputs, Array, Array]) -> tuple[Array, Array]:
         new, pool, lens = inputs
@@ -220,7 +255,8 @@ def workload_for(problem: DeltaProblem, tokens: int, heads: int, dtype: np.dtype
 
 @functools.cache
 def trial_for(problem: DeltaProblem) -> Trial:
-    return Trial("gated_delta", "{}x{}".format(*problem), functools.partial(_trial, problem), problem)
+    case = "{}x{}".format(*problem) + "-by-row" * problem.decays_rows + "-uncorrected" * (not problem.corrects)
+    return Trial("gated_delta", case, functools.partial(_trial, problem), problem)
 
 
 def _trial(problem: DeltaProblem, kernel: GatedDeltaRule, dtype: np.dtype) -> list[Array]:
@@ -238,10 +274,15 @@ def _trial(problem: DeltaProblem, kernel: GatedDeltaRule, dtype: np.dtype) -> li
     for lens, count in (([1, 1, 1, 0], 4), ([37, 1, 70, 0], 112)):
         q, k = (rng.normal(size=(2, count, heads, problem.key_dim)) * problem.key_dim**-0.5).astype(dtype)
         v = rng.normal(size=(count, heads, problem.value_dim)).astype(dtype)
-        decay, beta = rng.uniform(0.8, 1, (2, count, heads)).astype(np.float32)
-        pool = rng.normal(size=(4, heads, *problem)).astype(np.float32)
-        results += step(DeltaInputs._make([q, k, v, np.log(decay), beta]), pool, np.array(lens, np.int32), count == 4)
+        decay, beta = rng.uniform(0.8, 1, (2, *q.shape)).astype(np.float32)
+        pool = rng.normal(size=(4, heads, problem.key_dim, problem.value_dim)).astype(np.float32)
+        tokens = DeltaInputs._make([q, k, v, *problem.gates(np.log(decay), beta)])
+        results += step(tokens, pool, np.array(lens, np.int32), count == 4)
     return results
 
 
-TRIALS = {"128x128": trial_for(DeltaProblem(128, 128))}
+TRIALS = {
+    "128x128": trial_for(DeltaProblem(128, 128)),
+    "by_row": trial_for(DeltaProblem(128, 128, decays_rows=True)),
+    "uncorrected": trial_for(DeltaProblem(128, 64, corrects=False)),
+}

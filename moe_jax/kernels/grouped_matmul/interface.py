@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.dense import ACTIVATIONS, einsum, project
+from moe_jax.kernels.activation import activation_named
+from moe_jax.kernels.dense import einsum, project
 from moe_jax.kernels.devices import Target, cpu_has
 from moe_jax.kernels.pairing import Tiles, take
 from moe_jax.kernels.table import Kernel
@@ -184,7 +185,7 @@ class Xla(GroupedMatmul):
         def finish(products: list[Array], expert: Array) -> Array:
             parts = zip(products, projections, strict=True)
             sums = [out if p.bias is None else out + p.bias[expert].astype(jnp.float32) for out, p in parts]
-            return (ACTIVATIONS[activation](*sums) if activation else sums[0]).astype(x.dtype)
+            return (activation_named(activation)(*sums) if activation else sums[0]).astype(x.dtype)
 
         if not run:
             rows = _read_rows(x, tiles, 0, tiles.total_rows, gather).astype(jnp.float32)[:, None]

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels import permute
+from moe_jax.kernels.activation import activation_named
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.dense import ACTIVATIONS, einsum
+from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.grouped_matmul.trial import trial_for
 from moe_jax.kernels.grouped_matmul.workload import gradient_workload, in_its_class
 from moe_jax.kernels.pairing import Pairing, Tiles
 from moe_jax.quant.packed import Packed, expand, without_order
+
+type Projections = Sequence[Any]  # `gate`, `up` and `down`. Each is a `Projection`, but `gate` may be None.
 
 
 class ExpertKernels(NamedTuple):
@@ -51,7 +54,7 @@ def expert_mlp(
     x: Float[Array, "tokens hidden"] | Packed,
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
-    mlp: Sequence[Projection],
+    mlp: Projections,
     *,
     skip_unrouted: bool = False,
 ) -> Float[Array, "tokens hidden"]:
@@ -59,31 +62,33 @@ def expert_mlp(
 
     Args:
         x: If it is FP8, so are the weights, and so will `down`'s input be. There is then no gradient.
-        mlp: `gate`, `up` and `down`.
         skip_unrouted: Whether a token with no expert here may get garbage, in place of zeros.
     """
     with jax.named_scope("sort"):
-        tiles = chosen.steps().sort(ids, len(mlp[0].weight), chosen.forward.rows)
+        tiles = chosen.steps().sort(ids, len(mlp[1].weight), chosen.forward.rows)
     rows = expert_rows(chosen, x, tiles, mlp)
     with jax.named_scope("combine"):
         return _combine(chosen, skip_unrouted, rows, tiles.pairing, weights)
 
 
 def expert_rows(
-    chosen: ExpertKernels, x: Float[Array, "tokens hidden"] | Packed, tiles: Tiles, mlp: Sequence[Projection]
+    chosen: ExpertKernels, x: Float[Array, "tokens hidden"] | Packed, tiles: Tiles, mlp: Projections
 ) -> Float[Array, "rows hidden"]:
     """The matmuls of `expert_mlp`: for each row of the tiles, its expert's output for its token."""
     (gate, up, down), activation, dtype = mlp, chosen.problem.activation, chosen.problem.dtype
+    first = [up] if gate is None else [gate, up]
     if isinstance(x, Packed):
         kernel, steps = chosen.forward, chosen.steps("fp8")
         with jax.named_scope("gate_up"):
             x = x if kernel.gathers else steps.spread_fp8(x, tiles.pairing)
-            inner = kernel.matmul_fp8(x, [gate, up], tiles, gather=kernel.gathers, activation=activation, dtype=dtype)
+            fused = None if gate is None else activation
+            inner = kernel.matmul_fp8(x, first, tiles, gather=kernel.gathers, activation=fused, dtype=dtype)
+            inner = inner if fused else chosen.steps("training").activate(activation, inner, inner, tiles)
         with jax.named_scope("down"):
             rows = kernel.matmul_fp8(steps.quantize(inner, tiles), [down], tiles, gather=False, dtype=dtype)
     else:
         with jax.named_scope("gate_up"):
-            inner = matmul(chosen, x, [gate, up], tiles, gather=True, activation=activation)
+            inner = matmul(chosen, x, first, tiles, gather=True, activation=activation)
         with jax.named_scope("down"):
             rows = matmul(chosen, inner, [down], tiles)
     return rows
@@ -94,14 +99,14 @@ def unfused_mlp(
     x: Float[Array, "tokens hidden"],
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
-    mlp: Sequence[Projection],
-    adapters: Sequence[LowRank],
+    mlp: Projections,
+    adapters: Sequence[Any],
 ) -> Float[Array, "tokens hidden"]:
     """`expert_mlp` a projection at a time, for those that have adapters, or want their inputs in another order.
 
     The weights are never merged with their adapters.
     """
-    tiles = chosen.steps().sort(ids, len(mlp[0].weight), chosen.forward.rows)
+    tiles = chosen.steps().sort(ids, len(mlp[1].weight), chosen.forward.rows)
     return _combine(chosen, False, unfused_rows(chosen, x, tiles, mlp, adapters), tiles.pairing, weights)
 
 
@@ -109,12 +114,12 @@ def unfused_rows(
     chosen: ExpertKernels,
     x: Float[Array, "tokens hidden"],
     tiles: Tiles,
-    mlp: Sequence[Projection],
-    adapters: Sequence[LowRank] = (),
+    mlp: Projections,
+    adapters: Sequence[Any] = (),
 ) -> Float[Array, "rows hidden"]:
     """The matmuls of `unfused_mlp`."""
     # Picked by a matmul, because the gradient of a gather would be a scatter-add, whose order varies.
-    owner = jax.nn.one_hot(tiles.expert, len(mlp[0].weight), dtype=x.dtype)
+    owner = jax.nn.one_hot(tiles.expert, len(mlp[1].weight), dtype=x.dtype)
 
     def project(rows: Array, i: int) -> Array:
         by_tile, (weight, order) = rows.reshape(len(owner), tiles.rows, -1), without_order(mlp[i].weight)
@@ -130,7 +135,8 @@ def unfused_rows(
         return jnp.where((tiles.pairing.pair >= 0)[:, None], out, 0).astype(jnp.float32)
 
     rows = permute.spread(permute.Xla(), x, tiles.pairing)  # The adapters multiply padding too, so it must be zeros.
-    inner = ACTIVATIONS[chosen.problem.activation](project(rows, 0), project(rows, 1)).astype(x.dtype)
+    up = project(rows, 1)
+    inner = activation_named(chosen.problem.activation)(up if mlp[0] is None else project(rows, 0), up).astype(x.dtype)
     return project(inner, 2).astype(x.dtype)
 
 
@@ -139,8 +145,8 @@ def every_expert_mlp(
     x: Float[Array, "tokens hidden"],
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
-    mlp: Sequence[Projection],
-    adapters: Sequence[LowRank],
+    mlp: Projections,
+    adapters: Sequence[Any],
 ) -> Float[Array, "tokens hidden"]:
     """The same with no sorting: every expert takes every row. It is slow, but JAX can take any derivative of it."""
 
@@ -154,10 +160,11 @@ def every_expert_mlp(
             out += adapters[i].scale * times(times(rows, adapters[i].a), adapters[i].b)
         return out if bias is None else out + bias[:, None].astype(jnp.float32)
 
-    chosen = ids == jnp.arange(len(mlp[0].weight))[:, None, None]  # [experts, tokens, k]
+    chosen = ids == jnp.arange(len(mlp[1].weight))[:, None, None]  # [experts, tokens, k]
     used = chosen.any(2, keepdims=True)
     rows = jnp.where(used, x, 0)
-    out = project(ACTIVATIONS[activation](project(rows, 0), project(rows, 1)), 2)
+    up = project(rows, 1)
+    out = project(activation_named(activation)(up if mlp[0] is None else project(rows, 0), up), 2)
     shares = jnp.where(chosen, weights, 0).sum(2, keepdims=True)
     return (jnp.where(used, out, 0) * shares).sum(0).astype(x.dtype)
 
@@ -171,7 +178,7 @@ def matmul(
     gather: bool = False,
     activation: str | None = None,
 ) -> Float[Array, "rows out"]:
-    """`GroupedMatmul.matmul`, with a gradient."""
+    """`GroupedMatmul.matmul`, with a gradient. An activation that is not gated has one projection."""
     return _matmul(chosen, gather, activation, x, tuple(projections), tiles)
 
 
@@ -179,7 +186,7 @@ def matmul(
 def _matmul(
     chosen: ExpertKernels, gather: bool, activation: str | None, x: Array, projections: tuple, tiles: Tiles
 ) -> Array:
-    if activation and not chosen.forward.joins(projections):
+    if activation and (len(projections) == 1 or not chosen.forward.joins(projections)):
         return _forward(chosen, gather, activation, x, projections, tiles)[0]
     x, gather = _as_read_by(chosen.forward, chosen, x, tiles, gather)
     return chosen.forward.matmul(x, projections, tiles, gather=gather, activation=activation)
@@ -200,7 +207,7 @@ def _forward(
     parts = [_matmul(chosen, gathers, None, rows, (projection,), tiles) for projection in projections]
     if activation is None:
         return parts[0], (x, projections, tiles, [])
-    return chosen.steps("training").activate(activation, parts[0], parts[1], tiles), (x, projections, tiles, parts)
+    return chosen.steps("training").activate(activation, parts[0], parts[-1], tiles), (x, projections, tiles, parts)
 
 
 def _backward(
@@ -208,7 +215,9 @@ def _backward(
 ) -> tuple[Array, tuple[Projection, ...], None]:
     x, projections, tiles, parts = saved
     kernel, steps = chosen.backward(tiles), chosen.steps("training")
-    grads = steps.activate_gradient(activation, parts[0], parts[1], tiles, grad) if activation else [grad]
+    grads = steps.activate_gradient(activation, parts[0], parts[-1], tiles, grad) if activation else [grad]
+    if len(grads) > len(projections):
+        grads = [grads[0] + grads[1]]
     grad_rows = kernel.input_gradient(grads, projections, tiles)
     rows, gathers = _as_read_by(kernel, chosen, x, tiles, gather)
     grad_projections = tuple(

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.activation import activation_named
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.hopper.blocks import SIDE, BlockLimits, default_rows, fitted, multiplies_fp8, obstacle
@@ -110,7 +110,7 @@ class Mosaic(GroupedMatmul):
                 totals = sums(TileWork(self.target, blocks, storage, x, tile, own, block))
                 for i, bias_ref in enumerate(biases):
                     totals[i] += by_output(bias_ref.at[expert], block, totals[i].shape)
-                store_sums(totals, out_ref, tile, block, ACTIVATIONS[activation] if activation else None)
+                store_sums(totals, out_ref, tile, block, activation_named(activation) if activation else None)
 
             for_each_block(occupied_ref[0], count, one_block)
 

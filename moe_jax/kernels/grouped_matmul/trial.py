@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.activation import activation_named
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.pairing import plan_tiles, take
 from moe_jax.kernels.trust import Trial
@@ -86,7 +86,7 @@ def _run(problem: GroupedProblem, kernel: GroupedMatmul, dtype: np.dtype) -> lis
             widened = multiply(first, gate, up, gather=gather, activation=problem.activation)
         else:
             parts = (multiply(first, one, gather=gather).astype(jnp.float32) for one in (gate, up))
-            widened = ACTIVATIONS[problem.activation](*parts)
+            widened = activation_named(problem.activation)(*parts)
         return [take(each, tiles.pairing.row) for each in (widened, multiply(narrow, down, gather=False))]
 
     # FP8 holds these exactly, so no two kernels can round one differently.

@@ -12,7 +12,7 @@ import triton.language as tl
 from jaxtyping import Array
 
 from moe_jax.kernels import triton_calls
-from moe_jax.kernels.dense import ACTIVATIONS
+from moe_jax.kernels.activation import activation_named
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
 from moe_jax.kernels.grouped_matmul.interface import GroupedMatmul, GroupedProblem, Projection
 from moe_jax.kernels.grouped_matmul.triton_weights import StackLayout, arrays_of, load_weights
@@ -135,7 +135,7 @@ class Triton(GroupedMatmul):
         if split == 1:
             return result
         sums = result.sum(0)  # In a fixed order, which atomic adds would not keep.
-        return (ACTIVATIONS[activation](*sums) if activation else sums[0]).astype(x.dtype)
+        return (activation_named(activation)(*sums) if activation else sums[0]).astype(x.dtype)
 
     def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
         exact, width = grads[0].dtype == jnp.float32, projections[0].weight.shape[2]

@@ -9,8 +9,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
+from moe_jax.kernels.activation import Activation, activation_named
 from moe_jax.kernels.devices import Target
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage
 
@@ -114,4 +116,6 @@ def matmul_operands(weight: Matrix, bias: jax.Array | None = None) -> list[jax.A
 
 def matmul_attributes(weight: Matrix, activation: str | None = None) -> dict[str, Any]:
     format, block = (weight.format, weight.block) if isinstance(weight, Packed) else ("", (1, 1))
-    return {"format": format, "block_outputs": block[0], "block_inputs": block[1], "activation": activation or ""}
+    kind, *limits = activation_named(activation) if activation else Activation("")
+    blocks = {"block_outputs": block[0], "block_inputs": block[1]}
+    return {"format": format, **blocks, "activation": kind, "limits": np.array(limits, np.float32)}

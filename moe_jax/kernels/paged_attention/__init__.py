@@ -42,10 +42,34 @@ def choose_keys(
     return _chosen_by(kernel, variant, queries, pages, batch)
 
 
+def score_blocks(
+    q: Float[Array, "tokens heads dim"], index_keys: Array, batch: PagedBatch, block: int, kernels: Kernels
+) -> Float[Array, "tokens heads blocks"]:
+    """See `PagedAttention.score_blocks`."""
+    variant = Variant(1.0, value_dim=q.shape[2], block=block)
+    kernel = choose(Queries(q, q), Pages(index_keys, None, index_keys), batch, variant, None, kernels)
+    return kernel.score_blocks(q, index_keys, batch, block)
+
+
+def attend_with_lse(
+    queries: Queries, pages: Pages, batch: PagedBatch, *, variant: Variant, kernels: Kernels
+) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "tokens heads"]]:
+    """See `PagedAttention.attend_with_lse`."""
+    kernel = choose(queries, pages, batch, variant, None, kernels, lse=True)
+    return kernel.attend_with_lse(queries.heads, pages, batch, variant, queries.chosen)
+
+
 def choose(
-    queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, kernels: Kernels
+    queries: Queries,
+    pages: Pages,
+    batch: PagedBatch,
+    variant: Variant,
+    sinks: Array | None,
+    kernels: Kernels,
+    *,
+    lse: bool = False,
 ) -> PagedAttention:
-    problem = PagedProblem.of(queries, pages, batch, variant, sinks)
+    problem = PagedProblem.of(queries, pages, batch, variant, sinks)._replace(lse=lse)
     workload = workload_for(problem, variant, len(queries.heads), batch.decode_only)
     return kernels.pick(trial_for(problem), problem.dtype, problem, workload)
 
@@ -68,7 +92,7 @@ def _chosen_by(kernel: PagedAttention, variant: Variant, queries: Queries, pages
     assert pages.index_keys is not None
     assert variant.top_k is not None
     assert variant.window is None
-    return kernel.choose_keys(queries, pages.index_keys, batch, variant.top_k)
+    return kernel.choose_keys(queries, pages.index_keys, batch, variant.top_k, variant.pool)
 
 
 _MOST_TIMED_SEQUENCES, _TIMED_CONTEXT = 64, 2048
@@ -78,7 +102,7 @@ def workload_for(problem: PagedProblem, variant: Variant, tokens: int, decode_on
     """Decoding sequences of unequal lengths, or a chunk of one prompt that comes after others."""
     timed, size, dtype, indexer = size_class(tokens), problem.page_size, problem.dtype, problem.indexer
     variant = variant._replace(top_k=indexer and variant.top_k)
-    context = 2 * (variant.top_k or 0) or _TIMED_CONTEXT
+    context = 2 * variant.pool * (variant.top_k or 0) or _TIMED_CONTEXT
     if decode_only:
         kv_lens = np.linspace(1, 2 * context, min(timed, _MOST_TIMED_SEQUENCES), dtype=np.int32)
         query_lens = np.ones_like(kv_lens)
@@ -104,11 +128,25 @@ def workload_for(problem: PagedProblem, variant: Variant, tokens: int, decode_on
 
     def run(kernel: PagedAttention, pages: Pages, inputs: tuple[Queries, PagedBatch, Array | None]) -> Array:
         queries, batch, sinks = inputs
+        if variant.block:
+            return _seen_blocks(kernel, queries, pages, batch, variant.block)
+        if variant.pool > 1:
+            return jnp.sort(_chosen_by(kernel, variant, queries, pages, batch))
         return attend_with(kernel, variant, queries, pages, batch, sinks)
 
     case = trial_for(problem).case + "".join(f"-sees{most}" for most in (variant.window, variant.top_k) if most)
     case += "-decode" if decode_only else "-mixed"
     return Workload("paged_attention", case, timed, dtype, problem, run, inputs, cache)
+
+
+def _seen_blocks(kernel: PagedAttention, queries: Queries, pages: Pages, batch: PagedBatch, block: int) -> Array:
+    """The scores of the blocks that real tokens see, with zeros for the others."""
+    assert queries.index_heads is not None
+    assert pages.index_keys is not None
+    scores = kernel.score_blocks(queries.index_heads, pages.index_keys, batch, block)
+    positions, rows = locate_tokens(batch, len(scores))
+    last = jnp.where(rows >= 0, positions // block, -1)
+    return jnp.where(jnp.arange(scores.shape[2]) <= last[:, None, None], scores, 0)
 
 
 # The trial's sequences.
@@ -128,8 +166,11 @@ def trial_for(problem: PagedProblem) -> Trial:
         problem.stored,
         "window" if problem.windowed else "",
         "sinks" if problem.sinks else "",
-        "indexer{}x{}-{}".format(*problem.indexer) if problem.indexer else "",
+        "lse" if problem.lse else "",
     ]
+    if indexer := problem.indexer:
+        words += ["indexer{}x{}-{}".format(*indexer), f"pools{indexer.pool}" * (indexer.pool > 1)]
+        words += [f"blocks{indexer.block}" * bool(indexer.block)]
     return Trial("paged_attention", "-".join(filter(None, words)), functools.partial(_trial, problem), problem)
 
 
@@ -138,18 +179,23 @@ def _trial(problem: PagedProblem, kernel: PagedAttention, dtype: np.dtype) -> li
     rng = np.random.default_rng(0)
     window, top_k = _WINDOW if problem.windowed else None, _TOP_K if problem.indexer else None
     variant = Variant(problem.dim**-0.5, window, problem.value_dim, top_k)
-    table, pages = _trial_cache(problem, dtype, rng)
+    (table, pages), pool = _trial_cache(problem, dtype, rng), problem.indexer.pool if problem.indexer else 1
     sinks: Any = rng.normal(size=problem.heads).astype(dtype) if problem.sinks else None
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def step(
-        kernel: PagedAttention, variant: Variant, queries: Queries, pages: Pages, batch: PagedBatch
-    ) -> list[Array]:
-        results, chosen = [], None
+    def step(kernel: PagedAttention, variant: Variant, queries: Queries, pages: Pages, batch: PagedBatch) -> list[Any]:
+        results, chosen, real = [], None, 3 if batch.decode_only else _MIXED.sum()
+        if problem.indexer and problem.indexer.block:
+            return [_seen_blocks(kernel, queries, pages, batch, problem.indexer.block)]
         if pages.index_keys is not None:
-            chosen = kernel.choose_keys(queries, pages.index_keys, batch, min(_TOP_K, batch.max_length // 2))
-            results.append(jnp.sort(chosen[: 3 if batch.decode_only else _MIXED.sum()]))
-        results.append(kernel.attend(queries.heads, pages, batch, variant, sinks, chosen))
+            most = max(1, min(_TOP_K, batch.max_length // 2) // pool)
+            chosen = kernel.choose_keys(queries, pages.index_keys, batch, most, pool)
+            results.append(jnp.sort(chosen[:real]))
+        if problem.lse and batch.decode_only:
+            values, lse = kernel.attend_with_lse(queries.heads, pages, batch, variant, chosen)
+            results += [values[:real], Logarithm(lse[:real])]
+        elif pool == 1 and not problem.lse:
+            results.append(kernel.attend(queries.heads, pages, batch, variant, sinks, chosen))
         return results
 
     @jax.jit
@@ -168,7 +214,7 @@ def _trial(problem: PagedProblem, kernel: PagedAttention, dtype: np.dtype) -> li
         step(kernel, variant, few, pages, short),
         step(kernel, variant, many, pages, mixed),
     ]
-    if not problem.indexer:
+    if not problem.indexer and not problem.lse:
         results.append(past(many.heads, pages, mixed))
     return results
 
@@ -186,9 +232,10 @@ def _trial_cache(problem: PagedProblem, dtype: np.dtype, rng: np.random.Generato
         return cache.astype(FP8 if stored == FP8.name else dtype)
 
     keys, values = (field(x, problem.stored) for x in rng.normal(size=(2, len(written), problem.kv_heads, problem.dim)))
-    index = problem.indexer and field(
-        rng.integers(-1, 2, (len(written), 1, problem.indexer.dim)), problem.indexer.stored
-    )
+    index = None
+    if indexer := problem.indexer:  # A pooled key is written with the last of its tokens.
+        index = field(rng.integers(-1, 2, (len(written), 1, indexer.dim)), indexer.stored)
+        index = index[indexer.pool - 1 :: indexer.pool]
     return table, Pages(keys, None if problem.value_dim else values, index)
 
 
@@ -203,11 +250,15 @@ def _trial_queries(problem: PagedProblem, tokens: int, dtype: np.dtype, rng: np.
 
 _GROUPED = PagedProblem(heads=16, kv_heads=2, dim=64, value_dim=None, page_size=32, dtype="bfloat16", stored="bfloat16")
 _LATENT = _GROUPED._replace(heads=64, kv_heads=1, dim=576, value_dim=512)
+_INDEXER = _LATENT._replace(heads=4, dim=128, value_dim=128)
 _PROBLEMS = {
     "grouped": _GROUPED._replace(sinks=True),
     "window": _GROUPED._replace(windowed=True, dim=128, stored=FP8.name),
     "latent": _LATENT,
     "latent_fp8": _LATENT._replace(heads=16, stored=FP8.name),
     "sparse": _LATENT._replace(indexer=IndexerSizes(32, 128, "bfloat16")),
+    "pooled": _INDEXER._replace(indexer=IndexerSizes(4, 128, "bfloat16", pool=4)),
+    "blocks": _INDEXER._replace(indexer=IndexerSizes(4, 128, "bfloat16", block=128)),
+    "lse": _LATENT._replace(dim=512, lse=True),
 }
 TRIALS = {name: trial_for(problem) for name, problem in _PROBLEMS.items()}

@@ -22,19 +22,23 @@ class Variant(NamedTuple):
         window: A query sees only this many positions, its own included.
         value_dim: For latent attention, which has no values of its own: they are this many of a key's first lanes.
         top_k: A query sees only this many keys, which an indexer chooses.
+        pool: An indexer's key stands for this many tokens, and is seen from the last of them on.
+        block: In place of `top_k`: each head of an indexer gives a score to each block of this many keys.
     """
 
     scale: float
     window: int | None = None
     value_dim: int | None = None
     top_k: int | None = None
+    pool: int = 1
+    block: int | None = None
 
     def sees(self, query: Int[Array, "..."], key: Int[Array, "..."]) -> Bool[Array, "..."]:
         return (key <= query) if self.window is None else (key <= query) & (key > query - self.window)
 
     def selects(self, length: int) -> bool:
         """Whether a sequence of this length has more keys than a query may see."""
-        return self.top_k is not None and self.top_k < length
+        return self.top_k is not None and self.top_k < length // self.pool
 
     def first_key(self, query: Int[Array, "..."]) -> Int[Array, "..."]:
         return jnp.zeros_like(query) if self.window is None else jnp.maximum(query - (self.window - 1), 0)
@@ -150,6 +154,11 @@ def query_blocks(batch: PagedBatch, tokens: int, size: int) -> QueryBlocks:
 def cache_rows(batch: PagedBatch, sequence: Int[Array, "..."], position: Int[Array, "..."]) -> Int[Array, "..."]:
     page = batch.page_table.at[sequence, position // batch.page_size].get(mode="clip")
     return page * batch.page_size + position % batch.page_size
+
+
+def pooled_rows(batch: PagedBatch, sequence: Int[Array, "..."], number: Int[Array, "..."], pool: int) -> Array:
+    """Where a field that has one row for each `pool` tokens keeps a sequence's rows of these numbers."""
+    return cache_rows(batch, sequence, number * pool) // pool
 
 
 def locate_tokens(batch: PagedBatch, tokens: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:

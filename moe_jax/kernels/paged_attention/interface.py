@@ -17,6 +17,7 @@ from moe_jax.kernels.paged_attention.batch import (
     Variant,
     cache_rows,
     index_scores,
+    pooled_rows,
     query_blocks,
     zero_padding,
 )
@@ -28,11 +29,13 @@ _QUERY_BLOCK, _KEY_BLOCK = 64, 128
 
 
 class IndexerSizes(NamedTuple):
-    """An indexer's query heads, their width, and the type of its cached keys."""
+    """An indexer's query heads, their width, the type of its cached keys, and `Variant`'s `pool` and `block`."""
 
     heads: int
     dim: int
     stored: str
+    pool: int = 1
+    block: int | None = None
 
 
 class PagedProblem(NamedTuple):
@@ -42,6 +45,7 @@ class PagedProblem(NamedTuple):
         value_dim: As `Variant`'s: None unless the attention is latent.
         stored: The pages' type.
         indexer: None unless keys are chosen. A layer that is given another's choice has the smallest.
+        lse: Whether it is `attend_with_lse` that runs.
     """
 
     heads: int
@@ -54,17 +58,18 @@ class PagedProblem(NamedTuple):
     windowed: bool = False
     sinks: bool = False
     indexer: IndexerSizes | None = None
+    lse: bool = False
 
     @classmethod
     def of(cls, queries: Queries, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None) -> Self:
         indexer = None
         if variant.selects(batch.max_length) and queries.index_heads is None:
             indexer = IndexerSizes(heads=16, dim=16, stored=pages.keys.dtype.name)
-        elif variant.selects(batch.max_length):
+        elif variant.selects(batch.max_length) or variant.block:
             assert queries.index_heads is not None
             assert pages.index_keys is not None
             _, index_heads, index_dim = queries.index_heads.shape
-            indexer = IndexerSizes(index_heads, index_dim, pages.index_keys.dtype.name)
+            indexer = IndexerSizes(index_heads, index_dim, pages.index_keys.dtype.name, variant.pool, variant.block)
         _, kv_heads, dim = pages.keys.shape
         return cls(
             heads=queries.heads.shape[1],
@@ -95,7 +100,17 @@ class PagedAttention(Kernel):
         sinks: Float[Array, " heads"] | None,
         chosen: Int[Array, "tokens top_k"] | None,
     ) -> Float[Array, "tokens heads value_dim"]:
-        """`chosen` has the only positions that each token sees, then -1s. Padding tokens get zeros."""
+        """Padding tokens get zeros.
+
+        `chosen` has the only positions that each token sees, and -1 in its other places. A token at position `p` has
+        them all in its first `p + 1` places.
+        """
+        raise NotImplementedError
+
+    def attend_with_lse(
+        self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, chosen: Array | None
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "tokens heads"]]:
+        """`attend` with no sinks, in a batch that only decodes, and its scores' log-sum-exp, but for padding."""
         raise NotImplementedError
 
     def attend_to_past(
@@ -108,12 +123,18 @@ class PagedAttention(Kernel):
         raise NotImplementedError
 
     def choose_keys(
-        self, queries: Queries, index_keys: Float[Array, "rows 1 index_dim"], batch: PagedBatch, top_k: int
+        self, queries: Queries, index_keys: Float[Array, "rows 1 dim"], batch: PagedBatch, top_k: int, pool: int = 1
     ) -> Int[Array, "tokens top_k"]:
-        """The positions that the indexer scores highest for each token, in any order, then -1s.
+        """The numbers of the keys that the indexer scores highest for each token, in any order, then -1s.
 
-        Ties go to the earlier position. Padding tokens may get anything.
+        There is a key for each `pool` tokens. Ties go to the earlier key. Padding tokens may get anything.
         """
+        raise NotImplementedError
+
+    def score_blocks(
+        self, q: Float[Array, "tokens heads dim"], index_keys: Float[Array, "rows 1 dim"], batch: PagedBatch, block: int
+    ) -> Float[Array, "tokens heads blocks"]:
+        """Each head's largest product with a key that it sees, in each block of keys. Later blocks may get anything."""
         raise NotImplementedError
 
 
@@ -131,6 +152,13 @@ class Xla(PagedAttention):
             return zero_padding(attend_blocks(query_blocks(batch, len(q), 1), q[:, None], chosen)[:, 0], batch)
         return zero_padding(_map_blocks(attend_blocks, batch, q), batch)
 
+    def attend_with_lse(
+        self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, chosen: Array | None
+    ) -> tuple[Array, Array]:
+        blocks = query_blocks(batch, len(q), 1)
+        running = _softmax(pages, batch, variant, blocks, blocks.end, q[:, None], None, chosen)
+        return _by_head(running.result())[:, 0].astype(q.dtype), running.lse().reshape(q.shape[:2])
+
     def attend_to_past(self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant) -> tuple[Array, Array]:
         def attend_blocks(blocks: QueryBlocks, q: Array) -> Array:
             end = (batch.kv_lens - batch.query_lens)[blocks.sequence]
@@ -140,29 +168,45 @@ class Xla(PagedAttention):
         both = _map_blocks(attend_blocks, batch, q)
         return both[..., :-1].astype(q.dtype), both[..., -1]
 
-    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
+    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int, pool: int = 1) -> Array:
         """A running best, into which each stretch of keys is merged."""
         stride = max(top_k, _KEY_BLOCK)
 
         def choose_blocks(blocks: QueryBlocks, heads: Array, weights: Array) -> Array:
-            position = blocks.first_position[:, None] + jnp.arange(heads.shape[1])
+            seen = (blocks.first_position[:, None] + jnp.arange(heads.shape[1]) + 1) // pool
 
             def merge_keys(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-                key_position = step * stride + jnp.arange(stride, dtype=jnp.int32)
-                keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
+                number = step * stride + jnp.arange(stride, dtype=jnp.int32)
+                keys = take(index_keys[:, 0], pooled_rows(batch, blocks.sequence[:, None], number, pool))
                 scores = jax.vmap(index_scores)(Queries(heads, heads, weights), keys.astype(heads.dtype))
-                visible = key_position <= position[:, :, None]
+                visible = number < seen[:, :, None]
                 scores, kept = lax.top_k(jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], -1), top_k)
-                positions = jnp.concatenate([best[1], jnp.where(visible, key_position, -1)], -1)
-                return scores, jnp.take_along_axis(positions, kept, -1)
+                numbers = jnp.concatenate([best[1], jnp.where(visible, number, -1)], -1)
+                return scores, jnp.take_along_axis(numbers, kept, -1)
 
-            shape = (*position.shape, top_k)
+            shape = (*seen.shape, top_k)
             none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
-            return lax.fori_loop(0, -(-blocks.end.max() // stride), merge_keys, none)[1]
+            return lax.fori_loop(0, -(-blocks.end.max() // (stride * pool)), merge_keys, none)[1]
 
         assert queries.index_heads is not None
         assert queries.index_weights is not None
         return _map_blocks(choose_blocks, batch, queries.index_heads, queries.index_weights)
+
+    def score_blocks(self, q: Array, index_keys: Array, batch: PagedBatch, block: int) -> Array:
+        def score_for(blocks: QueryBlocks, q: Array) -> Array:
+            position = blocks.first_position[:, None] + jnp.arange(q.shape[1])
+
+            def add_block(number: Array, best: Array) -> Array:
+                key_position = number * block + jnp.arange(block)
+                keys = take(index_keys[:, 0], cache_rows(batch, blocks.sequence[:, None], key_position))
+                scores = einsum("bqhd,bkd->bqhk", q, keys.astype(q.dtype))
+                scores = jnp.where(key_position <= position[:, :, None, None], scores, -jnp.inf)
+                return best.at[..., number].set(scores.max(-1))
+
+            none = jnp.zeros((*q.shape[:3], -(-batch.max_length // block)), jnp.float32)
+            return lax.fori_loop(0, -(-blocks.end.max() // block), add_block, none)
+
+        return _map_blocks(score_for, batch, q)
 
 
 class OnlineSoftmax(NamedTuple):

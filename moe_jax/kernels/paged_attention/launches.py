@@ -118,14 +118,20 @@ class Launches(PagedAttention):
     ) -> Array:
         return self._attend(PagedCall(q, pages, batch, variant, sinks, chosen)).values
 
-    def attend_to_past(self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant) -> tuple[Array, Array]:
-        values, lse = self._attend(PagedCall(q, pages, batch, variant, past_only=True))
+    def attend_with_lse(
+        self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, chosen: Array | None
+    ) -> tuple[Array, Array]:
+        values, lse = self._attend(PagedCall(q, pages, batch, variant, None, chosen), lse=True)
         return values, lse[..., 0]
 
-    def _attend(self, call: PagedCall) -> Partials:
+    def attend_to_past(self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant) -> tuple[Array, Array]:
+        values, lse = self._attend(PagedCall(q, pages, batch, variant, past_only=True), lse=True)
+        return values, lse[..., 0]
+
+    def _attend(self, call: PagedCall, *, lse: bool = False) -> Partials:
         batch, tokens = call.batch, len(call.q)
         one_token = batch.decode_only or call.chosen is not None  # No two tokens share their chosen keys.
-        tile, out = self.tile(call, one_token=one_token), self._shapes(call, tokens, lse=call.past_only)
+        tile, out = self.tile(call, one_token=one_token), self._shapes(call, tokens, lse=lse)
         blocks = call.narrowed(every_token(batch, tokens, tile.tokens), tile)
         # A prompt's tokens have about as many chosen keys each, so enough of them fill the GPU evenly as they are.
         even = call.chosen is not None and not batch.decode_only and tokens >= self._pieces(call, tile)

@@ -24,11 +24,29 @@ class Native(native.VectorPath, Xla):
     def attend(
         self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, sinks: Array | None, chosen: Array | None
     ) -> Array:
+        return self._attend(q, pages, batch, variant, sinks, chosen, lse_shape=(0,))[0]
+
+    def attend_with_lse(
+        self, q: Array, pages: Pages, batch: PagedBatch, variant: Variant, chosen: Array | None
+    ) -> tuple[Array, Array]:
+        return self._attend(q, pages, batch, variant, None, chosen, lse_shape=q.shape[:2])
+
+    def _attend(
+        self,
+        q: Array,
+        pages: Pages,
+        batch: PagedBatch,
+        variant: Variant,
+        sinks: Array | None,
+        chosen: Array | None,
+        lse_shape: tuple[int, ...],
+    ) -> tuple[Array, Array]:
         assert pages.values is None or pages.values.dtype == pages.keys.dtype
         q, scale = with_positive_scale(q, variant.scale)
-        return native.call(
+        out = jax.ShapeDtypeStruct((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype)
+        values, lse = native.call(
             "paged_attention",
-            jax.ShapeDtypeStruct((*q.shape[:2], variant.value_dim or q.shape[2]), q.dtype),
+            [out, jax.ShapeDtypeStruct(lse_shape, jnp.float32)],
             q,
             pages.keys,
             pages.keys if pages.values is None else pages.values,
@@ -43,3 +61,4 @@ class Native(native.VectorPath, Xla):
             decode_only=batch.decode_only,
             path=self.path,
         )
+        return values, lse

@@ -14,7 +14,7 @@ import triton.language as tl
 from jaxtyping import Array, Int
 
 from moe_jax.kernels.devices import PROGRAMS_TO_FILL_A_GPU, Target
-from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Queries, slice_tokens
+from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, Queries, Variant, slice_tokens
 from moe_jax.kernels.paged_attention.interface import NO_PEAK, PagedProblem
 from moe_jax.kernels.paged_attention.launches import MERGED_AT_ONCE, Launches, PagedCall, Partials, Tile
 from moe_jax.kernels.paged_attention.work import Blocks, every_token
@@ -66,6 +66,7 @@ class _PagedPlan:
     window: int = 0
     scale: float = 1.0
     keys_first: bool = False
+    pool: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,42 +132,62 @@ class Triton(Launches):
         operands = blocks.packed(), by_block, *segments, *results, heads, at_once, value_dim
         return Partials(*launch(moe_merge_segments, (blocks.size, triton.cdiv(heads, at_once)), self.target, *operands))
 
-    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int) -> Array:
-        tokens, at_once = len(queries.heads), max(1, SCORES_AT_ONCE // batch.max_length)
+    def choose_keys(self, queries: Queries, index_keys: Array, batch: PagedBatch, top_k: int, pool: int = 1) -> Array:
+        most_keys = batch.max_length // pool
+        tokens, at_once = len(queries.heads), max(1, SCORES_AT_ONCE // most_keys)
         chosen: Any = None
         for first in range(0, tokens, at_once):
             count = min(at_once, tokens - first)
             part = batch if count == tokens else slice_tokens(batch, first, first + count)
-            ranks = self._score(queries, index_keys, part, range(first, first + count), top_k, chosen)
+            ranks = self._score(
+                queries, index_keys, part, range(first, first + count), Variant(1.0, top_k=top_k, pool=pool), chosen
+            )
             out = jax.ShapeDtypeStruct((tokens, top_k), jnp.int32) if chosen is None else InPlace(chosen)
-            operands = every_token(part, count, 1).packed(), ranks, jnp.array([first]), out, batch.max_length, top_k
+            operands = every_token(part, count, 1).packed(), ranks, jnp.array([first]), out, most_keys, top_k, pool
             (chosen,) = launch(moe_select_keys, (count,), self.target, *operands, warps=8)
         return chosen
 
     def _score(
-        self, queries: Queries, index_keys: Array, batch: PagedBatch, tokens: range, top_k: int, after: Array | None
-    ) -> Int[Array, "tokens max_length"]:
+        self,
+        queries: Queries,
+        index_keys: Array,
+        batch: PagedBatch,
+        tokens: range,
+        variant: Variant,
+        after: Array | None,
+    ) -> Int[Array, "tokens keys"]:
         """Some tokens' scores, as integers that rank alike. Only those that matter are written.
 
         `after` is an operand that is never read. It keeps XLA from holding two rounds' scores at once.
         """
         assert queries.index_heads is not None
-        _, heads, dim = queries.index_heads.shape
+        (_, heads, dim), most_keys = queries.index_heads.shape, batch.max_length // variant.pool
         columns, keys = (16, 16) if queries.index_heads.dtype == jnp.float32 else (128, 64)
         head_lanes = power_of_two(heads, MIN_SIDE)
         tile_tokens = 1 if batch.decode_only else max(1, columns // head_lanes)
         blocks = every_token(batch, len(tokens), tile_tokens)
         # Sequences differ in length, so there are several programs for each that a GPU runs at once.
+        shares = min(triton.cdiv(16 * PROGRAMS_TO_FILL_A_GPU, blocks.size), triton.cdiv(most_keys, _LEAST_SCORED))
+        pages = batch.page_size // variant.pool, batch.page_table.shape[1]
+        plan = _PagedPlan(heads, 1, dim, *pages, tile_tokens, head_lanes, keys, variant.top_k or 0, pool=variant.pool)
+        inputs = batch.page_table, queries.index_heads, queries.index_weights, index_keys, jnp.array([tokens.start])
+        out = jax.ShapeDtypeStruct((len(tokens), most_keys), jnp.int32)
+        operands = after, blocks.packed(), *inputs, out, plan, shares, _LEAST_SCORED // keys
+        return launch(moe_score_keys, (blocks.size, shares), self.target, *operands, stages=2)[0]
+
+    def score_blocks(self, q: Array, index_keys: Array, batch: PagedBatch, block: int) -> Array:
+        (tokens, heads, dim), count = q.shape, triton.cdiv(batch.max_length, block)
+        columns, keys = (16, 16) if q.dtype == jnp.float32 else (64, min(64, power_of_two(block, MIN_SIDE)))
+        head_lanes = power_of_two(heads, MIN_SIDE if batch.decode_only else 1)
+        tile_tokens = 1 if batch.decode_only else max(1, columns // head_lanes)
+        blocks = every_token(batch, tokens, tile_tokens)
         shares = min(
             triton.cdiv(16 * PROGRAMS_TO_FILL_A_GPU, blocks.size), triton.cdiv(batch.max_length, _LEAST_SCORED)
         )
-        plan = _PagedPlan(
-            heads, 1, dim, batch.page_size, batch.page_table.shape[1], tile_tokens, head_lanes, keys, top_k
-        )
-        inputs = batch.page_table, queries.index_heads, queries.index_weights, index_keys, jnp.array([tokens.start])
-        out = jax.ShapeDtypeStruct((len(tokens), batch.max_length), jnp.int32)
-        operands = after, blocks.packed(), *inputs, out, plan, shares, _LEAST_SCORED // keys
-        return launch(moe_score_keys, (blocks.size, shares), self.target, *operands, stages=2)[0]
+        plan = _PagedPlan(heads, 1, dim, batch.page_size, batch.page_table.shape[1], tile_tokens, head_lanes, keys, 0)
+        out = jax.ShapeDtypeStruct((tokens, heads, count), jnp.float32)
+        operands = blocks.packed(), batch.page_table, q, index_keys, out, plan, shares, block, count
+        return launch(moe_score_blocks, (blocks.size, shares), self.target, *operands, stages=2)[0]
 
 
 @triton.jit
@@ -333,6 +354,7 @@ def moe_score_keys(
 ) -> None:
     """A block's keys are divided among `shares` programs. Each takes at least `least_steps`, so some may take none."""
     sequence, first_token, _, length, _, end = _read_block(blocks, tl.program_id(0))
+    end //= plan.pool
     each = tl.maximum(tl.cdiv(tl.cdiv(end, plan.keys), shares), least_steps)
     first_step = tl.program_id(1) * each
     steps = tl.minimum(tl.cdiv(end, plan.keys) - first_step, each)
@@ -353,6 +375,35 @@ def moe_score_keys(
             bits = scores.to(tl.int32, bitcast=True)
             rank = tl.where(bits < 0, _LOWEST - bits, bits)  # In the scores' order. Both zeros become 0.
             tl.store(out + position[:, None], rank, mask=(position < end)[:, None] & (own < length)[None, :])
+
+
+@triton.jit
+def moe_score_blocks(
+    blocks: Pointer,
+    table: Pointer,
+    queries: Pointer,
+    keys: Pointer,
+    out: Pointer,
+    plan: tl.constexpr,
+    shares: tl.constexpr,
+    size: tl.constexpr,
+    count: tl.constexpr,
+) -> None:
+    """`shares` programs take turns at the blocks of `size` keys that a block of queries sees."""
+    sequence, first_token, first_position, length, _, end = _read_block(blocks, tl.program_id(0))
+    place = tl.arange(0, plan.tile_tokens * plan.tile_heads)
+    offset, head = place // plan.tile_heads, place % plan.tile_heads
+    query_rows, real = (first_token + offset) * plan.heads + head, (offset < length) & (head < plan.heads)
+    q = load_rows(queries, query_rows, real, lanes_of(plan.dim), plan.dim)
+    for number in range(tl.program_id(1), tl.cdiv(end, size), shares):
+        best, stop = tl.full(place.shape, -float("inf"), tl.float32), tl.minimum(end, (number + 1) * size)
+        for start in range(0, size, plan.keys):
+            position = number * size + start + tl.arange(0, plan.keys)
+            rows = _cache_rows(table, sequence, position, position < stop, plan)
+            k = _load_heads(keys, rows, position < stop, 0, plan.dim, plan.dim, q.dtype)
+            visible = (position < stop)[:, None] & (position[:, None] <= (first_position + offset)[None, :])
+            best = tl.maximum(best, tl.max(tl.where(visible, dot(k, tl.trans(q)), -float("inf")), 0))
+        tl.store(out + query_rows.to(tl.int64) * count + number, best, mask=real)
 
 
 @triton.jit
@@ -381,11 +432,12 @@ def moe_select_keys(
     all_ranks: Pointer,
     tokens_before: Pointer,
     out: Pointer,
-    max_length: tl.constexpr,
+    most_keys: tl.constexpr,
     top_k: tl.constexpr,
+    pool: tl.constexpr,
 ) -> None:
-    row, end = tl.program_id(0).to(tl.int64), _read_block(blocks, tl.program_id(0))[5]
-    ranks, chosen = all_ranks + row * max_length, out + (tl.load(tokens_before) + row) * top_k
+    row, end = tl.program_id(0).to(tl.int64), _read_block(blocks, tl.program_id(0))[5] // pool
+    ranks, chosen = all_ranks + row * most_keys, out + (tl.load(tokens_before) + row) * top_k
     if end <= top_k:
         place = lanes_of(top_k)
         tl.store(chosen + place, tl.where(place < end, place, -1), mask=place < top_k)

@@ -12,8 +12,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from moe_jax.kernels.activation import EXAMPLES, activation_named
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.dense import ACTIVATIONS
 from moe_jax.kernels.pairing import Pairing, Tiles, plan_tiles, take
 from moe_jax.kernels.table import Kernel
 from moe_jax.kernels.timing import Workload, normal, size_class, small_numbers
@@ -53,7 +53,7 @@ class Permute(Kernel):
         raise NotImplementedError
 
     def activate(self, name: str, gate: Array, up: Array, tiles: Tiles) -> Float[Array, "rows d"]:
-        """One of `ACTIVATIONS`, computed in float32."""
+        """The activation of this name, computed in float32."""
         raise NotImplementedError
 
     def activate_gradient(self, name: str, gate: Array, up: Array, tiles: Tiles, grad: Array) -> list[Array]:
@@ -88,7 +88,7 @@ class Xla(Permute):
         return grad_rows.astype(rows.dtype), jnp.where(pairing.row >= 0, grad_weights, 0)
 
     def activate(self, name: str, gate: Array, up: Array, tiles: Tiles) -> Array:
-        return ACTIVATIONS[name](gate.astype(jnp.float32), up.astype(jnp.float32)).astype(gate.dtype)
+        return activation_named(name)(gate.astype(jnp.float32), up.astype(jnp.float32)).astype(gate.dtype)
 
     def activate_gradient(self, name: str, gate: Array, up: Array, tiles: Tiles, grad: Array) -> list[Array]:
         return list(jax.vjp(lambda gate, up: self.activate(name, gate, up, tiles), gate, up)[1](grad))
@@ -176,7 +176,7 @@ def _trial(case: str, kernel: Permute, dtype: np.dtype) -> list[Array]:
         elif case == "training":
             grad_rows, grad_weights = kernel.collect_gradient(gate, pairing, weights, other)
             whole, by_row = [grad_weights.ravel(), kernel.collect(gate, pairing)], [grad_rows]
-            for name in ACTIVATIONS:
+            for name in EXAMPLES:
                 by_row += kernel.activate(name, gate, up, tiles), *kernel.activate_gradient(name, gate, up, tiles, up)
         else:
             both = kernel.quantize(gate, tiles), kernel.spread_fp8(quantize_rows(x), pairing)

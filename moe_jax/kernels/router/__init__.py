@@ -16,6 +16,7 @@ from moe_jax.kernels.timing import Workload, normal, size_class
 from moe_jax.kernels.trust import Trial
 
 MAX_EXPERTS = 1024  # The Triton kernel holds one token's scores in registers.
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Rule:
     """The routing fields of `MoEConfig`, which documents and checks them."""
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     num_groups: int = 1
     top_k_groups: int = 1
@@ -96,6 +97,9 @@ class Xla(TopK):
 
 
 def scores(logits: Float[Array, "tokens experts"], rule: Rule) -> Float[Array, "tokens experts"]:
+    if rule.scoring == "sqrtsoftplus":  # A root of zero, as a disabled expert's is, would have an infinite gradient.
+        squares = jax.nn.softplus(logits)
+        return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
     return jax.nn.softmax(logits) if rule.scoring == "softmax" else jax.nn.sigmoid(logits)
 
 
@@ -212,4 +216,5 @@ def workload_for(trial: Trial, tokens: int, experts: int, rule: Rule, biased: bo
 TRIALS = {
     "softmax": trial_for(120, Rule(6), biased=False),
     "grouped": trial_for(120, Rule(6, "sigmoid", num_groups=6, top_k_groups=3, scale=2.5), biased=True),
+    "sqrtsoftplus": trial_for(120, Rule(6, "sqrtsoftplus", scale=1.5), biased=True),
 }

@@ -26,6 +26,7 @@ class Native(TopK):
             None if bias is None else bias.astype(jnp.float32),
             jnp.zeros(0, bool) if left_out is None else left_out.real,
             softmax=rule.scoring == "softmax",
+            sqrt_softplus=rule.scoring == "sqrtsoftplus",
             renormalize=bool(rule.renormalize),
             ranks_by_logit=rule.ranks_by_logit(bias is not None),
             sums_two=rule.sums_two(logits.shape[1] // rule.num_groups),

@@ -31,6 +31,7 @@ class _RouterPlan:
     kept_groups: int
     sums_two: bool
     softmax: bool
+    sqrt_softplus: bool
     by_logit: bool
     renormalize: bool
     scale: float
@@ -56,6 +57,7 @@ class Triton(TopK):
             kept_groups=rule.top_k_groups,
             sums_two=rule.sums_two(members),
             softmax=rule.scoring == "softmax",
+            sqrt_softplus=rule.scoring == "sqrtsoftplus",
             by_logit=rule.ranks_by_logit(bias is not None),
             renormalize=rule.renormalize,
             scale=float(rule.scale),
@@ -89,7 +91,10 @@ def moe_router(
     if disabled is not None:  # As `switch_off`.
         off = tl.load(disabled + expert, mask=exists, other=0) > 0
         logits, sway = tl.where(off, _OFF, logits), tl.where(off, _BELOW_ANY_SCORE if bias is None else _OFF, sway)
-    scores = _softmax(logits) if plan.softmax else tl.sigmoid(logits)
+    if plan.sqrt_softplus:
+        scores = tl.sqrt_rn(_softplus(logits))
+    else:
+        scores = _softmax(logits) if plan.softmax else tl.sigmoid(logits)
     keys = logits if plan.by_logit else scores + sway
     keys = tl.where(exists, tl.where(keys > _LOWEST_KEY, keys, _LOWEST_KEY), -float("inf"))  # NaN too.
     if plan.groups > 1:
@@ -118,6 +123,14 @@ def moe_router(
 def _softmax(x: tl.tensor) -> tl.tensor:
     shifted = tl.exp(x - tl.max(x))
     return shifted / tl.sum(shifted)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """`log(1 + small)` would lose the digits of a small number, so that has a series."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))
+    return tl.maximum(x, 0.0, tl.PropagateNan.ALL) + tl.where(small < 0.0625, series, tl.log(1 + small))
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models.families.family import Family, Fields, Stored
 
-from . import deepseek, glm, gpt_oss, granite, kimi, llama, minimax, mixtral, olmoe, qwen, qwen_hybrid
+from . import deepseek, gemma, glm, gpt_oss, granite, kimi, llama, minimax, nemotron, olmoe, qwen, qwen_hybrid
 
 __all__ = ["Family", "Stored", "get", "register"]
 
@@ -11,16 +11,24 @@ _FAMILIES: dict[str, Family] = {
     "deepseek_v2": deepseek.V2,
     "deepseek_v3": deepseek.V3,
     "deepseek_v32": deepseek.V32,
+    "deepseek_v4": deepseek.V4,
+    "gemma4": gemma.FAMILY,
+    "gemma4_text": gemma.TEXT,
     "glm4_moe": glm.GLM4,
     "glm4_moe_lite": glm.GLM4_LITE,
+    "glm5_next": glm.GLM5_NEXT,
     "glm_moe_dsa": glm.GLM5,
     "gpt_oss": gpt_oss.FAMILY,
     "granitemoe": granite.FAMILY,
     "kimi_k2": kimi.K2,
     "kimi_k25": kimi.K25,
-    "llama": llama.FAMILY,
-    "minimax_m2": minimax.FAMILY,
-    "mixtral": mixtral.FAMILY,
+    "kimi_k3": kimi.K3,
+    "kimi_linear": kimi.LINEAR,
+    "llama": llama.LLAMA,
+    "minimax_m2": minimax.M2,
+    "minimax_m3_vl": minimax.M3,
+    "mixtral": llama.MIXTRAL,
+    "nemotron_h": nemotron.FAMILY,
     "olmoe": olmoe.FAMILY,
     "qwen2": qwen.QWEN2,
     "qwen2_moe": qwen.QWEN2_MOE,
@@ -29,6 +37,10 @@ _FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_TEXT,
     "qwen3_moe": qwen.QWEN3_MOE,
     "qwen3_next": qwen_hybrid.NEXT,
+    "qwen4_exp": qwen_hybrid.QWEN4_PREVIEW,
+    "qwen4_exp_text": qwen_hybrid.QWEN4_PREVIEW_TEXT,
+    "qwen4_moe": qwen_hybrid.QWEN4,
+    "qwen4_moe_text": qwen_hybrid.QWEN4_TEXT,
 }
 # transformers reads these from outside `text_config`, and the language model's other fields from inside it.
 _OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", *kimi.VISION_FIELDS)

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, check_choice
-from moe_jax.models.config import AttentionConfig, LatentAttentionConfig, Llama3, ModelConfig, Rope, Yarn
+from moe_jax.models.config import ModelConfig, SinkhornStreams
 from moe_jax.models.families.family import MAX_POSITIONS, Fields, Stored
+from moe_jax.models.mixers.config import AttentionConfig, SoftmaxConfig
+from moe_jax.models.mixers.rope import Llama3, Rope, Yarn
 from moe_jax.moe.config import MoEConfig
 
 logger = logging.getLogger(__name__)
@@ -16,14 +18,15 @@ logger = logging.getLogger(__name__)
 type TensorNames = dict[str, list[Stored]]
 
 
-def read_decoder(fields: Fields, attention: AttentionConfig | LatentAttentionConfig, **rest: Any) -> ModelConfig:
+def read_decoder(fields: Fields, attention: SoftmaxConfig, **rest: Any) -> ModelConfig:
     """A `ModelConfig` from the fields that every family spells alike, its `attention`, and the `rest`."""
     fields.require("is_causal", True)
     fields.refuse("per_layer_config", "dual_chunk_attention_config", "llama_4_scaling")  # vLLM follows the last two.
     if (dropout := fields.number("attention_dropout", default=0)) >= 1:
         raise MoEJaxError(f"attention_dropout must be below 1, not {dropout}.")
     context = fields.count("max_position_embeddings")
-    if yarn := attention.rope.yarn:  # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
+    # Recipes for a long context add YaRN, and leave max_position_embeddings as it was.
+    if yarn := attention.rope and attention.rope.yarn:
         context = max(context, min(round(yarn.original_length * yarn.factor), MAX_POSITIONS))
     return ModelConfig(
         vocab_size=fields.count("vocab_size"),
@@ -52,10 +55,20 @@ def read_switch(fields: Fields, name: str, *, usual: bool) -> bool:
     return value
 
 
-def read_activation(fields: Fields) -> str:
+def read_activation(fields: Fields, field: str = "hidden_act") -> str:
     known = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
-    check_choice("hidden_act", name := fields.get("hidden_act") or "silu", known)
+    check_choice(field, name := fields.get(field) or "silu", known)
     return known[name]
+
+
+def read_limited_activation(fields: Fields) -> str:
+    """The activation, with its inputs clipped at `swiglu_limit`."""
+    return f"{read_activation(fields)}:{fields.number('swiglu_limit', above=0)}"
+
+
+def read_streams(fields: Fields, *, learned_merge: bool) -> SinkhornStreams:
+    rounds, eps = fields.count("hc_sinkhorn_iters"), fields.number("hc_eps")
+    return SinkhornStreams(count=fields.count("hc_mult"), rounds=rounds, eps=eps, learned_merge=learned_merge)
 
 
 def _rope_fields(fields: Fields) -> Fields:
@@ -172,6 +185,11 @@ def in_block(names: dict[str, str | list[Stored]]) -> TensorNames:
     }
 
 
+def first_or_held(published: str, held: str, **details: Any) -> list[Stored]:
+    """A tensor's name at its publisher, and the other one under which transformers holds it."""
+    return [Stored(published, **details), Stored(held, is_module=True, **details)]
+
+
 def linears(names: dict[str, str]) -> TensorNames:
     """The table of tensor names for the weights and biases of modules in a block."""
     return in_block({f"{path}.{leaf}": f"{name}.{leaf}" for path, name in names.items() for leaf in ("weight", "bias")})
@@ -193,8 +211,9 @@ def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str
     )
 
 
-def mlp(path: str, name: str) -> TensorNames:
-    return in_block({f"{path}.{part}": f"{name}.{part}_proj.weight" for part in ("gate", "up", "down")})
+def mlp(path: str, *names: str) -> TensorNames:
+    parts = "gate", "up", "down"
+    return in_block({f"{path}.{part}": [Stored(f"{name}.{part}_proj.weight") for name in names] for part in parts})
 
 
 DECODER: TensorNames = {
@@ -206,3 +225,12 @@ DECODER: TensorNames = {
 
 ATTENTION = linears({f"attention.{path}": f"self_attn.{path[0]}_proj" for path in ("q", "k", "v", "out")})
 QK_NORMS = linears({"attention.q_norm": "self_attn.q_norm", "attention.k_norm": "self_attn.k_norm"})
+STREAMS = in_block(
+    {
+        f"{path}_connection.{ours}": first_or_held(f"hc_{name}_{theirs}", f"{name}_hc.{theirs}")
+        for path, name in {"attention": "attn", "mlp": "ffn"}.items()
+        for ours, theirs in {"mix": "fn", "base": "base", "scale": "scale"}.items()
+    }
+)
+
+NESTED_LAYERS = "model.language_model.layers."  # Where transformers holds a multimodal model's decoder.

@@ -1,8 +1,10 @@
 """What a model family is: a reader of its `config.json`, and a table of its tensors' names."""
 
+import contextlib
+import contextvars
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from moe_jax.errors import MoEJaxError, check_at_most
@@ -12,23 +14,44 @@ MAX_POSITIONS = 2**31 - 1
 # The most that a count may be, by how its name ends: several times the largest published size. Layers are unrolled, so
 # a wrong count would otherwise be a long wait. Any other count must fit an int32, as a position does.
 _LIMITS = {
+    2**28: ("ngram_vocab_size_base",),
     2**24: ("vocab_size",),
-    2**20: ("hidden_size", "intermediate_size", "lora_rank", "index_topk"),
-    4096: ("_heads", "head_dim", "n_shared_experts"),
+    2**20: ("hidden_size", "intermediate_size", "lora_rank", "index_topk", "indexer_budget", "latent_size"),
+    4096: ("_heads", "head_dim", "shared_experts", "_ratio", "kpool", "block_size", "state_size", "_attention"),
     1024: ("patch_size", "pos_emb_height", "pos_emb_width"),
     512: ("num_hidden_layers", "num_nextn_predict_layers"),
-    64: ("linear_conv_kernel_dim",),
+    64: ("kernel_dim", "kernel_size", "conv_kernel", "ngram_size", "per_ngram", "sinkhorn_iters"),
+    16: ("hc_count", "hc_mult"),
 }
 _SMALLEST, _LARGEST = 1e-30, 1e30  # Well within float32, so that a number and its reciprocal are both finite.
+_ASKED = contextvars.ContextVar[set[str] | None]("asked", default=None)
+
+
+@contextlib.contextmanager
+def noting_keys() -> Iterator[set[str]]:
+    """Collects every key that is sought in any `Fields`, whether or not it is there."""
+    token = _ASKED.set(asked := set[str]())
+    try:
+        yield asked
+    finally:
+        _ASKED.reset(token)
 
 
 class Fields(dict[str, Any]):
     """The fields of a `config.json`, with checked getters. A null or absent field takes `default`, or is an error."""
 
+    def __contains__(self, name: object) -> bool:
+        if (asked := _ASKED.get()) is not None:
+            asked.add(str(name))
+        return super().__contains__(name)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 - this is `get`.
+
     def set_defaults(self, defaults: Mapping[str, Any]) -> None:
         """Add the keys that are missing. A null stays, since it can mean something else, such as "no window"."""
         for name, value in defaults.items():
-            self.setdefault(name, value)
+            self[name] = self.get(name, value)
 
     def _value(self, names: Sequence[str], default: Any) -> tuple[str, Any]:
         for name in names:
@@ -84,6 +107,13 @@ class Fields(dict[str, Any]):
             raise MoEJaxError(f"{name} must list one of {', '.join(choices)} for each of the {layers} layers.")
         return values
 
+    def layers_in(self, name: str, first: int = 0) -> list[int]:
+        """The layers that a field lists, whose numbers there start at `first`."""
+        values, layers = self.get(name) or [], self.count("num_hidden_layers")
+        if not isinstance(values, list) or not all(type(one) is int and 0 <= one - first < layers for one in values):
+            raise MoEJaxError(f"{name} must list layers by their numbers, from {first} to {layers - 1 + first}.")
+        return sorted({one - first for one in values})
+
     def section(self, *names: str) -> "Fields":
         name, value = self._value(names, {})
         if not isinstance(value, dict):
@@ -96,15 +126,20 @@ class Stored(NamedTuple):
 
     Attributes:
         name: The tensor's name. It may hold `{layer}`, and `{expert}` if each expert has a tensor of its own.
-        part: Which of the tensor's outputs, if it holds both the gate and the up projection.
+        part: Which of the tensor's outputs, if it holds several weights, such as the gate and the up projection.
         transposed: Unless it is quantised, the matrix is stored as `[in, out]`.
         when: If given, the name is only for the layers whose attention config passes this test.
+        shape: For a vector that is stored with further axes of 1: that shape, with -1 for its own. Any such shape is
+            read, and so is one with padding at its end.
+        is_module: transformers holds the weight under this name, so PEFT's adapters have it. By default, the first.
     """
 
     name: str
-    part: Literal["first_half", "second_half", "even", "odd"] | None = None
+    part: Literal["first_half", "second_half", "even", "odd", "first_third", "second_third", "last_third"] | None = None
     transposed: bool = False
     when: Callable[[Any], bool] | None = None
+    shape: tuple[int, ...] | None = None
+    is_module: bool = False
 
 
 class StandIn(NamedTuple):
@@ -129,6 +164,10 @@ class Family:
         respellings: Pairs of a usual prefix of tensor names, and the prefix that some checkpoints have instead.
         text_types: If the language model's fields are under `text_config`, the `model_type`s that it may have there.
         stand_in: If transformers cannot read this family's experts packed: gives the model that they are saved as.
+        adapter_prefixes: What comes before a layer's number in the names of an exported PEFT adapter. It has each.
+        cut_fields: Changes the fields of a model that is exported with only so many layers. Those that end in
+            `_types` or `_pattern` have been cut already.
+        names_by_path: A weight that `tensors` lacks is stored under its own path.
     """
 
     read_config: Callable[[Fields], ModelConfig]
@@ -140,6 +179,9 @@ class Family:
     respellings: tuple[tuple[str, str], ...] = ()
     text_types: tuple[str, ...] = ()
     stand_in: Callable[[Fields, ModelConfig], StandIn] | None = None
+    adapter_prefixes: tuple[str, ...] = ("model.layers.",)
+    cut_fields: Callable[[dict[str, Any], int], None] | None = None
+    names_by_path: bool = False
 
     def spellings(self, name: str) -> list[str]:
         """The full names that a name or prefix from `tensors` may have in a checkpoint. The usual one is first."""
@@ -150,7 +192,8 @@ class Family:
         """Where a checkpoint may keep the weight at `path`. The names are complete but for `{expert}`."""
         layer = re.match(r"layers\.(\d+)\.", path)
         key, number = (path.replace(layer[0], "layers.{layer}.", 1), layer[1]) if layer else (path, "")
-        if not (listed := self.tensors.get(key) or self.draft_tensors.get(key)):
+        own = [Stored(f"model.{key}")] if self.names_by_path else []
+        if not (listed := self.tensors.get(key) or self.draft_tensors.get(key) or own):
             raise MoEJaxError(f"The model family's table of tensors has no entry for {key!r}.")
         return [
             place._replace(name=name)

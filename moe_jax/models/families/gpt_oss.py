@@ -1,14 +1,35 @@
 """OpenAI's gpt-oss."""
 
+from typing import Any
+
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.families import common, defaults
+from moe_jax.models.families import common
 from moe_jax.models.families.family import Family, Fields, Stored
+
+DEFAULTS: dict[str, Any] = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "num_hidden_layers": 36,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "rope_theta": 150_000,
+    "intermediate_size": 2880,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+}
+
+_ROPE = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
 
 
 def read_config(fields: Fields) -> ModelConfig:
-    fields.set_defaults(defaults.GPT_OSS)
+    fields.set_defaults(DEFAULTS)
     if fields.get("rope_parameters") is None:
-        fields["rope_parameters"] = defaults.GPT_OSS_ROPE
+        fields["rope_parameters"] = _ROPE
     fields.require("swiglu_limit", 7)
     fields.require("swiglu_alpha", 1.702)
     experts = fields.count("num_experts", "num_local_experts")

@@ -1,13 +1,25 @@
 """IBM Granite MoE."""
 
+from typing import Any
+
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.config import AttentionConfig, ModelConfig
-from moe_jax.models.families import common, defaults
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.families import common, llama
 from moe_jax.models.families.family import Family, Fields, StandIn, Stored
+from moe_jax.models.mixers.config import AttentionConfig
+
+DEFAULTS: dict[str, Any] = llama.LLAMA_DEFAULTS | {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "attention_multiplier": 1,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
+}
 
 
 def read_config(fields: Fields) -> ModelConfig:
-    fields.set_defaults(defaults.GRANITE)
+    fields.set_defaults(DEFAULTS)
     return common.read_decoder(
         fields,
         common.read_attention(fields, scale=fields.number("attention_multiplier")),

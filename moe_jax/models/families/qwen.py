@@ -3,20 +3,54 @@
 from typing import Any
 
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.config import AttentionConfig, ModelConfig
-from moe_jax.models.families import common, defaults
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.families import common, llama
 from moe_jax.models.families.family import Family, Fields
+from moe_jax.models.mixers.config import AttentionConfig
+
+QWEN2_DEFAULTS: dict[str, Any] = llama.LLAMA_DEFAULTS | {
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "intermediate_size": 22016,
+}
+
+QWEN3_DEFAULTS: dict[str, Any] = QWEN2_DEFAULTS | {"head_dim": 128}
+
+QWEN3_MOE_DEFAULTS: dict[str, Any] = QWEN2_DEFAULTS | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+    "intermediate_size": 6144,
+    "decoder_sparse_step": 1,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
+QWEN2_MOE_DEFAULTS: dict[str, Any] = QWEN3_MOE_DEFAULTS | {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "qkv_bias": True,
+    "intermediate_size": 5632,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+}
 
 
 def read_qwen3_moe(fields: Fields) -> ModelConfig:
-    fields.set_defaults(defaults.QWEN3_MOE)
+    fields.set_defaults(QWEN3_MOE_DEFAULTS)
     window = common.read_window(fields) if fields.flag("use_sliding_window") else {}
     experts = read_experts(fields, fields.count("num_local_experts", "num_experts"), shared=False)
     return common.read_decoder(fields, common.read_attention(fields, qk_norm=True), **window, **experts)
 
 
 def read_qwen2_moe(fields: Fields) -> ModelConfig:
-    fields.set_defaults(defaults.QWEN2_MOE)
+    fields.set_defaults(QWEN2_MOE_DEFAULTS)
     attention = common.read_attention(fields, bias=fields.flag("qkv_bias"), out_bias=False)
     windowed = range(0, min(fields.count("num_hidden_layers"), fields.count("max_window_layers", minimum=0)), 2)
     experts = read_experts(fields, fields.count("num_experts"), shared=True)
@@ -24,12 +58,12 @@ def read_qwen2_moe(fields: Fields) -> ModelConfig:
 
 
 def read_qwen2(fields: Fields) -> ModelConfig:
-    fields.set_defaults(defaults.QWEN2)
+    fields.set_defaults(QWEN2_DEFAULTS)
     return _read_dense(fields, common.read_attention(fields, bias=True, out_bias=False))
 
 
 def read_qwen3(fields: Fields) -> ModelConfig:
-    fields.set_defaults(defaults.QWEN3)
+    fields.set_defaults(QWEN3_DEFAULTS)
     return _read_dense(fields, common.read_attention(fields, qk_norm=True))
 
 

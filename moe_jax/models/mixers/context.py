@@ -1,28 +1,33 @@
-"""What a packed batch attends to, whole sequences or cached pages, and the steps of attention that mixers share."""
+"""Where a packed batch's earlier tokens are: in whole sequences, or in the cache of an engine step.
+
+A mixer is written once for both contexts. Their methods are for one rank's tokens.
+"""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
+from moe_jax.kernels import paged_attention
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.cache_write import Heads, Norm, Rotation, finish, write_cache
+from moe_jax.kernels.cache_write import Heads, finish, write_cache
 from moe_jax.kernels.dense import einsum
 from moe_jax.kernels.flash_attention import attend_masked, flash_attention, visible_keys
-from moe_jax.kernels.paged_attention import Pages, Queries, Variant, choose_keys, index_scores, paged_attention
-from moe_jax.kernels.paged_attention.batch import FP8, PagedBatch, locate_tokens
-from moe_jax.models.layers import LayerNorm, RMSNorm
-from moe_jax.moe.replicas import Table
+from moe_jax.kernels.paged_attention import Pages, Queries, Variant, index_scores
+from moe_jax.kernels.paged_attention.batch import PagedBatch, locate_tokens, query_blocks
+from moe_jax.kernels.pairing import take
+from moe_jax.models.mixers.state import State
 from moe_jax.moe.runtime import Runtime
 
 _SCORED_AT_ONCE = 128  # Queries.
+
+# Each sequence's last few values. That of the token at position `p` is in place `p % size`.
+type Ring = Float[Array, "slots heads size lanes"]
 
 
 @jax.tree_util.register_dataclass
@@ -48,64 +53,163 @@ class Noise:
         return dataclasses.replace(self, dropout_seeds=self.dropout_seeds + share.astype(jnp.uint32))
 
 
+class Row(NamedTuple):
+    """One row of a batch that has no cache. Its segments may interleave, and padding may lie inside them."""
+
+    segments: Int[Array, " length"]
+    real: Bool[Array, " length"]
+    offsets: Int[Array, " length"]
+
+    def sees(self, window: int | None, query: Int[Array, ""], chosen: Array | None = None) -> Bool[Array, "... length"]:
+        """The mask of the tokens that one query sees. If each KV head has its own `chosen`, each has its own mask."""
+        visible = visible_keys(self.segments, self.real, window, query)
+        if chosen is None:
+            return visible
+        is_chosen = jnp.vectorize(lambda own: _among(self.offsets, own), signature="(k)->(n)")(chosen)
+        # Padding sees itself, so that no softmax is over nothing.
+        return (visible & (is_chosen | ~self.real))[..., None, :]
+
+    def pool_ends(self, pool: int) -> Int[Array, " pools"]:
+        """The last token of each whole pool of a segment's consecutive tokens, then -1s."""
+        is_last = self.real & ((self.offsets + 1) % pool == 0)
+        return jnp.nonzero(is_last, size=max(1, len(is_last) // pool), fill_value=-1)[0]
+
+    def sees_pools(self, pool: int, query: Int[Array, ""], chosen: Array | None = None) -> Bool[Array, " pools"]:
+        """Which of `pool_ends` one query sees. `chosen` has the numbers of some pools in its own segment."""
+        ends = self.pool_ends(pool)
+        visible = (ends >= 0) & visible_keys(self.segments, self.real, None, query)[ends]
+        return visible if chosen is None else visible & _among(self.offsets[ends] // pool, chosen)
+
+
+def _among(numbers: Int[Array, " n"], chosen: Int[Array, " k"]) -> Bool[Array, " n"]:
+    """The numbers must be below `n`, or else not be chosen."""
+    flags = jnp.zeros(len(numbers), bool).at[chosen].set(True, mode="drop", wrap_negative_indices=False)
+    return take(flags, numbers, False)
+
+
 class Sequences(NamedTuple):
-    """The attention context with no cache: equally long sequences, end to end. Its attention is differentiable."""
+    """The context with no cache: equally long sequences, end to end. Its attention is differentiable."""
 
     positions: Int[Array, " tokens"]
     real: Bool[Array, " tokens"]
     segments: Int[Array, "batch length"]  # A token sees only its own segment.
-    chosen: Int[Array, "tokens top_k"] | None = None  # The keys that an earlier layer's indexer chose.
+    chosen: Int[Array, "tokens ... top_k"] | None = None  # The `offsets` of the keys that an indexer chose.
     noise: Noise | None = None
+    token_ids: Int[Array, " tokens"] | None = None  # Only if a block reads them.
+
+    @property
+    def max_length(self) -> int:
+        return self.segments.shape[1]
+
+    @property
+    def order(self) -> Int[Array, " tokens"]:
+        """The tokens, sorted in each row so that each segment is one run, and the padding is last."""
+        in_rows = jnp.lexsort((self.segments, ~self.by_sequence(self.real)))
+        return (in_rows + self.max_length * jnp.arange(len(in_rows))[:, None]).ravel()
+
+    @property
+    def offsets(self) -> Int[Array, " tokens"]:
+        """How many tokens of its own sequence come before each."""
+        order, place = self.order, jnp.arange(len(self.real))
+        segments, real = self.segments.ravel()[order], self.real[order]
+        starts = (place % self.max_length == 0) | (segments != jnp.roll(segments, 1)) | ~real
+        return (place - lax.cummax(jnp.where(starts, place, 0)))[jnp.argsort(order)]
+
+    @property
+    def rows_of_batch(self) -> Row:
+        return Row(self.segments, *self.by_sequence((self.real, self.offsets)))
+
+    def by_sequence(self, arrays: PyTree) -> PyTree:
+        """From `[tokens, ...]` to `[batch, length, ...]`."""
+        return jax.tree.map(lambda x: x.reshape(len(self.segments), -1, *x.shape[1:]), arrays)
+
+    def pool_ends(self, pool: int) -> Int[Array, " pools"]:
+        """The tokens that finish a pool of their sequence's consecutive tokens, and -1s."""
+        ends = jax.vmap(lambda row: row.pool_ends(pool))(self.rows_of_batch)
+        return jnp.where(ends >= 0, ends + self.max_length * jnp.arange(len(ends))[:, None], -1).ravel()
+
+    def look_back(self, x: Array, ring: Ring | None, tokens: Int[Array, "..."], lags: Any) -> Array:
+        """`x` at `lags` places before `tokens` in their own sequences, with zeros before the start, and for -1.
+
+        Unless a call reads each place at most once, a GPU adds up its gradient in no fixed order.
+        """
+        order = self.order
+        earlier = take(order, take(jnp.argsort(order), tokens) - lags)
+        return take(x, jnp.where(lags <= take(self.offsets, tokens, -1), earlier, -1))
+
+    def remember[T](self, x: Array, ring: Ring | None, after: T) -> tuple[T, Ring | None]:
+        return after, None
+
+    def finish(self, projections: list[Heads], positions: Array, rows: Array | None, kernels: Kernels) -> list[Array]:
+        """The heads, normed and rotated."""
+        return [finish(heads, positions) for heads in projections]
 
     def attend(self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages, sinks: Array | None) -> Array:
         if new.values is None:
             new = new._replace(values=new.keys[..., : variant.value_dim])
-        queries, new, real = self.by_sequence((queries, new, self.real))
-        rate = self.noise.dropout if self.noise else 0
-
-        def with_own_mask(queries: Queries, new: Any, segments: Array, real: Array, seeds: Array) -> Array:
-            """One sequence, with dropout or with only the chosen keys, neither of which the flash kernels have."""
-            sees, about = functools.partial(_sees, variant, segments, real), (queries.chosen, jnp.arange(len(real)))
-            if rate:
-                return _attend_with_dropout(new, sinks, variant.scale, rate, sees, (queries.heads, seeds, about))
-            return attend_masked(queries.heads, new.keys, new.values, sinks, variant.scale, sees, about).out
-
-        if rate or queries.chosen is not None:
-            seeds = self.by_sequence(self.noise and self.noise.dropout_seeds)
-            out = jax.vmap(with_own_mask)(queries, new, self.segments, real, seeds)
-        else:
-            assert new.values is not None
-            operands = queries.heads, new.keys, new.values, self.segments, real, sinks
-            out = flash_attention(*operands, scale=variant.scale, window=variant.window, kernels=kernels)
+        if (self.noise and self.noise.dropout) or queries.chosen is not None:  # No flash kernel has either.
+            return self.attend_where(lambda row, *query: row.sees(variant.window, *query), variant, queries, new, sinks)
+        q, new, real = self.by_sequence((queries.heads, new, self.real))
+        operands = q, new.keys, new.values, self.segments, real, sinks
+        out = flash_attention(*operands, scale=variant.scale, window=variant.window, kernels=kernels)
         return out.reshape(-1, *out.shape[2:])
 
-    def choose_keys(self, variant: Variant, queries: Queries, new: Pages) -> Int[Array, "tokens top_k"]:
-        """The `top_k` positions that the indexer scores highest. An early token's include some that it cannot see."""
-        queries, index_keys, real = lax.stop_gradient(self.by_sequence((queries, new.index_keys, self.real)))
-        choose = jax.vmap(functools.partial(_choose_keys_of_row, variant))
-        return choose(queries, index_keys, real, self.segments).reshape(len(self.real), -1)
+    def attend_where(
+        self, sees: Callable[..., Array], variant: Variant, queries: Queries, seen: Pages, sinks: Array | None
+    ) -> Array:
+        """Attention under any mask: `sees(row, query, chosen)` has a flag for each of that row's part of `seen`."""
+        rate = self.noise.dropout if self.noise else 0
 
-    def by_sequence(self, arrays: PyTree) -> PyTree:
-        """From `[tokens, ...]` to `[batch, length, ...]`."""
-        return jax.tree.map(lambda x: x.reshape(*self.segments.shape, *x.shape[1:]), arrays)
+        def of_row(row: Row, queries: Queries, seen: Any, seeds: Array) -> Array:
+            about = jnp.arange(len(row.real)), queries.chosen
 
+            def mask(about: tuple) -> Array:
+                return sees(row, *about)
 
-def _choose_keys_of_row(variant: Variant, queries: Queries, index_keys: Array, real: Array, segments: Array) -> Array:
-    def of_one(about: tuple[Queries, Array]) -> Array:
-        assert variant.top_k is not None
-        query, place = about
-        worth = index_scores(jax.tree.map(lambda x: x[None], query), index_keys[:, 0])[0]
-        visible = visible_keys(segments, real, variant.window, place)
-        return lax.top_k(jnp.where(visible, worth, -jnp.inf), variant.top_k)[1]
+            if rate:
+                return _attend_with_dropout(seen, sinks, variant.scale, rate, mask, (queries.heads, seeds, about))
+            return attend_masked(queries.heads, seen.keys, seen.values, sinks, variant.scale, mask, about).out
 
-    return lax.map(of_one, (queries, jnp.arange(len(segments))), batch_size=min(_SCORED_AT_ONCE, len(segments)))
+        seeds = self.noise and self.noise.dropout_seeds
+        out = jax.vmap(of_row)(self.rows_of_batch, *self.by_sequence((queries, seen, seeds)))
+        return out.reshape(-1, *out.shape[2:])
 
+    def choose_keys(
+        self, variant: Variant, kernels: Kernels, queries: Queries, new: Pages
+    ) -> Int[Array, "tokens top_k"]:
+        """The numbers of the keys that the indexer scores highest, then -1s. There is a key for each of `pool_ends`."""
 
-def _sees(variant: Variant, segments: Array, real: Array, about: tuple[Array | None, Array]) -> Array:
-    """The mask of keys that one query sees. `about` is the keys chosen for it, if any, and its position."""
-    chosen, place = about
-    visible = visible_keys(segments, real, variant.window, place)
-    return visible if chosen is None else visible & jnp.zeros_like(visible).at[chosen].set(True)
+        def of_query(row: Row, keys: Array, query: Queries, place: Array) -> Array:
+            assert variant.top_k is not None
+            worth = index_scores(jax.tree.map(lambda x: x[None], query), keys[:, 0])[0]
+            if variant.pool == 1:
+                numbers, visible = row.offsets, row.sees(variant.window, place)
+            else:
+                numbers = row.offsets[row.pool_ends(variant.pool)] // variant.pool
+                visible = row.sees_pools(variant.pool, place)
+            best = lax.top_k(jnp.where(visible, worth, -jnp.inf), variant.top_k)[1]
+            return jnp.where(visible[best], numbers[best], -1)
+
+        return self._for_each_query(of_query, queries, new.index_keys)
+
+    def score_blocks(self, q: Array, index_keys: Array, block: int, kernels: Kernels) -> Array:
+        """As `PagedAttention.score_blocks`."""
+
+        def of_query(row: Row, keys: Array, heads: Array, place: Array) -> Array:
+            scores = jnp.where(row.sees(None, place)[:, None], einsum("kd,hd->kh", keys[:, 0], heads), -jnp.inf)
+            return jax.ops.segment_max(scores, row.offsets // block, -(-len(keys) // block)).T
+
+        return self._for_each_query(of_query, q, index_keys)
+
+    def _for_each_query(self, fn: Callable[..., Array], queries: Any, keys: Any) -> Array:
+        """`fn(row, its keys, one of its queries, that one's place)`, a few queries at a time, with no gradient."""
+        at_once, places = min(_SCORED_AT_ONCE, self.max_length), jnp.arange(self.max_length)
+
+        def of_row(row: Row, queries: Any, keys: Array) -> Array:
+            return lax.map(lambda query: fn(row, keys, *query), (queries, places), batch_size=at_once)
+
+        out = jax.vmap(of_row)(self.rows_of_batch, *lax.stop_gradient(self.by_sequence((queries, keys))))
+        return out.reshape(-1, *out.shape[2:])
 
 
 def _attend_with_dropout(
@@ -131,13 +235,17 @@ def _attend_with_dropout(
 
 
 class Paged(NamedTuple):
-    """The attention context of an engine step: each rank's new tokens, and the KV cache pages of their sequences."""
+    """The context of an engine step: each rank's new tokens, and the cache of their sequences.
+
+    Its methods mean what those of `Sequences` do.
+    """
 
     positions: Int[Array, " tokens"]
     rows: Int[Array, " tokens"]  # Where each token is cached on its rank; -1 for padding.
     batch: PagedBatch
-    slots: Int[Array, " sequences"] | None = None  # Each sequence's row of recurrent state; -1 for padding.
-    chosen: Int[Array, "tokens top_k"] | None = None  # As in `Mixed`, from an earlier layer.
+    slots: Int[Array, " sequences"] | None = None  # Each sequence's row of a `SequenceState`; -1 for padding.
+    chosen: Int[Array, "tokens ... top_k"] | None = None
+    token_ids: Int[Array, " tokens"] | None = None
 
     @classmethod
     def locate(cls, batch: PagedBatch, tokens: int, runtime: Runtime) -> "Paged":
@@ -150,8 +258,78 @@ class Paged(NamedTuple):
     def real(self) -> Bool[Array, " tokens"]:
         return self.rows >= 0
 
+    @property
+    def max_length(self) -> int:
+        return self.batch.max_length
+
+    @property
+    def offsets(self) -> Int[Array, " tokens"]:
+        return self.positions
+
+    @property
+    def owners(self) -> Int[Array, " tokens"]:
+        """Each token's sequence."""
+        return query_blocks(self.batch, len(self.rows), 1).sequence
+
+    @property
+    def new_before(self) -> Int[Array, " tokens"]:
+        """How many of the step's tokens come before each in its sequence."""
+        if self.batch.decode_only:
+            return jnp.zeros_like(self.positions)
+        return self.positions - (self.batch.kv_lens - self.batch.query_lens)[self.owners]
+
+    def pool_ends(self, pool: int) -> Int[Array, " pools"]:
+        tokens, is_last = len(self.rows), self.real & ((self.positions + 1) % pool == 0)
+        if (most := tokens // pool + len(self.batch.query_lens)) >= tokens:
+            return jnp.where(is_last, jnp.arange(tokens), -1)
+        return jnp.nonzero(is_last, size=most, fill_value=-1)[0]
+
+    def look_back(self, x: Array, ring: Ring | None, tokens: Int[Array, "..."], lags: Any) -> Array:
+        """`ring` has the values of earlier steps, as far back as any lag reaches."""
+        assert ring is not None
+        assert self.slots is not None
+        position = take(jnp.where(self.real, self.positions, -1), tokens, -1) - lags
+        is_new = lags <= take(self.new_before, tokens)
+        slot = jnp.where((position >= 0) & ~is_new, take(self.slots[self.owners], tokens), -1)
+        place = ring.at[slot, :, position % ring.shape[2]]
+        earlier = place.get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(x.dtype)
+        return jnp.where(((position >= 0) & is_new)[..., None, None], take(x, tokens - lags), earlier)
+
+    def remember[T](self, x: Array, ring: Ring | None, after: T) -> tuple[T, Ring | None]:
+        """`after`, and the ring with the step's last values of `x`.
+
+        `after` must be made of all that was read from the ring. Without that order, XLA would copy the whole of it.
+        """
+        assert self.slots is not None
+        after, ring = lax.optimization_barrier((after, ring))
+        assert ring is not None
+        size, owners = ring.shape[2], self.owners
+        slot = jnp.where(self.real & (self.positions >= self.batch.kv_lens[owners] - size), self.slots[owners], -1)
+        place = ring.at[slot, :, self.positions % size]
+        return after, place.set(x.astype(ring.dtype), mode="drop", wrap_negative_indices=False)
+
+    def finish(self, projections: list[Heads], positions: Array, rows: Array | None, kernels: Kernels) -> list[Array]:
+        """In place of heads that have a cache, that cache with them in their `rows`."""
+        return write_cache(projections, positions, self.rows if rows is None else rows, kernels)
+
     def attend(self, variant: Variant, kernels: Kernels, queries: Queries, pages: Pages, sinks: Array | None) -> Array:
-        return paged_attention(queries, pages, self.batch, sinks, variant=variant, kernels=kernels)
+        if queries.chosen is None or queries.chosen.ndim == 2:
+            return paged_attention.paged_attention(queries, pages, self.batch, sinks, variant=variant, kernels=kernels)
+        # Each KV head has keys of its own. So each is made a token of its own, in a cache with as many times the rows.
+        (tokens, heads, dim), count, batch = queries.heads.shape, queries.chosen.shape[1], self.batch
+        chosen = jnp.where(queries.chosen >= 0, queries.chosen * count + jnp.arange(count)[:, None], -1)
+        apart = Queries(queries.heads.reshape(tokens * count, -1, dim), chosen=chosen.reshape(tokens * count, -1))
+        lens, decode_only = (batch.query_lens * count, batch.kv_lens * count), batch.decode_only and count == 1
+        batch = PagedBatch(batch.page_table, *lens, batch.page_size * count, decode_only)
+        pages = jax.tree.map(lambda field: field.reshape(-1, 1, dim), Pages(pages.keys, pages.values))
+        out = paged_attention.paged_attention(apart, pages, batch, None, variant=variant, kernels=kernels)
+        return out.reshape(tokens, heads, -1)
+
+    def choose_keys(self, variant: Variant, kernels: Kernels, queries: Queries, pages: Pages) -> Array:
+        return paged_attention.choose_keys(queries, pages, self.batch, variant=variant, kernels=kernels)
+
+    def score_blocks(self, q: Array, index_keys: Array, block: int, kernels: Kernels) -> Array:
+        return paged_attention.score_blocks(q, index_keys, self.batch, block, kernels)
 
 
 type Context = Sequences | Paged
@@ -161,123 +339,10 @@ class Mixed(NamedTuple):
     """What a layer's attention (its mixer) returns.
 
     Attributes:
-        state: The layer's cache pages or recurrent state, updated with these tokens; or None with no cache.
+        state: The layer's part of the cache, updated with these tokens.
         chosen: The positions that an indexer let each token see, if later layers are to see the same.
     """
 
     values: Array
-    state: Any
+    state: State
     chosen: Int[Array, "tokens top_k"] | None = None
-
-
-class Projections(NamedTuple):
-    """A layer's projected queries, keys and values, and its indexer's, before any per-head norm or RoPE."""
-
-    q: Heads
-    entries: tuple[Heads | None, ...]  # For the fields of `Pages`, in order.
-    index_q: Heads | None = None
-    index_weights: Float[Array, "tokens index_heads"] | None = None
-
-
-class CacheScales(Table):
-    """A checkpoint's `k_scale` and `v_scale`: FP8 pages hold the keys and the values divided by these."""
-
-
-def _scaled(heads: Heads, factor: Array) -> Heads:
-    """Heads that come out `factor` times as large after their norm and RoPE. A norm's weight is scaled for that."""
-    if heads.norm is None:
-        return dataclasses.replace(heads, x=(heads.x * factor).astype(heads.x.dtype))
-    beyond_norm = jnp.where(jnp.arange(heads.x.shape[2]) < heads.norm.lanes, 1, factor)
-    return dataclasses.replace(heads, x=(heads.x * beyond_norm).astype(heads.x.dtype), weight=heads.weight * factor)
-
-
-def unfinished(x: Float[Array, "tokens heads dim"], norm: RMSNorm | LayerNorm | None, rotation: Rotation) -> Heads:
-    """Heads with their norm and RoPE still to be applied, which the kernel that writes the cache does."""
-    if norm is None:
-        return Heads(x, rotation=rotation)
-    weight, bias = (norm.weight[...], norm.bias[...]) if isinstance(norm, LayerNorm) else (norm.scale, None)
-    return Heads(x, Norm(len(weight), norm.eps, centred=bias is not None), weight, bias, rotation)
-
-
-class SoftmaxAttention(nnx.Module):
-    """What GQA and MLA share: the way from a layer's projections, through its cache, to the attended values."""
-
-    def __init__(self, variant: Variant, runtime: Runtime) -> None:
-        self.variant, self.runtime = variant, runtime
-        self.cache_scales: CacheScales | None = None
-
-    def attend(self, context: Context, given: Projections, pages: Pages | None, head_weights: Array | None) -> Mixed:
-        """Write any cache and attend, each rank with its own tokens and heads. Values are `[tokens, heads, value_dim]`.
-
-        `head_weights` are for `mix`. Their first axis runs over the heads.
-        """
-        if self.cache_scales is None or pages is None or pages.keys.dtype != FP8:
-            return self._on_ranks(context, given, pages, head_weights)
-        (keys, values, *others), (key_scale, value_scale) = given.entries, self.cache_scales[...]
-        assert keys is not None
-        stored = _scaled(keys, 1 / key_scale), values and _scaled(values, 1 / value_scale), *others
-        given = given._replace(q=_scaled(given.q, key_scale), entries=stored)
-        mixed = self._on_ranks(context, given, pages, head_weights)
-        gain = key_scale if values is None else value_scale  # Latent attention's values are read from its keys.
-        return mixed._replace(values=(mixed.values * gain).astype(mixed.values.dtype))
-
-    def mix(self, context: Context, queries: Queries, seen: Pages, sinks: Any) -> Array:
-        """Attention on one rank. `seen` is its pages or, if there is no cache, its tokens' own entries."""
-        return context.attend(self.variant, self.runtime.kernels, queries, seen, sinks)
-
-    def _on_ranks(self, context: Context, given: Projections, pages: Pages | None, head_weights: Array | None) -> Mixed:
-        partition = self.runtime.partition
-        q, entries, index_q, _ = given
-        tokens, by_head = partition.spec("tokens"), partition.spec("tokens", "dense")
-
-        def repeated(heads: Heads) -> Heads:
-            times = cached_heads(heads.x.shape[1], self.runtime) // heads.x.shape[1]
-            return dataclasses.replace(heads, x=jnp.repeat(heads.x, times, axis=1))
-
-        def spec(heads: Heads | None, of_x: Any) -> Any:
-            return heads and dataclasses.replace(heads, x=of_x, weight=partition.spec(), bias=partition.spec())
-
-        specs = spec(q, by_head), tuple(spec(entry, by_head) for entry in entries), spec(index_q, tokens), tokens
-        in_specs = tokens, Projections._make(specs), by_head, partition.spec("dense")
-        given = given._replace(entries=tuple(entry and repeated(entry) for entry in entries))
-        run = partition.per_rank(self._on_rank, in_specs, Mixed._make([by_head, by_head, tokens]))
-        return run(context, given, pages, head_weights)
-
-    def _on_rank(self, context: Context, given: Projections, pages: Any, head_weights: Array | None) -> Mixed:
-        if isinstance(context, Sequences) and context.noise:
-            context = context._replace(noise=context.noise.for_heads(self.runtime.partition.rank("dense")))
-        queries, seen = _finish(context, self.runtime.kernels, given, pages)
-        queries = queries._replace(chosen=_choose_keys(self.variant, self.runtime.kernels, context, queries, seen))
-        values = self.mix(context, queries, seen, head_weights)
-        return Mixed(values, seen if isinstance(context, Paged) else None, queries.chosen)
-
-
-def _finish(context: Context, kernels: Kernels, projections: Projections, pages: Any) -> tuple[Queries, Pages]:
-    """Apply the norms and RoPE, and write any cache. Returns the queries, and the keys and values to attend to."""
-    q, entries, index_q, index_weights = projections
-    if isinstance(context, Paged):
-        entries = tuple(entry and dataclasses.replace(entry, cache=pages[i]) for i, entry in enumerate(entries))
-    given, structure = jax.tree.flatten((q, index_q, entries), is_leaf=lambda node: isinstance(node, Heads))
-    if isinstance(context, Paged):
-        results = write_cache(given, context.positions, context.rows, kernels)
-    else:
-        results = [finish(heads, context.positions) for heads in given]
-    heads, index_heads, seen = jax.tree.unflatten(structure, results)
-    return Queries(heads, index_heads, index_weights), Pages(*seen)
-
-
-def _choose_keys(variant: Variant, kernels: Kernels, context: Context, queries: Queries, seen: Pages) -> Array | None:
-    """The positions that sparse attention lets each query see, or None if it sees all its keys."""
-    length = context.batch.max_length if isinstance(context, Paged) else context.segments.shape[1]
-    if not variant.selects(length):
-        return None
-    if queries.index_heads is None:
-        return context.chosen
-    if isinstance(context, Paged):
-        return choose_keys(queries, seen, context.batch, variant=variant, kernels=kernels)
-    return context.choose_keys(variant, queries, seen)
-
-
-def cached_heads(kv_heads: int, runtime: Runtime) -> int:
-    """The KV heads in the cache over all ranks: `kv_heads`, repeated until the tensor-parallel ranks divide them."""
-    return math.lcm(kv_heads, runtime.partition.size("dense"))

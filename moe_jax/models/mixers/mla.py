@@ -5,36 +5,36 @@ all heads share the cached latent. That takes about three times the arithmetic f
 key alone, so it suits decoding and the cache.
 """
 
-import functools
-
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from moe_jax.kernels import latent_projection
 from moe_jax.kernels.backend import Kernels
-from moe_jax.kernels.cache_write import Heads
+from moe_jax.kernels.cache_write import Heads, Rotation
 from moe_jax.kernels.latent_projection import Xla
 from moe_jax.kernels.linear import linear
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
-from moe_jax.models.config import IndexerConfig, LatentAttentionConfig
+from moe_jax.models.config import ModelConfig
 from moe_jax.models.layers import LayerNorm, Linear, RMSNorm, apply_together
-from moe_jax.models.mixers.context import Context, Mixed, Paged, Projections, SoftmaxAttention, unfinished
+from moe_jax.models.mixers.config import IndexerConfig, LatentAttentionConfig
+from moe_jax.models.mixers.context import Context, Mixed, Paged
+from moe_jax.models.mixers.pooling import LAYER_NORM_EPS, PooledIndexer
 from moe_jax.models.mixers.prompts import PromptStep
+from moe_jax.models.mixers.softmax import Projections, SoftmaxAttention, unfinished
+from moe_jax.models.mixers.state import State
 from moe_jax.moe.weights import WeightMaker
-
-# transformers uses this for the norms in here, whatever the config's rms_norm_eps.
-_EPS = 1e-6
 
 
 class Indexer(nnx.Module):
-    """The sparse-attention indexer. It is never split by head, so tensor-parallel ranks choose the same keys."""
+    """DSA's indexer of single tokens. It is never split by head, so tensor-parallel ranks choose the same keys."""
 
     def __init__(self, config: IndexerConfig, hidden: int, q_rank: int, rope_dim: int, maker: WeightMaker) -> None:
         self.config, self.rope_dim = config, rope_dim
         self.q = Linear(q_rank, config.num_heads * config.head_dim, maker)
         self.k = Linear(hidden, config.head_dim, maker)
-        self.k_norm = LayerNorm(config.head_dim, _EPS, maker)
+        self.k_norm = LayerNorm(config.head_dim, LAYER_NORM_EPS, maker)
         self.head_weights = Linear(hidden, config.num_heads, maker, kind=None)
 
     def __call__(self, x: Array, q: Array, k: Array) -> tuple[Heads, Heads, Array]:
@@ -42,7 +42,7 @@ class Indexer(nnx.Module):
 
         The published scale factors are left out, since they cannot change which keys rank highest.
         """
-        rotation = self.config.rope.rotation(self.rope_dim)
+        rotation = self.config.rope.rotation(self.rope_dim) if self.config.rope else None
         queries = Heads(q.reshape(len(x), -1, self.config.head_dim), rotation=rotation)
         return queries, unfinished(k[:, None], self.k_norm, rotation), self.head_weights(x, jnp.float32)
 
@@ -50,36 +50,57 @@ class Indexer(nnx.Module):
 class LatentAttention(SoftmaxAttention):
     """Multi-head latent attention (MLA). A token caches one RoPE key and one latent, which `kv_up` expands."""
 
-    def __init__(self, config: LatentAttentionConfig, hidden: int, maker: WeightMaker) -> None:
-        super().__init__(Variant(config.scale, value_dim=config.kv_rank, top_k=config.top_k), maker.runtime)
-        heads, rank, indexer = config.num_heads, config.q_rank, config.indexer
+    def __init__(self, config: LatentAttentionConfig, model: ModelConfig, maker: WeightMaker) -> None:
+        super().__init__(Variant(config.scale, value_dim=config.kv_rank, top_k=config.most_seen), maker.runtime)
+        hidden, heads, rank = model.hidden_size, config.num_heads, config.q_rank
         self.config = config
         self.q_down = Linear(hidden, rank, maker, bias=config.bias) if rank else None
-        self.q_norm = RMSNorm(rank, _EPS, maker) if rank else None
+        self.q_norm = RMSNorm(rank, config.norm_eps, maker) if rank else None
         self.q = Linear(rank or hidden, heads * (config.nope_dim + config.rope_dim), maker, split="out")
         self.kv_down = Linear(hidden, config.kv_rank + config.rope_dim, maker, bias=config.bias)
-        self.kv_norm = RMSNorm(config.kv_rank, _EPS, maker)
+        self.kv_norm = RMSNorm(config.kv_rank, config.norm_eps, maker)
         self.kv_up = maker.matrix((heads * (config.nope_dim + config.value_dim), config.kv_rank), ("dense", "stored"))
         self.out = Linear(heads * config.value_dim, hidden, maker, split="in", bias=config.bias)
-        self.indexer = Indexer(indexer, hidden, rank, config.rope_dim, maker) if indexer and rank else None
+        self.gate = Linear(hidden, heads * config.value_dim, maker, split="out") if config.gated else None
+        self.indexer = self._make_indexer(model, maker)
 
-    def __call__(self, x: Float[Array, "tokens hidden"], context: Context, pages: Pages | None) -> Mixed:
-        config, indexer = self.config, self.indexer
+    @property
+    def borrows_keys(self) -> bool:
+        return self.config.shared_top_k is not None
+
+    def _make_indexer(self, model: ModelConfig, maker: WeightMaker) -> Indexer | PooledIndexer | None:
+        config = self.config
+        if config.indexer is None or config.q_rank is None:
+            return None
+        if config.indexer.pooling:
+            return PooledIndexer(config.indexer, config.q_rank, self._rotation(0), model, maker)
+        return Indexer(config.indexer, model.hidden_size, config.q_rank, config.rope_dim, maker)
+
+    def _rotation(self, start: int) -> Rotation | None:
+        return self.config.rope.rotation(self.config.rope_dim, start) if self.config.rope else None
+
+    def __call__(self, x: Float[Array, "tokens hidden"], context: Context, state: State) -> Mixed:
+        config, indexer = self.config, self.indexer if isinstance(self.indexer, Indexer) else None
         index_k_map, index_q_map = ([indexer.k], [indexer.q]) if indexer else ([], [])
         q, latent, *index_k = apply_together(x, [self.q_down or self.q, self.kv_down, *index_k_map])
         index_q: list[Array] = []
         if self.q_norm:
-            q, *index_q = apply_together(self.q_norm(q), [self.q, *index_q_map])
+            q_latent = self.q_norm(q)
+            q, *index_q = apply_together(q_latent, [self.q, *index_q_map])
+            if isinstance(self.indexer, PooledIndexer):
+                context, state = self.indexer.tokens_seen(x, q_latent, context, state)
         index_heads, index_key, index_weights = indexer(x, *index_q, *index_k) if indexer else (None, None, None)
 
-        rotation = functools.partial(config.rope.rotation, config.rope_dim)
-        heads = Heads(q.reshape(len(x), config.num_heads, -1), rotation=rotation(start=config.nope_dim))
-        key = unfinished(latent[:, None], self.kv_norm, rotation(start=config.kv_rank))
+        heads = Heads(q.reshape(len(x), config.num_heads, -1), rotation=self._rotation(config.nope_dim))
+        key = unfinished(latent[:, None], self.kv_norm, self._rotation(config.kv_rank))
         projections = Projections(heads, (key, None, index_key), index_heads, index_weights)
         kv_up = self.kv_up[...].reshape(config.num_heads, -1, config.kv_rank)
-        values, pages, chosen = self.attend(context, projections, pages, kv_up)
+        values, state, chosen = self.attend(context, projections, state, kv_up)
+        values = values.reshape(len(x), -1)
+        if self.gate is not None:
+            values = (values * jax.nn.sigmoid(self.gate(x, jnp.float32))).astype(values.dtype)
         hands_on = config.indexer is None or config.indexer.shared
-        return Mixed(self.out(values.reshape(len(x), -1)), pages, chosen if hands_on else None)
+        return Mixed(self.out(values), state, chosen if hands_on else None)
 
     def mix(self, context: Context, queries: Queries, seen: Pages, kv_up: Array) -> Array:
         """Attention on one rank, in the form that suits the step. `kv_up` is `[heads, nope_dim + value_dim, rank]`."""

@@ -22,12 +22,13 @@ from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels, expert_rows, unfus
 from moe_jax.kernels.pairing import Pairing, Tiles, take
 from moe_jax.moe import exchange_choice
 from moe_jax.moe.exchange import RoutedTokens
-from moe_jax.moe.experts import Gated, add_other_parts, choose_kernels, is_reordered, own_ids, projections
+from moe_jax.moe.experts import Gated, add_other_parts, choose_kernels, is_reordered, own_ids, projections, routed_input
 from moe_jax.moe.layer import MoE, MoEAux, count_loads
 from moe_jax.moe.offload import tiers
 from moe_jax.moe.offload.directory import Directory
 from moe_jax.moe.offload.disk import ExpertFiles
 from moe_jax.moe.replicas import count_tokens
+from moe_jax.moe.routing import routes_to_take
 from moe_jax.moe.runtime import plan_chunks, scan_chunks
 from moe_jax.moe.weights import specs_in_use, summary, values_of
 from moe_jax.quant.packed import expand
@@ -92,7 +93,7 @@ class OffloadedMoE(MoE):
     def __init__(self, layer: MoE, plan: OffloadPlan, pool: int) -> None:
         self.config, self.runtime, self.plan, self.pool = layer.config, layer.runtime, plan, pool
         self.router, self.shared_experts, self.shared_gate = layer.router, layer.shared_experts, layer.shared_gate
-        self.slots, self.on_host = None, layer.experts if plan.files is None else None
+        self.latent, self.slots, self.on_host = layer.latent, None, layer.experts if plan.files is None else None
 
     def check_resident(self) -> None:
         raise MoEJaxError(
@@ -113,41 +114,44 @@ class OffloadedMoE(MoE):
         cache: ExpertCache,
         x: Float[Array, "tokens hidden"],
         real: Bool[Array, " tokens"],
+        routed_experts: Int[Array, "tokens k"] | None,
+        router_input: Float[Array, "tokens hidden"] | None,
         guess: Callable[[], Int[Array, "tokens k"]] | None,
     ) -> tuple[Float[Array, "tokens hidden"], MoEAux, ExpertCache]:
         """The layer's output and routing, and the cache after it. `guess` gives the next layer's likely experts."""
         config, runtime, partition = self.config, self.runtime, self.runtime.partition
-        routing: Any = self.router(x, mask=real)
+        router: Any = self.router
+        routing = router(x if router_input is None else router_input, mask=real)
+        routes = routes_to_take(config, routing, routed_experts, real, router)
         # A rank does not see the guesses for others' tokens, and a step of many tokens needs most experts anyway.
         is_small = len(x) * config.top_k <= partition.size("tokens") * config.num_experts
         reads_ahead = self.plan.files is not None and partition.size("senders") == 1 and is_small
         guessed = guess() if guess and reads_ahead else None
 
         def on_rank(own: tuple, state: State, guessed: Array | None, *rows: Array) -> tuple:
-            on_host, shared, shared_gate = own
+            on_host, dense = own
             chunks = plan_chunks(len(rows[0]), runtime)
             load = exchange_choice.Load.of(config, chunks.tokens, config.num_experts, x.dtype, runtime.activations)
             exchange, tier = exchange_choice.choose(runtime, load), self._tier(on_host, state[1])
 
             def one_chunk(state: State, x: Array, real: Array, ids: Array, weights: Array) -> tuple[State, Array]:
-                received, receipt = exchange.dispatch(RoutedTokens(x, ids, weights))
+                received, receipt = exchange.dispatch(RoutedTokens(routed_input(x, real, dense, runtime), ids, weights))
                 state, y = self._run_experts(tier, state, received, guessed, x.dtype, exchange.peers is not None)
-                y = add_other_parts(exchange.combine(y, receipt), x, real, shared, shared_gate, config, runtime)
+                y = add_other_parts(exchange.combine(y, receipt), x, real, dense, config, runtime)
                 return state, y
 
             (pool, directory), y = scan_chunks(one_chunk, chunks, state, *rows)
             return (pool, directory.at_next_layer()), y
 
-        modules = self.on_host, self.shared_experts
-        variables = *(None if module is None else projections(module) for module in modules), self.shared_gate
+        variables = None if self.on_host is None else projections(self.on_host), self.dense_parts()
         devices, tokens = partition.spec("devices"), partition.spec("tokens")
         specs = specs_in_use(variables, partition), devices, *[tokens] * 5
         run = partition.per_rank(on_rank, specs, (devices, tokens))
         state = cache.pools[self.pool], cache.directory
-        (pool, directory), y = run(values_of(variables), state, guessed, x, real, routing.ids, routing.weights)
-        loads = count_loads(routing.ids, routing.ids, config.num_experts, config.num_experts, runtime.layout.ep)
+        (pool, directory), y = run(values_of(variables), state, guessed, x, real, routes.ids, routes.weights)
+        loads = count_loads(routes.ids, routes.ids, config.num_experts, config.num_experts, runtime.layout.ep)
         pools = *cache.pools[: self.pool], pool, *cache.pools[self.pool + 1 :]
-        return y, MoEAux._make([*routing, *loads]), ExpertCache(pools, directory)
+        return y, MoEAux._make([*routes.reported, *loads]), ExpertCache(pools, directory)
 
     def _tier(self, on_host: Gated, directory: Directory) -> tiers.Tier:
         if self.plan.files is None:
@@ -195,7 +199,7 @@ class OffloadedMoE(MoE):
             return pending & (slot_of < 0), pool, directory, results
 
         # `ready` is 0. It makes the waves come after the reads have been started.
-        start = counts > ready, pool, directory, runtime.kernels.empty((ids.size, config.hidden_size), bits)
+        start = counts > ready, pool, directory, runtime.kernels.empty((ids.size, config.routed_size), bits)
         _, pool, directory, results = lax.while_loop(lambda carried: carried[0].any(), run_wave, start)
         places = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape), -1)
         y = chosen.steps().collect(results.view(dtype), Pairing(places, places.ravel()), tokens.weights, skip_unrouted)

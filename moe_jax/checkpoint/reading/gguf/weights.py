@@ -13,7 +13,8 @@ from moe_jax.checkpoint.reading.gguf.matrices import FLOAT32, joined, mapped, va
 from moe_jax.checkpoint.reading.views import Converted
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import blaming
-from moe_jax.models.config import AttentionConfig, GatedDeltaConfig, LatentAttentionConfig, ModelConfig
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.mixers.config import AttentionConfig, GatedDeltaConfig, LatentAttentionConfig
 from moe_jax.quant.packed import Packed
 
 _OUTSIDE = {

@@ -31,9 +31,12 @@ Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, Size first, ffi::An
   static const std::map<std::string_view, Activation> kActivations = {{"", Activation::none},
                                                                       {"silu", Activation::silu},
                                                                       {"gelu_tanh", Activation::gelu_tanh},
-                                                                      {"clamped_swiglu", Activation::clamped_swiglu}};
+                                                                      {"clamped_swiglu", Activation::clamped_swiglu},
+                                                                      {"situ", Activation::situ},
+                                                                      {"relu2", Activation::relu2}};
+  auto limits = *options.get<ffi::Span<const float>>("limits");
   Matmul matmul{rows_of(x), rows_of(out), {}, *options.get<Size>("block_outputs"), *options.get<Size>("block_inputs"),
-                kActivations.at(*options.get<std::string_view>("activation"))};
+                kActivations.at(*options.get<std::string_view>("activation")), limits[0], limits[1]};
   Packing packing = kFormats.at(*options.get<std::string_view>("format"));
   for (Size p = 0; p < 1 + (matmul.activation != Activation::none); p++) {
     auto buffer = [&](Size i) { return *arrays.get<ffi::AnyBuffer>((first + p) * kArraysOfAProjection + i); };

@@ -10,7 +10,7 @@ using Size = std::int64_t;
 // fp4 is the codes of MXFP4 and of NVFP4. The first's scales are e8m0, a bare exponent. The second's are ue4m3, which
 // is FP8 that is never negative or NaN. u8 is the integer formats' zero points. `Packed` in Python defines them all.
 enum class Type { f32, bf16, f16, e8m0, ue4m3, u8, fp8, int8, fp4, iq4, int4, int5, int6 };
-enum class Activation { none, silu, gelu_tanh, clamped_swiglu };
+enum class Activation { none, silu, gelu_tanh, clamped_swiglu, situ, relu2 };
 
 // As an array holds them: the high bits of int5 and int6 are in another one.
 constexpr Size bits_of(Type type) {
@@ -47,6 +47,7 @@ struct Matmul {
   Projection projections[2];
   Size block_outputs, block_inputs;  // The weights that share a scale.
   Activation activation;
+  float gate_limit, up_limit;  // Infinite if there is none.
 };
 
 // Rows that are multiplied by the same expert.
@@ -74,6 +75,14 @@ struct AddNorm {
   float scale, eps;
 };
 
+// The rule of linear attention, as `DeltaInputs` in Python. Each array has a row for each head of each token.
+struct DeltaRule {
+  Rows queries, keys, values, out;
+  Rows log_decays;  // In float32. A row has one, or one for each lane of a key.
+  Rows betas;       // In float32, or absent.
+  Size heads;
+};
+
 struct AttentionKernels;  // In attention/kernels.h.
 
 // Each function runs on one thread, and no output's value depends on how the work was shared out.
@@ -83,6 +92,8 @@ struct Path {
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
   void (*add_and_norm)(const AddNorm&, Size token);
+  // Takes one head's `[key_dim, value_dim]` memory through `count` tokens, of which the first has row `row`.
+  void (*update_memory)(const DeltaRule&, float* memory, Size row, Size count);
 };
 
 // The paths that this CPU can run are ranked from 0, the fastest. A rank past the last gives the last.

@@ -16,7 +16,7 @@ constexpr float kNoCandidate = -std::numeric_limits<float>::infinity();
 constexpr Size kWorkOfALogit = 512;
 
 struct Rule {
-  bool softmax, renormalize, ranks_by_logit, sums_two;
+  bool softmax, sqrt_softplus, renormalize, ranks_by_logit, sums_two;
   Size groups, kept_groups;
   float scale;
 };
@@ -52,7 +52,9 @@ class Router {
   void route(const float* logits, const float* bias, Index* ids, float* weights) {
     std::copy_n(logits, experts_, scores_.data());
     bool weighs_logits = rule_.softmax && rule_.renormalize;
-    if (!rule_.softmax) {
+    if (rule_.sqrt_softplus) {
+      for (float& score : scores_) score = std::sqrt(std::max(score, 0.f) + std::log1p(std::exp(-std::abs(score))));
+    } else if (!rule_.softmax) {
       for (float& score : scores_) score = 1 / (1 + std::exp(-score));
     } else if (!rule_.ranks_by_logit || !weighs_logits) {
       softmax(scores_.data(), experts_);
@@ -97,6 +99,7 @@ ffi::Error route(ffi::ThreadPool pool, Floats logits, Floats bias, ffi::Buffer<f
                  ffi::Result<Indices> ids, ffi::Result<Floats> weights, ffi::Dictionary options) {
   auto flag = [&](const char* name) { return *options.get<bool>(name); };
   Rule rule{flag("softmax"),
+            flag("sqrt_softplus"),
             flag("renormalize"),
             flag("ranks_by_logit"),
             flag("sums_two"),

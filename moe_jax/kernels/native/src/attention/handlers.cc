@@ -1,4 +1,4 @@
-// The entry points of attention and of the cache write.
+// The entry points of attention, of linear attention and of the cache write.
 //
 // Shapes are checked in Python, where these calls are made. Indices come from data, so they are checked here.
 #include <cstring>
@@ -17,13 +17,14 @@ void run(ffi::ThreadPool& pool, Schedule& schedule, const ffi::Dictionary& optio
   parallel_for(pool, schedule.tasks(), schedule.work(kWorkOfReading), [&](Size, Size) { schedule.run(kernels); });
 }
 
-// The arrays are those of `PagedBatch` and `Pages` in Python. Padding tokens get zeros.
+// The arrays are those of `PagedBatch` and `Pages` in Python. Padding tokens get zeros. `lse` may be empty.
 ffi::Error paged_attention(ffi::ThreadPool pool, Any queries, Any keys, Any values, Indices page_table,
                            Indices query_lens, Indices kv_lens, Indices chosen, Any sinks, ffi::Result<Any> out,
-                           ffi::Dictionary options) {
+                           ffi::ResultBuffer<ffi::F32> lse, ffi::Dictionary options) {
   Attention attention{rows_of(queries), rows_of(*out), rows_of(keys), rows_of(values), rows_of(sinks),
                       queries.dimensions()[1], keys.dimensions()[1], *options.get<Size>("page_size"),
                       *options.get<Size>("window"), *options.get<float>("scale")};
+  if (lse->element_count()) attention.lse = lse->typed_data();
   Size tokens = queries.dimensions()[0], pages = page_table.dimensions()[1], token = 0;
   bool token_per_sequence = *options.get<bool>("decode_only");
   auto pad_until = [&](Size end) {
@@ -94,17 +95,49 @@ ffi::Error cache_write(ffi::ThreadPool pool, Indices rows, ffi::RemainingArgs ar
   return ffi::Error::Success();
 }
 
+// As `GatedDeltaRule.update` in Python. The second result is the pool's own memory.
+ffi::Error delta_rule(ffi::ThreadPool pool, Any queries, Any keys, Any values, Floats log_decays, Any betas, Any,
+                      Indices slots, Indices query_lens, Indices kv_lens, ffi::Result<Any> out,
+                      ffi::Result<Floats> memories, ffi::Dictionary options) {
+  Size tokens = queries.dimensions()[0], heads = queries.dimensions()[1], sequences = slots.element_count();
+  Size size = keys.dimensions()[2] * values.dimensions()[2], decays = log_decays.dimensions()[2];
+  Rows of_decays{static_cast<char*>(log_decays.untyped_data()), Type::f32, tokens * heads, decays};
+  DeltaRule rule{rows_of(queries), rows_of(keys), rows_of(values), rows_of(*out), of_decays, rows_of(betas), heads};
+  std::vector<Size> firsts(sequences + 1);
+  for (Size i = 0; i < sequences; i++) {
+    Size count = query_lens.typed_data()[i], slot = slots.typed_data()[i];
+    firsts[i + 1] = firsts[i] + count;
+    if (count < 0 || firsts[i + 1] > tokens || (count && (slot < 0 || slot >= memories->dimensions()[0]))) {
+      return ffi::Error::InvalidArgument("A sequence is longer than its queries, or has no slot.");
+    }
+  }
+  const Path& path = path_of(options);
+  parallel_for(pool, sequences * heads, kWorkOfReading * firsts.back() * heads * size, [&](Size task, Size end) {
+    for (; task < end; task++) {
+      Size sequence = task % sequences, head = task / sequences, count = firsts[sequence + 1] - firsts[sequence];
+      if (!count) continue;
+      float* memory = memories->typed_data() + (slots.typed_data()[sequence] * heads + head) * size;
+      if (kv_lens.typed_data()[sequence] <= count) std::fill_n(memory, size, 0.f);
+      path.update_memory(rule, memory, firsts[sequence] * heads + head, count);
+    }
+  });
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_paged_attention, paged_attention,
                               threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
-                                  .Arg<Indices>().Arg<Any>().Ret<Any>().Attrs());
+                                  .Arg<Indices>().Arg<Any>().Ret<Any>().Ret<Floats>().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moe_jax_flash_attention, flash_attention,
     threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().Ret<Any>().Ret<ffi::Buffer<ffi::F32>>().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_cache_write, cache_write,
                               threaded().Arg<Indices>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_delta_rule, delta_rule,
+                              threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Floats>().Arg<Any>().Arg<Any>()
+                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>().Ret<Any>().Ret<Floats>().Attrs());
 #pragma GCC visibility pop
 
 }  // namespace moe_jax

@@ -13,9 +13,8 @@ struct Attention {
   Rows sinks;         // [1, heads]
   Size heads, kv_heads, page_size, window;
   float scale;  // Positive.
-  // With no cache, each token has its first key in place of a window, and each row's log-sum-exp is wanted.
-  const std::int32_t* first_keys = nullptr;
-  float* lse = nullptr;
+  const std::int32_t* first_keys = nullptr;  // With no cache, each token has its first key in place of a window.
+  float* lse = nullptr;                      // Each row's log-sum-exp, if it is wanted.
 
   Size sharing() const { return heads / kv_heads; }
   Size first_key(Size token, Size position) const {
