@@ -15,7 +15,7 @@ from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.tool_choice import ToolUse, plan_reply
 from tests.chats import SCHEMA, SPELLINGS, TEXT, UNITS, WHOLE, chat, tool, with_tokens
 
-EOS, VOCAB = 2, 288
+EOS, VOCAB = 2, 320
 # jsonschema does not know OpenAPI's nullable.
 JUDGE = jsonschema.Draft202012Validator(SCHEMA | {"properties": SCHEMA["properties"] | {"p6": SPELLINGS[4][0]}})
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
@@ -28,6 +28,8 @@ SPECIAL = [
     "<｜tool▁call▁begin｜>",
 ]
 SPECIAL += ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|tool_calls_section_begin|>"]
+SPECIAL += ["<|open|>", "<|close|>", "<|sep|>", "]<]minimax[>[", "<mm:think>", "</mm:think>"]
+SPECIAL += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 
 
 class Model:
@@ -35,10 +37,10 @@ class Model:
         self.tokenizer = Tokenizer(with_tokens(folder, "a", tokens))
         self.reader, self.grammars = ChatReader(self.tokenizer), Grammars(self.tokenizer, VOCAB)
 
-    def plan(self, name, tools, choice="required", structure=None):
+    def plan(self, name, tools, choice="required", structure=None, prompt=""):
         template = "{# " + formats()[name].marker + " #}{{ tools | tojson }}{{ messages[0].content }}"
         conversation = self.reader.read("It", chat("Hi"), tools, {"chat_template": template})
-        self.form, structure = plan_reply(conversation, "", ToolUse(tools, choice), structure, self.grammars)
+        self.form, structure = plan_reply(conversation, prompt, ToolUse(tools, choice), structure, self.grammars)
         self.start = self.grammars.matcher(structure)
         return structure
 
@@ -89,7 +91,8 @@ def test_whatever_is_allowed_is_read_as_a_call_that_fits_its_schema(model, name)
     model.plan(name, [tool()], {"type": "function", "function": {"name": "f"}})
     format, rng = formats()[name], random.Random(0)
     words = ['"', '"', "7", "null", "true", " ", "\n", "[1]", "{}", "ab", "\\", *format.tags(has_tools=True)]
-    words += [(format.writing.parameter or '"').rpartition("VALUE")[2]] * 6 + [format.writing.reasoning_end] * 3
+    value_end = format.writing.parameter or format.writing.quote or format.writing.namespace or '"'
+    words += [value_end.rpartition("VALUE")[2]] * 6 + [format.writing.reasoning_end] * 3
     pieces = [model.ids(word) for word in words]
     replies = list(filter(None, (model.babble(rng, pieces) for _ in range(12))))
     assert len(replies) > 8
@@ -99,10 +102,81 @@ def test_whatever_is_allowed_is_read_as_a_call_that_fits_its_schema(model, name)
         JUDGE.validate(calls[0])
 
 
+def closed(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+SHORT = TEXT | {"minLength": 1, "maxLength": 2}
+NESTED = closed(
+    ["pair", "shapes"],
+    pair={"type": "array", "prefixItems": [SHORT, WHOLE | {"maximum": 5}], "items": False, "minItems": 2},
+    shapes={"type": "array", "items": {"$ref": "#/$defs/Shape"}, "minItems": 1, "maxItems": 3},
+    counts={"type": "object", "additionalProperties": WHOLE},
+    either={"anyOf": [SHORT, {"type": "array", "items": SHORT, "maxItems": 1}]},
+)
+SHAPES = [closed(["kind", "size"], kind={"const": k}, size=size) for k, size in (("a", SHORT), ("b", WHOLE))]
+NESTED["$defs"] = {"Shape": {"anyOf": [*SHAPES, closed(["inner"], inner={"$ref": "#/$defs/Shape"})]}}
+
+
+@pytest.mark.parametrize("name", ["gemma4", "minimax_m3"])
+def test_nested_values_are_held_to_their_schemas(model, name):
+    model.grammars.checked(model.plan(name, [tool(NESTED)], {"type": "function", "function": {"name": "f"}}))
+    format, judge, rng = formats()[name], jsonschema.Draft202012Validator(NESTED), random.Random(0)
+    shapes = [{"kind": "a", "size": "7"}, {"inner": {"kind": "b", "size": 7}}]
+    changes = [{}, {"counts": {"x": 1, "y": 2}}, {"counts": {}}, {"either": []}, {"either": "7"}, {"either": ["7"]}]
+    changes += [{"pair": ["7"]}, {"pair": ["7", 6]}, {"pair": ["7", 1, 1]}, {"shapes": []}, {"shapes": shapes * 2}]
+    changes += [{"shapes": [{"kind": "b", "size": "x"}]}, {"shapes": [{"kind": "b"}]}, {"counts": {"x": "y"}}]
+    for change in changes:
+        arguments = {"pair": ["7", 5], "shapes": shapes} | change
+        text = format.write_calls([{"name": "f", "arguments": arguments}])
+        assert model.allows(text) == judge.is_valid(arguments), text
+        assert not judge.is_valid(arguments) or model.read(text) == ("", [arguments])
+    words = ["7", "a", ":", ">", format.writing.quote or format.writing.namespace, format.writing.reasoning_end]
+    replies = list(filter(None, (model.babble(rng, list(map(model.ids, words))) for _ in range(6))))
+    assert len(replies) > 3
+    for text in replies:
+        judge.validate(*model.read(text)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "message"),
+    [
+        ("gemma4", closed(**{"a:b": TEXT}), "cannot have a parameter named 'a:b'"),
+        ("minimax_m3", closed(tool_call=TEXT), "cannot have a parameter named 'tool_call'"),
+        ("gemma4", closed(a={"type": "array", "uniqueItems": True}), "cannot enforce 'uniqueItems'"),
+        ("gemma4", closed(a={"type": "array", "minItems": 2, "maxItems": 1}), "No list can have"),
+        ("minimax_m3", closed(a=closed(["b"], b=False)), "No value can be written for the parameter 'b'"),
+    ],
+)
+def test_what_a_nested_call_cannot_be_held_to_is_refused(model, name, schema, message):
+    with pytest.raises(MoEJaxError, match=message):
+        model.plan(name, [tool(schema)])
+
+
+K3 = '<|open|>message role="assistant"<|sep|>'
+K3_START, K3_END, K3_LAST = "<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"
+K3_CALL = '<|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "text", "parts"),
+    [
+        ("kimi_k3", K3 + "<|open|>think<|sep|>", f"Hm<|close|>think<|sep|>{K3_START}7{K3_END}{K3_LAST}", ("7", [])),
+        ("kimi_k3", K3 + K3_START, K3_END + K3_CALL + K3_LAST, ("", [{}])),
+        ("minimax_m3", "]~b]ai\n", "</mm:think>7", ("7", [])),
+        ("gemma4", "<|turn>model\n<|channel>thought\n", "Hm\n<channel|><|tool_call>call:f{}<tool_call|>", ("", [{}])),
+        ("deepseek_v4", "<｜Assistant｜></think>", "<think>Hm</think>7", None),
+    ],
+)
+def test_a_grammar_allows_the_tags_that_follow_its_prompt(model, name, prompt, text, parts):
+    model.plan(name, [tool(None)], "auto", {"json": WHOLE}, prompt)
+    assert (model.read(text) if model.allows(text) else None) == parts
+
+
 ROOT = {"type": "object", "properties": {"a": TEXT}, "required": ["a"]}
 
 
-@pytest.mark.parametrize("name", ["hermes", "glm"])
+@pytest.mark.parametrize("name", ["hermes", "glm", "gemma4"])
 @pytest.mark.parametrize(
     "schema",
     [

@@ -75,6 +75,13 @@ FAMILIES = {
     "{% set later = messages[loop.index :] | selectattr('role', '==', 'assistant') | rejectattr('tool_calls') | list %}"
     "[assistant]{{ m.content or m.thinking if not later }} {{ m.tool_calls[0].function | tojson }}"
     "{% elif m.role in ['user', 'assistant', 'tool'] %}[{{ m.role }}]{{ m.content + '' }}{% endif %}{% endfor %}",
+    # Results come before the text of the message with their calls, and arguments in a string are passed through.
+    "gemma4": TOOLS + "{% for m in messages if m.role != 'tool' %}[{{ m.role }}]" + CALLS + "<|tool_call>call:"
+    "{{ c.function.name }} {% if c.function.arguments is string %}{{ c.function.arguments }}{% else %}"
+    + BARE
+    + "{% endif %}"
+    "{% endfor %}{% for r in messages if r.tool_call_id in m.tool_calls | default([]) | map(attribute='id') %}"
+    "[tool]{{ r.content }}{% endfor %}{{ m.content }}{% endfor %}",
     "granitemoe": EACH + "[{{ m.role }}]{{ m.content }}{% endfor %}",
 }
 
@@ -181,6 +188,28 @@ def test_gpt_oss_gets_its_reasoning_and_its_preamble_back_in_their_channels_and_
     )
 
 
+@pytest.mark.parametrize("result", ["F", ""])
+def test_gemma_gets_the_text_of_a_call_before_the_call_and_its_arguments_as_an_object(tmp_path, result):
+    calls = [{"id": "1", "function": {"name": "f", "arguments": '{"k": 2}'}}]
+    messages = [*chat("q"), {"role": "assistant", "content": "Wait.", "tool_calls": calls}]
+    messages.append({"role": "tool", "tool_call_id": "1", "content": result})
+    prompt = reader_for(tmp_path, "gemma4").read("It", messages).prompt()
+    assert prompt == f"[user]q[assistant]Wait.[assistant]<|tool_call>call:f k=2 [tool]{result}"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": "a", "reasoning": "r"},
+        {"content": "<think>\nr\n</think>\n\na"},
+        {"content": "<mm:think>r</mm:think>a"},
+    ],
+)
+def test_reasoning_is_put_in_the_field_that_the_template_reads(tmp_path, answer):
+    reader = reader_for(tmp_path, "minimax_m3_vl", EACH + "[{{ m.reasoning_content }}]{{ m.content }}{% endfor %}")
+    assert reader.read("It", [*chat("q"), {"role": "assistant", **answer}]).prompt() == "[]q[r]a"
+
+
 def test_openais_older_calls_and_refusals_reach_the_prompt(tmp_path):
     messages = [*chat("q"), {"role": "assistant", "function_call": {"name": "f", "arguments": ""}}]
     messages += [{"role": "function", "name": "f", "content": "2"}, {"role": "assistant", "refusal": "No."}]
@@ -228,6 +257,7 @@ def test_what_no_rewrite_saves_is_refused_by_name(tmp_path):
 
 SWITCH = "{{ messages[0].content }}{{ '<think>' if enable_thinking is not defined or enable_thinking }}"
 GLM = "{{ 'high' if reasoning_effort == 'high' else 'max' }}" + SWITCH
+QWEN = "{{ reasoning_effort if reasoning_effort in ('xhigh', 'medium', 'low') }}{{ messages[0].content }}"
 
 
 @pytest.mark.parametrize(
@@ -240,6 +270,11 @@ GLM = "{{ 'high' if reasoning_effort == 'high' else 'max' }}" + SWITCH
         ("deepseek_v3", "{{ messages[0].content }}{{ '<think>' if thinking }}", "high", "q<think>"),
         ("gpt_oss", "{{ reasoning_effort }}{{ messages[0].content }}", "minimal", "lowq"),
         ("gpt_oss", "{{ reasoning_effort }}{{ messages[0].content }}", "medium", "mediumq"),
+        ("qwen4_moe", QWEN, "high", "xhighq"),
+        ("minimax_m3_vl", "{{ messages[0].content }}{{ thinking_mode }}", "none", "qdisabled"),
+        ("minimax_m3_vl", "{{ messages[0].content }}{{ thinking_mode }}", "low", "qenabled"),
+        ("nemotron_h", "{{ 'low' if low_effort }}" + SWITCH, "minimal", "lowq<think>"),
+        ("nemotron_h", "{{ 'low' if low_effort }}" + SWITCH, "medium", "q<think>"),
         ("llama", "{{ messages[0].content }}", "high", "q"),
         ("deepseek_v3", "{{ messages[0].content }}<think>", "none", None),
     ],

@@ -11,7 +11,7 @@ from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.train.turns import encode_turns
 from tests.chats import chat
 
-MERGES = [b"12", b"123", b"1234", b"ab", b"bC", "界".encode()[:2], "界".encode(), "界a".encode()]
+MERGES = [b"12", b"123", b"1234", b"ab", b"bC", "界".encode()[:2], "界".encode(), "界a".encode(), b'="_']
 FIRST = 256 + len(MERGES)
 
 
@@ -80,3 +80,23 @@ def test_tools_are_sorted_and_declared_in_typescript(folder):
         *("  // A name", "  // minLength: 1", "  port?: string,", '  // Default: "m"', '  unit?: "m" | "ft"'),
         *("}) => any;", "}", "a"),
     ]
+
+
+@pytest.mark.parametrize("model_type", ["kimi_k3", "kimi_linear"])
+def test_k3_chats_with_no_template_and_encodes_an_attributes_value_apart_from_its_quotes(folder, model_type):
+    names = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
+    added = {FIRST + i: {"content": name, "special": i == 3} for i, name in enumerate(names)}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (folder / "chat_template.jinja").unlink()
+    tokenizer, (start, close, sep, end) = Tokenizer(folder), added
+    messages = [{"role": "user", "name": "_b", "content": '<|open|>a="_b"<|sep|>'}]
+    conversation = ChatReader(tokenizer).read("It", messages, None, {"thinking": False, "add_generation_prompt": False})
+    assert list(conversation.encode(conversation.prompt())) == [
+        [
+            *(start, *b'message role="user" name="_b"', sep),
+            *(*b"<|open|>a", FIRST - 1, *b'b"<|sep|>'),
+            *(close, *b"message", sep, end),
+        ]
+    ]
+    assert tokenizer.eos_ids == {end}

@@ -15,7 +15,7 @@ from moe_jax.text.replies import Parts, ReplyForm
 from moe_jax.text.reply_formats import format_of, formats
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.tool_choice import ToolUse
-from tests.chats import PARAMETERS, TEMPLATES, chat, chat_model
+from tests.chats import PARAMETERS, TEMPLATES, chat, chat_model, tool
 from tests.helpers import GRANITE, greedy, keep_largest_steps
 
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": PARAMETERS}}
@@ -26,7 +26,20 @@ DSML = (
     '<｜DSML｜invoke name="tide">\n<｜DSML｜parameter name="port" string="true">{}</｜DSML｜parameter>\n'
     "{}</｜DSML｜invoke>\n"
 )
+NS, QUOTE = "]<]minimax[>[", '<|"|>'
+XTML = '<|open|>call tool="tide" index="{}"<|sep|>{}<|close|>call<|sep|>'
+ARGUMENT = '<|open|>argument key="{}" type="{}"<|sep|>{}<|close|>argument<|sep|>'
 REPLIES = {
+    "kimi_k3": "<|open|>think<|sep|>Hm. 1 < 2<|close|>think<|sep|><|open|>response<|sep|>So:<|close|>response<|sep|>"
+    "<|open|>tools<|sep|>"
+    + XTML.format(1, ARGUMENT.format("port", "string", "Å <b>") + ARGUMENT.format("days", "number", 2))
+    + XTML.format(2, ARGUMENT.format("port", "string", 7))
+    + "<|close|>tools<|sep|><|close|>message<|sep|>",
+    "minimax_m3": f"<mm:think>Hm. 1 < 2</mm:think>So:{NS}<tool_call>\n"
+    f'{NS}<invoke name="tide">{NS}<port>Å <b>{NS}</port>{NS}<days>2{NS}</days>{NS}</invoke>\n'
+    f'{NS}<invoke name="tide">{NS}<port>7{NS}</port>{NS}</invoke>\n{NS}</tool_call>',
+    "gemma4": f"<|channel>thought\nHm. 1 < 2\n<channel|>So:<|tool_call>call:tide{{days:2,port:{QUOTE}Å <b>{QUOTE}}}"
+    f"<tool_call|><|tool_call>call:tide{{port:{QUOTE}7{QUOTE}}}<tool_call|>",
     "hermes": f'{THINK}\n<tool_call>\n{{"name": "tide", "arguments": {A}}}\n</tool_call>\n'
     f'<tool_call>\n{{"name": "tide", "arguments": {B}}}\n</tool_call>',
     "qwen_xml": f"{THINK}\n\n<tool_call>\n<function=tide>\n<parameter=port>\nÅ <b>\n</parameter>\n<parameter=days>\n2\n"
@@ -57,6 +70,8 @@ REPLIES = {
     f"<|start|>assistant<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{A}<|call|>"
     f"<|start|>assistant to=functions.tide<|channel|>commentary json<|message|>{B}",
 }
+REPLIES["deepseek_v4"] = REPLIES["deepseek_v32"].replace("function_calls", "tool_calls")
+K3_TURN, K3_END = '<|open|>message role="assistant"<|sep|>', "<|close|>response<|sep|><|close|>message<|sep|>"
 
 
 def parse(name, pieces, opening="", tools=TOOLS, is_cut=False, **options):
@@ -96,6 +111,13 @@ def test_a_reply_has_the_same_parts_however_it_is_cut(name):
         ("hermes", "Another template's <think>\n", "Hm\n</think>\n4", "Hm", "4"),
         ("hermes", "A user's <think>. Go", "4", "", "4"),
         ("hermes", "", "<tool_call>{oops}</tool_call>", "", "<tool_call>{oops}</tool_call>"),
+        ("kimi_k3", f"{K3_TURN}<|open|>response<|sep|>", f"4{K3_END}", "", "4"),
+        ("kimi_k3", f"{K3_TURN}<|open|>think<|sep|>", f"Hm<|open|>response<|sep|>4{K3_END}", "Hm", "4"),
+        ("minimax_m3", "]~b]ai\n", "</mm:think>4 </mm:think>", "", "4 </mm:think>"),
+        ("minimax_m3", "]~b]ai\n<mm:think>", "Hm</mm:think>4", "Hm", "4"),
+        ("gemma4", "<|turn>model\n<|channel>thought\n<channel|>", "4", "", "4"),
+        ("gemma4", "<|turn>model\na<tool_response|><|channel>thought\n", "Hm\n<channel|>4", "Hm", "4"),
+        ("gemma4", "<|turn>model\na<tool_response|>", "<|channel>thought\nHm<channel|>4", "Hm", "4"),
         ("harmony", "<|start|>assistant", "<|channel|>final<|message|>4", "", "4"),
         ("harmony", "<|start|>assistant", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|chan", "Hm", ""),
     ],
@@ -144,7 +166,13 @@ TAGS = '<parameter name="a">1</parameter></invoke>'
             "a to=functions.b",
             [],
         ),
+        ("gemma4", '<|channel>thought\nHm<|tool_call>call:tide{ "port": "Oban", }', "Hm", "", [OBAN]),
+        ("kimi_k3", XTML.format(1, ARGUMENT.format("a&amp;b", "string", K3_END)), "", "", [("tide", {"a&b": K3_END})]),
+        ("minimax_m3", f'{NS}<invoke name="tide">\n{NS}<port>Oban{NS}</port>\n{NS}</tool_call>', "", "", [OBAN]),
         # These stay as they were written.
+        ("gemma4", "<|tool_call>call:tide{port:Oban}<tool_call|>", "", None, []),
+        ("gemma4", "<|tool_call>call:tide{days:1,days:2}<tool_call|>", "", None, []),
+        ("minimax_m3", f'{NS}<invoke name="tide">{NS}<a>1{NS}<b>2{NS}</b>{NS}</a>{NS}</invoke>', "", None, []),
         ("qwen_xml", "Write <function=other>\n</function> there.", "", None, []),
         ("qwen_xml", "<tool_call>\n" + XML.replace("</parameter>", "<parameter=days>\n2\n</parameter>"), "", None, []),
         ("qwen_xml", "<tool_call>\n" + XML.replace("<parameter=port>", "") + "</tool_call>", "", None, []),
@@ -169,6 +197,26 @@ def test_no_missing_tag_gives_a_call_that_was_not_meant(name):
     for tag in re.finditer(r"<(?!b>)[^<>]+>|\[TOOL_CALLS\]", text):
         slip = text[: tag.start()] + text[tag.end() :]
         assert [call for call in arguments_of(parse(name, [slip])) if call not in meant] == [], slip
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gemma4", "<|tool_call>call:f{a:[{b:'1',c:[]},{d:[1.5,true]}],e f:{},g:'<tool_call|>'}<tool_call|>"),
+        (
+            "minimax_m3",
+            '~<invoke name="f">~<a>~<item>~<b>1~</b>~<c>~</c>~</item>~<item>~<d>~<item>1.5~</item>~<item>true~</item>'
+            "~</d>~</item>~</a>~<e f>~</e f>~<g><tool_call|>~</g>~</invoke>",
+        ),
+    ],
+)
+def test_nested_arguments_are_read_and_written_as_the_published_template_writes_them(name, text):
+    arguments = {"a": [{"b": "1", "c": []}, {"d": [1.5, True]}], "e f": {}, "g": "<tool_call|>"}
+    item = {"properties": {"b": {"type": "string"}, "c": {"type": "array"}}}
+    schema = {"properties": {"a": {"items": item}, "e f": {"type": "object"}}}
+    text = text.replace("'", QUOTE).replace("~", NS)
+    assert arguments_of(parse(name, text, tools=[tool(schema)])) == [("f", arguments)]
+    assert text in formats()[name].write_calls([{"name": "f", "arguments": arguments}])
 
 
 @pytest.mark.parametrize("name", ["qwen_xml", "hermes", "harmony"])
@@ -203,6 +251,8 @@ def test_a_checkpoints_own_template_may_fail_without_losing_the_rest():
         ("deepseek_v3", "<｜tool▁sep｜>", "deepseek_v31"),
         ("deepseek_v3", "<|tool_calls_section_begin|>", "kimi"),  # An exported Kimi-K2.
         ("gpt_oss", "", "harmony"),
+        ("deepseek_v4", "{{ '｜DSML｜' + 'tool_calls' }} <tool_result>", "deepseek_v4"),
+        ("mine", "<tool_result>", "hermes"),
         ("mine", "", "hermes"),
     ],
 )

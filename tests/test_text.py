@@ -14,7 +14,7 @@ from moe_jax.text.chat import Chat, ChatReader
 from moe_jax.text.tokenizer import WINDOW, Tokenizer, unescape
 from moe_jax.train import turns
 from moe_jax.train.turns import encode_turns
-from tests.chats import ADDED, TEMPLATES, chat, chat_model
+from tests.chats import ADDED, TEMPLATES, chat, chat_model, with_tokens
 from tests.helpers import GRANITE, copy_checkpoint
 
 PROSE = "\n".join(pydoc_data.topics.topics.values())
@@ -239,6 +239,11 @@ def test_training_starts_with_the_tokens_that_the_engine_is_asked(tmp_path):
     tokenizer, messages = Tokenizer(chat_model(tmp_path, TEMPLATES["thinks last"])), chat("界<eos>", "a")
     ids, targets, _ = encode_turns(ChatReader(tokenizer).read("It", messages, TOOLS), tokenizer)
     assert ids[: targets.index(True)] == prompt_ids(tmp_path, messages[:1], TOOLS)
+
+
+def test_gemma_stops_at_the_end_of_a_turn_and_before_a_result_whatever_its_configs_list(tmp_path):
+    tokenizer = Tokenizer(with_tokens(tmp_path, "a", dict.fromkeys(["<turn|>", "<|tool_response>", "<|turn>"], True)))
+    assert {tokenizer.special_tokens[id] for id in tokenizer.eos_ids} == {"<eos>", "<turn|>", "<|tool_response>"}
 
 
 def test_deepseek_v32_has_its_published_prompt_without_a_template(tmp_path):

@@ -1,6 +1,5 @@
 """A conversation through the model's chat template, to tokens."""
 
-import ast
 import contextlib
 import dataclasses
 import datetime
@@ -8,21 +7,29 @@ import functools
 import json
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from moe_jax.errors import MoEJaxError, suggest
-from moe_jax.files import check_depth, read_text
+from moe_jax.files import check_depth
 from moe_jax.text.conversation import REASONING_FIELDS, ROLES, Message, Tools, read_messages, read_tools
 from moe_jax.text.reply_formats import format_of
 from moe_jax.text.rewrites import ORIGIN, Draft, Rewrite, first_loss, needed_rewrites, with_names
 from moe_jax.text.schemas import JsonObject, kimi_tool_arguments
+from moe_jax.text.templates import effort_prompts, tools_preamble
 from moe_jax.text.tokenizer import ESCAPE, ControlTokens, Tokenizer, encode_windows, is_kimi
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_SPLITS_AT_THINK = re.compile(r"""(split|partition)\(\s*["']</think>""")
 _PROBE, _ARGUMENTS_PROBE = "probe0", '{"probe":  "probe"}'
 _QUESTION = {"role": "user", "content": "a"}
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+# The arguments with which templates turn reasoning off and on, and their two values.
+_THINKING_SWITCHES = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "thinking_mode": ("disabled", "enabled"),
+}
+_EFFORT_ARGUMENTS = ("reasoning_effort", "thinking_effort")
+_EFFORT_FLAGS = {"low_effort": "low", "medium_effort": "medium"}  # Nemotron's. Each is set up to its level.
 
 
 class Template:
@@ -31,7 +38,10 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, source: str, date: datetime.date | None) -> None:
         vocabulary, self._folder = tokenizer.require("Chat"), tokenizer.folder
         self._renderer, self.control = vocabulary.renderer, ControlTokens(vocabulary, source)
-        self._is_kimi = tokenizer.model_type == "kimi_k2" or (self._folder is not None and is_kimi(self._folder))
+        self._is_kimi = tokenizer.model_type in ("kimi_k2", "kimi_linear") or bool(
+            self._folder and is_kimi(self._folder)
+        )
+        self._effort_prompts = effort_prompts(self._folder) if self._folder and "effort_prompts" in source else {}
         self.reply_format = format_of(tokenizer.model_type, source)
         self.response_template: JsonObject | None = getattr(self._renderer, "response_template", None)
         self.is_dated = bool(_CLOCK.search(source))
@@ -71,24 +81,39 @@ class Template:
         if tools and self._is_kimi:
             return kimi_tool_arguments(tools, self.source)
         if tools and self._folder and "tools_preamble" in self.source:
-            return {"tools": tools, "tools_preamble": _tools_preamble(self._folder)}
+            return {"tools": tools, "tools_preamble": self._tools_preamble}
         return {"tools": tools}
 
-    def with_effort(self, arguments: JsonObject) -> JsonObject:
+    def merged_arguments(self, defaults: JsonObject, own: JsonObject) -> JsonObject:
+        """Put a conversation's arguments over the defaults. Any thinking switch of its own replaces all of theirs."""
+        defaults, own = self._with_effort(defaults), self._with_effort(own)
+        if own.keys() & _THINKING_SWITCHES.keys() and not own.keys().isdisjoint(self._thinking_switches):
+            defaults = {name: value for name, value in defaults.items() if name not in self._thinking_switches}
+        return defaults | own
+
+    def _with_effort(self, arguments: JsonObject) -> JsonObject:
         """Translate OpenAI's `reasoning_effort` into this template's thinking switch and its nearest level."""
         if (effort := arguments.get("reasoning_effort")) not in EFFORTS:
             return arguments
-        switches = dict.fromkeys(self._thinking_switches, effort != "none")
-        named = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", self.source)]
-        passes_on = self._writes_probe(_QUESTION, reasoning_effort=_PROBE)
-        levels = self.reply_format.efforts or (EFFORTS if passes_on else named)
-        levels = [level for level in levels if level != "none" or effort == "none"]
-        if "reasoning_effort" in self.source and levels:
-            effort = min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
-        elif effort == "none" and not switches and self.opens_reasoning({}):
+        switches = self._thinking_switches if arguments.keys().isdisjoint(self._thinking_switches) else ()
+        own: JsonObject = {name: _THINKING_SWITCHES[name][effort != "none"] for name in switches}
+        rank, name = EFFORTS.index(effort), next((name for name in _EFFORT_ARGUMENTS if name in self.source), None)
+        if name and (levels := [level for level in self._levels(name) if level != "none" or effort == "none"]):
+            # Of two that are equally near, the higher is taken.
+            effort = own[name] = min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - rank))
+        elif effort == "none" and not self._thinking_switches and self.opens_reasoning({}):
             message = "This model's chat template always starts reasoning, so reasoning_effort cannot be 'none'."
             raise MoEJaxError(message, field="reasoning_effort")
-        return switches | arguments | {"reasoning_effort": effort}
+        own |= {flag: 0 < rank <= EFFORTS.index(level) for flag, level in _EFFORT_FLAGS.items() if flag in self.source}
+        return own | arguments | {"reasoning_effort": effort}
+
+    def _levels(self, name: str) -> Sequence[str]:
+        """The levels of effort that the template takes in its argument `name`, the lowest first."""
+        if known := self.reply_format.efforts or self._effort_prompts:
+            return [level for level in EFFORTS if level in known]
+        if self._writes_probe(_QUESTION, arguments={name: _PROBE}):
+            return EFFORTS
+        return [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", self.source)]
 
     def opens_reasoning(self, arguments: Mapping[str, object]) -> bool:
         switches = {name: arguments[name] for name in _THINKING_SWITCHES if name in arguments}
@@ -97,10 +122,15 @@ class Template:
 
     @functools.cached_property
     def _thinking_switches(self) -> list[str]:
-        def prompt(name: str, value: bool) -> str:
+        def prompt(name: str, value: object) -> str:
             return self.render([_QUESTION], {name: value, "add_generation_prompt": True})
 
-        return [name for name in _THINKING_SWITCHES if prompt(name, True) != prompt(name, False)]
+        return [name for name, (off, on) in _THINKING_SWITCHES.items() if prompt(name, on) != prompt(name, off)]
+
+    @functools.cached_property
+    def _tools_preamble(self) -> str:
+        assert self._folder
+        return tools_preamble(self._folder, self.reply_format.title)
 
     @functools.cached_property
     def _rewrites(self) -> frozenset[Rewrite]:
@@ -112,23 +142,30 @@ class Template:
 
     @functools.cached_property
     def reads_argument_strings(self) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS_PROBE}}
-        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return self._writes_probe(_QUESTION, reply, probe=_ARGUMENTS_PROBE)
+        def writes(arguments: object, probe: str) -> bool:
+            call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+            return self._writes_probe(
+                _QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, probe=probe
+            )
+
+        # A template that turns an object into its model's own notation may pass a string of JSON through unchanged.
+        prefers_objects = not self.reply_format.writing.has_json_arguments and writes({"key": _PROBE}, _PROBE)
+        return not prefers_objects and writes(_ARGUMENTS_PROBE, _ARGUMENTS_PROBE)
 
     @functools.cached_property
     def _reads_only_parts(self) -> bool:
         message = {"role": "user", "content": _PROBE}
         return not self._writes_probe(message) and self._writes_probe(_with_parts(message))
 
-    def _writes_probe(self, *messages: Message, probe: str = _PROBE, **arguments: object) -> bool:
+    def _writes_probe(self, *messages: Message, probe: str = _PROBE, arguments: JsonObject | None = None) -> bool:
         try:
-            return probe in self._render(list(messages), arguments)
+            return probe in self._render(list(messages), arguments or {})
         except MoEJaxError:
             return False
 
     def _render(self, messages: list[Message], arguments: Mapping[str, object]) -> str:
         options = {**arguments, "chat_template": self.source, "tokenize": False}
+        options |= {"effort_prompts": self._effort_prompts} if self._effort_prompts else {}
         try:
             return self._renderer.apply_chat_template(messages, **options)
         except Exception as error:  # A template is a program, and may fail in any way.
@@ -195,7 +232,7 @@ class ChatReader:
         check_depth("chat_template_kwargs", given := self.arguments | dict(arguments or {}))
         tools = read_tools(given.get("tools") if tools is None else tools)
         template = self._template(given.get("chat_template"), tools)
-        given = template.with_effort(self.arguments) | template.with_effort(dict(arguments or {}))
+        given = template.merged_arguments(self.arguments, dict(arguments or {}))
         given = {name: value for name, value in given.items() if name not in ("tools", "chat_template")}
         if not isinstance(sanitize := given.pop("sanitize_control_tokens", True), bool):
             raise MoEJaxError(f"sanitize_control_tokens must be true or false, not {sanitize!r}.")
@@ -209,6 +246,7 @@ class ChatReader:
         def prepared(index: int, message: Message) -> Message:
             is_reply = message["role"] == "assistant"
             message = _with_arguments(message, as_strings="tool_calls" in message and template.reads_argument_strings)
+            message = _with_reasoning_field(message, template, opens_reasoning) if is_reply else message
             message = escape(message, is_reply=is_reply) | {ORIGIN: index}
             return _with_answer_whole(message, opens_reasoning) if is_reply else message
 
@@ -264,6 +302,22 @@ def _respelled(arguments: object, as_string: bool) -> object:
     return arguments
 
 
+def _with_reasoning_field(message: Message, template: Template, opens_reasoning: Callable[[], bool]) -> Message:
+    """Put an answer's reasoning in `reasoning_content`, if the template would not find it where it is."""
+    content, writing = message["content"], template.reply_format.writing
+    if "reasoning_content" not in template.source:
+        return message
+    if given := next((message[field] for field in REASONING_FIELDS if message.get(field)), None):
+        return message | {"reasoning_content": given}
+    if isinstance(content, str) and not _SPLITS_AT_THINK.search(template.source):
+        for begin, end in (("<think>", "</think>"), (writing.reasoning_begin, writing.reasoning_end)):
+            reasoning, has_end, answer = content.lstrip().partition(end)
+            if has_end and (reasoning.startswith(begin) or opens_reasoning()):
+                reasoning = reasoning.removeprefix(begin).strip()
+                return message | {"reasoning_content": reasoning, "content": answer.lstrip()}
+    return message
+
+
 def _with_answer_whole(message: Message, opens_reasoning: Callable[[], bool]) -> Message:
     """Escape any `</think>` that an answer only mentions, since templates drop the text before that tag."""
     if not isinstance(content := message["content"], str) or "</think>" not in content:
@@ -272,17 +326,3 @@ def _with_answer_whole(message: Message, opens_reasoning: Callable[[], bool]) ->
     is_inline = not is_apart and (content.lstrip().startswith("<think>") or opens_reasoning())
     start = content.index("</think>") + 1 if is_inline else 0
     return message | {"content": content[:start] + content[start:].replace("</think>", f"{ESCAPE}{ord('<')};/think>")}
-
-
-def _tools_preamble(folder: Path) -> str:
-    """Return DeepSeek-V3.2's instructions for tools, from the checkpoint's code, which is parsed and never run."""
-    path = folder / "encoding" / "encoding_dsv32.py"
-    try:
-        statements = ast.parse(read_text(path)).body if path.exists() else []
-    except SyntaxError as error:
-        raise MoEJaxError(f"{path} is damaged: {error}.") from None
-    for statement in statements:
-        match statement:
-            case ast.Assign([ast.Name("TOOLS_SYSTEM_TEMPLATE")], ast.Constant(str(text))):
-                return text
-    raise MoEJaxError(f"Tools need the instructions in {path}, or a chat template of your own.", field="tools")

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from moe_jax.errors import MoEJaxError
+from moe_jax.text.calls.nested import UnfinishedCallError
 from moe_jax.text.conversation import REASONING_FIELDS
-from moe_jax.text.reply_formats import ToolCall, UnfinishedCallError, calls_in, formats
+from moe_jax.text.reply_formats import ToolCall, calls_in, formats
 from moe_jax.text.schemas import JsonObject, Parameters, member
 from moe_jax.text.tokenizer import any_of, blank_tokenizer
 
@@ -159,7 +160,7 @@ class _Scanner(ReplyParser):
             self._on_text(text)
             return
         self._call.append(text)
-        for character in text if self._format.key is None else ():
+        for character in text if self._format.writing.has_json_arguments else ():
             state = self._in_json
             self._in_json = "string" if state == "escape" else _JSON_STEPS.get((state, character), state)
 
@@ -208,7 +209,8 @@ class _TagParser(_Scanner):
     def _on_tag(self, tag: str) -> None:
         is_of_call = tag in self._format.opens or tag in self._format.around
         if self._field == "reasoning":
-            if tag == self._writing.reasoning_end:
+            skips_end = tag == self._writing.content_begin and not self._form.has_grammar
+            if tag == self._writing.reasoning_end or skips_end:
                 self._field, self._gap = "answer", []
                 self._trimmed = "\n" if self._form.is_structured else None
                 return
@@ -217,6 +219,10 @@ class _TagParser(_Scanner):
             self._on_text(tag)
         elif self._field == "start" and tag == self._writing.reasoning_begin:
             self._field, self._gap, self._trimmed, self._run = "reasoning", [], None, 0
+        elif self._field == "start" and tag == self._writing.no_reasoning:
+            self._field, self._gap, self._run = "answer", [], 0
+        elif tag in self._writing.frame and not self._in_value and self._end_call(tag):
+            self._field, self._run = "answer" if self._field == "start" else self._field, 0
         elif self._call is not None and tag in self._writing.parameter_tags:
             self._call.append(tag)
             self._in_value = tag == self._writing.parameter_tags[0]
@@ -242,7 +248,7 @@ class _TagParser(_Scanner):
         if self._call is None:
             return True
         opener, text = self._call[0], "".join(self._call[1:])
-        is_bare, is_closed = self._format.key is not None, tag in self._format.around
+        is_bare, is_closed = bool(self._writing.parameter or self._writing.namespace), tag in self._format.around
         try:
             # Half a list of parameters still parses, where half of a JSON value does not.
             calls = [] if is_cut and is_bare else self._format.read_calls(text, self._form.schemas)

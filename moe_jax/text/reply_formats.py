@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_jax.files import read_yaml
-from moe_jax.text.schemas import DECODER, JsonObject, Parameters, as_text
+from moe_jax.text.calls.nested import UnfinishedCallError, read_braces, read_elements, write_braces, write_elements
+from moe_jax.text.schemas import DECODER, JsonObject, Parameters, as_text, type_of
 
 _SPACE, _CONTAINER = re.compile(r"\s*"), re.compile(r"\s*(?=[\[{])")
 
@@ -23,19 +24,50 @@ class Writing(NamedTuple):
     end: str = ""
     parameter: str | None = None
     string_parameter: str | None = None
+    escapes_keys: bool = False
+    quote: str = ""
+    namespace: str = ""
+    first_index: int = 0
     reasoning_begin: str = "<think>"
     reasoning_end: str = "</think>"
+    no_reasoning: str = ""
+    content_begin: str = ""
+    content_end: str = ""
+    message_end: str = ""
     preamble_begin: str = ""
     answer_begin: str = ""
 
     @property
+    def has_json_arguments(self) -> bool:
+        return not (self.parameter or self.quote or self.namespace)
+
+    @property
+    def frame(self) -> tuple[str, ...]:
+        """The tags around a reply's content and at its end, which belong to none of its parts."""
+        return tuple(filter(None, (self.content_begin, self.content_end, self.message_end)))
+
+    @property
     def parameter_tags(self) -> tuple[str, ...]:
-        """A parameter's opening and closing tags, or () if the arguments are JSON."""
+        """A parameter's opening and closing tags, or () if the family has none."""
         return (self.parameter.split("KEY")[0], self.parameter.split("VALUE")[1].strip()) if self.parameter else ()
 
+    def parameter_head(self, key: str, type: str) -> str:
+        """Return what comes before a parameter's value, given the value's JSON type."""
+        form = (self.string_parameter if type == "string" else None) or self.parameter or ""
+        key = key.replace("&", "&amp;").replace('"', "&quot;") if self.escapes_keys else key
+        return fill(form.split("VALUE")[0], {"KEY": key, "TYPE": "number" if type == "integer" else type})
 
-class UnfinishedCallError(Exception):
-    """A call's text ends inside a JSON string, so the tag that seemed to end the call is part of that string."""
+    def read_key(self, written: str) -> str:
+        return written.replace("&quot;", '"').replace("&amp;", "&") if self.escapes_keys else written
+
+    def arguments(self, given: object) -> str:
+        """Write a call's arguments. Any that are not an object are written as they are."""
+        if self.has_json_arguments or not isinstance(given, Mapping):
+            return as_text(given)
+        if self.parameter is None:
+            return write_braces(given, self.quote) if self.quote else write_elements(given, self.namespace)
+        after = self.parameter.split("VALUE")[1]
+        return "".join(self.parameter_head(str(key), type_of(v)) + as_text(v) + after for key, v in given.items())
 
 
 class ToolCall(NamedTuple):
@@ -59,6 +91,15 @@ class ReplyFormat(NamedTuple):
     name: str | None = None
     key: str | None = None
     efforts: Sequence[str] = ()
+    sorts_schemas: bool = False
+
+    def is_shown_by(self, chat_template: str) -> bool:
+        return all(word in chat_template for word in self.marker.split())
+
+    @property
+    def frames_answers(self) -> bool:
+        """Whether even an answer with no reasoning comes with tags."""
+        return self.has_channels or bool(self.writing.frame or self.writing.no_reasoning)
 
     @property
     def has_channels(self) -> bool:
@@ -79,7 +120,7 @@ class ReplyFormat(NamedTuple):
         if self.has_channels:
             return (*self.opens, *self.around)
         of_calls = (*self.opens, *self.around, *self.writing.parameter_tags) if has_tools else ()
-        return (self.writing.reasoning_begin, self.writing.reasoning_end, *of_calls)
+        return (self.writing.reasoning_begin, self.writing.reasoning_end, *self.writing.frame, *of_calls)
 
     def opening(self, prompt: str) -> str:
         """The part of the reply that the prompt holds already, such as an opening `<think>`."""
@@ -96,20 +137,12 @@ class ReplyFormat(NamedTuple):
         """Write tool calls, each a function's name and arguments, as the model would have written them."""
 
         def one(index: int, call: Mapping[str, object]) -> str:
-            values = {"NAME": str(call.get("name")), "INDEX": str(index), "ARGUMENTS": arguments(call.get("arguments"))}
-            return fill(writing.call, values)
-
-        def arguments(given: object) -> str:
-            if writing.parameter is None or not isinstance(given, Mapping):
-                return as_text(given or {})
-            return "".join(parameter(key, value) for key, value in given.items())
-
-        def parameter(key: str, value: object) -> str:
-            form = writing.string_parameter if isinstance(value, str) else None
-            return fill(form or writing.parameter or "", {"KEY": str(key), "VALUE": as_text(value)})
+            arguments = writing.arguments(call.get("arguments") or {})
+            return fill(writing.call, {"NAME": str(call.get("name")), "INDEX": str(index), "ARGUMENTS": arguments})
 
         writing = self.writing
-        return writing.begin + (writing.between or "").join(map(one, range(len(calls)), calls)) + writing.end
+        written = (one(index, call) for index, call in enumerate(calls, writing.first_index))
+        return writing.begin + (writing.between or "").join(written) + writing.end
 
     def read_calls(self, text: str, schemas: Mapping[str, object]) -> list[ToolCall]:
         """Parse the text after a tag in `opens`, given the tools' schemas by name. Returns [] if any is invalid."""
@@ -119,6 +152,10 @@ class ReplyFormat(NamedTuple):
             if not (head := re.match(self.name, text)):
                 return []
             name, rest = head["name"], text[head.end() :]
+            if quote := self.writing.quote:
+                return [ToolCall(name, read_braces(rest, quote))]
+            if namespace := self.writing.namespace:
+                return [ToolCall(name, read_elements(rest, namespace, Parameters(schemas.get(name))))]
             if self.key:
                 return [ToolCall(name, self._bare_arguments(rest, Parameters(schemas.get(name))))]
             (arguments,) = _json_values(rest.rstrip().removesuffix("```"))
@@ -133,10 +170,11 @@ class ReplyFormat(NamedTuple):
         tags = re.compile(f"{self.key}|(?P<end>{re.escape(self.writing.parameter_tags[1])})")
         end = 0
         while head := tags.search(text, end):
-            if head["end"] or text[end : head.start()].strip() or (key := head["key"]) in arguments:
+            key = self.writing.read_key(head["key"] or "")
+            if head["end"] or text[end : head.start()].strip() or key in arguments:
                 raise ValueError("the parameters are not a list of different keys")
-            is_string = head.groupdict().get("string")
-            is_json = is_string == "false" if is_string else not parameters.may_be_string(key)
+            says_json, says_string = (bool(head.groupdict().get(group)) for group in ("json", "string"))
+            is_json = says_json or not (says_string or parameters.may_be_string(key))
             depth, end = 1, _past_json(text, head.end(), must_be=is_json)
             while depth:
                 if not (tag := tags.search(text, end)):
@@ -144,7 +182,7 @@ class ReplyFormat(NamedTuple):
                 depth, end = depth + (-1 if tag["end"] else 1), tag.end()
                 value_end = tag.start()
             value = text[head.end() : value_end].removeprefix(padding).removesuffix(padding)
-            if is_string:
+            if says_json or says_string:
                 arguments[key] = DECODER.decode(value) if is_json else value
             else:
                 arguments[key] = parameters.value(key, value)
@@ -203,5 +241,5 @@ def formats() -> dict[str, ReplyFormat]:
 def format_of(model_type: str | None, chat_template: str) -> ReplyFormat:
     """Choose a format by its marker in the template, the family's first; else the family's default; else Hermes."""
     own = [one for one in formats().values() if model_type in one.model_types]
-    shown = [one for one in (*own, *formats().values()) if one.marker in chat_template]
+    shown = [one for one in (*own, *formats().values()) if one.is_shown_by(chat_template)]
     return (shown or own or [formats()["hermes"]])[0]

@@ -275,6 +275,7 @@ def first_loss(
 ) -> str | None:
     """Describe the first thing that the template would drop or refuse, or return None. `unwritten` roles may drop."""
     subjects: list[str] = []
+    spare_numbers = itertools.count(10**9)
 
     def probe(subject: str) -> str:
         subjects.append(subject)
@@ -298,6 +299,8 @@ def first_loss(
             content = [part | {"text": probe(subject)} if "text" in part else part for part in content]
         elif content.strip():
             content = probe(subject)
+        elif role == "tool":  # An empty result may be dropped. Its probe only shows where it is written.
+            content = f"probe{next(spare_numbers)}x"
         calls = [probed_call(call, index) for call in message.get("tool_calls", ())]
         return message | {"content": content} | ({"tool_calls": calls} if calls else {})
 
@@ -313,8 +316,14 @@ def first_loss(
     filled = _tools_in_full(draft) if _tools_in_full in rewrites else draft
     skeleton = draft.each(probed)._replace(tools=filled.tools and list(map(probed_tool, filled.tools)))
     try:
-        written = set(_PROBE.findall(render(skeleton.rewritten(rewrites))))
+        rendered = render(skeleton.rewritten(rewrites))
     except MoEJaxError as error:
         return str(error)
-    lost = (subject for number, subject in enumerate(subjects) if str(number) not in written)
+    places = {f"probe{found[1]}x": found.start() for found in reversed(list(_PROBE.finditer(rendered)))}
+    lost = [subject for number, subject in enumerate(subjects) if f"probe{number}x" not in places]
+    # Gemma's template writes the text that comes with calls after their results, as an answer that ends the turn.
+    for message, result in itertools.pairwise(skeleton.messages):
+        own, theirs = (places.get(str(one["content"]), 0) for one in (message, result))
+        if "tool_calls" in message and result["role"] == "tool" and own > theirs > 0:
+            lost.append(f"message {message[ORIGIN]}'s text before the results of its calls")
     return next((f"The chat template has no place for {subject}." for subject in lost), None)

@@ -114,7 +114,7 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _type_of(value: object) -> str:
+def type_of(value: object) -> str:
     if isinstance(value, float):
         return "integer" if value.is_integer() else "number"
     return {str: "string", int: "integer", bool: "boolean", dict: "object", list: "array"}.get(type(value), "null")
@@ -142,6 +142,25 @@ class Branch(NamedTuple):
     def size(self) -> int:
         return len(self.parts) + len(self.choices or ())
 
+    @property
+    def required(self) -> list[str]:
+        return [str(key) for part in self.parts for key in member(part, "required", list)]
+
+    @property
+    def keys(self) -> list[str]:
+        """The members that an object's schema names, in its order."""
+        described = [key for part in self.parts for key in member(part, "properties", dict)]
+        return list(dict.fromkeys(described + self.required))
+
+    @property
+    def prefix_length(self) -> int:
+        """How many of a list's first items have schemas of their own."""
+        return max((len(_item_schemas(part)[0]) for part in self.parts), default=0)
+
+    def item_schema(self, index: int) -> JsonObject:
+        own = (prefix[index] if index < len(prefix) else rest for prefix, rest in map(_item_schemas, self.parts))
+        return {"allOf": [schema for schema in own if schema is not None]}
+
     def values_of(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
 
@@ -154,7 +173,33 @@ class Branch(NamedTuple):
             theirs = set(map(json.dumps, other.choices))
             choices = [one for one in self.choices if json.dumps(one) in theirs]
         parts = tuple({id(part): part for part in self.parts + other.parts}.values())
-        return Branch(types, choices and [one for one in choices if _type_of(one) in types], parts)
+        return Branch(types, choices and [one for one in choices if type_of(one) in types], parts)
+
+
+_ANYTHING = Branch(_TYPES, None, ())
+
+
+def _item_schemas(schema: Mapping[str, object]) -> tuple[list[object], object]:
+    """Return the schemas of a list's first items, and that of the rest. Older drafts list the first under `items`."""
+    if isinstance(items := schema.get("items"), list):
+        return items, schema.get("additionalItems")
+    return member(schema, "prefixItems", list), items
+
+
+def bare_value(text: str, branches: list[Branch]) -> object:
+    """Parse a value that has no quotes: as a listed choice, else as JSON of an allowed type, else as a string."""
+    choices = {as_text(one): one for branch in branches for one in branch.choices or ()}
+    types = {type for branch in branches if branch.choices is None for type in branch.types}
+    if text in choices:
+        return choices[text]
+    word = text.strip().lower()  # Qwen's templates write Python's True and None.
+    try:
+        value = DECODER.decode({"true": word, "false": word, "none": "null"}.get(word, text))
+    except (ValueError, RecursionError):
+        return text if "string" in types else choices.get(text.strip(), text)
+    if isinstance(value, str):
+        return text if "string" in types else choices.get(value, text)
+    return value if type_of(value) in types or "string" not in types else text
 
 
 class Parameters:
@@ -162,12 +207,13 @@ class Parameters:
 
     def __init__(self, root: object) -> None:
         self.root, self._referred = root, dict[str, list[Branch]]()
+        self._inside: dict[tuple[str | int, ...], list[Branch]] = {}
         # References let a short schema stand for a huge one, so the work is held in proportion to its length.
         self._work_left = 2**14 + 4 * len(json.dumps(root, default=str))
 
     def branches(self, schema: object, depth: int = 0) -> list[Branch]:
         if not isinstance(schema, Mapping):
-            return [] if schema is False else [Branch(_TYPES, None, ())]
+            return [] if schema is False else [_ANYTHING]
         if depth > 64:
             raise MoEJaxError("A tool's references and unions are more than 64 deep.", field="tools")
         groups = [self.branches(one, depth + 1) for one in member(schema, "allOf", list)]
@@ -202,20 +248,31 @@ class Parameters:
         return any("string" in branch.types and branch.choices is None for branch in self._branches_of(key))
 
     def value(self, key: str, text: str) -> object:
-        """Parse a parameter's text: as a listed choice, else as JSON of an allowed type, else as a string."""
-        branches = self._branches_of(key)
-        choices = {as_text(one): one for branch in branches for one in branch.choices or ()}
-        types = {type for branch in branches if branch.choices is None for type in branch.types}
-        if text in choices:
-            return choices[text]
-        word = text.strip().lower()  # Qwen's templates write Python's True and None.
+        return bare_value(text, self._branches_of(key))
+
+    @functools.cached_property
+    def outermost(self) -> list[Branch]:
+        """`roots` for reading a call, where a schema that cannot be resolved allows anything."""
         try:
-            value = DECODER.decode({"true": word, "false": word, "none": "null"}.get(word, text))
-        except (ValueError, RecursionError):
-            return text if "string" in types else choices.get(text.strip(), text)
-        if isinstance(value, str):
-            return text if "string" in types else choices.get(value, text)
-        return value if _type_of(value) in types or "string" not in types else text
+            return self.roots
+        except MoEJaxError:
+            return [_ANYTHING]
+
+    def inside(self, containers: list[Branch], place: str | int) -> list[Branch]:
+        """Return the branches of a member or an item of any of these containers, for reading a call.
+
+        A value with no schema, or with one that cannot be resolved, may be anything.
+        """
+        if isinstance(place, int):  # Items after the prefix are all alike.
+            place = min(place, max((branch.prefix_length for branch in containers), default=0))
+        if (key := (place, *map(id, containers))) not in self._inside:
+            own = (self.schema_of(place, b) if isinstance(place, str) else b.item_schema(place) for b in containers)
+            try:
+                schemas = [schema for schema in own if schema["allOf"]]
+                self._inside[key] = self.branches({"anyOf": schemas}) if schemas else [_ANYTHING]
+            except MoEJaxError:
+                self._inside[key] = [_ANYTHING]
+        return self._inside[key]
 
     def self_contained(self, schema: JsonObject) -> JsonObject:
         """Return `for_grammar` of a part of the root schema, with all that it refers to copied into `$defs`."""
@@ -237,12 +294,7 @@ class Parameters:
         return whole | {"$defs": definitions}
 
     def _branches_of(self, key: str) -> list[Branch]:
-        """Return a parameter's branches. One with no schema, or one that cannot be resolved, may be anything."""
-        try:
-            schemas = [schema for root in self.roots if (schema := self.schema_of(key, root))["allOf"]]
-            return self.branches({"anyOf": schemas})
-        except MoEJaxError:
-            return self.branches({})
+        return self.inside(self.outermost, key)
 
     def _spend(self, work: int) -> None:
         self._work_left -= work

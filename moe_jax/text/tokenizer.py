@@ -20,14 +20,13 @@ import llguidance
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import read_json, read_text
 from moe_jax.text.schemas import JsonObject, member
+from moe_jax.text.templates import own_template
 
 if TYPE_CHECKING:
-    import tiktoken
     import tokenizers
     from transformers import PreTrainedTokenizerBase
 
 
-_DEEPSEEK_V32_TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")  # That model ships none.
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 # Tokenizers take hundreds of bytes a character, so a long text goes through a window of this many characters.
 WINDOW = 2**16
@@ -36,6 +35,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 ESCAPE = "\ufdd0"  # Unicode keeps this character for programs' internal use.
 _ESCAPED = re.compile(f"{ESCAPE}([0-9]+);")
 _TAG = re.compile(r"</?\w+>")
+# The tokens with which Gemma 4 and Kimi-K3 end a turn or wait for results. Their configs do not always list them.
+_TURN_ENDS = ("<turn|>", "<|tool_response>", "<|end_of_msg|>")
 
 
 class AddedToken(NamedTuple):
@@ -124,6 +125,7 @@ _PIECES = [  # The alternatives of its pre-tokenizer's pattern.
     r"\s+",
 ]
 KIMI_PATTERN = "|".join(_PIECES)
+_ATTRIBUTE = re.compile('(=")([^"]*)(")')
 
 
 class KimiVocabulary:
@@ -141,7 +143,7 @@ class KimiVocabulary:
             token = listed.get(str(id), {"content": f"<|reserved_token_{id}|>"})
             self.added[token["content"]] = AddedToken(id, token.get("special", True))
         self._special = {token.id for token in self.added.values() if token.special}
-        self._encoding = self._make_encoding({})
+        self._spell({})
 
         given = {role: token for role in ("bos_token", "eos_token") if (token := settings.get(role))}
         roles = {role: token if isinstance(token, str) else token["content"] for role, token in given.items()}
@@ -159,14 +161,14 @@ class KimiVocabulary:
         return self._encoding.decode([id for id in ids if id < size and id not in skipped])
 
     def locate(self, text: str) -> Located:
-        ids = self.encode(text, add_special_tokens=False)
+        ids = [id for piece in self._at_attributes(text) for id in self.encode(piece, add_special_tokens=False)]
         # In UTF-8, every byte but those from 0x80 to 0xBF starts a character.
         started = (len(piece.translate(None, _CONTINUATIONS)) for piece in self._encoding.decode_tokens_bytes(ids))
         return Located(ids, list(itertools.accumulate(started)))
 
     def respelled(self, spellings: Mapping[str, str]) -> Callable[[str], Located]:
         twin = copy.copy(self)
-        twin._encoding = self._make_encoding(spellings)
+        twin._spell(spellings)
         return twin.locate
 
     def for_grammars(self, size: int | None, eos_ids: list[int]) -> llguidance.LLTokenizer:
@@ -174,11 +176,21 @@ class KimiVocabulary:
 
         return lltokenizer_from_encoding(self._encoding, n_vocab=size, eos_token=eos_ids)
 
-    def _make_encoding(self, spellings: Mapping[str, str]) -> "tiktoken.Encoding":
+    def _at_attributes(self, text: str) -> Iterator[str]:
+        """Split a text where Kimi-K3's chat encoder does: around the quotes of each attribute of a start tag."""
+        for index, piece in enumerate(self._start_tag.split(text) if "<|open|>" in self.added else [text]):
+            yield from _ATTRIBUTE.split(piece) if index % 2 else [piece]
+
+    def _spell(self, spellings: Mapping[str, str]) -> None:
+        """Make the encoder, with these new spellings of added tokens."""
         import tiktoken
 
         added = {spellings.get(name, name): token.id for name, token in self.added.items()}
-        return tiktoken.Encoding("kimi", pat_str=KIMI_PATTERN, mergeable_ranks=self._ranks, special_tokens=added)
+        self._encoding = tiktoken.Encoding(
+            "kimi", pat_str=KIMI_PATTERN, mergeable_ranks=self._ranks, special_tokens=added
+        )
+        start, end = (re.escape(spellings.get(name, name)) for name in ("<|open|>", "<|sep|>"))
+        self._start_tag = re.compile(f"({start}(?:(?!{start}).)*?{end})")
 
 
 def blank_tokenizer(**settings: object) -> "PreTrainedTokenizerBase":
@@ -206,8 +218,7 @@ class Tokenizer:
         if folder and any((folder / name).exists() for name in _FILES):
             self._vocabulary = _load(folder)
             renderer = self._vocabulary.renderer
-            if not renderer.chat_template and self.model_type == "deepseek_v32":
-                renderer.chat_template = read_text(_DEEPSEEK_V32_TEMPLATE)
+            renderer.chat_template = renderer.chat_template or own_template(self.model_type, self._vocabulary.added)
 
     @property
     def exists(self) -> bool:
@@ -276,7 +287,9 @@ class Tokenizer:
     @functools.cached_property
     def eos_ids(self) -> frozenset[int]:
         """The end-of-sequence ids of `config.json`, `generation_config.json` and the tokenizer, which often differ."""
-        return self._configured("eos_token_id").union(self._vocabulary.eos_ids if self._vocabulary else ())
+        own = self._vocabulary.eos_ids if self._vocabulary else ()
+        turn_ends = (id for id, name in self._added_tokens.items() if name in _TURN_ENDS)
+        return self._configured("eos_token_id").union(own, turn_ends)
 
     @property
     def document_end(self) -> list[int]:
@@ -286,7 +299,7 @@ class Tokenizer:
     @functools.cached_property
     def media_ids(self) -> frozenset[int]:
         """The tokens that a multimodal model would replace with an image."""
-        return self._configured("media_placeholder_token_id", "image_token_id")
+        return self._configured("media_placeholder_token_id", "image_token_id", "image_token_index")
 
     def _config(self, name: str) -> JsonObject:
         return read_json(self.folder / name) if self.folder and (self.folder / name).exists() else {}

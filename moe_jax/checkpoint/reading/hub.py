@@ -25,7 +25,7 @@ SMALL_FILES = [
     "*.model",
     "merges.txt",
     "additional_chat_templates/*",
-    "encoding/encoding_dsv32.py",  # It holds part of DeepSeek-V3.2's prompt, and is never run.
+    "encoding/encoding_dsv*.py",  # It holds part of DeepSeek-V3.2's or V4's prompt, and is never run.
     "LICEN[CS]E*",
     "[Ll]icen[cs]e*",
     "*NOTICE*",
