@@ -90,9 +90,9 @@ suite/next: .venv-next/installed
 suite/hub: setup
 	.venv/bin/python -m pytest -q -m hub
 
-# Every family beside transformers itself, on checkpoints that it writes there and then. It installs torch.
+# Every family beside transformers itself, or Kimi-K3 beside mlx-lm, on checkpoints that are written there and then.
 suite/transformers: .venv-torch/installed
-	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py tests/test_gguf.py
+	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py tests/test_mlx.py tests/test_gguf.py
 
 # The native kernels' share of the kernel tests, under GCC's address and undefined-behaviour sanitizers.
 suite/sanitizers: setup
@@ -140,5 +140,6 @@ build/floors.txt: pyproject.toml
 	@touch $@
 
 .venv-torch/installed: pyproject.toml requirements.lock
-	@scripts/make-env .venv-torch -c requirements.lock -e . pytest pytest-xdist torch torchvision compressed-tensors peft accelerate sentencepiece
+	@scripts/make-env .venv-torch -c requirements.lock -e . pytest pytest-xdist torch torchvision compressed-tensors peft accelerate sentencepiece \
+		"mlx[cpu]" mlx-lm
 	@touch $@

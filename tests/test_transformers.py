@@ -62,7 +62,7 @@ def test_a_family_agrees_with_transformers(torch, tmp_path, kind, seed, layout):
     gradients = dict(read_back(kind, ours, tmp_path / "gradient").named_parameters())
     largest = max(value.grad.abs().max().item() for value in theirs.parameters() if value.grad is not None)
     for name, value in theirs.named_parameters():
-        if value.grad is not None:
+        if value.grad is not None and "ngram_embedding" not in name:  # That table is not trained.
             allowed = 2e-4 * value.grad.abs().max().item() + 1e-6 * largest
             np.testing.assert_allclose(gradients[name], value.grad, rtol=0, atol=allowed, err_msg=name)
 

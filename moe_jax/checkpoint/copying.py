@@ -14,7 +14,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import block_in, moe_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import TokenTable
-from moe_jax.models.mixers.context import CacheScales
+from moe_jax.models.mixers.softmax import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.routing import Router
 from moe_jax.quant.packed import FORMATS, Matrix, Packed, Storage, reblocked

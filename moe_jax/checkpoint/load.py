@@ -42,7 +42,7 @@ from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName, as_path
 from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
-from moe_jax.models.mixers.context import CacheScales
+from moe_jax.models.mixers.softmax import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.replicas import first_placement
 from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, Runtime, as_dtype

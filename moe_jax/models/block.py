@@ -43,7 +43,7 @@ class NextRouter(NamedTuple):
 
     norm: RMSNorm | None
     router: Any
-    token_routes: TokenRoutes | None
+    token_routes: nnx.Variable | None
 
     def guess(self, x: Float[Array, "tokens hidden"], context: Context) -> Int[Array, "tokens k"]:
         if self.token_routes is not None:
@@ -51,7 +51,7 @@ class NextRouter(NamedTuple):
         return self.router(x if self.norm is None else self.norm(x), mask=context.real).ids
 
 
-def _routes_by_token(table: TokenRoutes, context: Context) -> Int[Array, "tokens k"]:
+def _routes_by_token(table: nnx.Variable, context: Context) -> Int[Array, "tokens k"]:
     assert context.token_ids is not None
     return take(table[...], jnp.where(context.real, context.token_ids, -1), -1).astype(jnp.int32)
 
@@ -84,7 +84,7 @@ class Block(nnx.Module):
             return decoder_norm(config.hidden_size, config, maker) if is_there else None
 
         ngrams = config.ngrams_of(index)
-        self.ngrams = ngrams and NgramEmbedding(ngrams, config, maker)
+        self.ngrams = NgramEmbedding(ngrams, config, maker) if ngrams else None
         self.attention_connection = make_connection(config, maker, index, is_first=True) if has_mixer else None
         self.attention_norm = input_norm(config, maker) if has_mixer else None
         self.attention = _make_mixer(config, index, maker)

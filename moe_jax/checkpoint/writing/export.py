@@ -143,7 +143,7 @@ def write_model(
 
 def _add_ngram_tables(model: Model, find: Callable[[str], Stored], dtype: np.dtype, draft: "NewFolder") -> None:
     for index, block in enumerate(model.layers):
-        if block.ngrams is not None:
+        if block.ngrams is not None and block.ngrams.table is not None:
             names = [find(path).name for path in table_paths(index)]
             for tensors in files_of(block.ngrams.table, block.ngrams.config, names, dtype):
                 draft.add(tensors)

@@ -172,7 +172,7 @@ def locate_layers(
 ) -> list[Place]:
     """Return each layer's place in the cache, and then any draft layer's. The tokens must be their ids."""
     tables = by_rank(model.runtime.partition, take, page_table, inputs.slots)
-    token_ids, places = inputs.tokens if model.config.reads_token_ids else None, {}
+    token_ids, places = inputs.tokens if model.config.reads_token_ids else None, dict[int, Place]()
     for group, table in zip(plan.groups, jnp.split(tables, len(plan.groups), axis=1), strict=True):
         batch = PagedBatch(table, inputs.query_lens, inputs.kv_lens, plan.page_size, decode_only)
         context = Paged.locate(batch, len(inputs.tokens), model.runtime)._replace(token_ids=token_ids)

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from moe_jax.kernels.activation import Activation
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.hopper import unpacking
 from moe_jax.kernels.hopper.blocks import SIDE, BlockSizes, SideArray, side_arrays
@@ -112,7 +113,7 @@ def store(values: Float[Array, "rows columns"], out_ref: Any, down: Array, acros
 
 
 def store_sums(
-    totals: Sequence[Array], out_ref: Any, tile: Array, block: Array, activation: Callable[..., Array] | None = None
+    totals: Sequence[Array], out_ref: Any, tile: Array, block: Array, activation: Activation | None = None
 ) -> None:
     """The same for one matrix's `sums`, which are transposed, or for the activation of two."""
     outputs, rows = totals[0].shape

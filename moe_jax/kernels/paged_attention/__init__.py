@@ -184,7 +184,7 @@ def _trial(problem: PagedProblem, kernel: PagedAttention, dtype: np.dtype) -> li
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def step(kernel: PagedAttention, variant: Variant, queries: Queries, pages: Pages, batch: PagedBatch) -> list[Any]:
-        results, chosen, real = [], None, 3 if batch.decode_only else _MIXED.sum()
+        results, chosen, real = list[Any](), None, 3 if batch.decode_only else _MIXED.sum()
         if problem.indexer and problem.indexer.block:
             return [_seen_blocks(kernel, queries, pages, batch, problem.indexer.block)]
         if pages.index_keys is not None:

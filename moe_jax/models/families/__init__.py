@@ -53,7 +53,7 @@ def get(model_type: str) -> Family:
 
 def language_fields(config: Fields) -> Fields:
     """What a family's reader is given: the fields of a `config.json` that describe its language model."""
-    family = get(config.get("model_type"))  # type: ignore[arg-type]
+    family = get(config.get("model_type"))
     config.refuse("configuration_files", "transformers_weights")  # These make transformers read other files.
     if not family.text_types:
         if "text_config" in config and "hidden_size" not in config:

@@ -345,5 +345,7 @@ _V4_TENSORS = {
     **common.experts("ffn", "w1", "w3", "w2"),
     **common.in_block({path: common.first_or_held(*names) for path, names in _V4_NAMES.items()}),
 }
+# transformers saves this one under a third name.
+_V4_TENSORS["layers.{layer}.attention.kv_norm.weight"].append(Stored("model.layers.{layer}.attn.norm.weight"))
 # The publisher's names have no "model." before them.
 V4 = Family(read_v4, _V4_TENSORS, skipped=("mtp.", "model.mtp."), respellings=(("model.", ""),))

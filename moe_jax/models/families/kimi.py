@@ -54,6 +54,10 @@ _SPELLINGS = {
 
 
 def read_linear(fields: Fields) -> ModelConfig:
+    return dataclasses.replace(read_k3(fields), tie_embeddings=False)  # transformers never ties them.
+
+
+def read_k3(fields: Fields) -> ModelConfig:
     fields.update({held: fields[own] for own, held in _SPELLINGS.items() if fields.get(own) is not None})
     fields.set_defaults(LINEAR_DEFAULTS)
     fields.require("mla_use_nope", True)
@@ -216,6 +220,7 @@ _RATES = common.in_block({"attention.log_rate": _of_decay("A_log", shape=(1, 1, 
 LINEAR = Family(read_linear, _K3_TENSORS | _RATES, cut_fields=_cut_linear)
 K3 = dataclasses.replace(
     LINEAR,
+    read_config=read_k3,
     tensors=_K3_TENSORS,
     text_types=("kimi_linear",),
     prefix="language_model.",

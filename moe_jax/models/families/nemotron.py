@@ -43,6 +43,7 @@ def read_config(fields: Fields) -> ModelConfig:
     fields.require("mlp_bias", False)
     fields.require("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
     fields.refuse("sliding_window", "hidden_dropout")
+    fields["tie_word_embeddings"] = False  # transformers never ties them.
     pattern = _read_pattern(fields)
     fields.update(num_hidden_layers=len(pattern), rms_norm_eps=fields.number("layer_norm_epsilon"))
     heads, dim = fields.count("num_attention_heads"), fields.count("head_dim")

@@ -40,7 +40,7 @@ class CompressedAttention(nnx.Module):
         self.out = Linear(narrow, hidden, maker, split="in")
         self.compressor = _Compressor(config, model, maker) if config.pool else None
         own = config.indexer
-        self.indexer = own and PooledIndexer(own, config.q_rank, self._rotation(own.head_dim), model, maker)
+        self.indexer = PooledIndexer(own, config.q_rank, self._rotation(own.head_dim), model, maker) if own else None
 
     def _rotation(self, dim: int) -> Rotation:
         return self.config.rope.rotation(self.config.rope_dim, dim - self.config.rope_dim)

@@ -150,6 +150,7 @@ class Sequences(NamedTuple):
         if (self.noise and self.noise.dropout) or queries.chosen is not None:  # No flash kernel has either.
             return self.attend_where(lambda row, *query: row.sees(variant.window, *query), variant, queries, new, sinks)
         q, new, real = self.by_sequence((queries.heads, new, self.real))
+        assert new.values is not None
         operands = q, new.keys, new.values, self.segments, real, sinks
         out = flash_attention(*operands, scale=variant.scale, window=variant.window, kernels=kernels)
         return out.reshape(-1, *out.shape[2:])

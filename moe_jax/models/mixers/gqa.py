@@ -44,7 +44,7 @@ class Attention(SoftmaxAttention):
         self.q_norm = decoder_norm(q_size, model, maker) if normed else None
         self.k_norm = decoder_norm(k_size, model, maker) if normed else None
         self.sinks = maker.vector((config.num_heads,), ("dense",), draw="normal") if config.sinks else None
-        self.indexer = config.indexer and PooledIndexer(config.indexer, hidden, self._rotation(), model, maker)
+        self.indexer = PooledIndexer(config.indexer, hidden, self._rotation(), model, maker) if config.indexer else None
 
     def _rotation(self) -> Rotation | None:
         config = self.config

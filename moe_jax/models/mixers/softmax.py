@@ -123,7 +123,9 @@ class SoftmaxAttention(nnx.Module):
             context = _in_own_rows(context, pages, entries[0])
             entries = tuple(entry and _with_cache(entry, pages[i]) for i, entry in enumerate(entries))
         heads, structure = jax.tree.flatten((q, index_q, entries), is_leaf=lambda node: isinstance(node, Heads))
-        finished, index_heads, seen = structure.unflatten(context.finish(heads, context.positions, None, kernels))
+        finished, index_heads, seen = jax.tree.unflatten(
+            structure, context.finish(heads, context.positions, None, kernels)
+        )
         queries, seen = Queries(finished, index_heads, index_weights), Pages(*seen)
 
         if not self.variant.selects(context.max_length):
