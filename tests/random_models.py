@@ -123,7 +123,11 @@ def newer_fields(kind, pick, hybrid, latent):
             return {
                 **{"head_dim": 8, "global_head_dim": pick([16, 24]), "num_global_key_value_heads": 1},
                 **{"attention_k_eq_v": pick([False, True]), "sliding_window": pick([5, 16])},
-                **{"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "hidden_size_per_layer_input": 0},
+                **{
+                    "layer_types": ["sliding_attention"] * 2 + ["full_attention"],
+                    "hidden_size_per_layer_input": 0,
+                    "pad_token_id": 0,
+                },
                 **{"enable_moe_block": True, "num_experts": 10, "top_k_experts": 3},
                 "final_logit_softcapping": pick([None, 3.0]),
             }

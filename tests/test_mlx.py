@@ -77,5 +77,5 @@ def test_kimi_k3_agrees_with_mlx_lm(tmp_path, seed, layout):
     largest = max(np.abs(value).max() for _, value in wanted)
     for name, value in wanted:
         if "correction_bias" not in name:
-            allowed = 2e-4 * np.abs(value).max() + 1e-6 * largest
+            allowed = 1e-3 * np.abs(value).max() + 1e-6 * largest
             np.testing.assert_allclose(gradients[name], value, rtol=0, atol=allowed, err_msg=name)

@@ -63,7 +63,8 @@ def test_a_family_agrees_with_transformers(torch, tmp_path, kind, seed, layout):
     largest = max(value.grad.abs().max().item() for value in theirs.parameters() if value.grad is not None)
     for name, value in theirs.named_parameters():
         if value.grad is not None and "ngram_embedding" not in name:  # That table is not trained.
-            allowed = 2e-4 * value.grad.abs().max().item() + 1e-6 * largest
+            share = 1e-3 if ".ple." in name else 2e-4  # The n-grams' gate has a square root, which is steep near zero.
+            allowed = share * value.grad.abs().max().item() + 1e-6 * largest
             np.testing.assert_allclose(gradients[name], value.grad, rtol=0, atol=allowed, err_msg=name)
 
 
