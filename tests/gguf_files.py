@@ -40,7 +40,8 @@ def write(path, metadata, tensors, **options):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            wide = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") and isinstance(value, list) else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), wide)
     for name, tensor in tensors.items():
         if tensor is not None:
             writer.add_tensor(name, np.ascontiguousarray(tensor[0]), raw_dtype=tensor[1])
@@ -86,4 +87,4 @@ def decoded(tensor):
 
 def as_floats(tensors):
     """The same tensors in float32, by the package's decoder."""
-    return {name: (decoded(tensor), Type.F32) for name, tensor in tensors.items()}
+    return {name: tensor if tensor[1] == Type.I32 else (decoded(tensor), Type.F32) for name, tensor in tensors.items()}

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 
@@ -23,6 +24,7 @@ from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.reading.views import Converted, part_of
 from moe_jax.checkpoint.skeleton import sites, skeleton, storages_of
 from moe_jax.quant.packed import Storage
+from tests.gguf_configs import CONFIGS
 from tests.gguf_files import Type, as_floats, changed, converted, decoded, random_blocks, read, write
 from tests.gguf_sources import CASES, write_source
 from tests.helpers import GRANITE, STORAGES, assert_close, expected, extra, greedy, tokens_of
@@ -61,7 +63,13 @@ def test_a_scale_that_float16_cannot_hold_is_refused(kind, scale):
 
 
 def weights_of(module):
+    """With any n-gram tables. A GGUF has only the product of an attention residual's query and its norm."""
     values = {site.path: jax.device_get(site.variable.get_value()) for site in sites(module)}
+    for path in [path for path in values if path.endswith("_connection.query")]:
+        values[path] = values[path] * values.pop(path.replace("query", "norm.weight"))
+    for layer, block in enumerate(getattr(module, "layers", ())):
+        if block.ngrams is not None:
+            values[f"layers.{layer}.ngrams"] = block.ngrams.table.look_up(np.arange(1200).reshape(-1, 3) * 7 % 277)
     return {
         path: np.stack([values_of_view(one[i]) for i in range(len(one))])
         if len(one.shape) == 3
@@ -83,7 +91,7 @@ def load(path, **options):
     return moe_jax.load(path, dtype="float32", **options)
 
 
-QUICK = ("granite", "gpt_oss_mxfp4", "deepseek_v2", "qwen3_5")
+QUICK = ("granite", "gpt_oss_mxfp4", "deepseek_v2", "qwen3_5", "qwen4", "gemma4")
 
 
 @pytest.mark.parametrize(
@@ -113,13 +121,22 @@ def newly_converted(tmp_path_factory):
 @pytest.mark.torch
 @pytest.mark.parametrize("name", CASES)
 def test_a_family_through_llama_cpps_converter_has_its_sources_logits(name, newly_converted, tmp_path):
-    ids = expected(CASES[name].checkpoint)["input_ids"]
+    if (checkpoint := CASES[name].checkpoint) in CONFIGS:  # DeepSeek-V4's largest pool has 128 tokens.
+        ids, layout = np.random.default_rng(0).integers(0, 280, (1, 140)), "single"
+    else:
+        ids, layout = expected(checkpoint)["input_ids"], "tep2"
     wanted = load(write_source(name, tmp_path / "source", patterned=False))(ids)
-    assert_close(load(newly_converted / f"{name}.gguf", layout="tep2")(ids), wanted, 1e-4)
+    assert_close(load(newly_converted / f"{name}.gguf", layout=layout)(ids), wanted, 1e-4)
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["granite", "gpt_oss_mxfp4", "deepseek_v2", "glm4_moe_lite", "llama", "qwen3_5"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("granite", "gpt_oss_mxfp4", "deepseek_v2", "glm4_moe_lite", "llama", "qwen3_5"),
+        *("qwen4", "gemma4", "deepseek_v4", "kimi_linear", "nemotron_h_moe"),
+    ],
+)
 def test_transformers_loads_an_export(name, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -212,6 +229,72 @@ def test_a_file_of_mixed_types_stays_packed_and_has_the_decoded_weights(name, la
     assert name != "qwen3_next" or "FP4" in kinds[0] or "layers.0.attention.qkvz.weight" in dict(stored)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen4", "gemma4", *map(extra, sorted(CONFIGS.keys() - {"qwen4", "gemma4"}))])
+def test_a_newer_family_stays_packed_and_has_the_decoded_weights(name, tmp_path):
+    metadata, tensors = read(converted(name, tmp_path))
+    for number, (key, (values, kind)) in enumerate(tensors.items()):
+        if kind == Type.F32 and values.ndim > 1 and values.shape[-1] % 32 == 0 and not re.search("norm|gate_inp", key):
+            tensors[key] = random_blocks(["Q4_0", "Q8_0", "IQ4_NL"][number % 3], values.shape, number)
+    packed, floats = write(tmp_path / "packed.gguf", metadata, tensors), tmp_path / "floats.gguf"
+    model, source = load(packed), open_source(packed)
+    assert_same_weights(model, load(write(floats, metadata, as_floats(tensors))))
+    assert "embedding.weight" in dict(stored := storages_of(model))
+    assert storages_of(skeleton(source.config, model.runtime, source.format)) == stored
+
+
+def with_table(kind, path):
+    """Qwen4 with rows of 256 in its n-gram table, and those rows as the device's formats give them."""
+    table = random_blocks(kind, (512, 256))
+    wider = {
+        f"blk.1.ple_{name}.weight": random_blocks("Q8_0", (rows, 1024)) for name, rows in [("key", 96), ("value", 32)]
+    }
+    changed("qwen4", path, tensors=wider | {"per_layer_token_embd.weight": table})
+    return path, values_of_view(blocks.convert(kind, table[0]))
+
+
+@pytest.mark.parametrize("kind", [kind if kind == "Q4_K" else extra(kind) for kind in PACKED])
+def test_a_quantised_ngram_table_stays_in_its_file_and_is_decoded_without_jax(kind, tmp_path, caplog):
+    path, wanted = with_table(kind, tmp_path / "model.gguf")
+    table, rows = load(path).layers[1].ngrams.table, np.array([511, 0, 7, 7, 300])
+    with jax.transfer_guard("disallow_explicit"):
+        assert_close(table.read(rows), wanted[rows], 2**-9)
+    assert "widened" not in caplog.text
+    os.truncate(path, 1000)
+    with pytest.raises(MoEJaxError, match="model.gguf has changed"):
+        table.read(rows)
+
+
+@pytest.mark.slow
+def test_a_step_reads_a_quantised_ngram_table_and_an_export_has_it(tmp_path):
+    path, _ = with_table("Q6_K", tmp_path / "model.gguf")
+    metadata, tensors = read(path)
+    model = load(path)
+    assert_close(model(IDS), load(write(tmp_path / "floats.gguf", metadata, as_floats(tensors)))(IDS), 1e-4)
+    train.export(model, tmp_path / "export")
+    assert_same_weights(load(tmp_path / "export"), model)
+
+
+def test_ngrams_stop_at_their_own_token_whatever_ends_a_reply(tmp_path):
+    vocabulary = {key: value for key, value in read(converted("granite", tmp_path))[0].items() if "tokenizer" in key}
+    source = open_source(changed("qwen4", tmp_path / "model.gguf", vocabulary))
+    assert (source.config.ngrams_of(1).separator_id, source.fields["eos_token_id"]) == (13, [13, 2])
+
+
+@pytest.mark.slow
+def test_gemmas_scales_of_experts_are_applied_once_when_nvfp4_has_them(tmp_path):
+    metadata, tensors = read(converted("gemma4", tmp_path))
+    for layer in range(3):
+        tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = random_blocks("Q8_0", (6, 128, 32))
+        tensors[f"blk.{layer}.ffn_down_exps.weight"] = down = random_blocks("NVFP4", (6, 32, 64))
+        tensors[f"blk.{layer}.ffn_down_exps.scale"] = (scales := np.linspace(0.5, 2, 6, dtype=np.float32)), Type.F32
+    weights = weights_of(
+        load(write(tmp_path / "model.gguf", metadata | {"gemma4.expert_feed_forward_length": 64}, tensors))
+    )
+    product = weights["layers.2.moe.experts.down"] * weights["layers.2.moe.router.expert_scales"][:, None, None]
+    assert_close(product, decoded(down) * scales[:, None, None], 1e-6)
+
+
 @pytest.mark.parametrize("parts", [("first_half", "second_half"), ("odd", "even")])
 def test_gate_and_up_of_different_types_are_one_tensor_and_two(parts):
     tensors = {"Q8_0": random_blocks("Q8_0", (4, 32)), "IQ4_NL": random_blocks("IQ4_NL", (4, 32))}
@@ -286,7 +369,9 @@ def test_quantize_packs_a_file_of_floats_as_it_does_the_source(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_next", "gpt_oss", extra("kimi_k2")])
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", "gpt_oss", *map(extra, ["kimi_k2", "gemma4", "glm5_next", "minimax_m3"])]
+)
 def test_an_export_has_the_sources_tensors(name, tmp_path):
     model = load(converted(name, tmp_path))
     train.export(model, tmp_path / "export")

@@ -15,6 +15,7 @@ from moe_jax import MoEJaxError
 from moe_jax.checkpoint.reading.gguf import header, names
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, open_tensors
+from tests.gguf_configs import CONFIGS
 from tests.gguf_files import Type, changed, converted, read
 from tests.helpers import GRANITE
 
@@ -42,12 +43,12 @@ def test_a_split_file_is_the_same_model_by_any_of_its_names(tmp_path):
 
 
 LISTING = ["M-7B-BF16.gguf", "M-7B-F16.gguf", "M-7B-IQ1_S.gguf", "M-7B-UD-IQ1_S.gguf", "M-7B-Q4_K_M.gguf", "README.md"]
-LISTING += ["mmproj-F16.gguf", "imatrix_unsloth.gguf", "M-7B.imatrix.gguf", "mtp-M-7B-Q8_0.gguf"]
+LISTING += ["mmproj-F16.gguf", "imatrix_unsloth.gguf", "M-7B.imatrix.gguf", "mtp-M-7B-Q8_0.gguf", "ple-M-7B-Q8_0.gguf"]
 LISTING += [f"Q8_0/M-7B-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
 
 
 def test_a_quantisations_name_finds_its_file():
-    found = {"f16": 1, "IQ1_S": 2, "UD-IQ1_S": 3, "M-7B-Q4_K_M.gguf": 4, "Q8_0": 10}
+    found = {"f16": 1, "IQ1_S": 2, "UD-IQ1_S": 3, "M-7B-Q4_K_M.gguf": 4, "Q8_0": 11}
     assert {name: LISTING.index(names.choose(LISTING, name, "here")) for name in found} == found
     for name, problem in {None: "several GGUF models", "Q4_K": "no GGUF model named 'Q4_K'"}.items():
         with pytest.raises(MoEJaxError, match=f"here has {problem}.*: BF16, F16, IQ1_S, Q4_K_M, UD-IQ1_S, Q8_0.$"):
@@ -116,6 +117,8 @@ DAMAGE = {
     "dimensions for tensor output_norm": lambda data: at(data, NORM, 0, "<I", 2**31),
     "cut off .* output_norm.weight ends|overlap": lambda data: at(data, NORM, 4, "<Q", 2**62),
     "output_norm.weight has type number 200": lambda data: at(data, NORM, 12, "<I", 200),
+    "output_norm.weight has type F8_E4M3": lambda data: at(data, NORM, 12, "<I", 43),
+    "output_norm.weight has shape .* in I32": lambda data: at(data, NORM, 12, "<I", Type.I32),
     "output_norm.weight has type Q8_K": lambda data: at(data, NORM, 12, "<I", Type.Q8_K),
     "whole blocks of Q4_K": lambda data: at(data, NORM, 12, "<I", Type.Q4_K),
     "overlap": lambda data: at(data, NORM, 16, "<Q", 0),
@@ -161,6 +164,19 @@ def test_a_damaged_file_is_refused_by_name(message, tmp_path):
         ("deepseek_v3", {"deepseek2.expert_group_count": None}, {}, "how its experts are grouped"),
         ("deepseek_v3", {"deepseek2.expert_gating_func": 1}, {}, "scoring_func = 'softmax'"),
         ("glm_5", {"glm-dsa.attention.indexer.types": None, "glm-dsa.context_length": 2**20}, {}, "share an indexer"),
+        ("qwen4", {}, {"per_layer_token_embd.weight": None}, "n-gram table, per_layer_token_embd.weight, is missing"),
+        ("qwen4", {}, {"per_layer_token_embd.weight": floats(400, 32)}, "400 rows, but"),
+        ("qwen4", {"qwen4exp.ple.layers": [0, 1]}, {}, "2 layers have n-gram tables"),
+        ("qwen4", {"qwen4exp.ple.head_offsets": [0, 1, 2, 500]}, {}, "do not fit a table of 512 rows"),
+        ("qwen4", {"qwen4exp.attention.compress_ratios": [0, 0, 0]}, {}, "one size for the indexer's pools"),
+        ("gemma4", {"gemma4.attention.shared_kv_layers": 1}, {}, "Gemma 4's small models"),
+        ("gemma4", {"gemma4.attention.head_count_kv": [2, 4, 1]}, {}, "head_count_kv differs from layer to layer"),
+        ("gemma4", {}, {"rope_freqs.weight": (np.full(8, 2, np.float32), Type.F32)}, "which of a head's lanes"),
+        ("deepseek_v4", {"deepseek4.swiglu_clamp_shexp": [9.0] * 3}, {}, "a limit of their own"),
+        ("deepseek_v4", {}, {"blk.0.ffn_gate_tid2eid.weight": floats(280, 2)}, "tid2eid.weight has shape .* in F32"),
+        ("glm5_next", {"glm5-next.kda.gate_lower_bound": None}, {}, "bound on its decays"),
+        ("kimi_linear", {"kimi-linear.expert_group_used_count": 2}, {}, "how its experts are grouped"),
+        ("nemotron_h_moe", {"nemotron_h_moe.expert_used_count": [1, 2, 0]}, {}, "differs from layer to layer"),
     ],
 )
 def test_an_inconsistent_or_unknown_file_is_refused(name, metadata, tensors, message, tmp_path):
@@ -169,7 +185,9 @@ def test_an_inconsistent_or_unknown_file_is_refused(name, metadata, tensors, mes
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("name", ["granite", "glm_5", "qwen3_5", "qwen3_next", "gpt_oss", "llama", "glm4_moe"])
+@pytest.mark.parametrize(
+    "name", ["granite", "glm_5", "qwen3_5", "qwen3_next", "gpt_oss", "llama", "glm4_moe", *CONFIGS]
+)
 def test_no_odd_metadata_or_tensor_raises_another_error(name, tmp_path):
     metadata, tensors = read(converted(name, tmp_path))
     changes = [({key: odd}, {}) for key in list(metadata)[1:] for odd in (None, 0, 3, 2**31 - 1, "x", [1, 2], -0.5)]

@@ -1,6 +1,7 @@
 """A GGUF's tokenizer against transformers' own classes, tiktoken, and the published Granite's."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -11,11 +12,15 @@ import transformers
 from gguf import TokenType
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from moe_jax.checkpoint.reading.gguf.header import read_header
+from moe_jax.checkpoint.reading.gguf.parts import Part
 from moe_jax.checkpoint.reading.gguf.vocabulary import tokenizer_files
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.models.families.family import Fields
+from moe_jax.text.chat import ChatReader
 from moe_jax.text.tokenizer import KIMI_PATTERN, Tokenizer
 from tests.gguf_files import converted
+from tests.gguf_sources import gemma_tokenizer
 from tests.helpers import GRANITE
 
 BITS = [" ", "  ", "\n", "\r\n", "\t", "1", "23", "4567", "'s", "'LL", "a", "The", "fooBar", "é", "e\u0301", "中文"]
@@ -75,6 +80,19 @@ def test_kimis_tokens_are_tiktokens(byte_level, tmp_path):
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
 
 
+def test_kimi_k3_encodes_an_attributes_value_apart_from_its_quotes(tmp_path):
+    marks, size = ["<|open|>", "<|sep|>", "<|end_of_msg|>"], 256 + 2
+    tokens, types = [*map(SPELLING.get, range(256)), '="', '="_', *marks], [1] * size + [3] * 3
+    template = '<|open|>message name="_b"<|sep|>{{ messages[0].content }}<|end_of_msg|>'
+    others = {"general.architecture": "kimi-k3", "tokenizer.chat_template": template}
+    ours = rebuilt(tmp_path, tokens, types, others, pre="kimi-k2", eos_token_id=size + 2)
+    conversation = ChatReader(ours).read("It", [{"role": "user", "content": 'a="_'}])
+    wanted = [size, *b"message name", 256, *b'_b"', size + 1, *b"a", 257, size + 2]
+    assert list(conversation.encode(conversation.prompt())) == [wanted]
+    assert ours.decode([size, *"é".encode(), size + 2]) == "<|open|>é"
+    assert ours.eos_ids == {size + 2}
+
+
 def test_sentencepiece_tokens_are_those_of_transformers_llama(tmp_path):
     pieces, _ = learned(lambda text: text.replace(" ", "\u2581").replace("😀", ""), [])
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
@@ -128,6 +146,26 @@ def test_a_converted_tokenizer_is_its_source(tmp_path):
     assert_same(
         Tokenizer(open_source(converted("granite", tmp_path)).folder), Tokenizer(GRANITE), [*TEXTS, "<bos>a<eos>"]
     )
+
+
+def test_gemmas_converted_tokenizer_is_its_source(tmp_path):
+    gemma_tokenizer().save_pretrained(tmp_path / "source")
+    ours, theirs = Tokenizer(open_source(converted("gemma4", tmp_path)).folder), Tokenizer(tmp_path / "source")
+    assert_same(ours, theirs, texts := [*TEXTS, " The<|channel> The<turn|>\n\n"])
+    assert [ours.decode(ours.encode(text)) for text in texts] == [theirs.decode(theirs.encode(text)) for text in texts]
+
+
+@pytest.mark.torch
+def test_gemmas_published_vocabulary_gives_the_tokens_that_llama_cpp_expects(tmp_path):
+    if not (checkout := os.environ.get("LLAMA_CPP")):
+        pytest.skip("LLAMA_CPP names no checkout of llama.cpp")
+    path = Path(checkout, "models/ggml-vocab-gemma-4.gguf")
+    metadata = read_header([Part(path)]).metadata
+    ours = rebuilt(tmp_path, metadata["tokenizer.ggml.tokens"], [], metadata)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    wanted = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    assert [ours.encode(text, add_special_tokens=False) for text in texts] == wanted
+    assert [ours.decode(ids) for ids in wanted] == texts
 
 
 @pytest.mark.hub

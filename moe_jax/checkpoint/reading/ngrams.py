@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from moe_jax.checkpoint.reading.tensors import FLOATS, Tensor, digest_of
+from moe_jax.checkpoint.reading.views import Converted
 from moe_jax.checkpoint.reading.weights import StoredWeights
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import Stamp
@@ -32,9 +33,12 @@ def has_rows(tensors: Mapping[str, Tensor], module: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _MappedRows:
-    """The table's shards, whose rows start at `starts`. In FP8, one `scale` is for all of them."""
+    """The table's shards, whose rows start at `starts`. In FP8, one `scale` is for all of them.
 
-    shards: Sequence[np.ndarray]
+    A GGUF's table is one shard that is `Converted` to float32.
+    """
+
+    shards: Sequence[np.ndarray | Converted]
     starts: np.ndarray
     scale: float
     stamps: frozenset[Stamp]
@@ -45,7 +49,8 @@ class _MappedRows:
         owners = np.digitize(numbers, self.starts) - 1
         for owner in np.unique(owners):
             own = owners == owner
-            rows[own] = self.shards[owner][numbers[own] - self.starts[owner]]
+            shard, wanted = self.shards[owner], numbers[own] - self.starts[owner]
+            rows[own] = shard.read(wanted) if isinstance(shard, Converted) else shard[wanted]
         self._check()
         return rows * np.float32(self.scale)
 
@@ -69,7 +74,7 @@ def open_table(
     lengths = [(*tensors[name].shape, 0)[0] if name in tensors else total for name in own]
     if sum(lengths) != total:
         raise MoEJaxError(f"The tensors of {module} have {sum(lengths)} rows, but config.json calls for {total}.")
-    shards = [stored.array(name, (rows, width), [*FLOATS, "F8_E4M3"]) for name, rows in zip(own, lengths, strict=True)]
+    shards = [_open_shard(stored, tensors, name, (rows, width)) for name, rows in zip(own, lengths, strict=True)]
     scale = 1.0
     if any(tensors[name].kind == "F8_E4M3" for name in own):
         own.append(f"{module}.weight_scale")
@@ -78,6 +83,14 @@ def open_table(
     rows = _MappedRows(shards, np.cumsum(lengths) - lengths, scale, stamps)
     digest = digest_of({str(number): tensors[name] for number, name in enumerate(own)})
     return NgramTable(multipliers.astype(np.int64), sizes.astype(np.int64), offsets.astype(np.int64), rows, digest)
+
+
+def _open_shard(
+    stored: StoredWeights, tensors: Mapping[str, Tensor], name: str, shape: tuple[int, int]
+) -> np.ndarray | Converted:
+    if name in tensors and tensors[name].views and isinstance(view := stored.view(name, shape), Converted):
+        return view
+    return stored.array(name, shape, [*FLOATS, "F8_E4M3"])
 
 
 def files_of(

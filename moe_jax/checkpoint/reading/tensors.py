@@ -90,7 +90,7 @@ def _tensors_in(gguf: "Gguf") -> dict[str, Tensor]:
     (files, stamps), tensors = gguf.open(), {}
     for name, shape, weight in gguf.tensors(files):
         views: Callable[[], list[View]] = functools.partial(list, weight.matrices)
-        tensors[name] = Tensor(name, "GGUF", shape, weight.data[0], files[weight.part], views, stamps[weight.part])
+        tensors[name] = Tensor(name, weight.kind, shape, weight.data[0], files[weight.part], views, stamps[weight.part])
     return tensors
 
 

@@ -17,7 +17,7 @@ from moe_jax.quant.packed import FORMATS, Packed, Storage, pack_codes
 # From `[blocks, bytes]`: a byte for each code, the scales, and any offsets. Each is in the order of the inputs.
 type Unpacked = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
-_FLOATS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F64": np.float64}
+_PLAIN: dict[str, Any] = {"F32": "float32", "F16": "float16", "BF16": jnp.bfloat16, "F64": "float64", "I32": "int32"}
 
 
 def _fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
@@ -104,7 +104,7 @@ def _multiples(kind: str, scale_start: int | None, bits: int, width: int, blocks
 
 class Type(NamedTuple):
     storage: Storage
-    unpack: Callable[[np.ndarray], Unpacked] | None = None  # None for floats.
+    unpack: Callable[[np.ndarray], Unpacked] | None = None  # None for plain numbers.
 
 
 def _integers(bits: int, width: int = 32, *, offsets: bool = False) -> Storage:
@@ -126,7 +126,7 @@ _NARROW = {
 }
 WIDENED = {"Q2_K", *_NARROW}
 TYPES = {
-    **{kind: Type(Storage(np.dtype(dtype).name)) for kind, dtype in _FLOATS.items()},
+    **{kind: Type(Storage(np.dtype(dtype).name)) for kind, dtype in _PLAIN.items()},
     "Q8_0": Type(_integers(8), _q8_0),
     "Q6_K": Type(_integers(6, 16), _q6_k),
     "Q5_K": Type(_integers(5, offsets=True), functools.partial(_q4_k, fifth_bit=True)),
@@ -144,11 +144,18 @@ TYPES = {
 }
 
 
+def decode(kind: str, rows: np.ndarray) -> np.ndarray:
+    """The values that some bytes of a tensor hold, as one vector of float32. It uses only NumPy."""
+    if kind in _PLAIN:
+        return rows.ravel().view(_PLAIN[kind]).astype(np.float32)
+    return gguf.dequantize(rows.reshape(1, -1), gguf.GGMLQuantizationType[kind])[0]  # It loops over rows in Python.
+
+
 def convert(kind: str, rows: np.ndarray, overall_scale: float = 1) -> np.ndarray | Packed:
     """Rows of a tensor in their storage, from their bytes."""
     storage, unpack = TYPES[kind]
     if unpack is None or storage.block is None:
-        return rows.view(_FLOATS[kind])
+        return rows.view(_PLAIN[kind])
 
     def by_row(numbers: np.ndarray) -> np.ndarray:
         rounded = numbers.astype(storage.scale_dtype).reshape(len(rows), -1)

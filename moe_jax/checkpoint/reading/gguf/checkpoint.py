@@ -16,7 +16,9 @@ from moe_jax.checkpoint.reading.gguf.header import Entry
 from moe_jax.checkpoint.reading.gguf.matrices import Fused
 from moe_jax.checkpoint.reading.gguf.names import TENSOR_INDEX
 from moe_jax.checkpoint.reading.gguf.parts import Part
-from moe_jax.checkpoint.reading.gguf.weights import Weight, Weights, read_weights
+from moe_jax.checkpoint.reading.gguf.paths import NGRAM_TABLE
+from moe_jax.checkpoint.reading.gguf.stored import Weight, Weights
+from moe_jax.checkpoint.reading.gguf.weights import read_weights
 from moe_jax.checkpoint.reading.views import Converted
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import Stamp, blaming, read_json
@@ -47,8 +49,9 @@ class Gguf:
         return [part.file for part in parts], stamps
 
     def _weights(self, parts: list[np.ndarray]) -> Weights:
+        architecture, hashes = self._index["architecture"], self._index.get("hashes", {})
         with blaming(self.path):
-            return read_weights(self._index["architecture"], self._entries, parts, self._config, self._layers)
+            return read_weights(architecture, self._entries, hashes, parts, self._config, self._layers)
 
     def format(self, num_layers: int, draft_layer: int) -> FormatMap | None:
         """How each weight is packed, or None if none is. `draft_layer` is the file's number for its MTP layer."""
@@ -69,7 +72,8 @@ class Gguf:
 
     def report_widening(self) -> None:
         """Log the memory that is taken by the types that have no storage of their own size."""
-        if narrow := [entry for entry in self._entries.values() if entry.type in blocks.WIDENED]:
+        loaded = (entry for name, entry in self._entries.items() if name != NGRAM_TABLE)
+        if narrow := [entry for entry in loaded if entry.type in blocks.WIDENED]:
             held = sum(math.prod(entry.shape) * blocks.TYPES[entry.type].storage.bits / 8 for entry in narrow)
             logger.warning(
                 "%s: the tensors in %s are widened without loss, and take %s MB of memory for their %s MB in the file.",
@@ -88,6 +92,8 @@ class Gguf:
             matrices = weight.matrices
             if place.part:
                 halves[place.name][place.part] = weight
+            elif path.endswith(".table.rows"):  # A family names the module, since the table may be in shards.
+                yield f"{place.name}.weight", matrices[0].shape, weight
             elif "{expert}" in place.name:
                 for expert, (matrix, data) in enumerate(zip(matrices, weight.data, strict=True)):
                     own = weight._replace(matrices=[matrix], data=[data])

@@ -20,13 +20,17 @@ from typing import Any
 import numpy as np
 
 from moe_jax.checkpoint.reading import hub
-from moe_jax.checkpoint.reading.gguf.config import architecture_of, config_of
+from moe_jax.checkpoint.reading.gguf.config import architecture_of, config_json, config_of
 from moe_jax.checkpoint.reading.gguf.header import check_header, read_header
+from moe_jax.checkpoint.reading.gguf.metadata import Metadata
 from moe_jax.checkpoint.reading.gguf.names import TENSOR_INDEX, parts_of
 from moe_jax.checkpoint.reading.gguf.parts import HubPart, Part
 from moe_jax.checkpoint.reading.gguf.vocabulary import tokenizer_files
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import blaming, cache_folder, read_json, writing
+
+# The numbers of an n-gram table's hashes, which are tensors in a checkpoint, and their keys in the metadata.
+_HASHES = {"multipliers": "layer_multipliers", "sizes": "head_vocab_sizes", "offsets": "head_offsets"}
 
 
 def folder_for(path: Path) -> Path:
@@ -97,9 +101,11 @@ def _describe(parts: list[Part], index: dict[str, Any]) -> dict[str, str]:
             if entry.type != "F32" or entry.size > 2**16:
                 raise MoEJaxError("Tensor rope_freqs.weight must be a short vector of float32, so the file is damaged.")
             factors = np.frombuffer(parts[entry.part].read(entry.start, entry.start + entry.size), np.float32)
-        config = config_of(header, factors)
+        config = config_of(model := Metadata(header, factors))
+        if config.get("ple_layer_ids"):
+            index["hashes"] = {part: model.whole_numbers(f"ple.{key}") for part, key in _HASHES.items()}
         texts, special_ids = tokenizer_files(header.metadata, config["vocab_size"])
-    texts["config.json"] = json.dumps(config | special_ids, indent=1)
+    texts["config.json"] = json.dumps(config_json(config, special_ids), indent=1)
     sizes = {name: len(text.encode()) for name, text in texts.items()}
     return texts | {TENSOR_INDEX: json.dumps(index | {"files": sizes})}
 

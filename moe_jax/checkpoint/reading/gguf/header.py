@@ -22,6 +22,7 @@ from moe_jax.models.families.family import Fields
 
 # Each is several times what any published model has. Values are those of all the metadata's lists together.
 _MOST_KEYS, _MOST_TENSORS, _MOST_VALUES, _MOST_BYTES = 2**12, 2**16, 2**22, 2**28
+_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # llama.cpp has these, and the gguf package does not.
 _LENGTH = struct.Struct("<Q")
 
 
@@ -117,7 +118,8 @@ class _Walk:
         name, (rank,) = self.name(), self.numbers("I")
         _check_limit(rank, 4, f"dimensions for tensor {name}")
         sides, (number, start) = self.numbers(f"{rank}Q"), self.numbers("IQ")
-        kind = gguf.GGMLQuantizationType(number).name if number in gguf.GGMLQuantizationType else f"number {number}"
+        other = _NEWER_TYPES.get(number, f"number {number}")
+        kind = gguf.GGMLQuantizationType(number).name if number in gguf.GGMLQuantizationType else other
         if kind not in TYPES:
             raise MoEJaxError(f"Tensor {name} has type {kind}, which is not read. Use one of {', '.join(TYPES)}.")
         weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(number)]

@@ -18,9 +18,9 @@ def values_of(matrix: Converted, rows: np.ndarray | None = None) -> np.ndarray:
     return values_of_view(matrix if rows is None else matrix.read(rows)).astype(np.float32)
 
 
-def mapped(matrix: Converted, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...] = ()) -> Converted:
-    """A float32 matrix or vector whose rows are those of another, changed. `shape` is the new one, if it differs."""
-    return Converted(shape or matrix.shape, FLOAT32, lambda rows: change(values_of(matrix, rows)))
+def mapped(matrix: Converted, change: Callable[[np.ndarray], np.ndarray]) -> Converted:
+    """A float32 matrix or vector whose rows are those of another, changed."""
+    return Converted(matrix.shape, FLOAT32, lambda rows: change(values_of(matrix, rows)))
 
 
 def with_columns_moved(matrix: Converted, order: np.ndarray) -> Converted:

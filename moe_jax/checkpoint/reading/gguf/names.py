@@ -13,7 +13,7 @@ MAGIC = b"GGUF"
 TENSOR_INDEX = "gguf.index"
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|^(?!.*q\d).*imatrix\.gguf$", re.IGNORECASE)
+_NO_MODEL = re.compile(r"mmproj|^mtp-|^ple-|^imatrix|^(?!.*q\d).*imatrix\.gguf$", re.IGNORECASE)
 _MOST_PARTS = 1000
 
 
@@ -42,7 +42,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """The first part of each GGUF model. Vision towers, draft layers and importance matrices are left out."""
+    """The first part of each GGUF model. Towers, draft layers, lone tables and importance matrices are left out."""
     ggufs = (name for name in files if name.lower().endswith(".gguf") and not _NO_MODEL.search(Path(name).name))
     return sorted({_PART.sub(r"-00001-of-\2", name) for name in ggufs})
 

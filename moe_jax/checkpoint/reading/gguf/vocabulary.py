@@ -4,6 +4,7 @@ A GGUF has the tokens and merges, but only a name for how text is normalised and
 them needs torch, knows few of those names and normalises nothing, so it does not give the publishers' tokens.
 """
 
+import base64
 import json
 import re
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 from gguf import TokenType
+from gguf.vocab import bytes_to_unicode
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from moe_jax.errors import MoEJaxError, check_at_most, check_choice
@@ -78,7 +80,7 @@ _SPLITTINGS = {
     "deepseek-coder": Splitting([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", *_DEEPSEEK_V2[-2:]]),
     "deepseek-llm": Splitting(_DEEPSEEK_V2),
     "deepseek-r1-qwen": Splitting(_by_words(""), nfc=True),
-    "deepseek-v3": Splitting(_DEEPSEEK_V3),
+    **dict.fromkeys(["deepseek-v3", "joyai-llm"], Splitting(_DEEPSEEK_V3)),
     "glm4": Splitting(_by_words("{1,3}"), whole_words=True),
     "gpt-2": Splitting([_GPT2]),
     "gpt-4o": Splitting(_by_case("{1,3}", f"{_ENDINGS}?"), whole_words=True),
@@ -92,7 +94,7 @@ _SPLITTINGS = {
     "qwen35": Splitting(_by_words("", r"\p{L}\p{M}"), nfc=True),
     **dict.fromkeys(["refact", "smollm", "starcoder"], Splitting([r"\p{N}", _GPT2])),
     "smaug-bpe": Splitting(_by_words("{1,3}")),
-    "tekken": Splitting(_by_case(""), whole_words=True, adds_bos=True),
+    **dict.fromkeys(["pixtral", "tekken"], Splitting(_by_case(""), whole_words=True, adds_bos=True)),
 }
 # A GGUF keeps one id of a list of ends. These end a turn in every model that has them as control tokens.
 _ENDS = (
@@ -104,8 +106,12 @@ _ENDS = (
     "<|return|>",
     "<|call|>",
     "[EOS]",
+    "<eos>",
+    "<turn|>",
 )
 _GLM_ENDS = ("<|user|>", "<|observation|>")
+# Kimi's converter takes every added token for a control token, but these are a part of the text.
+_TAGS = ("<think>", "</think>", "<|open|>", "<|close|>", "<|sep|>")
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SAMPLING |= {"repetition_penalty": "penalty_repeat"}
@@ -118,7 +124,7 @@ def tokenizer_files(metadata: Fields, vocab_size: int) -> tuple[dict[str, str], 
     """Each file's text by its name, and the special tokens' ids for `config.json`. A GGUF may have neither."""
     if (kind := metadata.get("tokenizer.ggml.model", "none")) in ("none", "no_vocab"):
         return {}, {}
-    check_choice("tokenizer.ggml.model", kind, ["gpt2", "llama"])
+    check_choice("tokenizer.ggml.model", kind, ["gemma4", "gpt2", "llama"])
     tokens = _listed(metadata, "tokens", str)
     types = _listed(metadata, "token_type", int, len(tokens))
     if not 0 < len(tokens) <= vocab_size:
@@ -144,7 +150,27 @@ def tokenizer_files(metadata: Fields, vocab_size: int) -> tuple[dict[str, str], 
         "tokenizer_config.json": json.dumps(settings | _templates(metadata), indent=1),
         "generation_config.json": json.dumps(special_ids | sampling | ({"do_sample": True} if sampling else {})),
     }
+    if metadata["general.architecture"] == "kimi-k3":  # Its chats are split by a rule that only `KimiVocabulary` has.
+        added = {
+            id: {"content": token.content, "special": token.special}
+            for id, token in tokenizer.get_added_tokens_decoder().items()
+        }
+        files["tokenizer_config.json"] = json.dumps(roles | _templates(metadata) | {"added_tokens_decoder": added})
+        files["tiktoken.model"] = _ranks(tokens, types)
+        del files["tokenizer.json"]
     return files, special_ids | {"pad_token_id": None}
+
+
+def _ranks(tokens: list[str], types: list[int]) -> str:
+    """The learned tokens, as tiktoken keeps them."""
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    learned = {id: token for id, token in enumerate(tokens) if types[id] == TokenType.NORMAL}
+    if not set("".join(learned.values())) <= byte_of.keys():
+        raise MoEJaxError(
+            "The metadata tokenizer.ggml.tokens has a token that is not of bytes, so the file is damaged."
+        )
+    pieces = {id: base64.b64encode(bytes(map(byte_of.__getitem__, token))) for id, token in learned.items()}
+    return "".join(f"{piece.decode()} {id}\n" for id, piece in pieces.items())
 
 
 def _listed(metadata: Fields, name: str, kind: type, count: int | None = None) -> list[Any]:
@@ -190,13 +216,14 @@ def _tokenizer(metadata: Fields, tokens: list[str], types: list[int]) -> tuple[t
         raise MoEJaxError("The metadata tokenizer.ggml.tokens lists a token twice, so the file is damaged.")
     learned = 1 + max(set(range(size)) - added, default=0)  # Added tokens after these are numbered as they are added.
     vocabulary = {token: id for id, token in enumerate(tokens[:learned])}
-    if metadata["tokenizer.ggml.model"] == "llama":
+    special = {id for id in added if types[id] != TokenType.USER_DEFINED and tokens[id] not in _TAGS}
+    if metadata["tokenizer.ggml.model"] == "gemma4":  # Its converter makes some special tokens plain, to show them.
+        tokenizer, adds_bos, special = _gemma(metadata, vocabulary), True, added
+    elif metadata["tokenizer.ggml.model"] == "llama":
         tokenizer, adds_bos = _sentencepiece(metadata, vocabulary, types), True
     else:
         splitting = _splitting(metadata)
         tokenizer, adds_bos = _byte_level(metadata, vocabulary, types, splitting), splitting.adds_bos
-    # Kimi's converter takes every added token for a control token, but reasoning's tags are a part of the text.
-    special = {id for id in added if types[id] != TokenType.USER_DEFINED and tokens[id] not in ("<think>", "</think>")}
     tokenizer.add_tokens(
         [tokenizers.AddedToken(tokens[id], normalized=False, special=id in special) for id in sorted(added)]
     )
@@ -219,19 +246,35 @@ def _byte_level(
     if KIMI_PATTERN in splitting.patterns:  # tiktoken joins any two parts that make a token. The file has only one way.
         merges = _all_merges(vocabulary, types, [-id for id in range(len(types))])
     else:
-        stored = _listed(metadata, "merges", str) if "tokenizer.ggml.merges" in metadata else []
-        merges = [merge.partition(" ")[::2] for merge in stored]
-    for left, right in merges:
-        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise MoEJaxError(
-                f"The merge of {left[:50]!r} and {right[:50]!r} is not of tokens, so the file is damaged."
-            )
+        merges = _stored_merges(metadata, vocabulary)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     if splitting.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _stored_merges(metadata: Fields, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    stored = _listed(metadata, "merges", str) if "tokenizer.ggml.merges" in metadata else []
+    merges = [merge.partition(" ")[::2] for merge in stored]
+    for left, right in merges:
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise MoEJaxError(
+                f"The merge of {left[:50]!r} and {right[:50]!r} is not of tokens, so the file is damaged."
+            )
+    return merges
+
+
+def _gemma(metadata: Fields, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    """SentencePiece's spelling, but with stored merges, and no space before a text."""
+    unknown = "<unk>" if "<unk>" in vocabulary else None
+    merges = _stored_merges(metadata, vocabulary)
+    model = tokenizers.models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
     return tokenizer
 
 
