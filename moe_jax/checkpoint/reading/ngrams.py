@@ -50,7 +50,7 @@ class _MappedRows:
         for owner in np.unique(owners):
             own = owners == owner
             shard, wanted = self.shards[owner], numbers[own] - self.starts[owner]
-            rows[own] = shard.read(wanted) if isinstance(shard, Converted) else shard[wanted]
+            rows[own] = np.asarray(shard.read(wanted)) if isinstance(shard, Converted) else shard[wanted]
         self._check()
         return rows * np.float32(self.scale)
 
