@@ -11,8 +11,8 @@ OLDEST_CASES := not (large_models or layer_budgets or a_training_step or kimis_s
 	(generations and not h100-gpt))
 # Their environments lack what some other tests import.
 H100_TESTS := $(shell grep -l mark.h100 tests/test_*.py)
-GPU_TESTS := $(foreach name,gpu whole_models router grouped_matmul linear mosaic fp8_activations add_norm cache_write gated_delta \
-	paged_attention mosaic_attention flash_attention quant layer exchange machines model hybrid llm sampling speculation train,tests/test_$(name).py)
+GPU_TESTS := $(foreach name,gpu whole_models router grouped_matmul linear mosaic fp8_activations add_norm cache_write gated_delta sinkhorn \
+	paged_attention mosaic_attention flash_attention quant layer exchange machines model hybrid newer_families llm sampling speculation train,tests/test_$(name).py)
 # It goes in a folder of its own: in an environment, JAX would take it for all of CUDA 13, and find no ptxas.
 DISASSEMBLER = --target $(@D)/disassembler nvidia-cuda-nvdisasm==13.5.76
 # The built wheel, with any extras, and what scripts/test-installed needs beside it.
@@ -100,7 +100,7 @@ suite/sanitizers: setup
 	.venv/bin/python hatch_build.py --output build/sanitized.so -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		.venv/bin/python $(PYTEST) --native-library build/sanitized.so -k "native and not memory" \
-		$(foreach name,native native_attention router add_norm linear grouped_matmul paged_attention cache_write quant,tests/test_$(name).py)
+		$(foreach name,native native_attention router add_norm linear grouped_matmul paged_attention cache_write gated_delta quant,tests/test_$(name).py)
 
 # It only compiles them. Needs Debian's g++-aarch64-linux-gnu, or another cross-compiler in ARM_CXX.
 suite/neon: setup

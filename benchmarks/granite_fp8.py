@@ -20,7 +20,7 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.paged_attention import PagedBatch
-from moe_jax.models.decoder import Model, embed, run_blocks, score
+from moe_jax.models.decoder import Model, Place, embed, run_blocks, score
 from moe_jax.models.mixers.context import Paged
 
 CHUNK = 256
@@ -34,7 +34,7 @@ def read_chunk(
     """The log-probability of the token that follows each of `ids`, and the cache with them in it."""
     context = Paged.locate(batch, len(ids), model.runtime)
     x, cache, _ = run_blocks(
-        model, embed(model, ids, context.real), [(context, layer) for layer in range(len(cache))], cache
+        model, embed(model, ids, context.real), [Place(context, layer) for layer in range(len(cache))], cache
     )
     return jnp.take_along_axis(jax.nn.log_softmax(score(model, x)), following[:, None], 1)[:, 0], cache
 

@@ -1,8 +1,8 @@
-"""New models from old ones: keeping only some experts, and giving a dense model experts."""
+"""New models from old ones: keeping only some experts, giving a dense model experts, and adding parts."""
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,20 +11,30 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from moe_jax.checkpoint.copying import copy_cache_scales, first_rows, rows_of, take_rows
-from moe_jax.checkpoint.creating import describe, first_value
+from moe_jax.checkpoint.creating import as_json, describe, first_value
 from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.reading.source import Source, config_of, source_of_fields
-from moe_jax.checkpoint.skeleton import Site, check_seed, pack_chosen, place, sites, skeleton, storages_of
+from moe_jax.checkpoint.skeleton import (
+    Site,
+    check_seed,
+    draw_ngram_tables,
+    pack_chosen,
+    place,
+    sites,
+    skeleton,
+    storages_of,
+)
 from moe_jax.checkpoint.writing.export import check_ordinary
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import attach_lora
+from moe_jax.models.parts import with_parts
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.layer import disabled_experts
 from moe_jax.quant.packed import Matrix, Packed
 
-__all__ = ["prune", "upcycle"]
+__all__ = ["extend", "prune", "upcycle"]
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
@@ -58,7 +68,7 @@ def prune(model: Model, keep: ArrayLike) -> Model:
         index, slots, new_slots = rows[int(site.path.split(".")[1])], rows_of(model, old[site.path]), rows_of(new, site)
         if slots is not None:  # The router's rows are experts, but the stacks' rows are slots.
             index = first_rows(slots)[index[new_slots]]
-        return jax.tree.map(lambda x, to: take_rows(x, index, to.sharding or x.sharding), whole, like)
+        return _taken(whole, index, like)
 
     _fill(new, source, fields, value, f"pruned to {kept.tolist()}", model)
     for layer, ids in rows.items():
@@ -102,6 +112,40 @@ def upcycle(model: Model, num_experts: int = 8, top_k: int = 2, *, seed: int = 0
 
     _fill(new, source, fields, value, f"upcycled with seed {seed}", model)
     return new
+
+
+def extend(model: Model, parts: Mapping[str, Any], *, seed: int = 0) -> Model:
+    """A new model with `parts` added, as `create` takes them. It keeps each weight that has the same path and shape.
+
+    The other weights start as in `create`. A selection bias starts at zero, so it leaves the model's results unchanged.
+    """
+    check_seed(seed)
+    fields = json.loads(as_json(with_parts(_fields_of(model, "extended"), parts)))
+    new, source = _skeleton(model, fields)
+    old, numbers = {site.path: site for site in sites(model)}, {site.path: i for i, site in enumerate(sites(new))}
+
+    def value(site: Site) -> Matrix:
+        like, before = site.variable.get_value(), old.get(site.path)
+        if before is not None and type(before.module) is type(site.module):
+            whole = before.variable.get_value()
+            if (slots := rows_of(model, before)) is not None and whole.shape[1:] == like.shape[1:]:
+                return _taken(whole, first_rows(slots)[rows_of(new, site)], like)
+            if whole.shape == like.shape:
+                return jax.tree.map(jnp.copy, whole)
+        if isinstance(like, Packed) or ".lora." in site.path:
+            raise MoEJaxError(f"These parts change {site.path}. Load the model with no quantize or adapter.")
+        return first_value(new, site, source, jax.random.fold_in(jax.random.key(seed), numbers[site.path]))
+
+    _fill(new, source, fields, value, f"extended with seed {seed}", model)
+    draw_ngram_tables(new, seed, source.fields.number("initializer_range", default=0.02))
+    for before, after in zip(model.layers, new.layers, strict=True):
+        if before.moe is not None and (disabled := disabled_experts(before.moe)):
+            after.moe.router.disable_experts(disabled)
+    return new
+
+
+def _taken(whole: Matrix, rows: np.ndarray, like: Matrix) -> Matrix:
+    return jax.tree.map(lambda x, to: take_rows(x, rows, to.sharding or x.sharding), whole, like)
 
 
 def _fields_of(model: Model, action: str) -> dict[str, Any]:

@@ -27,6 +27,8 @@ CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"
 # test_families.py takes these through more than the others.
 LATER = ["olmoe", "qwen2_moe", "deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2", "glm_5_2", "llama"]
 LATER += ["qwen3_next", "qwen3_5"]
+# And test_newer_families.py these.
+NEWER = ["qwen4", "deepseek_v4", "gemma4", "glm5_next", "kimi_k3", "kimi_linear", "nemotron_h", "minimax_m3"]
 # What published files become on a device, other than each format's usual storage.
 STORAGES = {
     "Q4_0": Storage("int4", (1, 32), "float16"),

@@ -15,7 +15,7 @@ from benchmarks.layer_costs import glue_bytes
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
 from moe_jax.kernels import table
-from moe_jax.kernels.paged_attention import PagedBatch, Pages, mosaic, triton
+from moe_jax.kernels.paged_attention import PagedBatch, mosaic, triton
 from moe_jax.kernels.paged_attention.triton import SCORES_AT_ONCE
 from moe_jax.models.mixers.context import Paged
 from moe_jax.moe.runtime import Runtime
@@ -41,8 +41,8 @@ def compile_attention(
     attention = place(skeleton(config, Runtime(layout, dtype, dtype, kernels, "auto", 16_384))).layers[0].attention
     ints, sequences = functools.partial(array, dtype=jnp.int32), min(tokens, sequences)
     batch = PagedBatch(ints(sequences, CACHED // PAGE), ints(sequences), ints(sequences), PAGE, tokens == sequences)
-    fields = config.states[0].fields
-    pages = Pages(**{name: array(ROWS, *row, dtype=jnp.dtype(stored)) for name, row in fields.items()})
+    fields = config.paged_states[0].fields
+    pages = {name: array(ROWS, row.heads, row.lanes, dtype=jnp.dtype(stored)) for name, row in fields.items()}
     inputs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(layout.mesh, jax.P())),
         (array(tokens, config.hidden_size, dtype=dtype), Paged(ints(tokens), ints(tokens), batch), pages),

@@ -200,6 +200,7 @@ def test_every_default_is_transformers_own(read, name):
 
 
 LATER_TYPES = "olmoe qwen2_moe deepseek_v2 glm4_moe glm4_moe_lite minimax_m2 llama qwen2 qwen3 qwen3_next qwen3_5_moe"
+LATER_TYPES += " qwen4_moe deepseek_v4 glm5_next kimi_linear nemotron_h minimax_m3_vl"
 
 
 @pytest.mark.parametrize("model_type", LATER_TYPES.split())

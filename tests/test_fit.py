@@ -40,6 +40,15 @@ def report(capsys):
         ("qwen3-next-80b-a3b", 80, 0.5),
         ("qwen3.5-35b-a3b", 35, 0.5),
         ("qwen3.5-397b-a17b", 397, 1),
+        ("qwen3.8-flash-next", 180 - 4, 1),  # Its publisher counts the draft layer too,
+        ("glm-5.3-flash", 320 - 7.4, 1),  # and so does this one's.
+        ("deepseek-v4-flash", 284, 0.5),
+        ("deepseek-v4-pro", 1600, 32),
+        ("gemma-4-26b-a4b", 25.2, 0.05),
+        ("kimi-k3", 2800, 50),
+        ("minimax-m3", 427, 1),
+        ("nemotron-3-nano-30b-a3b", 31.6, 0.05),
+        ("nemotron-3-super-120b-a12b", 120, 1),
     ],
 )
 def test_parameter_counts_are_the_publishers(report, preset, billions, within):

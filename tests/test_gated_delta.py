@@ -9,47 +9,59 @@ import pytest
 
 from moe_jax.kernels.gated_delta import DeltaInputs, over_sequence
 from moe_jax.kernels.paged_attention import PagedBatch
-from moe_jax.models.mixers.linear_attention import convolve_step
+from moe_jax.kernels.paged_attention.batch import locate_tokens
+from moe_jax.models.mixers.context import Paged
+from moe_jax.models.mixers.linear_attention import convolve
 from tests import oracle
-from tests.helpers import assert_close, kernels_of
+from tests.helpers import assert_close, extra, kernels_of
 
 HEADS, KEY_DIM, VALUE_DIM = 2, 12, 40
+# For each rule: the decays of a head, and whether there is a beta.
+RULES = {"gated_delta": (1, True), "kda": (KEY_DIM, True), "mamba2": (1, False)}
 
 
-def random_tokens(count, same_key=False):
+def random_tokens(count, rule, same_key=False):
     """The first head forgets slowly. The second now and then forgets everything."""
     rng = np.random.default_rng(0)
     q, k = rng.normal(size=(2, count, HEADS, KEY_DIM))
     k = np.broadcast_to(k[:1], k.shape) if same_key else k
-    log_decay = -rng.random((count, HEADS)) * 0.02
-    log_decay[::9, 1] = -3000
+    log_decay = -rng.random((count, HEADS, RULES[rule][0])) * 0.02
+    log_decay[::9, 1, ::2] = -3000
     beta = rng.uniform(0.98 if same_key else 0, 1, (count, HEADS))
     unit = k / np.linalg.norm(k, axis=-1, keepdims=True)
-    return DeltaInputs(*map(np.float32, (q, unit, rng.normal(size=(count, HEADS, VALUE_DIM)), log_decay, beta)))
+    v = rng.normal(size=(count, HEADS, VALUE_DIM))
+    return jax.tree.map(np.float32, DeltaInputs(q, unit, v, log_decay, beta if RULES[rule][1] else None))
 
 
 def token_by_token(tokens, memory=0.0):
     memory, out = memory + np.zeros((HEADS, KEY_DIM, VALUE_DIM)), []
-    for q, k, v, log_decay, beta in zip(*map(np.float64, tokens), strict=True):
-        memory = memory * np.exp(log_decay)[:, None, None]
-        memory = memory + np.einsum("h,hk,hv->hkv", beta, k, v - np.einsum("hk,hkv->hv", k, memory))
+    for i, (q, k, v, log_decay) in enumerate(zip(*map(np.float64, tokens[:4]), strict=True)):
+        memory = memory * np.exp(log_decay)[:, :, None]
+        added = v if tokens.beta is None else tokens.beta[i, :, None] * (v - np.einsum("hk,hkv->hv", k, memory))
+        memory = memory + np.einsum("hk,hv->hkv", k, added)
         out.append(np.einsum("hk,hkv->hv", q, memory))
     return np.array(out), memory
 
 
 def part(tokens, start, stop):
-    return DeltaInputs(*(x[start:stop] for x in tokens))
+    return jax.tree.map(lambda x: x[start:stop], tokens)
 
 
 @pytest.mark.parametrize("kernel", kernels_of("gated_delta"))
 @pytest.mark.parametrize(
-    ("lens", "dtype", "tolerance"),
-    [([1, 1, 1, 0], "float32", 1e-5), ([70, 1, 17, 0], "float32", 1e-5), ([1, 33, 2, 0], "bfloat16", 3e-2)],
+    ("rule", "lens", "dtype", "tolerance"),
+    [
+        (rule, *case) if i == j else extra(rule, *case)
+        for i, rule in enumerate(RULES)
+        for j, case in enumerate(
+            [([1, 33, 2, 0], "bfloat16", 3e-2), ([70, 1, 17, 0], "float32", 1e-5), ([1, 1, 1, 0], "float32", 1e-5)]
+        )
+    ],
 )
-def test_a_step_updates_only_its_sequences_slots(kernel, lens, dtype, tolerance):
+def test_a_step_updates_only_its_sequences_slots(kernel, rule, lens, dtype, tolerance):
     lens, cached, slots = np.array([lens, [0, 3, 8, 0], [4, 0, 2, -1]], np.int32)
     decode_only = lens.max() == 1
-    tokens = random_tokens(4 if decode_only else 96)
+    tokens = random_tokens(4 if decode_only else 96, rule)
     tokens = DeltaInputs(*(x.astype(jnp.dtype(dtype)) for x in tokens[:3]), *tokens[3:])
     pool = np.full((5, HEADS, KEY_DIM, VALUE_DIM), np.nan, np.float32)
     pool[[0, 2]] = np.random.default_rng(1).normal(size=pool[:2].shape)
@@ -63,19 +75,21 @@ def test_a_step_updates_only_its_sequences_slots(kernel, lens, dtype, tolerance)
     assert np.isnan(updated[3]).all()
 
 
-@pytest.mark.parametrize("same_key", [False, True])
-def test_a_whole_sequence_starts_afresh_at_each_mark_and_has_the_right_gradient(same_key):
-    tokens, bounds = random_tokens(150, same_key), [0, 64, 71, 150]
+@pytest.mark.parametrize(
+    ("rule", "same_key"), [("gated_delta", True), ("kda", False), extra("gated_delta", False), extra("mamba2", False)]
+)
+def test_a_whole_sequence_starts_afresh_at_each_mark_and_has_the_right_gradient(rule, same_key):
+    tokens, bounds = random_tokens(150, rule, same_key), [0, 64, 71, 150]
     starts, pull = np.isin(np.arange(150), bounds), np.random.default_rng(1).normal(size=(150, HEADS, VALUE_DIM))
 
     def wanted(values):
-        pieces = (part(DeltaInputs(**values), *pair) for pair in itertools.pairwise(bounds))
+        pieces = (part(tokens._replace(**values), *pair) for pair in itertools.pairwise(bounds))
         return np.concatenate([token_by_token(piece)[0] for piece in pieces])
 
     out, back = jax.vjp(jax.jit(lambda tokens: over_sequence(tokens, starts)), tokens)
     assert_close(out, wanted(tokens._asdict()))
     if not same_key:  # With one key, the decay's gradient is lost in the differences' rounding.
-        values = {name: np.float64(x) for name, x in tokens._asdict().items()}
+        values = {name: np.float64(x) for name, x in tokens._asdict().items() if x is not None}
         oracle.check_gradients(lambda v: (wanted(v) * pull).sum(), values, back(np.float32(pull))[0]._asdict())
 
 
@@ -89,5 +103,6 @@ def test_the_convolution_goes_on_from_step_to_step_however_short():
         packed = np.concatenate([x[0, new[0]], x[1, new[1]], np.zeros((1, 1, 1), np.float32)])
         done = done + lens
         batch = PagedBatch(lens[:, None], lens, done, 1, decode_only=bool(lens.max() == 1))
-        out, pool = jax.jit(convolve_step)(packed, taps, pool, slots, batch)
+        context = Paged(*locate_tokens(batch, len(packed)), batch, slots)
+        out, pool = jax.jit(convolve)(context, packed, taps, pool)
         assert_close(out.ravel()[:-1], np.concatenate([wanted[0][new[0]], wanted[1][new[1]]]))

@@ -15,6 +15,7 @@ from moe_jax.catalog import recipes
 from moe_jax.checkpoint.packing import FormatMap
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import place, skeleton
+from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, hidden_shape, lower_step
 from moe_jax.engine.sampling.logprobs import lower_scorer
@@ -51,11 +52,26 @@ LATER_RECIPES = {
     "minimax-m2.5-dep8": 1,
     "deepseek-v2-dep16": 2,
 }
+NEWER_RECIPES = {
+    "deepseek-v4-flash-dep4": 4,
+    "glm-5.3-flash-dep8": 4,
+    "kimi-k3-tep32": 4,
+    "qwen3.8-flash-next-dep8": 4,
+    "minimax-m3-dep32": 4,
+    "nemotron-3-super-120b-a12b-dep8": 8,
+    "gemma-4-26b-a4b-single": 6,
+}
 
 
 def exchanges(layers):
     """The one all-reduce adds up every layer's rank loads."""
     return {"all-to-all": layers, "ragged-all-to-all": 2 * layers, "all-reduce": 1}
+
+
+def compile_recipe(recipe, step, **changes):
+    deployment = plan_deployment(recipe.rpartition("-")[0], read_yaml(recipes()[recipe]) | changes)
+    bucket, layout = largest_steps(deployment)[step], on_h100s(deployment.runtime.layout)
+    return deployment, compile_for(layout, lambda: lower_for(deployment, GPUS["h100"], bucket))
 
 
 def both_steps(*values, routine=None):
@@ -186,9 +202,8 @@ def test_the_first_use_checks_compile(operation):
     ],
 )
 def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(recipe, layers, step):
-    deployment = plan_deployment(recipe.rpartition("-")[0], read_yaml(recipes()[recipe]) | {"num_layers": layers})
+    deployment, program = compile_recipe(recipe, step, num_layers=layers)
     bucket, guess = largest_steps(deployment)[step], estimate_on(deployment, GPUS["h100"])
-    program = compile_for(on_h100s(deployment.runtime.layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
     assert_no_spills(program, "router", "mosaic_matmul", "cache_write")
     assert program.count("while") == program.text.count("known_trip_count")
     moe = deployment.config.moe
@@ -214,9 +229,8 @@ def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(reci
     ],
 )
 def test_the_later_families_first_layers_compile_as_estimated(recipe, layers, step):
-    deployment = plan_deployment(recipe.rpartition("-")[0], read_yaml(recipes()[recipe]) | {"num_layers": layers})
-    bucket, guess = largest_steps(deployment)[step], estimate_on(deployment, GPUS["h100"])
-    program = compile_for(on_h100s(deployment.runtime.layout), lambda: lower_for(deployment, GPUS["h100"], bucket))
+    deployment, program = compile_recipe(recipe, step, num_layers=layers)
+    guess = estimate_on(deployment, GPUS["h100"])
     assert_no_spills(program, "router", "mosaic_matmul", "cache_write", *["gated_delta"] * bool(guess.slot_bytes))
     assert program.count("while") == program.text.count("known_trip_count")
     if step == "prefill":
@@ -227,6 +241,51 @@ def test_the_later_families_first_layers_compile_as_estimated(recipe, layers, st
     if recipe.startswith("glm-5.2"):  # Of its first four layers, the last has no indexer of its own.
         launches = costs_on(program.text, deployment.runtime.layout, GPUS["h100"]).launches
         assert sum("moe_score_keys" in one.instruction.scope for one in launches) == (3 if step == "decode" else 6)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layers", "step"),
+    [
+        *(
+            pytest.param(
+                recipe, layers, step, marks=[] if (recipe[9:11], step) == ("v4", "decode") else pytest.mark.matrix
+            )
+            for recipe, layers in NEWER_RECIPES.items()
+            for step in STEPS
+        ),
+        *(
+            pytest.param(recipe, None, step, marks=pytest.mark.full_size)
+            for recipe in [*NEWER_RECIPES][:3]
+            for step in STEPS
+        ),
+    ],
+)
+def test_the_newer_families_fit_as_estimated_and_update_their_states_in_place(recipe, layers, step):
+    deployment, program = compile_recipe(recipe, step, num_layers=layers)
+    memory, guess = program.memory, estimate_on(deployment, GPUS["h100"])
+    total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    launches = len(costs_on(program.text, deployment.runtime.layout, GPUS["h100"]).launches)
+    print(
+        f"{total / 1e9:.1f} GB, {memory.temp_size_in_bytes / 1e9:.2f} temporary, for {guess.total_bytes / 1e9:.1f}; {launches=}"
+    )
+    assert_no_spills(program, "router", "cache_write")
+    assert program.count("while") == program.text.count("known_trip_count")
+    assert program.count("conditional") == 0
+    assert total < GPUS["h100"].budget
+    if step == "prefill":
+        assert guess.total_bytes == pytest.approx(total, rel=0.1)
+    elif guess.slot_bytes:
+        plan = plan_cache(deployment.config, deployment.engine)
+        assert not re.search(rf"f32\[{plan.num_slots + plan.num_snapshots},[\d,]+\]\S* copy\(", program.text)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("recipe", [*NEWER_RECIPES][:3])
+def test_a_newer_familys_temporaries_grow_no_faster_than_the_context(recipe):
+    caches = [{"max_tokens": tokens} for tokens in (2**16, 2**18)]
+    short, long = (compile_recipe(recipe, "prefill", num_layers=4, kv_cache=cache)[1].memory for cache in caches)
+    print(f"{short.temp_size_in_bytes / 1e9:.2f} and {long.temp_size_in_bytes / 1e9:.2f} GB")
+    assert long.temp_size_in_bytes < 2 * short.temp_size_in_bytes
 
 
 Q4_K_M = dict.fromkeys(["attention.v.weight", "moe.experts.down", "head.weight"], STORAGES["Q6_K"])

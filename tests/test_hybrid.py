@@ -132,5 +132,5 @@ def test_a_sigmoid_output_gate_is_followed(tmp_path):
         assign(mixer.z.weight, 2 * np.eye(1, 32))
         x = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float32) * (np.arange(32) > 0) + np.eye(1, 32)
         context = Sequences(np.arange(4), np.ones(4, bool), np.zeros((1, 4), int))
-        results.append(jax.jit(lambda mixer, x, context: mixer(x, context, None).values)(mixer, x, context))
+        results.append(jax.jit(lambda mixer, x, context: mixer(x, context, {}).values)(mixer, x, context))
     assert_close(results[0], 2 * results[1])

@@ -23,6 +23,7 @@ from tests.helpers import (
     FIXTURES,
     GRANITE,
     LATER,
+    NEWER,
     STORAGES,
     assert_close,
     check_against_transformers,
@@ -95,7 +96,7 @@ def test_activations_in_bytes_keep_their_stated_bound(kernel, rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["single", "dep2"])
-@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if name not in LATER])
+@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if name not in LATER + NEWER])
 def test_every_checkpoint_matches_transformers(name, layout):
     check_against_transformers(moe_jax.load(FIXTURES / name, layout=layout, dtype="float32", kernels="native"), name)
 

@@ -10,7 +10,7 @@ import pytest
 import moe_jax
 from moe_jax import LLM, MoEJaxError, SamplingParams
 from moe_jax.engine.speculation.drafters import Lookup
-from moe_jax.models.decoder import embed, run_blocks, score_normed
+from moe_jax.models.decoder import Place, embed, run_blocks, score_normed
 from moe_jax.models.mixers.context import Sequences
 from tests import oracle
 from tests.helpers import (
@@ -140,9 +140,9 @@ def test_the_draft_layers_logits_are_transformers(name, tmp_path):
     llm, wanted = engine(with_draft_layer(name, tmp_path), "mtp"), np.load(FIXTURES / name / "drafts.npz")
     model, ids = llm.model, jnp.asarray(wanted["input_ids"][0], jnp.int32)
     context = Sequences(jnp.arange(47), jnp.ones(47, bool), jnp.zeros((1, 47), jnp.int32))
-    hidden, *_ = run_blocks(model, embed(model, ids[:-1], context.real), [(context, 0)] * len(model.layers), [None])
+    hidden, *_ = run_blocks(model, embed(model, ids[:-1], context.real), [Place(context)] * len(model.layers), [])
     layer = engine_of(llm).runner.programs._draft_layer
-    hidden, _ = layer(model.norm(hidden), embed(model, ids[1:], context.real), context, None)
+    hidden, _ = layer(model.norm(hidden), embed(model, ids[1:], context.real), context, {})
     assert_close(score_normed(model, hidden), wanted["logits"][0], 1e-4)
 
 

@@ -16,8 +16,11 @@ from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.reading.ngrams import table_paths
 from moe_jax.checkpoint.reading.source import Source, source_of_fields
 from moe_jax.checkpoint.skeleton import Site, check_seed, draw_ngram_tables, place, random_routes, sites, skeleton
+from moe_jax.checkpoint.spelling import check_spelling
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models.decoder import Model, Origin
+from moe_jax.models.families.family import noting_keys
+from moe_jax.models.parts import with_parts
 from moe_jax.moe.weights import for_each_expert
 from moe_jax.sharding import Layout
 
@@ -27,6 +30,7 @@ _OPTIONS = ("activations", "kernels", "exchange", "moe_max_num_tokens", "num_slo
 def create(
     fields: Mapping[str, Any],
     *,
+    parts: Mapping[str, Any] | None = None,
     seed: int = 0,
     layout: Layout | str | None = None,
     dtype: DTypeLike = "auto",
@@ -36,16 +40,19 @@ def create(
     """A model to train from scratch. Each weight is made in its shards, and its values do not depend on the layout.
 
     Args:
-        fields: What a `config.json` holds. A missing key has its family's default. Matrices are drawn from a normal
-            distribution of width `initializer_range`, and are never quantised.
+        fields: What a `config.json` holds. A missing key has its family's default, and an unknown one is refused.
+            Matrices are drawn from a normal distribution of width `initializer_range`, and are never quantised.
+        parts: What to add to the family: `residual`, `indexer`, `linear_attention`, `ngrams` or `experts`.
         dtype: The compute type. `auto` is the fields' own, or else float32.
         **options: `load`'s `activations`, `kernels`, `exchange`, `moe_max_num_tokens`, `num_slots` and `replica_split`.
     """
     check_seed(seed)
     for name in options:
         check_choice("option", name, _OPTIONS)
-    text = _as_json(fields)
-    source = source_of_fields(json.loads(text))
+    text = as_json(fields) if parts is None else as_json(with_parts(json.loads(as_json(fields)), parts))
+    with noting_keys() as read:
+        source = source_of_fields(json.loads(text))
+    check_spelling(json.loads(text), read)
     source.fields["torch_dtype"] = source.fields.get("torch_dtype") or "float32"
     loading = LoadOptions(layout=layout, dtype=dtype, param_dtype=param_dtype, **options)
     runtime = make_runtime(source, loading)
@@ -97,7 +104,7 @@ def first_value(model: Model, site: Site, source: Source, key: jax.Array) -> jax
     return made(_normal, key, spread, rows_of(model, site))
 
 
-def _as_json(fields: object) -> str:
+def as_json(fields: object) -> str:
     if not isinstance(fields, Mapping):
         raise MoEJaxError(f"create takes a config's fields as a dict, not a {type(fields).__name__}.")
     try:

@@ -189,9 +189,11 @@ class Model(nnx.Module):
     __str__ = __repr__
 
     def _checked(self, given: tuple, *others: Any) -> CallInputs:
-        layers = (block.moe for block in map(block_in, self.layers) if block and block.moe)
-        built_in = all(type(layer.router) is Router for layer in layers)
-        return checked_inputs(self.config, self.vision, given, *others, built_in_routers=built_in)
+        return checked_inputs(self.config, self.vision, given, *others, built_in_routers=has_built_in_routers(self))
+
+
+def has_built_in_routers(model: Model) -> bool:
+    return all(type(block.moe.router) is Router for block in map(block_in, model.layers) if block and block.moe)
 
 
 type _Wanted = Literal["logits", "log_probs", "hidden"]

@@ -14,8 +14,8 @@ from moe_jax import balance
 from moe_jax.balance.moving import attach
 from moe_jax.balance.statistics import busiest_over_mean
 from moe_jax.errors import MoEJaxError, uninterrupted
-from moe_jax.models.decoder import Model
-from moe_jax.moe.checks import as_array, check_flags, check_ids, check_shape
+from moe_jax.models.decoder import Model, has_built_in_routers
+from moe_jax.moe.checks import as_array, check_flags, check_ids, check_replay, check_shape
 from moe_jax.moe.routing import warn_if_it_cannot_learn
 from moe_jax.sharding import hosts
 from moe_jax.train.scattering import make_optimizer, scatter_weights
@@ -178,9 +178,10 @@ class Trainer:
                 raise MoEJaxError("token_weights must be finite numbers.")
             batch = batch._replace(token_weights=weights, targets=batch.targets & (np.asarray(weights) != 0))
         if routed_experts is not None:
-            moe, routes = self.model.config.moe, as_array("routed_experts", routed_experts)
-            check_shape("routed_experts", routes, (*shape, len(self.model.moe_layer_ids), moe.top_k))
-            check_ids("routed_experts", routes, -1, moe.num_experts)
+            model, routes = self.model, as_array("routed_experts", routed_experts)
+            check_replay(
+                routes, model.config.moe, (*shape, len(model.moe_layer_ids)), built_in=has_built_in_routers(model)
+            )
         if extras is not None and (self._loss_fn is None or not isinstance(extras, Mapping)):
             raise MoEJaxError("extras is a mapping of names to arrays, for a Trainer that has a loss_fn.")
         arrays = {name: as_array(name, value) for name, value in (extras or {}).items()}

@@ -16,7 +16,7 @@ from moe_jax.checkpoint.reading.gguf import names as gguf_names
 from moe_jax.checkpoint.stand_ins import ORIGINAL, as_original
 from moe_jax.errors import MoEJaxError, check_count, suggest
 from moe_jax.files import blaming, read_json, read_yaml
-from moe_jax.models import families
+from moe_jax.models import families, parts
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Family
@@ -175,8 +175,11 @@ def config_of(model: Model) -> dict[str, Any]:
 
 
 def _read(whole: Fields) -> tuple[Fields, Family, ModelConfig]:
-    fields = families.language_fields(whole)
+    has_parts = whole.get("model_type") == parts.MODEL_TYPE
+    fields = families.language_fields(Fields(whole, model_type=whole.get(parts.BASE_TYPE)) if has_parts else whole)
     family = families.get(fields["model_type"])
+    if has_parts:
+        family = parts.extended(family, whole.section(parts.PARTS))
     config = family.read_config(fields)
     fields.count("num_nextn_predict_layers", default=0, minimum=0)
     return fields, family, config

@@ -35,6 +35,7 @@ from moe_jax.checkpoint.stand_ins import as_stand_in, scaled
 from moe_jax.checkpoint.writing.packed import PackedWriter
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import PathName, as_path, blaming, check_creatable, make_folder, writing
+from moe_jax.models import parts
 from moe_jax.models.block import TokenRoutes
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Family, Stored
@@ -204,6 +205,7 @@ def _config(fields: dict[str, Any], model: Model, family: Family, dtype: str) ->
     (text := fields.get("text_config") or fields)["num_hidden_layers"] = layers
     if family.cut_fields:
         family.cut_fields(text, layers)
+    parts.cut(fields, layers)
     if fields["model_type"] == "kimi_k2":  # transformers knows this architecture only by DeepSeek's name.
         fields["model_type"] = "deepseek_v3"
     if (written := source_of_fields(fields).config).num_layers != layers:

@@ -6,6 +6,7 @@ its ranks, and any other scale goes into `b`. Adapters that the file lacks start
 
 import collections
 import contextlib
+import dataclasses
 import hashlib
 import math
 import re
@@ -327,4 +328,5 @@ def _unstacked(a: np.ndarray, b: np.ndarray, experts: int) -> _Pair:
 
 
 def _places(model: Model, path: str) -> list[Stored]:
-    return families.get(model.model_type or "").places(path, model.config)
+    family = dataclasses.replace(families.get(model.model_type or ""), names_by_path=True)  # For any added parts.
+    return family.places(path, model.config)

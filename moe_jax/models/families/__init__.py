@@ -46,8 +46,12 @@ _FAMILIES: dict[str, Family] = {
 _OUTER = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", *kimi.VISION_FIELDS)
 
 
+def model_types() -> list[str]:
+    return sorted(_FAMILIES)
+
+
 def get(model_type: str) -> Family:
-    check_choice("model_type", model_type, sorted(_FAMILIES))
+    check_choice("model_type", model_type, model_types())
     return _FAMILIES[model_type]
 
 

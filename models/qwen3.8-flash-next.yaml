@@ -1,0 +1,36 @@
+hub_id: Qwen/Qwen3.8-Flash-Next
+config:
+  model_type: qwen4_exp
+  text_config:
+    vocab_size: 248320
+    hidden_size: 2560
+    num_hidden_layers: 48
+    max_position_embeddings: 262144
+    rms_norm_eps: 1.0e-06
+    eos_token_id: 248044
+    num_attention_heads: 24
+    num_key_value_heads: 2
+    head_dim: 256
+    rope_theta: 10000000
+    partial_rotary_factor: 0.25
+    indexer_n_heads: 4
+    indexer_head_dim: 128
+    indexer_budget: 2048
+    indexer_compress_ratio: 4
+    full_attention_interval: 4
+    linear_conv_kernel_dim: 4
+    linear_key_head_dim: 128
+    linear_value_head_dim: 128
+    linear_num_key_heads: 16
+    linear_num_value_heads: 48
+    output_gate_type: sigmoid
+    hc_count: 4
+    hc_lowrank: 320
+    ple_layer_ids: [2]
+    ple_embed_dim: 2560
+    ngram_vocab_size_base: 20000000
+    split_ngram_parts: 128
+    moe_intermediate_size: 640
+    shared_expert_intermediate_size: 640
+    num_experts: 512
+    num_experts_per_tok: 10

@@ -1,0 +1,6 @@
+# GLM-5.3-Flash, in FP8, on 8 H100s.
+layout: dep8
+max_batch_size: 32
+max_num_tokens: 2048
+kv_cache:
+  max_tokens: 65536
