@@ -9,7 +9,7 @@ FAMILIES += ["llama", "qwen2", "qwen3", "qwen3_next", "qwen3_5_moe_text", "qwen3
 FAMILIES += ["mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v32", "gpt_oss", "granitemoe"]
 # These have more parts that vary, so they are tried at more sizes.
 NEWER = ["qwen4_moe_text", "deepseek_v4", "gemma4_text", "glm5_next", "kimi_linear", "nemotron_h", "minimax_m3_vl"]
-FAMILIES += [*NEWER, "qwen4_moe", "qwen4_exp", "gemma4"]
+FAMILIES += [*NEWER, "qwen4_moe", "qwen4_exp", "gemma4", "minimax_m3_vl_text"]
 MULTIMODAL = ("qwen3_5_moe", "kimi_k25", "qwen4_moe", "qwen4_exp", "gemma4", "glm5_next", "minimax_m3_vl")
 EAGER = {"dtype": "float32", "experts_implementation": "eager"}  # Its grouped matmul takes only some widths.
 IMAGE_TOKEN = 3
@@ -170,7 +170,7 @@ def newer_fields(kind, pick, hybrid, latent):
                 **{"use_conv_bias": pick([False, True]), "n_routed_experts": 12, "moe_latent_size": pick([None, 10])},
                 "moe_shared_expert_intermediate_size": 14,
             }
-        case "minimax_m3_vl":
+        case "minimax_m3_vl" | "minimax_m3_vl_text":
             return {
                 **{
                     "head_dim": 12,

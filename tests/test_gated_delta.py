@@ -102,7 +102,7 @@ def test_the_convolution_goes_on_from_step_to_step_however_short():
         new = [slice(start, start + length) for start, length in zip(done[:2], lens, strict=False)]
         packed = np.concatenate([x[0, new[0]], x[1, new[1]], np.zeros((1, 1, 1), np.float32)])
         done = done + lens
-        batch = PagedBatch(lens[:, None], lens, done, 1, decode_only=bool(lens.max() == 1))
+        batch = PagedBatch(jnp.asarray(lens[:, None]), lens, done, 1, decode_only=bool(lens.max() == 1))
         context = Paged(*locate_tokens(batch, len(packed)), batch, slots)
         out, pool = jax.jit(convolve)(context, packed, taps, pool)
         assert_close(out.ravel()[:-1], np.concatenate([wanted[0][new[0]], wanted[1][new[1]]]))

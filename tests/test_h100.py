@@ -265,9 +265,7 @@ def test_the_newer_families_fit_as_estimated_and_update_their_states_in_place(re
     memory, guess = program.memory, estimate_on(deployment, GPUS["h100"])
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     launches = len(costs_on(program.text, deployment.runtime.layout, GPUS["h100"]).launches)
-    print(
-        f"{total / 1e9:.1f} GB, {memory.temp_size_in_bytes / 1e9:.2f} temporary, for {guess.total_bytes / 1e9:.1f}; {launches=}"
-    )
+    print(f"{total / 1e9:.1f} GB, estimated at {guess.total_bytes / 1e9:.1f}, in {launches} launches")
     assert_no_spills(program, "router", "cache_write")
     assert program.count("while") == program.text.count("known_trip_count")
     assert program.count("conditional") == 0

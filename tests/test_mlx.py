@@ -20,7 +20,7 @@ def random_fields(seed):
     linear |= {"kda_layers": [1, 2, 4], "full_attn_layers": [3, 5], "gate_lower_bound": pick([-5.0, -0.5])}
     text = {
         **{"model_type": "kimi_linear", "vocab_size": 97, "hidden_size": pick([24, 40]), "num_hidden_layers": 5},
-        **{"num_attention_heads": (heads := pick([2, 4])), "num_key_value_heads": heads, "intermediate_size": 20},
+        **{"num_attention_heads": pick([2, 4]), "intermediate_size": 20},
         **{"q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5},
         **{"linear_attn_config": linear | {"use_full_rank_gate": seed != 1}, "mla_use_output_gate": True},
         **{"hidden_act": "situ", "activation_situ_beta": 1.5, "activation_situ_linear_beta": 2.0},

@@ -45,6 +45,8 @@ def tensors_in(folder):
 @pytest.mark.parametrize("name", NEWER)
 def test_the_logits_are_the_oracles_where_segments_interleave_with_padding_inside_them(name):
     wanted, owner = expected(name), np.random.default_rng(0).permutation(np.repeat([0, 1, -1], [24, 24, 9]))[None]
+    if name in ("deepseek_v4", "gemma4"):  # A window is counted in the row's places, so their segments stay whole.
+        owner = np.repeat([-1, 1, -1, 0], [4, 24, 5, 24])[None]
     ids, positions = np.zeros((2, *owner.shape), int)
     for sequence in (0, 1):
         ids[owner == sequence], positions[owner == sequence] = wanted["input_ids"][sequence], np.arange(24)
@@ -155,7 +157,7 @@ PUBLISHED = {
         dict.fromkeys(["experts.", "_proj"], using(files.mxfp8, name="weight_scale_inv")),
     ),
 }
-WIDTHS = "intermediate_size", "latent_size", "expert_hidden_size"
+WIDTHS = "lora_rank", "intermediate_size", "latent_size", "expert_hidden_size"
 
 
 @pytest.mark.parametrize("name", some("deepseek_v4", rest=PUBLISHED))

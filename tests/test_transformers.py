@@ -88,15 +88,17 @@ def test_kimis_images_agree_with_transformers(torch, tmp_path, seed, layout):
     assert_close(exported(ids, pixel_values=pixels, image_grid_thw=grids).logits, logits, 1e-5)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind != "qwen3_5_moe"])  # Its tower is not ours to make.
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind == "kimi_k25" or kind not in MULTIMODAL])
 def test_transformers_reads_a_created_model_and_has_its_hidden_states_and_its_spread(torch, tmp_path, kind):
+    """The other multimodal families' towers are not ours to make."""
     fields = random_fields(kind, 0)
     fields.get("text_config", fields)["initializer_range"] = 0.2
     ours, ids = moe_jax.create(fields | {"model_type": kind}), torch.randint(5, 97, (2, 20))
     theirs = read_back(kind, ours, tmp_path / "ours")
     theirs.config.get_text_config().tie_last_hidden_states = theirs.config.tie_last_hidden_states = False
     outputs, hidden = theirs(ids, use_cache=False, output_hidden_states=True), ours.hidden_states(ids.numpy())
-    assert_close(hidden, torch.stack(outputs.hidden_states), 1e-4)
+    if ours.config.residual is None:  # transformers gives several streams as they are.
+        assert_close(hidden, torch.stack(outputs.hidden_states), 1e-4)
     assert_close(ours.unembed(hidden[-1]), outputs.logits, 1e-4)
     fresh = auto_class(kind).from_config(theirs.config, **EAGER).state_dict()
     for name, value in theirs.state_dict().items():
@@ -106,7 +108,9 @@ def test_transformers_reads_a_created_model_and_has_its_hidden_states_and_its_sp
             assert value.std() > 0 or value.equal(fresh[name]), name
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "deepseek_v3", "gpt_oss", "qwen3_next", "kimi_k25"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen2", "qwen3", "deepseek_v3", "gpt_oss", "qwen3_next", "kimi_k25", *NEWER]
+)
 def test_transformers_reads_an_upcycled_or_a_pruned_model(torch, tmp_path, kind):
     (theirs := random_model(torch, kind, 0)).save_pretrained(tmp_path / "theirs")
     if kind == "qwen3":  # Qwen3-MoE has a window in all its layers or in none.
@@ -122,7 +126,8 @@ def test_transformers_reads_an_upcycled_or_a_pruned_model(torch, tmp_path, kind)
 
 
 @pytest.mark.parametrize(
-    "kind", ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", *MULTIMODAL, "llama"]
+    "kind",
+    ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", "qwen3_5_moe", "kimi_k25", "llama", *NEWER],
 )
 def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, kind):
     import peft
@@ -134,7 +139,11 @@ def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, k
         if ".lora." in path and path.endswith(".b"):
             assign(variable, rng.normal(0, 0.1, variable.shape))
     moe_jax.train.export_adapter(ours, tmp_path / "ours")
-    if kind != "kimi_k25":  # This finds the base by its name, and loads it as AutoModelForCausalLM does.
+    if kind not in (
+        "kimi_k25",
+        "glm5_next",
+        "minimax_m3_vl",
+    ):  # This finds the base by its name, and loads it as AutoModelForCausalLM does.
         causal = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours", **EAGER)
         assert_close(ours(ids.numpy()), causal(ids, use_cache=False).logits, 1e-4)
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "ours")

@@ -27,6 +27,7 @@ _FAMILIES: dict[str, Family] = {
     "llama": llama.LLAMA,
     "minimax_m2": minimax.M2,
     "minimax_m3_vl": minimax.M3,
+    "minimax_m3_vl_text": minimax.M3_TEXT,
     "mixtral": llama.MIXTRAL,
     "nemotron_h": nemotron.FAMILY,
     "olmoe": olmoe.FAMILY,
@@ -59,7 +60,7 @@ def language_fields(config: Fields) -> Fields:
     """What a family's reader is given: the fields of a `config.json` that describe its language model."""
     family = get(config.get("model_type"))
     config.refuse("configuration_files", "transformers_weights")  # These make transformers read other files.
-    if not family.text_types:
+    if not family.text_types or (family.may_be_flat and "text_config" not in config):
         if "text_config" in config and "hidden_size" not in config:
             raise MoEJaxError("The language model is under text_config, so its Family needs text_types.")
         return config

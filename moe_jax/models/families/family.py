@@ -163,6 +163,7 @@ class Family:
         draft_tensors: As `tensors`, for a `DraftLayer`'s weights other than its block's. Empty if there is none.
         respellings: Pairs of a usual prefix of tensor names, and the prefix that some checkpoints have instead.
         text_types: If the language model's fields are under `text_config`, the `model_type`s that it may have there.
+        may_be_flat: A config with no `text_config` has those fields outside it.
         stand_in: If transformers cannot read this family's experts packed: gives the model that they are saved as.
         adapter_prefixes: What comes before a layer's number in the names of an exported PEFT adapter. It has each.
         cut_fields: Changes the fields of a model that is exported with only so many layers. Those that end in
@@ -179,6 +180,7 @@ class Family:
     respellings: tuple[tuple[str, str], ...] = ()
     text_types: tuple[str, ...] = ()
     stand_in: Callable[[Fields, ModelConfig], StandIn] | None = None
+    may_be_flat: bool = False
     adapter_prefixes: tuple[str, ...] = ("model.layers.",)
     cut_fields: Callable[[dict[str, Any], int], None] | None = None
     names_by_path: bool = False

@@ -188,5 +188,6 @@ GLM5_NEXT = Family(
     skipped=("model.visual.", "visual."),
     respellings=(("model.", "model.language_model."),),
     text_types=("glm5_next_text",),
+    may_be_flat=True,
     adapter_prefixes=(common.NESTED_LAYERS,),
 )

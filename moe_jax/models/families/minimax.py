@@ -162,3 +162,4 @@ M3 = Family(
     adapter_prefixes=(common.NESTED_LAYERS,),
     cut_fields=_cut_m3,
 )
+M3_TEXT = Family(read_m3, _M3_TENSORS, cut_fields=_cut_m3)
