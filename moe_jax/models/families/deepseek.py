@@ -334,11 +334,11 @@ _V4_NAMES = {
     },
 }
 _V4_TENSORS = {
-    "embedding.weight": common.first_or_held("model.embed.weight", "model.embed_tokens.weight"),
+    "embedding.weight": common.first_or_held("embed.weight", "model.embed_tokens.weight"),
     "norm.weight": [Stored("model.norm.weight")],
     "head.weight": common.first_or_held("head.weight", "lm_head.weight"),
     **{
-        f"head_connection.{ours}": common.first_or_held(f"model.hc_head_{theirs}", f"model.hc_head.hc_{theirs}")
+        f"head_connection.{ours}": common.first_or_held(f"hc_head_{theirs}", f"model.hc_head.hc_{theirs}")
         for ours, theirs in {"mix": "fn", "base": "base", "scale": "scale"}.items()
     },
     **common.STREAMS,
