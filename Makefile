@@ -92,7 +92,7 @@ suite/hub: setup
 
 # Every family beside transformers itself, or Kimi-K3 beside mlx-lm, on checkpoints that are written there and then.
 suite/transformers: .venv-torch/installed
-	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py tests/test_mlx.py tests/test_gguf.py
+	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py tests/test_mlx.py tests/test_gguf.py tests/test_gguf_tokenizers.py
 
 # The native kernels' share of the kernel tests, under GCC's address and undefined-behaviour sanitizers.
 suite/sanitizers: setup

@@ -1,6 +1,7 @@
 """The tiny checkpoints as they go into llama.cpp's converter, for `fixtures/make_gguf.py` and the tests."""
 
 import json
+import re
 import shutil
 import zlib
 from typing import NamedTuple
@@ -68,6 +69,7 @@ CASES = {
     "minimax_m3": Case("minimax_m3", "MiniMaxM3SparseForConditionalGeneration"),
     "nemotron_h": Case("nemotron_h", "NemotronHForCausalLM"),
     "nemotron_h_moe": Case("nemotron_h_moe", "NemotronHForCausalLM"),
+    # These are last, since converting them changes a table of names that all of the converter shares.
     "qwen4": Case("qwen4", "Qwen4ExpForCausalLM"),
     # The converter joins no matrices of a checkpoint that has this field.
     "qwen4_apart": Case("qwen4", "Qwen4ExpForCausalLM", {"quantization_config": {"quant_method": "fp8"}}),
@@ -129,8 +131,8 @@ def write_made(case, folder, fill):
     tensors = blank_tensors(fields)
     if case.checkpoint == "deepseek_v4":
         tensors = as_deepseek_publishes(tensors)
-    if case.checkpoint.startswith("nemotron"):
-        tensors = {name.replace("model.", "backbone."): blank for name, blank in tensors.items()}
+    start = {"nemotron_h": "backbone.", "glm5_next": "model.language_model."}.get(fields["model_type"], "model.")
+    tensors = {re.sub(r"^model\.", start, name): blank for name, blank in tensors.items()}
     folder.mkdir(parents=True)
     values = {name: blank if blank.dtype == np.int64 else fill(name, blank) for name, blank in tensors.items()}
     safetensors.numpy.save_file(values, folder / "model.safetensors")

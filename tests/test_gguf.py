@@ -143,11 +143,27 @@ def test_transformers_loads_an_export(name, tmp_path):
 
     model = load(converted(name, tmp_path))
     train.export(model, tmp_path / "export")
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "export", experts_implementation="eager")
     assert_close(theirs(torch.tensor(IDS)).logits.detach().numpy(), model(IDS), 1e-4)
     if name == "granite":
         ours, source = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "export", GRANITE))
         assert ours.encode("<bos>é 1") == source.encode("<bos>é 1")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["glm5_next", "minimax_m3"])
+def test_transformers_loads_an_export_that_lacks_its_vision_tower(name, tmp_path):
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    model = load(converted(name, tmp_path))
+    train.export(model, folder := tmp_path / "export")
+    small = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 8, "out_hidden_size": 32}
+    fields = json.loads((folder / "config.json").read_text()) | {"projector_hidden_size": 8}
+    config = AutoConfig.for_model(**fields, vision_config=small | {"num_heads": 2, "num_attention_heads": 2})
+    theirs = AutoModelForImageTextToText.from_pretrained(folder, config=config, experts_implementation="eager")
+    short = IDS[:, :6]  # No indexer leaves out a key, so none breaks ties among the pattern's scores.
+    assert_close(theirs(torch.tensor(short)).logits.detach().numpy(), model(short), 1e-4)
 
 
 def test_files_of_older_converters_give_the_same_model(tmp_path):

@@ -162,7 +162,7 @@ def test_gemmas_published_vocabulary_gives_the_tokens_that_llama_cpp_expects(tmp
     path = Path(checkout, "models/ggml-vocab-gemma-4.gguf")
     metadata = read_header([Part(path)]).metadata
     ours = rebuilt(tmp_path, metadata["tokenizer.ggml.tokens"], [], metadata)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     wanted = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert [ours.encode(text, add_special_tokens=False) for text in texts] == wanted
     assert [ours.decode(ids) for ids in wanted] == texts

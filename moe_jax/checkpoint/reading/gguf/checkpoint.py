@@ -23,7 +23,7 @@ from moe_jax.checkpoint.reading.views import Converted
 from moe_jax.errors import MoEJaxError
 from moe_jax.files import Stamp, blaming, read_json
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.families import Family
+from moe_jax.models.families import Family, Stored
 
 logger = logging.getLogger(__name__)
 
@@ -83,12 +83,18 @@ class Gguf:
                 f"{sum(entry.size for entry in narrow) / 1e6:,.1f}",
             )
 
+    def _place(self, path: str) -> Stored:
+        """Where the publisher keeps a weight. An export has these names, so transformers must know them."""
+        places = self._family.places(path, self._config)
+        is_nested = self._family.text_types and not self._family.prefix
+        return next((one for one in places if is_nested and one.name.startswith("model.language_model.")), places[0])
+
     def tensors(self, files: list[mmap.mmap]) -> Iterator[tuple[str, tuple[int, ...], Weight]]:
         """The tensors that the family's checkpoints have, each with its name and shape. `files` are `open`'s."""
         halves = collections.defaultdict[str, dict[str, Weight]](dict)
         for path, weight in self._weights([np.frombuffer(file, np.uint8) for file in files]).items():
             with blaming(f"{self.path}: Tensor {weight.name} is no part of this model"):
-                place = self._family.places(path, self._config)[0]
+                place = self._place(path)
             matrices = weight.matrices
             if place.part:
                 halves[place.name][place.part] = weight

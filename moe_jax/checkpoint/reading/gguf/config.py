@@ -108,7 +108,7 @@ def config_of(model: Metadata) -> Config:
 
 def config_json(config: Config, special_ids: Config) -> Config:
     """The whole file, from the language model's fields and the ids that the tokenizer gives."""
-    whole, model_type = config | special_ids, config["model_type"]
+    whole, model_type = config | {"pad_token_id": None} | special_ids, config["model_type"]
     if "eos_token_id" in config:  # N-grams stop at the first of the ends.
         whole["eos_token_id"] = list(dict.fromkeys([config["eos_token_id"], *(special_ids.get("eos_token_id") or [])]))
     if not (text_types := families.get(model_type).text_types):

@@ -158,7 +158,7 @@ def tokenizer_files(metadata: Fields, vocab_size: int) -> tuple[dict[str, str], 
         files["tokenizer_config.json"] = json.dumps(roles | _templates(metadata) | {"added_tokens_decoder": added})
         files["tiktoken.model"] = _ranks(tokens, types)
         del files["tokenizer.json"]
-    return files, special_ids | {"pad_token_id": None}
+    return files, special_ids
 
 
 def _ranks(tokens: list[str], types: list[int]) -> str:
