@@ -17,7 +17,7 @@ GPU_TESTS := $(foreach name,gpu whole_models router grouped_matmul linear mosaic
 DISASSEMBLER = --target $(@D)/disassembler nvidia-cuda-nvdisasm==13.5.76
 # The built wheel, with any extras, and what scripts/test-installed needs beside it.
 WHEEL = "$$(echo build/wheel/*.whl)$(1)"
-TEST_TOOLS := pytest pytest-xdist jsonschema openai
+TEST_TOOLS := pytest pytest-xdist jsonschema anthropic openai
 
 # What `make check` runs unless it is given other SUITES. CONTRIBUTING.md lists them all.
 SUITES := slow h100 oldest install next

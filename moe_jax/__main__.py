@@ -10,7 +10,7 @@ from moe_jax.errors import suggest
 COMMANDS = {
     "generate": ("generate", "Answer prompts, or run a batch job"),
     "chat": ("commands.chat", "Talk to a model in the terminal"),
-    "serve": ("serve", "Serve a model by OpenAI's API"),
+    "serve": ("serve", "Serve a model by OpenAI's and Anthropic's APIs"),
     "prefill": ("prefill", "Compute prompts for a decode instance in another process"),
     "finetune": ("finetune", "Train a model on your data, with LoRA or in full"),
     "quantize": ("commands.quantize", "Write a model with its weights in 4 or 8 bits"),

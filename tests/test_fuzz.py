@@ -10,10 +10,12 @@ import pytest
 
 from moe_jax import MoEJaxError, SamplingParams
 from moe_jax.engine.setup import prepare
-from moe_jax.server.reading import ApiError, RequestReader, may_be_slow
+from moe_jax.server.errors import ApiError
+from moe_jax.server.reading import RequestReader, may_be_slow
 from moe_jax.text import grammar_trial
 from moe_jax.text.reply_formats import formats
 from moe_jax.text.tool_choice import ToolUse
+from tests.agent_requests import CLAUDE_CODE, CODEX
 from tests.chats import SCHEMA, SPELLINGS, chat, tool
 from tests.helpers import GRANITE, copy_checkpoint
 
@@ -31,6 +33,9 @@ BODIES = [
         "completion",
         {"prompt": "a", "stream": True, "stream_options": {"include_usage": True}, "add_special_tokens": False},
     ),
+    ("response", CODEX),
+    ("message", CLAUDE_CODE),
+    ("count_tokens", {name: CLAUDE_CODE[name] for name in ("system", "messages", "tools")}),
     ("tokenize", {"messages": MESSAGES, "tools": [tool(SMALL)], "return_token_strs": True}),
     ("detokenize", {"tokens": [5, 6]}),
 ]

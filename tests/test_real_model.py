@@ -1,9 +1,11 @@
 """The published Granite and SmolLM2 against transformers, and Granite under grammars and behind the server."""
 
+import asyncio
 import json
 import subprocess
 import sys
 
+import anthropic
 import jsonschema
 import openai
 import pytest
@@ -69,7 +71,7 @@ def test_with_a_tool_and_a_schema_it_calls_and_then_answers():
     assert json.loads(llm.chat(messages, params, tools=tools)[0].outputs[0].content) == {"celsius": 11}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def client():
     command = [
         sys.executable,
@@ -126,3 +128,101 @@ def test_the_openai_client(client):
     for bad in ({"temperature": -1}, {"max_tokens": 10**6}, {"n": 0}):
         with pytest.raises(openai.BadRequestError):
             ask("Hi", **bad)
+
+
+# Each conversation has two rounds of a call and its result. No model could guess what the tool returns.
+CELSIUS = {"Paris": "17", "Oslo": "-23"}
+QUESTION = "What is the weather in {}?"
+WEATHER = {"name": "get_weather", "description": "Get the current weather in a city."}
+CITY = object_of(city={"type": "string"})
+
+
+def weather_in(city):
+    return f"It is {CELSIUS[city]} degrees Celsius in {city}."
+
+
+def test_two_rounds_of_calls_by_chat_completions(client):
+    messages, tools = [], [{"type": "function", "function": WEATHER | {"parameters": CITY}}]
+
+    def reply():
+        with client.chat.completions.stream(model=NAME, messages=messages, tools=tools, temperature=0) as stream:
+            messages.append(stream.get_final_completion().choices[0].message)
+        return messages[-1]
+
+    for city, degrees in CELSIUS.items():
+        messages.append({"role": "user", "content": QUESTION.format(city)})
+        (call,) = reply().tool_calls
+        messages.append(
+            {"role": "tool", "tool_call_id": call.id, "content": weather_in(**json.loads(call.function.arguments))}
+        )
+        assert degrees in reply().content
+
+
+def test_two_rounds_of_calls_by_responses(client):
+    items, tools = [], [{"type": "function", **WEATHER, "parameters": CITY}]
+
+    def reply():
+        with client.responses.stream(model=NAME, input=items, tools=tools, temperature=0) as stream:
+            response = stream.get_final_response()
+        items.extend(response.output)
+        return response
+
+    for city, degrees in CELSIUS.items():
+        items.append({"role": "user", "content": QUESTION.format(city)})
+        (call,) = reply().output
+        items.append(
+            {
+                "type": "function_call_output",
+                "call_id": call.call_id,
+                "output": weather_in(**json.loads(call.arguments)),
+            }
+        )
+        assert degrees in (response := reply()).output_text
+    assert response.usage.input_tokens_details.cached_tokens > 0
+
+
+def test_two_rounds_of_calls_by_messages(client):
+    messages, fields = [], {"tools": [WEATHER | {"input_schema": CITY}], "extra_body": {"temperature": 0}}
+
+    def reply():
+        with theirs.messages.stream(model=NAME, max_tokens=200, messages=messages, **fields) as stream:
+            messages.append({"role": "assistant", "content": stream.get_final_message().content})
+        return messages[-1]["content"]
+
+    with anthropic.Anthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key="none") as theirs:
+        for city, degrees in CELSIUS.items():
+            messages.append({"role": "user", "content": QUESTION.format(city)})
+            (call,) = reply()
+            result = {"type": "tool_result", "tool_use_id": call.id, "content": weather_in(**call.input)}
+            messages.append({"role": "user", "content": [result]})
+            assert degrees in reply()[0].text
+
+
+def test_two_rounds_of_calls_by_the_agents_sdk(client, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    monkeypatch.setenv("OPENAI_BASE_URL", str(client.base_url))
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    import agents
+
+    agents.set_tracing_disabled(True)
+    asked = []
+
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return weather_in(city)
+
+    async def converse():
+        # The SDK takes what is before the first slash of a name for its provider.
+        settings, items = agents.ModelSettings(temperature=0), []
+        agent = agents.Agent(name="Forecaster", model=f"openai/{NAME}", tools=[get_weather], model_settings=settings)
+        for city, degrees in CELSIUS.items():
+            result = agents.Runner.run_streamed(agent, [*items, {"role": "user", "content": QUESTION.format(city)}])
+            async for _ in result.stream_events():
+                pass
+            assert degrees in result.final_output
+            items = result.to_input_list()
+
+    asyncio.run(converse())
+    assert asked == list(CELSIUS)

@@ -35,9 +35,10 @@ TIDE = {"type": "function", "function": {"name": "tide", "parameters": PORT}}
 
 
 class Served:
-    def __init__(self, folder=GRANITE, access=guard.Access([KEY, "other"]), **settings):  # noqa: B008
-        self.llm = keep_largest_steps(AsyncLLM(folder, **OPTIONS))
-        engine_of(self.llm).runner.programs.compiled = PROGRAMS.setdefault(folder, {})
+    def __init__(self, folder=GRANITE, access=guard.Access([KEY, "other"]), llm=None, **settings):  # noqa: B008
+        self.llm = llm or keep_largest_steps(AsyncLLM(folder, **OPTIONS))
+        if llm is None:
+            engine_of(self.llm).runner.programs.compiled = PROGRAMS.setdefault(folder, {})
         self.server = app.Server(app.make_app(self.llm, app.ServerSettings(NAME, access, **settings)), self.llm)
         listener = app.reserve("127.0.0.1", 0)
         listener.listen(1024)
@@ -157,6 +158,46 @@ def test_a_schema_and_a_tool_call_and_its_follow_up(served):
     assert prompt.endswith(f"{call.function.arguments}}}][tool]Noon[assistant]")
     named = fields | {"tool_choice": {"type": "function", "function": {"name": "tide"}}}
     assert served.chat(**named).choices[0].finish_reason == "stop"
+
+
+def test_a_chat_has_the_same_tokens_and_the_same_cache_in_every_protocol(served):
+    text, values = "One chat, three ways", {"seed": 4, "temperature": 2, "cache_salt": "protocols"}
+    tool = TIDE["function"]
+    body = values | {"messages": chat(text), "tools": [TIDE], "tool_choice": "required", "parallel_tool_calls": False}
+    wanted = json.loads(served.http("/v1/chat/completions", body)[1])
+    (call,), usage = wanted["choices"][0]["message"]["tool_calls"], wanted["usage"]
+    cached = (usage["prompt_tokens"] - 1) // 4 * 4
+
+    body = values | {"input": text, "tools": [{"type": "function", **tool}], "tool_choice": "required"}
+    response = json.loads(served.http("/v1/responses", body | {"parallel_tool_calls": False})[1])
+    assert [(item["call_id"], item["arguments"]) for item in response["output"]] == [
+        (call["id"], call["function"]["arguments"])
+    ]
+    assert response["usage"]["total_tokens"] == usage["total_tokens"]
+    assert response["usage"]["input_tokens_details"]["cached_tokens"] == cached
+
+    body = values | {"messages": chat(text), "tools": [{"name": "tide", "input_schema": PORT}]}
+    body["tool_choice"] = {"type": "any", "disable_parallel_tool_use": True}
+    for key, hits in ((KEY, cached), ("other", 0)):
+        message = json.loads(served.http("/v1/messages", body, key)[1])
+        assert [block["input"] for block in message["content"]] == [json.loads(call["function"]["arguments"])]
+        counts = [message["usage"][name] for name in ("input_tokens", "cache_read_input_tokens", "output_tokens")]
+        assert counts == [usage["prompt_tokens"] - hits, hits, usage["completion_tokens"]]
+    assert json.loads(served.http("/v1/messages/count_tokens", body)[1]) == {"input_tokens": usage["prompt_tokens"]}
+
+
+def test_a_message_ends_at_its_stop_sequence_and_both_protocols_take_a_schema(served):
+    body = {"messages": chat("Hi"), "stop_sequences": ["界c"], "structured_outputs": {"regex": "a界b界cd"}}
+    message = json.loads(served.http("/v1/messages", body)[1])
+    assert (message["content"][0]["text"], message["stop_reason"], message["stop_sequence"]) == (
+        "a界b",
+        "stop_sequence",
+        "界c",
+    )
+    format = {"type": "json_schema", "schema": {"const": {"a": 1}}}
+    message = json.loads(served.http("/v1/messages", {"messages": chat("Hi"), "output_config": {"format": format}})[1])
+    response = served.client.responses.create(model=NAME, input="Hi", text={"format": format | {"name": "a"}})
+    assert json.loads(message["content"][0]["text"]) == json.loads(response.output_text) == {"a": 1}
 
 
 @pytest.mark.parametrize(("max_tokens", "stream"), [(0, False), (3, False), (3, True)])

@@ -1,4 +1,4 @@
-"""Serve OpenAI's API: `moe-jax serve --model ibm-granite/granite-3.1-1b-a400m-instruct --port 8000`."""
+"""Serve OpenAI's and Anthropic's APIs: `moe-jax serve --model ibm-granite/granite-3.1-1b-a400m-instruct`."""
 
 import argparse
 import contextlib
@@ -24,7 +24,9 @@ KEY_VARIABLE = "MOE_JAX_API_KEY"
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser(prog="moe-jax serve", description="Serve a model by OpenAI's API, until SIGTERM.")
+    parser = cli.Parser(
+        prog="moe-jax serve", description="Serve a model by OpenAI's and Anthropic's APIs, until SIGTERM."
+    )
     group = parser.add_argument_group("server")
     group.add_argument("--host", default="127.0.0.1", help="where clients connect (127.0.0.1)")
     group.add_argument("--port", type=int, default=8000, help="0 takes any free one (8000)")

@@ -302,6 +302,7 @@ def as_json(output: RequestOutput) -> dict[str, Any]:
     samples = [dataclasses.asdict(sample) for sample in output.outputs]
     for sample in samples:
         del sample["weight_versions"]  # A command's weights do not change.
+        del sample["events"]
         if sample["stop_reason"] is None:
             del sample["stop_reason"]
         if not (sample["reasoning"] or sample["tool_calls"]) and sample["content"] == sample["text"]:

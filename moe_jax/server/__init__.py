@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API over an `AsyncLLM`."""
+"""OpenAI's and Anthropic's HTTP APIs over an `AsyncLLM`."""

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import json
 import resource
 import socket
 import time
@@ -20,17 +19,21 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from moe_jax.engine.frontend.async_llm import AsyncLLM
 from moe_jax.engine.frontend.openai import ParsedRequest, ResponseWriter
-from moe_jax.engine.frontend.outputs import RequestOutput
+from moe_jax.engine.frontend.outputs import Delta, RequestOutput
+from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.server import guard
+from moe_jax.server.chats import BlockWriter
+from moe_jax.server.errors import ApiError, json_response
 from moe_jax.server.guard import TENANT, Access, Guard
 from moe_jax.server.metrics import Metrics
-from moe_jax.server.reading import ApiError, RequestReader, json_response, may_be_slow
+from moe_jax.server.reading import RequestReader, may_be_slow
+from moe_jax.server.streams import CompletionFraming, EventStream
 from moe_jax.sharding.hosts import cannot_listen
 from moe_jax.text.schemas import JsonObject
 
@@ -53,6 +56,9 @@ def make_app(llm: AsyncLLM, settings: ServerSettings) -> ASGIApp:
     routes = [
         Route("/v1/chat/completions", partial(service.complete, RequestReader.chat), methods=["POST"]),
         Route("/v1/completions", partial(service.complete, RequestReader.completion), methods=["POST"]),
+        Route("/v1/responses", partial(service.converse, RequestReader.response), methods=["POST"]),
+        Route("/v1/messages", partial(service.converse, RequestReader.message), methods=["POST"]),
+        Route("/v1/messages/count_tokens", partial(service.convert, RequestReader.count_tokens), methods=["POST"]),
         Route("/tokenize", partial(service.convert, RequestReader.tokenize), methods=["POST"]),
         Route("/detokenize", partial(service.convert, RequestReader.detokenize), methods=["POST"]),
         Route("/v1/models", service.models),
@@ -72,13 +78,15 @@ def make_app(llm: AsyncLLM, settings: ServerSettings) -> ASGIApp:
 async def _answer_fault(request: Request, error: Exception) -> Response:
     match error:
         case ApiError():
-            return error.response()
+            refusal = error
         case MoEJaxError():
-            return ApiError(400, str(error), param=error.field).response()
+            refusal = ApiError(400, str(error), param=error.field)
         case HTTPException():
             route = printable(f"{request.method} {request.url.path}"[:200])
-            return ApiError(error.status_code, f"{error.detail}: {route}.").response()
-    return ApiError(500, "The server has a fault of its own. Its log has the cause.").response()
+            refusal = ApiError(error.status_code, f"{error.detail}: {route}.")
+        case _:
+            refusal = ApiError(500, "The server has a fault of its own. Its log has the cause.")
+    return refusal.response(request.scope["path"])
 
 
 class _Service:
@@ -97,9 +105,21 @@ class _Service:
         parsed = await self._read(read, request)
         writer = parsed.writer(self._llm.tokenizer, self._settings.model_name)
         if parsed.stream:
-            return _EventStream(self._chunks(parsed, writer))
+            return EventStream(self._chunks(parsed, writer), CompletionFraming())
         outputs = await self._generate(parsed)
         return await asyncio.to_thread(lambda: json_response(writer.whole(outputs)))
+
+    async def converse(
+        self, read: Callable[[RequestReader, bytes], tuple[BlockWriter, bool]], request: Request
+    ) -> Response:
+        writer, stream = await self._read(read, request)
+        batches = self._stream([writer.prompt], writer.write)
+        if stream:
+            return EventStream(batches, writer)
+        async with contextlib.aclosing(batches):
+            async for _ in batches:
+                pass
+        return json_response(writer.whole())
 
     async def convert(self, read: Callable[[RequestReader, bytes], JsonObject], request: Request) -> Response:
         return json_response(await self._read(read, request))
@@ -134,29 +154,40 @@ class _Service:
             self._metrics.finished(output, parsed.prompts[0].params)
         return outputs
 
-    async def _chunks(self, parsed: ParsedRequest, writer: ResponseWriter) -> AsyncGenerator[JsonObject]:
+    async def _chunks(self, parsed: ParsedRequest, writer: ResponseWriter) -> AsyncGenerator[list[JsonObject]]:
         outputs: list[RequestOutput] = []
+
+        def write(delta: Delta) -> list[JsonObject]:
+            outputs.extend([delta.output] if delta.output else [])
+            return list(writer.chunks(delta))
+
         if not parsed.is_chat and (parsed.only_echoes or parsed.prompts[0].params.prompt_logprobs is not None):
             # A prompt's scores come with its finished output, so each choice is one chunk.
-            outputs = await self._generate(parsed)
+            outputs += await self._generate(parsed)
             for choice in (await asyncio.to_thread(writer.whole, outputs))["choices"]:
-                yield writer.chunk([choice])
+                yield [writer.chunk([choice])]
         else:
-            last_seen: dict[tuple[int, int], float] = {}
-            with self._room_for(parsed.samples), _as_api_error():
-                async with contextlib.aclosing(self._llm.stream(parsed.prompts)) as deltas:
-                    async for delta in deltas:
-                        now, sample = time.monotonic(), (delta.index, delta.sample)
-                        if sample in last_seen:
-                            self._metrics.between_tokens.observe(now - last_seen[sample])
-                        last_seen[sample] = now
-                        if delta.output:
-                            outputs.append(delta.output)
-                            self._metrics.finished(delta.output, parsed.prompts[0].params)
-                        for chunk in writer.chunks(delta):
-                            yield chunk
+            async with contextlib.aclosing(self._stream(parsed.prompts, write)) as batches:
+                async for chunks in batches:
+                    yield chunks
         if parsed.include_usage:
-            yield writer.usage_chunk(outputs)
+            yield [writer.usage_chunk(outputs)]
+
+    async def _stream(
+        self, prompts: list[Prompt], write: Callable[[Delta], list[JsonObject]]
+    ) -> AsyncGenerator[list[JsonObject]]:
+        """Yield what a protocol writes for each new token."""
+        last_seen: dict[tuple[int, int], float] = {}
+        with self._room_for(sum(prompt.params.n for prompt in prompts)), _as_api_error():
+            async with contextlib.aclosing(self._llm.stream(prompts)) as deltas:
+                async for delta in deltas:
+                    now, sample = time.monotonic(), (delta.index, delta.sample)
+                    if sample in last_seen:
+                        self._metrics.between_tokens.observe(now - last_seen[sample])
+                    last_seen[sample] = now
+                    if delta.output:
+                        self._metrics.finished(delta.output, prompts[0].params)
+                    yield write(delta)
 
     @contextlib.contextmanager
     def _room_for(self, samples: int) -> Iterator[None]:
@@ -182,33 +213,6 @@ def _as_api_error() -> Iterator[None]:
         yield
     except MoEJaxError as error:
         raise ApiError(400 if error.field else 500, str(error), param=error.field) from None
-
-
-class _EventStream(Response):
-    """Server-sent events. The status waits for the first chunk, so that a fault before it gets a status of its own.
-
-    Unlike Starlette's `StreamingResponse`, it closes `chunks` when it is cancelled, which ends their requests at once.
-    """
-
-    def __init__(self, chunks: AsyncGenerator[JsonObject]) -> None:
-        super().__init__()
-        self._chunks = chunks
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def event(data: str, *, is_last: bool = False) -> None:
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not is_last})
-
-        async with contextlib.aclosing(self._chunks) as chunks:
-            first = await anext(chunks)
-            headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await event(json.dumps(first))
-            try:
-                async for chunk in chunks:
-                    await event(json.dumps(chunk))
-            except ApiError as error:
-                await event(json.dumps(error.body()))
-        await event("[DONE]", is_last=True)
 
 
 def reserve(host: str, port: int) -> socket.socket:

@@ -11,7 +11,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moe_jax.errors import printable
-from moe_jax.server.reading import SMALL_BODY, ApiError
+from moe_jax.server.errors import ApiError
+from moe_jax.server.reading import SMALL_BODY
 
 STALL_SECONDS = 60  # For a body to arrive, and for a client to take any more of an answer.
 TENANT = "moe_jax.tenant"  # The key, in a request's ASGI scope, of its API key, or of None if the server has none.
@@ -34,10 +35,13 @@ class Access(NamedTuple):
     def check(self, headers: Headers) -> str | None:
         """Return the request's API key, or None if the server has none. Raises `ApiError` if it is refused."""
         if self.keys:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            right = [key for key in self.keys if secrets.compare_digest(given.strip().encode("latin-1"), key.encode())]
-            if not right or scheme.lower() != "bearer":
-                raise ApiError(401, "Give this server's key, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+            given_bytes = [one.strip().encode("latin-1") for one in given]
+            right = [key for one in given_bytes for key in self.keys if secrets.compare_digest(one, key.encode())]
+            if not right:
+                message = "Give this server's key, as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
+                raise ApiError(401, message, code="invalid_api_key")
             return right[0]
         if (origin := headers.get("origin")) is not None and {origin, "*"}.isdisjoint(self.origins):
             raise _forbidden(f"the web page {origin}", "--allowed-origins")
@@ -72,7 +76,7 @@ class Guard:
             if await self._read_body(body, receive, headers.get("content-length", "")):
                 await self._run(scope, bytes(body), receive, send)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
         finally:
             self._free_bytes += len(body)
 

@@ -142,15 +142,18 @@ class Template:
 
     @functools.cached_property
     def reads_argument_strings(self) -> bool:
-        def writes(arguments: object, probe: str) -> bool:
-            call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
-            return self._writes_probe(
-                _QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, probe=probe
-            )
-
         # A template that turns an object into its model's own notation may pass a string of JSON through unchanged.
-        prefers_objects = not self.reply_format.writing.has_json_arguments and writes({"key": _PROBE}, _PROBE)
-        return not prefers_objects and writes(_ARGUMENTS_PROBE, _ARGUMENTS_PROBE)
+        has_notation = not self.reply_format.writing.has_json_arguments
+        prefers_objects = has_notation and self._writes_arguments({"key": _PROBE}, _PROBE)
+        return not prefers_objects and self._writes_arguments(_ARGUMENTS_PROBE, _ARGUMENTS_PROBE)
+
+    @functools.cached_property
+    def reads_only_argument_objects(self) -> bool:
+        return self._writes_arguments({"key": _PROBE}, _PROBE) and not self._writes_arguments(_PROBE, _PROBE)
+
+    def _writes_arguments(self, arguments: object, probe: str) -> bool:
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return self._writes_probe(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, probe=probe)
 
     @functools.cached_property
     def _reads_only_parts(self) -> bool:
@@ -246,6 +249,7 @@ class ChatReader:
         def prepared(index: int, message: Message) -> Message:
             is_reply = message["role"] == "assistant"
             message = _with_arguments(message, as_strings="tool_calls" in message and template.reads_argument_strings)
+            message = _with_broken_calls_wrapped(message, template)
             message = _with_reasoning_field(message, template, opens_reasoning) if is_reply else message
             message = escape(message, is_reply=is_reply) | {ORIGIN: index}
             return _with_answer_whole(message, opens_reasoning) if is_reply else message
@@ -290,6 +294,17 @@ def _with_arguments(message: Message, *, as_strings: bool) -> Message:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _with_broken_calls_wrapped(message: Message, template: Template) -> Message:
+    """Put arguments that are not JSON, as those of a call that was cut, in an object if the template needs one."""
+
+    def wrapped(call: JsonObject) -> JsonObject:
+        if isinstance(text := call["function"]["arguments"], str) and template.reads_only_argument_objects:
+            return call | {"function": call["function"] | {"arguments": {"invalid_json": text}}}
+        return call
+
+    return message | {"tool_calls": list(map(wrapped, message["tool_calls"]))} if "tool_calls" in message else message
 
 
 def _respelled(arguments: object, as_string: bool) -> object:

@@ -1,5 +1,6 @@
 """Splitting a reply into reasoning, content and tool calls as it arrives, in time that grows only with its length."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -10,9 +11,11 @@ from typing import NamedTuple
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.text.calls.nested import UnfinishedCallError
+from moe_jax.text.calls.preview import CallPreview
 from moe_jax.text.conversation import REASONING_FIELDS
-from moe_jax.text.reply_formats import ToolCall, calls_in, formats
-from moe_jax.text.schemas import JsonObject, Parameters, member
+from moe_jax.text.events import Arguments, CallEnd, CallStart, Content, Event, Reasoning, joined
+from moe_jax.text.reply_formats import ReplyFormat, ToolCall, calls_in, formats
+from moe_jax.text.schemas import JsonObject, Parameters, as_json, member
 from moe_jax.text.tokenizer import any_of, blank_tokenizer
 
 # A state machine that tracks whether a tool call's text is inside a JSON string. Any character ends "escape".
@@ -62,11 +65,15 @@ class ReplyForm(NamedTuple):
 
 @dataclasses.dataclass
 class Parts:
-    """A reply, or what one token adds to it. Each tool call is whole, and in OpenAI's form."""
+    """A reply, or what one token adds to it. Each tool call is whole, and in OpenAI's form.
+
+    `events` has the same in its order, with each call in pieces from its start, also one that proves to be broken.
+    """
 
     reasoning: str = ""
     content: str = ""
     tool_calls: list[JsonObject] = dataclasses.field(default_factory=list)
+    events: list[Event] = dataclasses.field(default_factory=list, compare=False)
 
 
 class ReplyParser:
@@ -80,19 +87,23 @@ class ReplyParser:
 
     def __init__(self, form: ReplyForm, name: str) -> None:
         self._form, self._format, self._name, self.answered = form, formats()[form.format], name, 0
+        self._previews = False  # Whether calls are streamed. One that starts in the prompt is not.
+        self._preview: CallPreview | None = None
+        self._begun: CallStart | None = None  # The call that has started and not ended.
+        self._sent: list[str] = []  # Its arguments so far.
+        self._events: list[Event] = []
+        self._calls: list[JsonObject] = []
         self._ids: set[str] = set()
-        self._texts: dict[str, list[str]] = {"reasoning": [], "content": []}
-        self._calls: list[ToolCall] = []
+        self._whole_calls = 0
 
     def feed(self, text: str, *, ends: bool = False, is_cut: bool = False) -> Parts:
         """Parse more text, and return its new parts. `is_cut` means that the model did not end the reply itself."""
         self._read(text)
         if ends:
             self._end(is_cut=is_cut)
-        calls = [self._in_openais_form(call) for call in self._calls if len(self._ids) != self._form.most_calls]
-        parts = Parts("".join(self._texts["reasoning"]), "".join(self._texts["content"]), calls)
-        self._forget()
-        return parts
+        events, calls, self._events, self._calls = joined(self._events), self._calls, [], []
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        return Parts(reasoning, "".join(event.text for event in events if isinstance(event, Content)), calls, events)
 
     def _read(self, text: str) -> None:
         raise NotImplementedError
@@ -101,18 +112,69 @@ class ReplyParser:
         raise NotImplementedError
 
     def _forget(self) -> None:
-        self._texts, self._calls = {"reasoning": [], "content": []}, []
+        self._events, self._calls, self._ids, self._whole_calls = [], [], set(), 0
 
-    def _in_openais_form(self, call: ToolCall) -> JsonObject:
+    def _say(self, field: str, *texts: str) -> None:
+        self._events.append((Reasoning if field == "reasoning" else Content)("".join(texts)))
+
+    def _open_preview(self, format: ReplyFormat) -> None:
+        self._preview = CallPreview(format, self._form.schemas) if self._previews else None
+
+    def _show(self, text: str) -> None:
+        """Stream what more of a call's text makes known."""
+        for found in self._preview.feed(text) if self._preview else ():
+            if isinstance(found, ToolCall):
+                self._add_call(found)
+            elif isinstance(found, CallStart):
+                self._begin(found.name, found.id)
+            elif self._begun:
+                self._sent.append(found.text)
+                self._events.append(found)
+
+    def _close_calls(self, calls: Sequence[ToolCall]) -> int:
+        """Take the calls that a call's whole text held. Returns the length of the text that was settled before."""
+        preview, self._preview = self._preview, None
+        for call in calls[preview.settled_calls if preview else 0 :]:
+            self._add_call(call)
+        self._break_off()
+        return preview.settled_length if preview else 0
+
+    def _begin(self, name: str, id: str) -> None:
+        if self._whole_calls == self._form.most_calls:
+            return
         # JSON can spell half of a surrogate pair, which no later request could hold.
-        texts = call.name, json.dumps(call.arguments, ensure_ascii=False), call.id or ""
-        name, arguments, id = (text.encode(errors="replace").decode() for text in texts)
+        name, id = (text.encode(errors="replace").decode() for text in (name, id))
         if id in self._ids and id.rpartition(":")[2].isdecimal():  # Kimi numbers its calls, and may repeat a number.
             id = f"{id.rpartition(':')[0]}:{len(self._ids)}"
         if not id or id in self._ids:  # Mistral's template takes only ids of 9 letters and digits.
-            id = hashlib.sha256(json.dumps([self._name, len(self._ids), name, arguments]).encode()).hexdigest()[:9]
+            id = hashlib.sha256(json.dumps([self._name, len(self._ids), name]).encode()).hexdigest()[:9]
         self._ids.add(id)
-        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._begun, self._sent = CallStart(id, name), []
+        self._events.append(self._begun)
+
+    def _add_call(self, call: ToolCall) -> None:
+        """End the call that was begun. If this one does not continue it, it is sent whole, as a call of its own."""
+        sent, arguments = "".join(self._sent), as_json(call.arguments)
+        if not arguments.startswith(sent):
+            with contextlib.suppress(ValueError):  # A key that is repeated has been sent twice, which means the same.
+                arguments = sent + "}" if as_json(json.loads(sent + "}")) == arguments else arguments
+        if not (self._begun and self._begun.name == call.name and arguments.startswith(sent)):
+            self._break_off()
+            self._begin(call.name, call.id or "")
+            sent = ""
+        if begun := self._begun:
+            self._events += [Arguments(arguments[len(sent) :]), CallEnd(is_whole=True)]
+            self._calls.append(openai_call(begun, arguments))
+            self._begun, self._sent, self._whole_calls = None, [], self._whole_calls + 1
+
+    def _break_off(self) -> None:
+        if self._begun:
+            self._events.append(CallEnd(is_whole=False))
+            self._begun, self._sent = None, []
+
+
+def openai_call(start: CallStart, arguments: str) -> JsonObject:
+    return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": arguments}}
 
 
 @functools.cache
@@ -136,6 +198,7 @@ class _Scanner(ReplyParser):
         self._read(self._form.opening)
         self._flush()
         self._forget()
+        self._previews = True
 
     def _read(self, text: str) -> None:
         whole, partial = _tag_patterns(self._tags)
@@ -160,6 +223,7 @@ class _Scanner(ReplyParser):
             self._on_text(text)
             return
         self._call.append(text)
+        self._show(text)
         for character in text if self._format.writing.has_json_arguments else ():
             state = self._in_json
             self._in_json = "string" if state == "escape" else _JSON_STEPS.get((state, character), state)
@@ -187,7 +251,7 @@ class _TagParser(_Scanner):
         self._trimmed: str | None = ""  # The characters that are dropped before the next text. None for white space.
         self._aside: list[str] | None = None  # Reasoning from where a call seems to start, held in case it is one.
         self._read_opening()
-        self._gap = []
+        self._gap, self._previews = [], not doubts_calls
 
     def _on_text(self, text: str) -> None:
         if self._aside is not None and self._field == "reasoning":
@@ -200,7 +264,7 @@ class _TagParser(_Scanner):
         self._run += len(text) if self._field != "reasoning" else 0
         if words := text.rstrip():
             self._field = "reasoning" if self._field == "reasoning" else "content"
-            self._texts[self._field] += [*self._gap, words]
+            self._say(self._field, *self._gap, words)
             self._gap = []
         self._gap.append(text[len(words) :])
         if self._field == "content" and not self._form.schemas:
@@ -224,7 +288,7 @@ class _TagParser(_Scanner):
         elif tag in self._writing.frame and not self._in_value and self._end_call(tag):
             self._field, self._run = "answer" if self._field == "start" else self._field, 0
         elif self._call is not None and tag in self._writing.parameter_tags:
-            self._call.append(tag)
+            self._take(tag)
             self._in_value = tag == self._writing.parameter_tags[0]
         elif not is_of_call or self._in_value or (self._form.is_structured and self._field == "content"):
             self._take(tag)
@@ -239,6 +303,7 @@ class _TagParser(_Scanner):
         self._in_section |= tag == self._format.section
         if tag in self._format.opens:
             self._call, self._trimmed, self._follows_call = [tag], "", False
+            self._open_preview(self._format)
         elif tag == self._format.section or not self._follows_call:
             self._gap.append(tag)
             self._trimmed, self._follows_call = "", False
@@ -263,11 +328,11 @@ class _TagParser(_Scanner):
             calls = []
         if is_bare and not is_closed and not any(call.arguments for call in calls):  # The tag may only be mentioned.
             calls = []
-        if calls:
-            self._calls += calls
+        settled = self._close_calls(calls)
+        if calls or settled:
             self._gap, self._trimmed, self._follows_call = [], None, True
-        else:
-            self._on_text(opener + text)
+        if not calls:
+            self._on_text(text[settled:] if settled else opener + text)
         return True
 
     def _end(self, *, is_cut: bool) -> None:
@@ -276,20 +341,21 @@ class _TagParser(_Scanner):
         if self._aside is not None:
             # The reply ended inside its reasoning. If that ends with tool calls, take them as real calls.
             rest = _TagParser(self._form._replace(opening=""), self._name, doubts_calls=True)
-            rest._read("".join(self._aside))
-            rest._end(is_cut=is_cut)
+            parts = rest.feed("".join(self._aside), ends=True, is_cut=is_cut)
             if rest._follows_call and not is_cut:
-                self._calls, self._aside = rest._calls, rest._texts["content"]
+                self._calls, self._aside = parts.tool_calls, [parts.content]
+                self._close_aside()
+                self._events += [event for event in parts.events if not isinstance(event, Reasoning | Content)]
         self._close_aside()
         self._close_gap()
 
     def _close_aside(self) -> None:
         if self._aside is not None:
-            self._texts["reasoning"].append("".join(self._aside).rstrip())
+            self._say("reasoning", "".join(self._aside).rstrip())
             self._aside = None
 
     def _close_gap(self) -> None:
-        self._texts["reasoning" if self._field == "reasoning" else "content"] += self._gap
+        self._say(self._field, *self._gap)
         self._gap = []
 
 
@@ -299,7 +365,7 @@ class _ChannelParser(_Scanner):
     def __init__(self, form: ReplyForm, name: str) -> None:
         super().__init__(form, name, "start")
         self._header: list[str] | None = None
-        self._tool = ""
+        self._recipient = ""
         self._read_opening()
 
     def _on_text(self, text: str) -> None:
@@ -307,7 +373,7 @@ class _ChannelParser(_Scanner):
             self._header.append(text)
         elif text:
             self._field = "content" if self._field == "start" else self._field
-            self._texts[self._field].append(text)
+            self._say(self._field, text)
             self._run += len(text) if self._field == "content" else 0
 
     def _on_tag(self, tag: str) -> None:
@@ -323,15 +389,17 @@ class _ChannelParser(_Scanner):
         header, self._header = "".join(self._header or ()) if tag == "<|message|>" else "", None
         found = re.search(str(self._format.name), header) if self._form.schemas else None
         if found and ("<|channel|>" in header or found["name"] in self._form.schemas):
-            self._tool, self._call = found["name"], []
+            self._recipient, self._call = f"{found[0]} ", []
+            self._open_preview(self._format)
+            self._show(self._recipient)
         elif "<|channel|>analysis" in header:
             self._field = "reasoning"
 
     def _end_call(self) -> None:
         if self._call is not None:
             text, self._call, self._in_json = "".join(self._call), None, "before"
-            self._calls += (calls := self._format.read_calls(f"to=functions.{self._tool} {text}", {}))
-            self._texts["content"] += [] if calls else [text]
+            self._close_calls(calls := self._format.read_calls(self._recipient + text, {}))
+            self._say("content", "" if calls else text)
 
     def _end(self, *, is_cut: bool) -> None:
         self._flush()
@@ -349,25 +417,31 @@ class _TemplateParser(ReplyParser):
         self._is_content = True
         self._note(self._parser.initial_events)
         self._forget()
+        self._previews = self._holds_json
+
+    @property
+    def _holds_json(self) -> bool:
+        calls = member(member(self._form.response_template, "fields", dict), "tool_calls", dict)
+        return calls.get("content") == "json"
 
     def _read(self, text: str) -> None:
         for character in text:  # A failure loses what the parser found in the same piece.
             if self._parser is None:
-                self._texts["content"].append(character)
+                self._say("content", character)
             else:
                 self._run(functools.partial(self._parser.feed, character))
             self.answered = self.answered + 1 if self._is_content else 0
 
     def _end(self, *, is_cut: bool) -> None:
         if self._parser is not None:
-            calls = member(member(self._form.response_template, "fields", dict), "tool_calls", dict)
-            self._run(lambda: self._parser.finalize()[1], is_whole=not is_cut or calls.get("content") == "json")
+            self._run(lambda: self._parser.finalize()[1], is_whole=not is_cut or self._holds_json)
+        self._break_off()
 
     def _run(self, step: Callable[[], Sequence[JsonObject]], *, is_whole: bool = True) -> None:
         try:
             self._note(step(), is_whole=is_whole)
         except (ValueError, RecursionError):
-            self._texts["content"] += self._call
+            self._end_call([])
             self._parser, self._is_content = None, True
 
     def _note(self, events: Sequence[JsonObject], *, is_whole: bool = True) -> None:
@@ -375,13 +449,20 @@ class _TemplateParser(ReplyParser):
             field = "reasoning" if event["field"] in REASONING_FIELDS else event["field"]
             self._is_content = event["type"] == "region_close" or field not in ("reasoning", "tool_calls")
             match event:
+                case {"type": "region_chunk", "field": "tool_calls", "text": text}:
+                    if not self._call:
+                        self._open_preview(formats()["hermes"])  # Whose calls are plain JSON.
+                    self._call.append(text)
+                    self._show(text)
                 case {"type": "region_chunk", "text": text}:
-                    texts = self._call if field == "tool_calls" else self._texts.get(field, self._texts["content"])
-                    texts.append(text)
+                    self._say(field, text)
                 case {"type": "region_close", "field": "tool_calls", "value": value}:
-                    self._calls += (calls := calls_in([value]) if is_whole else [])
-                    self._texts["content"] += [] if calls else self._call
-                    self._call = []
+                    self._end_call(calls_in([value]) if is_whole else [])
+
+    def _end_call(self, calls: Sequence[ToolCall]) -> None:
+        settled = self._close_calls(calls)
+        self._say("content", "" if calls else "".join(self._call)[settled:])
+        self._call = []
 
 
 def _with_plain_types(name: str, schema: object) -> JsonObject:

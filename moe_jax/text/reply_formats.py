@@ -51,6 +51,11 @@ class Writing(NamedTuple):
         """A parameter's opening and closing tags, or () if the family has none."""
         return (self.parameter.split("KEY")[0], self.parameter.split("VALUE")[1].strip()) if self.parameter else ()
 
+    @property
+    def padding(self) -> str:
+        """What stands on both sides of a parameter's value, and is no part of it."""
+        return "\n" if "\nVALUE\n" in str(self.parameter) else ""
+
     def parameter_head(self, key: str, type: str) -> str:
         """Return what comes before a parameter's value, given the value's JSON type."""
         form = (self.string_parameter if type == "string" else None) or self.parameter or ""
@@ -163,35 +168,40 @@ class ReplyFormat(NamedTuple):
         except (ValueError, RecursionError):
             return []
 
+    def holds_json(self, key: str, said: Mapping[str, object], parameters: Parameters) -> bool:
+        """Whether a tagged parameter cannot be a free string. `said` has the groups of the pattern `key`."""
+        return bool(said.get("json")) or not (said.get("string") or parameters.may_be_string(key))
+
+    def parameter_value(self, key: str, said: Mapping[str, object], text: str, parameters: Parameters) -> object:
+        if said.get("json"):
+            return DECODER.decode(text)
+        return text if said.get("string") else parameters.value(key, text)
+
     def _bare_arguments(self, text: str, parameters: Parameters) -> JsonObject:
         """Parse arguments written as tagged parameters. Tags in a value must pair, so a missing end is an error."""
         arguments: JsonObject = {}
-        padding = "\n" if "\nVALUE\n" in str(self.writing.parameter) else ""
+        padding = self.writing.padding
         tags = re.compile(f"{self.key}|(?P<end>{re.escape(self.writing.parameter_tags[1])})")
         end = 0
         while head := tags.search(text, end):
             key = self.writing.read_key(head["key"] or "")
             if head["end"] or text[end : head.start()].strip() or key in arguments:
                 raise ValueError("the parameters are not a list of different keys")
-            says_json, says_string = (bool(head.groupdict().get(group)) for group in ("json", "string"))
-            is_json = says_json or not (says_string or parameters.may_be_string(key))
-            depth, end = 1, _past_json(text, head.end(), must_be=is_json)
+            said = head.groupdict()
+            depth, end = 1, past_json(text, head.end(), must_be=self.holds_json(key, said, parameters))
             while depth:
                 if not (tag := tags.search(text, end)):
                     raise ValueError("a parameter has no end")
                 depth, end = depth + (-1 if tag["end"] else 1), tag.end()
                 value_end = tag.start()
             value = text[head.end() : value_end].removeprefix(padding).removesuffix(padding)
-            if says_json or says_string:
-                arguments[key] = DECODER.decode(value) if is_json else value
-            else:
-                arguments[key] = parameters.value(key, value)
+            arguments[key] = self.parameter_value(key, said, value, parameters)
         if text[end:].strip():
             raise ValueError("something follows the last parameter")
         return arguments
 
 
-def _past_json(text: str, start: int, *, must_be: bool) -> int:
+def past_json(text: str, start: int, *, must_be: bool) -> int:
     """Return the end of a JSON list or object at `start`, whose strings may hold tags. If there is none, `start`."""
     try:
         return DECODER.raw_decode(text, found.end())[1] if (found := _CONTAINER.match(text, start)) else start

@@ -107,11 +107,17 @@ def _members(pairs: list[tuple[str, object]]) -> JsonObject:
 
 # The decoder for JSON that a model writes. Whatever it returns can be written as JSON again.
 DECODER = json.JSONDecoder(parse_constant=_not_a_number, parse_float=_finite, object_pairs_hook=_members, strict=False)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def as_text(value: object) -> str:
     """Write a value as tagged parameters hold it: a string without quotes, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def as_json(value: object) -> str:
+    """Write a call's arguments, or a part of them. Half of a surrogate pair, which no request could hold, is "?"."""
+    return _ENCODER.encode(value).encode(errors="replace").decode()
 
 
 def type_of(value: object) -> str:
@@ -202,6 +208,18 @@ def bare_value(text: str, branches: list[Branch]) -> object:
     return value if type_of(value) in types or "string" not in types else text
 
 
+def starts_a_string(start: str, branches: list[Branch]) -> bool:
+    """Whether `bare_value` reads every text that has this start as that text itself."""
+    types = {type for branch in branches if branch.choices is None for type in branch.types}
+    if "string" not in types or any(as_text(one).startswith(start) for own in branches for one in own.choices or ()):
+        return False
+    word = start.strip().lower()
+    if word.startswith(("[", "{")):
+        return ("array" if word[0] == "[" else "object") not in types
+    may_be_word = any(whole.startswith(word) for whole in ("true", "false", "null", "none"))
+    return types == {"string"} or not (may_be_word or set(word) <= set("0123456789+-.e"))
+
+
 class Parameters:
     """Resolves the types of a tool's parameters. Where strings have no quotes, only the type tells "7" from 7."""
 
@@ -244,11 +262,14 @@ class Parameters:
         listed = [own[key] for part in branch.parts if key in (own := member(part, "properties", dict))]
         return {"allOf": listed or [one for one in branch.values_of("additionalProperties") if one is not False]}
 
+    def branches_of(self, key: str) -> list[Branch]:
+        return self.inside(self.outermost, key)
+
     def may_be_string(self, key: str) -> bool:
-        return any("string" in branch.types and branch.choices is None for branch in self._branches_of(key))
+        return any("string" in branch.types and branch.choices is None for branch in self.branches_of(key))
 
     def value(self, key: str, text: str) -> object:
-        return bare_value(text, self._branches_of(key))
+        return bare_value(text, self.branches_of(key))
 
     @functools.cached_property
     def outermost(self) -> list[Branch]:
@@ -292,9 +313,6 @@ class Parameters:
                 target = {key: value for key, value in target.items() if key not in ("$defs", "definitions", "$id")}
             definitions[names[reference]] = for_grammar(target, refer)
         return whole | {"$defs": definitions}
-
-    def _branches_of(self, key: str) -> list[Branch]:
-        return self.inside(self.outermost, key)
 
     def _spend(self, work: int) -> None:
         self._work_left -= work

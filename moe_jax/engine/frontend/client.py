@@ -30,6 +30,7 @@ from moe_jax.engine.warm_up import warm_up
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.sharding import hosts
+from moe_jax.text.events import Content
 from moe_jax.text.replies import Parts
 from moe_jax.text.tokenizer import Tokenizer
 
@@ -248,6 +249,7 @@ def _completion(request: Request, tokenizer: Tokenizer) -> Completion:
         content=parts.content,
         tool_calls=parts.tool_calls,
         stop_reason=request.ending.reason,
+        events=parts.events,
     )
 
 
@@ -280,5 +282,5 @@ class SampleText:
             texts.append(text)
         self._read = generated
         if self._parser is None:
-            return texts[0], Parts(content=texts[0])
+            return texts[0], Parts(content=texts[0], events=[Content(texts[0])] if texts[0] else [])
         return texts[0], self._parser.feed(texts[-1], ends=ends, is_cut=not has_stop_token)

@@ -14,6 +14,8 @@ from moe_jax.engine.frontend.params import SamplingParams
 from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.errors import MoEJaxError, suggest
 from moe_jax.text.chat import EFFORTS
+from moe_jax.text.events import Arguments, CallStart, Event
+from moe_jax.text.replies import openai_call
 from moe_jax.text.schemas import JsonObject
 from moe_jax.text.tokenizer import Tokenizer
 from moe_jax.text.tool_choice import ToolUse
@@ -34,7 +36,7 @@ _NEUTRAL = {
     **{"best_of": 1, "length_penalty": 1, "priority": 0, "routed_experts_prompt_start": 0, "suffix": ""},
     **{"modalities": ["text"], "verbosity": "medium", "function_call": "none", "spaces_between_special_tokens": True},
 }
-_TEMPLATE_FIELDS = {"add_generation_prompt": bool, "continue_final_message": bool, "reasoning_effort": str}
+_TEMPLATE_FIELDS = {"add_generation_prompt": bool, "continue_final_message": bool}
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 _RENAMED = ("max_completion_tokens", "top_logprobs", "response_format")
 
@@ -50,11 +52,18 @@ def take(body: JsonObject, name: str, kind: type, default: Any = ...) -> Any:
     return body.pop(name, default)
 
 
+def take_effort(fields: JsonObject, name: str, path: str) -> str | None:
+    """Pop a level of reasoning effort, which the request has at `path`."""
+    if (effort := fields.pop(name, None)) not in (None, *EFFORTS):
+        raise MoEJaxError(f"Unknown {path} {effort!r}. {suggest(effort, EFFORTS)}", field=path)
+    return effort
+
+
 def take_chat_fields(body: JsonObject) -> tuple[JsonObject, ToolUse]:
     """Pop a chat request's template arguments and tool settings from its body, and return them."""
     arguments = take(body, "chat_template_kwargs", dict, {})
-    if (effort := body.get("reasoning_effort", "none")) not in EFFORTS:
-        raise MoEJaxError(f"Unknown reasoning_effort {effort!r}. {suggest(effort, EFFORTS)}", field="reasoning_effort")
+    if effort := take_effort(body, "reasoning_effort", "reasoning_effort"):
+        arguments = arguments | {"reasoning_effort": effort}
     arguments = arguments | {name: take(body, name, kind) for name, kind in _TEMPLATE_FIELDS.items() if name in body}
     tools = []
     for tool in take(body, "tools", list, []):
@@ -240,12 +249,14 @@ class _ChatWriter(ResponseWriter):
 
     def __init__(self, request: ParsedRequest, tokenizer: Tokenizer, model_name: str) -> None:
         super().__init__(request, tokenizer, model_name)
-        self._calls_sent: dict[int, int] = {}  # Tool calls streamed so far, for each choice that has begun.
+        self._calls_sent: dict[int, int] = {}  # Tool calls started so far, for each choice that has begun.
+        self._whole_calls = collections.Counter[int]()
 
     def _choice(self, index: int, output: RequestOutput, sample: Completion) -> JsonObject:
-        content = None if sample.tool_calls and not sample.content else sample.content
+        calls = [{name: call[name] for name in call if name != "index"} for call in _calls(sample.events, 0)]
+        content = None if calls and not sample.content else sample.content
         message = {"role": "assistant", "content": content, "refusal": None} | self._reasoning(sample.reasoning)
-        message |= {"tool_calls": sample.tool_calls} if sample.tool_calls else {}
+        message |= {"tool_calls": calls} if calls else {}
         reason = self._finish_reason(sample.finish_reason, len(sample.tool_calls))
         return _choice_of(index, self._logprobs(sample.token_ids, sample.logprobs), reason, message=message)
 
@@ -254,13 +265,12 @@ class _ChatWriter(ResponseWriter):
             self._calls_sent[index] = 0
             yield _choice_of(index, None, None, delta={"role": "assistant", "content": ""})
         new = ({"content": delta.content} if delta.content else {}) | self._reasoning(delta.reasoning)
-        if delta.tool_calls:
-            numbered = enumerate(delta.tool_calls, self._calls_sent[index])
-            new["tool_calls"] = [call | {"index": i} for i, call in numbered]
-            self._calls_sent[index] += len(delta.tool_calls)
+        if calls := _calls(delta.events, self._calls_sent[index]):
+            new["tool_calls"], self._calls_sent[index] = calls, calls[-1]["index"] + 1
+        self._whole_calls[index] += len(delta.tool_calls)
         if new or delta.logprobs or delta.finish_reason or self._request.return_token_ids:
             logprobs = self._logprobs([delta.token_id], [delta.logprobs] if delta.logprobs else None)
-            reason = self._finish_reason(delta.finish_reason, self._calls_sent[index])
+            reason = self._finish_reason(delta.finish_reason, self._whole_calls[index])
             yield _choice_of(index, logprobs, reason, delta=new) | self._token_ids(delta)
 
     def _reasoning(self, text: str | None) -> JsonObject:
@@ -326,6 +336,20 @@ class _CompletionWriter(ResponseWriter):
             "top_logprobs": [own and {self._name(id): value for id, value in own.items()} for own in values],
             "text_offset": offsets,
         }
+
+
+def _calls(events: Sequence[Event], started: int) -> list[JsonObject]:
+    """Return what the events add to a choice's tool calls, of which `started` have begun before them."""
+    calls: list[JsonObject] = []
+    for event in events:
+        if isinstance(event, CallStart):
+            calls.append(openai_call(event, "") | {"index": started})
+            started += 1
+        elif isinstance(event, Arguments) and calls:
+            calls[-1]["function"]["arguments"] += event.text
+        elif isinstance(event, Arguments):
+            calls.append({"index": started - 1, "function": {"arguments": event.text}})
+    return calls
 
 
 def _choice_of(index: int, logprobs: JsonObject | None, finish_reason: str | None, **content: object) -> JsonObject:

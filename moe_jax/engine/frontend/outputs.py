@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from moe_jax.text.events import Event
+
 type FinishReason = Literal["stop", "length", "error"]
 
 
@@ -24,6 +26,7 @@ class Completion:
     `weight_versions` has, for each new token, how many times the engine's weights had changed when it was drawn.
     A chat's `text` is also split into `reasoning`, `content` and `tool_calls`, which are in OpenAI's form. Any other
     text is all `content`. `stop_reason` is the stop string, or the one of `stop_token_ids`, that ended it.
+    `events` has those parts in the order in which they were written.
     """
 
     text: str
@@ -36,6 +39,7 @@ class Completion:
     content: str = dataclasses.field(default="", compare=False, repr=False)
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list, compare=False, repr=False)
     stop_reason: str | int | None = dataclasses.field(default=None, compare=False, repr=False)
+    events: list[Event] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +78,8 @@ class RequestOutput:
 class Delta:
     """One new token of sample `sample` of prompt `index`, and the text that it made certain, which may be none.
 
-    `reasoning`, `content` and `tool_calls` add up to the sample's. A prompt's last delta has the `output` that
-    `generate` would have returned for it.
+    `reasoning`, `content` and `tool_calls` add up to the sample's. A call is in `tool_calls` once it is whole, and in
+    `events` piece by piece. A prompt's last delta has the `output` that `generate` would have returned for it.
     """
 
     index: int
@@ -89,3 +93,4 @@ class Delta:
     content: str = ""
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     stop_reason: str | int | None = None
+    events: list[Event] = dataclasses.field(default_factory=list, compare=False, repr=False)

@@ -14,7 +14,7 @@ BRACED_KEY = r'[^\s:,{}\[\]<"](?:[^\n:,{}\[\]<"]*[^\s:,{}\[\]<"])?'
 ELEMENT_NAME = r"[^<>/\n][^<>\n]*"
 ITEM = "item"
 _SPACE, _BRACED_KEY, _TAG = re.compile(r"\s*"), re.compile(BRACED_KEY), re.compile(rf"\s*<(/?)({ELEMENT_NAME})>")
-_PYTHON_WORDS = {"None": None, "True": True, "False": False}  # Gemma's first templates write Python's None.
+PYTHON_WORDS = {"None": None, "True": True, "False": False}  # Gemma's first templates write Python's None.
 
 type _Element = str | list[tuple[str, _Element]]  # Its text, or its children with their names.
 
@@ -89,7 +89,7 @@ class _BraceReader:
             while self._has_more("]", is_first=not items):
                 items.append(self._value())
             return items
-        for word, value in _PYTHON_WORDS.items():
+        for word, value in PYTHON_WORDS.items():
             if self.skip(word):
                 return value
         scalar, self.place = DECODER.raw_decode(self._text, self.place)
@@ -141,7 +141,7 @@ def read_elements(text: str, namespace: str, parameters: Parameters) -> JsonObje
     return _typed_members(root, parameters.outermost, parameters)
 
 
-def _typed(element: _Element, branches: list[Branch], parameters: Parameters) -> object:
+def typed_element(element: _Element, branches: list[Branch], parameters: Parameters) -> object:
     """Return the value that an element stands for, among those that its schema's branches allow."""
     for choice in (choice for branch in branches for choice in branch.choices or ()):
         if _element_of(choice) == element:
@@ -151,7 +151,7 @@ def _typed(element: _Element, branches: list[Branch], parameters: Parameters) ->
     arrays, objects = ([branch for branch in branches if type in branch.types] for type in ("array", "object"))
     if all(name == ITEM for name, _ in element) and (arrays or not objects):
         children = enumerate(child for _, child in element)
-        return [_typed(child, parameters.inside(arrays, index), parameters) for index, child in children]
+        return [typed_element(child, parameters.inside(arrays, index), parameters) for index, child in children]
     return _typed_members(element, objects, parameters)
 
 
@@ -168,7 +168,7 @@ def _typed_members(children: list[tuple[str, _Element]], objects: list[Branch], 
 
     if len(objects) > 1:
         objects = list(filter(fits, objects)) or objects
-    return {key: _typed(child, parameters.inside(objects, key), parameters) for key, child in members.items()}
+    return {key: typed_element(child, parameters.inside(objects, key), parameters) for key, child in members.items()}
 
 
 def _empty_value(branches: list[Branch]) -> object:
