@@ -169,7 +169,10 @@ TAGS = '<parameter name="a">1</parameter></invoke>'
         ("gemma4", '<|channel>thought\nHm<|tool_call>call:tide{ "port": "Oban", }', "Hm", "", [OBAN]),
         ("kimi_k3", XTML.format(1, ARGUMENT.format("a&amp;b", "string", K3_END)), "", "", [("tide", {"a&b": K3_END})]),
         ("minimax_m3", f'{NS}<invoke name="tide">\n{NS}<port>Oban{NS}</port>\n{NS}</tool_call>', "", "", [OBAN]),
+        ("granite", f"[{JSON}, {JSON}]", "", "", [OBAN, OBAN]),
         # These stay as they were written.
+        ("granite", f"Write [{JSON}]", "", None, []),
+        ("granite", '[{"name": "Oban"}]', "", None, []),
         ("gemma4", "<|tool_call>call:tide{port:Oban}<tool_call|>", "", None, []),
         ("gemma4", "<|tool_call>call:tide{days:1,days:2}<tool_call|>", "", None, []),
         ("minimax_m3", f'{NS}<invoke name="tide">{NS}<a>1{NS}<b>2{NS}</b>{NS}</a>{NS}</invoke>', "", None, []),
@@ -412,6 +415,22 @@ def test_a_strict_tool_need_not_be_called_but_a_call_must_fit(llm, name):
         True,
         False,
     ]
+
+
+def test_a_strict_call_must_fit_even_without_its_tag(llm):
+    strict = {"type": "function", "function": TIDE["function"] | {"strict": True}}
+    (prompt,) = llm.reader.chats(chat("Hi"), greedy(), {"chat_template": showing("granite")}, ToolUse([strict]))
+    fits = f'[{{"name": "tide", "arguments": {B}}}]'
+    for text, is_allowed in [
+        (fits, True),
+        (f"[{JSON}]", False),
+        (f" [{JSON}]", False),
+        (f"So [{JSON}]", True),
+        ("[1]", True),
+    ]:
+        ids = [*llm.tokenizer.encode(text, add_special_tokens=False), 2]
+        matcher = llm.reader.grammars.matcher(prompt.params.structured_outputs)
+        assert (matcher.validate_tokens(ids) == len(ids)) == is_allowed, text
 
 
 @pytest.mark.parametrize(

@@ -285,6 +285,10 @@ class _TagParser(_Scanner):
             self._field, self._gap, self._trimmed, self._run = "reasoning", [], None, 0
         elif self._field == "start" and tag == self._writing.no_reasoning:
             self._field, self._gap, self._run = "answer", [], 0
+        elif self._field == "start" and tag == self._format.untagged and not self._form.is_structured:
+            self._field, self._run, self._call = "answer", 0, [""]
+            self._open_preview(self._format)
+            self._take(tag)
         elif tag in self._writing.frame and not self._in_value and self._end_call(tag):
             self._field, self._run = "answer" if self._field == "start" else self._field, 0
         elif self._call is not None and tag in self._writing.parameter_tags:
@@ -323,7 +327,7 @@ class _TagParser(_Scanner):
                 return False
             calls = []
         self._call, self._in_json = None, "before"
-        is_doubtful = self._doubts_calls or not self._in_section or (is_bare and not is_closed)
+        is_doubtful = self._doubts_calls or not (opener and self._in_section) or (is_bare and not is_closed)
         if is_doubtful and not all(call.name in self._form.schemas for call in calls):
             calls = []
         if is_bare and not is_closed and not any(call.arguments for call in calls):  # The tag may only be mentioned.

@@ -93,6 +93,7 @@ class ReplyFormat(NamedTuple):
     opens: Sequence[str]
     writing: Writing
     around: Sequence[str] = ()
+    untagged: str = ""
     name: str | None = None
     key: str | None = None
     efforts: Sequence[str] = ()
@@ -124,7 +125,8 @@ class ReplyFormat(NamedTuple):
         """Return every tag that divides a reply into its parts."""
         if self.has_channels:
             return (*self.opens, *self.around)
-        of_calls = (*self.opens, *self.around, *self.writing.parameter_tags) if has_tools else ()
+        untagged = filter(None, [self.untagged])
+        of_calls = (*self.opens, *self.around, *self.writing.parameter_tags, *untagged) if has_tools else ()
         return (self.writing.reasoning_begin, self.writing.reasoning_end, *self.writing.frame, *of_calls)
 
     def opening(self, prompt: str) -> str:

@@ -5,6 +5,7 @@
 # turn_start   A pattern for the end of a prompt, before any part of the reply that the template writes.
 # opens        The tags that start a call. It runs to the next tag that is not inside one of its values.
 # around       The other tags that stand before, between and after calls. Models leave some out.
+# untagged     How calls start when the model leaves out their tag. It counts only at the very start of a reply.
 # name         A pattern for what follows such a start, up to the arguments. Without one, a call is a JSON object with a
 #              name and arguments, or a list of those.
 # key          A pattern for what comes before each value, if the arguments are tagged parameters. Its groups
@@ -49,6 +50,7 @@ granite:
   marker: '<|tool_call|>'
   turn_start: '<\|start_of_role\|>assistant[^<]*<\|end_of_role\|>'
   opens: ['<|tool_call|>', '<tool_call>']
+  untagged: '[{"name":'
   around: ['</tool_call>']
   writing:
     begin: '<|tool_call|>['

@@ -156,7 +156,7 @@ class _ReplyGrammar:
     def answer(self, structure: JsonObject | None) -> str:
         """Return the rule of an answer in `structure`, or with None, of any text that does not start a call."""
         rules, writing = self._rules, self._writing
-        body = rules.add(rules.free_text(self._call_starts), "TEXT") if structure is None else as_lark(structure)
+        body = rules.add(self._free_text(), "TEXT") if structure is None else as_lark(structure)
         return f"{rules.literal(writing.answer_begin)} {rules.add(body)} {rules.optional(writing.content_end)}"
 
     def calls(self, functions: Sequence[Mapping[str, object]], *, several: bool, after_text: bool) -> str:
@@ -167,15 +167,24 @@ class _ReplyGrammar:
         for begin in dict.fromkeys((writing.content_end + writing.begin, writing.begin, *writing.other_begins)):
             whole = begin + start
             if after_text and (tag := any_of(self._call_starts).search(whole)):
-                text = rules.until(rules.free_text(self._call_starts), whole[: tag.end()])
+                text = rules.until(self._free_text(), whole[: tag.end()])
                 firsts.append(f"{text} {rules.literal(whole[tag.end() :])}")
             else:
                 firsts.append(rules.literal(whole))
+        if after_text and (untagged := self._format.untagged):
+            firsts.append(rules.literal(untagged[: untagged.index(start[0])] + start))
         grammar = f"({' | '.join(firsts)}) {call}"
         if several and writing.between is not None:
             between = rules.literal(writing.between + start) if writing.between else f"{_GAP} {rules.literal(start)}"
             grammar += f" ({between} {call})*"
         return f"{grammar} {rules.literal(writing.end)}"
+
+    def _free_text(self) -> str:
+        """Return a terminal for text in which the parser finds no call."""
+        text = self._rules.free_text(self._call_starts)
+        if untagged := self._format.untagged:
+            return rf"({text}) & ~(/[\s\x1c-\x1f]*/ {quoted(untagged)} /(?s:.*)/)"
+        return text
 
     def _reasoning(self) -> str:
         format, end = self._format, self._writing.reasoning_end
