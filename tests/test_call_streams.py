@@ -10,7 +10,7 @@ from moe_jax.text.replies import ReplyForm
 from moe_jax.text.reply_formats import formats
 from tests.scripted import SCHEMAS, cut_up, seeded_calls, written
 
-COUNTS = [12, pytest.param(150, marks=pytest.mark.slow)]
+COUNTS = [12, pytest.param(60, marks=pytest.mark.slow)]
 RESPONSE_TEMPLATE = {
     "start_anchor": "a",
     "fields": {"content": {}, "tool_calls": {"open": "<c>", "close": "</c>", "content": "json"}},

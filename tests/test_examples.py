@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LISTING = """
 moe-jax() { printf '%s\\t' "$@"; echo; }
 srun() { "$@"; }
-for name in make source pip curl guidellm lm_eval; do eval "$name() { :; }"; done
+for name in make source pip curl guidellm lm_eval hf openssl claude; do eval "$name() { :; }"; done
 """
 # These need other hosts, a terminal, a GPU's compiler or its memory, or never end. Only their flags are checked.
 CANNOT_RUN = r"^(chat|check-gpu|serve|tune)\b|--slurm|--coordinator|--compile|kimi_k2"

@@ -139,6 +139,16 @@ def test_the_server_takes_data_urls_and_nothing_else():
         fields = {"model": NAME, "max_tokens": 8, "temperature": 0, "extra_body": {"return_token_ids": True}}
         reply = served.client.chat.completions.create(messages=chat(*urls), **fields)
         assert (reply.choices[0].token_ids, reply.usage.prompt_tokens) == (GREEDY, IDS.size)
+        texts = [part.get("text") for part in chat(*urls)[0]["content"]]
+        parts, blocks = ([{"type": kind, "text": text} for text in texts] for kind in ("input_text", "text"))
+        for place, url in zip((1, 3), urls, strict=True):
+            source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+            parts[place], blocks[place] = {"type": "input_image", "image_url": url}, {"type": "image", "source": source}
+        fields_of_response = {"model": NAME, "max_output_tokens": 8, "temperature": 0}
+        response = served.client.responses.create(input=[{"role": "user", "content": parts}], **fields_of_response)
+        assert (response.output_text, response.usage.input_tokens) == (reply.choices[0].message.content, IDS.size)
+        count = served.http("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": blocks}]})[1]
+        assert json.loads(count) == {"input_tokens": IDS.size}
         for url in ("http://{}:{}/health".format(*served.address), str(FOLDER / "images.npz")):
             with pytest.raises(openai.BadRequestError, match="must be a data URL"):
                 served.client.chat.completions.create(messages=chat(url, url), **fields)

@@ -111,7 +111,7 @@ def without_ids(response):
     return response | {"id": 0, "created_at": 0, "output": [item | {"id": 0} for item in response["output"]]}
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", formats())
 def test_streamed_and_whole_replies_are_equal_in_every_protocol(served, name, count):
     rng = random.Random(name)

@@ -11,6 +11,7 @@ from moe_jax import LLM, MoEJaxError, SamplingParams
 from moe_jax.engine import loop
 from moe_jax.text import replies
 from moe_jax.text.chat import ChatReader
+from moe_jax.text.events import joined
 from moe_jax.text.replies import Parts, ReplyForm
 from moe_jax.text.reply_formats import format_of, formats
 from moe_jax.text.tokenizer import Tokenizer
@@ -314,6 +315,7 @@ def sampled(llm, name, *, opening="", structure=None, **options):
         assert "".join(delta.reasoning for delta in own) == (sample.reasoning or "")
         assert "".join(delta.content for delta in own) == sample.content
         assert [call for delta in own for call in delta.tool_calls] == sample.tool_calls
+        assert joined(event for delta in own for event in delta.events) == sample.events
     finished = [sample for sample in samples if sample.finish_reason == "stop"]
     assert len(finished) > 2
     return finished

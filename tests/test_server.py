@@ -30,6 +30,7 @@ KEY, NAME = "secret", "org/tiny"
 OPTIONS = {"dtype": "float32", "max_batch_size": 16, "max_num_tokens": 64, "kv_cache": {"tokens_per_block": 4}}
 PROMPTS = expected("granite")["input_ids"].tolist()
 PROGRAMS = {}
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PORT = {"properties": {"port": {"enum": ["Å", "7"]}}, "required": ["port"], "additionalProperties": False}
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": PORT}}
 
@@ -59,7 +60,7 @@ class Served:
             "http://{}:{}{}".format(*self.address, path), data, {"Authorization": f"Bearer {key}", **headers}
         )
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            with OPENER.open(request) as reply:
                 return reply.status, reply.read()
         except urllib.error.HTTPError as error:
             with error:
