@@ -70,7 +70,7 @@ def test_the_engine_has_the_oracles_tokens(name, layout, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some("deepseek_v4"))
+@pytest.mark.parametrize("name", some())
 def test_a_request_is_handed_over_between_layouts(name):
     wanted, split = expected(name), {"prefill": [{"layout": "tep2", "kv_cache": {"tokens_per_block": 5}}]}
     llm = LLM(FIXTURES / name, dtype="float32", max_batch_size=2, max_num_tokens=32, disaggregation=split)
@@ -104,14 +104,14 @@ def test_an_export_has_the_tensors_that_were_read(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some("deepseek_v4"))
+@pytest.mark.parametrize("name", some("kimi_linear"))
 def test_training_follows_the_slope_of_the_loss(name):
     """A small step down the gradient lowers the loss by the step's squared length over the rate."""
     model, ids, rate = load(name), expected(name)["input_ids"], 1e-4
     before, trainer = arrays(model), train.Trainer(model, optax.sgd(rate))
-    first = float(trainer.step(ids).loss)
+    first = float(trainer.step(ids)["loss"])
     squared = sum(np.square(value - before[path]).sum() for path, value in arrays(model).items())
-    assert first - float(trainer.step(ids).loss) == pytest.approx(squared / rate, rel=0.05)
+    assert first - float(trainer.step(ids)["loss"]) == pytest.approx(squared / rate, rel=0.05)
 
 
 @pytest.mark.matrix

@@ -74,7 +74,7 @@ def describe(model: Model, source: Source, config_json: str, history: str, paren
     """
     paths = [site.path for site in sites(model) if not site.path.startswith("vision.") and ".lora." not in site.path]
     paths += [path for index, block in enumerate(model.layers) if block.ngrams for path in table_paths(index)]
-    places = {path: source.family.places(path, source.config)[0] for path in paths}
+    places = {path: source.family.new_place(path, source.config) for path in paths}
     starts = [
         f"{parent.origin and getattr(parent.origin, name)} " if parent else "" for name in ("digest", "sampled_digest")
     ]

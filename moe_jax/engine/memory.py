@@ -81,7 +81,7 @@ class Estimate:
             that every token meets.
         weight_bytes: The weights' size, by the same kinds.
         row_bytes: For each layer that has pages, the cache that one token takes, by field of `Pages`.
-        slot_bytes: The recurrent states of linear-attention layers, for a full batch and its snapshots.
+        slot_bytes: The arrays that layers keep for each sequence, for a full batch and its snapshots.
         offloaded_bytes: With an expert cache, the experts that it stands in for. `weight_bytes` then has its size.
     """
 
@@ -207,7 +207,9 @@ def _temporary_bytes(deployment: Deployment) -> int:
     received = received_rows(tokens, runtime)
     pairs = received * min(moe.top_k, deployment.slots_per_rank)
     in_flight = received * plan_chunks(tokens, runtime).together
-    experts = (in_flight * routed + pairs * (routed + moe.intermediate_size // runtime.layout.tp)) * size
+    # An activation that has no gate is not fused into the matmul, so the rows before it are held too.
+    inner = moe.intermediate_size // runtime.layout.tp * (1 if "gate" in moe.projections else 2)
+    experts = (in_flight * routed + pairs * (routed + inner)) * size
     if engine.expert_cache.is_on:  # The waves' results are kept apart until they are summed.
         experts += received * moe.top_k * routed * size
     query_width = max(mixer.query_width for mixer in map(config.mixer_of, range(config.num_layers)) if mixer)

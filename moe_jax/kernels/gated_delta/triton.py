@@ -5,7 +5,7 @@ writes each memory once, in place.
 """
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import triton
@@ -54,7 +54,8 @@ class Triton(GatedDeltaRule):
         given = tokens if plan.corrects else tokens._replace(beta=tokens.log_decay)  # It is then never read.
         operands = tuple(given), slots, firsts, lens, batch.kv_lens, InPlace(pool), like(tokens.v), plan
         grid = len(lens), heads, triton.cdiv(value_dim, plan.width)
-        pool, out = launch(moe_gated_delta, grid, self.target, *operands)
+        wide: dict[str, Any] = {"warps": 8, "registers": 255} if chunked and plan.decays_rows else {}  # Or it spills.
+        pool, out = launch(moe_gated_delta, grid, self.target, *operands, **wide)
         return out, pool
 
 

@@ -233,4 +233,5 @@ STREAMS = in_block(
     }
 )
 
-NESTED_LAYERS = "model.language_model.layers."  # Where transformers holds a multimodal model's decoder.
+NESTED = "model.language_model."  # Where transformers holds a multimodal model's decoder.
+NESTED_LAYERS = f"{NESTED}layers."

@@ -168,6 +168,7 @@ class Family:
         adapter_prefixes: What comes before a layer's number in the names of an exported PEFT adapter. It has each.
         cut_fields: Changes the fields of a model that is exported with only so many layers. Those that end in
             `_types` or `_pattern` have been cut already.
+        new_prefix: A model that came from no checkpoint is saved under the spellings that start so, where it has them.
         names_by_path: A weight that `tensors` lacks is stored under its own path.
     """
 
@@ -183,6 +184,7 @@ class Family:
     may_be_flat: bool = False
     adapter_prefixes: tuple[str, ...] = ("model.layers.",)
     cut_fields: Callable[[dict[str, Any], int], None] | None = None
+    new_prefix: str = ""
     names_by_path: bool = False
 
     def spellings(self, name: str) -> list[str]:
@@ -203,6 +205,11 @@ class Family:
             if place.when is None or place.when(config.mixer_of(int(number)))
             for name in self.spellings(place.name.replace("{layer}", number))
         ]
+
+    def new_place(self, path: str, config: ModelConfig) -> Stored:
+        """Where a model that came from no checkpoint saves the weight at `path`."""
+        places = self.places(path, config)
+        return next((place for place in places if place.name.startswith(self.new_prefix)), places[0])
 
     def layer_prefixes(self, layers: Iterable[int]) -> tuple[str, ...]:
         """How the names of these layers' tensors may start."""

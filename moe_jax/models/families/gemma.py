@@ -132,4 +132,6 @@ TEXT = Family(
     respellings=(("model.", "model.language_model."),),
     cut_fields=_cut_fields,
 )
-FAMILY = dataclasses.replace(TEXT, text_types=("gemma4_text",), adapter_prefixes=(common.NESTED_LAYERS,))
+FAMILY = dataclasses.replace(
+    TEXT, text_types=("gemma4_text",), adapter_prefixes=(common.NESTED_LAYERS,), new_prefix=common.NESTED
+)

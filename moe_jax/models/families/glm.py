@@ -189,5 +189,6 @@ GLM5_NEXT = Family(
     respellings=(("model.", "model.language_model."),),
     text_types=("glm5_next_text",),
     may_be_flat=True,
+    new_prefix=common.NESTED,
     adapter_prefixes=(common.NESTED_LAYERS,),
 )

@@ -162,4 +162,5 @@ M3 = Family(
     adapter_prefixes=(common.NESTED_LAYERS,),
     cut_fields=_cut_m3,
 )
-M3_TEXT = Family(read_m3, _M3_TENSORS, cut_fields=_cut_m3)
+# For the text model alone, transformers knows only the names that it holds.
+M3_TEXT = Family(read_m3, {path: places[-1:] for path, places in _M3_TENSORS.items()}, cut_fields=_cut_m3)

@@ -163,7 +163,8 @@ QWEN3_5_TEXT = dataclasses.replace(
 )
 # `AutoModelForCausalLM` makes the decoder alone, so adapters are written under both names. PEFT passes over the others.
 _BOTH_PREFIXES = "model.layers.", common.NESTED_LAYERS
-QWEN3_5 = dataclasses.replace(QWEN3_5_TEXT, text_types=("qwen3_5_moe_text",), adapter_prefixes=_BOTH_PREFIXES)
+_NESTED: dict[str, Any] = {"adapter_prefixes": _BOTH_PREFIXES, "new_prefix": common.NESTED}
+QWEN3_5 = dataclasses.replace(QWEN3_5_TEXT, text_types=("qwen3_5_moe_text",), **_NESTED)
 
 _CONNECTION = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
 _MODULES_4 = {
@@ -196,6 +197,6 @@ _TENSORS_4 = {
 }
 
 QWEN4_TEXT = dataclasses.replace(QWEN3_5_TEXT, read_config=read_4, tensors=_TENSORS_4, cut_fields=_cut_4)
-QWEN4 = dataclasses.replace(QWEN4_TEXT, text_types=("qwen4_moe_text",), adapter_prefixes=_BOTH_PREFIXES)
+QWEN4 = dataclasses.replace(QWEN4_TEXT, text_types=("qwen4_moe_text",), **_NESTED)
 QWEN4_PREVIEW_TEXT = dataclasses.replace(QWEN4_TEXT, read_config=read_4_preview)
 QWEN4_PREVIEW = dataclasses.replace(QWEN4, read_config=read_4_preview, text_types=("qwen4_exp_text",))

@@ -86,7 +86,7 @@ class Record:
             np.ndarray(one.shape, one.dtype, buffer, one.start, one.strides) if isinstance(one, Piece) else one
             for one in self._arrays
         ]
-        for weight, _ in jax.tree.unflatten(self._structure, arrays) if self._structure else ():
+        for weight, _ in filter(None, jax.tree.unflatten(self._structure, arrays) if self._structure else ()):
             if isinstance(weight, Packed) and (code := forbidden_code(weight)):
                 path = self.extents[0].file.path
                 raise MoEJaxError(f"An expert in {path} holds {code}, so it is damaged. Download or quantise it again.")

@@ -85,9 +85,7 @@ class Gguf:
 
     def _place(self, path: str) -> Stored:
         """Where the publisher keeps a weight. An export has these names, so transformers must know them."""
-        places = self._family.places(path, self._config)
-        is_nested = self._family.text_types and not self._family.prefix
-        return next((one for one in places if is_nested and one.name.startswith("model.language_model.")), places[0])
+        return self._family.new_place(path, self._config)
 
     def tensors(self, files: list[mmap.mmap]) -> Iterator[tuple[str, tuple[int, ...], Weight]]:
         """The tensors that the family's checkpoints have, each with its name and shape. `files` are `open`'s."""
