@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,8 @@ from moe_jax.models.decoder import Model
 from moe_jax.models.lora import attach_lora
 from moe_jax.models.parts import with_parts
 from moe_jax.moe.config import MoEConfig, routing_rule
-from moe_jax.moe.layer import disabled_experts
+from moe_jax.moe.layer import disabled_experts, moe_layers
+from moe_jax.moe.routing import Router
 from moe_jax.quant.packed import Matrix, Packed
 
 __all__ = ["extend", "prune", "upcycle"]
@@ -138,9 +139,8 @@ def extend(model: Model, parts: Mapping[str, Any], *, seed: int = 0) -> Model:
 
     _fill(new, source, fields, value, f"extended with seed {seed}", model)
     draw_ngram_tables(new, seed, source.fields.number("initializer_range", default=0.02))
-    for before, after in zip(model.layers, new.layers, strict=True):
-        if before.moe is not None and (disabled := disabled_experts(before.moe)):
-            after.moe.router.disable_experts(disabled)
+    for (_, before), (_, after) in zip(moe_layers(model), moe_layers(new), strict=True) if new.moe_layer_ids else ():
+        cast(Router, after.router).disable_experts(disabled_experts(before))
     return new
 
 

@@ -211,7 +211,8 @@ def test_kimi_k25_with_no_tower_refuses_an_image(call):
 
 def test_every_preset_reads():
     assert len(presets()) == 29
-    assert {open_source(name).format for name in presets()} == {None, "fp8", "int4", "mxfp4", "fp8+mxfp4"}
+    formats = [open_source(name).format for name in presets()]
+    assert {getattr(one, "name", one) for one in formats} == {None, "fp8", "int4", "mxfp4", "fp8+mxfp4"}
     assert open_source("kimi_k2").config == open_source("Kimi-K2").config
 
 

@@ -160,6 +160,7 @@ PUBLISHED = {
 WIDTHS = "lora_rank", "intermediate_size", "latent_size", "expert_hidden_size"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", some("deepseek_v4", rest=PUBLISHED))
 def test_a_published_quantisation_stays_packed_and_has_the_values_that_were_packed(name, tmp_path):
     config, (settings, packers) = json.loads((FIXTURES / name / "config.json").read_text()), PUBLISHED[name]

@@ -31,7 +31,7 @@ def run_without_a_device(llm, prompts, params, rng):
 
     def forward(packing, wants_counts):
         used.add(packing.bucket)
-        return types.SimpleNamespace(packing=packing)
+        return types.SimpleNamespace(packing=packing, results={})
 
     def read(flight):
         return Samples(rng.integers(5, 60, len(flight.packing.rows))), None, None

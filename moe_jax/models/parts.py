@@ -97,7 +97,7 @@ def _layers(part: Fields, config: ModelConfig, usual: list[int] | None) -> list[
 def _build(kind: Any, part: Fields) -> Any:
     """A part's config, from JSON values for those of its fields that are numbers, flags or names."""
     values, known = (
-        {},
+        dict[str, Any](),
         {field.name: field for field in dataclasses.fields(kind) if field.name not in ("rope", "shared")},
     )
     for name in part:
