@@ -112,7 +112,8 @@ def test_the_write_rounds_as_numpy_does(kernel, stored):
     (cache,) = jax.jit(kernel.write)([Heads(x, cache=np.zeros(x.shape, stored))], np.int32([0]), np.int32([0]))
     with np.errstate(all="ignore"):
         wanted = (x.clip(-448, 448) if stored == FP8.name else x).astype(stored)
-        if (native.paths()[kernel.path], stored) == ("avx512_bf16", "bfloat16"):  # That instruction reads subnormal numbers as zero.
+        if (native.paths()[kernel.path], stored) == ("avx512_bf16", "bfloat16"):
+            # That instruction reads subnormal numbers as zero.
             wanted[np.abs(x) < np.finfo(np.float32).tiny] = 0
         np.testing.assert_array_equal(np.float32(cache), np.float32(wanted))
 
