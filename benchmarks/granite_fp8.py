@@ -20,7 +20,7 @@ from moe_jax.engine.cache.plan import plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.kernels.paged_attention import PagedBatch
-from moe_jax.models.decoder import Model, Place, embed, run_blocks, score
+from moe_jax.models.decoder import Model, Place, embed, for_head, run_blocks, score
 from moe_jax.models.mixers.context import Paged
 
 CHUNK = 256
@@ -33,10 +33,11 @@ def read_chunk(
 ) -> tuple[jax.Array, Cache]:
     """The log-probability of the token that follows each of `ids`, and the cache with them in it."""
     context = Paged.locate(batch, len(ids), model.runtime)
-    x, cache, _ = run_blocks(
+    residual, cache, _ = run_blocks(
         model, embed(model, ids, context.real), [Place(context, layer) for layer in range(len(cache))], cache
     )
-    return jnp.take_along_axis(jax.nn.log_softmax(score(model, x)), following[:, None], 1)[:, 0], cache
+    logits = score(model, for_head(model, residual))
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), following[:, None], 1)[:, 0], cache
 
 
 def perplexity(texts: np.ndarray, cache_dtype: str, activations: str | None, **options: Any) -> float:

@@ -169,7 +169,8 @@ def write_source(name, folder, *, patterned):
     if (case := CASES[name]).checkpoint in CONFIGS:
         return write_made(case, folder, pattern if patterned else drawn)
     own = FIXTURES / case.checkpoint
-    files = [own / "model.safetensors", *own.glob("draft_layer.safetensors")]
+    drafts = [FIXTURES / f"drafts/{own.name}.safetensors"] * (own.name in ("glm_5", "deepseek_v3_fp8"))
+    files = [own / "model.safetensors", *drafts]
     tensors = {tensor.name: tensor.array() for path in files for tensor in read_file(path)}
     if case.dense:
         tensors = {

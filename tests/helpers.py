@@ -136,8 +136,11 @@ def copy_checkpoint(source, folder, **changes):
 
 def with_draft_layer(name, folder):
     """A copy of a checkpoint, in two shards, of which the second is its draft layer. It gets Granite's tokenizer."""
-    copy_checkpoint(FIXTURES / name, folder, num_nextn_predict_layers=1)
+    nested = json.loads((FIXTURES / name / "config.json").read_text()).get("text_config")
+    count = {"num_nextn_predict_layers": 1}
+    copy_checkpoint(FIXTURES / name, folder, **{"text_config": nested | count} if nested else count)
     (folder / "model.safetensors").rename(folder / "layers.safetensors")
+    shutil.copy(FIXTURES / "drafts" / f"{name}.safetensors", folder / "draft_layer.safetensors")
     files = {}
     for path in folder.glob("*.safetensors"):
         with safetensors.safe_open(path, "numpy") as file:
@@ -185,7 +188,8 @@ def check_engine(model, prompts, wanted, **sampling):
     cache = {"tokens_per_block": page, "max_tokens": (2 * -(-length // page) + 1) * page, "manager": "v1"}
     llm = keep_largest_steps(moe_jax.LLM(model, kv_cache=cache, max_num_tokens=13, max_batch_size=2))
     for prompt, tokens in zip(prompts, wanted, strict=True):
-        for cached in (0, (length - 1) // page * page):
+        last_snapshot = length - page if model.config.sequence_states() else length - 1
+        for cached in (0, last_snapshot // page * page):
             (output,) = llm.generate(prompt, greedy(steps, **sampling))
             assert (output.token_ids, output.num_cached_tokens) == (tokens, cached)
     apart = [greedy(steps, cache_salt=str(i), **sampling) for i in range(2 * len(prompts))]

@@ -58,7 +58,7 @@ def part(tokens, start, stop):
         )
     ],
 )
-def test_a_step_updates_only_its_sequences_slots(kernel, rule, lens, dtype, tolerance):
+def test_a_step_updates_only_the_slots_that_it_is_to_store(kernel, rule, lens, dtype, tolerance):
     lens, cached, slots = np.array([lens, [0, 3, 8, 0], [4, 0, 2, -1]], np.int32)
     decode_only = lens.max() == 1
     tokens = random_tokens(4 if decode_only else 96, rule)
@@ -66,11 +66,11 @@ def test_a_step_updates_only_its_sequences_slots(kernel, rule, lens, dtype, tole
     pool = np.full((5, HEADS, KEY_DIM, VALUE_DIM), np.nan, np.float32)
     pool[[0, 2]] = np.random.default_rng(1).normal(size=pool[:2].shape)
     batch = PagedBatch(lens[:, None], lens, lens + cached, 1, bool(decode_only))
-    out, updated = jax.jit(kernel.update)(tokens, pool, slots, batch)
+    out, updated = jax.jit(kernel.update)(tokens, pool, slots, batch, slots != 2)
     for end, length, slot, past in zip(lens.cumsum()[:3], lens, slots, cached, strict=False):
         wanted, memory = token_by_token(part(tokens, end - length, end), pool[slot] if past else 0.0)
         assert_close(out[end - length : end], wanted, tolerance)
-        assert_close(updated[slot], memory, tolerance)
+        assert_close(updated[slot], pool[slot] if slot == 2 else memory, tolerance)
     assert np.isnan(updated[1]).all()
     assert np.isnan(updated[3]).all()
 

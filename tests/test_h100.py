@@ -25,8 +25,8 @@ from moe_jax.files import read_yaml
 from moe_jax.kernels import router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.table import OPERATIONS
-from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import SCORED_AT_ONCE
+from moe_jax.models.draft import DraftLayer
 from moe_jax.moe.replicas import first_placement, levelled, make_tables, whole_slots
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly, WeightMaker

@@ -40,11 +40,11 @@ def engine(model, **cache):
     return llm
 
 
-def cached_and_checked(llm, length, ending=5):
-    """How much was reused of a start of the first prompt and one more token, whose logits must be the model's own."""
-    prompt = [*IDS[0, :length].tolist(), ending]
-    (output,) = llm.generate(prompt, greedy(1, logprobs=0))
-    logits = llm.model(np.pad(prompt, (0, 25 - len(prompt)))[None])[0, length]
+def cached_and_checked(llm, length, ending=(5,), **params):
+    """How much was reused of a start of the first prompt and an ending, whose logits must be the model's own."""
+    prompt = [*IDS[0, :length].tolist(), *ending]
+    (output,) = llm.generate(prompt, greedy(1, logprobs=0, **params))
+    logits = llm.model(np.pad(prompt, (0, 25 - len(prompt)))[None])[0, len(prompt) - 1]
     assert_close(output.outputs[0].logprobs[0][output.token_ids[0]].logprob, jax.nn.log_softmax(logits).max(), 1e-4)
     return output.num_cached_tokens
 
@@ -59,16 +59,40 @@ def test_segments_may_interleave_and_padding_may_lie_inside_them(model):
         assert_close(np.asarray(logits)[owner == sequence], LOGITS[sequence], 1e-4)
 
 
-def test_a_prefix_is_reused_where_a_prompt_ended_or_where_two_parted(model):
+def test_a_prefix_is_reused_a_page_before_a_prompt_ended_or_where_two_parted(model):
     llm = engine(model)
-    assert [cached_and_checked(llm, length) for length in (17, 17, 24)] == [0, 16, 16]
-    assert [cached_and_checked(llm, 9, ending) for ending in (5, 6)] == [0, 8]
+    assert [cached_and_checked(llm, length) for length in (17, 17, 24)] == [0, 12, 12]
+    assert [cached_and_checked(llm, 9, [ending] * 8) for ending in (5, 6)] == [0, 8]
 
 
 def test_the_snapshot_that_was_used_longest_ago_is_replaced(model):
     llm = engine(model)
-    lengths = [4, 8, 12, 16, 4, 20, 9]  # The fifth uses the first's, so the sixth replaces the second's.
-    assert [cached_and_checked(llm, length) for length in lengths] == [0, 4, 8, 12, 4, 16, 4]
+    salts = "abcdaeab"  # The fifth uses the first's, so the sixth replaces the second's.
+    assert [cached_and_checked(llm, 8, cache_salt=salt) for salt in salts] == [0, 0, 0, 0, 4, 0, 4, 0]
+
+
+def tokens_in_common(one, other):
+    return max(n for n in range(min(len(one), len(other)) + 1) if one[:n] == other[:n])
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3_5"])
+def test_each_turn_of_an_agent_computes_its_new_tokens_and_at_most_two_pages(name):
+    """A template opens each reply with `think`. At a user's message it drops the reasoning of the replies before."""
+    cache = {"tokens_per_block": 4, "max_tokens": 1024, "state_snapshots": 6}
+    llm = LLM(FIXTURES / name, dtype="float32", kv_cache=cache, max_batch_size=1, max_num_tokens=32)
+    keep_largest_steps(llm)
+    rng, think, computed = np.random.default_rng(0), [3, 4, 3], []
+    whole = without_reasoning = rng.integers(5, 97, 9).tolist()
+    for turn, role in enumerate(["user", *["tool"] * 5, "user", "user", "tool", "user"]):
+        message = rng.integers(5, 97, rng.integers(1, 7)).tolist()
+        prompt = (without_reasoning if role == "user" else whole) + message + think
+        (output,) = llm.generate(prompt, greedy(9 + turn % 4, logprobs=0, ignore_eos=True))
+        shared = max((tokens_in_common(prompt, earlier) for earlier in computed), default=0)
+        assert shared - 2 * 4 <= output.num_cached_tokens <= shared
+        whole, without_reasoning = prompt + output.token_ids, without_reasoning + message + output.token_ids[-2:]
+        computed.append(whole)
+        logits = llm.model(np.pad(prompt, (0, 160 - len(prompt)))[None])[0, len(prompt) - 1]
+        assert_close(output.outputs[0].logprobs[0][whole[len(prompt)]].logprob, jax.nn.log_softmax(logits).max(), 1e-4)
 
 
 @pytest.mark.parametrize("cache", [{}, {"manager": "v2"}, {"enable_block_reuse": False}], ids=str)
@@ -85,12 +109,6 @@ def test_a_prompts_samples_share_its_states(model):
     (output,) = llm.generate(IDS[0], greedy(n=3))
     assert [sample.token_ids for sample in output.outputs] == [GREEDY[0]] * 3
     assert llm.stats().cached_tokens == 2 * 20
-
-
-@pytest.mark.parametrize("method", ["ngram", "mtp"])
-def test_drafts_are_switched_off_with_a_message(method, caplog):
-    assert LLM(FOLDER, speculative={"method": method}).config.speculative is None
-    assert "Speculative decoding is switched off" in caplog.text
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def write(folder, tensors, settings=None):
 def tensors():
     """The packed tensors and their values. The MLPs are made wide enough to split, and each has a size of its own."""
     rng, packed, plain = np.random.default_rng(0), {}, {}
-    stored = load_file(FIXTURES / "glm_5/model.safetensors") | load_file(FIXTURES / "glm_5/draft_layer.safetensors")
+    stored = load_file(FIXTURES / "glm_5/model.safetensors") | load_file(FIXTURES / "drafts/glm_5.safetensors")
     for name, values in sorted(stored.items()):
         module = name.removesuffix(".weight")
         if module.endswith(("gate_proj", "up_proj", "down_proj")):

@@ -3,6 +3,7 @@
 import collections
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import moe_jax
 from moe_jax import LLM, MoEJaxError, SamplingParams
 from moe_jax.engine.speculation.drafters import Lookup
-from moe_jax.models.decoder import Place, embed, run_blocks, score_normed
+from moe_jax.models.decoder import Place, embed, for_draft_layer, run_blocks, score_normed
 from moe_jax.models.mixers.context import Sequences
 from tests import oracle
 from tests.helpers import (
@@ -31,6 +32,15 @@ from tests.helpers import (
 
 SMALL = {"dtype": "float32", "max_batch_size": 4, "max_num_tokens": 16}
 CACHE = {"tokens_per_block": 4, "max_tokens": 256}
+WITH_STATES = ["qwen3_5", "qwen4", "deepseek_v4", "glm5_next", "nemotron_h"]
+
+
+def expected_drafts(name):
+    return np.load(FIXTURES / "drafts" / f"{name}.npz")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def engine(source, method, drafts=3, cache=CACHE, **options):
@@ -135,15 +145,19 @@ def test_ngram_backs_off_when_its_drafts_are_wrong(granite):
     assert 0 < granite.stats().draft_tokens < 40  # Nearly every pair of these tokens has come before.
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3_fp8", "glm_5"])
+@pytest.mark.parametrize("name", ["deepseek_v3_fp8", "glm_5", "qwen3_5", *map(slow, [*WITH_STATES[1:], "minimax_m3"])])
 def test_the_draft_layers_logits_are_transformers(name, tmp_path):
-    llm, wanted = engine(with_draft_layer(name, tmp_path), "mtp"), np.load(FIXTURES / name / "drafts.npz")
+    llm, wanted = engine(with_draft_layer(name, tmp_path), "mtp"), expected_drafts(name)
     model, ids = llm.model, jnp.asarray(wanted["input_ids"][0], jnp.int32)
-    context = Sequences(jnp.arange(47), jnp.ones(47, bool), jnp.zeros((1, 47), jnp.int32))
-    hidden, *_ = run_blocks(model, embed(model, ids[:-1], context.real), [Place(context)] * len(model.layers), [])
-    layer = engine_of(llm).runner.programs._draft_layer
-    hidden, _ = layer(model.norm(hidden), embed(model, ids[1:], context.real), context, {})
-    assert_close(score_normed(model, hidden), wanted["logits"][0], 1e-4)
+    context = Sequences(jnp.arange(47), jnp.ones(47, bool), jnp.zeros((1, 47), jnp.int32), token_ids=ids[:-1])
+
+    @jax.jit
+    def logits(model, layer):
+        residual, *_ = run_blocks(model, embed(model, ids[:-1], context.real), [Place(context)] * len(model.layers), [])
+        hidden, _ = layer(for_draft_layer(model, residual), embed(model, ids[1:], context.real), context, {})
+        return score_normed(model, layer.for_head(hidden))
+
+    assert_close(logits(model, engine_of(llm).runner.programs._draft_layer), wanted["logits"][0], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +173,10 @@ def test_the_draft_layers_logits_are_transformers(name, tmp_path):
     ],
 )
 def test_mtp_drafts_are_transformers_in_chunks_and_after_prefix_hits(name, options, tmp_path, monkeypatch):
-    llm, wanted = engine(with_draft_layer(name, tmp_path), "mtp", **options), np.load(FIXTURES / name / "drafts.npz")
+    llm, wanted = (
+        engine(with_draft_layer(name, tmp_path), "mtp", **options),
+        expected_drafts(name),
+    )
     texts, drafter, checked = wanted["input_ids"].tolist(), engine_of(llm)._drafter, []
     propose = drafter.propose
 
@@ -189,6 +206,70 @@ def test_mtp_drafts_are_transformers_in_chunks_and_after_prefix_hits(name, optio
     assert_no_page_is_held(llm)
 
 
+def spoil_drafts(llm, texts, monkeypatch):
+    """Have the texts drafted, with one wrong token or none. Returns the engine's own drafts, with their contexts."""
+    drafter, rng, made = engine_of(llm)._drafter, np.random.default_rng(0), []
+    propose = drafter.propose
+
+    def spoilt(batch):
+        made.extend((list(batch.tokens[slot]), own) for slot, own in propose(batch).items() if batch.serial[slot])
+        drafts = {}
+        for slot in np.flatnonzero((batch.pending == 1) & (batch.length > batch.prompt_length)).tolist():
+            tokens = batch.tokens[slot]
+            for text in (text for text in texts if text[: len(tokens)] == tokens):
+                wrong, following = rng.integers(4), text[len(tokens) :][: rng.integers(4)]
+                drafts[slot] = [token ^ (place == wrong) for place, token in enumerate(following)]
+        return drafts
+
+    monkeypatch.setattr(drafter, "propose", spoilt)
+    monkeypatch.setattr(drafter, "expects_drafts", lambda batch: True)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "options"),
+    [
+        ("qwen3_5", "mtp", {}),
+        slow("deepseek_v4", "mtp", {}),
+        slow("nemotron_h", "ngram", {"layout": "dep2"}),
+        *(extra(name, "mtp", {"layout": "tep2"}) for name in WITH_STATES),
+        *(extra(name, "ngram", {"kernels": "xla"}) for name in ("qwen4", "glm5_next", "nemotron_h")),
+        extra("qwen3_5", "mtp", {"disaggregation": {"prefill": [{"layout": "tep2"}]}}),
+    ],
+    ids=str,
+)
+def test_states_are_wound_back_to_the_last_accepted_token(name, method, options, tmp_path, monkeypatch):
+    wanted, folder = expected_drafts(name), with_draft_layer(name, tmp_path)
+    page = LLM(folder, kv_cache=CACHE).config.kv_cache.tokens_per_block  # It holds whole pools.
+    cache = {"tokens_per_block": page, "max_tokens": 72 // page * page, "manager": "v1" if method == "ngram" else "v2"}
+    llm, texts = engine(folder, method, cache=cache, **options), wanted["input_ids"].tolist()
+    seeded = SamplingParams(seed=0, max_tokens=24, ignore_eos=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine_of(llm)._drafter, "propose", lambda batch: {})
+        sampled = texts[0][:20] + llm.generate(texts[0][:20], seeded)[0].token_ids
+    made = spoil_drafts(llm, [*texts, sampled], monkeypatch)
+
+    prompts, params = [text[:24] for text in texts] * 2 + [sampled[:20]], [greedy(24)] * 4 + [seeded]
+    assert tokens_of(llm.generate(prompts, params)) == [text[24:] for text in texts] * 2 + [sampled[20:]]
+    stats = llm.stats()
+    assert stats.preemptions
+    assert 10 < stats.accepted_tokens < stats.draft_tokens - 10
+    for text in texts:  # The second request goes on from a snapshot that the first took in the midst of its drafts.
+        llm.generate(text[:24], greedy(15, cache_salt="apart"))
+        (output,) = llm.generate(text[:40], greedy(8, cache_salt="apart"))
+        assert (output.token_ids, output.num_cached_tokens) == (text[40:], 37 // page * page)
+
+    if method == "mtp":
+        checked = [
+            own == theirs[len(tokens) - 2][: len(own)]
+            for text, theirs in zip(texts, wanted["drafts"].tolist(), strict=True)
+            for tokens, own in made
+            if tokens == text[: len(tokens)]
+        ]
+        assert len(checked) > 20
+        assert all(checked)
+
+
 @pytest.mark.slow
 def test_a_loaded_model_that_was_quantised_gets_a_draft_layer_like_it(tmp_path):
     model = moe_jax.load(with_draft_layer("glm_5", tmp_path), dtype="float32", quantize="fp8")
@@ -205,6 +286,7 @@ def test_a_loaded_model_that_was_quantised_gets_a_draft_layer_like_it(tmp_path):
     [
         ("granite", {"method": "mtp"}, "needs a checkpoint with a draft layer"),
         ("kimi_k2", {"method": "mtp"}, r"needs the tensors model.layers.3.\*"),
+        ("qwen3_next", {"method": "mtp"}, r"needs the tensors mtp.\*"),
         ("granite", {"method": "eagle"}, "Invalid method 'eagle'"),
         ("granite", {"num_speculative_tokens": 2}, "'method' is missing"),
         ("granite", {"method": "ngram", "num_speculative_tokens": 33}, "Invalid num_speculative_tokens 33"),

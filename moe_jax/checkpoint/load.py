@@ -40,8 +40,8 @@ from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.corpus.samples import Documents, Samples, read_samples
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import PathName, as_path
-from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
 from moe_jax.models.mixers.softmax import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.replicas import first_placement
@@ -327,7 +327,8 @@ class DraftLoader:
             for module in (self.layer, self.layer.block):
                 pack_chosen(module, model.runtime, source.format.layers[-1])
         elif is_random or source.format is None:  # Otherwise the tensors say which weights are packed.
-            usual = ((path, Storage.usual(storage.format)) for path, storage in storages_of(model.layers[-1]))
+            packed = (pair for layer in model.layers for pair in storages_of(layer))
+            usual = ((path, Storage.usual(storage.format)) for path, storage in packed)
             pack_chosen(self.layer.block, model.runtime, usual)
         self._views = None if is_random else self._match(source)
         place(self.layer)
@@ -340,15 +341,16 @@ class DraftLoader:
         return self.layer
 
     def _match(self, source: Source) -> list[tuple[Site, View | list[View]]]:
-        number = source.stored_layers
-        prefixes = source.family.layer_prefixes([number])
+        number, family = source.stored_layers, source.family
+        prefixes = (*family.spellings(family.draft_prefix),) if family.draft_prefix else family.layer_prefixes([number])
         if not (tensors := tensors_under(source, prefixes)):
             raise MoEJaxError(
                 f"The speculative method 'mtp' needs the tensors {prefixes[0]}*, and this checkpoint has none. "
                 "Use 'ngram'."
             )
         assert self.layer.block.moe is not None
-        finder, slots = WeightFinder(source, tensors), slots_of(self.layer.block.moe)
+        own = dataclasses.replace(source, family=dataclasses.replace(family, tensors=family.draft_tensors))
+        finder, slots = WeightFinder(own, tensors), slots_of(self.layer.block.moe)
         stored = [
             site._replace(path=f"layers.{number}.{site.path.removeprefix('block.')}") for site in sites(self.layer)
         ]

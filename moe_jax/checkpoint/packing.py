@@ -50,10 +50,11 @@ def format_map(
             if storage := storage_of([name for tensor in tensors for name in family.spellings(tensor)]):
                 yield path.removeprefix(_IN_A_LAYER), storage
 
-    table = {**family.tensors, **family.draft_tensors}.items()
+    table = family.tensors.items()
     inside, outside = ([row for row in table if row[0].startswith(_IN_A_LAYER) == is_in] for is_in in (True, False))
-    layers = tuple(frozenset(found(inside, number)) for number in (*range(num_layers), draft_layer))
-    return FormatMap(name, layers, frozenset(found(outside, 0)))
+    layers = [frozenset(found(inside, number)) for number in range(num_layers)]
+    draft = frozenset(found(family.draft_tensors.items(), draft_layer))
+    return FormatMap(name, (*layers, draft), frozenset(found(outside, 0)))
 
 
 def storages_in(packing: Packing | None, layer: int) -> Storages:

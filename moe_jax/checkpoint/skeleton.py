@@ -10,9 +10,10 @@ from flax import nnx
 
 from moe_jax.checkpoint.packing import FormatMap, Packing, Storages
 from moe_jax.errors import check_at_most
-from moe_jax.models.block import DraftLayer, TokenRoutes
+from moe_jax.models.block import TokenRoutes
 from moe_jax.models.config import ModelConfig, check_layout
 from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
 from moe_jax.models.layers import MLP
 from moe_jax.models.ngrams import NgramTable
 from moe_jax.moe.layer import MoE, slots_of

@@ -25,8 +25,8 @@ from moe_jax.engine.scheduler import Scheduler
 from moe_jax.engine.speculation.drafters import Drafts, MtpDrafter, make_drafter
 from moe_jax.engine.stats import Clock, Stats
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
 from moe_jax.text.grammar import make_masks
 
 _HEADROOM = 4 * MAX_DRAFTS  # More tokens than a sequence gains in the steps that the host has not yet read.

@@ -121,6 +121,8 @@ class Setup(NamedTuple):
             values["quantize"] = f"{self.loading.quantize} with the calibration {digest}"
         values["kv_cache.dtype"] = self.config.kv_cache.dtype
         values["use of the draft layer"] = self.config.uses_draft_layer
+        if self.source.config.sequence_states():  # Their arrays are handed over whole, with their room for drafts.
+            values["speculative.num_speculative_tokens"] = self.config.max_drafts
         return {name: str(value) for name, value in values.items()}
 
     def identity(self) -> dict[str, str]:
@@ -353,12 +355,6 @@ def suited_to(config: EngineConfig, model: ModelConfig) -> EngineConfig:
     """Check the options against the model. Returns them, with any change that the model needs."""
     if config.load_balancer and not model.moe_layer_ids:
         raise MoEJaxError("load_balancer moves experts, and this model has no MoE layer. Leave it out.")
-    if config.speculative and model.sequence_states:
-        logger.warning(
-            "Speculative decoding is switched off: this model keeps a state for each sequence, as linear attention "
-            "does, which cannot take back a wrong draft."
-        )
-        config = config.model_copy(update={"speculative": None})
     return with_whole_pools(model, config)
 
 

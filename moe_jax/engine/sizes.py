@@ -19,8 +19,8 @@ from moe_jax.engine.frontend.prompts import Prompt
 from moe_jax.engine.memory import Estimate
 from moe_jax.engine.sampling.sampler import table_bytes
 from moe_jax.errors import MoEJaxError
-from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
 from moe_jax.moe.offload.disk import STAGING_BYTES
 
 # Ranks that hold tokens share the experts, so it is their tokens together that keep the tensor cores busy.

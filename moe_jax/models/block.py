@@ -1,4 +1,4 @@
-"""One block of the decoder, and the multi-token prediction (MTP) layer that some checkpoints have after their last."""
+"""One block of the decoder."""
 
 import dataclasses
 import functools
@@ -265,29 +265,3 @@ def block_in(layer: nnx.Module) -> Block | None:
 
 def moe_in(layer: nnx.Module) -> MoE | None:
     return None if (block := block_in(layer)) is None else block.moe
-
-
-class DraftLayer(nnx.Module):
-    """The MTP layer: from a position's hidden state and the next token, the state that predicts the one after.
-
-    DeepSeek-V3 and GLM have one. It uses its model's embeddings and head. Hidden states have had their final norm.
-    """
-
-    def __init__(self, config: ModelConfig, maker: WeightMaker) -> None:
-        hidden, eps = config.hidden_size, config.norm_eps
-        self.runtime = maker.runtime
-        self.embedding_norm, self.hidden_norm = RMSNorm(hidden, eps, maker), RMSNorm(hidden, eps, maker)
-        self.join = Linear(2 * hidden, hidden, maker)
-        self.block = Block(config, config.num_layers, maker, None)
-        self.norm = RMSNorm(hidden, eps, maker)
-
-    def __call__(
-        self,
-        hidden: Float[Array, "tokens hidden"],
-        embeds: Float[Array, "tokens hidden"],
-        context: Context,
-        state: State,
-    ) -> tuple[Float[Array, "tokens hidden"], State]:
-        x = self.join(jnp.concatenate([self.embedding_norm(embeds), self.hidden_norm(hidden)], -1))
-        residual, state, _ = self.block.step(Residual(jnp.where(context.real[:, None], x, 0)), context, state)
-        return self.norm(residual.summed(self.block.residual_scale).stream), state

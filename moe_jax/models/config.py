@@ -89,10 +89,11 @@ class NgramConfig:
     def shape(self) -> tuple[int, int]:
         return -(-sum(self.hash_sizes) // self.row_multiple) * self.row_multiple, self.head_dim
 
-    def kept(self, width: int) -> tuple[Kept, ...]:
+    def kept(self, width: int, drafts: int) -> tuple[Kept, ...]:
         """The last tokens' ids, and the last inputs of the convolution, which are `width` wide."""
         reach = max(1, (self.conv_width - 1) * self.longest)
-        return Kept("ngram_ids", (1, self.longest - 1, 1), "int32"), Kept("ngram_values", (1, reach, width))
+        ids = Kept("ngram_ids", (1, self.longest - 1 + drafts, 1), "int32")
+        return ids, Kept("ngram_values", (1, reach + drafts, width))
 
 
 @functools.cache
@@ -210,6 +211,12 @@ class ModelConfig:
         return math.prod(self.stream_shape) // self.hidden_size
 
     @property
+    def drafts_from_streams(self) -> bool:
+        """Whether a draft layer takes several residual streams, as it does where the head learns to merge them."""
+        residual = self.residual
+        return isinstance(residual, GatedStreams) or (isinstance(residual, SinkhornStreams) and residual.learned_merge)
+
+    @property
     def has_noise(self) -> bool:
         return bool(self.router_jitter or self.attention_dropout)
 
@@ -237,15 +244,19 @@ class ModelConfig:
         mixers = {layer: self.mixer_of(layer) for layer in range(self.num_layers)}
         return {i: pages for i, mixer in mixers.items() if mixer and (pages := mixer.pages(self.window_of(i)))}
 
-    @property
-    def sequence_states(self) -> dict[int, SequenceState]:
-        """By layer, for those that keep arrays for each sequence."""
+    def sequence_states(self, drafts: int = 0) -> dict[int, SequenceState]:
+        """By layer, for those that keep arrays for each sequence. A step may end with so many `drafts`."""
+        width = math.prod(self.stream_shape)
 
         def kept(layer: int) -> tuple[Kept, ...]:
             mixer, ngrams = self.mixer_of(layer), self.ngrams_of(layer)
-            return *(mixer.kept() if mixer else ()), *(ngrams.kept(math.prod(self.stream_shape)) if ngrams else ())
+            return *(mixer.kept(drafts) if mixer else ()), *(ngrams.kept(width, drafts) if ngrams else ())
 
         return {layer: SequenceState(own) for layer in range(self.num_layers) if (own := kept(layer))}
+
+    def with_draft_layer(self) -> "ModelConfig":
+        """The config with an MTP draft layer's block as one more. It has the usual `attention`, and experts."""
+        return dataclasses.replace(self.with_layers(range(self.num_layers)), num_layers=self.num_layers + 1)
 
     def with_layers(self, layers: Sequence[int]) -> "ModelConfig":
         """The config of a model that is made of these layers."""

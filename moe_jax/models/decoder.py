@@ -254,7 +254,8 @@ def _run(
             noises = (Noise(own[:, 0], own[:, 1], *rates) for own in seeds.swapaxes(0, 1))
             places = [Place(context._replace(noise=noise)) for noise in noises]
         keep = streams.append if wanted == "hidden" else None
-        x, _, auxes = run_blocks(model, x, places, [], routes, remat=remat, keep=keep)
+        residual, _, auxes = run_blocks(model, x, places, [], routes, remat=remat, keep=keep)
+        x = for_head(model, residual)
         if wanted == "hidden":
             return nan_unless_flags(jnp.stack([unpack(stream) for stream in streams]), inputs.attention_mask)
         if wanted == "log_probs":
@@ -353,6 +354,13 @@ def for_head(model: Model, residual: Residual) -> Float[Array, "tokens hidden"]:
     return residual.stream if model.head_connection is None else model.head_connection.read(residual)
 
 
+def for_draft_layer(model: Model, residual: Residual) -> Float[Array, "tokens ... hidden"]:
+    """The hidden state that a `DraftLayer` takes, from the last block's residual."""
+    if model.config.drafts_from_streams:
+        return residual.summed(model.config.residual_scale).stream
+    return final_norm(model, for_head(model, residual))
+
+
 def run_blocks(
     model: Model,
     x: Float[Array, "tokens hidden"],
@@ -362,8 +370,8 @@ def run_blocks(
     *,
     remat: bool = False,
     keep: Callable[[Array], None] | None = None,
-) -> tuple[Float[Array, "tokens hidden"], list[Any], list[MoEAux]]:
-    """A packed batch's embeddings through every block: its hidden states, the new cache, and each MoE layer's routing.
+) -> tuple[Residual, list[Any], list[MoEAux]]:
+    """A packed batch's embeddings through every block: the last residual, the new cache, and each MoE layer's routing.
 
     `keep` is given each block's output. If the model's experts are offloaded, the cache ends with their `ExpertCache`.
     """
@@ -389,7 +397,7 @@ def run_blocks(
             auxes.append(aux or _nothing_routed(model, len(x)))
         if keep:
             keep(for_head(model, residual))
-    return for_head(model, residual), cache if residual.experts is None else [*cache, residual.experts], auxes
+    return residual, cache if residual.experts is None else [*cache, residual.experts], auxes
 
 
 def _next_routers(model: Model) -> dict[int, NextRouter]:

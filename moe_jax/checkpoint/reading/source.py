@@ -75,10 +75,11 @@ class Source:
         return self.fields.count("num_nextn_predict_layers", default=0, minimum=0)
 
     def check_has_draft_layer(self) -> None:
-        if not self.family.draft_tensors or not self.draft_layers:
+        """Refuse what the config rules out. Of a layer that is stored apart, only its tensors tell."""
+        if not self.family.draft_tensors or not (self.family.draft_prefix or self.draft_layers):
             raise MoEJaxError(
                 "The speculative method 'mtp' needs a checkpoint with a draft layer (num_nextn_predict_layers), as "
-                "DeepSeek-V3's and GLM-5's have. Use 'ngram'."
+                "DeepSeek's, GLM's and Qwen3.5's have. Use 'ngram'."
             )
 
     def unread_prefixes(self) -> tuple[str, ...]:

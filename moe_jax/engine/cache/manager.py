@@ -8,33 +8,8 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 
 from moe_jax.engine.cache.plan import CachePlan
+from moe_jax.engine.cache.snapshots import Snapshots
 from moe_jax.engine.cache.tiers import Tiers, TokenRoutes
-
-
-class Snapshots:
-    """An LRU cache of state snapshots, kept in the rows after the running sequences' slots.
-
-    Attributes:
-        copies: Pairs of a source row and a target row. The caller carries them out, in order, before the next step.
-    """
-
-    def __init__(self, plan: CachePlan) -> None:
-        self._free = list(range(plan.num_slots, plan.num_slots + plan.num_snapshots))
-        self._rows = collections.OrderedDict[bytes, int]()
-        self.copies: list[tuple[int, int]] = []
-
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._rows
-
-    def save(self, key: bytes, slot: int) -> None:
-        if key not in self._rows:
-            self._rows[key] = self._free.pop() if self._free else self._rows.popitem(last=False)[1]
-            self.copies.append((slot, self._rows[key]))
-
-    def restore(self, key: bytes, slot: int) -> None:
-        self._rows.move_to_end(key)
-        self.copies.append((self._rows[key], slot))
-
 
 _serials = itertools.count()
 
@@ -55,6 +30,10 @@ class PagedSequence:
         images: Each image's start and digest. Block keys need them, since all images have the same placeholder token.
         slot: The sequence's row in the buffers of linear-attention states.
         snapshots_due: The lengths, in order, at which to take a snapshot of those states. A step must end at each.
+        reply_from: Its length when it was admitted. Beyond that, its state is saved at the end of each page.
+        saved_at: The length at its latest snapshot. If that is beyond `reply_from`, the sequence holds the row.
+        anchor: The key of the snapshot at the prompt that began a run of tool calls. Chat templates drop the run's
+            reasoning at the user's next message, so that request goes on from there, and the snapshot is kept fresh.
     """
 
     def __init__(
@@ -62,6 +41,8 @@ class PagedSequence:
     ) -> None:
         self.tokens, self.salt, self.routes, self.images = tokens, salt, routes, images
         self.slot, self.snapshots_due = 0, list[int]()
+        self.reply_from = self.saved_at = 0
+        self.anchor: bytes | None = None
         self.cached = self.published = self.windows_from = self.suspended_at = 0
         self.pages: list[list[int]] = []
         self.cached_routes: TokenRoutes = None
@@ -180,8 +161,8 @@ class CacheManager:
         for block in range(sequence.published, whole):
             self._publish(sequence, block, sequence.key(block, plan))
         sequence.published = whole
-        if sequence.snapshots_due[:1] == [cached]:
-            self.snapshots.save(self._state_key(sequence, sequence.snapshots_due.pop(0)), sequence.slot)
+        if plan.num_snapshots:
+            self._save_states(sequence, before)
         for group, pages in zip(plan.groups, sequence.pages, strict=True):
             for block in range(plan.first_page(group, before), plan.first_page(group, sequence.cached)):
                 self._let_go(pages[block], keep=self._reuse)
@@ -202,8 +183,8 @@ class CacheManager:
         if suspend and sequence.cached % self.plan.page_size:
             sequence.suspended_at = sequence.cached
             self._publish(sequence, sequence.published, sequence.tail_key())
-        if suspend and sequence.cached and self.plan.num_snapshots:
-            self.snapshots.save(self._state_key(sequence, sequence.cached), sequence.slot)
+        if self.plan.num_snapshots:
+            self._end_states(sequence, suspend=suspend)
         for pages in reversed(list(itertools.zip_longest(*sequence.pages, fillvalue=-1))):  # The end is evicted first.
             for page in pages:
                 self._let_go(page, keep=self._reuse or suspend)
@@ -224,12 +205,40 @@ class CacheManager:
     def _start_states(self, sequence: PagedSequence, hit: int, start: int) -> None:
         """Restore the linear-attention state for a cache hit, and schedule snapshots for later requests to reuse.
 
-        One snapshot is due where this prompt leaves the cached prefix, and one at its last full page.
+        One snapshot is due where this prompt leaves the cached prefix. Another is at least a page before its end, since
+        a chat's next turn may lack its last tokens, such as an opening `<think>`.
         """
+        size, inherited = self.plan.page_size, None
         if hit:
-            self.snapshots.restore(self._state_key(sequence, hit), sequence.slot)
-        last = (len(sequence.tokens) - 1) // self.plan.page_size * self.plan.page_size
+            inherited = self.snapshots.restore(self._state_key(sequence, hit), sequence.slot)
+        last = max(0, len(sequence.tokens) // size - 1) * size
         sequence.snapshots_due = sorted(n for n in {self.match_pages(sequence, last), last} if n > start)
+        sequence.reply_from, sequence.saved_at = len(sequence.tokens), hit
+        sequence.anchor = inherited or (self._state_key(sequence, last) if last else None)
+
+    def _save_states(self, sequence: PagedSequence, before: int) -> None:
+        """Take any snapshot that is due, now that the sequence has grown from `before` tokens.
+
+        Accepted drafts may have carried it past the end of a page. Its state can be wound back over those.
+        """
+        page_end = min(sequence.cached, len(sequence.tokens)) // self.plan.page_size * self.plan.page_size
+        if sequence.snapshots_due[:1] == [sequence.cached]:
+            sequence.saved_at = sequence.snapshots_due.pop(0)
+            self.snapshots.save(self._state_key(sequence, sequence.saved_at), sequence.slot)
+        elif page_end > max(before, sequence.reply_from) and self.snapshots.hold(sequence.slot):
+            sequence.saved_at = page_end
+
+    def _end_states(self, sequence: PagedSequence, *, suspend: bool) -> None:
+        length = sequence.saved_at
+        # The key of a suspended sequence's partial page is of no use to another request.
+        has_key = 0 < length <= len(sequence.tokens) - self.plan.lookahead and not length % self.plan.page_size
+        key = self._state_key(sequence, length) if has_key else None
+        if length > sequence.reply_from:
+            self.snapshots.let_go(sequence.slot, key)
+        if key and sequence.anchor:
+            self.snapshots.anchor(key, sequence.anchor)
+        if suspend and sequence.cached:
+            self.snapshots.save(self._state_key(sequence, sequence.cached), sequence.slot)
 
     def _entries(self, sequence: PagedSequence, hit: int, start: int) -> Iterator[tuple[int, int, bytes]]:
         """Yield (group, block, entry) for each page of the first `hit` tokens that queries from `start` on read."""

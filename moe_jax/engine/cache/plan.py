@@ -117,12 +117,13 @@ def _group_layers(windows: Mapping[int, int | None], kinds: Mapping[int, int], *
 
 def with_draft_layer(model: ModelConfig, engine: EngineConfig) -> ModelConfig:
     """Return the model's config with the MTP draft layer, if the engine uses one, counted as one more layer."""
-    return dataclasses.replace(model, num_layers=model.num_layers + engine.uses_draft_layer)
+    return model.with_draft_layer() if engine.uses_draft_layer else model
 
 
 def with_whole_pools(model: ModelConfig, engine: EngineConfig) -> EngineConfig:
     """Return the options with pages that hold whole pools, if the model keeps one row for a pool of tokens."""
-    pool = math.lcm(*(row.tokens for state in model.paged_states.values() for row in state.fields.values()))
+    states = with_draft_layer(model, engine).paged_states.values()
+    pool = math.lcm(*(row.tokens for state in states for row in state.fields.values()))
     if not (spare := -engine.kv_cache.tokens_per_block % pool):
         return engine
     cache = engine.kv_cache.model_copy(update={"tokens_per_block": engine.kv_cache.tokens_per_block + spare})
@@ -131,8 +132,9 @@ def with_whole_pools(model: ModelConfig, engine: EngineConfig) -> EngineConfig:
 
 def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
     cache, whole = engine.kv_cache, with_draft_layer(model, engine)
-    paged, fixed = whole.paged_states, tuple(whole.sequence_states.items())
-    if not paged:
+    # A draft layer runs over a step's drafts, and then as far again to make the next ones.
+    fixed = whole.sequence_states(2 * engine.max_drafts) | model.sequence_states(engine.max_drafts)
+    if not (paged := whole.paged_states):
         raise MoEJaxError("The engine needs at least one layer with pages, and this model has none. Keep more layers.")
     numbers: dict[PagedState, int] = {}
     kinds = {layer: numbers.setdefault(stored_format(state, cache), len(numbers)) for layer, state in paged.items()}
@@ -152,7 +154,7 @@ def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
         num_pages=pages,
         chunk=engine.max_num_tokens,
         stacks=stacks,
-        sequence_states=fixed,
+        sequence_states=tuple(fixed.items()),
         num_slots=engine.slots,
         num_snapshots=cache.state_snapshots if fixed and cache.enable_block_reuse else 0,
         lookahead=int(engine.uses_draft_layer),

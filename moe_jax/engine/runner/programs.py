@@ -15,8 +15,8 @@ from moe_jax.engine.sampling.logprobs import lower_scorer
 from moe_jax.engine.sampling.sampler import lower_sampler
 from moe_jax.engine.speculation.draft_layer import lower_drafting
 from moe_jax.engine.stats import Clock
-from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
 
 logger = logging.getLogger(__name__)
 

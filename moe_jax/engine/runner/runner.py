@@ -22,8 +22,8 @@ from moe_jax.engine.runner.tables import SlotTable, joined
 from moe_jax.engine.sampling.sampler import table_columns, write_row
 from moe_jax.engine.scheduler import Changes
 from moe_jax.engine.stats import Clock
-from moe_jax.models.block import DraftLayer
 from moe_jax.models.decoder import Model
+from moe_jax.models.draft import DraftLayer
 from moe_jax.sharding import hosts
 
 
@@ -77,7 +77,7 @@ class Flight:
     inputs: StepInputs
     rows: jax.Array
     logits: jax.Array | None  # None once the sampler has them.
-    hidden: jax.Array
+    for_draft: jax.Array | None
     results: dict[str, Any]
 
 
@@ -167,7 +167,7 @@ class Runner:
         images = running.images.for_step(packing.bucket, packing.image_runs, packing.tokens)
         tables = running.last_tokens, running.pages.array
         pages = self.cache.buffers
-        caches, logits, rows, hidden, routes, lookups = hosts.in_turn(
+        caches, logits, rows, hidden, for_draft, routes, lookups = hosts.in_turn(
             run(self.weights.leaves, pages + self.experts.buffers, *tables, self._arguments(given), images)
         )
         self.cache.buffers, self.experts.buffers = caches[: len(pages)], caches[len(pages) :]
@@ -180,7 +180,7 @@ class Runner:
             score, targets = self.programs.scorer(packing.bucket), self._arguments(packing.next_tokens())
             results["scores"] = hosts.in_turn(score(self.weights.leaves, hidden, targets))
         fetching = {name: hosts.start_fetch(arrays) for name, arrays in results.items() if arrays is not None}
-        return Flight(packing, inputs, rows, logits, hidden, fetching)
+        return Flight(packing, inputs, rows, logits, for_draft, fetching)
 
     def sample(self, flight: Flight, masks: np.ndarray | None) -> jax.Array:
         """Launch the sampler on a step's logits. Returns the sampled tokens, still on the devices."""
@@ -198,7 +198,7 @@ class Runner:
         """Run the MTP layer after a step. `room` is the tokens that each request's pages hold, or 0 for no drafts."""
         packing = flight.packing
         given = joined([*flight.inputs, packing.next_tokens(), packing.by_sequence(room)], self._ranks)
-        arrays = self.cache.buffers, self._running.pages.array, self._arguments(given), flight.hidden, tokens
+        arrays = self.cache.buffers, self._running.pages.array, self._arguments(given), flight.for_draft, tokens
         run = self.programs.drafting(packing.bucket, depth)
         self.cache.buffers, drafts = hosts.in_turn(run(self.weights.leaves, self._draft_weights, *arrays))
         if depth:

@@ -20,7 +20,7 @@ from moe_jax.kernels.paged_attention import PagedBatch
 from moe_jax.kernels.pairing import take
 from moe_jax.models.block import moe_in
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.decoder import Model, Place, embed, run_blocks, score
+from moe_jax.models.decoder import Model, Place, embed, for_draft_layer, for_head, run_blocks, score
 from moe_jax.models.mixers.context import Paged
 from moe_jax.moe.layer import ModelAux, MoEAux
 from moe_jax.moe.offload import ExpertCache
@@ -79,7 +79,8 @@ class StepOutputs(NamedTuple):
     cache: Cache
     logits: Float[Array, "rows vocab"]
     rows: Int[Array, "ranks width"]  # The sampler's `LogitRows`, joined, which came with the step's inputs.
-    hidden: Float[Array, "tokens hidden"]  # The last block's output, for scoring prompts and for a draft layer.
+    hidden: Float[Array, "tokens hidden"]  # The last block's output, for scoring prompts.
+    for_draft: Float[Array, "tokens ... hidden"] | None  # What a draft layer takes, if there is one.
     routes: Routes | None
     lookups: Int[Array, "devices*moe_layers 2"] | None  # An expert cache's hits and misses.
 
@@ -148,7 +149,8 @@ def lower_step(model: Model, config: EngineConfig, bucket: Bucket) -> jax.stages
         routes = Routes(place("tokens"), place("tokens"), place()) if has_routes else None
         cache = [place("tokens", "dense")] * len(pages) + [place("devices")] * len(experts)
         lookups = place("devices") if experts else None
-        return StepOutputs(cache, place("tokens"), place("tokens"), place("tokens"), routes, lookups)
+        for_draft = place("tokens") if plan.lookahead else None
+        return StepOutputs(cache, place("tokens"), place("tokens"), place("tokens"), for_draft, routes, lookups)
 
     def step(weights: list[Array], *args: Any) -> StepOutputs:
         run = partition.automatic(functools.partial(_step, plan, bucket, sizes), arranged(partition.spec))
@@ -209,11 +211,12 @@ def _step(
     x = embed(model, ids, places[0].context.real)
     if image_rows is not None:
         x = jnp.where((inputs.tokens == IMAGE)[:, None], image_rows, x)
-    x, after, auxes = run_blocks(model, x, places[: len(model.layers)], cache)
+    residual, after, auxes = run_blocks(model, x, places[: len(model.layers)], cache)
+    x, for_draft = for_head(model, residual), for_draft_layer(model, residual) if plan.lookahead else None
     logits = score(model, by_rank(partition, take, x, inputs.sampled))
     lookups = after[-1].directory.lookups - cache[-1].directory.lookups if isinstance(cache[-1], ExpertCache) else None
     routes = _routes(model, auxes) if auxes else None
-    return StepOutputs(after, logits, rows.reshape(len(given), -1), x, routes, lookups)
+    return StepOutputs(after, logits, rows.reshape(len(given), -1), x, for_draft, routes, lookups)
 
 
 def _routes(model: Model, auxes: list[MoEAux]) -> Routes:

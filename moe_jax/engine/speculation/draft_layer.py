@@ -16,11 +16,11 @@ from moe_jax.engine.cache.pages import Cache, cache_shapes
 from moe_jax.engine.cache.plan import CachePlan, plan_cache
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.graphs import named_jit, step_options
-from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, hidden_shape, locate_layers, page_table_shape
+from moe_jax.engine.runner.step import Bucket, StepInputs, by_rank, locate_layers, page_table_shape
 from moe_jax.engine.runner.tables import parted, shares
 from moe_jax.kernels.pairing import take
-from moe_jax.models.block import DraftLayer
-from moe_jax.models.decoder import Model, embed, final_norm, score_normed
+from moe_jax.models.decoder import Model, embed, score_normed
+from moe_jax.models.draft import DraftLayer
 
 
 class Drafted(NamedTuple):
@@ -34,7 +34,7 @@ class _Tips(NamedTuple):
     """Each sequence's last accepted position, sorted by `spare`, descending, so that padding is always last."""
 
     order: Int[Array, " sequences"]
-    hidden: Float[Array, "sequences hidden"]
+    hidden: Float[Array, "sequences ... hidden"]
     slots: Int[Array, " sequences"]
     kv_lens: Int[Array, " sequences"]
     spare: Int[Array, " sequences"]  # The positions after it that have pages. Negative if it wants no drafts.
@@ -49,6 +49,7 @@ def lower_drafting(
     """
     sizes = [*bucket.input_sizes(config), bucket.tokens, bucket.sequences]
     partition, plan = model.runtime.partition, plan_cache(model.config, config)
+    state_shape = model.config.stream_shape if model.config.drafts_from_streams else (model.config.hidden_size,)
     (weights, structure), (own_weights, own_structure) = jax.tree.flatten(model), jax.tree.flatten(layer)
 
     def arranged(place: Any) -> Drafted:
@@ -65,7 +66,7 @@ def lower_drafting(
         cache_shapes(model, plan),
         page_table_shape(model, config),
         shares(partition, 1, sum(sizes)),
-        hidden_shape(model, bucket),
+        shares(partition, bucket.tokens, *state_shape, dtype=model.runtime.dtype),
         shares(partition, bucket.rows(config)),
     )
 
@@ -86,7 +87,7 @@ def _draft(
     cache: Cache,
     page_table: Array,
     given: Int[Array, "ranks width"],
-    hidden: Float[Array, "tokens hidden"],
+    hidden: Float[Array, "tokens ... hidden"],
     drawn: Int[Array, " rows"],
 ) -> Drafted:
     each_rank, cache = functools.partial(by_rank, model.runtime.partition), list(cache)
@@ -101,10 +102,10 @@ def _draft(
         return hidden
 
     def likeliest(hidden: Array) -> Array:
-        return score_normed(model, hidden).argmax(-1).astype(jnp.int32)
+        return score_normed(model, layer.for_head(hidden)).argmax(-1).astype(jnp.int32)
 
     shifted = inputs._replace(tokens=each_rank(_with_drawn, next_tokens, inputs.sampled, drawn))
-    hidden = run(final_norm(model, hidden), shifted, decode_only=bucket.decode_only)
+    hidden = run(hidden, shifted, decode_only=bucket.decode_only)
     if not depth:
         return Drafted(cache, None)
     tips = each_rank(_find_tips, shifted, hidden, room)

@@ -176,10 +176,14 @@ class GatedDeltaRule(Kernel):
         pool: Float[Array, "rows heads key_dim value_dim"],
         slots: Int[Array, " sequences"],
         batch: PagedBatch,
+        stores: Bool[Array, " sequences"] | None = None,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
         """The packed tokens' results, and the pool with each sequence's memory brought up to date in its slot.
 
         A sequence that starts in this step has a memory of zeros, whatever its slot holds. Padding may get anything.
+
+        Args:
+            stores: Where it is false, the sequence gets its results, but its slot is left as it was.
         """
         raise NotImplementedError
 
@@ -187,12 +191,15 @@ class GatedDeltaRule(Kernel):
 class Xla(GatedDeltaRule):
     """All the sequences that have one new token at once, and then a loop over the others' chunks."""
 
-    def update(self, tokens: DeltaInputs, pool: Array, slots: Array, batch: PagedBatch) -> tuple[Array, Array]:
+    def update(
+        self, tokens: DeltaInputs, pool: Array, slots: Array, batch: PagedBatch, stores: Array | None = None
+    ) -> tuple[Array, Array]:
         lens = batch.query_lens
         firsts, single = jnp.cumsum(lens) - lens, lens == 1
+        targets = slots if stores is None else jnp.where(stores, slots, -1)
         memories = take(pool, jnp.where(single & (batch.kv_lens > 1), slots, -1))
         memories, out = jax.vmap(jax.vmap(one_token))(memories, jax.tree.map(lambda x: take(x, firsts), tokens))
-        pool = _put(pool, jnp.where(single, slots, -1), memories)
+        pool = _put(pool, jnp.where(single, targets, -1), memories)
         if batch.decode_only:
             return out, pool
         out = _put(jnp.zeros_like(tokens.v), jnp.where(single, firsts, -1), out)
@@ -200,16 +207,16 @@ class Xla(GatedDeltaRule):
         longer = dataclasses.replace(batch, query_lens=jnp.where(single, 0, lens))
         blocks = query_blocks(longer, len(out), _CHUNK)
 
-        def add_chunk(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (out, pool), sequence, position = carry, blocks.sequence[i], blocks.first_position[i]
-            first = firsts[sequence] + position - (batch.kv_lens - lens)[sequence]
-            rows = jnp.where(jnp.arange(_CHUNK) < blocks.length[i], first + jnp.arange(_CHUNK), -1)
+        def add_chunk(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            (out, pool, memory), sequence, position = carry, blocks.sequence[i], blocks.first_position[i]
+            done = position - (batch.kv_lens - lens)[sequence]
+            rows = jnp.where(jnp.arange(_CHUNK) < blocks.length[i], firsts[sequence] + done + jnp.arange(_CHUNK), -1)
             chunk = jax.tree.map(lambda x: take(x, rows).swapaxes(0, 1), tokens)
-            memory = jnp.where(position > 0, pool[slots[sequence]], 0)
+            memory = jnp.where(done > 0, memory, jnp.where(position > 0, pool[slots[sequence]], 0))
             memory, results = jax.vmap(one_chunk)(memory, chunk, jax.vmap(chunk_terms)(chunk))
-            return _put(out, rows, results.swapaxes(0, 1)), pool.at[slots[sequence]].set(memory)
+            return _put(out, rows, results.swapaxes(0, 1)), _put(pool, targets[sequence], memory), memory
 
-        return lax.fori_loop(0, (blocks.length > 0).sum(), add_chunk, (out, pool))
+        return lax.fori_loop(0, (blocks.length > 0).sum(), add_chunk, (out, pool, jnp.zeros_like(pool[0])))[:2]
 
 
 def _put(x: Array, rows: Array, values: Array) -> Array:
@@ -222,11 +229,13 @@ def update_memories(
     slots: Int[Array, " sequences"],
     batch: PagedBatch,
     kernels: Kernels,
+    stores: Bool[Array, " sequences"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     """As `GatedDeltaRule.update`, with zeros for padding."""
     problem = DeltaProblem(pool.shape[2], pool.shape[3], tokens.log_decay.shape[2] > 1, tokens.beta is not None)
     workload = workload_for(problem, len(tokens.q), pool.shape[1], tokens.q.dtype, batch.decode_only)
-    out, pool = kernels.pick(trial_for(problem), tokens.q.dtype, problem, workload).update(tokens, pool, slots, batch)
+    kernel = kernels.pick(trial_for(problem), tokens.q.dtype, problem, workload)
+    out, pool = kernel.update(tokens, pool, slots, batch, stores)
     return zero_padding(out, batch), pool
 
 
@@ -260,14 +269,14 @@ def trial_for(problem: DeltaProblem) -> Trial:
 
 
 def _trial(problem: DeltaProblem, kernel: GatedDeltaRule, dtype: np.dtype) -> list[Array]:
-    """A decode step and a mixed one. Each has a sequence that starts, and padding."""
+    """A decode step and a mixed one. Each has a sequence that starts, one that is not stored, and padding."""
     rng, heads = np.random.default_rng(0), 2
     slots, cached = np.array([[3, 0, 1, -1], [0, 5, 9, 0]], np.int32)
 
     @functools.partial(jax.jit, static_argnums=3)
     def step(tokens: DeltaInputs, pool: Array, lens: Array, decode_only: bool) -> tuple[Array, Array]:
         batch = PagedBatch(lens[:, None], lens, lens + cached, page_size=1, decode_only=decode_only)
-        out, pool = kernel.update(tokens, pool, jnp.asarray(slots), batch)
+        out, pool = kernel.update(tokens, pool, jnp.asarray(slots), batch, jnp.asarray(slots != 1))
         return zero_padding(out, batch), pool
 
     results = []

@@ -46,13 +46,16 @@ class Triton(GatedDeltaRule):
     def variants(self) -> list[Self]:
         return [dataclasses.replace(self, chunks_float32=chunks) for chunks in (False, True)]
 
-    def update(self, tokens: DeltaInputs, pool: Array, slots: Array, batch: PagedBatch) -> tuple[Array, Array]:
+    def update(
+        self, tokens: DeltaInputs, pool: Array, slots: Array, batch: PagedBatch, stores: Array | None = None
+    ) -> tuple[Array, Array]:
         (_, heads, key_dim, value_dim), lens = pool.shape, batch.query_lens
         chunked = not batch.decode_only and (tokens.q.dtype != jnp.float32 or self.chunks_float32)
         plan = _DeltaPlan(heads, key_dim, value_dim, tokens.log_decay.shape[2] > 1, tokens.beta is not None, chunked)
         firsts = None if batch.decode_only else jnp.cumsum(lens) - lens
         given = tokens if plan.corrects else tokens._replace(beta=tokens.log_decay)  # It is then never read.
-        operands = tuple(given), slots, firsts, lens, batch.kv_lens, InPlace(pool), like(tokens.v), plan
+        flags = None if stores is None else stores.astype(jnp.int32)
+        operands = tuple(given), slots, flags, firsts, lens, batch.kv_lens, InPlace(pool), like(tokens.v), plan
         grid = len(lens), heads, triton.cdiv(value_dim, plan.width)
         wide: dict[str, Any] = {"warps": 8, "registers": 255} if chunked and plan.decays_rows else {}  # Or it spills.
         pool, out = launch(moe_gated_delta, grid, self.target, *operands, **wide)
@@ -63,6 +66,7 @@ class Triton(GatedDeltaRule):
 def moe_gated_delta(
     tokens: tl.tuple,
     slots: Pointer,
+    stores: Pointer,
     firsts: Pointer,
     query_lens: Pointer,
     kv_lens: Pointer,
@@ -88,7 +92,10 @@ def moe_gated_delta(
                 memory = _add_token(
                     memory, tokens, out, (first + index) * plan.heads + head, key_lane, value_lane, plan
                 )
-        store_rows(pool, rows, key_lane < plan.key_dim, value_lane, plan.value_dim, memory)
+        stored = key_lane < plan.key_dim
+        if stores is not None:
+            stored &= tl.load(stores + sequence) != 0
+        store_rows(pool, rows, stored, value_lane, plan.value_dim, memory)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from moe_jax.errors import MoEJaxError, check_choice
@@ -183,6 +183,28 @@ def in_block(names: dict[str, str | list[Stored]]) -> TensorNames:
         ]
         for path, places in names.items()
     }
+
+
+def draft_layer(
+    block: Mapping[str, Sequence[Stored]], own: Mapping[str, str], prefix: str = "model.layers.{layer}."
+) -> TensorNames:
+    """A draft layer's table of tensor names.
+
+    Args:
+        block: The family's table, of which the entries for a block are taken, under `prefix`.
+        own: The whole names of the layer's other weights, by their paths in it.
+    """
+    moved = {
+        path: [place._replace(name=place.name.replace("model.layers.{layer}.", prefix)) for place in places]
+        for path, places in block.items()
+        if path.startswith("layers.")
+    }
+    return moved | {"layers.{layer}." + path: [Stored(name)] for path, name in own.items()}
+
+
+def draft_modules(prefix: str, **names: str) -> dict[str, str]:
+    """The `own` of `draft_layer`, for modules that have only a weight."""
+    return {f"{path}.weight": f"{prefix}{name}.weight" for path, name in names.items()}
 
 
 def first_or_held(published: str, held: str, **details: Any) -> list[Stored]:

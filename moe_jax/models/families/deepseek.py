@@ -293,12 +293,12 @@ _TENSORS = {
     **common.in_block({"moe.router.selection_bias": "mlp.gate.e_score_correction_bias"}),
 }
 
-_DRAFT_TENSORS = common.linears(
-    {"embedding_norm": "enorm", "hidden_norm": "hnorm", "join": "eh_proj", "norm": "shared_head.norm"}
+DRAFT_MODULES = common.draft_modules(
+    "model.layers.{layer}.", embedding_norm="enorm", hidden_norm="hnorm", join="eh_proj", norm="shared_head.norm"
 )
 
 V2 = Family(read_v2, _TENSORS)
-V3 = Family(read_v3, _TENSORS, draft_tensors=_DRAFT_TENSORS)
+V3 = Family(read_v3, _TENSORS, draft_tensors=common.draft_layer(_TENSORS, DRAFT_MODULES))
 V32 = dataclasses.replace(V3, read_config=read_v32)
 
 # For each of V4's weights in a layer: the publisher's name, and transformers'.
@@ -333,13 +333,14 @@ _V4_NAMES = {
         for name, short in {"gate": "w1", "up": "w3", "down": "w2"}.items()
     },
 }
+_V4_HEAD = {"mix": "fn", "base": "base", "scale": "scale"}
 _V4_TENSORS = {
     "embedding.weight": common.first_or_held("embed.weight", "model.embed_tokens.weight"),
     "norm.weight": [Stored("model.norm.weight")],
     "head.weight": common.first_or_held("head.weight", "lm_head.weight"),
     **{
         f"head_connection.{ours}": common.first_or_held(f"hc_head_{theirs}", f"model.hc_head.hc_{theirs}")
-        for ours, theirs in {"mix": "fn", "base": "base", "scale": "scale"}.items()
+        for ours, theirs in _V4_HEAD.items()
     },
     **common.STREAMS,
     **common.experts("ffn", "w1", "w3", "w2"),
@@ -347,5 +348,17 @@ _V4_TENSORS = {
 }
 # transformers saves this one under a third name.
 _V4_TENSORS["layers.{layer}.attention.kv_norm.weight"].append(Stored("model.layers.{layer}.attn.norm.weight"))
-# The publisher's names have no "model." before them.
-V4 = Family(read_v4, _V4_TENSORS, skipped=("mtp.", "model.mtp."), respellings=(("model.", ""),))
+_MTP = "model.mtp.0."
+_V4_DRAFT = {
+    **common.draft_modules(_MTP, embedding_norm="enorm", hidden_norm="hnorm", norm="norm"),
+    **common.draft_modules(_MTP, from_embedding="e_proj", from_stream="h_proj"),
+    **{f"head_connection.{ours}": f"{_MTP}hc_head_{theirs}" for ours, theirs in _V4_HEAD.items()},
+}
+V4 = Family(
+    read_v4,
+    _V4_TENSORS,
+    skipped=("mtp.", "model.mtp."),
+    draft_tensors=common.draft_layer(_V4_TENSORS, _V4_DRAFT, _MTP),
+    draft_prefix=_MTP,
+    respellings=(("model.", ""),),  # The publisher's names have no "model." before them.
+)

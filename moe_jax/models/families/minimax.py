@@ -77,7 +77,8 @@ def read_m3(fields: Fields) -> ModelConfig:
     is_indexed = _flags(sparse, "sparse_attention_freq", layers, 0)
     if kinds := fields.by_layer("layer_types", ["full_attention", "indexed_attention", "minimax_m3_sparse"]):
         is_indexed = [kind != "full_attention" for kind in kinds]
-    mixers = tuple((i, dataclasses.replace(full, indexer=_read_indexer(fields))) for i in layers if is_indexed[i])
+    usual = dataclasses.replace(full, indexer=_read_indexer(fields)) if any(is_indexed) else full
+    mixers = tuple((i, full) for i in layers if not is_indexed[i])
     kinds = fields.by_layer("mlp_layer_types", ["dense", "sparse"])
     has_experts = [kind == "sparse" for kind in kinds] if kinds else _flags(fields, "moe_layer_freq", layers, 1)
     moe = common.read_moe(
@@ -92,7 +93,7 @@ def read_m3(fields: Fields) -> ModelConfig:
     dense = tuple(i for i in layers if not has_experts[i])
     width = fields.count("dense_intermediate_size") if dense else 0
     return common.read_decoder(
-        fields, full, moe=moe, mixers=mixers, dense_layers=dense, dense_width=width, zero_centred_norms=True
+        fields, usual, moe=moe, mixers=mixers, dense_layers=dense, dense_width=width, zero_centred_norms=True
     )
 
 
@@ -151,12 +152,16 @@ _M3_TENSORS = {
     **common.in_block({"moe.router.selection_bias": [_BIAS[0], Stored("mlp.gate.e_score_correction_bias")]}),
     **common.in_block(_INDEXER),
 }
+_MTP = "model.mtp.layers.0."
+_DRAFT = common.draft_modules(_MTP, embedding_norm="enorm", hidden_norm="hnorm", join="eh_proj", norm="final_layernorm")
 _TOWER = "vision_tower.", "multi_modal_projector.", "patch_merge_mlp."
 M3 = Family(
     read_m3,
     _M3_TENSORS,
     prefix="language_model.",
     skipped=(*_TOWER, *(f"model.{name}" for name in _TOWER), "language_model.model.mtp."),
+    draft_tensors=common.draft_layer(_M3_TENSORS, _DRAFT, f"{_MTP}transformer_layer."),
+    draft_prefix=_MTP,
     respellings=(("language_model.model.", "model.language_model."), ("language_model.lm_head.", "lm_head.")),
     text_types=("minimax_m3_vl_text",),
     adapter_prefixes=(common.NESTED_LAYERS,),

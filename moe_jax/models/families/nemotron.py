@@ -144,6 +144,22 @@ _TENSORS = {
     **common.in_block(_OWN),
 }
 
+# The draft layer is stored as two: one of attention, and one of experts.
+_FIRST, _SECOND = "mtp.layers.0.", "mtp.layers.1."
+_EXPERTS = {path: places for path, places in _TENSORS.items() if ".moe." in path or ".mlp_norm." in path}
+_DRAFT = {
+    **common.draft_layer(
+        _TENSORS, common.draft_modules(_FIRST, embedding_norm="enorm", hidden_norm="hnorm", join="eh_proj"), _FIRST
+    ),
+    **common.draft_layer(_EXPERTS, common.draft_modules(_SECOND, norm="final_layernorm"), _SECOND),
+}
+
 FAMILY = Family(
-    read_config, _TENSORS, skipped=("mtp.",), respellings=(("model.", "backbone."),), cut_fields=_cut_fields
+    read_config,
+    _TENSORS,
+    skipped=("mtp.",),
+    draft_tensors=_DRAFT,
+    draft_prefix="mtp.",
+    respellings=(("model.", "backbone."),),
+    cut_fields=_cut_fields,
 )

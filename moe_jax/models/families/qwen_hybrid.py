@@ -154,7 +154,16 @@ _TENSORS = {
     **common.in_block({"attention.out.weight": _OUT}),
 }
 
-NEXT = Family(read_next, _TENSORS, skipped=("mtp.",))
+_DRAFT_NORMS = common.draft_modules("mtp.", embedding_norm="pre_fc_norm_embedding", hidden_norm="pre_fc_norm_hidden")
+_DRAFT = _DRAFT_NORMS | common.draft_modules("mtp.", join="fc", norm="norm")
+
+NEXT = Family(
+    read_next,
+    _TENSORS,
+    skipped=("mtp.",),
+    draft_tensors=common.draft_layer(_TENSORS, _DRAFT, "mtp.layers.0."),
+    draft_prefix="mtp.",
+)
 QWEN3_5_TEXT = dataclasses.replace(
     NEXT,
     read_config=read_3_5,
@@ -196,7 +205,22 @@ _TENSORS_4 = {
     },
 }
 
-QWEN4_TEXT = dataclasses.replace(QWEN3_5_TEXT, read_config=read_4, tensors=_TENSORS_4, cut_fields=_cut_4)
+_DRAFT_4 = {
+    **_DRAFT_NORMS,
+    **common.draft_modules("mtp.", from_embedding="fc_embedding", from_stream="fc_hidden"),
+    **{
+        f"head_connection.{ours}.weight": f"mtp.hyper_connection_mixer.{theirs}.weight"
+        for ours, theirs in _CONNECTION.items()
+    },
+}
+
+QWEN4_TEXT = dataclasses.replace(
+    QWEN3_5_TEXT,
+    read_config=read_4,
+    tensors=_TENSORS_4,
+    draft_tensors=common.draft_layer(_TENSORS_4, _DRAFT_4, "mtp.layers.0."),
+    cut_fields=_cut_4,
+)
 QWEN4 = dataclasses.replace(QWEN4_TEXT, text_types=("qwen4_moe_text",), **_NESTED)
 QWEN4_PREVIEW_TEXT = dataclasses.replace(QWEN4_TEXT, read_config=read_4_preview)
 QWEN4_PREVIEW = dataclasses.replace(QWEN4, read_config=read_4_preview, text_types=("qwen4_exp_text",))

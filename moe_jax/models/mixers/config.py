@@ -17,8 +17,8 @@ class _Mixer:
         """What it keeps for each token."""
         return None
 
-    def kept(self) -> tuple[Kept, ...]:
-        """What it keeps for each sequence."""
+    def kept(self, drafts: int) -> tuple[Kept, ...]:
+        """What it keeps for each sequence, with room to take back so many of its last tokens."""
         return ()
 
     @property
@@ -46,12 +46,12 @@ def _check_shared(heads: int, kind: str, shared: int, shared_kind: str) -> None:
         raise MoEJaxError(f"{heads} {kind} cannot share {shared} {shared_kind} evenly.")
 
 
-def unpooled_keys(name: str, pool: int, pooling: Pooling | None, dim: int) -> tuple[Kept, ...]:
+def unpooled_keys(name: str, pool: int, pooling: Pooling | None, dim: int, drafts: int) -> tuple[Kept, ...]:
     """The last tokens' keys and gates, which a later step needs to finish their pool."""
     if pooling in (None, "scores"):
         return ()
     pools = 2 if pooling == "overlapping" else 1
-    return (Kept(name, (1, max(1, pools * pool - 1), pools * dim * (1 if pooling == "mean" else 2))),)
+    return (Kept(name, (1, max(1, pools * pool - 1) + drafts, pools * dim * (1 if pooling == "mean" else 2))),)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,8 +100,8 @@ class IndexerConfig:
     def row(self) -> CacheRow:
         return CacheRow(1, self.head_dim, 1 if self.pooling == "scores" else self.pool)
 
-    def kept(self) -> tuple[Kept, ...]:
-        return unpooled_keys("unpooled_index_keys", self.pool, self.pooling, self.head_dim)
+    def kept(self, drafts: int) -> tuple[Kept, ...]:
+        return unpooled_keys("unpooled_index_keys", self.pool, self.pooling, self.head_dim, drafts)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -170,8 +170,8 @@ class AttentionConfig(_Mixer):
         row = self.shared_row or CacheRow(self.num_kv_heads, self.head_dim)
         return PagedState(keys=row, values=row, index_keys=self.indexer.row if self.indexer else None, window=window)
 
-    def kept(self) -> tuple[Kept, ...]:
-        return self.indexer.kept() if self.indexer else ()
+    def kept(self, drafts: int) -> tuple[Kept, ...]:
+        return self.indexer.kept(drafts) if self.indexer else ()
 
     def split_sizes(self) -> dict[str, int]:
         return {"num_attention_heads": self.num_heads}
@@ -223,8 +223,8 @@ class LatentAttentionConfig(_Mixer):
         index_keys = self.indexer.row if self.indexer else None
         return PagedState(keys=CacheRow(1, self.kv_rank + self.rope_dim), index_keys=index_keys)
 
-    def kept(self) -> tuple[Kept, ...]:
-        return self.indexer.kept() if self.indexer else ()
+    def kept(self, drafts: int) -> tuple[Kept, ...]:
+        return self.indexer.kept(drafts) if self.indexer else ()
 
     def split_sizes(self) -> dict[str, int]:
         return {"num_attention_heads": self.num_heads}
@@ -278,10 +278,10 @@ class CompressedAttentionConfig(_Mixer):
         index_keys = self.indexer.row if self.indexer else None
         return PagedState(keys=CacheRow(1, self.head_dim, self.pool), index_keys=index_keys)
 
-    def kept(self) -> tuple[Kept, ...]:
-        window = Kept("window", (1, max(1, self.window - 1), self.head_dim))
-        unpooled = unpooled_keys("unpooled_keys", self.pool or 1, self.pooling, self.head_dim)
-        return window, *unpooled, *(self.indexer.kept() if self.indexer else ())
+    def kept(self, drafts: int) -> tuple[Kept, ...]:
+        window = Kept("window", (1, max(1, self.window - 1) + drafts, self.head_dim))
+        unpooled = unpooled_keys("unpooled_keys", self.pool or 1, self.pooling, self.head_dim, drafts)
+        return window, *unpooled, *(self.indexer.kept(drafts) if self.indexer else ())
 
     def split_sizes(self) -> dict[str, int]:
         return {"num_attention_heads": self.num_heads, "o_groups": self.out_groups}
@@ -310,10 +310,23 @@ class LinearAttentionConfig(_Mixer):
     def query_width(self) -> int:
         return self.num_heads * self.key_dim
 
-    def kept(self) -> tuple[Kept, ...]:
-        """Each head's memory, and the last inputs of its convolution."""
-        inputs = self.num_heads, max(1, self.conv_width - 1), 2 * self.key_dim + self.value_dim
-        return Kept("memory", (self.num_heads, self.key_dim, self.value_dim)), Kept("unconvolved", inputs)
+    def kept(self, drafts: int) -> tuple[Kept, ...]:
+        """Each head's memory, and the last inputs of its convolution.
+
+        With drafts, the memory has taken in only the first `settled` tokens. The later ones' inputs are `unsettled`.
+        """
+        heads, key_dim, value_dim = self.num_heads, self.key_dim, self.value_dim
+        inputs = heads, max(1, self.conv_width - 1) + drafts, 2 * key_dim + value_dim
+        always = Kept("memory", (heads, key_dim, value_dim)), Kept("unconvolved", inputs)
+        if not drafts:
+            return always
+        unsettled = Kept("unsettled", (heads, 1 + drafts, key_dim + value_dim + self.gate_lanes))
+        return *always, unsettled, Kept("settled", (heads, 1, 1), "int32")
+
+    @property
+    def gate_lanes(self) -> int:
+        """How many numbers a head has for each token's decay and beta."""
+        raise NotImplementedError
 
     def split_sizes(self) -> dict[str, int]:
         return {"linear_num_value_heads": self.num_heads}
@@ -330,6 +343,10 @@ class GatedDeltaConfig(LinearAttentionConfig):
 
     fused: bool = False
     output_gate: str = "silu"
+
+    @property
+    def gate_lanes(self) -> int:
+        return 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -348,6 +365,10 @@ class KDAConfig(LinearAttentionConfig):
         if self.num_key_heads != self.num_heads:
             raise MoEJaxError(f"KDA needs a key head for each of its {self.num_heads} heads, not {self.num_key_heads}.")
 
+    @property
+    def gate_lanes(self) -> int:
+        return self.key_dim + 1
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mamba2Config(LinearAttentionConfig):
@@ -355,6 +376,10 @@ class Mamba2Config(LinearAttentionConfig):
 
     conv_bias: bool = True
     bias: bool = False
+
+    @property
+    def gate_lanes(self) -> int:
+        return 1
 
     def split_sizes(self) -> dict[str, int]:
         return {"mamba_num_heads": self.num_heads}

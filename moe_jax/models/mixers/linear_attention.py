@@ -5,11 +5,12 @@ Their weights are as checkpoints have them. Queries and keys are repeated for ea
 ranks need not divide the key heads.
 """
 
+import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
@@ -18,6 +19,8 @@ from moe_jax.kernels.activation import activation_named
 from moe_jax.kernels.add_norm import rms_norm
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.gated_delta import DeltaInputs, over_sequence, update_memories
+from moe_jax.kernels.paged_attention.batch import query_blocks
+from moe_jax.kernels.pairing import take
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.layers import Linear, RMSNorm, apply_together
 from moe_jax.models.mixers.config import GatedDeltaConfig, KDAConfig, LinearAttentionConfig, Mamba2Config
@@ -36,15 +39,53 @@ def convolve(
     return context.remember(x, ring, out)
 
 
-def _recur(kernels: Kernels, context: Context, tokens: DeltaInputs, memories: Any) -> tuple[Array, Array | None]:
-    """The rule on one rank. Returns its results, and the new memories if there is a cache."""
+def _recur(kernels: Kernels, context: Context, tokens: DeltaInputs, state: State) -> tuple[Array, State]:
+    """The rule on one rank. Returns its results, and the new state, which is empty if there is no cache."""
     if isinstance(context, Paged):
+        if "settled" in state:
+            return _recur_with_drafts(kernels, context, tokens, state)
         assert context.slots is not None
-        return update_memories(tokens, memories, context.slots, context.batch, kernels)
+        values, memories = update_memories(tokens, state["memory"], context.slots, context.batch, kernels)
+        return values, {"memory": memories}
     order = context.order
     in_order = jax.tree.map(lambda x: x.at[order].get(unique_indices=True), (tokens, context.offsets == 0))
     values = jax.vmap(over_sequence)(*context.by_sequence(in_order))
-    return values.reshape(-1, *values.shape[2:]).at[jnp.argsort(order)].get(unique_indices=True), None
+    return values.reshape(-1, *values.shape[2:]).at[jnp.argsort(order)].get(unique_indices=True), state
+
+
+def _recur_with_drafts(kernels: Kernels, context: Paged, tokens: DeltaInputs, state: State) -> tuple[Array, State]:
+    """The rule in an engine whose steps may end with wrong tokens.
+
+    A memory cannot forget a token. So a run of tokens that is short enough to hold drafts leaves it as it was, and
+    keeps its inputs. The sequence's next step starts after the last accepted token, and first adds those before it.
+    """
+    slots, batch, ring = context.slots, context.batch, state["unsettled"]
+    assert slots is not None
+    starts, size = batch.kv_lens - batch.query_lens, ring.shape[2]
+    settled = jnp.where(starts > 0, take(state["settled"], slots)[:, 0, 0, 0], 0)
+    accepted = dataclasses.replace(batch, query_lens=starts - settled, kv_lens=starts, decode_only=False)
+    places = query_blocks(accepted, len(slots) * size, 1)
+    rows = ring[slots[places.sequence], :, places.first_position % size]
+    _, memories = update_memories(_inputs_in(rows, like=tokens), state["memory"], slots, accepted, kernels)
+
+    stores = (batch.query_lens == 1) | (batch.query_lens > size)
+    values, memories = update_memories(tokens, memories, slots, batch, kernels, stores)
+    (values, memories), ring = context.remember(_as_rows(tokens), ring, (values, memories))
+    ends = jnp.where(stores, batch.kv_lens, starts)[:, None, None, None]
+    ends = state["settled"].at[slots].set(ends, mode="drop", wrap_negative_indices=False)
+    return values, {"memory": memories, "unsettled": ring, "settled": ends}
+
+
+def _as_rows(tokens: DeltaInputs) -> Float[Array, "tokens heads lanes"]:
+    """What a memory takes from each token, side by side in float32."""
+    beta = [] if tokens.beta is None else [tokens.beta[..., None]]
+    return jnp.concatenate([tokens.k, tokens.v, tokens.log_decay, *beta], -1, dtype=jnp.float32)
+
+
+def _inputs_in(rows: Float[Array, "tokens heads lanes"], like: DeltaInputs) -> DeltaInputs:
+    """The inverse of `_as_rows`. The keys stand in for the queries."""
+    k, v, log_decay, beta = jnp.split(rows, np.cumsum([x.shape[2] for x in (like.k, like.v, like.log_decay)]), -1)
+    return DeltaInputs(k, k, v, log_decay, None if like.beta is None else beta[..., 0])
 
 
 class _LinearAttention(nnx.Module):
@@ -86,8 +127,9 @@ class _LinearAttention(nnx.Module):
         partition = self.runtime.partition
         by_head, local = partition.spec("tokens", "dense"), functools.partial(_recur, self.runtime.kernels)
         run = partition.per_rank(local, (partition.spec("tokens"), by_head, by_head), by_head)
-        values, memories = run(context, tokens, state.get("memory"))
-        return values, updated(state, memory=memories)
+        own = {name: state[name] for name in ("memory", "unsettled", "settled") if name in state}
+        values, own = run(context, tokens, own)
+        return values, state | own
 
     def _delta_rule(
         self, qkv: Array, taps: Array, log_decay: Array, beta: Array, context: Context, state: State

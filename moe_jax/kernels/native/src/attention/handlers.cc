@@ -95,9 +95,10 @@ ffi::Error cache_write(ffi::ThreadPool pool, Indices rows, ffi::RemainingArgs ar
   return ffi::Error::Success();
 }
 
-// As `GatedDeltaRule.update` in Python. The second result is the pool's own memory.
+// As `GatedDeltaRule.update` in Python. The second result is the pool's own memory. A sequence whose target is -1
+// is not stored.
 ffi::Error delta_rule(ffi::ThreadPool pool, Any queries, Any keys, Any values, Floats log_decays, Any betas, Any,
-                      Indices slots, Indices query_lens, Indices kv_lens, ffi::Result<Any> out,
+                      Indices slots, Indices targets, Indices query_lens, Indices kv_lens, ffi::Result<Any> out,
                       ffi::Result<Floats> memories, ffi::Dictionary options) {
   Size tokens = queries.dimensions()[0], heads = queries.dimensions()[1], sequences = slots.element_count();
   Size size = keys.dimensions()[2] * values.dimensions()[2], decays = log_decays.dimensions()[2];
@@ -113,10 +114,15 @@ ffi::Error delta_rule(ffi::ThreadPool pool, Any queries, Any keys, Any values, F
   }
   const Path& path = path_of(options);
   parallel_for(pool, sequences * heads, kWorkOfReading * firsts.back() * heads * size, [&](Size task, Size end) {
+    std::vector<float> copy;
     for (; task < end; task++) {
       Size sequence = task % sequences, head = task / sequences, count = firsts[sequence + 1] - firsts[sequence];
       if (!count) continue;
       float* memory = memories->typed_data() + (slots.typed_data()[sequence] * heads + head) * size;
+      if (targets.typed_data()[sequence] < 0) {
+        copy.assign(memory, memory + size);
+        memory = copy.data();
+      }
       if (kv_lens.typed_data()[sequence] <= count) std::fill_n(memory, size, 0.f);
       path.update_memory(rule, memory, firsts[sequence] * heads + head, count);
     }
@@ -137,7 +143,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_cache_write, cache_write,
                               threaded().Arg<Indices>().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_delta_rule, delta_rule,
                               threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Floats>().Arg<Any>().Arg<Any>()
-                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>().Ret<Any>().Ret<Floats>().Attrs());
+                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>().Ret<Any>()
+                                  .Ret<Floats>().Attrs());
 #pragma GCC visibility pop
 
 }  // namespace moe_jax
