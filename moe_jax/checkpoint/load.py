@@ -349,7 +349,8 @@ class DraftLoader:
                 "Use 'ngram'."
             )
         assert self.layer.block.moe is not None
-        own = dataclasses.replace(source, family=dataclasses.replace(family, tensors=family.draft_tensors))
+        names = {**family.tensors, **family.draft_tensors}
+        own = dataclasses.replace(source, family=dataclasses.replace(family, tensors=names))
         finder, slots = WeightFinder(own, tensors), slots_of(self.layer.block.moe)
         stored = [
             site._replace(path=f"layers.{number}.{site.path.removeprefix('block.')}") for site in sites(self.layer)

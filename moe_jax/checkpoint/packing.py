@@ -53,7 +53,7 @@ def format_map(
     table = family.tensors.items()
     inside, outside = ([row for row in table if row[0].startswith(_IN_A_LAYER) == is_in] for is_in in (True, False))
     layers = [frozenset(found(inside, number)) for number in range(num_layers)]
-    draft = frozenset(found(family.draft_tensors.items(), draft_layer))
+    draft = frozenset(found({**dict(inside), **family.draft_tensors}.items(), draft_layer))
     return FormatMap(name, (*layers, draft), frozenset(found(outside, 0)))
 
 

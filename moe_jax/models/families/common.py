@@ -185,10 +185,8 @@ def in_block(names: dict[str, str | list[Stored]]) -> TensorNames:
     }
 
 
-def draft_layer(
-    block: Mapping[str, Sequence[Stored]], own: Mapping[str, str], prefix: str = "model.layers.{layer}."
-) -> TensorNames:
-    """A draft layer's table of tensor names.
+def draft_layer(block: Mapping[str, Sequence[Stored]], own: Mapping[str, str], prefix: str) -> TensorNames:
+    """The table of tensor names for a draft layer that is stored apart from the model's layers.
 
     Args:
         block: The family's table, of which the entries for a block are taken, under `prefix`.

@@ -293,12 +293,12 @@ _TENSORS = {
     **common.in_block({"moe.router.selection_bias": "mlp.gate.e_score_correction_bias"}),
 }
 
-DRAFT_MODULES = common.draft_modules(
-    "model.layers.{layer}.", embedding_norm="enorm", hidden_norm="hnorm", join="eh_proj", norm="shared_head.norm"
+_DRAFT_TENSORS = common.linears(
+    {"embedding_norm": "enorm", "hidden_norm": "hnorm", "join": "eh_proj", "norm": "shared_head.norm"}
 )
 
 V2 = Family(read_v2, _TENSORS)
-V3 = Family(read_v3, _TENSORS, draft_tensors=common.draft_layer(_TENSORS, DRAFT_MODULES))
+V3 = Family(read_v3, _TENSORS, draft_tensors=_DRAFT_TENSORS)
 V32 = dataclasses.replace(V3, read_config=read_v32)
 
 # For each of V4's weights in a layer: the publisher's name, and transformers'.

@@ -160,7 +160,8 @@ class Family:
         prefix: What every one of those names starts with in this family's checkpoints.
         skipped: The starts of the names of tensors that are knowingly left unread.
         defaults: The engine options that this family prefers, unless the user sets them.
-        draft_tensors: As `tensors`, for a `DraftLayer`, whose own weights count as its block's. Empty if there is none.
+        draft_tensors: As `tensors`, for a `DraftLayer`'s own weights, and for its block's if they are named unlike a
+            layer's. Empty if there is none.
         draft_prefix: What those names start with, unless that layer is stored as the one after the last.
         respellings: Pairs of a usual prefix of tensor names, and the prefix that some checkpoints have instead.
         text_types: If the language model's fields are under `text_config`, the `model_type`s that it may have there.

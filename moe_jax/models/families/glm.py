@@ -172,8 +172,9 @@ def _layers_with_an_indexer(fields: Fields) -> list[bool]:
     return [max(i + 1 - leading, 0) % period == 0 for i in range(fields.count("num_hidden_layers"))]
 
 
-_GLM4_TENSORS = {**deepseek.V3.tensors, **common.ATTENTION, **common.QK_NORMS}
-GLM4 = Family(read_glm4, _GLM4_TENSORS, draft_tensors=common.draft_layer(_GLM4_TENSORS, deepseek.DRAFT_MODULES))
+GLM4 = dataclasses.replace(
+    deepseek.V3, read_config=read_glm4, tensors={**deepseek.V3.tensors, **common.ATTENTION, **common.QK_NORMS}
+)
 GLM4_LITE = dataclasses.replace(deepseek.V3, read_config=read_glm4_lite)
 GLM5 = dataclasses.replace(deepseek.V3, read_config=read_glm5)
 
@@ -181,11 +182,10 @@ _POOLER: dict[str, Any] = {
     f"attention.indexer.pooler.{ours}": f"self_attn.indexer.index_kpool_compress_{theirs}"
     for ours, theirs in {"gate.weight": "gate", "position_bias": "ape"}.items()
 }
-_NEXT_TENSORS = {**deepseek.V3.tensors, **kimi.KDA_TENSORS, **common.STREAMS, **common.in_block(_POOLER)}
 GLM5_NEXT = Family(
     read_glm5_next,
-    _NEXT_TENSORS,
-    draft_tensors=common.draft_layer(_NEXT_TENSORS, deepseek.DRAFT_MODULES),
+    {**deepseek.V3.tensors, **kimi.KDA_TENSORS, **common.STREAMS, **common.in_block(_POOLER)},
+    draft_tensors=deepseek.V3.draft_tensors,
     skipped=("model.visual.", "visual."),
     respellings=(("model.", "model.language_model."),),
     text_types=("glm5_next_text",),
