@@ -48,7 +48,7 @@ def fail_after_a_result():
 @pytest.mark.slow
 def test_an_abort_and_a_hang_each_cost_their_own_piece(monkeypatch, tmp_path, capsys):
     def checks(choice, trials):
-        first, second = (name for name in trials if name.startswith("router"))
+        first, second, *_ = (name for name in trials if name.startswith("router"))
         return [
             Piece("planted/abort", with_a_router_that, ("aborts", choice, first)),
             Piece("planted/hang", with_a_router_that, ("hangs", choice, second)),

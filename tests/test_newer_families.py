@@ -107,7 +107,7 @@ def test_an_export_has_the_tensors_that_were_read(name, tmp_path):
 @pytest.mark.parametrize("name", some("kimi_linear"))
 def test_training_follows_the_slope_of_the_loss(name):
     """A small step down the gradient lowers the loss by the step's squared length over the rate."""
-    model, ids, rate = load(name), expected(name)["input_ids"], 1e-4
+    model, ids, rate = load(name), expected(name)["input_ids"], 1e-5
     before, trainer = arrays(model), train.Trainer(model, optax.sgd(rate))
     first = float(trainer.step(ids)["loss"])
     squared = sum(np.square(value - before[path]).sum() for path, value in arrays(model).items())

@@ -89,7 +89,7 @@ def test_the_command_times_every_operation_and_prints_a_pin_that_generates_the_s
     main(["--model", str(GRANITE), *sizes])
     pin = re.search(r"^--kernels (\S+)$", capsys.readouterr().out, re.MULTILINE)[1]
     assert {part.partition("/")[0] for part in pin.split(",")} == {
-        *("rules", "grouped_matmul", "linear", "paged_attention", "permute")
+        *("rules", "grouped_matmul", "linear", "paged_attention", "permute", "add_norm", "router", "cache_write")
     }
     wanted = expected("granite")
     llm = LLM(GRANITE, dtype="float32", kernels=pin, max_batch_size=1, max_num_tokens=8)

@@ -11,7 +11,7 @@ from flax import nnx
 from moe_jax.engine.config import EngineConfig
 from moe_jax.engine.runner.step import Bucket, lower_step
 from moe_jax.gpu_check import models
-from moe_jax.kernels import trust
+from moe_jax.kernels import sinkhorn, trust
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.devices import Target
 from moe_jax.kernels.table import OPERATIONS, kernel_class
@@ -53,7 +53,7 @@ def small_workloads():
                 lower_step(model, EngineConfig(max_seq_len=64), Bucket(8, 8, decode_only))
         models.gradient.lower(model, np.zeros((1, 8), np.int32), None, nnx.Param)
 
-    return workloads_of(trace)
+    return [*workloads_of(trace), sinkhorn.workload_for(sinkhorn.SinkhornProblem(4, 3, 1e-6), 8)]
 
 
 @pytest.mark.slow

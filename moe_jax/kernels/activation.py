@@ -33,7 +33,7 @@ class Activation(NamedTuple):
 
     def __call__(self, gate: Array, up: Array) -> Array:
         if self.kind == "relu2":
-            return jnp.maximum(gate, 0.0) * up
+            return jnp.where(gate > 0, gate, 0.0) * up  # `maximum` would have a slope of a half at zero.
         if self.kind == "situ":
             return _squashed(gate, self.gate_limit) * jax.nn.sigmoid(gate) * _squashed(up, self.up_limit)
         if self.gate_limit < math.inf:

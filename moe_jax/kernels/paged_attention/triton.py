@@ -123,7 +123,8 @@ class Triton(Launches):
         pieces = blocks.size if by_piece is None else len(by_piece) - 1
         grid, warps = (pieces * call.head_blocks(tile),), self._sizes(call).warps
         operands = blocks.packed(), by_piece, batch.page_table, q, pages.keys, pages.values, sinks, chosen, *out, plan
-        return Partials(*launch(moe_paged_attention, grid, self.target, *operands, warps=warps, stages=2))
+        most: dict[str, Any] = {"registers": 255} if chosen is not None and pages.values is not None else {}
+        return Partials(*launch(moe_paged_attention, grid, self.target, *operands, warps=warps, stages=2, **most))
 
     def merge(self, segments: Partials, blocks: Blocks, by_block: Array, out: Partials) -> Partials:
         _, heads, value_dim = segments.values.shape

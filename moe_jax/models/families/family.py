@@ -162,7 +162,6 @@ class Family:
         defaults: The engine options that this family prefers, unless the user sets them.
         draft_tensors: As `tensors`, for a `DraftLayer`'s own weights, and for its block's if they are named unlike a
             layer's. Empty if there is none.
-        draft_prefix: What those names start with, unless that layer is stored as the one after the last.
         respellings: Pairs of a usual prefix of tensor names, and the prefix that some checkpoints have instead.
         text_types: If the language model's fields are under `text_config`, the `model_type`s that it may have there.
         may_be_flat: A config with no `text_config` has those fields outside it.
@@ -172,6 +171,7 @@ class Family:
             `_types` or `_pattern` have been cut already.
         new_prefix: A model that came from no checkpoint is saved under the spellings that start so, where it has them.
         names_by_path: A weight that `tensors` lacks is stored under its own path.
+        draft_prefix: What the names of `draft_tensors` start with, unless that layer is stored after the last.
     """
 
     read_config: Callable[[Fields], ModelConfig]
@@ -180,7 +180,6 @@ class Family:
     skipped: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     draft_tensors: Mapping[str, Sequence[Stored]] = dataclasses.field(default_factory=dict)
-    draft_prefix: str = ""
     respellings: tuple[tuple[str, str], ...] = ()
     text_types: tuple[str, ...] = ()
     stand_in: Callable[[Fields, ModelConfig], StandIn] | None = None
@@ -189,6 +188,7 @@ class Family:
     cut_fields: Callable[[dict[str, Any], int], None] | None = None
     new_prefix: str = ""
     names_by_path: bool = False
+    draft_prefix: str = ""
 
     def spellings(self, name: str) -> list[str]:
         """The full names that a name or prefix from `tensors` may have in a checkpoint. The usual one is first."""
