@@ -120,6 +120,6 @@ def test_prefill_instances_inherit_cache_keys_and_flags_override_theirs(tmp_path
     }
 
 
-def test_the_config_is_printed_when_the_model_switches_speculation_off(capsys):
-    generate.main(["--model", str(FIXTURES / "qwen3_next"), "--speculative-method", "ngram", "--print-config"])
-    assert "speculative: null  # model" in capsys.readouterr().out
+def test_the_config_is_printed_with_the_page_size_that_the_models_pools_need(capsys):
+    generate.main(["--model", str(FIXTURES / "deepseek_v4"), "--print-config"])
+    assert "kv_cache.tokens_per_block: 36  # model" in capsys.readouterr().out

@@ -76,7 +76,7 @@ def assert_same(output, wanted):
         extra("gpt_oss", "ngram", "v1", BALANCED | {"disaggregation": {"prefill": [{}]}}, 2),
         extra("deepseek_v3_fp8", "mtp", "v1", {}, 3),
         pytest.param("qwen3_5", None, "v2", {"layout": "dep2"}, 5, marks=pytest.mark.slow),
-        extra("qwen3_next", None, "v1", {"disaggregation": {"prefill": [{}]}}, 6),
+        extra("qwen3_next", "ngram", "v1", {"disaggregation": {"prefill": [{}]}}, 6),
         extra("glm_5_2", "ngram", "v2", {}, 7),
         extra("mixtral", None, "v2", {"layout": "dep2"}, 4),
     ],

@@ -97,7 +97,7 @@ def test_blocks_of_zeros_stay_zero(format):
 
 
 @pytest.mark.parametrize(
-    ("format", "layout", "error"), [("fp8", "tep4", 0.04), ("int4", "tep4", 0.11), ("int4-all", "tep2", 0.11)]
+    ("format", "layout", "error"), [("fp8", "tep4", 0.04), extra("int4", "tep4", 0.11), ("int4-all", "tep2", 0.11)]
 )
 def test_quantising_at_load_is_close_and_the_same_on_every_layout(format, layout, error):
     whole, cut = (moe_jax.load(GRANITE, quantize=format, layout=name, dtype="float32") for name in ("single", layout))

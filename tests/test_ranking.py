@@ -143,6 +143,7 @@ def test_one_program_makes_many_calls_over_more_weights_than_the_cache_holds(mon
         assert len({np.asarray(copy).tobytes() for copy in weights}) == len(inputs) == 5
 
 
+@pytest.mark.slow
 def test_a_layer_and_its_gradient_are_really_timed_inside_their_traces_and_stay_right():
     layer, x = make_layer(MoEConfig(16, 8, 4, 2)), np.random.default_rng(0).normal(size=(6, 16))
     y, _ = jax.jit(lambda layer, x: (layer(x), jax.grad(lambda x: layer(x).sum())(x)))(layer, x)

@@ -15,6 +15,7 @@ AMPERE = dict.fromkeys(["router", "permute", "grouped_matmul", "cache_write", "p
 AMPERE |= {"add_norm": {"xla"}, "flash_attention": {"triton"}}
 HOPPER = AMPERE | dict.fromkeys(["grouped_matmul", "paged_attention", "add_norm", "linear"], frozenset(["mosaic"]))
 HOPPER |= {"flash_attention": {"tokamax" if ON_GPU else "triton", "mosaic"}}  # tokamax has no interpreter.
+USUAL = [("grouped", MOSAIC), ("latent", MOSAIC), ("latent", TRITON), ("linear", TRITON)]
 
 
 @pytest.fixture
@@ -33,8 +34,14 @@ def picks(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("choice", [TRITON, "auto" if ON_GPU else MOSAIC])
-@pytest.mark.parametrize("name", ["grouped", "latent", "linear", "windowed" if ON_GPU else extra("windowed")])
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    [
+        (name, choice) if ON_GPU or (name, choice) in USUAL else extra(name, choice)
+        for name in ("grouped", "latent", "linear", "windowed")
+        for choice in (TRITON, "auto" if ON_GPU else MOSAIC)
+    ],
+)
 def test_prefill_decode_and_the_gradient_match_the_reference(name, choice, picks, monkeypatch):
     if name != "linear":  # That model's GQA layer stays in the paged kernel, as any does in so small a step.
         monkeypatch.setattr(gqa, "LEAST_FOR_FLASH", 1)

@@ -336,8 +336,10 @@ def _prepare_instance(source: Source, options: Mapping[str, Any]) -> Setup:
     loading = LoadOptions.among(options)
     runtime = make_runtime(source, loading)
     check_layout(source.config, runtime.layout)
-    config, origins = resolve(options, source.family.defaults)
-    config = suited_to(config, source.config)
+    asked, origins = resolve(options, source.family.defaults)
+    config = suited_to(asked, source.config)
+    if config.kv_cache.tokens_per_block != asked.kv_cache.tokens_per_block:
+        origins["kv_cache.tokens_per_block"] = "model"
     if config.uses_draft_layer:
         source.check_has_draft_layer()
     if balancer := config.load_balancer:

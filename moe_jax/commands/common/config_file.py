@@ -162,8 +162,7 @@ def print_config(setup: Setup, args: argparse.Namespace) -> None:
         origins["kv_cache.max_tokens"] += ", or less for a short job"
     for name, value in (loading | engine).items():
         by_flag = name in flags or name.partition(".")[0] in flags
-        origin = origins.get(name, "model")  # A section that the model has switched off has no origin.
-        origin = ("flag" if by_flag else "--config") if origin == "user" else origin
+        origin = ("flag" if by_flag else "--config") if origins[name] == "user" else origins[name]
         if name != "progress":
             shown = json.dumps(value, default=str, ensure_ascii=False)
             print(f"{'# ' if unused.get(name) else ''}{name}: {shown}  # {origin}")
