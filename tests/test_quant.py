@@ -23,6 +23,7 @@ from tests.helpers import (
     assert_close,
     copy_checkpoint,
     expected,
+    extra,
     gathered_matmul,
     kernels_of,
     variables,
