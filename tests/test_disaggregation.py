@@ -150,6 +150,7 @@ def assert_is_the_models(llm, prompt):
     assert_close(output.outputs[0].logprobs[0][output.token_ids[0]].logprob, wanted, 1e-4)
 
 
+@pytest.mark.slow
 def test_prefill_instances_follow_the_decode_instances_weights_or_get_no_prompts(caplog):
     llm, prompt = split_engine(), expected("mixtral")["input_ids"][0].tolist()
     llm.warm_up()

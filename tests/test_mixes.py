@@ -71,7 +71,7 @@ def assert_same(output, wanted):
 @pytest.mark.parametrize(
     ("name", "method", "manager", "options", "seed"),
     [
-        ("gpt_oss", "ngram", "v2", {}, 0),
+        pytest.param("gpt_oss", "ngram", "v2", {}, 0, marks=pytest.mark.slow),
         pytest.param("glm_5", "mtp", "v2", BALANCED | {"disaggregation": {"prefill": [{}]}}, 1, marks=pytest.mark.slow),
         extra("gpt_oss", "ngram", "v1", BALANCED | {"disaggregation": {"prefill": [{}]}}, 2),
         extra("deepseek_v3_fp8", "mtp", "v1", {}, 3),

@@ -465,6 +465,7 @@ def test_limits_and_stalls_and_an_engine_that_dies(monkeypatch):
         assert not served.thread.is_alive()
 
 
+@pytest.mark.slow
 def test_200_clients_of_whom_some_leave_or_send_rubbish(served, llm):
     bodies = [
         {"prompt": [*PROMPTS[i % 2][: i % 24], 3 + i], "seed": i, "max_tokens": 12, "ignore_eos": True}

@@ -163,12 +163,8 @@ def test_the_draft_layers_logits_are_transformers(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("glm_5", {}),
-        pytest.param(
-            "deepseek_v3_fp8",
-            {"layout": "dep2", "disaggregation": {"prefill": [{"layout": "single"}]}},
-            marks=pytest.mark.slow,
-        ),
+        slow("glm_5", {}),
+        slow("deepseek_v3_fp8", {"layout": "dep2", "disaggregation": {"prefill": [{"layout": "single"}]}}),
         extra("glm_5", {"layout": "tep2", "load_balancer": {"num_slots": 10, "layer_updates_per_iter": 1}}),
     ],
 )
