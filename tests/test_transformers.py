@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import jax
 import numpy as np
@@ -102,7 +103,8 @@ def test_transformers_reads_a_created_model_and_has_its_hidden_states_and_its_sp
     assert_close(ours.unembed(hidden[-1]), outputs.logits, 1e-4)
     fresh = auto_class(kind).from_config(theirs.config, **EAGER).state_dict()
     for name, value in theirs.state_dict().items():
-        if "vision" not in name and "projector" not in name and "A_log" not in name:
+        is_mambas_output = kind == "nemotron_h" and "out_proj" in name  # transformers draws it smaller.
+        if value.is_floating_point() and not is_mambas_output and not re.search("vision|projector|A_log", name):
             assert (value.std() > 0) == (fresh[name].std() > 0), name
             assert value.numel() < 200 or value.std().item() == pytest.approx(fresh[name].std().item(), rel=0.3), name
             assert value.std() > 0 or value.equal(fresh[name]), name
@@ -112,7 +114,10 @@ def test_transformers_reads_a_created_model_and_has_its_hidden_states_and_its_sp
     "kind", ["llama", "qwen2", "qwen3", "deepseek_v3", "gpt_oss", "qwen3_next", "kimi_k25", *NEWER]
 )
 def test_transformers_reads_an_upcycled_or_a_pruned_model(torch, tmp_path, kind):
-    (theirs := random_model(torch, kind, 0)).save_pretrained(tmp_path / "theirs")
+    fields = random_fields(kind, 0)
+    if kind == "deepseek_v4":  # A layer that routes by token id cannot be pruned.
+        fields["mlp_layer_types"] = ["moe"] * fields["num_hidden_layers"]
+    (theirs := random_model(torch, kind, 0, fields)).save_pretrained(tmp_path / "theirs")
     if kind == "qwen3":  # Qwen3-MoE has a window in all its layers or in none.
         copy_checkpoint(tmp_path / "theirs", tmp_path / "no_windows", use_sliding_window=False, layer_types=...)
         theirs = auto_class(kind).from_pretrained(tmp_path / "no_windows", **EAGER)
@@ -168,14 +173,20 @@ PACKABLE_IF_THERE = {
     "index_topk_pattern": "FS",
 }
 PACKABLE_IF_THERE |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
-PACKABLE_IF_THERE |= {"linear_num_value_heads": 4}
+PACKABLE_IF_THERE |= {"linear_num_value_heads": 4, "linear_num_heads": 2, "linear_head_dim": 16, "index_head_dim": 16}
+PACKABLE_IF_THERE |= {"mamba_head_dim": 8, "global_head_dim": 32, "o_lora_rank": 16}
+PACKABLE_IF_THERE |= dict.fromkeys(["hc_lowrank", "ple_embed_dim", "moe_latent_size", "dense_intermediate_size"], 32)
+PACKABLE_IF_THERE |= dict.fromkeys(["shared_intermediate_size", "moe_shared_expert_intermediate_size"], 32)
 
 
 def packable_model(torch, kind, **changes):
     fields = random_fields(kind, 0)
     text = fields.get("text_config", fields)
     text |= PACKABLE | {name: value for name, value in PACKABLE_IF_THERE.items() if name in text} | changes
-    text["num_key_value_heads"] = 4 if "kv_lora_rank" in text else 2
+    if kind in FAMILIES[FAMILIES.index(NEWER[0]) :]:  # Their fields describe three layers.
+        text["num_hidden_layers"] = 3
+    if kind != "deepseek_v4" and "minimax_m3" not in kind:
+        text["num_key_value_heads"] = 4 if "kv_lora_rank" in text else 2
     return random_model(torch, kind, 0, fields | {"tie_word_embeddings": text["tie_word_embeddings"]})
 
 

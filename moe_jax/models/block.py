@@ -251,8 +251,13 @@ def _make_mixer(config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
 
 
 def projections_of(block: Block) -> dict[str, Linear]:
-    """The linear maps of a block's attention, by name, without those of its indexer or its compressor."""
+    """The linear maps of a block's attention that take adapters, by name.
+
+    Those of its indexer or its compressor do not. Nor does Mamba-2's output, where PEFT refuses one.
+    """
     parts = {} if block.attention is None else vars(block.attention)
+    if isinstance(block.attention, Mamba2):
+        return {"project": block.attention.project}
     return {name: part for name, part in parts.items() if isinstance(part, Linear)}
 
 

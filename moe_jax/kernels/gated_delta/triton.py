@@ -83,7 +83,7 @@ def moe_gated_delta(
         continues = tl.load(kv_lens + sequence) > length
         memory = load_rows(pool, rows, (key_lane < plan.key_dim) & continues, value_lane, plan.value_dim)
         if plan.chunked and length > 1:
-            for start in range(0, length, 2**plan.levels):
+            for start in tl.range(0, length, 2**plan.levels, disable_licm=plan.decays_rows):
                 place = start + tl.arange(0, 2**plan.levels)
                 own = (first + place) * plan.heads + head
                 memory = _add_chunk(memory, tokens, out, own, place < length, key_lane, value_lane, plan)
@@ -177,7 +177,7 @@ def _terms_by_row(
     later, earlier = tl.arange(0, 2**levels)[:, None], tl.arange(0, 2**levels)[None, :]
     scores = tl.where(later == earlier, dot(q, tl.trans(k)), 0.0)
     overlaps = tl.zeros_like(scores)
-    for level in range(levels):
+    for level in tl.range(levels, disable_licm=True):
         # A token of a pair's second block is decayed from the border through itself, and one of its first up to there.
         in_stretch = tl.where((later >> level) & 1 == 1, earlier <= later, earlier > later)
         in_stretch &= (later ^ earlier) >> level == 0

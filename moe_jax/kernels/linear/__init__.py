@@ -1,5 +1,6 @@
 """The product of rows with matrices, which may be packed: every matmul of a model but the routed experts'."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -68,9 +69,13 @@ class Xla(DenseMatmul):
     differentiable = True
 
     def multiply(self, x: Array, weight: Matrix, dtype: np.dtype) -> Array:
-        values = expand(weight, x.dtype)
         if isinstance(weight, Packed) and not self.target.is_cpu and len(x) > _MANY_TOKENS:
-            values = jax.lax.optimization_barrier(values)  # Or XLA would unpack them again for each tile of tokens.
+            # The first barrier keeps XLA from unpacking every layer's weights at once, at the step's start. The second
+            # keeps it from unpacking them again for each tile of tokens.
+            x, words = jax.lax.optimization_barrier((x, weight.words))
+            values = jax.lax.optimization_barrier(expand(dataclasses.replace(weight, words=words), x.dtype))
+        else:
+            values = expand(weight, x.dtype)
         return project(x, values, matvec=self.target.is_cpu and len(x) == 1).astype(dtype)
 
 

@@ -307,7 +307,8 @@ class Paged(NamedTuple):
         size, owners = ring.shape[2], self.owners
         slot = jnp.where(self.real & (self.positions >= self.batch.kv_lens[owners] - size), self.slots[owners], -1)
         place = ring.at[slot, :, self.positions % size]
-        return after, place.set(x.astype(ring.dtype), mode="drop", wrap_negative_indices=False)
+        written = place.set(x.astype(ring.dtype), mode="drop", wrap_negative_indices=False)
+        return lax.optimization_barrier((after, written))  # Or XLA writes last, and holds every layer's `x` till then.
 
     def finish(self, projections: list[Heads], positions: Array, rows: Array | None, kernels: Kernels) -> list[Array]:
         """In place of heads that have a cache, that cache with them in their `rows`."""
