@@ -119,6 +119,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, changes, message):
         moe_jax.load(BASE, adapter=changed(tmp_path, **changes))
 
 
+def test_a_vision_towers_adapter_is_not_taken_for_the_decoders(tmp_path):
+    tensors = {name.replace(".layers.", ".vision_tower.layers."): x for name, x in load_file(ADAPTER / WEIGHTS).items()}
+    save_file(tensors, changed(tmp_path) / WEIGHTS)
+    with pytest.raises(MoEJaxError, match="vision_tower.*but only attention's"):
+        moe_jax.load(BASE, adapter=tmp_path)
+
+
 def test_an_adapter_for_a_deeper_model_is_refused_unless_the_model_was_cut_short(tmp_path):
     assert len(moe_jax.load(BASE, adapter=ADAPTER, num_layers=1).layers) == 1
     tensors = {name.replace("layers.1", "layers.2"): value for name, value in load_file(ADAPTER / WEIGHTS).items()}

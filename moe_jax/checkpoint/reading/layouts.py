@@ -90,9 +90,7 @@ class QuantisedWeight:
         """The tensors that may go with a quantised weight, and change nothing here. Activations are not rounded."""
         names = [f"{self._module}.{ending}" for ending in _ACTIVATION_SCALES]
         if self._module.endswith("embed_tokens"):  # transformers ties a head's codes to these, but not its scales.
-            names += [
-                name for name in self._tensors if name.endswith(("lm_head.weight_scale", "lm_head.weight_zero_point"))
-            ]
+            names += [name for name in self._tensors if name.endswith(("head.weight_scale", "head.weight_zero_point"))]
         # AutoGPTQ gave every module a bias, and compressed-tensors gave floats a zero point.
         zeros = (self._tensors.get(name) for name in (f"{self._module}.bias", self._name + "_zero_point"))
         return names + [tensor.name for tensor in zeros if tensor and not tensor.data.any()]

@@ -228,6 +228,8 @@ class PackedWriter:
 
     def obstacle_to_transformers(self) -> str | None:
         """What transformers cannot read among the weights that were written, if anything."""
+        if self._method in self._family.unread_methods:
+            return f"this family with the quant_method {self._method!r}"
         if self._method != "compressed-tensors":
             return None
         of_experts = {self._written[path][0] if path in self._written else None for path in self._experts}

@@ -39,6 +39,7 @@ CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _GATE_UP, _UP, _DOWN = "gate_up_proj", "up_proj", "down_proj"  # Experts with no gate have the second for the first.
 _FIRST_VERSION = (0, 19, 1)  # The oldest PEFT whose layout this is. Older ones transpose the experts' factors.
+_IN_A_TOWER = r"(.*\.)?(vision_tower|visual|audio_tower)\..*"  # Its modules may be named as the decoder's are.
 _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 
 # Settings that are applied, only affect training, or show in the tensors. Any other must be off.
@@ -290,6 +291,7 @@ def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, 
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "target_modules": sorted(modules),
+        "exclude_modules": _IN_A_TOWER,
         "target_parameters": sorted(parameters) or None,
         "rank_pattern": {_GATE_UP: 2 * rank} if is_fused else {},
         "alpha_pattern": {_GATE_UP: 2 * alpha} if is_fused else {},
@@ -297,9 +299,9 @@ def _config(model: Model, modules: set[str], parameters: set[str]) -> dict[str, 
 
 
 def _from_layer_on(name: str) -> str:
-    """A tensor's name from its layer number on, such as `3.self_attn.q_proj`. Empty for a name in no layer."""
+    """A tensor's name from its layer number on, such as `3.self_attn.q_proj`. Empty if it is in no decoder layer."""
     found = re.fullmatch(r"(?:.*\.)?(?:layers|blocks)\.(\d{1,9}\..*)", name)
-    return found[1] if found else ""
+    return found[1] if found and not re.fullmatch(_IN_A_TOWER, name) else ""
 
 
 def _module_at(model: Model, path: str) -> str:

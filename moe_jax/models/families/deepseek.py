@@ -360,5 +360,6 @@ V4 = Family(
     skipped=("mtp.", "model.mtp."),
     draft_tensors=common.draft_layer(_V4_TENSORS, _V4_DRAFT, _MTP),
     draft_prefix=_MTP,
+    unread_methods=("compressed-tensors",),
     respellings=(("model.", ""),),  # The publisher's names have no "model." before them.
 )

@@ -172,6 +172,7 @@ class Family:
         new_prefix: A model that came from no checkpoint is saved under the spellings that start so, where it has them.
         names_by_path: A weight that `tensors` lacks is stored under its own path.
         draft_prefix: What the names of `draft_tensors` start with, unless that layer is stored after the last.
+        unread_methods: The `quant_method`s in which transformers cannot read this family. A packed export warns.
     """
 
     read_config: Callable[[Fields], ModelConfig]
@@ -189,6 +190,7 @@ class Family:
     new_prefix: str = ""
     names_by_path: bool = False
     draft_prefix: str = ""
+    unread_methods: tuple[str, ...] = ()
 
     def spellings(self, name: str) -> list[str]:
         """The full names that a name or prefix from `tensors` may have in a checkpoint. The usual one is first."""

@@ -131,6 +131,7 @@ TEXT = Family(
     defaults={"kv_cache": {"manager": "v2"}},  # Only that manager frees the pages behind a window.
     respellings=(("model.", "model.language_model."),),
     cut_fields=_cut_fields,
+    unread_methods=("compressed-tensors", "fp8"),
 )
 FAMILY = dataclasses.replace(
     TEXT, text_types=("gemma4_text",), adapter_prefixes=(common.NESTED_LAYERS,), new_prefix=common.NESTED

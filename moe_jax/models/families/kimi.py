@@ -217,7 +217,7 @@ _K3_TENSORS = {
 }
 _RATES = common.in_block({"attention.log_rate": _of_decay("A_log", shape=(1, 1, -1, 1))})
 
-LINEAR = Family(read_linear, _K3_TENSORS | _RATES, cut_fields=_cut_linear)
+LINEAR = Family(read_linear, _K3_TENSORS | _RATES, cut_fields=_cut_linear, unread_methods=("compressed-tensors",))
 K3 = dataclasses.replace(
     LINEAR,
     read_config=read_k3,

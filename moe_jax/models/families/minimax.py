@@ -162,10 +162,16 @@ M3 = Family(
     skipped=(*_TOWER, *(f"model.{name}" for name in _TOWER), "language_model.model.mtp."),
     draft_tensors=common.draft_layer(_M3_TENSORS, _DRAFT, f"{_MTP}transformer_layer."),
     draft_prefix=_MTP,
+    unread_methods=("compressed-tensors",),
     respellings=(("language_model.model.", "model.language_model."), ("language_model.lm_head.", "lm_head.")),
     text_types=("minimax_m3_vl_text",),
     adapter_prefixes=(common.NESTED_LAYERS,),
     cut_fields=_cut_m3,
 )
-# For the text model alone, transformers knows only the names that it holds.
-M3_TEXT = Family(read_m3, {path: places[-1:] for path, places in _M3_TENSORS.items()}, cut_fields=_cut_m3)
+# For the text model alone, transformers knows only the names that it holds, so those come first.
+M3_TEXT = Family(
+    read_m3,
+    {path: places[::-1] for path, places in _M3_TENSORS.items()},
+    cut_fields=_cut_m3,
+    unread_methods=("compressed-tensors", "fp8"),
+)

@@ -220,6 +220,7 @@ QWEN4_TEXT = dataclasses.replace(
     tensors=_TENSORS_4,
     draft_tensors=common.draft_layer(_TENSORS_4, _DRAFT_4, "mtp.layers.0."),
     cut_fields=_cut_4,
+    unread_methods=("compressed-tensors",),
 )
 QWEN4 = dataclasses.replace(QWEN4_TEXT, text_types=("qwen4_moe_text",), **_NESTED)
 QWEN4_PREVIEW_TEXT = dataclasses.replace(QWEN4_TEXT, read_config=read_4_preview)
