@@ -138,7 +138,8 @@ def with_draft_layer(name, folder):
     """A copy of a checkpoint, in two shards, of which the second is its draft layer. It gets Granite's tokenizer."""
     nested = json.loads((FIXTURES / name / "config.json").read_text()).get("text_config")
     count = {"num_nextn_predict_layers": 1}
-    copy_checkpoint(FIXTURES / name, folder, **{"text_config": nested | count} if nested else count)
+    changes = {"text_config": nested | count, "image_token_id": 200} if nested else count  # No text has that token.
+    copy_checkpoint(FIXTURES / name, folder, **changes)
     (folder / "model.safetensors").rename(folder / "layers.safetensors")
     shutil.copy(FIXTURES / "drafts" / f"{name}.safetensors", folder / "draft_layer.safetensors")
     files = {}
