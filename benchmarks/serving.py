@@ -79,7 +79,7 @@ def our_server(*flags: str) -> Iterator[str]:
 def llama_server(folder: Path, python: str) -> Iterator[str]:
     folder.mkdir(parents=True, exist_ok=True)
     peer = LlamaCpp(folder, os.cpu_count(), "llama-server")
-    file = peer.convert(Path(snapshot_download(MODEL, local_files_only=True)), python)
+    file = peer.convert(Path(snapshot_download(MODEL)), python)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} -c 8192 -np {CLIENTS} -t {peer.threads} --cache-ram 0".split()
