@@ -16,7 +16,8 @@ from moe_jax.moe.layer import MoE, moe_layers, slots_of
 from moe_jax.moe.weights import Adapter, for_each_expert, sharding_metadata
 from moe_jax.sharding import Dims, Partition
 
-TARGETS = ("attention", "experts")
+DEFAULT_TARGETS = ("attention", "experts")
+TARGETS = DEFAULT_TARGETS
 
 
 def add_lora(
@@ -70,6 +71,15 @@ def attach_lora(model: nnx.Module, rank: int, alpha: float, targets: Sequence[st
             owner.lora = nnx.data(lora)
         if isinstance(model, Model):
             model.lora = (rank, alpha, tuple(sorted(set(targets))))
+
+
+def without_adapters(model: Model) -> Model:
+    """The model as it was before `add_lora`, over the same arrays. It may be called under `jit`."""
+    base = jax.tree.map(lambda leaf: leaf, model)
+    for _, module in list(nnx.iter_modules(base)):
+        if getattr(module, "lora", None) is not None:
+            module.lora = None  # type: ignore[attr-defined]
+    return base
 
 
 def _modules_to_adapt(model: nnx.Module, targets: Sequence[str]) -> list[Linear | MoE]:
