@@ -25,7 +25,6 @@ from moe_jax.files import read_yaml
 from moe_jax.kernels import router
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.table import OPERATIONS
-from moe_jax.models.decoder import SCORED_AT_ONCE
 from moe_jax.models.draft import DraftLayer
 from moe_jax.moe.replicas import first_placement, levelled, make_tables, whole_slots
 from moe_jax.moe.runtime import Runtime
@@ -381,8 +380,8 @@ def test_a_training_step_of_qwen3_compiles_through_our_gradient_kernels(layers):
     assert_no_spills(program, "mosaic_matmul", "mosaic_input_gradient", "mosaic_weight_gradient")
     collectives = costs_on(program.text, on_h100s("dep16"), GPUS["h100"]).collectives
     # The two tables of embeddings are no layer's. A GPU sends an eighth of what is summed, and a sixteenth of what is
-    # gathered. The embedding's gradient is summed once, and the head's, in bfloat16, for each piece of the loss.
-    tables = 151_936 * 2048 * (4 / 8 + 4096 // SCORED_AT_ONCE * 2 / 8 + 2 * 4 / 16)
+    # gathered. Each table's gradient is summed once.
+    tables = 151_936 * 2048 * 2 * (4 / 8 + 4 / 16)
     each_layer = (sum(one.network_bytes for one in collectives) - tables) / layers
     print(f"{each_layer / 1e6:.0f} network MB a layer")
     assert 4 * 4096 * 2048 * 2 < each_layer < 200e6  # Tokens, results and their gradients must cross.

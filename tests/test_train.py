@@ -107,8 +107,8 @@ def test_log_probs_need_no_array_of_all_the_logits():
     picked = np.take_along_axis(jax.nn.log_softmax(wanted["logits"])[:, :-1], ids[:2, 1:, None], -1)[..., 0]
     assert_close(model.log_probs(ids)[-2:], picked, 1e-4)
     jaxpr = str(jax.make_jaxpr(nnx.grad(lambda model: model.log_probs(ids).sum()))(model))
-    assert "f32[480,259]" in jaxpr
-    assert "f32[960,259]" not in jaxpr
+    assert "f32[512,130]" in jaxpr  # A rank has half of the vocabulary.
+    assert not any(f"f32[960,{size}]" in jaxpr for size in (130, 259, 260))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from moe_jax.models.layers import TokenTable
 from moe_jax.models.mixers.context import Context, Noise, Sequences
 from moe_jax.models.mixers.state import State, pages_in
 from moe_jax.models.residual import Residual, input_norm, make_connection
+from moe_jax.models.scoring import Logits, sum_over_vocabulary
 from moe_jax.models.vision import Vision
 from moe_jax.moe.checks import as_array, nan_unless_flags
 from moe_jax.moe.layer import ModelAux, MoEAux
@@ -32,8 +33,6 @@ from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import WeightMaker, apply_changes, first_places, shared_again, summary, with_changes
 from moe_jax.sharding import Layout
 from moe_jax.sharding.partition import leading_spec
-
-SCORED_AT_ONCE = 512  # The tokens on a rank whose logits `log_probs` holds at once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,7 +195,21 @@ def has_built_in_routers(model: Model) -> bool:
     return all(type(block.moe.router) is Router for block in map(block_in, model.layers) if block and block.moe)
 
 
-type _Wanted = Literal["logits", "log_probs", "hidden"]
+def deferred_logits(
+    model: Model, input_ids: Int[ArrayLike, "batch length"], *, remat: bool = False, **inputs: Any
+) -> tuple[Logits, ModelAux | None]:
+    """A call that stops before the head, for `sum_over_vocabulary`. The aux is None if the model has no MoE layer.
+
+    Args:
+        **inputs: A call's other arrays, such as `segment_ids` and `noise_key`.
+    """
+    given, has_aux = (input_ids, *map(inputs.get, ARRAY_NAMES[1:])), bool(model.moe_layer_ids)
+    result = _forward(model, model._checked(given, None, None, inputs.get("noise_key")), "normed", has_aux, remat)
+    normed, aux = result if has_aux else (result, None)
+    return logits_of(model, normed), aux
+
+
+type _Wanted = Literal["logits", "log_probs", "hidden", "normed"]
 
 
 def _forward(
@@ -260,8 +273,11 @@ def _run(
             return nan_unless_flags(jnp.stack([unpack(stream) for stream in streams]), inputs.attention_mask)
         if wanted == "log_probs":
             follows = is_text[:, 1:] & real[:, :-1] & (segments[:, 1:] == segments[:, :-1])
-            nexts = partition.pad_tokens(jnp.pad(jnp.where(follows, ids[:, 1:], 0), [(0, 0), (0, 1)]))
-            result = jnp.where(follows, _log_probs(model, x, nexts, temperature)[:batch, :-1], 0)
+            logits, nexts = logits_of(model, unpack(final_norm(model, x))), jnp.roll(ids, -1, 1)
+            result = sum_over_vocabulary(_log_prob_of, [logits], nexts, temperature=temperature)
+            result = jnp.where(follows, result[:, :-1], 0)
+        elif wanted == "normed":
+            result = unpack(final_norm(model, x))
         else:
             result = unpack(score(model, x))
         result = nan_unless_flags(result, inputs.attention_mask)
@@ -275,25 +291,8 @@ def _run(
     return partition.automatic(run, (jax.P(None, *spec) if wanted == "hidden" else specs, jax.P()))(model, inputs)
 
 
-def _log_probs(
-    model: Model, x: Float[Array, "tokens hidden"], ids: Int[Array, "batch length"], temperature: Any
-) -> Float[Array, "batch length"]:
-    """The log-probability of each of `ids`, computed a few positions of every row at a time, so no token moves rank."""
-    partition, (batch, length) = model.runtime.partition, ids.shape
-    size = min(length, max(1, SCORED_AT_ONCE * partition.size("tokens") // batch))
-
-    def cut(x: Array) -> Array:
-        padded = jnp.pad(x.reshape(batch, length, -1), [(0, 0), (0, -length % size), (0, 0)])
-        chunks = padded.reshape(batch, -1, size, padded.shape[2]).swapaxes(0, 1)
-        return partition.constrain(chunks.reshape(len(chunks), batch * size, -1), None, "tokens")
-
-    def one_chunk(chunk: tuple[Array, Array]) -> Array:
-        logits = score(model, chunk[0]) / temperature
-        return jnp.where(chunk[1] == jnp.arange(logits.shape[1]), logits, 0).sum(1) - jax.nn.logsumexp(logits, 1)
-
-    # The gradient computes each chunk's logits again, unless they are the only ones.
-    chunks = jax.lax.map(one_chunk if size == length else jax.checkpoint(one_chunk), (cut(x), cut(ids)))
-    return chunks.reshape(-1, batch, size).swapaxes(0, 1).reshape(batch, -1)[:, :length]
+def _log_prob_of(vocabulary: Int[Array, " vocab"], log_probs: Array, ids: Int[Array, " tokens"]) -> Array:
+    return jnp.where(ids[:, None] == vocabulary, log_probs, 0)
 
 
 @jax.jit
@@ -414,11 +413,13 @@ def final_norm(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "
     return x if model.norm is None else model.norm(x)
 
 
-@jax.named_scope("head")
-def score_normed(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+def logits_of(model: Model, normed: Float[Array, "... hidden"]) -> Logits:
     head = model.embedding if model.head is None else model.head
-    logits, cap = head(x, jnp.float32)[:, : head.size] * model.config.logit_scale, model.config.logit_cap
-    return logits if cap is None else cap * jnp.tanh(logits / cap)
+    return Logits(head, normed, model.config.logit_scale, model.config.logit_cap)
+
+
+def score_normed(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+    return logits_of(model, x).computed()[:, : model.embedding.size]
 
 
 @jax.jit  # Blocks of one kind have one tree structure, so they are traced once.

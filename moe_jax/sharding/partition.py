@@ -126,7 +126,7 @@ class Partition:
 
     def constrain(self, x: jax.Array, *dims: Dim | None) -> jax.Array:
         """Pin the sharding of `x`. For use under `automatic`."""
-        mesh = self._mesh_in_context()
+        mesh = self._mesh_to_split()
         return x if mesh is None else jax.lax.with_sharding_constraint(x, NamedSharding(mesh, self.spec(*dims)))
 
     def typed(self, x: jax.Array, *dims: Dim | None) -> jax.Array:
@@ -137,8 +137,11 @@ class Partition:
         return jax.sharding.reshard(x, _restricted(self.spec(*dims), mesh.explicit_axes))
 
     def per_rank(self, fn: Callable[..., Any], in_specs: PyTree, out_specs: PyTree) -> Callable[..., Any]:
-        """`fn` under `shard_map`, so that each rank runs it on its own shards. For use under `automatic`."""
-        mesh = self._mesh_in_context()
+        """`fn` under `shard_map`, so that each rank runs it on its own shards. For use under `automatic`.
+
+        Under another `per_rank` the arrays are a rank's shards already, so `fn` is called as it is.
+        """
+        mesh = self._mesh_to_split()
         if mesh is None:
             return fn
         # GPU kernels cannot be interpreted with the varying-axes check on.
@@ -166,6 +169,11 @@ class Partition:
         context = jax.sharding.get_abstract_mesh()
         typed = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
         return next((mesh for mesh in typed if mesh.explicit_axes), context) if context.empty else context
+
+    def _mesh_to_split(self) -> Mesh | None:
+        """None on one device, and under `per_rank`."""
+        mesh = self._mesh_in_context()
+        return None if mesh is None or set(mesh.axis_types) == {jax.sharding.AxisType.Manual} else mesh
 
     def _mesh_in_context(self) -> Mesh | None:
         mesh, context = self.layout.mesh, jax.sharding.get_abstract_mesh()

@@ -12,7 +12,7 @@ from moe_jax.checkpoint.memory import total_bytes
 from moe_jax.checkpoint.skeleton import place
 from moe_jax.engine.memory import Deployment
 from moe_jax.errors import MoEJaxError, check_count
-from moe_jax.models.decoder import SCORED_AT_ONCE
+from moe_jax.models.scoring import SCORED_AT_ONCE
 from moe_jax.moe.runtime import received_rows
 from moe_jax.moe.weights import variables_in
 from moe_jax.sizing.compiled import read_compiled, skeleton_of
