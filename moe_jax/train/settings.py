@@ -13,7 +13,7 @@ from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.engine.setup import Setup
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.files import as_path
-from moe_jax.models.lora import TARGETS
+from moe_jax.models.lora import DEFAULT_TARGETS, TARGETS
 from moe_jax.moe.runtime import DTYPES
 from moe_jax.options import Count, Natural, Real
 from moe_jax.sharding import hosts
@@ -48,7 +48,7 @@ class Recipe(TrainConfig):
     learning_rate: Positive | None = None
     weight_decay: NonNegative = 0.0
     lora_rank: Annotated[Natural, pydantic.Field(le=2**14)] = 8
-    lora_targets: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = TARGETS
+    lora_targets: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = DEFAULT_TARGETS
     clip_norm: Positive | None = 1.0
 
     @pydantic.model_validator(mode="after")

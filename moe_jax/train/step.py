@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.dense import compiler_options
 from moe_jax.models.decoder import Model
 from moe_jax.moe import losses
 from moe_jax.moe.layer import ModelAux, MoE, moe_layers
 from moe_jax.moe.weights import is_callers
 from moe_jax.options import Count, Natural, Options, Real
+from moe_jax.train.objective import Objective, TrainBatch, count_targets
 from moe_jax.train.scattering import placed_like
 
 NonNegative = Annotated[Real, pydantic.Field(ge=0)]
@@ -50,25 +50,7 @@ class TrainConfig(Options):
     seed: Annotated[Natural, pydantic.Field(lt=2**63)] = 0
 
 
-class TrainBatch(NamedTuple):
-    """The arrays of one training step. The first five are `[batch, length]`, and a segment of -1 is padding.
-
-    `targets` marks the tokens to predict. `extras` (for a `loss_fn`) and `noise_keys` have an entry for each row.
-    """
-
-    input_ids: Any  # These four are NumPy's arrays at first, and only shapes where a step is sized.
-    targets: Any
-    segment_ids: Any
-    positions: Any
-    token_weights: Array | None = None
-    routed_experts: Array | None = None
-    extras: dict[str, Array] | None = None
-    noise_keys: Array | None = None
-
-
-# From each next token's log-probability, `[batch, length - 1]`, and the `extras` as keywords, to a loss for each
-# token, or for each row.
-type LossFn = Callable[..., Array]
+NEXT_TOKENS = Objective()
 type _Carry = tuple[nnx.State, PyTree]  # The state of a caller's own modules, and results.
 
 
@@ -90,60 +72,40 @@ def global_norm(model: nnx.Module, grads: nnx.State) -> Float[Array, ""]:
     return jnp.sqrt(total)
 
 
-def target_log_probs(model: Model, batch: TrainBatch, *, remat: bool = False) -> tuple[Array, ModelAux | None]:
-    """The log-probabilities, `[batch, length - 1]` with 0 for non-targets, and the model's aux or None if dense."""
-    options = {"segment_ids": batch.segment_ids, "positions": batch.positions, "noise_key": batch.noise_keys}
-    if model.moe_layer_ids:
-        options |= {"routed_experts": batch.routed_experts, "return_aux": True}
-        log_probs, aux = model.log_probs(batch.input_ids, remat=remat, **options)
-    else:
-        log_probs, aux = model.log_probs(batch.input_ids, remat=remat, **options), None
-    return jnp.where(batch.targets[:, 1:], log_probs, 0), aux
+def in_parts(batch: TrainBatch, count: int) -> TrainBatch:
+    """`count` micro-batches along a new first axis. Each takes every `count`th row, so that no row changes its rank."""
+    return jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
 
 
-def _mean_loss(log_probs: Array, batch: TrainBatch, loss_fn: LossFn | None, num_targets: Array) -> Array:
-    """The mean loss over `num_targets` tokens, or over the rows with a target if `loss_fn` gives one for each row."""
-    is_target = batch.targets[:, 1:]
-    # The `where` keeps what `loss_fn` makes of the other tokens, such as NaN, out of the gradient.
-    each = -log_probs if loss_fn is None else loss_fn(jnp.where(is_target, log_probs, 0), **batch.extras or {})
-    if (shape := jnp.shape(each)) == log_probs.shape:
-        each = each if batch.token_weights is None else each * batch.token_weights[:, 1:]
-        return jnp.where(is_target, each, 0).sum() / num_targets
-    if shape != log_probs.shape[:1]:
-        raise MoEJaxError(
-            f"loss_fn must return a loss for each token, of shape {log_probs.shape}, or for each row, of shape "
-            f"{log_probs.shape[:1]}, not {shape}."
-        )
-    if batch.token_weights is not None:
-        raise MoEJaxError("token_weights needs a loss for each token. Give this loss_fn its weights among the extras.")
-    has_target = is_target.any(1)
-    return jnp.where(has_target, each, 0).sum() / jnp.maximum(has_target.sum(), 1)
+def joined(parts: Array) -> Array:
+    """The results of `in_parts`' micro-batches, in the order of the batch's rows."""
+    return parts.swapaxes(0, 1).reshape(-1, *parts.shape[2:])
 
 
 def _gradient(
-    config: TrainConfig, loss_fn: LossFn | None, model: Model, wrt: nnx.filterlib.Filter, batch: TrainBatch
+    config: TrainConfig, objective: Objective, model: Model, wrt: nnx.filterlib.Filter, batch: TrainBatch
 ) -> tuple[nnx.State, dict[str, Array]]:
     """The whole batch's gradient and metrics. Each micro-batch (part) is weighted by its tokens, without padding.
 
     The state of a caller's own modules, such as their random numbers, goes from part to part, and then to `model`.
     """
     graph, params, state, rest = nnx.split(model, wrt, lambda _, x: is_callers(x), ...)  # type: ignore[misc]
-    targets, tokens = jnp.maximum(batch.targets[:, 1:].sum(), 1), jnp.maximum((batch.segment_ids >= 0).sum(), 1)
+    tokens = jnp.maximum((batch.segment_ids >= 0).sum(), 1)
 
     def forward(
         params: nnx.State, state: nnx.State, part: TrainBatch
     ) -> tuple[nnx.State, tuple[Array, ModelAux | None]]:
         own = nnx.merge(graph, params, state, rest, copy=True)
-        results = target_log_probs(own, part, remat=config.remat)
+        results = objective.scores(own, part, config.remat)
         return nnx.state(own, nnx.All(nnx.Not(wrt), lambda _, x: is_callers(x))), results
 
-    def objective(
-        params: nnx.State, state: nnx.State, part: TrainBatch, loss_fn: LossFn | None, batch_counts: Array | None
+    def total_loss(
+        params: nnx.State, state: nnx.State, part: TrainBatch, objective: Objective, batch_counts: Array | None
     ) -> tuple[Array, tuple[nnx.State, dict[str, Array]]]:
-        state, (log_probs, aux) = forward(params, state, part)
-        loss = _mean_loss(log_probs, part, loss_fn, targets)
+        state, (scores, aux) = forward(params, state, part)
+        loss, own = objective.loss(scores, part, batch)
         if aux is None:
-            return loss, (state, {"loss": loss, "balance_loss": jnp.zeros(()), "z_loss": jnp.zeros(())})
+            return loss, (state, own | {"loss": loss, "balance_loss": jnp.zeros(()), "z_loss": jnp.zeros(())})
         share = (part.segment_ids >= 0).sum() / tokens
         probs = share * losses.mean_probs(aux)
         found = {
@@ -152,31 +114,30 @@ def _gradient(
         }
         value = loss + sum(weight * found[name] for name in found if (weight := getattr(config, name)))
         sums = {"loss": loss, "probs": probs, "counts": aux.counts, "rank_counts": aux.rank_counts}
-        return value, (state, found | sums)
+        return value, (state, own | found | sums)
 
-    def gradient(state: nnx.State, part: TrainBatch, loss_fn: LossFn | None, counts: Array | None) -> _Carry:
-        grads, (state, metrics) = jax.grad(objective, has_aux=True)(params, state, part, loss_fn, counts)
+    def gradient(state: nnx.State, part: TrainBatch, objective: Objective, counts: Array | None) -> _Carry:
+        grads, (state, metrics) = jax.grad(total_loss, has_aux=True)(params, state, part, objective, counts)
         return state, (grads, metrics)
 
-    def in_parts(batch: TrainBatch) -> TrainBatch:
-        return jax.tree.map(lambda x: x.reshape(-1, config.accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
-
     if config.accumulate == 1:
-        state, (grads, metrics) = gradient(state, batch, loss_fn, None)
+        state, (grads, metrics) = gradient(state, batch, objective, None)
     else:
-        # The balance loss needs the whole batch's counts, and a `loss_fn` may compare any rows, as DPO's does. So a
-        # first pass takes the whole batch forward. The slopes of `loss_fn` there become the tokens' weights.
+        # The balance loss needs the whole batch's counts, and a caller's loss may compare any rows. So a first pass
+        # takes the whole batch forward. The slopes of that loss there become the tokens' weights.
         counts, whole = None, {}
-        if config.balance_loss or loss_fn is not None:
-            _, results = lax.scan(functools.partial(forward, params), state, in_parts(batch))
-            log_probs, aux = results
+        if config.balance_loss or objective.compares_rows:
+            _, results = lax.scan(functools.partial(forward, params), state, in_parts(batch, config.accumulate))
+            scores, aux = results
             counts = aux.counts.sum(0) if aux is not None and config.balance_loss else None
-        if loss_fn is not None:
-            log_probs = log_probs.swapaxes(0, 1).reshape(len(batch.input_ids), -1)
-            whole["loss"], slopes = jax.value_and_grad(_mean_loss)(log_probs, batch, loss_fn, targets)
-            batch = batch._replace(token_weights=jnp.pad(-slopes * targets, [(0, 0), (1, 0)]))
-        of_part = functools.partial(gradient, loss_fn=None, counts=counts)
-        state, (grads, metrics) = _sum_over(in_parts(batch), of_part, state)
+        if objective.compares_rows:
+            (loss, own), slopes = jax.value_and_grad(objective.loss, has_aux=True)(joined(scores), batch, batch)
+            whole = own | {"loss": loss}
+            batch = batch._replace(token_weights=jnp.pad(-slopes * count_targets(batch), [(0, 0), (1, 0)]))
+        of_part = functools.partial(
+            gradient, objective=NEXT_TOKENS if objective.compares_rows else objective, counts=counts
+        )
+        state, (grads, metrics) = _sum_over(in_parts(batch, config.accumulate), of_part, state)
         metrics |= whole
     nnx.update(model, state)
     if (probs := metrics.pop("probs", None)) is not None:
@@ -197,13 +158,13 @@ def _sum_over(parts: TrainBatch, fn: Callable[[nnx.State, TrainBatch], _Carry], 
 
 
 def _step(
-    config: TrainConfig, loss_fn: LossFn | None, graph: nnx.GraphDef, state: nnx.State, batch: TrainBatch
+    config: TrainConfig, graph: nnx.GraphDef, state: nnx.State, batch: TrainBatch, objective: Objective
 ) -> tuple[nnx.State, dict[str, Array]]:
     model, optimizer = nnx.merge(graph, state, copy=True)
     if model.config.has_noise:
         key = jax.random.fold_in(jax.random.key(config.seed), optimizer.step[...])
         batch = batch._replace(noise_keys=jax.random.split(key, len(batch.input_ids)))
-    grads, metrics = _gradient(config, loss_fn, model, optimizer.wrt, batch)
+    grads, metrics = _gradient(config, objective, model, optimizer.wrt, batch)
     params = nnx.state(model, optimizer.wrt)
     metrics["grad_norm"] = norm = global_norm(model, grads)
     shrink = 1 if config.clip_norm is None else config.clip_norm / jnp.maximum(norm, config.clip_norm)
@@ -220,13 +181,14 @@ def _step(
 
 
 def lower_train_step(
-    model: Model, optimizer: nnx.Optimizer, config: TrainConfig, batch: TrainBatch, loss_fn: LossFn | None = None
+    model: Model, optimizer: nnx.Optimizer, config: TrainConfig, batch: TrainBatch, objective: Objective = NEXT_TOKENS
 ) -> jax.stages.Lowered:
-    """The program `(state, batch) -> (state, metrics)`, on the state of `(model, optimizer)`, which may be abstract."""
+    """The program `(state, batch, objective) -> (state, metrics)`. The model and the optimiser may be abstract."""
     partition, (graph, state) = model.runtime.partition, nnx.split((model, optimizer))
     step = partition.automatic(
-        functools.partial(_step, config, loss_fn, graph), (placed_like(state, partition.spec), partition.spec())
+        functools.partial(_step, config, graph), (placed_like(state, partition.spec), partition.spec())
     )
     shardings = partition.layout.mesh and (placed_like(state, partition.sharding), partition.sharding())
     options: dict[str, Any] = {"donate_argnums": 0, "compiler_options": compiler_options(partition.device)}
-    return jax.jit(step, in_shardings=shardings, out_shardings=shardings, **options).lower(state, batch)
+    program = jax.jit(step, in_shardings=shardings and (*shardings, None), out_shardings=shardings, **options)
+    return program.lower(state, batch, objective)
