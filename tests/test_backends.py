@@ -62,7 +62,7 @@ def fake_trial(kernel, calls=None):
 def interpreted_trials():
     """CI takes one of each operation, and `make check SUITES=matrix` all. Tests of its own have Mosaic's in CI."""
     routine = "router-120-6-sigmoid", "permute-", "split-", "linear-int4", "cache_write-64", "gated_delta-", "latent_"
-    routine += "grouped_matmul-bfloat16-", "paged_attention-grouped-16x2x64", "flash_attention-8x64"
+    routine += "grouped_matmul-bfloat16-", "paged_attention-grouped-16x2x64", "flash_attention-8x64", "low_rank-rank8"
     return [
         pytest.param(
             trial,

@@ -58,7 +58,7 @@ def small_workloads():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("choice", [TRITON, extra(MOSAIC)])
-@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name != "split"])
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name not in ("split", "low_rank")])
 def test_every_kernel_passes_its_workloads(operation, choice, monkeypatch):
     monkeypatch.setattr("moe_jax.kernels.paged_attention._TIMED_CONTEXT", 40)
     own = [workload for workload in small_workloads() if workload.operation == operation]

@@ -67,6 +67,7 @@ OPERATIONS = {
     "router": ("native", "triton"),
     "permute": ("native", "triton"),
     "grouped_matmul": ("native", "triton", "tokamax", "mosaic"),
+    "low_rank": ("triton",),
     "linear": ("native", "triton", "mosaic"),
     "split": ("triton",),
     "add_norm": ("native", "mosaic"),

@@ -116,12 +116,11 @@ def run_experts(
     mlp = Gated(gate, up, down)
     if runtime.any_derivative:
         return every_expert_mlp(config.activation, expand(x, dtype), ids, weights, mlp, adapters)
-    is_unfused = bool(adapters) or is_reordered(mlp)
-    chosen = choose_kernels(mlp, held, config, runtime, ids, dtype, is_unfused=is_unfused)
-    if is_unfused:
+    chosen = choose_kernels(mlp, held, config, runtime, ids, dtype, is_unfused=bool(adapters) or is_reordered(mlp))
+    if is_reordered(mlp):
         return unfused_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
     x = x if chosen.problem.fp8_activations else expand(x, dtype)
-    return expert_mlp(chosen, x, ids, weights, mlp, skip_unrouted=skip_unrouted)
+    return expert_mlp(chosen, x, ids, weights, mlp, adapters, skip_unrouted=skip_unrouted)
 
 
 def own_ids(ids: Int[Array, "..."], held: int, runtime: Runtime) -> Int[Array, "..."]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels import permute
+from moe_jax.kernels import low_rank, permute
 from moe_jax.kernels.activation import activation_named
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import einsum
@@ -20,6 +20,7 @@ from moe_jax.kernels.pairing import Pairing, Tiles
 from moe_jax.quant.packed import Packed, expand, without_order
 
 type Projections = Sequence[Any]  # `gate`, `up` and `down`. Each is a `Projection`, but `gate` may be None.
+type Adapters = Sequence[Any]  # A `LowRank` for each of those that there is, or else empty.
 
 
 class ExpertKernels(NamedTuple):
@@ -38,14 +39,17 @@ class ExpertKernels(NamedTuple):
         sizes = permute.PermuteSizes(problem.tokens, problem.top_k, problem.held, problem.slots, problem.inputs)
         return permute.choose(self.kernels, problem.dtype, case, sizes)
 
+    def for_adapters(self, adapters: Adapters, tiles: Tiles) -> low_rank.LowRankMatmul:
+        return low_rank.choose(self.kernels, self.problem.dtype, adapters[0].a.shape[1], tiles)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LowRank:
-    """It adds `scale * b @ a` to each expert's matrix."""
+    """It adds `scale * b @ a` to a matrix, or to each expert's."""
 
-    a: Any  # [experts, rank, in]
-    b: Any  # [experts, out, rank]
+    a: Any  # [..., rank, in]
+    b: Any  # [..., out, rank]
     scale: float = dataclasses.field(metadata={"static": True})
 
 
@@ -55,6 +59,7 @@ def expert_mlp(
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     mlp: Projections,
+    adapters: Adapters = (),
     *,
     skip_unrouted: bool = False,
 ) -> Float[Array, "tokens hidden"]:
@@ -62,35 +67,46 @@ def expert_mlp(
 
     Args:
         x: If it is FP8, so are the weights, and so will `down`'s input be. There is then no gradient.
+        adapters: They are never merged with the weights, and do not go with FP8 inputs.
         skip_unrouted: Whether a token with no expert here may get garbage, in place of zeros.
     """
     with jax.named_scope("sort"):
         tiles = chosen.steps().sort(ids, len(mlp[1].weight), chosen.forward.rows)
-    rows = expert_rows(chosen, x, tiles, mlp)
+    rows = expert_rows(chosen, x, tiles, mlp, adapters)
     with jax.named_scope("combine"):
-        return _combine(chosen, skip_unrouted, rows, tiles.pairing, weights)
+        return combine(chosen, skip_unrouted, rows, tiles.pairing, weights)
 
 
 def expert_rows(
-    chosen: ExpertKernels, x: Float[Array, "tokens hidden"] | Packed, tiles: Tiles, mlp: Projections
+    chosen: ExpertKernels,
+    x: Float[Array, "tokens hidden"] | Packed,
+    tiles: Tiles,
+    mlp: Projections,
+    adapters: Adapters = (),
+    *,
+    gather: bool = True,
 ) -> Float[Array, "rows hidden"]:
-    """The matmuls of `expert_mlp`: for each row of the tiles, its expert's output for its token."""
+    """The matmuls of `expert_mlp`: for each row of the tiles, its expert's output for its token.
+
+    Without `gather`, `x` already has a row for each row of the tiles.
+    """
     (gate, up, down), activation, dtype = mlp, chosen.problem.activation, chosen.problem.dtype
     first = [up] if gate is None else [gate, up]
     if isinstance(x, Packed):
         kernel, steps = chosen.forward, chosen.steps("fp8")
         with jax.named_scope("gate_up"):
-            x = x if kernel.gathers else steps.spread_fp8(x, tiles.pairing)
+            x = steps.spread_fp8(x, tiles.pairing) if gather and not kernel.gathers else x
             fused = None if gate is None else activation
-            inner = kernel.matmul_fp8(x, first, tiles, gather=kernel.gathers, activation=fused, dtype=dtype)
+            inner = kernel.matmul_fp8(x, first, tiles, gather=gather and kernel.gathers, activation=fused, dtype=dtype)
             inner = inner if fused else chosen.steps("training").activate(activation, inner, inner, tiles)
         with jax.named_scope("down"):
             rows = kernel.matmul_fp8(steps.quantize(inner, tiles), [down], tiles, gather=False, dtype=dtype)
     else:
         with jax.named_scope("gate_up"):
-            inner = matmul(chosen, x, first, tiles, gather=True, activation=activation)
+            own = adapters[2 - len(first) : 2]
+            inner = matmul(chosen, x, first, tiles, gather=gather, activation=activation, adapters=own)
         with jax.named_scope("down"):
-            rows = matmul(chosen, inner, [down], tiles)
+            rows = matmul(chosen, inner, [down], tiles, adapters=adapters[2:])
     return rows
 
 
@@ -100,14 +116,11 @@ def unfused_mlp(
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     mlp: Projections,
-    adapters: Sequence[Any],
+    adapters: Adapters,
 ) -> Float[Array, "tokens hidden"]:
-    """`expert_mlp` a projection at a time, for those that have adapters, or want their inputs in another order.
-
-    The weights are never merged with their adapters.
-    """
+    """`expert_mlp` a projection at a time, for those that want their inputs in another order."""
     tiles = chosen.steps().sort(ids, len(mlp[1].weight), chosen.forward.rows)
-    return _combine(chosen, False, unfused_rows(chosen, x, tiles, mlp, adapters), tiles.pairing, weights)
+    return combine(chosen, False, unfused_rows(chosen, x, tiles, mlp, adapters), tiles.pairing, weights)
 
 
 def unfused_rows(
@@ -115,26 +128,22 @@ def unfused_rows(
     x: Float[Array, "tokens hidden"],
     tiles: Tiles,
     mlp: Projections,
-    adapters: Sequence[Any] = (),
+    adapters: Adapters = (),
+    *,
+    gather: bool = True,
 ) -> Float[Array, "rows hidden"]:
-    """The matmuls of `unfused_mlp`."""
-    # Picked by a matmul, because the gradient of a gather would be a scatter-add, whose order varies.
-    owner = jax.nn.one_hot(tiles.expert, len(mlp[1].weight), dtype=x.dtype)
+    """The matmuls of `unfused_mlp`, with the arguments of `expert_rows`."""
 
     def project(rows: Array, i: int) -> Array:
-        by_tile, (weight, order) = rows.reshape(len(owner), tiles.rows, -1), without_order(mlp[i].weight)
+        (weight, order), own = without_order(mlp[i].weight), adapters[i : i + 1]
         if order is not None:
+            by_tile = rows.reshape(len(tiles.expert), tiles.rows, -1)
             rows = jnp.take_along_axis(by_tile, order[tiles.expert][:, None], 2, mode="clip").reshape(rows.shape)
-        out = matmul(chosen, rows, [mlp[i]._replace(weight=weight)], tiles)
-        if adapters:
-            change = by_tile
-            for factor in (adapters[i].a, adapters[i].b):
-                each = einsum("te,eoi->toi", owner, factor.astype(x.dtype)).astype(x.dtype)
-                change = einsum("tri,toi->tro", change.astype(x.dtype), each)
-            out += adapters[i].scale * change.reshape(out.shape)
+            own = [LowRank(jnp.take_along_axis(one.a, order[:, None], 2, mode="clip"), one.b, one.scale) for one in own]
+        out = matmul(chosen, rows, [mlp[i]._replace(weight=weight)], tiles, adapters=own)
         return jnp.where((tiles.pairing.pair >= 0)[:, None], out, 0).astype(jnp.float32)
 
-    rows = permute.spread(permute.Xla(), x, tiles.pairing)  # The adapters multiply padding too, so it must be zeros.
+    rows = permute.spread(permute.Xla(), x, tiles.pairing) if gather else x
     up = project(rows, 1)
     inner = activation_named(chosen.problem.activation)(up if mlp[0] is None else project(rows, 0), up).astype(x.dtype)
     return project(inner, 2).astype(x.dtype)
@@ -146,7 +155,7 @@ def every_expert_mlp(
     ids: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     mlp: Projections,
-    adapters: Sequence[Any],
+    adapters: Adapters,
 ) -> Float[Array, "tokens hidden"]:
     """The same with no sorting: every expert takes every row. It is slow, but JAX can take any derivative of it."""
 
@@ -177,17 +186,27 @@ def matmul(
     *,
     gather: bool = False,
     activation: str | None = None,
+    adapters: Adapters = (),
 ) -> Float[Array, "rows out"]:
-    """`GroupedMatmul.matmul`, with a gradient. An activation that is not gated has one projection."""
-    return _matmul(chosen, gather, activation, x, tuple(projections), tiles)
+    """`GroupedMatmul.matmul`, with a gradient, and with an adapter for each projection or for none.
+
+    An activation that is not gated has one projection.
+    """
+    return _matmul(chosen, gather, activation, x, tuple(projections), tuple(adapters), tiles)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _matmul(
-    chosen: ExpertKernels, gather: bool, activation: str | None, x: Array, projections: tuple, tiles: Tiles
+    chosen: ExpertKernels,
+    gather: bool,
+    activation: str | None,
+    x: Array,
+    projections: tuple,
+    adapters: tuple,
+    tiles: Tiles,
 ) -> Array:
-    if activation and (len(projections) == 1 or not chosen.forward.joins(projections)):
-        return _forward(chosen, gather, activation, x, projections, tiles)[0]
+    if adapters or (activation and (len(projections) == 1 or not chosen.forward.joins(projections))):
+        return _forward(chosen, gather, activation, x, projections, adapters, tiles)[0]
     x, gather = _as_read_by(chosen.forward, chosen, x, tiles, gather)
     return chosen.forward.matmul(x, projections, tiles, gather=gather, activation=activation)
 
@@ -200,20 +219,38 @@ def _as_read_by(
 
 
 def _forward(
-    chosen: ExpertKernels, gather: bool, activation: str | None, x: Array, projections: tuple, tiles: Tiles
+    chosen: ExpertKernels,
+    gather: bool,
+    activation: str | None,
+    x: Array,
+    projections: tuple,
+    adapters: tuple,
+    tiles: Tiles,
 ) -> tuple[Array, tuple]:
     """The fused kernel stores none of the activation's inputs. Making them apart is cheaper than making them again."""
     rows, gathers = _as_read_by(chosen.forward, chosen, x, tiles, gather)
-    parts = [_matmul(chosen, gathers, None, rows, (projection,), tiles) for projection in projections]
+    parts, narrow = [_matmul(chosen, gathers, None, rows, (one,), (), tiles) for one in projections], []
+    if adapters:
+        with jax.named_scope("lora"):
+            kernel, (a, bs) = chosen.for_adapters(adapters, tiles), _factors(adapters, x.dtype)
+            narrow = jnp.split(kernel.matmul(x, a, tiles, gather=gather), len(adapters), 1)
+            parts = [kernel.matmul(own, b, tiles, onto=part) for own, b, part in zip(narrow, bs, parts, strict=True)]
+    saved = x, projections, adapters, tiles, narrow
     if activation is None:
-        return parts[0], (x, projections, tiles, [])
-    return chosen.steps("training").activate(activation, parts[0], parts[-1], tiles), (x, projections, tiles, parts)
+        return parts[0], (*saved, [])
+    return chosen.steps("training").activate(activation, parts[0], parts[-1], tiles), (*saved, parts)
+
+
+def _factors(adapters: Adapters, dtype: jnp.dtype) -> tuple[Array, list[Array]]:
+    """All the adapters' `a` as one factor, so that their input is read once, and each one's `b` times its scale."""
+    a = jnp.concatenate([one.a for one in adapters], 1)
+    return a.astype(dtype), [(one.scale * one.b).astype(dtype) for one in adapters]
 
 
 def _backward(
     chosen: ExpertKernels, gather: bool, activation: str | None, saved: tuple, grad: Array
-) -> tuple[Array, tuple[Projection, ...], None]:
-    x, projections, tiles, parts = saved
+) -> tuple[Array, tuple[Projection, ...], tuple[LowRank, ...], None]:
+    x, projections, adapters, tiles, narrow, parts = saved
     kernel, steps = chosen.backward(tiles), chosen.steps("training")
     grads = steps.activate_gradient(activation, parts[0], parts[-1], tiles, grad) if activation else [grad]
     if len(grads) > len(projections):
@@ -224,14 +261,40 @@ def _backward(
         Projection._make(kernel.projection_gradient(rows, part, projection, tiles, gather=gathers))
         for part, projection in zip(grads, projections, strict=True)
     )
-    return steps.collect(grad_rows, tiles.pairing) if gather else grad_rows, grad_projections, None
+    if adapters:
+        grad_rows, adapters = _through_adapters(chosen, gather, x, adapters, tiles, narrow, grads, grad_rows)
+    return steps.collect(grad_rows, tiles.pairing) if gather else grad_rows, grad_projections, adapters, None
+
+
+@jax.named_scope("lora")
+def _through_adapters(
+    chosen: ExpertKernels,
+    gather: bool,
+    x: Array,
+    adapters: Adapters,
+    tiles: Tiles,
+    narrow: Sequence[Float[Array, "rows rank"]],
+    grads: Sequence[Float[Array, "rows out"]],
+    grad_rows: Float[Array, "rows in"],
+) -> tuple[Array, tuple[LowRank, ...]]:
+    """`grad_rows` with the adapters' part added, and their factors' gradients. `narrow` is `x` times each `a`."""
+    kernel, (a, bs) = chosen.for_adapters(adapters, tiles), _factors(adapters, x.dtype)
+    grad_narrow = jnp.concatenate([kernel.matmul(grad, b.mT, tiles) for grad, b in zip(grads, bs, strict=True)], 1)
+    of_a = jnp.split(kernel.factor_gradient(x, grad_narrow, len(a), tiles, gather=gather), len(adapters), 1)
+    of_b = [kernel.factor_gradient(own, grad, len(a), tiles) for own, grad in zip(narrow, grads, strict=True)]
+    found = tuple(
+        LowRank(grad_a.astype(one.a.dtype), (one.scale * grad_b).astype(one.b.dtype), one.scale)
+        for one, grad_a, grad_b in zip(adapters, of_a, of_b, strict=True)
+    )
+    return kernel.matmul(grad_narrow, a.mT, tiles, onto=grad_rows), found
 
 
 _matmul.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _combine(chosen: ExpertKernels, skip_unrouted: bool, rows: Array, pairing: Pairing, weights: Array) -> Array:
+def combine(chosen: ExpertKernels, skip_unrouted: bool, rows: Array, pairing: Pairing, weights: Array) -> Array:
+    """`Permute.collect`, with a gradient."""
     return chosen.steps().collect(rows, pairing, weights, skip_unrouted)
 
 
@@ -242,4 +305,4 @@ def _combine_backward(
     return grad_rows, None, grad_weights
 
 
-_combine.defvjp(lambda *args: (_combine(*args), args[2:]), _combine_backward)
+combine.defvjp(lambda *args: (combine(*args), args[2:]), _combine_backward)
