@@ -28,7 +28,7 @@ from moe_jax.checkpoint.writing.export import check_ordinary
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
-from moe_jax.models.lora import attach_lora
+from moe_jax.models.lora import attach_lora, is_added, lora_settings, without_adapters
 from moe_jax.models.parts import with_parts
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.layer import disabled_experts, moe_layers
@@ -64,7 +64,8 @@ def prune(model: Model, keep: ArrayLike) -> Model:
 
     def value(site: Site) -> Matrix:
         whole, like = old[site.path].variable.get_value(), site.variable.get_value()
-        if ".moe.experts." not in site.path and ".moe.router." not in site.path:
+        by_expert = ".moe.experts." in site.path or (".moe.router." in site.path and not site.path.endswith(".lora.a"))
+        if not by_expert:
             return jax.tree.map(jnp.copy, whole)
         index, slots, new_slots = rows[int(site.path.split(".")[1])], rows_of(model, old[site.path]), rows_of(new, site)
         if slots is not None:  # The router's rows are experts, but the stacks' rows are slots.
@@ -133,7 +134,7 @@ def extend(model: Model, parts: Mapping[str, Any], *, seed: int = 0) -> Model:
                 return _taken(whole, first_rows(slots)[rows_of(new, site)], like)
             if whole.shape == like.shape:
                 return jax.tree.map(jnp.copy, whole)
-        if isinstance(like, Packed) or ".lora." in site.path:
+        if isinstance(like, Packed) or is_added(site.path):
             raise MoEJaxError(f"These parts change {site.path}. Load the model with no quantize or adapter.")
         return first_value(new, site, source, jax.random.fold_in(jax.random.key(seed), numbers[site.path]))
 
@@ -225,9 +226,9 @@ def _skeleton(like: Model, fields: dict[str, Any]) -> tuple[Model, Source]:
     """A skeleton and a source for `fields`, with the layer count, packing, adapters and devices of `like`."""
     source = source_of_fields(fields, like.folder, like.config.num_layers)
     model = skeleton(dataclasses.replace(source.config, vision=like.config.vision), like.runtime)
-    pack_chosen(model, like.runtime, storages_of(like))
-    if like.lora is not None:
-        attach_lora(model, *like.lora)
+    pack_chosen(model, like.runtime, storages_of(without_adapters(like)))
+    if settings := lora_settings(like):
+        attach_lora(model, **settings)
     check_room(model)
     check_gpu_room(place(model))
     return model, source

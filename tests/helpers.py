@@ -13,6 +13,8 @@ import safetensors
 from flax import nnx
 
 import moe_jax
+from moe_jax.checkpoint.copying import rows_of
+from moe_jax.checkpoint.skeleton import sites
 from moe_jax.kernels import table
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.grouped_matmul import ExpertKernels, mlp, problem_of
@@ -115,6 +117,17 @@ def arrays(module):
 def assign(variable, value):
     old = variable.get_value()
     variable.set_value(jax.device_put(np.broadcast_to(value, old.shape).astype(old.dtype), old.sharding))
+
+
+def perturb_adapters(model):
+    """Move all that `add_lora` has added, as training would. An expert's replicas stay equal."""
+    for number, site in enumerate(sites(model)):
+        if isinstance(site.variable, nnx.LoRAParam):
+            rows, value = rows_of(model, site), np.asarray(site.variable[...])
+            count = len(value) if rows is None else rows.max() + 1
+            noise = np.random.default_rng(number).normal(0, 0.05, (count, *value.shape[1:]))
+            assign(site.variable, value + (noise if rows is None else noise[rows]))
+    return model
 
 
 def make_layer(config, **options):

@@ -1,6 +1,7 @@
 """Adapters in PEFT's format. `test_transformers.py` also has PEFT itself read ours."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -24,7 +25,14 @@ def changed(folder, tensors=None, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("qwen3", {}), ("gpt_oss", {}), extra("qwen3", {"layout": "ttp2ep2", "num_slots": 10})]
+    ("name", "options"),
+    [
+        ("qwen3", {}),
+        ("gpt_oss", {}),
+        ("deepseek_v2", {}),
+        extra("deepseek_v2", {"layout": "tep2"}),
+        extra("qwen3", {"layout": "ttp2ep2", "num_slots": 10}),
+    ],
 )
 def test_one_of_pefts_gives_pefts_logits(name, options):
     model = moe_jax.load(FIXTURES / name, dtype="float32", adapter=FIXTURES / "peft" / name, **options)
@@ -55,6 +63,44 @@ def test_adapters_from_before_the_experts_were_fused_load_too(tmp_path):
     train.export(moe_jax.load(BASE, dtype="float32", adapter=folder), tmp_path / "merged")
     merged, base = (arrays(moe_jax.load(one))["layers.0.moe.experts.up"] for one in (tmp_path / "merged", BASE))
     assert_close(merged - base, 4 / 3 * b @ a)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_mlps_and_shared_experts_has_the_logits_of_its_merged_weights(tmp_path):
+    base, rng, factors = FIXTURES / "deepseek_v2", np.random.default_rng(0), {}
+    merged = {name: np.float32(x) for name, x in load_file(base / "model.safetensors").items()}
+    for name, weight in merged.items():
+        if re.search(r"(mlp|shared_experts)\.\w+_proj|kv_b_proj|lm_head", name):
+            a, b = (np.float32(rng.normal(0, 0.1, shape)) for shape in ((4, weight.shape[1]), (len(weight), 4)))
+            module = "base_model.model." + name.removesuffix(".weight")
+            factors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+            weight += 8 / 4 * b @ a
+    save_file(merged, copy_checkpoint(base, tmp_path / "merged") / "model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8}))
+    save_file(factors, tmp_path / WEIGHTS)
+    model, ids = moe_jax.load(base, dtype="float32", adapter=tmp_path), expected("deepseek_v2")["input_ids"]
+    assert {"mlp", "shared_experts", "kv_b_proj"} <= set(model.lora[2])
+    assert_close(model(ids), moe_jax.load(tmp_path / "merged", dtype="float32")(ids), 1e-4)
+
+
+@pytest.mark.parametrize("quantize", [None, extra("int8")])
+def test_a_copy_of_the_bases_table_is_kept_only_if_it_differs(tmp_path, quantize):
+    table = np.float32(load_file(BASE / "model.safetensors")["model.embed_tokens.weight"])
+    start, folder = "base_model.model.model.embed_tokens.", changed(tmp_path)
+    factors = {
+        f"{start}lora_embedding_A": np.ones((3, len(table)), np.float32),
+        f"{start}lora_embedding_B": table[:3].T.copy(),
+    }
+
+    def loaded(values):
+        save_file(factors | {f"{start}base_layer.weight": values}, folder / WEIGHTS)
+        return moe_jax.load(BASE, num_layers=1, adapter=folder, quantize=quantize).embedding
+
+    assert loaded(table).lora is not None
+    other = np.concatenate([table[:-1], table[:1]])
+    assert_close(loaded(other).weight[...], other + 4 / 3**0.5 * table[:3].sum(0))
+    with pytest.raises(MoEJaxError, match="resized"):
+        loaded(table[:-1])
 
 
 def test_layers_may_adapt_different_matrices_of_their_experts(tmp_path):
@@ -95,11 +141,15 @@ def pair(module, inputs, outputs, rank=3):
     return {f"{module}.lora_A.weight": np.ones((rank, inputs)), f"{module}.lora_B.weight": np.ones((outputs, rank))}
 
 
+ROUTER = pair("mlp.gate", 32, 8)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"use_dora": True}, "use_dora is not supported"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save is not supported"),
+        ({"modules_to_save": "lm_head"}, "modules_to_save must be a list of names"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices is not supported"),
         ({"a_later_option": 1}, "a_later_option is not supported"),
         ({"bias": "all"}, "bias = 'all' is not supported"),
         ({"peft_type": "IA3"}, "peft_type = 'IA3' is not supported"),
@@ -109,7 +159,16 @@ def pair(module, inputs, outputs, rank=3):
         ({"lora_alpha": "high"}, "lora_alpha must be a number"),
         ({"r": 5}, "of rank 5"),
         ({"tensors": {}}, "is empty"),
-        ({"tensors": pair("mlp.gate", 32, 8)}, "has layers.0.mlp.gate, but only attention's"),
+        ({"tensors": pair("mlp.up_proj", 32, 8)}, "has layers.0.mlp.up_proj, which has no place"),
+        ({"tensors": ROUTER | {"input_layernorm.weight": np.ones(32)}}, "input_layernorm.weight, which has no place"),
+        (
+            {"tensors": ROUTER | {"input_layernorm.weight": np.ones(3)}, "modules_to_save": ["input_layernorm"]},
+            r"input_layernorm.weight has shape \(3,\), and the model's is \(32,\)",
+        ),
+        (
+            {"tensors": ROUTER | {"mlp.gate.weight": np.ones((8, 32))}, "modules_to_save": ["gate"]},
+            "modules_to_save too",
+        ),
         ({"tensors": pair("self_attn.q_proj", 32, 8)}, r"shape \(8, 32\), and the model's is \(64, 32\)"),
         ({"tensors": {"self_attn.q_proj.lora_A.weight": np.ones((3, 32))}}, "needs a lora_A and a lora_B"),
     ],
@@ -122,7 +181,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, changes, message):
 def test_a_vision_towers_adapter_is_not_taken_for_the_decoders(tmp_path):
     tensors = {name.replace(".layers.", ".vision_tower.layers."): x for name, x in load_file(ADAPTER / WEIGHTS).items()}
     save_file(tensors, changed(tmp_path) / WEIGHTS)
-    with pytest.raises(MoEJaxError, match="vision_tower.*but only attention's"):
+    with pytest.raises(MoEJaxError, match="vision_tower.*no place"):
         moe_jax.load(BASE, adapter=tmp_path)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import warnings
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from flax import nnx
 
 import moe_jax
 from tests import quantised_files
-from tests.helpers import FIXTURES, assert_close, assign, check_engine, copy_checkpoint, expected, variables
+from tests.helpers import FIXTURES, assert_close, check_engine, copy_checkpoint, expected, perturb_adapters
 from tests.random_models import EAGER, FAMILIES, IMAGE_TOKEN, MULTIMODAL, NEWER, auto_class, random_fields, random_model
 
 pytestmark = pytest.mark.torch
@@ -130,36 +131,114 @@ def test_transformers_reads_an_upcycled_or_a_pruned_model(torch, tmp_path, kind)
     assert_close(ours(ids.numpy()), read_back(kind, ours, tmp_path / "ours")(ids, use_cache=False).logits, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", "qwen3_5_moe", "kimi_k25", "llama", *NEWER],
-)
+ADAPTED = ["granitemoe", "gpt_oss", "mixtral", "deepseek_v3", "qwen3_next", "qwen3_5_moe", "kimi_k25", "llama", *NEWER]
+EVERYTHING = ["all-linear", "embedding", "head"]
+
+
+def saved_base(torch, folder, kind, tied=None):
+    fields = random_fields(kind, 0)
+    for section in (fields, fields.get("text_config", {})) if tied is not None else ():
+        section["tie_word_embeddings"] = tied
+    random_model(torch, kind, 0, fields).save_pretrained(folder)
+    return auto_class(kind).from_pretrained(folder, **EAGER)
+
+
+def check_logits(torch, ours, theirs):
+    ids = torch.randint(5, 97, (2, 20))
+    assert_close(ours(ids.numpy()), theirs(ids, use_cache=False).logits, 1e-4)
+
+
+def check_peft_reads_ours(torch, folder, base, **settings):
+    """Returns PEFT's model. It must find a place for each tensor, and a tensor for each place."""
+    import peft
+
+    moe_jax.train.add_lora(ours := moe_jax.load(folder / "base"), 3, alpha=5, **settings)
+    moe_jax.train.export_adapter(perturb_adapters(ours), folder / "ours")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(missing adapter keys|no parameter was matched)")
+        theirs = peft.PeftModel.from_pretrained(base, folder / "ours", is_trainable=True).eval()
+    check_logits(torch, ours, theirs)
+    return ours, theirs
+
+
+def check_we_read_pefts(torch, folder, theirs, layout=None, **options):
+    for value in theirs.parameters():
+        if value.requires_grad:
+            value += 0.05 * torch.randn_like(value)
+    theirs.save_pretrained(folder / "theirs", **options)
+    check_logits(torch, ours := moe_jax.load(folder / "base", adapter=folder / "theirs", layout=layout), theirs.eval())
+    return ours
+
+
+@pytest.mark.parametrize("kind", ADAPTED)
 def test_peft_reads_our_adapter_and_we_read_one_that_it_saves(torch, tmp_path, kind):
     import peft
 
-    (base := random_model(torch, kind, 0)).save_pretrained(tmp_path / "base")
-    ours, ids, rng = moe_jax.load(tmp_path / "base"), torch.randint(5, 97, (2, 20)), np.random.default_rng(0)
-    moe_jax.train.add_lora(ours, 3, alpha=5)
-    for path, variable in variables(ours).items():
-        if ".lora." in path and path.endswith(".b"):
-            assign(variable, rng.normal(0, 0.1, variable.shape))
-    moe_jax.train.export_adapter(ours, tmp_path / "ours")
-    if kind not in (
-        "kimi_k25",
-        "glm5_next",
-        "minimax_m3_vl",
-    ):  # This finds the base by its name, and loads it as AutoModelForCausalLM does.
-        causal = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours", **EAGER)
-        assert_close(ours(ids.numpy()), causal(ids, use_cache=False).logits, 1e-4)
-    theirs = peft.PeftModel.from_pretrained(base, tmp_path / "ours")
-    assert_close(ours(ids.numpy()), theirs(ids, use_cache=False).logits, 1e-4)
+    ours, theirs = check_peft_reads_ours(
+        torch, tmp_path, saved_base(torch, tmp_path / "base", kind), targets=EVERYTHING
+    )
+    if kind not in ("kimi_k25", "glm5_next", "minimax_m3_vl"):
+        # This finds the base by its name, and loads it as AutoModelForCausalLM does.
+        check_logits(torch, ours, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours", **EAGER))
+    check_we_read_pefts(torch, tmp_path, theirs)
 
-    for name, value in theirs.named_parameters():
-        if "lora_" in name:
-            value.normal_(0, 0.1)
-    theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
-    ours = moe_jax.load(tmp_path / "base", adapter=tmp_path / "theirs")
-    assert_close(ours(ids.numpy()), theirs(ids, use_cache=False).logits, 1e-4)
+
+# PEFT's own `all-linear` fails on the other two.
+@pytest.mark.parametrize("kind", [kind for kind in ADAPTED if kind not in ("deepseek_v4", "nemotron_h")])
+def test_pefts_all_linear_gives_its_logits_here_and_again_after_our_export(torch, tmp_path, kind):
+    import peft
+
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", exclude_modules=".*(vis|projector).*")
+    theirs = peft.get_peft_model(saved_base(torch, tmp_path / "base", kind), config)
+    moe_jax.train.export_adapter(ours := check_we_read_pefts(torch, tmp_path, theirs), tmp_path / "ours")
+    base = auto_class(kind).from_pretrained(tmp_path / "base", **EAGER)
+    check_logits(torch, ours, peft.PeftModel.from_pretrained(base, tmp_path / "ours"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved"),
+    [(kind, ["norms", "router", "head", "embedding"]) for kind in ADAPTED if kind != "llama"]
+    + [
+        ("gpt_oss", ["layers.1.moe"]),
+        ("deepseek_v3", ["layers.0.attention", "experts"]),
+        ("kimi_linear", ["attention"]),
+    ],
+)
+def test_modules_to_save_go_both_ways(torch, tmp_path, kind, saved):
+    base = saved_base(torch, tmp_path / "base", kind)
+    _, theirs = check_peft_reads_ours(torch, tmp_path, base, targets="all-linear", modules_to_save=saved)
+    check_we_read_pefts(torch, tmp_path, theirs)
+
+
+@pytest.mark.parametrize("stays_tied", [False, True])
+@pytest.mark.parametrize(
+    ("adapted", "saved"), [(["head"], []), (["embedding"], []), ([], ["head"]), ([], ["embedding", "head"])]
+)
+def test_tied_embeddings_are_handled_as_peft_handles_them(torch, tmp_path, adapted, saved, stays_tied):
+    import peft
+
+    names, base = {"embedding": "embed_tokens", "head": "lm_head"}, saved_base(torch, tmp_path / "base", "llama", True)
+    settings = {"targets": ["mlp", *adapted], "modules_to_save": saved, "ensure_weight_tying": stays_tied}
+    ours, theirs = check_peft_reads_ours(torch, tmp_path, base, **settings)
+    assert (ours.head is None) == stays_tied
+    check_logits(torch, ours, read_back("llama", ours, tmp_path / "merged"))
+
+    settings = {"target_modules": ["up_proj", *map(names.get, adapted)], "modules_to_save": [*map(names.get, saved)]}
+    config = peft.LoraConfig(r=3, ensure_weight_tying=stays_tied, **settings)
+    theirs = peft.get_peft_model(auto_class("llama").from_pretrained(tmp_path / "base", **EAGER), config)
+    assert (check_we_read_pefts(torch, tmp_path, theirs, "tep2").head is None) == stays_tied
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_rows_that_were_given_to_new_tokens_come_with_the_adapter(torch, tmp_path, tied):
+    import peft
+
+    base = saved_base(torch, tmp_path / "base", "llama", tied)
+    base.get_input_embeddings().weight[5:50].normal_(0, 0.3)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=3, target_modules=["up_proj", "embed_tokens"]))
+    moe_jax.train.export_adapter(ours := check_we_read_pefts(torch, tmp_path, theirs), tmp_path / "ours")
+    check_logits(torch, moe_jax.load(tmp_path / "base", adapter=tmp_path / "ours"), theirs)
+    assert isinstance(ours.head.weight, nnx.LoRAParam) == tied
 
 
 # Sizes that whole groups of 32 fill, on two ranks too. Some are more than a block of 128, and not a multiple of it.

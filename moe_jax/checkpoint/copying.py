@@ -14,6 +14,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.models.block import block_in, moe_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import TokenTable
+from moe_jax.models.lora import lora_settings
 from moe_jax.models.mixers.softmax import CacheScales
 from moe_jax.moe.layer import slots_of
 from moe_jax.moe.routing import Router
@@ -59,7 +60,13 @@ def rows_of(model: Model, site: Site) -> np.ndarray | None:
         layer = moe_in(model.layers[int(site.path.split(".")[1])])
         assert layer is not None
         return slots_of(layer)
-    return vocabulary_rows(site.module) if isinstance(site.module, TokenTable) else None
+    table = vars(model).get(site.path.partition(".")[0])
+    return vocabulary_rows(table) if isinstance(table, TokenTable) and has_token_rows(site.variable) else None
+
+
+def has_token_rows(variable: nnx.Variable) -> bool:
+    """For a variable of a `TokenTable`: whether it has a row for each token, as all do but an adapter's `a`."""
+    return variable.get_metadata("dims", ())[:1] == ("dense",)
 
 
 def vocabulary_rows(table: TokenTable) -> np.ndarray:
@@ -161,12 +168,15 @@ def _form(model: Model, site: Site | None) -> str:
 
 
 def _require_same_adapters(source: Model, target: Model) -> None:
-    if source.lora == target.lora:
+    given, wanted = lora_settings(source), lora_settings(target)
+    if given == wanted:
         return
     fix = "Load this model again, without adapters."
-    if source.lora is not None:
-        rank, alpha, targets = source.lora
-        fix = f"Give the engine a model with add_lora(model, {rank}, alpha={alpha:g}, targets={list(targets)})."
+    if given is not None:
+        others = "".join(f", {name}={value}" for name, value in list(given.items())[2:])
+        fix = f"Give the engine a model with add_lora(model, {given['rank']}, alpha={given['alpha']:g}{others})."
+    if source.lora == target.lora:
+        raise MoEJaxError(f"The new weights and this model differ in modules_to_save or in weight tying. {fix}")
     raise MoEJaxError(
         f"LoRA's rank, alpha and targets are {source.lora} in the new weights, but {target.lora} in this model. {fix}"
     )

@@ -20,6 +20,7 @@ from moe_jax.checkpoint.spelling import check_spelling
 from moe_jax.errors import MoEJaxError, check_choice
 from moe_jax.models.decoder import Model, Origin
 from moe_jax.models.families.family import noting_keys
+from moe_jax.models.lora import is_added
 from moe_jax.models.parts import with_parts
 from moe_jax.moe.weights import for_each_expert
 from moe_jax.sharding import Layout
@@ -72,7 +73,7 @@ def describe(model: Model, source: Source, config_json: str, history: str, paren
 
     The digest covers `history`, a text of how the model was made, and the digest of any `parent`.
     """
-    paths = [site.path for site in sites(model) if not site.path.startswith("vision.") and ".lora." not in site.path]
+    paths = [site.path for site in sites(model) if not site.path.startswith("vision.") and not is_added(site.path)]
     paths += [path for index, block in enumerate(model.layers) if block.ngrams for path in table_paths(index)]
     places = {path: source.family.new_place(path, source.config) for path in paths}
     starts = [

@@ -20,6 +20,8 @@ from moe_jax.checkpoint.memory import check_gpu_room, check_room
 from moe_jax.checkpoint.packing import FormatMap, Packing
 from moe_jax.checkpoint.reading.matching import WeightFinder, match_tower
 from moe_jax.checkpoint.reading.ngrams import table_paths
+from moe_jax.checkpoint.reading.peft import PeftAdapter
+from moe_jax.checkpoint.reading.peft_names import CONFIG
 from moe_jax.checkpoint.reading.shards import read_on_host, read_weight, values_of_view
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import Tensor, open_tensors, sampled_fingerprint, stored_dtype, tensors_under
@@ -35,7 +37,6 @@ from moe_jax.checkpoint.skeleton import (
     skeleton,
     storages_of,
 )
-from moe_jax.checkpoint.writing.peft import CONFIG, PeftAdapter
 from moe_jax.checkpoint.writing.training import Checkpoints
 from moe_jax.corpus.samples import Documents, Samples, read_samples
 from moe_jax.errors import MoEJaxError, check_choice
@@ -73,7 +74,8 @@ class LoadOptions(Options):
         activations: `fp8` rounds the experts' inputs to FP8. By default they keep the compute type.
         kernels: `auto`, `xla`, `native`, `triton`, `tokamax`, `mosaic`, `interpret` or `unsorted`, with any
             exceptions, as in `auto,router=xla`.
-        exchange: How tokens reach their experts: `all_to_all`, `allgather`, or `auto` for the cheaper in each step.
+        exchange: How tokens reach their experts: `all_to_all`, `allgather`, `balanced` to lend experts until a
+            machine's ranks have equal work, or `auto` for the cheapest in each step.
         moe_max_num_tokens: The most token rows that a rank's experts take at once. Larger batches run in chunks.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas.
         replica_split: How an expert's tokens go to its replicas: `auto`, `level`, `whole` or `even`.
@@ -310,6 +312,17 @@ def _match(
 def open_adapter(folder: PathName) -> Checkpoints | PeftAdapter:
     path = as_path(folder)
     return PeftAdapter(path) if os.path.lexists(path / CONFIG) else Checkpoints(folder, read_only=True)
+
+
+def adapter_settings(folder: PathName | None, source: Source, runtime: Runtime) -> dict[str, Any] | None:
+    """`add_lora`'s arguments for any adapter in a folder, without reading the model's weights."""
+    if folder is None:
+        return None
+    if not isinstance(adapter := open_adapter(folder), PeftAdapter):
+        return adapter.lora()
+    model = skeleton(source.config, dataclasses.replace(runtime, layout=as_layout(None)))
+    model.model_type = source.fields["model_type"]
+    return adapter.lora(model)
 
 
 class DraftLoader:

@@ -15,15 +15,16 @@ from moe_jax.checkpoint.load import (
     DraftLoader,
     Loader,
     LoadOptions,
+    adapter_settings,
     calibration_samples,
     make_runtime,
     open_adapter,
     storage_format,
 )
 from moe_jax.checkpoint.offloading import plan_of
+from moe_jax.checkpoint.reading.peft import PeftAdapter
 from moe_jax.checkpoint.reading.source import Source, SourceName, open_source
 from moe_jax.checkpoint.reading.tensors import fingerprint, is_sampled, sampled_digest_of, sampled_fingerprint
-from moe_jax.checkpoint.writing.peft import PeftAdapter
 from moe_jax.engine import sizes
 from moe_jax.engine.cache.experts import OffloadingLoader
 from moe_jax.engine.cache.plan import with_whole_pools
@@ -164,7 +165,7 @@ class Setup(NamedTuple):
     def deployment(self) -> Deployment:
         loading = self.loading
         format = storage_format(self.source, loading.quantize, from_shapes=True)
-        lora = open_adapter(loading.adapter).lora() if loading.adapter else None
+        lora = adapter_settings(loading.adapter, self.source, self.runtime)
         return Deployment(self.source.config, format, self.runtime, self.config, loading.num_slots, lora)
 
     def _sized_for(self, free: int, most_free: int | None = None) -> "Setup":

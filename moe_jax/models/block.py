@@ -13,7 +13,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.add_norm import add_and_norm
 from moe_jax.kernels.pairing import take
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.layers import MLP, Linear, RMSNorm, decoder_norm
+from moe_jax.models.layers import MLP, RMSNorm, decoder_norm
 from moe_jax.models.mixers import config as kinds
 from moe_jax.models.mixers.compressed import CompressedAttention
 from moe_jax.models.mixers.context import Context, Sequences
@@ -248,17 +248,6 @@ def _make_mixer(config: ModelConfig, layer: int, maker: WeightMaker) -> Any:
             return KDA(mixer, config, maker)
         case kinds.Mamba2Config():
             return Mamba2(mixer, config, maker)
-
-
-def projections_of(block: Block) -> dict[str, Linear]:
-    """The linear maps of a block's attention that take adapters, by name.
-
-    Those of its indexer or its compressor do not. Nor does Mamba-2's output, where PEFT refuses one.
-    """
-    parts = {} if block.attention is None else vars(block.attention)
-    if isinstance(block.attention, Mamba2):
-        return {"project": block.attention.project}
-    return {name: part for name, part in parts.items() if isinstance(part, Linear)}
 
 
 def block_in(layer: nnx.Module) -> Block | None:

@@ -13,9 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.add_norm import rms_norm
 from moe_jax.kernels.dense import project
+from moe_jax.kernels.grouped_matmul import LowRank
 from moe_jax.kernels.linear import linears
 from moe_jax.kernels.pairing import take
 from moe_jax.models.config import ModelConfig
+from moe_jax.moe.adapted import change_by
 from moe_jax.moe.experts import GatedMLP, projections, run_mlp
 from moe_jax.moe.weights import Adapter, Kind, WeightMaker, specs_in_use, values_of
 from moe_jax.quant.packed import Packed, expand
@@ -53,8 +55,8 @@ class Linear(nnx.Module):
     def finish(self, x: Array, y: Array) -> Array:
         """Add the adapter's part and the bias to the weight's product `y`."""
         if (lora := self.lora) is not None:
-            change = project(project(x, lora.a[...]).astype(x.dtype), lora.b[...])
-            y = self.runtime.partition.constrain((y + lora.scale * change).astype(y.dtype), "tokens", self.out_dim)
+            change = change_by(LowRank(lora.a[...], lora.b[...], lora.scale), x)
+            y = self.runtime.partition.constrain((y + change).astype(y.dtype), "tokens", self.out_dim)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
@@ -139,11 +141,16 @@ class TokenTable(Linear):
             of_scales, block = ids // table.block[0], (1, table.block[1])
             own = table.changed(lambda words: take(words, ids), lambda scales: take(scales, of_scales), block)
             rows = jnp.where(ids[:, None] >= 0, expand(own, jnp.float32), jnp.nan)
-        elif self.runtime.kernels.on_cpu:  # A CPU adds up the gradients of a repeated id in a fixed order.
-            rows = take(table, ids, jnp.nan)
         else:
-            rows = look_up(self.runtime.partition, table, ids)
+            rows = self._rows(table, ids)
+        if (lora := self.lora) is not None:
+            rows += lora.scale * project(self._rows(lora.b[...], ids), lora.a[...].T)
         return self.runtime.partition.constrain(rows, "tokens", None)
+
+    def _rows(self, table: Array, ids: Array) -> Array:
+        if self.runtime.kernels.on_cpu:  # A CPU adds up the gradients of a repeated id in a fixed order.
+            return take(table, ids, jnp.nan)
+        return look_up(self.runtime.partition, table, ids)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

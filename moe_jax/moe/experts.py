@@ -15,11 +15,11 @@ from moe_jax.kernels.add_norm import rms_norm
 from moe_jax.kernels.dense import project
 from moe_jax.kernels.grouped_matmul import LowRank, Projection, every_expert_mlp, expert_mlp, problem_of, unfused_mlp
 from moe_jax.kernels.grouped_matmul.mlp import ExpertKernels
-from moe_jax.kernels.linear import linear, linears
+from moe_jax.moe.adapted import add_change, base_of, product, products, with_adapter
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.routing import zero_padding_for_gradients
 from moe_jax.moe.runtime import Runtime
-from moe_jax.moe.weights import WeightMaker
+from moe_jax.moe.weights import WeightMaker, adapter_of
 from moe_jax.quant.packed import Packed, Storage, expand
 
 
@@ -50,7 +50,7 @@ class Experts(nnx.Module):
         self.lora: nnx.Dict | None = None
 
     def adapters(self) -> list[LowRank | None]:
-        lora = [] if self.lora is None else [self.lora.get(name) for name in Gated._fields]
+        lora = [] if self.lora is None else [adapter_of(self, name) for name in Gated._fields]
         return [None if adapter is None else LowRank(adapter.a, adapter.b, adapter.scale) for adapter in lora]
 
 
@@ -73,9 +73,16 @@ class LatentSpace(nnx.Module):
         self.norm = maker.vector((size,), (None,), fill=1) if config.latent_norm_eps else None
         self.up = maker.matrix((hidden, size), ("stored", "dense"), "dense")
 
+    def parts(self) -> tuple[Any, Any, Any]:
+        """The last fields of `DenseParts`."""
+        return with_adapter(self, "down"), self.norm, with_adapter(self, "up")
+
 
 class DenseParts(NamedTuple):
-    """A layer's weights that every token meets, other than the router's, as variables, arrays or specs."""
+    """A layer's weights that every token meets, other than the router's, as variables, arrays or specs.
+
+    A matrix that has an adapter is `Adapted`.
+    """
 
     shared: Gated | None
     shared_gate: Any
@@ -86,7 +93,7 @@ class DenseParts(NamedTuple):
 
 def projections(module: Experts | GatedMLP) -> Gated:
     if isinstance(module, GatedMLP):
-        return Gated(module.gate, module.up, module.down)
+        return Gated._make(with_adapter(module, name) for name in Gated._fields)
     each = (Projection(getattr(module, name), getattr(module, f"{name}_bias")) for name in Gated._fields)
     return Gated._make(None if one.weight is None else one for one in each)
 
@@ -148,13 +155,14 @@ def choose_kernels(
 
 @jax.named_scope("shared_experts")
 def run_shared_experts(
-    mlp: Gated, gate: Array | None, activation: str, runtime: Runtime, x: Array, real: Bool[Array, " tokens"]
+    mlp: Gated, gate: Any, activation: str, runtime: Runtime, x: Array, real: Bool[Array, " tokens"]
 ) -> Float[Array, "tokens hidden"]:
     """This rank's part of the shared experts' output, weighted by any `gate`. Padding gets zeros."""
     x = zero_padding_for_gradients(x, real)
     y = run_mlp(mlp, activation, runtime, x)
     if gate is not None:
-        y = (y * jax.nn.sigmoid(project(x, gate, matvec=True))).astype(y.dtype)
+        logit = add_change(project(x, base_of(gate), matvec=True), x, gate)
+        y = (y * jax.nn.sigmoid(logit)).astype(y.dtype)
     return jnp.where(real[:, None], y, 0)
 
 
@@ -164,7 +172,7 @@ def routed_input(x: Float[Array, "tokens hidden"], real: Array, parts: DensePart
         return x
     with jax.named_scope("to_latent"):
         x = zero_padding_for_gradients(x, real)
-        return linear(x, parts.latent_down, runtime.kernels, x.dtype, runtime.activations)
+        return product(x, parts.latent_down, runtime.kernels, x.dtype, runtime.activations)
 
 
 def add_other_parts(
@@ -174,10 +182,10 @@ def add_other_parts(
     partition = runtime.partition
     if parts.latent_up is not None:
         with jax.named_scope("from_latent"):
-            y, share = lax.psum(y, partition.axes("dense")), parts.latent_up.shape[1]
+            y, share = lax.psum(y, partition.axes("dense")), base_of(parts.latent_up).shape[1]
             y = rms_norm(y, parts.latent_norm, config.latent_norm_eps) if config.latent_norm_eps else y
             y = lax.dynamic_slice_in_dim(y, partition.rank("dense") * share, share, 1)
-            y = linear(y, parts.latent_up, runtime.kernels, y.dtype, runtime.activations)
+            y = product(y, parts.latent_up, runtime.kernels, y.dtype, runtime.activations)
     if parts.shared is not None:
         y += run_shared_experts(parts.shared, parts.shared_gate, config.activation, runtime, x, real)
     with jax.named_scope("sum_parts"):
@@ -189,11 +197,11 @@ def run_mlp(
 ) -> Float[Array, "tokens hidden"]:
     """This rank's part of a dense MLP's output."""
     inner = inner_values(mlp, activation, runtime, x)
-    return linear(inner.astype(x.dtype), mlp.down, runtime.kernels, x.dtype, runtime.activations)
+    return product(inner.astype(x.dtype), mlp.down, runtime.kernels, x.dtype, runtime.activations)
 
 
 def inner_values(mlp: Gated, activation: str, runtime: Runtime, x: Array) -> Float[Array, "tokens width"]:
     """The input of a dense MLP's `down`."""
     weights = [mlp.up] if mlp.gate is None else [mlp.gate, mlp.up]
-    results = linears(x, weights, runtime.kernels, activations=runtime.activations)
+    results = products(x, weights, runtime.kernels, activations=runtime.activations)
     return activation_named(activation)(results[0], results[-1])

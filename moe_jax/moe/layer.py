@@ -19,6 +19,7 @@ from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.grouped_matmul import LowRank
 from moe_jax.kernels.router import OFF
 from moe_jax.moe import checks, exchange_choice, replicas
+from moe_jax.moe.adapted import with_adapter
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.experts import (
@@ -152,8 +153,8 @@ class MoE(nnx.Module):
 
     def dense_parts(self) -> DenseParts:
         shared = None if self.shared_experts is None else projections(self.shared_experts)
-        latent = () if self.latent is None else (self.latent.down, self.latent.norm, self.latent.up)
-        return DenseParts(shared, self.shared_gate, *latent)
+        latent = () if self.latent is None else self.latent.parts()
+        return DenseParts(shared, with_adapter(self, "shared_gate"), *latent)
 
     def check_resident(self) -> None:
         """Refuse a layer whose experts are not all in memory, as those of an engine with an expert cache are not."""

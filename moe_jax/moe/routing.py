@@ -14,9 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels import router as kernel
-from moe_jax.kernels.linear import linear
 from moe_jax.kernels.pairing import repeats
 from moe_jax.kernels.router import OFF, Rule, weigh
+from moe_jax.moe.adapted import base_of, product, with_adapter
 from moe_jax.moe.config import MoEConfig, routing_rule
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime, map_rounds, plan_chunks
@@ -115,17 +115,18 @@ def _route(router: Router, x: Array, mask: Array | None) -> Routing:
         routing = route(values_of(variables), partition.pad_tokens(x), partition.pad_tokens(mask))
         return jax.tree.map(lambda field: field[: len(x)], routing)
 
-    variables = router.weight, router.bias, router.selection_bias, router.expert_scales, router.disabled
+    weight = with_adapter(router, "weight")
+    variables = weight, router.bias, router.selection_bias, router.expert_scales, router.disabled
     return partition.automatic(run, leading_spec(x, 1))(variables, x, mask)
 
 
 def _route_locally(rule: Rule, runtime: Runtime, parameters: tuple, x: Array, mask: Array) -> Routing:
     weight, bias, selection_bias, expert_scales, disabled = parameters
     # Products of 16-bit floats are exact in float32, so equal types need no widening.
-    dtype = jnp.promote_types(x.dtype, weight.dtype)
+    dtype = jnp.promote_types(x.dtype, base_of(weight).dtype)
 
     def multiply(x: Array, mask: Array) -> Array:
-        return linear(zero_padding_for_gradients(x, mask).astype(dtype), weight, runtime.kernels)
+        return product(zero_padding_for_gradients(x, mask).astype(dtype), weight, runtime.kernels)
 
     logits = map_rounds(multiply, plan_chunks(len(x), runtime), x, mask)
     if bias is not None:

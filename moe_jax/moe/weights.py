@@ -36,6 +36,14 @@ class Adapter(nnx.Module):
         self.a, self.b, self.scale = a, b, scale
 
 
+def adapter_of(module: nnx.Module, name: str) -> Adapter | None:
+    """The adapter of a module's matrix. A module's `lora` is that of its `weight`, or else has each by name."""
+    lora = getattr(module, "lora", None)
+    if isinstance(lora, nnx.Dict):
+        return lora[name] if name in lora else None  # noqa: SIM401 - Flax's `get` raises for a missing name.
+    return lora if name == "weight" else None
+
+
 class ShapesOnly(nnx.Rngs):
     """A stand-in for `nnx.Rngs` that makes every weight a `ShapeDtypeStruct`, so that no device is needed."""
 

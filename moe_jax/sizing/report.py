@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from moe_jax.checkpoint.load import LoadOptions, make_runtime, open_adapter, storage_format
+from moe_jax.checkpoint.load import LoadOptions, adapter_settings, make_runtime, storage_format
 from moe_jax.checkpoint.reading.source import SourceName, open_source
 from moe_jax.engine.cache.plan import plan_cache, with_draft_layer
 from moe_jax.engine.config import EngineConfig, KVCacheConfig, resolve
@@ -47,7 +47,7 @@ def plan_deployment(model: SourceName, options: Mapping[str, Any], load: EngineC
     if num_slots is not None and "layout" not in options:
         check_count("num_slots", num_slots, minimum=source.config.moe.num_experts)
     cache_limit = engine.kv_cache.max_tokens if origins["kv_cache.max_tokens"] == "user" else None
-    lora = open_adapter(loading.adapter).lora() if loading.adapter else None
+    lora = adapter_settings(loading.adapter, source, runtime)
     deployment = Deployment(source.config, format, runtime, engine, num_slots, lora, cache_limit)
     if engine.expert_cache.is_on:
         deployment.check_can_offload()

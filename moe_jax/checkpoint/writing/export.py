@@ -10,8 +10,9 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import IO, Any
 
 import jax
@@ -39,9 +40,10 @@ from moe_jax.models import parts
 from moe_jax.models.block import TokenRoutes
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Family, Stored
+from moe_jax.models.lora import is_added
 from moe_jax.moe.layer import disabled_experts
 from moe_jax.moe.runtime import as_dtype
-from moe_jax.moe.weights import Adapter
+from moe_jax.moe.weights import Adapter, adapter_of
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
 from moe_jax.sharding import hosts
@@ -104,7 +106,7 @@ def write_model(
                 "disable_experts([]), or keep the model with Checkpoints."
             )
     source = source_of_fields(fields, model.folder, model.config.num_layers)
-    weights = [site for site in sites(model) if not isinstance(site.variable, nnx.LoRAParam)]
+    weights = [site for site in sites(model) if not is_added(site.path)]
     groups = [list(group) for _, group in itertools.groupby(weights, lambda site: site.path.split(".")[:2])]
     quantised = [site for site in weights if packed and isinstance(site.variable.get_value(), Packed)]
     if adapted := next(filter(_adapter_of, quantised), None):
@@ -116,6 +118,8 @@ def write_model(
     kind = _type_to_write(model, weights, given, progress)
     # Random weights have no origin.
     find = model.origin.places.__getitem__ if model.origin else WeightFinder(source, open_tensors(source)).find
+    if source.config.tie_embeddings and model.head is not None:  # `add_lora` has untied it.
+        find = functools.partial(_with_new_head, find, source.family.new_place("head.weight", source.config))
     config, factors = _config(fields, model, source.family, kind.name), dict[str, float]()
     if source.family.stand_in and any(site.kind == "experts" for site in quantised):
         stand_in = source.family.stand_in(source_of_fields(config).fields, model.config)  # With its family's defaults.
@@ -128,7 +132,7 @@ def write_model(
             hosts.on_first(lambda: draft.add(_unloaded_tensors(model, source, kind)))
         for group in track(groups, "Exporting", progress):
             with loaded(group):
-                hosts.on_first(functools.partial(draft.add, _as_stored(model, group, find, kind, writer, factors)))
+                hosts.on_first(functools.partial(draft.add, as_stored(model, group, find, kind, writer, factors)))
         hosts.on_first(lambda: _add_ngram_tables(model, find, kind, draft))
         if writer:
             config["quantization_config"] = writer.settings()
@@ -148,6 +152,10 @@ def _add_ngram_tables(model: Model, find: Callable[[str], Stored], dtype: np.dty
             names = [find(path).name for path in table_paths(index)]
             for tensors in files_of(block.ngrams.table, block.ngrams.config, names, dtype):
                 draft.add(tensors)
+
+
+def _with_new_head(find: Callable[[str], Stored], head: Stored, path: str) -> Stored:
+    return head if path == "head.weight" else find(path)
 
 
 def _first_place(source: Source, path: str) -> Stored:
@@ -195,6 +203,7 @@ def _config(fields: dict[str, Any], model: Model, family: Family, dtype: str) ->
         section.pop("expert_dtype", None)
         section.pop("auto_map", None)  # It names the publisher's code, which is not copied.
         changes = {"num_nextn_predict_layers": 0, "torch_dtype": dtype, "dtype": dtype}
+        changes["tie_word_embeddings"] = model.config.tie_embeddings
         section |= {name: value for name, value in changes.items() if name in section}
         section |= {
             name: value[:layers]
@@ -222,39 +231,50 @@ def _expanded(weight: Packed) -> np.ndarray:
 
 
 def _adapter_of(site: Site) -> Adapter | None:
-    adapter = getattr(site.module, "lora", None)
-    if site.name == "weight":
-        return adapter
-    return adapter[site.name] if isinstance(adapter, nnx.Dict) and site.name in adapter else None
+    return adapter_of(site.module, site.name)
+
+
+def _on_host(variable: nnx.Variable) -> np.ndarray:
+    """A weight's values, dequantised if it is packed. Every host must call this."""
+    value = jax.device_get(hosts.start_fetch(variable.get_value()))
+    return _expanded(value) if isinstance(value, Packed) else value
 
 
 def _merged(site: Site) -> tuple[np.ndarray, np.ndarray | None]:
     """A weight on the host with its LoRA merged in, and the change that made or None. Every host must call this."""
-    value, adapter = site.variable.get_value(), _adapter_of(site)
-    value, factors = jax.device_get(hosts.start_fetch((value, adapter and (adapter.b[...], adapter.a[...]))))
-    value = _expanded(value) if isinstance(value, Packed) else value
-    if adapter and (change := adapter.scale * (factors[0] @ factors[1])).any():
+    value, adapter = _on_host(site.variable), _adapter_of(site)
+    if adapter and (change := adapter.scale * (_on_host(adapter.b) @ _on_host(adapter.a))).any():
         return value.astype(np.float32) + change, change
     return value, None
+
+
+def _changed(weights: Iterable[Site]) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """As `_merged`, for each weight that has an adapter or is one of `modules_to_save`."""
+    for site in weights:
+        if isinstance(site.variable, nnx.LoRAParam):
+            value = _on_host(site.variable)
+            yield value, value - _on_host(site.module.frozen[site.name])  # type: ignore[attr-defined]
+        elif _adapter_of(site):
+            yield _merged(site)
 
 
 def _rounding_loss(weights: Iterable[Site], dtype: np.dtype) -> float:
     """The norm of what rounding would do to the merged weights, over the norm of what their adapters add to them."""
     lost = added = 0.0
-    for value, change in map(_merged, filter(_adapter_of, weights)):
+    for value, change in _changed(weights):
         if change is not None:
             added += float(np.square(change).sum())
             lost += float(np.square(value.astype(dtype).astype(np.float32) - value).sum())
     return (lost / added) ** 0.5 if added else 0.0
 
 
-def _as_stored(
+def as_stored(
     model: Model,
     group: list[Site],
     find: Callable[[str], Stored],
     dtype: np.dtype,
-    writer: PackedWriter | None,
-    factors: dict[str, float],
+    writer: PackedWriter | None = None,
+    factors: Mapping[str, float] = MappingProxyType({}),
 ) -> dict[str, np.ndarray]:
     """The tensors for a group of weights, by name, each times any factor for its path. Every host must call this."""
     tensors, transposed, packed = dict[str, np.ndarray](), set[str](), dict[str, Packed]()

@@ -20,14 +20,14 @@ import jax
 import numpy as np
 from flax import nnx
 
-from moe_jax.checkpoint.copying import first_rows, take_rows, vocabulary_rows
+from moe_jax.checkpoint.copying import first_rows, has_token_rows, take_rows, vocabulary_rows
 from moe_jax.checkpoint.skeleton import Site, sites
 from moe_jax.errors import MoEJaxError, check_count, uninterrupted
 from moe_jax.files import PathName, as_path, blaming, make_folder, read_json, writing
 from moe_jax.models.block import moe_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import TokenTable
-from moe_jax.models.lora import add_lora
+from moe_jax.models.lora import add_lora, lora_settings
 from moe_jax.moe.layer import MoE, disabled_experts, moe_layers, slots_of
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.routing import SelectionBias
@@ -122,10 +122,10 @@ class Checkpoints:
         self._wait()
         hosts.on_first(lambda: self._check_next(step))
         arrays = {entry.name: entry.to_store() for entry in _arrays_of(model, optimizer) if entry.is_saved}
-        lora, origin = (model.lora, model.origin) if isinstance(model, Model) else (None, None)
+        lora, origin = (lora_settings(model), model.origin) if isinstance(model, Model) else (None, None)
         meta = {
             "format_version": FORMAT_VERSION,
-            "lora": lora and dict(zip(("rank", "alpha", "targets"), lora, strict=True)),
+            "lora": lora,
             "shapes": {name: array.shape for name, array in arrays.items()},
             "extra": extra,
             "base": origin and origin.sampled_digest,
@@ -167,7 +167,7 @@ class Checkpoints:
         return self._read(step, self._meta)["extra"]
 
     def lora(self) -> dict[str, Any] | None:
-        """The last step's `rank`, `alpha` and `targets`, or None if it holds a whole model."""
+        """The last step's arguments of `add_lora`, or None if it holds a whole model."""
         return self._read(None, self._meta)["lora"]
 
     def saved_at(self, step: int | None = None) -> float:
@@ -218,7 +218,9 @@ class Checkpoints:
     def _packed_but_trained(self, model: nnx.Module, step: int | None) -> list[Site]:
         tables = (site for site in sites(model) if site.kind in ("head", "embedding"))
         packed = [site for site in tables if isinstance(site.variable, PackedWeight)]
-        return [site for site in packed if f"model.{site.path}" in self._read(step, self._meta)["shapes"]]
+        if not packed or (meta := self._read(step, self._meta))["lora"]:  # `add_lora` expands its `modules_to_save`.
+            return []
+        return [site for site in packed if f"model.{site.path}" in meta["shapes"]]
 
     def check_base_by_fingerprint(self, fingerprint: Callable[[], str | None]) -> None:
         """Warn of other base weights, for a step whose `meta` has no `base`, but a digest among its settings."""
@@ -243,6 +245,10 @@ class Checkpoints:
         own = (*model.lora[:2], sorted(model.lora[2])) if isinstance(model, Model) and model.lora else None
         if stored != own:
             raise MoEJaxError(f"{self.folder} has LoRA's rank, alpha and targets {stored}, but the model has {own}.")
+        settings = lora_settings(model) if isinstance(model, Model) else None
+        for name in ("modules_to_save", "ensure_weight_tying"):
+            if settings and (theirs := lora.get(name)) != (ours := settings.get(name)):
+                raise MoEJaxError(f"{self.folder} has LoRA's {name} = {theirs}, but the model has {ours}.")
         entries = [entry for entry in _arrays_of(model, optimizer) if entry.is_needed or entry.name in meta["shapes"]]
         wanted = {entry.name: entry.logical_shape() for entry in entries}
         for name in sorted(wanted.keys() | {name for name in meta["shapes"] if optimizer or name.startswith("model.")}):
@@ -435,6 +441,8 @@ def _arrays_of(model: nnx.Module, optimizer: nnx.Optimizer | None) -> Iterator[_
     for name, variable in _named(model):
         if not isinstance(variable, Table | PackedWeight):
             rows = next((rows for start, rows in by_module.items() if name.startswith(start)), None)
+            if variable.get_metadata("dims", ())[:1] != ("experts",) and not has_token_rows(variable):
+                rows = None
             tables[name] = None if rows is None or np.array_equal(rows, np.arange(len(rows))) else rows
             is_needed = isinstance(variable, trained | SelectionBias)
             is_saved = is_needed or is_callers(variable) or name in optimised

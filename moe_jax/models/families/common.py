@@ -218,22 +218,28 @@ def linears(names: dict[str, str]) -> TensorNames:
 def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> TensorNames:
     """The table of tensor names for a router and its experts, stored one by one or fused as in transformers 5."""
     each, modules = module + ".experts.{expert}.", dict.fromkeys([module, "mlp"])
+
+    def in_either(name: str, part: Any = None) -> list[Stored]:
+        return [Stored(f"{start}.{name}", part, is_module=start == "mlp") for start in modules]
+
     return in_block(
         {
-            "moe.router.weight": [Stored(f"{name}.gate.weight") for name in modules],
-            "moe.experts.gate": [Stored(f"{each}{gate}.weight")]
-            + [Stored(f"{name}.experts.gate_up_proj", "first_half") for name in modules],
-            "moe.experts.up": [Stored(f"{each}{up}.weight")]
-            + [Stored(f"{name}.experts.gate_up_proj", "second_half") for name in modules],
-            "moe.experts.down": [Stored(f"{each}{down}.weight")]
-            + [Stored(f"{name}.experts.down_proj") for name in modules],
+            "moe.router.weight": in_either("gate.weight"),
+            "moe.experts.gate": [Stored(f"{each}{gate}.weight"), *in_either("experts.gate_up_proj", "first_half")],
+            "moe.experts.up": [Stored(f"{each}{up}.weight"), *in_either("experts.gate_up_proj", "second_half")],
+            "moe.experts.down": [Stored(f"{each}{down}.weight"), *in_either("experts.down_proj")],
         }
     )
 
 
-def mlp(path: str, *names: str) -> TensorNames:
-    parts = "gate", "up", "down"
-    return in_block({f"{path}.{part}": [Stored(f"{name}.{part}_proj.weight") for name in names] for part in parts})
+def mlp(path: str, *names: str, held: str | None = None) -> TensorNames:
+    """The table of tensor names for an MLP under any of `names`. transformers has the `held` one, or else the first."""
+    return in_block(
+        {
+            f"{path}.{part}": [Stored(f"{name}.{part}_proj.weight", is_module=name == held) for name in names]
+            for part in ("gate", "up", "down")
+        }
+    )
 
 
 DECODER: TensorNames = {

@@ -59,8 +59,8 @@ def as_mixtral(fields: Fields, config: ModelConfig) -> StandIn:
     return StandIn({name: value for name, value in fields.items() if name not in dropped} | changes, factors)
 
 
-def _either(*names: str, part: Any = None) -> list[Stored]:
-    return [Stored(f"block_sparse_moe.{name}", part) for name in names]
+def _either(published: str, held: str, part: Any = None) -> list[Stored]:
+    return common.first_or_held(f"block_sparse_moe.{published}", f"block_sparse_moe.{held}", part=part)
 
 
 # The published names, then those that transformers 5 uses in memory.

@@ -175,7 +175,7 @@ def _of_decay(name: str, **details: Any) -> list[Stored]:
 
 
 def _conv(name: str, part: Any) -> list[Stored]:
-    return [Stored(f"self_attn.{name}_conv1d.weight"), Stored("self_attn.conv1d.weight", part)]
+    return [Stored(f"self_attn.{name}_conv1d.weight"), Stored("self_attn.conv1d.weight", part, is_module=True)]
 
 
 _KDA = {
@@ -195,7 +195,9 @@ KDA_TENSORS = {
 }
 _MOE = "block_sparse_moe"
 _OWN: dict[str, str | list[Stored]] = {
-    "moe.router.selection_bias": [Stored(f"{name}.gate.e_score_correction_bias") for name in (_MOE, "mlp")],
+    "moe.router.selection_bias": common.first_or_held(
+        *(f"{name}.gate.e_score_correction_bias" for name in (_MOE, "mlp"))
+    ),
     "moe.latent.down": f"{_MOE}.routed_expert_down_proj.weight",
     "moe.latent.norm": f"{_MOE}.routed_expert_norm.weight",
     "moe.latent.up": f"{_MOE}.routed_expert_up_proj.weight",
@@ -210,7 +212,7 @@ _K3_TENSORS = {
     **KDA_TENSORS,
     **common.experts(_MOE, "w1", "w3", "w2"),
     **common.mlp("mlp", "mlp", _MOE),  # transformers saves a dense MLP under the second.
-    **common.mlp("moe.shared_experts", f"{_MOE}.shared_experts", "mlp.shared_experts"),
+    **common.mlp("moe.shared_experts", f"{_MOE}.shared_experts", "mlp.shared_experts", held="mlp.shared_experts"),
     **common.in_block(_OWN),
     "head_connection.query": [Stored("model.output_attn_res_proj.weight")],
     "head_connection.norm.weight": [Stored("model.output_attn_res_norm.weight")],

@@ -1,7 +1,7 @@
 """MiniMax-M2 and its successors, and the language model of MiniMax-M3, which attends to only some blocks of keys."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.config import ModelConfig
@@ -126,7 +126,7 @@ def _cut_m3(fields: dict[str, Any], layers: int) -> None:
         section |= {name: values[:layers] for name, values in section.items() if name.endswith("_freq") and values}
 
 
-_BIAS = [Stored(f"{module}.e_score_correction_bias") for module in ("block_sparse_moe", "mlp")]
+_BIAS = common.first_or_held("block_sparse_moe.e_score_correction_bias", "mlp.e_score_correction_bias")
 _MOE = common.experts("block_sparse_moe", "w1", "w3", "w2") | common.in_block({"moe.router.selection_bias": _BIAS})
 
 M2 = Family(read_m2, common.DECODER | common.ATTENTION | common.QK_NORMS | _MOE)
@@ -134,22 +134,26 @@ M2 = Family(read_m2, common.DECODER | common.ATTENTION | common.QK_NORMS | _MOE)
 
 def _mlp_of_m3(path: str, published: str, held: str) -> common.TensorNames:
     """transformers holds its gate and up projections as one."""
-    apart, fused = common.mlp(path, *dict.fromkeys([published, held])), f"{held}.gate_up_proj.weight"
-    halves = {f"{path}.gate": [Stored(fused, "first_half")], f"{path}.up": [Stored(fused, "second_half")]}
-    return apart | {own: apart[own] + places for own, places in common.in_block(dict(halves)).items()}
+    apart, fused = common.mlp(path, *dict.fromkeys([published, held]), held=held), f"{held}.gate_up_proj.weight"
+    for name, part in (("gate", "first_half"), ("up", "second_half")):
+        ((own, places),) = common.in_block({f"{path}.{name}": [Stored(fused, cast(Any, part), is_module=True)]}).items()
+        apart[own] = [place._replace(is_module=False) for place in apart[own]] + places
+    return apart
 
 
 _INDEXER: dict[str, Any] = {
-    f"attention.indexer.{ours}.weight": [
-        Stored(f"self_attn.{start}{theirs}.weight") for start in ("index_", "indexer.")
-    ]
+    f"attention.indexer.{ours}.weight": common.first_or_held(
+        f"self_attn.index_{theirs}.weight", f"self_attn.indexer.{theirs}.weight"
+    )
     for ours, theirs in {"q": "q_proj", "k": "k_proj", "q_norm": "q_norm", "k_norm": "k_norm"}.items()
 }
 _M3_TENSORS = {
     **M2.tensors,
     **_mlp_of_m3("mlp", "mlp", "mlp"),
     **_mlp_of_m3("moe.shared_experts", "block_sparse_moe.shared_experts", "mlp.shared_experts"),
-    **common.in_block({"moe.router.selection_bias": [_BIAS[0], Stored("mlp.gate.e_score_correction_bias")]}),
+    **common.in_block(
+        {"moe.router.selection_bias": common.first_or_held(_BIAS[0].name, "mlp.gate.e_score_correction_bias")}
+    ),
     **common.in_block(_INDEXER),
 }
 _MTP = "model.mtp.layers.0."

@@ -109,7 +109,7 @@ def _is_mamba(mixer: object) -> bool:
 
 
 def _experts(name: str) -> list[Stored]:
-    return [Stored(f"mixer.experts.{{expert}}.{name}_proj.weight"), Stored(f"mixer.experts.{name}_proj")]
+    return common.first_or_held(f"mixer.experts.{{expert}}.{name}_proj.weight", f"mixer.experts.{name}_proj")
 
 
 _MODULES = {

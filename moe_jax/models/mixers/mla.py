@@ -2,8 +2,10 @@
 
 Expanded, each head has keys and values of its own. Absorbed, `kv_up` goes into the queries and the results instead, so
 all heads share the cached latent. That takes about three times the arithmetic for each query and key, but none for a
-key alone, so it suits decoding and the cache.
+key alone, so it suits decoding and the cache. An adapter of `kv_up` takes either form too, one factor after the other.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,9 @@ from jaxtyping import Array, Float
 from moe_jax.kernels import latent_projection
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.cache_write import Heads, Rotation
-from moe_jax.kernels.latent_projection import Xla
-from moe_jax.kernels.linear import linear
+from moe_jax.kernels.dense import einsum
+from moe_jax.kernels.grouped_matmul import LowRank
+from moe_jax.kernels.latent_projection import Blend, LatentProjection, Xla
 from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.layers import LayerNorm, Linear, RMSNorm, apply_together
@@ -24,7 +27,8 @@ from moe_jax.models.mixers.pooling import LAYER_NORM_EPS, PooledIndexer
 from moe_jax.models.mixers.prompts import PromptStep
 from moe_jax.models.mixers.softmax import Projections, SoftmaxAttention, unfinished
 from moe_jax.models.mixers.state import State
-from moe_jax.moe.weights import WeightMaker
+from moe_jax.moe.adapted import Adapted, base_of, product
+from moe_jax.moe.weights import WeightMaker, adapter_of
 
 
 class Indexer(nnx.Module):
@@ -94,36 +98,69 @@ class LatentAttention(SoftmaxAttention):
         heads = Heads(q.reshape(len(x), config.num_heads, -1), rotation=self._rotation(config.nope_dim))
         key = unfinished(latent[:, None], self.kv_norm, self._rotation(config.kv_rank))
         projections = Projections(heads, (key, None, index_key), index_heads, index_weights)
-        kv_up = self.kv_up[...].reshape(config.num_heads, -1, config.kv_rank)
-        values, state, chosen = self.attend(context, projections, state, kv_up)
+        values, state, chosen = self.attend(context, projections, state, self._kv_up_by_head())
         values = values.reshape(len(x), -1)
         if self.gate is not None:
             values = (values * jax.nn.sigmoid(self.gate(x, jnp.float32))).astype(values.dtype)
         hands_on = config.indexer is None or config.indexer.shared
         return Mixed(self.out(values), state, chosen if hands_on else None)
 
-    def mix(self, context: Context, queries: Queries, seen: Pages, kv_up: Array) -> Array:
-        """Attention on one rank, in the form that suits the step. `kv_up` is `[heads, nope_dim + value_dim, rank]`."""
+    def _kv_up_by_head(self) -> Array | Adapted:
+        """`[heads, nope_dim + value_dim, rank]`. An adapter's `a` is repeated, to be split with the heads."""
+        heads, adapter = self.config.num_heads, adapter_of(self, "kv_up")
+        weight = self.kv_up[...].reshape(heads, -1, self.config.kv_rank)
+        if adapter is None:
+            return weight
+        a, b = adapter.a[...], adapter.b[...]
+        return Adapted(
+            weight, LowRank(jnp.broadcast_to(a, (heads, *a.shape)), b.reshape(heads, -1, len(a)), adapter.scale)
+        )
+
+    def mix(self, context: Context, queries: Queries, seen: Pages, kv_up: Any) -> Array:
+        """Attention on one rank, in the form that suits the step."""
         variant, nope_dim, kernels = self.variant, self.config.nope_dim, self.runtime.kernels
         if isinstance(context, Paged):
-            projection = latent_projection.choose(queries.heads, kv_up, nope_dim, kernels)
+            projection = latent_projection.choose(queries.heads, base_of(kv_up), nope_dim, kernels)
             if step := PromptStep.of(context, queries, seen, None, variant, kernels):
                 q = queries.heads  # Expanded among the step's own tokens, and absorbed over earlier ones.
                 own = _expand(step.own_entries(q.dtype).keys, kv_up, nope_dim, kernels)
-                past, blend = step.attend(q, own, None, projection.absorb(q, kv_up, nope_dim, step.has_past))
-                return projection.emit(past, kv_up, nope_dim, blend)
+                past, blend = step.attend(q, own, None, _absorb(projection, q, kv_up, nope_dim, step.has_past))
+                return _emit(projection, past, kv_up, nope_dim, blend)
         elif queries.chosen is not None:
             projection = Xla()  # Only the reference is differentiable.
         else:
             expanded = _expand(seen.keys, kv_up, nope_dim, kernels)
             return context.attend(Variant(variant.scale), kernels, Queries(queries.heads), expanded, None)
-        absorbed = queries._replace(heads=projection.absorb(queries.heads, kv_up, nope_dim))
-        return projection.emit(context.attend(variant, kernels, absorbed, seen, None), kv_up, nope_dim)
+        absorbed = queries._replace(heads=_absorb(projection, queries.heads, kv_up, nope_dim))
+        return _emit(projection, context.attend(variant, kernels, absorbed, seen, None), kv_up, nope_dim)
 
 
-def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Array, nope_dim: int, kernels: Kernels) -> Pages:
+def _absorb(projection: LatentProjection, q: Array, kv_up: Any, nope_dim: int, needed: Array | None = None) -> Array:
+    """`LatentProjection.absorb`, with the part of any adapter."""
+    absorbed = projection.absorb(q, base_of(kv_up), nope_dim, needed)
+    if not isinstance(kv_up, Adapted):
+        return absorbed
+    narrow = Xla().absorb(q[..., :nope_dim], kv_up.lora.b, nope_dim)
+    change = kv_up.lora.scale * einsum("thr,rc->thc", narrow, kv_up.lora.a[0].astype(q.dtype))
+    return (absorbed + jnp.pad(change, [(0, 0), (0, 0), (0, q.shape[2] - nope_dim)])).astype(absorbed.dtype)
+
+
+def _emit(projection: LatentProjection, mixed: Array, kv_up: Any, nope_dim: int, blend: Blend | None = None) -> Array:
+    """`LatentProjection.emit`, with the part of any adapter. The `blend`'s own values have that already."""
+    values = projection.emit(mixed, base_of(kv_up), nope_dim, blend)
+    if not isinstance(kv_up, Adapted):
+        return values
+    narrow = kv_up.lora.scale * einsum("thc,rc->thr", mixed, kv_up.lora.a[0].astype(mixed.dtype))
+    past_only = blend and blend._replace(values=jnp.zeros_like(blend.values))
+    return values + Xla().emit(narrow.astype(mixed.dtype), kv_up.lora.b, nope_dim, past_only)
+
+
+def _expand(latents: Float[Array, "tokens 1 rank_and_rope"], kv_up: Any, nope_dim: int, kernels: Kernels) -> Pages:
     """Each head's keys and values, from the latents. All heads share the keys' RoPE part."""
-    tokens, (heads, _, rank) = len(latents), kv_up.shape
-    both = linear(latents[:, 0, :rank], kv_up.reshape(-1, rank), kernels, latents.dtype).reshape(tokens, heads, -1)
+    tokens, (heads, _, rank) = len(latents), base_of(kv_up).shape
+    matrix = base_of(kv_up).reshape(-1, rank)
+    if isinstance(kv_up, Adapted):
+        matrix = Adapted(matrix, LowRank(kv_up.lora.a[0], kv_up.lora.b.reshape(len(matrix), -1), kv_up.lora.scale))
+    both = product(latents[:, 0, :rank], matrix, kernels, latents.dtype).reshape(tokens, heads, -1)
     rotary = jnp.broadcast_to(latents[..., rank:], (tokens, heads, latents.shape[2] - rank))
     return Pages(jnp.concatenate([both[..., :nope_dim], rotary], -1), both[..., nope_dim:])

@@ -80,10 +80,10 @@ class SoftmaxAttention(nnx.Module):
         self.variant, self.runtime = variant, runtime
         self.cache_scales: CacheScales | None = None
 
-    def attend(self, context: Context, given: Projections, state: State, head_weights: Array | None) -> Mixed:
+    def attend(self, context: Context, given: Projections, state: State, head_weights: Any) -> Mixed:
         """Write any cache and attend, each rank with its own tokens and heads. Values are `[tokens, heads, value_dim]`.
 
-        `head_weights` are for `mix`. Their first axis runs over the heads.
+        `head_weights` are arrays for `mix`. The first axis of each runs over the heads.
         """
         if self.cache_scales is None or not state or state["keys"].dtype != FP8:
             return self._on_ranks(context, given, state, head_weights)
@@ -99,7 +99,7 @@ class SoftmaxAttention(nnx.Module):
         """Attention on one rank. `seen` is its pages or, if there is no cache, its tokens' own entries."""
         return context.attend(self.variant, self.runtime.kernels, queries, seen, sinks)
 
-    def _on_ranks(self, context: Context, given: Projections, state: State, head_weights: Array | None) -> Mixed:
+    def _on_ranks(self, context: Context, given: Projections, state: State, head_weights: Any) -> Mixed:
         partition = self.runtime.partition
         q, entries, index_q, _ = given
         tokens, by_head = partition.spec("tokens"), partition.spec("tokens", "dense")
@@ -115,7 +115,7 @@ class SoftmaxAttention(nnx.Module):
         return Mixed(values, updated(state, **pages._asdict()) if pages else state, chosen)
 
     def _on_rank(
-        self, context: Context, chosen: Array | None, given: Projections, pages: Any, head_weights: Array | None
+        self, context: Context, chosen: Array | None, given: Projections, pages: Any, head_weights: Any
     ) -> tuple[Array, Pages | None, Array | None]:
         context, kernels = with_own_noise(context, self.runtime.partition), self.runtime.kernels
         q, entries, index_q, index_weights = given
