@@ -18,6 +18,8 @@ from jax.lax import empty
 import moe_jax
 from moe_jax.kernels import native
 from moe_jax.kernels.table import BACKENDS
+from moe_jax.moe import exchange_choice
+from moe_jax.moe.exchange import Peers
 
 
 def pytest_addoption(parser):
@@ -89,6 +91,16 @@ def release_programs():
 
 
 @pytest.fixture
+def as_on_gpus(monkeypatch):
+    """The ragged all-to-all, by its documented meaning. Earlier traces would hold the padded one."""
+    monkeypatch.setattr(exchange_choice, "Peers", lambda axes, size, ragged, kernel: Peers(axes, size, True, kernel))
+    monkeypatch.setattr(exchange_choice, "_checked", {})
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def full_disk():
     """`with full_disk(size):` no file can grow beyond that."""
 
@@ -105,19 +117,22 @@ def full_disk():
 
 
 def ragged_all_to_all_on_cpu(operand, output, starts, sizes, targets, received, *, axis_name, axis_index_groups):
-    """The documented meaning of the collective, from all-gathers. Sizes that the two ends disagree on give NaN."""
+    """The documented meaning of the collective, from all-gathers. Runs that disagree, overlap or overflow give NaN."""
     groups = np.array(axis_index_groups or [range(lax.axis_size(axis_name))])
     place_in_group = jnp.asarray(np.argsort(groups.ravel()) % groups.shape[1])
     me, row = place_in_group[lax.axis_index(axis_name)], jnp.arange(len(output))
     operands, starts, sizes, targets = lax.all_gather(
         (operand, starts, sizes, targets), axis_name, axis_index_groups=axis_index_groups
     )
-    slices = len(received) // len(operands)
-    for peer, i in np.ndindex(len(operands), slices):
-        offset = row - targets[peer, me * slices + i]
-        inside = ((offset >= 0) & (offset < sizes[peer, me * slices + i])).reshape(-1, *[1] * (output.ndim - 1))
-        output = jnp.where(inside, operands[peer].at[starts[peer, me * slices + i] + offset].get(mode="clip"), output)
-    return jnp.where((received == sizes.reshape(len(operands), -1, slices)[:, me].ravel()).all(), output, jnp.nan)
+    starts, sizes, targets = (x.reshape(len(operands), len(operands), -1)[:, me] for x in (starts, sizes, targets))
+    offset = row[:, None] - targets.ravel()
+    inside = (offset >= 0) & (offset < sizes.ravel())
+    run = inside.argmax(1)
+    sent = operands.at[run // sizes.shape[1], starts.ravel()[run] + row - targets.ravel()[run]].get(mode="clip")
+    output = jnp.where(inside.any(1).reshape(-1, *[1] * (output.ndim - 1)), sent, output)
+    fits = (starts >= 0) & (starts + sizes <= len(operand)) & (targets >= 0) & (targets + sizes <= len(output))
+    is_valid = (received == sizes.ravel()).all() & fits.all() & (inside.sum(1) <= 1).all()
+    return jnp.where(is_valid, output, poisoned(output.shape, output.dtype))
 
 
 mlir.register_lowering(

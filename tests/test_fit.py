@@ -78,13 +78,18 @@ def test_gathering_sends_every_token_to_every_other_rank(report):
 
 
 def test_each_step_reports_its_exchange_and_its_bytes_on_each_link(report):
-    decode, prefill = (
+    decode, lending = (
         report("kimi-k2.5", "--config", "kimi-k2.5-dep16")["steps"][name] for name in ("decode", "prefill")
     )
+    prefill = report("kimi-k2.5", "--config", "kimi-k2.5-dep16", "--exchange", "all_to_all")["steps"]["prefill"]
     both_ways = 60 * (2 * 7168 * 2 + 8 * 8)  # A token's row, its route and its result, in every MoE layer.
-    assert (decode["exchange"], prefill["exchange"]) == ("allgather", "all_to_all")
+    assert [step["exchange"] for step in (decode, lending, prefill)] == ["allgather", "balanced", "all_to_all"]
+    assert (
+        lending["bytes_sent"]["all-to-all of tokens"] == 60 * 2048 * 7 * 7168 * 2
+    )  # A row for each other rank's expert.
+    assert 1 < lending["bytes_sent"]["all-to-all of borrowed experts"] / (60 * 3 * 7168 * 2048 * 18 / 32) < 24
     assert (decode["network_bytes"], decode["nvlink_bytes"]) == (32 * both_ways, 14 * 32 * both_ways)
-    assert prefill["network_bytes"] == 2048 * both_ways
+    assert lending["network_bytes"] == prefill["network_bytes"] == 2048 * both_ways
     assert prefill["nvlink_bytes"] == pytest.approx(14 * 2048 * both_ways * (1 - (15 / 16) ** 8), rel=0.02)
 
 

@@ -66,6 +66,9 @@ def test_rows_are_rounded_block_by_block():
         (False, {"layout": "dep4", "exchange": "allgather"}),
         (True, {"layout": "dep4", "exchange": "all_to_all", "moe_max_num_tokens": 12}),
         extra(True, {"kernels": TRITON, "layout": "dep2", "exchange": "all_to_all"}),
+        extra(True, {"layout": "dep4", "exchange": "balanced"}),
+        extra(False, {"layout": "dep4", "exchange": "balanced"}),
+        extra(True, {"kernels": TRITON, "layout": "dep2", "exchange": "balanced"}),
         extra(True, {"kernels": "xla", "layout": "dep4", "exchange": "allgather"}),
     ],
 )
@@ -80,8 +83,9 @@ def test_the_layer_equals_the_oracle(packed, options):
 
 
 @pytest.mark.slow
-def test_its_gradient_is_that_of_the_layer_without_it():
-    layer, weights = layer_and_weights(False, activations="fp8", layout="dep2", exchange="all_to_all")
+@pytest.mark.parametrize("exchange", ["all_to_all", extra("balanced")])
+def test_its_gradient_is_that_of_the_layer_without_it(exchange):
+    layer, weights = layer_and_weights(False, activations="fp8", layout="dep2", exchange=exchange)
     pull = np.random.default_rng(1).normal(size=X.shape)
     grads, grad_x = jax.jit(jax.grad(lambda layer, x: (layer(x) * pull).sum(), (0, 1)))(layer, X)
     gradients = {name: arrays(grads)[name] for name in ("experts.up", "router.weight")} | {"x": grad_x}

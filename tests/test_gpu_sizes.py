@@ -21,6 +21,7 @@ WEIGHTS, TOKEN = 2 * 30.5e9, 48 * 2 * 4 * 128 * 2
 @pytest.fixture
 def gpu(monkeypatch):
     read = memory.gpu_memory
+    monkeypatch.setattr("moe_jax.sharding.partition.machine_of", lambda device: device.id // 8)
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
 

@@ -236,6 +236,8 @@ def test_a_call_under_an_unrelated_mesh_points_to_from_mesh():
         ({"layout": "dp128"}, "simulate_devices"),
         ({"layout": "tep4", "exchange": "all_to_all"}, "nothing to send under layout tep4.*dep4"),
         ({"layout": "dep4", "exchange": "all_to_all", "kernels": "unsorted"}, "cannot use exchange='all_to_all'"),
+        ({"layout": "tep4", "exchange": "balanced"}, "'balanced' has nothing to send under layout tep4.*dep4"),
+        ({"layout": "dep4", "exchange": "balanced", "kernels": "unsorted"}, "cannot use exchange='balanced'"),
         ({"exchange": "alltoall"}, "Did you mean 'all_to_all'"),
         ({"kernels": "triton"}, "NVIDIA GPU"),
         ({"kernels": "tritn"}, "Unknown kernels 'tritn'. Did you mean 'triton'"),

@@ -14,23 +14,13 @@ from moe_jax.checkpoint.skeleton import place
 from moe_jax.kernels.permute import Xla
 from moe_jax.moe import exchange_choice
 from moe_jax.moe.exchange import Peers, RoutedTokens
-from moe_jax.moe.exchange_choice import Load, ragged_works
+from moe_jax.moe.exchange_choice import CheckSize, Load, ragged_works
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly
 from moe_jax.sharding import Partition
 from tests import oracle
 from tests.helpers import arrays, assert_close, extra, make_layer
 from tests.layer_checks import CONFIG, check_layer, tokens
-
-
-@pytest.fixture
-def as_on_gpus(monkeypatch):
-    """The ragged all-to-all, by its documented meaning. Earlier traces would hold the padded one."""
-    monkeypatch.setattr(exchange_choice, "Peers", lambda axes, size, ragged, kernel: Peers(axes, size, True, kernel))
-    monkeypatch.setattr(exchange_choice, "_checked", {})
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 def check_worst_routings(layout, **options):
@@ -85,7 +75,9 @@ def test_chunks_over_the_ragged_collective_that_gpus_use_equal_the_oracle(layout
 @pytest.mark.slow
 def test_the_trial_passes_on_a_callers_explicit_mesh():
     layout = Layout.from_mesh(jax.make_mesh((2, 2), ("copies", "experts")), ep="experts")
-    assert ragged_works(Partition(layout), Peers(("experts",), 2, ragged=True, kernel=Xla()), Load(5, 24, 2, 4, 24))
+    peers, load = Peers(("experts",), 2, ragged=True, kernel=Xla()), Load(5, 24, 2, 4, 24)
+    assert ragged_works(Partition(layout), peers, load, CheckSize(5, 6, copies=2))
+    assert ragged_works(Partition(layout), peers, load, CheckSize(25, 6, runs=3))
 
 
 def lowered(config, layout, tokens, **options):

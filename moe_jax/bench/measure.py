@@ -218,7 +218,9 @@ def measure(config: MoEConfig, case: Case, skew: str | np.ndarray, repeats: int,
     seconds = seconds_for(lambda: program(layer, x), repeats)
     if not all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(program(layer, x))):
         raise FloatingPointError("The result is not finite.")
-    return _rates(config, case, layer, counts, seconds, row)
+    rank_counts = jax.jit(lambda layer, x: layer(x, return_aux=True)[1].rank_counts)(layer, x)
+    imbalance = float(busiest_over_mean(np.asarray(rank_counts)))
+    return _rates(config, case, layer, counts, seconds, row) | {"rank_imbalance": imbalance}
 
 
 def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, seconds: float, row: int) -> dict[str, float]:
@@ -240,7 +242,6 @@ def _rates(config: MoEConfig, case: Case, layer: MoE, counts: np.ndarray, second
         "tflops": flops / seconds / 1e12,
         "gb_per_second": float(moved / seconds / 1e9),
         "share_of_ceiling": float(max(flops / ceiling.flops, moved / ceiling.bandwidth) / seconds / devices),
-        "rank_imbalance": float(busiest_over_mean(slots.sum(1))),
     }
 
 

@@ -17,7 +17,7 @@ from moe_jax.kernels.ranking import without_a_limit
 from moe_jax.progress import track
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sizing.gpus import check_gpu_count
-from moe_jax.tune.search import tune_model
+from moe_jax.tune.search import TimedExchange, tune_model
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
             placed = place(model)
             for bucket in track(steps, "Timing", True):
                 lower_step(placed, setup.config, bucket)  # Tracing a step times its operations.
-        tuned, exchanges = tune_model(model, tokens, args.routing, progress=True)
+        tuned, exchanges, lending = tune_model(model, tokens, args.routing, progress=True)
     if tune.choices():
         _print_choices()
     title = f"Choices are kept in {printable(cache_folder() / 'tuned')}"
@@ -54,12 +54,16 @@ def main(argv: list[str] | None = None) -> None:
         settings = ", ".join(f"{name} {value}" for name, value in choice.settings.items())
         table.add_row(choice.backend, str(rows), settings, *(f"{t * 1e3:.3f}" if t else "kept" for t in times))
     cli.console().print(table)
-    if exchanges:
-        names = ("allgather", "all_to_all")
-        table = cli.table("Exchanges", "Choice", "tokens a rank", *(f"{name}, ms" for name in names))
-        for count, exchange, seconds in exchanges:
-            cells = (f"{seconds[name] * 1e3:.3f}" if seconds else "kept" for name in names)
-            table.add_row(exchange, str(count), *cells)
+    _print_exchanges("Exchanges, for one chunk", exchanges)
+    _print_exchanges("Lending, for a whole layer under skewed routing", lending)
+
+
+def _print_exchanges(title: str, results: list[TimedExchange]) -> None:
+    if results:
+        table = cli.table(title, "Choice", "tokens a rank", "ms")
+        for count, exchange, seconds in results:
+            times = ", ".join(f"{name} {time * 1e3:.3f}" for name, time in sorted(seconds.items()))
+            table.add_row(exchange, str(count), times or "kept")
         cli.console().print(table)
 
 

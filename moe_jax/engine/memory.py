@@ -19,7 +19,9 @@ from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model
 from moe_jax.models.lora import attach_lora
 from moe_jax.models.mixers.state import PagedState, cached_heads
+from moe_jax.moe import lending_choice
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
+from moe_jax.quant.packed import Storage
 from moe_jax.sharding.layout import Layout
 
 
@@ -57,6 +59,7 @@ class Deployment(NamedTuple):
             "disaggregation": engine.disaggregation,
             "autotune": engine.autotune,
             "kernels='unsorted'": self.runtime.any_derivative,
+            "exchange='balanced'": self.runtime.exchange == "balanced",
             f"layout {layout}, which cuts each expert into parts": layout.tp > 1 or layout.fsdp > 1,
             "several machines": layout.num_devices > (layout.ranks_per_machine or math.inf),
         }
@@ -71,6 +74,12 @@ class Deployment(NamedTuple):
         assert self.runtime.dtype is not None
         return self.runtime.dtype.itemsize
 
+    def step(self, tokens: int, expert_bits: float) -> lending_choice.Step:
+        """The size of an MoE layer's step with so many tokens on each rank."""
+        runtime, slots = self.runtime, self.slots_per_rank * self.runtime.layout.ep
+        assert runtime.dtype is not None
+        return lending_choice.Step.of(self.config.moe, runtime, tokens, slots, expert_bits, runtime.dtype)
+
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
@@ -82,6 +91,7 @@ class Estimate:
         weight_bytes: The weights' size, by the same kinds.
         row_bytes: For each layer that has pages, the cache that one token takes, by field of `Pages`.
         slot_bytes: The arrays that layers keep for each sequence, for a full batch and its snapshots.
+        expert_bits: What one of an expert's weights takes, in the layer where that is most.
         offloaded_bytes: With an expert cache, the experts that it stands in for. `weight_bytes` then has its size.
     """
 
@@ -91,6 +101,7 @@ class Estimate:
     row_bytes: dict[int, dict[str, int]]
     slot_bytes: int
     temporary_bytes: int
+    expert_bits: float
     offloaded_bytes: int = 0
 
     @property
@@ -144,7 +155,7 @@ class Estimate:
         """The estimate for other sizes of the step and the cache, which leave the weights as they are."""
         deployment = self.deployment._replace(engine=engine)
         slots = slot_bytes(plan_cache(deployment.config, engine), deployment.runtime)
-        temporary = _temporary_bytes(deployment)
+        temporary = _temporary_bytes(deployment, self.expert_bits)
         return dataclasses.replace(self, deployment=deployment, slot_bytes=slots, temporary_bytes=temporary)
 
 
@@ -175,7 +186,9 @@ def estimate(deployment: Deployment) -> Estimate:
         parameters["ngrams"] = sum(map(math.prod, tables))
     row_bytes = {layer: _row_bytes(state, deployment) for layer, state in config.paged_states.items()}
     slots = slot_bytes(plan_cache(deployment.config, deployment.engine), runtime)
-    return Estimate(deployment, parameters, weight_bytes, row_bytes, slots, _temporary_bytes(deployment))
+    stacks = (site.variable.get_value() for site in sites(model) if site.path.endswith(".experts.up"))
+    bits = max((Storage.of(stack).bits for stack in stacks), default=0)
+    return Estimate(deployment, parameters, weight_bytes, row_bytes, slots, _temporary_bytes(deployment, bits), bits)
 
 
 def _row_bytes(state: PagedState, deployment: Deployment) -> dict[str, int]:
@@ -198,9 +211,13 @@ def _classified(model: Model, copies_of_block: list[int]) -> Iterator[tuple[Site
         yield site, kind, copies_of_block[int(second)] if first == "layers" else 1
 
 
-def _temporary_bytes(deployment: Deployment) -> int:
+def _temporary_bytes(deployment: Deployment, expert_bits: float) -> int:
     """A step's temporaries: the fullest prefill's residual stream and largest phase, and the sampling table."""
-    config, runtime, engine = deployment.config, deployment.runtime, deployment.engine
+    config, runtime, engine = (
+        deployment.config,
+        lending_choice.with_known_machines(deployment.runtime),
+        deployment.engine,
+    )
     partition, moe, size = runtime.partition, config.moe, deployment.value_bytes
     tokens, routed = engine.max_num_tokens, moe.routed_size
 
@@ -212,6 +229,9 @@ def _temporary_bytes(deployment: Deployment) -> int:
     experts = (in_flight * routed + pairs * (routed + inner)) * size
     if engine.expert_cache.is_on:  # The waves' results are kept apart until they are summed.
         experts += received * moe.top_k * routed * size
+    elif lending_choice.is_estimated_to_lend(runtime, step := deployment.step(tokens, expert_bits)):
+        rows = lending_choice.chunk_rows(runtime, step.load)
+        experts = lending_choice.pool_bytes(runtime, step) + rows * (2 * routed + inner) * size
     query_width = max(mixer.query_width for mixer in map(config.mixer_of, range(config.num_layers)) if mixer)
     heads = tokens * query_width // partition.size("dense") * (4 + 2 * size)
     mlp = tokens * config.dense_width // partition.size("dense") * (8 + size)

@@ -19,6 +19,10 @@ from moe_jax.kernels.permute import Permute, collect, spread
 from moe_jax.quant.packed import Packed
 from moe_jax.quant.quantize import as_packed, quantize_rows
 
+# XLA's kernel shares the copying of this many runs among as many blocks of threads, if their number is a multiple of
+# it. So empty runs are added, or a few long ones would be left to a few blocks.
+_RUNS_AT_ONCE = 64
+
 
 class Peers(NamedTuple):
     """The groups within which an all-to-all runs: the ranks along `axes`, cut into runs of `size` neighbours.
@@ -46,11 +50,11 @@ class Peers(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """Each peer's run of rows: its start in the local buffer, its length, and its start in that peer's buffer."""
+    """A run of rows for each peer, or several: its start in the local buffer, its length, and its start at the peer."""
 
-    start: Int[Array, " peers"]
-    size: Int[Array, " peers"]
-    start_at_peer: Int[Array, " peers"]
+    start: Int[Array, "peers *runs"]
+    size: Int[Array, "peers *runs"]
+    start_at_peer: Int[Array, "peers *runs"]
 
 
 class Receipt(NamedTuple):
@@ -172,46 +176,59 @@ def send(
     sent = Runs(starts, sizes, jnp.full(peers.size, rank % peers.size * tokens))
     received = Runs(jnp.arange(peers.size, dtype=jnp.int32) * tokens, their_sizes, their_starts)
     send_buffer = spread(peers.kernel, x, pairing)
-    rows = _move(peers, _BufferSizes(len(send_buffer), peers.size * tokens, tokens), send_buffer, sent, received)
+    rows = move(peers, BufferSizes(len(send_buffer), peers.size * tokens, tokens), send_buffer, sent, received)
     return rows, blocks[:, 1:].reshape(len(rows), -1), Receipt(pairing, sent, received)
 
 
 def send_back(peers: Peers, rows: Float[Array, "rows hidden"], receipt: Receipt) -> Float[Array, "tokens hidden"]:
     """Return each row to the peer that sent it, and sum the rows that come back for each token."""
     pairing, sent, received = receipt
-    sizes = _BufferSizes(len(rows), len(pairing.pair), len(pairing.row))
-    return collect(peers.kernel, _move(peers, sizes, rows, received, sent), pairing)
+    sizes = BufferSizes(len(rows), len(pairing.pair), len(pairing.row))
+    return collect(peers.kernel, move(peers, sizes, rows, received, sent), pairing)
 
 
-class _BufferSizes(NamedTuple):
+class BufferSizes(NamedTuple):
     """The static sizes of one all-to-all, in rows."""
 
     source_rows: int
     target_rows: int
-    longest_run: int
+    most_to_a_peer: int
+
+    @property
+    def swapped(self) -> "BufferSizes":
+        return BufferSizes(self.target_rows, self.source_rows, self.most_to_a_peer)
+
+
+def transfer(peers: Peers, x: Array, out: Array, source: Runs, target: Runs, most_to_a_peer: int) -> Array:
+    """Send each peer its runs of `x`, and return `out` with theirs written into it. It has no gradient."""
+    if not peers.ragged:
+        blocks = peers.swap_blocks(take(x, _block_rows(source.start, source.size, most_to_a_peer)))
+        rows = _block_rows(target.start, target.size, most_to_a_peer)
+        return out.at[rows].set(blocks, mode="drop", wrap_negative_indices=False)
+    runs = [source.start, source.size, source.start_at_peer, target.size]
+    if source.size.ndim == 2:
+        runs = [jnp.pad(field, [(0, 0), (0, -field.shape[1] % _RUNS_AT_ONCE)]).ravel() for field in runs]
+    return lax.ragged_all_to_all(x, out, *runs, axis_name=peers.axes, axis_index_groups=peers.groups)
 
 
 # JAX 0.11.2's own gradient of the ragged all-to-all fails with groups.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _move(peers: Peers, sizes: _BufferSizes, x: Array, source: Runs, target: Runs) -> Array:
-    """Send each peer its run of `x`, and receive theirs. The result's other rows are garbage."""
+def move(peers: Peers, sizes: BufferSizes, x: Array, source: Runs, target: Runs) -> Array:
+    """Send each peer its runs of `x`, and receive theirs. The result's other rows are garbage."""
     out = lax.empty((sizes.target_rows, x.shape[1]), x.dtype)
-    if peers.ragged:
-        runs = source.start, source.size, source.start_at_peer, target.size
-        return lax.ragged_all_to_all(x, out, *runs, axis_name=peers.axes, axis_index_groups=peers.groups)
-    blocks = peers.swap_blocks(take(x, _block_rows(source.start, source.size, sizes.longest_run)))
-    rows = _block_rows(target.start, target.size, sizes.longest_run)
-    return out.at[rows].set(blocks, mode="drop", wrap_negative_indices=False)
+    return transfer(peers, x, out, source, target, sizes.most_to_a_peer)
 
 
-def _move_back(peers: Peers, sizes: _BufferSizes, runs: tuple[Runs, Runs], grad: Array) -> tuple[Array, None, None]:
-    (source, target), swapped = runs, _BufferSizes(sizes.target_rows, sizes.source_rows, sizes.longest_run)
-    return _move(peers, swapped, grad, target, source), None, None
+def _move_back(peers: Peers, sizes: BufferSizes, runs: tuple[Runs, Runs], grad: Array) -> tuple[Array, None, None]:
+    source, target = runs
+    return move(peers, sizes.swapped, grad, target, source), None, None
 
 
-_move.defvjp(lambda peers, sizes, x, *runs: (_move(peers, sizes, x, *runs), runs), _move_back)
+move.defvjp(lambda peers, sizes, x, *runs: (move(peers, sizes, x, *runs), runs), _move_back)
 
 
 def _block_rows(starts: Array, sizes: Array, longest: int) -> Int[Array, "peers longest"]:
-    offset = jnp.arange(longest)
-    return jnp.where(offset < sizes[:, None], starts[:, None] + offset, -1)
+    """For each peer, the rows of its runs one after another, and then -1."""
+    starts, sizes = (field.reshape(len(field), 1, -1) for field in (starts, sizes))
+    offset = jnp.arange(longest)[:, None] - (jnp.cumsum(sizes, 2) - sizes)
+    return jnp.where((offset >= 0) & (offset < sizes), starts + offset, -1).max(2)

@@ -115,12 +115,7 @@ def run_experts(
 
     With `skip_unrouted`, a row that has no expert here may get garbage.
     """
-    partition, (gate, up, down) = runtime.partition, experts
-    ids = own_ids(ids, held := len(up.weight), runtime)
-    if down.bias is not None and runtime.layout.tp > 1:  # The slices are summed later, so only one may add the bias.
-        down = down._replace(bias=jnp.where(partition.rank("expert_width") == 0, down.bias, 0))
-
-    mlp = Gated(gate, up, down)
+    ids, mlp = own_ids(ids, held := len(experts.up.weight), runtime), with_bias_once(experts, runtime)
     if runtime.any_derivative:
         return every_expert_mlp(config.activation, expand(x, dtype), ids, weights, mlp, adapters)
     chosen = choose_kernels(mlp, held, config, runtime, ids, dtype, is_unfused=bool(adapters) or is_reordered(mlp))
@@ -128,6 +123,15 @@ def run_experts(
         return unfused_mlp(chosen, expand(x, dtype), ids, weights, mlp, adapters)
     x = x if chosen.problem.fp8_activations else expand(x, dtype)
     return expert_mlp(chosen, x, ids, weights, mlp, adapters, skip_unrouted=skip_unrouted)
+
+
+def with_bias_once(experts: Gated, runtime: Runtime) -> Gated:
+    """This rank's slice of the experts' width. The slices are summed later, so only the first keeps `down`'s bias."""
+    if (down := experts.down).bias is None or runtime.layout.tp == 1:
+        return experts
+    return experts._replace(
+        down=down._replace(bias=jnp.where(runtime.partition.rank("expert_width") == 0, down.bias, 0))
+    )
 
 
 def own_ids(ids: Int[Array, "..."], held: int, runtime: Runtime) -> Int[Array, "..."]:

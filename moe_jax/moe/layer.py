@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import MoEJaxError
 from moe_jax.kernels.grouped_matmul import LowRank
 from moe_jax.kernels.router import OFF
-from moe_jax.moe import checks, exchange_choice, replicas
+from moe_jax.moe import checks, exchange_choice, lending_choice, replicas
 from moe_jax.moe.adapted import with_adapter
 from moe_jax.moe.config import MoEConfig
 from moe_jax.moe.exchange import RoutedTokens
@@ -33,9 +33,19 @@ from moe_jax.moe.experts import (
     routed_input,
     run_experts,
 )
+from moe_jax.moe.lending import Lending, run_balanced
 from moe_jax.moe.routing import Router, Routing, count_choices, routes_to_take, warn_if_it_cannot_learn, widened
-from moe_jax.moe.runtime import DEFAULT_MAX_NUM_TOKENS, DEFAULT_RUNTIME, Runtime, as_dtype, map_rounds, plan_chunks
+from moe_jax.moe.runtime import (
+    DEFAULT_MAX_NUM_TOKENS,
+    DEFAULT_RUNTIME,
+    Runtime,
+    as_dtype,
+    map_rounds,
+    plan_chunks,
+    scan_chunks,
+)
 from moe_jax.moe.weights import DEFAULT_KERNEL_INIT, ShapesOnly, WeightMaker, specs_in_use, summary, values_of
+from moe_jax.quant.packed import Storage
 from moe_jax.sharding import Layout
 from moe_jax.sharding.layout import as_layout
 from moe_jax.sharding.partition import leading_spec
@@ -92,8 +102,10 @@ class MoE(nnx.Module):
         kernel_init: Draws each `[in, out]` matrix.
         kernels: `auto`, `xla`, `native`, `triton`, `tokamax`, `mosaic`, `interpret` for GPU kernels on a CPU, or
             `unsorted` for `jax.jvp` and second derivatives. `auto,router=xla` makes an exception of one operation.
-        exchange: The dispatch and combine: `all_to_all`, `allgather`, or `auto` for whichever is cheaper in each step.
+        exchange: The dispatch and combine: `all_to_all`, `allgather`, `balanced` to lend experts until a machine's
+            ranks have equal work, or `auto` for whichever is cheapest in each step.
         moe_max_num_tokens: The most token rows that a rank receives in one chunk. Larger batches run in chunks.
+            `balanced` counts a row for each of a token's experts, and allows twice as many.
         num_slots: Places for experts over all `ep` ranks. Spare ones hold replicas; see `moe_jax.balance`.
         replica_split: How an expert's tokens go to its replicas. `level` evens out the ranks from each step's counts,
             `whole` gives each expert to one replica and evens out the experts that ranks read, and `even` takes the
@@ -249,7 +261,7 @@ def _forward(
     """
     partition, rows = runtime.partition, x.reshape(-1, x.shape[-1])
     dtype = jnp.promote_types(x.dtype, runtime.param_dtype) if runtime.dtype is None else runtime.dtype
-    num_slots = len(variables.experts.up.weight.get_value())
+    num_slots, ep = len(variables.experts.up.weight.get_value()), runtime.layout.ep
 
     # 1. Route: each token gets `top_k` expert ids, and their weights.
     built_in = router if isinstance(router, Router) else None
@@ -259,21 +271,35 @@ def _forward(
     routes = routes_to_take(config, routing, replayed, real, built_in)
 
     def on_rank(runtime: Runtime, own: _LayerWeights, x: Array, real: Array, ids: Array, weights: Array) -> tuple:
-        """One rank's tokens through its `own` share of the weights. Returns their outputs, and their slots."""
-        chunks, tables = plan_chunks(len(x), runtime), own.tables
-        load = exchange_choice.Load.of(config, chunks.tokens, num_slots, dtype, runtime.activations)
-        exchange = exchange_choice.choose(runtime, load._replace(top_k=min(ids.shape[1], num_slots)))
+        """One rank's tokens through its `own` share of the weights. Returns their outputs, and some `rank_counts`."""
+        tables, bits = own.tables, Storage.of(own.experts.up.weight).bits
+        step = lending_choice.Step.of(config, runtime, len(x), num_slots, bits, dtype)
+        step = step._replace(load=step.load._replace(top_k=min(ids.shape[1], num_slots)))
         adapters, experts = replicas.tie_gradients((own.adapters, own.experts), tables, partition)
-        # An all-to-all returns only the rows that it brought, and each of those has an expert here.
-        compute = functools.partial(
-            run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
-        )
 
         def to_send(x: Array, real: Array, slots: Array, weights: Array) -> RoutedTokens:
             return RoutedTokens(routed_input(x.astype(dtype), real, own.dense, runtime), slots, weights)
 
         def finish(y: Array, x: Array, real: Array) -> Array:
             return add_other_parts(y, x.astype(dtype), real, own.dense, config, runtime)
+
+        def with_loans(lending: Lending, rows: Array, x: Array, real: Array, *routes: Array) -> tuple[Array, Array]:
+            y, more_rows = run_balanced(lending, (experts, adapters), config, runtime, to_send(x, real, *routes))
+            return rows + more_rows, finish(y, x, real)
+
+        if lending := lending_choice.choose(runtime, step):  # It takes stages 3 to 5 in `run_balanced`.
+            slots = ids if tables is None else replicas.to_slots(ids, tables, runtime)
+            chunks, run = lending_choice.plan_lending_chunks(runtime, step.load), functools.partial(with_loans, lending)
+            rows, y = scan_chunks(run, chunks, jnp.int32(0), x, real, slots, weights)
+            is_own = (jnp.arange(ep) == partition.rank("experts")) & (partition.rank("expert_width") == 0)
+            return y, (rows * is_own)[None]
+
+        chunks = plan_chunks(len(x), runtime)
+        exchange = exchange_choice.choose(runtime, step.load._replace(tokens=chunks.tokens))
+        # An all-to-all returns only the rows that it brought, and each of those has an expert here.
+        compute = functools.partial(
+            run_experts, experts, adapters, config, runtime, dtype=dtype, skip_unrouted=exchange.peers is not None
+        )
 
         def in_a_round(x: Array, real: Array, slots: Array, weights: Array) -> Array:
             y = exchange.run(compute, to_send(x, real, slots, weights), in_two=chunks.together == 2)
@@ -285,7 +311,7 @@ def _forward(
         place_later = gathers_all and replicas.picks_whole(tables, runtime, *ids.shape)
         slots = ids if tables is None or place_later else replicas.to_slots(ids, tables, runtime)
         if chunks.tokens < len(x):  # A large step takes stages 3 to 5 a chunk at a time.
-            return map_rounds(in_a_round, chunks, x, real, slots, weights), slots
+            return map_rounds(in_a_round, chunks, x, real, slots, weights), count_by_rank(slots, num_slots, ep)[None]
 
         # 3. Dispatch: tokens go to the ranks that hold their slots.
         received, receipt = exchange.dispatch(to_send(x, real, slots, weights))
@@ -297,17 +323,18 @@ def _forward(
         y = compute(*received)
 
         # 5. Combine: the parts go back to each token's rank, where they and the shared experts' are added.
-        return finish(exchange.combine(y, receipt), x, real), slots
+        return finish(exchange.combine(y, receipt), x, real), count_by_rank(slots, num_slots, ep)[None]
 
     tokens = partition.spec("tokens")
     specs = specs_in_use(variables, partition), tokens, tokens, tokens, tokens
     padded = map(partition.pad_tokens, (rows, real, routes.ids, routes.weights), (0, 0, -1, 0))
-    y, slots = partition.per_rank(_straight_through(on_rank, runtime), specs, tokens)(values_of(variables), *padded)
+    y, by_rank = partition.per_rank(_straight_through(on_rank, runtime), specs, tokens)(values_of(variables), *padded)
     y = y[: len(rows)]
     if routes.kept_share is not None:  # Zero-computation experts return their input.
         y += (routes.kept_share * jnp.where(real[:, None], rows, 0)).astype(y.dtype)
 
-    counts = count_loads(routes.ids, slots, config.num_experts, num_slots, runtime.layout.ep)
+    with jax.named_scope("count"):
+        counts = replicas.count_tokens(routes.ids, config.num_experts), by_rank.sum(0, dtype=jnp.int32)
     y, *fields = jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), (y, *routes.reported))
     return y, MoEAux._make([*fields, *counts]), routes.weights_unknown
 
@@ -323,11 +350,16 @@ def _straight_through(on_rank: Callable[..., tuple], runtime: Runtime) -> Callab
 
 
 @jax.named_scope("count")
-def count_loads(ids: Array, slots: Array, num_experts: int, num_slots: int, ep: int) -> tuple[Array, Array]:
-    """The tokens that each expert got, and the (token, expert) pairs that each expert-parallel rank computed."""
-    counts, held = replicas.count_tokens(ids, num_experts), num_slots // ep
-    places = slots[:, :, None] - held * jnp.arange(ep)
-    return counts, ((places >= 0) & (places < held)).sum((0, 1), dtype=jnp.int32)
+def count_by_rank(slots: Int[Array, "tokens k"], num_slots: int, ep: int) -> Int[Array, " ep"]:
+    """The (token, expert) pairs that each expert-parallel rank holds the slot of."""
+    return replicas.count_tokens(slots // (num_slots // ep), ep)
+
+
+def step_of(layer: MoE, tokens: int) -> lending_choice.Step:
+    """The size of a layer's step with so many tokens on each rank."""
+    runtime, up = layer.runtime, layer.experts.up.get_value()
+    dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
+    return lending_choice.Step.of(layer.config, runtime, tokens, up.shape[0], Storage.of(up).bits, dtype)
 
 
 type Path = tuple[Any, ...]

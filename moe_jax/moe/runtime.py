@@ -18,7 +18,7 @@ from moe_jax.sharding.hosts import compile_alike
 from moe_jax.sharding.partition import check_machines
 
 DTYPES = ("bfloat16", "float16", "float32")
-EXCHANGES = ("auto", "all_to_all", "allgather")
+EXCHANGES = ("auto", "all_to_all", "allgather", "balanced")
 SPLITS = ("auto", "level", "whole", "even")
 ACTIVATIONS = ("fp8",)  # Besides None, which keeps the compute type.
 DEFAULT_MAX_NUM_TOKENS = 16_384
@@ -43,15 +43,19 @@ class Runtime:
         if self.activations is not None:
             check_choice("activations", self.activations, ACTIVATIONS)
         partition = self.partition
-        if self.exchange == "all_to_all" and partition.size("senders") < partition.size("replica"):
+        sends_rows = self.exchange in ("all_to_all", "balanced")
+        if sends_rows and partition.size("senders") < partition.size("replica"):
             raise MoEJaxError(
-                f"exchange='all_to_all' has nothing to send under layout {self.layout}, where every rank already holds "
-                f"every token. Use exchange='auto', or layout {dataclasses.replace(self.layout, attention_dp=True)}."
+                f"exchange={self.exchange!r} has nothing to send under layout {self.layout}, where every rank already "
+                "holds every token. Use exchange='auto', or layout "
+                f"{dataclasses.replace(self.layout, attention_dp=True)}."
             )
         check_count("moe_max_num_tokens", self.moe_max_num_tokens, minimum=partition.size("senders"))
         read_choice(self.kernels_choice)
-        if self.exchange == "all_to_all" and self.any_derivative:
-            raise MoEJaxError(f"kernels={self.kernels_choice!r} cannot use exchange='all_to_all'. Use exchange='auto'.")
+        if sends_rows and self.any_derivative:
+            raise MoEJaxError(
+                f"kernels={self.kernels_choice!r} cannot use exchange={self.exchange!r}. Use exchange='auto'."
+            )
 
     def check_devices(self) -> None:
         """Refuse too few devices, or kernels that cannot run on them."""
@@ -125,7 +129,8 @@ def scan_chunks[S](fn: Callable[..., tuple[S, Array]], chunks: Chunks, state: S,
     """As `map_rounds`, but a chunk at a time, for an `fn(state, *arrays)` that also returns its next state."""
     if (count := chunks.rounds * chunks.together) == 1:
         return fn(state, *arrays)
-    state, out = lax.scan(lambda state, rows: fn(state, *rows), state, [_cut(x, count, chunks.tokens) for x in arrays])
+    body = jax.checkpoint(lambda state, rows: fn(state, *rows), prevent_cse=False)
+    state, out = lax.scan(body, state, [_cut(x, count, chunks.tokens) for x in arrays])
     return state, lax.collapse(out, 0, 2)[: len(arrays[0])]
 
 

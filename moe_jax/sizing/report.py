@@ -16,7 +16,8 @@ from moe_jax.engine.runner.step import Bucket
 from moe_jax.engine.setup import prefill_options, suited_to
 from moe_jax.engine.sizes import needs_expert_cache, sized_for_gpu, with_expert_cache
 from moe_jax.errors import MoEJaxError, check_count
-from moe_jax.moe.exchange_choice import Load, Sent, cheapest, gathering, traffic
+from moe_jax.moe import lending_choice
+from moe_jax.moe.exchange_choice import Sent, cheapest, gathering, traffic
 from moe_jax.moe.runtime import plan_chunks
 from moe_jax.sharding import Dim, Layout
 from moe_jax.sharding.layout import as_layout
@@ -272,11 +273,16 @@ def step_traffic(estimate: Estimate, tokens: int, sequences: int) -> Traffic:
     """The traffic of a step with `tokens` from `sequences` on each rank that holds tokens of its own."""
     deployment = estimate.deployment
     config, runtime, partition = deployment.config, deployment.runtime, deployment.runtime.partition
-    row_bytes, chunks = config.hidden_size * deployment.value_bytes, plan_chunks(tokens, runtime)
-    slots = deployment.slots_per_rank * runtime.layout.ep
-    assert runtime.dtype is not None
-    load = Load.of(config.moe, chunks.tokens, slots, runtime.dtype, runtime.activations)
-    exchange, collectives = cheapest(runtime, load), dict[str, Sent]()
+    row_bytes, step = config.hidden_size * deployment.value_bytes, deployment.step(tokens, estimate.expert_bits)
+    if not deployment.engine.expert_cache.is_on and lending_choice.is_estimated_to_lend(runtime, step):
+        exchange, chunks = lending_choice.BALANCED, lending_choice.plan_lending_chunks(runtime, step.load)
+        of_a_chunk = lending_choice.traffic(runtime, step)
+    else:
+        chunks = plan_chunks(tokens, runtime)
+        load = step.load._replace(tokens=chunks.tokens)
+        exchange = cheapest(runtime, load)
+        of_a_chunk = traffic(exchange, partition, load)
+    collectives = dict[str, Sent]()
 
     def add(name: str, times: int, sent: Sent) -> None:
         before = collectives.get(name, Sent(0, 0))
@@ -286,7 +292,7 @@ def step_traffic(estimate: Estimate, tokens: int, sequences: int) -> Traffic:
     def over(dim: Dim, whole_bytes: float) -> Sent:
         return gathering(whole_bytes / partition.size(dim), partition.size(dim), partition.ranks_per_machine(dim))
 
-    for name, sent in traffic(exchange, partition, load):
+    for name, sent in of_a_chunk:
         add(name, len(config.moe_layer_ids) * chunks.rounds * chunks.together, sent)
     # After the embedding, and after each half of each block. Each is a reduce-scatter and then an all-gather.
     add("all-reduce of activations", 2 * (1 + 2 * config.num_layers), over("dense", tokens * row_bytes))

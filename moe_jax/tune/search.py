@@ -1,5 +1,6 @@
 """Tuning a model: timing the grouped-matmul kernels on each shape that its experts run, and then the exchanges."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -13,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, PyTree
 
 from moe_jax.checkpoint.memory import device_memory, total_bytes
+from moe_jax.checkpoint.skeleton import fill_randomly, pack_chosen, place, storages_of
 from moe_jax.errors import MoEJaxError, check_choice, check_count
 from moe_jax.kernels.backend import Kernels
 from moe_jax.kernels.dense import compiler_options
@@ -33,14 +35,17 @@ from moe_jax.kernels.ranking import MARGIN
 from moe_jax.kernels.table import kernel_class
 from moe_jax.kernels.timing import seconds_for, time_kernels
 from moe_jax.kernels.trust import departure
-from moe_jax.moe import exchange_choice
+from moe_jax.moe import exchange_choice, lending_choice
 from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.exchange_choice import Load
-from moe_jax.moe.layer import MoE, moe_layers
+from moe_jax.moe.layer import MoE, moe_layers, step_of
+from moe_jax.moe.lending import pool_problem
+from moe_jax.moe.lending_choice import BALANCED, Step
 from moe_jax.moe.runtime import Runtime, plan_chunks, received_rows
+from moe_jax.moe.weights import ShapesOnly
 from moe_jax.progress import track
 from moe_jax.quant.packed import Matrix, Storage, expand
-from moe_jax.sharding import hosts
+from moe_jax.sharding import Dim, hosts
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +87,7 @@ class Tuned(NamedTuple):
 
 
 class TimedExchange(NamedTuple):
-    """The tuned exchange for chunks of `tokens` tokens on each rank. `seconds` is empty if it was tuned before."""
+    """The tuned exchange for `tokens` tokens on each rank. `seconds` is empty if it was tuned before."""
 
     tokens: int
     choice: str
@@ -102,14 +107,15 @@ def autotune(
 
 def tune_model(
     model: nnx.Module, tokens: Iterable[int], routing: str, progress: bool
-) -> tuple[list[Tuned], list[TimedExchange]]:
+) -> tuple[list[Tuned], list[TimedExchange], list[TimedExchange]]:
+    """The results for the kernels, for the exchanges, and for lending."""
     check_choice("routing", routing, ROUTINGS)
     for count in (counts := list(tokens)):
         check_count("A token count", count)
     work = {}
     for _, layer in moe_layers(model):
         kernels = Kernels(layer.runtime.kernels_choice, jax.local_devices()[0], _spans_hosts(layer))
-        for problem in (_problem(layer, count) for count in counts):
+        for problem in (problem for count in counts for problem in _problems(layer, count)):
             work[repr(tuning_key(problem, kernels, str(layer.layout)))] = problem, kernels, layer
     for problem, kernels, _ in work.values():
         _check_room(problem, kernels)
@@ -121,9 +127,10 @@ def tune_model(
         results.append(result := hosts.in_a_new_thread(functools.partial(_time_kernels, problem, kernels, routing)))
         store_tuned(problem, kernels, str(layer.layout), result.choice)
     exchanges = tune_exchanges(model, counts)
-    if any(result.seconds for result in results) or any(result.seconds for result in exchanges):
+    lending = tune_lending(model, counts)
+    if any(result.seconds for result in results) or any(result.seconds for result in exchanges + lending):
         jax.clear_caches()  # Earlier traces hold the earlier choices.
-    return results, exchanges
+    return results, exchanges, lending
 
 
 def _check_room(problem: GroupedProblem, kernels: Kernels) -> None:
@@ -150,10 +157,25 @@ def _local_gate(layer: MoE) -> Matrix:
     return jax.eval_shape(lambda: random_matrix(0, shape, Storage.of(variable.get_value())))
 
 
-def _problem(layer: MoE, tokens: int) -> GroupedProblem:
+def _problems(layer: MoE, tokens: int) -> list[GroupedProblem]:
+    """The matmuls that a step of so many tokens on each rank may run: without lending, with it, or both."""
+    runtime, step = lending_choice.with_known_machines(layer.runtime), step_of(layer, tokens)
+    plain = _problem(layer, received_rows(tokens, runtime))
+    is_open = lending_choice.is_a_candidate(runtime, step)
+    if not is_open and not lending_choice.is_estimated_to_lend(runtime, step):
+        return [plain]
+    peers, chunks = (
+        exchange_choice.count_peers(runtime.partition),
+        lending_choice.plan_lending_chunks(runtime, step.load),
+    )
+    pooled = pool_problem(plain._replace(tokens=chunks.tokens * runtime.partition.size("senders") // peers), peers)
+    return [plain, pooled] if is_open else [pooled]
+
+
+def _problem(layer: MoE, rows: int) -> GroupedProblem:
     runtime, gate = layer.runtime, _local_gate(layer)
     dtype = runtime.param_dtype if runtime.dtype is None else runtime.dtype
-    rows, slots, config = received_rows(tokens, runtime), len(gate) * runtime.layout.ep, layer.config
+    slots, config = len(gate) * runtime.layout.ep, layer.config
     others = layer.experts.up.get_value(), layer.experts.down.get_value()
     sizes = rows, config.top_k, slots
     return problem_of(gate, *sizes, dtype, runtime.activations, config.expert_bias, config.activation, others)
@@ -234,3 +256,65 @@ def _time_exchanges(runtime: Runtime, load: Load, dtype: jnp.dtype) -> TimedExch
     timer = functools.partial(seconds_for, run=20)
     best, seconds = pick_fastest(list(map(program, names)), expected, timer, spans_hosts=partition.spans_hosts)
     return TimedExchange(load.tokens, names[best], dict(zip(names, seconds, strict=True)))
+
+
+def tune_lending(model: nnx.Module, tokens: Sequence[int]) -> list[TimedExchange]:
+    """Time whole layers with and without lending, and store which is faster, for the steps in which `auto` may lend."""
+    work = {}
+    for _, layer in moe_layers(model):
+        for step in (step_of(layer, count) for count in tokens):
+            if layer.layout.num_devices <= jax.device_count() and lending_choice.is_a_candidate(layer.runtime, step):
+                work[repr(lending_choice.tuning_key(layer.runtime, step))] = layer, step
+    results = []
+    for layer, step in work.values():
+        runtime = layer.runtime
+        load = step.load._replace(tokens=plan_chunks(step.load.tokens, runtime).tokens)
+        plain = exchange_choice.find_tuned(runtime, load) or exchange_choice.cheapest(runtime, load)
+        if (lends := lending_choice.find_tuned(runtime, step)) is not None:
+            results.append(TimedExchange(step.load.tokens, BALANCED if lends else plain, {}))
+            continue
+        names = [BALANCED, plain] if lending_choice.is_estimated_to_lend(runtime, step) else [plain, BALANCED]
+        results.append(result := hosts.in_a_new_thread(functools.partial(_time_layers, layer, step, names)))
+        lending_choice.store_tuned(runtime, step, result.choice == BALANCED)
+    return results
+
+
+def _time_layers(like: MoE, step: Step, names: list[str]) -> TimedExchange:
+    """Time a layer of random weights with each of these exchanges, under typically skewed routing."""
+    config, partition, tokens = like.config, like.runtime.partition, step.load.tokens
+    layers = [
+        MoE(config, rngs=ShapesOnly(), runtime=dataclasses.replace(like.runtime, exchange=name)) for name in names
+    ]
+    for layer in layers:
+        pack_chosen(layer, layer.runtime, storages_of(like))
+    fill_randomly(place(layers[0]))
+    nnx.update(layers[1], nnx.state(layers[0]))
+    rates = -np.log1p(-_typical_chances(config.num_experts, config.top_k, like.layout.ep))
+
+    def draw() -> tuple[Array, Array]:
+        x_key, ids_key = jax.random.split(jax.random.key(0))
+        rows, dtype = tokens * partition.size("tokens"), like.runtime.dtype or like.runtime.param_dtype
+        times = jax.random.exponential(ids_key, (rows, config.num_experts)) / rates  # The first to arrive are chosen.
+        return jax.random.normal(x_key, (rows, config.hidden_size), dtype), jax.lax.top_k(-times, config.top_k)[1]
+
+    def run(layer: MoE, x: Array, ids: Array) -> Array:
+        return layer(x, routed_experts=ids).reshape(-1, tokens, config.hidden_size)[:, 0]  # A token of each rank.
+
+    def compiled(fn: Callable[..., Any], *dims: Dim) -> Callable[..., Any]:
+        fn, options = partition.automatic(fn, partition.spec(*dims)), compiler_options(partition.device)
+        return jax.jit(fn, out_shardings=partition.sharding(*dims), compiler_options=options)
+
+    inputs = compiled(draw, "tokens")()
+    programs = [functools.partial(compiled(run), layer, *inputs) for layer in layers]
+    expected = programs[1 - names.index(BALANCED)]()
+    timer = functools.partial(seconds_for, run=5)
+    best, seconds = pick_fastest(programs, expected, timer, spans_hosts=partition.spans_hosts)
+    return TimedExchange(tokens, names[best], dict(zip(names, seconds, strict=True)))
+
+
+def _typical_chances(experts: int, top_k: int, ep: int) -> np.ndarray:
+    """Each expert's chance of being chosen. It is the median, by imbalance, of many draws with `TYPICAL_SKEW`."""
+    mean, weight = min(top_k / experts, 0.99), 1 / lending_choice.TYPICAL_SKEW - 1
+    draws = np.random.default_rng(0).beta(mean * weight, (1 - mean) * weight, (101, experts)).clip(1e-6, 1 - 1e-6)
+    loads = np.stack([part.sum(1) for part in np.array_split(draws, ep, 1)], 1)
+    return draws[np.argsort(loads.max(1) / loads.mean(1))[len(draws) // 2]]

@@ -22,8 +22,9 @@ from moe_jax.models.block import moe_in
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Model, Place, embed, for_draft_layer, for_head, run_blocks, score
 from moe_jax.models.mixers.context import Paged
-from moe_jax.moe.layer import ModelAux, MoEAux
-from moe_jax.moe.offload import ExpertCache
+from moe_jax.moe import lending_choice
+from moe_jax.moe.layer import ModelAux, MoE, MoEAux, step_of
+from moe_jax.moe.offload import ExpertCache, OffloadedMoE
 from moe_jax.sharding import Partition
 
 # Every bucket is another compilation, so there are none below the sizes at which a step's time goes on reading weights.
@@ -223,9 +224,17 @@ def _routes(model: Model, auxes: list[MoEAux]) -> Routes:
     chosen, experts = ModelAux.of(auxes).ids, jnp.arange(model.config.moe.num_experts)
     partition = model.runtime.partition
     counts = by_rank(partition, lambda ids: (ids[..., None] == experts).sum((0, 2), dtype=jnp.int32)[None], chosen)
-    if all(layer is None or layer.slots is None for layer in map(moe_in, model.layers)):
+    tokens = len(chosen) // partition.size("tokens")
+    if not any(layer and _moves_work(layer, tokens) for layer in map(moe_in, model.layers)):
         # A slot is then an expert, so one sum serves every layer, and the layers' own counting is compiled away.
         rank_counts = counts.reshape(len(counts), len(auxes), model.layout.ep, -1).sum((0, 3))
     else:
         rank_counts = jnp.stack([aux.rank_counts for aux in auxes])
     return Routes(chosen.astype(jnp.int16), counts, rank_counts)
+
+
+def _moves_work(layer: MoE, tokens: int) -> bool:
+    """Whether an expert's rows may be multiplied on another rank than its number gives. Cached experts' never are."""
+    if isinstance(layer, OffloadedMoE):
+        return False
+    return layer.slots is not None or lending_choice.lends(layer.runtime, step_of(layer, tokens))

@@ -23,7 +23,7 @@ from moe_jax.kernels.pairing import Pairing, Tiles, take
 from moe_jax.moe import exchange_choice
 from moe_jax.moe.exchange import RoutedTokens
 from moe_jax.moe.experts import Gated, add_other_parts, choose_kernels, is_reordered, own_ids, projections, routed_input
-from moe_jax.moe.layer import MoE, MoEAux, count_loads
+from moe_jax.moe.layer import MoE, MoEAux, count_by_rank
 from moe_jax.moe.offload import tiers
 from moe_jax.moe.offload.directory import Directory
 from moe_jax.moe.offload.disk import ExpertFiles
@@ -149,7 +149,8 @@ class OffloadedMoE(MoE):
         run = partition.per_rank(on_rank, specs, (devices, tokens))
         state = cache.pools[self.pool], cache.directory
         (pool, directory), y = run(values_of(variables), state, guessed, x, real, routes.ids, routes.weights)
-        loads = count_loads(routes.ids, routes.ids, config.num_experts, config.num_experts, runtime.layout.ep)
+        experts = config.num_experts
+        loads = count_tokens(routes.ids, experts), count_by_rank(routes.ids, experts, runtime.layout.ep)
         pools = *cache.pools[: self.pool], pool, *cache.pools[self.pool + 1 :]
         return y, MoEAux._make([*routes.reported, *loads]), ExpertCache(pools, directory)
 
