@@ -91,8 +91,9 @@ suite/hub: setup
 	.venv/bin/python -m pytest -q -m hub
 
 # Every family beside transformers itself, or Kimi-K3 beside mlx-lm, on checkpoints that are written there and then.
+# The objectives beside TRL.
 suite/transformers: .venv-torch/installed
-	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py tests/test_mlx.py tests/test_gguf.py tests/test_gguf_tokenizers.py
+	.venv-torch/bin/python $(PYTEST) -m torch tests/test_transformers.py tests/test_trl.py tests/test_mlx.py tests/test_gguf.py tests/test_gguf_tokenizers.py
 
 # The native kernels' share of the kernel tests, under GCC's address and undefined-behaviour sanitizers.
 suite/sanitizers: setup
@@ -140,6 +141,6 @@ build/floors.txt: pyproject.toml
 	@touch $@
 
 .venv-torch/installed: pyproject.toml requirements.lock
-	@scripts/make-env .venv-torch -c requirements.lock -e . pytest pytest-xdist torch torchvision compressed-tensors peft accelerate sentencepiece \
+	@scripts/make-env .venv-torch -c requirements.lock -e . pytest pytest-xdist torch torchvision compressed-tensors peft trl accelerate sentencepiece \
 		"mlx[cpu]" mlx-lm
 	@touch $@

@@ -70,9 +70,10 @@ def layout_of(row: DataRow, *, raw: bool = False) -> RowLayout:
             needs_template = found[0] not in (PROMPT_AND_COMPLETION, _TOKEN_IDS)
             return TEXT if raw and needs_template and row.get("text") is not None else found[0]
     keys = ", ".join(f"{key!r}{' (null)' if value is None else ''}" for key, value in row.items())
+    hint = " To train on preference pairs, give finetune --objective dpo." if "chosen" in row else ""
     raise MoEJaxError(
         f"The row's layout is not recognised. Its keys are: {keys or 'none'}. "
-        f"A row needs one of: {'; '.join(map(_keys, (TEXT, *_PLAIN, *_OTHERS)))}."
+        f"A row needs one of: {'; '.join(map(_keys, (TEXT, *_PLAIN, *_OTHERS)))}.{hint}"
     )
 
 
@@ -86,6 +87,10 @@ def is_marked_bad(row: DataRow, layout: RowLayout) -> bool:
                 f"{key!r} is 0, which may mark a bad answer or name a class. Write false to leave such rows out, or "
                 "rename the key to train on them."
             )
+    return is_weightless(row)
+
+
+def is_weightless(row: DataRow) -> bool:
     return str(row.get("weight")).strip().lower() in _FALSE
 
 
@@ -124,7 +129,7 @@ def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _conversation(name: str, messages: list[Message], row: DataRow, context: int = 0) -> RowConversation:
+def conversation_of(name: str, messages: list[Message], row: DataRow, context: int = 0) -> RowConversation:
     """A `RowConversation` in which the first `context` messages, and those marked so, are not trained."""
     system = _system(row, messages)
     untrained = frozenset(
@@ -141,7 +146,7 @@ def _is_trained(message: Message, index: int) -> bool:
     return all(_as_flag(f"Message {index}'s {key!r}", message[key]) == MARKS[key] for key in given)
 
 
-def _is_messages(value: object) -> bool:
+def is_messages(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in value)
 
 
@@ -178,9 +183,9 @@ def _read_ids(row: DataRow) -> RowTokens:
 
 
 def _read_messages(row: DataRow) -> RowConversation:
-    if not _is_messages(messages := _objects(row, "messages")):
+    if not is_messages(messages := _objects(row, "messages")):
         raise MoEJaxError("'messages' must be a list of messages such as {'role': 'user', 'content': 'Hi'}.")
-    return _conversation("'messages'", messages, row)
+    return conversation_of("'messages'", messages, row)
 
 
 def _read_completion(row: DataRow) -> RowConversation:
@@ -189,14 +194,14 @@ def _read_completion(row: DataRow) -> RowConversation:
     def messages(key: str, role: str) -> list[Message]:
         if isinstance(value := row[key], str):
             return [_message(role, value)]
-        if not _is_messages(value):
+        if not is_messages(value):
             raise MoEJaxError(f"{key!r} must be a string, or a list of messages with 'role' and 'content'.")
         return value
 
     prompt, completion = messages("prompt", "user"), messages("completion", "assistant")
     if not any(plain_role(message["role"]) == "assistant" for message in completion):
         raise MoEJaxError("'completion' has no assistant's answer to learn from.")
-    return _conversation("'prompt' with 'completion'", prompt + completion, row, len(prompt))
+    return conversation_of("'prompt' with 'completion'", prompt + completion, row, len(prompt))
 
 
 def _read_alpaca(row: DataRow) -> RowConversation:
@@ -211,7 +216,7 @@ def _read_alpaca(row: DataRow) -> RowConversation:
                 raise MoEJaxError("'history' must be a list of pairs of strings: [[question, answer], ...].")
     question = "\n".join(filter(None, [_string(row, "instruction"), _string(row, "input")]))
     messages += [_message("user", question), _message("assistant", _string(row, "output"))]
-    return _conversation("'instruction' with 'output'", messages, row)
+    return conversation_of("'instruction' with 'output'", messages, row)
 
 
 def _read_sharegpt(row: DataRow) -> RowConversation:
@@ -238,7 +243,7 @@ def _read_sharegpt(row: DataRow) -> RowConversation:
         elif message["role"] == "tool" and unanswered:
             message["tool_call_id"] = unanswered.popleft()
         messages.append(message)
-    conversation = _conversation("'conversations'", messages, row)
+    conversation = conversation_of("'conversations'", messages, row)
     if isinstance(tools := conversation.tools, list):
         tools = [tool if _is_wrapped(tool) else {"type": "function", "function": tool} for tool in tools]
     return conversation._replace(tools=tools)

@@ -23,7 +23,7 @@ _JSON_DECODER = json.JSONDecoder(object_pairs_hook=files.without_repeats)
 _BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
 _LONGEST_WORD = 16  # Such as -Infinity. A JSON error this near the end of a piece may only be a word that is cut short.
 # Spreadsheets also save tables as .txt. A first line that lists one of these among other names is such a header.
-_COLUMNS = {"text", "messages", "token_ids", "prompt", "instruction", "conversations"}
+_COLUMNS = {"text", "messages", "token_ids", "prompt", "instruction", "conversations", "chosen"}
 
 type NumberedRows = Iterator[tuple[int, dict[str, Any]]]
 

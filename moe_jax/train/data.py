@@ -3,14 +3,14 @@
 import collections
 import itertools
 import logging
-import os
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_jax.checkpoint.reading.source import Source
 from moe_jax.corpus import layouts
 from moe_jax.corpus.layouts import DataRow, RowConversation, RowTokens, is_marked_bad, layout_of
+from moe_jax.corpus.preferences import shared_length
 from moe_jax.errors import MoEJaxError, printable, suggest
 from moe_jax.files import blaming, datasets, read_text
 from moe_jax.text.chat import Chat, ChatReader
@@ -62,12 +62,9 @@ def read_data(config: FinetuneConfig, source: Source, record: RunRecord, *, resu
     With no `seq_len`, a row holds the longest conversation, and one that is longer than the model's context is refused.
     """
     context, vocab_size = source.config.max_positions, source.config.vocab_size
-    length = record.settings["seq_len"]
-    if length and length > context:
-        raise MoEJaxError(f"--seq-len {length} is more than the model's context of {context}.")
+    length = row_length(record, source)
     check_files([*config.eval_data, *config.data], raw=config.raw)
-    template = {"chat_template": read_text(config.chat_template)} if config.chat_template else {}
-    chat = ChatReader(Tokenizer(source.folder), (config.chat_template_kwargs or {}) | template, record.date)
+    chat = ChatReader(Tokenizer(source.folder), template_arguments(config), record.date)
     readers, packed = dict[str, DataReader](), dict[str, Dataset]()
     for flag, paths in (("--eval-data", config.eval_data), ("--data", config.data)):  # The smaller first.
         if paths:
@@ -94,6 +91,19 @@ def read_data(config: FinetuneConfig, source: Source, record: RunRecord, *, resu
     held_out = packed.get("--eval-data", held_out)
     digests = {DATA_DIGEST: whole.digest(), EVAL_DIGEST: held_out.digest() if config.eval_data else None}
     return RunData(training, held_out, readers, {"seq_len": length, **digests})
+
+
+def row_length(record: RunRecord, source: Source) -> int | None:
+    """The length of a row that the user gave or the run already has, if any."""
+    length, context = record.settings["seq_len"], source.config.max_positions
+    if length and length > context:
+        raise MoEJaxError(f"--seq-len {length} is more than the model's context of {context}.")
+    return length
+
+
+def template_arguments(config: FinetuneConfig) -> dict[str, Any]:
+    template = {"chat_template": read_text(config.chat_template)} if config.chat_template else {}
+    return (config.chat_template_kwargs or {}) | template
 
 
 def check_files(paths: Sequence[Path], *, raw: bool = False) -> None:
@@ -229,7 +239,7 @@ class DataReader:
         if len(prompt) + len(completion) > MAX_CHARACTERS:
             raise MoEJaxError(f"The prompt and its completion are above the limit of {MAX_CHARACTERS:,} characters.")
         ids = self.tokenizer.encode(prompt + completion)
-        start = len(os.path.commonprefix([ids, self.tokenizer.encode(prompt)]))  # noqa: RUF071
+        start = shared_length(ids, self.tokenizer.encode(prompt))
         ids = ids + self.tokenizer.document_end
         self._add_answered(ids, [place >= start for place in range(len(ids))])
 
@@ -300,9 +310,13 @@ def _show_reading(flag: str, reader: DataReader) -> None:
 def _example(dataset: Dataset, tokenizer: Tokenizer) -> str:
     """Return the first row's first document as text, with its targets marked."""
     ids, mask, segments, positions = (field[0, :_EXAMPLE_TOKENS] for field in dataset.take([0]))
-    first, shown = segments == segments[0], []
-    pairs = zip(ids[first].tolist(), ((mask > 0) & (positions > 0))[first], strict=True)
-    for is_target, run in itertools.groupby(pairs, lambda pair: pair[1]):
+    first = segments == segments[0]
+    return with_targets_marked(ids[first].tolist(), ((mask > 0) & (positions > 0))[first].tolist(), tokenizer)
+
+
+def with_targets_marked(ids: Sequence[int], targets: Sequence[bool], tokenizer: Tokenizer) -> str:
+    shown = []
+    for is_target, run in itertools.groupby(zip(ids, targets, strict=True), lambda pair: pair[1]):
         tokens = [id for id, _ in run]
         text = tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer.exists else str(tokens)
         if len(text) > _EXAMPLE_CHARACTERS:

@@ -44,7 +44,11 @@ class LossLog:
                     break
                 row = None
             match row:
-                case {"step": int(at), "grad_norm": _, "rank_imbalance": _} | {"step": int(at), "eval_loss": _}:
+                case (
+                    {"step": int(at), "grad_norm": _, "rank_imbalance": _}
+                    | {"step": int(at), "eval_loss": _}
+                    | {"step": int(at), "eval_completions/mean_length": _}
+                ):
                     kept += [line] if step and at <= step else []
                 case _:
                     raise MoEJaxError(f"{self._path}, line {number} is not from a run. Move it, or use a new folder.")

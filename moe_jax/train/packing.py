@@ -32,27 +32,22 @@ class PackedRows(NamedTuple):
     positions: np.ndarray
 
 
-class _RowFile:
-    """A temporary file of equally long rows. It has no name, so even a killed run leaves nothing behind."""
+class ScratchFile:
+    """A temporary file for a run's data. It has no name, so even a killed run leaves nothing behind."""
 
-    def __init__(self, length: int) -> None:
-        self.length, self.size = length, 0
+    def __init__(self) -> None:
         with self._reporting_failure():
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def append(self, tokens: np.ndarray) -> None:
-        data = tokens.astype(_TOKEN).tobytes().ljust(self.length * _TOKEN.itemsize, b"\0")
+    def append(self, data: bytes) -> None:
         with self._reporting_failure():
             while data:  # A disk that is nearly full takes a part, and refuses only the next write.
                 data = data[self._file.write(data) :]
-        self.size += 1
 
-    def read(self, rows: Iterable[int]) -> np.ndarray:
-        """The given rows. They are read and not mapped, since mapped pages would count towards the process's memory."""
-        size = self.length * _TOKEN.itemsize
-        data = b"".join(os.pread(self._file.fileno(), size, row * size) for row in rows)
-        return np.frombuffer(data, _TOKEN).reshape(-1, self.length)
+    def read(self, start: int, size: int) -> bytes:
+        """The file is read and not mapped, since mapped pages would count towards the process's memory."""
+        return os.pread(self._file.fileno(), size, start)
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -60,9 +55,25 @@ class _RowFile:
             yield
         except OSError as error:
             raise MoEJaxError(
-                f"Cannot keep the data's tokens in {tempfile.gettempdir()}: {error.strerror}. They take "
+                f"Cannot keep the data's tokens in {tempfile.gettempdir()}: {error.strerror}. They take about "
                 f"{_TOKEN.itemsize} bytes each. Set TMPDIR to a folder with room."
             ) from None
+
+
+class _RowFile:
+    """A temporary file of equally long rows."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self.size, self._file = length, 0, ScratchFile()
+
+    def append(self, tokens: np.ndarray) -> None:
+        self._file.append(tokens.astype(_TOKEN).tobytes().ljust(self.length * _TOKEN.itemsize, b"\0"))
+        self.size += 1
+
+    def read(self, rows: Iterable[int]) -> np.ndarray:
+        size = self.length * _TOKEN.itemsize
+        data = b"".join(self._file.read(row * size, size) for row in rows)
+        return np.frombuffer(data, _TOKEN).reshape(-1, self.length)
 
 
 @dataclasses.dataclass(frozen=True)

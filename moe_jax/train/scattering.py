@@ -25,7 +25,8 @@ def scattered_dims(variable: nnx.Variable, partition: Partition) -> Dims:
 
     If it has no hidden axis, or the ranks do not divide it, its present `dims` are returned.
     """
-    dims, shape = variable.get_metadata().get("dims", ()), variable.get_value().shape
+    # The state of an optimiser that leaves a weight out has a placeholder for it, with no shape.
+    dims, shape = variable.get_metadata().get("dims", ()), getattr(variable.get_value(), "shape", ())
     wider: Dim = "scattered_expert" if dims[:1] == ("experts",) else "scattered"
     if "stored" not in dims or len(shape) != len(dims) or shape[dims.index("stored")] % partition.size(wider):
         return dims

@@ -15,10 +15,11 @@ from jax.typing import ArrayLike
 from moe_jax import balance
 from moe_jax.balance.moving import attach
 from moe_jax.balance.statistics import busiest_over_mean
-from moe_jax.errors import MoEJaxError, uninterrupted
+from moe_jax.errors import MoEJaxError, check_choice, uninterrupted
 from moe_jax.models.decoder import Model, has_built_in_routers
 from moe_jax.moe.checks import as_array, check_flags, check_ids, check_replay, check_shape
 from moe_jax.moe.routing import warn_if_it_cannot_learn
+from moe_jax.options import Options
 from moe_jax.sharding import hosts
 from moe_jax.train.objective import CallersLoss, LossFn, Objective, Scores, TrainBatch
 from moe_jax.train.scattering import make_optimizer, scatter_weights
@@ -116,6 +117,13 @@ def _score(objective: Objective, model: Model, batch: TrainBatch, parts: int, re
 def check_is_model(taker: str, model: object) -> None:
     if not isinstance(model, Model):
         raise MoEJaxError(f"{taker} takes a model from moe_jax.load, not a {type(model).__name__}.")
+
+
+def split_options[T: Options](own: type[T], options: Mapping[str, Any]) -> tuple[T, TrainConfig]:
+    """An objective's own options, and the step's."""
+    for name in options:
+        check_choice("option", name, [*own.model_fields, *TrainConfig.model_fields])
+    return own.among(options), TrainConfig.among(options)
 
 
 class Trainer(BaseTrainer):

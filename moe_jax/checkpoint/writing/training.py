@@ -456,7 +456,7 @@ def _arrays_of(model: nnx.Module, optimizer: nnx.Optimizer | None) -> Iterator[_
 
 def _named(tree: nnx.Module | nnx.State) -> Iterator[tuple[str, nnx.Variable]]:
     for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable)):
-        if isinstance(leaf, nnx.Variable):
+        if isinstance(leaf, nnx.Variable) and jax.tree.leaves(leaf):  # A masked optimiser has empty placeholders.
             yield jax.tree_util.keystr(path, simple=True, separator="."), leaf
 
 
