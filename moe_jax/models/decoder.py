@@ -9,14 +9,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import MoEJaxError, check_choice, check_positive
 from moe_jax.kernels.pairing import take
-from moe_jax.models.block import Block, BlockContext, NextRouter, block_in
+from moe_jax.models.block import Block, NextRouter, block_in
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.inputs import ARRAY_NAMES, CallInputs, checked_inputs
 from moe_jax.models.layers import TokenTable
@@ -24,6 +22,7 @@ from moe_jax.models.mixers.context import Context, Noise, Sequences
 from moe_jax.models.mixers.state import State, pages_in
 from moe_jax.models.residual import Residual, input_norm, make_connection
 from moe_jax.models.scoring import Logits, sum_over_vocabulary
+from moe_jax.models.stack import Layer, rerun_layers, run_layer
 from moe_jax.models.vision import Vision
 from moe_jax.moe.checks import as_array, nan_unless_flags
 from moe_jax.moe.layer import ModelAux, MoEAux
@@ -61,6 +60,8 @@ class Model(nnx.Module):
             `module(x, context)` may take a block's place.
         head_connection: With several residual streams, what makes one of them for the head.
         vision: Its vision tower, if it has one.
+        unroll: Whether a call with `remat` compiles every block. If not, like blocks share one loop, which compiles far
+            sooner, but copies each block's weights as it comes to it. None, the default, unrolls only on a CPU.
         folder: Where it was loaded from, and where `LLM` finds its tokenizer.
         config_json: The text of its `config.json`, if that is not the one in `folder`.
         model_type: Its family's name.
@@ -76,6 +77,7 @@ class Model(nnx.Module):
         self.norm = input_norm(config, maker)
         self.head = None if tied else TokenTable(config.vocab_size, config.hidden_size, maker, is_head=True)
         self.vision = None if config.vision is None else Vision(config.vision, config.hidden_size, maker)
+        self.unroll: bool | None = None
         self.folder: Path | None = None
         self.config_json: str | None = None
         self.origin: Origin | None = None
@@ -373,30 +375,31 @@ def run_blocks(
     """A packed batch's embeddings through every block: the last residual, the new cache, and each MoE layer's routing.
 
     `keep` is given each block's output. If the model's experts are offloaded, the cache ends with their `ExpertCache`.
+    `remat` is for a call with no cache and no `keep`.
     """
-    config, cache, auxes, following = model.config, list(cache), list[MoEAux](), {}
-    run, residual = _rerun_block if remat else _run_block, as_residual(config, x)
-    if not remat and config.residual is None and not config.block_scales:
-        # An update of zeros gives the first block the same input structure as the others, so they share one trace.
-        residual = residual._replace(update=jnp.zeros_like(x))
-    if cache and isinstance(cache[-1], ExpertCache):
-        residual, following = residual._replace(experts=cache.pop()), _next_routers(model)
-    moe_layers = set(config.moe_layer_ids)
-    for index, (layer, place) in enumerate(zip(model.layers, places, strict=True)):
-        replayed = routes[:, len(auxes)] if routes is not None and index in moe_layers else None
-        given = place.context, place.state_in(cache), replayed
-        if type(layer) is Block:
-            (residual, state, aux), changes = run(layer, residual, *given, following.get(index))
-        else:
-            run_own = jax.checkpoint(_run_callers_module) if remat else _run_callers_module
-            (residual, state, aux), changes = run_own(layer, residual.summed(config.residual_scale), *given)
-        place.store(state, cache)
-        apply_changes(layer, changes)
-        if index in moe_layers:
-            auxes.append(aux or _nothing_routed(model, len(x)))
-        if keep:
-            keep(for_head(model, residual))
-    return residual, cache if residual.experts is None else [*cache, residual.experts], auxes
+    config, cache, residual = model.config, list(cache), as_residual(model.config, x)
+    replayed = {} if routes is None else dict(zip(config.moe_layer_ids, jnp.unstack(routes, axis=1), strict=True))
+    each = enumerate(zip(model.layers, places, strict=True))
+    layers = [Layer(module, place.context, replayed.get(index)) for index, (module, place) in each]
+    if remat:
+        unroll = model.runtime.kernels.on_cpu if model.unroll is None else model.unroll
+        residual, auxes = rerun_layers(layers, residual, unroll=unroll)
+    else:
+        auxes, following = [], {}
+        if config.residual is None and not config.block_scales:
+            # An update of zeros gives the first block the same input structure as the others, so they share one trace.
+            residual = residual._replace(update=jnp.zeros_like(x))
+        if cache and isinstance(cache[-1], ExpertCache):
+            residual, following = residual._replace(experts=cache.pop()), _next_routers(model)
+        for index, (layer, place) in enumerate(zip(layers, places, strict=True)):
+            given = place.state_in(cache), config.residual_scale, following.get(index)
+            residual, state, aux = run_layer(layer, residual, *given)
+            place.store(state, cache)
+            auxes.append(aux)
+            if keep:
+                keep(for_head(model, residual))
+    routed = [auxes[index] or _nothing_routed(model, len(x)) for index in config.moe_layer_ids]
+    return residual, cache if residual.experts is None else [*cache, residual.experts], routed
 
 
 def _next_routers(model: Model) -> dict[int, NextRouter]:
@@ -420,50 +423,6 @@ def logits_of(model: Model, normed: Float[Array, "... hidden"]) -> Logits:
 
 def score_normed(model: Model, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
     return logits_of(model, x).computed()[:, : model.embedding.size]
-
-
-@jax.jit  # Blocks of one kind have one tree structure, so they are traced once.
-@with_changes
-def _run_block(block: Block, residual: Residual, *args: Any) -> tuple[Residual, Any, MoEAux | None]:
-    return block.step(residual, *args)
-
-
-@jax.custom_jvp
-def _finish_gradients_together(inputs: Any) -> Any:
-    """The identity. In the backward pass, no gradient of `inputs` is used until all of them have been computed.
-
-    Otherwise XLA puts off the weights' gradients to the end of the step, and holds every block's activations for them.
-    """
-    return inputs
-
-
-@functools.partial(_finish_gradients_together.defjvp, symbolic_zeros=True)
-def _barrier_on_tangents(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    """A frozen weight's tangent stays a symbolic zero, so that its gradient is never computed."""
-    leaves, structure = jax.tree.flatten(tangents[0])
-    held = iter(lax.optimization_barrier([leaf for leaf in leaves if not isinstance(leaf, SymbolicZero)]))
-    leaves = [leaf if isinstance(leaf, SymbolicZero) else next(held) for leaf in leaves]
-    return primals[0], jax.tree.unflatten(structure, leaves)
-
-
-@jax.checkpoint
-def _rerun_block(block: Block, residual: Residual, *args: Any) -> tuple[tuple[Residual, Any, MoEAux | None], Any]:
-    """Run a block under remat. Its last update is added here, so that one array is saved for each block, not two."""
-    block, residual = _finish_gradients_together((block, residual))
-    (residual, state, aux), changes = _run_block(block, residual, *args)
-    return (residual.summed(block.residual_scale), state, aux), changes
-
-
-@with_changes
-def _run_callers_module(
-    module: Any, residual: Residual, context: Context, state: State, routes: Array | None
-) -> tuple[Residual, Any, MoEAux | None]:
-    """Run a user's module in a block's place. `residual` must have no pending update."""
-    given = BlockContext(context, state, routes, residual.chosen, residual.earlier)
-    x = module(residual.stream, given)
-    if getattr(x, "shape", None) != residual.stream.shape:
-        raise MoEJaxError(f"A {type(module).__name__} in a block's place must return an array of its input's shape.")
-    return Residual(x.astype(residual.stream.dtype), None, given.chosen, given.earlier), given.state, given.aux
 
 
 def _nothing_routed(model: Model, tokens: int) -> MoEAux:
