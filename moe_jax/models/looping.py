@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
@@ -76,13 +77,26 @@ class _Alternatives:
         )
 
     def stand_ins(self) -> list[Array]:
-        """The stacked arrays. Only their gradients are ever computed."""
-        return [jnp.stack(column) for column in self.differing.values()]
+        """The stacked arrays. Only their gradients are ever computed.
+
+        Each layer's gradient is then read from its stack. With a constant index, XLA would compile a kernel for every
+        layer wherever that read is fused, as in an optimiser. With indices that it cannot see, the layers share one.
+        """
+        trips = lax.optimization_barrier([np.int32(trip) for trip in range(len(self.values))])
+        return [_stacked(column, trips) for column in self.differing.values()]
 
     def on_trip(self, trip: Array, stand_ins: list[Array]) -> PyTree:
         values = lax.switch(trip, [functools.partial(list, own) for own in self.values])
         found = dict(zip(self.differing, _with_derivatives_of(values, stand_ins), strict=True))
         return self.structure.unflatten([found.get(leaf, shared) for leaf, shared in enumerate(self.first)])
+
+
+@jax.jit
+def _stacked(arrays: Sequence[Array], indices: Sequence[Array]) -> Array:
+    stack = jnp.zeros_like(arrays[0], shape=(len(arrays), *arrays[0].shape))
+    for index, array in zip(indices, arrays, strict=True):
+        stack = stack.at[index].add(array, mode="promise_in_bounds", wrap_negative_indices=False)
+    return stack
 
 
 def _run_one_of(place: _Alternatives, run: Callable[..., Any], carry: Any, trip: Array, stand_ins: list[Array]) -> Any:
