@@ -1,6 +1,7 @@
 """Like blocks as one loop under remat, against the same blocks one by one with no remat."""
 
 import json
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import balance, train
+from moe_jax.models import stack
 from moe_jax.models.looping import Loop, loops_at_start
 from tests.helpers import CHECKPOINTS, FIXTURES, arrays, assert_close, extra
 from tests.test_research import Wrapped
@@ -32,14 +34,10 @@ def gradient_of(model, remat, wrt=nnx.Param, **given):
     return jax.jit(nnx.value_and_grad(loss, argnums=nnx.DiffState(0, wrt), has_aux=True)).trace(model)
 
 
-def routers_in(traced):
-    """How many times the program has the backward pass of a block with experts."""
-    return str(traced.jaxpr).count("optimization_barrier")
-
-
-def check_loop(model, copies, **options):
-    looped, plain = gradient_of(model, True, **options), gradient_of(model, False, **options)
-    assert copies is None or routers_in(looped) == copies
+def check_loop(model, loops, **options):
+    with mock.patch.object(stack, "_run_loop", wraps=stack._run_loop) as run_loop:
+        looped, plain = gradient_of(model, True, **options), gradient_of(model, False, **options)
+    assert loops is None or [call.args[0] for call in run_loop.call_args_list] == loops
     found, wanted = (jax.tree.leaves(one.lower().compile()(model)) for one in (looped, plain))
     for ours, theirs in zip(found, wanted, strict=True):
         assert_close(ours, theirs, 1e-4)
@@ -54,21 +52,22 @@ def test_the_loop_that_saves_most_comes_first(kinds, best):
 
 
 def test_a_loop_takes_each_layers_own_weights_routes_and_noise():
-    model = deep(3, fields={"router_jitter_noise": 0.1, "attention_dropout": 0.1})
-    routes = np.random.default_rng(1).permuted(np.broadcast_to(np.arange(8), (4, 12, 3, 8)), axis=3)[..., :3]
-    check_loop(model, 1, routed_experts=routes, noise_key=jax.random.key(0))
+    model = deep(3, "mixtral", fields={"router_jitter_noise": 0.1, "attention_dropout": 0.1})
+    moe = model.config.moe
+    routes = np.random.default_rng(1).random((4, 12, 3, moe.num_experts)).argsort()[..., : moe.top_k]
+    check_loop(model, [Loop(1, 3)], routed_experts=routes, noise_key=jax.random.key(0))
 
 
 @pytest.mark.matrix
 def test_a_pattern_of_blocks_is_one_loop():
-    check_loop(deep(5, "gpt_oss", fields={"layer_types": None}), 3)
+    check_loop(deep(5, "gpt_oss", fields={"layer_types": None}), [Loop(2, 2)])
 
 
 @pytest.mark.matrix
 def test_blocks_that_start_a_stream_or_are_wrapped_stay_outside_the_loops():
     model = deep(7, parts={"residual": {"kind": "attention", "block_size": 3}})
     model.layers[6] = Wrapped(model.layers[6], 0.5)
-    check_loop(model, 4)
+    check_loop(model, [Loop(1, 2), Loop(1, 2)])
 
 
 @pytest.mark.matrix

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
 
@@ -60,8 +59,10 @@ def scan_with_remat[C](
         return carry, results
 
     carry, stacked = lax.scan(one_trip, carry, (jnp.arange(trips), [place.stand_ins() for place in places]))
-    by_place = [(jax.tree.structure(one), list(map(jnp.unstack, jax.tree.leaves(one)))) for one in stacked]
-    return carry, [form.unflatten([x[trip] for x in leaves]) for trip in range(trips) for form, leaves in by_place]
+    leaves, structure = jax.tree.flatten(stacked)
+    unstacked = list(map(jnp.unstack, leaves))
+    by_trip = (jax.tree.unflatten(structure, [leaf[trip] for leaf in unstacked]) for trip in range(trips))
+    return carry, [result for results in by_trip for result in results]
 
 
 class _Alternatives:
@@ -88,7 +89,7 @@ class _Alternatives:
     def on_trip(self, trip: Array, stand_ins: list[Array]) -> PyTree:
         values = lax.switch(trip, [functools.partial(list, own) for own in self.values])
         found = dict(zip(self.differing, _with_derivatives_of(values, stand_ins), strict=True))
-        return self.structure.unflatten([found.get(leaf, shared) for leaf, shared in enumerate(self.first)])
+        return jax.tree.unflatten(self.structure, [found.get(leaf, shared) for leaf, shared in enumerate(self.first)])
 
 
 @jax.jit
@@ -110,8 +111,6 @@ def _with_derivatives_of(values: list[Array], stand_ins: list[Array]) -> list[Ar
 
 
 @functools.partial(_with_derivatives_of.defjvp, symbolic_zeros=True)
-def _tangents_of_stand_ins(
-    primals: tuple[Any, Any], tangents: tuple[Any, Any]
-) -> tuple[Any, list[Array | SymbolicZero]]:
+def _tangents_of_stand_ins(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     """A frozen weight's tangent stays a symbolic zero, so that its gradient is never computed."""
     return _with_derivatives_of(*primals), tangents[1]
