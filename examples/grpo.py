@@ -3,6 +3,7 @@
     python examples/grpo.py
 
 It teaches a tiny new model to reply with even token ids. For a real task, load a model and write another `reward`.
+`moe_jax.train.GRPO` is this loop with more options. Start from this one to write a loop that it cannot run.
 """
 
 from collections.abc import Callable, Sequence

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LONGEST = ("objectives",)  # Pages whose examples compile for minutes.
 # A page's shell code only lists our commands, a line for each. Other programs do nothing.
 LISTING = """
 moe-jax() { printf '%s\\t' "$@"; echo; }
@@ -32,7 +33,8 @@ CANNOT_RUN = r"^(chat|check-gpu|serve|tune)\b|--slurm|--coordinator|--compile|ki
 
 
 def pages_with(language):
-    return [pytest.param(page, id=page.stem) for page in PAGES if f"```{language}\n" in page.read_text()]
+    pages = (page for page in PAGES if f"```{language}\n" in page.read_text())
+    return [pytest.param(page, id=page.stem, marks=[pytest.mark.matrix] * (page.stem in LONGEST)) for page in pages]
 
 
 def examples(page, language):

@@ -149,6 +149,8 @@ def test_a_bad_row_is_named_before_any_weight_is_read(folder, no_weights, object
         ("sft", "--epochs 2 --steps 3", "Give only one"),
         ("sft", "--lora-rank 0 --lora-alpha 4", "has none"),
         ("sft", "--lora-rank 0 --export-adapter {0}/out", "has none"),
+        ("sft", "--modules-to-save layers.7", "names no weight that can be trained"),
+        ("sft", "--lora-targets mlp", "leave nothing to take an adapter"),
         ("sft", "--export-adapter {0}/model", "already exists"),
         ("sft", "--export {0}/out --export-adapter {0}/out", "is inside --export"),
     ],
@@ -213,6 +215,7 @@ def weights(folder, run):
     ("objective", "flags"),
     [
         ("dpo", ""),
+        extra("dpo", "--lora-targets all-linear --modules-to-save norms head --optimizer muon"),
         extra("dpo", "--lora-rank 0 --optimizer muon"),
         extra("distill", "--quantize int4"),
         extra("grpo", "--lora-rank 0 --beta 0.1 --num-iterations 2 --layout dep2"),

@@ -15,6 +15,7 @@ from flax import nnx
 
 from moe_jax.checkpoint.load import LoadOptions, load
 from moe_jax.checkpoint.reading.source import SourceName
+from moe_jax.checkpoint.skeleton import skeleton
 from moe_jax.checkpoint.writing.export import check_target, export
 from moe_jax.checkpoint.writing.peft import export_adapter
 from moe_jax.checkpoint.writing.training import Checkpoints, check_free
@@ -22,7 +23,7 @@ from moe_jax.engine.setup import Setup, prepare
 from moe_jax.errors import MoEJaxError, printable
 from moe_jax.files import check_creatable
 from moe_jax.models.decoder import Model
-from moe_jax.models.lora import add_lora
+from moe_jax.models.lora import add_lora, check_lora
 from moe_jax.progress import track
 from moe_jax.quant.packed import Packed
 from moe_jax.sharding import hosts
@@ -76,6 +77,8 @@ def finetune(
             raise MoEJaxError(f"{min(for_engine)} is an option of LLM, and finetune takes only those of load.")
         if jax.process_index() == 0:  # Only the first host writes these.
             _check_other_outputs(config, setup)
+        if config.lora_rank:
+            check_lora(skeleton(setup.source.config, setup.runtime), config.lora_targets, config.modules_to_save)
         done, last = last_checkpoint(config, setup)
         record = record_of(config, setup, last)
         check_unchanged(last, record.settings)  # Before the data is tokenised, which can take long.
@@ -184,7 +187,8 @@ def _load_model(
     if resumed:
         resumed.expand_trained_tables(model)
     if config.lora_rank:
-        add_lora(model, config.lora_rank, alpha=config.lora_alpha, targets=config.lora_targets, seed=config.seed)
+        options = config.model_dump(include={"modules_to_save", "ensure_weight_tying", "seed"})
+        add_lora(model, config.lora_rank, alpha=config.lora_alpha, targets=config.lora_targets, **options)
     return model
 
 

@@ -54,7 +54,9 @@ class Recipe(TrainConfig):
         weight_decay: For all weights but norms and biases.
         lora_rank: The adapters' rank. 0 trains every weight.
         lora_alpha: Each adapter is scaled by this over the rank. By default, twice the rank.
-        lora_targets: What gets adapters: `attention`, `experts` or both.
+        lora_targets: What gets adapters: `attention`, `experts`, `all-linear`, or any other of `add_lora`'s targets.
+        modules_to_save: What is trained in full beside them: a target's name, `norms`, or a path such as layers.3.mlp.
+        ensure_weight_tying: An embedding and a head that are tied share one adapter, or are trained as one.
         seed: For the adapters, the order of the rows, GRPO's samples and any dropout.
     """
 
@@ -68,6 +70,8 @@ class Recipe(TrainConfig):
     lora_rank: Annotated[Natural, pydantic.Field(le=2**14)] = 8
     lora_alpha: Positive | None = None
     lora_targets: Annotated[tuple[str, ...], pydantic.Field(min_length=1)] = DEFAULT_TARGETS
+    modules_to_save: tuple[str, ...] = ()
+    ensure_weight_tying: bool = False
     clip_norm: Positive | None = 1.0
 
     @pydantic.model_validator(mode="after")
@@ -76,8 +80,9 @@ class Recipe(TrainConfig):
             check_choice("LoRA target", target, TARGETS)
         if self.epochs and "steps" in self.model_fields_set:
             raise MoEJaxError("--epochs takes the place of --steps. Give only one of them.")
-        if self.lora_alpha and not self.lora_rank:
-            raise MoEJaxError("--lora-alpha is for adapters, and --lora-rank 0 has none.")
+        for name in ("lora_alpha", "modules_to_save", "ensure_weight_tying"):
+            if getattr(self, name) and not self.lora_rank:
+                raise MoEJaxError(f"--{name.replace('_', '-')} is for adapters, and --lora-rank 0 has none.")
         self._check_accumulate()
         return self
 
@@ -151,7 +156,7 @@ class FinetuneConfig(GroupOptions, ObjectiveSettings, Recipe):
     export_dtype: str | None = None
     export_adapter: LocalPath | None = None
 
-    @pydantic.field_validator("data", "eval_data", "lora_targets", "reward_funcs", mode="before")
+    @pydantic.field_validator("data", "eval_data", "lora_targets", "modules_to_save", "reward_funcs", mode="before")
     @classmethod
     def _one_or_several(cls, value: object) -> object:
         return [value] if isinstance(value, str | os.PathLike) or callable(value) else value
@@ -248,6 +253,7 @@ def record_of(config: FinetuneConfig, setup: Setup, last: RunRecord | None) -> R
     settings["learning_rate"] = peak_rate(config.learning_rate, config.lora_rank, config.objective)
     settings["lora_alpha"] = config.lora_alpha or 2.0 * config.lora_rank
     settings["lora_targets"] = sorted(set(config.lora_targets)) if config.lora_rank else None
+    settings["modules_to_save"] = sorted(set(config.modules_to_save))
     settings["eval_fraction"] = 0.0 if config.eval_data else config.eval_fraction
     settings[WEIGHTS_DIGEST] = settings.pop("weights' digest")
     if last is None:
@@ -271,8 +277,9 @@ def last_checkpoint(config: FinetuneConfig, setup: Setup) -> tuple[int, RunRecor
     if data["packing"] == 1:  # It let a conversation go on over several rows, so its rows may now be too short.
         settings["seq_len"] = config.seq_len or settings["seq_len"]
     # A record of release 0.2.0 or earlier has none of these.
-    settings = {"objective": "sft", "optimizer": "adamw"} | settings
+    settings = {"objective": "sft", "optimizer": "adamw", "modules_to_save": []} | settings
     settings.setdefault("lora_alpha", 2.0 * settings["lora_rank"])
+    settings.setdefault("ensure_weight_tying", False)
     settings["learning_rate"] = peak_rate(settings["learning_rate"], settings["lora_rank"], settings["objective"])
     if config.epochs is None:  # Otherwise the data decides the number.
         settle_steps(config, config.steps, step, settings)
