@@ -99,6 +99,15 @@ def test_a_pair_has_the_same_tokens_in_each_layout(folder):
     assert shown(folder, {"chosen": "It is red", "rejected": "It is blue"}) == plain
 
 
+def test_a_prompt_goes_through_the_template_unless_it_is_raw_and_starts_once(folder):
+    def text(prompt, raw):
+        encoder = Encoder(folder / "model", open_source(folder / "model").config, None, raw, None)
+        return encoder.tokenizer.decode(encoder.question({"prompt": prompt}, "", 1).ids, skip_special_tokens=False)
+
+    assert text("Hi", raw=False) == text(chat("Hi"), raw=False) == "<|user|>Hi<eos>\n\n<|bot|>"
+    assert text("Hi", raw=True) == text("<bos>Hi", raw=True) == "<bos>Hi"
+
+
 GOOD = {"prompt": "q", "chosen": "a", "rejected": "b"}
 
 
@@ -150,7 +159,7 @@ def test_a_bad_row_is_named_before_any_weight_is_read(folder, no_weights, object
         ("sft", "--lora-rank 0 --lora-alpha 4", "has none"),
         ("sft", "--lora-rank 0 --export-adapter {0}/out", "has none"),
         ("sft", "--modules-to-save layers.7", "names no weight that can be trained"),
-        ("sft", "--lora-targets mlp", "leave nothing to take an adapter"),
+        ("sft", "--modules-to-save attention", "leave nothing to take an adapter"),
         ("sft", "--export-adapter {0}/model", "already exists"),
         ("sft", "--export {0}/out --export-adapter {0}/out", "is inside --export"),
     ],

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 import pydantic
 from flax import struct
-from jax import lax
 from jaxtyping import Array
 
 from moe_jax.errors import MoEJaxError
@@ -55,7 +54,7 @@ class _Imitation(Objective):
             segment_ids=batch.segment_ids,
             positions=batch.positions,
         )
-        teacher, _ = run(lax.stop_gradient(self.teacher))
+        teacher, _ = run(self.teacher)
         student, aux = run(model, routed_experts=batch.routed_experts, noise_key=batch.noise_keys)
         terms = functools.partial(_divergence_terms, self.config.beta)
         divergence = sum_over_vocabulary(terms, [student, teacher], temperature=self.config.temperature)

@@ -104,8 +104,12 @@ class Encoder:
         if conversation is not None:
             chat = self._read(conversation, untrained=None)
             ids = [id for piece in chat.encode(_within_limit(chat.prompt())) for id in piece]
+        elif isinstance(prompt, str):
+            ids, start = self.tokenizer.encode(_within_limit(prompt)), self.tokenizer.encode("")
+            if ids[: 2 * len(start)] == 2 * start:  # A prompt that is already formatted has its own start token.
+                ids = ids[len(start) :]
         else:
-            ids = self.tokenizer.encode(_within_limit(prompt)) if isinstance(prompt, str) else prompt
+            ids = prompt
         self._check_ids(ids)
         if len(ids) + max_completion_length > (limit := self.max_length or self._model.max_positions):
             name = "--seq-len (max_length)" if self.max_length else "the model's context"

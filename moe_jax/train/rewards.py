@@ -66,7 +66,7 @@ class Rewards:
         for name, func in zip(self.names, self.funcs, strict=True):
             try:
                 inspect.signature(func).bind(**_taken_by(func, dict.fromkeys([*_OUR_ARGUMENTS, *columns])))
-            except TypeError as error:
+            except (TypeError, ValueError) as error:
                 raise MoEJaxError(
                     f"The reward function {name} cannot be called: {error}. It may take these by name: "
                     f"{', '.join([*_OUR_ARGUMENTS, *columns])}."
@@ -90,6 +90,8 @@ class Rewards:
         logged: dict[str, list[float]] = {}
 
         def log_metric(name: str, value: float) -> None:
+            if name == "step":
+                raise ValueError("the log's own key 'step' cannot name a metric")
             logged.setdefault(str(name), []).append(float(value))
 
         rewards = []
