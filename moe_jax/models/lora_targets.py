@@ -9,6 +9,7 @@ from moe_jax.models.block import Block, block_in
 from moe_jax.models.decoder import Model
 from moe_jax.models.layers import MLP, LayerNorm, Linear, RMSNorm, TokenTable
 from moe_jax.models.mixers.linear_attention import Mamba2
+from moe_jax.models.mixers.pooling import Pooler
 from moe_jax.moe.experts import Experts, Gated, GatedMLP, LatentSpace
 from moe_jax.moe.layer import MoE, moe_layers
 from moe_jax.moe.routing import Router
@@ -100,6 +101,9 @@ def _group(module: nnx.Module, name: str, above: Sequence[nnx.Module]) -> str | 
         case Router() if name == "weight":
             return "router"
         case Linear() if name == "weight":
+            # transformers holds GLM's pooling gate as a bare parameter of the indexer, which PEFT cannot then adapt.
+            if above and isinstance(above[-1], Pooler) and above[-1].pooling == "gated":
+                return None
             if len(above) != 2 or not isinstance(above[0], Block) or above[0].attention is not above[1]:
                 return "other"
             # PEFT refuses an adapter on Mamba-2's output.
