@@ -9,6 +9,13 @@ is the share of slots whose expert is new to its rank, after replanning for anot
 
 The second table is for decode steps, of a few tokens drawn from the second half. There a rank's time follows the
 experts that it reads, so the figure is the busiest rank's count of them, over its count with no balancer.
+
+The third is for `exchange="balanced"`: its plans for the same steps of 512 tokens, and the experts that they move.
+
+The fourth asks whether small steps should give a shared expert's work to the least loaded ranks. Granite has no shared
+expert, so one of a routed expert's size is supposed. The figure is the estimated time that this saves a layer on H100s,
+at best: there are no replicas, planning is free, and after an all-gather the moved work adds no traffic. The layer now
+runs its shared expert beside the dispatch, so the saving is given with that overlap and without it.
 """
 
 import argparse
@@ -17,15 +24,22 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 from rich.console import Console
 from rich.table import Table
 
 import moe_jax
-from moe_jax import balance
+from moe_jax import Layout, balance
+from moe_jax.moe import exchange_choice
+from moe_jax.moe.lending_choice import FLOPS_PER_SECOND
+from moe_jax.moe.lending_plan import plan_loans
+from moe_jax.sharding import Partition
 
 MODEL, EXPERTS, STEP = "ibm-granite/granite-3.1-1b-a400m-instruct", 32, 512
 SMALL_STEPS, DRAWS = (2, 4, 16), 48
+# An expert's hidden size, its width, and the bytes of a weight.
+EXPERT_SIZES = {"Granite's, bfloat16": (1024, 512, 2), "DeepSeek-V3's, FP8": (7168, 2048, 1)}
 
 
 def record(files: list[Path], tokens: int) -> dict[str, np.ndarray]:
@@ -106,6 +120,45 @@ def reads_table(traces: dict[str, np.ndarray]) -> Table:
     return table
 
 
+def lending_table(steps: dict[str, np.ndarray]) -> Table:
+    def figures(totals: jax.Array) -> tuple[jax.Array, ...]:
+        plan = plan_loans(totals)
+        rows = plan.sizes.sum(1)
+        return rows.max() / rows.mean(), plan.loans.sum((0, 2)).max(), plan.loans.sum((1, 2)).max()
+
+    table = Table("ranks", "text", "busiest over mean", "most that a rank borrows", "most that a rank lends")
+    for ep, (text, counts) in itertools.product((8, 16), steps.items()):
+        imbalance, borrowed, lent = jax.jit(jax.vmap(figures))(counts.reshape(-1, ep, EXPERTS // ep))
+        table.add_row(str(ep), text, f"{imbalance.max():.3f}", f"{borrowed.mean():.1f}", f"{lent.mean():.1f}")
+    return table
+
+
+def shared_expert_saving(counts: np.ndarray, tokens: int, ep: int, sizes: tuple[int, int, int]) -> tuple[float, float]:
+    """The share of a layer's time that moving the shared expert saves, with the present overlap and without it."""
+    (hidden, width, weight_bytes), partition = sizes, Partition(Layout(ep=ep, ranks_per_machine=8))
+    read = 3 * hidden * width * weight_bytes / exchange_choice.MEMORY_BYTES_PER_SECOND
+    row = 6 * hidden * width / FLOPS_PER_SECOND
+    routed = np.where(counts > 0, np.maximum(read, counts * row), 0).reshape(-1, ep, EXPERTS // ep).sum(2)
+    load = exchange_choice.Load(-(-tokens // ep), 2 * hidden, 8, EXPERTS, 2 * hidden)
+    exchange, shared = exchange_choice.seconds("allgather", partition, load), max(read, load.tokens * row)
+
+    # The least loaded ranks are filled to one level, and each of them reads the weights. Every number of them is tried.
+    lightest, takers = np.sort(routed, 1), np.arange(1, ep + 1)
+    levels = np.maximum((lightest.cumsum(1) + tokens * row) / takers, lightest + read)
+    moved = exchange + np.maximum(routed.max(1), levels.min(1)).mean()
+    in_turn = exchange + shared + routed.max(1).mean()
+    return 1 - moved / (in_turn - min(shared, exchange / 2)), 1 - moved / in_turn
+
+
+def shared_expert_table(traces: dict[str, np.ndarray], sizes: tuple[int, ...] = (8, 64, 512, 2048)) -> Table:
+    table = Table("ranks", "experts", *(f"{size} tokens" for size in sizes))
+    steps = {size: np.concatenate([small_steps(ids, size, 16) for ids in traces.values()]) for size in sizes}
+    for ep, (name, expert) in itertools.product((8, 16), EXPERT_SIZES.items()):
+        savings = (shared_expert_saving(counts, size, ep, expert) for size, counts in steps.items())
+        table.add_row(str(ep), name, *("{:+.1%}, {:+.1%}".format(*pair) for pair in savings))
+    return table
+
+
 def time_planning() -> str:
     first, second = np.random.default_rng(0).lognormal(size=(2, 58, 256))
     previous, times = balance.plan(first, 288, 32), []
@@ -143,7 +196,9 @@ def main() -> None:
         }
         for name, (planner, even) in rows.items():
             table.add_row(f"{ep}, {slots} slots", name, *replay(steps, planner, slots, ep, even))
-    Console(width=120).print(table, reads_table(traces), time_planning())
+    Console(width=120).print(
+        table, reads_table(traces), lending_table(steps), shared_expert_table(traces), time_planning()
+    )
 
 
 if __name__ == "__main__":

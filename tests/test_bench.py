@@ -34,6 +34,16 @@ def test_what_cannot_run_is_skipped_with_the_layers_own_reason(sweep, capsys):
     assert "skipped: tep4, auto" in capsys.readouterr().out
 
 
+@pytest.mark.matrix
+def test_lending_levels_a_hot_rank_that_the_other_exchanges_wait_for(sweep):
+    report = sweep(
+        "--num-experts 8 --top-k 2 --tokens 256 --layout dep4 --routing hot_rank --exchange allgather balanced"
+    )
+    gathering, lending = (row["rank_imbalance"] for row in report["results"])
+    assert (gathering, lending) == (np.bincount(skewed_ids("hot_rank", 256, 8, 2, 4).ravel() // 2).max() / 128, 1)
+    assert gathering > 1.5
+
+
 @pytest.mark.slow
 def test_spare_slots_level_a_hot_rank_with_gradients(sweep):
     rows = sweep(

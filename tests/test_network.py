@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.exchange import training_buffers
 from benchmarks.layer_costs import beside
 from moe_jax import MoE
 from moe_jax.balance.moving import mover
@@ -58,11 +59,39 @@ def test_fp8_activations_halve_the_tokens_bytes_but_not_the_results():
 
 
 def test_prefill_crosses_the_network_once_each_way_and_one_chunk_travels_while_the_other_is_computed():
-    costs = costs_of(kimi_layer(), 2048)
+    costs = costs_of(kimi_layer(exchange="all_to_all"), 2048)
     assert 2 * 2048 * 7168 * 2 <= sum(one.network_bytes for one in costs.collectives) <= 60 * MB
     assert [one.machines for one in costs.collectives if one.kind == "ragged-all-to-all"] == [1] * 4
     assert len(runs_beside(costs, "experts/gate_up")) >= 2
     assert runs_beside(costs, "shared_experts")
+
+
+def test_lending_crosses_the_network_no_more_often_and_its_plan_has_no_loop():
+    costs = costs_of(kimi_layer("int4"), 2048)
+    assert 2 * 2048 * 7168 * 2 <= sum(one.network_bytes for one in costs.collectives) <= 60 * MB
+    # The tokens and their results, and the codes and the scales of three projections.
+    assert [one.machines for one in costs.collectives if one.kind == "ragged-all-to-all"] == [1] * 8
+    assert not [
+        one for one in costs.launches if "while" in one.instruction.scope and "route" not in one.instruction.scope
+    ]
+    assert runs_beside(costs, "shared_experts")
+
+
+@pytest.mark.usefixtures("unpoisoned")
+def test_lending_takes_a_third_of_the_buffers_in_training_however_many_ranks():
+    lending = training_buffers("qwen3-30b-a3b", 8, "auto")
+    assert lending <= training_buffers("qwen3-30b-a3b", 8, "all_to_all") / 3
+    assert training_buffers("qwen3-30b-a3b", 16, "balanced") <= lending
+
+
+@pytest.mark.matrix
+@pytest.mark.usefixtures("unpoisoned")
+@pytest.mark.parametrize("remat", [False, True])
+def test_layers_share_one_pool(remat):
+    two, four = (training_buffers("qwen3-30b-a3b", 8, "balanced", layers, remat=remat) for layers in (2, 4))
+    # A layer keeps its input. Without remat, also its rows and their results, and gate, up and their product.
+    kept = 2 * 4096 * 2048 * 2 + (0 if remat else (4096 * 8 + 32 * 128) * (2 * 2048 + 3 * 768) * 2)
+    assert (four - two) / 2 <= 1.1 * kept  # A pool is 302 MB more.
 
 
 def test_moving_eight_slots_sends_their_bytes_once_and_works_in_place():

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from moe_jax import LLM, Layout, MoEConfig, MoEJaxError
-from moe_jax.kernels import ranking, timing, tuned
-from moe_jax.kernels.grouped_matmul import GroupedProblem, Xla, choose, expert_mlp, store_tuned, tuning_key
+from moe_jax.kernels import grouped_matmul, ranking, timing, tuned
+from moe_jax.kernels.grouped_matmul import GroupedProblem, Xla, choose, expert_mlp, find_tuned, store_tuned, tuning_key
 from moe_jax.kernels.grouped_matmul.workload import ROUTINGS, made_up_ids
 from moe_jax.moe import experts
 from moe_jax.quant.packed import Storage
@@ -76,6 +76,29 @@ def test_the_exchanges_are_timed_on_the_layers_devices_and_auto_takes_the_faster
     new_process()
     assert search.tune_exchanges(layer, [8]) == [(8, "all_to_all", {})]
     assert (uses_all_to_all(8), uses_all_to_all(16)) == (True, False)
+
+
+@pytest.mark.matrix
+def test_lending_is_timed_in_whole_layers_and_auto_takes_it_where_it_was_faster(new_process, monkeypatch):
+    layer = make_layer(MoEConfig(16, 8, 4, 2), layout="dep2")
+
+    def lends(tokens):
+        rank_counts = layer(np.ones((2 * tokens, 16)), routed_experts=np.tile([0, 1], (2 * tokens, 1)), return_aux=True)
+        return rank_counts[1].rank_counts.tolist() == [2 * tokens] * 2
+
+    assert not lends(128)
+    monkeypatch.setattr(search, "tune_exchanges", lambda model, tokens: [])
+    clock = iter([2.0, 1.0])  # The cheaper by estimate is timed first.
+    monkeypatch.setattr(search, "seconds_for", lambda program, run: next(clock))
+    kernels, _, lending = search.tune_model(layer, [8, 128], "random", progress=False)
+    assert [tuned.rows for tuned in kernels] == [16, 256, 256]  # A rank's own experts, twice, and then its pool.
+    assert lending == [(128, "balanced", {"allgather": 2, "balanced": 1})]
+    new_process()
+    assert search.tune_lending(layer, [128]) == [(128, "balanced", {})]
+    used = []
+    monkeypatch.setattr(grouped_matmul, "find_tuned", lambda *args, real=find_tuned: used.append(real(*args)))
+    assert (lends(128), lends(256)) == (True, False)
+    assert used == [kernels[2].choice, None]
 
 
 def test_the_command_tunes_for_a_layout_that_is_not_here(capsys):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.pairing import Pairing, repeats, sort_into_groups, take
@@ -199,6 +200,15 @@ class BufferSizes(NamedTuple):
         return BufferSizes(self.target_rows, self.source_rows, self.most_to_a_peer)
 
 
+def room_for(like: Array, rows: int) -> Array:
+    """A buffer of so many rows like those of `like`. It may hold anything.
+
+    Under a gradient, JAX moves a plain `lax.empty` out of a scan, and XLA then copies it in every turn. JAX does not
+    look inside `sequential_vmap`, so this one seems to depend on `like`, and stays.
+    """
+    return sequential_vmap(lambda like: lax.empty((rows, *like.shape[1:]), like.dtype))(like)
+
+
 def transfer(peers: Peers, x: Array, out: Array, source: Runs, target: Runs, most_to_a_peer: int) -> Array:
     """Send each peer its runs of `x`, and return `out` with theirs written into it. It has no gradient."""
     if not peers.ragged:
@@ -215,8 +225,7 @@ def transfer(peers: Peers, x: Array, out: Array, source: Runs, target: Runs, mos
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def move(peers: Peers, sizes: BufferSizes, x: Array, source: Runs, target: Runs) -> Array:
     """Send each peer its runs of `x`, and receive theirs. The result's other rows are garbage."""
-    out = lax.empty((sizes.target_rows, x.shape[1]), x.dtype)
-    return transfer(peers, x, out, source, target, sizes.most_to_a_peer)
+    return transfer(peers, x, room_for(x, sizes.target_rows), source, target, sizes.most_to_a_peer)
 
 
 def _move_back(peers: Peers, sizes: BufferSizes, runs: tuple[Runs, Runs], grad: Array) -> tuple[Array, None, None]:

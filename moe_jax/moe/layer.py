@@ -33,7 +33,7 @@ from moe_jax.moe.experts import (
     routed_input,
     run_experts,
 )
-from moe_jax.moe.lending import Lending, run_balanced
+from moe_jax.moe.lending import run_balanced
 from moe_jax.moe.routing import Router, Routing, count_choices, routes_to_take, warn_if_it_cannot_learn, widened
 from moe_jax.moe.runtime import (
     DEFAULT_MAX_NUM_TOKENS,
@@ -283,13 +283,15 @@ def _forward(
         def finish(y: Array, x: Array, real: Array) -> Array:
             return add_other_parts(y, x.astype(dtype), real, own.dense, config, runtime)
 
-        def with_loans(lending: Lending, rows: Array, x: Array, real: Array, *routes: Array) -> tuple[Array, Array]:
-            y, more_rows = run_balanced(lending, (experts, adapters), config, runtime, to_send(x, real, *routes))
-            return rows + more_rows, finish(y, x, real)
+        if lending := lending_choice.choose(runtime, step):  # `run_balanced` takes the place of stages 3 to 5.
 
-        if lending := lending_choice.choose(runtime, step):  # It takes stages 3 to 5 in `run_balanced`.
+            def with_loans(rows: Array, x: Array, real: Array, slots: Array, weights: Array) -> tuple[Array, Array]:
+                y, more = run_balanced(lending, (experts, adapters), config, runtime, to_send(x, real, slots, weights))
+                return rows + more, finish(y, x, real)
+
             slots = ids if tables is None else replicas.to_slots(ids, tables, runtime)
-            chunks, run = lending_choice.plan_lending_chunks(runtime, step.load), functools.partial(with_loans, lending)
+            chunks = lending_choice.plan_lending_chunks(runtime, step.load)
+            run = with_loans if chunks.rounds == 1 else jax.checkpoint(with_loans)  # Or every chunk's rows are kept.
             rows, y = scan_chunks(run, chunks, jnp.int32(0), x, real, slots, weights)
             is_own = (jnp.arange(ep) == partition.rank("experts")) & (partition.rank("expert_width") == 0)
             return y, (rows * is_own)[None]

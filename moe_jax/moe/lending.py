@@ -25,7 +25,7 @@ from moe_jax.kernels.pairing import Pairing, Tiles, sort_into_groups
 from moe_jax.kernels.permute import spread
 from moe_jax.moe import lending_plan
 from moe_jax.moe.config import MoEConfig
-from moe_jax.moe.exchange import BufferSizes, Exchange, Peers, RoutedTokens, Runs, move, transfer
+from moe_jax.moe.exchange import BufferSizes, Exchange, Peers, RoutedTokens, Runs, move, room_for, transfer
 from moe_jax.moe.experts import Gated, is_reordered, with_bias_once
 from moe_jax.moe.lending_plan import Plan
 from moe_jax.moe.runtime import Runtime
@@ -150,7 +150,7 @@ def _borrow(peers: Peers, own: PyTree, plan: Plan) -> PyTree:
     runs = lending_plan.loan_runs(plan, lax.axis_index(peers.axes) % peers.size)
 
     def fill(stack: Array) -> Array:
-        pool = lax.dynamic_update_slice_in_dim(lax.empty((2 * len(stack), *stack.shape[1:]), stack.dtype), stack, 0, 0)
+        pool = lax.dynamic_update_slice_in_dim(room_for(stack, 2 * len(stack)), stack, 0, 0)
         return _send_experts(peers, stack, pool, runs).reshape(pool.shape)
 
     return jax.tree.map(fill, own)
@@ -161,8 +161,7 @@ def _return_gradient(peers: Peers, of_pool: Array, plan: Plan) -> Array:
     """The gradient of one of this rank's stacks: its own part, plus its borrowers' parts, summed in a fixed order."""
     runs = _, arrived = lending_plan.return_runs(plan, lax.axis_index(peers.axes) % peers.size)
     shape, height = of_pool.shape[1:], math.prod(of_pool.shape[1:-1])
-    room = lax.empty((lending_plan.most_loans(peers.size, plan.held), *shape), of_pool.dtype)
-    returned = _send_experts(peers, of_pool, room, runs)
+    returned = _send_experts(peers, of_pool, room_for(of_pool, lending_plan.most_loans(peers.size, plan.held)), runs)
     # Each row of an expert's matrix is summed as a token's results are, from one row for each borrower.
     first, is_there = arrived.start.T[:, None] * height, arrived.size.T[:, None] > 0
     rows = jnp.where(is_there, first + jnp.arange(height)[:, None], -1).reshape(-1, peers.size)

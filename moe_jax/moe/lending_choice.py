@@ -18,7 +18,7 @@ from moe_jax.moe.runtime import Chunks, Runtime, plan_chunks
 
 BALANCED = "balanced"
 # What the best kernels reach on an H100 in a large step, with the copying of rows around the matmuls.
-_FLOPS_PER_SECOND = 470e12
+FLOPS_PER_SECOND = 470e12
 _PLANNING_LATENCY = 60e-6  # The sort, and the plan's two dozen small kernels.
 # How far experts' popularity differs: the variance of their chances of being chosen, over the most that it could be.
 # Granite's is 0.19 to 0.24 on three kinds of text.
@@ -109,7 +109,7 @@ def seconds(runtime: Runtime, step: Step) -> tuple[float, float]:
     reading = load.slots // ep * step.slice_bytes(runtime) / MEMORY_BYTES_PER_SECOND
 
     def experts(tokens: int, uneven_parts: int) -> float:
-        mean = 2 * tokens * load.top_k * step.expert_weights / _FLOPS_PER_SECOND
+        mean = 2 * tokens * load.top_k * step.expert_weights / FLOPS_PER_SECOND
         return max(reading, mean * typical_imbalance(uneven_parts, step.experts, load.top_k))
 
     chunks = plan_chunks(load.tokens, runtime)

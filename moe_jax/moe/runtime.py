@@ -129,8 +129,7 @@ def scan_chunks[S](fn: Callable[..., tuple[S, Array]], chunks: Chunks, state: S,
     """As `map_rounds`, but a chunk at a time, for an `fn(state, *arrays)` that also returns its next state."""
     if (count := chunks.rounds * chunks.together) == 1:
         return fn(state, *arrays)
-    body = jax.checkpoint(lambda state, rows: fn(state, *rows), prevent_cse=False)
-    state, out = lax.scan(body, state, [_cut(x, count, chunks.tokens) for x in arrays])
+    state, out = lax.scan(lambda state, rows: fn(state, *rows), state, [_cut(x, count, chunks.tokens) for x in arrays])
     return state, lax.collapse(out, 0, 2)[: len(arrays[0])]
 
 
