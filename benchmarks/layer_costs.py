@@ -30,10 +30,11 @@ CASES = [
 def glue_bytes(of: Launch) -> float:
     """A launch's memory traffic, if XLA generated it and it is no matmul or collective."""
     launch, computation, module, collective = of
-    fused = list(module.computations[launch.callees[0]].values()) if launch.opcode == "fusion" else []
+    fused = list(module.computations[launch.callees[0]].values()) if launch.opcode in ("fusion", "fusion-start") else []
     if collective or launch.opcode == "custom-call" or any(one.opcode == "dot" for one in [launch, *fused]):
         return 0
-    total = sum(shape_bytes(one.shape) for one in [launch, *(computation[name] for name in launch.operands)])
+    result = fused[-1] if launch.opcode == "fusion-start" else launch  # The start's own shape lists its operands too.
+    total = sum(shape_bytes(one.shape) for one in [result, *(computation[name] for name in launch.operands)])
     shapes = {one.name: one.shape for one in fused}
     for parameter in (one for one in fused if one.opcode == "parameter"):
         views = {parameter.name} | {

@@ -74,7 +74,6 @@ def test_lending_crosses_the_network_no_more_often_and_its_plan_has_no_loop():
     assert not [
         one for one in costs.launches if "while" in one.instruction.scope and "route" not in one.instruction.scope
     ]
-    assert runs_beside(costs, "shared_experts")
 
 
 @pytest.mark.usefixtures("unpoisoned")

@@ -74,7 +74,7 @@ def run_balanced(
     with jax.named_scope("return"):
         at_sender = chosen._replace(problem=problem._replace(held=peers.size * held))  # The sizes that it sums for.
         y = combine(at_sender, False, move(peers, sizes.swapped, rows, received, sent), pairing, weights)
-    return lending.to_machines.combine(y, None), (tiles.pairing.pair >= 0).sum(dtype=jnp.int32)
+    return lending.to_machines.combine(y, None), received.size.sum(dtype=jnp.int32)
 
 
 def pool_problem(problem: GroupedProblem, peers: int) -> GroupedProblem:
