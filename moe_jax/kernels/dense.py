@@ -1,11 +1,13 @@
 """The dense matmul, and the options that programs are compiled with."""
 
+import functools
 import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -30,7 +32,23 @@ def project(
     weight = weight.astype(x.dtype)
     if matvec:
         return (x.astype(jnp.float32)[:, None] * weight.astype(jnp.float32)).sum(-1)
+    return _project_bfloat16(x, weight) if x.dtype == jnp.bfloat16 else einsum("ri,oi->ro", x, weight)
+
+
+@jax.custom_jvp
+def _project_bfloat16(x: Array, weight: Array) -> Array:
+    """Its derivatives are bfloat16 products too. JAX's own would widen both matrices, since the result is float32.
+
+    In float16 they must be widened, or small gradients would be lost.
+    """
     return einsum("ri,oi->ro", x, weight)
+
+
+@functools.partial(_project_bfloat16.defjvp, symbolic_zeros=True)
+def _project_bfloat16_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
+    terms = [jnp.einsum("ri,oi->ro", *pair) for pair in pairs if not any(isinstance(x, SymbolicZero) for x in pair)]
+    return _project_bfloat16(*primals), functools.reduce(jnp.add, terms).astype(jnp.float32)
 
 
 def compiler_options(device: jax.Device) -> dict[str, Any] | None:
