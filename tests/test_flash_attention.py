@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import MOSAIC, backends_of, extra, kernels
+from tests.helpers import MOSAIC, ON_GPU, backends_of, extra, kernels
 from tests.kernel_checks import check_flash_attention
 
 
@@ -21,6 +21,11 @@ from tests.kernel_checks import check_flash_attention
 )
 def test_it_matches_numpy(backend, length, sizes, options):
     check_flash_attention(kernels(backend), length, sizes, **options)
+
+
+@pytest.mark.skipif(ON_GPU, reason="The native kernels run on CPUs.")
+def test_the_native_gradients_skip_the_blocks_outside_a_window():
+    check_flash_attention(kernels("native"), 300, (4, 2, 24, 16), window=37, sinks=True, dtype="bfloat16")
 
 
 @pytest.mark.slow

@@ -15,7 +15,10 @@ import pytest
 import moe_jax
 from moe_jax import MoEJaxError
 from moe_jax.kernels import backend, native
+from moe_jax.kernels.grouped_matmul import Projection
+from moe_jax.kernels.grouped_matmul import native as grouped
 from moe_jax.kernels.linear.native import Native
+from moe_jax.kernels.pairing import plan_tiles
 from moe_jax.quant.packed import pack_codes, random_packed
 from tests import oracle
 from tests.helpers import (
@@ -156,6 +159,11 @@ def test_an_empty_array_takes_no_memory_until_it_is_written():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_native_transposes_matrices_that_are_no_whole_number_of_its_bands(dtype):
-    stack = jnp.asarray(np.random.default_rng(0).normal(size=(5, 130, 259)), dtype)
-    np.testing.assert_array_equal(native.transposed(stack, stack), np.asarray(stack).swapaxes(1, 2))
+def test_the_input_gradient_reads_weights_that_fill_no_whole_panel(dtype):
+    rng, ids = np.random.default_rng(0), np.repeat([0, 2, 3], [1, 200, 13])[:, None]
+    stack, tiles = jnp.asarray(rng.normal(size=(4, 259, 35)), dtype), plan_tiles(ids, 4, 16)
+    grad, rows = jnp.asarray(rng.normal(size=(tiles.total_rows, 259)), dtype), np.asarray(tiles.pairing.row)[:, 0]
+    wanted = np.einsum("ro,roi->ri", np.float64(grad)[rows], np.float64(stack)[ids[:, 0]])
+    for kernel in grouped.Native().variants():
+        found = kernel.input_gradient([grad], [Projection(stack)], tiles)[rows]
+        assert_close(found, wanted, 1e-5 if dtype == "float32" else 5e-3)

@@ -32,29 +32,42 @@ class Native(native.VectorPath, GroupedMatmul):
     def matmul(
         self, x: Array, projections: Sequence[Projection], tiles: Tiles, *, gather: bool, activation: str | None = None
     ) -> Array:
+        k = tiles.pairing.row.shape[1] if gather else 0
+        return self._multiply(x, projections, tiles, activation, k=k, by_input=False)
+
+    def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
+        if any(isinstance(weight, Packed) for weight, _ in projections):
+            return Xla().input_gradient(grads, projections, tiles)
+        parts = [
+            self._multiply(grad, [Projection(weight)], tiles, None, k=0, by_input=True)
+            for grad, (weight, _) in zip(grads, projections, strict=True)
+        ]
+        return sum(parts[1:], parts[0])
+
+    def _multiply(
+        self,
+        x: Array,
+        projections: Sequence[Projection],
+        tiles: Tiles,
+        activation: str | None,
+        *,
+        k: int,
+        by_input: bool,
+    ) -> Array:
+        """With `k`, `x` has a row for each token. With `by_input`, it is multiplied by the weights untransposed."""
         return native.call(
             "grouped_matmul",
-            native.result((tiles.total_rows, projections[0].weight.shape[1]), x.dtype),
+            native.result((tiles.total_rows, projections[0].weight.shape[2 if by_input else 1]), x.dtype),
             x,
             tiles.pairing.pair,
             tiles.expert,
             tiles.occupied,
             *(array for projection in projections for array in native.matmul_operands(*projection)),
-            k=tiles.pairing.row.shape[1] if gather else 0,
+            k=k,
+            by_input=by_input,
             path=self.path,
             **native.matmul_attributes(projections[0].weight, activation),
         ).astype(x.dtype)
-
-    def input_gradient(self, grads: Sequence[Array], projections: Sequence[Projection], tiles: Tiles) -> Array:
-        """The forward kernel, on transposed copies of the weights."""
-        plain = [weight for weight, _ in projections if not isinstance(weight, Packed)]
-        if len(plain) < len(projections):
-            return Xla().input_gradient(grads, projections, tiles)
-        parts = [
-            self.matmul(grad, [Projection(native.transposed(weight, grad))], tiles, gather=False)
-            for grad, weight in zip(grads, plain, strict=True)
-        ]
-        return sum(parts[1:], parts[0])
 
     def projection_gradient(self, x: Array, grad: Array, like: Projection, tiles: Tiles, *, gather: bool) -> tuple:
         return Xla().projection_gradient(x, grad, like, tiles, gather=gather)

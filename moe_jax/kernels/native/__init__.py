@@ -71,12 +71,6 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     return call("allocate", jax.ShapeDtypeStruct(shape, dtype))
 
 
-def transposed(stack: jax.Array, after: jax.Array) -> jax.Array:
-    """Each matrix of a stack. It waits for `after`, so that XLA cannot make every layer's copy at once."""
-    count, height, width = stack.shape
-    return call("transpose", jax.ShapeDtypeStruct((count, width, height), stack.dtype), stack, after)
-
-
 def result(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """The kernels write bfloat16 or float32, so a caller that wants float16 converts it."""
     return jax.ShapeDtypeStruct(shape, jnp.bfloat16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32)

@@ -91,6 +91,8 @@ class Xla(Permute):
         return activation_named(name)(gate.astype(jnp.float32), up.astype(jnp.float32)).astype(gate.dtype)
 
     def activate_gradient(self, name: str, gate: Array, up: Array, tiles: Tiles, grad: Array) -> list[Array]:
+        # Otherwise XLA shares this with the forward pass, and keeps its float32 steps from then until now.
+        gate, up, grad = jax.lax.optimization_barrier((gate, up, grad))
         return list(jax.vjp(lambda gate, up: self.activate(name, gate, up, tiles), gate, up)[1](grad))
 
     def quantize(self, rows: Array, tiles: Tiles) -> Packed:

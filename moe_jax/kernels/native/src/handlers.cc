@@ -122,7 +122,8 @@ ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer x, Indices pair, 
                           ffi::RemainingArgs arrays, ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary options) {
   Matmul matmul = describe(x, arrays, 0, *out, options);
   Size k = *options.get<Size>("k"), tiles = tile_expert.element_count(), height = pair.element_count() / tiles;
-  Size experts = matmul.projections[0].weights.count / matmul.out.length;
+  matmul.by_input = *options.get<bool>("by_input");
+  Size experts = matmul.projections[0].weights.count / (matmul.by_input ? matmul.x.length : matmul.out.length);
   RowsByExpert rows;
   for (Size row = 0; row < std::min<Size>(*occupied.typed_data(), tiles) * height; row++) {
     if (pair.typed_data()[row] < 0) continue;
@@ -183,36 +184,6 @@ ffi::Error add_and_norm(ffi::ThreadPool pool, Any stream, Any update, Any weight
   return ffi::Error::Success();
 }
 
-// One matrix, in bands of rows. Rows that are a power of two apart share a set of the cache, which holds eight.
-template <class Item>
-void transpose_one(const Item* __restrict from, Item* __restrict to, Size height, Size width) {
-  constexpr Size kBand = 8;
-  Size top = 0;
-  for (; top + kBand <= height; top += kBand) {
-    for (Size column = 0; column < width; column++) {
-#pragma GCC unroll 8
-      for (Size row = top; row < top + kBand; row++) to[column * height + row] = from[row * width + column];
-    }
-  }
-  for (; top < height; top++) {
-    for (Size column = 0; column < width; column++) to[column * height + top] = from[top * width + column];
-  }
-}
-
-// Each matrix of a stack of 16-bit or 32-bit numbers. The second argument is not read.
-ffi::Error transpose(ffi::ThreadPool pool, ffi::AnyBuffer stack, ffi::AnyBuffer, ffi::Result<ffi::AnyBuffer> out) {
-  Size count = stack.dimensions()[0], height = stack.dimensions()[1], width = stack.dimensions()[2];
-  auto run = [&](auto* to) {
-    auto* from = static_cast<decltype(to)>(stack.untyped_data());
-    parallel_for(pool, count, kWorkOfReading * stack.element_count(), [&](Size i, Size end) {
-      for (; i < end; i++) transpose_one(from + i * height * width, to + i * height * width, height, width);
-    });
-  };
-  if (stack.element_type() == ffi::F32) run(static_cast<float*>(out->untyped_data()));
-  else run(static_cast<std::uint16_t*>(out->untyped_data()));
-  return ffi::Error::Success();
-}
-
 // The result is left unwritten, so the operating system gives it memory only where it is later used. Huge pages
 // are faster to read through.
 ffi::Error allocate([[maybe_unused]] ffi::Result<ffi::AnyBuffer> out) {
@@ -240,7 +211,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_add_and_norm, add_and_norm,
                               threaded().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Any>().Ret<Any>()
                                   .Attr<float>("scale").Attr<float>("eps").Attr<Size>("path"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_transpose, transpose, threaded().Arg<Any>().Arg<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_allocate, allocate, ffi::Ffi::Bind().Ret<Any>());
 #pragma GCC visibility pop
 

@@ -48,6 +48,9 @@ struct Matmul {
   Size block_outputs, block_inputs;  // The weights that share a scale.
   Activation activation;
   float gate_limit, up_limit;  // Infinite if there is none.
+  // Whether the weights are [experts * inputs, outputs], as the gradient of a projection's input reads them. They are
+  // then plain, and have no bias or activation.
+  bool by_input = false;
 };
 
 // Rows that are multiplied by the same expert.

@@ -1,6 +1,7 @@
 // One expert's rows through a matmul, with its bias and activation.
 #pragma once
 
+#include "by_input.h"
 #include "integer.h"
 #include "offsets.h"
 #include "panel.h"
@@ -149,6 +150,10 @@ bool multiply_bytes(const Matmul& matmul, const Share& share) {
 
 // Picks the format and the method for these types and this many rows.
 void multiply(const Matmul& matmul, const Share& share) {
+  if (matmul.by_input) {
+    auto as = [&](auto format) { multiply_by_input<decltype(format)>(matmul, share); };
+    return with_float_format(matmul.projections[0].weights.type, matmul.x.type, as);
+  }
 #if defined(MOE_JAX_HAS_BYTE_DOTS)
   if (multiply_bytes(matmul, share)) return;
 #endif
