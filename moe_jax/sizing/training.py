@@ -10,9 +10,10 @@ import optax
 
 from moe_jax.checkpoint.memory import total_bytes
 from moe_jax.checkpoint.skeleton import place
-from moe_jax.engine.memory import Deployment
+from moe_jax.engine.memory import Deployment, estimate
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.scoring import SCORED_AT_ONCE
+from moe_jax.moe import lending_choice
 from moe_jax.moe.runtime import received_rows
 from moe_jax.moe.weights import variables_in
 from moe_jax.sizing.compiled import read_compiled, skeleton_of
@@ -61,7 +62,7 @@ def report_training(training: Training, gpu: Gpu, *, compile: bool = False) -> d
         "fits": sum(found.values()) <= gpu.budget,
     }
     if compile:
-        logger.info("Compiling the training step, which can take half an hour for a large model")
+        logger.info("Compiling the training step, which takes minutes for a large model")
         compiled = read_compiled(lambda: lower_training(training, gpu), layout, gpu)
         report |= {"compiled": compiled, "fits": compiled["total_bytes"] <= gpu.budget}
     return report
@@ -100,17 +101,30 @@ def _activation_bytes(training: Training) -> int:
     The counts of buffers are read from compiled steps, and allow for the gaps that XLA leaves between them.
     """
     deployment, tokens = training.deployment, training.tokens_per_rank
-    config, runtime, size = deployment.config, deployment.runtime, deployment.value_bytes
-    width, dense_ranks = config.moe.intermediate_size, runtime.partition.size("dense")
-    pairs = received_rows(tokens, runtime) * min(config.moe.top_k, deployment.slots_per_rank)
-    if deployment.lora and "experts" in deployment.lora["targets"]:  # The adapters' sums are float32.
-        experts = pairs * 4 * (4 * config.moe.routed_size + 8 * width // runtime.layout.tp)
-    else:
-        experts = pairs * size * (6 * config.moe.routed_size + 8 * width // runtime.layout.tp)
+    config, size = deployment.config, deployment.value_bytes
+    dense_ranks = deployment.runtime.partition.size("dense")
     mlp = 8 * tokens * config.dense_width // dense_ranks * size
-    logits = 4 * min(tokens, SCORED_AT_ONCE) * config.vocab_size // dense_ranks * 4
+    head = 4 * min(tokens, SCORED_AT_ONCE) * config.vocab_size // dense_ranks * 4
+    if not deployment.lora:  # Each rank adds up the head's whole gradient before the ranks sum it.
+        head += config.hidden_size * config.vocab_size // dense_ranks * 4
     stream = tokens * math.prod(config.stream_shape) * size
-    return (config.num_layers + 16) * stream + max(experts if config.moe_layer_ids else 0, mlp, logits)
+    return (config.num_layers + 16) * stream + max(_expert_bytes(training) if config.moe_layer_ids else 0, mlp, head)
+
+
+def _expert_bytes(training: Training) -> int:
+    """The buffers of an MoE layer's backward pass, and the copy of its experts that a loop over the blocks makes."""
+    deployment, tokens = training.deployment, training.tokens_per_rank
+    moe, size = deployment.config.moe, deployment.value_bytes
+    runtime = lending_choice.with_known_machines(deployment.runtime)
+    step, width = deployment.step(tokens, estimate(deployment).expert_bits), moe.intermediate_size // runtime.layout.tp
+    copy = (
+        round(deployment.slots_per_rank * step.slice_bytes(runtime)) if len(deployment.config.moe_layer_ids) > 1 else 0
+    )
+    if lending_choice.is_estimated_to_lend(runtime, step):
+        pool = lending_choice.pool_bytes(runtime, step) * (2 if deployment.lora else 3) // 2  # With its gradient.
+        return copy + pool + lending_choice.chunk_rows(runtime, step.load) * size * (3 * moe.routed_size + 5 * width)
+    pairs = received_rows(tokens, runtime) * min(moe.top_k, deployment.slots_per_rank)
+    return copy + pairs * size * (6 * moe.routed_size + 8 * width)
 
 
 def lower_training(training: Training, gpu: Gpu) -> jax.stages.Lowered:

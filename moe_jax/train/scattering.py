@@ -23,12 +23,19 @@ def is_dense_weight(variable: nnx.Variable) -> bool:
 def scattered_dims(variable: nnx.Variable, partition: Partition) -> Dims:
     """The `dims` that also split a variable's hidden axis over the data-parallel ranks (ZeRO).
 
-    If it has no hidden axis, or the ranks do not divide it, its present `dims` are returned.
+    If it has no hidden axis, or the ranks do not divide it, its present `dims` are returned. An optimiser's state that
+    nothing splits yet has its first axis split instead, if the ranks divide that.
     """
     # The state of an optimiser that leaves a weight out has a placeholder for it, with no shape.
     dims, shape = variable.get_metadata().get("dims", ()), getattr(variable.get_value(), "shape", ())
     wider: Dim = "scattered_expert" if dims[:1] == ("experts",) else "scattered"
-    if "stored" not in dims or len(shape) != len(dims) or shape[dims.index("stored")] % partition.size(wider):
+    if "stored" not in dims or len(shape) != len(dims):
+        return dims
+    # Collectives work along the first axis. Along another, XLA would transpose every gradient and every new weight.
+    is_whole_state = isinstance(variable, nnx.OptState) and wider == "scattered" and not any(partition.spec(*dims))
+    if is_whole_state and shape[0] % partition.size(wider) == 0:
+        return wider, *[None] * (len(dims) - 1)
+    if shape[dims.index("stored")] % partition.size(wider):
         return dims
     return tuple(wider if dim == "stored" else dim for dim in dims)
 
