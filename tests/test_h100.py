@@ -29,7 +29,7 @@ from moe_jax.models.draft import DraftLayer
 from moe_jax.moe.replicas import first_placement, levelled, make_tables, whole_slots
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import ShapesOnly, WeightMaker
-from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for
+from moe_jax.sizing.compiled import costs_on, largest_steps, lower_for, parse
 from moe_jax.sizing.gpus import GPUS
 from moe_jax.sizing.report import as_served, estimate_on, plan_deployment, step_traffic
 from moe_jax.sizing.training import Training, estimate_training, lower_training
@@ -360,11 +360,11 @@ def test_the_layers_gradient_touches_only_live_rows_and_makes_gate_and_up_once(b
     assert max(map(glue_bytes, launches)) < tokens * 512 * 2
 
 
-def compile_training_step(model, layers, lora=None, **options):
-    """On `dep16` with 4,096 tokens a GPU. It must fit, and be within a tenth of the estimate."""
-    deployment = plan_deployment(model, {"layout": "dep16", "num_layers": layers} | options)
-    training = Training(deployment._replace(lora=lora), 4096, 16)
-    program = compile_for(on_h100s("dep16"), lambda: lower_training(training, GPUS["h100"]))
+def compile_training_step(model, layers, lora=None, gpus=16, **options):
+    """With 4,096 tokens a GPU. It must fit, and be within a tenth of the estimate."""
+    deployment = plan_deployment(model, {"layout": f"dep{gpus}", "num_layers": layers} | options)
+    training = Training(deployment._replace(lora=lora), 4096, gpus)
+    program = compile_for(on_h100s(f"dep{gpus}"), lambda: lower_training(training, GPUS["h100"]))
     memory, guess = program.memory, sum(estimate_training(training).values())
     made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = memory.argument_size_in_bytes + made
@@ -374,7 +374,7 @@ def compile_training_step(model, layers, lora=None, **options):
     return program
 
 
-@pytest.mark.parametrize("layers", [1, pytest.param(48, marks=pytest.mark.full_size)])
+@pytest.mark.parametrize("layers", [2, pytest.param(48, marks=pytest.mark.full_size)])
 def test_a_training_step_of_qwen3_compiles_through_our_gradient_kernels(layers):
     program = compile_training_step("qwen3-30b-a3b", layers, param_dtype="float32")
     assert_no_spills(program, "mosaic_matmul", "mosaic_input_gradient", "mosaic_weight_gradient")
@@ -387,9 +387,16 @@ def test_a_training_step_of_qwen3_compiles_through_our_gradient_kernels(layers):
     assert 4 * 4096 * 2048 * 2 < each_layer < 200e6  # Tokens, results and their gradients must cross.
 
 
-@pytest.mark.parametrize("layers", [extra(2), pytest.param(61, marks=pytest.mark.full_size)])
+@pytest.mark.full_size
+def test_qwen3_trains_in_full_on_one_machine_with_one_copy_of_its_block():
+    program = compile_training_step("qwen3-30b-a3b", 48, gpus=8, param_dtype="float32")
+    every = [one for body in parse(program.text).computations.values() for one in body.values()]
+    assert sum(one.opcode == "custom-call" and "mosaic_attention_dq" in one.scope for one in every) == 1
+
+
+@pytest.mark.parametrize("layers", [extra(3), pytest.param(61, marks=pytest.mark.full_size)])
 def test_a_training_step_of_kimis_adapters_computes_no_gradient_of_its_packed_experts(layers):
     lora = {"rank": 8, "alpha": 16.0, "targets": ["attention", "experts"]}
-    program = compile_training_step("kimi-k2.5", layers, lora, moe_max_num_tokens=4096)
+    program = compile_training_step("kimi-k2.5", layers, lora)
     assert_no_spills(program, "mosaic_matmul")
     assert not re.search(r"(bf16|f32)\[24,(7168,2048|2048,7168|7168,4096)\]", program.text)
