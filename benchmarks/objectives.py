@@ -67,7 +67,7 @@ The cottage is warm and [cosy|cozy].
 It was a [labour|labor] of love.
 The mood was [sombre|somber].
 I want to [emphasise|emphasize] this."""
-REPLY_TOKENS, DISTILLED_STEPS, DISTILLED_LENGTH = 20, 64, 256
+REPLY_TOKENS, DISTILLED_STEPS = 20, 40
 
 
 def finetune(rows: Sequence[dict[str, Any]], **settings: Any) -> None:
@@ -111,7 +111,7 @@ def grpo() -> None:
         {"prompt": [SYSTEM, {"role": "user", "content": f"What is {a + 10} plus {b + 10}?"}], "answer": a + b + 20}
         for a, b in sums
     ]
-    sizes = {"steps": 16, "batch_size": 2, "num_generations": 6, "num_generations_eval": 4, "eval_fraction": 1 / 3}
+    sizes = {"steps": 12, "batch_size": 2, "num_generations": 6, "num_generations_eval": 4, "eval_fraction": 1 / 3}
     sizes |= {"max_completion_length": REPLY_TOKENS, "seq_len": 28 + REPLY_TOKENS, "engine": {"max_batch_size": 12}}
     finetune(rows, objective="grpo", reward_funcs=[right, brief], learning_rate=5e-4, lora_targets="attention", **sizes)
 
@@ -123,16 +123,16 @@ def distill() -> None:
     whole, pruned = (np.exp(loss(one, unseen)) for one in (teacher, model))
     print(f"  held-out perplexity: {whole:.2f} whole, and {pruned:.2f} with the {KEPT} most used experts", flush=True)
     train.add_lora(model, 8)
-    rate = optax.warmup_cosine_decay_schedule(1e-4, 1e-3, DISTILLED_STEPS // 10, DISTILLED_STEPS, 1e-4)
+    rate = optax.linear_schedule(3e-4, 0, DISTILLED_STEPS)
     trainer = train.Distillation(model, optax.adamw(rate), teacher, clip_norm=1.0, remat=False)
-    for row in seen[:DISTILLED_STEPS, :DISTILLED_LENGTH]:
-        trainer.step(row[None])
-    healed = np.exp(loss(model, unseen))
-    print(
-        f"  after {DISTILLED_STEPS} steps of {DISTILLED_LENGTH} tokens: {healed:.2f}, which recovers "
-        f"{(pruned - healed) / (pruned - whole):.0%} of the perplexity that was lost, and "
-        f"{np.log(pruned / healed) / np.log(pruned / whole):.0%} of its logarithm"
-    )
+    for rows in np.split(seen[:DISTILLED_STEPS], [DISTILLED_STEPS // 4]):
+        divergence = np.mean([trainer.step(row[None])["loss"] for row in rows])
+        healed = np.exp(loss(model, unseen))
+        print(
+            f"  after {trainer.steps} steps of {rows.shape[1]} tokens, with a KL divergence of {divergence:.3f}: "
+            f"{healed:.2f}, which recovers {(pruned - healed) / (pruned - whole):.0%} of what was lost",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

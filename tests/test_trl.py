@@ -206,7 +206,8 @@ def test_grpo_agrees_with_trl(folders, tmp_path, raw, options, ours):
         found = trainer.step(rows)
     settings = options | {"per_device_train_batch_size": 16, "shuffle_dataset": False, "max_steps": updates}
     other = their_trainer("GRPO", folders[0], rows, settings, reward_funcs=[mean_id, text_length])
-    other.ref_model = theirs(folders[1])
+    if reference:
+        other.ref_model.load_state_dict(theirs(folders[1]).state_dict())
     other._generate_single_turn = lambda *_: (sampled, None, None)
     wanted, gradients = their_steps(other)
     assert 0 < found["completions/clipped_ratio"] < 1
