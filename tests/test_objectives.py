@@ -148,9 +148,9 @@ def test_grpo_trains_the_experts_that_sampled_even_if_the_router_now_prefers_oth
     np.testing.assert_array_equal(trainer.expert_counts[0], used)
 
 
-def make_trainer(objective, layout="single", tx=None, num_slots=None, **options):
+def make_trainer(objective, layout="single", num_slots=None, **options):
     """A trainer, and what its `step` takes."""
-    model, tx = create(SPARSE, layout=layout, num_slots=num_slots), tx or optax.sgd(0.1)
+    model, tx = create(SPARSE, layout=layout, num_slots=num_slots), optax.sgd(0.01)
     if objective == "dpo":
         return train.DPO(model, tx, max_length=LENGTH, **options), PAIRS
     if objective == "distill":
