@@ -155,10 +155,12 @@ def test_a_16_bit_model_runs_with_float32_modules_over_packed_weights(name, tmp_
     model = adapted(FIXTURES / name, WITH_SAVED, dtype="bfloat16")
     train.export(model, tmp_path / "merged", dtype="float32")
     wanted = moe_jax.load(tmp_path / "merged").log_probs(IDS)
+
+    def error(one):
+        return np.median(np.abs(one.log_probs(IDS) - wanted))
+
     assert (
-        np.median(np.abs(model.log_probs(IDS) - wanted))
-        < 0.05
-        < np.median(np.abs(without_adapters(model).log_probs(IDS) - wanted))
+        error(model) < 3 * error(moe_jax.load(tmp_path / "merged", dtype="bfloat16")) < error(without_adapters(model))
     )
     assert np.isfinite(train.Trainer(model, optax.adam(1e-3)).step(IDS)["loss"])
     assert len(moe_jax.LLM(model, kv_cache={"max_tokens": 256}).generate(IDS[0].tolist(), greedy(2))[0].token_ids) == 2
