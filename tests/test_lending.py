@@ -182,6 +182,20 @@ def test_the_triton_kernels():
         assert_close(found[name], value)
 
 
+@pytest.mark.matrix
+def test_float32_weights_are_lent_in_the_compute_type_and_get_float32_gradients(alone):
+    layer = make_layer(CONFIG, layout="dep4", exchange="balanced", dtype="bfloat16", param_dtype="float32")
+    graph, params, rest = nnx.split(layer, nnx.Param, ...)
+    mask, ids = routings()[0]
+    lowered = step.lower(params, (graph, rest), np.zeros((512, 16), np.float32), mask, ids)
+    assert lowered.out_info[0][0]["experts"]["up"].dtype == np.float32
+    assert "tensor<16x8x16xbf16>" in lowered.as_text()
+    assert "tensor<16x8x16xf32>" not in lowered.as_text()
+    found, wanted = (results(one, mask, ids)[0] for one in (layer, alone))
+    for name, value in wanted.items():
+        assert_close(found[name], value, 3e-2)
+
+
 def packed_with_adapters(storage, **options):
     """Its weights are the same on every layout."""
     layer = MoE(MoEConfig(64, 32, 32, 8, expert_bias=True), rngs=ShapesOnly(), **options)
@@ -225,6 +239,7 @@ def test_the_backward_pass_keeps_no_pool():
     ("model", "layout", "tokens", "options", "lends"),
     [
         ("qwen3-30b-a3b", "dep8", 4096, {}, True),
+        ("qwen3-30b-a3b", "dep8", 4096, {"param_dtype": "float32"}, True),
         ("qwen3-30b-a3b", "dep8", 512, {}, False),  # Moving the weights would take longer than the wait that it saves.
         ("qwen3-30b-a3b", "dep8", 4096, {"num_slots": 144}, False),
         ("qwen3-30b-a3b", "dep8", 4096, {"exchange": "all_to_all"}, False),

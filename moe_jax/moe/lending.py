@@ -8,13 +8,13 @@ its buffers have room for its share of the rows and no more, whatever the routin
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from moe_jax.kernels import grouped_matmul
@@ -29,7 +29,7 @@ from moe_jax.moe.exchange import BufferSizes, Exchange, Peers, RoutedTokens, Run
 from moe_jax.moe.experts import Gated, is_reordered, with_bias_once
 from moe_jax.moe.lending_plan import Plan
 from moe_jax.moe.runtime import Runtime
-from moe_jax.quant.packed import Packed, expand
+from moe_jax.quant.packed import Matrix, Packed, expand
 
 type Weights = tuple[Gated, list[LowRank | None]]  # A stack of experts, and their adapters.
 
@@ -48,7 +48,8 @@ def run_balanced(
     peers, (experts, adapters), dtype = lending.peers, own, tokens.x.dtype
     held, (x, slots, weights) = len(experts.up.weight), lending.to_machines.dispatch(tokens)[0]
     machine, rank = jnp.divmod(lax.axis_index(peers.axes), peers.size)
-    (gate, up, down), rounded = experts, None if adapters or is_reordered(experts) else runtime.activations
+    rounded = None if adapters or is_reordered(experts) else runtime.activations
+    (gate, up, down), _ = jax.eval_shape(functools.partial(_as_multiplied, dtype=dtype), own)
     details = dtype, rounded, config.expert_bias, config.activation, (up.weight, down.weight)
     problem = problem_of((gate or up).weight, len(slots), slots.shape[1], held * runtime.layout.ep, *details)
     chosen = grouped_matmul.choose(pool_problem(problem, peers.size), runtime.kernels, str(runtime.layout))
@@ -68,8 +69,7 @@ def run_balanced(
         rows = jax.tree.map(lambda part: move(peers, sizes, spread(peers.kernel, part, pairing), sent, received), x)
 
     with jax.named_scope("experts"):
-        multiply = functools.partial(_multiply, chosen)
-        rows = _with_pool(peers, multiply, (with_bias_once(experts, runtime), adapters), rows, tiles, plan)
+        rows = _with_pool(peers, chosen, (with_bias_once(experts, runtime), adapters), rows, tiles, plan)
 
     with jax.named_scope("return"):
         at_sender = chosen._replace(problem=problem._replace(held=peers.size * held))  # The sizes that it sums for.
@@ -94,18 +94,29 @@ def _multiply(chosen: ExpertKernels, tiles: Tiles, pool: Weights, rows: Array | 
     return expert_rows(chosen, rows, tiles, *pool, gather=False)
 
 
-type _Multiply = Callable[[Tiles, Weights, Array | Packed], Array]
+def _as_multiplied(own: Weights, dtype: DTypeLike) -> Weights:
+    """The weights, with matrices that are wider than the compute type rounded to it, as a kernel would round them."""
+
+    def rounded(weight: Matrix) -> Matrix:
+        return (
+            weight.astype(dtype)
+            if isinstance(weight, jax.Array) and weight.itemsize > jnp.dtype(dtype).itemsize
+            else weight
+        )
+
+    experts, adapters = own
+    return Gated._make(one and one._replace(weight=rounded(one.weight)) for one in experts), adapters
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _with_pool(
-    peers: Peers, multiply: _Multiply, own: Weights, rows: Array | Packed, tiles: Tiles, plan: Plan
+    peers: Peers, chosen: ExpertKernels, own: Weights, rows: Array | Packed, tiles: Tiles, plan: Plan
 ) -> Array:
-    """`multiply` with a pool of this rank's `own` weights and those that it borrows.
+    """The rows' results, from a pool of this rank's `own` weights and those that it borrows.
 
     The backward pass borrows again and keeps no pool, so every layer's pool can have the same memory.
     """
-    return multiply(tiles, _borrow(peers, own, plan), rows)
+    return _multiply(chosen, tiles, _borrow(peers, own, plan, chosen.problem.dtype), rows)
 
 
 @jax.tree_util.register_static
@@ -116,24 +127,25 @@ class _Trained:
     flags: tuple[bool, ...]
 
 
-def _with_pool_forward(peers: Peers, multiply: _Multiply, *primals: PyTree) -> tuple[Array, tuple]:
+def _with_pool_forward(peers: Peers, chosen: ExpertKernels, *primals: PyTree) -> tuple[Array, tuple]:
     own, rows, tiles, plan = jax.tree.map(lambda primal: primal.value, primals)
     trained = [one.perturbed and jnp.issubdtype(one.value.dtype, jnp.floating) for one in jax.tree.leaves(primals[0])]
-    pool = _borrow(peers, own, plan)
-    results, backward = jax.vjp(functools.partial(multiply, tiles), pool, rows, saveable_args=(False, True))
+    pool, multiply = _borrow(peers, own, plan, chosen.problem.dtype), functools.partial(_multiply, chosen, tiles)
+    results, backward = jax.vjp(multiply, pool, rows, saveable_args=(False, True))
     return results, (backward, own, plan, _Trained(tuple(trained)))
 
 
-def _with_pool_backward(peers: Peers, multiply: _Multiply, saved: tuple, grad: Array | SymbolicZero) -> tuple:
+def _with_pool_backward(peers: Peers, chosen: ExpertKernels, saved: tuple, grad: Array | SymbolicZero) -> tuple:
     if isinstance(grad, SymbolicZero):
         return None, None, None, None
     backward, own, plan, trained = saved
     plan, grad = lax.optimization_barrier((plan, grad))  # Or XLA would keep the forward pass's pool for this one.
-    backward.args_res = [_borrow(peers, own, plan), *backward.args_res[1:]]
+    backward.args_res = [_borrow(peers, own, plan, chosen.problem.dtype), *backward.args_res[1:]]
     of_pool, of_rows = backward(grad)
-    leaves, structure = jax.tree.flatten(of_pool)
+    stacks, structure = jax.tree.flatten(own)
     of_own = [
-        _return_gradient(peers, x, plan) if wanted else None for x, wanted in zip(leaves, trained.flags, strict=True)
+        _return_gradient(peers, of_stack, plan, stack.dtype) if is_trained else None
+        for stack, of_stack, is_trained in zip(stacks, jax.tree.leaves(of_pool), trained.flags, strict=True)
     ]
     # Without the barrier, XLA leaves every layer's weight gradients to the end, and keeps all their rows until then.
     of_own, of_rows = lax.optimization_barrier((of_own, of_rows))
@@ -144,7 +156,7 @@ _with_pool.defvjp(_with_pool_forward, _with_pool_backward, symbolic_zeros=True)
 
 
 @jax.named_scope("borrow")
-def _borrow(peers: Peers, own: PyTree, plan: Plan) -> PyTree:
+def _borrow(peers: Peers, own: Weights, plan: Plan, dtype: DTypeLike) -> Weights:
     """Each stack, followed by the lender's. Of those, the experts that this rank does not borrow are garbage."""
     own, plan = lax.optimization_barrier((own, plan))  # No pool is begun before its layer's turn.
     runs = lending_plan.loan_runs(plan, lax.axis_index(peers.axes) % peers.size)
@@ -153,11 +165,11 @@ def _borrow(peers: Peers, own: PyTree, plan: Plan) -> PyTree:
         pool = lax.dynamic_update_slice_in_dim(room_for(stack, 2 * len(stack)), stack, 0, 0)
         return _send_experts(peers, stack, pool, runs).reshape(pool.shape)
 
-    return jax.tree.map(fill, own)
+    return jax.tree.map(fill, _as_multiplied(own, dtype))
 
 
 @jax.named_scope("return_gradients")
-def _return_gradient(peers: Peers, of_pool: Array, plan: Plan) -> Array:
+def _return_gradient(peers: Peers, of_pool: Array, plan: Plan, dtype: DTypeLike) -> Array:
     """The gradient of one of this rank's stacks: its own part, plus its borrowers' parts, summed in a fixed order."""
     runs = _, arrived = lending_plan.return_runs(plan, lax.axis_index(peers.axes) % peers.size)
     shape, height = of_pool.shape[1:], math.prod(of_pool.shape[1:-1])
@@ -166,7 +178,7 @@ def _return_gradient(peers: Peers, of_pool: Array, plan: Plan) -> Array:
     first, is_there = arrived.start.T[:, None] * height, arrived.size.T[:, None] > 0
     rows = jnp.where(is_there, first + jnp.arange(height)[:, None], -1).reshape(-1, peers.size)
     sums = peers.kernel.collect(returned, Pairing(rows, jnp.zeros(len(returned), jnp.int32)))
-    return of_pool[: plan.held] + sums.reshape(plan.held, *shape)
+    return of_pool[: plan.held].astype(dtype) + sums.reshape(plan.held, *shape).astype(dtype)
 
 
 def _send_experts(peers: Peers, stack: Array, into: Array, runs: tuple[Runs, Runs]) -> Float[Array, "rows width"]:

@@ -6,6 +6,7 @@ import statistics
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from moe_jax.kernels import tuned
@@ -31,7 +32,7 @@ class Step(NamedTuple):
 
     Attributes:
         expert_weights: The number of weights in one expert, over all the slices of its width.
-        bits: What each takes in memory.
+        bits: What each takes in a pool. Wider weights than the compute type are rounded to it, with lending or without.
     """
 
     load: Load
@@ -42,6 +43,7 @@ class Step(NamedTuple):
     @classmethod
     def of(cls, config: MoEConfig, runtime: Runtime, tokens: int, slots: int, bits: float, dtype: DTypeLike) -> "Step":
         weights = len(config.projections) * config.routed_size * config.intermediate_size
+        bits = min(bits, 8 * jnp.dtype(dtype).itemsize)
         return cls(Load.of(config, tokens, slots, dtype, runtime.activations), config.num_experts, weights, bits)
 
     def slice_bytes(self, runtime: Runtime) -> float:

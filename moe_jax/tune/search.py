@@ -169,6 +169,8 @@ def _problems(layer: MoE, tokens: int) -> list[GroupedProblem]:
         lending_choice.plan_lending_chunks(runtime, step.load),
     )
     pooled = pool_problem(plain._replace(tokens=chunks.tokens * runtime.partition.size("senders") // peers), peers)
+    if not plain.packed and plain.storage.bits > step.bits:  # A pool holds such weights in the compute type.
+        pooled = pooled._replace(storage=Storage(plain.dtype))
     return [plain, pooled] if is_open else [pooled]
 
 
