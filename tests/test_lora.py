@@ -177,6 +177,25 @@ def test_pruning_keeps_them(settings):
     assert_close(without_adapters(pruned)(IDS), without_adapters(model)(IDS), 1e-4)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("saved", ["head", "layers.1.moe.experts"])
+def test_a_packed_export_has_the_modules_that_were_trained_in_full(saved, tmp_path):
+    model = adapted(GRANITE, {"targets": "router", "modules_to_save": saved}, quantize="int8")
+    train.export(model, tmp_path / "out", packed=True)
+    assert_close(moe_jax.load(tmp_path / "out")(IDS), model(IDS), 1e-4)
+
+
+@pytest.mark.matrix
+def test_lending_experts_leaves_the_adapters_gradients_as_they_are():
+    gradient = nnx.jit(nnx.grad(lambda own: own.log_probs(IDS).mean(), argnums=nnx.DiffState(0, nnx.LoRAParam)))
+    wanted, found = (
+        arrays(gradient(adapted(FIXTURES / "qwen2_moe", EVERYTHING, **options)))
+        for options in ({}, {"layout": "dep2", "exchange": "balanced"})
+    )
+    for path, values in wanted.items():
+        assert_close(found[path], values, 1e-3)
+
+
 def test_a_layer_of_ones_own_takes_adapters_on_its_router_and_shared_experts():
     config, x = (
         MoEConfig(8, 8, 4, 2, shared_intermediate_size=8),

@@ -26,6 +26,7 @@ from moe_jax.checkpoint.writing.codes import (
 from moe_jax.errors import MoEJaxError
 from moe_jax.models.decoder import Model
 from moe_jax.models.families import Family, Stored
+from moe_jax.models.lora import is_added
 from moe_jax.quant.packed import FORMATS, Packed, Storage, reblocked
 
 _LAYER = re.compile(r"(?<=layers\.)\d+")
@@ -43,7 +44,7 @@ class PackedWriter:
         self._sites = {site.path: site for site in packed}
         self._storages = {site.path: Storage.of(site.variable.get_value()) for site in packed}
         self._places = {site.path: self._place(site.path) for site in packed}
-        self._experts = [site.path for site in sites(model) if site.kind == "experts"]
+        self._experts = [site.path for site in sites(model) if site.kind == "experts" and not is_added(site.path)]
         self._is_fused = any(
             "{expert}" not in self._places[path].name for path in self._experts if path in self._places
         )
@@ -220,7 +221,8 @@ class PackedWriter:
             is_matrix = site.kind or (
                 site.name in ("weight", "kv_up", "out_down", "query") and len(site.variable.shape) == 2
             )
-            if is_matrix and site.path not in self._sites and not site.path.startswith("vision."):
+            is_the_decoders = not site.path.startswith("vision.") and not is_added(site.path)
+            if is_matrix and is_the_decoders and site.path not in self._sites:
                 names.append(self._find(site.path).name)
         if model.config.tie_embeddings and "embedding.weight" not in self._sites:
             names.append(self._head())
