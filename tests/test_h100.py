@@ -216,7 +216,7 @@ def test_the_large_models_first_layers_compile_as_estimated_and_stay_packed(reci
     assert costs.totals()["network_bytes"] == pytest.approx(step_traffic(guess, *bucket[:2]).total.network, rel=0.001)
     if step == "prefill":
         total = program.memory.argument_size_in_bytes + program.memory.temp_size_in_bytes
-        assert guess.total_bytes == pytest.approx(total, rel=0.1)
+        assert guess.total_bytes - guess.weight_bytes["vision"] == pytest.approx(total, rel=0.1)  # No step has it.
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
-from moe_jax import LLM, Layout, MoE, MoEConfig, MoEJaxError, balance, train
+from moe_jax import LLM, Layout, MoE, MoEConfig, MoEJaxError, balance, load, train
 from moe_jax.checkpoint.reading.source import open_source
 from moe_jax.checkpoint.skeleton import fill_randomly, pack_chosen, place
 from moe_jax.moe import exchange_choice, lending_choice, lending_plan
@@ -279,6 +280,21 @@ def test_an_engine_generates_the_same_tokens_and_reports_level_ranks():
     llm = LLM(GRANITE, dtype="float32", layout="dep2", exchange="balanced", max_num_tokens=32, max_batch_size=2)
     assert tokens_of(llm.generate(wanted["input_ids"], greedy())) == wanted["greedy"].tolist()
     assert llm.stats().rank_imbalance == 1  # A token has an even number of experts.
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_trainers_steps_equal_those_on_one_device(lora):
+    def steps(**options):
+        model, ids = load(GRANITE, dtype="float32", **options), expected("granite")["input_ids"]
+        if lora:
+            train.add_lora(model, 2, targets="experts")
+        trainer = train.Trainer(model, optax.sgd(0.1))
+        return [trainer.step(ids) for _ in range(3)]
+
+    for found, wanted in zip(steps(layout="dep2", exchange="balanced"), steps(), strict=True):
+        assert (found["loss"], found["grad_norm"]) == pytest.approx((wanted["loss"], wanted["grad_norm"]), rel=1e-5)
+        assert found["rank_imbalance"] == 1
 
 
 def test_an_expert_cache_is_refused():
