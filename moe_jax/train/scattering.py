@@ -27,7 +27,8 @@ def scattered_dims(variable: nnx.Variable, partition: Partition) -> Dims:
     nothing splits yet has its first axis split instead, if the ranks divide that.
     """
     # The state of an optimiser that leaves a weight out has a placeholder for it, with no shape.
-    dims, shape = variable.get_metadata().get("dims", ()), getattr(variable.get_value(), "shape", ())
+    shape: tuple[int, ...] = getattr(variable.get_value(), "shape", ())
+    dims = variable.get_metadata().get("dims", ())
     wider: Dim = "scattered_expert" if dims[:1] == ("experts",) else "scattered"
     if "stored" not in dims or len(shape) != len(dims):
         return dims
