@@ -190,16 +190,18 @@ def test_the_user_is_shown_a_pair_and_told_what_is_cut_or_teaches_nothing(folder
     assert "not read: 'score'" in caplog.text
 
 
+@pytest.mark.slow
 def test_epochs_take_each_row_so_often_and_a_finished_run_takes_more(folder, monkeypatch):
     taken = []
 
     def step(trainer, pairs):
+        assert trainer.model.unroll is False
         taken.extend(len(pair.chosen.ids) for pair in pairs)
         trainer.optimizer.step[...] += 1
         return {"tokens": 1, "grad_norm": 0, "rank_imbalance": 1}
 
     monkeypatch.setattr(train.DPO, "step", step)
-    flags = "--eval-fraction 0 --save-every 9 --lora-alpha 4 --resume --epochs"
+    flags = "--eval-fraction 0 --save-every 9 --lora-alpha 4 --no-unroll --resume --epochs"
     assert len(run_in(folder, "dpo", f"{flags} 1 --export-adapter {{0}}/peft")) == 3
     assert len(run_in(folder, "dpo", f"{flags} 2", name="data.csv")) == 5
     assert (len(set(taken[:5])), sorted(taken[:5])) == (5, sorted(taken[5:]))
@@ -219,15 +221,15 @@ def weights(folder, run):
     return {name: x.tobytes() for name, x in arrays(moe_jax.load(folder / "model", num_layers=1, adapter=run)).items()}
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("objective", "flags"),
     [
         ("dpo", ""),
-        extra("dpo", "--lora-targets all-linear --modules-to-save norms head --optimizer muon"),
-        extra("dpo", "--lora-rank 0 --optimizer muon"),
-        extra("distill", "--quantize int4"),
-        extra("grpo", "--lora-rank 0 --beta 0.1 --num-iterations 2 --layout dep2"),
+        ("dpo", "--lora-targets all-linear --modules-to-save norms head --optimizer muon"),
+        ("dpo", "--lora-rank 0 --optimizer muon"),
+        ("distill", "--quantize int4"),
+        ("grpo", "--lora-rank 0 --beta 0.1 --num-iterations 2 --layout dep2"),
     ],
 )
 def test_a_run_resumes_to_the_same_figures_and_weights(folder, objective, flags):

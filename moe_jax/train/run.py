@@ -184,6 +184,7 @@ def _load_model(
 ) -> Model:
     wide: dict[str, Any] = {} if config.lora_rank else {"param_dtype": "float32"}  # 16 bits lose small updates.
     model = load(source, **wide | options)
+    model.unroll = config.unroll
     if resumed:
         resumed.expand_trained_tables(model)
     if config.lora_rank:

@@ -135,6 +135,8 @@ class FinetuneConfig(GroupOptions, ObjectiveSettings, Recipe):
         chat_template_kwargs: The template's arguments, such as {"enable_thinking": false}.
         save_every: Steps between evaluating and saving.
         keep_checkpoints: How many of the last saved steps are kept.
+        unroll: Compile every block, with no loop over like blocks. It takes longer to compile, and saves copying their
+            weights. By default only a CPU does so.
         tensorboard: A folder in which to write the log for TensorBoard too.
         export: A folder in which to write the result as Hugging Face safetensors too.
         export_dtype: The type of the exported weights. By default, one that keeps what was learnt.
@@ -151,6 +153,7 @@ class FinetuneConfig(GroupOptions, ObjectiveSettings, Recipe):
     chat_template_kwargs: dict[str, Any] | None = None
     save_every: Count = 50
     keep_checkpoints: Count = 2
+    unroll: bool | None = None
     tensorboard: LocalPath | None = None
     export: LocalPath | None = None
     export_dtype: str | None = None
@@ -217,7 +220,7 @@ def steps_of(config: FinetuneConfig, rows: int) -> int:
 def free_settings(config: FinetuneConfig, setup: Setup) -> dict[str, str]:
     """The settings that all hosts must share, but that may change when a run resumes."""
     names = {"export", "export_dtype", "save_every", "shard_weights", "remat", "rebalance_every", "accumulate"}
-    names |= {"export_adapter", "engine"}
+    names |= {"export_adapter", "engine", "unroll"}
     values = config.model_dump(include=names) | {"layout": as_option(setup.runtime.layout)}
     values |= {name: getattr(setup.loading, name) for name in ("num_slots", "exchange", "moe_max_num_tokens")}
     return {name: str(value) for name, value in values.items()}

@@ -117,7 +117,9 @@ class Imitation(NextTokens):
 
     @contextlib.contextmanager
     def trainer(self, model: Model, tx: optax.GradientTransformation, steps: int) -> Iterator[Trainer]:
-        yield Distillation(model, tx, load(self._teacher, **self._loading), **self._options)
+        teacher = load(self._teacher, **self._loading)
+        teacher.unroll = model.unroll
+        yield Distillation(model, tx, teacher, **self._options)
 
 
 def _check_same_tokens(teacher: Setup, student: Setup) -> None:
