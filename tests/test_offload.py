@@ -63,7 +63,7 @@ def test_a_model_that_does_not_fit_gets_a_cache_and_stops_when_its_file_changes(
     monkeypatch.setattr("moe_jax.engine.sizes._PROGRAM_BYTES", 0)
     monkeypatch.setattr("moe_jax.engine.sizes.STAGING_BYTES", 0)
     monkeypatch.setattr("moe_jax.engine.sizes._CACHE_UNIT", 128)
-    monkeypatch.setattr("moe_jax.engine.memory._temporary_bytes", lambda deployment: 0)
+    monkeypatch.setattr("moe_jax.engine.memory._temporary_bytes", lambda *_: 0)
     kv_bytes, weights = 128 * LAYERS * 2 * 2 * 8 * 4, 2 * (folder / "model.safetensors").stat().st_size
     monkeypatch.setattr(memory, "free_host_memory", lambda: weights + kv_bytes - 10 * EXPERT_BYTES)
     with pytest.raises(MoEJaxError, match="Leave out expert_cache=False"):
