@@ -125,14 +125,13 @@ def distill() -> None:
     train.add_lora(model, 8)
     rate = optax.linear_schedule(3e-4, 0, DISTILLED_STEPS)
     trainer = train.Distillation(model, optax.adamw(rate), teacher, clip_norm=1.0, remat=False)
-    for rows in np.split(seen[:DISTILLED_STEPS], [DISTILLED_STEPS // 4]):
-        divergence = np.mean([trainer.step(row[None])["loss"] for row in rows])
-        healed = np.exp(loss(model, unseen))
-        print(
-            f"  after {trainer.steps} steps of {rows.shape[1]} tokens, with a KL divergence of {divergence:.3f}: "
-            f"{healed:.2f}, which recovers {(pruned - healed) / (pruned - whole):.0%} of what was lost",
-            flush=True,
-        )
+    for row in seen[:DISTILLED_STEPS]:
+        trainer.step(row[None])
+    healed = np.exp(loss(model, unseen))
+    print(
+        f"  after {trainer.steps} steps of {len(row)} tokens: {healed:.2f}, which recovers "
+        f"{(pruned - healed) / (pruned - whole):.0%} of what was lost"
+    )
 
 
 if __name__ == "__main__":
