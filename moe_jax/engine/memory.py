@@ -186,9 +186,14 @@ def estimate(deployment: Deployment) -> Estimate:
         parameters["ngrams"] = sum(map(math.prod, tables))
     row_bytes = {layer: _row_bytes(state, deployment) for layer, state in config.paged_states.items()}
     slots = slot_bytes(plan_cache(deployment.config, deployment.engine), runtime)
-    stacks = (site.variable.get_value() for site in sites(model) if site.path.endswith(".experts.up"))
-    bits = max((Storage.of(stack).bits for stack in stacks), default=0)
+    bits = expert_bits_of(model)
     return Estimate(deployment, parameters, weight_bytes, row_bytes, slots, _temporary_bytes(deployment, bits), bits)
+
+
+def expert_bits_of(model: Model) -> float:
+    """What one of an expert's weights takes as it is stored, in the layer where that is most."""
+    stacks = (site.variable.get_value() for site in sites(model) if site.path.endswith(".experts.up"))
+    return max((Storage.of(stack).bits for stack in stacks), default=0)
 
 
 def _row_bytes(state: PagedState, deployment: Deployment) -> dict[str, int]:

@@ -10,7 +10,7 @@ import optax
 
 from moe_jax.checkpoint.memory import total_bytes
 from moe_jax.checkpoint.skeleton import place
-from moe_jax.engine.memory import Deployment, estimate
+from moe_jax.engine.memory import Deployment, expert_bits_of
 from moe_jax.errors import MoEJaxError, check_count
 from moe_jax.models.scoring import SCORED_AT_ONCE
 from moe_jax.moe import lending_choice
@@ -91,11 +91,11 @@ def estimate_training(training: Training) -> dict[str, int]:
         "optimizer_bytes_per_device": 2 * trained,
         # Every gradient is held until their norm is known. With several parts, so is their sum.
         "gradient_bytes_per_device": trained * min(training.accumulate, 2),
-        "activation_bytes_per_device": _activation_bytes(training),
+        "activation_bytes_per_device": _activation_bytes(training, expert_bits_of(model)),
     }
 
 
-def _activation_bytes(training: Training) -> int:
+def _activation_bytes(training: Training, expert_bits: float) -> int:
     """Each block's input, and the buffers of the largest phase of the backward pass.
 
     The counts of buffers are read from compiled steps, and allow for the gaps that XLA leaves between them.
@@ -108,18 +108,18 @@ def _activation_bytes(training: Training) -> int:
     if not deployment.lora:  # Each rank adds up the head's whole gradient before the ranks sum it.
         head += config.hidden_size * config.vocab_size // dense_ranks * 4
     stream = tokens * math.prod(config.stream_shape) * size
-    return (config.num_layers + 16) * stream + max(_expert_bytes(training) if config.moe_layer_ids else 0, mlp, head)
+    experts = _expert_bytes(training, expert_bits) if config.moe_layer_ids else 0
+    return (config.num_layers + 16) * stream + max(experts, mlp, head)
 
 
-def _expert_bytes(training: Training) -> int:
+def _expert_bytes(training: Training, expert_bits: float) -> int:
     """The buffers of an MoE layer's backward pass, and the copy of its experts that a loop over the blocks makes."""
     deployment, tokens = training.deployment, training.tokens_per_rank
     moe, size = deployment.config.moe, deployment.value_bytes
     runtime = lending_choice.with_known_machines(deployment.runtime)
-    step, width = deployment.step(tokens, estimate(deployment).expert_bits), moe.intermediate_size // runtime.layout.tp
-    copy = (
-        round(deployment.slots_per_rank * step.slice_bytes(runtime)) if len(deployment.config.moe_layer_ids) > 1 else 0
-    )
+    step, width = deployment.step(tokens, expert_bits), moe.intermediate_size // runtime.layout.tp
+    stored = deployment.slots_per_rank * step.expert_weights * expert_bits / 8 / runtime.layout.tp
+    copy = round(stored) if len(deployment.config.moe_layer_ids) > 1 else 0
     if lending_choice.is_estimated_to_lend(runtime, step):
         pool = lending_choice.pool_bytes(runtime, step) * (2 if deployment.lora else 3) // 2  # With its gradient.
         return copy + pool + lending_choice.chunk_rows(runtime, step.load) * size * (3 * moe.routed_size + 5 * width)
