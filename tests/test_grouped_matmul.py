@@ -1,6 +1,7 @@
 """The grouped matmul and the steps around it, on every backend."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -166,3 +167,32 @@ def test_the_sort_is_stable(kernel, tokens, experts, share):
     assert tiles.pairing.row.ravel().tolist() == [
         pairs.tolist().index(i) if e >= 0 else -1 for i, e in enumerate(ids.flat)
     ]
+
+
+ACTIVATIONS = {name: functools.partial(oracle.activate, name) for name in ("silu", "gelu_tanh", "clamped_swiglu")} | {
+    "silu:1.5": lambda gate, up: oracle.activate("silu", np.minimum(gate, 1.5), up.clip(-1.5, 1.5)),
+    "situ:4": lambda gate, up: 4 * np.tanh(gate / 4) * oracle.sigmoid(gate) * up,
+    "situ:4:2.5": lambda gate, up: 4 * np.tanh(gate / 4) * oracle.sigmoid(gate) * 2.5 * np.tanh(up / 2.5),
+    "relu2": lambda gate, up: np.maximum(gate, 0) * up,
+}
+
+
+@pytest.mark.parametrize("kernel", [one for one in kernels_of("permute") if not one.id.startswith("triton")])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 4e-3), ("float16", 5e-4)])
+def test_activations_have_the_slopes_of_their_formulas(kernel, dtype, tolerance):
+    """Some inputs are at a limit, where a central difference gives half the slope, as JAX does."""
+    tiles = plan_tiles(np.int32([[0], [-1], [1], [1]]), 2, 8)
+    given = np.random.default_rng(0).integers(-17, 18, (3, tiles.total_rows, 75)) / 2
+    gate, up, grad = given[:, np.asarray(tiles.pairing.pair) >= 0]
+
+    def run(name, gate, up, grad):
+        return kernel.activate(name, gate, up, tiles), *kernel.activate_gradient(name, gate, up, tiles, grad)
+
+    found = jax.jit(lambda *arrays: {name: run(name, *arrays) for name in ACTIVATIONS})(*jnp.asarray(given, dtype))
+    for name, formula in ACTIVATIONS.items():
+        slopes = [(formula(gate + a, up + b) - formula(gate - a, up - b)) / 2e-6 for a, b in np.eye(2) * 1e-6]
+        if name == "relu2":
+            slopes[0][gate == 0] = 0
+        for rows, wanted in zip(found[name], [formula(gate, up), *grad * slopes], strict=True):
+            assert rows.dtype == dtype
+            assert_close(rows[tiles.pairing.pair >= 0], wanted, tolerance)

@@ -110,6 +110,10 @@ def matmul_operands(weight: Matrix, bias: jax.Array | None = None) -> list[jax.A
 
 def matmul_attributes(weight: Matrix, activation: str | None = None) -> dict[str, Any]:
     format, block = (weight.format, weight.block) if isinstance(weight, Packed) else ("", (1, 1))
-    kind, *limits = activation_named(activation) if activation else Activation("")
     blocks = {"block_outputs": block[0], "block_inputs": block[1]}
-    return {"format": format, **blocks, "activation": kind, "limits": np.array(limits, np.float32)}
+    return {"format": format, **blocks, **activation_attributes(activation)}
+
+
+def activation_attributes(activation: str | None) -> dict[str, Any]:
+    kind, *limits = activation_named(activation) if activation else Activation("")
+    return {"activation": kind, "limits": np.array(limits, np.float32)}

@@ -16,6 +16,18 @@ namespace {
 
 constexpr Size kArraysOfAProjection = 6;
 
+Activation activation_of(const ffi::Dictionary& options) {
+  using Kind = Activation::Kind;
+  static const std::map<std::string_view, Kind> kKinds = {{"", Kind::none},
+                                                          {"silu", Kind::silu},
+                                                          {"gelu_tanh", Kind::gelu_tanh},
+                                                          {"clamped_swiglu", Kind::clamped_swiglu},
+                                                          {"situ", Kind::situ},
+                                                          {"relu2", Kind::relu2}};
+  auto limits = *options.get<ffi::Span<const float>>("limits");
+  return {kKinds.at(*options.get<std::string_view>("activation")), limits[0], limits[1]};
+}
+
 // `arrays` are the fields of each `Projection`, and this matmul's are those from number `first` on.
 Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, Size first, ffi::AnyBuffer out,
                 const ffi::Dictionary& options) {
@@ -28,17 +40,10 @@ Matmul describe(ffi::AnyBuffer x, ffi::RemainingArgs arrays, Size first, ffi::An
                                                                {"int8", {Type::int8}},
                                                                {"mxfp4", {Type::fp4, Type::e8m0}},
                                                                {"nvfp4", {Type::fp4, Type::ue4m3}}};
-  static const std::map<std::string_view, Activation> kActivations = {{"", Activation::none},
-                                                                      {"silu", Activation::silu},
-                                                                      {"gelu_tanh", Activation::gelu_tanh},
-                                                                      {"clamped_swiglu", Activation::clamped_swiglu},
-                                                                      {"situ", Activation::situ},
-                                                                      {"relu2", Activation::relu2}};
-  auto limits = *options.get<ffi::Span<const float>>("limits");
   Matmul matmul{rows_of(x), rows_of(out), {}, *options.get<Size>("block_outputs"), *options.get<Size>("block_inputs"),
-                kActivations.at(*options.get<std::string_view>("activation")), limits[0], limits[1]};
+                activation_of(options)};
   Packing packing = kFormats.at(*options.get<std::string_view>("format"));
-  for (Size p = 0; p < 1 + (matmul.activation != Activation::none); p++) {
+  for (Size p = 0; p < 1 + (matmul.activation.kind != Activation::Kind::none); p++) {
     auto buffer = [&](Size i) { return *arrays.get<ffi::AnyBuffer>((first + p) * kArraysOfAProjection + i); };
     auto array = [&](Size i) { return rows_of(buffer(i), packing); };
     matmul.projections[p] = {array(0), rows_of(buffer(1), {Type::u8}), array(2), array(3), array(4), array(5)};
@@ -175,6 +180,22 @@ ffi::Error combine(ffi::ThreadPool pool, ffi::AnyBuffer results, Indices row, ff
   return ffi::Error::Success();
 }
 
+// `grad` may be absent, as `Activating` says. Rows with no pair are not written.
+ffi::Error activate(ffi::ThreadPool pool, Any gate, Any up, Any grad, Indices pair, ffi::RemainingRets outs,
+                    ffi::Dictionary options) {
+  const Path& path = path_of(options);
+  Activating given{activation_of(options), rows_of(gate), rows_of(up), rows_of(grad), {}};
+  for (Size i = 0; i < Size(outs.size()); i++) given.outs[i] = rows_of(**outs.get<Any>(i));
+  std::vector<Index> rows;
+  for (Size row = 0; row < std::min<Size>(given.gate.count, pair.element_count()); row++) {
+    if (pair.typed_data()[row] >= 0) rows.push_back(row);
+  }
+  parallel_for(pool, rows.size(), 8 * kWorkOfReading * rows.size() * given.gate.length, [&](Size i, Size end) {
+    for (; i < end; i++) path.activate_row(given, rows[i]);
+  });
+  return ffi::Error::Success();
+}
+
 ffi::Error add_and_norm(ffi::ThreadPool pool, Any stream, Any update, Any weight, ffi::Result<Any> total,
                         ffi::Result<Any> normed, float scale, float eps, Size path) {
   AddNorm given{rows_of(stream), rows_of(update), rows_of(weight), rows_of(*total), rows_of(*normed), scale, eps};
@@ -208,6 +229,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Ret<Indices>().Attr<Size>("experts"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_combine, combine,
                               threaded().Arg<Any>().Arg<Indices>().Arg<Floats>().Ret<Any>().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_activate, activate,
+                              threaded().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Indices>().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_jax_add_and_norm, add_and_norm,
                               threaded().Arg<Any>().Arg<Any>().Arg<Any>().Ret<Any>().Ret<Any>()
                                   .Attr<float>("scale").Attr<float>("eps").Attr<Size>("path"));

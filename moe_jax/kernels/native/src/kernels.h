@@ -10,7 +10,11 @@ using Size = std::int64_t;
 // fp4 is the codes of MXFP4 and of NVFP4. The first's scales are e8m0, a bare exponent. The second's are ue4m3, which
 // is FP8 that is never negative or NaN. u8 is the integer formats' zero points. `Packed` in Python defines them all.
 enum class Type { f32, bf16, f16, e8m0, ue4m3, u8, fp8, int8, fp4, iq4, int4, int5, int6 };
-enum class Activation { none, silu, gelu_tanh, clamped_swiglu, situ, relu2 };
+
+struct Activation {
+  enum class Kind { none, silu, gelu_tanh, clamped_swiglu, situ, relu2 } kind;
+  float gate_limit, up_limit;  // Infinite if there is none.
+};
 
 // As an array holds them: the high bits of int5 and int6 are in another one.
 constexpr Size bits_of(Type type) {
@@ -47,7 +51,6 @@ struct Matmul {
   Projection projections[2];
   Size block_outputs, block_inputs;  // The weights that share a scale.
   Activation activation;
-  float gate_limit, up_limit;  // Infinite if there is none.
   // Whether the weights are [experts * inputs, outputs], as the gradient of a projection's input reads them. They are
   // then plain, and have no bias or activation.
   bool by_input = false;
@@ -72,6 +75,12 @@ struct Share {
   bool has_the_same_rows;  // As this thread's last share, which left them in its scratch memory.
 };
 
+// With no `grad`, `outs[0] = activation(gate, up)`. With that result's `grad`, `outs` are those of `gate` and `up`.
+struct Activating {
+  Activation activation;
+  Rows gate, up, grad, outs[2];
+};
+
 // `total = stream + scale * update`, and `normed` is its RMSNorm.
 struct AddNorm {
   Rows stream, update, weight, total, normed;
@@ -94,6 +103,7 @@ struct Path {
   const AttentionKernels& attention;
   // out[token] = the sum over its `k` choices of weight * rows[row]. A row of -1 adds nothing.
   void (*combine)(const Rows& rows, const std::int32_t* row, const float* weights, Size k, const Rows& out, Size token);
+  void (*activate_row)(const Activating&, Size row);
   void (*add_and_norm)(const AddNorm&, Size token);
   // Takes one head's `[key_dim, value_dim]` memory through `count` tokens, of which the first has row `row`.
   void (*update_memory)(const DeltaRule&, float* memory, Size row, Size count);

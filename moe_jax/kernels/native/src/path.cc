@@ -5,5 +5,5 @@
 #include "tokens.h"
 
 namespace moe_jax::paths {
-extern const Path MOE_JAX_PATH = {multiply, kAttention, combine, add_and_norm, update_memory};
+extern const Path MOE_JAX_PATH = {multiply, kAttention, combine, activate_row, add_and_norm, update_memory};
 }

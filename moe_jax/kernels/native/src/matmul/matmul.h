@@ -1,6 +1,7 @@
 // One expert's rows through a matmul, with its bias and activation.
 #pragma once
 
+#include "../activation.h"
 #include "by_input.h"
 #include "integer.h"
 #include "offsets.h"
@@ -10,24 +11,6 @@
 namespace moe_jax {
 namespace {
 
-INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
-
-INLINE Floats squashed(Floats x, float limit) { return limit * (2 * sigmoid(x * (2 / limit)) - 1); }
-
-// As `Activation` in Python.
-INLINE Floats activate(Activation activation, float gate_limit, float up_limit, Floats gate, Floats up) {
-  if (activation == Activation::relu2) return max(gate, splat(0)) * up;
-  if (activation == Activation::situ) {
-    return squashed(gate, gate_limit) * sigmoid(gate) * (__builtin_isinf(up_limit) ? up : squashed(up, up_limit));
-  }
-  gate = min(gate, splat(gate_limit)), up = min(max(up, splat(-up_limit)), splat(up_limit));
-  if (activation == Activation::silu) return gate * sigmoid(gate) * up;
-  if (activation == Activation::gelu_tanh) {  // (1 + tanh(u)) / 2 is sigmoid(2u).
-    return gate * sigmoid(1.5957691216f * (gate + 0.044715f * gate * gate * gate)) * up;
-  }
-  return gate * sigmoid(1.702f * gate) * (up + 1);
-}
-
 // Takes a share's outputs a block at a time. `products(block, sums)` multiplies its rows by one, in units of `unit`.
 template <class Products>
 void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, float unit, Products products) {
@@ -36,7 +19,7 @@ void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, 
   if (matmul.projections[0].scales.data && !reads_stored_scales(matmul, matmul.projections[0], reading)) {
     block.step_scales = locate_scales(matmul, reading.per_lane, ceil_div(reading.reach, reading.per_lane * kLanes));
   }
-  bool gated = matmul.activation != Activation::none;
+  bool gated = matmul.activation.kind != Activation::Kind::none;
   float factors[2] = {unit, unit};
   for (int i = 0; i < 1 + gated; i++) {
     const Rows& scale = matmul.projections[i].overall_scale;
@@ -59,7 +42,6 @@ void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, 
     }
     const Rows out = matmul.out;
     const Activation activation = matmul.activation;
-    const float gate_limit = matmul.gate_limit, up_limit = matmul.up_limit;
     char* column = out.at(0, first);
     for (Size r = 0, rows = group.count, row_bytes = out.row_bytes(); r < rows; r++) {
       Floats results[2];
@@ -67,7 +49,7 @@ void multiply_blocks(const Matmul& matmul, const Share& share, Reading reading, 
         results[half] = sums[0][r][half] * factors[0] + biases[0][half];
         if (!gated) continue;
         Floats up = sums[1][r][half] * factors[1] + biases[1][half];
-        results[half] = activate(activation, gate_limit, up_limit, results[half], up);
+        results[half] = activate(activation, results[half], up);
       }
       narrow_two(out.type, column + group.out_rows[r] * row_bytes, results, count);
     }
