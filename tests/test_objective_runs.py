@@ -119,6 +119,7 @@ GOOD = {"prompt": "q", "chosen": "a", "rejected": "b"}
         ("dpo", GOOD | {"chosen": chat("q", "a")}, "mixes its forms"),
         ("dpo", GOOD | {"prompt": " "}, "'prompt' is empty"),
         ("dpo", {"chosen": chat("q", "a"), "rejected": chat("r", "b")}, "must start with the same prompt"),
+        ("dpo", {"question": "q", "chosen": "yes", "rejected": "no"}, "needs a 'prompt'. Its keys are: 'question'"),
         ("dpo", {"prompt": chat("q"), "chosen": chat("q", "a")[1:], "rejected": chat("r")}, "'rejected' has no assis"),
         ("dpo", {"prompt": [1], "chosen": [259], "rejected": [2]}, "token 259"),
         ("dpo", GOOD | {"chosen": "a" * 600}, "the model's context is 512"),

@@ -40,7 +40,8 @@ def read_pair(row: DataRow, *, raw: bool = False) -> PlainPair | list[RowConvers
         return _conversations(row, prompt, _as_messages(chosen, "assistant"), _as_messages(rejected, "assistant"))
     if prompt is not None:
         return PlainPair(prompt, chosen, rejected)
-    start = _shared_start(chosen, rejected)
+    if not (start := _shared_start(chosen, rejected)):
+        raise _no_prompt(row)
     start -= chosen[:start][-1:] == " "  # A space is a part of the next word's token.
     return PlainPair(chosen[:start], chosen[start:], rejected[start:])
 
@@ -77,7 +78,7 @@ def _conversations(row: DataRow, prompt: Any, chosen: list[Message], rejected: l
         start = _shared_start(chosen, rejected)
         asked, chosen, rejected = chosen[:start], chosen[start:], rejected[start:]
         if not asked or "user" in (_role(chosen[0]), _role(rejected[0])):
-            raise MoEJaxError("'chosen' and 'rejected' must start with the same prompt, or the row needs a 'prompt'.")
+            raise _no_prompt(row)
     conversations = []
     for key, answer in zip(ANSWERS, (chosen, rejected), strict=True):
         if "assistant" not in map(_role, answer):
@@ -86,10 +87,20 @@ def _conversations(row: DataRow, prompt: Any, chosen: list[Message], rejected: l
     return conversations
 
 
+def _no_prompt(row: DataRow) -> MoEJaxError:
+    return MoEJaxError(
+        "'chosen' and 'rejected' must start with the same prompt, or the row needs a 'prompt'. Its keys are: "
+        f"{_keys(row)}."
+    )
+
+
 def _require(row: DataRow, keys: Sequence[str], advice: str) -> None:
     if missing := [key for key in keys if row.get(key) is None]:
-        present = ", ".join(repr(key) for key, value in row.items() if value is not None)
-        raise MoEJaxError(f"The row has no {missing[0]!r}. Its keys are: {present or 'none'}. {advice}")
+        raise MoEJaxError(f"The row has no {missing[0]!r}. Its keys are: {_keys(row)}. {advice}")
+
+
+def _keys(row: DataRow) -> str:
+    return ", ".join(repr(key) for key, value in row.items() if value is not None) or "none"
 
 
 def _value(row: DataRow, key: str) -> Any:
