@@ -67,7 +67,7 @@ The cottage is warm and [cosy|cozy].
 It was a [labour|labor] of love.
 The mood was [sombre|somber].
 I want to [emphasise|emphasize] this."""
-REPLY_TOKENS, DISTILLED_STEPS = 20, 40
+REPLY_TOKENS = 20
 
 
 def finetune(rows: Sequence[dict[str, Any]], **settings: Any) -> None:
@@ -118,20 +118,21 @@ def grpo() -> None:
 
 def distill() -> None:
     teacher, (seen, unseen) = moe_jax.load(MODEL), rows_of_text(MODEL, 512, 8)
+    held_out = unseen, rows_of_text(MODEL, 512, 36)[1]  # The rows that `surgery.py` scores, and all that there are.
     counts = sum(np.asarray(teacher(row[None], return_aux=True)[1].counts) for row in seen[:8])
     model = moe_jax.surgery.prune(teacher, np.argsort(-counts, axis=1)[:, :KEPT])
-    whole, pruned = (np.exp(loss(one, unseen)) for one in (teacher, model))
-    print(f"  held-out perplexity: {whole:.2f} whole, and {pruned:.2f} with the {KEPT} most used experts", flush=True)
+    before = [np.exp([loss(teacher, rows), loss(model, rows)]) for rows in held_out]
     train.add_lora(model, 8)
-    rate = optax.linear_schedule(3e-4, 0, DISTILLED_STEPS)
+    rate = optax.linear_schedule(2e-4, 0, len(seen))
     trainer = train.Distillation(model, optax.adamw(rate), teacher, clip_norm=1.0, remat=False)
-    for row in seen[:DISTILLED_STEPS]:
+    for row in seen:
         trainer.step(row[None])
-    healed = np.exp(loss(model, unseen))
-    print(
-        f"  after {trainer.steps} steps of {len(row)} tokens: {healed:.2f}, which recovers "
-        f"{(pruned - healed) / (pruned - whole):.0%} of what was lost"
-    )
+    for rows, (whole, pruned) in zip(held_out, before, strict=True):
+        healed = np.exp(loss(model, rows))
+        print(
+            f"  perplexity of {len(rows)} held-out rows: {whole:.2f} whole, {pruned:.2f} with {KEPT} experts, and "
+            f"{healed:.2f} after {trainer.steps} steps, which recovers {(pruned - healed) / (pruned - whole):.1%}"
+        )
 
 
 if __name__ == "__main__":
