@@ -10,6 +10,7 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoEConfig, MoEJaxError, train
 from moe_jax.models.lora import lora_settings, without_adapters
+from moe_jax.models.lora_targets import weights_of
 from tests import oracle
 from tests.helpers import (
     FIXTURES,
@@ -194,6 +195,12 @@ def test_lending_experts_leaves_the_adapters_gradients_as_they_are():
     )
     for path, values in wanted.items():
         assert_close(found[path], values, 1e-3)
+
+
+@pytest.mark.parametrize(("name", "is_adapted"), [("deepseek_v4", True), ("glm5_next", False)])
+def test_pooling_gates_take_adapters_where_transformers_has_them_as_linear_modules(name, is_adapted):
+    weights = weights_of(moe_jax.load(FIXTURES / name))
+    assert {one.group is not None for one in weights if one.path.endswith("pooler.gate.weight")} == {is_adapted}
 
 
 def test_a_layer_of_ones_own_takes_adapters_on_its_router_and_shared_experts():

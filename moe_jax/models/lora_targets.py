@@ -102,7 +102,8 @@ def _group(module: nnx.Module, name: str, above: Sequence[nnx.Module]) -> str | 
             return "router"
         case Linear() if name == "weight":
             # transformers holds GLM's pooling gate as a bare parameter of the indexer, which PEFT cannot then adapt.
-            if above and isinstance(above[-1], Pooler) and above[-1].pooling == "gated":
+            pooler = above[-1] if above else None
+            if isinstance(pooler, Pooler) and (pooler.field, pooler.pooling) == ("index_keys", "gated"):
                 return None
             if len(above) != 2 or not isinstance(above[0], Block) or above[0].attention is not above[1]:
                 return "other"
