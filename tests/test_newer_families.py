@@ -70,7 +70,7 @@ def test_the_engine_has_the_oracles_tokens(name, layout, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some())
+@pytest.mark.parametrize("name", some("gemma4"))  # Its layers share pages, in rows of different shapes.
 def test_a_request_is_handed_over_between_layouts(name):
     wanted, split = expected(name), {"prefill": [{"layout": "tep2", "kv_cache": {"tokens_per_block": 5}}]}
     llm = LLM(FIXTURES / name, dtype="float32", max_batch_size=2, max_num_tokens=32, disaggregation=split)
@@ -83,7 +83,7 @@ def test_a_request_is_handed_over_between_layouts(name):
 @pytest.mark.parametrize(
     "options",
     [
-        {"expert_cache": {"size": "12KB"}},
+        {"expert_cache": {"size": "14KB"}},
         {"layout": "dep2", "load_balancer": {"num_slots": 14, "layer_updates_per_iter": 1}},
         {"kv_cache": {"manager": "v2", "max_tokens": 48, "tokens_per_block": 4, "host_cache_size": "1MB"}},
     ],

@@ -35,7 +35,7 @@ _BATCH = 8  # Pages that each rank moves per call. A fixed size means one compil
 
 
 def stack_shapes(model: Model, plan: CachePlan, *, by_token: bool = False) -> list[Pages]:
-    """The shapes of one buffer of each stack, or with `by_token`, as `take_rows` would give all of it."""
+    """The shapes of one buffer of each stack, or with `by_token`, as `_take_stacks` would give all of it."""
     runtime = model.runtime
     tokens = runtime.partition.size("tokens") * plan.num_pages * plan.page_size
     sharding = runtime.partition.sharding("tokens", "dense")
@@ -98,35 +98,40 @@ def _pieces(buffer: Array, rows: Int[Array, " rows"], pool: int) -> Any:
 
 def _pools(plan: CachePlan, buffer: Array) -> int:
     """The tokens that one row of a rank's buffer stands for."""
-    return plan.num_pages * plan.page_size // len(buffer)
+    return max(1, plan.num_pages * plan.page_size // len(buffer))
 
 
-def take_rows(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[Pages]:
-    """Gather each stack's rows as `[buffers, rows, heads, lanes]`, with zeros for -1. Use under `shard_map`.
+def take_rows(plan: CachePlan, buffer: Array, rows: Int[Array, " rows"]) -> Array:
+    """Gather a rank's rows as `[rows, heads, lanes]`, with zeros for negative ones.
 
     A row that stands for several tokens is shared out among them, so that it travels as any other does.
     """
+    if (pool := _pools(plan, buffer)) == 1:
+        return take(buffer, rows)
+    return _pieces(buffer, rows, pool).get(mode="fill", fill_value=0, wrap_negative_indices=False).swapaxes(1, 2)
 
-    def gathered(buffer: Array) -> Array:
-        if (pool := _pools(plan, buffer)) == 1:
-            return take(buffer, rows)
-        return _pieces(buffer, rows, pool).get(mode="fill", fill_value=0, wrap_negative_indices=False).swapaxes(1, 2)
+
+def put_rows(plan: CachePlan, kernels: Kernels, buffer: Array, rows: Int[Array, " rows"], values: Array) -> Array:
+    """The reverse of `take_rows`."""
+    if (pool := _pools(plan, buffer)) > 1:
+        return _pieces(buffer, rows, pool).set(values.swapaxes(1, 2), mode="drop", wrap_negative_indices=False)
+    if kernels.on_cpu and buffer.dtype == FP8:  # There, XLA's scatter would widen and narrow the whole buffer.
+        return write_cache([Heads(values, cache=buffer)], jnp.zeros_like(rows), rows, kernels)[0]
+    return buffer.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def _take_stacks(plan: CachePlan, cache: Cache, rows: Int[Array, " rows"]) -> list[Pages]:
+    """Gather each stack's rows as `[buffers, rows, heads, lanes]`. Use under `shard_map`."""
 
     def stacked(*buffers: Array) -> Array:
-        return jnp.stack([gathered(buffer) for buffer in buffers])
+        return jnp.stack([take_rows(plan, buffer, rows) for buffer in buffers])
 
     return [jax.tree.map(stacked, *(cache[j] for j in stack.buffers)) for stack in plan.stacks]
 
 
-def put_rows(plan: CachePlan, kernels: Kernels, cache: Cache, rows: Int[Array, " rows"], data: list[Pages]) -> Cache:
-    """The reverse of `take_rows`."""
-
+def _put_stacks(plan: CachePlan, kernels: Kernels, cache: Cache, rows: Int[Array, " rows"], data: list[Pages]) -> Cache:
     def put(i: int, buffer: Array, values: Array) -> Array:
-        if (pool := _pools(plan, buffer)) > 1:
-            return _pieces(buffer, rows, pool).set(values[i].swapaxes(1, 2), mode="drop", wrap_negative_indices=False)
-        if kernels.on_cpu and buffer.dtype == FP8:  # There, XLA's scatter would widen and narrow the whole buffer.
-            return write_cache([Heads(values[i], cache=buffer)], jnp.zeros_like(rows), rows, kernels)[0]
-        return buffer.at[rows].set(values[i], mode="drop", wrap_negative_indices=False)
+        return put_rows(plan, kernels, buffer, rows, values[i])
 
     pages = [
         jax.tree.map(functools.partial(put, i), cache[j], own)
@@ -151,8 +156,8 @@ class DeviceCache:
         whole, rows = partition.spec("tokens", "dense"), partition.spec("tokens")
         some = partition.spec(None, "tokens", "dense")
         kernels, sharding = model.runtime.kernels, partition.sharding("tokens", "dense")
-        self._take = on_ranks(partition, functools.partial(take_rows, plan), (whole, rows), some)
-        put = functools.partial(put_rows, plan, kernels)
+        self._take = on_ranks(partition, functools.partial(_take_stacks, plan), (whole, rows), some)
+        put = functools.partial(_put_stacks, plan, kernels)
         self._put = on_ranks(partition, put, (whole, rows, some), whole, donate=1)
         self._copy = on_ranks(partition, functools.partial(_copy_state, plan), (whole, rows), whole, donate=1)
 

@@ -43,6 +43,7 @@ class CachePlan:
     num_pages: int  # On each rank.
     chunk: int  # The most tokens that a sequence adds in a step.
     stacks: tuple[Stack, ...] = ()  # In the order in which the model first uses their formats.
+    own_formats: tuple[tuple[int, PagedState], ...] = ()  # By layer: the rows that it reads its pages as.
     sequence_states: tuple[tuple[int, SequenceState], ...] = ()  # By layer, for those that have one.
     num_slots: int = 0  # Rows of those states on each rank: one for each running sequence.
     num_snapshots: int = 0  # Further rows, for snapshots of those states.
@@ -79,7 +80,12 @@ def slot_bytes(plan: CachePlan, runtime: Runtime) -> int:
 def stored_format(state: PagedState, cache: KVCacheConfig) -> PagedState:
     """Return the format in which a layer's rows are stored, with no window. A `dtype` of None is the compute type."""
     dtype = FP8 if state.dtype is None and cache.dtype == "fp8" else state.dtype
-    return dataclasses.replace(state, dtype=dtype, window=None)
+    return dataclasses.replace(state, dtype=dtype, window=None, own_row=None)
+
+
+def _own_format(state: PagedState, cache: KVCacheConfig) -> PagedState:
+    format, own = stored_format(state, cache), state.own_row
+    return dataclasses.replace(format, keys=own, values=own) if own else format
 
 
 def _deal(layers: Sequence[int], kinds: Mapping[int, int], count: int) -> list[tuple[int, ...]]:
@@ -154,6 +160,7 @@ def plan_cache(model: ModelConfig, engine: EngineConfig) -> CachePlan:
         num_pages=pages,
         chunk=engine.max_num_tokens,
         stacks=stacks,
+        own_formats=tuple((layer, _own_format(state, cache)) for layer, state in paged.items()),
         sequence_states=tuple(fixed.items()),
         num_slots=engine.slots,
         num_snapshots=cache.state_snapshots if fixed and cache.enable_block_reuse else 0,

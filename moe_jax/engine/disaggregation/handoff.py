@@ -13,12 +13,12 @@ from jaxtyping import Array
 
 from moe_jax.engine.cache.manager import PagedSequence
 from moe_jax.engine.cache.pages import Cache, DeviceCache, put_rows, take_rows
-from moe_jax.engine.cache.plan import CachePlan, Stack
+from moe_jax.engine.cache.plan import CachePlan
 from moe_jax.engine.runner.tables import on_ranks
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.pairing import take
 from moe_jax.models.decoder import Model
-from moe_jax.models.mixers.state import cached_heads
+from moe_jax.models.mixers.state import CacheRow, PagedState, cached_heads
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding import Partition, hosts
 
@@ -58,23 +58,26 @@ class Handoff:
     states: States = dataclasses.field(default_factory=list)
 
 
-def _layers_of(plan: CachePlan, stack: Stack) -> np.ndarray:
-    """`[groups, buffers]`: the layers that a stack holds."""
-    return np.array([[group.layers[j] for j in stack.buffers] for group in plan.groups])
+def _places_by_format(plan: CachePlan) -> dict[PagedState, list[tuple[int, int]]]:
+    """For each of the layers' own formats, the group and the buffer of each layer that has it, in layer order."""
+    places = {layer: (g, j) for g, group in enumerate(plan.groups) for j, layer in enumerate(group.layers)}
+    found: dict[PagedState, list[tuple[int, int]]] = {}
+    for layer, format in plan.own_formats:
+        found.setdefault(format, []).append(places[layer])
+    return found
 
 
 def chunk_shapes(runtime: Runtime, plan: CachePlan) -> Chunk:
     """Return a chunk's shapes: for each format, fields of `[layers, CHUNK, heads, head_dim]`, in layer order."""
 
-    def shapes(stack: Stack) -> Pages:
-        layers, dtype = _layers_of(plan, stack).size, stack.format.dtype or runtime.dtype
+    def shapes(format: PagedState, layers: int) -> Pages:
         fields: dict[str, Any] = {
-            name: jax.ShapeDtypeStruct((layers, CHUNK, *row.by_token()[:2]), dtype)
-            for name, row in stack.format.fields.items()
+            name: jax.ShapeDtypeStruct((layers, CHUNK, *row.by_token()[:2]), format.dtype or runtime.dtype)
+            for name, row in format.fields.items()
         }
         return Pages(**fields)
 
-    return [shapes(stack) for stack in plan.stacks]
+    return [shapes(format, len(places)) for format, places in _places_by_format(plan).items()]
 
 
 class KVTransfer:
@@ -84,7 +87,7 @@ class KVTransfer:
         self._cache, self.shapes = cache, chunk_shapes(model.runtime, cache.plan)
         partition = cache.partition
         whole, rows, anywhere = partition.spec("tokens", "dense"), partition.spec(None, "tokens"), partition.spec()
-        pack = functools.partial(_pack_locally, model.runtime, cache.plan, self.shapes)
+        pack = functools.partial(_pack_locally, model.runtime, cache.plan)
         unpack = functools.partial(_unpack_locally, model.runtime, cache.plan)
         self.state_shapes: States = [state.arrays for _, state in cache.plan.sequence_states]
         self._pack = on_ranks(partition, pack, (whole, rows), anywhere)
@@ -182,26 +185,33 @@ def _unpack_states(partition: Partition, pools: States, slot: Array, states: Sta
     return jax.tree.map(put, pools, states)
 
 
-def _pack_locally(runtime: Runtime, plan: CachePlan, chunk_shapes: Chunk, cache: Cache, rows: Array) -> Chunk:
+def _own_view(runtime: Runtime, plan: CachePlan, row: CacheRow, buffer: Array, rows: Array) -> tuple[Array, Array]:
+    """A rank's buffer in rows of a layer's own shape, and where its tokens' `rows` are then."""
+    own = buffer.reshape(-1, cached_heads(row.heads, runtime) // runtime.partition.size("dense"), row.lanes)
+    page, offset = jnp.divmod(rows, plan.page_size)
+    return own, page * (len(own) // len(buffer)) * plan.page_size + offset
+
+
+def _pack_locally(runtime: Runtime, plan: CachePlan, cache: Cache, rows: Array) -> Chunk:
     partition = runtime.partition
 
-    def whole(stack: Stack, like: Any, *by_group: Array) -> Array:
-        x = jnp.concatenate(by_group)[np.argsort(_layers_of(plan, stack), axis=None)]
+    def whole(name: str, row: CacheRow, places: list[tuple[int, int]]) -> Any:
+        views = (_own_view(runtime, plan, row, getattr(cache[j], name), rows[g]) for g, j in places)
+        own = jnp.stack([take_rows(plan, *view) for view in views])
         # XLA would widen FP8 to add it.
-        x = x.view(jnp.uint8) if x.dtype.itemsize == 1 else x
+        x = own.view(jnp.uint8) if own.dtype.itemsize == 1 else own
         x = lax.psum(x, partition.axes("tokens"))  # Other ranks add zeros.
         x = lax.all_gather(x, partition.axes("dense"), axis=2, tiled=True)
-        return x[:, :, :: x.shape[2] // like.shape[2]].view(like.dtype)
+        return x[:, :, :: x.shape[2] // row.heads].view(own.dtype)
 
-    taken = [take_rows(plan, cache, own) for own in rows]
     return [
-        jax.tree.map(functools.partial(whole, stack), shapes, *by_group)
-        for stack, shapes, *by_group in zip(plan.stacks, chunk_shapes, *taken, strict=True)
+        Pages(**{name: whole(name, row, places) for name, row in format.fields.items()})
+        for format, places in _places_by_format(plan).items()
     ]
 
 
 def _unpack_locally(runtime: Runtime, plan: CachePlan, cache: Cache, rows: Array, chunk: Chunk) -> Cache:
-    partition = runtime.partition
+    partition, cache = runtime.partition, list(cache)
 
     def own_heads(x: Array) -> Array:
         heads = cached_heads(x.shape[2], runtime)
@@ -209,13 +219,10 @@ def _unpack_locally(runtime: Runtime, plan: CachePlan, cache: Cache, rows: Array
         repeated = jnp.repeat(x, heads // x.shape[2], 2)
         return lax.dynamic_slice_in_dim(repeated, partition.rank("dense") * count, count, 2)
 
-    def of_group(g: int, stack: Stack, pages: Pages) -> Pages:
-        layers = _layers_of(plan, stack)
-        places = np.searchsorted(np.sort(layers, axis=None), layers[g])
-        return jax.tree.map(lambda x: x[places], pages)
-
-    chunk = jax.tree.map(own_heads, chunk)
-    for g, own in enumerate(rows):
-        data = [of_group(g, stack, pages) for stack, pages in zip(plan.stacks, chunk, strict=True)]
-        cache = put_rows(plan, runtime.kernels, cache, own, data)
+    for (format, places), pages in zip(_places_by_format(plan).items(), chunk, strict=True):
+        for name, row in format.fields.items():
+            for (g, j), values in zip(places, own_heads(getattr(pages, name)), strict=True):
+                buffer = getattr(cache[j], name)
+                written = put_rows(plan, runtime.kernels, *_own_view(runtime, plan, row, buffer, rows[g]), values)
+                cache[j] = cache[j]._replace(**{name: written.reshape(buffer.shape)})
     return cache

@@ -167,8 +167,10 @@ class AttentionConfig(_Mixer):
         return self.num_heads * self.head_dim
 
     def pages(self, window: int | None) -> PagedState:
-        row = self.shared_row or CacheRow(self.num_kv_heads, self.head_dim)
-        return PagedState(keys=row, values=row, index_keys=self.indexer.row if self.indexer else None, window=window)
+        own, index_keys = CacheRow(self.num_kv_heads, self.head_dim), self.indexer.row if self.indexer else None
+        if shared := self.shared_row:
+            return PagedState(keys=shared, values=shared, index_keys=index_keys, window=window, own_row=own)
+        return PagedState(keys=own, values=own, index_keys=index_keys, window=window)
 
     def kept(self, drafts: int) -> tuple[Kept, ...]:
         return self.indexer.kept(drafts) if self.indexer else ()

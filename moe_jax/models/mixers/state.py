@@ -34,6 +34,8 @@ class PagedState:
     Attributes:
         dtype: The type that the rows are stored in. None leaves it to the engine's `kv_cache.dtype`.
         window: A query reads only this many positions, its own included, so older pages can be given back.
+        own_row: The shape of the layer's keys and values, if `keys` and `values` are a shape that it shares with other
+            layers. Its own rows lie one after another from the start of each page.
     """
 
     keys: CacheRow
@@ -41,6 +43,7 @@ class PagedState:
     index_keys: CacheRow | None = None
     dtype: np.dtype | None = None
     window: int | None = None
+    own_row: CacheRow | None = None
 
     @property
     def fields(self) -> dict[str, CacheRow]:
