@@ -90,7 +90,9 @@ def test_a_whole_sequence_starts_afresh_at_each_mark_and_has_the_right_gradient(
     assert_close(out, wanted(tokens._asdict()))
     if not same_key:  # With one key, the decay's gradient is lost in the differences' rounding.
         values = {name: np.float64(x) for name, x in tokens._asdict().items() if x is not None}
-        oracle.check_gradients(lambda v: (wanted(v) * pull).sum(), values, back(np.float32(pull))[0]._asdict())
+        (found,) = back(np.float32(pull))
+        gradients = {name: getattr(found, name) for name in values}
+        oracle.check_gradients(lambda v: (wanted(v) * pull).sum(), values, gradients)
 
 
 def test_the_convolution_goes_on_from_step_to_step_however_short():
