@@ -19,7 +19,7 @@ from tests import oracle
 from tests.helpers import CHECKPOINTS, FIXTURES, GRANITE, arrays, assert_close, extra, variables
 
 WEIGHTS = (np.random.default_rng(0).standard_t(6, (96, 256)) / 50).astype(np.float32)
-DOCUMENTS = np.random.default_rng(0).integers(3, 100, (3, 40)).tolist()
+DOCUMENTS = np.random.default_rng(0).integers(3, 97, (3, 40)).tolist()
 
 
 def least_error(groups, importance, bits):
@@ -115,14 +115,32 @@ def test_importance_follows_each_inputs_mean_square():
         check(found["layers.1.moe.experts.down"].weights[expert], share * inner, (chosen == expert).sum())
 
 
+@pytest.fixture
+def unpacked(monkeypatch):
+    """Some families' test weights are too narrow for a group."""
+    monkeypatch.setattr("moe_jax.checkpoint.skeleton.Site.pack", lambda *_: None)
+
+
+@pytest.mark.slow
+def test_a_latent_spaces_up_is_calibrated_on_what_the_routed_experts_give_it(unpacked):
+    found, _ = importance_in(FIXTURES / "nemotron_h")
+    model = moe_jax.load(FIXTURES / "nemotron_h", dtype="float32")
+    # This block has no mixer, so with no shared expert its update is `up` times that input.
+    shared, up = model.layers[3].moe.shared_experts.down, model.layers[3].moe.latent.up
+    shared[...] = jnp.zeros_like(shared[...])
+    streams = np.float64(model.hidden_states(np.array(DOCUMENTS)))
+    inputs = np.linalg.lstsq(np.float64(up[...]), (streams[4] - streams[3]).reshape(120, -1).T)[0]
+    squares = (inputs**2).sum(1)
+    assert_close(found["layers.3.moe.latent.up"].weights ** 2, squares / squares.mean() + 4 / 120, 1e-4)
+
+
 _FEW = ("glm_5_2", "qwen3_next")
 _PLAIN = [name for name in CHECKPOINTS if not name.endswith(("fp8", "fp4", "int4"))]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name if name in _FEW else extra(name) for name in _PLAIN])
-def test_every_packed_weight_of_a_family_is_calibrated(name, monkeypatch):
-    monkeypatch.setattr("moe_jax.checkpoint.skeleton.Site.pack", lambda *_: None)  # Some are too narrow for a group.
+def test_every_packed_weight_of_a_family_is_calibrated(name, unpacked):
     found, model = importance_in(FIXTURES / name)
     wanted = {site.path: site.variable.shape for site in sites(model) if site.kind in ("experts", "dense", "head")}
     assert found.keys() == {path for path in wanted if not path.startswith("vision.")}

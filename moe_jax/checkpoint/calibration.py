@@ -28,7 +28,7 @@ from moe_jax.models.decoder import Model, as_residual, embed, final_norm, for_he
 from moe_jax.models.layers import Linear
 from moe_jax.models.mixers.context import Sequences
 from moe_jax.models.residual import Residual
-from moe_jax.moe.experts import GatedMLP, inner_values, projections, routed_input
+from moe_jax.moe.experts import GatedMLP, inner_values, normed_latent, projections, routed_input, run_experts
 from moe_jax.moe.layer import MoE, MoEAux
 from moe_jax.moe.runtime import Runtime
 from moe_jax.moe.weights import values_of
@@ -81,9 +81,10 @@ def measure_importance(
         return [site for site in sites(model) if site.path.startswith(prefix)]
 
     def note(prefix: str, totals: Sums) -> None:
+        present = {site.path for site in under(prefix)}  # An MLP may have no gate.
         for paths, total in jax.device_get(totals).items():
             importance = (_of_products if isinstance(total, Products) else _of_squares)(*total)
-            found.update({prefix + path: importance for path in paths})
+            found.update({prefix + path: importance for path in paths if prefix + path in present})
 
     with loaded(under("embedding.")):
         streams = [embed(model, one.input_ids.ravel(), own.real) for one, own in zip(batches, contexts, strict=True)]
@@ -98,6 +99,9 @@ def measure_importance(
     with loaded(under("norm.") + under("head_connection.")):
         normed = (final_norm(model, for_head(model, residual)) for residual in residuals)
         last = [_squares(x, own.real) for x, own in zip(normed, contexts, strict=True)]
+        if model.head_connection is not None:
+            each = map(functools.partial(_observe_read, model.head_connection), residuals, contexts)
+            note("head_connection.", functools.reduce(_add, each))
     note("embedding." if model.head is None else "head.", {("weight",): functools.reduce(_add, last)})
     return found
 
@@ -154,17 +158,37 @@ class _Tap:
         return self.module.finish(x, product)
 
 
+def _tapped(module: Any, *also: str) -> dict[str, _Tap]:
+    """Put a tap on each of a module's `Linear`s that can be packed, and on any children that are named. By path."""
+    linear_paths = [
+        site.path.split(".")[:-1] for site in sites(module) if isinstance(site.module, Linear) and site.kind
+    ]
+    taps = dict[str, _Tap]()
+    for *parents, name in [*linear_paths, *([name] for name in also if getattr(module, name) is not None)]:
+        owner = functools.reduce(getattr, parents, module)
+        setattr(owner, name, taps.setdefault(".".join([*parents, name]), _Tap(getattr(owner, name))))
+    return taps
+
+
+def _squares_at(taps: dict[str, _Tap], real: Bool[Array, " tokens"]) -> Sums:
+    return {(f"{path}.weight",): _squares(tap.input, real) for path, tap in taps.items()}
+
+
+@jax.jit
+def _observe_read(connection: Any, residual: Residual, context: Sequences) -> Sums:
+    """The sums of the inputs of the matrices by which the head reads several residual streams."""
+    taps = _tapped(connection)
+    connection.read(residual)
+    return _squares_at(taps, context.real)
+
+
 @jax.jit
 def _observe(block: Block, residual: Residual, context: Sequences) -> tuple[Residual, Sums]:
     """The block's output, and the sums of its matrices' inputs. `jit` hands over a copy, which gets the taps."""
-    linear_paths = [site.path.split(".")[:-1] for site in sites(block) if isinstance(site.module, Linear) and site.kind]
-    taps = dict[str, _Tap]()
-    for *parents, name in [*linear_paths, *([name] for name in ("mlp", "moe") if getattr(block, name) is not None)]:
-        owner = functools.reduce(getattr, parents, block)
-        setattr(owner, name, taps.setdefault(".".join([*parents, name]), _Tap(getattr(owner, name))))
+    taps = _tapped(block, "mlp", "moe")
     residual, _, aux = block.step(residual, context, {})
     dense, moe, real = taps.pop("mlp", None), taps.pop("moe", None), context.real
-    sums: Sums = {(f"{path}.weight",): _squares(tap.input, real) for path, tap in taps.items()}
+    sums = _squares_at(taps, real)
     if dense is not None:
         sums["mlp.gate", "mlp.up"] = _products(dense.input, real)
         sums["mlp.down",] = _squares(_inner(dense.module, dense.activation, block.runtime, dense.input), real)
@@ -172,6 +196,9 @@ def _observe(block: Block, residual: Residual, context: Sequences) -> tuple[Resi
         x = routed_input(moe.input, real, values_of(moe.dense_parts()), block.runtime)
         sums["moe.experts.gate", "moe.experts.up"] = _products(x, real)
         sums["moe.experts.down",] = _inner_squares_by_expert(moe.module, x, aux)
+        if moe.latent is not None:
+            sums["moe.latent.down",] = _squares(moe.input, real)
+            sums["moe.latent.up",] = _squares(_latent_output(moe.module, x, aux), real)
         if (shared := moe.shared_experts) is not None:
             sums["moe.shared_experts.gate", "moe.shared_experts.up"] = _squares(moe.input, real)
             inner = _inner(shared, moe.config.activation, block.runtime, moe.input)
@@ -190,6 +217,12 @@ def _products(x: Float[Array, "tokens in"], real: Bool[Array, " tokens"]) -> Pro
 
 def _inner(module: GatedMLP, activation: str, runtime: Runtime, x: Array) -> Array:
     return inner_values(values_of(projections(module)), activation, runtime, x)
+
+
+def _latent_output(layer: MoE, x: Float[Array, "tokens latent"], aux: MoEAux) -> Array:
+    experts, config = values_of(projections(layer.experts)), layer.config
+    y = run_experts(experts, [], config, layer.runtime, x, aux.ids, aux.weights, dtype=x.dtype, skip_unrouted=False)
+    return normed_latent(y, values_of(layer.dense_parts()), config)
 
 
 def _inner_squares_by_expert(layer: MoE, x: Float[Array, "tokens hidden"], aux: MoEAux) -> Squares:

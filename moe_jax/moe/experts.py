@@ -179,6 +179,11 @@ def routed_input(x: Float[Array, "tokens hidden"], real: Array, parts: DensePart
         return product(x, parts.latent_down, runtime.kernels, x.dtype, runtime.activations)
 
 
+def normed_latent(y: Float[Array, "tokens latent"], parts: DenseParts, config: MoEConfig) -> Array:
+    """The input of the latent space's `up`, from the routed experts' sum."""
+    return rms_norm(y, parts.latent_norm, config.latent_norm_eps) if config.latent_norm_eps else y
+
+
 def add_other_parts(
     y: Array, x: Array, real: Array, parts: DenseParts, config: MoEConfig, runtime: Runtime
 ) -> Float[Array, "tokens hidden"]:
@@ -187,8 +192,7 @@ def add_other_parts(
     if parts.latent_up is not None:
         with jax.named_scope("from_latent"):
             y, share = lax.psum(y, partition.axes("dense")), base_of(parts.latent_up).shape[1]
-            y = rms_norm(y, parts.latent_norm, config.latent_norm_eps) if config.latent_norm_eps else y
-            y = lax.dynamic_slice_in_dim(y, partition.rank("dense") * share, share, 1)
+            y = lax.dynamic_slice_in_dim(normed_latent(y, parts, config), partition.rank("dense") * share, share, 1)
             y = product(y, parts.latent_up, runtime.kernels, y.dtype, runtime.activations)
     if parts.shared is not None:
         y += run_shared_experts(parts.shared, parts.shared_gate, config.activation, runtime, x, real)
