@@ -115,7 +115,8 @@ def put_rows(plan: CachePlan, kernels: Kernels, buffer: Array, rows: Int[Array, 
     """The reverse of `take_rows`."""
     if (pool := _pools(plan, buffer)) > 1:
         return _pieces(buffer, rows, pool).set(values.swapaxes(1, 2), mode="drop", wrap_negative_indices=False)
-    if kernels.on_cpu and buffer.dtype == FP8:  # There, XLA's scatter would widen and narrow the whole buffer.
+    # On a CPU, XLA's scatter would widen and narrow the whole buffer. The GPU's kernel takes no FP8 input.
+    if buffer.dtype == FP8 and kernels.on_cpu and not kernels.target.interpret:
         return write_cache([Heads(values, cache=buffer)], jnp.zeros_like(rows), rows, kernels)[0]
     return buffer.at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
