@@ -132,7 +132,7 @@ def through_fp8(x):
 
 def check_gradients(loss, values, gradients, tolerance=2e-4):
     """Compare each gradient with central differences of `loss(values)`, along random directions."""
-    rng, step = np.random.default_rng(0), 1e-7
+    rng, step = np.random.default_rng(1009), 1e-7  # With a test's own seed, a direction would be one of its inputs.
     for name, gradient in gradients.items():
         gradient = np.asarray(gradient, np.float64)
         assert np.isfinite(gradient).all(), name
