@@ -98,6 +98,12 @@ def greedy(max_tokens=8, **values):
     return moe_jax.SamplingParams(**{"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True} | values)
 
 
+def rounding_of(name):
+    """A factor for a checkpoint's gradient tolerances. Qwen3.5's first layer amplifies float32's rounding: a
+    gradient there moves by 5e-5 with the layout and the kernels."""
+    return 5 if name == "qwen3_5" else 1
+
+
 def assert_close(actual, wanted, tolerance=1e-5):
     """Within `tolerance` of the largest wanted value. NaN never passes."""
     wanted = np.asarray(wanted, np.float64)

@@ -25,6 +25,7 @@ from tests.helpers import (
     extra,
     greedy,
     keep_largest_steps,
+    rounding_of,
     tokens_of,
 )
 
@@ -81,7 +82,7 @@ def test_a_later_familys_training_step_follows_transformers_gradient(name, tmp_p
     after, gradients = exported_tensors(tmp_path / "after"), load_file(FIXTURES / name / "gradients.safetensors")
     for key in (key for key in before if "correction_bias" not in key):
         gradient, largest = (np.float32(before[key]) - after[key]) / 100, max(1, np.abs(gradients[key]).max())
-        np.testing.assert_allclose(gradient, gradients[key], atol=2e-5 * largest, err_msg=key)
+        np.testing.assert_allclose(gradient, gradients[key], atol=2e-5 * rounding_of(name) * largest, err_msg=key)
 
 
 def exported_tensors(folder):

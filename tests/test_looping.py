@@ -13,10 +13,10 @@ import moe_jax
 from moe_jax import balance, train
 from moe_jax.models import stack
 from moe_jax.models.looping import Loop, loops_at_start
-from tests.helpers import CHECKPOINTS, FIXTURES, arrays, assert_close, extra
+from tests.helpers import CHECKPOINTS, FIXTURES, arrays, assert_close, extra, rounding_of
 from tests.test_research import Wrapped
 
-IDS = np.random.default_rng(0).integers(4, 200, (4, 12))
+IDS = np.random.default_rng(0).integers(4, 97, (4, 12))
 
 
 def deep(layers, name="granite", parts=None, fields=None, **options):
@@ -34,13 +34,13 @@ def gradient_of(model, remat, wrt=nnx.Param, **given):
     return jax.jit(nnx.value_and_grad(loss, argnums=nnx.DiffState(0, wrt), has_aux=True)).trace(model)
 
 
-def check_loop(model, loops, **options):
+def check_loop(model, loops, tolerance=1e-4, **options):
     with mock.patch.object(stack, "_run_loop", wraps=stack._run_loop) as run_loop:
         looped, plain = gradient_of(model, True, **options), gradient_of(model, False, **options)
     assert loops is None or [call.args[0] for call in run_loop.call_args_list] == loops
     found, wanted = (jax.tree.leaves(one.lower().compile()(model)) for one in (looped, plain))
     for ours, theirs in zip(found, wanted, strict=True):
-        assert_close(ours, theirs, 1e-4)
+        assert_close(ours, theirs, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_every_familys_adapters_have_the_same_gradient_in_a_loop(name):
     model = moe_jax.load(FIXTURES / name, dtype="float32")
     model.unroll = False
     train.add_lora(model, 2)
-    check_loop(model, None, wrt=nnx.LoRAParam)
+    check_loop(model, None, 1e-4 * rounding_of(name), wrt=nnx.LoRAParam)
 
 
 @pytest.mark.matrix

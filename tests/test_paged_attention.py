@@ -170,7 +170,7 @@ def test_the_indexer_takes_the_best_keys_and_of_equal_ones_the_earliest(
 @pytest.mark.matrix
 def test_a_cache_of_over_2_to_the_31_values_is_written_and_read_at_its_end():
     pages = 2**31 // (32 * 576) + 2
-    batch = PagedBatch(np.int32([[pages - 1]]), np.int32([1]), np.int32([1]), 32, True)
+    batch = PagedBatch(jnp.array([[pages - 1]]), jnp.array([1]), jnp.array([1]), 32, True)
     latent, write = np.float32(np.arange(576) % 7)[None, None], kernel_of("cache_write", "triton").write
 
     @jax.jit

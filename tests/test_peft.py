@@ -83,9 +83,9 @@ def test_an_adapter_on_mlps_and_shared_experts_has_the_logits_of_its_merged_weig
     assert_close(model(ids), moe_jax.load(tmp_path / "merged", dtype="float32")(ids), 1e-4)
 
 
-@pytest.mark.parametrize("quantize", [None, extra("int8")])
-def test_a_copy_of_the_bases_table_is_kept_only_if_it_differs(tmp_path, quantize):
-    table = np.float32(load_file(BASE / "model.safetensors")["model.embed_tokens.weight"])
+@pytest.mark.parametrize(("base", "quantize"), [(BASE, None), extra(FIXTURES / "granite", "int8")])
+def test_a_copy_of_the_bases_table_is_kept_only_if_it_differs(tmp_path, base, quantize):
+    table = np.float32(load_file(base / "model.safetensors")["model.embed_tokens.weight"])
     start, folder = "base_model.model.model.embed_tokens.", changed(tmp_path)
     factors = {
         f"{start}lora_embedding_A": np.ones((3, len(table)), np.float32),
@@ -94,7 +94,7 @@ def test_a_copy_of_the_bases_table_is_kept_only_if_it_differs(tmp_path, quantize
 
     def loaded(values):
         save_file(factors | {f"{start}base_layer.weight": values}, folder / WEIGHTS)
-        return moe_jax.load(BASE, num_layers=1, adapter=folder, quantize=quantize).embedding
+        return moe_jax.load(base, num_layers=1, adapter=folder, quantize=quantize).embedding
 
     assert loaded(table).lora is not None
     other = np.concatenate([table[:-1], table[:1]])
