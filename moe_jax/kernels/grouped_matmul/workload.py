@@ -17,7 +17,7 @@ from moe_jax.quant.quantize import quantize_rows
 ROUTINGS = ("random", "balanced")
 # The model may have filled the device, so a rank with more bytes of experts is timed with fewer of them. The gradients
 # have work for the whole GPU even with few, and their results are as large as the weights.
-_MOST_BYTES, _MOST_BYTES_FOR_GRADIENTS = 5 * 2**28, 2**28
+_MOST_BYTES, _MOST_BYTES_FOR_GRADIENTS = 9 * 2**27, 2**28  # The first just holds a layer of Qwen3-30B-A3B.
 
 
 def made_up_ids(seed: Array | int, problem: GroupedProblem, routing: str = "random") -> Int[Array, "tokens k"]:
