@@ -18,7 +18,7 @@ from moe_jax.engine.runner.tables import on_ranks
 from moe_jax.kernels.paged_attention import Pages
 from moe_jax.kernels.pairing import take
 from moe_jax.models.decoder import Model
-from moe_jax.models.mixers.state import CacheRow, PagedState, cached_heads
+from moe_jax.models.mixers.state import CacheRow, PagedState, cached_heads, own_rows
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding import Partition, hosts
 
@@ -188,8 +188,7 @@ def _unpack_states(partition: Partition, pools: States, slot: Array, states: Sta
 def _own_view(runtime: Runtime, plan: CachePlan, row: CacheRow, buffer: Array, rows: Array) -> tuple[Array, Array]:
     """A rank's buffer in rows of a layer's own shape, and where its tokens' `rows` are then."""
     own = buffer.reshape(-1, cached_heads(row.heads, runtime) // runtime.partition.size("dense"), row.lanes)
-    page, offset = jnp.divmod(rows, plan.page_size)
-    return own, page * (len(own) // len(buffer)) * plan.page_size + offset
+    return own, own_rows(rows, len(own) // len(buffer), plan.page_size)
 
 
 def _pack_locally(runtime: Runtime, plan: CachePlan, cache: Cache, rows: Array) -> Chunk:

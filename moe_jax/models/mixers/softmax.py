@@ -14,7 +14,7 @@ from moe_jax.kernels.paged_attention import Pages, Queries, Variant
 from moe_jax.kernels.paged_attention.batch import FP8
 from moe_jax.models.layers import LayerNorm, RMSNorm
 from moe_jax.models.mixers.context import Context, Mixed, Paged, Sequences
-from moe_jax.models.mixers.state import State, cached_heads, pages_in, updated
+from moe_jax.models.mixers.state import State, cached_heads, own_rows, pages_in, updated
 from moe_jax.moe.replicas import Table
 from moe_jax.moe.runtime import Runtime
 from moe_jax.sharding import Partition
@@ -149,6 +149,6 @@ def _in_own_rows(context: Paged, pages: Pages, keys: Heads | None) -> Paged:
     times, size = math.prod(pages.keys.shape[1:]) // math.prod(keys.x.shape[1:]), context.batch.page_size
     if times == 1:
         return context
-    rows = jnp.where(context.real, context.rows // size * times * size + context.rows % size, -1)
+    rows = jnp.where(context.real, own_rows(context.rows, times, size), -1)
     batch = dataclasses.replace(context.batch, page_table=context.batch.page_table * times)
     return context._replace(rows=rows, batch=batch)

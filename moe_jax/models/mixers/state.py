@@ -82,6 +82,14 @@ class SequenceState:
         return sum(sizes) // runtime.partition.size("dense")
 
 
+def own_rows(rows: jax.Array, times: int, page_size: int) -> jax.Array:
+    """Where tokens' `rows` are in a buffer whose rows are each split into so many of a layer's `own_row`.
+
+    Negative rows stay negative.
+    """
+    return rows // page_size * times * page_size + rows % page_size
+
+
 def pages_in(state: State) -> Pages | None:
     return Pages._make(map(state.get, Pages._fields)) if "keys" in state else None
 
